@@ -1,0 +1,1 @@
+"""Many prompts in, one file of results out."""

@@ -1,0 +1,34 @@
+"""Errors whose message is fit to show: each names the cause and the way out."""
+
+
+class TokenpaceError(Exception):
+    """The base of every error that Tokenpace raises on purpose."""
+
+
+class InputError(TokenpaceError, ValueError):
+    """The request is wrong, and will fail again until it is changed."""
+
+
+class ModelError(TokenpaceError):
+    """The request is fine, but the model could not be fetched, converted or run here."""
+
+
+class StorageError(TokenpaceError):
+    """The data folder or the database could not be read or written."""
+
+
+class Cancelled(TokenpaceError):
+    """The work was cancelled before it had a result."""
+
+    def __init__(self, message: str = "Cancelled.") -> None:
+        super().__init__(message)
+
+
+def brief(error: BaseException, limit: int = 400) -> str:
+    """A library's error on one line, to quote inside a message of our own."""
+    text = " ".join(str(error).split())
+    if isinstance(error, TokenpaceError):
+        return text
+    if len(text) > limit:
+        text = text[:limit] + "…"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,198 @@
+"""One turn on a model: requests become prompts, prompts become replies, and replies become runs."""
+
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import psutil
+
+from tokenpace.engine.decoding import decode
+from tokenpace.engine.errors import InputError
+from tokenpace.engine.events import Finished, Refused, Started
+from tokenpace.engine.host import Turn
+from tokenpace.engine.machine import CpuWatch
+from tokenpace.engine.presets import TemplatePreset
+from tokenpace.engine.reply import Reply
+from tokenpace.engine.request import Request
+from tokenpace.engine.run import Run, decode_rate
+from tokenpace.engine.settings import Settings
+from tokenpace.engine.stream import Job
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request, with the templates that it names looked up."""
+
+    request: Request
+    template: TemplatePreset | None
+    fallback_template: TemplatePreset | None
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the runs of one turn have in common."""
+
+    session: str
+    kind: str
+    machine: dict[str, Any]
+    versions: dict[str, str]
+    warnings: tuple[str, ...]
+    clock: Callable[[], float]
+    converting: Callable[[], bool]
+
+
+class Generation:
+    """Lives on the worker, where tokens are timed."""
+
+    def __init__(self, job: Job, turn: Turn, context: Context, deliver: Callable[[Finished], None]) -> None:
+        self._job = job
+        self._turn = turn
+        self._model = turn.model
+        self._context = context
+        self._deliver = deliver
+        self._process = psutil.Process()
+
+    def run(self, orders: Sequence[Order]) -> None:
+        cpu, created_at, began = CpuWatch(), datetime.now(UTC), self._context.clock()
+        replies = []
+        for index, order in enumerate(orders):
+            try:
+                replies.append(self._open_reply(index, order))
+            except InputError as error:
+                self._job.emit(Refused(error, index))
+        queue_s = self._turn.queue_s
+        for number, group in enumerate(self._groups(replies)):
+            if number:  # waiting for the groups before it is queueing, not work
+                now = self._context.clock()
+                cpu, queue_s, began = CpuWatch(), queue_s + now - began, now
+            self._decode(group, began, cpu, created_at, queue_s)
+
+    def _open_reply(self, index: int, order: Order) -> Reply:
+        model, request = self._model, order.request
+        settings = request.settings.resolve(model.generation_config)
+        self._check_token_ids(settings)
+        preset = order.template or (None if model.tokenizer.chat_template else order.fallback_template)
+        if preset and not request.raw:
+            settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
+        limit = settings.max_tokens or 0
+        prompt = model.prompt_builder().build(
+            request, preset.jinja if preset else model.tokenizer.chat_template, limit
+        )
+        if model.backend.vocab_size and max(prompt.ids) >= model.backend.vocab_size:
+            raise InputError(
+                f"The prompt has token id {max(prompt.ids)}, and the model knows only {model.backend.vocab_size:,} "
+                "tokens. Check that the tokenizer belongs to this model."
+            )
+        room = model.context_length - len(prompt.ids) if model.context_length else limit
+        if room < limit:
+            squeeze = (
+                f"The prompt's {len(prompt.ids):,} tokens leave room for {room:,} more in the model's context "
+                f"of {model.context_length:,}, not {limit:,}."
+            )
+            if settings.ignore_eos:
+                raise InputError(f"{squeeze} Ask for fewer tokens.")
+            if request.settings.max_tokens is not None:
+                prompt.warnings.append(squeeze)
+        return Reply(
+            index,
+            prompt,
+            settings,
+            min(limit, room),
+            model.end_tokens(settings),
+            model.tokenizer,
+            self._job.emit,
+        )
+
+    def _check_token_ids(self, settings: Settings) -> None:
+        named = [token for stop in settings.stop_tokens for token in stop]
+        for token in named if settings.eos_token is None else [*named, settings.eos_token]:
+            if self._model.tokenizer.token(token) is None:
+                raise InputError(
+                    f"This model's tokenizer has no token with id {token}. Check the stop and end tokens."
+                )
+
+    def _groups(self, replies: list[Reply]) -> Iterator[list[Reply]]:
+        """As many together as can be: padded to one width, a batch must still fit the context."""
+        context_length = self._model.context_length
+        group: list[Reply] = []
+        for reply in replies:
+            together = [*group, reply]
+            width = max(len(r.prompt.ids) for r in together) + max(r.limit for r in together)
+            batchable = self._model.backend.plain_attention and (
+                not context_length or width <= context_length
+            )
+            if group and not (batchable and reply.settings.kv_cache == group[0].settings.kv_cache):
+                yield group
+                group = []
+            group.append(reply)
+        if group:
+            yield group
+
+    def _decode(
+        self, group: list[Reply], began: float, cpu: CpuWatch, created_at: datetime, queue_s: float
+    ) -> None:
+        model, context = self._model, self._context
+        cold, model.cold = model.cold, False
+        on_gpu = model.backend.peak_device_memory() is not None  # which also starts a new peak
+        peak_memory, converting = 0, context.converting()
+        for reply in group:
+            warnings = (*context.warnings, *reply.prompt.warnings)
+            self._job.emit(
+                Started(
+                    str(model.target), reply.prompt.text, len(reply.prompt.ids), cold, warnings, reply.index
+                )
+            )
+
+        def on_step(ended: list[Reply]) -> None:
+            nonlocal peak_memory, converting
+            converting = converting or context.converting()
+            if not on_gpu:
+                peak_memory = max(peak_memory, self._process.memory_info().rss)
+            elif ended:
+                peak_memory = max(peak_memory, model.backend.peak_device_memory() or 0)
+            for reply in ended:
+                run = self._record(
+                    reply,
+                    created_at=created_at,
+                    load_s=self._turn.load_s if cold else 0.0,
+                    queue_s=queue_s,
+                    cold=cold,
+                    contended=len(group) > 1 or (not on_gpu and (converting or cpu.others_were_busy())),
+                    batch_size=len(group),
+                    peak_memory_bytes=peak_memory,
+                )
+                self._deliver(Finished(run, reply.index))
+
+        decode(model.backend, group, lambda: context.clock() - began, self._job.cancelled, on_step)
+
+    def _record(self, reply: Reply, **circumstances: Any) -> Run:
+        model, context = self._model, self._context
+        times, ttft_s = reply.token_times_s, reply.first_token_s
+        return Run(
+            id=uuid.uuid4().hex,
+            session=context.session,
+            kind=context.kind,
+            target=str(model.target),
+            revision=model.revision,
+            runtime=model.backend.runtime,
+            prompt=reply.prompt.text,
+            text=reply.text,
+            token_ids=reply.token_ids,
+            settings=reply.settings,
+            prompt_tokens=len(reply.prompt.ids),
+            cached_tokens=0,  # every run reads its whole prompt
+            completion_tokens=len(reply.token_ids),
+            finish_reason=reply.finish_reason or "error",
+            error=reply.error,
+            ttft_s=ttft_s,
+            total_s=times[-1] if times else ttft_s,
+            decode_tps=decode_rate(len(times), times[0], times[-1]) if times else None,
+            prefill_tps=len(reply.prompt.ids) / ttft_s if ttft_s else None,
+            token_times_s=times,
+            machine=context.machine,
+            versions=context.versions,
+            warnings=[*context.warnings, *reply.prompt.warnings, *reply.warnings()],
+            **circumstances,
+        )

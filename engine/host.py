@@ -1,0 +1,138 @@
+"""From a target's name to a loaded model: choose a device, get the files, and take a turn on its worker."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from tokenpace.engine.devices import Device, find_devices
+from tokenpace.engine.errors import Cancelled, TokenpaceError
+from tokenpace.engine.loaded import LoadedModel
+from tokenpace.engine.models.child import TaskFailed
+from tokenpace.engine.models.library import ModelLibrary, ReadyModel
+from tokenpace.engine.models.placement import Option, choose, list_options
+from tokenpace.engine.models.source import Source
+from tokenpace.engine.presets import Presets
+from tokenpace.engine.stream import POLL_S, Job
+from tokenpace.engine.target import AUTO, Target
+from tokenpace.engine.worker import Worker
+
+Result = TypeVar("Result")
+GPU_BUDGET_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A model on disk, and where it will run."""
+
+    ready: ReadyModel
+    option: Option
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The use of a loaded model, and what it took to get it."""
+
+    model: LoadedModel
+    load_s: float
+    queue_s: float
+
+
+class ModelHost:
+    def __init__(
+        self, home: Path, memory_budget: int, trust_remote_code: bool, clock: Callable[[], float]
+    ) -> None:
+        self.library = ModelLibrary(home, trust_remote_code)
+        self.memory_budget = memory_budget
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._devices: list[Device] | None = None
+        self._workers: dict[str, Worker] = {}
+        self._unconvertible: dict[tuple[str, str], str] = {}
+
+    def devices(self) -> list[Device]:
+        with self._lock:
+            if self._devices is None:
+                self._devices = find_devices()
+            return list(self._devices)
+
+    def workers(self) -> list[Worker]:
+        return list(self._workers.values())
+
+    def options(self, source: Source) -> list[Option]:
+        return list_options(source, self.devices(), self._budget)
+
+    def place(
+        self, job: Job, target: Target, presets: Presets, tokenizer: str | None = None, update: bool = False
+    ) -> Placed:
+        preset = presets.model(target.model)
+        job.report("resolve", f"Looking up {preset.model}")
+        source = self.library.find(preset.model, update)
+        options = self.options(source)
+        tokenizer = tokenizer or preset.tokenizer
+        option = choose(target, options)
+        may_fall_back = target.device == AUTO and option.target.device_kind == "openvino"
+        # A failure is remembered only to spare `auto` the wait; naming OpenVINO always tries again.
+        failure = self._unconvertible.get((source.name, source.revision)) if may_fall_back else None
+        if failure is None or self.library.is_stored(source, option.target):
+            try:
+                return Placed(self.library.prepare(job, source, option.target, tokenizer), option)
+            except TaskFailed as error:
+                if not may_fall_back:
+                    raise
+                failure = self._unconvertible[source.name, source.revision] = str(error)
+        try:
+            option = choose(Target(source.name, "cpu", target.precision), options)
+        except TokenpaceError:
+            raise TaskFailed(failure) from None
+        warning = "This model could not be converted for OpenVINO, so auto chose PyTorch. Name @openvino to see why."
+        return Placed(self.library.prepare(job, source, option.target, tokenizer), option, (warning,))
+
+    def submit(self, job: Job, placed: Placed, work: Callable[[Turn], Result]) -> "Future[Result]":
+        worker = self._worker(placed.option.target)
+        if worker.busy:
+            job.report("wait", "Waiting for the device: other work is running")
+        queued = self._clock()
+
+        def take_turn() -> Result:
+            began = self._clock()
+            job.check_cancelled()
+            model, was_loaded = worker.acquire(job, placed.ready, placed.option.memory_bytes)
+            load_s = self._clock() - began if was_loaded else 0.0
+            job.check_cancelled()
+            return work(Turn(model, load_s, began - queued))
+
+        return worker.submit(take_turn)
+
+    def use(self, job: Job, placed: Placed, work: Callable[[Turn], Result]) -> Result:
+        future = self.submit(job, placed, work)
+        while True:
+            try:
+                future.exception(POLL_S)
+            except TimeoutError:
+                withdraw_if_cancelled(job, future)
+            else:
+                return future.result()
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+    def _budget(self, device: Device) -> int:
+        return int(device.memory_bytes * GPU_BUDGET_SHARE) if device.memory_bytes else self.memory_budget
+
+    def _worker(self, target: Target) -> Worker:
+        device = next(device for device in self.devices() if device.name == target.device)
+        with self._lock:
+            if device.memory_pool not in self._workers:
+                self._workers[device.memory_pool] = Worker(device.memory_pool, self._budget(device))
+            return self._workers[device.memory_pool]
+
+
+def withdraw_if_cancelled(job: Job, future: Future) -> None:
+    """A request that is still in the queue leaves it at once."""
+    if job.cancelled.is_set() and future.cancel():
+        raise Cancelled

@@ -1,0 +1,92 @@
+"""A model in memory, with all that is needed to turn requests into replies."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tokenpace.engine.backends.base import Backend, ModelFiles
+from tokenpace.engine.errors import InputError, ModelError, TokenpaceError, brief
+from tokenpace.engine.files import read_json
+from tokenpace.engine.models.library import ReadyModel
+from tokenpace.engine.models.store import MANIFEST
+from tokenpace.engine.settings import Settings
+from tokenpace.engine.target import Target
+from tokenpace.engine.text.prompt import PromptBuilder
+from tokenpace.engine.text.tokenizer import Tokenizer, load_saved_tokenizer, load_tokenizer
+
+
+@dataclass
+class LoadedModel:
+    target: Target
+    revision: str
+    backend: Backend
+    tokenizer: Tokenizer
+    generation_config: dict[str, Any]
+    context_length: int | None
+    memory_bytes: int | None = None
+    cold: bool = True
+
+    def end_tokens(self, settings: Settings) -> frozenset[int]:
+        if settings.ignore_eos:
+            return frozenset()
+        if settings.eos_token is not None:
+            return frozenset({settings.eos_token})
+        return frozenset(self._special_ids("eos_token"))
+
+    def prompt_builder(self) -> PromptBuilder:
+        starts = self._special_ids("bos_token") + self._special_ids("eos_token")
+        return PromptBuilder(self.tokenizer, self.context_length, starts[0] if starts else None)
+
+    def _special_ids(self, name: str) -> list[int]:
+        configured = self.generation_config.get(f"{name}_id")
+        ids = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.named_id(name)]
+        return [token for token in ids if isinstance(token, int) and token >= 0]
+
+
+def load_model(ready: ReadyModel) -> LoadedModel:
+    files = ready.files
+    try:
+        saved_by_us = (ready.tokenizer_folder / MANIFEST).is_file()
+        read_tokenizer = load_saved_tokenizer if saved_by_us else load_tokenizer
+        tokenizer = read_tokenizer(ready.tokenizer_folder, files.trust_remote_code)
+        backend = _open_backend(files)
+    except TokenpaceError:
+        raise
+    except Exception as error:
+        raise explain_load_failure(str(files.target), error) from None
+    generation_config = (
+        read_json(files.folder / "generation_config.json")
+        or read_json(ready.tokenizer_folder / "generation_config.json")
+        or ready.source.text_config
+    )
+    source = ready.source
+    return LoadedModel(
+        files.target, source.revision, backend, tokenizer, generation_config, source.context_length
+    )
+
+
+def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
+    text = str(error)
+    if "trust_remote_code" in text:
+        return InputError(
+            f"{name} runs Python code of its own. If you trust it, start with --trust-remote-code."
+        )
+    if "weights_only" in text:  # torch's own message advises turning the protection off
+        return ModelError(
+            f"{name} has a .bin file that is damaged or holds more than weights, and could run code. "
+            "Use a copy in safetensors."
+        )
+    if isinstance(error, MemoryError) or "out of memory" in text.lower():
+        return ModelError(
+            f"There is too little memory to load {name}. Unload a model or lower the precision."
+        )
+    return ModelError(f"{name} could not be loaded ({brief(error)}). Check its files, or try another device.")
+
+
+def _open_backend(files: ModelFiles) -> Backend:
+    if files.target.device_kind == "openvino":
+        from tokenpace.engine.backends.openvino import OpenVINOBackend
+
+        return OpenVINOBackend(files)
+    from tokenpace.engine.backends.pytorch import PyTorchBackend
+
+    return PyTorchBackend(files)

@@ -1,0 +1,53 @@
+"""Weight compression with NNCF. Runs only in a child process."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from tokenpace.engine.models.exports import MODEL_XML
+
+PER_CHANNEL = -1
+_SMALLEST_GROUP = 16
+
+
+def fitting_group_size(widths: Iterable[int], wanted: int) -> int:
+    """The largest of wanted, wanted / 2, … that divides every layer's width."""
+    widths = set(widths)
+    while wanted >= _SMALLEST_GROUP:
+        if all(width % wanted == 0 for width in widths):
+            return wanted
+        wanted //= 2
+    return PER_CHANNEL
+
+
+def compress_weights(
+    source: Path, output: Path, options: dict[str, Any], report: Callable[[str], None]
+) -> None:
+    import nncf
+    import openvino as ov
+
+    model = ov.Core().read_model(source / MODEL_XML)
+    recipe = dict(options)
+    note = ""
+    if "group_size" in recipe:
+        size = recipe["group_size"] = fitting_group_size(_layer_widths(model), options["group_size"])
+        note = " per channel" if size == PER_CHANNEL else f" in groups of {size}"
+        if size != options["group_size"]:
+            note += f", as {options['group_size']} does not divide this model's widths"
+    report(f"compressing the weights{note}")
+    model = nncf.compress_weights(model, **{**recipe, "mode": nncf.CompressWeightsMode(recipe["mode"])})
+    report("saving")
+    ov.save_model(model, output / MODEL_XML, compress_to_fp16=False)
+    (output / "recipe.json").write_text(json.dumps(recipe))
+
+
+def _layer_widths(model: Any) -> Iterable[int]:
+    for node in model.get_ops():
+        if node.get_type_name() != "MatMul":
+            continue
+        weights = node.input_value(1).get_node()
+        while weights.get_type_name() == "Convert":
+            weights = weights.input_value(0).get_node()
+        if weights.get_type_name() == "Constant" and len(weights.shape) > 1:
+            yield list(weights.shape)[-1 if node.get_attributes()["transpose_b"] else -2]

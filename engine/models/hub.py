@@ -1,0 +1,168 @@
+"""Models on the Hugging Face Hub. One that has been seen is not asked about again, so it works offline."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from tokenpace.engine.errors import InputError, ModelError, TokenpaceError, brief
+from tokenpace.engine.files import read_json, write_atomically
+from tokenpace.engine.models.exports import MODEL_XML, describe_weights, precision_folders
+from tokenpace.engine.models.source import Source, config_file, first_name, parameters_from_sizes, read_folder
+from tokenpace.engine.text.tokenizer import has_tokenizer
+
+HUB_TIMEOUT_S = 15
+
+
+def _repository_folder(name: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+
+
+def snapshot_folder(name: str, revision: str) -> Path:
+    return _repository_folder(name) / "snapshots" / revision
+
+
+def folder_of(source: Source) -> Path:
+    return snapshot_folder(source.name, source.revision) if source.on_hub else Path(source.name)
+
+
+@contextlib.contextmanager
+def hub_errors(name: str) -> Iterator[None]:
+    import httpx
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.LocalEntryNotFoundError as error:  # wraps whatever kept the file from being fetched
+        if error.__cause__ is None:
+            raise _unreachable(name, error) from None
+        with hub_errors(name):
+            raise error.__cause__ from None
+    except errors.HFValidationError:
+        raise InputError(
+            f"{name!r} is not a preset, an existing folder or a Hub id. An id looks like OWNER/NAME."
+        ) from None
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{name} is gated. Accept its terms on its Hugging Face page, then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status in (401, 403, 404):
+            raise InputError(
+                f"{name} is not a preset or a folder, and the Hub has no such model for you (HTTP {status}). "
+                "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
+            ) from None
+        raise ModelError(f"The Hub answered HTTP {status} for {name}. Try again later.") from None
+    except (httpx.TransportError, ConnectionError) as error:
+        raise _unreachable(name, error) from None
+
+
+def _unreachable(name: str, error: Exception) -> ModelError:
+    return ModelError(
+        f"{name} is not stored on this machine, and the Hub cannot be reached ({brief(error, 120)}). "
+        "Check the network and HF_HUB_OFFLINE, or choose a stored model."
+    )
+
+
+class HubCatalog:
+    """Remembers each model's revision and file list. Anything in it can be asked for again."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def find(self, name: str, update: bool = False) -> Source:
+        from huggingface_hub.utils import validate_repo_id
+
+        with hub_errors(name):
+            validate_repo_id(name)
+        known = None if update else self._read(self._record(name))
+        cached_revision = _cached_revision(name)
+        if known and cached_revision in (None, known.revision):
+            return known
+        try:
+            source = (None if update else _from_cache(name, cached_revision)) or _ask_hub(name)
+        except ModelError:
+            if known:  # another program began to fetch a newer revision, and the Hub is out of reach
+                return known
+            raise
+        with contextlib.suppress(OSError):
+            write_atomically(self._record(name), json.dumps(asdict(source)))
+        return source
+
+    def known(self) -> list[Source]:
+        return [source for path in sorted(self._folder.glob("*.json")) if (source := self._read(path))]
+
+    def _record(self, name: str) -> Path:
+        return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"
+
+    @staticmethod
+    def _read(path: Path) -> Source | None:
+        try:
+            return Source(**read_json(path))
+        except (TypeError, TokenpaceError):
+            return None
+
+
+def delete_download(source: Source) -> None:
+    from huggingface_hub import scan_cache_dir
+
+    cache = scan_cache_dir()
+    revisions = [r.commit_hash for repo in cache.repos if repo.repo_id == source.name for r in repo.revisions]
+    cache.delete_revisions(*revisions).execute()
+
+
+def _cached_revision(name: str) -> str | None:
+    try:
+        return (_repository_folder(name) / "refs" / "main").read_text().strip()
+    except OSError:
+        return None
+
+
+def _from_cache(name: str, revision: str | None) -> Source | None:
+    """A whole model that another program has downloaded."""
+    if revision is None:
+        return None
+    folder = snapshot_folder(name, revision)
+    with contextlib.suppress(InputError):
+        source = read_folder(folder)
+        shards = {
+            shard
+            for index in folder.glob("*.index.json")
+            for shard in read_json(index).get("weight_map", {}).values()
+        }
+        sharded = any("-of-" in file for file in source.weight_files)
+        suffix = Path(source.weight_files[0]).suffix if source.weight_files else ""
+        whole = not sharded or {shard for shard in shards if shard.endswith(suffix)} == set(
+            source.weight_files
+        )
+        if (source.weight_files or source.exports) and whole and has_tokenizer(folder):
+            return replace(source, name=name, revision=revision, on_hub=True)
+    return None
+
+
+def _ask_hub(name: str) -> Source:
+    from huggingface_hub import hf_hub_download, model_info
+
+    with hub_errors(name):
+        info = model_info(name, files_metadata=True, timeout=HUB_TIMEOUT_S)
+        files = {file.rfilename: file.size for file in info.siblings or []}
+        # Fetched from the main branch, so that the cache notes which revision that is.
+        config_path = Path(hf_hub_download(name, config_file(name, files)))
+        revision = _cached_revision(name) or str(info.sha)
+        config = read_json(config_path)
+        parameters = info.safetensors.total if info.safetensors else parameters_from_sizes(files, config)
+        exports = precision_folders(files)
+        graphs = (
+            [MODEL_XML] if MODEL_XML in files else [f"{folder}/{MODEL_XML}" for folder in exports.values()]
+        )
+        if graphs:
+            weights = describe_weights(Path(hf_hub_download(name, graphs[0], revision=revision)))
+            parameters = parameters or weights.parameters
+            exports |= {weights.precision: ""} if MODEL_XML in files else {}
+    base_model = first_name(info.card_data.get("base_model")) if info.card_data else None
+    return Source(name, revision, True, files, config, parameters, exports, base_model)

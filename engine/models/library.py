@@ -1,0 +1,146 @@
+"""Models on disk: finding one by name, and getting its files ready to load."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenpace.engine.backends.base import ModelFiles
+from tokenpace.engine.errors import InputError, ModelError
+from tokenpace.engine.models.child import TaskFailed, run_in_child
+from tokenpace.engine.models.conversion import Converter, conversion_of
+from tokenpace.engine.models.hub import HubCatalog, folder_of
+from tokenpace.engine.models.source import Source, check_runnable, first_name, read_folder
+from tokenpace.engine.models.store import ModelStore
+from tokenpace.engine.stream import Job
+from tokenpace.engine.target import Target
+from tokenpace.engine.text.tokenizer import has_tokenizer
+from tokenpace.engine.units import format_size
+
+
+@dataclass(frozen=True)
+class ReadyModel:
+    source: Source
+    files: ModelFiles
+    tokenizer_folder: Path
+
+
+class ModelLibrary:
+    def __init__(self, home: Path, trust_remote_code: bool) -> None:
+        self.store = ModelStore(home)
+        self.catalog = HubCatalog(home / "hub")
+        self.converter = Converter(self.store, trust_remote_code)
+        self._trust_remote_code = trust_remote_code
+
+    def find(self, name: str, update: bool = False) -> Source:
+        folder = local_folder(name)
+        source = read_folder(folder) if folder else self.catalog.find(name, update)
+        check_runnable(source, self._trust_remote_code)
+        return source
+
+    def is_stored(self, source: Source, target: Target) -> bool:
+        """Whether the target needs no download and no conversion."""
+        if self._needs_conversion(source, target):
+            return self.store.find(conversion_of(source, target.precision)) is not None
+        return not self._missing(source, self._files_for(source, target))
+
+    def prepare(self, job: Job, source: Source, target: Target, tokenizer: str | None) -> ReadyModel:
+        named_tokenizer = self._fetch_tokenizer(job, tokenizer) if tokenizer else None
+        converts = self._needs_conversion(source, target)
+        folder = self.store.find(conversion_of(source, target.precision)) if converts else None
+        if folder is None:
+            self._download(job, source, self._files_for(source, target))
+            folder = folder_of(source)
+            if converts:
+                if not named_tokenizer and not has_tokenizer(folder):  # found out before minutes of work
+                    self._base_tokenizer(job, source)
+                folder = self.converter.convert(job, source, folder, target.precision)
+            elif target.device_kind == "openvino":
+                folder /= source.exports[target.precision]
+        # An export's tokenizer is often kept once, above the precisions' folders.
+        places = [folder] if converts or source.weight_files else [folder, folder.parent]
+        if target.device_kind == "openvino" and not converts:
+            places.insert(1, folder_of(source))
+        own_tokenizer = next((place for place in places if has_tokenizer(place)), None)
+        cache = self.store.compile_cache(source.name, target.precision)
+        return ReadyModel(
+            source,
+            ModelFiles(target, folder, cache, self._trust_remote_code),
+            named_tokenizer or own_tokenizer or self._base_tokenizer(job, source),
+        )
+
+    @staticmethod
+    def _needs_conversion(source: Source, target: Target) -> bool:
+        return target.device_kind == "openvino" and target.precision not in source.exports
+
+    def _files_for(self, source: Source, target: Target) -> list[str]:
+        """Weights come last, so that a model whose weights are there is whole."""
+        if target.device_kind == "openvino" and target.precision in source.exports:
+            subfolder, large = source.exports[target.precision], source.export_files(target.precision)
+        else:
+            subfolder, large = "", source.weight_files
+        return source.small_files(subfolder, self._trust_remote_code) + large
+
+    @staticmethod
+    def _missing(source: Source, files: list[str]) -> list[str]:
+        return [name for name in files if not (folder_of(source) / name).is_file()]
+
+    def _download(self, job: Job, source: Source, files: list[str]) -> None:
+        missing = self._missing(source, files)
+        if not missing:
+            return
+        if not source.on_hub:
+            raise InputError(f"{source.name} lacks {missing[0]}. Copy or export the model again.")
+        needed = sum(source.files.get(name) or 0 for name in missing)
+        free = shutil.disk_usage(next(path for path in folder_of(source).parents if path.exists())).free
+        if needed > free:
+            raise ModelError(
+                f"{source.name} needs {format_size(needed)} of disk, and {format_size(free)} is free. "
+                "Free some space, or move HF_HOME."
+            )
+        job.report("download", f"Downloading {source.name}")
+        task = {"task": "download", "name": source.name, "revision": source.revision, "files": missing}
+        try:
+            run_in_child(job, "download", task)
+        except TaskFailed as error:
+            raise ModelError(f"The download of {source.name} failed ({error}). Try again.") from None
+
+    def _fetch_tokenizer(self, job: Job, name: str) -> Path:
+        folder = local_folder(name)
+        if folder is None:
+            source = self.catalog.find(name)
+            self._download(job, source, source.small_files(with_code=self._trust_remote_code))
+            folder = folder_of(source)
+        if not has_tokenizer(folder):
+            raise InputError(f"{name} has no tokenizer files. Name a model or folder that has.")
+        return folder
+
+    def _base_tokenizer(self, job: Job, source: Source) -> Path:
+        failure = ""
+        for name in (source.base_model, first_name(source.config.get("_name_or_path"))):
+            if name and name != source.name:
+                try:
+                    return self._fetch_tokenizer(job, name)
+                except (InputError, ModelError) as error:
+                    failure = f" Its base model's could not be used: {error}"
+        raise InputError(
+            f"{source.name} has no tokenizer. Name the model that it was made from with --tokenizer, "
+            f"in the page's Tokenizer field, or as `tokenizer` in a preset.{failure}"
+        )
+
+
+def local_folder(name: str) -> Path | None:
+    """The folder that a name means, or None if it may be a Hub id."""
+    try:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return path.resolve()
+        is_file = path.is_file()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"Cannot open {name[:200]!r} as a folder: {getattr(error, 'strerror', error)}."
+        ) from None
+    if is_file:
+        raise InputError(f"{name} is a file. Name the folder that holds the model's config.json.")
+    if path.is_absolute() or name.startswith((".", "~")):
+        raise InputError(f"There is no folder {name}. Check the path.")
+    return None

@@ -1,0 +1,111 @@
+"""Converted models on disk. A folder appears by one rename, with a manifest of what it should hold."""
+
+import contextlib
+import hashlib
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tokenpace.engine.errors import ModelError, TokenpaceError
+from tokenpace.engine.files import flush_to_disk, read_json
+from tokenpace.engine.machine import library_versions
+from tokenpace.engine.models.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.stream import POLL_S, Job
+
+MANIFEST = "tokenpace.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Everything that decides the result, and so the cache key."""
+
+    model: str
+    revision: str
+    precision: str
+    options: dict[str, Any]
+
+    @property
+    def folder_name(self) -> str:
+        key = json.dumps([self.model, self.revision, self.precision, self.options], sort_keys=True)
+        label = re.sub(r"[^A-Za-z0-9.-]+", "-", Path(self.model).name)[:60].lstrip(".")
+        return f"{label}-{self.precision}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+
+
+class ModelStore:
+    def __init__(self, home: Path) -> None:
+        self.folder = home / "models"
+        self._compiled = home / "compiled"
+        self._scratch = self.folder / ".scratch"
+
+    def find(self, conversion: Conversion) -> Path | None:
+        folder = self.folder / conversion.folder_name
+        return folder if _read_manifest(folder) else None
+
+    def entries(self) -> list[tuple[Conversion, Path]]:
+        found = ((_read_manifest(folder), folder) for folder in sorted(self.folder.glob("[!.]*")))
+        return [(conversion, folder) for conversion, folder in found if conversion]
+
+    def compile_cache(self, model: str, precision: str) -> Path:
+        return self._compiled / Conversion(model, "", precision, {}).folder_name
+
+    @contextlib.contextmanager
+    def workspace(self, job: Job) -> Iterator[Path]:
+        """An empty folder, under the lock that lets one conversion run at a time across processes."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.folder / ".lock")
+        announced = False
+        while not lock.is_locked:
+            job.check_cancelled()
+            try:
+                lock.acquire(timeout=POLL_S)
+            except Timeout:
+                if not announced:
+                    job.report("wait", "Waiting for another conversion to end")
+                announced = True
+        try:
+            shutil.rmtree(self._scratch, ignore_errors=True)  # left by a conversion that was killed
+            workspace = self._scratch / uuid.uuid4().hex
+            workspace.mkdir(parents=True)
+            yield workspace
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            lock.release()
+
+    def publish(self, conversion: Conversion, built: Path) -> Path:
+        if not all(
+            (built / name).is_file() and (built / name).stat().st_size for name in (MODEL_XML, MODEL_BIN)
+        ):
+            raise ModelError(
+                "The exporter wrote no model. Run `tokenpace doctor` to check the libraries' versions."
+            )
+        sizes = {path.name: path.stat().st_size for path in built.iterdir() if path.name != MANIFEST}
+        manifest = {"format": FORMAT, **vars(conversion), "files": sizes, "versions": library_versions()}
+        (built / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+        for path in built.iterdir():
+            if path.is_file():
+                flush_to_disk(path)
+        folder = self.folder / conversion.folder_name
+        shutil.rmtree(folder, ignore_errors=True)  # only a damaged copy can be here
+        return built.rename(folder)
+
+    def remove(self, folder: Path) -> None:
+        (folder / MANIFEST).unlink()  # first, so that a half-removed folder is no model
+        shutil.rmtree(folder)
+
+
+def _read_manifest(folder: Path) -> Conversion | None:
+    try:
+        manifest = read_json(folder / MANIFEST)
+        if any((folder / name).stat().st_size != manifest["files"][name] for name in (MODEL_XML, MODEL_BIN)):
+            return None
+        return Conversion(manifest["model"], manifest["revision"], manifest["precision"], manifest["options"])
+    except (OSError, KeyError, TypeError, TokenpaceError):
+        return None

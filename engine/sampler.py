@@ -1,0 +1,80 @@
+"""One sampler for every backend, in transformers' order: penalty, temperature, top-k, top-p, min-p."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenpace.engine.errors import ModelError
+from tokenpace.engine.settings import Settings
+
+Logits = NDArray[np.float32]
+Ids = NDArray[np.int64]
+Weights = NDArray[np.float64]
+
+
+class Sampler:
+    """Belongs to one request, and so does its random generator."""
+
+    def __init__(self, settings: Settings, prompt_ids: Iterable[int]) -> None:
+        self._settings = settings
+        self._random = np.random.default_rng(settings.seed)
+        self._seen = set(prompt_ids)
+        self._seen_ids = np.fromiter(self._seen, dtype=np.int64)
+
+    def sample(self, logits: Logits) -> int:
+        ids, weights = self.candidates(logits)
+        token = int(ids[0])
+        if len(ids) > 1:
+            cumulative = np.cumsum(weights)
+            token = int(ids[np.searchsorted(cumulative, self._random.random() * cumulative[-1], "right")])
+        if self._settings.repetition_penalty != 1 and token not in self._seen:
+            self._seen.add(token)
+            self._seen_ids = np.append(self._seen_ids, token)
+        return token
+
+    def candidates(self, logits: Logits) -> tuple[Ids, Weights]:
+        """The tokens that can be drawn, in id order, with weights proportional to their probability."""
+        settings = self._settings
+        logits = _penalise(logits, self._seen_ids, settings.repetition_penalty or 1.0)
+        best = logits.argmax()  # NaN, if there is one
+        if not np.isfinite(logits[best]):
+            raise ModelError("The model's output overflowed or is not a number. Try a higher precision.")
+        if not settings.temperature:
+            return np.array([best]), np.ones(1)
+        ids = _top_k(logits, settings.top_k or 0)
+        shifted = (logits if len(ids) == len(logits) else logits[ids]) - logits[best]
+        with np.errstate(over="ignore"):
+            weights = np.exp(shifted.astype(np.float64) / settings.temperature)
+        floor = max(_nucleus_floor(weights, settings.top_p or 1.0), settings.min_p or 0.0)
+        if not floor:
+            return ids, weights
+        kept = np.flatnonzero(weights >= floor)
+        return ids[kept], weights[kept]
+
+
+def _penalise(logits: Logits, seen: Ids, penalty: float) -> Logits:
+    if penalty == 1:
+        return logits
+    logits = logits.copy()
+    seen = seen[seen < len(logits)]
+    scores = logits[seen]
+    logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
+    return logits
+
+
+def _top_k(logits: Logits, k: int) -> Ids:
+    if not 0 < k < len(logits):
+        return np.arange(len(logits))
+    return np.flatnonzero(logits >= np.partition(logits, -k)[-k])
+
+
+def _nucleus_floor(weights: Weights, top_p: float) -> float:
+    """The weight of the least likely token that top-p keeps."""
+    if top_p >= 1:
+        return 0.0
+    total = weights.sum()
+    # Tokens below this bound cannot add up to 1 - p, so only those above it need sorting.
+    likely = np.sort(weights[weights >= (1 - top_p) * total / len(weights)])[::-1]
+    last = np.searchsorted(np.cumsum(likely), top_p * total)
+    return float(likely[min(int(last), len(likely) - 1)])

@@ -1,0 +1,93 @@
+"""Conversations, saved so that they can be reopened."""
+
+import builtins
+import uuid
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field
+
+from tokenpace.engine.errors import InputError
+from tokenpace.engine.request import Message
+from tokenpace.engine.settings import Settings
+from tokenpace.engine.storage.database import Database, to_stored_time
+from tokenpace.engine.storage.schema import conversations
+from tokenpace.engine.target import DEFAULT_MODEL
+
+TITLE_LENGTH = 60
+
+
+class ChatMessage(BaseModel):
+    role: Literal["user", "assistant"]
+    content: str
+    run_id: str | None = None
+
+
+class ChatSetup(BaseModel):
+    """The choices that a conversation was last sent with."""
+
+    target: str = DEFAULT_MODEL
+    system: str | None = None
+    raw: bool = False
+    template: str | None = None
+    tokenizer: str | None = None
+    settings: Settings = Field(default_factory=Settings)
+
+
+class Conversation(BaseModel):
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    setup: ChatSetup = Field(default_factory=ChatSetup)
+    messages: list[ChatMessage] = []
+
+    @property
+    def title(self) -> str:
+        words = (
+            self.messages[0].content[: 10 * TITLE_LENGTH].replace("\0", "").split() if self.messages else []
+        )
+        title = " ".join(words) or "No prompt"
+        return title if len(title) <= TITLE_LENGTH else title[: TITLE_LENGTH - 1] + "…"
+
+    def as_messages(self) -> list[Message]:
+        return [Message(role=message.role, content=message.content) for message in self.messages]
+
+
+@dataclass(frozen=True)
+class ConversationTitle:
+    id: str
+    title: str
+    updated_at: datetime
+
+
+class Conversations:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def save(self, conversation: Conversation) -> None:
+        row = {
+            "updated_at": to_stored_time(datetime.now(UTC)),
+            "title": conversation.title,
+            "content": conversation.model_dump(mode="json", exclude={"id"}),
+        }
+        with self._database.transaction() as connection:
+            if not connection.execute(conversations.update().filter_by(id=conversation.id), row).rowcount:
+                connection.execute(conversations.insert(), {"id": conversation.id, **row})
+
+    def open(self, conversation_id: str) -> Conversation:
+        with self._database.transaction() as connection:
+            content = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation_id))
+        if content is None:
+            raise InputError("That conversation no longer exists. Choose another, or start a new one.")
+        return Conversation(id=conversation_id, **content)
+
+    def list(self) -> builtins.list[ConversationTitle]:
+        table = conversations.c
+        query = sa.select(table.id, table.title, table.updated_at).order_by(table.updated_at.desc())
+        with self._database.transaction() as connection:
+            rows = connection.execute(query).all()
+        return [ConversationTitle(row.id, row.title, row.updated_at.replace(tzinfo=UTC)) for row in rows]
+
+    def delete(self, conversation_id: str) -> None:
+        with self._database.transaction() as connection:
+            connection.execute(conversations.delete().filter_by(id=conversation_id))

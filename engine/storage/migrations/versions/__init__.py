@@ -1,0 +1,1 @@
+"""One file per format version. A released one never changes."""

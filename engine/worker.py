@@ -1,0 +1,109 @@
+"""The thread that owns the models in one pool of memory. Work on it takes turns, in order of arrival."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from tokenpace.engine.devices import SYSTEM_MEMORY
+from tokenpace.engine.errors import ModelError
+from tokenpace.engine.loaded import LoadedModel, load_model
+from tokenpace.engine.machine import available_memory, release_freed_memory
+from tokenpace.engine.models.library import ReadyModel
+from tokenpace.engine.stream import Job
+from tokenpace.engine.target import Target
+from tokenpace.engine.units import format_size
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A loaded model, as seen from outside its worker."""
+
+    target: Target
+    memory_bytes: int | None
+    """An estimate."""
+    runtime: str
+
+
+class Worker:
+    def __init__(self, pool: str, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes
+        self._pool = pool
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix=f"tokenpace-{pool}")
+        self._models: dict[tuple[object, ...], LoadedModel] = {}  # least recently used first
+        self._lock = threading.Lock()
+        self._unfinished: set[Future] = set()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unfinished)
+
+    def submit(self, work: Callable[[], Result]) -> "Future[Result]":
+        future = self._executor.submit(work)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def residents(self) -> list[Resident]:
+        with self._lock:
+            models = list(self._models.values())
+        return [
+            Resident(model.target, model.memory_bytes, model.backend.runtime.summary()) for model in models
+        ]
+
+    def acquire(self, job: Job, ready: ReadyModel, memory_bytes: int | None) -> tuple[LoadedModel, bool]:
+        """On the worker: the model, and whether it had to be loaded."""
+        key = (ready.files.target, ready.source.revision, ready.files.folder, ready.tokenizer_folder)
+        with self._lock:
+            if key in self._models:
+                self._models[key] = self._models.pop(key)
+                return self._models[key], False
+        self._make_room(job, ready.files.target, memory_bytes or 0)
+        job.report("load", f"Loading {ready.files.target}")
+        try:
+            model = load_model(ready)
+        finally:
+            release_freed_memory()
+        model.memory_bytes = memory_bytes
+        self._drop(lambda other: other.target == model.target)  # an older revision, or another tokenizer
+        with self._lock:
+            self._models[key] = model
+        return model, True
+
+    def unload(self, matches: Callable[[Target], bool]) -> list[Target]:
+        """Waits for the replies ahead of it."""
+        return self.submit(lambda: self._drop(lambda model: matches(model.target))).result()
+
+    def close(self) -> None:
+        self.unload(lambda target: True)
+        self._executor.shutdown()
+
+    def _make_room(self, job: Job, target: Target, needed: int) -> None:
+        def in_use() -> int:
+            return sum(model.memory_bytes or 0 for model in self._models.values())
+
+        def free() -> int:
+            return available_memory() if self._pool == SYSTEM_MEMORY else self.budget_bytes - in_use()
+
+        if needed > free() + in_use():  # refused while the loaded models are still there
+            raise ModelError(
+                f"There is too little memory for {target}: it needs about {format_size(needed)}, and other programs "
+                f"leave {format_size(free() + in_use())}. Close some, or choose a lower precision."
+            )
+        while self._models and (in_use() + needed > self.budget_bytes or needed > free()):
+            oldest = next(iter(self._models.values())).target
+            job.report("load", f"Unloading {oldest} to make room")
+            self._drop(lambda model: model.target == oldest)  # noqa: B023
+
+    def _drop(self, matches: Callable[[LoadedModel], bool]) -> list[Target]:
+        with self._lock:
+            dropped = [self._models.pop(key) for key, model in list(self._models.items()) if matches(model)]
+        targets = [model.target for model in dropped]
+        while dropped:
+            dropped.pop().backend.close()
+        if targets:
+            release_freed_memory()
+        return targets

@@ -1,0 +1,3 @@
+from tokenpace.ui.cli.main import main
+
+main()

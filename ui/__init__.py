@@ -1,0 +1,1 @@
+"""Doors to one Engine."""
