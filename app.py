@@ -1,4 +1,4 @@
-"""Starts the server. This is also the entry point of a Hugging Face Space."""
+"""Starts the server from a checkout, installed or not."""
 
 import sys
 

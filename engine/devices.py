@@ -61,9 +61,7 @@ def _cuda_devices() -> list[Device]:
     import torch
 
     if not torch.cuda.is_available():
-        return missing(
-            "the driver offers no usable GPU" if torch.version.cuda else "this torch was built without CUDA"
-        )
+        return missing("the driver offers no usable GPU" if torch.version.cuda else "this torch was built without CUDA")
     devices = []
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)

@@ -11,6 +11,9 @@ from typing import Any, Self
 
 import platformdirs
 
+from tokenpace.engine.batch.records import BatchRecord
+from tokenpace.engine.batch.runner import BatchResult, BatchRunner
+from tokenpace.engine.batch.spec import Batch
 from tokenpace.engine.devices import Device
 from tokenpace.engine.errors import InputError, StorageError
 from tokenpace.engine.events import Finished
@@ -42,11 +45,7 @@ class Engine:
         trust_remote_code: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        folder = (
-            home
-            or os.environ.get("TOKENPACE_HOME")
-            or platformdirs.user_data_dir("tokenpace", appauthor=False)
-        )
+        folder = home or os.environ.get("TOKENPACE_HOME") or platformdirs.user_data_dir("tokenpace", appauthor=False)
         self.home = Path(folder).expanduser().resolve()
         self.session = uuid.uuid4().hex[:12]
         self._clock = clock
@@ -66,14 +65,20 @@ class Engine:
         """Decodes requests for one target together. Each ends with its own Finished or Refused."""
         requests = list(requests)
         if len({(request.target, request.tokenizer) for request in requests}) != 1:
-            raise InputError(
-                "A batch needs at least one request, and all must name the same target and tokenizer."
-            )
+            raise InputError("A batch needs at least one request, and all must name the same target and tokenizer.")
         return self._jobs.start(lambda job: self._generate(job, requests, kind))
 
     def generate(self, request: Request) -> Run:
         with self.stream(request) as stream:
-            return [event.run for event in stream if isinstance(event, Finished)][0]
+            return next(event.run for event in stream if isinstance(event, Finished))
+
+    def batch(self, batch: Batch) -> BatchResult:
+        """Runs to the end. Records go to the output file, or into the result if there is none."""
+        runner = BatchRunner(self, batch)
+        for event in runner:
+            if isinstance(event, BatchRecord) and batch.output is None:
+                runner.result.records.append(event)
+        return runner.result
 
     def devices(self) -> list[Device]:
         return self._host.devices()
@@ -102,9 +107,7 @@ class Engine:
         context = Context(self.session, kind, *self._provenance, warnings, self._clock, converting)
         # Runs are stored from this thread, so that the worker never waits for the disk.
         finished: queue.SimpleQueue[Finished | None] = queue.SimpleQueue()
-        future = self._host.submit(
-            job, placed, lambda turn: Generation(job, turn, context, finished.put).run(orders)
-        )
+        future = self._host.submit(job, placed, lambda turn: Generation(job, turn, context, finished.put).run(orders))
         future.add_done_callback(lambda _: finished.put(None))
         while True:
             try:
@@ -123,9 +126,7 @@ class Engine:
 
 def _order(request: Request, presets: Presets) -> Order:
     fallback = presets.model(Target.parse(request.target).model).template
-    return Order(
-        request, *(presets.template(name) if name else None for name in (request.template, fallback))
-    )
+    return Order(request, *(presets.template(name) if name else None for name in (request.template, fallback)))
 
 
 def _budget_bytes(budget: int | str | None) -> int:

@@ -31,9 +31,7 @@ def detect_encoding(path: Path) -> str:
         return encoding or "utf-8"
     if encoding is None and not has_accents and _scan(path, "cp1252")[0] is None:
         return "cp1252"
-    raise InputError(
-        f"{path.name}, line {line}: this is not text, or it mixes encodings. Save the file as UTF-8 text."
-    )
+    raise InputError(f"{path.name}, line {line}: this is not text, or it mixes encodings. Save the file as UTF-8 text.")
 
 
 def _scan(path: Path, encoding: str) -> tuple[int | None, bool]:

@@ -77,9 +77,7 @@ class Generation:
         if preset and not request.raw:
             settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
         limit = settings.max_tokens or 0
-        prompt = model.prompt_builder().build(
-            request, preset.jinja if preset else model.tokenizer.chat_template, limit
-        )
+        prompt = model.prompt_builder().build(request, preset.jinja if preset else model.tokenizer.chat_template, limit)
         if model.backend.vocab_size and max(prompt.ids) >= model.backend.vocab_size:
             raise InputError(
                 f"The prompt has token id {max(prompt.ids)}, and the model knows only {model.backend.vocab_size:,} "
@@ -109,9 +107,7 @@ class Generation:
         named = [token for stop in settings.stop_tokens for token in stop]
         for token in named if settings.eos_token is None else [*named, settings.eos_token]:
             if self._model.tokenizer.token(token) is None:
-                raise InputError(
-                    f"This model's tokenizer has no token with id {token}. Check the stop and end tokens."
-                )
+                raise InputError(f"This model's tokenizer has no token with id {token}. Check the stop and end tokens.")
 
     def _groups(self, replies: list[Reply]) -> Iterator[list[Reply]]:
         """As many together as can be: padded to one width, a batch must still fit the context."""
@@ -120,9 +116,7 @@ class Generation:
         for reply in replies:
             together = [*group, reply]
             width = max(len(r.prompt.ids) for r in together) + max(r.limit for r in together)
-            batchable = self._model.backend.plain_attention and (
-                not context_length or width <= context_length
-            )
+            batchable = self._model.backend.plain_attention and (not context_length or width <= context_length)
             if group and not (batchable and reply.settings.kv_cache == group[0].settings.kv_cache):
                 yield group
                 group = []
@@ -130,9 +124,7 @@ class Generation:
         if group:
             yield group
 
-    def _decode(
-        self, group: list[Reply], began: float, cpu: CpuWatch, created_at: datetime, queue_s: float
-    ) -> None:
+    def _decode(self, group: list[Reply], began: float, cpu: CpuWatch, created_at: datetime, queue_s: float) -> None:
         model, context = self._model, self._context
         cold, model.cold = model.cold, False
         on_gpu = model.backend.peak_device_memory() is not None  # which also starts a new peak
@@ -140,9 +132,7 @@ class Generation:
         for reply in group:
             warnings = (*context.warnings, *reply.prompt.warnings)
             self._job.emit(
-                Started(
-                    str(model.target), reply.prompt.text, len(reply.prompt.ids), cold, warnings, reply.index
-                )
+                Started(str(model.target), reply.prompt.text, len(reply.prompt.ids), cold, warnings, reply.index)
             )
 
         def on_step(ended: list[Reply]) -> None:

@@ -42,9 +42,7 @@ class Turn:
 
 
 class ModelHost:
-    def __init__(
-        self, home: Path, memory_budget: int, trust_remote_code: bool, clock: Callable[[], float]
-    ) -> None:
+    def __init__(self, home: Path, memory_budget: int, trust_remote_code: bool, clock: Callable[[], float]) -> None:
         self.library = ModelLibrary(home, trust_remote_code)
         self.memory_budget = memory_budget
         self._clock = clock

@@ -59,26 +59,20 @@ def load_model(ready: ReadyModel) -> LoadedModel:
         or ready.source.text_config
     )
     source = ready.source
-    return LoadedModel(
-        files.target, source.revision, backend, tokenizer, generation_config, source.context_length
-    )
+    return LoadedModel(files.target, source.revision, backend, tokenizer, generation_config, source.context_length)
 
 
 def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
     text = str(error)
     if "trust_remote_code" in text:
-        return InputError(
-            f"{name} runs Python code of its own. If you trust it, start with --trust-remote-code."
-        )
+        return InputError(f"{name} runs Python code of its own. If you trust it, start with --trust-remote-code.")
     if "weights_only" in text:  # torch's own message advises turning the protection off
         return ModelError(
             f"{name} has a .bin file that is damaged or holds more than weights, and could run code. "
             "Use a copy in safetensors."
         )
     if isinstance(error, MemoryError) or "out of memory" in text.lower():
-        return ModelError(
-            f"There is too little memory to load {name}. Unload a model or lower the precision."
-        )
+        return ModelError(f"There is too little memory to load {name}. Unload a model or lower the precision.")
     return ModelError(f"{name} could not be loaded ({brief(error)}). Check its files, or try another device.")
 
 

@@ -73,9 +73,7 @@ class Presets:
         if name_or_jinja in self.templates:
             return self.templates[name_or_jinja]
         if "{{" not in name_or_jinja and "{%" not in name_or_jinja:
-            raise InputError(
-                self._unknown("template", name_or_jinja, self.templates) + " Or give Jinja of your own."
-            )
+            raise InputError(self._unknown("template", name_or_jinja, self.templates) + " Or give Jinja of your own.")
         return TemplatePreset(jinja=name_or_jinja)
 
     def add(self, text: str, origin: str) -> None:
@@ -98,9 +96,7 @@ class Presets:
                     self.problems.append(f"{origin}: preset {table}.{name} was skipped: {error}")
 
     def _unknown(self, kind: str, name: str, known: dict[str, Any]) -> str:
-        return " ".join(
-            [f"There is no {kind} {name[:80]!r}. Choose from {', '.join(known)}.", *self.problems]
-        )
+        return " ".join([f"There is no {kind} {name[:80]!r}. Choose from {', '.join(known)}.", *self.problems])
 
 
 def _build(table: str, name: str, fields: object) -> Preset:

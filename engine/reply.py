@@ -52,9 +52,7 @@ class Reply:
         warnings = []
         if self._unknown_ids:
             listed = ", ".join(str(token) for token in sorted(self._unknown_ids)[:10])
-            warnings.append(
-                f"The model wrote token ids that its tokenizer lacks, so they have no text: {listed}."
-            )
+            warnings.append(f"The model wrote token ids that its tokenizer lacks, so they have no text: {listed}.")
         if not self.text and self.finish_reason == "length":
             warnings.append("Nothing was generated but tokens that have no text.")
         elif not self.text and self.finish_reason in ("eos", "stop"):

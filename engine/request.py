@@ -1,14 +1,23 @@
 """What a caller asks for."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from tokenpace.engine.settings import Settings
 from tokenpace.engine.target import DEFAULT_MODEL, Target
 from tokenpace.engine.validation import Text, Validated
 
 MAX_PROMPT_CHARACTERS = 4_000_000
+
+
+def _well_formed(value: Any) -> Any:
+    if isinstance(value, str):
+        Target.parse(value)
+    return str(value) if isinstance(value, Target) else value
+
+
+TargetText = Annotated[str, BeforeValidator(_well_formed)]
 
 
 class Message(Validated):
@@ -19,7 +28,7 @@ class Message(Validated):
 class Request(Validated):
     """One prompt or one conversation for one target. An empty raw prompt samples unconditionally."""
 
-    target: str = DEFAULT_MODEL
+    target: TargetText = DEFAULT_MODEL
     prompt: Text | None = None
     messages: tuple[Message, ...] = ()
     system: Text | None = None
@@ -27,13 +36,6 @@ class Request(Validated):
     template: Text | None = None
     tokenizer: Text | None = None
     settings: Settings = Field(default_factory=Settings)
-
-    @field_validator("target", mode="before")
-    @classmethod
-    def _well_formed(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            Target.parse(value)
-        return str(value) if isinstance(value, Target) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

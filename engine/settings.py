@@ -66,3 +66,10 @@ class Settings(Validated):
 
 def new_seed() -> int:
     return secrets.randbelow(2**31)
+
+
+def parse_token_sequence(text: str) -> tuple[int, ...]:
+    parts = text.replace(",", " ").split()
+    if not parts or not all(part.isdecimal() and len(part) < 19 for part in parts):
+        raise InputError(f"{text[:80]!r} is not a token id. Write a number, or a sequence such as 13,13.")
+    return tuple(int(part) for part in parts)

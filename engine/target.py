@@ -19,9 +19,7 @@ class Target:
 
     def __post_init__(self) -> None:
         if not self.model.strip() or not self.model.isprintable():
-            raise InputError(
-                f"Name a model on one line: a Hub id such as {DEFAULT_MODEL}, a preset or a folder."
-            )
+            raise InputError(f"Name a model on one line: a Hub id such as {DEFAULT_MODEL}, a preset or a folder.")
         if not _DEVICE.fullmatch(self.device):
             raise InputError(
                 f"Unknown device {self.device!r}. Use auto, cpu, cuda, cuda:N, openvino, openvino:GPU or "

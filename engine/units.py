@@ -11,9 +11,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*([kmgt])(i?)b?", re.IGNORECASE | re.
 def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip())
     if not match or float(match[1]) == 0:
-        raise InputError(
-            f"{text!r} is not a size. Write a positive number and a unit, such as 8GB or 512MiB."
-        )
+        raise InputError(f"{text!r} is not a size. Write a positive number and a unit, such as 8GB or 512MiB.")
     base = 1024 if match[3] else 1000
     return int(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
 

@@ -11,9 +11,7 @@ def _whole_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(
-            f"character {error.start + 1} is not valid Unicode; save or send the text as UTF-8"
-        ) from None
+        raise ValueError(f"character {error.start + 1} is not valid Unicode; save or send the text as UTF-8") from None
     return text
 
 

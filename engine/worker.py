@@ -50,9 +50,7 @@ class Worker:
     def residents(self) -> list[Resident]:
         with self._lock:
             models = list(self._models.values())
-        return [
-            Resident(model.target, model.memory_bytes, model.backend.runtime.summary()) for model in models
-        ]
+        return [Resident(model.target, model.memory_bytes, model.backend.runtime.summary()) for model in models]
 
     def acquire(self, job: Job, ready: ReadyModel, memory_bytes: int | None) -> tuple[LoadedModel, bool]:
         """On the worker: the model, and whether it had to be loaded."""

@@ -1,7 +1,9 @@
 """Tokenpace's public Python API: the names in `__all__`. Every other module is internal."""
 
+import importlib
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
@@ -17,33 +19,14 @@ os.environ.update(
 if not (Path(__file__).parent / "engine").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
-from tokenpace.engine.engine import Engine
-from tokenpace.engine.errors import Cancelled, InputError, ModelError, StorageError, TokenpaceError
-from tokenpace.engine.events import Delta, Event, Finished, Progress, Refused, Started
-from tokenpace.engine.request import Message, Request
-from tokenpace.engine.run import Run, Runtime
-from tokenpace.engine.settings import Settings
-from tokenpace.engine.stream import Stream
-from tokenpace.engine.target import Target
+if TYPE_CHECKING:
+    from tokenpace.engine.public import *  # noqa: F403
 
-__all__ = [
-    "Cancelled",
-    "Delta",
-    "Engine",
-    "Event",
-    "Finished",
-    "InputError",
-    "Message",
-    "ModelError",
-    "Progress",
-    "Refused",
-    "Request",
-    "Run",
-    "Runtime",
-    "Settings",
-    "Started",
-    "StorageError",
-    "Stream",
-    "Target",
-    "TokenpaceError",
-]
+
+def __getattr__(name: str) -> Any:
+    """Imports the engine at first use, so that `tokenpace --help` does not wait for it."""
+    if name == "__all__" or name[:1].isupper():
+        public = importlib.import_module("tokenpace.engine.public")
+        if name == "__all__" or name in public.__all__:
+            return getattr(public, name)
+    raise AttributeError(f"module 'tokenpace' has no attribute {name!r}")

@@ -43,9 +43,7 @@ class OpenVINOBackend:
         self.has_cache = self._stateful or bool(self._empty_past)
         variables = [variable.get_info().variable_id for variable in model.get_variables()]
         self.plain_attention = (
-            self.has_cache
-            and "position_ids" in self._inputs
-            and all("key_values" in name for name in variables)
+            self.has_cache and "position_ids" in self._inputs and all("key_values" in name for name in variables)
         )
         logits_width = model.output("logits").get_partial_shape()[-1]
         self.vocab_size: int | None = logits_width.get_length() if logits_width.is_static else None
@@ -57,9 +55,7 @@ class OpenVINOBackend:
         self._request = compiled.create_infer_request()
         self._past: dict[str, Any] = {}
         self._rows: Ids | None = None
-        self.runtime = _describe(
-            compiled, core.get_property(device, "FULL_DEVICE_NAME"), files, self._stateful
-        )
+        self.runtime = _describe(compiled, core.get_property(device, "FULL_DEVICE_NAME"), files, self._stateful)
 
     def reset(self) -> None:
         self._request.reset_state()

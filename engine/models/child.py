@@ -56,9 +56,7 @@ def run_in_child(
             child.kill()
             reader.join()
         if "error" in outcome:
-            raise {"input": InputError, "model": ModelError}.get(outcome["kind"], TaskFailed)(
-                outcome["error"]
-            )
+            raise {"input": InputError, "model": ModelError}.get(outcome["kind"], TaskFailed)(outcome["error"])
         if "done" not in outcome:
             log.seek(0)
             last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]
@@ -78,9 +76,7 @@ def _relay(lines: IO[bytes], job: Job, stage: str, outcome: dict[str, Any]) -> N
                 outcome.update(message)
 
 
-def _watch(
-    child: "subprocess.Popen[bytes]", job: Job, memory_cap: int | None, time_cap_s: float | None
-) -> None:
+def _watch(child: "subprocess.Popen[bytes]", job: Job, memory_cap: int | None, time_cap_s: float | None) -> None:
     started = time.monotonic()
     process = psutil.Process(child.pid)
     while child.poll() is None:

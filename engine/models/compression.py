@@ -21,9 +21,7 @@ def fitting_group_size(widths: Iterable[int], wanted: int) -> int:
     return PER_CHANNEL
 
 
-def compress_weights(
-    source: Path, output: Path, options: dict[str, Any], report: Callable[[str], None]
-) -> None:
+def compress_weights(source: Path, output: Path, options: dict[str, Any], report: Callable[[str], None]) -> None:
     import nncf
     import openvino as ov
 

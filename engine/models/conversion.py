@@ -56,9 +56,7 @@ class Converter:
                 f"Cannot write to {self._store.folder}: {error.strerror}. Free some space, or move TOKENPACE_HOME."
             ) from None
 
-    def _build(
-        self, job: Job, source: Source, weights: Path, conversion: Conversion, workspace: Path
-    ) -> Path:
+    def _build(self, job: Job, source: Source, weights: Path, conversion: Conversion, workspace: Path) -> Path:
         dtype = "fp32" if conversion.precision == "fp32" else "fp16"
         exported = self._store.find(conversion_of(source, dtype))
         self._check_disk(source, {conversion.precision} | (set() if exported else {dtype}))

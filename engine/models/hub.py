@@ -131,15 +131,11 @@ def _from_cache(name: str, revision: str | None) -> Source | None:
     with contextlib.suppress(InputError):
         source = read_folder(folder)
         shards = {
-            shard
-            for index in folder.glob("*.index.json")
-            for shard in read_json(index).get("weight_map", {}).values()
+            shard for index in folder.glob("*.index.json") for shard in read_json(index).get("weight_map", {}).values()
         }
         sharded = any("-of-" in file for file in source.weight_files)
         suffix = Path(source.weight_files[0]).suffix if source.weight_files else ""
-        whole = not sharded or {shard for shard in shards if shard.endswith(suffix)} == set(
-            source.weight_files
-        )
+        whole = not sharded or {shard for shard in shards if shard.endswith(suffix)} == set(source.weight_files)
         if (source.weight_files or source.exports) and whole and has_tokenizer(folder):
             return replace(source, name=name, revision=revision, on_hub=True)
     return None
@@ -157,9 +153,7 @@ def _ask_hub(name: str) -> Source:
         config = read_json(config_path)
         parameters = info.safetensors.total if info.safetensors else parameters_from_sizes(files, config)
         exports = precision_folders(files)
-        graphs = (
-            [MODEL_XML] if MODEL_XML in files else [f"{folder}/{MODEL_XML}" for folder in exports.values()]
-        )
+        graphs = [MODEL_XML] if MODEL_XML in files else [f"{folder}/{MODEL_XML}" for folder in exports.values()]
         if graphs:
             weights = describe_weights(Path(hf_hub_download(name, graphs[0], revision=revision)))
             parameters = parameters or weights.parameters

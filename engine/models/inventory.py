@@ -93,8 +93,6 @@ def copy_out(folder: Path, destination: Path) -> None:
             destination.rmdir()
         partial.rename(destination)
     except OSError as error:
-        raise StorageError(
-            f"Cannot write {destination}: {error.strerror or 'the disk may be full'}."
-        ) from None
+        raise StorageError(f"Cannot write {destination}: {error.strerror or 'the disk may be full'}.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -136,9 +136,7 @@ def local_folder(name: str) -> Path | None:
             return path.resolve()
         is_file = path.is_file()
     except (OSError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"Cannot open {name[:200]!r} as a folder: {getattr(error, 'strerror', error)}."
-        ) from None
+        raise InputError(f"Cannot open {name[:200]!r} as a folder: {getattr(error, 'strerror', error)}.") from None
     if is_file:
         raise InputError(f"{name} is a file. Name the folder that holds the model's config.json.")
     if path.is_absolute() or name.startswith((".", "~")):

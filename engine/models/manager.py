@@ -52,32 +52,24 @@ class ModelManager:
         """Every device and precision for a model, without downloading its weights."""
         source = self._library.find(self._presets.load().model(Target(model).model).model)
         options = self._host.options(source)
-        stored = [
-            o.target for o in options if not o.unavailable and self._library.is_stored(source, o.target)
-        ]
+        stored = [o.target for o in options if not o.unavailable and self._library.is_stored(source, o.target)]
         size = None
         if source.on_hub and source.weight_files:
             full = (source.config.get("dtype") or source.config.get("torch_dtype") or "float32") == "float32"
             listed = sum(source.files[name] or 0 for name in source.weight_files)
             size = listed or weight_bytes(source, "fp32" if full else "fp16")
-        return ModelCheck(
-            source.name, source.revision, source.parameters, source.context_length, size, options, stored
-        )
+        return ModelCheck(source.name, source.revision, source.parameters, source.context_length, size, options, stored)
 
     def convert(self, target: str, *, tokenizer: str | None = None, update: bool = False) -> Stream:
         """Download and convert without loading. `update` asks the Hub for a newer revision first."""
         wanted = on_openvino(target)
-        return self._jobs.start(
-            lambda job: self._host.place(job, wanted, self._presets.load(), tokenizer, update)
-        )
+        return self._jobs.start(lambda job: self._host.place(job, wanted, self._presets.load(), tokenizer, update))
 
     def load(self, target: str, *, tokenizer: str | None = None) -> Stream:
         wanted = Target.parse(target)
 
         def work(job: Job) -> None:
-            self._host.use(
-                job, self._host.place(job, wanted, self._presets.load(), tokenizer), lambda turn: None
-            )
+            self._host.use(job, self._host.place(job, wanted, self._presets.load(), tokenizer), lambda turn: None)
 
         return self._jobs.start(work)
 
@@ -130,9 +122,7 @@ class ModelManager:
         target = Target.parse(text)
         model = self._presets.load().model(target.model).model
         path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
-        return replace(
-            target, model=str(path.resolve()) if model.startswith((".", "~")) or path.is_dir() else model
-        )
+        return replace(target, model=str(path.resolve()) if model.startswith((".", "~")) or path.is_dir() else model)
 
 
 def on_openvino(text: str) -> Target:

@@ -31,11 +31,5 @@ def _kv_cache_bytes(source: Source, bytes_per_value: int) -> int:
     if not heads:
         return 0
     head_size = first("head_dim") or first("hidden_size", "n_embd") // heads
-    per_token = (
-        2 * first("num_hidden_layers", "n_layer") * (first("num_key_value_heads") or heads) * head_size
-    )
-    return (
-        per_token
-        * bytes_per_value
-        * min(TYPICAL_CONTEXT_TOKENS, source.context_length or TYPICAL_CONTEXT_TOKENS)
-    )
+    per_token = 2 * first("num_hidden_layers", "n_layer") * (first("num_key_value_heads") or heads) * head_size
+    return per_token * bytes_per_value * min(TYPICAL_CONTEXT_TOKENS, source.context_length or TYPICAL_CONTEXT_TOKENS)

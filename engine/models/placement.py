@@ -70,20 +70,14 @@ def choose(target: Target, options: Sequence[Option]) -> Option:
     on_device = [option for option in options if _matches(target.device, option.target.device)]
     if not on_device:
         kin = [option for option in options if option.target.device_kind == target.device_kind]
-        reason = (
-            kin[0].unavailable
-            if kin and all(option.unavailable for option in kin)
-            else "there is no such unit"
-        )
+        reason = kin[0].unavailable if kin and all(option.unavailable for option in kin) else "there is no such unit"
         raise ModelError(f"{target.device} is not available here: {reason}. {_alternatives(options)}")
     devices = dict.fromkeys(option.target.device for option in on_device)
     by_place = {(option.target.device, option.target.precision): option for option in on_device}
     candidates = [
         by_place[device, precision]
         for device in devices
-        for precision in (
-            _PREFERRED[device.partition(":")[0]] if target.precision == AUTO else [target.precision]
-        )
+        for precision in (_PREFERRED[device.partition(":")[0]] if target.precision == AUTO else [target.precision])
     ]
     if chosen := next((option for option in candidates if option.problem is None), None):
         return chosen
@@ -112,8 +106,4 @@ def _alternatives(options: Sequence[Option]) -> str:
             usable.setdefault(option.target.device, []).append(option.target.precision)
     if not usable:
         return "Choose a smaller model."
-    return (
-        "It can run on "
-        + " or ".join(f"{device} ({', '.join(names)})" for device, names in usable.items())
-        + "."
-    )
+    return "It can run on " + " or ".join(f"{device} ({', '.join(names)})" for device, names in usable.items()) + "."

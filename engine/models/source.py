@@ -111,9 +111,7 @@ def count_parameters(folder: Path, files: dict[str, int | None], config: dict[st
             with safe_open(folder / name, framework="numpy") as file:
                 total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
         except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"{folder / name} is damaged ({brief(error)}). Download or save it again."
-            ) from None
+            raise InputError(f"{folder / name} is damaged ({brief(error)}). Download or save it again.") from None
     return total
 
 
@@ -128,9 +126,7 @@ def parameters_from_sizes(files: dict[str, int | None], config: dict[str, Any]) 
 def _base_model(folder: Path) -> str | None:
     from huggingface_hub.repocard import metadata_load
 
-    for card in (folder / "README.md", folder.parent / "README.md")[
-        : 2 if (folder / MODEL_XML).exists() else 1
-    ]:
+    for card in (folder / "README.md", folder.parent / "README.md")[: 2 if (folder / MODEL_XML).exists() else 1]:
         try:
             return first_name((metadata_load(card) or {}).get("base_model"))
         except Exception:  # a card is optional, and may hold anything

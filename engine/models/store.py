@@ -80,12 +80,8 @@ class ModelStore:
             lock.release()
 
     def publish(self, conversion: Conversion, built: Path) -> Path:
-        if not all(
-            (built / name).is_file() and (built / name).stat().st_size for name in (MODEL_XML, MODEL_BIN)
-        ):
-            raise ModelError(
-                "The exporter wrote no model. Run `tokenpace doctor` to check the libraries' versions."
-            )
+        if not all((built / name).is_file() and (built / name).stat().st_size for name in (MODEL_XML, MODEL_BIN)):
+            raise ModelError("The exporter wrote no model. Run `tokenpace doctor` to check the libraries' versions.")
         sizes = {path.name: path.stat().st_size for path in built.iterdir() if path.name != MANIFEST}
         manifest = {"format": FORMAT, **vars(conversion), "files": sizes, "versions": library_versions()}
         (built / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")

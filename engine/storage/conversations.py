@@ -43,9 +43,7 @@ class Conversation(BaseModel):
 
     @property
     def title(self) -> str:
-        words = (
-            self.messages[0].content[: 10 * TITLE_LENGTH].replace("\0", "").split() if self.messages else []
-        )
+        words = self.messages[0].content[: 10 * TITLE_LENGTH].replace("\0", "").split() if self.messages else []
         title = " ".join(words) or "No prompt"
         return title if len(title) <= TITLE_LENGTH else title[: TITLE_LENGTH - 1] + "…"
 

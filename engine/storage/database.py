@@ -47,9 +47,7 @@ class Database:
             if self._engine is None:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 url = sa.URL.create("sqlite", database=str(self.path))
-                engine = sa.create_engine(
-                    url, connect_args={"timeout": LOCK_TIMEOUT_S}, poolclass=sa.NullPool
-                )
+                engine = sa.create_engine(url, connect_args={"timeout": LOCK_TIMEOUT_S}, poolclass=sa.NullPool)
                 with FileLock(f"{self.path}.lock"), engine.begin() as connection:
                     # Python's driver starts no transaction for DDL, so a kill could leave half a schema.
                     connection.exec_driver_sql("BEGIN")
@@ -61,9 +59,7 @@ class Database:
         from alembic import command, config, util
 
         settings = config.Config(attributes={"connection": connection})
-        settings.set_main_option(
-            "script_location", str(Path(__file__).parent / "migrations").replace("%", "%%")
-        )
+        settings.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
         try:
             command.upgrade(settings, "head")
         except util.CommandError:

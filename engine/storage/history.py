@@ -43,9 +43,7 @@ class History:
     def add(self, run: Run) -> None:
         row = run.model_dump(include=_COLUMNS) | {"created_at": to_stored_time(run.created_at)}
         with self._database.transaction() as connection:
-            connection.execute(
-                runs.insert(), {**row, "details": run.model_dump(mode="json", exclude=_COLUMNS)}
-            )
+            connection.execute(runs.insert(), {**row, "details": run.model_dump(mode="json", exclude=_COLUMNS)})
 
     def list(self, limit: int | None = None, target: str | None = None) -> builtins.list[Run]:
         """Newest first. `target` is any part of a target's name."""

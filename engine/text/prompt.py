@@ -95,9 +95,7 @@ class PromptBuilder:
     def _shows_system(self, template: str, first: Message) -> bool:
         """Whether the system message has any effect, for templates that rewrite it."""
         texts = {
-            render_template(
-                template, [Message(role="system", content=probe), first], self.tokenizer.named_tokens
-            )
+            render_template(template, [Message(role="system", content=probe), first], self.tokenizer.named_tokens)
             for probe in "ab"
         }
         return len(texts) > 1

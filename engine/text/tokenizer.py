@@ -122,12 +122,8 @@ def load_saved_tokenizer(folder: Path, trust_remote_code: bool = False) -> Token
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    values = {
-        name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()
-    }
-    return {
-        name: value for name, value in values.items() if name.endswith("_token") and isinstance(value, str)
-    }
+    values = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
+    return {name: value for name, value in values.items() if name.endswith("_token") and isinstance(value, str)}
 
 
 def _default_template(template: str | dict[str, str] | None) -> str | None:

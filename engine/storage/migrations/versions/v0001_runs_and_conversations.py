@@ -15,10 +15,7 @@ def upgrade() -> None:
         sa.Column("session", sa.String(32), nullable=False),
         sa.Column("kind", sa.String(32), nullable=False),
         sa.Column("target", sa.Text, nullable=False),
-        *(
-            sa.Column(f"{name}_tokens", sa.Integer, nullable=False)
-            for name in ("prompt", "cached", "completion")
-        ),
+        *(sa.Column(f"{name}_tokens", sa.Integer, nullable=False) for name in ("prompt", "cached", "completion")),
         sa.Column("finish_reason", sa.String(16), nullable=False),
         sa.Column("load_s", sa.Float),
         sa.Column("queue_s", sa.Float, nullable=False),

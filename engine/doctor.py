@@ -1,0 +1,55 @@
+"""What this installation has, and what is wrong with it."""
+
+import os
+import shutil
+from dataclasses import asdict
+from typing import Any
+
+from tokenpace.engine.engine import Engine
+from tokenpace.engine.errors import StorageError
+from tokenpace.engine.machine import available_memory, describe_machine, installed_version, library_versions
+from tokenpace.engine.units import format_size
+
+LOW_DISK_BYTES = 2 * 10**9
+FIRST_TORCH_WITHOUT_TRACE = (2, 16)
+
+
+def diagnose(engine: Engine) -> dict[str, Any]:
+    from huggingface_hub import constants
+
+    problems = [*_library_problems(), *engine.presets.load().problems]
+    try:
+        runs = engine.history.count()
+    except StorageError as error:
+        runs = None
+        problems.append(str(error))
+    existing = next(folder for folder in (engine.home, *engine.home.parents) if folder.exists())
+    free_disk = shutil.disk_usage(existing).free
+    if not os.access(existing, os.W_OK):
+        problems.append(f"{engine.home} cannot be written. Change its permissions, or set TOKENPACE_HOME.")
+    if free_disk < LOW_DISK_BYTES:
+        problems.append(f"Only {format_size(free_disk)} of disk is free for converted models.")
+    return {
+        "machine": describe_machine(),
+        "available_memory_bytes": available_memory(),
+        "memory_budget_bytes": engine.models.memory_budget,
+        "free_disk_bytes": free_disk,
+        "devices": [{**asdict(device), "precisions": device.precisions} for device in engine.devices()],
+        "versions": library_versions(),
+        "folders": {
+            "data": str(engine.home),
+            "presets": str(engine.presets.folder),
+            "downloads": constants.HF_HUB_CACHE,
+        },
+        "runs": runs,
+        "problems": problems,
+    }
+
+
+def _library_problems() -> list[str]:
+    needed = ("torch", "torchvision", "transformers", "openvino", "optimum-intel", "nncf", "gradio")
+    problems = [f"{name} is not installed. Install requirements.txt." for name in needed if not installed_version(name)]
+    torch = installed_version("torch")
+    if torch and tuple(int(part) for part in torch.split(".")[:2]) >= FIRST_TORCH_WITHOUT_TRACE:
+        problems.append(f"torch {torch} cannot export to OpenVINO. Install the version in requirements.txt.")
+    return problems

@@ -1,0 +1,98 @@
+"""`tokenpace batch`"""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from tokenpace.engine.errors import InputError
+from tokenpace.engine.target import DEFAULT_MODEL
+from tokenpace.ui import wording
+from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, SamplingOptions, TargetOption, with_groups
+from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, say
+from tokenpace.ui.cli.stdin import standard_input_as_file
+
+if TYPE_CHECKING:
+    from tokenpace.engine.batch.runner import BatchRunner
+
+MESSAGES_SHOWN = 10
+
+
+@with_groups
+def batch(
+    prompting: PromptOptions,
+    sampling: SamplingOptions,
+    options: EngineOptions,
+    file: Annotated[Path | None, typer.Argument(help="Text, JSONL or CSV; - reads standard input.")] = None,
+    model: TargetOption = DEFAULT_MODEL,
+    prompt: Annotated[
+        list[str] | None, Option("--prompt", "-p", help="A prompt, instead of a file. Repeatable.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="JSONL, or CSV by extension. Default: FILE.output.jsonl.")
+    ] = None,
+    batch_size: Annotated[int, Option(help="Prompts decoded together.")] = 8,
+    samples: Annotated[int | None, Option(help="Results per prompt. Default: 1, or 10 with no prompt.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Apply the chat template.")] = False,
+    raw: Annotated[bool, Option("--raw", help="Continue prompts as raw text, which is the default.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on where the output file ends.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file.")] = False,
+    file_format: Annotated[str | None, Option("--format", help="text, jsonl or csv. Default: by extension.")] = None,
+    column: Annotated[str | None, Option(help="The CSV column that holds the prompts.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Complete many prompts, or sample from no prompt."""
+    from tokenpace.engine.batch.runner import BatchRunner
+    from tokenpace.engine.batch.spec import Batch
+
+    if raw and chat:
+        raise InputError("Choose either --raw or --chat.")
+    from_stdin = str(file) == "-"
+    stem = "prompts" if prompt or from_stdin else file or "samples"
+    with ExitStack() as stack, options.open() as engine:
+        spec = Batch(
+            target=model,
+            file=stack.enter_context(standard_input_as_file()) if from_stdin else file,
+            prompts=prompt or None,
+            format=file_format,
+            column=column,
+            output=output or Path(f"{stem}.output.jsonl"),
+            resume=resume,
+            overwrite=overwrite,
+            batch_size=batch_size,
+            samples=samples,
+            chat=chat,
+            settings=sampling.settings(engine),
+            **prompting.fields(),
+        )
+        runner = BatchRunner(engine, spec)
+        _follow(runner)
+    result = runner.result
+    if as_json:
+        print_json({name: value for name, value in vars(result).items() if name != "records"})
+    else:
+        print(f"{wording.batch_summary(result)} → {result.output}")
+    if result.cancelled:
+        say("Stopped. Run the same command with --resume to go on.")
+    if result.cancelled or result.failed == result.total:
+        raise typer.Exit(1)
+
+
+def _follow(runner: "BatchRunner") -> None:
+    from tokenpace.engine.events import Progress
+
+    result, messages = runner.result, 0
+    for warning in result.warnings:
+        say(f"Warning: {warning}")
+    with Status() as status, cancel_on_interrupt(runner.cancel):
+        for event in runner:
+            if isinstance(event, Progress):
+                status.show(event.message, event.fraction)
+                continue
+            if event.message and (messages := messages + 1) <= MESSAGES_SHOWN:
+                say(f"Result {event.index + 1}: {event.message}")
+            status.show(wording.batch_summary(result), result.done / result.total)
+    if messages > MESSAGES_SHOWN:
+        say(f"{messages - MESSAGES_SHOWN:,} more results have a message in {result.output}.")

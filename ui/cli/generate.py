@@ -1,0 +1,69 @@
+"""`tokenpace generate`"""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenpace.engine.files import read_text
+from tokenpace.engine.target import DEFAULT_MODEL
+from tokenpace.ui import wording
+from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, SamplingOptions, TargetOption, with_groups
+from tokenpace.ui.cli.output import Status, cancel_on_interrupt, for_terminal, print_json, say
+from tokenpace.ui.cli.stdin import standard_input_as_file
+
+if TYPE_CHECKING:
+    from tokenpace.engine.run import Run
+    from tokenpace.engine.stream import Stream
+
+
+@with_groups
+def generate(
+    prompting: PromptOptions,
+    sampling: SamplingOptions,
+    options: EngineOptions,
+    prompt: Annotated[str, typer.Argument(help="The prompt; - reads standard input.")],
+    model: TargetOption = DEFAULT_MODEL,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Stream one reply."""
+    from tokenpace.engine.request import Request
+
+    if prompt == "-":
+        with standard_input_as_file() as file:
+            prompt = read_text(file).removesuffix("\n")
+    with options.open() as engine:
+        request = Request(
+            target=model, prompt=prompt, raw=raw, settings=sampling.settings(engine), **prompting.fields()
+        )
+        run = _show(engine.stream(request), echo=not as_json)
+    if as_json:
+        print_json(run)
+    else:
+        print(flush=True)
+        figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
+        say(" · ".join([run.target, *figures, wording.ENDINGS[run.finish_reason], *wording.marks(run)]))
+    for warning in run.warnings:
+        say(f"Warning: {warning}")
+    if run.error:
+        say(f"Error: {run.error}")
+    if run.finish_reason in ("error", "cancelled"):
+        raise typer.Exit(1)
+
+
+def _show(stream: "Stream", echo: bool) -> "Run":
+    from tokenpace.engine.events import Delta, Finished, Progress, Started
+
+    with stream, Status() as status, cancel_on_interrupt(stream.cancel):
+        for event in stream:
+            match event:
+                case Progress():
+                    status.show(event.message, event.fraction)
+                case Started():
+                    status.clear()
+                case Delta(text=text) if echo:
+                    print(for_terminal(text) if sys.stdout.isatty() else text, end="", flush=True)
+                case Finished():
+                    run = event.run
+    return run

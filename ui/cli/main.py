@@ -1,0 +1,46 @@
+"""The `tokenpace` command. Commands import the engine when they run, so that --help is instant."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import tokenpace
+from tokenpace.engine.errors import InputError, TokenpaceError
+from tokenpace.ui.cli import batch, doctor, generate, history, models, serve
+from tokenpace.ui.cli.output import say
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(serve.serve)
+app.command()(generate.generate)
+app.command()(batch.batch)
+app.add_typer(models.app, name="models")
+app.add_typer(history.app, name="history")
+app.command()(doctor.doctor)
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Run open language models and time every token. With no command, serves the page."""
+    if version:
+        print(tokenpace.__version__)
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        app(["serve"], prog_name="tokenpace")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", newline="\n")  # a pipe gets the text exactly, in any locale
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(arguments, prog_name="tokenpace")
+    except TokenpaceError as error:
+        say(f"Error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)

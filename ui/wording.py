@@ -1,0 +1,84 @@
+"""Phrases that the page and the commands share."""
+
+from typing import TYPE_CHECKING
+
+from tokenpace.engine.units import count, format_rate, format_seconds, format_size
+
+if TYPE_CHECKING:
+    from tokenpace.engine.batch.runner import BatchResult
+    from tokenpace.engine.models.inventory import StoredModel
+    from tokenpace.engine.models.manager import ModelCheck
+    from tokenpace.engine.run import Run
+    from tokenpace.engine.storage.history import RunFigures
+
+ENDINGS = {"eos": "ended", "stop": "stop matched", "length": "length limit", "cancelled": "stopped", "error": "error"}
+RUN_COLUMNS = ("When", "Target", "First token", "Decode", "Prompt tokens", "Reply tokens", "Ending", "Marks")
+OPTION_COLUMNS = ("Device", "Precision", "Memory, estimated", "Fits", "Note")
+STORED_COLUMNS = ("Model", "Kind", "Size", "Compile cache", "Revision")
+
+
+def figures(ttft_s: float | None, decode_tps: float | None, tokens: int) -> list[str]:
+    parts = [] if ttft_s is None else [f"first token {format_seconds(ttft_s)}"]
+    return [*parts, *([] if decode_tps is None else [format_rate(decode_tps)]), count(tokens, "token")]
+
+
+def marks(run: "Run | RunFigures") -> list[str]:
+    shared = f"batch of {run.batch_size}" if run.batch_size > 1 else "contended"
+    return [*(["cold"] if run.cold else []), *([shared] if run.contended else [])]
+
+
+def run_row(run: "Run | RunFigures") -> list[str]:
+    return [
+        f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
+        run.target,
+        format_seconds(run.ttft_s),
+        format_rate(run.decode_tps),
+        f"{run.prompt_tokens:,}",
+        f"{run.completion_tokens:,}",
+        ENDINGS[run.finish_reason],
+        ", ".join(marks(run)),
+    ]
+
+
+def check_summary(check: "ModelCheck") -> str:
+    facts = [
+        f"about {check.parameters / 1e6:,.0f} million parameters" if check.parameters else "size unknown",
+        f"a context of {check.context_length:,} tokens" if check.context_length else "",
+        f"a download of about {format_size(check.download_bytes)}" if check.download_bytes else "",
+    ]
+    return f"{check.model}: {', '.join(filter(None, facts))}."
+
+
+def option_rows(check: "ModelCheck") -> list[list[str]]:
+    rows = []
+    for option in check.options:
+        device, precision = option.target.device, option.target.precision
+        if option.budget_bytes is None:  # the whole device is missing: say so once
+            row = [device, "any", "", "no", option.problem or ""]
+        elif option.unavailable:
+            row = [device, precision, "", "no", option.unavailable]
+        else:
+            fits = {True: "yes", False: "no", None: "unknown"}[option.fits]
+            note = option.problem or ("stored" if option.target in check.stored else "")
+            row = [device, precision, format_size(option.memory_bytes), fits, note]
+        if row not in rows:
+            rows.append(row)
+    return sorted(rows, key=lambda row: row[3] == "no")
+
+
+def stored_row(stored: "StoredModel") -> list[str]:
+    size = stored.recipe.get("group_size")
+    groups = "" if size is None else f", groups of {size}" if size > 0 else ", per channel"
+    cache = format_size(stored.compile_cache_bytes) if stored.compile_cache_bytes else ""
+    return [stored.name, stored.kind + groups, format_size(stored.size_bytes), cache, stored.revision[:8]]
+
+
+def batch_summary(result: "BatchResult") -> str:
+    parts = [f"{result.done:,} of {count(result.total, 'result')}", count(result.completion_tokens, "token")]
+    if result.tokens_per_second is not None:
+        parts.append(format_rate(result.tokens_per_second))
+    if result.resumed:
+        parts.append(f"{result.resumed:,} from before")
+    if result.failed:
+        parts.append(f"{result.failed:,} failed")
+    return " · ".join([*parts, f"seed {result.seed}"])
