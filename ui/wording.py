@@ -1,5 +1,8 @@
 """Phrases that the page and the commands share."""
 
+from collections import Counter
+from collections.abc import Collection
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from tokenpace.engine.units import count, format_rate, format_seconds, format_size
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
     from tokenpace.engine.storage.history import RunFigures
 
 ENDINGS = {"eos": "ended", "stop": "stop matched", "length": "length limit", "cancelled": "stopped", "error": "error"}
+MARK_HELP = {"cold": "The first run after loading, which is slower", "contended": "Other work shared the device"}
 RUN_COLUMNS = ("When", "Target", "First token", "Decode", "Prompt tokens", "Reply tokens", "Ending", "Marks")
 OPTION_COLUMNS = ("Device", "Precision", "Memory, estimated", "Fits", "Note")
 STORED_COLUMNS = ("Model", "Kind", "Size", "Compile cache", "Revision")
@@ -82,3 +86,14 @@ def batch_summary(result: "BatchResult") -> str:
     if result.failed:
         parts.append(f"{result.failed:,} failed")
     return " · ".join([*parts, f"seed {result.seed}"])
+
+
+def short_names(targets: Collection[str]) -> dict[str, str]:
+    """Each target without its owner or parent folders, unless two would then read the same."""
+
+    def shorten(target: str) -> str:
+        model, _, placement = target.rpartition("@")
+        return f"{PurePath(model).name}@{placement}"
+
+    taken = Counter(map(shorten, targets))
+    return {target: shorten(target) if taken[shorten(target)] == 1 else target for target in targets}

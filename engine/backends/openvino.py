@@ -23,6 +23,8 @@ _EXACT = {
     "KV_CACHE_PRECISION": "f32",
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
 }
+# Read back from the compile cache, these decode more slowly and take more memory (docs/performance.md).
+_SLOWER_FROM_CACHE = ("fp16", "bf16")
 
 
 class OpenVINOBackend:
@@ -51,7 +53,10 @@ class OpenVINOBackend:
         config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})
         if files.target.precision == "fp32":
             config |= _EXACT
-        compiled = _compile(core, model, device, config, files.compile_cache)
+        if device == "CPU" and files.target.precision in _SLOWER_FROM_CACHE:
+            compiled = core.compile_model(model, device, config)
+        else:
+            compiled = _compile_cached(core, model, device, config, files.compile_cache)
         self._request = compiled.create_infer_request()
         self._past: dict[str, Any] = {}
         self._rows: Ids | None = None
@@ -114,7 +119,7 @@ def _project_last_position_only(model: Any) -> None:
     model.validate_nodes_and_infer_types()
 
 
-def _compile(core: Any, model: Any, device: str, config: dict[str, str], cache: Path) -> Any:
+def _compile_cached(core: Any, model: Any, device: str, config: dict[str, str], cache: Path) -> Any:
     """Compile through a cache that is trusted only if the last compilation ran to its end."""
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)

@@ -29,6 +29,8 @@ class ModelCheck:
     context_length: int | None
     download_bytes: int | None
     """Of the weights, whether or not they are here yet; None for a folder, or if the Hub does not say."""
+    has_weights: bool
+    """False for a model that is only an OpenVINO export."""
     options: list[Option]
     stored: list[Target]
     """The options that need no download or conversion."""
@@ -58,7 +60,16 @@ class ModelManager:
             full = (source.config.get("dtype") or source.config.get("torch_dtype") or "float32") == "float32"
             listed = sum(source.files[name] or 0 for name in source.weight_files)
             size = listed or weight_bytes(source, "fp32" if full else "fp16")
-        return ModelCheck(source.name, source.revision, source.parameters, source.context_length, size, options, stored)
+        return ModelCheck(
+            source.name,
+            source.revision,
+            source.parameters,
+            source.context_length,
+            size,
+            bool(source.weight_files),
+            options,
+            stored,
+        )
 
     def convert(self, target: str, *, tokenizer: str | None = None, update: bool = False) -> Stream:
         """Download and convert without loading. `update` asks the Hub for a newer revision first."""
@@ -118,11 +129,15 @@ class ModelManager:
             self.unload(stored.name)
         remove_stored(self._library, stored)
 
+    def full_name(self, model: str) -> str:
+        """The Hub id or absolute path, also of a folder that is no longer there."""
+        model = self._presets.load().model(model).model
+        is_path = model.startswith((".", "~")) or os.path.isdir(model)  # noqa: PTH112 (pathlib's can raise)
+        return os.path.realpath(os.path.expanduser(model)) if is_path else model  # noqa: PTH111
+
     def _named(self, text: str) -> Target:
         target = Target.parse(text)
-        model = self._presets.load().model(target.model).model
-        path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
-        return replace(target, model=str(path.resolve()) if model.startswith((".", "~")) or path.is_dir() else model)
+        return replace(target, model=self.full_name(target.model))
 
 
 def on_openvino(text: str) -> Target:

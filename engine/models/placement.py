@@ -39,7 +39,8 @@ class Option:
     def problem(self) -> str | None:
         if self.unavailable or self.fits is not False:
             return self.unavailable
-        return f"it needs about {format_size(self.memory_bytes)} of memory, and the budget is {format_size(self.budget_bytes)}"
+        needed, budget = format_size(self.memory_bytes), format_size(self.budget_bytes)
+        return f"it needs about {needed} of memory, and the budget is {budget}"
 
 
 def list_options(source: Source, devices: Sequence[Device], budget: Callable[[Device], int]) -> list[Option]:

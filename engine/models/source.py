@@ -150,10 +150,8 @@ def check_runnable(source: Source, trust_remote_code: bool) -> None:
         or ("text_config" in config and architectures[0].endswith("ForConditionalGeneration"))
     )
     if config.get("is_encoder_decoder") or not causal:
-        raise InputError(
-            f"{source.name} is not a causal language model: it is a {first_name(architectures) or 'sequence-to-sequence model'}. "
-            "Choose a text-generation model."
-        )
+        kind = first_name(architectures) or "sequence-to-sequence model"
+        raise InputError(f"{source.name} is a {kind}, not a causal language model. Choose a text-generation model.")
     if not source.weight_files and not source.exports:
         raise InputError(
             f"{source.name} has no weights that Tokenpace reads: model.safetensors, pytorch_model.bin or {MODEL_XML}."

@@ -62,6 +62,12 @@ class History:
             query = query.where(runs.c.kind != "batch")
         return [RunFigures(**row) for row in self._newest(query, limit)]
 
+    def targets(self) -> builtins.list[str]:
+        """In the order in which they first ran."""
+        query = sa.select(runs.c.target).group_by(runs.c.target).order_by(sa.func.min(runs.c.created_at))
+        with self._database.transaction() as connection:
+            return builtins.list(connection.scalars(query))
+
     def count(self) -> int:
         with self._database.transaction() as connection:
             return connection.execute(sa.select(sa.func.count()).select_from(runs)).scalar_one()

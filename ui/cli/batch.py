@@ -43,7 +43,10 @@ def batch(
     column: Annotated[str | None, Option(help="The CSV column that holds the prompts.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Complete many prompts, or sample from no prompt."""
+    """Complete many prompts, or sample from no prompt.
+
+    FILE is text with a prompt on each line, JSONL or CSV; - reads standard input.
+    """
     from tokenpace.engine.batch.runner import BatchRunner
     from tokenpace.engine.batch.spec import Batch
 

@@ -27,7 +27,7 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Stream one reply."""
+    """Stream one reply. A PROMPT of - reads standard input."""
     from tokenpace.engine.request import Request
 
     if prompt == "-":

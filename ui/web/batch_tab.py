@@ -1,0 +1,190 @@
+"""The Batch tab."""
+
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from tokenpace.engine.batch.records import BatchRecord
+from tokenpace.engine.batch.runner import BatchRunner
+from tokenpace.engine.batch.spec import DEFAULT_BATCH_SIZE, DEFAULT_BATCH_TOKENS, Batch
+from tokenpace.engine.errors import InputError, TokenpaceError
+from tokenpace.engine.events import Progress
+from tokenpace.engine.units import format_seconds
+from tokenpace.ui import wording
+from tokenpace.ui.web import markup
+from tokenpace.ui.web.markup import QUIET
+from tokenpace.ui.web.picker import TargetPicker, Values
+from tokenpace.ui.web.prompt_controls import PromptControls
+from tokenpace.ui.web.sampling_controls import SamplingControls
+from tokenpace.ui.web.site import Cancellations, Site
+
+SHOWN_RECORDS = 100
+SHOWN_CHARACTERS = 600
+_COLUMNS = ("No.", "Prompt", "Text", "Tokens", "Ending", "Time", "Message")
+Updates = dict[Any, Any]
+
+
+class BatchTab:
+    def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
+        self._site = site
+        self._running = Cancellations()
+        self._last_batch = gr.State()
+        opened = [tab.select]
+        with gr.Row():
+            with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
+                self._picker = TargetPicker(site, opened)
+                with gr.Row(equal_height=True):
+                    self._prompts = gr.Textbox(
+                        label="Prompts",
+                        info="One on each line. With none, the model samples from no prompt",
+                        lines=6,
+                        max_lines=6,
+                        scale=2,
+                    )
+                    self._file = gr.File(label="Or a text, JSONL or CSV file, up to 200 MB", min_width=260)
+                with gr.Row():
+                    self._start = gr.Button("Run batch", variant="primary")
+                    self._stop = gr.Button("Stop batch", variant="stop", visible=False)
+                    self._resume = gr.Button("Resume", visible=False)
+                self._status = markup.panel(elem_id="tp-batch-status")
+                self._download = gr.File(
+                    label="Results: download them before Tokenpace is stopped", visible=False, interactive=False
+                )
+            with gr.Column(scale=2, min_width=320):
+                self._chat = gr.Checkbox(
+                    label="Apply the chat template", info="Otherwise prompts are continued as raw text"
+                )
+                with gr.Row():
+                    self._size = gr.Textbox(
+                        label="Batch size",
+                        info="Decoded together",
+                        placeholder=str(DEFAULT_BATCH_SIZE),
+                        max_lines=1,
+                        min_width=120,
+                    )
+                    self._samples = gr.Textbox(
+                        label="Samples",
+                        info="Results per prompt",
+                        placeholder="1, or 10 with none",
+                        max_lines=1,
+                        min_width=120,
+                    )
+                    self._column = gr.Textbox(
+                        label="CSV column", info="Holds the prompts", placeholder="prompt", max_lines=1, min_width=120
+                    )
+                    self._format = gr.Dropdown(
+                        ["jsonl", "csv"], label="Results as", info="The file's format", filterable=False, min_width=120
+                    )
+                with gr.Accordion("Prompt", open=False):
+                    self._prompting = PromptControls(site, opened)
+                with gr.Accordion("Sampling", open=False):
+                    self._sampling = SamplingControls(site, opened, DEFAULT_BATCH_TOKENS)
+        self._table = markup.panel(elem_id="tp-batch-results")
+
+        inputs = {self._prompts, self._file, self._chat, self._size, self._samples, self._column, self._format}
+        inputs |= {*self._picker.inputs, *self._prompting.inputs, *self._sampling.inputs}
+        outputs = [self._status, self._table, self._download, self._start, self._stop, self._resume, self._last_batch]
+        self._start.click(self._run_new, inputs, outputs, **QUIET)
+        self._resume.click(self._run_rest, self._last_batch, outputs, **QUIET)
+        self._stop.click(self._running.cancel, **QUIET)
+        page.unload(self._running.cancel)
+
+    def _read(self, values: Values) -> Batch:
+        def typed(box: gr.Textbox) -> str | None:
+            return (values[box] or "").strip() or None
+
+        lines = [line.strip() for line in (values[self._prompts] or "").split("\n") if line.strip()]
+        file = values[self._file]
+        if file and lines:
+            raise InputError("There are typed prompts and a file. Clear one of them.")
+        folder = self._site.scratch / uuid.uuid4().hex
+        folder.mkdir()
+        return Batch(
+            target=self._picker.read(values),
+            prompts=lines or None,
+            file=file,
+            column=typed(self._column),
+            output=folder
+            / f"{Path(file).name if file else 'prompts' if lines else 'samples'}.output.{values[self._format]}",
+            resume=True,  # the folder is new, so the first run starts from nothing
+            batch_size=typed(self._size) or DEFAULT_BATCH_SIZE,
+            samples=typed(self._samples),
+            chat=values[self._chat],
+            settings=self._sampling.read(values),
+            **self._prompting.read(values),
+        )
+
+    def _run_new(self, values: Values, visitor: gr.Request) -> Iterator[Updates]:
+        try:
+            batch = self._read(values)
+        except TokenpaceError as error:
+            yield {self._status: markup.error(error)}
+        else:
+            yield from self._run_rest(batch, visitor)
+
+    def _run_rest(self, batch: Batch | None, visitor: gr.Request) -> Iterator[Updates]:
+        yield {self._status: markup.progress("Reading the prompts")}
+        try:
+            if batch is None:
+                raise InputError("That batch is gone, as Tokenpace was restarted. Run it again.")
+            runner = BatchRunner(self._site.engine, batch)
+        except TokenpaceError as error:
+            yield {self._status: markup.error(error)}
+            return
+        result, problem, drawn_at = runner.result, "", 0.0
+        records: deque[BatchRecord] = deque(maxlen=SHOWN_RECORDS)
+        try:
+            with self._running.of(visitor, runner.cancel):
+                yield {
+                    self._status: markup.progress("Starting"),
+                    self._table: "",
+                    self._download: gr.update(visible=False),
+                    self._last_batch: batch,
+                } | self._buttons(True, False)
+                for event in runner:
+                    if isinstance(event, Progress):
+                        yield {self._status: markup.progress(event.message, event.fraction)}
+                        continue
+                    records.append(event)
+                    if result.done % batch.batch_size == 0 or time.monotonic() - drawn_at > 0.5:
+                        drawn_at = time.monotonic()
+                        status = markup.progress(wording.batch_summary(result), result.done / result.total)
+                        yield {self._status: status, self._table: _render(records, result.done)}
+        except TokenpaceError as error:
+            problem = markup.error(error)
+        unfinished = result.done < result.total
+        summary = markup.note(f"{'Stopped' if unfinished else 'Finished'}: {wording.batch_summary(result)}")
+        yield self._buttons(False, unfinished) | {
+            self._status: problem + summary + markup.warnings(result.warnings),
+            self._table: _render(records, result.done),
+            self._download: gr.update(value=str(result.output), visible=True) if result.done else gr.skip(),
+        }
+
+    def _buttons(self, running: bool, resumable: bool) -> Updates:
+        shown = {self._start: not running, self._stop: running, self._resume: resumable}
+        return {button: gr.update(visible=visible) for button, visible in shown.items()}
+
+
+def _render(records: deque[BatchRecord], done: int) -> str:
+    def clip(text: str) -> str:
+        return text if len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "…"
+
+    rows = [
+        [
+            record.index + 1,
+            clip(record.context),
+            clip(record.text),
+            record.length,
+            wording.ENDINGS[record.run.finish_reason] if record.run else "refused",
+            format_seconds(record.duration_seconds),
+            record.message or "",
+        ]
+        for record in records
+    ]
+    more = markup.note(f"The last {len(rows)} results. The file has all {done:,}.") if done > len(rows) else ""
+    return more + markup.table(_COLUMNS, rows, "tp-wrap") if rows else ""

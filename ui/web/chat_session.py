@@ -1,0 +1,118 @@
+"""One visitor's conversation, and the reply that is being written for it."""
+
+import threading
+from dataclasses import dataclass, field
+
+from tokenpace.engine.engine import Engine
+from tokenpace.engine.errors import Cancelled, InputError, StorageError, brief
+from tokenpace.engine.events import Delta, Event, Finished, Progress, Started
+from tokenpace.engine.request import Request
+from tokenpace.engine.run import Run
+from tokenpace.engine.storage.conversations import ChatMessage, ChatSetup, Conversation
+from tokenpace.engine.stream import Stream
+
+SAVE_WAIT_S = 10
+
+
+@dataclass
+class LiveReply:
+    """Written by the thread that reads the stream; the page looks at it when it is ready to draw."""
+
+    stream: Stream
+    draft: Conversation
+    """Becomes the conversation only if the reply starts, so that a failed edit loses nothing."""
+    typed: str
+    progress: Progress = field(default_factory=lambda: Progress("resolve", "Starting"))
+    started: Started | None = None
+    text: str = ""
+    times_s: tuple[float, ...] = ()
+    run: Run | None = None
+    problem: str | None = None
+    done: threading.Event = field(default_factory=threading.Event)
+
+    def absorb(self, events: list[Event]) -> None:
+        for event in events:
+            match event:
+                case Progress():
+                    self.progress = event
+                case Started():
+                    self.started = event
+                case Delta():
+                    self.text += event.text
+                    self.times_s += event.times_s
+                case Finished():
+                    self.run = event.run
+
+
+class ChatSession:
+    def __init__(self, engine: Engine, conversation: Conversation | None = None) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self.conversation = conversation or Conversation()
+        self.runs: dict[str, Run] = {}
+        self.live: LiveReply | None = None
+        if conversation:
+            self.runs = engine.history.find(m.run_id for m in conversation.messages if m.run_id)
+
+    @property
+    def busy(self) -> bool:
+        return self.live is not None and not self.live.done.is_set()
+
+    def send(self, text: str, setup: ChatSetup, replacing: int | None = None) -> None:
+        """With `replacing`, the text takes that message's place and the later ones go."""
+        if not text.strip() and not setup.raw:
+            raise InputError("Type a message first.")
+        earlier = self.conversation.messages[:replacing]
+        self._start([*earlier, ChatMessage(role="user", content=text)] if text or not earlier else earlier, setup, text)
+
+    def regenerate(self, setup: ChatSetup) -> None:
+        if len(self.conversation.messages) < 2:
+            raise InputError("There is no reply to regenerate. Send a message first.")
+        self._start(self.conversation.messages[:-1], setup, "")
+
+    def stop(self) -> None:
+        if self.live:
+            self.live.stream.cancel()
+
+    def finish(self) -> None:
+        """Stop, and give what was written the time to be saved."""
+        if live := self.live:
+            live.stream.cancel()
+            if live.started:
+                live.done.wait(SAVE_WAIT_S)
+
+    def _start(self, messages: list[ChatMessage], setup: ChatSetup, typed: str) -> None:
+        draft = Conversation(id=self.conversation.id, setup=setup, messages=messages)
+        request = Request(
+            target=setup.target,
+            messages=draft.as_messages(),
+            raw=setup.raw,
+            system=None if setup.raw else setup.system,
+            template=None if setup.raw else setup.template,
+            tokenizer=setup.tokenizer,
+            settings=setup.settings,
+        )
+        with self._lock:
+            if self.busy:
+                raise InputError("A reply is being written. Wait for it, or press Stop.")
+            self.live = LiveReply(self._engine.stream(request, kind="chat"), draft, typed)
+            # A thread of its own, so that the reply is saved even if the tab is closed.
+            threading.Thread(target=self._follow, args=(self.live,), name="tokenpace-chat").start()
+
+    def _follow(self, live: LiveReply) -> None:
+        try:
+            for events in live.stream.chunks():
+                live.absorb(events)
+            if live.run:
+                self.runs[live.run.id] = live.run
+                reply = ChatMessage(role="assistant", content=live.run.text, run_id=live.run.id)
+                self.conversation = live.draft.model_copy(update={"messages": [*live.draft.messages, reply]})
+                self._engine.conversations.save(self.conversation)
+        except Cancelled:
+            pass
+        except StorageError as error:
+            live.problem = f"This chat was not saved. {error}" if live.run else str(error)
+        except Exception as error:
+            live.problem = brief(error)
+        finally:
+            live.done.set()

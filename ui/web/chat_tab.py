@@ -1,0 +1,224 @@
+"""The Chat tab."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from tokenpace.engine.errors import StorageError, TokenpaceError
+from tokenpace.engine.settings import DEFAULT_MAX_TOKENS
+from tokenpace.engine.storage.conversations import ChatSetup
+from tokenpace.engine.stream import POLL_S
+from tokenpace.engine.target import Target
+from tokenpace.ui.web import markup
+from tokenpace.ui.web.chat_session import ChatSession
+from tokenpace.ui.web.markup import QUIET
+from tokenpace.ui.web.picker import TargetPicker, Values
+from tokenpace.ui.web.prompt_controls import PromptControls
+from tokenpace.ui.web.sampling_controls import SamplingControls
+from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.transcript import EMPTY_CHAT, LiveView, render_conversation_list, render_transcript
+
+DRAWING_SHARE = 0.03  # of one core at most, however long the reply: the model needs the rest
+_FOLLOW_JS = (Path(__file__).parent / "follow.js").read_text(encoding="utf-8").partition("\n")[2]
+Updates = dict[Any, Any]
+
+
+class ChatTab:
+    def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
+        self._site = site
+        self._sessions: dict[str, ChatSession] = {}
+        self._lay_out([page.load, tab.select])
+        self._connect(page)
+
+    def _lay_out(self, opened: list[Any]) -> None:
+        with gr.Row():
+            with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
+                self._picker = TargetPicker(self._site, opened)
+                with gr.Column(elem_id="tp-log"):
+                    self._transcript = markup.panel(EMPTY_CHAT, elem_id="tp-transcript")
+                    self._live = markup.panel(elem_id="tp-live")
+                self._problem = markup.panel(elem_id="tp-problem")
+                with gr.Row(elem_classes="tp-compose"):
+                    self._message = gr.Textbox(
+                        label="Message",
+                        placeholder="Type a message. Shift+Enter adds a line.",
+                        container=False,
+                        max_lines=8,
+                        autofocus=True,
+                        scale=8,
+                    )
+                    self._send = gr.Button("Send", variant="primary", min_width=80)
+                    self._stop = gr.Button("Stop", variant="stop", min_width=80, visible=False)
+            with gr.Column(scale=2, min_width=320):
+                self._new = gr.Button("New chat", size="md")
+                with gr.Accordion("Saved chats"):
+                    self._saved = markup.panel(elem_id="tp-saved")
+                with gr.Accordion("Prompt", open=False):
+                    self._raw = gr.Checkbox(
+                        label="Raw mode", info="Continue the text, with no template or system prompt"
+                    )
+                    self._prompting = PromptControls(self._site, opened)
+                with gr.Accordion("Sampling", open=False):
+                    self._sampling = SamplingControls(self._site, opened, DEFAULT_MAX_TOKENS)
+        # Kept in the browser, so that a page left open over a restart goes on with its chat.
+        self._conversation_id = gr.Textbox(visible=False)
+
+    def _connect(self, page: gr.Blocks) -> None:
+        setup = [*self._picker.inputs, self._raw, *self._prompting.inputs, *self._sampling.inputs]
+        inputs = {*setup, self._message, self._conversation_id}
+        view = [
+            self._transcript,
+            self._live,
+            self._problem,
+            self._message,
+            self._send,
+            self._stop,
+            self._saved,
+            self._conversation_id,
+        ]
+        starts = [
+            gr.on([self._message.submit, self._send.click], self._send_message, inputs, view, **QUIET),
+            self._transcript.action(self._redo, inputs, view, **QUIET),
+        ]
+        # Three steps, so that each frame of a reply updates one component and no more.
+        for start in starts:
+            ended = start.then(self._draw_reply, None, self._live, **QUIET).then(
+                self._end, self._message, view, **QUIET
+            )
+            ended.then(self._picker.explain, self._picker.inputs, self._picker.note, **QUIET)
+        self._stop.click(self._stop_reply, **QUIET)
+        self._new.click(self._new_chat, None, view, **QUIET)
+        self._saved.action(self._open_or_delete, None, view + setup, **QUIET)
+        page.load(self._new_chat, None, view, **QUIET)
+        page.load(None, js=_FOLLOW_JS)
+        page.unload(self._leave)
+
+    def _send_message(self, values: Values, visitor: gr.Request) -> Updates:
+        return self._begin(values, visitor, lambda chat, setup: chat.send(values[self._message], setup), clear=True)
+
+    def _redo(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
+        if event.action == "regenerate":
+            return self._begin(values, visitor, ChatSession.regenerate)
+        updates = self._begin(values, visitor, lambda chat, setup: chat.send(event.text, setup, int(event.index)))
+        refused = self._transcript not in updates
+        return updates | ({self._message: event.text} if refused and not values[self._message] else {})
+
+    def _begin(
+        self, values: Values, visitor: gr.Request, start: Callable[[ChatSession, ChatSetup], None], clear: bool = False
+    ) -> Updates:
+        try:
+            chat = self._session(visitor, values[self._conversation_id])
+            setup = ChatSetup(
+                target=str(self._picker.read(values)),
+                raw=values[self._raw],
+                settings=self._sampling.read(values),
+                **self._prompting.read(values),
+            )
+            start(chat, setup)
+        except TokenpaceError as error:
+            return {self._problem: markup.error(error)}
+        assert chat.live
+        return {
+            self._transcript: render_transcript(
+                chat.live.draft.messages, chat.runs, setup.raw, self._site.palette, True
+            ),
+            self._problem: "",
+            self._send: gr.update(visible=False),
+            self._stop: gr.update(visible=True),
+            **({self._message: ""} if clear else {}),
+        }
+
+    async def _draw_reply(self, visitor: gr.Request) -> AsyncIterator[Any]:
+        chat = self._sessions.get(visitor.session_hash)
+        if chat and (live := chat.live):
+            view, shown = LiveView(live.draft.setup.raw, self._site.palette), None
+            while not live.done.is_set() and self._sessions.get(visitor.session_hash) is chat:
+                began = time.thread_time()
+                html = view.render(live)
+                cost = time.thread_time() - began
+                if html != shown:
+                    yield (shown := html)
+                await asyncio.sleep(min(1.0, max(POLL_S, cost / DRAWING_SHARE)))
+        yield gr.skip()
+
+    def _end(self, typing: str, visitor: gr.Request) -> Updates:
+        chat = self._sessions.get(visitor.session_hash)
+        if chat is None or chat.live is None or chat.busy:
+            return gr.skip()
+        live, chat.live = chat.live, None
+        updates = self._show(chat, live.problem)
+        if live.run is None and live.typed:
+            updates[self._message] = f"{live.typed}\n{typing}" if typing else live.typed
+        return updates
+
+    def _show(self, chat: ChatSession, problem: str | None = None) -> Updates:
+        conversation = chat.conversation
+        return {
+            self._transcript: render_transcript(
+                conversation.messages, chat.runs, conversation.setup.raw, self._site.palette
+            ),
+            self._live: "",
+            self._problem: markup.error(problem) if problem else "",
+            self._send: gr.update(visible=True),
+            self._stop: gr.update(visible=False),
+            self._saved: self._saved_chats(conversation.id),
+            self._conversation_id: conversation.id,
+        }
+
+    def _saved_chats(self, current: str) -> str:
+        try:
+            return render_conversation_list(self._site.engine.conversations.list(), current)
+        except StorageError as error:
+            return markup.error(error)
+
+    def _stop_reply(self, visitor: gr.Request) -> None:
+        if chat := self._sessions.get(visitor.session_hash):
+            chat.stop()
+
+    def _new_chat(self, visitor: gr.Request) -> Updates:
+        return self._show(self._switch(visitor, ChatSession(self._site.engine)))
+
+    def _open_or_delete(self, visitor: gr.Request, event: gr.EventData) -> Updates:
+        engine, current = self._site.engine, self._session(visitor, "")
+        is_current = current.conversation.id == event.id
+        try:
+            if is_current:
+                current.finish()  # its last reply would otherwise be saved over what comes next
+            if event.action == "delete":
+                engine.conversations.delete(event.id)
+                return (
+                    self._new_chat(visitor) if is_current else {self._saved: self._saved_chats(current.conversation.id)}
+                )
+            chat = self._switch(visitor, ChatSession(engine, engine.conversations.open(event.id)))
+        except TokenpaceError as error:
+            return {self._problem: markup.error(error)}
+        setup = chat.conversation.setup
+        return {
+            **self._show(chat),
+            **self._picker.show(Target.parse(setup.target)),
+            **self._prompting.show(setup.system, setup.template, setup.tokenizer),
+            **self._sampling.show(setup.settings),
+            self._raw: setup.raw,
+        }
+
+    def _session(self, visitor: gr.Request, conversation_id: str) -> ChatSession:
+        if visitor.session_hash not in self._sessions:
+            engine, conversation = self._site.engine, None
+            with contextlib.suppress(TokenpaceError):  # it has no reply yet, and so was never saved
+                conversation = engine.conversations.open(conversation_id)
+            self._sessions[visitor.session_hash] = ChatSession(engine, conversation)
+        return self._sessions[visitor.session_hash]
+
+    def _switch(self, visitor: gr.Request, chat: ChatSession) -> ChatSession:
+        self._leave(visitor)
+        self._sessions[visitor.session_hash] = chat
+        return chat
+
+    def _leave(self, visitor: gr.Request) -> None:
+        if chat := self._sessions.pop(visitor.session_hash, None):
+            chat.finish()

@@ -1,0 +1,89 @@
+"""Pure functions from runs to Plotly figures."""
+
+import html
+from collections.abc import Callable, Sequence
+
+import plotly.graph_objects as go
+
+from tokenpace.engine.storage.history import RunFigures
+from tokenpace.ui import wording
+from tokenpace.ui.web.palette import Palette
+
+_GRID = "rgba(128, 138, 150, 0.25)"
+_MAX_SESSION_LINES = 60
+# A run's condition → what is added to its target's shape. Only warm runs are joined by a line.
+_MARKERS = {"warm": "", "cold": "-open", "contended": "-dot"}
+
+
+def first_token_figure(runs: Sequence[RunFigures], palette: Palette) -> go.Figure:
+    figure = _runs_figure(runs, palette, lambda run: None if run.ttft_s is None else run.ttft_s * 1000, "ms")
+    return figure.update_yaxes(title="First token (ms)")
+
+
+def throughput_figure(runs: Sequence[RunFigures], palette: Palette) -> go.Figure:
+    figure = _runs_figure(runs, palette, lambda run: run.decode_tps, "tokens/s")
+    return figure.update_yaxes(title="Decode (tokens/s)")
+
+
+def condition(run: RunFigures) -> str:
+    return "cold" if run.cold else "contended" if run.contended else "warm"
+
+
+def _runs_figure(
+    runs: Sequence[RunFigures], palette: Palette, measure: Callable[[RunFigures], float | None], unit: str
+) -> go.Figure:
+    """Runs are spaced evenly: on a time axis, each visit would shrink to a single dot."""
+    ordered = sorted(runs, key=lambda run: run.created_at)
+    groups: dict[tuple[str, str], list[tuple[int, RunFigures]]] = {}
+    for number, run in enumerate(ordered, 1):
+        if measure(run) is not None:
+            groups.setdefault((run.target, condition(run)), []).append((number, run))
+    labels = wording.short_names({target for target, _ in groups})
+    figure = go.Figure()
+    for (target, state), points in sorted(groups.items()):
+        colour = palette.colour(target)
+        # Plotly reads a few HTML tags in any text.
+        name = html.escape(labels[target], quote=False) + ("" if state == "warm" else f" ({state})")
+        figure.add_scatter(
+            x=[number for number, _ in points],
+            y=[measure(run) for _, run in points],
+            text=[f"{name}<br>{_describe(run)}" for _, run in points],
+            name=name,
+            mode="lines+markers" if state == "warm" else "markers",
+            marker={
+                "symbol": palette.shape(target) + _MARKERS[state],
+                "color": colour,
+                "size": 11,
+                "opacity": 0.6 if state == "contended" else 1,
+                "line": {"width": 2 if state == "cold" else 1, "color": colour if state != "contended" else "#222"},
+            },
+            line={"color": colour, "width": 1.5},
+            hovertemplate=f"%{{y:.1f}} {unit}<br>%{{text}}<extra></extra>",
+        )
+    restarts = [n + 0.5 for n in range(1, len(ordered)) if ordered[n].session != ordered[n - 1].session]
+    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "#8a94a0", "dash": "dot", "width": 1}}
+    figure.update_layout(
+        template="none",
+        shapes=[{**line, "x0": x, "x1": x} for x in restarts] if len(restarts) <= _MAX_SESSION_LINES else [],
+        height=400,
+        margin={"l": 60, "r": 10, "t": 30, "b": 50},
+        paper_bgcolor="rgba(0,0,0,0)",
+        plot_bgcolor="rgba(0,0,0,0)",
+        showlegend=True,
+        legend={"orientation": "h", "y": -0.22, "yanchor": "top", "x": 0, "font": {"size": 11}},
+        xaxis={
+            "title": "Run, oldest first",
+            "showgrid": False,
+            "zeroline": False,
+            "dtick": 1 if len(ordered) < 12 else None,
+        },
+        yaxis={"gridcolor": _GRID, "zerolinecolor": _GRID, "rangemode": "tozero"},
+    )
+    return figure
+
+
+def _describe(run: RunFigures) -> str:
+    when = f"{run.created_at.astimezone():%Y-%m-%d %H:%M}"
+    return (
+        f"{when}, {run.prompt_tokens:,} tokens in, {run.completion_tokens:,} out, {wording.ENDINGS[run.finish_reason]}"
+    )

@@ -1,0 +1,135 @@
+"""Model, device and precision, with what the choice will mean on this machine."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gradio as gr
+
+from tokenpace.engine.errors import TokenpaceError
+from tokenpace.engine.target import AUTO, PRECISIONS, Target
+from tokenpace.engine.units import format_size
+from tokenpace.ui.web import markup
+from tokenpace.ui.web.markup import QUIET
+from tokenpace.ui.web.site import Site
+
+Values = Mapping[Any, Any]
+_DEVICE_LABELS = {AUTO: "auto", "openvino": "OpenVINO, CPU", "cpu": "PyTorch, CPU"}
+
+
+def _device_choices(*names: str) -> list[tuple[str, str]]:
+    def label(name: str) -> str:
+        return f"PyTorch, {name}" if name.startswith("cuda") else name.replace("openvino:", "OpenVINO, ")
+
+    return [(_DEVICE_LABELS.get(name) or label(name), name) for name in dict.fromkeys(names)]
+
+
+class TargetPicker:
+    def __init__(self, site: Site, opened: list[Any]) -> None:
+        self._site = site
+        start = site.default_target
+        with gr.Row(elem_classes="tp-picker"):
+            self.model = gr.Dropdown(
+                [start.model],
+                value=start.model,
+                label="Model",
+                info="Choose one, or type a Hub id or a folder",
+                allow_custom_value=True,
+                scale=5,
+                min_width=280,
+            )
+            self.device = gr.Dropdown(
+                _device_choices(AUTO, "openvino", "cpu", start.device),
+                value=start.device,
+                label="Device",
+                info="What runs it",
+                filterable=False,
+                scale=2,
+                min_width=150,
+            )
+            self.precision = gr.Dropdown(
+                [AUTO, *PRECISIONS],
+                value=start.precision,
+                label="Precision",
+                info="Bits per weight",
+                filterable=False,
+                scale=1,
+                min_width=120,
+            )
+        self.note = markup.panel()
+        self.inputs = [self.model, self.device, self.precision]
+        gr.on(opened, self._choices, self.inputs, self.inputs, **QUIET)
+        self.device.input(self._precisions, [self.device, self.precision], self.precision, **QUIET)
+        changes = [*opened, *(control.change for control in self.inputs)]
+        gr.on(changes, self.explain, self.inputs, self.note, trigger_mode="always_last", **QUIET)
+
+    def read(self, values: Values) -> Target:
+        return _to_target(*(values[control] for control in self.inputs))
+
+    def show(self, target: Target) -> dict[Any, Any]:
+        return {
+            self.model: target.model,
+            self.device: self._devices(target.device) | {"value": target.device},
+            self.precision: self._precisions(target.device, target.precision) | {"value": target.precision},
+        }
+
+    def explain(self, model: str, device: str, precision: str) -> str:
+        engine = self._site.engine
+        try:
+            target = _to_target(model, device, precision)
+            check = engine.models.check(target.model)
+            option = check.choose(target.device, target.precision)
+        except TokenpaceError as error:
+            return markup.error(error)
+        if any(resident.target == option.target for resident in engine.models.loaded()):
+            state = "loaded"
+        elif option.target in check.stored:
+            state = "stored"
+        else:
+            converts = option.target.device_kind == "openvino" and check.has_weights
+            state = f"{'prepared' if converts else 'downloaded'} once, at first use"
+        memory = f"about {format_size(option.memory_bytes)} of memory" if option.memory_bytes else "size unknown"
+        missing = [f"{d.name}: {d.unavailable}" for d in engine.devices() if d.unavailable] + [
+            f"{o.target.device}/{o.target.precision}: {o.problem}"
+            for o in check.options
+            if o.problem and o.budget_bytes
+        ]
+        summary = markup.note(f"Runs as {option.target.device}/{option.target.precision} · {memory} · {state}")
+        reasons = "".join(f"<li>{markup.escape(reason)}</li>" for reason in missing)
+        return (
+            f'<div class="tp-choice">{summary}'
+            f"<details><summary>What is unavailable, and why</summary><ul>{reasons}</ul></details></div>"
+        )
+
+    def _choices(self, model: str, device: str, precision: str) -> tuple[Any, Any, Any]:
+        engine = self._site.engine
+        presets = engine.presets.load()
+        models = [
+            *(target.model for target in self._site.targets),
+            # An id says more than a short name, unless two presets share it.
+            *(p.model if presets.model(p.model) is p else name for name, p in presets.models.items()),
+            *(stored.model for stored in engine.models.stored()),
+        ]
+        return (
+            gr.update(choices=list(dict.fromkeys(models))),
+            self._devices(device),
+            self._precisions(device, precision),
+        )
+
+    def _devices(self, chosen: str) -> Any:
+        usable = [device.name for device in self._site.engine.devices() if not device.unavailable]
+        return gr.update(choices=_device_choices(AUTO, *usable, chosen))
+
+    def _precisions(self, device: str, chosen: str) -> Any:
+        """The chosen one stays even if this device lacks it: the note says so, and nothing is swapped."""
+        offered = {p for d in self._site.engine.devices() if device in (AUTO, d.name, d.kind) for p in d.precisions}
+        return gr.update(choices=[AUTO, *(p for p in PRECISIONS if p in offered or p == chosen)])
+
+
+def _to_target(model: str | None, device: str, precision: str) -> Target:
+    """A whole target can be pasted as the model."""
+    model = (model or "").strip()
+    try:
+        pasted = Target.parse(model)
+    except TokenpaceError:
+        pasted = Target(model)
+    return pasted if pasted.model != model else Target(model, device, precision)

@@ -1,0 +1,62 @@
+"""Widgets for how a prompt is put together."""
+
+from typing import Any
+
+import gradio as gr
+
+from tokenpace.engine.errors import InputError
+from tokenpace.engine.presets import TemplatePreset
+from tokenpace.ui.web.markup import QUIET
+from tokenpace.ui.web.picker import Values
+from tokenpace.ui.web.preset_form import preset_form
+from tokenpace.ui.web.site import Site
+
+# In brackets, which no preset's name has.
+MODELS_OWN, USERS_OWN = "(the model's own)", "(my own Jinja)"
+
+
+class PromptControls:
+    def __init__(self, site: Site, opened: list[Any]) -> None:
+        self._site = site
+        self._system = gr.Textbox(label="System prompt", info="Standing instructions for the model", lines=2)
+        self._template = gr.Dropdown(
+            [MODELS_OWN, USERS_OWN],
+            label="Chat template",
+            info="How turns are laid out for the model",
+            allow_custom_value=True,
+        )
+        with gr.Column(visible=False) as self._own:
+            self._jinja = gr.Textbox(label="Jinja template", info="Loops over messages; runs in a sandbox", lines=5)
+            saved = preset_form(
+                site, "template", [self._jinja], lambda values: TemplatePreset(jinja=self._own_jinja(values))
+            )
+        self._tokenizer = gr.Textbox(label="Tokenizer", info="The base model, for an export that has none", max_lines=1)
+        self.inputs = [self._system, self._template, self._jinja, self._tokenizer]
+        for trigger in (*opened, saved.then):
+            trigger(self._template_names, None, self._template, **QUIET)
+        self._template.change(lambda name: gr.update(visible=name == USERS_OWN), self._template, self._own, **QUIET)
+
+    def read(self, values: Values) -> dict[str, Any]:
+        name = values[self._template]
+        return {
+            "system": values[self._system] if (values[self._system] or "").strip() else None,
+            "template": self._own_jinja(values) if name == USERS_OWN else None if name == MODELS_OWN else name or None,
+            "tokenizer": (values[self._tokenizer] or "").strip() or None,
+        }
+
+    def show(self, system: str | None, template: str | None, tokenizer: str | None) -> dict[Any, Any]:
+        is_jinja = "{" in (template or "")
+        return {
+            self._system: system or "",
+            self._template: USERS_OWN if is_jinja else template or MODELS_OWN,
+            self._tokenizer: tokenizer or "",
+            **({self._jinja: template} if is_jinja else {}),
+        }
+
+    def _own_jinja(self, values: Values) -> str:
+        if "{" not in (values[self._jinja] or ""):
+            raise InputError("The Jinja template box holds no Jinja. Write some, or choose another chat template.")
+        return values[self._jinja]
+
+    def _template_names(self) -> Any:
+        return gr.update(choices=[MODELS_OWN, *self._site.engine.presets.load().templates, USERS_OWN])

@@ -1,0 +1,96 @@
+"""Widgets for every field of Settings."""
+
+import re
+from typing import Any
+
+import gradio as gr
+
+from tokenpace.engine.errors import TokenpaceError
+from tokenpace.engine.presets import SamplingPreset
+from tokenpace.engine.settings import SAMPLING_FIELDS, Settings, parse_token_sequence
+from tokenpace.ui.web.markup import QUIET
+from tokenpace.ui.web.picker import Values
+from tokenpace.ui.web.preset_form import preset_form
+from tokenpace.ui.web.site import Site
+
+DEFAULT_PRESET = "model-default"
+_OWN = "model's own"
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+
+
+def read_stop_texts(text: str) -> list[str]:
+    return [re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], line) for line in text.split("\n") if line]
+
+
+def write_stop_texts(stops: tuple[str, ...]) -> str:
+    escaped = str.maketrans({character: f"\\{letter}" for letter, character in _ESCAPES.items()})
+    return "\n".join(stop.translate(escaped) for stop in stops)
+
+
+class SamplingControls:
+    """Numbers are typed as text: a box can then be empty, and a large seed keeps every digit."""
+
+    def __init__(self, site: Site, opened: list[Any], default_max_tokens: int) -> None:
+        self._site = site
+
+        def number(label: str, info: str, placeholder: str = _OWN) -> gr.Textbox:
+            return gr.Textbox(label=label, info=info, placeholder=placeholder, max_lines=1, min_width=120)
+
+        self._preset = gr.Dropdown(
+            [DEFAULT_PRESET], label="Sampling preset", info="Fills the boxes below", allow_custom_value=True
+        )
+        with gr.Row():
+            self._numbers = {
+                "max_tokens": number("Max tokens", "The longest reply", str(default_max_tokens)),
+                "temperature": number("Temperature", "0 is greedy"),
+                "top_k": number("Top-k", "Tokens kept; 0 is off"),
+                "top_p": number("Top-p", "Mass kept; 0 is off"),
+                "min_p": number("Min-p", "Share of the top token"),
+                "repetition_penalty": number("Repetition penalty", "1 is off"),
+                "seed": number("Seed", "Repeats a reply", "random"),
+                "eos_token": number("End token", "An id that ends a reply"),
+            }
+        self._stop = gr.Textbox(label="Stop texts", info="One on each line; \\\\n is a newline", lines=2)
+        self._stop_tokens = gr.Textbox(
+            label="Stop tokens", info="On each line an id, or a sequence such as 13,13", lines=2
+        )
+        self._ignore_eos = gr.Checkbox(label="Ignore the end token", info="Write on to Max tokens")
+        self._kv_cache = gr.Checkbox(True, label="Use the KV cache", info="Off recomputes every step, slowly")
+        self.inputs = [*self._numbers.values(), self._stop, self._stop_tokens, self._ignore_eos, self._kv_cache]
+        saved = preset_form(
+            site, "sampling", self.inputs, lambda values: SamplingPreset(**self.read(values).model_dump())
+        )
+        for trigger in (*opened, saved.then):
+            trigger(self._preset_names, None, self._preset, **QUIET)
+        self._preset.select(self._apply_preset, self._preset, self.inputs, **QUIET)
+
+    def read(self, values: Values) -> Settings:
+        sequences = filter(str.strip, (values[self._stop_tokens] or "").split("\n"))
+        return Settings(
+            **{name: (values[box] or "").strip() or None for name, box in self._numbers.items()},
+            stop=read_stop_texts(values[self._stop] or ""),
+            stop_tokens=[parse_token_sequence(line) for line in sequences],
+            ignore_eos=values[self._ignore_eos],
+            kv_cache=values[self._kv_cache],
+        )
+
+    def show(self, settings: Settings, only: set[str] | None = None) -> dict[Any, Any]:
+        numbers = {name: getattr(settings, name) for name in self._numbers}
+        shown = {name: (self._numbers[name], "" if n is None else str(n)) for name, n in numbers.items()} | {
+            "stop": (self._stop, write_stop_texts(settings.stop)),
+            "stop_tokens": (self._stop_tokens, "\n".join(",".join(map(str, ids)) for ids in settings.stop_tokens)),
+            "ignore_eos": (self._ignore_eos, settings.ignore_eos),
+            "kv_cache": (self._kv_cache, settings.kv_cache),
+        }
+        return dict(pair for name, pair in shown.items() if only is None or name in only)
+
+    def _preset_names(self) -> Any:
+        return gr.update(choices=list(self._site.engine.presets.load().sampling))
+
+    def _apply_preset(self, name: str) -> dict[Any, Any]:
+        try:
+            settings = self._site.engine.presets.load().settings(name)
+        except TokenpaceError:
+            return gr.skip()
+        # A length or a stop that was typed stays, unless the preset has its own.
+        return self.show(settings, {*SAMPLING_FIELDS, *settings.model_dump(exclude_defaults=True)})

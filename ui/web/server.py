@@ -1,0 +1,74 @@
+"""The web server."""
+
+import ipaddress
+import os
+import socket
+import webbrowser
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import gradio as gr
+import uvicorn
+from fastapi import FastAPI
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from tokenpace.engine.engine import Engine
+from tokenpace.engine.errors import TokenpaceError
+from tokenpace.engine.target import Target
+from tokenpace.ui.web.page import build_page
+from tokenpace.ui.web.site import Site
+
+MAX_UPLOAD = "200mb"
+_HERE = Path(__file__).parent
+
+
+def create_app(site: Site) -> FastAPI:
+    # Gradio's default fonts come from Google, which would break offline use and tell it of each visit.
+    theme = gr.themes.Default(
+        primary_hue="teal",
+        neutral_hue="slate",
+        font=["system-ui", "sans-serif"],
+        font_mono=["ui-monospace", "Menlo", "Consolas", "monospace"],
+    ).set(button_primary_background_fill="*primary_700", button_primary_background_fill_dark="*primary_700")
+    return gr.mount_gradio_app(
+        FastAPI(openapi_url=None),
+        build_page(site),
+        path="/",
+        theme=theme,
+        css_paths=_HERE / "page.css",
+        favicon_path=str(_HERE / "icon.svg"),
+        footer_links=[],
+        max_file_size=MAX_UPLOAD,
+        ssr_mode=False,
+        run_history=False,
+    )
+
+
+def run_server(
+    engine: Engine, targets: Sequence[Target], host: str, port: int, open_browser: bool, announce: Callable[[str], None]
+) -> None:
+    with _listen(host, port) as listener, Site(engine, targets) as site:
+        address, port = listener.getsockname()[:2]
+        app = create_app(site)
+        url_host = f"[{host}]" if ":" in host else host
+        if ipaddress.ip_address(address).is_loopback:
+            # Else a website could point its own name at this address, and read the history.
+            app.add_middleware(TrustedHostMiddleware, allowed_hosts=[url_host, "localhost", "127.0.0.1", "[::1]"])
+        else:
+            announce("Warning: there is no login. Anyone who can reach this address can read chats and manage models.")
+        url = f"http://{'127.0.0.1' if address == '0.0.0.0' else url_host}:{port}"
+        announce(f"Tokenpace is at {url} (Ctrl-C stops it)")
+        if open_browser:
+            webbrowser.open(url)
+        # An open page holds a connection for ever, so shutting down cannot wait for them all.
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
+        uvicorn.Server(config).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else "no such address"
+        raise TokenpaceError(f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from None
