@@ -1,6 +1,7 @@
 """Weight compression with NNCF. Runs only in a child process."""
 
 import json
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ def fitting_group_size(widths: Iterable[int], wanted: int) -> int:
 
 
 def compress_weights(source: Path, output: Path, options: dict[str, Any], report: Callable[[str], None]) -> None:
+    # Plain NumPy on one core. By default NNCF compiles native kernels and takes every core from a running chat.
+    os.environ["NNCF_DISABLE_OPTIMIZED_COMPRESSION"] = "1"
     import nncf
     import openvino as ov
 

@@ -39,8 +39,10 @@ def _runs_figure(
         if measure(run) is not None:
             groups.setdefault((run.target, condition(run)), []).append((number, run))
     labels = wording.short_names({target for target, _ in groups})
-    figure = go.Figure()
-    for (target, state), points in sorted(groups.items()):
+    figure, in_legend = go.Figure(), set()
+    for (target, state), points in sorted(
+        groups.items(), key=lambda item: (item[0][0], list(_MARKERS).index(item[0][1]))
+    ):
         colour = palette.colour(target)
         # Plotly reads a few HTML tags in any text.
         name = html.escape(labels[target], quote=False) + ("" if state == "warm" else f" ({state})")
@@ -49,6 +51,8 @@ def _runs_figure(
             y=[measure(run) for _, run in points],
             text=[f"{name}<br>{_describe(run)}" for _, run in points],
             name=name,
+            legendgroup=target,
+            showlegend=target not in in_legend,
             mode="lines+markers" if state == "warm" else "markers",
             marker={
                 "symbol": palette.shape(target) + _MARKERS[state],
@@ -60,17 +64,27 @@ def _runs_figure(
             line={"color": colour, "width": 1.5},
             hovertemplate=f"%{{y:.1f}} {unit}<br>%{{text}}<extra></extra>",
         )
+        in_legend.add(target)
     restarts = [n + 0.5 for n in range(1, len(ordered)) if ordered[n].session != ordered[n - 1].session]
     line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "#8a94a0", "dash": "dot", "width": 1}}
     figure.update_layout(
         template="none",
+        font={"family": "system-ui, sans-serif"},
         shapes=[{**line, "x0": x, "x1": x} for x in restarts] if len(restarts) <= _MAX_SESSION_LINES else [],
         height=400,
         margin={"l": 60, "r": 10, "t": 30, "b": 50},
         paper_bgcolor="rgba(0,0,0,0)",
         plot_bgcolor="rgba(0,0,0,0)",
         showlegend=True,
-        legend={"orientation": "h", "y": -0.22, "yanchor": "top", "x": 0, "font": {"size": 11}},
+        legend={
+            "orientation": "h",
+            "yref": "container",
+            "y": 0,
+            "yanchor": "bottom",
+            "x": 0,
+            "traceorder": "normal",
+            "font": {"size": 11},
+        },
         xaxis={
             "title": "Run, oldest first",
             "showgrid": False,

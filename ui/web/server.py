@@ -29,7 +29,12 @@ def create_app(site: Site) -> FastAPI:
         neutral_hue="slate",
         font=["system-ui", "sans-serif"],
         font_mono=["ui-monospace", "Menlo", "Consolas", "monospace"],
-    ).set(button_primary_background_fill="*primary_700", button_primary_background_fill_dark="*primary_700")
+    ).set(
+        block_info_text_color="*neutral_500",
+        block_title_text_color="*body_text_color",
+        button_primary_background_fill="*primary_700",
+        button_primary_background_fill_dark="*primary_700",
+    )
     return gr.mount_gradio_app(
         FastAPI(openapi_url=None),
         build_page(site),
