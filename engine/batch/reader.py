@@ -42,9 +42,7 @@ class PromptFile:
         if self._format == "csv":
             self._header = header = find_header(self._lines(), column, path.name)
             if header.titles:
-                self.notes.append(
-                    f"{count(header.titles, 'line')} above the header on line {header.line} had no prompt."
-                )
+                self.notes.append(f"Skipped {count(header.titles, 'line')} above the header on line {header.line}.")
             if not column and (name := header.cells[header.column]) != "prompt":
                 self.notes.append(f"Prompts were read from the column {name!r}. --column chooses another.")
 

@@ -26,32 +26,40 @@ class Header:
     titles: int
     """Lines above it that hold text."""
 
+    @property
+    def is_wide(self) -> bool:
+        return sum(map(bool, self.cells)) > 1
+
 
 def find_header(lines: Iterable[str], column: str | None, file_name: str) -> Header:
-    head = list(itertools.islice(lines, HEADER_SEARCH_LINES))
-    splits = [
-        (number, delimiter, [_normal(cell) for cell in _split(line, delimiter)])
-        for number, line in enumerate(head, 1)
-        for delimiter in _DELIMITERS
-    ]
-    # A header is above its rows, so the search ends at the first wide line that names a column.
+    """The first line that names a prompt column. Lines above it are titles."""
+    head = enumerate(itertools.islice(lines, HEADER_SEARCH_LINES), 1)
+    filled = [(number, line) for number, line in head if not _EMPTY_ROW.fullmatch(line) and not _is_hint(line)]
     names = [_normal(column)] if column else list(COLUMN_NAMES)
-    named = [split for split in splits if any(name in split[2] for name in names)]
-    wide = [split for split in named if sum(map(bool, split[2])) > 1]
-    if wide and not any(names[0] in cells and wide[0][0] > number + 3 for number, _, cells in named):
-        named = [split for split in named if split[0] == wide[0][0]]
-    for name in names:
-        if matches := [split for split in named if name in split[2]]:
-            number, delimiter, cells = min(matches, key=lambda split: (split[0], -len(split[2])))
-            if cells.count(name) > 1:
-                raise InputError(f"{file_name}, line {number}: two columns are named {name!r}. Rename one.")
-            titles = sum(not _EMPTY_ROW.fullmatch(line) and not _is_hint(line) for line in head[: number - 1])
-            return Header(number, delimiter if len(cells) > 1 else _NO_DELIMITER, cells, cells.index(name), titles)
-    number, first = next(((n, line) for n, line in enumerate(head, 1) if line.strip()), (1, ""))
+    readings = [_as_header(number, line, names, titles) for titles, (number, line) in enumerate(filled)]
+    for header, below in itertools.pairwise([*readings, None]):
+        if header is None:
+            continue
+        name = header.cells[header.column]
+        if below and not header.is_wide and (below.is_wide or name == "prompts"):
+            continue  # a title such as "Prompts"
+        if header.cells.count(name) > 1:
+            raise InputError(f"{file_name}, line {header.line}: two columns are named {name!r}. Rename one.")
+        return header
+    number, first = filled[0] if filled else (1, "")
     raise InputError(
         f"{file_name}, line {number}: no column is named {names[0]!r}; the file begins {first.strip()[:80]!r}. "
         "Add that header, name the column with --column, or use --format text if each line is a prompt."
     )
+
+
+def _as_header(number: int, line: str, names: list[str], titles: int) -> Header | None:
+    splits = {delimiter: [_normal(cell) for cell in _split(line, delimiter)] for delimiter in _DELIMITERS}
+    for name in names:
+        for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
+            if name in cells:
+                return Header(number, delimiter if len(cells) > 1 else _NO_DELIMITER, cells, cells.index(name), titles)
+    return None
 
 
 def read_rows(lines: Iterable[str], header: Header, file_name: str) -> Iterator[Item]:

@@ -4,8 +4,8 @@ from tokenpace.engine.models.source import Source
 
 # int4 includes its groups' scales, and the embeddings, which stay in int8.
 _BYTES_PER_PARAMETER = {"fp32": 4.0, "fp16": 2.0, "bf16": 2.0, "int8": 1.0, "int4": 0.62}
-# OpenVINO repacks the weights for its kernels, beside the mapped file.
-_OPENVINO_COPIES = 2.0
+# Beside the mapped file, OpenVINO repacks the weights for its kernels. These factors are measured.
+_OPENVINO_COPIES = {"fp32": 2.0, "fp16": 2.8, "bf16": 2.8, "int8": 2.8, "int4": 2.8}
 _WORKING_SHARE = 0.1
 TYPICAL_CONTEXT_TOKENS = 2048
 
@@ -18,7 +18,7 @@ def memory_needed(source: Source, device_kind: str, precision: str) -> int | Non
     weights = weight_bytes(source, precision)
     if weights is None:
         return None
-    copies = _OPENVINO_COPIES if device_kind == "openvino" else 1.0
+    copies = _OPENVINO_COPIES[precision] if device_kind == "openvino" else 1.0
     return int(weights * (copies + _WORKING_SHARE)) + _kv_cache_bytes(source, 4 if precision == "fp32" else 2)
 
 

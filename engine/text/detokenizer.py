@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tokenpace.engine.text.tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_MAX_TOKENS_PER_CHARACTER = 4
+_MAX_WAITING_TOKENS = 16
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -50,7 +50,8 @@ class Detokenizer:
         self._waiting.append(token_id)
         text = self._decode_waiting()
         bytes_are_hidden = not self._tokenizer.decoder_steps
-        if bytes_are_hidden and text.endswith("\ufffd") and len(self._waiting) < _MAX_TOKENS_PER_CHARACTER:
+        may_be_cut = not text or text.endswith("\ufffd")
+        if bytes_are_hidden and may_be_cut and len(self._waiting) < _MAX_WAITING_TOKENS:
             return ""
         self._previous, self._waiting = self._waiting, []
         return self._utf8.decode(b"", final=True) + text

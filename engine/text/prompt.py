@@ -84,7 +84,7 @@ class PromptBuilder:
         try:
             text = render_template(template, messages, named_tokens)
             # Some templates raise, and some skip the system message in silence.
-            if system.content.strip() in text or self._shows_system(template, first):
+            if self._shows_system(template, first):
                 return text, []
         except TemplateRefusal:
             pass
@@ -93,7 +93,7 @@ class PromptBuilder:
         return render_template(template, [folded, *rest], named_tokens), [warning]
 
     def _shows_system(self, template: str, first: Message) -> bool:
-        """Whether the system message has any effect, for templates that rewrite it."""
+        """Whether the system message has any effect on the prompt."""
         texts = {
             render_template(template, [Message(role="system", content=probe), first], self.tokenizer.named_tokens)
             for probe in "ab"

@@ -91,7 +91,7 @@ class BatchTab:
         outputs = [self._status, self._table, self._download, self._start, self._stop, self._resume, self._last_batch]
         self._start.click(self._run_new, inputs, outputs, **QUIET)
         self._resume.click(self._run_rest, self._last_batch, outputs, **QUIET)
-        self._stop.click(self._running.cancel, **QUIET)
+        self._stop.click(self._running.cancel, queue=False, **QUIET)
         page.unload(self._running.cancel)
 
     def _read(self, values: Values) -> Batch:

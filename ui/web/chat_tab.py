@@ -91,7 +91,7 @@ class ChatTab:
                 self._end, self._message, view, **QUIET
             )
             ended.then(self._picker.explain, self._picker.inputs, self._picker.note, **QUIET)
-        self._stop.click(self._stop_reply, **QUIET)
+        self._stop.click(self._stop_reply, queue=False, **QUIET)
         self._new.click(self._new_chat, None, view, **QUIET)
         self._saved.action(self._open_or_delete, None, view + setup, **QUIET)
         page.load(self._new_chat, None, view, **QUIET)

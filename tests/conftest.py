@@ -1,0 +1,64 @@
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import tiny
+from tests.support.scripted import Script
+from tokenpace import Engine
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """No test touches the user's own data."""
+    monkeypatch.setenv("TOKENPACE_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("TOKENPACE_MEMORY_BUDGET", raising=False)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def engine(home):
+    with Engine() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def shared_engine(tmp_path_factory):
+    """For tests that only read models, so that each is converted once."""
+    with Engine(tmp_path_factory.mktemp("shared")) as engine:
+        yield engine
+    shutil.rmtree(engine.home)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "llama")
+
+
+@pytest.fixture(scope="session")
+def converted(shared_engine, llama):
+    """Precision → the tiny model's folder in the shared store."""
+
+    def folder(precision):
+        list(shared_engine.models.convert(f"{llama}@openvino/{precision}"))
+        return shared_engine.models.stored(f"{llama}@openvino/{precision}")[0].folder
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def roomy_llama(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "roomy", max_position_embeddings=16384)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    script = Script(tiny.byte_level_bpe())
+    monkeypatch.setattr("tokenpace.engine.loaded._open_backend", lambda files: script)
+    return script

@@ -1,0 +1,74 @@
+import psutil
+import pytest
+
+from tests.support import tiny
+from tokenpace import Engine, InputError, ModelError, Request, Settings, Target
+from tokenpace.engine.devices import Device
+from tokenpace.engine.models.placement import choose, list_options
+from tokenpace.engine.models.source import Source
+
+SEVEN_B = Source("m", "r", True, {"model.safetensors": None}, {}, 7 * 10**9)
+CPUS = [
+    Device("openvino", "", None, {"bf16": "no bf16"}),
+    Device("cpu", "", None, {"int8": "no int8", "int4": "no int4"}),
+]
+
+
+def place(text, gpu_gb=None, memory_gb=64):
+    gpu = Device("cuda:0", "", memory_bytes=gpu_gb * 10**9) if gpu_gb else Device("cuda", "", "no driver")
+    options = list_options(SEVEN_B, [gpu, *CPUS], lambda device: device.memory_bytes or memory_gb * 10**9)
+    return str(choose(Target.parse(text), options).target)
+
+
+@pytest.mark.parametrize(
+    ("text", "machine", "chosen"),
+    [
+        ("m", {"gpu_gb": 24}, "m@cuda:0/bf16"),
+        ("m", {"gpu_gb": 12}, "m@cuda:0/int8"),
+        ("m", {"gpu_gb": 2}, "m@openvino/int8"),
+        ("m", {}, "m@openvino/int8"),
+        ("m", {"memory_gb": 14}, "m@openvino/int4"),
+        ("m@cpu", {}, "m@cpu/fp32"),
+        ("m@auto/bf16", {}, "m@cpu/bf16"),
+        ("m@cuda/fp16", {"gpu_gb": 24}, "m@cuda:0/fp16"),
+    ],
+)
+def test_auto(text, machine, chosen):
+    assert place(text, **machine) == chosen
+
+
+@pytest.mark.parametrize(
+    ("text", "machine", "error", "message"),
+    [
+        ("m@cuda", {}, ModelError, "no driver"),
+        ("m@cuda:0", {}, ModelError, "no driver"),
+        ("m@cuda:3", {"gpu_gb": 24}, ModelError, "no such unit"),
+        ("m@cpu/int8", {}, InputError, "no int8"),
+        ("m@cuda/fp32", {"gpu_gb": 24}, ModelError, r"about 30.80 GB.*budget is 24.00 GB"),
+    ],
+)
+def test_an_explicit_choice_is_never_replaced(text, machine, error, message):
+    with pytest.raises(error, match=message):
+        place(text, **machine)
+
+
+def test_the_model_used_longest_ago_makes_room(llama, tmp_path):
+    a, b, c = (f"{folder}@cpu/fp32" for folder in (llama, *(tiny.save_model(tmp_path / name) for name in "bc")))
+    with Engine() as engine:
+        size = engine.models.check(str(llama)).choose("cpu", "fp32").memory_bytes
+    with Engine(memory_budget=int(2.5 * size)) as engine:
+        for target in (a, b, a, c):
+            list(engine.models.load(target))
+        assert [str(resident.target) for resident in engine.models.loaded()] == [a, c]
+        assert engine.models.unload(str(llama)) == [Target.parse(a)]
+
+
+@pytest.mark.parametrize("device", ["cpu/bf16", "openvino/fp32"])
+def test_memory_returns_after_twenty_loads(shared_engine, llama, device):
+    def cycle():
+        shared_engine.generate(Request(target=f"{llama}@{device}", prompt="Hi", settings=Settings(max_tokens=2)))
+        shared_engine.models.unload()
+        return psutil.Process().memory_info().rss
+
+    settled = [cycle() for _ in range(3)][-1]
+    assert [cycle() for _ in range(17)][-1] - settled < 10 * 10**6

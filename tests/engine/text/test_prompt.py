@@ -1,0 +1,118 @@
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import SMOL, tiny
+from tokenpace import InputError, Message, Request
+from tokenpace.engine.text import templates
+from tokenpace.engine.text.prompt import PromptBuilder
+
+TURNS = [
+    {"role": role, "content": text} for role, text in zip(["system", "user", "assistant", "user"], "SABC", strict=True)
+]
+
+
+@pytest.fixture(scope="module")
+def builder():
+    return PromptBuilder(tiny.wrap(tiny.byte_level_bpe()), 200, tiny.BOS)
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return transformers.AutoTokenizer.from_pretrained(SMOL)
+
+
+@given(contents=st.lists(st.text(max_size=20), min_size=1, max_size=4))
+def test_rendering_equals_transformers(smol, contents):
+    turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
+    dialect = "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n{% break %}{% endfor %}{{ eos_token }}"
+    for source in (smol.chat_template, dialect):
+        expected = smol.apply_chat_template(turns, chat_template=source, tokenize=False, add_generation_prompt=True)
+        assert (
+            templates.render_template(source, [Message(**turn) for turn in turns], smol.special_tokens_map) == expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("zephyr", "<|system|>\nS</s>\n<|user|>\nA</s>\n<|assistant|>\nB</s>\n<|user|>\nC</s>\n<|assistant|>\n"),
+        ("neural-chat", "<s>### System:\nS\n### User:\nA\n### Assistant:\nB\n### User:\nC\n### Assistant:\n"),
+        ("inst", "<s>[INST] S\n\nA [/INST] B</s>[INST] C [/INST]"),
+    ],
+)
+def test_built_in_templates(engine, builder, name, expected):
+    assert builder.build(Request(messages=TURNS), engine.presets.load().template(name).jinja, 10).text == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "template"),
+    [
+        ({"prompt": "Hi", "raw": True}, None),
+        ({"prompt": "<s>Hi", "raw": True}, None),
+        ({"prompt": "", "raw": True}, None),
+        ({"prompt": "<s>Hi"}, None),
+        ({"prompt": "Hi"}, tiny.CHAT_TEMPLATE),
+        ({"prompt": "<s>Hi"}, "{{ bos_token }}{{ messages[0].content }}"),
+    ],
+)
+def test_exactly_one_bos(builder, fields, template):
+    ids = builder.build(Request(**fields), template, 10).ids
+    assert (ids[0], ids.count(tiny.BOS)) == (tiny.BOS, 1)
+
+
+@pytest.mark.parametrize("on_system", ["{{ raise_exception('no') }}", ""])
+def test_a_rejected_or_ignored_system_prompt_is_folded(builder, on_system):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' %}"
+        + on_system
+        + "{% else %}[{{ m.content }}]{% endif %}{% endfor %}"
+    )
+    for system in ("Be brief", "Hi"):  # the second also occurs in the user's text
+        prompt = builder.build(Request(prompt="Hi", system=system), template, 10)
+        assert prompt.text == f"[{system}\n\nHi]"
+        assert "first user turn" in prompt.warnings[0]
+
+
+def test_no_template_means_plain_completion(builder):
+    prompt = builder.build(Request(prompt="Once"), None, 10)
+    assert prompt.text == "Once"
+    assert "no chat template" in prompt.warnings[0]
+
+
+def test_the_oldest_turns_go_and_the_system_prompt_stays(builder):
+    turns = [{"role": role, "content": f"{role[0]}{n:02}"} for n in range(30) for role in ("user", "assistant")][:-1]
+    prompt = builder.build(Request(messages=turns, system="Be brief"), tiny.CHAT_TEMPLATE, 50)
+    kept = prompt.text.count("user:")
+    assert prompt.text.startswith(f"<s>system: Be brief\nuser: u{30 - kept}\n")
+    assert prompt.text.endswith("user: u29\nassistant:")
+    one_turn = len(builder.tokenizer.encode("user: u00\nassistant: a00\n", False))
+    assert 150 - one_turn < len(prompt.ids) <= 150
+    assert f"oldest {30 - kept} turns" in prompt.warnings[0]
+
+
+def test_a_prompt_beyond_the_context_is_refused_with_both_numbers(builder):
+    with pytest.raises(InputError, match=r"301 tokens.*holds 200"):
+        builder.build(Request(prompt="#" * 300, raw=True), None, 10)
+    assert "100 of 200" in builder.build(Request(prompt="#" * 99, raw=True), None, 10).warnings[0]
+    assert not builder.build(Request(prompt="#" * 98, raw=True), None, 10).warnings
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{% include 'secrets.txt' %}", "no loader"),
+        ("{{ 'a' * 10**10 }}", "too large"),
+        ("{{ 9 ** (9 ** 9) }}", "too large"),
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "ran for more"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "Recursion"),
+        ("\n{% for %}", "line 2"),
+    ],
+)
+def test_templates_are_sandboxed(source, cause, monkeypatch):
+    monkeypatch.setattr(templates, "TIME_LIMIT_S", 0.5)
+    with pytest.raises(InputError, match=cause):
+        templates.render_template(source, [Message(role="user", content="Hi")], {})

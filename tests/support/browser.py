@@ -1,0 +1,53 @@
+"""What a person does on the page."""
+
+from playwright.sync_api import expect
+
+
+class Visitor:
+    def __init__(self, browser, url, **options):
+        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
+        self.page = page = context.new_page()
+        self.faults = []
+        page.route(lambda address: not address.startswith(url), self._refuse)
+        page.on("pageerror", lambda error: self.faults.append(str(error)))
+        page.on(
+            "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else self.faults.append(dialog.message)
+        )
+        page.goto(url)
+        expect(page.get_by_text("Runs as")).to_be_visible()
+        self.replies = page.locator("#tp-transcript .tp-assistant")
+        self.live = page.locator("#tp-live")
+        self.message = page.get_by_placeholder("Type a message")
+
+    def _refuse(self, route):
+        self.faults.append(f"fetched {route.request.url}")
+        route.abort()
+
+    def send(self, text):
+        self.message.fill(text)
+        self.message.press("Enter")
+
+    def ask(self, text):
+        count = self.replies.count()
+        self.send(text)
+        expect(self.replies).to_have_count(count + 1, timeout=300_000)
+        return self.replies.last
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def field(self, label):
+        return self.page.get_by_label(label).locator("visible=true").first
+
+    def unfold(self, title):
+        self.page.locator("button.label-wrap:visible", has=self.page.get_by_text(title, exact=True)).click()
+
+    def choose(self, label, option):
+        self.page.get_by_label(label, exact=True).locator("visible=true").click()
+        self.page.get_by_role("option", name=option, exact=True).click()
+
+    def open_tab(self, name):
+        self.page.get_by_role("tab", name=name).click()
+
+    def text(self, text):
+        return self.page.get_by_text(text).locator("visible=true").first

@@ -1,0 +1,52 @@
+"""A Hub on loopback, serving folders, with each way in which the real one says no."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.models, self.gated, self.cards, self.requests = {}, set(), {}, []
+        self.revision = "a" * 40
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlparse(self.path).path)
+        hub.requests.append(path)
+        name, _, file = path.removeprefix("/api/models").lstrip("/").partition("/resolve/")
+        if name not in hub.models:
+            return self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        folder = hub.models[name]
+        if not file:
+            files = [p for p in folder.rglob("*") if p.is_file()]
+            siblings = [{"rfilename": p.relative_to(folder).as_posix(), "size": p.stat().st_size} for p in files]
+            info = {"id": name, "sha": hub.revision, "siblings": siblings, "cardData": hub.cards.get(name)}
+            return self._send(200, json.dumps(info).encode(), {})
+        if name in hub.gated:
+            return self._send(401, b"{}", {"X-Error-Code": "GatedRepo"})
+        body = (folder / file.partition("/")[2]).read_bytes()
+        self._send(200, body, {"X-Repo-Commit": hub.revision, "ETag": hashlib.sha256(body).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass

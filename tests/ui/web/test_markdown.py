@@ -1,0 +1,79 @@
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenpace.ui.web.markdown import GrowingMarkdown, render_markdown, split_thinking
+from tokenpace.ui.web.sampling_controls import read_stop_texts, write_stop_texts
+
+PIECES = ["\n", "\n\n", "\r\n", "```", "    ", "- ", "1. ", "# ", "> ", "|", "|-|", "---", "*", "`", "a", " ", "[", "](", ")",
+          "![", "javascript:x", "http://x.invalid", "<script>", "<img src=x>", "<", ">", '"', "$", "&lt;"]  # fmt: skip
+documents = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=40)
+SAFE_TAGS = (
+    "p br em strong s code pre div button span a ul ol li blockquote hr table thead tbody tr th td h1 h2 h3 h4 h5 h6"
+)
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@given(documents.map("".join))
+def test_nothing_can_run_or_be_fetched(text):
+    parsed = Parsed(render_markdown(text))
+    assert parsed.tags <= set(SAFE_TAGS.split())
+    for name, value in parsed.attributes:
+        assert name in ("class", "href", "target", "rel", "title", "start", "style", "type", "data-action")
+        assert not (name == "href" and value.startswith("javascript:"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "List<int>", "<script>alert(1)</script>", "$5 and $6", "![cat](http://x.invalid/a.png)", "<!-- hidden -->",
+        "[note]: http://x.invalid", "&lt;b&gt;", "a != b , isn 't", "std::vector<std::string>", "Map<a@b.c>",
+        "2*3*4 and a**2 + b**2", r"C:\Users\.config and \(x\)",
+    ],
+)  # fmt: skip
+def test_text_stays_text(text):
+    assert Parsed(render_markdown(text)).text.strip() == text
+
+
+def test_markdown_is_rendered():
+    parsed = Parsed(
+        render_markdown("# T\n**b** *i* [l](http://x.invalid) \\*\n- x\n\n|a|\n|-|\n|1|\n```python\ndef f(): ...\n```")
+    )
+    assert parsed.tags >= {"h1", "strong", "em", "a", "li", "td", "pre", "span"}
+    assert "\\" not in parsed.text
+
+
+@given(documents)
+def test_growing_text_renders_like_whole_text(pieces):
+    growing, text = GrowingMarkdown(), ""
+    for piece in pieces:
+        text += piece
+        piecemeal, whole = Parsed(growing.render(text)), Parsed(render_markdown(text))
+        assert (piecemeal.text, piecemeal.tags - {"span"}) == (whole.text, whole.tags - {"span"})
+
+
+def test_thinking_is_told_from_the_answer():
+    assert split_thinking("\n<think>a</think>b") == ("a", "b")
+    assert split_thinking("<think>a") == ("a", "")
+    assert split_thinking("a</think>b", prompt="assistant: <think>\n") == ("a", "b")
+    assert split_thinking("the <think> tag") == (None, "the <think> tag")
+
+
+@given(st.lists(st.text("a\\nt\n\t ", min_size=1)))
+def test_stop_texts_survive_their_text_box(stops):
+    assert read_stop_texts(write_stop_texts(tuple(stops))) == stops
