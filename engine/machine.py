@@ -81,7 +81,7 @@ def process_memory() -> int:
 def release_freed_memory() -> None:
     """glibc keeps freed memory for reuse unless it is asked to hand it back."""
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":
+    with contextlib.suppress(OSError, AttributeError):  # another C library
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 

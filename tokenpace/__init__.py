@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 # Libraries read these once, when they are imported.
 os.environ.update(
     GRADIO_ANALYTICS_ENABLED="False",
+    GRADIO_ANALYTICS_CACHE_FREQUENCY=str(2**62),  # else it tabulates its events with pandas after each one
     HF_HUB_DISABLE_TELEMETRY="1",
     NNCF_CI="1",
     OPENVINO_TELEMETRY_OPTOUT="1",

@@ -57,6 +57,7 @@ class OpenVINOBackend:
             compiled = core.compile_model(model, device, config)
         else:
             compiled = _compile_cached(core, model, device, config, files.compile_cache)
+        self._compiled = compiled
         self._request = compiled.create_infer_request()
         self._past: dict[str, Any] = {}
         self._rows: Ids | None = None
@@ -80,7 +81,8 @@ class OpenVINOBackend:
                 request.set_tensor(name, ov.Tensor(np.ascontiguousarray(array)))
         for name, (shape, element_type) in self._empty_past.items():
             if name in self._past:
-                past = self._past[name] if rows is None else self._past[name][rows]
+                # The tensor shares the array's memory, so the array must outlive the step.
+                past = self._past[name] = self._past[name] if rows is None else self._past[name][rows]
                 request.set_tensor(name, ov.Tensor(past, list(past.shape), element_type))
             else:
                 sizes = [size.get_length() if size.is_static else 0 for size in list(shape)[1:]]
@@ -99,8 +101,10 @@ class OpenVINOBackend:
         return None
 
     def close(self) -> None:
-        self._request = None
-        self._past = {}
+        # OpenVINO's kernel cache outlives the model, and would keep its working buffers alive too.
+        self._request, self._past = None, {}
+        self._compiled.release_memory()
+        self._compiled = None
 
     def _known_inputs(self) -> set[str]:
         return _TOKEN_INPUTS | set(self._empty_past)

@@ -51,8 +51,22 @@ def test_saving_refuses_bad_and_taken_names(engine):
     assert not engine.presets.folder.exists()
 
 
-PIECES = ["[models.a]", "[[models]]", "[templates.b]", "[sampling.c]", "[sampling]", "models = 1", "model = 2", "self = 1",
-          "jinja = '{% for'", "stop = 3", "stop_tokens = [[], 'x']", "top_p = nan", "seed = 1979-05-27", "x = {y = 1}"]  # fmt: skip
+PIECES = [
+    "[models.a]",
+    "[[models]]",
+    "[templates.b]",
+    "[sampling.c]",
+    "[sampling]",
+    "models = 1",
+    "model = 2",
+    "self = 1",
+    "jinja = '{% for'",
+    "stop = 3",
+    "stop_tokens = [[], 'x']",
+    "top_p = nan",
+    "seed = 1979-05-27",
+    "x = {y = 1}",
+]
 
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=8), max_size=5).map("\n".join))

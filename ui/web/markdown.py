@@ -14,6 +14,15 @@ from pygments.util import ClassNotFound
 from tokenpace.ui.web import markup
 
 MAX_HIGHLIGHTED_CHARACTERS = 20_000
+_LITERAL = re.compile(
+    r"""
+      !\[                                      # an image
+    | <(?!https?://)                           # vector<std::string>, which would become a link
+    | (?<=[A-Za-z0-9])\*{1,2}(?=[A-Za-z0-9])   # 2*3*4 and a**2
+    | \\(?![*_`|#\n])                           # paths and LaTeX
+    """,
+    re.VERBOSE,
+)
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 
 
@@ -34,13 +43,14 @@ def _link_open(renderer: Any, tokens: Sequence[Token], index: int, options: Any,
     return renderer.renderToken(tokens, index, options, env)
 
 
-def _image_as_text(state: Any, silent: bool) -> bool:
-    """Takes `![` as plain text, so that the rest is neither an image nor a link."""
-    if not state.src.startswith("![", state.pos):
+def _literal(state: Any, silent: bool) -> bool:
+    """Keeps as text what Markdown would swallow."""
+    match = _LITERAL.match(state.src, state.pos, state.posMax)
+    if not match:
         return False
     if not silent:
-        state.pending += "!["
-    state.pos += 2
+        state.pending += match[0]
+    state.pos = match.end()
     return True
 
 
@@ -48,7 +58,7 @@ def _parser() -> MarkdownIt:
     # Reference definitions are off because they vanish, and entities because `&lt;` would change.
     parser = MarkdownIt("commonmark", {"html": False, "breaks": True})
     parser.enable(["table", "strikethrough"]).disable(["image", "reference", "entity"])
-    parser.inline.ruler.before("link", "image_as_text", _image_as_text)
+    parser.inline.ruler.before("escape", "literal", _literal)
     parser.add_render_rule("fence", _code_block)
     parser.add_render_rule("code_block", _code_block)
     parser.add_render_rule("link_open", _link_open)

@@ -56,7 +56,7 @@ class ModelsTab:
                 markup.target_label(str(r.target), colour(str(r.target))),
                 format_size(r.memory_bytes),
                 r.runtime,
-                markup.button("Unload", "unload", target=r.target),
+                markup.button("Unload", "unload", name=r.target),
             ]
             for r in residents
         ]
@@ -91,7 +91,7 @@ class ModelsTab:
         problem = ""
         try:
             if event.action == "unload":
-                self._models.unload(event.target)
+                self._models.unload(event.name)
             else:
                 for stored in self._models.stored():
                     if str(stored.folder) == event.folder:

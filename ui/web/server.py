@@ -1,6 +1,7 @@
 """The web server."""
 
 import ipaddress
+import logging
 import os
 import socket
 import webbrowser
@@ -65,9 +66,11 @@ def run_server(
         announce(f"Tokenpace is at {url} (Ctrl-C stops it)")
         if open_browser:
             webbrowser.open(url)
-        # An open page holds a connection for ever, so shutting down cannot wait for them all.
+        # An open page holds a connection for ever, so shutting down cuts it, and need not report that.
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
-        uvicorn.Server(config).run([listener])
+        server = uvicorn.Server(config)
+        logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
+        server.run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

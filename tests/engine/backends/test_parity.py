@@ -46,9 +46,9 @@ def test_real_models(shared_engine, model, chat, device):
 def test_other_architectures(engine, tmp_path, kind, options):
     folder = tiny.save_model(tmp_path / kind, kind, tie_word_embeddings=False, **options)
     result = engine.batch(Batch(target=f"{folder}@cpu/fp32", prompts=PROMPTS[:3], settings=GREEDY))
+    assert len({token for record in result.records for token in record.run.token_ids}) > 10
     for prompt, record in zip(PROMPTS, result.records, strict=False):
         expected = tiny.reference_ids(folder, prompt, 24)
-        assert len(set(expected[1])) > 3
         alone = engine.generate(Request(target=f"{folder}@cpu/fp32", prompt=prompt, raw=True, settings=GREEDY))
         assert (alone.prompt_tokens, alone.token_ids) == (record.run.prompt_tokens, record.run.token_ids) == expected
 

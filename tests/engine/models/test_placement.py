@@ -63,12 +63,17 @@ def test_the_model_used_longest_ago_makes_room(llama, tmp_path):
         assert engine.models.unload(str(llama)) == [Target.parse(a)]
 
 
-@pytest.mark.parametrize("device", ["cpu/bf16", "openvino/fp32"])
-def test_memory_returns_after_twenty_loads(shared_engine, llama, device):
-    def cycle():
-        shared_engine.generate(Request(target=f"{llama}@{device}", prompt="Hi", settings=Settings(max_tokens=2)))
-        shared_engine.models.unload()
-        return psutil.Process().memory_info().rss
+@pytest.mark.parametrize("device", ["cpu/fp32", "openvino/fp32"])
+def test_memory_returns_after_twenty_loads(engine, tmp_path, device):
+    folder = tiny.save_model(tmp_path / "wide", intermediate_size=50_000)
+    weights, process = (folder / "model.safetensors").stat().st_size, psutil.Process()
 
-    settled = [cycle() for _ in range(3)][-1]
-    assert [cycle() for _ in range(17)][-1] - settled < 10 * 10**6
+    def cycle():
+        engine.generate(Request(target=f"{folder}@{device}", prompt="Hi", settings=Settings(max_tokens=2)))
+        loaded = process.memory_info().rss
+        engine.models.unload()
+        return loaded, process.memory_info().rss
+
+    (_, first), *_, (loaded, last) = (cycle() for _ in range(20))
+    assert loaded - last > 0.4 * weights
+    assert last - first < 0.4 * weights

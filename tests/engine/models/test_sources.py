@@ -45,7 +45,8 @@ def test_remote_code_needs_the_flag(engine, copy, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     (copy / "own.py").write_text(
         "from transformers import LlamaConfig, LlamaForCausalLM\nopen('ran', 'w').close()\n"
-        "class Config(LlamaConfig):\n    model_type = 'own'\nclass Model(LlamaForCausalLM):\n    config_class = Config\n"
+        "class Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
     )
     edit_config(copy, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
     with pytest.raises(InputError, match="--trust-remote-code"):

@@ -72,7 +72,7 @@ def test_each_character_goes_out_as_soon_as_it_is_whole(backend, text):
     ids = backend.encode(text.replace("\ufffd", ""), add_special_tokens=False).ids
     sent, full = deltas(tiny.wrap(backend), [], ids), backend.decode(ids)
     for count in range(1, len(ids) + 1):
-        whole = max(len(os.path.commonprefix([backend.decode(ids[:n]), full])) for n in range(count + 1))
+        whole = max(len(os.path.commonprefix([backend.decode(ids[:n]), full])) for n in range(count + 1))  # noqa: RUF071
         assert "".join(sent[:count]) == full[:whole]
 
 

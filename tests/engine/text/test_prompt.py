@@ -26,7 +26,8 @@ def smol():
 @given(contents=st.lists(st.text(max_size=20), min_size=1, max_size=4))
 def test_rendering_equals_transformers(smol, contents):
     turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
-    dialect = "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n{% break %}{% endfor %}{{ eos_token }}"
+    dialect = "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n"
+    dialect += "{% break %}{% endfor %}{{ eos_token }}"
     for source in (smol.chat_template, dialect):
         expected = smol.apply_chat_template(turns, chat_template=source, tokenize=False, add_generation_prompt=True)
         assert (

@@ -39,14 +39,26 @@ def test_generate_streams_text_and_history_keeps_it(call, script, llama):
 
 def test_every_setting_reaches_the_run(call, script, llama, tmp_path):
     (tmp_path / "t.jinja").write_text("{% for m in messages %}<{{ m.content }}>{% endfor %}", encoding="utf-16")
-    flags = "--sampling focused --max-tokens 5 --top-k 3 --min-p 0.1 --seed 0 --stop x --stop y --stop-token 9 --stop-token 7,8"
-    more = "--eos-token 5 --ignore-eos --no-kv-cache --system S --template t.jinja --json"
+    flags = "--sampling focused --max-tokens 5 --top-k 3 --min-p 0.1 --seed 0 --stop x --stop y"
+    more = (
+        "--stop-token 9 --stop-token 7,8 --eos-token 5 --ignore-eos --no-kv-cache --system S --template t.jinja --json"
+    )
     run = json.loads(call("generate", "Hi", "-m", f"{llama}@cpu", *flags.split(), *more.split())[1])
     assert run["prompt"] == "<S><Hi>"
     assert run["settings"] == {
-        "max_tokens": 5, "temperature": 1.0, "top_k": 3, "top_p": 0.85, "min_p": 0.1, "repetition_penalty": 1.2, "seed": 0,
-        "stop": ["x", "y"], "stop_tokens": [[9], [7, 8]], "eos_token": 5, "ignore_eos": True, "kv_cache": False,
-    }  # fmt: skip
+        "max_tokens": 5,
+        "temperature": 1.0,
+        "top_k": 3,
+        "top_p": 0.85,
+        "min_p": 0.1,
+        "repetition_penalty": 1.2,
+        "seed": 0,
+        "stop": ["x", "y"],
+        "stop_tokens": [[9], [7, 8]],
+        "eos_token": 5,
+        "ignore_eos": True,
+        "kv_cache": False,
+    }
 
 
 @pytest.mark.parametrize(
@@ -58,7 +70,7 @@ def test_every_setting_reaches_the_run(call, script, llama, tmp_path):
         ("generate Hi --stop-token x", "not a token id"),
         ("generate Hi --template nope", "zephyr"),
         ("generate Hi --sampling nope", "greedy"),
-        ("generate Hi -m a@tpu", "Unknown device"),
+        ("generate Hi -m a@tpu", "device 'tpu'"),
         ("generate Hi -m ./nowhere", "no folder"),
         ("generate Hi --memory-budget lots", "8GB"),
         ("batch missing.txt", "no file"),

@@ -7,8 +7,37 @@ from hypothesis import strategies as st
 from tokenpace.ui.web.markdown import GrowingMarkdown, render_markdown, split_thinking
 from tokenpace.ui.web.sampling_controls import read_stop_texts, write_stop_texts
 
-PIECES = ["\n", "\n\n", "\r\n", "```", "    ", "- ", "1. ", "# ", "> ", "|", "|-|", "---", "*", "`", "a", " ", "[", "](", ")",
-          "![", "javascript:x", "http://x.invalid", "<script>", "<img src=x>", "<", ">", '"', "$", "&lt;"]  # fmt: skip
+PIECES = [
+    "\n",
+    "\n\n",
+    "\r\n",
+    "```",
+    "    ",
+    "- ",
+    "1. ",
+    "# ",
+    "> ",
+    "|",
+    "|-|",
+    "---",
+    "*",
+    "`",
+    "a",
+    " ",
+    "[",
+    "](",
+    ")",
+    "![",
+    "javascript:x",
+    "http://x.invalid",
+    "<script>",
+    "<img src=x>",
+    "<",
+    ">",
+    '"',
+    "$",
+    "&lt;",
+]
 documents = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=40)
 SAFE_TAGS = (
     "p br em strong s code pre div button span a ul ol li blockquote hr table thead tbody tr th td h1 h2 h3 h4 h5 h6"
@@ -41,11 +70,20 @@ def test_nothing_can_run_or_be_fetched(text):
 @pytest.mark.parametrize(
     "text",
     [
-        "List<int>", "<script>alert(1)</script>", "$5 and $6", "![cat](http://x.invalid/a.png)", "<!-- hidden -->",
-        "[note]: http://x.invalid", "&lt;b&gt;", "a != b , isn 't", "std::vector<std::string>", "Map<a@b.c>",
-        "2*3*4 and a**2 + b**2", r"C:\Users\.config and \(x\)",
+        "List<int>",
+        "<script>alert(1)</script>",
+        "$5 and $6",
+        "![cat](http://x.invalid/a.png)",
+        "<!-- hidden -->",
+        "[note]: http://x.invalid",
+        "&lt;b&gt;",
+        "a != b , isn 't",
+        "std::vector<std::string>",
+        "Map<a@b.c>",
+        "2*3*4 and a**2 + b**2",
+        r"C:\Users\.config and \(x\)",
     ],
-)  # fmt: skip
+)
 def test_text_stays_text(text):
     assert Parsed(render_markdown(text)).text.strip() == text
 
