@@ -31,9 +31,7 @@ def speed(target: str, rounds: int) -> None:
                 result = engine.batch(Batch(target=target, prompts=prompts(8, 24), batch_size=size, settings=settings))
                 rates[size].append(result.completion_tokens / (time.perf_counter() - began))
     alone, together = rates[1][1:], rates[8][1:]
-    print(
-        f"{target}: {statistics.median(alone):.1f} tokens/s one at a time, {statistics.median(together):.1f} in batches of 8"
-    )
+    print(f"{statistics.median(alone):.1f} tokens/s one at a time, {statistics.median(together):.1f} in batches of 8")
     print(f"ratio {ratio(together, alone)}")
 
 

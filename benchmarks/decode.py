@@ -86,11 +86,11 @@ def main() -> None:
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in work}
-        for name, call in work.items():  # load and warm up
-            pools[name].submit(*call, 16).result()
+        for name, (measure, *arguments) in work.items():  # load and warm up
+            pools[name].submit(measure, *arguments, 16).result()
         for _ in range(options.rounds):
-            for name, call in work.items():
-                timings[name].append(pools[name].submit(*call, options.tokens).result())
+            for name, (measure, *arguments) in work.items():
+                timings[name].append(pools[name].submit(measure, *arguments, options.tokens).result())
     print("| contender | decode, tokens/s | times transformers | first token | process memory |\n|---|---|---|---|---|")
     for name, rows in timings.items():
         first, rates, memory = zip(*rows, strict=True)

@@ -84,7 +84,8 @@ class PromptFile:
             if first not in ("[", "{") and not first.startswith("["):
                 return None
         text = "".join(self._lines())
-        decoder, position, values = json.JSONDecoder(strict=False), 0, []
+        decoder, position = json.JSONDecoder(strict=False), 0
+        values: list[object] = []
         try:
             while (position := _skip_space(text, position)) < len(text):
                 value, position = decoder.raw_decode(text, position)

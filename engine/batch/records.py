@@ -47,6 +47,11 @@ class BatchRecord:
         return " ".join(filter(None, [self.run.error, *self.run.warnings])) or None
 
     def to_dict(self) -> dict[str, Any]:
-        refused = {"finish_reason": "error", "error": self.problem, "completion_tokens": 0, "token_ids": []}
+        refused: dict[str, Any] = {
+            "finish_reason": "error",
+            "error": self.problem,
+            "completion_tokens": 0,
+            "token_ids": [],
+        }
         of_run = self.run.model_dump(mode="json") if self.run else refused
         return {name: getattr(self, name) if name in OWN_FIELDS else of_run.get(name) for name in FIELDS}

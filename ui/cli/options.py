@@ -91,7 +91,9 @@ class SamplingOptions:
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Turns each dataclass parameter into its flags, since Typer knows only flat signatures."""
     parameters = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
+    }
     flat = [p.replace(kind=p.KEYWORD_ONLY) for name, p in parameters.items() if name not in groups] + [
         inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
         for group in groups.values()
