@@ -10,7 +10,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import psutil
@@ -80,17 +80,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     print_setup()
-    work: dict[str, tuple[Any, ...]] = {BASELINE: (time_transformers, options.model, options.baseline_device)}
-    work |= {placement: (time_tokenpace, f"{options.model}@{placement}") for placement in options.placements}
+    work: dict[str, partial[Timing]] = {BASELINE: partial(time_transformers, options.model, options.baseline_device)}
+    work |= {placement: partial(time_tokenpace, f"{options.model}@{placement}") for placement in options.placements}
     timings: dict[str, list[Timing]] = {name: [] for name in work}
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in work}
-        for name, (measure, *arguments) in work.items():  # load and warm up
-            pools[name].submit(measure, *arguments, 16).result()
+        for name, measure in work.items():  # load and warm up
+            pools[name].submit(measure, 16).result()
         for _ in range(options.rounds):
-            for name, (measure, *arguments) in work.items():
-                timings[name].append(pools[name].submit(measure, *arguments, options.tokens).result())
+            for name, measure in work.items():
+                timings[name].append(pools[name].submit(measure, options.tokens).result())
     print("| contender | decode, tokens/s | times transformers | first token | process memory |\n|---|---|---|---|---|")
     for name, rows in timings.items():
         first, rates, memory = zip(*rows, strict=True)

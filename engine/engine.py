@@ -1,34 +1,35 @@
 """The one object that the page, the commands and programs all use."""
 
 import os
-import queue
 import time
-import uuid
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import platformdirs
 
 from tokenpace.engine.batch.records import BatchRecord
 from tokenpace.engine.batch.runner import BatchResult, BatchRunner
 from tokenpace.engine.batch.spec import Batch
+from tokenpace.engine.compare.comparison import MAX_COLUMNS, MIN_COLUMNS, Comparison
+from tokenpace.engine.compare.ranking import Standing, rank
 from tokenpace.engine.devices import Device
-from tokenpace.engine.errors import InputError, StorageError
-from tokenpace.engine.events import Finished
-from tokenpace.engine.generation import Context, Generation, Order
-from tokenpace.engine.host import ModelHost, withdraw_if_cancelled
-from tokenpace.engine.machine import describe_machine, library_versions, total_memory
+from tokenpace.engine.dispatch import Dispatcher
+from tokenpace.engine.errors import InputError
+from tokenpace.engine.events import Finished, Measured
+from tokenpace.engine.host import ModelHost
+from tokenpace.engine.machine import total_memory
 from tokenpace.engine.models.manager import ModelManager
-from tokenpace.engine.presets import Presets, PresetStore
+from tokenpace.engine.presets import PresetStore
+from tokenpace.engine.quality.measurement import Measurement
+from tokenpace.engine.quality.report import QualityReport, QualityRequest
 from tokenpace.engine.request import Request
 from tokenpace.engine.run import Run
 from tokenpace.engine.storage.conversations import Conversations
 from tokenpace.engine.storage.database import Database
 from tokenpace.engine.storage.history import History
-from tokenpace.engine.stream import POLL_S, Job, Jobs, Stream
-from tokenpace.engine.target import Target
+from tokenpace.engine.storage.votes import Votes
+from tokenpace.engine.stream import Job, Jobs, Stream
 from tokenpace.engine.units import parse_size
 
 DEFAULT_BUDGET_SHARE = 0.8
@@ -47,8 +48,6 @@ class Engine:
     ) -> None:
         folder = home or os.environ.get("TOKENPACE_HOME") or platformdirs.user_data_dir("tokenpace", appauthor=False)
         self.home = Path(folder).expanduser().resolve()
-        self.session = uuid.uuid4().hex[:12]
-        self._clock = clock
         self._jobs = Jobs()
         self._host = ModelHost(self.home, _budget_bytes(memory_budget), trust_remote_code, clock)
         self._database = Database(self.home / "tokenpace.db")
@@ -56,6 +55,9 @@ class Engine:
         self.models = ModelManager(self._host, self.presets, self._jobs)
         self.history = History(self._database)
         self.conversations = Conversations(self._database)
+        self.votes = Votes(self._database)
+        self._dispatcher = Dispatcher(self._host, self.presets, self.history, clock)
+        self.session = self._dispatcher.session
 
     def stream(self, request: Request, *, kind: str = "generate") -> Stream:
         """Yields Progress, then Started, Deltas and Finished; or raises, if the reply cannot start."""
@@ -80,6 +82,35 @@ class Engine:
                 runner.result.records.append(event)
         return runner.result
 
+    def compare(self, requests: Sequence[Request], *, together: bool = False, mark_partings: bool = True) -> Stream:
+        """Two to four requests, timed in turns after a warm-up. Each ends with Finished or Refused; Parted follows."""
+        requests = list(requests)
+        if not MIN_COLUMNS <= len(requests) <= MAX_COLUMNS:
+            raise InputError(f"A comparison has {MIN_COLUMNS} to {MAX_COLUMNS} targets, not {len(requests)}.")
+        return self._jobs.start(lambda job: Comparison(self._dispatcher, job).run(requests, together, mark_partings))
+
+    def inspect(self, run: Run) -> Stream:
+        """Replays a run, and ends with a Finished that has its `choices`. Nothing is stored."""
+        return self._jobs.start(lambda job: self._dispatcher.inspect(job, run))
+
+    def branch(self, run: Run, position: int, token_id: int) -> Stream:
+        """A new run that is the same up to `position`, has `token_id` there, and goes on by itself."""
+        if not 0 <= position < run.completion_tokens or token_id < 0:
+            raise InputError(f"Name a position from 0 to {run.completion_tokens - 1}, and a token id from 0 up.")
+        forced = (*run.token_ids[:position], token_id)
+        return self._jobs.start(lambda job: self._dispatcher.branch(job, run, forced), raise_refusals=True)
+
+    def stream_quality(self, request: QualityRequest) -> Stream:
+        """Yields Progress, then Measured."""
+        return self._jobs.start(lambda job: Measurement(self._dispatcher, job, self.home / "scratch").run(request))
+
+    def quality(self, request: QualityRequest) -> QualityReport:
+        with self.stream_quality(request) as stream:
+            return next(event.report for event in stream if isinstance(event, Measured))
+
+    def ranking(self) -> list[Standing]:
+        return rank(self.votes.list())
+
     def devices(self) -> list[Device]:
         return self._host.devices()
 
@@ -94,39 +125,11 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @cached_property
-    def _provenance(self) -> tuple[dict[str, Any], dict[str, str]]:
-        return describe_machine(), library_versions()
-
     def _generate(self, job: Job, requests: list[Request], kind: str) -> None:
-        presets = self.presets.load()
-        orders = [_order(request, presets) for request in requests]
-        placed = self._host.place(job, Target.parse(requests[0].target), presets, requests[0].tokenizer)
-        warnings = (*placed.warnings, *presets.problems)
-        converting = self._host.library.converter.busy.is_set
-        context = Context(self.session, kind, *self._provenance, warnings, self._clock, converting)
-        # Runs are stored from this thread, so that the worker never waits for the disk.
-        finished: queue.SimpleQueue[Finished | None] = queue.SimpleQueue()
-        future = self._host.submit(job, placed, lambda turn: Generation(job, turn, context, finished.put).run(orders))
-        future.add_done_callback(lambda _: finished.put(None))
-        while True:
-            try:
-                event = finished.get(timeout=POLL_S)
-            except queue.Empty:
-                withdraw_if_cancelled(job, future)
-                continue
-            if event is None:
-                return future.result()
-            try:
-                self.history.add(event.run)
-            except StorageError as error:
-                event.run.warnings.append(f"This run was not stored. {error}")
-            job.emit(event)
-
-
-def _order(request: Request, presets: Presets) -> Order:
-    fallback = presets.model(Target.parse(request.target).model).template
-    return Order(request, *(presets.template(name) if name else None for name in (request.template, fallback)))
+        orders = self._dispatcher.orders(requests)
+        self._dispatcher.generate(
+            job, self._dispatcher.place(job, requests[0].target, requests[0].tokenizer), orders, kind
+        )
 
 
 def _budget_bytes(budget: int | str | None) -> int:

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -19,6 +19,9 @@ from tokenpace.engine.request import Request
 from tokenpace.engine.run import Run, decode_rate
 from tokenpace.engine.settings import Settings
 from tokenpace.engine.stream import Job
+from tokenpace.engine.text.prompt import Prompt
+
+WARM_UP_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ class Order:
     request: Request
     template: TemplatePreset | None
     fallback_template: TemplatePreset | None
+    prompt: Prompt | None = None
+    """An earlier run's, to use as it is."""
+    forced: tuple[int, ...] = ()
+    """The reply's first tokens."""
+    inspect: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Context:
     warnings: tuple[str, ...]
     clock: Callable[[], float]
     converting: Callable[[], bool]
+    shared: bool = False
+    """Whether other models are being run at the same time, on purpose."""
 
 
 class Generation:
@@ -53,10 +63,23 @@ class Generation:
         self._context = context
         self._deliver = deliver
         self._process = psutil.Process()
+        self._load_s = turn.load_s
+        self._tokenizer_name: str | None = None
+
+    def warm_up(self, order: Order) -> None:
+        """A few tokens of the same prompt, unrecorded, if the model has not run yet."""
+        if not self._model.cold:
+            return
+        self._job.report("load", f"Warming up {self._model.target}")
+        settings = order.request.settings.replace(max_tokens=WARM_UP_TOKENS, ignore_eos=True, stop=(), stop_tokens=())
+        short = replace(order, request=order.request.model_copy(update={"settings": settings}))
+        Generation(self._job.part(lambda event: None), self._turn, self._context, lambda event: None).run([short])
+        self._job.check_cancelled()
 
     def run(self, orders: Sequence[Order]) -> None:
         cpu, created_at, began = CpuWatch(), datetime.now(UTC), self._context.clock()
         replies = []
+        self._tokenizer_name = orders[0].request.tokenizer if orders else None
         for index, order in enumerate(orders):
             try:
                 replies.append(self._open_reply(index, order))
@@ -73,11 +96,15 @@ class Generation:
         model, request = self._model, order.request
         settings = request.settings.resolve(model.generation_config)
         self._check_token_ids(settings)
+        if order.forced and model.backend.vocab_size and max(order.forced) >= model.backend.vocab_size:
+            raise InputError(f"This model has no token with id {max(order.forced)}. Choose one of its alternatives.")
         preset = order.template or (None if model.tokenizer.chat_template else order.fallback_template)
         if preset and not request.raw:
             settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
         limit = settings.max_tokens or 0
-        prompt = model.prompt_builder().build(request, preset.jinja if preset else model.tokenizer.chat_template, limit)
+        prompt = order.prompt or model.prompt_builder().build(
+            request, preset.jinja if preset else model.tokenizer.chat_template, limit
+        )
         if model.backend.vocab_size and max(prompt.ids) >= model.backend.vocab_size:
             raise InputError(
                 f"The prompt has token id {max(prompt.ids)}, and the model knows only {model.backend.vocab_size:,} "
@@ -93,14 +120,9 @@ class Generation:
                 raise InputError(f"{squeeze} Ask for fewer tokens.")
             if request.settings.max_tokens is not None:
                 prompt.warnings.append(squeeze)
+        end_tokens, emit = model.end_tokens(settings), self._job.emit
         return Reply(
-            index,
-            prompt,
-            settings,
-            min(limit, room),
-            model.end_tokens(settings),
-            model.tokenizer,
-            self._job.emit,
+            index, prompt, settings, min(limit, room), end_tokens, model.tokenizer, emit, order.forced, order.inspect
         )
 
     def _check_token_ids(self, settings: Settings) -> None:
@@ -129,6 +151,8 @@ class Generation:
         cold, model.cold = model.cold, False
         on_gpu = model.backend.peak_device_memory() is not None  # which also starts a new peak
         peak_memory, converting = 0, context.converting()
+        load_s, self._load_s = self._load_s, 0.0
+        uncounted_from = self._process.memory_info().rss if cold else None
         for reply in group:
             warnings = (*context.warnings, *reply.prompt.warnings)
             self._job.emit(
@@ -136,24 +160,28 @@ class Generation:
             )
 
         def on_step(ended: list[Reply]) -> None:
-            nonlocal peak_memory, converting
+            nonlocal peak_memory, converting, uncounted_from
             converting = converting or context.converting()
             if not on_gpu:
                 peak_memory = max(peak_memory, self._process.memory_info().rss)
             elif ended:
                 peak_memory = max(peak_memory, model.backend.peak_device_memory() or 0)
+            if ended and uncounted_from is not None:
+                model.growth_bytes, uncounted_from = model.growth_bytes + peak_memory - uncounted_from, None
             for reply in ended:
                 run = self._record(
                     reply,
                     created_at=created_at,
-                    load_s=self._turn.load_s if cold else 0.0,
+                    load_s=load_s,
                     queue_s=queue_s,
                     cold=cold,
-                    contended=len(group) > 1 or (not on_gpu and (converting or cpu.others_were_busy())),
+                    contended=len(group) > 1
+                    or context.shared
+                    or (not on_gpu and (converting or cpu.others_were_busy())),
                     batch_size=len(group),
                     peak_memory_bytes=peak_memory,
                 )
-                self._deliver(Finished(run, reply.index))
+                self._deliver(Finished(run, reply.index, tuple(reply.choices[: run.completion_tokens])))
 
         decode(model.backend, group, lambda: context.clock() - began, self._job.cancelled, on_step)
 
@@ -166,6 +194,11 @@ class Generation:
             kind=context.kind,
             target=str(model.target),
             revision=model.revision,
+            tokenizer=self._tokenizer_name,
+            prompt_token_ids=reply.prompt.ids,
+            forced_tokens=min(len(reply.forced), len(reply.token_ids)),
+            model_memory_bytes=model.measured_memory(),
+            model_disk_bytes=model.disk_bytes,
             runtime=model.backend.runtime,
             prompt=reply.prompt.text,
             text=reply.text,

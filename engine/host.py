@@ -5,10 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tokenpace.engine.devices import Device, find_devices
 from tokenpace.engine.errors import Cancelled, TokenpaceError
+from tokenpace.engine.files import read_json
 from tokenpace.engine.loaded import LoadedModel
 from tokenpace.engine.models.child import TaskFailed
 from tokenpace.engine.models.library import ModelLibrary, ReadyModel
@@ -31,6 +32,12 @@ class Placed:
     option: Option
     warnings: tuple[str, ...] = ()
 
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return (
+            read_json(self.ready.files.folder / "recipe.json") if self.option.target.device_kind == "openvino" else {}
+        )
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -45,7 +52,7 @@ class ModelHost:
     def __init__(self, home: Path, memory_budget: int, trust_remote_code: bool, clock: Callable[[], float]) -> None:
         self.library = ModelLibrary(home, trust_remote_code)
         self.memory_budget = memory_budget
-        self._clock = clock
+        self.clock = clock
         self._lock = threading.Lock()
         self._devices: list[Device] | None = None
         self._workers: dict[str, Worker] = {}
@@ -90,20 +97,19 @@ class ModelHost:
         return Placed(self.library.prepare(job, source, option.target, tokenizer), option, (warning,))
 
     def submit(self, job: Job, placed: Placed, work: Callable[[Turn], Result]) -> "Future[Result]":
-        worker = self._worker(placed.option.target)
+        worker = self.worker(placed)
         if worker.busy:
             job.report("wait", "Waiting for the device: other work is running")
-        queued = self._clock()
+        queued = self.clock()
+        return worker.submit(lambda: work(self.take_turn(job, placed, self.clock() - queued)))
 
-        def take_turn() -> Result:
-            began = self._clock()
-            job.check_cancelled()
-            model, was_loaded = worker.acquire(job, placed.ready, placed.option.memory_bytes)
-            load_s = self._clock() - began if was_loaded else 0.0
-            job.check_cancelled()
-            return work(Turn(model, load_s, began - queued))
-
-        return worker.submit(take_turn)
+    def take_turn(self, job: Job, placed: Placed, queue_s: float) -> Turn:
+        """On the target's worker."""
+        job.check_cancelled()
+        began = self.clock()
+        model, was_loaded = self.worker(placed).acquire(job, placed.ready, placed.option.memory_bytes)
+        job.check_cancelled()
+        return Turn(model, self.clock() - began if was_loaded else 0.0, queue_s)
 
     def use(self, job: Job, placed: Placed, work: Callable[[Turn], Result]) -> Result:
         future = self.submit(job, placed, work)
@@ -122,8 +128,8 @@ class ModelHost:
     def _budget(self, device: Device) -> int:
         return int(device.memory_bytes * GPU_BUDGET_SHARE) if device.memory_bytes else self.memory_budget
 
-    def _worker(self, target: Target) -> Worker:
-        device = next(device for device in self.devices() if device.name == target.device)
+    def worker(self, placed: Placed) -> Worker:
+        device = next(device for device in self.devices() if device.name == placed.option.target.device)
         with self._lock:
             if device.memory_pool not in self._workers:
                 self._workers[device.memory_pool] = Worker(device.memory_pool, self._budget(device))

@@ -1,11 +1,15 @@
 """A model in memory, with all that is needed to turn requests into replies."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.base import Backend, ModelFiles
 from tokenpace.engine.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.files import read_json
+from tokenpace.engine.machine import process_memory, release_freed_memory
 from tokenpace.engine.models.library import ReadyModel
 from tokenpace.engine.models.store import MANIFEST
 from tokenpace.engine.settings import Settings
@@ -22,8 +26,18 @@ class LoadedModel:
     tokenizer: Tokenizer
     generation_config: dict[str, Any]
     context_length: int | None
+    disk_bytes: int
+    growth_bytes: int
+    """What loading, and then the first run, added to the process."""
     memory_bytes: int | None = None
+    """The estimate that the budget counts."""
     cold: bool = True
+
+    def measured_memory(self) -> int | None:
+        """Known only after the first run, which is when mapped weights are read in."""
+        if self.backend.device_memory_bytes is not None:
+            return self.backend.device_memory_bytes
+        return self.growth_bytes if not self.cold and self.growth_bytes > 0 else None
 
     def end_tokens(self, settings: Settings) -> frozenset[int]:
         if settings.ignore_eos:
@@ -42,24 +56,45 @@ class LoadedModel:
         return [token for token in ids if isinstance(token, int) and token >= 0]
 
 
+def read_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
+    with _explained(f"The tokenizer in {folder}"):
+        return (load_saved_tokenizer if (folder / MANIFEST).is_file() else load_tokenizer)(folder, trust_remote_code)
+
+
 def load_model(ready: ReadyModel) -> LoadedModel:
-    files = ready.files
-    try:
-        saved_by_us = (ready.tokenizer_folder / MANIFEST).is_file()
-        read_tokenizer = load_saved_tokenizer if saved_by_us else load_tokenizer
-        tokenizer = read_tokenizer(ready.tokenizer_folder, files.trust_remote_code)
-        backend = _open_backend(files)
-    except TokenpaceError:
-        raise
-    except Exception as error:
-        raise explain_load_failure(str(files.target), error) from None
+    files, source = ready.files, ready.source
+    tokenizer = read_tokenizer(ready.tokenizer_folder, files.trust_remote_code)
+    with _explained(str(files.target)):
+        open_backend = _backend_class(files.target)
+        release_freed_memory()
+        before = process_memory()
+        backend = open_backend(files)
+    release_freed_memory()
     generation_config = (
         read_json(files.folder / "generation_config.json")
         or read_json(ready.tokenizer_folder / "generation_config.json")
-        or ready.source.text_config
+        or source.text_config
     )
-    source = ready.source
-    return LoadedModel(files.target, source.revision, backend, tokenizer, generation_config, source.context_length)
+    return LoadedModel(
+        files.target,
+        source.revision,
+        backend,
+        tokenizer,
+        generation_config,
+        source.context_length,
+        ready.disk_bytes,
+        process_memory() - before,
+    )
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TokenpaceError:
+        raise
+    except Exception as error:
+        raise explain_load_failure(name, error) from None
 
 
 def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
@@ -76,11 +111,11 @@ def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
     return ModelError(f"{name} could not be loaded ({brief(error)}). Check its files, or try another device.")
 
 
-def _open_backend(files: ModelFiles) -> Backend:
-    if files.target.device_kind == "openvino":
+def _backend_class(target: Target) -> Callable[[ModelFiles], Backend]:
+    if target.device_kind == "openvino":
         from tokenpace.engine.backends.openvino import OpenVINOBackend
 
-        return OpenVINOBackend(files)
+        return OpenVINOBackend
     from tokenpace.engine.backends.pytorch import PyTorchBackend
 
-    return PyTorchBackend(files)
+    return PyTorchBackend

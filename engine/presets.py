@@ -115,6 +115,10 @@ def _check_name(name: str) -> None:
         )
 
 
+def built_in_texts(name: str) -> dict[str, str]:
+    return tomllib.loads((resources.files("tokenpace.presets") / "texts" / f"{name}.toml").read_text(encoding="utf-8"))
+
+
 class PresetStore:
     """Reads the files at each use, so that an edit needs no restart."""
 

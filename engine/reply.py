@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Callable
 
+from tokenpace.engine.choices import Choice, describe_choice
 from tokenpace.engine.events import Delta
 from tokenpace.engine.run import FinishReason
-from tokenpace.engine.sampler import Sampler
+from tokenpace.engine.sampler import Logits, Sampler
 from tokenpace.engine.settings import Settings
 from tokenpace.engine.text.detokenizer import Detokenizer
 from tokenpace.engine.text.prompt import Prompt
@@ -23,11 +24,17 @@ class Reply:
         end_tokens: frozenset[int],
         tokenizer: Tokenizer,
         emit: Callable[[Delta], None],
+        forced: tuple[int, ...] = (),
+        inspect: bool = False,
     ) -> None:
         self.index = index
         self.prompt = prompt
         self.settings = settings
-        self.sampler = Sampler(settings, prompt.ids)
+        self.forced = forced
+        self.choices: list[Choice] = []
+        self._inspect = inspect
+        self._to_force = deque(forced)
+        self._sampler = Sampler(settings, prompt.ids)
         self.token_ids: list[int] = []
         self.token_times_s: list[float] = []
         self.first_token_s: float | None = None
@@ -58,6 +65,13 @@ class Reply:
         elif not self.text and self.finish_reason in ("eos", "stop"):
             warnings.append("Nothing was generated: the reply ended before its first character.")
         return warnings
+
+    def choose(self, logits: Logits) -> int:
+        token = self._to_force.popleft() if self._to_force else self._sampler.sample(logits)
+        self._sampler.remember(token)
+        if self._inspect:
+            self.choices.append(describe_choice(logits, token, self._tokenizer))
+        return token
 
     def accept(self, token: int, time_s: float) -> None:
         if self.first_token_s is None:

@@ -42,14 +42,17 @@ class Run(BaseModel):
     kind: str
     target: str
     revision: str | None
+    tokenizer: str | None
     runtime: Runtime
     prompt: str
     text: str
     token_ids: list[int]
+    prompt_token_ids: list[int]
     settings: Settings
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    forced_tokens: int
     finish_reason: FinishReason
     error: str | None
     load_s: float | None
@@ -63,6 +66,8 @@ class Run(BaseModel):
     contended: bool
     batch_size: int
     peak_memory_bytes: int | None
+    model_memory_bytes: int | None
+    model_disk_bytes: int
     machine: dict[str, Any]
     versions: dict[str, str]
     warnings: list[str]

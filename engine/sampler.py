@@ -28,10 +28,13 @@ class Sampler:
         if len(ids) > 1:
             cumulative = np.cumsum(weights)
             token = int(ids[np.searchsorted(cumulative, self._random.random() * cumulative[-1], "right")])
+        self.remember(token)
+        return token
+
+    def remember(self, token: int) -> None:
         if self._settings.repetition_penalty != 1 and token not in self._seen:
             self._seen.add(token)
             self._seen_ids = np.append(self._seen_ids, token)
-        return token
 
     def candidates(self, logits: Logits) -> tuple[Ids, Weights]:
         """The tokens that can be drawn, in id order, with weights proportional to their probability."""

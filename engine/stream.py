@@ -18,9 +18,13 @@ class Job:
     def __init__(self) -> None:
         self.outbox: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()
         self.cancelled = threading.Event()
+        self.emit: Callable[[Event], None] = self.outbox.put
 
-    def emit(self, event: Event) -> None:
-        self.outbox.put(event)
+    def part(self, emit: Callable[[Event], None]) -> "Job":
+        """A step of this job: cancelled with it, but with its events going elsewhere."""
+        part = Job()
+        part.cancelled, part.emit = self.cancelled, emit
+        return part
 
     def report(self, stage: str, message: str, fraction: float | None = None) -> None:
         self.emit(Progress(stage, message, fraction))

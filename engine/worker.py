@@ -25,6 +25,7 @@ class Resident:
     target: Target
     memory_bytes: int | None
     """An estimate."""
+    measured_bytes: int | None
     runtime: str
 
 
@@ -39,7 +40,7 @@ class Worker:
 
     @property
     def busy(self) -> bool:
-        return bool(self._unfinished)
+        return not all(future.done() for future in list(self._unfinished))
 
     def submit(self, work: Callable[[], Result]) -> "Future[Result]":
         future = self._executor.submit(work)
@@ -50,7 +51,10 @@ class Worker:
     def residents(self) -> list[Resident]:
         with self._lock:
             models = list(self._models.values())
-        return [Resident(model.target, model.memory_bytes, model.backend.runtime.summary()) for model in models]
+        return [
+            Resident(model.target, model.memory_bytes, model.measured_memory(), model.backend.runtime.summary())
+            for model in models
+        ]
 
     def acquire(self, job: Job, ready: ReadyModel, memory_bytes: int | None) -> tuple[LoadedModel, bool]:
         """On the worker: the model, and whether it had to be loaded."""
@@ -63,13 +67,17 @@ class Worker:
         job.report("load", f"Loading {ready.files.target}")
         try:
             model = load_model(ready)
-        finally:
+        except Exception:
             release_freed_memory()
+            raise
         model.memory_bytes = memory_bytes
         self._drop(lambda other: other.target == model.target)  # an older revision, or another tokenizer
         with self._lock:
             self._models[key] = model
         return model, True
+
+    def holds(self, model: LoadedModel) -> bool:
+        return any(other is model for other in self._models.values())
 
     def unload(self, matches: Callable[[Target], bool]) -> list[Target]:
         """Waits for the replies ahead of it."""

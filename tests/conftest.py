@@ -60,5 +60,5 @@ def roomy_llama(tmp_path_factory):
 @pytest.fixture
 def script(monkeypatch):
     script = Script(tiny.byte_level_bpe())
-    monkeypatch.setattr("tokenpace.engine.loaded._open_backend", lambda files: script)
+    monkeypatch.setattr("tokenpace.engine.loaded._backend_class", lambda target: lambda files: script)
     return script

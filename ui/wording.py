@@ -1,7 +1,7 @@
 """Phrases that the page and the commands share."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
@@ -9,13 +9,20 @@ from tokenpace.engine.units import count, format_rate, format_seconds, format_si
 
 if TYPE_CHECKING:
     from tokenpace.engine.batch.runner import BatchResult
+    from tokenpace.engine.events import Parted
     from tokenpace.engine.models.inventory import StoredModel
     from tokenpace.engine.models.manager import ModelCheck
+    from tokenpace.engine.quality.report import QualityReport
     from tokenpace.engine.run import Run
     from tokenpace.engine.storage.history import RunFigures
 
 ENDINGS = {"eos": "ended", "stop": "stop matched", "length": "length limit", "cancelled": "stopped", "error": "error"}
 MARK_HELP = {"cold": "The first run after loading, which is slower", "contended": "Other work shared the device"}
+LETTERS = "ABCD"
+COMPARISON_COLUMNS = ("Target", "First token", "Prefill", "Decode", "Tokens", "Memory", "Disk", "Marks")
+QUALITY_COLUMNS = ("Figure", "Value", "95% interval", "Meaning")
+WORST_TOKEN_COLUMNS = ("KL, nats", "From", "After", "Reference's token", "Target's token")
+WORST_TOKEN_KEY = "The worst tokens. Each side's likeliest token has its probability under the reference → the target."
 RUN_COLUMNS = ("When", "Target", "First token", "Decode", "Prompt tokens", "Reply tokens", "Ending", "Marks")
 OPTION_COLUMNS = ("Device", "Precision", "Memory, estimated", "Fits", "Note")
 STORED_COLUMNS = ("Model", "Kind", "Size", "Compile cache", "Revision")
@@ -28,7 +35,15 @@ def figures(ttft_s: float | None, decode_tps: float | None, tokens: int) -> list
 
 def marks(run: "Run | RunFigures") -> list[str]:
     shared = f"batch of {run.batch_size}" if run.batch_size > 1 else "contended"
-    return [*(["cold"] if run.cold else []), *([shared] if run.contended else [])]
+    return [
+        name
+        for name, applies in {"cold": run.cold, shared: run.contended, "branch": run.kind == "branch"}.items()
+        if applies
+    ]
+
+
+def marks_and_ending(run: "Run") -> list[str]:
+    return marks(run) + ([] if run.finish_reason == "eos" else [ENDINGS[run.finish_reason]])
 
 
 def run_row(run: "Run | RunFigures") -> list[str]:
@@ -97,3 +112,77 @@ def short_names(targets: Collection[str]) -> dict[str, str]:
 
     taken = Counter(map(shorten, targets))
     return {target: shorten(target) if taken[shorten(target)] == 1 else target for target in targets}
+
+
+def visible(token: str) -> str:
+    """A token with its white space and control characters in sight."""
+    marked = token.translate({ord(" "): "·", ord("\n"): "↵", ord("\t"): "→"})
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in marked)
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.0005 or share == 0 else "<0.1%"
+
+
+def comparison_row(run: "Run") -> list[str]:
+    return [
+        format_seconds(run.ttft_s),
+        format_rate(run.prefill_tps),
+        format_rate(run.decode_tps),
+        f"{run.completion_tokens:,}",
+        format_size(run.model_memory_bytes),
+        format_size(run.model_disk_bytes),
+        ", ".join(marks_and_ending(run)),
+    ]
+
+
+def parting(parted: "Parted", labels: Sequence[str]) -> str:
+    a, b = labels[parted.other], labels[parted.index]
+    if parted.position is None:
+        return f"{a} and {b} wrote the same tokens for as long as both went on."
+    where = f"{a} and {b} part at token {parted.position + 1:,}"
+    if not parted.tokens:
+        return f"{where}."
+    x, y = ("the end of the reply" if token is None else f"“{visible(token)}”" for token in parted.tokens)
+    (a_x, a_y), (b_x, b_y) = ([percent(p) for p in side] for side in parted.probabilities)
+    return f"{where}. {a} chose {x} at {a_x}, and gave {y} {a_y}. {b} chose {y} at {b_y}, and gave {x} {b_x}."
+
+
+def quality_summary(report: "QualityReport") -> str:
+    size = f"{count(report.tokens, 'token')} in {count(report.texts, 'text')}"
+    return f"{report.target} against {report.reference}, on {size}."
+
+
+def quality_rows(report: "QualityReport") -> list[list[str]]:
+    layouts = {
+        "kl_mean": ("Mean KL divergence", "{:.4g}", " nats", "0 is no loss"),
+        "kl_p99": ("99th-percentile KL", "{:.4g}", " nats", "one token in a hundred is worse"),
+        "top1_agreement": ("Top-1 agreement", "{:.1%}", "", "how often the likeliest token is the same"),
+        "perplexity": ("Perplexity", "{:.3f}", "", "lower is better"),
+        "reference_perplexity": ("Reference's perplexity", "{:.3f}", "", "on the same tokens"),
+    }
+    return [
+        [
+            label,
+            layout.format(getattr(report, name)) + unit,
+            " to ".join(map(layout.format, report.ci95.get(name) or ())),
+            hint,
+        ]
+        for name, (label, layout, unit, hint) in layouts.items()
+    ]
+
+
+def worst_token_rows(report: "QualityReport") -> list[list[str]]:
+    def side(token: str, by_reference: float, by_target: float) -> str:
+        return f"{visible(token)}  {percent(by_reference)} → {percent(by_target)}"
+
+    return [
+        [
+            f"{worst.kl:.3g}",
+            worst.source,
+            "…" + worst.context[-60:].replace("\n", "↵"),
+            side(worst.reference_token, worst.reference_probabilities[0], worst.target_probabilities[0]),
+            side(worst.target_token, worst.reference_probabilities[1], worst.target_probabilities[1]),
+        ]
+        for worst in report.worst_tokens
+    ]

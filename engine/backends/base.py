@@ -24,6 +24,8 @@ class Backend(Protocol):
 
     runtime: Runtime
     vocab_size: int | None
+    device_memory_bytes: int | None
+    """What the weights take on a device with memory of its own."""
     has_cache: bool
     """False if each step must read the whole sequence again."""
     plain_attention: bool
@@ -32,8 +34,8 @@ class Backend(Protocol):
     def reset(self) -> None:
         """Drop the state."""
 
-    def forward(self, ids: Ids, mask: Ids, positions: Ids) -> Logits:
-        """ids and positions [batch, new], mask [batch, past + new] → the last position's [batch, vocabulary].
+    def forward(self, ids: Ids, mask: Ids, positions: Ids, keep: int = 1) -> Logits:
+        """ids and positions [batch, new], mask [batch, past + new] → [batch, keep, vocabulary], for the last positions.
 
         The result is on the host, so the device has finished, and is valid until the next call.
         """

@@ -16,6 +16,7 @@ from tokenpace.engine.run import Runtime
 from tokenpace.engine.sampler import Ids, Logits
 
 _TYPE_NAMES = {"f32": "fp32", "f16": "fp16", "u8": "int8", "i8": "int8", "u4": "int4"}
+_FIRST_KEPT = "first_kept_position"
 _TOKEN_INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
 # By default OpenVINO may compute in bf16 and quantise activations and the KV cache.
 _EXACT = {
@@ -49,7 +50,9 @@ class OpenVINOBackend:
         )
         logits_width = model.output("logits").get_partial_shape()[-1]
         self.vocab_size: int | None = logits_width.get_length() if logits_width.is_static else None
-        _project_last_position_only(model)
+        self.device_memory_bytes = None
+        if _project_kept_positions_only(model):
+            self._inputs.add(_FIRST_KEPT)
         config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})
         if files.target.precision == "fp32":
             config |= _EXACT
@@ -67,12 +70,13 @@ class OpenVINOBackend:
         self._request.reset_state()
         self._past, self._rows = {}, None
 
-    def forward(self, ids: Ids, mask: Ids, positions: Ids) -> Logits:
+    def forward(self, ids: Ids, mask: Ids, positions: Ids, keep: int = 1) -> Logits:
         rows, self._rows = self._rows, None
         offered = {
             "input_ids": ids,
             "attention_mask": mask,
             "position_ids": positions,
+            _FIRST_KEPT: np.array([-keep], dtype=np.int64),
             "beam_idx": (np.arange(len(ids)) if rows is None else rows).astype(np.int32),
         }
         request = self._request
@@ -92,7 +96,7 @@ class OpenVINOBackend:
             name: request.get_tensor(name.replace("past_key_values", "present")).data.copy()
             for name in self._empty_past
         }
-        return request.get_tensor("logits").data[:, -1].astype(np.float32, copy=False)
+        return request.get_tensor("logits").data[:, -keep:].astype(np.float32, copy=False)
 
     def keep_rows(self, rows: Ids) -> None:
         self._rows = rows
@@ -110,17 +114,21 @@ class OpenVINOBackend:
         return _TOKEN_INPUTS | set(self._empty_past)
 
 
-def _project_last_position_only(model: Any) -> None:
-    """An export computes logits for every prompt token, which costs time and gigabytes. One is needed."""
+def _project_kept_positions_only(model: Any) -> bool:
+    """An export computes logits for every prompt token, which costs time and gigabytes. Few are needed."""
     node = model.output("logits").get_node().input_value(0).get_node()
     # Between the projection and the output there can be a bias, a scale or a soft cap.
     while node.get_type_name() in ("Add", "Multiply", "Divide", "Tanh", "Convert"):
         node = node.input_value(0).get_node()
     if node.get_type_name() != "MatMul" or len(node.input_value(0).get_partial_shape()) != 3:
-        return
-    start, stop, step, axis = (np.array([n], dtype=np.int64) for n in (-1, np.iinfo(np.int64).max, 1, 1))
+        return False
+    start = ops.parameter([1], np.int64)
+    start.output(0).set_names({_FIRST_KEPT})
+    stop, step, axis = (np.array([n], dtype=np.int64) for n in (np.iinfo(np.int64).max, 1, 1))
     node.input(0).replace_source_output(ops.slice(node.input_value(0), start, stop, step, axis).output(0))
+    model.add_parameters([start])
     model.validate_nodes_and_infer_types()
+    return True
 
 
 def _compile_cached(core: Any, model: Any, device: str, config: dict[str, str], cache: Path) -> Any:
@@ -159,7 +167,7 @@ def _describe(compiled: Any, device_name: str, files: ModelFiles, stateful: bool
         "stateful": stateful,
         "weight_shares": weights.shares,
         "activation_group_size": reported("DYNAMIC_QUANTIZATION_GROUP_SIZE"),
-        **read_json(files.folder / "recipe.json"),
+        "recipe": read_json(files.folder / "recipe.json"),
     }
     return Runtime(
         backend="openvino",

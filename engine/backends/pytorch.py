@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+import transformers.modeling_utils  # now, so that its memory is not counted as the first model's
 
 from tokenpace.engine.backends.base import ModelFiles
 from tokenpace.engine.machine import cpu_name
@@ -32,6 +33,7 @@ class PyTorchBackend:
         self._cache_name = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
         self._cache: Any = None
         self.vocab_size: int | None = self._model.get_input_embeddings().weight.shape[0]
+        self.device_memory_bytes = self._model.get_memory_footprint() if self._device.type == "cuda" else None
         self.has_cache = self._cache_name is not None
         layers = getattr(self._model.config.get_text_config(), "layer_types", None) or ()
         self.plain_attention = (
@@ -45,8 +47,8 @@ class PyTorchBackend:
         self._cache = None
 
     @torch.inference_mode()
-    def forward(self, ids: Ids, mask: Ids, positions: Ids) -> Logits:
-        offered = {"position_ids": self._tensor(positions), "logits_to_keep": 1, "use_cache": self.has_cache}
+    def forward(self, ids: Ids, mask: Ids, positions: Ids, keep: int = 1) -> Logits:
+        offered = {"position_ids": self._tensor(positions), "logits_to_keep": keep, "use_cache": self.has_cache}
         if self._cache_name == "past_key_values":
             offered["attention_mask"] = self._tensor(mask)
         if self._cache_name:
@@ -56,7 +58,7 @@ class PyTorchBackend:
         if self._cache_name:
             self._cache = output[self._cache_name]
         # Copying to the host waits for CUDA, so a clock read after this call is true.
-        return output.logits[:, -1].float().cpu().numpy()
+        return output.logits[:, -keep:].float().cpu().numpy()
 
     @torch.inference_mode()
     def keep_rows(self, rows: Ids) -> None:

@@ -17,6 +17,10 @@ class Item:
     problem: str | None = None
 
     @property
+    def has_system(self) -> bool:
+        return bool(self.messages) and self.messages[0].role == "system"
+
+    @property
     def context(self) -> str:
         text = self.messages[-1].content if self.messages else self.prompt or ""
         return text.encode(errors="replace").decode()  # a refused prompt is still written out

@@ -130,12 +130,11 @@ class BatchRunner:
         if item.problem:
             raise InputError(item.problem)
         batch = self._batch
-        has_own_system = bool(item.messages) and item.messages[0].role == "system"
         return Request(
             target=batch.target,
             prompt=item.prompt,
             messages=item.messages,
-            system=None if has_own_system else batch.system,
+            system=None if item.has_system else batch.system,
             raw=not (batch.chat or item.messages),
             template=batch.template,
             tokenizer=batch.tokenizer,

@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tokenpace.engine.models.exports import MODEL_XML
+from tokenpace.engine.presets import built_in_texts
+from tokenpace.engine.text.tokenizer import load_saved_tokenizer
 
 PER_CHANNEL = -1
 _SMALLEST_GROUP = 16
@@ -37,10 +41,27 @@ def compress_weights(source: Path, output: Path, options: dict[str, Any], report
         if size != options["group_size"]:
             note += f", as {options['group_size']} does not divide this model's widths"
     report(f"compressing the weights{note}")
-    model = nncf.compress_weights(model, **{**recipe, "mode": nncf.CompressWeightsMode(recipe["mode"])})
+    arguments = {**recipe, "mode": nncf.CompressWeightsMode(recipe["mode"])}
+    if texts := arguments.pop("calibration", None):
+        arguments["dataset"] = nncf.Dataset(list(_calibration_inputs(model, source, texts)))
+    model = nncf.compress_weights(model, **arguments)
     report("saving")
     ov.save_model(model, output / MODEL_XML, compress_to_fp16=False)
     (output / "recipe.json").write_text(json.dumps(recipe))
+
+
+def _calibration_inputs(model: Any, folder: Path, texts: str) -> Iterable[dict[str, Any]]:
+    tokenizer = load_saved_tokenizer(folder)
+    wanted = {port.get_any_name() for port in model.inputs}
+    for text in built_in_texts(texts).values():
+        ids = np.array([tokenizer.encode(text, True)])
+        offered = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "position_ids": np.arange(ids.shape[1])[None],
+            "beam_idx": np.zeros(1, dtype=np.int32),
+        }
+        yield {name: offered[name] for name in wanted}
 
 
 def _layer_widths(model: Any) -> Iterable[int]:

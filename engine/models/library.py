@@ -8,6 +8,7 @@ from tokenpace.engine.backends.base import ModelFiles
 from tokenpace.engine.errors import InputError, ModelError
 from tokenpace.engine.models.child import TaskFailed, run_in_child
 from tokenpace.engine.models.conversion import Converter, conversion_of
+from tokenpace.engine.models.exports import MODEL_BIN, MODEL_XML
 from tokenpace.engine.models.hub import HubCatalog, folder_of
 from tokenpace.engine.models.source import Source, check_runnable, first_name, read_folder
 from tokenpace.engine.models.store import ModelStore
@@ -22,6 +23,7 @@ class ReadyModel:
     source: Source
     files: ModelFiles
     tokenizer_folder: Path
+    disk_bytes: int
 
 
 class ModelLibrary:
@@ -29,12 +31,12 @@ class ModelLibrary:
         self.store = ModelStore(home)
         self.catalog = HubCatalog(home / "hub")
         self.converter = Converter(self.store, trust_remote_code)
-        self._trust_remote_code = trust_remote_code
+        self.trust_remote_code = trust_remote_code
 
     def find(self, name: str, update: bool = False) -> Source:
         folder = local_folder(name)
         source = read_folder(folder) if folder else self.catalog.find(name, update)
-        check_runnable(source, self._trust_remote_code)
+        check_runnable(source, self.trust_remote_code)
         return source
 
     def is_stored(self, source: Source, target: Target) -> bool:
@@ -62,11 +64,17 @@ class ModelLibrary:
             places.insert(1, folder_of(source))
         own_tokenizer = next((place for place in places if has_tokenizer(place)), None)
         cache = self.store.compile_cache(source.name, target.precision)
+        weights = [MODEL_XML, MODEL_BIN] if target.device_kind == "openvino" else source.weight_files
         return ReadyModel(
             source,
-            ModelFiles(target, folder, cache, self._trust_remote_code),
+            ModelFiles(target, folder, cache, self.trust_remote_code),
             named_tokenizer or own_tokenizer or self._base_tokenizer(job, source),
+            sum((folder / name).stat().st_size for name in weights),
         )
+
+    def own_tokenizer(self, job: Job, source: Source) -> Path | None:
+        self._download(job, source, source.small_files(with_code=self.trust_remote_code))
+        return folder_of(source) if has_tokenizer(folder_of(source)) else None
 
     @staticmethod
     def _needs_conversion(source: Source, target: Target) -> bool:
@@ -78,7 +86,7 @@ class ModelLibrary:
             subfolder, large = source.exports[target.precision], source.export_files(target.precision)
         else:
             subfolder, large = "", source.weight_files
-        return source.small_files(subfolder, self._trust_remote_code) + large
+        return source.small_files(subfolder, self.trust_remote_code) + large
 
     @staticmethod
     def _missing(source: Source, files: list[str]) -> list[str]:
@@ -105,12 +113,8 @@ class ModelLibrary:
             raise ModelError(f"The download of {source.name} failed ({error}). Try again.") from None
 
     def _fetch_tokenizer(self, job: Job, name: str) -> Path:
-        folder = local_folder(name)
-        if folder is None:
-            source = self.catalog.find(name)
-            self._download(job, source, source.small_files(with_code=self._trust_remote_code))
-            folder = folder_of(source)
-        if not has_tokenizer(folder):
+        folder = local_folder(name) or self.own_tokenizer(job, self.catalog.find(name))
+        if folder is None or not has_tokenizer(folder):
             raise InputError(f"{name} has no tokenizer files. Name a model or folder that has.")
         return folder
 

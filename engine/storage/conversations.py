@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
 from tokenpace.engine.errors import InputError
-from tokenpace.engine.request import Message
+from tokenpace.engine.request import Message, Request
 from tokenpace.engine.settings import Settings
 from tokenpace.engine.storage.database import Database, to_stored_time
 from tokenpace.engine.storage.schema import conversations
@@ -35,6 +35,17 @@ class ChatSetup(BaseModel):
     tokenizer: str | None = None
     settings: Settings = Field(default_factory=Settings)
 
+    def request(self, messages: list[ChatMessage]) -> Request:
+        return Request(
+            target=self.target,
+            messages=[Message(role=message.role, content=message.content) for message in messages],
+            raw=self.raw,
+            system=None if self.raw else self.system,
+            template=None if self.raw else self.template,
+            tokenizer=self.tokenizer,
+            settings=self.settings,
+        )
+
 
 class Conversation(BaseModel):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
@@ -46,9 +57,6 @@ class Conversation(BaseModel):
         words = self.messages[0].content[: 10 * TITLE_LENGTH].replace("\0", "").split() if self.messages else []
         title = " ".join(words) or "No prompt"
         return title if len(title) <= TITLE_LENGTH else title[: TITLE_LENGTH - 1] + "…"
-
-    def as_messages(self) -> list[Message]:
-        return [Message(role=message.role, content=message.content) for message in self.messages]
 
 
 @dataclass(frozen=True)

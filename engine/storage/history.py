@@ -59,7 +59,7 @@ class History:
     def figures(self, limit: int | None = None, with_batches: bool = True) -> builtins.list[RunFigures]:
         query = sa.select(*(runs.c[field.name] for field in fields(RunFigures)))
         if not with_batches:
-            query = query.where(runs.c.kind != "batch")
+            query = query.where(runs.c.kind.not_in(["batch", "quality"]))
         return [RunFigures(**row) for row in self._newest(query, limit)]
 
     def targets(self) -> builtins.list[str]:

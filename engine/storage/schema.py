@@ -42,6 +42,14 @@ runs = Table(
     Column("details", JSON, nullable=False),
 )
 
+votes = Table(
+    "votes",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("created_at", DateTime, nullable=False),  # UTC
+    Column("content", JSON, nullable=False),
+)
+
 conversations = Table(
     "conversations",
     metadata,

@@ -75,3 +75,15 @@ def _byte_level_bytes(spelling: str) -> bytes:
         return bytes(_BYTE_OF[character] for character in spelling)
     except KeyError:  # an added token, spelt as plain text
         return spelling.encode()
+
+
+def token_text(tokenizer: Tokenizer, token_id: int) -> str:
+    """One token to show by itself: with its space, and with part of a character as \\xNN."""
+    spelling = tokenizer.token(token_id)
+    if spelling is None or token_id in tokenizer.special_ids:
+        return spelling or f"(id {token_id})"
+    if tokenizer.decoder_steps == ("ByteLevel",):
+        return _byte_level_bytes(spelling).decode(errors="backslashreplace")
+    if "ByteFallback" in tokenizer.decoder_steps and (match := _BYTE_TOKEN.fullmatch(spelling)):
+        return bytes([int(match[1], 16)]).decode(errors="backslashreplace")
+    return spelling.replace("▁", " ") if "▁" in spelling else tokenizer.decode([token_id]) or spelling

@@ -32,6 +32,9 @@ class Tokenizer(ABC):
     @abstractmethod
     def token_id(self, token: str) -> int | None: ...
 
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int]: ...
+
     def named_id(self, name: str) -> int | None:
         token = self.named_tokens.get(name)
         return None if token is None else self.token_id(token)
@@ -62,6 +65,9 @@ class FastTokenizer(Tokenizer):
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
 
 class PythonTokenizer(Tokenizer):
     """A transformers tokenizer written in Python, as remote code tends to bring."""
@@ -84,6 +90,9 @@ class PythonTokenizer(Tokenizer):
 
     def token_id(self, token: str) -> int | None:
         return self._ids.get(token)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._ids
 
 
 def has_tokenizer(folder: Path) -> bool:

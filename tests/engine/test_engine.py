@@ -43,7 +43,7 @@ def test_loading_and_waiting_are_in_no_other_figure(script, ask, monkeypatch):
         script.now += 7
         return script
 
-    monkeypatch.setattr("tokenpace.engine.loaded._open_backend", slow_load)
+    monkeypatch.setattr("tokenpace.engine.loaded._backend_class", lambda target: slow_load)
     script.reply = [10, 11, tiny.EOS]
     reached, resume = script.pause_at(1)
     with Engine(clock=lambda: script.now) as engine:

@@ -1,6 +1,9 @@
 """What a person does on the page."""
 
-from playwright.sync_api import expect
+import base64
+import contextlib
+
+from playwright.sync_api import Error, expect
 
 
 class Visitor:
@@ -14,7 +17,7 @@ class Visitor:
             "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else self.faults.append(dialog.message)
         )
         page.goto(url)
-        expect(page.get_by_text("Runs as")).to_be_visible()
+        expect(page.get_by_text("Runs as").first).to_be_visible()
         self.replies = page.locator("#tp-transcript .tp-assistant")
         self.live = page.locator("#tp-live")
         self.message = page.get_by_placeholder("Type a message")
@@ -22,6 +25,21 @@ class Visitor:
     def _refuse(self, route):
         self.faults.append(f"fetched {route.request.url}")
         route.abort()
+
+    def record_server_messages(self):
+        """Returns a function that gives all that the server has sent since, streams included."""
+        session, chunks = self.page.context.new_cdp_session(self.page), []
+        session.send("Network.enable")
+
+        def follow(event):
+            with contextlib.suppress(Error):  # it has ended already
+                chunks.append(
+                    session.send("Network.streamResourceContent", {"requestId": event["requestId"]})["bufferedData"]
+                )
+
+        session.on("Network.requestWillBeSent", follow)
+        session.on("Network.dataReceived", lambda event: chunks.append(event.get("data", "")))
+        return lambda: b"".join(map(base64.b64decode, chunks)).decode(errors="replace")
 
     def send(self, text):
         self.message.fill(text)

@@ -17,6 +17,7 @@ class Script:
         self.runtime = Runtime(backend="scripted")
         self.vocab_size = tokenizer.get_vocab_size() + 8
         self.has_cache = self.plain_attention = True
+        self.device_memory_bytes = None
         self.reply = "Hello world."
         self.now = 0.0
         self.steps = 0
@@ -44,14 +45,14 @@ class Script:
     def reset(self):
         self._position, self._ids = 0, self.ids()
 
-    def forward(self, ids, mask, positions):
+    def forward(self, ids, mask, positions, keep=1):
         self._position = self._position + 1 if ids.shape[1] == 1 and mask.shape[1] > 1 else 0
         self.before_step(self._position)
         self.steps += 1
         self.now += self.STEP_S if self._position else self.PREFILL_S
         logits = np.zeros((len(ids), self.vocab_size), dtype=np.float32)
         logits[:, self._ids[self._position % len(self._ids)]] = 50
-        return logits
+        return logits[:, None].repeat(keep, axis=1)
 
     def keep_rows(self, rows):
         pass

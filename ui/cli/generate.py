@@ -1,16 +1,22 @@
 """`tokenpace generate`"""
 
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenpace.engine.files import read_text
 from tokenpace.engine.target import DEFAULT_MODEL
 from tokenpace.ui import wording
-from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, SamplingOptions, TargetOption, with_groups
-from tokenpace.ui.cli.output import Status, cancel_on_interrupt, for_terminal, print_json, say
-from tokenpace.ui.cli.stdin import standard_input_as_file
+from tokenpace.ui.cli.options import (
+    AsJson,
+    EngineOptions,
+    PromptOptions,
+    RawOption,
+    SamplingOptions,
+    TargetOption,
+    with_groups,
+)
+from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_text, say
+from tokenpace.ui.cli.stdin import read_prompt
 
 if TYPE_CHECKING:
     from tokenpace.engine.run import Run
@@ -24,15 +30,13 @@ def generate(
     options: EngineOptions,
     prompt: Annotated[str, typer.Argument(help="The prompt; - reads standard input.")],
     model: TargetOption = DEFAULT_MODEL,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    raw: RawOption = False,
     as_json: AsJson = False,
 ) -> None:
     """Stream one reply. A PROMPT of - reads standard input."""
     from tokenpace.engine.request import Request
 
-    if prompt == "-":
-        with standard_input_as_file() as file:
-            prompt = read_text(file).removesuffix("\n")
+    prompt = read_prompt(prompt)
     with options.open() as engine:
         request = Request(
             target=model, prompt=prompt, raw=raw, settings=sampling.settings(engine), **prompting.fields()
@@ -63,7 +67,7 @@ def _show(stream: "Stream", echo: bool) -> "Run":
                 case Started():
                     status.clear()
                 case Delta(text=text) if echo:
-                    print(for_terminal(text) if sys.stdout.isatty() else text, end="", flush=True)
+                    print_text(text)
                 case Finished():
                     run = event.run
     return run

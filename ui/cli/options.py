@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tokenpace.engine.settings import Settings
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
+RawOption = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
 TargetOption = Annotated[str, Option("--model", "-m", metavar="TARGET", help="MODEL[@DEVICE[/PRECISION]].")]
 TokenizerOption = Annotated[
     str | None, Option(metavar="MODEL", help="Take the tokenizer from this model, for an export that has none.")

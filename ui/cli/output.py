@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
+    from tokenpace.engine.events import Event
     from tokenpace.engine.stream import Stream
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -28,6 +29,10 @@ def for_terminal(text: str) -> str:
 
 def say(message: str) -> None:
     print(for_terminal(message), file=sys.stderr, flush=True)
+
+
+def print_text(text: str) -> None:
+    print(for_terminal(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def print_json(value: Any) -> None:
@@ -94,10 +99,15 @@ def cancel_on_interrupt(cancel: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def follow(stream: "Stream") -> None:
+def follow(stream: "Stream") -> list["Event"]:
+    """Shows the progress, and returns the other events."""
     from tokenpace.engine.events import Progress
 
+    others: list[Event] = []
     with stream, Status() as status, cancel_on_interrupt(stream.cancel):
         for event in stream:
             if isinstance(event, Progress):
                 status.show(event.message, event.fraction)
+            else:
+                others.append(event)
+    return others

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tokenpace.engine.files import read_text
+
 
 @contextmanager
 def standard_input_as_file() -> Iterator[Path]:
@@ -15,3 +17,10 @@ def standard_input_as_file() -> Iterator[Path]:
         with path.open("wb") as file:
             shutil.copyfileobj(sys.stdin.buffer, file)
         yield path
+
+
+def read_prompt(argument: str) -> str:
+    if argument != "-":
+        return argument
+    with standard_input_as_file() as file:
+        return read_text(file).removesuffix("\n")

@@ -39,6 +39,7 @@ element.addEventListener("click", (event) => {
   const message = button.closest(".tp-message");
   if (action === "copy") copy(message.dataset.text, button);
   else if (action === "copy-code") copy(button.parentElement.querySelector("code").textContent, button);
+  else if (action === "inspect") trigger("inspect", { ...button.dataset });
   else if (action === "edit") openEditor(message, index);
   else if (!confirm || window.confirm(confirm)) trigger("action", { ...button.dataset });
 });

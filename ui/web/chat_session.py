@@ -5,43 +5,21 @@ from dataclasses import dataclass, field
 
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import Cancelled, InputError, StorageError, brief
-from tokenpace.engine.events import Delta, Event, Finished, Progress, Started
-from tokenpace.engine.request import Request
 from tokenpace.engine.run import Run
 from tokenpace.engine.storage.conversations import ChatMessage, ChatSetup, Conversation
 from tokenpace.engine.stream import Stream
+from tokenpace.ui.web.live_reply import LiveReply
 
 SAVE_WAIT_S = 10
 
 
 @dataclass
-class LiveReply:
-    """Written by the thread that reads the stream; the page looks at it when it is ready to draw."""
-
+class ChatReply(LiveReply):
     stream: Stream
     draft: Conversation
     """Becomes the conversation only if the reply starts, so that a failed edit loses nothing."""
     typed: str
-    progress: Progress = field(default_factory=lambda: Progress("resolve", "Starting"))
-    started: Started | None = None
-    text: str = ""
-    times_s: tuple[float, ...] = ()
-    run: Run | None = None
-    problem: str | None = None
     done: threading.Event = field(default_factory=threading.Event)
-
-    def absorb(self, events: list[Event]) -> None:
-        for event in events:
-            match event:
-                case Progress():
-                    self.progress = event
-                case Started():
-                    self.started = event
-                case Delta():
-                    self.text += event.text
-                    self.times_s += event.times_s
-                case Finished():
-                    self.run = event.run
 
 
 class ChatSession:
@@ -50,7 +28,7 @@ class ChatSession:
         self._lock = threading.Lock()
         self.conversation = conversation or Conversation()
         self.runs: dict[str, Run] = {}
-        self.live: LiveReply | None = None
+        self.live: ChatReply | None = None
         if conversation:
             self.runs = engine.history.find(m.run_id for m in conversation.messages if m.run_id)
 
@@ -70,6 +48,17 @@ class ChatSession:
             raise InputError("There is no reply to regenerate. Send a message first.")
         self._start(self.conversation.messages[:-1], setup, "")
 
+    def fork(self, run_id: str, branch: Run) -> Conversation | None:
+        """A new conversation in which the branch takes that run's place. This one is kept as it is."""
+        messages = self.conversation.messages
+        place = next((i for i, message in enumerate(messages) if message.run_id == run_id), None)
+        if place is None:
+            return None
+        reply = ChatMessage(role="assistant", content=branch.text, run_id=branch.id)
+        fork = Conversation(setup=self.conversation.setup, messages=[*messages[:place], reply])
+        self._engine.conversations.save(fork)
+        return fork
+
     def stop(self) -> None:
         if self.live:
             self.live.stream.cancel()
@@ -83,23 +72,15 @@ class ChatSession:
 
     def _start(self, messages: list[ChatMessage], setup: ChatSetup, typed: str) -> None:
         draft = Conversation(id=self.conversation.id, setup=setup, messages=messages)
-        request = Request(
-            target=setup.target,
-            messages=draft.as_messages(),
-            raw=setup.raw,
-            system=None if setup.raw else setup.system,
-            template=None if setup.raw else setup.template,
-            tokenizer=setup.tokenizer,
-            settings=setup.settings,
-        )
+        request = setup.request(messages)
         with self._lock:
             if self.busy:
                 raise InputError("A reply is being written. Wait for it, or press Stop.")
-            self.live = LiveReply(self._engine.stream(request, kind="chat"), draft, typed)
+            self.live = ChatReply(self._engine.stream(request, kind="chat"), draft, typed)
             # A thread of its own, so that the reply is saved even if the tab is closed.
             threading.Thread(target=self._follow, args=(self.live,), name="tokenpace-chat").start()
 
-    def _follow(self, live: LiveReply) -> None:
+    def _follow(self, live: ChatReply) -> None:
         try:
             for events in live.stream.chunks():
                 live.absorb(events)

@@ -1,8 +1,6 @@
 """The Chat tab."""
 
-import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
@@ -10,12 +8,14 @@ from typing import Any
 import gradio as gr
 
 from tokenpace.engine.errors import StorageError, TokenpaceError
+from tokenpace.engine.run import Run
 from tokenpace.engine.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.storage.conversations import ChatSetup
-from tokenpace.engine.stream import POLL_S
 from tokenpace.engine.target import Target
 from tokenpace.ui.web import markup
 from tokenpace.ui.web.chat_session import ChatSession
+from tokenpace.ui.web.frames import frames
+from tokenpace.ui.web.inspector import Inspector
 from tokenpace.ui.web.markup import QUIET
 from tokenpace.ui.web.picker import TargetPicker, Values
 from tokenpace.ui.web.prompt_controls import PromptControls
@@ -23,7 +23,6 @@ from tokenpace.ui.web.sampling_controls import SamplingControls
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.transcript import EMPTY_CHAT, LiveView, render_conversation_list, render_transcript
 
-DRAWING_SHARE = 0.03  # of one core at most, however long the reply: the model needs the rest
 _FOLLOW_JS = (Path(__file__).parent / "follow.js").read_text(encoding="utf-8").partition("\n")[2]
 Updates = dict[Any, Any]
 
@@ -32,10 +31,10 @@ class ChatTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
         self._sessions: dict[str, ChatSession] = {}
-        self._lay_out([page.load, tab.select])
+        self._lay_out(page, [page.load, tab.select])
         self._connect(page)
 
-    def _lay_out(self, opened: list[Any]) -> None:
+    def _lay_out(self, page: gr.Blocks, opened: list[Any]) -> None:
         with gr.Row():
             with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
                 self._picker = TargetPicker(self._site, opened)
@@ -54,6 +53,7 @@ class ChatTab:
                     )
                     self._send = gr.Button("Send", variant="primary", min_width=80)
                     self._stop = gr.Button("Stop", variant="stop", min_width=80, visible=False)
+                self._inspector = Inspector(self._site, page, [self._transcript])
             with gr.Column(scale=2, min_width=320):
                 self._new = gr.Button("New chat", size="md")
                 with gr.Accordion("Saved chats"):
@@ -91,6 +91,7 @@ class ChatTab:
                 self._end, self._message, view, **QUIET
             )
             ended.then(self._picker.explain, self._picker.inputs, self._picker.note, **QUIET)
+        self._inspector.branched.then(self._adopt_branch, self._inspector.last_branch, view, **QUIET)
         self._stop.click(self._stop_reply, queue=False, **QUIET)
         self._new.click(self._new_chat, None, view, **QUIET)
         self._saved.action(self._open_or_delete, None, view + setup, **QUIET)
@@ -125,7 +126,7 @@ class ChatTab:
         assert chat.live
         return {
             self._transcript: render_transcript(
-                chat.live.draft.messages, chat.runs, setup.raw, self._site.palette, True
+                chat.live.draft.messages, chat.runs, setup.raw, self._site.palette, False
             ),
             self._problem: "",
             self._send: gr.update(visible=False),
@@ -136,14 +137,13 @@ class ChatTab:
     async def _draw_reply(self, visitor: gr.Request) -> AsyncIterator[Any]:
         chat = self._sessions.get(visitor.session_hash)
         if chat and (live := chat.live):
-            view, shown = LiveView(live.draft.setup.raw, self._site.palette), None
-            while not live.done.is_set() and self._sessions.get(visitor.session_hash) is chat:
-                began = time.thread_time()
-                html = view.render(live)
-                cost = time.thread_time() - began
-                if html != shown:
-                    yield (shown := html)
-                await asyncio.sleep(min(1.0, max(POLL_S, cost / DRAWING_SHARE)))
+            view = LiveView(live.draft.setup.raw, self._site.palette)
+
+            def going() -> bool:
+                return not live.done.is_set() and self._sessions.get(visitor.session_hash) is chat
+
+            async for html in frames(lambda: view.render(live), going):
+                yield html
         yield gr.skip()
 
     def _end(self, typing: str, visitor: gr.Request) -> Updates:
@@ -169,6 +169,14 @@ class ChatTab:
             self._saved: self._saved_chats(conversation.id),
             self._conversation_id: conversation.id,
         }
+
+    def _adopt_branch(self, branch: tuple[str, Run] | None, visitor: gr.Request) -> Updates:
+        chat = self._session(visitor, "")
+        try:
+            fork = chat.fork(*branch) if branch and not chat.busy else None
+            return self._show(self._switch(visitor, ChatSession(self._site.engine, fork))) if fork else gr.skip()
+        except StorageError as error:
+            return {self._problem: markup.error(error)}
 
     def _saved_chats(self, current: str) -> str:
         try:

@@ -1,16 +1,18 @@
 """Pure functions from runs to Plotly figures."""
 
 import html
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import plotly.graph_objects as go
 
+from tokenpace.engine.run import Run
 from tokenpace.engine.storage.history import RunFigures
 from tokenpace.ui import wording
 from tokenpace.ui.web.palette import Palette
 
 _GRID = "rgba(128, 138, 150, 0.25)"
 _MAX_SESSION_LINES = 60
+_DASHES = ("solid", "dash", "dot", "dashdot")
 # A run's condition → what is added to its target's shape. Only warm runs are joined by a line.
 _MARKERS = {"warm": "", "cold": "-open", "contended": "-dot"}
 
@@ -67,33 +69,42 @@ def _runs_figure(
         in_legend.add(target)
     restarts = [n + 0.5 for n in range(1, len(ordered)) if ordered[n].session != ordered[n - 1].session]
     line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "#8a94a0", "dash": "dot", "width": 1}}
-    figure.update_layout(
+    return _styled(figure, height=400).update_layout(
+        shapes=[{**line, "x0": x, "x1": x} for x in restarts] if len(restarts) <= _MAX_SESSION_LINES else [],
+        xaxis={"title": {"text": "Run, oldest first", "standoff": 6}, "dtick": 1 if len(ordered) < 12 else None},
+    )
+
+
+def race_figure(runs: Mapping[str, Run], palette: Palette) -> go.Figure:
+    """Each reply on its own clock, from the start of its work. `runs` is by column letter."""
+    labels, figure = wording.short_names({run.target for run in runs.values()}), go.Figure()
+    for (letter, run), dash in zip(runs.items(), _DASHES, strict=False):
+        figure.add_scatter(
+            x=[0, *run.token_times_s],
+            y=list(range(run.completion_tokens + 1)),
+            name=f"{letter}: {html.escape(labels[run.target], quote=False)}",
+            mode="lines",
+            line={"color": palette.colour(run.target), "dash": dash, "shape": "hv"},
+            hovertemplate=f"{letter}: token %{{y}} at %{{x:.2f}} s<extra></extra>",
+        )
+    return _styled(figure, height=340).update_layout(
+        xaxis_title={"text": "Time (s)", "standoff": 6}, yaxis_title="Tokens"
+    )
+
+
+def _styled(figure: go.Figure, height: int) -> go.Figure:
+    return figure.update_layout(
         template="none",
         font={"family": "system-ui, sans-serif"},
-        shapes=[{**line, "x0": x, "x1": x} for x in restarts] if len(restarts) <= _MAX_SESSION_LINES else [],
-        height=400,
+        height=height,
         margin={"l": 60, "r": 10, "t": 30, "b": 50},
         paper_bgcolor="rgba(0,0,0,0)",
         plot_bgcolor="rgba(0,0,0,0)",
         showlegend=True,
-        legend={
-            "orientation": "h",
-            "yref": "container",
-            "y": 0,
-            "yanchor": "bottom",
-            "x": 0,
-            "traceorder": "normal",
-            "font": {"size": 11},
-        },
-        xaxis={
-            "title": "Run, oldest first",
-            "showgrid": False,
-            "zeroline": False,
-            "dtick": 1 if len(ordered) < 12 else None,
-        },
+        legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0, "traceorder": "normal"},
+        xaxis={"showgrid": False, "zeroline": False},
         yaxis={"gridcolor": _GRID, "zerolinecolor": _GRID, "rangemode": "tozero"},
     )
-    return figure
 
 
 def _describe(run: RunFigures) -> str:

@@ -9,6 +9,7 @@ from tokenpace.engine.units import count
 from tokenpace.ui import wording
 from tokenpace.ui.web import markup
 from tokenpace.ui.web.figures import first_token_figure, throughput_figure
+from tokenpace.ui.web.inspector import Inspector
 from tokenpace.ui.web.site import Site
 
 PLOTTED_RUNS = 2000
@@ -23,7 +24,11 @@ class HistoryTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
         with gr.Row(elem_classes="tp-toolbar"):
-            batches = gr.Checkbox(label="Include batch runs", info="They share the device, so each is slower", scale=4)
+            batches = gr.Checkbox(
+                label="Include batch runs",
+                info="From Batch and Quality. They share the device, so each is slower",
+                scale=4,
+            )
             refresh = gr.Button("Refresh", size="md", scale=0)
         summary = markup.panel()
         with gr.Row():
@@ -32,6 +37,7 @@ class HistoryTab:
             with gr.Column(min_width=320):
                 throughput = gr.Plot(label="Throughput: higher is better", elem_id="tp-throughput")
         table = markup.panel(elem_id="tp-runs")
+        Inspector(site, page, [table])
         outputs = [summary, first_token, throughput, table]
         gr.on([tab.select, refresh.click, batches.change], self._draw, batches, outputs, **markup.QUIET)
 
@@ -56,8 +62,13 @@ class HistoryTab:
         for run in reversed(runs):  # colours go by first appearance, also for runs made by a command
             palette.colour(run.target)
         rows = [
-            [row[0], markup.target_label(row[1], palette.colour(row[1])), *row[2:]]
-            for row in map(wording.run_row, runs[:LISTED_RUNS])
+            [
+                row[0],
+                markup.target_label(row[1], palette.colour(row[1])),
+                *row[2:],
+                markup.button("Inspect tokens", "inspect", run=run.id),
+            ]
+            for run, row in ((run, wording.run_row(run)) for run in runs[:LISTED_RUNS])
         ]
         shown = count(total, "run") if len(runs) == total else f"The newest {len(runs):,} of {count(total, 'run')}"
         more = f"The table has the newest {LISTED_RUNS}. `tokenpace history list --json` gives all."
@@ -65,5 +76,6 @@ class HistoryTab:
             markup.note(f"{shown}, from {count(len({run.session for run in runs}), 'session')}. {_KEY}"),
             gr.update(value=first_token_figure(runs, palette), visible=True),
             gr.update(value=throughput_figure(runs, palette), visible=True),
-            markup.table(wording.RUN_COLUMNS, rows) + (markup.note(more) if len(runs) > LISTED_RUNS else ""),
+            markup.table((*wording.RUN_COLUMNS, ""), rows, "tp-tall")
+            + (markup.note(more) if len(runs) > LISTED_RUNS else ""),
         )

@@ -55,6 +55,7 @@ class ModelsTab:
             [
                 markup.target_label(str(r.target), colour(str(r.target))),
                 format_size(r.memory_bytes),
+                format_size(r.measured_bytes),
                 r.runtime,
                 markup.button("Unload", "unload", name=r.target),
             ]
@@ -74,7 +75,7 @@ class ModelsTab:
         return "".join(
             [
                 markup.heading("Loaded"),
-                markup.table(("Target", "Memory, estimated", "Runtime", ""), loaded)
+                markup.table(("Target", "Memory, estimated", "Measured", "Runtime", ""), loaded)
                 if loaded
                 else markup.note("Nothing is loaded. A model loads when it is first used."),
                 markup.note(memory),

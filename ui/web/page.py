@@ -4,11 +4,20 @@ import gradio as gr
 
 from tokenpace.ui.web.batch_tab import BatchTab
 from tokenpace.ui.web.chat_tab import ChatTab
+from tokenpace.ui.web.compare_tab import CompareTab
 from tokenpace.ui.web.history_tab import HistoryTab
 from tokenpace.ui.web.models_tab import ModelsTab
+from tokenpace.ui.web.quality_tab import QualityTab
 from tokenpace.ui.web.site import Site
 
-TABS = {"Chat": ChatTab, "Batch": BatchTab, "History": HistoryTab, "Models": ModelsTab}
+TABS = {
+    "Chat": ChatTab,
+    "Compare": CompareTab,
+    "Quality": QualityTab,
+    "Batch": BatchTab,
+    "History": HistoryTab,
+    "Models": ModelsTab,
+}
 
 
 def build_page(site: Site) -> gr.Blocks:

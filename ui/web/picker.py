@@ -24,14 +24,14 @@ def _device_choices(*names: str) -> list[tuple[str, str]]:
 
 
 class TargetPicker:
-    def __init__(self, site: Site, opened: list[Any]) -> None:
+    def __init__(self, site: Site, opened: list[Any], start: Target | None = None, label: str = "Model") -> None:
         self._site = site
-        start = site.default_target
+        start = start or site.default_target
         with gr.Row(elem_classes="tp-picker"):
             self.model = gr.Dropdown(
                 [start.model],
                 value=start.model,
-                label="Model",
+                label=label,
                 info="Choose one, or type a Hub id or a folder",
                 allow_custom_value=True,
                 scale=5,

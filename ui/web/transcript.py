@@ -7,28 +7,38 @@ from tokenpace.engine.storage.conversations import ChatMessage, ConversationTitl
 from tokenpace.engine.units import count, format_rate, format_seconds, format_size
 from tokenpace.ui import wording
 from tokenpace.ui.web import markup
-from tokenpace.ui.web.chat_session import LiveReply
+from tokenpace.ui.web.live_reply import LiveReply
 from tokenpace.ui.web.markdown import GrowingMarkdown, render_markdown, split_thinking
 from tokenpace.ui.web.markup import escape
 from tokenpace.ui.web.palette import Palette
 
+_MARKER = "\ue000"
+_PARTING_MARK = '<mark class="tp-part" title="The replies part here"></mark>'
 EMPTY_CHAT = '<p class="tp-empty">Send a message to begin. Every reply is timed, and plotted under History.</p>'
 
 
 def render_transcript(
-    messages: Sequence[ChatMessage], runs: Mapping[str, Run], raw: bool, palette: Palette, busy: bool = False
+    messages: Sequence[ChatMessage],
+    runs: Mapping[str, Run],
+    raw: bool,
+    palette: Palette,
+    editable: bool = True,
+    parts_at: int | None = None,
 ) -> str:
+    """`parts_at` is a place to mark in the last reply."""
     parts = []
     for index, message in enumerate(messages):
         actions = [markup.button("Copy", "copy")]
         if message.role == "user":
             body, about = _plain(message.content), ""
-            actions += [] if busy else [markup.button("Edit", "edit", index=index)]
+            actions += [markup.button("Edit", "edit", index=index)] if editable else []
         else:
             run = runs.get(message.run_id or "")
-            body = _reply_body(message.content, run.prompt if run else "", raw)
+            is_last = index == len(messages) - 1
+            body = _marked_body(message.content, run.prompt if run else "", raw, parts_at if is_last else None)
             about = _about(run, palette) if run else ""
-            actions += [markup.button("Regenerate", "regenerate")] if index == len(messages) - 1 and not busy else []
+            actions += [markup.button("Regenerate", "regenerate")] if is_last and editable else []
+            actions += [markup.button("Inspect tokens", "inspect", run=run.id)] if run and run.token_ids else []
         parts.append(
             f'<article class="tp-message tp-{message.role}" data-text="{escape(message.content)}">'
             f'{body}{about}<div class="tp-actions">{"".join(actions)}</div></article>'
@@ -76,6 +86,18 @@ def _plain(text: str) -> str:
     return f'<div class="tp-body tp-plain">{escape(text)}</div>'
 
 
+def _marked_body(text: str, prompt: str, raw: bool, offset: int | None) -> str:
+    body = _reply_body(text, prompt, raw)
+    if offset is None:
+        return body
+    # The mark goes through the renderer as a character. If that changes the Markdown, show plain text.
+    marked = _reply_body(text[:offset] + _MARKER + text[offset:], prompt, raw)
+    before, found, after = marked.partition(_MARKER)
+    if _MARKER not in text and found and before + after == body and before.rfind("<") < before.rfind(">"):
+        return before + _PARTING_MARK + after
+    return _plain(markup.Html(escape(text[:offset]) + _PARTING_MARK + escape(text[offset:])))
+
+
 def _reply_body(text: str, prompt: str, raw: bool) -> str:
     if not text.strip():
         return markup.note("No text was written.")
@@ -103,9 +125,13 @@ def _figures_line(target: str, figures: Sequence[str], marks: Sequence[str], pal
     return f'<div class="tp-figures">{markup.target_label(target, palette.colour(target))}{numbers}{badges}</div>'
 
 
-def _about(run: Run, palette: Palette) -> str:
+def run_line(run: Run, palette: Palette) -> str:
     figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
-    marks = wording.marks(run) + ([] if run.finish_reason == "eos" else [wording.ENDINGS[run.finish_reason]])
+    problems = (markup.error(run.error) if run.error else "") + markup.warnings(run.warnings)
+    return _figures_line(run.target, figures, wording.marks_and_ending(run), palette) + problems
+
+
+def _about(run: Run, palette: Palette) -> str:
     settings = ", ".join(f"{name} {value}" for name, value in run.settings.model_dump(exclude_defaults=True).items())
     facts = {
         "Prompt": f"{count(run.prompt_tokens, 'token')} at {format_rate(run.prefill_tps)}",
@@ -117,9 +143,7 @@ def _about(run: Run, palette: Palette) -> str:
     }
     rows = "".join(f"<dt>{name}</dt><dd>{escape(value)}</dd>" for name, value in facts.items())
     return (
-        _figures_line(run.target, figures, marks, palette)
-        + (markup.error(run.error) if run.error else "")
-        + markup.warnings(run.warnings)
+        run_line(run, palette)
         # A browser drops the first newline in <pre>, so one is given to it.
         + '<details class="tp-sent"><summary>Exact prompt and details</summary>'
         + f"<pre>\n{escape(run.prompt)}</pre><dl>{rows}</dl></details>"

@@ -46,6 +46,6 @@ def test_the_quantised_path_loads_and_computes_on_the_cpu_too(llama, tmp_path, p
     pytest.importorskip("bitsandbytes")
     ids = np.array([[1, 40, 41]])
     backends = [PyTorchBackend(ModelFiles(Target("m", "cpu", p), llama, tmp_path, False)) for p in ("fp32", precision)]
-    exact, rough = (backend.forward(ids, np.ones_like(ids), np.arange(3)[None])[0] for backend in backends)
+    exact, rough = (backend.forward(ids, np.ones_like(ids), np.arange(3)[None])[0, 0] for backend in backends)
     assert backends[1].runtime.weights == precision
     assert 0.8 < np.corrcoef(exact, rough)[0, 1] < 1

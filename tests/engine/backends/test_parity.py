@@ -80,7 +80,7 @@ def test_each_precision_reports_what_ran(shared_engine, llama, device, precision
     run = shared_engine.generate(request)
     assert (run.target, run.runtime.weights, run.completion_tokens) == (request.target, precision, 24)
     if precision == "int4":
-        assert run.runtime.details["group_size"] == 32
+        assert run.runtime.details["recipe"]["group_size"] == 32
     shared_engine.models.unload()
     again = shared_engine.generate(request)  # now from the compile cache, where there is one
     assert (again.token_ids, again.runtime, again.cold) == (run.token_ids, run.runtime, True)

@@ -175,3 +175,20 @@ def test_each_path_needs_only_its_own_libraries_and_no_network(quick, llama, pla
     code = WATCHED.format(root=str(ROOT), blocked=blocked, arguments=arguments)
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr
+
+
+def test_compare(call, llama):
+    arguments = ("compare", "Hi", "-m", f"{llama}@cpu/fp32", "-m", f"{llama}@cpu/bf16", "--max-tokens", "4")
+    status, out, _ = call(*arguments, "--json")
+    assert (status, [run["target"] for run in json.loads(out)]) == (0, [f"{llama}@cpu/fp32", f"{llama}@cpu/bf16"])
+    status, out, err = call(*arguments, "-m", "./nowhere")
+    assert (status, "Error in C" in err, "A and B" in out, "Prefill" in out) == (2, True, True, True)
+
+
+def test_quality(call, llama, tmp_path):
+    (tmp_path / "p.csv").write_text("id;prompt\n1;Hello\n2;Bye\n")
+    arguments = ("quality", "-m", f"{llama}@cpu/bf16", "--prompts", "p.csv", "--max-tokens", "5")
+    report = json.loads(call(*arguments, "--reference", f"{llama}@cpu/fp32", "--json")[1])
+    assert report.keys() >= {"kl_mean", "kl_p99", "top1_agreement", "perplexity", "reference_perplexity"}
+    assert (report["tokens"], report["kl_mean"] > 0) == (10, True)
+    assert f"against {llama}@cpu/fp32" in call(*arguments)[1]

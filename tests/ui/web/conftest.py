@@ -39,8 +39,13 @@ def visit(browser):
 
 
 @pytest.fixture
-def url(engine, roomy_llama):
-    with Site(engine, [Target(str(roomy_llama), "cpu")]) as site, socket.create_server(("127.0.0.1", 0)) as listener:
+def targets(roomy_llama):
+    return [Target(str(roomy_llama), "cpu")]
+
+
+@pytest.fixture
+def url(engine, targets):
+    with Site(engine, targets) as site, socket.create_server(("127.0.0.1", 0)) as listener:
         server = uvicorn.Server(uvicorn.Config(create_app(site), log_level="critical", timeout_graceful_shutdown=1))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -1,4 +1,4 @@
-"""Runs and conversations."""
+"""Runs, conversations and votes."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -31,5 +31,11 @@ def upgrade() -> None:
         sa.Column("id", sa.String(32), primary_key=True),
         sa.Column("updated_at", sa.DateTime, nullable=False, index=True),
         sa.Column("title", sa.Text, nullable=False),
+        sa.Column("content", sa.JSON, nullable=False),
+    )
+    op.create_table(
+        "votes",
+        sa.Column("id", sa.String(32), primary_key=True),
+        sa.Column("created_at", sa.DateTime, nullable=False),
         sa.Column("content", sa.JSON, nullable=False),
     )

@@ -1,0 +1,1 @@
+"""One prompt on several targets, and votes on the replies."""

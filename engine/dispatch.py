@@ -1,0 +1,112 @@
+"""Takes requests to a worker, and the runs that come back to the history."""
+
+import queue
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from tokenpace.engine.choices import describe_choice
+from tokenpace.engine.errors import InputError, StorageError
+from tokenpace.engine.events import Finished
+from tokenpace.engine.generation import Context, Generation, Order
+from tokenpace.engine.host import ModelHost, Placed, Turn, withdraw_if_cancelled
+from tokenpace.engine.machine import describe_machine, library_versions
+from tokenpace.engine.presets import PresetStore
+from tokenpace.engine.request import Request
+from tokenpace.engine.run import Run
+from tokenpace.engine.scoring import replay
+from tokenpace.engine.storage.history import History
+from tokenpace.engine.stream import POLL_S, Job
+from tokenpace.engine.target import Target
+from tokenpace.engine.text.prompt import Prompt
+
+Deliver = Callable[[Finished], None]
+
+
+class Dispatcher:
+    def __init__(self, host: ModelHost, presets: PresetStore, history: History, clock: Callable[[], float]) -> None:
+        self.host = host
+        self.presets = presets
+        self.session = uuid.uuid4().hex[:12]
+        self._history = history
+        self._clock = clock
+
+    def orders(self, requests: Sequence[Request]) -> list[Order]:
+        presets = self.presets.load()
+
+        def order(request: Request) -> Order:
+            names = (request.template, presets.model(Target.parse(request.target).model).template)
+            template, fallback = (presets.template(name) if name else None for name in names)
+            return Order(request, template, fallback)
+
+        return [order(request) for request in requests]
+
+    def place(self, job: Job, target: str, tokenizer: str | None) -> Placed:
+        presets = self.presets.load()
+        placed = self.host.place(job, Target.parse(target), presets, tokenizer)
+        return replace(placed, warnings=(*placed.warnings, *presets.problems))
+
+    def context(self, kind: str, placed: Placed) -> Context:
+        converting = self.host.library.converter.busy.is_set
+        return Context(self.session, kind, *self._provenance, placed.warnings, self._clock, converting)
+
+    def generate(self, job: Job, placed: Placed, orders: Sequence[Order], kind: str, warm_up: bool = False) -> None:
+        context = self.context(kind, placed)
+
+        def work(turn: Turn, deliver: Deliver) -> None:
+            generation = Generation(job, turn, context, deliver)
+            if warm_up:
+                generation.warm_up(orders[0])
+            generation.run(orders)
+
+        self.collect(job, lambda deliver: self.host.submit(job, placed, lambda turn: work(turn, deliver)))
+
+    def collect(self, job: Job, start: Callable[[Deliver], Future]) -> None:
+        """Stores and emits runs from this thread, so that the worker never waits for the disk."""
+        finished: queue.SimpleQueue[Finished | None] = queue.SimpleQueue()
+        future = start(finished.put)
+        future.add_done_callback(lambda _: finished.put(None))
+        while True:
+            try:
+                event = finished.get(timeout=POLL_S)
+            except queue.Empty:
+                withdraw_if_cancelled(job, future)
+                continue
+            if event is None:
+                return future.result()
+            try:
+                self._history.add(event.run)
+            except StorageError as error:
+                event.run.warnings.append(f"This run was not stored. {error}")
+            job.emit(event)
+
+    def place_again(self, job: Job, run: Run) -> Placed:
+        placed = self.place(job, run.target, run.tokenizer)
+        if placed.ready.source.revision != run.revision or placed.recipe != run.runtime.details.get("recipe", {}):
+            raise InputError(f"{run.target} has changed since this reply was written. Generate the reply again.")
+        return placed
+
+    def inspect(self, job: Job, run: Run) -> None:
+        def work(turn: Turn) -> Finished:
+            model, choices = turn.model, []
+            steps = replay(model.backend, run.prompt_token_ids, run.token_ids, job.cancelled)
+            for token, logits in zip(run.token_ids, steps, strict=False):
+                choices.append(describe_choice(logits, token, model.tokenizer))
+                job.report("score", "Replaying the reply", len(choices) / len(run.token_ids))
+            return Finished(run, choices=tuple(choices))
+
+        job.emit(self.host.use(job, self.place_again(job, run), work))
+
+    def branch(self, job: Job, run: Run, forced: tuple[int, ...]) -> None:
+        request = Request(
+            target=run.target, prompt=run.prompt, raw=True, tokenizer=run.tokenizer, settings=run.settings
+        )
+        order = Order(request, None, None, Prompt(run.prompt, list(run.prompt_token_ids)), forced, inspect=True)
+        self.generate(job, self.place_again(job, run), [order], "branch")
+
+    @cached_property
+    def _provenance(self) -> tuple[dict[str, Any], dict[str, str]]:
+        return describe_machine(), library_versions()
