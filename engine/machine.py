@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import hashlib
 import os
 import platform
@@ -80,7 +79,6 @@ def process_memory() -> int:
 
 def release_freed_memory() -> None:
     """glibc keeps freed memory for reuse unless it is asked to hand it back."""
-    gc.collect()
     with contextlib.suppress(OSError, AttributeError):  # another C library
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 

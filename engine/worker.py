@@ -1,5 +1,6 @@
 """The thread that owns the models in one pool of memory. Work on it takes turns, in order of arrival."""
 
+import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -68,6 +69,7 @@ class Worker:
         try:
             model = load_model(ready)
         except Exception:
+            gc.collect()
             release_freed_memory()
             raise
         model.memory_bytes = memory_bytes
@@ -111,5 +113,6 @@ class Worker:
         while dropped:
             dropped.pop().backend.close()
         if targets:
+            gc.collect()
             release_freed_memory()
         return targets

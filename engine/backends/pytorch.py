@@ -73,8 +73,8 @@ class PyTorchBackend:
 
     def close(self) -> None:
         self._model = self._cache = None
-        gc.collect()
         if self._device.type == "cuda":
+            gc.collect()
             torch.cuda.empty_cache()
 
     def _tensor(self, array: Ids) -> Any:

@@ -46,7 +46,12 @@ class QualityTab:
             self._prompts = gr.Textbox(label="Prompts to answer", info="One on each line", lines=5, scale=2)
             self._file = gr.File(label="Or a text, JSONL or CSV file", min_width=260)
         self._chat = gr.Dropdown(
-            [], label="Saved chat", info="Each of your messages is answered anew", visible=False, filterable=False
+            [],
+            value=None,
+            label="Saved chat",
+            info="Each of your messages is answered anew",
+            visible=False,
+            filterable=False,
         )
         self._length = gr.Textbox(
             label="Reply length",

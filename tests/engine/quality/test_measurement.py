@@ -126,7 +126,7 @@ def test_memory_does_not_grow_with_the_prompts(engine, script, llama):
 
 
 def test_different_vocabularies_are_refused_before_any_conversion(engine, llama):
-    with pytest.raises(InputError, match="different vocabularies .* and 50,257 tokens"):
+    with pytest.raises(InputError, match=r"different vocabularies .* and 50,257 tokens"):
         engine.quality(QualityRequest(target=f"{llama}@openvino", reference=GPT2))
     assert [stored.kind for stored in engine.models.stored() if stored.kind == "converted"] == []
 
