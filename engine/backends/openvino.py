@@ -50,7 +50,7 @@ class OpenVINOBackend:
         )
         logits_width = model.output("logits").get_partial_shape()[-1]
         self.vocab_size: int | None = logits_width.get_length() if logits_width.is_static else None
-        self.device_memory_bytes = None
+        self.device_memory_bytes: int | None = None
         if _project_kept_positions_only(model):
             self._inputs.add(_FIRST_KEPT)
         config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})

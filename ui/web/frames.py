@@ -1,11 +1,12 @@
 """Redrawing something that changes, without taking the processor from the model."""
 
 import asyncio
+import os
 import time
 from collections.abc import AsyncIterator, Callable
 
-from tokenpace.engine.stream import POLL_S
-
+# A frame costs the browser and the server some 20 ms of processor, which a small machine takes from the model.
+FRAME_S = 0.05 if (os.cpu_count() or 1) > 4 else 0.125
 DRAWING_SHARE = 0.03  # of one core at most, however long the reply
 
 
@@ -17,4 +18,4 @@ async def frames(draw: Callable[[], str], going: Callable[[], bool]) -> AsyncIte
         cost = time.thread_time() - began
         if html != shown:
             yield (shown := html)
-        await asyncio.sleep(min(1.0, max(POLL_S, cost / DRAWING_SHARE)))
+        await asyncio.sleep(min(1.0, max(FRAME_S, cost / DRAWING_SHARE)))
