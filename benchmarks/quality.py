@@ -20,6 +20,7 @@ from tokenpace.engine.units import format_size
 TIME_CAP_S = 1800
 _PLAIN = {"mode": "int4_asym", "group_size": 64, "ratio": 1.0}
 _DATA = {"calibration": "calibration"}
+_AWARE = _PLAIN | _DATA | {"awq": True, "scale_estimation": True}
 RECIPES: dict[str, dict[str, Any]] = {
     "g64": _PLAIN,
     "g64-symmetric": _PLAIN | {"mode": "int4_sym"},
@@ -28,8 +29,9 @@ RECIPES: dict[str, dict[str, Any]] = {
     "g64-awq": _PLAIN | {"awq": True},
     "g64-awq-data": _PLAIN | _DATA | {"awq": True},
     "g64-scales-data": _PLAIN | _DATA | {"scale_estimation": True},
-    "g32-scales-data": _PLAIN | _DATA | {"scale_estimation": True, "group_size": 32},
-    "g64-awq-scales-data": _PLAIN | _DATA | {"awq": True, "scale_estimation": True},
+    "g64-awq-scales-data": _AWARE,
+    "g32-awq-scales-data": _AWARE | {"group_size": 32},
+    "g64-fifth-int8-awq-scales-data": _AWARE | {"ratio": 0.8},
 }
 
 
