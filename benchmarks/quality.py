@@ -27,6 +27,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "g32": _PLAIN | {"group_size": 32},
     "g64-fifth-int8": _PLAIN | {"ratio": 0.8},
     "g64-awq": _PLAIN | {"awq": True},
+    "g64-fifth-int8-awq": _PLAIN | {"ratio": 0.8, "awq": True},
     "g64-awq-data": _PLAIN | _DATA | {"awq": True},
     "g64-scales-data": _PLAIN | _DATA | {"scale_estimation": True},
     "g64-awq-scales-data": _AWARE,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from tokenpace.engine.errors import brief
-from tokenpace.engine.machine import cpu_name
+from tokenpace.engine.machine import available_memory, cpu_name, release_freed_memory
 from tokenpace.engine.target import PRECISIONS
 
 SYSTEM_MEMORY = "system"
@@ -40,6 +40,22 @@ def find_devices() -> list[Device]:
     """In the order that `auto` prefers them."""
     openvino, *accelerators = _openvino_devices()
     return [*_cuda_devices(), openvino, _pytorch_cpu(), *accelerators]
+
+
+def free_memory(pool: str) -> int:
+    if pool == SYSTEM_MEMORY:
+        return available_memory()
+    import torch
+
+    return torch.cuda.mem_get_info(pool)[0] + torch.cuda.memory_reserved(pool) - torch.cuda.memory_allocated(pool)
+
+
+def release_memory(pool: str) -> None:
+    release_freed_memory()
+    if pool != SYSTEM_MEMORY:
+        import torch
+
+        torch.cuda.empty_cache()
 
 
 def _pytorch_cpu() -> Device:

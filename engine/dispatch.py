@@ -11,9 +11,10 @@ from typing import Any
 from tokenpace.engine.choices import describe_choice
 from tokenpace.engine.errors import InputError, StorageError
 from tokenpace.engine.events import Finished
-from tokenpace.engine.generation import Context, Generation, Order
+from tokenpace.engine.generation import Context, Generation
 from tokenpace.engine.host import ModelHost, Placed, Turn, withdraw_if_cancelled
 from tokenpace.engine.machine import describe_machine, library_versions
+from tokenpace.engine.orders import Order
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.request import Request
 from tokenpace.engine.run import Run

@@ -13,29 +13,12 @@ from tokenpace.engine.errors import InputError
 from tokenpace.engine.events import Finished, Refused, Started
 from tokenpace.engine.host import Turn
 from tokenpace.engine.machine import CpuWatch
-from tokenpace.engine.presets import TemplatePreset
+from tokenpace.engine.orders import Order, open_reply
 from tokenpace.engine.reply import Reply
-from tokenpace.engine.request import Request
 from tokenpace.engine.run import Run, decode_rate
-from tokenpace.engine.settings import Settings
 from tokenpace.engine.stream import Job
-from tokenpace.engine.text.prompt import Prompt
 
 WARM_UP_TOKENS = 3
-
-
-@dataclass(frozen=True)
-class Order:
-    """A request, with the templates that it names looked up."""
-
-    request: Request
-    template: TemplatePreset | None
-    fallback_template: TemplatePreset | None
-    prompt: Prompt | None = None
-    """An earlier run's, to use as it is."""
-    forced: tuple[int, ...] = ()
-    """The reply's first tokens."""
-    inspect: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +65,7 @@ class Generation:
         self._tokenizer_name = orders[0].request.tokenizer if orders else None
         for index, order in enumerate(orders):
             try:
-                replies.append(self._open_reply(index, order))
+                replies.append(open_reply(self._model, order, index, self._job.emit))
             except InputError as error:
                 self._job.emit(Refused(error, index))
         queue_s = self._turn.queue_s
@@ -91,45 +74,6 @@ class Generation:
                 now = self._context.clock()
                 cpu, queue_s, began = CpuWatch(), queue_s + now - began, now
             self._decode(group, began, cpu, created_at, queue_s)
-
-    def _open_reply(self, index: int, order: Order) -> Reply:
-        model, request = self._model, order.request
-        settings = request.settings.resolve(model.generation_config)
-        self._check_token_ids(settings)
-        if order.forced and model.backend.vocab_size and max(order.forced) >= model.backend.vocab_size:
-            raise InputError(f"This model has no token with id {max(order.forced)}. Choose one of its alternatives.")
-        preset = order.template or (None if model.tokenizer.chat_template else order.fallback_template)
-        if preset and not request.raw:
-            settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
-        limit = settings.max_tokens or 0
-        prompt = order.prompt or model.prompt_builder().build(
-            request, preset.jinja if preset else model.tokenizer.chat_template, limit
-        )
-        if model.backend.vocab_size and max(prompt.ids) >= model.backend.vocab_size:
-            raise InputError(
-                f"The prompt has token id {max(prompt.ids)}, and the model knows only {model.backend.vocab_size:,} "
-                "tokens. Check that the tokenizer belongs to this model."
-            )
-        room = model.context_length - len(prompt.ids) if model.context_length else limit
-        if room < limit:
-            squeeze = (
-                f"The prompt's {len(prompt.ids):,} tokens leave room for {room:,} more in the model's context "
-                f"of {model.context_length:,}, not {limit:,}."
-            )
-            if settings.ignore_eos:
-                raise InputError(f"{squeeze} Ask for fewer tokens.")
-            if request.settings.max_tokens is not None:
-                prompt.warnings.append(squeeze)
-        end_tokens, emit = model.end_tokens(settings), self._job.emit
-        return Reply(
-            index, prompt, settings, min(limit, room), end_tokens, model.tokenizer, emit, order.forced, order.inspect
-        )
-
-    def _check_token_ids(self, settings: Settings) -> None:
-        named = [token for stop in settings.stop_tokens for token in stop]
-        for token in named if settings.eos_token is None else [*named, settings.eos_token]:
-            if self._model.tokenizer.token(token) is None:
-                raise InputError(f"This model's tokenizer has no token with id {token}. Check the stop and end tokens.")
 
     def _groups(self, replies: list[Reply]) -> Iterator[list[Reply]]:
         """As many together as can be: padded to one width, a batch must still fit the context."""
@@ -152,7 +96,9 @@ class Generation:
         on_gpu = model.backend.peak_device_memory() is not None  # which also starts a new peak
         peak_memory, converting = 0, context.converting()
         load_s, self._load_s = self._load_s, 0.0
-        uncounted_from = self._process.memory_info().rss if cold else None
+        uncounted_from = self._process.memory_info().rss if cold and len(group) == 1 else None
+        if cold and len(group) > 1:
+            model.growth_bytes = None  # a batch's working memory would be taken for the model's
         for reply in group:
             warnings = (*context.warnings, *reply.prompt.warnings)
             self._job.emit(
@@ -166,7 +112,7 @@ class Generation:
                 peak_memory = max(peak_memory, self._process.memory_info().rss)
             elif ended:
                 peak_memory = max(peak_memory, model.backend.peak_device_memory() or 0)
-            if ended and uncounted_from is not None:
+            if ended and uncounted_from is not None and model.growth_bytes is not None:
                 model.growth_bytes, uncounted_from = model.growth_bytes + peak_memory - uncounted_from, None
             for reply in ended:
                 run = self._record(

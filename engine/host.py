@@ -112,7 +112,13 @@ class ModelHost:
         return Turn(model, self.clock() - began if was_loaded else 0.0, queue_s)
 
     def use(self, job: Job, placed: Placed, work: Callable[[Turn], Result]) -> Result:
-        future = self.submit(job, placed, work)
+        """For work that is not a run."""
+
+        def guarded(turn: Turn) -> Result:
+            with turn.model.scoring():
+                return work(turn)
+
+        future = self.submit(job, placed, guarded)
         while True:
             try:
                 future.exception(POLL_S)

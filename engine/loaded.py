@@ -27,7 +27,7 @@ class LoadedModel:
     generation_config: dict[str, Any]
     context_length: int | None
     disk_bytes: int
-    growth_bytes: int
+    growth_bytes: int | None
     """What loading, and then the first run, added to the process."""
     memory_bytes: int | None = None
     """The estimate that the budget counts."""
@@ -37,7 +37,23 @@ class LoadedModel:
         """Known only after the first run, which is when mapped weights are read in."""
         if self.backend.device_memory_bytes is not None:
             return self.backend.device_memory_bytes
-        return self.growth_bytes if not self.cold and self.growth_bytes > 0 else None
+        return self.growth_bytes if not self.cold and (self.growth_bytes or 0) > 0 else None
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Around a use that is not a run: failures are explained, state is dropped, and early growth is counted."""
+        before = process_memory()
+        try:
+            yield
+        except (TokenpaceError, OSError):
+            raise
+        except Exception as error:
+            raise ModelError(f"{self.target} failed: {brief(error)}") from None
+        finally:
+            self.backend.reset()
+            if self.cold and self.growth_bytes is not None:
+                release_freed_memory()
+                self.growth_bytes += process_memory() - before
 
     def end_tokens(self, settings: Settings) -> frozenset[int]:
         if settings.ignore_eos:

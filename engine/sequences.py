@@ -26,7 +26,8 @@ class Sequences:
 
     def next_logits(self, cancelled: threading.Event) -> Logits:
         rows, width = self._ids.shape
-        if not self._use_cache:
+        switch = self._backend.rope_switch
+        if not self._use_cache or (switch and self._read <= switch < width):
             self._read = 0
         if not self._read:
             self._backend.reset()

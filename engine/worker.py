@@ -7,10 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tokenpace.engine.devices import SYSTEM_MEMORY
+from tokenpace.engine.devices import free_memory, release_memory
 from tokenpace.engine.errors import ModelError
 from tokenpace.engine.loaded import LoadedModel, load_model
-from tokenpace.engine.machine import available_memory, release_freed_memory
 from tokenpace.engine.models.library import ReadyModel
 from tokenpace.engine.stream import Job
 from tokenpace.engine.target import Target
@@ -69,8 +68,7 @@ class Worker:
         try:
             model = load_model(ready)
         except Exception:
-            gc.collect()
-            release_freed_memory()
+            self._executor.submit(self._clean_up)  # later, when the error no longer holds what was loaded
             raise
         model.memory_bytes = memory_bytes
         self._drop(lambda other: other.target == model.target)  # an older revision, or another tokenizer
@@ -94,7 +92,7 @@ class Worker:
             return sum(model.memory_bytes or 0 for model in self._models.values())
 
         def free() -> int:
-            return available_memory() if self._pool == SYSTEM_MEMORY else self.budget_bytes - in_use()
+            return free_memory(self._pool)
 
         if needed > free() + in_use():  # refused while the loaded models are still there
             raise ModelError(
@@ -106,6 +104,10 @@ class Worker:
             job.report("load", f"Unloading {oldest} to make room")
             self._drop(lambda model: model.target == oldest)  # noqa: B023
 
+    def _clean_up(self) -> None:
+        gc.collect()
+        release_memory(self._pool)
+
     def _drop(self, matches: Callable[[LoadedModel], bool]) -> list[Target]:
         with self._lock:
             dropped = [self._models.pop(key) for key, model in list(self._models.items()) if matches(model)]
@@ -113,6 +115,5 @@ class Worker:
         while dropped:
             dropped.pop().backend.close()
         if targets:
-            gc.collect()
-            release_freed_memory()
+            self._clean_up()
         return targets

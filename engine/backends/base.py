@@ -17,6 +17,7 @@ class ModelFiles:
     folder: Path
     compile_cache: Path
     trust_remote_code: bool
+    rope_switch: int | None = None
 
 
 class Backend(Protocol):
@@ -28,6 +29,8 @@ class Backend(Protocol):
     """What the weights take on a device with memory of its own."""
     has_cache: bool
     """False if each step must read the whole sequence again."""
+    rope_switch: int | None
+    """The length past which every position is encoded anew (LongRoPE), so that the state must be rebuilt."""
     plain_attention: bool
     """Whether the state is a KV cache alone, which allows left padding and reading a prompt in chunks."""
 

@@ -45,8 +45,12 @@ class OpenVINOBackend:
         self._stateful = bool(model.get_sinks())
         self.has_cache = self._stateful or bool(self._empty_past)
         variables = [variable.get_info().variable_id for variable in model.get_variables()]
+        self.rope_switch = files.rope_switch
         self.plain_attention = (
-            self.has_cache and "position_ids" in self._inputs and all("key_values" in name for name in variables)
+            not self.rope_switch
+            and self.has_cache
+            and "position_ids" in self._inputs
+            and all("key_values" in name for name in variables)
         )
         logits_width = model.output("logits").get_partial_shape()[-1]
         self.vocab_size: int | None = logits_width.get_length() if logits_width.is_static else None

@@ -1,6 +1,5 @@
 """PyTorch through transformers. CUDA and CPU differ only in where the tensors live."""
 
-import gc
 import inspect
 from pathlib import Path
 from typing import Any
@@ -36,8 +35,10 @@ class PyTorchBackend:
         self.device_memory_bytes = self._model.get_memory_footprint() if self._device.type == "cuda" else None
         self.has_cache = self._cache_name is not None
         layers = getattr(self._model.config.get_text_config(), "layer_types", None) or ()
+        self.rope_switch = files.rope_switch
         self.plain_attention = (
-            self._cache_name == "past_key_values"
+            not self.rope_switch
+            and self._cache_name == "past_key_values"
             and not getattr(self._model, "_is_stateful", False)
             and set(layers) <= _ATTENTION_LAYERS
         )
@@ -73,9 +74,6 @@ class PyTorchBackend:
 
     def close(self) -> None:
         self._model = self._cache = None
-        if self._device.type == "cuda":
-            gc.collect()
-            torch.cuda.empty_cache()
 
     def _tensor(self, array: Ids) -> Any:
         return torch.from_numpy(array).to(self._device)

@@ -28,6 +28,8 @@ from tokenpace.engine.target import Target
 if TYPE_CHECKING:
     from tokenpace.engine.engine import Engine
 
+SEED_STRIDE = 1_000_003  # so that batches with seeds 0, 1, 2… share no samples
+
 
 @dataclass
 class BatchResult:
@@ -142,7 +144,7 @@ class BatchRunner:
         )
 
     def _seed(self, index: int) -> int:
-        return (self.result.seed + index) % SEED_LIMIT
+        return (self.result.seed + index * SEED_STRIDE) % SEED_LIMIT
 
     def _record(self, index: int, item: Item, outcome: Finished | Refused) -> BatchRecord:
         run, problem = (outcome.run, None) if isinstance(outcome, Finished) else (None, str(outcome.error))

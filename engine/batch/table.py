@@ -43,6 +43,14 @@ def find_header(lines: Iterable[str], column: str | None, file_name: str) -> Hea
         name = header.cells[header.column]
         if below and not header.is_wide and (below.is_wide or name == "prompts"):
             continue  # a title such as "Prompts"
+        looks_like_data = name != "prompt" or any(cell.isdecimal() for cell in header.cells)
+        if header.is_wide and looks_like_data and not column:
+            for number, line in filled[: header.titles]:
+                if sum(map(bool, _split(line, header.delimiter))) >= sum(map(bool, header.cells)):
+                    raise InputError(
+                        f"{file_name}, line {number}: this looks like the header, but no column is named 'prompt'. "
+                        "Name the column with --column."
+                    )
         if header.cells.count(name) > 1:
             raise InputError(f"{file_name}, line {header.line}: two columns are named {name!r}. Rename one.")
         return header

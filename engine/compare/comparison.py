@@ -10,8 +10,9 @@ from tokenpace.engine.compare.parting import find_partings
 from tokenpace.engine.dispatch import Deliver, Dispatcher
 from tokenpace.engine.errors import Cancelled, TokenpaceError
 from tokenpace.engine.events import Event, Finished, Refused
-from tokenpace.engine.generation import Generation, Order
+from tokenpace.engine.generation import Generation
 from tokenpace.engine.host import Placed, Turn
+from tokenpace.engine.orders import Order
 from tokenpace.engine.request import Request
 from tokenpace.engine.run import Run
 from tokenpace.engine.settings import new_seed

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenpace.engine.models.exports import MODEL_XML
 from tokenpace.engine.presets import built_in_texts
-from tokenpace.engine.text.tokenizer import load_saved_tokenizer
+from tokenpace.engine.text.tokenizer import has_tokenizer, load_saved_tokenizer
 
 PER_CHANNEL = -1
 _SMALLEST_GROUP = 16
@@ -34,6 +34,8 @@ def compress_weights(source: Path, output: Path, options: dict[str, Any], report
 
     model = ov.Core().read_model(source / MODEL_XML)
     recipe = dict(options)
+    if not has_tokenizer(source):  # the texts cannot be read
+        recipe = {name: value for name, value in recipe.items() if name not in ("calibration", "scale_estimation")}
     note = ""
     if "group_size" in recipe:
         size = recipe["group_size"] = fitting_group_size(_layer_widths(model), options["group_size"])

@@ -19,14 +19,18 @@ RECIPES: dict[str, dict[str, Any]] = {
     "fp32": {},
     "fp16": {},
     "int8": {"mode": "int8_asym"},
-    "int4": {"mode": "int4_asym", "group_size": 128, "ratio": 1.0},
+    "int4": {"mode": "int4_asym", "group_size": 64, "ratio": 0.8, "awq": True},  # measured in docs/comparing.md
 }
+CALIBRATION = {"calibration": "calibration", "scale_estimation": True}
+# Calibrating runs the model in fp16, and those who need int4 for a large model lack the memory for that.
+MAX_CALIBRATED_PARAMETERS = 10**9
 DEFAULT_TIME_CAP_S = 7200
 MEMORY_CAP_SHARE = 0.9
 
 
 def conversion_of(source: Source, precision: str) -> Conversion:
-    return Conversion(source.name, source.revision, precision, RECIPES[precision])
+    calibrated = precision == "int4" and 0 < (source.parameters or 0) <= MAX_CALIBRATED_PARAMETERS
+    return Conversion(source.name, source.revision, precision, RECIPES[precision] | (CALIBRATION if calibrated else {}))
 
 
 class Converter:

@@ -27,7 +27,7 @@ def snapshot_folder(name: str, revision: str) -> Path:
 
 
 def folder_of(source: Source) -> Path:
-    return snapshot_folder(source.name, source.revision) if source.on_hub else Path(source.name)
+    return snapshot_folder(source.repository, source.revision) if source.on_hub else Path(source.name)
 
 
 @contextlib.contextmanager

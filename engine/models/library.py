@@ -35,7 +35,13 @@ class ModelLibrary:
 
     def find(self, name: str, update: bool = False) -> Source:
         folder = local_folder(name)
-        source = read_folder(folder) if folder else self.catalog.find(name, update)
+        if folder:
+            source = read_folder(folder)
+        elif name.count("/") == 2:
+            repository, _, subfolder = name.rpartition("/")
+            source = self.catalog.find(repository, update).only_export(subfolder)
+        else:
+            source = self.catalog.find(name, update)
         check_runnable(source, self.trust_remote_code)
         return source
 
@@ -67,7 +73,7 @@ class ModelLibrary:
         weights = [MODEL_XML, MODEL_BIN] if target.device_kind == "openvino" else source.weight_files
         return ReadyModel(
             source,
-            ModelFiles(target, folder, cache, self.trust_remote_code),
+            ModelFiles(target, folder, cache, self.trust_remote_code, source.rope_switch),
             named_tokenizer or own_tokenizer or self._base_tokenizer(job, source),
             sum((folder / name).stat().st_size for name in weights),
         )
@@ -106,7 +112,7 @@ class ModelLibrary:
                 "Free some space, or move HF_HOME."
             )
         job.report("download", f"Downloading {source.name}")
-        task = {"task": "download", "name": source.name, "revision": source.revision, "files": missing}
+        task = {"task": "download", "name": source.repository, "revision": source.revision, "files": missing}
         try:
             run_in_child(job, "download", task)
         except TaskFailed as error:

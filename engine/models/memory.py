@@ -1,9 +1,9 @@
-"""Estimates of the memory that a model needs, made before it is downloaded. docs/models.md checks them."""
+"""Estimates of the memory that a model needs, made before it is downloaded."""
 
 from tokenpace.engine.models.source import Source
 
-# int4 includes its groups' scales, and the embeddings, which stay in int8.
-_BYTES_PER_PARAMETER = {"fp32": 4.0, "fp16": 2.0, "bf16": 2.0, "int8": 1.0, "int4": 0.62}
+# int4 includes its groups' scales, and the embeddings and layers that stay in int8.
+_BYTES_PER_PARAMETER = {"fp32": 4.0, "fp16": 2.0, "bf16": 2.0, "int8": 1.0, "int4": 0.7}
 # Beside the mapped file, OpenVINO repacks the weights for its kernels. These factors are measured.
 _OPENVINO_COPIES = {"fp32": 2.0, "fp16": 2.8, "bf16": 2.8, "int8": 2.8, "int4": 2.8}
 _WORKING_SHARE = 0.1

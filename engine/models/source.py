@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,25 @@ class Source:
     def context_length(self) -> int | None:
         lengths = (self.text_config.get(key) for key in _CONTEXT_KEYS)
         return next((length for length in lengths if isinstance(length, int) and length > 1), None)
+
+    @property
+    def rope_switch(self) -> int | None:
+        config = self.text_config
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        if (rope.get("rope_type") or rope.get("type")) not in ("longrope", "su"):
+            return None
+        return config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
+
+    @property
+    def repository(self) -> str:
+        """The Hub id, without a subfolder."""
+        return "/".join(self.name.split("/")[:2])
+
+    def only_export(self, subfolder: str) -> "Source":
+        exports = precision_folders(name for name in self.files if name.startswith(f"{subfolder}/"))
+        if not exports:
+            raise InputError(f"{self.name} has no OpenVINO model in a precision's subfolder named {subfolder!r}.")
+        return replace(self, name=f"{self.name}/{subfolder}", exports=exports)
 
     def small_files(self, subfolder: str = "", with_code: bool = False) -> list[str]:
         suffixes = (*_SMALL_SUFFIXES, ".py") if with_code else _SMALL_SUFFIXES

@@ -1,7 +1,9 @@
 """Conversations, saved so that they can be reopened."""
 
 import builtins
+import threading
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
@@ -69,16 +71,22 @@ class ConversationTitle:
 class Conversations:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._lock = threading.Lock()
 
-    def save(self, conversation: Conversation) -> None:
+    def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
+        """If what is stored is no longer `over`, another tab has gone on with it, and this is saved as a copy."""
         row = {
             "updated_at": to_stored_time(datetime.now(UTC)),
             "title": conversation.title,
             "content": conversation.model_dump(mode="json", exclude={"id"}),
         }
-        with self._database.transaction() as connection:
+        with self._lock, self._database.transaction() as connection:
+            stored = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation.id))
+            if stored and over is not None and Conversation(**stored).messages != over:
+                conversation = conversation.model_copy(update={"id": uuid.uuid4().hex})
             if not connection.execute(conversations.update().filter_by(id=conversation.id), row).rowcount:
                 connection.execute(conversations.insert(), {"id": conversation.id, **row})
+        return conversation
 
     def open(self, conversation_id: str) -> Conversation:
         with self._database.transaction() as connection:

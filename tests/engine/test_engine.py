@@ -192,3 +192,15 @@ def test_a_closed_engine_says_so(engine, ask):
     engine.close()
     with pytest.raises(TokenpaceError, match="closed"):
         engine.generate(ask())
+
+
+def test_a_stop_text_that_is_a_special_token_matches(engine, script, ask):
+    script.reply = [40, tiny.BOS, 41, tiny.EOS]
+    run = engine.generate(ask(stop="<s>"))
+    assert (run.token_ids, run.finish_reason) == ([40], "stop")
+
+
+def test_a_templates_own_stop_does_not_cut_an_exact_length(engine, script, ask):
+    script.reply = "a\n### User: b"
+    request = ask(ignore_eos=True, max_tokens=30).model_copy(update={"template": "neural-chat"})
+    assert engine.generate(request).completion_tokens == 30

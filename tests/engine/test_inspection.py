@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.support import tiny
-from tokenpace import InputError, Request, Settings
+from tokenpace import InputError, ModelError, Request, Settings
 from tokenpace.engine.text.detokenizer import token_text
 
 
@@ -63,3 +63,10 @@ def test_a_token_is_shown_with_its_space_and_its_bytes():
     for backend in (tiny.byte_level_bpe(), tiny.sentencepiece_with_byte_fallback()):
         shown = "".join(token_text(tiny.wrap(backend), token) for token in backend.encode("the end\n\u0416").ids)
         assert shown.replace("<s> ", "<s>") == "<s>the end\n\\xd0\\x96"
+
+
+def test_a_failure_while_replaying_is_explained(engine, script, llama):
+    run = engine.generate(ask(f"{llama}@cpu"))
+    script.before_step = lambda position: 1 / 0
+    with pytest.raises(ModelError, match="ZeroDivisionError"):
+        list(engine.inspect(run))

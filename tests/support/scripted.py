@@ -17,7 +17,7 @@ class Script:
         self.runtime = Runtime(backend="scripted")
         self.vocab_size = tokenizer.get_vocab_size() + 8
         self.has_cache = self.plain_attention = True
-        self.device_memory_bytes = None
+        self.device_memory_bytes = self.rope_switch = None
         self.reply = "Hello world."
         self.now = 0.0
         self.steps = 0

@@ -78,7 +78,8 @@ def batch(
     else:
         print(f"{wording.batch_summary(result)} → {result.output}")
     if result.cancelled:
-        say("Stopped. Run the same command with --resume to go on.")
+        flag = "--resume instead of --overwrite" if overwrite else "--resume"
+        say(f"Stopped. Run the same command with {flag} to go on." if result.done else "Stopped before any result.")
     if result.cancelled or result.failed == result.total:
         raise typer.Exit(1)
 

@@ -1,18 +1,21 @@
 """The Batch tab."""
 
+import shutil
+import tempfile
 import time
 import uuid
 from collections import deque
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from tokenpace.engine.batch.records import BatchRecord
-from tokenpace.engine.batch.runner import BatchRunner
+from tokenpace.engine.batch.runner import BatchResult, BatchRunner
 from tokenpace.engine.batch.spec import DEFAULT_BATCH_SIZE, DEFAULT_BATCH_TOKENS, Batch
-from tokenpace.engine.errors import InputError, TokenpaceError
+from tokenpace.engine.errors import InputError, StorageError, TokenpaceError
 from tokenpace.engine.events import Progress
 from tokenpace.engine.units import format_seconds
 from tokenpace.ui import wording
@@ -34,6 +37,7 @@ class BatchTab:
         self._site = site
         self._running = Cancellations()
         self._last_batch = gr.State()
+        self._latest: tuple[Batch, BatchResult] | None = None
         opened = [tab.select]
         with gr.Row():
             with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
@@ -52,9 +56,7 @@ class BatchTab:
                     self._stop = gr.Button("Stop batch", variant="stop", visible=False)
                     self._resume = gr.Button("Resume", visible=False)
                 self._status = markup.panel(elem_id="tp-batch-status")
-                self._download = gr.File(
-                    label="Results: download them before Tokenpace is stopped", visible=False, interactive=False
-                )
+                self._download = gr.File(label="Results", visible=False, interactive=False)
             with gr.Column(scale=2, min_width=320):
                 self._chat = gr.Checkbox(
                     label="Apply the chat template", info="Otherwise prompts are continued as raw text"
@@ -91,6 +93,7 @@ class BatchTab:
         outputs = [self._status, self._table, self._download, self._start, self._stop, self._resume, self._last_batch]
         self._start.click(self._run_new, inputs, outputs, **QUIET)
         self._resume.click(self._run_rest, self._last_batch, outputs, **QUIET)
+        tab.select(self._recall, self._last_batch, outputs, **QUIET)
         self._stop.click(self._running.cancel, queue=False, **QUIET)
         page.unload(self._running.cancel)
 
@@ -102,8 +105,11 @@ class BatchTab:
         file = values[self._file]
         if file and lines:
             raise InputError("There are typed prompts and a file. Clear one of them.")
-        folder = self._site.scratch / uuid.uuid4().hex
-        folder.mkdir()
+        folder = self._site.engine.home / "batches" / f"{datetime.now():%Y-%m-%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
+        try:
+            folder.mkdir(parents=True)
+        except OSError as error:
+            raise StorageError(f"Cannot write {folder}: {error.strerror}. Check the disk and the folder.") from None
         return Batch(
             target=self._picker.read(values),
             prompts=lines or None,
@@ -137,6 +143,7 @@ class BatchTab:
             yield {self._status: markup.error(error)}
             return
         result, problem, drawn_at = runner.result, "", 0.0
+        self._latest = batch, result
         records: deque[BatchRecord] = deque(maxlen=SHOWN_RECORDS)
         try:
             with self._running.of(visitor, runner.cancel):
@@ -157,13 +164,24 @@ class BatchTab:
                         yield {self._status: status, self._table: _render(records, result.done)}
         except TokenpaceError as error:
             problem = markup.error(error)
+        yield self._outcome(result, problem) | {self._table: _render(records, result.done)}
+
+    def _recall(self, own: Batch | None) -> Updates:
+        """After a reload, which stops a batch, the page offers its results and Resume."""
+        if own or self._latest is None:
+            return gr.skip()
+        return self._outcome(self._latest[1], "") | {self._last_batch: self._latest[0]}
+
+    def _outcome(self, result: BatchResult, problem: str) -> Updates:
         unfinished = result.done < result.total
         summary = markup.note(f"{'Stopped' if unfinished else 'Finished'}: {wording.batch_summary(result)}")
-        yield self._buttons(False, unfinished) | {
-            self._status: problem + summary + markup.warnings(result.warnings),
-            self._table: _render(records, result.done),
-            self._download: gr.update(value=str(result.output), visible=True) if result.done else gr.skip(),
-        }
+        updates = self._buttons(False, unfinished)
+        if result.done and result.output and result.output.exists():
+            summary += markup.note(f"Kept in {result.output}")
+            # Gradio serves files only from the temporary folder, and should not be given the data folder.
+            copy = shutil.copy(result.output, tempfile.mkdtemp(dir=self._site.scratch))
+            updates[self._download] = gr.update(value=copy, visible=True)
+        return updates | {self._status: problem + summary + markup.warnings(result.warnings)}
 
     def _buttons(self, running: bool, resumable: bool) -> Updates:
         shown = {self._start: not running, self._stop: running, self._resume: resumable}

@@ -17,7 +17,7 @@ SAVE_WAIT_S = 10
 class ChatReply(LiveReply):
     stream: Stream
     draft: Conversation
-    """Becomes the conversation only if the reply starts, so that a failed edit loses nothing."""
+    """Becomes the conversation only if the reply gets somewhere, so that a failed edit loses nothing."""
     typed: str
     done: threading.Event = field(default_factory=threading.Event)
 
@@ -27,6 +27,7 @@ class ChatSession:
         self._engine = engine
         self._lock = threading.Lock()
         self.conversation = conversation or Conversation()
+        self._saved = self.conversation.messages
         self.runs: dict[str, Run] = {}
         self.live: ChatReply | None = None
         if conversation:
@@ -84,11 +85,14 @@ class ChatSession:
         try:
             for events in live.stream.chunks():
                 live.absorb(events)
+            if live.run and not live.run.token_ids and live.run.finish_reason in ("error", "cancelled"):
+                live.problem, live.run = live.run.error, None
             if live.run:
                 self.runs[live.run.id] = live.run
                 reply = ChatMessage(role="assistant", content=live.run.text, run_id=live.run.id)
                 self.conversation = live.draft.model_copy(update={"messages": [*live.draft.messages, reply]})
-                self._engine.conversations.save(self.conversation)
+                self.conversation = self._engine.conversations.save(self.conversation, over=self._saved)
+                self._saved = self.conversation.messages
         except Cancelled:
             pass
         except StorageError as error:

@@ -88,7 +88,7 @@ class ChatTab:
         # Three steps, so that each frame of a reply updates one component and no more.
         for start in starts:
             ended = start.then(self._draw_reply, None, self._live, **QUIET).then(
-                self._end, self._message, view, **QUIET
+                self._end, [self._message, self._conversation_id], view, **QUIET
             )
             ended.then(self._picker.explain, self._picker.inputs, self._picker.note, **QUIET)
         self._inspector.branched.then(self._adopt_branch, self._inspector.last_branch, view, **QUIET)
@@ -146,9 +146,11 @@ class ChatTab:
                 yield html
         yield gr.skip()
 
-    def _end(self, typing: str, visitor: gr.Request) -> Updates:
+    def _end(self, typing: str, conversation_id: str, visitor: gr.Request) -> Updates:
         chat = self._sessions.get(visitor.session_hash)
-        if chat is None or chat.live is None or chat.busy:
+        if chat is None:  # the connection dropped, which stopped and saved the reply
+            return self._show(self._session(visitor, conversation_id))
+        if chat.live is None or chat.busy:
             return gr.skip()
         live, chat.live = chat.live, None
         updates = self._show(chat, live.problem)

@@ -74,6 +74,11 @@ class CompareSession:
         self._idle.clear()
         threading.Thread(target=self._follow, args=(self._stream, question), name="tokenpace-compare").start()
 
+    def withheld_runs(self) -> set[str]:
+        return (
+            {*self.runs, *(column.live.run.id for column in self.columns if column.live.run)} if self.hidden else set()
+        )
+
     def stop(self) -> None:
         if self._stream:
             self._stream.cancel()

@@ -42,6 +42,7 @@ class CompareTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
         self._sessions: dict[str, CompareSession] = {}
+        site.withholders.append(self._withheld_runs)
         self._lay_out(page, [tab.select])
         self._connect(page, tab)
 
@@ -143,7 +144,9 @@ class CompareTab:
 
     def _end(self, typing: str, visitor: gr.Request) -> Updates:
         session = self._sessions.get(visitor.session_hash)
-        if session is None or session.busy or not session.prompt:
+        if session is None:
+            return self._buttons(False)
+        if session.busy or not session.prompt:
             return gr.skip()
         typed, session.prompt = session.prompt, ""
         answered = any(column.live.run for column in session.columns)
@@ -169,6 +172,9 @@ class CompareTab:
             return {self._problem: markup.error(error)}
         return self._show(session) | {self._ranking: self._rank()}
 
+    def _withheld_runs(self) -> set[str]:
+        return {run_id for session in list(self._sessions.values()) for run_id in session.withheld_runs()}
+
     def _rank(self) -> str:
         try:
             return compare_view.render_ranking(self._site.engine.ranking())
@@ -184,5 +190,5 @@ class CompareTab:
         return self._show(CompareSession(self._site.engine, False))
 
     def _leave(self, visitor: gr.Request) -> None:
-        self._stop_replies(visitor)
-        self._sessions.pop(visitor.session_hash, None)
+        if session := self._sessions.pop(visitor.session_hash, None):
+            session.stop()

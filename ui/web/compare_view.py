@@ -55,7 +55,9 @@ def render_columns(session: CompareSession, palette: Palette) -> str:
     choices = {f"{LETTERS[place]} is better": place for place in range(len(cells))}
     verdicts = {**choices, "Tie": "tie", "Both are bad" if len(cells) == 2 else "All are bad": "all bad"}
     buttons = "".join(markup.button(label, "vote", choice=choice) for label, choice in verdicts.items())
-    return f'{_grid(cells)}<div class="tp-vote">{buttons}</div>'
+    warnings = {warning for column in session.columns if column.live.run for warning in column.live.run.warnings}
+    unattributed = markup.warnings(f"In at least one column: {warning}" for warning in sorted(warnings))
+    return f'{_grid(cells)}{unattributed}<div class="tp-vote">{buttons}</div>'
 
 
 def shown_runs(session: CompareSession) -> dict[str, Run]:
@@ -108,11 +110,13 @@ def _blind_progress(session: CompareSession) -> str:
 
 def _transcript(session: CompareSession, index: int, palette: Palette, pending: Sequence[ChatMessage] = ()) -> str:
     column = session.columns[index]
-    messages, runs = [*column.messages, *pending], {} if session.hidden else session.runs
+    messages, runs = [*column.messages, *pending], session.runs
     offsets = [p.offset for p in session.partings if index in (p.other, p.index) and p.offset is not None]
     parts_at = min(offsets) if offsets and not (session.hidden or pending) else None
     return (
-        render_transcript(messages, runs, column.setup.raw, palette, editable=False, parts_at=parts_at)
+        render_transcript(
+            messages, runs, column.setup.raw, palette, editable=False, parts_at=parts_at, anonymous=session.hidden
+        )
         if messages
         else ""
     )

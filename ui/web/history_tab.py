@@ -47,6 +47,8 @@ class HistoryTab:
             runs, total = history.figures(PLOTTED_RUNS, with_batches), history.count()
         except StorageError as error:
             return markup.error(error), hidden, hidden, ""
+        withheld = {run_id for withholder in self._site.withholders for run_id in withholder()}
+        runs, total = [run for run in runs if run.id not in withheld], total - len(withheld)
         if not runs:
             way = (
                 "Tick “Include batch runs” to see them."

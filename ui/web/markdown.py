@@ -14,6 +14,7 @@ from pygments.util import ClassNotFound
 from tokenpace.ui.web import markup
 
 MAX_HIGHLIGHTED_CHARACTERS = 20_000
+LONG_BLOCK_CHARACTERS = 2000
 _LITERAL = re.compile(
     r"""
       !\[                                      # an image
@@ -78,8 +79,18 @@ class GrowingMarkdown:
     def __init__(self) -> None:
         self._settled_html = ""
         self._settled_length = 0
+        self._html = ""
+        self._rendered_length = 0
 
     def render(self, text: str) -> str:
+        """One long list or table never settles, so it is parsed now and then, with newer text added plain."""
+        open_length, new = self._rendered_length - self._settled_length, text[self._rendered_length :]
+        if open_length > LONG_BLOCK_CHARACTERS and len(new) < open_length // 20:
+            return f'{self._html}<span class="tp-plain">{markup.escape(new)}</span>'
+        self._html, self._rendered_length = self._render(text), len(text)
+        return self._html
+
+    def _render(self, text: str) -> str:
         tail = text[self._settled_length :]
         tokens = _PARSER.parse(tail)
         starts = [(i, t.map[0]) for i, t in enumerate(tokens) if t.level == 0 and t.nesting >= 0 and t.map]

@@ -23,6 +23,8 @@ class Site:
         self.palette = Palette()
         with contextlib.suppress(StorageError):  # the History tab reports it
             self.palette = Palette(engine.history.targets())
+        self.withholders: list[Callable[[], set[str]]] = []
+        """Each gives the ids of runs that the page must not show yet."""
         self._scratch = tempfile.TemporaryDirectory(prefix="tokenpace-")
         self.scratch = Path(self._scratch.name)
 

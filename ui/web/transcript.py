@@ -24,6 +24,7 @@ def render_transcript(
     palette: Palette,
     editable: bool = True,
     parts_at: int | None = None,
+    anonymous: bool = False,
 ) -> str:
     """`parts_at` is a place to mark in the last reply."""
     parts = []
@@ -36,6 +37,7 @@ def render_transcript(
             run = runs.get(message.run_id or "")
             is_last = index == len(messages) - 1
             body = _marked_body(message.content, run.prompt if run else "", raw, parts_at if is_last else None)
+            run = None if anonymous else run
             about = _about(run, palette) if run else ""
             actions += [markup.button("Regenerate", "regenerate")] if is_last and editable else []
             actions += [markup.button("Inspect tokens", "inspect", run=run.id)] if run and run.token_ids else []

@@ -84,3 +84,20 @@ def test_each_precision_reports_what_ran(shared_engine, llama, device, precision
     shared_engine.models.unload()
     again = shared_engine.generate(request)  # now from the compile cache, where there is one
     assert (again.token_ids, again.runtime, again.cold) == (run.token_ids, run.runtime, True)
+
+
+@pytest.mark.parametrize("length", [590, 700])
+def test_longrope_across_its_switch(engine, tmp_path, length):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 12, "long_factor": [8.0] * 12, "rope_theta": 10000.0}
+    folder = tiny.save_model(tmp_path / "phi3", "phi3", rope_parameters=rope, original_max_position_embeddings=600)
+    prompt = tiny.byte_level_bpe().decode([35 + (n * n) % 50 for n in range(length)])
+    cached, recomputed = (
+        engine.generate(
+            Request(
+                target=f"{folder}@cpu", prompt=prompt, raw=True, settings=GREEDY.replace(kv_cache=use, max_tokens=40)
+            )
+        )
+        for use in (True, False)
+    )
+    assert cached.prompt_tokens + cached.completion_tokens > 610
+    assert cached.token_ids == recomputed.token_ids

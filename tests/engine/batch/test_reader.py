@@ -87,6 +87,7 @@ def test_any_file_gives_items_or_a_message(tmp_path, content, name):
         ("a.csv", "prompt,Prompt\na,b\n", "line 1: two columns"),
         ("a.json", '[\n"a",\n"b"\n"c"]', "line 4"),
         ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: this is not text, or it mixes"),
+        ("a.csv", "id,type,body\n1,question,Why?\n2,question,How?\n", "line 1: this looks like the header"),
         ("a.xlsx", b"PK", "Save it as CSV"),
     ],
 )

@@ -52,13 +52,16 @@ def test_an_items_seed_does_not_depend_on_the_batch(engine, batch, llama):
     results = [engine.batch(batch(batch_size=size, settings=SAMPLED.replace(seed=7))) for size in (1, 2, 5)]
     replies = [[record.run.token_ids for record in result.records] for result in results]
     assert replies[0] == replies[1] == replies[2]
-    alone = Request(target=f"{llama}@cpu", prompt=PROMPTS[2], raw=True, settings=SAMPLED.replace(seed=9))
+    alone = Request(
+        target=f"{llama}@cpu", prompt=PROMPTS[2], raw=True, settings=SAMPLED.replace(seed=results[0].records[2].seed)
+    )
     assert engine.generate(alone).token_ids == replies[0][2]
 
 
 def test_no_input_gives_ten_different_samples(engine, batch):
     records = engine.batch(batch(prompts=None, settings=Settings(max_tokens=8, seed=1))).records
-    assert len({record.text for record in records}) == 10
+    others = engine.batch(batch(prompts=None, settings=Settings(max_tokens=8, seed=2))).records
+    assert len({record.text for record in records + others}) == 20
     assert {(record.context, record.run.prompt_tokens) for record in records} == {("", 1)}
 
 

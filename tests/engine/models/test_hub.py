@@ -63,6 +63,11 @@ def test_an_export_on_the_hub_runs_then_works_offline(hub, command, converted, l
     assert json.loads(command(*arguments).stdout)["token_ids"] == online["token_ids"]
     assert hub.requests == []
     assert [model["name"] for model in json.loads(command("models", "list", "--json").stdout)] == ["org/export"]
+    one = json.loads(command("models", "convert", "org/export/FP16", "--json").stdout)
+    assert (one["target"], hub.requests[-1].endswith("FP16/openvino_model.bin")) == (
+        "org/export/FP16@openvino/fp16",
+        True,
+    )
     assert command("models", "remove", "org/export", "--download").returncode == 0
     assert json.loads(command("models", "list", "--json").stdout) == []
 

@@ -27,7 +27,7 @@ def place(text, gpu_gb=None, memory_gb=64):
         ("m", {"gpu_gb": 12}, "m@cuda:0/int8"),
         ("m", {"gpu_gb": 2}, "m@openvino/int8"),
         ("m", {}, "m@openvino/int8"),
-        ("m", {"memory_gb": 14}, "m@openvino/int4"),
+        ("m", {"memory_gb": 16}, "m@openvino/int4"),
         ("m@cpu", {}, "m@cpu/fp32"),
         ("m@auto/bf16", {}, "m@cpu/bf16"),
         ("m@cuda/fp16", {"gpu_gb": 24}, "m@cuda:0/fp16"),

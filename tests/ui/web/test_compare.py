@@ -70,7 +70,10 @@ def test_a_blind_vote(scripts, url, visit, engine):
     received = visitor.record_server_messages()
     compare(visitor, "One")
     expect(visitor.button("A is better")).to_be_visible()
+    visitor.open_tab("History")
+    expect(visitor.text("No runs yet")).to_be_visible()
     data = received()
+    visitor.open_tab("Compare")
     assert "is 1" in data and "is 2" in data
     for secret in ("fp32", "bf16", "tokens/s", "first token", *(run.id for run in engine.history.list())):
         assert secret not in data

@@ -115,3 +115,13 @@ def test_thinking_is_told_from_the_answer():
 @given(st.lists(st.text("a\\nt\n\t ", min_size=1)))
 def test_stop_texts_survive_their_text_box(stops):
     assert read_stop_texts(write_stop_texts(tuple(stops))) == stops
+
+
+def test_one_long_list_is_not_parsed_at_every_frame(monkeypatch):
+    growing, text, parses = GrowingMarkdown(), "", []
+    render = growing._render
+    monkeypatch.setattr(growing, "_render", lambda text: parses.append(len(text)) or render(text))
+    for number in range(1000):
+        text += f"- item {number}\n"
+        assert f"item {number}" in growing.render(text)
+    assert sum(length > len(text) / 2 for length in parses) < 20

@@ -1,7 +1,10 @@
 import csv
+import json
+import time
 
 from playwright.sync_api import expect
 
+from tests.support import wait_until
 from tokenpace import Request
 from tokenpace.ui.web.figures import first_token_figure, throughput_figure
 from tokenpace.ui.web.palette import Palette
@@ -80,3 +83,22 @@ def test_figures_set_cold_and_contended_runs_apart(engine, script, llama):
     }
     warm = next(trace for trace in first_token_figure(runs, palette).data if trace.mode == "lines+markers")
     assert (warm.y, warm.marker.color) == ((250, 250), palette.colour("a/<b>@cpu/fp32"))
+
+
+def test_a_batch_can_be_resumed_after_a_reload(script, url, visit, engine):
+    visitor = visit(url)
+    visitor.open_tab("Batch")
+    visitor.field("Prompts").fill("\n".join(f"Prompt {n}" for n in range(200)))
+    visitor.field("Batch size").fill("2")
+    script.before_step = lambda position: time.sleep(0.05)
+    visitor.button("Run batch").click()
+    expect(visitor.text("of 200 results")).to_be_visible()
+    visitor.page.close()
+    wait_until(lambda: not engine._jobs._running)
+    script.before_step = lambda position: None
+    later = visit(url)
+    later.open_tab("Batch")
+    later.button("Resume").click()
+    expect(later.text("Finished: 200 of 200")).to_contain_text("from before")
+    (output,) = engine.home.glob("batches/*/*.jsonl")
+    assert [json.loads(line)["index"] for line in output.read_text().splitlines()] == list(range(200))

@@ -1,0 +1,78 @@
+"""From a request to a reply that is ready to decode on one model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tokenpace.engine.errors import InputError
+from tokenpace.engine.events import Delta
+from tokenpace.engine.loaded import LoadedModel
+from tokenpace.engine.presets import TemplatePreset
+from tokenpace.engine.reply import Reply
+from tokenpace.engine.request import Request
+from tokenpace.engine.settings import Settings
+from tokenpace.engine.text.prompt import Prompt
+from tokenpace.engine.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request, with the templates that it names looked up."""
+
+    request: Request
+    template: TemplatePreset | None
+    fallback_template: TemplatePreset | None
+    prompt: Prompt | None = None
+    """An earlier run's, to use as it is."""
+    forced: tuple[int, ...] = ()
+    """The reply's first tokens."""
+    inspect: bool = False
+
+
+def open_reply(model: LoadedModel, order: Order, index: int, emit: Callable[[Delta], None]) -> Reply:
+    request = order.request
+    settings = request.settings.resolve(model.generation_config)
+    _check_token_ids(settings, model.tokenizer)
+    if order.forced and model.backend.vocab_size and max(order.forced) >= model.backend.vocab_size:
+        raise InputError(f"This model has no token with id {max(order.forced)}. Choose one of its alternatives.")
+    preset = order.template or (None if model.tokenizer.chat_template else order.fallback_template)
+    if preset and not (request.raw or settings.ignore_eos):
+        settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
+    settings = _with_special_stops(settings, model.tokenizer)
+    limit = settings.max_tokens or 0
+    prompt = order.prompt or model.prompt_builder().build(
+        request, preset.jinja if preset else model.tokenizer.chat_template, limit
+    )
+    if model.backend.vocab_size and max(prompt.ids) >= model.backend.vocab_size:
+        raise InputError(
+            f"The prompt has token id {max(prompt.ids)}, and the model knows only {model.backend.vocab_size:,} "
+            "tokens. Check that the tokenizer belongs to this model."
+        )
+    room = model.context_length - len(prompt.ids) if model.context_length else limit
+    if room < limit:
+        squeeze = (
+            f"The prompt's {len(prompt.ids):,} tokens leave room for {room:,} more in the model's context "
+            f"of {model.context_length:,}, not {limit:,}."
+        )
+        if settings.ignore_eos:
+            raise InputError(f"{squeeze} Ask for fewer tokens.")
+        if request.settings.max_tokens is not None:
+            prompt.warnings.append(squeeze)
+    end_tokens = model.end_tokens(settings)
+    return Reply(
+        index, prompt, settings, min(limit, room), end_tokens, model.tokenizer, emit, order.forced, order.inspect
+    )
+
+
+def _check_token_ids(settings: Settings, tokenizer: Tokenizer) -> None:
+    named = [token for stop in settings.stop_tokens for token in stop]
+    for token in named if settings.eos_token is None else [*named, settings.eos_token]:
+        if tokenizer.token(token) is None:
+            raise InputError(f"This model's tokenizer has no token with id {token}. Check the stop and end tokens.")
+
+
+def _with_special_stops(settings: Settings, tokenizer: Tokenizer) -> Settings:
+    """A special token has no text to match, so a stop that spells one stops at its id."""
+    special = [(token,) for token in map(tokenizer.token_id, settings.stop) if token in tokenizer.special_ids]
+    return (
+        settings.replace(stop_tokens=tuple(dict.fromkeys([*settings.stop_tokens, *special]))) if special else settings
+    )

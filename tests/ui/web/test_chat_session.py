@@ -1,0 +1,39 @@
+import pytest
+
+from tests.support import wait_until
+from tokenpace.engine.storage.conversations import ChatSetup
+from tokenpace.ui.web.chat_session import ChatSession
+
+
+@pytest.fixture
+def say(script, llama):
+    def say(chat, text, **options):
+        chat.send(text, ChatSetup(target=f"{llama}@cpu"), **options)
+        wait_until(lambda: not chat.busy)
+
+    return say
+
+
+def saved_questions(engine):
+    chats = [engine.conversations.open(title.id) for title in engine.conversations.list()]
+    return sorted([message.content for message in chat.messages[::2]] for chat in chats)
+
+
+def test_an_edit_that_writes_nothing_loses_no_turn(engine, script, say):
+    chat = ChatSession(engine)
+    say(chat, "One")
+    say(chat, "Two")
+    script.before_step = lambda position: 1 / 0
+    say(chat, "Uno", replacing=0)
+    assert "ZeroDivisionError" in chat.live.problem
+    assert (saved_questions(engine), len(chat.conversation.messages)) == ([["One", "Two"]], 4)
+
+
+def test_two_tabs_on_one_chat_keep_both_continuations(engine, say):
+    first = ChatSession(engine)
+    say(first, "One")
+    second = ChatSession(engine, engine.conversations.open(first.conversation.id))
+    say(first, "Left")
+    say(second, "Right")
+    say(second, "More")
+    assert saved_questions(engine) == [["One", "Left"], ["One", "Right", "More"]]
