@@ -8,11 +8,15 @@ from dataclasses import dataclass, field
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import Cancelled, InputError, brief
 from tokenpace.engine.events import Parted, Progress
+from tokenpace.engine.request import Request
 from tokenpace.engine.run import Run
 from tokenpace.engine.storage.conversations import ChatMessage, ChatSetup
 from tokenpace.engine.storage.votes import Vote
 from tokenpace.engine.stream import Stream
 from tokenpace.ui.web.live_reply import LiveReply
+
+# The browser redraws much of the page after a send, which would slow the first column alone.
+SETTLE_S = 1.0
 
 
 @dataclass
@@ -34,6 +38,7 @@ class CompareSession:
     def __init__(self, engine: Engine, blind: bool) -> None:
         self._engine = engine
         self._stream: Stream | None = None
+        self._stopped = threading.Event()
         self._idle = threading.Event()
         self._idle.set()
         self.blind = blind
@@ -64,7 +69,7 @@ class CompareSession:
             column.messages = earlier.messages
         question = ChatMessage(role="user", content=text)
         requests = [column.setup.request([*column.messages, question]) for column in wanted]
-        self._stream = self._engine.compare(requests, together=together)
+        self._stopped.clear()
         if len(self.order) != len(wanted):
             self.order = list(range(len(wanted)))
             if self.blind:
@@ -72,7 +77,7 @@ class CompareSession:
         self.columns, self.partings, self.progress = list(wanted), [], None
         self.prompt, self.notice, self.problem = text, "", ""
         self._idle.clear()
-        threading.Thread(target=self._follow, args=(self._stream, question), name="tokenpace-compare").start()
+        threading.Thread(target=self._follow, args=(requests, together, question), name="tokenpace-compare").start()
 
     def withheld_runs(self) -> set[str]:
         return (
@@ -80,6 +85,7 @@ class CompareSession:
         )
 
     def stop(self) -> None:
+        self._stopped.set()
         if self._stream:
             self._stream.cancel()
 
@@ -93,8 +99,12 @@ class CompareSession:
         self._engine.votes.add(Vote(contenders=[column.contender() for column in shown], run_ids=run_ids, **outcome))
         self.hidden, self.notice = False, "Your vote is stored. The next message starts a new blind comparison."
 
-    def _follow(self, stream: Stream, question: ChatMessage) -> None:
+    def _follow(self, requests: list[Request], together: bool, question: ChatMessage) -> None:
         try:
+            self._stopped.wait(SETTLE_S)
+            self._stream = stream = self._engine.compare(requests, together=together)
+            if self._stopped.is_set():
+                stream.cancel()
             for events in stream.chunks():
                 for event in events:
                     if isinstance(event, Parted):

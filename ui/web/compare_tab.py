@@ -60,8 +60,12 @@ class CompareTab:
                 info="Targets to compare",
                 min_width=240,
             )
-            self._together = gr.Checkbox(label="Run together", info="Otherwise they take turns, which is fair")
-            self._blind = gr.Checkbox(label="Blind", info="Starts afresh, shuffled and unnamed until you vote")
+            self._together = gr.Checkbox(
+                label="Run together", min_width=240, info="Otherwise they take turns, which is fair"
+            )
+            self._blind = gr.Checkbox(
+                label="Blind", min_width=240, info="Starts afresh, shuffled and unnamed until you vote"
+            )
         with gr.Row(elem_classes="tp-compose"):
             self._message = gr.Textbox(
                 label="Message to all",

@@ -101,7 +101,7 @@ def _styled(figure: go.Figure, height: int) -> go.Figure:
         paper_bgcolor="rgba(0,0,0,0)",
         plot_bgcolor="rgba(0,0,0,0)",
         showlegend=True,
-        legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0, "traceorder": "normal"},
+        legend={"orientation": "h", "y": -0.25, "yanchor": "top", "x": 0, "traceorder": "normal"},
         xaxis={"showgrid": False, "zeroline": False},
         yaxis={"gridcolor": _GRID, "zerolinecolor": _GRID, "rangemode": "tozero"},
     )

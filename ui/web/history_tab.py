@@ -68,7 +68,7 @@ class HistoryTab:
                 row[0],
                 markup.target_label(row[1], palette.colour(row[1])),
                 *row[2:],
-                markup.button("Inspect tokens", "inspect", run=run.id),
+                markup.button("Inspect", "inspect", run=run.id),
             ]
             for run, row in ((run, wording.run_row(run)) for run in runs[:LISTED_RUNS])
         ]

@@ -86,7 +86,8 @@ def test_a_blind_vote(scripts, url, visit, engine):
     assert vote.contenders[vote.winner].endswith("bf16")
 
 
-def test_blind_columns_are_shuffled_and_a_vote_counts_once(scripts, engine, targets):
+def test_blind_columns_are_shuffled_and_a_vote_counts_once(scripts, engine, targets, monkeypatch):
+    monkeypatch.setattr("tokenpace.ui.web.compare_session.SETTLE_S", 0)
     orders = set()
     for _ in range(30):
         session = CompareSession(engine, blind=True)
