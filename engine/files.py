@@ -23,9 +23,10 @@ def detect_encoding(path: Path) -> str:
     with path.open("rb") as file:
         head = file.read(4096)
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
-    if encoding is None and b"\0" in head:
-        # In UTF-16 without a mark, the zero is the high byte of each space, newline and Latin letter.
-        encoding = "utf-16-be" if head[0::2].count(0) > head[1::2].count(0) else "utf-16-le"
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    # In UTF-16 without a mark, every other byte of Latin text is zero. A stray NUL is not enough.
+    if encoding is None and abs(even - odd) > len(head) / 8:
+        encoding = "utf-16-be" if even > odd else "utf-16-le"
     line, has_accents = _scan(path, encoding or "utf-8")
     if line is None:
         return encoding or "utf-8"

@@ -1,10 +1,14 @@
 """One entry of a batch's input."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from tokenpace.engine.errors import InputError
 from tokenpace.engine.request import Message
+
+Prompts = Annotated[tuple[Any, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ class PromptFile:
             yield from (to_item(entry, None) for entry in entries)
             return
         for number, line in self._filled_lines():
+            if line.startswith(("```", "//", "#")):  # a pasted fence, or a comment
+                continue
             try:
                 yield to_item(json.loads(line.removesuffix(","), strict=False), number)
             except (ValueError, RecursionError) as error:

@@ -1,10 +1,11 @@
 """What a batch is asked to do."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
+from tokenpace.engine.batch.items import Prompts
 from tokenpace.engine.request import TargetText
 from tokenpace.engine.settings import Settings
 from tokenpace.engine.target import DEFAULT_MODEL
@@ -22,7 +23,7 @@ class Batch(Validated):
     """Prompts from a list or a file. With neither, the model samples from its start token."""
 
     target: TargetText = DEFAULT_MODEL
-    prompts: tuple[Any, ...] | None = None
+    prompts: Prompts | None = None
     """Each is what a line of JSONL may be. They are checked one by one, so that a bad one stops no other."""
     file: Path | None = None
     format: InputFormat | None = None
@@ -37,11 +38,6 @@ class Batch(Validated):
     template: Text | None = None
     tokenizer: Text | None = None
     settings: Settings = Field(default_factory=Settings)
-
-    @field_validator("prompts", mode="before")
-    @classmethod
-    def _one_prompt(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

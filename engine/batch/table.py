@@ -14,7 +14,7 @@ HEADER_SEARCH_LINES = 50
 COLUMN_NAMES = ("prompt", "context", "text", "question", "input", "prompts")  # the first that is there wins
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # a file with one column: commas and semicolons are part of the prompt
-_EMPTY_ROW = re.compile(r'[\s,;"\x1a]*')
+_EMPTY_ROW = re.compile(r'[\s,;"\x1a]*|```\w*\s*')  # the fence comes with text pasted from a chat
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
+from tokenpace.engine.batch.items import Prompts
 from tokenpace.engine.request import Message, TargetText
 from tokenpace.engine.validation import Text, Validated
 
@@ -19,7 +20,7 @@ class QualityRequest(Validated):
     target: TargetText
     reference: TargetText | None = None
     """By default, the same model at the highest precision that fits."""
-    prompts: tuple[Any, ...] | None = None
+    prompts: Prompts | None = None
     file: Path | None = None
     column: Text | None = None
     conversation: tuple[Message, ...] | None = None
@@ -28,11 +29,6 @@ class QualityRequest(Validated):
     template: Text | None = None
     tokenizer: Text | None = None
     max_tokens: int = Field(default=DEFAULT_REPLY_TOKENS, ge=1, le=100_000)
-
-    @field_validator("prompts", mode="before")
-    @classmethod
-    def _one_prompt(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -31,6 +31,8 @@ def table(rows, delimiter=","):
 FILES = {
     "a.txt": "\n" + "  \n\n  ".join(PROMPTS),
     "a.jsonl": "\n\n".join(json.dumps({"Prompt": p, "id": 1}, ensure_ascii=False) for p in PROMPTS),
+    "pasted.jsonl": "\n".join(["```jsonl", "// notes", *(json.dumps(p) for p in PROMPTS), "```"]),
+    "pasted.csv": "```csv\n" + table([["n", "prompt"], *enumerate(PROMPTS)]) + "```\n",
     "array.json": json.dumps([{"prompt": p} for p in PROMPTS], ensure_ascii=False, indent=2),
     "strings.json": json.dumps(PROMPTS, ensure_ascii=False),
     "one column.csv": table([["prompt"], *([p] for p in PROMPTS)]),
@@ -88,6 +90,7 @@ def test_any_file_gives_items_or_a_message(tmp_path, content, name):
         ("a.json", '[\n"a",\n"b"\n"c"]', "line 4"),
         ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: this is not text, or it mixes"),
         ("a.csv", "id,type,body\n1,question,Why?\n2,question,How?\n", "line 1: this looks like the header"),
+        ("a.txt", "Café au lait\0\nHello, world\nThird one\n", "line 1: this is not text"),
         ("a.xlsx", b"PK", "Save it as CSV"),
     ],
 )
