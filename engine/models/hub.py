@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -109,11 +110,8 @@ class HubCatalog:
 
 
 def delete_download(source: Source) -> None:
-    from huggingface_hub import scan_cache_dir
-
-    cache = scan_cache_dir()
-    revisions = [r.commit_hash for repo in cache.repos if repo.repo_id == source.name for r in repo.revisions]
-    cache.delete_revisions(*revisions).execute()
+    # Not by revision, as the library does it: a mirror of a model shares its commit hashes.
+    shutil.rmtree(_repository_folder(source.repository))
 
 
 def _cached_revision(name: str) -> str | None:

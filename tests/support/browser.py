@@ -12,7 +12,7 @@ class Visitor:
         self.page = page = context.new_page()
         self.faults = []
         page.route(lambda address: not address.startswith(url), self._refuse)
-        page.on("pageerror", lambda error: self.faults.append(str(error)))
+        page.on("pageerror", lambda error: self.faults.append(error.stack))
         page.on(
             "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else self.faults.append(dialog.message)
         )

@@ -27,6 +27,7 @@ class TargetPicker:
     def __init__(self, site: Site, opened: list[Any], start: Target | None = None, label: str = "Model") -> None:
         self._site = site
         start = start or site.default_target
+        self._start_model = start.model
         with gr.Row(elem_classes="tp-picker"):
             self.model = gr.Dropdown(
                 [start.model],
@@ -53,12 +54,12 @@ class TargetPicker:
                 info="Bits per weight",
                 filterable=False,
                 scale=1,
-                min_width=120,
+                min_width=140,
             )
         self.note = markup.panel()
         self.inputs = [self.model, self.device, self.precision]
-        gr.on(opened, self._choices, self.inputs, self.inputs, **QUIET)
-        self.device.input(self._precisions, [self.device, self.precision], self.precision, **QUIET)
+        gr.on(opened, self._choices, self.device, self.inputs, **QUIET)
+        self.device.input(self._precisions, self.device, self.precision, **QUIET)
         changes = [*opened, *(control.change for control in self.inputs)]
         gr.on(changes, self.explain, self.inputs, self.note, trigger_mode="always_last", **QUIET)
 
@@ -69,7 +70,7 @@ class TargetPicker:
         return {
             self.model: target.model,
             self.device: self._devices(target.device) | {"value": target.device},
-            self.precision: self._precisions(target.device, target.precision) | {"value": target.precision},
+            self.precision: self._precisions(target.device) | {"value": target.precision},
         }
 
     def explain(self, model: str, device: str, precision: str) -> str:
@@ -100,7 +101,7 @@ class TargetPicker:
             f"<details><summary>What is unavailable, and why</summary><ul>{reasons}</ul></details></div>"
         )
 
-    def _choices(self, model: str, device: str, precision: str) -> tuple[Any, Any, Any]:
+    def _choices(self, device: str) -> tuple[Any, Any, Any]:
         engine = self._site.engine
         presets = engine.presets.load()
         models = [
@@ -110,19 +111,19 @@ class TargetPicker:
             *(stored.model for stored in engine.models.stored()),
         ]
         return (
-            gr.update(choices=list(dict.fromkeys(models))),
+            gr.update(choices=list(dict.fromkeys([self._start_model, *models]))),
             self._devices(device),
-            self._precisions(device, precision),
+            self._precisions(device),
         )
 
     def _devices(self, chosen: str) -> Any:
         usable = [device.name for device in self._site.engine.devices() if not device.unavailable]
         return gr.update(choices=_device_choices(AUTO, *usable, chosen))
 
-    def _precisions(self, device: str, chosen: str) -> Any:
-        """The chosen one stays even if this device lacks it: the note says so, and nothing is swapped."""
+    def _precisions(self, device: str) -> Any:
+        """What the device lacks is marked, not removed: nothing is swapped, and Gradio fails if an open list shrinks."""
         offered = {p for d in self._site.engine.devices() if device in (AUTO, d.name, d.kind) for p in d.precisions}
-        return gr.update(choices=[AUTO, *(p for p in PRECISIONS if p in offered or p == chosen)])
+        return gr.update(choices=[(AUTO, AUTO), *((p if p in offered else f"{p} (n/a)", p) for p in PRECISIONS)])
 
 
 def _to_target(model: str | None, device: str, precision: str) -> Target:

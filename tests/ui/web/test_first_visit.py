@@ -41,6 +41,7 @@ def test_chat_on_both_backends_then_restart_and_find_both_runs(visit):
 
         visitor.choose("Device", "PyTorch, CPU")
         expect(visitor.text("int8 and int4 run through OpenVINO")).to_be_visible()
+        expect(visitor.page.get_by_label("Precision", exact=True).first).to_have_value("int8 (n/a)")
         visitor.choose("Precision", "fp32")
         visitor.field("Max tokens").fill("12")
         expect(visitor.ask("And of Italy?")).to_contain_text(f"{SMOL}@cpu/fp32")
