@@ -72,7 +72,7 @@ class HistoryTab:
             ]
             for run, row in ((run, wording.run_row(run)) for run in runs[:LISTED_RUNS])
         ]
-        shown = count(total, "run") if len(runs) == total else f"The newest {len(runs):,} of {count(total, 'run')}"
+        shown = count(total, "run") if len(runs) == total else f"Showing {len(runs):,} of {count(total, 'run')}"
         more = f"The table has the newest {LISTED_RUNS}. `tokenpace history list --json` gives all."
         return (
             markup.note(f"{shown}, from {count(len({run.session for run in runs}), 'session')}. {_KEY}"),

@@ -121,7 +121,7 @@ class TargetPicker:
         return gr.update(choices=_device_choices(AUTO, *usable, chosen))
 
     def _precisions(self, device: str) -> Any:
-        """What the device lacks is marked, not removed: nothing is swapped, and Gradio fails if an open list shrinks."""
+        """What the device lacks is marked, not removed: Gradio fails if an open list shrinks."""
         offered = {p for d in self._site.engine.devices() if device in (AUTO, d.name, d.kind) for p in d.precisions}
         return gr.update(choices=[(AUTO, AUTO), *((p if p in offered else f"{p} (n/a)", p) for p in PRECISIONS)])
 
