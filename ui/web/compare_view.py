@@ -105,7 +105,7 @@ def _blind_progress(session: CompareSession) -> str:
     progress = session.progress
     if progress and progress.stage in ("download", "convert"):
         return markup.progress(progress.message, progress.fraction)
-    return markup.progress("Writing. The replies appear together, since their speed would give them away.")
+    return markup.waiting("Writing. The replies appear together, since their speed would give them away.")
 
 
 def _transcript(session: CompareSession, index: int, palette: Palette, pending: Sequence[ChatMessage] = ()) -> str:

@@ -51,6 +51,11 @@ def progress(message: str, fraction: float | None = None) -> str:
     return f'<div class="tp-progress" role="status"><progress{value}></progress><span>{escape(message)}</span></div>'
 
 
+def waiting(message: str) -> str:
+    """Progress without an animation, for while a run is being timed: drawing one takes the model's processor."""
+    return progress(message, 0.0)
+
+
 def target_label(target: str, colour: str) -> Html:
     return Html(f'<span class="tp-target"><i style="background:{colour}"></i>{escape(target)}</span>')
 

@@ -58,10 +58,12 @@ class LiveView:
 
     def render(self, live: LiveReply) -> str:
         if live.started is None:
+            if live.progress.stage in ("resolve", "wait"):
+                return markup.waiting(live.progress.message)
             return markup.progress(live.progress.message, live.progress.fraction)
         started, text, times = live.started, live.text, live.times_s
         if not times:
-            body = markup.progress(f"Reading the prompt: {count(started.prompt_tokens, 'token')}")
+            body = markup.waiting(f"Reading the prompt: {count(started.prompt_tokens, 'token')}")
         elif self._raw:
             body = _plain(text)
         else:
