@@ -94,7 +94,7 @@ class BatchTab:
         self._start.click(self._run_new, inputs, outputs, **QUIET)
         self._resume.click(self._run_rest, self._last_batch, outputs, **QUIET)
         tab.select(self._recall, self._last_batch, outputs, **QUIET)
-        self._stop.click(self._running.cancel, queue=False, **QUIET)
+        self._stop.click(self._running.cancel, **QUIET)
         page.unload(self._running.cancel)
 
     def _read(self, values: Values) -> Batch:

@@ -92,7 +92,7 @@ class ChatTab:
             )
             ended.then(self._picker.explain, self._picker.inputs, self._picker.note, **QUIET)
         self._inspector.branched.then(self._adopt_branch, self._inspector.last_branch, view, **QUIET)
-        self._stop.click(self._stop_reply, queue=False, **QUIET)
+        self._stop.click(self._stop_reply, **QUIET)
         self._new.click(self._new_chat, None, view, **QUIET)
         self._saved.action(self._open_or_delete, None, view + setup, **QUIET)
         page.load(self._new_chat, None, view, **QUIET)

@@ -98,7 +98,7 @@ class CompareTab:
         begun = gr.on([self._message.submit, self._send.click], self._begin, inputs, view, **QUIET)
         begun.then(self._draw, None, self._replies, **QUIET).then(self._end, self._message, view, **QUIET)
         self._replies.action(self._vote, None, [*view, self._ranking], **QUIET)
-        self._stop.click(self._stop_replies, queue=False, **QUIET)
+        self._stop.click(self._stop_replies, **QUIET)
         self._new.click(self._start_afresh, None, view, **QUIET)
         boxes = [column.box for column in self._columns]
         self._count.change(

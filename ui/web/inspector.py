@@ -38,7 +38,7 @@ class Inspector:
         for panel in panels:
             panel.inspect(self._inspect, None, view, **QUIET)
         self.branched = view.branch(self._branch, None, [view, self.last_branch], **QUIET)
-        view.dismiss(self._close, None, view, queue=False, **QUIET)
+        view.dismiss(self._close, None, view, **QUIET)
         page.unload(self._running.cancel)
 
     def _inspect(self, visitor: gr.Request, event: gr.EventData) -> Iterator[str]:

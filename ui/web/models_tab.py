@@ -46,7 +46,7 @@ class ModelsTab:
             done.then(self._list, None, self._inventory, **QUIET).then(
                 picker.explain, picker.inputs, picker.note, **QUIET
             )
-        self._cancel.click(self._running.cancel, queue=False, **QUIET)
+        self._cancel.click(self._running.cancel, **QUIET)
         page.unload(self._running.cancel)
 
     def _list(self) -> str:

@@ -26,5 +26,9 @@ def build_page(site: Site) -> gr.Blocks:
         for title, build in TABS.items():
             with gr.Tab(title) as tab:
                 build(site, page, tab)
+    # Gradio closes its event stream whenever nothing is pending, and a request queued at that moment can be left
+    # without its answer. Only handlers that yield need the stream; the rest go as plain requests.
+    for listener in page.fns.values():
+        listener.queue = listener.types_generator
     # The engine has a queue of its own, which times the wait. Gradio's would hide it, and hold up Stop.
     return page.queue(default_concurrency_limit=None, api_open=False)

@@ -76,7 +76,7 @@ class QualityTab:
         inputs = {*self._target.inputs, *self._reference.inputs, self._automatic, self._source}
         inputs |= {self._prompts, self._file, self._chat, self._length}
         self._start.click(self._measure, inputs, [result, self._start, self._cancel], **QUIET)
-        self._cancel.click(self._running.cancel, queue=False, **QUIET)
+        self._cancel.click(self._running.cancel, **QUIET)
         page.unload(self._running.cancel)
 
     def _saved_chats(self) -> Any:
