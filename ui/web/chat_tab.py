@@ -16,7 +16,7 @@ from tokenpace.ui.web import markup
 from tokenpace.ui.web.chat_session import ChatSession
 from tokenpace.ui.web.frames import frames
 from tokenpace.ui.web.inspector import Inspector
-from tokenpace.ui.web.markup import QUIET
+from tokenpace.ui.web.markup import FOLLOW_UP, QUIET
 from tokenpace.ui.web.picker import TargetPicker, Values
 from tokenpace.ui.web.prompt_controls import PromptControls
 from tokenpace.ui.web.sampling_controls import SamplingControls
@@ -87,8 +87,8 @@ class ChatTab:
         ]
         # Three steps, so that each frame of a reply updates one component and no more.
         for start in starts:
-            ended = start.then(self._draw_reply, None, self._live, **QUIET).then(
-                self._end, [self._message, self._conversation_id], view, **QUIET
+            ended = start.then(self._draw_reply, None, self._live, **FOLLOW_UP).then(
+                self._end, [self._message, self._conversation_id], view, **FOLLOW_UP
             )
             ended.then(self._picker.explain, self._picker.inputs, self._picker.note, **QUIET)
         self._inspector.branched.then(self._adopt_branch, self._inspector.last_branch, view, **QUIET)
@@ -155,7 +155,7 @@ class ChatTab:
         live, chat.live = chat.live, None
         updates = self._show(chat, live.problem)
         if live.run is None and live.typed:
-            updates[self._message] = f"{live.typed}\n{typing}" if typing else live.typed
+            updates[self._message] = f"{live.typed}\n{typing}" if typing not in ("", None, live.typed) else live.typed
         return updates
 
     def _show(self, chat: ChatSession, problem: str | None = None) -> Updates:

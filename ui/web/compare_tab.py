@@ -15,7 +15,7 @@ from tokenpace.ui.web.compare_session import Column, CompareSession
 from tokenpace.ui.web.figures import race_figure
 from tokenpace.ui.web.frames import frames
 from tokenpace.ui.web.inspector import Inspector
-from tokenpace.ui.web.markup import QUIET
+from tokenpace.ui.web.markup import FOLLOW_UP, QUIET
 from tokenpace.ui.web.picker import TargetPicker, Values
 from tokenpace.ui.web.prompt_controls import PromptControls
 from tokenpace.ui.web.sampling_controls import SamplingControls
@@ -96,7 +96,7 @@ class CompareTab:
         inputs |= {*self._prompting.inputs, *self._sampling.inputs, *(box for c in self._columns for box in c.inputs)}
         view = [self._problem, self._replies, self._results, self._race, self._message, self._send, self._stop]
         begun = gr.on([self._message.submit, self._send.click], self._begin, inputs, view, **QUIET)
-        begun.then(self._draw, None, self._replies, **QUIET).then(self._end, self._message, view, **QUIET)
+        begun.then(self._draw, None, self._replies, **FOLLOW_UP).then(self._end, self._message, view, **FOLLOW_UP)
         self._replies.action(self._vote, None, [*view, self._ranking], **QUIET)
         self._stop.click(self._stop_replies, **QUIET)
         self._new.click(self._start_afresh, None, view, **QUIET)
@@ -154,7 +154,9 @@ class CompareTab:
             return gr.skip()
         typed, session.prompt = session.prompt, ""
         answered = any(column.live.run for column in session.columns)
-        return self._show(session) | ({} if answered else {self._message: f"{typed}\n{typing}" if typing else typed})
+        return self._show(session) | (
+            {} if answered else {self._message: f"{typed}\n{typing}" if typing not in ("", None, typed) else typed}
+        )
 
     def _show(self, session: CompareSession) -> Updates:
         palette, runs = self._site.palette, compare_view.shown_runs(session)

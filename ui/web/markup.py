@@ -9,6 +9,8 @@ import gradio as gr
 
 # How listeners are attached: no spinner over the output, and no entry in Gradio's API.
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
+# For a step that follows another: by default it is dropped if its previous call is still under way.
+FOLLOW_UP = QUIET | {"trigger_mode": "multiple"}
 _ACTIONS_JS = (Path(__file__).parent / "actions.js").read_text(encoding="utf-8")
 
 
