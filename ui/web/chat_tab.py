@@ -122,6 +122,8 @@ class ChatTab:
             )
             start(chat, setup)
         except TokenpaceError as error:
+            if (refused := self._sessions.get(visitor.session_hash)) and not refused.busy:
+                refused.live = None  # so that the steps that follow leave this error showing
             return {self._problem: markup.error(error)}
         assert chat.live
         return {
@@ -152,7 +154,7 @@ class ChatTab:
             return self._show(self._session(visitor, conversation_id))
         if chat.live is None or chat.busy:
             return gr.skip()
-        live, chat.live = chat.live, None
+        live = chat.live  # left in place: an earlier send's last step may be the one to get here first
         updates = self._show(chat, live.problem)
         if live.run is None and live.typed:
             updates[self._message] = f"{live.typed}\n{typing}" if typing not in ("", None, live.typed) else live.typed

@@ -128,6 +128,8 @@ class CompareTab:
         try:
             session.send(values[self._message], self._read(values), values[self._together])
         except TokenpaceError as error:
+            if (refused := self._sessions.get(visitor.session_hash)) and not refused.busy:
+                refused.prompt = ""  # so that the steps that follow leave this error showing
             return {self._problem: markup.error(error)}
         self._sessions[visitor.session_hash] = session
         return {
@@ -152,7 +154,7 @@ class CompareTab:
             return self._buttons(False)
         if session.busy or not session.prompt:
             return gr.skip()
-        typed, session.prompt = session.prompt, ""
+        typed = session.prompt
         answered = any(column.live.run for column in session.columns)
         return self._show(session) | (
             {} if answered else {self._message: f"{typed}\n{typing}" if typing not in ("", None, typed) else typed}
