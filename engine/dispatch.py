@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from tokenpace.engine.choices import describe_choice
+from tokenpace.engine.choices import ALTERNATIVES, describe_choice
 from tokenpace.engine.errors import InputError, StorageError
 from tokenpace.engine.events import Finished
 from tokenpace.engine.generation import Context, Generation
@@ -28,12 +28,11 @@ Deliver = Callable[[Finished], None]
 
 
 class Dispatcher:
-    def __init__(self, host: ModelHost, presets: PresetStore, history: History, clock: Callable[[], float]) -> None:
+    def __init__(self, host: ModelHost, presets: PresetStore, history: History) -> None:
         self.host = host
         self.presets = presets
         self.session = uuid.uuid4().hex[:12]
         self._history = history
-        self._clock = clock
 
     def orders(self, requests: Sequence[Request]) -> list[Order]:
         presets = self.presets.load()
@@ -45,14 +44,15 @@ class Dispatcher:
 
         return [order(request) for request in requests]
 
-    def place(self, job: Job, target: str, tokenizer: str | None) -> Placed:
+    def place(self, job: Job, target: str, tokenizer: str | None, threads: int | None = None) -> Placed:
         presets = self.presets.load()
         placed = self.host.place(job, Target.parse(target), presets, tokenizer)
-        return replace(placed, warnings=(*placed.warnings, *presets.problems))
+        ready = replace(placed.ready, files=replace(placed.ready.files, threads=threads))
+        return replace(placed, ready=ready, warnings=(*placed.warnings, *presets.problems))
 
     def context(self, kind: str, placed: Placed) -> Context:
         converting = self.host.library.converter.busy.is_set
-        return Context(self.session, kind, *self._provenance, placed.warnings, self._clock, converting)
+        return Context(self.session, kind, *self.provenance, placed.warnings, self.host.clock, converting)
 
     def generate(self, job: Job, placed: Placed, orders: Sequence[Order], kind: str, warm_up: bool = False) -> None:
         context = self.context(kind, placed)
@@ -78,11 +78,14 @@ class Dispatcher:
                 continue
             if event is None:
                 return future.result()
-            try:
-                self._history.add(event.run)
-            except StorageError as error:
-                event.run.warnings.append(f"This run was not stored. {error}")
+            self.store(event.run)
             job.emit(event)
+
+    def store(self, run: Run) -> None:
+        try:
+            self._history.add(run)
+        except StorageError as error:
+            run.warnings.append(f"This run was not stored. {error}")
 
     def place_again(self, job: Job, run: Run) -> Placed:
         placed = self.place(job, run.target, run.tokenizer)
@@ -102,12 +105,26 @@ class Dispatcher:
         job.emit(self.host.use(job, self.place_again(job, run), work))
 
     def branch(self, job: Job, run: Run, forced: tuple[int, ...]) -> None:
-        request = Request(
-            target=run.target, prompt=run.prompt, raw=True, tokenizer=run.tokenizer, settings=run.settings
-        )
-        order = Order(request, None, None, Prompt(run.prompt, list(run.prompt_token_ids)), forced, inspect=True)
-        self.generate(job, self.place_again(job, run), [order], "branch")
+        self.generate(job, self.place_again(job, run), [_order_again(run, forced, logprobs=ALTERNATIVES)], "branch")
+
+    def repeat(self, job: Job, run: Run) -> None:
+        order = _order_again(run, tuple(run.token_ids[: run.forced_tokens]), workload=run.workload)
+        threads = run.runtime.details.get("threads_asked")
+        self.generate(job, self.place(job, run.target, run.tokenizer, threads), [order], "repeat", warm_up=True)
 
     @cached_property
-    def _provenance(self) -> tuple[dict[str, Any], dict[str, str]]:
+    def provenance(self) -> tuple[dict[str, Any], dict[str, str]]:
         return describe_machine(), library_versions()
+
+
+def _order_again(run: Run, forced: tuple[int, ...], **fields: Any) -> Order:
+    request = Request(
+        target=run.target,
+        prompt=run.prompt,
+        raw=True,
+        tokenizer=run.tokenizer,
+        settings=run.settings,
+        reuse_key=None,
+        **fields,
+    )
+    return Order(request, None, None, Prompt(run.prompt, list(run.prompt_token_ids)), forced)

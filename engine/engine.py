@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -24,12 +24,13 @@ from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.quality.measurement import Measurement
 from tokenpace.engine.quality.report import QualityReport, QualityRequest
 from tokenpace.engine.request import Request
+from tokenpace.engine.router import Router
 from tokenpace.engine.run import Run
 from tokenpace.engine.storage.conversations import Conversations
 from tokenpace.engine.storage.database import Database
 from tokenpace.engine.storage.history import History
 from tokenpace.engine.storage.votes import Votes
-from tokenpace.engine.stream import Job, Jobs, Stream
+from tokenpace.engine.stream import Jobs, Stream
 from tokenpace.engine.units import parse_size
 
 DEFAULT_BUDGET_SHARE = 0.8
@@ -45,6 +46,7 @@ class Engine:
         memory_budget: int | str | None = None,
         trust_remote_code: bool = False,
         clock: Callable[[], float] = time.perf_counter,
+        endpoints: Mapping[str, str] | None = None,
     ) -> None:
         folder = home or os.environ.get("TOKENPACE_HOME") or platformdirs.user_data_dir("tokenpace", appauthor=False)
         self.home = Path(folder).expanduser().resolve()
@@ -56,19 +58,20 @@ class Engine:
         self.history = History(self._database)
         self.conversations = Conversations(self._database)
         self.votes = Votes(self._database)
-        self._dispatcher = Dispatcher(self._host, self.presets, self.history, clock)
+        self._dispatcher = Dispatcher(self._host, self.presets, self.history)
+        self.router = Router(self._dispatcher, self.home, endpoints or {})
         self.session = self._dispatcher.session
 
     def stream(self, request: Request, *, kind: str = "generate") -> Stream:
         """Yields Progress, then Started, Deltas and Finished; or raises, if the reply cannot start."""
-        return self._jobs.start(lambda job: self._generate(job, [request], kind), raise_refusals=True)
+        return self._jobs.start(lambda job: self.router.generate(job, [request], kind), raise_refusals=True)
 
     def stream_batch(self, requests: Sequence[Request], *, kind: str = "batch") -> Stream:
         """Decodes requests for one target together. Each ends with its own Finished or Refused."""
         requests = list(requests)
         if len({(request.target, request.tokenizer) for request in requests}) != 1:
             raise InputError("A batch needs at least one request, and all must name the same target and tokenizer.")
-        return self._jobs.start(lambda job: self._generate(job, requests, kind))
+        return self._jobs.start(lambda job: self.router.generate(job, requests, kind))
 
     def generate(self, request: Request) -> Run:
         with self.stream(request) as stream:
@@ -87,7 +90,7 @@ class Engine:
         requests = list(requests)
         if not MIN_COLUMNS <= len(requests) <= MAX_COLUMNS:
             raise InputError(f"A comparison has {MIN_COLUMNS} to {MAX_COLUMNS} targets, not {len(requests)}.")
-        return self._jobs.start(lambda job: Comparison(self._dispatcher, job).run(requests, together, mark_partings))
+        return self._jobs.start(lambda job: Comparison(self.router, job).run(requests, together, mark_partings))
 
     def inspect(self, run: Run) -> Stream:
         """Replays a run, and ends with a Finished that has its `choices`. Nothing is stored."""
@@ -99,6 +102,10 @@ class Engine:
             raise InputError(f"Name a position from 0 to {run.completion_tokens - 1}, and a token id from 0 up.")
         forced = (*run.token_ids[:position], token_id)
         return self._jobs.start(lambda job: self._dispatcher.branch(job, run, forced), raise_refusals=True)
+
+    def repeat(self, run: Run) -> Stream:
+        """A new run with the same prompt, settings and seed, after a warm-up and with nothing reused."""
+        return self._jobs.start(lambda job: self.router.repeat(job, run), raise_refusals=True)
 
     def stream_quality(self, request: QualityRequest) -> Stream:
         """Yields Progress, then Measured."""
@@ -116,6 +123,7 @@ class Engine:
 
     def close(self) -> None:
         self._jobs.close()
+        self.router.close()
         self._host.close()
         self._database.close()
 
@@ -124,12 +132,6 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _generate(self, job: Job, requests: list[Request], kind: str) -> None:
-        orders = self._dispatcher.orders(requests)
-        self._dispatcher.generate(
-            job, self._dispatcher.place(job, requests[0].target, requests[0].tokenizer), orders, kind
-        )
 
 
 def _budget_bytes(budget: int | str | None) -> int:

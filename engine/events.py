@@ -38,6 +38,8 @@ class Delta:
     token_ids: tuple[int, ...]
     times_s: tuple[float, ...]
     index: int = 0
+    choices: tuple[Choice, ...] = ()
+    """One for each token, if the request asked for `logprobs`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,7 +47,7 @@ class Generation:
         self._deliver = deliver
         self._process = psutil.Process()
         self._load_s = turn.load_s
-        self._tokenizer_name: str | None = None
+        self._orders: Sequence[Order] = ()
 
     def warm_up(self, order: Order) -> None:
         """A few tokens of the same prompt, unrecorded, if the model has not run yet."""
@@ -62,7 +62,7 @@ class Generation:
     def run(self, orders: Sequence[Order]) -> None:
         cpu, created_at, began = CpuWatch(), datetime.now(UTC), self._context.clock()
         replies = []
-        self._tokenizer_name = orders[0].request.tokenizer if orders else None
+        self._orders = orders
         for index, order in enumerate(orders):
             try:
                 replies.append(open_reply(self._model, order, index, self._job.emit))
@@ -140,7 +140,8 @@ class Generation:
             kind=context.kind,
             target=str(model.target),
             revision=model.revision,
-            tokenizer=self._tokenizer_name,
+            tokenizer=self._orders[reply.index].request.tokenizer,
+            workload=self._orders[reply.index].request.workload,
             prompt_token_ids=reply.prompt.ids,
             forced_tokens=min(len(reply.forced), len(reply.token_ids)),
             model_memory_bytes=model.measured_memory(),

@@ -85,6 +85,9 @@ def load_model(ready: ReadyModel) -> LoadedModel:
         release_freed_memory()
         before = process_memory()
         backend = open_backend(files)
+    if files.threads:  # so that the run can be repeated with them
+        details = {**backend.runtime.details, "threads_asked": files.threads}
+        backend.runtime = backend.runtime.model_copy(update={"details": details})
     release_freed_memory()
     generation_config = (
         read_json(files.folder / "generation_config.json")

@@ -25,7 +25,6 @@ class Order:
     """An earlier run's, to use as it is."""
     forced: tuple[int, ...] = ()
     """The reply's first tokens."""
-    inspect: bool = False
 
 
 def open_reply(model: LoadedModel, order: Order, index: int, emit: Callable[[Delta], None]) -> Reply:
@@ -59,15 +58,17 @@ def open_reply(model: LoadedModel, order: Order, index: int, emit: Callable[[Del
             prompt.warnings.append(squeeze)
     end_tokens = model.end_tokens(settings)
     return Reply(
-        index, prompt, settings, min(limit, room), end_tokens, model.tokenizer, emit, order.forced, order.inspect
+        index, prompt, settings, min(limit, room), end_tokens, model.tokenizer, emit, order.forced, request.logprobs
     )
 
 
 def _check_token_ids(settings: Settings, tokenizer: Tokenizer) -> None:
-    named = [token for stop in settings.stop_tokens for token in stop]
+    named = [token for stop in settings.stop_tokens for token in stop] + list(settings.logit_bias or ())
     for token in named if settings.eos_token is None else [*named, settings.eos_token]:
         if tokenizer.token(token) is None:
-            raise InputError(f"This model's tokenizer has no token with id {token}. Check the stop and end tokens.")
+            raise InputError(
+                f"This model's tokenizer has no token with id {token}. Check the stop, end and biased tokens."
+            )
 
 
 def _with_special_stops(settings: Settings, tokenizer: Tokenizer) -> Settings:

@@ -10,7 +10,7 @@ from tokenpace.engine.errors import Cancelled, InputError, ModelError, StorageEr
 from tokenpace.engine.events import Delta, Event, Finished, Measured, Parted, Progress, Refused, Started
 from tokenpace.engine.quality.report import QualityReport, QualityRequest
 from tokenpace.engine.request import Message, Request
-from tokenpace.engine.run import Run, Runtime
+from tokenpace.engine.run import Run, Runtime, Speculation
 from tokenpace.engine.settings import Settings
 from tokenpace.engine.storage.votes import Vote
 from tokenpace.engine.stream import Stream
@@ -40,6 +40,7 @@ __all__ = [
     "Run",
     "Runtime",
     "Settings",
+    "Speculation",
     "Standing",
     "Started",
     "StorageError",

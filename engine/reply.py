@@ -25,14 +25,14 @@ class Reply:
         tokenizer: Tokenizer,
         emit: Callable[[Delta], None],
         forced: tuple[int, ...] = (),
-        inspect: bool = False,
+        alternatives: int | None = None,
     ) -> None:
         self.index = index
         self.prompt = prompt
         self.settings = settings
         self.forced = forced
         self.choices: list[Choice] = []
-        self._inspect = inspect
+        self._alternatives = alternatives
         self._to_force = deque(forced)
         self._sampler = Sampler(settings, prompt.ids)
         self.token_ids: list[int] = []
@@ -69,8 +69,8 @@ class Reply:
     def choose(self, logits: Logits) -> int:
         token = self._to_force.popleft() if self._to_force else self._sampler.sample(logits)
         self._sampler.remember(token)
-        if self._inspect:
-            self.choices.append(describe_choice(logits, token, self._tokenizer))
+        if self._alternatives is not None:
+            self.choices.append(describe_choice(logits, token, self._tokenizer, self._alternatives))
         return token
 
     def accept(self, token: int, time_s: float) -> None:
@@ -102,7 +102,8 @@ class Reply:
                 self._unknown_ids.add(token)
             text = self._text_stops.push(self._detokenizer.push(token))
             time_s = self._held_times_s.popleft()
+            choices = tuple(self.choices[len(self.token_ids) : len(self.token_ids) + 1])
             self.token_ids.append(token)
             self.token_times_s.append(time_s)
             self._pieces.append(text)
-            self._emit(Delta(text, (token,), (time_s,), self.index))
+            self._emit(Delta(text, (token,), (time_s,), self.index, choices))

@@ -36,6 +36,14 @@ class Request(Validated):
     template: Text | None = None
     tokenizer: Text | None = None
     settings: Settings = Field(default_factory=Settings)
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """On the CPU. None is the backend's own choice."""
+    reuse_key: Text | None = ""
+    """A prompt's start is reused only among requests with the same key; None reuses nothing."""
+    logprobs: int | None = Field(default=None, ge=0, le=20)
+    """Asks for each token's probability, with this many alternatives."""
+    workload: Text | None = Field(default=None, max_length=200)
+    """A name under which the history groups runs of the same work."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

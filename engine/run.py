@@ -33,6 +33,20 @@ class Runtime(BaseModel):
         return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None)
 
 
+class Speculation(BaseModel):
+    """Tokens that were guessed ahead, and those of them that the model then wrote."""
+
+    model_config = ConfigDict(frozen=True)
+
+    source: str
+    guessed: int
+    accepted: int
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        return self.accepted / self.guessed if self.guessed else None
+
+
 class Run(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -71,6 +85,10 @@ class Run(BaseModel):
     machine: dict[str, Any]
     versions: dict[str, str]
     warnings: list[str]
+    workload: str | None = None
+    speculation: Speculation | None = None
+    remote: bool = False
+    counts_estimated: bool = False
 
 
 def decode_rate(tokens: int, first_s: float, last_s: float) -> float | None:

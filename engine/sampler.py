@@ -21,6 +21,8 @@ class Sampler:
         self._random = np.random.default_rng(settings.seed)
         self._seen = set(prompt_ids)
         self._seen_ids = np.fromiter(self._seen, dtype=np.int64)
+        self._written: set[int] = set()
+        self._offsets = dict(settings.logit_bias or {})
 
     def sample(self, logits: Logits) -> int:
         ids, weights = self.candidates(logits)
@@ -28,10 +30,14 @@ class Sampler:
         if len(ids) > 1:
             cumulative = np.cumsum(weights)
             token = int(ids[np.searchsorted(cumulative, self._random.random() * cumulative[-1], "right")])
-        self.remember(token)
         return token
 
     def remember(self, token: int) -> None:
+        settings = self._settings
+        if settings.presence_penalty or settings.frequency_penalty:
+            cost = settings.frequency_penalty + (0.0 if token in self._written else settings.presence_penalty)
+            self._written.add(token)
+            self._offsets[token] = self._offsets.get(token, 0.0) - cost
         if self._settings.repetition_penalty != 1 and token not in self._seen:
             self._seen.add(token)
             self._seen_ids = np.append(self._seen_ids, token)
@@ -40,6 +46,9 @@ class Sampler:
         """The tokens that can be drawn, in id order, with weights proportional to their probability."""
         settings = self._settings
         logits = _penalise(logits, self._seen_ids, settings.repetition_penalty or 1.0)
+        if offsets := {token: offset for token, offset in self._offsets.items() if token < len(logits)}:
+            logits = logits.copy()
+            logits[list(offsets)] += np.fromiter(offsets.values(), dtype=np.float32)
         best = logits.argmax()  # NaN, if there is one
         if not np.isfinite(logits[best]):
             raise ModelError("The model's output overflowed or is not a number. Try a higher precision.")

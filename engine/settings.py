@@ -35,6 +35,12 @@ class Settings(Validated):
     eos_token: TokenId | None = None
     ignore_eos: bool = False
     kv_cache: bool = True
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(default=None, max_length=1000)
+    json_schema: dict[str, Any] | None = None
+    speculate: bool | None = None
+    """None is on for a lone reply, and off wherever targets are being compared."""
 
     @field_validator("stop", mode="before")
     @classmethod

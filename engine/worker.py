@@ -58,7 +58,13 @@ class Worker:
 
     def acquire(self, job: Job, ready: ReadyModel, memory_bytes: int | None) -> tuple[LoadedModel, bool]:
         """On the worker: the model, and whether it had to be loaded."""
-        key = (ready.files.target, ready.source.revision, ready.files.folder, ready.tokenizer_folder)
+        key = (
+            ready.files.target,
+            ready.source.revision,
+            ready.files.folder,
+            ready.tokenizer_folder,
+            ready.files.threads,
+        )
         with self._lock:
             if key in self._models:
                 self._models[key] = self._models.pop(key)
@@ -71,7 +77,7 @@ class Worker:
             self._executor.submit(self._clean_up)  # later, when the error no longer holds what was loaded
             raise
         model.memory_bytes = memory_bytes
-        self._drop(lambda other: other.target == model.target)  # an older revision, or another tokenizer
+        self._drop(lambda other: other.target == model.target)  # another revision, tokenizer or thread count
         with self._lock:
             self._models[key] = model
         return model, True

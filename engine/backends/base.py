@@ -18,6 +18,7 @@ class ModelFiles:
     compile_cache: Path
     trust_remote_code: bool
     rope_switch: int | None = None
+    threads: int | None = None
 
 
 class Backend(Protocol):

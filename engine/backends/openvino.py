@@ -58,6 +58,8 @@ class OpenVINOBackend:
         if _project_kept_positions_only(model):
             self._inputs.add(_FIRST_KEPT)
         config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})
+        if files.threads and device == "CPU":
+            config["INFERENCE_NUM_THREADS"] = str(files.threads)
         if files.target.precision == "fp32":
             config |= _EXACT
         if device == "CPU" and files.target.precision in _SLOWER_FROM_CACHE:

@@ -15,6 +15,7 @@ from tokenpace.engine.sampler import Ids, Logits
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DEFAULT_THREADS = torch.get_num_threads()
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -22,6 +23,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 class PyTorchBackend:
     def __init__(self, files: ModelFiles) -> None:
         self._device = torch.device(files.target.device)
+        self._threads = files.threads or _DEFAULT_THREADS
         self._model = load_weights(
             files.folder,
             files.trust_remote_code,
@@ -49,6 +51,8 @@ class PyTorchBackend:
 
     @torch.inference_mode()
     def forward(self, ids: Ids, mask: Ids, positions: Ids, keep: int = 1) -> Logits:
+        if torch.get_num_threads() != self._threads:  # torch has one setting for all models
+            torch.set_num_threads(self._threads)
         offered = {"position_ids": self._tensor(positions), "logits_to_keep": keep, "use_cache": self.has_cache}
         if self._cache_name == "past_key_values":
             offered["attention_mask"] = self._tensor(mask)
@@ -96,7 +100,7 @@ class PyTorchBackend:
             weights=weights,
             compute=compute,
             kv_cache=compute if self._cache_name == "past_key_values" else None,
-            threads=None if on_cuda else torch.get_num_threads(),
+            threads=None if on_cuda else self._threads,
             details=details,
         )
 

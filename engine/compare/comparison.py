@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tokenpace.engine.compare.parting import find_partings
-from tokenpace.engine.dispatch import Deliver, Dispatcher
+from tokenpace.engine.dispatch import Deliver
 from tokenpace.engine.errors import Cancelled, TokenpaceError
 from tokenpace.engine.events import Event, Finished, Refused
 from tokenpace.engine.generation import Generation
 from tokenpace.engine.host import Placed, Turn
 from tokenpace.engine.orders import Order
 from tokenpace.engine.request import Request
+from tokenpace.engine.router import Router
 from tokenpace.engine.run import Run
 from tokenpace.engine.settings import new_seed
 from tokenpace.engine.stream import Job
@@ -31,8 +32,8 @@ class _Column:
 
 
 class Comparison:
-    def __init__(self, dispatcher: Dispatcher, job: Job) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, router: Router, job: Job) -> None:
+        self._dispatcher = router.local
         self._runs: dict[int, Run] = {}
         self._refused: set[int] = set()
 

@@ -77,13 +77,18 @@ def _byte_level_bytes(spelling: str) -> bytes:
         return spelling.encode()
 
 
-def token_text(tokenizer: Tokenizer, token_id: int) -> str:
-    """One token to show by itself: with its space, and with part of a character as \\xNN."""
+def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
+    """One token by itself, with its space."""
     spelling = tokenizer.token(token_id)
     if spelling is None or token_id in tokenizer.special_ids:
-        return spelling or f"(id {token_id})"
+        return (spelling or f"(id {token_id})").encode()
     if tokenizer.decoder_steps == ("ByteLevel",):
-        return _byte_level_bytes(spelling).decode(errors="backslashreplace")
+        return _byte_level_bytes(spelling)
     if "ByteFallback" in tokenizer.decoder_steps and (match := _BYTE_TOKEN.fullmatch(spelling)):
-        return bytes([int(match[1], 16)]).decode(errors="backslashreplace")
-    return spelling.replace("▁", " ") if "▁" in spelling else tokenizer.decode([token_id]) or spelling
+        return bytes([int(match[1], 16)])
+    return (spelling.replace("▁", " ") if "▁" in spelling else tokenizer.decode([token_id]) or spelling).encode()
+
+
+def token_text(tokenizer: Tokenizer, token_id: int) -> str:
+    """One token to show, with part of a character as \\xNN."""
+    return token_bytes(tokenizer, token_id).decode(errors="backslashreplace")

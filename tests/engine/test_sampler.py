@@ -54,7 +54,11 @@ def test_draws_follow_the_distribution():
 def test_penalty_covers_generated_tokens_and_leaves_the_logits_alone():
     logits = np.array([3, 2.9, 2.8, 0], dtype=np.float32)
     sampler = Sampler(Settings(temperature=0, repetition_penalty=2), [3])
-    assert [sampler.sample(logits) for _ in range(4)] == [0, 1, 2, 0]
+    written = []
+    for _ in range(4):
+        written.append(sampler.sample(logits))
+        sampler.remember(written[-1])
+    assert written == [0, 1, 2, 0]
     assert logits[0] == 3
 
 

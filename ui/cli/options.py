@@ -76,12 +76,20 @@ class SamplingOptions:
         False
     )
 
+    speculate: Annotated[
+        bool | None, Option("--speculate/--no-speculate", help="Guess tokens ahead. Default: on for a lone reply.")
+    ] = None
+    json_schema: Annotated[
+        Path | None, Option(metavar="FILE", help="Write only JSON that is valid under this schema.")
+    ] = None
+
     def settings(self, engine: "Engine") -> "Settings":
         from tokenpace.engine.settings import Settings, parse_token_sequence
 
         given = {name: value for name, value in vars(self).items() if name in Settings.model_fields}
         given |= {
             "stop_tokens": [parse_token_sequence(text) for text in self.stop_token] if self.stop_token else None,
+            "json_schema": read_text(self.json_schema) if self.json_schema else None,
             "ignore_eos": self.ignore_eos or None,
             "kv_cache": False if self.no_kv_cache else None,
         }

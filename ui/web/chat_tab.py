@@ -37,7 +37,7 @@ class ChatTab:
     def _lay_out(self, page: gr.Blocks, opened: list[Any]) -> None:
         with gr.Row():
             with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
-                self._picker = TargetPicker(self._site, opened)
+                self.picker = TargetPicker(self._site, opened)
                 with gr.Column(elem_id="tp-log"):
                     self._transcript = markup.panel(EMPTY_CHAT, elem_id="tp-transcript")
                     self._live = markup.panel(elem_id="tp-live")
@@ -69,7 +69,7 @@ class ChatTab:
         self._conversation_id = gr.Textbox(visible=False)
 
     def _connect(self, page: gr.Blocks) -> None:
-        setup = [*self._picker.inputs, self._raw, *self._prompting.inputs, *self._sampling.inputs]
+        setup = [*self.picker.inputs, self._raw, *self._prompting.inputs, *self._sampling.inputs]
         inputs = {*setup, self._message, self._conversation_id}
         view = [
             self._transcript,
@@ -90,7 +90,7 @@ class ChatTab:
             ended = start.then(self._draw_reply, None, self._live, **FOLLOW_UP).then(
                 self._end, [self._message, self._conversation_id], view, **FOLLOW_UP
             )
-            ended.then(self._picker.explain, self._picker.inputs, self._picker.note, **QUIET)
+            ended.then(self.picker.explain, self.picker.inputs, self.picker.note, **QUIET)
         self._inspector.branched.then(self._adopt_branch, self._inspector.last_branch, view, **QUIET)
         self._stop.click(self._stop_reply, **QUIET)
         self._new.click(self._new_chat, None, view, **QUIET)
@@ -115,7 +115,7 @@ class ChatTab:
         try:
             chat = self._session(visitor, values[self._conversation_id])
             setup = ChatSetup(
-                target=str(self._picker.read(values)),
+                target=str(self.picker.read(values)),
                 raw=values[self._raw],
                 settings=self._sampling.read(values),
                 **self._prompting.read(values),
@@ -212,7 +212,7 @@ class ChatTab:
         setup = chat.conversation.setup
         return {
             **self._show(chat),
-            **self._picker.show(Target.parse(setup.target)),
+            **self.picker.show(Target.parse(setup.target)),
             **self._prompting.show(setup.system, setup.template, setup.tokenizer),
             **self._sampling.show(setup.settings),
             self._raw: setup.raw,

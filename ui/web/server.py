@@ -41,7 +41,7 @@ def create_app(site: Site) -> FastAPI:
         build_page(site),
         path="/",
         theme=theme,
-        css_paths=_HERE / "page.css",
+        css_paths=sorted(_HERE.glob("*.css")),
         favicon_path=str(_HERE / "icon.svg"),
         footer_links=[],
         max_file_size=MAX_UPLOAD,
