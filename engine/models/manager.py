@@ -36,7 +36,7 @@ class ModelCheck:
     """The options that need no download or conversion."""
 
     def choose(self, device: str = AUTO, precision: str = AUTO) -> Option:
-        return choose(Target(self.model, device, precision), self.options)
+        return choose(Target.parse_local(str(Target(self.model, device, precision))), self.options)
 
 
 class ModelManager:
@@ -77,7 +77,7 @@ class ModelManager:
         return self._jobs.start(lambda job: self._host.place(job, wanted, self._presets.load(), tokenizer, update))
 
     def load(self, target: str, *, tokenizer: str | None = None) -> Stream:
-        wanted = Target.parse(target)
+        wanted = Target.parse_local(target)
 
         def work(job: Job) -> None:
             self._host.use(job, self._host.place(job, wanted, self._presets.load(), tokenizer), lambda turn: None)
@@ -136,12 +136,12 @@ class ModelManager:
         return os.path.realpath(os.path.expanduser(model)) if is_path else model  # noqa: PTH111
 
     def _named(self, text: str) -> Target:
-        target = Target.parse(text)
+        target = Target.parse_local(text)
         return replace(target, model=self.full_name(target.model))
 
 
 def on_openvino(text: str) -> Target:
-    target = Target.parse(text)
+    target = Target.parse_local(text)
     return replace(target, device="openvino") if target.device == AUTO else target
 
 
