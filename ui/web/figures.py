@@ -69,7 +69,7 @@ def _runs_figure(
         in_legend.add(target)
     restarts = [n + 0.5 for n in range(1, len(ordered)) if ordered[n].session != ordered[n - 1].session]
     line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "#8a94a0", "dash": "dot", "width": 1}}
-    return _styled(figure, height=400).update_layout(
+    return styled(figure, height=400).update_layout(
         shapes=[{**line, "x0": x, "x1": x} for x in restarts] if len(restarts) <= _MAX_SESSION_LINES else [],
         xaxis={"title": {"text": "Run, oldest first", "standoff": 6}, "dtick": 1 if len(ordered) < 12 else None},
     )
@@ -87,12 +87,12 @@ def race_figure(runs: Mapping[str, Run], palette: Palette) -> go.Figure:
             line={"color": palette.colour(run.target), "dash": dash, "shape": "hv"},
             hovertemplate=f"{letter}: token %{{y}} at %{{x:.2f}} s<extra></extra>",
         )
-    return _styled(figure, height=340).update_layout(
+    return styled(figure, height=340).update_layout(
         xaxis_title={"text": "Time (s)", "standoff": 6}, yaxis_title="Tokens"
     )
 
 
-def _styled(figure: go.Figure, height: int) -> go.Figure:
+def styled(figure: go.Figure, height: int) -> go.Figure:
     return figure.update_layout(
         template="none",
         font={"family": "system-ui, sans-serif"},
