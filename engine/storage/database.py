@@ -8,6 +8,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 from filelock import FileLock
+from sqlalchemy.dialects import postgresql, sqlite
 
 from tokenpace.engine.errors import StorageError
 
@@ -16,6 +17,12 @@ LOCK_TIMEOUT_S = 5
 
 def to_stored_time(moment: datetime) -> datetime:
     return moment.astimezone(UTC).replace(tzinfo=None)
+
+
+def insert_new(connection: sa.Connection, table: sa.Table) -> sa.Insert:
+    """An INSERT that skips rows whose key is taken, even by another process at the same moment."""
+    dialect = postgresql if connection.dialect.name == "postgresql" else sqlite
+    return dialect.insert(table).on_conflict_do_nothing()
 
 
 class Database:

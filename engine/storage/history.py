@@ -1,19 +1,23 @@
 """Every run, across sessions."""
 
 import builtins
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 import sqlalchemy as sa
 
 from tokenpace.engine.errors import InputError
 from tokenpace.engine.run import Run
-from tokenpace.engine.storage.database import Database, to_stored_time
-from tokenpace.engine.storage.schema import runs
-
-_COLUMNS = {column.name for column in runs.columns} - {"details"}
+from tokenpace.engine.storage.database import Database
+from tokenpace.engine.storage.filters import RunFilter
+from tokenpace.engine.storage.rows import chunked, insert_runs, place_older_runs, to_run
+from tokenpace.engine.storage.schema import runs, series
+from tokenpace.engine.storage.series import WARM
+from tokenpace.engine.storage.transfer import read_runs, save_runs, write_runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,51 +38,125 @@ class RunFigures:
     cold: bool
     contended: bool
     batch_size: int
+    machine: str = ""
+    workload: str = ""
+    condition: str = WARM
+
+    @property
+    def remote(self) -> bool:
+        return "remote" in self.condition
+
+    @property
+    def counts_estimated(self) -> bool:
+        return "estimated" in self.condition
+
+
+@dataclass(frozen=True)
+class Imported:
+    added: int
+    duplicates: int
 
 
 class History:
+    """Wherever a method takes `filters`, they are the fields of a RunFilter."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def add(self, run: Run) -> None:
-        row = run.model_dump(include=_COLUMNS) | {"created_at": to_stored_time(run.created_at)}
         with self._database.transaction() as connection:
-            connection.execute(runs.insert(), {**row, "details": run.model_dump(mode="json", exclude=_COLUMNS)})
+            insert_runs(connection, [run], runs.insert())
 
-    def list(self, limit: int | None = None, target: str | None = None) -> builtins.list[Run]:
+    def list(self, limit: int | None = None, target: str | None = None, **filters: Any) -> builtins.list[Run]:
         """Newest first. `target` is any part of a target's name."""
-        query = sa.select(runs)
-        if target:
-            query = query.where(runs.c.target.icontains(target, autoescape=True))
-        return [_to_run(row) for row in self._newest(query, limit)]
+        query = sa.select(runs).where(*self._clauses(RunFilter(target=target, **filters)))
+        return [to_run(row) for row in self._rows(_newest(query, limit))]
 
     def find(self, ids: Iterable[str]) -> dict[str, Run]:
-        query = sa.select(runs).where(runs.c.id.in_(set(ids)))
-        return {row["id"]: _to_run(row) for row in self._newest(query, None)}
+        queries = (_newest(sa.select(runs).where(runs.c.id.in_(chunk))) for chunk in chunked(set(ids)))
+        return {row["id"]: to_run(row) for query in queries for row in self._rows(query)}
 
-    def figures(self, limit: int | None = None, with_batches: bool = True) -> builtins.list[RunFigures]:
-        query = sa.select(*(runs.c[field.name] for field in fields(RunFigures)))
+    def figures(
+        self, limit: int | None = None, with_batches: bool = True, *, offset: int = 0, **filters: Any
+    ) -> builtins.list[RunFigures]:
+        clauses = self._clauses(RunFilter(**filters))
         if not with_batches:
-            query = query.where(runs.c.kind.not_in(["batch", "quality"]))
-        return [RunFigures(**row) for row in self._newest(query, limit)]
+            clauses.append(runs.c.kind.not_in(["batch", "quality"]))
+        page = _newest(sa.select(runs.c.id).where(*clauses), limit).order_by(runs.c.id).offset(offset)
+        columns = ((runs if field.name in runs.c else series).c[field.name] for field in fields(RunFigures))
+        query = sa.select(*columns).join_from(runs, series, runs.c.series == series.c.id).where(runs.c.id.in_(page))
+        return [
+            RunFigures(**{**row, "created_at": row["created_at"].replace(tzinfo=UTC)})
+            for row in self._rows(_newest(query).order_by(runs.c.id))
+        ]
 
-    def targets(self) -> builtins.list[str]:
-        """In the order in which they first ran."""
-        query = sa.select(runs.c.target).group_by(runs.c.target).order_by(sa.func.min(runs.c.created_at))
+    def ids(self, **filters: Any) -> builtins.list[str]:
+        query = _newest(sa.select(runs.c.id).where(*self._clauses(RunFilter(**filters))))
         with self._database.transaction() as connection:
             return builtins.list(connection.scalars(query))
 
-    def count(self) -> int:
+    def targets(self) -> builtins.list[str]:
+        """In the order in which they first ran."""
+        place_older_runs(self._database)
+        first = sa.select(sa.func.min(runs.c.created_at)).where(runs.c.series == series.c.id).scalar_subquery()
+        query = sa.select(series.c.target).group_by(series.c.target).order_by(sa.func.min(first))
+        return [row["target"] for row in self._rows(query)]
+
+    def count(self, **filters: Any) -> int:
+        query = sa.select(sa.func.count()).select_from(runs).where(*self._clauses(RunFilter(**filters)))
         with self._database.transaction() as connection:
-            return connection.execute(sa.select(sa.func.count()).select_from(runs)).scalar_one()
+            return connection.execute(query).scalar_one()
 
-    def _newest(self, query: sa.Select, limit: int | None) -> builtins.list[dict[str, Any]]:
-        if limit is not None and not 0 <= limit < 2**63:
-            raise InputError(f"The limit is a number of runs, so it cannot be {limit}.")
+    def export(self, file: str | os.PathLike[str] | TextIO, **filters: Any) -> int:
+        """Writes the runs, newest first, and returns how many. A named file is replaced only once all are written."""
+        chosen = self._each(self.ids(**filters))
+        if not isinstance(file, str | os.PathLike):
+            return write_runs(file, chosen)
+        path = Path(file)
+        if path.exists() and (not path.is_file() or path.samefile(self._database.path)):
+            raise InputError(f"{path} is a folder, a device or the database itself. Name a file for the export.")
+        return save_runs(path, chosen)
+
+    def merge(self, *files: str | os.PathLike[str]) -> Imported:
+        """Imports the runs whose ids are new. If any file has a fault, nothing is imported."""
+        paths = [Path(file) for file in files]
+        total, added = sum(1 for path in paths for _ in read_runs(path)), 0
+        for chunk in chunked(run for path in paths for run in read_runs(path)):
+            first_of_each = {run.id: run for run in reversed(chunk)}
+            with self._database.transaction() as connection:
+                known = set(connection.scalars(sa.select(runs.c.id).where(runs.c.id.in_(first_of_each))))
+                if new := [run for run in first_of_each.values() if run.id not in known]:
+                    insert_runs(connection, new)
+            added += len(new)
+        return Imported(added, total - added)
+
+    def delete(self, ids: Iterable[str]) -> int:
+        """Returns how many there were. Chats and votes that name them are kept."""
+        deleted = 0
+        for chunk in chunked([ids] if isinstance(ids, str) else ids):
+            with self._database.transaction() as connection:
+                touched = set(connection.scalars(sa.select(runs.c.series).where(runs.c.id.in_(chunk))))
+                deleted += connection.execute(runs.delete().where(runs.c.id.in_(chunk))).rowcount
+                in_use = sa.exists().where(runs.c.series == series.c.id)
+                connection.execute(series.delete().where(series.c.id.in_(touched), ~in_use))
+        return deleted
+
+    def _each(self, ids: Sequence[str]) -> Iterator[Run]:
+        for chunk in chunked(ids):
+            yield from self.find(chunk).values()
+
+    def _clauses(self, wanted: RunFilter) -> builtins.list[sa.ColumnElement[bool]]:
+        place_older_runs(self._database)
         with self._database.transaction() as connection:
-            rows = connection.execute(query.order_by(runs.c.created_at.desc()).limit(limit)).mappings()
-            return [{**row, "created_at": row["created_at"].replace(tzinfo=UTC)} for row in rows]
+            alike = wanted.of_series(connection)
+        return [*wanted.of_runs(), *([runs.c.series.in_(sa.select(series.c.id).where(*alike))] if alike else [])]
+
+    def _rows(self, query: sa.Select) -> Sequence[sa.RowMapping]:
+        with self._database.transaction() as connection:
+            return connection.execute(query).mappings().all()
 
 
-def _to_run(row: dict[str, Any]) -> Run:
-    return Run(**row, **row["details"])
+def _newest(query: sa.Select, limit: int | None = None) -> sa.Select:
+    if limit is not None and not 0 <= limit < 2**63:
+        raise InputError(f"The limit is a number of runs, so it cannot be {limit}.")
+    return query.order_by(runs.c.created_at.desc()).limit(limit)

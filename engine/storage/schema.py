@@ -7,6 +7,7 @@ from sqlalchemy import (
     Column,
     DateTime,
     Float,
+    Index,
     Integer,
     MetaData,
     String,
@@ -38,8 +39,28 @@ runs = Table(
     Column("contended", Boolean, nullable=False),
     Column("batch_size", Integer, nullable=False),
     Column("peak_memory_bytes", BigInteger),
-    # The run's other fields. Last, so that reading the figures does not read the text.
+    # The run's other fields. After the figures, so that reading those does not read the text.
     Column("details", JSON, nullable=False),
+    Column("series", BigInteger),  # null until the history has placed the run
+    Column("work", BigInteger),
+    Column("owner", String(64)),
+    # Holds all that an overview reads, so that it never touches the wide rows.
+    Index("ix_runs_figures", "series", "created_at", "work", "prompt_tokens", "ttft_s", "decode_tps", "id"),
+)
+
+series = Table(
+    "series",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("target", Text, nullable=False),
+    Column("revision", Text, nullable=False),
+    Column("machine", Text, nullable=False),
+    Column("hardware", Text, nullable=False),
+    Column("session", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("workload", Text, nullable=False),
+    Column("versions", Text, nullable=False),
+    Column("condition", Text, nullable=False),
 )
 
 votes = Table(
@@ -57,4 +78,5 @@ conversations = Table(
     Column("updated_at", DateTime, nullable=False, index=True),  # UTC
     Column("title", Text, nullable=False),
     Column("content", JSON, nullable=False),
+    Column("owner", String(64)),
 )
