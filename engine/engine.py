@@ -31,6 +31,7 @@ from tokenpace.engine.storage.database import Database
 from tokenpace.engine.storage.history import History
 from tokenpace.engine.storage.votes import Votes
 from tokenpace.engine.stream import Jobs, Stream
+from tokenpace.engine.target import Target
 from tokenpace.engine.units import parse_size
 
 DEFAULT_BUDGET_SHARE = 0.8
@@ -94,10 +95,12 @@ class Engine:
 
     def inspect(self, run: Run) -> Stream:
         """Replays a run, and ends with a Finished that has its `choices`. Nothing is stored."""
+        Target.parse_local(run.target)
         return self._jobs.start(lambda job: self._dispatcher.inspect(job, run))
 
     def branch(self, run: Run, position: int, token_id: int) -> Stream:
         """A new run that is the same up to `position`, has `token_id` there, and goes on by itself."""
+        Target.parse_local(run.target)
         if not 0 <= position < run.completion_tokens or token_id < 0:
             raise InputError(f"Name a position from 0 to {run.completion_tokens - 1}, and a token id from 0 up.")
         forced = (*run.token_ids[:position], token_id)

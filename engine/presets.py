@@ -1,5 +1,6 @@
 """Built-in presets, with the user's own laid over them."""
 
+import json
 import re
 import tomllib
 from dataclasses import dataclass, field
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
-from pydantic import model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tokenpace.engine.errors import InputError, StorageError
 from tokenpace.engine.files import read_text, write_atomically
+from tokenpace.engine.request import Message
 from tokenpace.engine.settings import Settings, StopText
 from tokenpace.engine.text.templates import compile_template
 from tokenpace.engine.validation import Text, Validated
@@ -29,6 +31,11 @@ class ModelPreset(Validated):
 class SamplingPreset(Settings):
     description: Text = ""
 
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _schema_as_text(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
     def settings(self) -> Settings:
         return Settings(**self.model_dump(exclude={"description"}))
 
@@ -44,11 +51,33 @@ class TemplatePreset(Validated):
         return self
 
 
-Preset = ModelPreset | SamplingPreset | TemplatePreset
+class WorkloadPreset(Validated):
+    """A prompt or a conversation for benchmarks."""
+
+    description: Text = ""
+    extends: Text | None = None
+    """An earlier workload, whose values fill this one's gaps."""
+    prompt: Text | None = None
+    messages: tuple[Message, ...] = ()
+    system: Text | None = None
+    raw: bool = False
+    sampling: Text | None = None
+    max_tokens: int = Field(default=128, ge=1, le=10_000_000)
+    ignore_eos: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_text(self) -> Self:
+        if not self.extends and (self.prompt is None) == (not self.messages):
+            raise ValueError("Give either a prompt or messages")
+        return self
+
+
+Preset = ModelPreset | SamplingPreset | TemplatePreset | WorkloadPreset
 _TABLES: dict[str, type[Preset]] = {
     "models": ModelPreset,
     "sampling": SamplingPreset,
     "templates": TemplatePreset,
+    "workloads": WorkloadPreset,
 }
 
 
@@ -58,6 +87,7 @@ class Presets:
     sampling: dict[str, SamplingPreset] = field(default_factory=dict)
     templates: dict[str, TemplatePreset] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    workloads: dict[str, WorkloadPreset] = field(default_factory=dict)
 
     def model(self, name: str) -> ModelPreset:
         """A model named by its id gets its preset's template and tokenizer too."""
@@ -76,6 +106,11 @@ class Presets:
             raise InputError(self._unknown("template", name_or_jinja, self.templates) + " Or give Jinja of your own.")
         return TemplatePreset(jinja=name_or_jinja)
 
+    def workload(self, name: str) -> WorkloadPreset:
+        if name not in self.workloads:
+            raise InputError(self._unknown("workload", name, self.workloads))
+        return self.workloads[name]
+
     def add(self, text: str, origin: str) -> None:
         """A bad entry is set aside with its reason, so that one typing error does not cost the rest."""
         try:
@@ -91,9 +126,18 @@ class Presets:
                 continue
             for name, fields in entries.items():
                 try:
-                    getattr(self, table)[name] = _build(table, name, fields)
+                    getattr(self, table)[name] = self._extended(_build(table, name, fields))
                 except InputError as error:
                     self.problems.append(f"{origin}: preset {table}.{name} was skipped: {error}")
+
+    def _extended(self, preset: Preset) -> Preset:
+        if not (isinstance(preset, WorkloadPreset) and preset.extends):
+            return preset
+        if preset.extends not in self.workloads:
+            raise InputError(f"it extends {preset.extends[:80]!r}, and no workload before it has that name.")
+        own = preset.model_dump(exclude_unset=True, exclude={"extends"})
+        replaced = {"prompt", "messages"} if own.keys() & {"prompt", "messages"} else set()
+        return WorkloadPreset(**self.workloads[preset.extends].model_dump(exclude=replaced) | own)
 
     def _unknown(self, kind: str, name: str, known: dict[str, Any]) -> str:
         return " ".join([f"There is no {kind} {name[:80]!r}. Choose from {', '.join(known)}.", *self.problems])
@@ -103,7 +147,7 @@ def _build(table: str, name: str, fields: object) -> Preset:
     _check_name(name)
     if not isinstance(fields, dict):
         raise InputError(f"it should be a table, headed [{table}.NAME].")
-    if any(isinstance(value, dict) for value in fields.values()):
+    if any(isinstance(value, dict) and key not in _TABLES[table].model_fields for key, value in fields.items()):
         raise InputError(f'a name with a dot needs quotes, as in [{table}."my-1.5b"].')
     return _TABLES[table](**fields)
 
@@ -151,9 +195,11 @@ class PresetStore:
         if len(safe) > 200:
             raise InputError("This name is too long for a file. Shorten it.")
         path = self.folder / f"saved-{table}-{safe}.toml"
-        document = {table: {name: preset.model_dump(mode="json", exclude_defaults=True)}}
+        fields = preset.model_dump(mode="json", exclude_defaults=True)
+        if "json_schema" in fields:  # TOML has no null, and would reorder the properties
+            fields["json_schema"] = json.dumps(fields["json_schema"], indent=2)
         try:
-            write_atomically(path, tomli_w.dumps(document))
+            write_atomically(path, tomli_w.dumps({table: {name: fields}}))
         except OSError as error:
             raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
         return path

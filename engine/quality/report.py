@@ -2,23 +2,32 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from tokenpace.engine.batch.items import Prompts
 from tokenpace.engine.request import Message, TargetText
+from tokenpace.engine.target import Target
 from tokenpace.engine.validation import Text, Validated
 
 DEFAULT_REPLY_TOKENS = 128
 Interval = tuple[float, float]
 
 
+def _local(text: str) -> str:
+    Target.parse_local(text)
+    return text
+
+
+LocalTarget = Annotated[TargetText, AfterValidator(_local)]
+
+
 class QualityRequest(Validated):
     """With no prompts, file or conversation, the built-in texts are scored."""
 
-    target: TargetText
-    reference: TargetText | None = None
+    target: LocalTarget
+    reference: LocalTarget | None = None
     """By default, the same model at the highest precision that fits."""
     prompts: Prompts | None = None
     file: Path | None = None

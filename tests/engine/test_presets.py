@@ -83,3 +83,22 @@ def test_a_presets_template_serves_a_model_that_has_none(engine, script, tmp_pat
     script.reply = "Hello\n### User:\nmore"
     run = engine.generate(Request(target="mine@cpu", prompt="Hi"))
     assert (run.prompt, run.text) == ("<s>### User:\nHi\n### Assistant:\n", "Hello")
+
+
+def test_a_schema_and_biases_are_saved(tmp_path):
+    schema = {"type": "object", "properties": {"z": {"enum": [None, 1]}, "a": {"type": "string"}}}
+    store, preset = PresetStore(tmp_path), SamplingPreset(json_schema=schema, logit_bias={7: -1})
+    store.save("mine", preset)
+    assert store.load().sampling["mine"] == preset
+    assert list(store.load().settings("mine").json_schema["properties"]) == ["z", "a"]
+
+
+def test_a_workload_extends_an_earlier_one(tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        "[workloads.short]\nextends = 'chat'\nprompt = 'Hi'\n[workloads.lost]\nextends = 'x'\n[workloads.empty]"
+    )
+    presets = PresetStore(tmp_path).load()
+    short = presets.workload("short")
+    assert (short.prompt, short.messages, short.ignore_eos) == ("Hi", (), True)
+    assert presets.workload("extract-json").prompt == presets.workload("extract").prompt
+    assert ["extends 'x'" in presets.problems[0], "prompt or messages" in presets.problems[1]] == [True, True]

@@ -18,7 +18,10 @@ class Site:
     def __init__(self, engine: Engine, targets: Sequence[Target] = ()) -> None:
         self.engine = engine
         presets = engine.presets.load()
-        self.targets = [Target(presets.model(t.model).model, t.device, t.precision) for t in targets]
+        self.targets = [
+            engine.router.check(str(t)) if t.remote else Target(presets.model(t.model).model, t.device, t.precision)
+            for t in targets
+        ]
         self.default_target = self.targets[0] if targets else Target(DEFAULT_MODEL)
         self.palette = Palette()
         with contextlib.suppress(StorageError):  # the History tab reports it

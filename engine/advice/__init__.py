@@ -1,0 +1,1 @@
+"""Measures the ways to run a model here, and recommends one."""

@@ -1,0 +1,73 @@
+"""What repeated measurements say, and how surely."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+Interval = tuple[float, float]
+CONFIDENCE = 0.95
+UNSTEADY_VARIATION = 0.2
+
+
+@dataclass(frozen=True)
+class Summary:
+    count: int
+    median: float | None = None
+    mean: float | None = None
+    p90: float | None = None
+    ci95: Interval | None = None
+    """Student's t, for the mean. None under two values, as is `variation`."""
+    variation: float | None = None
+    """The sample standard deviation as a share of the mean."""
+
+    @property
+    def unsteady(self) -> bool:
+        return self.variation is not None and self.variation > UNSTEADY_VARIATION
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Of two geometric means."""
+
+    value: float
+    interval: Interval | None
+    """None when there are too few values to tell."""
+
+    @property
+    def supported(self) -> bool:
+        """Whether the data supports a difference. Rounding errors are none."""
+        return self.interval is not None and (self.interval[0] > 1 + 1e-9 or self.interval[1] < 1 - 1e-9)
+
+
+def summarize(values: Iterable[float | None]) -> Summary:
+    """Unknown values are left out."""
+    known = np.array([value for value in values if value is not None], dtype=float)
+    if not len(known):
+        return Summary(0)
+    mean, (median, p90) = float(known.mean()), np.percentile(known, [50, 90]).tolist()
+    if len(known) == 1:
+        return Summary(1, median, mean, p90)
+    deviation = float(known.std(ddof=1))
+    margin = _t(len(known) - 1, CONFIDENCE) * deviation / math.sqrt(len(known))
+    return Summary(len(known), median, mean, p90, (mean - margin, mean + margin), deviation / mean if mean else None)
+
+
+def ratio(a: Sequence[float], b: Sequence[float], *, paired: bool = False, confidence: float = CONFIDENCE) -> Ratio:
+    """How many times b the positive values of a are: a paired t interval on their logarithms, or else Welch's."""
+    samples = [np.log(a) - np.log(b)] if paired else [np.log(a), -np.log(b)]
+    centre = float(sum(sample.mean() for sample in samples))
+    if min(map(len, samples)) < 2:
+        return Ratio(math.exp(centre), None)
+    variances = [float(sample.var(ddof=1)) / len(sample) for sample in samples]
+    spread = sum(variance**2 / (len(sample) - 1) for variance, sample in zip(variances, samples, strict=True))
+    margin = _t(sum(variances) ** 2 / spread, confidence) * math.sqrt(sum(variances)) if spread else 0.0
+    margin = min(margin, 100.0)  # two wild values must not overflow
+    return Ratio(math.exp(centre), (math.exp(centre - margin), math.exp(centre + margin)))
+
+
+def _t(degrees_of_freedom: float, confidence: float) -> float:
+    from scipy.special import stdtrit  # scipy.stats takes a second to import
+
+    return float(stdtrit(degrees_of_freedom, (1 + confidence) / 2))
