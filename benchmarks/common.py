@@ -20,12 +20,25 @@ def print_setup() -> None:
     print(describe_machine(), library_versions(), sep="\n", end="\n\n")
 
 
-def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
-    """The geometric mean of paired ratios, with a 95% Student-t interval."""
-    logs = [math.log(a / b) for a, b in zip(numerators, denominators, strict=True)]
+def interval(values: Sequence[float]) -> tuple[float, float, float]:
+    """The geometric mean, and the ends of its 95% Student-t interval."""
+    logs = [math.log(value) for value in values]
     mean = statistics.fmean(logs)
     margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
-    return f"{math.exp(mean):.2f} ({math.exp(mean - margin):.2f} to {math.exp(mean + margin):.2f})"
+    return math.exp(mean), math.exp(mean - margin), math.exp(mean + margin)
+
+
+def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
+    """Of paired rounds."""
+    return "{:.2f} ({:.2f} to {:.2f})".format(*interval([a / b for a, b in zip(numerators, denominators, strict=True)]))
+
+
+def verdict(values: Sequence[float], target: float, at_most: bool = False) -> str:
+    """Decided only if the whole interval lies on one side of the target."""
+    _, low, high = interval(values)
+    if low < target < high:
+        return "undecided"
+    return "met" if (high <= target if at_most else low >= target) else "missed"
 
 
 def peak_memory(process: "subprocess.Popen[str]") -> int:

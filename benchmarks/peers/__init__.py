@@ -1,0 +1,1 @@
+"""Tokenpace beside its peers: `python -m benchmarks.peers`."""

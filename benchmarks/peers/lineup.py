@@ -1,0 +1,92 @@
+"""The contenders for one model, and the prompts that they share."""
+
+import argparse
+import itertools
+import tomllib
+from bisect import bisect_left
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers.libraries import GenAI, Optimum, Transformers
+from benchmarks.peers.llama import KINDS, Llama
+from benchmarks.peers.ours import Tokenpace
+from benchmarks.peers.process import Contender
+from benchmarks.peers.task import Task
+from tokenpace import Engine, Request, Target
+from tokenpace.engine.loaded import read_tokenizer
+from tokenpace.engine.models.library import ModelLibrary
+from tokenpace.engine.stream import Job
+from tokenpace.engine.text.prompt import PromptBuilder
+
+
+class Lineup:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        with Engine() as engine:
+            self._library = ModelLibrary(engine.home, trust_remote_code=False)
+            self.presets = engine.presets.load()
+        self._source = self._library.find(self.presets.model(options.model).model)
+        self._weights = self.folder("cpu/fp32")
+        self._tokenizer = read_tokenizer(self._weights, trust_remote_code=False)
+        self._contenders: dict[str, Contender] = {}
+
+    def folder(self, placement: str) -> Path:
+        """Downloads and converts, if need be."""
+        target = Target.parse(f"{self._source.name}@{placement}")
+        return self._library.prepare(Job(), self._source, target, None).files.folder
+
+    def task(self, *turns: str, tokens: int | None = None, ignore_eos: bool = True) -> Task:
+        roles = itertools.cycle(("user", "assistant"))
+        messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]
+        builder = PromptBuilder(self._tokenizer, None, None)
+        prompt = builder.build(Request(messages=messages), self._tokenizer.chat_template, 0)
+        return Task(messages, prompt.ids, tokens or self.options.tokens, ignore_eos)
+
+    def prose(self, prompt_tokens: int) -> str:
+        """Text that makes a prompt of this length."""
+        texts = tomllib.loads(
+            resources.files("tokenpace.presets").joinpath("texts/quality.toml").read_text(encoding="utf-8")
+        )
+        text = "\n".join(texts.values())
+        lengths = range(len(text))
+        return text[: bisect_left(lengths, prompt_tokens, lo=1, key=lambda n: len(self.task(text[:n]).prompt_ids))]
+
+    def ours(self, placement: str, build: type[Tokenpace] = Tokenpace, copy: int = 0) -> Contender:
+        threads = None if placement.startswith("cuda") else self.options.threads
+        return self._get(build, f"{self._source.name}@{placement}", threads, copy=copy)
+
+    def transformers(self, device: str, precision: str) -> Contender:
+        return self._get(Transformers, self._weights, device, precision, self.options.threads)
+
+    def openvino_peers(self, precision: str) -> dict[str, Contender]:
+        optimum = self._get(Optimum, self.folder(f"openvino/{precision}"), self._properties())
+        modes = {f"openvino-genai, {mode}": self.genai(precision, mode) for mode in ("paged", "stateful")}
+        return {"optimum-intel": optimum, **modes}
+
+    def genai(self, precision: str, mode: str) -> Contender:
+        return self._get(GenAI, self.folder(f"openvino/{precision}"), self.options.cache, self._properties(), mode)
+
+    def llamas(self, precision: str) -> dict[str, Contender]:
+        if precision not in KINDS:
+            return {}
+        kind, options = KINDS[precision], self.options
+        file = options.cache / f"{Path(self._source.name).name}-{self._source.revision[:12]}-{kind}.gguf"
+        return {
+            f"llama.cpp, {kind}, flash attention {flash}": self._get(
+                Llama, self._weights, file, kind, options.llama, options.threads, flash
+            )
+            for flash in ("on", "off")
+        }
+
+    def close(self, *contenders: Contender) -> None:
+        """Frees their memory; or everyone's. One that is called again starts again."""
+        for contender in contenders or self._contenders.values():
+            contender.close()
+
+    def _properties(self) -> dict[str, str]:
+        return {"INFERENCE_NUM_THREADS": str(self.options.threads), **dict(self.options.openvino)}
+
+    def _get(self, build: Callable[..., Any], *arguments: Any, copy: int = 0) -> Contender:
+        return self._contenders.setdefault(repr((build, arguments, copy)), Contender(build, *arguments))

@@ -1,0 +1,150 @@
+"""The rows of the table: who runs what, and the target."""
+
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.common import STORY
+from benchmarks.peers.lineup import Lineup
+from benchmarks.peers.ours import WithoutModel
+from benchmarks.peers.process import Contender
+from benchmarks.peers.rounds import FIRST, RATE, Table, Trial, Turn
+from benchmarks.peers.task import Task, Unavailable
+
+OURS = "Tokenpace"
+WARM_UP_TOKENS = 4
+EASY = "Name the twelve months of the year, in order."
+SUBJECTS = ("a ferry", "two rivals", "an old map", "winter", "a lost dog", "the last train", "a baker", "a comet")
+PEOPLE = "List twenty invented people as a JSON array of objects, each with a name, an age and a city."
+_PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "city": {"type": "string"}}
+SCHEMA = {
+    "type": "array",
+    "minItems": 20,
+    "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON), "additionalProperties": False},
+}
+
+
+def turn(contender: Contender, task: Task, warm_up: Task | None = None, **options: Any) -> Turn:
+    short = warm_up or replace(task, tokens=min(task.tokens, WARM_UP_TOKENS))
+    return lambda number: contender.call("run", task if number else short, **options)
+
+
+class Rows:
+    """Each public method is a choice of `--rows`."""
+
+    def __init__(self, lineup: Lineup, table: Table, device: str, precision: str) -> None:
+        self._lineup, self._table, self._options = lineup, table, lineup.options
+        self._device, self._precision, self._placement = device, precision, f"{device}/{precision}"
+        self._ours = lineup.ours(self._placement)
+
+    def decode(self) -> None:
+        lineup, task = self._lineup, self._lineup.task(STORY)
+        llamas = lineup.llamas(self._precision)
+        everyone = {OURS: self._ours, **lineup.openvino_peers(self._precision), **llamas}
+        turns = {name: turn(contender, task) for name, contender in everyone.items()}
+        bandwidth = lineup.limit(self._placement)
+        trial = self._trial("decode", turns | {"the limit": lambda number: bandwidth.call("run")}, weight=2)
+        if best := trial.best("llama.cpp"):
+            try:
+                self._check(best, llamas[best])
+            except Unavailable as error:
+                trial.absent |= {name: str(error) for name in llamas if trial.timings.pop(name, None)}
+        self._table.compare(trial, OURS, ["optimum-intel"], 1.15)
+        self._table.compare(trial, OURS, ["openvino-genai"], 1)
+        if llamas:
+            self._table.compare(trial, OURS, ["llama.cpp"], 1)
+        self._table.compare(trial, OURS, ["the limit"], 0.7)
+        lineup.close(bandwidth, *llamas.values())
+
+    def pytorch(self) -> None:
+        task, peer = self._lineup.task(STORY), self._lineup.transformers(self._device, self._precision)
+        warm_up = task if self._device != "cpu" else None  # a compiled step must meet every shape first
+        trial = self._trial(
+            "decode", {OURS: turn(self._ours, task, warm_up), "transformers": turn(peer, task, warm_up)}
+        )
+        self._table.compare(trial, OURS, ["transformers"], 1.1)
+        self._lineup.close(peer)
+
+    def first_token(self) -> None:
+        task, peers = self._lineup.task(self._lineup.prose(700), tokens=1), self._lineup.openvino_peers(self._precision)
+        turns = {name: turn(contender, task) for name, contender in {OURS: self._ours, **peers}.items()}
+        trial = self._trial(f"first token, {len(task.prompt_ids)}-token prompt", turns, FIRST)
+        self._table.compare(trial, OURS, ["optimum-intel", "openvino-genai"], 1)
+        self._lineup.close(*peers.values())
+
+    def next_turn(self) -> None:
+        """Each round asks a new question after the same chat, which the warm-up has read."""
+        lineup, text = self._lineup, self._lineup.prose(970)
+        chat = [text[len(text) * part // 6 : len(text) * (part + 1) // 6] for part in range(6)]
+        reusing = lineup.ours(self._placement, copy=1)  # so that the other's runs cannot displace what it holds
+
+        def task(number: int) -> Task:
+            return lineup.task(*chat, f"{number}. Which of these passages did you like best, and why?", tokens=1)
+
+        turns: dict[str, Turn] = {
+            OURS: lambda number: reusing.call("run", task(number), reuse_key="chat"),
+            "without reuse": lambda number: self._ours.call(
+                "run", task(number) if number else lineup.task(EASY, tokens=1)
+            ),
+        }
+        trial = self._trial("first token, next turn of a 1,000-token chat", turns, FIRST)
+        self._table.compare(trial, OURS, ["without reuse"], 5)
+        lineup.close(reusing)
+
+    def speculation(self) -> None:
+        """Replies may end by themselves: forced past its end, a model repeats itself, which flatters any guessing."""
+        lineup, draft = self._lineup, self._options.draft
+        peer = lineup.genai(self._precision, "lookup") if self._device == "openvino" else None
+        for name, target in {"extract": 1.7, "edit": 1.7, "story": 0.97}.items():
+            task = lineup.task(lineup.workload(name), tokens=2 * self._options.tokens, ignore_eos=False)
+            warm_up = lineup.task(EASY, tokens=WARM_UP_TOKENS)
+            turns = {
+                OURS: turn(self._ours, task, warm_up, speculate=True),
+                "plain decode": turn(self._ours, task, warm_up),
+            }
+            if draft:
+                turns["draft"] = turn(self._ours, task, warm_up, speculate=True, draft=f"{draft}@{self._placement}")
+            if peer and name != "story":
+                turns["openvino-genai, lookup"] = turn(peer, task, warm_up)
+            trial = self._trial(f"speculation, `{name}`", turns)
+            self._table.compare(trial, OURS, ["plain decode"], target)
+            if "openvino-genai, lookup" in turns:
+                self._table.compare(trial, OURS, ["openvino-genai"], 1)
+            if draft:
+                self._table.compare(trial, "draft", ["plain decode"], target, f", {draft} as draft")
+        if peer:
+            lineup.close(peer)
+
+    def concurrent(self) -> None:
+        prompts = [f"Write a long story about {subject}." for subject in SUBJECTS]
+        tasks = [self._lineup.task(prompt, tokens=2 * self._options.tokens) for prompt in prompts]
+        short = [replace(task, tokens=WARM_UP_TOKENS) for task in tasks]
+        turns: dict[str, Turn] = {
+            OURS: lambda number: self._ours.call("together", tasks if number else short),
+            "one visitor": lambda number: self._ours.call("together", [(tasks if number else short)[number % 8]]),
+        }
+        self._table.compare(self._trial("8 visitors at once, in total", turns), OURS, ["one visitor"], 2.5)
+
+    def json_schema(self) -> None:
+        task = self._lineup.task(PEOPLE, ignore_eos=False)
+        turns = {OURS: turn(self._ours, task, json_schema=SCHEMA), "no schema": turn(self._ours, task)}
+        self._table.compare(self._trial("decode under a JSON schema", turns), OURS, ["no schema"], 0.9)
+
+    def own_work(self) -> None:
+        task = self._lineup.task(STORY, tokens=4 * self._options.tokens)
+        instant = self._lineup.ours(self._placement, WithoutModel)
+        trial = self._trial("own work per token", {OURS: lambda number: instant.call("sample", task)})
+        self._table.cost(trial, OURS, 0.3)
+        self._lineup.close(instant)
+
+    def _trial(self, title: str, turns: dict[str, Turn], measure: str = RATE, weight: int = 1) -> Trial:
+        trial = Trial(f"{title}, `{self._placement}`", measure)
+        self._table.trials.append(trial)
+        return trial.run(turns, self._options.rounds, weight * self._options.seconds)
+
+    def _check(self, name: str, llama: Contender) -> None:
+        task = self._lineup.task(EASY, tokens=24, ignore_eos=False)
+        reference = self._ours.call("run", task).token_ids
+        share = llama.call("agreement", task.prompt_ids, reference)
+        self._table.notes.append(
+            f"- {name} picks {share:.0%} of the {len(reference)} tokens of Tokenpace's greedy reply."
+        )
