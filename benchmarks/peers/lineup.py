@@ -4,7 +4,7 @@ import argparse
 import itertools
 import tomllib
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ class Lineup:
             self._library = ModelLibrary(engine.home, trust_remote_code=False)
             self.presets = engine.presets.load()
         self._source = self._library.find(self.presets.model(options.model).model)
+        self.parameters = self._source.parameters or 0
         self._weights = self.folder("cpu/fp32")
         self._tokenizer = read_tokenizer(self._weights, trust_remote_code=False)
         self._contenders: dict[str, Contender] = {}
@@ -80,9 +81,9 @@ class Lineup:
             for flash in ("on", "off")
         }
 
-    def close(self, *contenders: Contender) -> None:
+    def close(self, contenders: Iterable[Contender] | None = None) -> None:
         """Frees their memory; or everyone's. One that is called again starts again."""
-        for contender in contenders or self._contenders.values():
+        for contender in self._contenders.values() if contenders is None else contenders:
             contender.close()
 
     def _properties(self) -> dict[str, str]:

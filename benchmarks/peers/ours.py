@@ -8,15 +8,17 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-from benchmarks.peers.task import Arrivals, Task, Timing
-from tokenpace import Delta, Engine, Finished, Request, Settings
+from benchmarks.peers.task import Arrivals, Task, Timing, Unavailable
+from tokenpace import Delta, Engine, Finished, Request, Run, Settings, Target
 from tokenpace.engine import loaded
+from tokenpace.engine.bench.bandwidth import bytes_per_token, measure_bandwidth
 
 
 class Tokenpace:
     def __init__(self, target: str, threads: int | None) -> None:
         self._engine = Engine()
         self._target, self._threads = target, threads
+        self._last: Run | None = None
 
     def run(self, task: Task, reuse_key: str | None = None, kind: str = "generate", **settings: Any) -> Timing:
         plain = {"temperature": 0, "repetition_penalty": 1, "speculate": False}
@@ -33,13 +35,24 @@ class Tokenpace:
                 if isinstance(event, Delta):
                     arrivals.add(list(event.token_ids))
                 elif isinstance(event, Finished):
-                    run = event.run
+                    run = self._last = event.run
         if run.error:
             raise RuntimeError(run.error)
         if run.prompt_token_ids != task.prompt_ids or (run.cached_tokens and reuse_key is None):
             raise RuntimeError("it did not read the same prompt tokens as the peers")
         guesses = run.speculation.model_dump() if run.speculation else {}
         return arrivals.timing(prompt_tokens=run.prompt_tokens, cached_tokens=run.cached_tokens, **guesses)
+
+    def limit(self, task: Task) -> Timing:
+        """The speed if a token cost only the reading of its weights and KV cache, at the bandwidth of this moment."""
+        if self._last is None or self._last.completion_tokens != task.tokens:
+            self.run(task)
+        assert self._last
+        source = self._engine.router.local.host.library.find(Target.parse(self._target).model)
+        bandwidth, size = measure_bandwidth(), bytes_per_token(source, self._last)
+        if not bandwidth or not size:
+            raise Unavailable("unknown: too little memory is free, or the model does not read all of its weights")
+        return Timing(None, bandwidth / size, facts={"bytes_per_s": bandwidth, "bytes_per_token": size})
 
     def together(self, tasks: list[Task]) -> Timing:
         """All tokens over all the time, the reading of the prompts included."""

@@ -12,6 +12,7 @@ from benchmarks.peers.task import Task, Unavailable
 
 OURS = "Tokenpace"
 WARM_UP_TOKENS = 4
+LARGE = 1.5e9  # parameters; a smaller model is not expected to come near the limit
 EASY = "Name the twelve months of the year, in order."
 SUBJECTS = ("a ferry", "two rivals", "an old map", "winter", "a lost dog", "the last train", "a baker", "a comet")
 PEOPLE = "List twenty invented people as a JSON array of objects, each with a name, an age and a city."
@@ -41,8 +42,8 @@ class Rows:
         llamas = lineup.llamas(self._precision)
         everyone = {OURS: self._ours, **lineup.openvino_peers(self._precision), **llamas}
         turns = {name: turn(contender, task) for name, contender in everyone.items()}
-        bandwidth = lineup.limit(self._placement)
-        trial = self._trial("decode", turns | {"the limit": lambda number: bandwidth.call("run")}, weight=2)
+        turns["the limit"] = lambda number: self._ours.call("limit", task)
+        trial = self._trial("decode", turns, weight=2)
         if best := trial.best("llama.cpp"):
             try:
                 self._check(best, llamas[best])
@@ -52,8 +53,8 @@ class Rows:
         self._table.compare(trial, OURS, ["openvino-genai"], 1)
         if llamas:
             self._table.compare(trial, OURS, ["llama.cpp"], 1)
-        self._table.compare(trial, OURS, ["the limit"], 0.7)
-        lineup.close(bandwidth, *llamas.values())
+        self._table.compare(trial, OURS, ["the limit"], 0.7 if lineup.parameters > LARGE else None)
+        lineup.close(llamas.values())
 
     def pytorch(self) -> None:
         task, peer = self._lineup.task(STORY), self._lineup.transformers(self._device, self._precision)
@@ -62,14 +63,14 @@ class Rows:
             "decode", {OURS: turn(self._ours, task, warm_up), "transformers": turn(peer, task, warm_up)}
         )
         self._table.compare(trial, OURS, ["transformers"], 1.1)
-        self._lineup.close(peer)
+        self._lineup.close([peer])
 
     def first_token(self) -> None:
         task, peers = self._lineup.task(self._lineup.prose(700), tokens=1), self._lineup.openvino_peers(self._precision)
         turns = {name: turn(contender, task) for name, contender in {OURS: self._ours, **peers}.items()}
         trial = self._trial(f"first token, {len(task.prompt_ids)}-token prompt", turns, FIRST)
         self._table.compare(trial, OURS, ["optimum-intel", "openvino-genai"], 1)
-        self._lineup.close(*peers.values())
+        self._lineup.close(peers.values())
 
     def next_turn(self) -> None:
         """Each round asks a new question after the same chat, which the warm-up has read."""
@@ -88,18 +89,21 @@ class Rows:
         }
         trial = self._trial("first token, next turn of a 1,000-token chat", turns, FIRST)
         self._table.compare(trial, OURS, ["without reuse"], 5)
-        lineup.close(reusing)
+        lineup.close([reusing])
 
     def speculation(self) -> None:
         """Replies may end by themselves: forced past its end, a model repeats itself, which flatters any guessing."""
         lineup, draft = self._lineup, self._options.draft
         peer = lineup.genai(self._precision, "lookup") if self._device == "openvino" else None
-        for name, target in {"extract": 1.7, "edit": 1.7, "story": 0.97}.items():
-            task = lineup.task(lineup.workload(name), tokens=2 * self._options.tokens, ignore_eos=False)
-            warm_up = lineup.task(EASY, tokens=WARM_UP_TOKENS)
+        for name, target in {"edit": 1.7, "extract": 1.7, "story": 0.97}.items():
+            task = lineup.task(
+                lineup.presets.workload(name).prompt or "", tokens=2 * self._options.tokens, ignore_eos=False
+            )
+            # Once in full, so that steps of several tokens have been met.
+            warm_up = task if name == "edit" else lineup.task(EASY, tokens=WARM_UP_TOKENS)
             turns = {
                 OURS: turn(self._ours, task, warm_up, speculate=True),
-                "plain decode": turn(self._ours, task, warm_up),
+                "plain decode": turn(self._ours, task, replace(warm_up, tokens=WARM_UP_TOKENS)),
             }
             if draft:
                 turns["draft"] = turn(self._ours, task, warm_up, speculate=True, draft=f"{draft}@{self._placement}")
@@ -112,7 +116,7 @@ class Rows:
             if draft:
                 self._table.compare(trial, "draft", ["plain decode"], target, f", {draft} as draft")
         if peer:
-            lineup.close(peer)
+            lineup.close([peer])
 
     def concurrent(self) -> None:
         prompts = [f"Write a long story about {subject}." for subject in SUBJECTS]
@@ -134,7 +138,7 @@ class Rows:
         instant = self._lineup.ours(self._placement, WithoutModel)
         trial = self._trial("own work per token", {OURS: lambda number: instant.call("sample", task)})
         self._table.cost(trial, OURS, 0.3)
-        self._lineup.close(instant)
+        self._lineup.close([instant])
 
     def _trial(self, title: str, turns: dict[str, Turn], measure: str = RATE, weight: int = 1) -> Trial:
         trial = Trial(f"{title}, `{self._placement}`", measure)
