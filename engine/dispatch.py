@@ -46,7 +46,7 @@ class Dispatcher:
 
     def place(self, job: Job, target: str, tokenizer: str | None, threads: int | None = None) -> Placed:
         presets = self.presets.load()
-        placed = self.host.place(job, Target.parse(target), presets, tokenizer)
+        placed = self.host.place(job, Target.parse_local(target), presets, tokenizer)
         ready = replace(placed.ready, files=replace(placed.ready.files, threads=threads))
         return replace(placed, ready=ready, warnings=(*placed.warnings, *presets.problems))
 

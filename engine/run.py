@@ -81,7 +81,7 @@ class Run(BaseModel):
     batch_size: int
     peak_memory_bytes: int | None
     model_memory_bytes: int | None
-    model_disk_bytes: int
+    model_disk_bytes: int | None
     machine: dict[str, Any]
     versions: dict[str, str]
     warnings: list[str]

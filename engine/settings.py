@@ -39,6 +39,8 @@ class Settings(Validated):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(default=None, max_length=1000)
     json_schema: dict[str, Any] | None = None
+    draft: Text | None = Field(default=None, min_length=1)
+    """A smaller target with the same tokenizer, to guess tokens ahead. Naming one asks for speculation."""
     speculate: bool | None = None
     """None is on for a lone reply, and off wherever targets are being compared."""
 

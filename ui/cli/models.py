@@ -46,7 +46,7 @@ def check(
 ) -> None:
     """Say where a model can run and whether it fits, without downloading its weights."""
     with options.open() as engine:
-        found = engine.models.check(Target.parse(model).model)
+        found = engine.models.check(Target.parse_local(model).model)
     if as_json:
         described = [
             {
@@ -100,7 +100,7 @@ def remove(
     as_json: AsJson = False,
 ) -> None:
     """Remove a model's conversions: one precision, or all. A folder of your own is never touched."""
-    wanted = Target.parse(target)
+    wanted = Target.parse_local(target)
     with EngineOptions().open() as engine:
         doomed = [stored for stored in engine.models.stored(target) if stored.kind == "converted"]
         downloads = [s for s in engine.models.stored(f"{wanted.model}@{AUTO}") if s.kind == "download"]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tokenpace.engine.run import Run, decode_rate
 from tokenpace.engine.storage.conversations import ChatMessage, ConversationTitle
+from tokenpace.engine.target import Target
 from tokenpace.engine.units import count, format_rate, format_seconds, format_size
 from tokenpace.ui import wording
 from tokenpace.ui.web import markup
@@ -62,8 +63,10 @@ class LiveView:
                 return markup.waiting(live.progress.message)
             return markup.progress(live.progress.message, live.progress.fraction)
         started, text, times = live.started, live.text, live.times_s
-        if not times:
-            body = markup.waiting(f"Reading the prompt: {count(started.prompt_tokens, 'token')}")
+        remote = Target.parse(started.target).remote
+        if not (times or text):
+            reading = f"Reading the prompt: {count(started.prompt_tokens, 'token')}"
+            body = markup.waiting("Waiting for the server" if remote else reading)
         elif self._raw:
             body = _plain(text)
         else:
@@ -71,7 +74,7 @@ class LiveView:
             thinking_html = None if thinking is None else self._thinking.render(thinking)
             body = _folded(thinking_html, self._answer.render(answer), has_answer=bool(answer.strip()))
         rate = decode_rate(len(times), times[0], times[-1]) if times else None
-        figures = wording.figures(times[0] if times else None, rate, len(times))
+        figures = [] if remote else wording.figures(times[0] if times else None, rate, len(times))
         line = _figures_line(started.target, figures, ["cold"] if started.cold else [], self._palette)
         return f'<article class="tp-message tp-assistant">{body}{line}{markup.warnings(started.warnings)}</article>'
 
@@ -141,7 +144,7 @@ def _about(run: Run, palette: Palette) -> str:
         "Prompt": f"{count(run.prompt_tokens, 'token')} at {format_rate(run.prefill_tps)}",
         "Time": f"{format_seconds(run.total_s)} to the last token",
         "Before that": f"{format_seconds(run.queue_s)} waiting, {format_seconds(run.load_s)} loading",
-        "Runtime": f"{run.runtime.device_name}: {run.runtime.summary()}",
+        "Runtime": ": ".join(filter(None, [run.runtime.device_name, run.runtime.summary()])),
         "Peak memory": format_size(run.peak_memory_bytes),
         "Settings": settings,
     }
