@@ -1,0 +1,25 @@
+"""config.toml in the data folder: what the operator sets once. Each table is checked by the code that uses it."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from tokenpace.engine.errors import InputError
+from tokenpace.engine.files import read_text
+
+CONFIG_NAME = "config.toml"
+TABLES = ("endpoints",)
+
+
+def read_config(home: Path) -> dict[str, dict[str, Any]]:
+    """Every table, empty where the file lacks it."""
+    path = home / CONFIG_NAME
+    try:
+        document = tomllib.loads(read_text(path)) if os.path.lexists(path) else {}
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Repair or remove it.") from None
+    for name, table in document.items():
+        if name not in TABLES or not isinstance(table, dict):
+            raise InputError(f"{path}: {name[:40]!r} is not one of its tables, which are: {', '.join(TABLES)}.")
+    return {name: document.get(name, {}) for name in TABLES}

@@ -1,0 +1,1 @@
+"""Targets that run on an OpenAI-compatible server."""
