@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.errors import StorageError
+from tokenpace.engine.errors import StorageError, TokenpaceError
 from tokenpace.engine.machine import available_memory, describe_machine, installed_version, library_versions
 from tokenpace.engine.units import format_size
 
@@ -29,12 +29,22 @@ def diagnose(engine: Engine) -> dict[str, Any]:
         problems.append(f"{engine.home} cannot be written. Change its permissions, or set TOKENPACE_HOME.")
     if free_disk < LOW_DISK_BYTES:
         problems.append(f"Only {format_size(free_disk)} of disk is free for converted models.")
+    endpoints = []
+    for name, endpoint in engine.router.endpoints.items():
+        try:
+            models = engine.router.models(name)
+        except TokenpaceError as error:
+            models = None
+            problems.append(str(error))
+        key_env = endpoint.key_env if endpoint.key else None
+        endpoints.append({"name": name, "url": endpoint.url, "key_env": key_env, "models": models})
     return {
         "machine": describe_machine(),
         "available_memory_bytes": available_memory(),
         "memory_budget_bytes": engine.models.memory_budget,
         "free_disk_bytes": free_disk,
         "devices": [{**asdict(device), "precisions": device.precisions} for device in engine.devices()],
+        "endpoints": endpoints,
         "versions": library_versions(),
         "folders": {
             "data": str(engine.home),

@@ -5,12 +5,12 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from tokenpace.engine.batch.records import FIELDS, BatchRecord
+from tokenpace.engine.batch.records import FIELDS, OWN_FIELDS, BatchRecord
 from tokenpace.engine.batch.table import allow_long_cells
 from tokenpace.engine.errors import InputError, StorageError
 
@@ -34,7 +34,14 @@ def _csv_line(values: Any) -> bytes:
     return buffer.getvalue().encode()
 
 
-_CSV_HEADER = "\ufeff".encode() + _csv_line(FIELDS)  # the mark makes Excel read UTF-8
+def _csv_header(columns: Sequence[str]) -> bytes:
+    return "\ufeff".encode() + _csv_line(columns)  # the mark makes Excel read UTF-8
+
+
+def _columns_of(header: bytes) -> tuple[str, ...] | None:
+    """Runs gain fields, so a file that an earlier release began has fewer columns, and keeps them."""
+    columns = tuple(name for name in re.findall(r"\w+", header.decode(errors="replace")) if name in FIELDS)
+    return columns if columns[: len(OWN_FIELDS)] == OWN_FIELDS and header == _csv_header(columns) else None
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class OutputFile:
         self._is_csv = path.suffix.lower() == ".csv"
         self._file: IO[bytes] | None = None
         self._whole_bytes = 0
+        self._columns = FIELDS
 
     def as_written(self, text: str) -> str:
         return spreadsheet_safe(text) if self._is_csv else text
@@ -65,9 +73,10 @@ class OutputFile:
         with self.path.open("rb") as file:
             if self._is_csv:
                 header = file.readline()
-                if not _CSV_HEADER.startswith(header):
+                if columns := _columns_of(header):
+                    self._columns, self._whole_bytes = columns, len(header)
+                elif not _csv_header(FIELDS).startswith(header.removesuffix(b"\r")):
                     raise self._foreign(1)
-                self._whole_bytes = len(header) if header == _CSV_HEADER else 0
             pending, quotes, records = b"", 0, 0
             for line in file:
                 pending, quotes = pending + line, quotes + line.count(b'"')
@@ -83,7 +92,7 @@ class OutputFile:
     def write(self, record: BatchRecord) -> None:
         fields = record.to_dict()
         if self._is_csv:
-            line = _csv_line(fields.values())
+            line = _csv_line(fields[name] for name in self._columns)
         else:
             line = (json.dumps(fields, ensure_ascii=False).translate(_LINE_BREAKS) + "\n").encode()
         try:
@@ -91,7 +100,7 @@ class OutputFile:
             if self._file is None:
                 self._file = self.path.open("ab")
                 self._file.truncate(self._whole_bytes)
-                line = _CSV_HEADER + line if self._is_csv and not self._whole_bytes else line
+                line = _csv_header(FIELDS) + line if self._is_csv and not self._whole_bytes else line
             self._file.write(line)
             self._file.flush()
         except OSError as error:
@@ -105,7 +114,8 @@ class OutputFile:
     def _parse(self, data: bytes, number: int) -> Written:
         try:
             if self._is_csv:
-                row = dict(zip(FIELDS, next(csv.reader(io.StringIO(data.decode(), newline=""))), strict=True))
+                cells = next(csv.reader(io.StringIO(data.decode(), newline="")))
+                row = dict(zip(self._columns, cells, strict=True))
             else:
                 row = json.loads(data)
             failed = row["finish_reason"] == "error"

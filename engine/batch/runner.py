@@ -2,33 +2,35 @@
 
 import hashlib
 import itertools
-import json
 import os
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
+from tokenpace.engine.batch.fingerprint import fingerprint
 from tokenpace.engine.batch.items import Item, to_item
 from tokenpace.engine.batch.output import OutputFile
 from tokenpace.engine.batch.reader import PromptFile
 from tokenpace.engine.batch.records import BatchRecord
 from tokenpace.engine.batch.spec import DEFAULT_BATCH_TOKENS, Batch
+from tokenpace.engine.batch.window import ConcurrencyPoint, Window, share_out
 from tokenpace.engine.errors import Cancelled, InputError
 from tokenpace.engine.events import Finished, Progress, Refused
 from tokenpace.engine.request import Request
 from tokenpace.engine.settings import SEED_LIMIT, new_seed
 from tokenpace.engine.stream import Stream
-from tokenpace.engine.target import Target
 
 if TYPE_CHECKING:
     from tokenpace.engine.engine import Engine
 
 SEED_STRIDE = 1_000_003  # so that batches with seeds 0, 1, 2… share no samples
+_NETWORK = "The target is remote, so timings include the network."
+_ESTIMATED = "The server gave no token counts for some results, so totals and rates are estimates."
 
 
 @dataclass
@@ -48,6 +50,8 @@ class BatchResult:
     warnings: list[str] = field(default_factory=list)
     records: list[BatchRecord] = field(default_factory=list)
     """Filled by `Engine.batch` when there is no output file."""
+    by_concurrency: list[ConcurrencyPoint] = field(default_factory=list)
+    """On a remote target, what each concurrency gave in this call."""
 
 
 class BatchRunner:
@@ -57,7 +61,8 @@ class BatchRunner:
         self._engine = engine
         self._batch = batch
         self._cancelled = threading.Event()
-        self._stream: Stream | None = None
+        self._stream: Stream | Window | None = None
+        self._remote = engine.router.check(batch.target).remote
         self._items, notes = _open_input(batch)
         self._settings = batch.settings.replace(max_tokens=batch.settings.max_tokens or DEFAULT_BATCH_TOKENS)
         if batch.unconditional or batch.samples_per_prompt > 1:
@@ -68,7 +73,10 @@ class BatchRunner:
         seed = new_seed() if batch.settings.seed is None else batch.settings.seed
         self.result = BatchResult(self._count() * batch.samples_per_prompt, batch.output, seed, warnings=notes)
         self._check_output()
-        self._job = self._fingerprint()
+        self._job = fingerprint(engine, batch, self._settings)
+        levels = batch.concurrency or (batch.batch_size,)
+        self._shares = dict(zip(levels, share_out(self.result.total, levels), strict=True))
+        notes += [_NETWORK] if self._remote else []
         self._new_tokens = 0
 
     def cancel(self) -> None:
@@ -82,15 +90,47 @@ class BatchRunner:
         with ExitStack() as stack:
             output = self._open_output(stack, todo)
             try:
-                while chunk := list(itertools.islice(todo, self._batch.batch_size)):
-                    for event in self._run(chunk):
-                        if isinstance(event, BatchRecord):
-                            if output:
-                                output.write(event)
-                            self._tally(event.length, event.failed)
-                        yield event
+                for event in stack.enter_context(closing(self._send(todo) if self._remote else self._decode(todo))):
+                    if isinstance(event, BatchRecord):
+                        if output:
+                            output.write(event)
+                        self._tally(event.length, event.failed)
+                    yield event
             except Cancelled:
                 self.result.cancelled = True
+
+    def _decode(self, todo: Iterator[tuple[int, Item]]) -> Generator[Progress | BatchRecord, None, None]:
+        while chunk := list(itertools.islice(todo, self._batch.batch_size)):
+            yield from self._run(chunk)
+
+    def _send(self, todo: Iterator[tuple[int, Item]]) -> Generator[Progress | BatchRecord, None, None]:
+        result, sent = self.result, dict[int, Item]()
+
+        def requests(count: int) -> Iterator[Request | InputError]:
+            for index, item in itertools.islice(todo, max(count, 0)):
+                sent[index] = item
+                try:
+                    yield self._request(index, item)
+                except InputError as error:
+                    yield error
+
+        for level, end in zip(self._shares, itertools.accumulate(self._shares.values()), strict=True):
+            self._stream = window = Window(lambda request: self._engine.stream_batch([request]), level, self._cancelled)
+            before_s, timed = result.duration_seconds, 0
+            with closing(window.run(requests(end - result.done))) as events:
+                for event in events:
+                    if isinstance(event, Progress):
+                        yield event
+                        continue
+                    tokens = window.tokens  # of later results too, since the time is theirs as well
+                    self._time(before_s + window.seconds, tokens - timed)
+                    timed = tokens
+                    record = self._record(result.done, sent.pop(result.done), event)
+                    if record.run and record.run.counts_estimated and _ESTIMATED not in result.warnings:
+                        result.warnings.append(_ESTIMATED)
+                    yield record
+            if point := window.point():
+                result.by_concurrency.append(point)
 
     def _run(self, chunk: list[tuple[int, Item]]) -> Iterator[Progress | BatchRecord]:
         items = dict(chunk)
@@ -108,10 +148,10 @@ class BatchRunner:
 
         if requests:
             indexes, before_s, queue_s = list(requests), self.result.duration_seconds, None
-            self._stream = self._engine.stream_batch(list(requests.values()))
+            self._stream = stream = self._engine.stream_batch(list(requests.values()))
             if self._cancelled.is_set():
-                self._stream.cancel()
-            with self._stream as stream:
+                stream.cancel()
+            with stream:
                 for event in stream:
                     if isinstance(event, Progress) and event.stage != "resolve":
                         yield event
@@ -184,20 +224,6 @@ class BatchRunner:
             raise InputError(f"{path} is the input. Choose another file for the output.")
         if path.exists() and not (batch.resume or batch.overwrite):
             raise InputError(f"{path} exists. Go on with --resume, replace it with --overwrite, or name another.")
-
-    def _fingerprint(self) -> str:
-        batch, target = self._batch, Target.parse(self._batch.target)
-        if batch.template:
-            self._engine.presets.load().template(batch.template)
-        check = self._engine.models.check(target.model)
-        facts = [
-            str(check.choose(target.device, target.precision).target),
-            check.revision,
-            self._settings.model_dump(exclude={"seed", "kv_cache"}, exclude_defaults=True),
-            batch.model_dump(include={"chat", "system", "template", "tokenizer"}),
-            batch.samples_per_prompt,
-        ]
-        return "job-" + hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
 
     def _open_output(self, stack: ExitStack, todo: Iterator[tuple[int, Item]]) -> OutputFile | None:
         path = self._batch.output

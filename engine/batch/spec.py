@@ -1,14 +1,14 @@
 """What a batch is asked to do."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tokenpace.engine.batch.items import Prompts
 from tokenpace.engine.request import TargetText
 from tokenpace.engine.settings import Settings
-from tokenpace.engine.target import DEFAULT_MODEL
+from tokenpace.engine.target import DEFAULT_MODEL, Target
 from tokenpace.engine.validation import Text, Validated
 
 DEFAULT_BATCH_TOKENS = 64
@@ -32,12 +32,21 @@ class Batch(Validated):
     resume: bool = False
     overwrite: bool = False
     batch_size: int = Field(default=DEFAULT_BATCH_SIZE, ge=1, le=MAX_BATCH_SIZE)
+    concurrency: tuple[Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)], ...] = Field(default=(), max_length=20)
+    """Requests under way at once on a remote target; by default, the batch size. Several share out the prompts."""
     samples: int | None = Field(default=None, ge=1, le=10_000_000)
     chat: bool = False
     system: Text | None = None
     template: Text | None = None
     tokenizer: Text | None = None
     settings: Settings = Field(default_factory=Settings)
+
+    @field_validator("concurrency", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return value.replace(",", " ").split()
+        return () if value is None else (value,) if isinstance(value, int) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -51,6 +60,10 @@ class Batch(Validated):
             raise ValueError("Chat needs prompts. Give some, or leave chat out to sample from no prompt")
         if (self.system or self.template) and not self.chat:
             raise ValueError("A system prompt or a template needs chat: without it, prompts are continued as raw text")
+        if self.concurrency and not Target.parse(self.target).remote:
+            raise ValueError("Concurrency is for remote targets. On this machine, set the batch size")
+        if len(set(self.concurrency)) < len(self.concurrency):
+            raise ValueError("Give each concurrency once")
         return self
 
     @property

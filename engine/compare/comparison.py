@@ -1,6 +1,6 @@
 """Running the columns of a comparison: in turns, which is fair, or together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from functools import partial
 from tokenpace.engine.compare.parting import find_partings
 from tokenpace.engine.dispatch import Deliver
 from tokenpace.engine.errors import Cancelled, TokenpaceError
-from tokenpace.engine.events import Event, Finished, Refused
+from tokenpace.engine.events import Event, Finished, Progress, Refused
 from tokenpace.engine.generation import Generation
 from tokenpace.engine.host import Placed, Turn
 from tokenpace.engine.orders import Order
@@ -21,6 +21,7 @@ from tokenpace.engine.stream import Job
 
 MIN_COLUMNS, MAX_COLUMNS = 2, 4
 KIND = "compare"
+_WAITING = "Waiting for its turn"
 _NO_ROOM = "These targets do not fit in memory together, so they took turns."
 
 
@@ -33,6 +34,7 @@ class _Column:
 
 class Comparison:
     def __init__(self, router: Router, job: Job) -> None:
+        self._router = router
         self._dispatcher = router.local
         self._runs: dict[int, Run] = {}
         self._refused: set[int] = set()
@@ -47,29 +49,43 @@ class Comparison:
         self._job = job.part(note)
 
     def run(self, requests: Sequence[Request], together: bool, mark_partings: bool) -> None:
-        columns = list(self._place(requests))
-        if together:
-            self._run_together(columns)
-        for column in columns:
-            if column.index not in self._runs.keys() | self._refused:
-                placed = column.placed
-                if together:
-                    placed = replace(placed, warnings=(*placed.warnings, _NO_ROOM))
-                with self._alone(column.index) as job:
-                    self._dispatcher.generate(job, placed, [column.order], KIND, warm_up=True)
-        if mark_partings:
-            find_partings(self._dispatcher, self._job, self._runs)
-
-    def _place(self, requests: Sequence[Request]) -> Iterator[_Column]:
-        """Every download and conversion is over before anything is timed."""
         seed = new_seed()  # shared, so that sampled replies differ only where the models do
+        local: dict[int, Request] = {}
+        remote: dict[int, Request] = {}
         for index, request in enumerate(requests):
             if request.settings.seed is None:
                 request = request.model_copy(update={"settings": request.settings.replace(seed=seed)})
+            (remote if self._router.check(request.target).remote else local)[index] = request
+        for index in remote:
+            self._job.emit(Progress("wait", _WAITING, index=index))
+        columns = {column.index: column for column in self._place(local)}
+        if together:
+            self._run_together(list(columns.values()), remote)
+        for index in range(len(requests)):
+            if index in self._runs.keys() | self._refused:
+                continue
+            if index in remote:
+                self._send(index, remote[index])
+                continue
+            placed = columns[index].placed
+            if together:
+                placed = replace(placed, warnings=(*placed.warnings, _NO_ROOM))
+            with self._alone(index) as job:
+                self._dispatcher.generate(job, placed, [columns[index].order], KIND, warm_up=True)
+        if mark_partings:
+            find_partings(self._dispatcher, self._job, self._runs)
+
+    def _send(self, index: int, request: Request) -> None:
+        with self._alone(index) as job:
+            self._router.generate(job, [request], KIND)
+
+    def _place(self, requests: Mapping[int, Request]) -> Iterator[_Column]:
+        """Every download and conversion is over before anything is timed."""
+        for index, request in requests.items():
             with self._alone(index) as job:
                 (order,) = self._dispatcher.orders([request])
                 placed = self._dispatcher.place(job, request.target, request.tokenizer)
-                job.report("wait", "Waiting for its turn")
+                job.report("wait", _WAITING)
                 yield _Column(index, order, placed)
 
     @contextmanager
@@ -84,7 +100,7 @@ class Comparison:
             for index in indexes:
                 self._job.emit(Refused(error, index))
 
-    def _run_together(self, columns: list[_Column]) -> None:
+    def _run_together(self, columns: list[_Column], remote: Mapping[int, Request]) -> None:
         host = self._dispatcher.host
         pools: dict[object, list[_Column]] = {}
         for column in columns:
@@ -98,7 +114,9 @@ class Comparison:
             )
 
         with ThreadPoolExecutor(MAX_COLUMNS) as threads:
+            sent = threads.map(self._send, remote, remote.values())
             list(threads.map(run_pool, pools.values()))
+            list(sent)
 
     def _share(self, pool: list[_Column], queued: float, deliver: Deliver) -> None:
         """On a worker, which lends each of its models to a thread. Columns with one target share a batch."""

@@ -28,9 +28,10 @@ def parting_position(a: Run, b: Run) -> int | None:
 
 
 def find_partings(dispatcher: Dispatcher, job: Job, runs: Mapping[int, Run]) -> None:
-    """Each column against the first that ran the same model on the same prompt."""
+    """Each column against the first that ran the same model on the same prompt. A server gives no tokens."""
     paired = set()
-    for (first, a), (second, b) in itertools.combinations(sorted(runs.items()), 2):
+    with_tokens = sorted((index, run) for index, run in runs.items() if not run.remote)
+    for (first, a), (second, b) in itertools.combinations(with_tokens, 2):
         same_model = Target.parse(a.target).model == Target.parse(b.target).model
         if second in paired or not same_model or a.prompt_token_ids != b.prompt_token_ids:
             continue

@@ -9,7 +9,16 @@ from tokenpace.engine.run import Run
 from tokenpace.engine.settings import DEFAULT_MAX_TOKENS, Settings, new_seed
 from tokenpace.engine.target import Target
 
-_STANDARD = ("max_tokens", "temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty", "logit_bias")
+_STANDARD = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "seed",
+    "stop",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+)
 _EXTENSIONS = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
 _LLAMA_CPP = "llamacpp"
 _KNOW_THE_EXTENSIONS = (_LLAMA_CPP, "vllm", "tokenpace")
@@ -79,7 +88,9 @@ class Call:
         for name in rejected:
             del self._sent[name]
         if rejected:
-            self._rejections.append(f"The server rejected {', '.join(rejected)}, so it ran without. It said: {complaint}")
+            self._rejections.append(
+                f"The server rejected {', '.join(rejected)}, so it ran without. It said: {complaint}"
+            )
         if self._ask_for_usage and (named("stream_options") or named("include_usage")):
             self._ask_for_usage = False
             return True
@@ -91,7 +102,9 @@ class Call:
             warnings.append(f"A remote target cannot use these, so they were left out: {', '.join(self._unsent)}.")
         doubtful = [name for name in _EXTENSIONS if name in self._sent]
         if doubtful and self._server not in _KNOW_THE_EXTENSIONS:
-            warnings.append(f"These are outside the OpenAI protocol, so the server may ignore them: {', '.join(doubtful)}.")
+            warnings.append(
+                f"These are outside the OpenAI protocol, so the server may ignore them: {', '.join(doubtful)}."
+            )
         return warnings
 
     def _field(self, name: str) -> str:

@@ -44,11 +44,11 @@ class Endpoint:
 
 def load_endpoints(home: Path, urls: Mapping[str, str]) -> dict[str, Endpoint]:
     """One that is given by URL replaces the file's altogether, so that the file's key goes to no other server."""
+    entries = read_config(home)["endpoints"]
     try:
-        filed = [_endpoint(name, fields) for name, fields in _unique(read_config(home)["endpoints"]).items()]
+        filed = [_endpoint(name, fields) for name, fields in _unique(entries).items()]
     except InputError as error:
-        where = "" if CONFIG_NAME in str(error) else f"{home / CONFIG_NAME}: "
-        raise InputError(f"{where}{error}") from None
+        raise InputError(f"{home / CONFIG_NAME}: {error}") from None
     given = [_endpoint(name, {"url": url}) for name, url in _unique(urls).items()]
     return {endpoint.name: endpoint for endpoint in (*filed, *given)}
 

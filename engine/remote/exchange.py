@@ -17,7 +17,9 @@ from tokenpace.engine.run import FinishReason, Run, Runtime
 
 
 class Exchange:
-    def __init__(self, call: Call, index: int, kind: str, dispatcher: Dispatcher, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, call: Call, index: int, kind: str, dispatcher: Dispatcher, emit: Callable[[Event], None]
+    ) -> None:
         self.call = call
         self.index = index
         self.contended = False
@@ -33,7 +35,9 @@ class Exchange:
         """Raises if the reply cannot start. Once it has, an error or a cancellation still gives a run."""
         call, index = self.call, self.index
         self._queued = self._clock()
-        response = await client.open(call, self._start_clock, lambda text: self._emit(Progress("wait", text, None, index)))
+        response = await client.open(
+            call, self._start_clock, lambda text: self._emit(Progress("wait", text, None, index))
+        )
         guess = estimate_tokens(call.plain_prompt)
         self._emit(Started(str(call.target), call.prompt, guess, False, tuple(call.warnings()), index))
         reply = RemoteReply(call, redactor, lambda text: self._emit(Delta(text, (), (), index)))

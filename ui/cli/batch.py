@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from tokenpace.engine.errors import InputError
+from tokenpace.engine.errors import InputError, TokenpaceError
 from tokenpace.engine.target import DEFAULT_MODEL
-from tokenpace.ui import wording
+from tokenpace.ui import remote_wording, wording
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, SamplingOptions, TargetOption, with_groups
-from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, say
+from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_table, say
 from tokenpace.ui.cli.stdin import standard_input_as_file
 
 if TYPE_CHECKING:
@@ -34,6 +34,10 @@ def batch(
         Path | None, Option("--output", "-o", help="JSONL, or CSV by extension. Default: FILE.output.jsonl.")
     ] = None,
     batch_size: Annotated[int, Option(help="Prompts decoded together.")] = 8,
+    concurrency: Annotated[
+        list[str] | None,
+        Option(metavar="N[,N…]", help="Requests at once on a remote target. Several share out the prompts."),
+    ] = None,
     samples: Annotated[int | None, Option(help="Results per prompt. Default: 1, or 10 with no prompt.")] = None,
     chat: Annotated[bool, Option("--chat", help="Apply the chat template.")] = False,
     raw: Annotated[bool, Option("--raw", help="Continue prompts as raw text, which is the default.")] = False,
@@ -65,21 +69,30 @@ def batch(
             resume=resume,
             overwrite=overwrite,
             batch_size=batch_size,
+            concurrency=" ".join(concurrency or ()),
             samples=samples,
             chat=chat,
             settings=sampling.settings(engine),
             **prompting.fields(),
         )
         runner = BatchRunner(engine, spec)
-        _follow(runner)
-    result = runner.result
+        result, again = runner.result, "--resume instead of --overwrite" if overwrite else "--resume"
+        try:
+            _follow(runner)
+        except TokenpaceError:
+            if result.done > result.resumed:
+                say(f"{result.done:,} of {result.total:,} are in {result.output}. To go on, run this with {again}.")
+            raise
     if as_json:
         print_json({name: value for name, value in vars(result).items() if name != "records"})
     else:
         print(f"{wording.batch_summary(result)} → {result.output}")
+        if result.by_concurrency:
+            print()
+            print_table(remote_wording.CONCURRENCY_COLUMNS, map(remote_wording.concurrency_row, result.by_concurrency))
+            print(remote_wording.CONCURRENCY_KEY)
     if result.cancelled:
-        flag = "--resume instead of --overwrite" if overwrite else "--resume"
-        say(f"Stopped. Run the same command with {flag} to go on." if result.done else "Stopped before any result.")
+        say(f"Stopped. Run the same command with {again} to go on." if result.done else "Stopped before any result.")
     if result.cancelled or result.failed == result.total:
         raise typer.Exit(1)
 
@@ -87,7 +100,7 @@ def batch(
 def _follow(runner: "BatchRunner") -> None:
     from tokenpace.engine.events import Progress
 
-    result, messages = runner.result, 0
+    result, messages, warned = runner.result, 0, len(runner.result.warnings)
     for warning in result.warnings:
         say(f"Warning: {warning}")
     with Status() as status, cancel_on_interrupt(runner.cancel):
@@ -98,5 +111,7 @@ def _follow(runner: "BatchRunner") -> None:
             if event.message and (messages := messages + 1) <= MESSAGES_SHOWN:
                 say(f"Result {event.index + 1}: {event.message}")
             status.show(wording.batch_summary(result), result.done / result.total)
+    for warning in result.warnings[warned:]:
+        say(f"Warning: {warning}")
     if messages > MESSAGES_SHOWN:
         say(f"{messages - MESSAGES_SHOWN:,} more results have a message in {result.output}.")

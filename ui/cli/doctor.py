@@ -3,15 +3,15 @@
 import typer
 
 from tokenpace.engine.units import format_size
-from tokenpace.ui.cli.options import AsJson, EngineOptions
+from tokenpace.ui.cli.options import AsJson, EndpointOption, EngineOptions
 from tokenpace.ui.cli.output import print_json, print_table
 
 
-def doctor(as_json: AsJson = False) -> None:
-    """Show devices, versions, folders and problems. Exits with 1 if there is a problem."""
+def doctor(as_json: AsJson = False, endpoint: EndpointOption = None) -> None:
+    """Show devices, endpoints, versions, folders and problems. Exits with 1 if there is a problem."""
     from tokenpace.engine.doctor import diagnose
 
-    with EngineOptions().open() as engine:
+    with EngineOptions(endpoint=endpoint).open() as engine:
         report = diagnose(engine)
     if as_json:
         print_json(report)
@@ -34,9 +34,19 @@ def doctor(as_json: AsJson = False) -> None:
             ("budget", f"{format_size(report['memory_budget_bytes'])} for loaded models"),
             ("disk", f"{format_size(report['free_disk_bytes'])} free"),
         ]
+        endpoints = [
+            (
+                e["name"],
+                f"{e['url']}, "
+                + (f"key from {e['key_env']}: " if e["key_env"] else "no key: ")
+                + (", ".join(e["models"] or ()) or "no models listed"),
+            )
+            for e in report["endpoints"]
+        ]
         sections = {
             "Machine": resources,
             "Devices": devices,
+            **({"Endpoints": endpoints} if endpoints else {}),
             "Versions": list(report["versions"].items()),
             "Folders": list(report["folders"].items()),
             "Problems": [("", problem) for problem in report["problems"] or ["None found."]],

@@ -20,9 +20,15 @@ if TYPE_CHECKING:
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 RawOption = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
-TargetOption = Annotated[str, Option("--model", "-m", metavar="TARGET", help="MODEL[@DEVICE[/PRECISION]].")]
+TargetOption = Annotated[
+    str, Option("--model", "-m", metavar="TARGET", help="MODEL[@DEVICE[/PRECISION]], or MODEL@ENDPOINT.")
+]
 TokenizerOption = Annotated[
     str | None, Option(metavar="MODEL", help="Take the tokenizer from this model, for an export that has none.")
+]
+EndpointOption = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=URL", help="Name an OpenAI-compatible server, for targets MODEL@NAME. Repeatable."),
 ]
 
 
@@ -34,11 +40,16 @@ class EngineOptions:
     memory_budget: Annotated[
         str | None, Option(metavar="SIZE", help="Memory that loaded models share, such as 8GB. Default: 80%.")
     ] = None
+    endpoint: EndpointOption = None
 
     def open(self) -> "Engine":
         from tokenpace.engine.engine import Engine
 
-        return Engine(memory_budget=self.memory_budget, trust_remote_code=self.trust_remote_code)
+        pairs = [text.partition("=") for text in self.endpoint or ()]
+        urls = {name: url for name, equals, url in pairs if equals}
+        if len(urls) < len(pairs):  # not quoted, in case it holds a key
+            raise InputError("Give each --endpoint a name of its own, as in --endpoint vllm=http://localhost:8000/v1.")
+        return Engine(memory_budget=self.memory_budget, trust_remote_code=self.trust_remote_code, endpoints=urls)
 
 
 @dataclass

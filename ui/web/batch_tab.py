@@ -17,9 +17,11 @@ from tokenpace.engine.batch.runner import BatchResult, BatchRunner
 from tokenpace.engine.batch.spec import DEFAULT_BATCH_SIZE, DEFAULT_BATCH_TOKENS, Batch
 from tokenpace.engine.errors import InputError, StorageError, TokenpaceError
 from tokenpace.engine.events import Progress
+from tokenpace.engine.target import Target
 from tokenpace.engine.units import format_seconds
-from tokenpace.ui import wording
+from tokenpace.ui import remote_wording, wording
 from tokenpace.ui.web import markup
+from tokenpace.ui.web.concurrency_figure import concurrency_figure
 from tokenpace.ui.web.markup import QUIET
 from tokenpace.ui.web.picker import TargetPicker, Values
 from tokenpace.ui.web.prompt_controls import PromptControls
@@ -56,6 +58,7 @@ class BatchTab:
                     self._stop = gr.Button("Stop batch", variant="stop", visible=False)
                     self._resume = gr.Button("Resume", visible=False)
                 self._status = markup.panel(elem_id="tp-batch-status")
+                self._curve = gr.Plot(label="Throughput against latency", visible=False, elem_id="tp-batch-curve")
                 self._download = gr.File(label="Results", visible=False, interactive=False)
             with gr.Column(scale=2, min_width=320):
                 self._chat = gr.Checkbox(
@@ -82,6 +85,13 @@ class BatchTab:
                     self._format = gr.Dropdown(
                         ["jsonl", "csv"], label="Results as", info="The file's format", filterable=False, min_width=120
                     )
+                self._concurrency = gr.Textbox(
+                    label="Concurrency",
+                    info="Requests at once on a remote target. Several, such as 1, 2, 4, share out the prompts",
+                    placeholder="the batch size",
+                    max_lines=1,
+                    visible=bool(site.engine.router.endpoints),
+                )
                 with gr.Accordion("Prompt", open=False):
                     self._prompting = PromptControls(site, opened)
                 with gr.Accordion("Sampling", open=False):
@@ -89,8 +99,9 @@ class BatchTab:
         self._table = markup.panel(elem_id="tp-batch-results")
 
         inputs = {self._prompts, self._file, self._chat, self._size, self._samples, self._column, self._format}
-        inputs |= {*self._picker.inputs, *self._prompting.inputs, *self._sampling.inputs}
+        inputs |= {self._concurrency, *self._picker.inputs, *self._prompting.inputs, *self._sampling.inputs}
         outputs = [self._status, self._table, self._download, self._start, self._stop, self._resume, self._last_batch]
+        outputs.append(self._curve)
         self._start.click(self._run_new, inputs, outputs, **QUIET)
         self._resume.click(self._run_rest, self._last_batch, outputs, **QUIET)
         tab.select(self._recall, self._last_batch, outputs, **QUIET)
@@ -119,6 +130,7 @@ class BatchTab:
             / f"{Path(file).name if file else 'prompts' if lines else 'samples'}.output.{values[self._format]}",
             resume=True,  # the folder is new, so the first run starts from nothing
             batch_size=typed(self._size) or DEFAULT_BATCH_SIZE,
+            concurrency=typed(self._concurrency),
             samples=typed(self._samples),
             chat=values[self._chat],
             settings=self._sampling.read(values),
@@ -144,6 +156,7 @@ class BatchTab:
             return
         result, problem, drawn_at = runner.result, "", 0.0
         self._latest = batch, result
+        remote = Target.parse(batch.target).remote
         records: deque[BatchRecord] = deque(maxlen=SHOWN_RECORDS)
         try:
             with self._running.of(visitor, runner.cancel):
@@ -151,6 +164,7 @@ class BatchTab:
                     self._status: markup.progress("Starting"),
                     self._table: "",
                     self._download: gr.update(visible=False),
+                    self._curve: gr.update(visible=False),
                     self._last_batch: batch,
                 } | self._buttons(True, False)
                 for event in runner:
@@ -158,21 +172,21 @@ class BatchTab:
                         yield {self._status: markup.progress(event.message, event.fraction)}
                         continue
                     records.append(event)
-                    if result.done % batch.batch_size == 0 or time.monotonic() - drawn_at > 0.5:
+                    if (result.done % batch.batch_size == 0 and not remote) or time.monotonic() - drawn_at > 0.5:
                         drawn_at = time.monotonic()
                         status = markup.progress(wording.batch_summary(result), result.done / result.total)
                         yield {self._status: status, self._table: _render(records, result.done)}
         except TokenpaceError as error:
             problem = markup.error(error)
-        yield self._outcome(result, problem) | {self._table: _render(records, result.done)}
+        yield self._outcome(batch, result, problem) | {self._table: _render(records, result.done)}
 
     def _recall(self, own: Batch | None) -> Updates:
         """After a reload, which stops a batch, the page offers its results and Resume."""
         if own or self._latest is None:
             return gr.skip()
-        return self._outcome(self._latest[1], "") | {self._last_batch: self._latest[0]}
+        return self._outcome(*self._latest, "") | {self._last_batch: self._latest[0]}
 
-    def _outcome(self, result: BatchResult, problem: str) -> Updates:
+    def _outcome(self, batch: Batch, result: BatchResult, problem: str) -> Updates:
         unfinished = result.done < result.total
         summary = markup.note(f"{'Stopped' if unfinished else 'Finished'}: {wording.batch_summary(result)}")
         updates = self._buttons(False, unfinished)
@@ -181,6 +195,12 @@ class BatchTab:
             # Gradio serves files only from the temporary folder, and should not be given the data folder.
             copy = shutil.copy(result.output, tempfile.mkdtemp(dir=self._site.scratch))
             updates[self._download] = gr.update(value=copy, visible=True)
+        if points := result.by_concurrency:
+            summary += markup.table(remote_wording.CONCURRENCY_COLUMNS, map(remote_wording.concurrency_row, points))
+            summary += markup.note(remote_wording.CONCURRENCY_KEY)
+        if len(points) > 1:
+            figure = concurrency_figure({batch.target: points}, self._site.palette)
+            updates[self._curve] = gr.update(value=figure, visible=True)
         return updates | {self._status: problem + summary + markup.warnings(result.warnings)}
 
     def _buttons(self, running: bool, resumable: bool) -> Updates:

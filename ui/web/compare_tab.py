@@ -9,7 +9,7 @@ from tokenpace.engine.compare.comparison import MAX_COLUMNS, MIN_COLUMNS
 from tokenpace.engine.errors import StorageError, TokenpaceError
 from tokenpace.engine.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.storage.conversations import ChatSetup
-from tokenpace.engine.target import AUTO, Target
+from tokenpace.engine.target import AUTO, DEFAULT_MODEL, Target
 from tokenpace.ui.web import compare_view, markup
 from tokenpace.ui.web.compare_session import Column, CompareSession
 from tokenpace.ui.web.figures import race_figure
@@ -48,8 +48,10 @@ class CompareTab:
 
     def _lay_out(self, page: gr.Blocks, opened: list[Any]) -> None:
         site = self._site
-        precisions = [Target(site.default_target.model, AUTO, p) for p in ("int8", "fp16", "int4", "fp32")]
-        starts = [*site.targets, *precisions][:MAX_COLUMNS] if len(site.targets) > 1 else precisions
+        model = next((target.model for target in site.targets if not target.remote), DEFAULT_MODEL)
+        precisions = [Target(model, AUTO, p) for p in ("int8", "fp16", "int4", "fp32")]
+        as_named = len(site.targets) > 1 or site.default_target.remote
+        starts = [*site.targets, *precisions][:MAX_COLUMNS] if as_named else precisions
         with gr.Row():
             self._columns = [_ColumnControls(site, opened, index, start) for index, start in enumerate(starts)]
         with gr.Row():
@@ -161,7 +163,8 @@ class CompareTab:
         )
 
     def _show(self, session: CompareSession) -> Updates:
-        palette, runs = self._site.palette, compare_view.shown_runs(session)
+        palette = self._site.palette
+        runs = {letter: run for letter, run in compare_view.shown_runs(session).items() if not run.remote}
         return self._buttons(False) | {
             self._problem: markup.error(session.problem) if session.problem else "",
             self._replies: compare_view.render_columns(session, palette),

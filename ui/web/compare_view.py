@@ -13,6 +13,7 @@ from tokenpace.ui.web.transcript import LiveView, render_transcript
 from tokenpace.ui.wording import LETTERS
 
 EMPTY = markup.note("Send a message, and each column answers it. Timings and a race chart follow.")
+_REMOTE = "A remote target's timings include the network. It gives no token times, so it is not in the race chart."
 
 
 def live_drawer(session: CompareSession, palette: Palette) -> Callable[[], str]:
@@ -78,7 +79,8 @@ def render_results(session: CompareSession, palette: Palette) -> str:
         [markup.target_label(f"{letter}: {run.target}", palette.colour(run.target)), *wording.comparison_row(run)]
         for letter, run in runs.items()
     ]
-    return partings + markup.table(wording.COMPARISON_COLUMNS, rows)
+    remote = markup.note(_REMOTE) if any(run.remote for run in runs.values()) else ""
+    return partings + markup.table(wording.COMPARISON_COLUMNS, rows) + remote
 
 
 def render_ranking(standings: Sequence[Standing]) -> str:
