@@ -1,0 +1,40 @@
+"""Against `transformers serve`, with a tiny model."""
+
+import socket
+
+import pytest
+
+from tests.support import wait_until
+from tokenpace import Batch, Engine, InputError, Request, Settings
+
+
+@pytest.fixture
+def url(llama):
+    from transformers.cli.serve import Serve
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    serve = Serve(str(llama), device="cpu", dtype="float32", host="127.0.0.1", port=port, non_blocking=True)
+    try:
+        wait_until(lambda: serve.server.started)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        serve.kill_server()
+
+
+def test_text_and_counts_equal_those_of_the_same_model_run_here(url, llama):
+    settings = Settings(temperature=0, max_tokens=12, top_k=1)
+    with Engine(endpoints={"hf": url}) as engine:
+        far, near = (
+            engine.generate(Request(target=f"{llama}@{device}", prompt="Hello", settings=settings))
+            for device in ("hf", "cpu")
+        )
+        assert far.text.replace("\ufffd", "") == near.text.replace("\ufffd", "") != ""
+        assert (far.prompt_tokens, far.completion_tokens) == (near.prompt_tokens, near.completion_tokens)
+        assert (far.finish_reason, far.counts_estimated, far.settings.top_k) == ("length", False, None)
+        assert "rejected top_k" in far.warnings[0]
+        batch = {"target": f"{llama}@hf", "prompts": ["Hello"] * 2, "settings": settings, "concurrency": 2}
+        assert [record.text for record in engine.batch(Batch(chat=True, **batch)).records] == [far.text] * 2
+        with pytest.raises(InputError, match="no raw prompts"):
+            engine.batch(Batch(**batch))
