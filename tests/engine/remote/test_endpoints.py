@@ -98,11 +98,11 @@ def test_an_unknown_device_is_refused_before_any_work(engine, mock):
             next(stream)
     assert mock.bodies == []
     for target in ("m@gpu", "m@cuda0", "m@int8", "m@box/int8", "./me@work/model", "m@http://host.invalid", "m@box:80"):
-        with pytest.raises(InputError, match="Unknown device"):
+        with pytest.raises(InputError, match="unknown device"):
             Request(target=target, prompt="Hi")
 
 
-@given(st.from_regex(r"[a-z/@:.]{1,9}", fullmatch=True), st.from_regex(r"[A-Za-z][\w-]{0,5}x", fullmatch=True))
+@given(st.text("ab/@:.", min_size=1), st.text("aZ9_-é", max_size=5).map("x{}".format))
 def test_a_remote_target_keeps_any_model_name_and_round_trips(model, name):
     try:
         target = Target.parse(f"{model}@{name}")
