@@ -1,13 +1,16 @@
 """`tokenpace serve`"""
 
+import re
 import sys
 from typing import Annotated
 
 from typer import Option
 
+from tokenpace.engine.errors import InputError
 from tokenpace.engine.target import Target
 from tokenpace.ui.cli.options import EngineOptions, with_groups
 from tokenpace.ui.cli.output import say
+from tokenpace.ui.web import imports
 
 
 @with_groups
@@ -20,10 +23,17 @@ def serve(
         Option("--model", "-m", metavar="TARGET", help="Offer this target; the page opens on the first. Repeatable."),
     ] = None,
     no_browser: Annotated[bool, Option("--no-browser", help="Do not open the page.")] = False,
+    api_key: Annotated[
+        str | None,
+        Option(envvar="TOKENPACE_API_KEY", metavar="KEY", help="Require this key for /v1. It does not guard the page."),
+    ] = None,
 ) -> None:
-    """Serve the page."""
+    """Serve the page, and an OpenAI-compatible API on the same port."""
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
+        raise InputError("The API key must be ASCII letters, digits or signs, with no spaces, and not empty.")
     targets = [Target.parse(text) for text in model or []]
-    from tokenpace.ui.web.server import run_server
+    with imports.quickly():
+        from tokenpace.ui.web.server import run_server
 
     with options.open() as engine:
-        run_server(engine, targets, host, port, open_browser=not no_browser and sys.stderr.isatty(), announce=say)
+        run_server(engine, targets, host, port, not no_browser and sys.stderr.isatty(), say, api_key)

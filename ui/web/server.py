@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import os
 import socket
+import threading
 import webbrowser
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,14 +17,19 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import TokenpaceError
 from tokenpace.engine.target import Target
+from tokenpace.ui.api.offers import Offers
+from tokenpace.ui.api.routes import add_api
 from tokenpace.ui.web.page import build_page
 from tokenpace.ui.web.site import Site
 
 MAX_UPLOAD = "200mb"
+_OPEN_TO_ALL = "Warning: there is no login. Anyone who can reach this address can read chats and manage models."
 _HERE = Path(__file__).parent
 
 
-def create_app(site: Site) -> FastAPI:
+def create_app(site: Site, api_key: str | None = None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    add_api(app, site.engine, Offers(site.engine, site.targets), api_key)
     # Gradio's default fonts come from Google, which would break offline use and tell it of each visit.
     theme = gr.themes.Default(
         primary_hue="teal",
@@ -37,7 +43,7 @@ def create_app(site: Site) -> FastAPI:
         button_primary_background_fill_dark="*primary_700",
     )
     return gr.mount_gradio_app(
-        FastAPI(openapi_url=None),
+        app,
         build_page(site),
         path="/",
         theme=theme,
@@ -51,32 +57,43 @@ def create_app(site: Site) -> FastAPI:
 
 
 def run_server(
-    engine: Engine, targets: Sequence[Target], host: str, port: int, open_browser: bool, announce: Callable[[str], None]
+    engine: Engine,
+    targets: Sequence[Target],
+    host: str,
+    port: int,
+    open_browser: bool,
+    announce: Callable[[str], None],
+    api_key: str | None = None,
 ) -> None:
     with _listen(host, port) as listener, Site(engine, targets) as site:
         address, port = listener.getsockname()[:2]
-        app = create_app(site)
+        app = create_app(site, api_key)
         url_host = f"[{host}]" if ":" in host else host
         if ipaddress.ip_address(address).is_loopback:
             # Else a website could point its own name at this address, and read the history.
             app.add_middleware(TrustedHostMiddleware, allowed_hosts=[url_host, "localhost", "127.0.0.1", "[::1]"])
         else:
-            announce("Warning: there is no login. Anyone who can reach this address can read chats and manage models.")
+            announce(_OPEN_TO_ALL + (" The API key guards /v1 only, not the page." if api_key else ""))
         url = f"http://{'127.0.0.1' if address == '0.0.0.0' else url_host}:{port}"
         announce(f"Tokenpace is at {url} (Ctrl-C stops it)")
+        announce(f"Its OpenAI API is at {url}/v1" + (", with a key" if api_key else ""))
         if open_browser:
             webbrowser.open(url)
         # An open page holds a connection for ever, so shutting down cuts it, and need not report that.
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
         server = uvicorn.Server(config)
         logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
+        threading.Thread(target=Offers(engine, []).preload, args=(site.default_target,)).start()
         server.run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "no such address"
         raise TokenpaceError(f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from None
+    # asyncio sets this only on sockets that it made. Without it, a token can wait 40 ms for the one before it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,1 @@
+"""The OpenAI protocol, health and metrics, on the page's port."""

@@ -1,0 +1,66 @@
+"""Errors in OpenAI's shape."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from starlette.responses import Response
+
+from tokenpace.engine.errors import InputError, TokenpaceError
+
+_PATH_TAIL = r"""[^\s'"()]*?(?=[.,:;]?(?:[\s'"()]|$))"""
+_ANY_PATH = r"(?<![^\s'\"(\[=`])(?:~?/|[A-Za-z]:\\|\\\\)(?=[\w.])"
+_OWN_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    def json(self) -> str:
+        kind = "server_error" if self.status >= 500 else _OWN_ERROR_TYPES.get(self.status, "invalid_request_error")
+        return json.dumps({"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}})
+
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        return Response(self.json(), self.status, headers or _HEADERS.get(self.status), "application/json")
+
+
+def from_validation(problem: Mapping[str, Any]) -> ApiError:
+    if problem["type"] == "json_invalid":
+        return ApiError(400, f"The body is not JSON: {problem['ctx']['error']}, at character {problem['loc'][-1]}.")
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in problem["loc"][1:]]
+    param = "".join(steps).removeprefix(".")
+    if not steps:
+        return ApiError(400, "The body must be a JSON object.")
+    if problem["type"] == "extra_forbidden":
+        return ApiError(400, f"Tokenpace does not support `{param}`. Leave it out.", param, "unsupported_parameter")
+    if problem["type"] == "missing":
+        return ApiError(400, f"`{param}` is required.", param, "missing_required_parameter")
+    message = problem["msg"].removeprefix("Value error, ")
+    return ApiError(400, f"`{param}`: {message[0].lower()}{message[1:]}.", param, "invalid_value")
+
+
+def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if not isinstance(error, TokenpaceError):
+        logging.getLogger("uvicorn.error").error("An API request failed", exc_info=error)
+        return ApiError(500, "The server failed. Its log has the cause.")
+    message = hide_paths(str(error), folders)
+    if isinstance(error, InputError):
+        return ApiError(400, message, code="context_length_exceeded" if "model's context" in message else None)
+    return ApiError(503, message)
+
+
+def hide_paths(text: str, folders: Mapping[str, str]) -> str:
+    """`folders` gives what to say for each. They are sought by name, as no pattern finds one with spaces."""
+    names = {sys.prefix: "…", str(Path.home()): "…", **folders}
+    for folder in sorted((folder for folder in names if Path(folder).name), key=len, reverse=True):
+        text = re.sub(rf"(?<![\w/]){re.escape(folder)}(?![\w-])", names[folder].replace("\\", r"\\"), text)
+    return re.sub(rf"(?:{_ANY_PATH}|…[/\\]|\bhttps?://){_PATH_TAIL}", "…", text)

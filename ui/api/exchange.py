@@ -1,0 +1,92 @@
+"""One request for text, from its body to its last byte."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenpace.engine.engine import Engine
+from tokenpace.engine.errors import Cancelled
+from tokenpace.engine.events import Delta, Finished
+from tokenpace.ui.api.answer import Answer
+from tokenpace.ui.api.bodies import Body
+from tokenpace.ui.api.errors import ApiError, from_engine
+from tokenpace.ui.api.feed import Feed
+from tokenpace.ui.api.offers import Offers
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # else nginx holds tokens back
+]
+
+
+class Exchange(Response):
+    """Sends nothing before the first token, so that whatever fails until then has a status of its own."""
+
+    def __init__(self, engine: Engine, offers: Offers, asked: Body) -> None:
+        super().__init__()
+        self._engine, self._offers, self._asked = engine, offers, asked
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            answering = tasks.create_task(self._answer(scope, receive, send))
+            watching = tasks.create_task(_disconnection(receive))
+            answering.add_done_callback(lambda _: watching.cancel())
+            watching.add_done_callback(lambda _: answering.cancel())
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            answer = await asyncio.to_thread(self._prepare)
+            with Feed(self._engine.stream_batch(answer.requests, kind="api")) as feed:
+                async for event in _output(feed, answer):
+                    if self._asked.stream:
+                        await self._send_event(send, answer.chunk(event))
+            if not self._asked.stream:
+                whole = Response(await asyncio.to_thread(answer.whole), media_type="application/json")
+                return await whole(scope, receive, send)
+            if self._asked.stream_options.include_usage:
+                await self._send_event(send, answer.usage_chunk())
+        except Exception as error:
+            failure = from_engine(error, self._offers.folders())
+            if not self._streaming:
+                return await failure.response()(scope, receive, send)
+            await self._send_event(send, failure.json())
+        await self._send_event(send, "[DONE]", last=True)
+
+    def _prepare(self) -> Answer:
+        target = self._offers.resolve(self._asked.model)
+        requests = self._asked.requests(str(target))
+        if target.remote and requests[0].logprobs is not None:
+            raise ApiError(
+                400, "A remote target gives no `logprobs`. Leave it out.", "logprobs", "unsupported_parameter"
+            )
+        return Answer(requests, self._asked.n, self._offers)
+
+    async def _send_event(self, send: Send, data: str, last: bool = False) -> None:
+        if not self._streaming:
+            self._streaming = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        body = f"data: {_on_one_line(data)}\n\n".encode()
+        await send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
+async def _output(feed: Feed, answer: Answer) -> AsyncIterator[Delta | Finished]:
+    async for event in feed:
+        answer.note(event)
+        if isinstance(event, Delta | Finished):
+            yield event
+    if not answer.complete:
+        raise Cancelled("The server is shutting down.")
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _on_one_line(data: str) -> str:
+    """JSON leaves these as they are, and clients that use Python's `splitlines` would cut an event at them."""
+    return data.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")

@@ -1,0 +1,93 @@
+"""/v1, /health and /metrics."""
+
+import time
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+
+import tokenpace
+from tokenpace.engine.engine import Engine
+from tokenpace.ui.api import shapes
+from tokenpace.ui.api.bodies import ChatBody, CompletionBody
+from tokenpace.ui.api.errors import ApiError, from_engine, from_validation
+from tokenpace.ui.api.exchange import Exchange
+from tokenpace.ui.api.guard import Guard
+from tokenpace.ui.api.metrics import Metrics
+from tokenpace.ui.api.offers import Offers
+
+_STREAMED: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "The reply; with `stream`, server-sent events that each hold a chunk, and then `[DONE]`.",
+        "content": {"text/event-stream": {}},
+    }
+}
+_NO_ROUTE = "There is no such route. This server has /v1/chat/completions, /v1/completions and /v1/models."
+
+
+def add_api(app: FastAPI, engine: Engine, offers: Offers, key: str | None) -> None:
+    metrics = Metrics(offers.public_name)
+    engine.router.local.watchers.append(metrics.record)
+    v1 = _protocol(engine, offers, key is not None)
+    _explain_errors(v1, offers)
+    app.mount("/v1", Guard(v1, key, metrics))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    def scrape(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(metrics.registry), media_type=media_type)
+
+
+def _protocol(engine: Engine, offers: Offers, has_key: bool) -> FastAPI:
+    failure = {"model": shapes.Failure, "description": "An error"}
+    v1 = FastAPI(
+        title="Tokenpace",
+        version=tokenpace.__version__,
+        description="OpenAI's protocol. A field that is null counts as left out.",
+        docs_url=None,  # both pages would fetch scripts from elsewhere
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": failure, "5XX": failure},
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if has_key else [],  # describes what Guard checks
+        generate_unique_id_function=lambda route: route.name,
+    )
+    started = int(time.time())
+
+    @v1.post("/chat/completions", response_model=shapes.ChatCompletion, responses=_STREAMED)
+    async def create_chat_completion(body: ChatBody) -> Response:
+        return Exchange(engine, offers, body)
+
+    @v1.post("/completions", response_model=shapes.Completion, responses=_STREAMED)
+    async def create_completion(body: CompletionBody) -> Response:
+        return Exchange(engine, offers, body)
+
+    @v1.get("/models")
+    def list_models() -> shapes.ModelList:
+        return shapes.ModelList(data=[shapes.Model(id=name, created=started) for name in offers.ids()])
+
+    @v1.get("/models/{model:path}")
+    def retrieve_model(model: str) -> shapes.Model:
+        offers.resolve(model)
+        return shapes.Model(id=model, created=started)
+
+    return v1
+
+
+def _explain_errors(v1: FastAPI, offers: Offers) -> None:
+    async def explain(request: Request, error: Exception) -> Response:
+        if isinstance(error, RequestValidationError):
+            return from_validation(error.errors()[0]).response()
+        if isinstance(error, HTTPException):
+            message = _NO_ROUTE if error.status_code == 404 else error.detail
+            return ApiError(error.status_code, message).response(error.headers)
+        return from_engine(error, offers.folders()).response()
+
+    for kind in (RequestValidationError, HTTPException, ApiError, Exception):
+        v1.add_exception_handler(kind, explain)

@@ -1,0 +1,112 @@
+"""What callers get back. `warnings` and a choice's `completion_tokens` are additions to OpenAI's protocol."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+FinishReason = Literal["stop", "length"]
+
+
+class Alternative(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[TokenLogprob]
+    refusal: None
+
+
+class TextLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class Said(BaseModel):
+    role: Literal["assistant"] = "assistant"
+    content: str = ""
+
+
+class Choice(BaseModel):
+    index: int
+    finish_reason: FinishReason | None
+    completion_tokens: int | None = None
+
+
+class TextChoice(Choice):
+    text: str
+    logprobs: TextLogprobs | None
+
+
+class ChatChoice(Choice):
+    message: Said
+    logprobs: ChatLogprobs | None
+
+
+class ChunkChoice(Choice):
+    delta: Said
+    logprobs: ChatLogprobs | None
+
+
+class PromptDetails(BaseModel):
+    cached_tokens: int | None
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class Envelope(BaseModel):
+    id: str
+    created: int
+    model: str
+    usage: Usage | None
+    warnings: list[str] = []
+
+
+class Completion(Envelope):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class ChatCompletion(Envelope):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class ChatChunk(Envelope):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChunkChoice]
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "tokenpace"
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Failure(BaseModel):
+    error: Problem
