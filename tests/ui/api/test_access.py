@@ -11,6 +11,7 @@ from tests.support.hub import Hub
 from tokenpace import Target
 from tokenpace.ui.api.offers import Offers
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 HI = {"prompt": "Hi", "max_tokens": 1}
 
 
