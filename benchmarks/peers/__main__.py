@@ -48,7 +48,7 @@ def parse() -> argparse.Namespace:
     add(
         "--seconds",
         type=float,
-        default=15,
+        default=12,
         help="rounds go on for this long, 3 at least; doubled for decode (%(default)s)",
     )
     add("--rounds", type=two_or_more, help="exactly this many instead")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from benchmarks.peers.task import Arrivals, Task, Timing, Unavailable
 
@@ -105,7 +106,9 @@ class GenAI:
             "stateful": {"ATTENTION_BACKEND": "SDPA"},
             "lookup": {"scheduler_config": scheduler, "prompt_lookup": True},
         }[mode]
-        self._pipeline = genai.LLMPipeline(_with_tokenizer(folder, cache), "CPU", **options, **properties)
+        with FileLock(cache / f"{folder.name}.lock"):
+            linked = _with_tokenizer(folder, cache)
+        self._pipeline = genai.LLMPipeline(linked, "CPU", **options, **properties)
 
     def run(self, task: Task) -> Timing:
         genai, openvino = self._library, import_module("openvino")
@@ -135,8 +138,10 @@ def _with_tokenizer(folder: Path, cache: Path) -> Path:
     linked = cache / folder.name
     linked.mkdir(parents=True, exist_ok=True)
     for path in folder.iterdir():
-        (linked / path.name).unlink(missing_ok=True)
-        (linked / path.name).symlink_to(path)
+        link = linked / path.name
+        if link.resolve() != path.resolve():
+            link.unlink(missing_ok=True)
+            link.symlink_to(path)
     if not (linked / "openvino_detokenizer.xml").exists():
         tokenizer = require("transformers").AutoTokenizer.from_pretrained(folder)
         models = require("openvino_tokenizers").convert_tokenizer(tokenizer, with_detokenizer=True)

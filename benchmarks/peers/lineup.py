@@ -5,6 +5,7 @@ import itertools
 import tomllib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,14 @@ class Lineup:
             )
             for flash in ("on", "off")
         }
+
+    def start(self, contenders: Iterable[Contender]) -> None:
+        """Loading is not timed, so they load side by side."""
+        pool = ThreadPoolExecutor(self.options.threads)
+        try:
+            list(pool.map(Contender.start, contenders))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def close(self, contenders: Iterable[Contender] | None = None) -> None:
         """Frees their memory; or everyone's. One that is called again starts again."""

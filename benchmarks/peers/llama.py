@@ -1,5 +1,6 @@
 """llama.cpp, through its server."""
 
+import re
 import shutil
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from filelock import FileLock
 
 from benchmarks.peers.gguf_file import quantized
 from benchmarks.peers.libraries import require
@@ -25,10 +27,12 @@ class Llama:
         server, quantizer = (shutil.which(name, path=programs) for name in ("llama-server", "llama-quantize"))
         if not server or not quantizer:
             raise Unavailable(
-                "missing: `micromamba create -p FOLDER -c conda-forge 'llama.cpp=*=cpu*'`, then `--llama FOLDER/bin`"
+                "missing: build it, or `micromamba create -p FOLDER -c conda-forge 'llama.cpp=*=cpu*'`; "
+                "then give `--llama FOLDER/bin`"
             )
         require("gguf", "benchmarks/requirements.txt")
-        quantized(source, file, kind, quantizer)
+        with FileLock(f"{file}.lock"):
+            quantized(source, file, kind, quantizer)
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         flags = f"--port {port} -t {threads} -fa {flash_attention} -c 2048 -np 1 -ngl 0 --cache-ram 0 --host 127.0.0.1"
@@ -40,7 +44,14 @@ class Llama:
                     log.seek(0)
                     raise RuntimeError(f"llama-server ended: {log.read().decode(errors='replace')[-250:]}")
                 time.sleep(0.1)
-        self._build = self._client.get("/props").json().get("build_info")
+            log.seek(0)
+            features = re.findall(r"system_info:.*CPU : (.*)", log.read().decode(errors="replace"))
+        self._facts = {
+            "build": self._client.get("/props").json().get("build_info"),
+            "features": re.findall(r"(\w+) = 1", features[0]) if features else None,
+        }
+        if features and _cpu_has_avx2() and "AVX2" not in self._facts["features"]:
+            self._facts["handicap"] = "built without this processor's AVX2; build it from source for a fair test"
 
     def run(self, task: Task) -> Timing:
         """Timed by the server, from first token to last: streaming would charge it for HTTP, which no other pays."""
@@ -49,7 +60,7 @@ class Llama:
         if timings["prompt_n"] != len(task.prompt_ids):
             raise RuntimeError("it did not read the whole prompt")
         rate = 1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"]
-        return Timing(timings["prompt_ms"] / 1000, rate, answer["tokens"], {"build": self._build})
+        return Timing(timings["prompt_ms"] / 1000, rate, answer["tokens"], self._facts)
 
     def agreement(self, prompt_ids: list[int], reference: list[int]) -> float:
         """How often it picks the reference's next token, given those before. A badly written file rarely does."""
@@ -69,3 +80,9 @@ class Llama:
             return self._client.get("/health").is_success
         except httpx.TransportError:
             return False
+
+
+def _cpu_has_avx2() -> bool:
+    """conda-forge builds for any x86 processor, which makes llama.cpp several times slower."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx2" in info.read_text().split()

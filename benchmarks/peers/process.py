@@ -14,12 +14,16 @@ from benchmarks.peers.task import Unavailable
 
 
 class Contender:
-    """`build(*arguments)`, made at the first call."""
+    """`build(*arguments)`, made by `start` or by the first call."""
 
     def __init__(self, build: Callable[..., Any], *arguments: Any) -> None:
         self._recipe = build, arguments
         self._process: psutil.Process | None = None
         self._failure: str | None = None
+
+    def start(self) -> None:
+        with contextlib.suppress(Unavailable):  # the first call will say so
+            self.call("__repr__")
 
     def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         if self._failure:

@@ -78,7 +78,7 @@ class Table:
         self.notes: list[str] = []
 
     def compare(self, trial: Trial, ours: str, peers: Sequence[str], target: float | None, label: str = "") -> None:
-        """`ours` against the best of the peers. One that could not run is named, and leaves no target met."""
+        """`ours` against the best of the peers. One that is absent or handicapped leaves no target met."""
         title, other = trial.title + label, trial.best(*peers)
         wanted = "" if target is None else f"{target:.2f}"
         absent = {name.partition(",")[0]: why for name, why in trial.absent.items()}
@@ -86,6 +86,7 @@ class Table:
         if other is None or ours not in trial.timings:
             self.rows.append((title, "", reasons, "", "", wanted, "not measured"))
             return
+        reasons = "; ".join(filter(None, (trial.timings[other][0].facts.get("handicap"), reasons)))
         mine, theirs = trial.speeds(ours), trial.speeds(other)
         decided = "" if target is None else verdict([a / b for a, b in zip(mine, theirs, strict=True)], target)
         against = f"{other}: {_figure(trial, other)}" + (f"; {reasons}" if reasons else "")

@@ -41,6 +41,7 @@ class Rows:
         lineup, task = self._lineup, self._lineup.task(STORY)
         llamas = lineup.llamas(self._precision)
         everyone = {OURS: self._ours, **lineup.openvino_peers(self._precision), **llamas}
+        lineup.start(everyone.values())
         turns = {name: turn(contender, task) for name, contender in everyone.items()}
         turns["the limit"] = lambda number: self._ours.call("limit", task)
         trial = self._trial("decode", turns, weight=2)
