@@ -2,9 +2,10 @@
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -72,12 +73,13 @@ class Replay:
         self.again: Iterator[Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
+        real = getattr(self._backend, name)
+        return partial(self._answer, real) if name in ("forward", "step") else real
 
-    def forward(self, *arguments: Any, **options: Any) -> Any:
+    def _answer(self, real: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self.again is not None:
             return copy.deepcopy(next(self.again))
-        answer = self._backend.forward(*arguments, **options)
+        answer = real(*arguments, **options)
         self.answers.append(copy.deepcopy(answer))
         return answer
 
