@@ -37,6 +37,7 @@ class RemoteReply:
         self._times_s: list[float] = []
         self._usage: Usage | None = None
         self._ending: Chunk | None = None
+        self._ended_s = 0.0
         self._warnings: list[str] = []
         self.model = ""
         self.over = False
@@ -61,7 +62,8 @@ class RemoteReply:
             self._written.append(written)
             self._write(chunk)
         self._usage = chunk.usage or self._usage
-        self._ending = chunk if chunk.finish_reason else self._ending
+        if chunk.finish_reason:
+            self._ending, self._ended_s = chunk, time_s
         self.over = chunk.done
 
     def finish(self, interruption: FinishReason | None) -> dict[str, Any]:
@@ -69,7 +71,8 @@ class RemoteReply:
         self._show(self._stops.flush())
         self._show("</think>" if self._thinking else "", last=True)
         usage, times = self._usage or Usage(None, None, None, None), self._times_s
-        counted = usage.completion if usage.completion or not times else None
+        # Servers that do not count send zeros.
+        counted = usage.completion if usage.prompt != 0 and (usage.completion or not times) else None
         guess = min(estimate_tokens("".join(self._written)), self._settings.max_tokens or MAX_REPLY_CHARACTERS)
         tokens = guess if counted is None else counted
         prompt_tokens = usage.prompt or estimate_tokens(self._call.plain_prompt)
@@ -79,6 +82,9 @@ class RemoteReply:
         unseen = 0 if self._thought else usage.reasoning or 0
         # Without the count of cached tokens, the rate could be that of a cache.
         read = prompt_tokens - cached if usage.cached is not None and not estimated and not unseen else None
+        # The server also counts an end token or a stop, which has no text and came with the ending.
+        if counted and reason in ("eos", "stop") and 1 < len(times) < counted - unseen <= _most_tokens(len(times)):
+            times.append(max(self._ended_s, times[-1]))
         rate = self._decode_rate(tokens - unseen, exact=counted is not None)
         if not interruption:
             self._check(reason, text, counted, estimated)
@@ -129,7 +135,7 @@ class RemoteReply:
         times = self._times_s
         if len(times) < 2 or times[-1] <= times[0]:
             return None
-        if tokens <= 1.5 * len(times) + 1:
+        if tokens <= _most_tokens(len(times)):
             return decode_rate(tokens, times[0], times[-1])
         if exact:
             self._warnings.append("The server sent several tokens in each chunk, so the decode rate is approximate.")
@@ -147,8 +153,14 @@ class RemoteReply:
             and not _is_json(text.partition("</think>")[2] if self._thought else text),
             "The length limit cut the JSON short.": settings.json_schema is not None and reason == "length",
             "Nothing was generated: the server sent no text.": not text,
+            "Some servers cannot sample from no prompt: give one.": not (text or self._call.plain_prompt),
         }
         self._warnings += [warning for warning, applies in faults.items() if applies]
+
+
+def _most_tokens(chunks: int) -> float:
+    """That so many chunks hold if each token is sent as it comes: a character can take several."""
+    return 1.5 * chunks + 1
 
 
 def _is_json(text: str) -> bool:

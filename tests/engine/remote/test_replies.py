@@ -20,6 +20,10 @@ from tokenpace import (
     Settings,
     Started,
 )
+from tokenpace.engine.remote.call import Call
+from tokenpace.engine.remote.chunks import read_chunk
+from tokenpace.engine.remote.redaction import Redactor
+from tokenpace.engine.remote.reply import RemoteReply
 
 
 def ask(prompt="Hi", **fields):
@@ -52,6 +56,15 @@ def test_counts_come_from_usage_and_nothing_is_invented(mock):
     assert (run.token_ids, run.token_times_s, run.model_memory_bytes, run.load_s) == ([], [], None, None)
     assert json.loads(run.prompt) == mock.bodies[0]["messages"]
     assert mock.keys == [None]
+
+
+@pytest.mark.parametrize(("tokens", "total_s", "rate"), [(2, 2, 1), (3, 3, 1), (20, 2, 10)])
+def test_the_rate_allows_for_a_counted_end_token_and_for_bundles(tokens, total_s, rate):
+    reply = RemoteReply(Call(ask(), "chat"), Redactor([]), lambda text: None)
+    for time_s, step in enumerate([delta("a"), delta("b"), delta(finish="stop"), usage(7, tokens)], 1):
+        reply.accept(read_chunk(step.decode().removeprefix("data:")), time_s)
+    fields = reply.finish(None)
+    assert (fields["total_s"], fields["decode_tps"], bool(fields["warnings"])) == (total_s, rate, tokens == 20)
 
 
 @pytest.mark.parametrize("counts", [[], [usage(None, "3")], [usage(0, 0)]])
