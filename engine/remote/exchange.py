@@ -104,7 +104,7 @@ class Exchange:
             batch_size=1,
             peak_memory_bytes=None,
             model_memory_bytes=None,
-            model_disk_bytes=0,
+            model_disk_bytes=None,
             machine=self._machine,
             versions=self._versions,
             warnings=warnings,

@@ -6,6 +6,7 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import httpx
@@ -42,7 +43,8 @@ class RemoteServer:
                 await self._list(client)
 
         if self._listed_at is None or time.monotonic() - self._listed_at > LISTING_KEPT_S:
-            asyncio.run(ask())
+            with ThreadPoolExecutor(1) as thread:  # the caller's may have a loop of its own, as in a notebook
+                thread.submit(asyncio.run, ask()).result()
         return list(self._owners or ())
 
     def generate(self, job: Job, requests: Sequence[Request], kind: str) -> None:

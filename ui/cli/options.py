@@ -90,6 +90,10 @@ class SamplingOptions:
     speculate: Annotated[
         bool | None, Option("--speculate/--no-speculate", help="Guess tokens ahead. Default: on for a lone reply.")
     ] = None
+    draft: Annotated[
+        str | None,
+        Option(metavar="TARGET", help="A smaller model with the same tokenizer that guesses tokens ahead."),
+    ] = None
     json_schema: Annotated[
         Path | None, Option(metavar="FILE", help="Write only JSON that is valid under this schema.")
     ] = None

@@ -53,7 +53,7 @@ def test_counts_come_from_usage_and_nothing_is_invented(mock):
     assert (run.prompt_tokens, run.cached_tokens, run.completion_tokens) == (30, 10, 4)
     assert (run.ttft_s, run.total_s, run.decode_tps, run.prefill_tps) == (2, 3.5, 2, 10)
     assert (run.remote, run.counts_estimated, run.contended) == (True, False, False)
-    assert (run.token_ids, run.token_times_s, run.model_memory_bytes, run.load_s) == ([], [], None, None)
+    assert (run.token_ids, run.token_times_s, run.model_disk_bytes, run.load_s) == ([], [], None, None)
     assert json.loads(run.prompt) == mock.bodies[0]["messages"]
     assert mock.keys == [None]
 
