@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tokenpace.engine.batch.records import FIELDS, OWN_FIELDS, BatchRecord
+from tokenpace.engine.batch.spec import Batch
 from tokenpace.engine.batch.table import allow_long_cells
 from tokenpace.engine.errors import InputError, StorageError
 
@@ -42,6 +44,20 @@ def _columns_of(header: bytes) -> tuple[str, ...] | None:
     """Runs gain fields, so a file that an earlier release began has fewer columns, and keeps them."""
     columns = tuple(name for name in re.findall(r"\w+", header.decode(errors="replace")) if name in FIELDS)
     return columns if columns[: len(OWN_FIELDS)] == OWN_FIELDS and header == _csv_header(columns) else None
+
+
+def check_output(batch: Batch) -> None:
+    path = batch.output
+    if path is None:
+        return
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}. Name a file in a folder that exists and can be written.")
+    if path.suffix.lower() in (".xlsx", ".xls", ".tsv"):
+        raise InputError(f"Results are written as JSONL or CSV. End {path.name} in .jsonl or .csv.")
+    if path.exists() and batch.file and path.samefile(batch.file):
+        raise InputError(f"{path} is the input. Choose another file for the output.")
+    if path.exists() and not (batch.resume or batch.overwrite):
+        raise InputError(f"{path} exists. Go on with --resume, replace it with --overwrite, or name another.")
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,18 @@ import os
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from tokenpace.engine.batch.fingerprint import fingerprint
 from tokenpace.engine.batch.items import Item, to_item
-from tokenpace.engine.batch.output import OutputFile
+from tokenpace.engine.batch.output import OutputFile, check_output
 from tokenpace.engine.batch.reader import PromptFile
 from tokenpace.engine.batch.records import BatchRecord
+from tokenpace.engine.batch.result import BatchResult
 from tokenpace.engine.batch.spec import DEFAULT_BATCH_TOKENS, Batch
-from tokenpace.engine.batch.window import ConcurrencyPoint, Window, share_out
+from tokenpace.engine.batch.window import Window, share_out
 from tokenpace.engine.errors import Cancelled, InputError
 from tokenpace.engine.events import Finished, Progress, Refused
 from tokenpace.engine.request import Request
@@ -31,27 +30,6 @@ if TYPE_CHECKING:
 SEED_STRIDE = 1_000_003  # so that batches with seeds 0, 1, 2… share no samples
 _NETWORK = "The target is remote, so timings include the network."
 _ESTIMATED = "The server gave no token counts for some results, so totals and rates are estimates."
-
-
-@dataclass
-class BatchResult:
-    """The counts cover the whole output. The speed covers this call only, without loading and waiting."""
-
-    total: int
-    output: Path | None
-    seed: int
-    done: int = 0
-    resumed: int = 0
-    failed: int = 0
-    completion_tokens: int = 0
-    duration_seconds: float = 0.0
-    tokens_per_second: float | None = None
-    cancelled: bool = False
-    warnings: list[str] = field(default_factory=list)
-    records: list[BatchRecord] = field(default_factory=list)
-    """Filled by `Engine.batch` when there is no output file."""
-    by_concurrency: list[ConcurrencyPoint] = field(default_factory=list)
-    """On a remote target, what each concurrency gave in this call."""
 
 
 class BatchRunner:
@@ -72,7 +50,7 @@ class BatchRunner:
                 notes.append("At temperature 0, all samples of a prompt are the same.")
         seed = new_seed() if batch.settings.seed is None else batch.settings.seed
         self.result = BatchResult(self._count() * batch.samples_per_prompt, batch.output, seed, warnings=notes)
-        self._check_output()
+        check_output(batch)
         self._job = fingerprint(engine, batch, self._settings)
         levels = batch.concurrency or (batch.batch_size,)
         self._shares = dict(zip(levels, share_out(self.result.total, levels), strict=True))
@@ -212,19 +190,6 @@ class BatchRunner:
             raise InputError(f"{name} has no usable prompts. {why}")
         return total
 
-    def _check_output(self) -> None:
-        batch, path = self._batch, self._batch.output
-        if path is None:
-            return
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise InputError(f"Cannot write {path}. Name a file in a folder that exists and can be written.")
-        if path.suffix.lower() in (".xlsx", ".xls", ".tsv"):
-            raise InputError(f"Results are written as JSONL or CSV. End {path.name} in .jsonl or .csv.")
-        if path.exists() and batch.file and path.samefile(batch.file):
-            raise InputError(f"{path} is the input. Choose another file for the output.")
-        if path.exists() and not (batch.resume or batch.overwrite):
-            raise InputError(f"{path} exists. Go on with --resume, replace it with --overwrite, or name another.")
-
     def _open_output(self, stack: ExitStack, todo: Iterator[tuple[int, Item]]) -> OutputFile | None:
         path = self._batch.output
         if path is None:
@@ -235,7 +200,7 @@ class BatchRunner:
             stack.enter_context(FileLock(self._engine.home / "locks" / name, timeout=0, thread_local=False))
         except Timeout:
             raise InputError(f"Another batch is writing {path}. Wait for it, or name another file.") from None
-        self._check_output()  # again, now that no other batch can create it
+        check_output(self._batch)  # again, now that no other batch can create it
         output = OutputFile(path)
         stack.callback(output.close)
         if self._batch.resume and path.exists():
