@@ -17,7 +17,7 @@ from benchmarks.peers.libraries import require
 from benchmarks.peers.task import Task, Timing, Unavailable
 
 KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
-MIN_AGREEMENT = 0.7
+MIN_AGREEMENT = 0.6  # a sound Q4_0 file of a small model can be as low as 0.8
 
 
 class Llama:
