@@ -1,48 +1,60 @@
-"""The one decode loop: any backend, one reply or a batch of them."""
+"""The one decode step: any backend, and any number of replies, each at its own place."""
 
-import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 
-from tokenpace.engine.backends.base import Backend
-from tokenpace.engine.errors import Cancelled, ModelError, brief
-from tokenpace.engine.reply import Reply
-from tokenpace.engine.sampler import Logits
-from tokenpace.engine.sequences import Sequences
+from tokenpace.engine.backends.base import Feed
+from tokenpace.engine.errors import Cancelled, brief
+from tokenpace.engine.loaded import LoadedModel
+from tokenpace.engine.track import Track
 
-
-def decode(
-    backend: Backend,
-    replies: Sequence[Reply],
-    elapsed_s: Callable[[], float],
-    cancelled: threading.Event,
-    on_step: Callable[[list[Reply]], None],
-) -> None:
-    """Run every reply to its end. After each step, `on_step` gets the replies that have just ended."""
-    active = list(replies)
-    sequences = Sequences(backend, [reply.prompt.ids for reply in active], active[0].settings.kv_cache)
-    while active:
-        try:
-            logits = sequences.next_logits(cancelled)
-            tokens = [_advance(reply, row, elapsed_s) for reply, row in zip(active, logits, strict=True)]
-            rows = [row for row, reply in enumerate(active) if reply.finish_reason is None]
-            if rows:
-                sequences.extend(rows, [tokens[row] for row in rows])
-        except Exception as error:
-            for reply in (reply for reply in active if reply.finish_reason is None):
-                if isinstance(error, Cancelled):
-                    reply.finish("cancelled")
-                else:
-                    reply.finish("error", f"The model failed: {brief(error)}")
-        on_step([reply for reply in active if reply.finish_reason is not None])
-        active = [reply for reply in active if reply.finish_reason is None]
-    backend.reset()
+# While others are decoding, a step reads only this share of a chunk of prompts, so that their tokens keep coming.
+_BUSY_CHUNK_SHARE = 4
 
 
-def _advance(reply: Reply, logits: Logits, elapsed_s: Callable[[], float]) -> int:
+def step(model: LoadedModel, tracks: Sequence[Track]) -> None:
+    """Moves every decoding reply on by a token or more, and reads some more of the waiting prompts."""
+    for track in tracks:
+        if track.cancelled.is_set():
+            track.reply.finish("cancelled")
+    going = [track for track in tracks if not track.reply.finish_reason]
+    together = [track for track in going if model.backend.shares_steps and not track.shortcuts.repeatable]
+    for track in together:
+        track.batch_size = max(track.batch_size, len(together))
+    if together:
+        _step_together(model, together)
+    for track in going:
+        if track not in together:
+            _step_together(model, [track])
+
+
+def _step_together(model: LoadedModel, tracks: Sequence[Track]) -> None:
     try:
-        token = reply.choose(logits)
-    except ModelError as error:  # this row's numbers are bad; the others may be fine
-        reply.finish("error", str(error))
-        return 0
-    reply.accept(token, elapsed_s())
-    return token
+        feeds = _plan(model, tracks)
+        began = time.perf_counter()
+        logits = model.backend.step(list(feeds.values()))
+        if len(tracks) == 1 and tracks[0].decoding:
+            model.guess_cost.observe(len(tracks[0].guesses), time.perf_counter() - began)
+        for track, feed in feeds.items():
+            track.take(feed, logits[: feed.keep], alone=len(feeds) == 1)
+            logits = logits[feed.keep :]
+    except Exception as error:
+        for reply in (track.reply for track in tracks if not track.reply.finish_reason):
+            if isinstance(error, Cancelled):  # while a draft was reading, which it does only for a lone reply
+                reply.finish("cancelled")
+            else:
+                reply.finish("error", f"The model failed: {brief(error)}")
+
+
+def _plan(model: LoadedModel, tracks: Sequence[Track]) -> dict[Track, Feed]:
+    if len(tracks) == 1:
+        return {tracks[0]: tracks[0].next_feed(None, may_guess=True)}
+    # A shared step already uses the arithmetic that guesses would.
+    feeds = {track: track.next_feed(None, may_guess=False) for track in tracks if track.decoding}
+    room = max(1, (model.backend.chunk_tokens or 0) // (_BUSY_CHUNK_SHARE if feeds else 1))
+    # The shortest first, so that a short question does not wait for a long document.
+    for track in sorted((track for track in tracks if track not in feeds), key=lambda track: track.slot.unread):
+        if room > 0:
+            feeds[track] = track.next_feed(room, may_guess=False)
+            room -= len(feeds[track].ids)
+    return feeds

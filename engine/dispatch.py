@@ -5,23 +5,25 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tokenpace.engine.choices import ALTERNATIVES, describe_choice
-from tokenpace.engine.errors import InputError, StorageError
+from tokenpace.engine.errors import InputError, ModelError, StorageError
 from tokenpace.engine.events import Finished
 from tokenpace.engine.generation import Context, Generation
-from tokenpace.engine.host import ModelHost, Placed, Turn, withdraw_if_cancelled
+from tokenpace.engine.host import ModelHost, Placed, Turn, Waiting
+from tokenpace.engine.loaded import LoadedModel
 from tokenpace.engine.machine import describe_machine, library_versions
-from tokenpace.engine.orders import Order
+from tokenpace.engine.orders import SHARED_KINDS, Order
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.request import Request
 from tokenpace.engine.run import Run
 from tokenpace.engine.scoring import replay
+from tokenpace.engine.sharing import Ticket
 from tokenpace.engine.storage.history import History
 from tokenpace.engine.stream import POLL_S, Job
-from tokenpace.engine.target import Target
+from tokenpace.engine.target import AUTO, Target
 from tokenpace.engine.text.prompt import Prompt
 
 Deliver = Callable[[Finished], None]
@@ -32,6 +34,7 @@ class Dispatcher:
         self.host = host
         self.presets = presets
         self.session = uuid.uuid4().hex[:12]
+        self.watchers: list[Callable[[Run], None]] = []
         self._history = history
 
     def orders(self, requests: Sequence[Request]) -> list[Order]:
@@ -55,26 +58,59 @@ class Dispatcher:
         return Context(self.session, kind, *self.provenance, placed.warnings, self.host.clock, converting)
 
     def generate(self, job: Job, placed: Placed, orders: Sequence[Order], kind: str, warm_up: bool = False) -> None:
-        context = self.context(kind, placed)
+        placed = self._with_draft(job, placed, orders)
+        context, host, worker = self.context(kind, placed), self.host, self.host.worker(placed)
 
-        def work(turn: Turn, deliver: Deliver) -> None:
+        def alone(turn: Turn, deliver: Deliver) -> None:
             generation = Generation(job, turn, context, deliver)
             if warm_up:
                 generation.warm_up(orders[0])
             generation.run(orders)
 
-        self.collect(job, lambda deliver: self.host.submit(job, placed, lambda turn: work(turn, deliver)))
+        def join(deliver: Deliver) -> Future:
+            queued = host.clock()
+
+            def start(spared: list[LoadedModel]) -> Generation:
+                generation = Generation(
+                    job, host.take_turn(job, placed, host.clock() - queued, spared), context, deliver
+                )
+                generation.start(orders)
+                return generation
+
+            return worker.share(Ticket(len(orders), partial(worker.fits, placed.needs), start))
+
+        if kind in SHARED_KINDS and not warm_up:
+            self.collect(job, join)
+        else:
+            self.collect(job, lambda deliver: host.submit(job, placed, lambda turn: alone(turn, deliver)))
+
+    def _with_draft(self, job: Job, placed: Placed, orders: Sequence[Order]) -> Placed:
+        names = {None if o.request.settings.speculate is False else o.request.settings.draft for o in orders}
+        if len(names) > 1:
+            raise InputError("The requests of a batch must name the same draft model, or none.")
+        if not names or (name := names.pop()) is None:
+            return placed
+        wanted, target = Target.parse_local(name), placed.option.target
+        wanted = replace(wanted, device=target.device) if wanted.device == AUTO else wanted
+        draft = self.place(job, str(wanted), None, placed.ready.files.threads)
+        worker, both = self.host.worker(placed), replace(placed, draft=draft)
+        if draft.option.target == target or self.host.worker(draft) is not worker:
+            raise InputError(f"The draft must be a smaller model or precision, on {target.device} too.")
+        if sum(size or 0 for _, size in both.needs) > worker.budget_bytes:
+            raise ModelError(f"There is too little memory for {target} and its draft together. Leave the draft out.")
+        return both
 
     def collect(self, job: Job, start: Callable[[Deliver], Future]) -> None:
         """Stores and emits runs from this thread, so that the worker never waits for the disk."""
         finished: queue.SimpleQueue[Finished | None] = queue.SimpleQueue()
         future = start(finished.put)
         future.add_done_callback(lambda _: finished.put(None))
+        waiting = Waiting(job, future, self.host)
         while True:
             try:
                 event = finished.get(timeout=POLL_S)
             except queue.Empty:
-                withdraw_if_cancelled(job, future)
+                waiting.look()
                 continue
             if event is None:
                 return future.result()
@@ -82,6 +118,8 @@ class Dispatcher:
             job.emit(event)
 
     def store(self, run: Run) -> None:
+        for watcher in self.watchers:
+            watcher(run)
         try:
             self._history.add(run)
         except StorageError as error:
@@ -96,7 +134,7 @@ class Dispatcher:
     def inspect(self, job: Job, run: Run) -> None:
         def work(turn: Turn) -> Finished:
             model, choices = turn.model, []
-            steps = replay(model.backend, run.prompt_token_ids, run.token_ids, job.cancelled)
+            steps = replay(model, run.prompt_token_ids, run.token_ids, job.cancelled)
             for token, logits in zip(run.token_ids, steps, strict=False):
                 choices.append(describe_choice(logits, token, model.tokenizer))
                 job.report("score", "Replaying the reply", len(choices) / len(run.token_ids))

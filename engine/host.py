@@ -1,7 +1,7 @@
 """From a target's name to a loaded model: choose a device, get the files, and take a turn on its worker."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,12 @@ class Placed:
     ready: ReadyModel
     option: Option
     warnings: tuple[str, ...] = ()
+    draft: "Placed | None" = None
+
+    @property
+    def needs(self) -> list[tuple[ReadyModel, int | None]]:
+        """What must be in memory together, with the estimates."""
+        return [(self.ready, self.option.memory_bytes), *(self.draft.needs if self.draft else ())]
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -46,6 +52,11 @@ class Turn:
     model: LoadedModel
     load_s: float
     queue_s: float
+    draft: LoadedModel | None = None
+
+    @property
+    def models(self) -> list[LoadedModel]:
+        return [self.model, self.draft] if self.draft else [self.model]
 
 
 class ModelHost:
@@ -97,19 +108,22 @@ class ModelHost:
         return Placed(self.library.prepare(job, source, option.target, tokenizer), option, (warning,))
 
     def submit(self, job: Job, placed: Placed, work: Callable[[Turn], Result]) -> "Future[Result]":
-        worker = self.worker(placed)
-        if worker.busy:
-            job.report("wait", "Waiting for the device: other work is running")
         queued = self.clock()
-        return worker.submit(lambda: work(self.take_turn(job, placed, self.clock() - queued)))
+        return self.worker(placed).submit(lambda: work(self.take_turn(job, placed, self.clock() - queued)))
 
-    def take_turn(self, job: Job, placed: Placed, queue_s: float) -> Turn:
+    def take_turn(self, job: Job, placed: Placed, queue_s: float, spared: Sequence[LoadedModel] = ()) -> Turn:
         """On the target's worker."""
         job.check_cancelled()
-        began = self.clock()
-        model, was_loaded = self.worker(placed).acquire(job, placed.ready, placed.option.memory_bytes)
-        job.check_cancelled()
-        return Turn(model, self.clock() - began if was_loaded else 0.0, queue_s)
+        began, any_loaded = self.clock(), False
+        models: list[LoadedModel] = []
+        for ready, memory_bytes in placed.needs:
+            model, was_loaded = self.worker(placed).acquire(job, ready, memory_bytes, [*spared, *models])
+            models.append(model)
+            any_loaded |= was_loaded
+            job.check_cancelled()
+        if placed.draft:
+            models[0].check_draft(models[1])
+        return Turn(models[0], self.clock() - began if any_loaded else 0.0, queue_s, *models[1:])
 
     def use(self, job: Job, placed: Placed, work: Callable[[Turn], Result]) -> Result:
         """For work that is not a run."""
@@ -119,11 +133,12 @@ class ModelHost:
                 return work(turn)
 
         future = self.submit(job, placed, guarded)
+        waiting = Waiting(job, future, self)
         while True:
             try:
                 future.exception(POLL_S)
             except TimeoutError:
-                withdraw_if_cancelled(job, future)
+                waiting.look()
             else:
                 return future.result()
 
@@ -142,7 +157,20 @@ class ModelHost:
             return self._workers[device.memory_pool]
 
 
-def withdraw_if_cancelled(job: Job, future: Future) -> None:
-    """A request that is still in the queue leaves it at once."""
-    if job.cancelled.is_set() and future.cancel():
-        raise Cancelled
+class Waiting:
+    """Tells a request its place in the queue, and takes it out at once if it is cancelled."""
+
+    def __init__(self, job: Job, future: Future, host: ModelHost) -> None:
+        self._job = job
+        self._future = future
+        self._host = host
+        self._place: int | None = None
+        self.look()
+
+    def look(self) -> None:
+        if self._job.cancelled.is_set() and self._future.cancel():
+            raise Cancelled
+        place = next(filter(None, (worker.place_in_queue(self._future) for worker in self._host.workers())), None)
+        if place and place != self._place:
+            self._job.report("wait", f"Waiting for the device: number {place} in the queue")
+        self._place = place

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from tokenpace.engine.machine import process_memory, release_freed_memory
 from tokenpace.engine.models.library import ReadyModel
 from tokenpace.engine.models.store import MANIFEST
 from tokenpace.engine.settings import Settings
+from tokenpace.engine.slots import Slots
+from tokenpace.engine.speculation.costs import GuessCost
 from tokenpace.engine.target import Target
 from tokenpace.engine.text.prompt import PromptBuilder
 from tokenpace.engine.text.tokenizer import Tokenizer, load_saved_tokenizer, load_tokenizer
 
 
-@dataclass
+@dataclass(eq=False)
 class LoadedModel:
     target: Target
     revision: str
@@ -33,6 +36,47 @@ class LoadedModel:
     """The estimate that the budget counts."""
     cold: bool = True
 
+    def __post_init__(self) -> None:
+        self.slots = Slots(self.backend)
+        self.guess_cost = GuessCost(self.backend.guess_cost)
+        self._before_first_run: int | None = None
+
+    def begin_run(self) -> bool:
+        """Whether it is the first."""
+        cold, self.cold = self.cold, False
+        if cold:
+            self._before_first_run = process_memory()
+        return cold
+
+    def end_first_run(self, peak_bytes: int | None) -> None:
+        """None if other work ran too, whose memory would be taken for the model's."""
+        before, self._before_first_run = self._before_first_run, None
+        if before is not None and self.growth_bytes is not None:
+            self.growth_bytes = None if peak_bytes is None else self.growth_bytes + peak_bytes - before
+
+    def check_draft(self, draft: "LoadedModel") -> None:
+        if not draft.backend.rewinds:
+            raise InputError(f"{draft.target} cannot be a draft, as its state cannot be rewound. Choose another.")
+        if draft._vocabulary_hash != self._vocabulary_hash:
+            raise InputError(f"The draft {draft.target} has another vocabulary. Choose a model of the same family.")
+
+    @cached_property
+    def _vocabulary_hash(self) -> int:
+        return hash(frozenset(self.tokenizer.vocabulary().items()))
+
+    @cached_property
+    def grammar_vocabulary(self) -> Any:
+        """The tokenizer as llguidance needs it."""
+        from llguidance import LLTokenizer
+
+        try:
+            described, ends = self.tokenizer.as_json(), self._special_ids("eos_token")
+            if described is None or not ends:
+                raise ValueError("it has no tokenizer.json, or no end token")
+            return LLTokenizer(described, eos_token=list(dict.fromkeys(ends)), slices=LLTokenizer.json_slices())
+        except ValueError as error:
+            raise InputError(f"A JSON schema cannot be used with this model's tokenizer ({brief(error)}).") from None
+
     def measured_memory(self) -> int | None:
         """Known only after the first run, which is when mapped weights are read in."""
         if self.backend.device_memory_bytes is not None:
@@ -41,7 +85,7 @@ class LoadedModel:
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
-        """Around a use that is not a run: failures are explained, state is dropped, and early growth is counted."""
+        """Around a use that is not a run: failures are explained, and early growth is counted."""
         before = process_memory()
         try:
             yield
@@ -50,7 +94,6 @@ class LoadedModel:
         except Exception as error:
             raise ModelError(f"{self.target} failed: {brief(error)}") from None
         finally:
-            self.backend.reset()
             if self.cold and self.growth_bytes is not None:
                 release_freed_memory()
                 self.growth_bytes += process_memory() - before
@@ -132,9 +175,7 @@ def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
 
 def _backend_class(target: Target) -> Callable[[ModelFiles], Backend]:
     if target.device_kind == "openvino":
-        from tokenpace.engine.backends.openvino import OpenVINOBackend
-
-        return OpenVINOBackend
-    from tokenpace.engine.backends.pytorch import PyTorchBackend
-
-    return PyTorchBackend
+        from tokenpace.engine.backends.openvino import open_backend
+    else:
+        from tokenpace.engine.backends.pytorch import open_backend
+    return open_backend

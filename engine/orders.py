@@ -9,9 +9,14 @@ from tokenpace.engine.loaded import LoadedModel
 from tokenpace.engine.presets import TemplatePreset
 from tokenpace.engine.reply import Reply
 from tokenpace.engine.request import Request
+from tokenpace.engine.schemas import Constraint
 from tokenpace.engine.settings import Settings
 from tokenpace.engine.text.prompt import Prompt
 from tokenpace.engine.text.tokenizer import Tokenizer
+from tokenpace.engine.track import Shortcuts
+
+LIVE_KINDS = ("chat", "generate", "api")
+SHARED_KINDS = (*LIVE_KINDS, "load")  # any other kind of run has the device to itself
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ def open_reply(model: LoadedModel, order: Order, index: int, emit: Callable[[Del
     if order.forced and model.backend.vocab_size and max(order.forced) >= model.backend.vocab_size:
         raise InputError(f"This model has no token with id {max(order.forced)}. Choose one of its alternatives.")
     preset = order.template or (None if model.tokenizer.chat_template else order.fallback_template)
-    if preset and not (request.raw or settings.ignore_eos):
+    if preset and not (request.raw or settings.ignore_eos or settings.json_schema is not None):
         settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
     settings = _with_special_stops(settings, model.tokenizer)
     limit = settings.max_tokens or 0
@@ -56,10 +61,32 @@ def open_reply(model: LoadedModel, order: Order, index: int, emit: Callable[[Del
             raise InputError(f"{squeeze} Ask for fewer tokens.")
         if request.settings.max_tokens is not None:
             prompt.warnings.append(squeeze)
-    end_tokens = model.end_tokens(settings)
+    constraint = None if settings.json_schema is None else Constraint(settings.json_schema, model.grammar_vocabulary)
     return Reply(
-        index, prompt, settings, min(limit, room), end_tokens, model.tokenizer, emit, order.forced, request.logprobs
+        index,
+        prompt,
+        settings,
+        min(limit, room),
+        model.end_tokens(settings),
+        model.tokenizer,
+        emit,
+        order.forced,
+        request.logprobs,
+        constraint,
     )
+
+
+def shortcuts_for(request: Request, reply: Reply, kind: str, model: LoadedModel) -> Shortcuts:
+    """Replies that someone is waiting for take them; runs that are made to be compared take them only if asked."""
+    asked, live = request.settings, kind in LIVE_KINDS
+    repeatable = kind in SHARED_KINDS and asked.seed is not None and bool(reply.settings.temperature)
+    can_speculate = model.backend.rewinds and asked.kv_cache and not reply.forced
+    wanted = bool(asked.draft) if asked.speculate is None else asked.speculate
+    if wanted and not (can_speculate or reply.forced):
+        reply.prompt.warnings.append("No tokens were guessed ahead: that needs a KV cache which can be rewound.")
+    by_default = asked.speculate is None and live and not repeatable
+    reuse_key = request.reuse_key if live else request.reuse_key or None
+    return Shortcuts(reuse_key, can_speculate and (wanted or by_default), repeatable)
 
 
 def _check_token_ids(settings: Settings, tokenizer: Tokenizer) -> None:

@@ -7,6 +7,7 @@ from tokenpace.engine.choices import Choice, describe_choice
 from tokenpace.engine.events import Delta
 from tokenpace.engine.run import FinishReason
 from tokenpace.engine.sampler import Logits, Sampler
+from tokenpace.engine.schemas import Constraint
 from tokenpace.engine.settings import Settings
 from tokenpace.engine.text.detokenizer import Detokenizer
 from tokenpace.engine.text.prompt import Prompt
@@ -26,6 +27,7 @@ class Reply:
         emit: Callable[[Delta], None],
         forced: tuple[int, ...] = (),
         alternatives: int | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
         self.index = index
         self.prompt = prompt
@@ -33,6 +35,7 @@ class Reply:
         self.forced = forced
         self.choices: list[Choice] = []
         self._alternatives = alternatives
+        self._constraint = constraint
         self._to_force = deque(forced)
         self._sampler = Sampler(settings, prompt.ids)
         self.token_ids: list[int] = []
@@ -55,8 +58,14 @@ class Reply:
     def text(self) -> str:
         return "".join(self._pieces)
 
+    @property
+    def room(self) -> int:
+        return self.limit - len(self.token_ids) - len(self._held_times_s)
+
     def warnings(self) -> list[str]:
         warnings = []
+        if self._constraint and self.finish_reason == "length":
+            warnings.append("The length limit cut the JSON short, so it may not be valid. Allow more tokens.")
         if self._unknown_ids:
             listed = ", ".join(str(token) for token in sorted(self._unknown_ids)[:10])
             warnings.append(f"The model wrote token ids that its tokenizer lacks, so they have no text: {listed}.")
@@ -67,7 +76,12 @@ class Reply:
         return warnings
 
     def choose(self, logits: Logits) -> int:
-        token = self._to_force.popleft() if self._to_force else self._sampler.sample(logits)
+        if self._to_force:
+            token = self._to_force.popleft()
+        else:
+            token = self._sampler.sample(self._constraint.restrict(logits) if self._constraint else logits)
+        if self._constraint:
+            self._constraint.advance(token)
         self._sampler.remember(token)
         if self._alternatives is not None:
             self.choices.append(describe_choice(logits, token, self._tokenizer, self._alternatives))
@@ -82,7 +96,9 @@ class Reply:
         self._release(self._token_stops.push((token,)))
         if self._token_stops.stopped or self._text_stops.stopped:
             self.finish("stop")
-        elif len(self.token_ids) + len(self._held_times_s) >= self.limit:
+        elif self._constraint and self._constraint.complete:
+            self.finish("eos")
+        elif not self.room:
             self.finish("length")
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:

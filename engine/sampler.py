@@ -11,6 +11,8 @@ from tokenpace.engine.settings import Settings
 Logits = NDArray[np.float32]
 Ids = NDArray[np.int64]
 Weights = NDArray[np.float64]
+_LARGEST = 1e38
+_BLOCK = 256
 
 
 class Sampler:
@@ -26,11 +28,8 @@ class Sampler:
 
     def sample(self, logits: Logits) -> int:
         ids, weights = self.candidates(logits)
-        token = int(ids[0])
-        if len(ids) > 1:
-            cumulative = np.cumsum(weights)
-            token = int(ids[np.searchsorted(cumulative, self._random.random() * cumulative[-1], "right")])
-        return token
+        place = _draw(weights, self._random.random()) if len(weights) > 1 else 0
+        return place if ids is None else int(ids[place])
 
     def remember(self, token: int) -> None:
         settings = self._settings
@@ -42,8 +41,8 @@ class Sampler:
             self._seen.add(token)
             self._seen_ids = np.append(self._seen_ids, token)
 
-    def candidates(self, logits: Logits) -> tuple[Ids, Weights]:
-        """The tokens that can be drawn, in id order, with weights proportional to their probability."""
+    def candidates(self, logits: Logits) -> tuple[Ids | None, Logits]:
+        """The tokens that can be drawn, in id order (None for all), with weights proportional to their probability."""
         settings = self._settings
         logits = _penalise(logits, self._seen_ids, settings.repetition_penalty or 1.0)
         if offsets := {token: offset for token, offset in self._offsets.items() if token < len(logits)}:
@@ -53,16 +52,17 @@ class Sampler:
         if not np.isfinite(logits[best]):
             raise ModelError("The model's output overflowed or is not a number. Try a higher precision.")
         if not settings.temperature:
-            return np.array([best]), np.ones(1)
+            return np.array([best]), np.ones(1, np.float32)
         ids = _top_k(logits, settings.top_k or 0)
-        shifted = (logits if len(ids) == len(logits) else logits[ids]) - logits[best]
+        weights = (logits if ids is None else logits[ids]) - logits[best]
         with np.errstate(over="ignore"):
-            weights = np.exp(shifted.astype(np.float64) / settings.temperature)
+            weights *= np.float32(min(1 / settings.temperature, _LARGEST))
+        np.exp(weights, out=weights)
         floor = max(_nucleus_floor(weights, settings.top_p or 1.0), settings.min_p or 0.0)
         if not floor:
             return ids, weights
         kept = np.flatnonzero(weights >= floor)
-        return ids[kept], weights[kept]
+        return kept if ids is None else ids[kept], weights[kept]
 
 
 def _penalise(logits: Logits, seen: Ids, penalty: float) -> Logits:
@@ -75,18 +75,30 @@ def _penalise(logits: Logits, seen: Ids, penalty: float) -> Logits:
     return logits
 
 
-def _top_k(logits: Logits, k: int) -> Ids:
-    if not 0 < k < len(logits):
-        return np.arange(len(logits))
-    return np.flatnonzero(logits >= np.partition(logits, -k)[-k])
+def _top_k(logits: Logits, k: int) -> Ids | None:
+    return np.flatnonzero(logits >= np.partition(logits, -k)[-k]) if 0 < k < len(logits) else None
 
 
-def _nucleus_floor(weights: Weights, top_p: float) -> float:
+def _nucleus_floor(weights: Logits, top_p: float) -> float:
     """The weight of the least likely token that top-p keeps."""
     if top_p >= 1:
         return 0.0
-    total = weights.sum()
-    # Tokens below this bound cannot add up to 1 - p, so only those above it need sorting.
-    likely = np.sort(weights[weights >= (1 - top_p) * total / len(weights)])[::-1]
-    last = np.searchsorted(np.cumsum(likely), top_p * total)
-    return float(likely[min(int(last), len(likely) - 1)])
+    total = float(weights.sum())
+    # Only the likeliest need sorting. A few usually do; those below the last bound cannot add up to 1 - p.
+    for bound in (1e-3, (1 - top_p) * total / len(weights)):
+        likely = np.sort(weights[np.flatnonzero(weights >= bound)])[::-1]
+        last = int(np.searchsorted(np.cumsum(likely, dtype=np.float64), top_p * total))
+        if last < len(likely):
+            break
+    return float(likely[min(last, len(likely) - 1)])
+
+
+def _draw(weights: Logits, share: float) -> int:
+    """Where the running sum passes this share of the total: first its block, which spares summing up every token."""
+    ends = np.cumsum(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), dtype=np.float64)
+    goal = share * ends[-1]
+    block = int(np.searchsorted(ends, goal, "right"))
+    within = np.cumsum(weights[block * _BLOCK : (block + 1) * _BLOCK], dtype=np.float64)
+    # The two sums round differently, which must not lead past the block's last token with any weight.
+    goal = min(goal - (ends[block - 1] if block else 0.0), np.nextafter(within[-1], 0))
+    return block * _BLOCK + int(np.searchsorted(within, goal, "right"))

@@ -2,13 +2,16 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tokenpace.engine.backends.base import Backend
+from tokenpace.engine.backends.base import Feed
 from tokenpace.engine.errors import Cancelled, ModelError
 from tokenpace.engine.sampler import Logits, Weights
-from tokenpace.engine.sequences import Sequences
+
+if TYPE_CHECKING:
+    from tokenpace.engine.loaded import LoadedModel
 
 # Short, so that attention reads most of the text from the KV cache, in the precision that decoding uses.
 SCORING_CHUNK_TOKENS = 32
@@ -24,31 +27,33 @@ def log_probabilities(logits: Logits) -> Weights:
 
 
 def replay(
-    backend: Backend, prompt: Sequence[int], reply: Sequence[int], cancelled: threading.Event
+    model: "LoadedModel", prompt: Sequence[int], reply: Sequence[int], cancelled: threading.Event
 ) -> Iterator[Logits]:
-    """The logits before each token of the reply, and after its last.
-
-    These are the very steps that wrote the reply, so the numbers are the same even in a lossy precision.
-    """
-    sequences = Sequences(backend, [list(prompt)], use_cache=True)
-    yield sequences.next_logits(cancelled)[0]
-    for token in reply:
-        sequences.extend([0], [token])
-        yield sequences.next_logits(cancelled)[0]
+    """The logits before each token of the reply, and after its last, by the steps of a run that took no shortcut."""
+    slot = model.slots.open(prompt)
+    try:
+        yield slot.next_logits(cancelled)
+        for token in reply:
+            slot.append(token)
+            yield slot.next_logits(cancelled)
+    finally:
+        model.slots.close(slot)
 
 
 def score(
-    backend: Backend, prompt: Sequence[int], reply: Sequence[int], cancelled: threading.Event
+    model: "LoadedModel", prompt: Sequence[int], reply: Sequence[int], cancelled: threading.Event
 ) -> Iterator[Logits]:
     """The logits before each token of the reply, [tokens, vocabulary], a chunk at a time. Quicker than `replay`."""
-    if not backend.plain_attention:
-        yield from (logits[None] for logits in replay(backend, prompt, reply[:-1], cancelled))
+    if not model.backend.chunk_tokens:
+        yield from (logits[None] for logits in replay(model, prompt, reply[:-1], cancelled))
         return
-    yield Sequences(backend, [list(prompt)], use_cache=True).next_logits(cancelled)
-    ids = np.array([[*prompt, *reply[:-1]]], dtype=np.int64)
-    for start in range(len(prompt), ids.shape[1], SCORING_CHUNK_TOKENS):
-        if cancelled.is_set():
-            raise Cancelled
-        end = min(start + SCORING_CHUNK_TOKENS, ids.shape[1])
-        mask, positions = np.ones((1, end), dtype=np.int64), np.arange(start, end)[None]
-        yield backend.forward(ids[:, start:end], mask, positions, keep=end - start)[0]
+    slot = model.slots.open(prompt)
+    try:
+        yield slot.next_logits(cancelled)[None]
+        for start in range(0, len(reply) - 1, SCORING_CHUNK_TOKENS):
+            if cancelled.is_set():
+                raise Cancelled
+            ids = reply[start : min(start + SCORING_CHUNK_TOKENS, len(reply) - 1)]
+            yield model.backend.step([Feed(slot.number, len(prompt) + start, ids, keep=len(ids))])
+    finally:
+        model.slots.close(slot)

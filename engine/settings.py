@@ -2,11 +2,12 @@
 
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from tokenpace.engine.errors import InputError
+from tokenpace.engine.schemas import read_schema
 from tokenpace.engine.validation import Text, Validated
 
 DEFAULT_MAX_TOKENS = 512
@@ -55,6 +56,18 @@ class Settings(Validated):
         if not isinstance(value, list | tuple):
             return value
         return [(item,) if isinstance(item, int) else item for item in value]
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _enforceable(cls, value: Any) -> Any:
+        return None if value is None else read_schema(value)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        ends_otherwise = self.stop or self.stop_tokens or self.ignore_eos or self.eos_token is not None
+        if self.json_schema is not None and ends_otherwise:
+            raise ValueError("With a JSON schema, the reply ends where its JSON does. Leave out stops and end tokens")
+        return self
 
     def replace(self, **changes: Any) -> "Settings":
         return Settings(**{**self.model_dump(), **changes})

@@ -1,8 +1,9 @@
 """The thread that owns the models in one pool of memory. Work on it takes turns, in order of arrival."""
 
 import gc
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,6 +12,7 @@ from tokenpace.engine.devices import free_memory, release_memory
 from tokenpace.engine.errors import ModelError
 from tokenpace.engine.loaded import LoadedModel, load_model
 from tokenpace.engine.models.library import ReadyModel
+from tokenpace.engine.sharing import SharedTurn, Ticket
 from tokenpace.engine.stream import Job
 from tokenpace.engine.target import Target
 from tokenpace.engine.units import format_size
@@ -36,16 +38,38 @@ class Worker:
         self._executor = ThreadPoolExecutor(1, thread_name_prefix=f"tokenpace-{pool}")
         self._models: dict[tuple[object, ...], LoadedModel] = {}  # least recently used first
         self._lock = threading.Lock()
-        self._unfinished: set[Future] = set()
-
-    @property
-    def busy(self) -> bool:
-        return not all(future.done() for future in list(self._unfinished))
+        self._unfinished: dict[Future, SharedTurn | None] = {}  # in order of arrival
+        self._shared: SharedTurn | None = None  # one that can still be joined, as nothing is queued behind it
 
     def submit(self, work: Callable[[], Result]) -> "Future[Result]":
-        future = self._executor.submit(work)
-        self._unfinished.add(future)
-        future.add_done_callback(self._unfinished.discard)
+        with self._lock:
+            self._shared = None
+            return self._note(self._executor.submit(work), None)
+
+    def share(self, ticket: Ticket) -> "Future[None]":
+        with self._lock:
+            if not (self._shared and self._shared.join(ticket)):
+                self._shared = SharedTurn()
+                self._shared.join(ticket)
+                self._executor.submit(self._shared.run)
+            return self._note(ticket.future, self._shared)
+
+    def place_in_queue(self, future: Future) -> int | None:
+        """From 1; None if it is running, or is about to."""
+        unfinished = dict(self._unfinished)
+        if future not in unfinished or future.running():
+            return None
+        ahead = [
+            other for other in itertools.takewhile(lambda other: other is not future, unfinished) if not other.done()
+        ]
+        turn = unfinished[future]
+        if not ahead or (turn and not turn.full and all(unfinished[other] is turn for other in ahead)):
+            return None
+        return 1 + sum(not other.running() for other in ahead)
+
+    def _note(self, future: Future, turn: SharedTurn | None) -> Future:
+        self._unfinished[future] = turn
+        future.add_done_callback(self._unfinished.pop)
         return future
 
     def residents(self) -> list[Resident]:
@@ -56,20 +80,26 @@ class Worker:
             for model in models
         ]
 
-    def acquire(self, job: Job, ready: ReadyModel, memory_bytes: int | None) -> tuple[LoadedModel, bool]:
+    def fits(self, wanted: Sequence[tuple[ReadyModel, int | None]], spared: Sequence[LoadedModel]) -> bool:
+        """On the worker: whether these can be loaded while the spared ones stay."""
+        missing = [(ready, size) for ready, size in wanted if self._models.get(_key(ready)) not in spared]
+        if any(ready.files.target == model.target for ready, _ in missing for model in spared):
+            return False
+        needed = sum(size or 0 for _, size in missing)
+        held = sum(model.memory_bytes or 0 for model in set(spared))
+        idle = sum(model.memory_bytes or 0 for model in self._models.values()) - held
+        return not missing or (held + needed <= self.budget_bytes and needed <= free_memory(self._pool) + idle)
+
+    def acquire(
+        self, job: Job, ready: ReadyModel, memory_bytes: int | None, spared: Sequence[LoadedModel] = ()
+    ) -> tuple[LoadedModel, bool]:
         """On the worker: the model, and whether it had to be loaded."""
-        key = (
-            ready.files.target,
-            ready.source.revision,
-            ready.files.folder,
-            ready.tokenizer_folder,
-            ready.files.threads,
-        )
+        key = _key(ready)
         with self._lock:
             if key in self._models:
                 self._models[key] = self._models.pop(key)
                 return self._models[key], False
-        self._make_room(job, ready.files.target, memory_bytes or 0)
+        self._make_room(job, ready.files.target, memory_bytes or 0, spared)
         job.report("load", f"Loading {ready.files.target}")
         try:
             model = load_model(ready)
@@ -93,7 +123,7 @@ class Worker:
         self.unload(lambda target: True)
         self._executor.shutdown()
 
-    def _make_room(self, job: Job, target: Target, needed: int) -> None:
+    def _make_room(self, job: Job, target: Target, needed: int, spared: Sequence[LoadedModel]) -> None:
         def in_use() -> int:
             return sum(model.memory_bytes or 0 for model in self._models.values())
 
@@ -105,10 +135,10 @@ class Worker:
                 f"There is too little memory for {target}: it needs about {format_size(needed)}, and other programs "
                 f"leave {format_size(free() + in_use())}. Close some, or choose a lower precision."
             )
-        while self._models and (in_use() + needed > self.budget_bytes or needed > free()):
-            oldest = next(iter(self._models.values())).target
-            job.report("load", f"Unloading {oldest} to make room")
-            self._drop(lambda model: model.target == oldest)  # noqa: B023
+        for oldest in [model.target for model in self._models.values() if model not in spared]:
+            if in_use() + needed > self.budget_bytes or needed > free():
+                job.report("load", f"Unloading {oldest} to make room")
+                self._drop(lambda model: model.target == oldest)  # noqa: B023
 
     def _clean_up(self) -> None:
         gc.collect()
@@ -123,3 +153,7 @@ class Worker:
         if targets:
             self._clean_up()
         return targets
+
+
+def _key(ready: ReadyModel) -> tuple[object, ...]:
+    return ready.files.target, ready.source.revision, ready.files.folder, ready.tokenizer_folder, ready.files.threads

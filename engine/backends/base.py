@@ -1,11 +1,13 @@
 """What the decode loop needs from a backend."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 from tokenpace.engine.run import Runtime
-from tokenpace.engine.sampler import Ids, Logits
+from tokenpace.engine.sampler import Logits
 from tokenpace.engine.target import Target
 
 
@@ -21,33 +23,62 @@ class ModelFiles:
     threads: int | None = None
 
 
-class Backend(Protocol):
-    """Used by one thread only. It holds the state of one batch at a time."""
+class Feed(NamedTuple):
+    """Tokens for one sequence, whose state is kept under `slot`. They follow its first `start` tokens."""
+
+    slot: int
+    start: int
+    ids: Sequence[int]
+    keep: int = 1
+    """How many of the last positions need logits."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.ids)
+
+
+class Backend(ABC):
+    """Used by one thread at a time."""
 
     runtime: Runtime
     vocab_size: int | None
-    device_memory_bytes: int | None
+    device_memory_bytes: int | None = None
     """What the weights take on a device with memory of its own."""
-    has_cache: bool
+    has_cache = True
     """False if each step must read the whole sequence again."""
-    rope_switch: int | None
+    rope_switch: int | None = None
     """The length past which every position is encoded anew (LongRoPE), so that the state must be rebuilt."""
-    plain_attention: bool
-    """Whether the state is a KV cache alone, which allows left padding and reading a prompt in chunks."""
+    chunk_tokens: int | None = 256
+    """A prompt is read this much at a time, so that Stop is seen and activations stay small. None reads it whole."""
+    shares_steps = False
+    """Whether a step can take more than one feed."""
+    rewinds = False
+    """Whether a feed can start anywhere in what its slot holds, and not just at its start or end."""
+    guess_cost = 0.25
+    """What each further token adds to a step, as a share of a one-token step."""
 
-    def reset(self) -> None:
-        """Drop the state."""
+    @abstractmethod
+    def step(self, feeds: Sequence[Feed]) -> Logits:
+        """[kept positions, vocabulary], in the order of the feeds.
 
-    def forward(self, ids: Ids, mask: Ids, positions: Ids, keep: int = 1) -> Logits:
-        """ids and positions [batch, new], mask [batch, past + new] → [batch, keep, vocabulary], for the last positions.
-
-        The result is on the host, so the device has finished, and is valid until the next call.
+        The result is on the host, so the device has finished, and is valid until the next step.
         """
 
-    def keep_rows(self, rows: Ids) -> None:
-        """Drop the state of every other row of the batch."""
+    @abstractmethod
+    def release(self, slot: int) -> None:
+        """Drop a sequence's state, if it has any."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def copy(self, source: int, slot: int, length: int) -> None:
+        """Begin a slot with another's first tokens. Only for a backend that rewinds."""
+        raise NotImplementedError
 
     def peak_device_memory(self) -> int | None:
         """Since the last call, for a device with memory of its own."""
+        return None
 
-    def close(self) -> None: ...
+    def take_delays(self) -> list[str]:
+        """What has held up the steps since the last call, such as compiling."""
+        return []

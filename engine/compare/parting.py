@@ -60,7 +60,7 @@ def _weigh(
 
     def work(turn: Turn) -> tuple[tuple[str | None, ...], int, tuple[float, ...]]:
         model, shared = turn.model, run.token_ids[:position]
-        (logits,) = deque(replay(model.backend, run.prompt_token_ids, shared, job.cancelled), maxlen=1)
+        (logits,) = deque(replay(model, run.prompt_token_ids, shared, job.cancelled), maxlen=1)
         probabilities = np.exp(log_probabilities(logits))
         written = [side.token_ids[position : position + 1] for side in both]
         texts = tuple(token_text(model.tokenizer, ids[0]) if ids else None for ids in written)

@@ -50,7 +50,7 @@ def export(report: Report, source: str, output: str, dtype: str, trust_remote_co
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig
 
-    from tokenpace.engine.backends.pytorch import load_weights
+    from tokenpace.engine.backends.pytorch_model import load_weights
     from tokenpace.engine.loaded import explain_load_failure
 
     try:  # the exporter accepts a checkpoint with weights missing

@@ -85,7 +85,7 @@ class Measurement:
         return waiting
 
     def _write(self, passage: Passage, file: IO[bytes], turn: Turn) -> None:
-        for logits in score(turn.model.backend, passage.prompt, passage.reply, self._job.cancelled):
+        for logits in score(turn.model, passage.prompt, passage.reply, self._job.cancelled):
             self._width = logits.shape[1]
             file.write(logits.tobytes())
 
@@ -97,7 +97,7 @@ class Measurement:
                 f"The text of {passage.source} has {length:,} tokens, and the target's context holds "
                 f"{model.context_length:,}. Shorten the prompt or the reply."
             )
-        for logits in score(model.backend, passage.prompt, passage.reply, self._job.cancelled):
+        for logits in score(model, passage.prompt, passage.reply, self._job.cancelled):
             stored = np.frombuffer(file.read(len(logits) * self._width * 4), dtype=np.float32)
             self._tally.add(passage, start, stored.reshape(len(logits), -1), logits, model.tokenizer)
             start += len(logits)

@@ -35,6 +35,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def vocabulary(self) -> dict[str, int]: ...
 
+    def as_json(self) -> str | None:
+        """In the format of tokenizer.json, if it has one."""
+        return None
+
     def named_id(self, name: str) -> int | None:
         token = self.named_tokens.get(name)
         return None if token is None else self.token_id(token)
@@ -67,6 +71,9 @@ class FastTokenizer(Tokenizer):
 
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
+
+    def as_json(self) -> str:
+        return self._backend.to_str()
 
 
 class PythonTokenizer(Tokenizer):

@@ -37,7 +37,7 @@ def test_distribution_equals_transformers(seed, spread, **fields):
     settings = Settings(**fields)
     ids, weights = Sampler(settings, seen).candidates(logits)
     ours = np.zeros(len(logits))
-    ours[ids] = weights / weights.sum()
+    ours[slice(None) if ids is None else ids] = weights / weights.sum()
     np.testing.assert_allclose(ours, reference(logits, seen, settings), atol=1e-5)
 
 
@@ -60,6 +60,24 @@ def test_penalty_covers_generated_tokens_and_leaves_the_logits_alone():
         sampler.remember(written[-1])
     assert written == [0, 1, 2, 0]
     assert logits[0] == 3
+
+
+def test_presence_frequency_and_bias_shift_the_logits():
+    logits = np.array([3, 2, 1, 0], dtype=np.float32)
+    sampler = Sampler(Settings(temperature=1, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={3: 2}), [1])
+    for token in (0, 0, 2):
+        sampler.remember(token)
+    assert np.log(sampler.candidates(logits)[1]).tolist() == pytest.approx([0, 0, -1.75, 0], abs=1e-6)
+
+
+@given(seed=st.integers(0, 10**6), size=st.sampled_from([2, 255, 256, 257, 3000]))
+def test_a_draw_is_where_the_running_sum_passes_the_random_share(seed, size):
+    random = np.random.default_rng(seed)
+    logits = np.where(random.random(size) < 0.7, -np.inf, random.normal(size=size)).astype(np.float32)
+    logits[random.integers(size)] = 0
+    running = np.cumsum(np.exp(logits.astype(np.float64)))
+    expected = np.searchsorted(running, np.random.default_rng(seed).random() * running[-1], "right")
+    assert Sampler(Settings(temperature=1, seed=seed), []).sample(logits) == expected
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

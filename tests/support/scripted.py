@@ -6,9 +6,10 @@ import numpy as np
 
 from tests.support import tiny
 from tokenpace import Runtime
+from tokenpace.engine.backends.base import Backend
 
 
-class Script:
+class Script(Backend):
     """Stands in for every backend of an Engine. `reply` is a text, or token ids."""
 
     PREFILL_S, STEP_S = 0.5, 0.125
@@ -16,14 +17,13 @@ class Script:
     def __init__(self, tokenizer):
         self.runtime = Runtime(backend="scripted")
         self.vocab_size = tokenizer.get_vocab_size() + 8
-        self.has_cache = self.plain_attention = True
-        self.device_memory_bytes = self.rope_switch = None
+        self.shares_steps, self.chunk_tokens = True, 512
         self.reply = "Hello world."
         self.now = 0.0
         self.steps = 0
         self.before_step = lambda position: None
         self._tokenizer = tokenizer
-        self._position = 0
+        self._slots = {}  # the position in the reply, and the reply
 
     def ids(self):
         if isinstance(self.reply, str):
@@ -42,23 +42,21 @@ class Script:
         self.before_step = pause
         return reached, resume
 
-    def reset(self):
-        self._position, self._ids = 0, self.ids()
-
-    def forward(self, ids, mask, positions, keep=1):
-        self._position = self._position + 1 if ids.shape[1] == 1 and mask.shape[1] > 1 else 0
-        self.before_step(self._position)
+    def step(self, feeds):
+        logits = np.zeros((len(feeds), self.vocab_size), dtype=np.float32)
+        for row, feed in zip(logits, feeds, strict=True):
+            position, ids = self._slots[feed.slot] if feed.start else (0, self.ids())
+            position = position + 1 if len(feed.ids) == 1 and feed.start else 0
+            self._slots[feed.slot] = position, ids
+            row[ids[position % len(ids)]] = 50
+        position = min(self._slots[feed.slot][0] for feed in feeds)
+        self.before_step(position)
         self.steps += 1
-        self.now += self.STEP_S if self._position else self.PREFILL_S
-        logits = np.zeros((len(ids), self.vocab_size), dtype=np.float32)
-        logits[:, self._ids[self._position % len(self._ids)]] = 50
-        return logits[:, None].repeat(keep, axis=1)
+        self.now += self.STEP_S if position else self.PREFILL_S
+        return logits.repeat([feed.keep for feed in feeds], axis=0)
 
-    def keep_rows(self, rows):
-        pass
-
-    def peak_device_memory(self):
-        return None
+    def release(self, slot):
+        self._slots.pop(slot, None)
 
     def close(self):
         pass

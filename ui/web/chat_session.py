@@ -85,7 +85,11 @@ class ChatSession:
         try:
             for events in live.stream.chunks():
                 live.absorb(events)
-            if live.run and not (live.run.token_ids or live.run.text) and live.run.finish_reason in ("error", "cancelled"):
+            if (
+                live.run
+                and not (live.run.token_ids or live.run.text)
+                and live.run.finish_reason in ("error", "cancelled")
+            ):
                 live.problem, live.run = live.run.error, None
             if live.run:
                 self.runs[live.run.id] = live.run

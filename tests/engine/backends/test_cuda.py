@@ -3,8 +3,8 @@ import torch
 
 from tests.support import tiny
 from tokenpace import Batch, ModelError, Request, Settings
-from tokenpace.engine.backends.base import ModelFiles
-from tokenpace.engine.backends.pytorch import PyTorchBackend
+from tokenpace.engine.backends.base import Feed, ModelFiles
+from tokenpace.engine.backends.pytorch import open_backend
 from tokenpace.engine.target import PRECISIONS, Target
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -44,8 +44,7 @@ def test_the_quantised_path_loads_and_computes_on_the_cpu_too(llama, tmp_path, p
     import numpy as np
 
     pytest.importorskip("bitsandbytes")
-    ids = np.array([[1, 40, 41]])
-    backends = [PyTorchBackend(ModelFiles(Target("m", "cpu", p), llama, tmp_path, False)) for p in ("fp32", precision)]
-    exact, rough = (backend.forward(ids, np.ones_like(ids), np.arange(3)[None])[0, 0] for backend in backends)
+    backends = [open_backend(ModelFiles(Target("m", "cpu", p), llama, tmp_path, False)) for p in ("fp32", precision)]
+    exact, rough = (backend.step([Feed(1, 0, [1, 40, 41])])[0] for backend in backends)
     assert backends[1].runtime.weights == precision
     assert 0.8 < np.corrcoef(exact, rough)[0, 1] < 1

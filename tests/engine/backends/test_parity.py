@@ -20,6 +20,7 @@ def test_real_models(shared_engine, model, chat, device):
     run = shared_engine.generate(Request(target=target, prompt=prompt, raw=not chat, settings=GREEDY))
     assert (run.prompt_tokens, run.token_ids) == reference_ids(model, prompt, 24, chat)
     assert (run.runtime.weights, run.runtime.compute, run.runtime.kv_cache) == ("fp32",) * 3
+    assert run.runtime.details["paged"]
     alone, together = (
         shared_engine.batch(
             Batch(target=target, prompts=PROMPTS[2:], batch_size=size, settings=GREEDY.replace(max_tokens=8))
@@ -51,6 +52,15 @@ def test_other_architectures(engine, tmp_path, kind, options):
         expected = tiny.reference_ids(folder, prompt, 24)
         alone = engine.generate(Request(target=f"{folder}@cpu/fp32", prompt=prompt, raw=True, settings=GREEDY))
         assert (alone.prompt_tokens, alone.token_ids) == (record.run.prompt_tokens, record.run.token_ids) == expected
+    assert alone.runtime.details["paged"] == (kind not in ("mamba", "bloom"))
+
+
+def test_a_sliding_window_holds_on_openvino(engine, tmp_path):
+    folder = tiny.save_model(tmp_path / "mistral", "mistral", sliding_window=16)
+    for prompt in PROMPTS[:2]:
+        run = engine.generate(Request(target=f"{folder}@openvino/fp32", prompt=prompt, raw=True, settings=GREEDY))
+        assert (run.prompt_tokens, run.token_ids) == tiny.reference_ids(folder, prompt, 24)
+    assert run.runtime.details["paged"]
 
 
 @pytest.mark.parametrize("device", ["cpu", "openvino"])
