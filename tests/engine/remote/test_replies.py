@@ -118,10 +118,10 @@ def test_a_stream_cut_short_keeps_its_text_and_is_not_retried(engine, mock, endi
 
 def test_silence_and_endless_empty_chunks_time_out(home, mock):
     home.mkdir()
-    (home / "config.toml").write_text(f'[endpoints.box]\nurl = "{mock.url}"\ntimeout_s = 0.7')
+    (home / "config.toml").write_text(f'[endpoints.box]\nurl = "{mock.url}"\ntimeout_s = 2')
     mock.answers = [HANG, itertools.chain([delta("Half")], itertools.cycle([delta(""), lambda: time.sleep(0.05)]))]
     with Engine() as engine:
-        with pytest.raises(ModelError, match=r"nothing for 0\.7 s"):
+        with pytest.raises(ModelError, match="nothing for 2 s"):
             engine.generate(ask())
         run = engine.generate(ask())
     assert (run.text, run.finish_reason, len(mock.bodies)) == ("Half", "error", 2)
