@@ -58,7 +58,7 @@ class Window:
         self._fault: BaseException | None = None
         self._progress: queue.SimpleQueue[Progress] = queue.SimpleQueue()
         self._latencies_s, self._first_tokens_s = array("d"), array("d")
-        self._began: float | None = None
+        self._began = 0.0
         self._requests = self._failed = 0
         self.tokens = 0
         self.seconds = 0.0
@@ -105,10 +105,10 @@ class Window:
         with self._lock:
             if self._closed or self._fault:
                 raise self._fault or Cancelled
-            self._began = began = self._began or time.perf_counter()
             self._streams.add(stream := self._start(request))
         try:
             for event in stream:
+                self._began = self._began or time.perf_counter()  # not sooner: libraries load before the first event
                 if isinstance(event, Finished | Refused):
                     outcome = event
                 elif isinstance(event, Progress) and event.stage != "resolve":
@@ -121,13 +121,13 @@ class Window:
             raise outcome.error
         if isinstance(outcome, Finished) and outcome.run.finish_reason == "cancelled":
             raise Cancelled
-        self._tally(outcome, began)
+        self._tally(outcome)
         return outcome
 
-    def _tally(self, outcome: Outcome, began: float) -> None:
+    def _tally(self, outcome: Outcome) -> None:
         run = outcome.run if isinstance(outcome, Finished) else None
         with self._lock:
-            self.seconds = time.perf_counter() - began
+            self.seconds = time.perf_counter() - self._began
             self._requests += 1
             self.tokens += run.completion_tokens if run else 0
             if run is None or run.error:

@@ -32,6 +32,7 @@ def concurrency_figure(curves: Mapping[str, Sequence[Point]], palette: Palette) 
             y=[point.tokens_per_second for point in known],
             text=[f"{point.concurrency} at once" for point in known],
             textposition="top left",
+            textfont={"color": colour},
             cliponaxis=False,
             name=html.escape(labels[target], quote=False),
             mode="lines+markers+text",
