@@ -1,6 +1,7 @@
 """The one object that the page, the commands and programs all use."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,9 +9,14 @@ from typing import Self
 
 import platformdirs
 
+from tokenpace.engine.advice.advisor import Advisor
+from tokenpace.engine.advice.spec import Advice, AdviceRequest
 from tokenpace.engine.batch.records import BatchRecord
 from tokenpace.engine.batch.runner import BatchResult, BatchRunner
 from tokenpace.engine.batch.spec import Batch
+from tokenpace.engine.bench.results import BenchReport
+from tokenpace.engine.bench.runner import BenchRunner
+from tokenpace.engine.bench.spec import Benchmark
 from tokenpace.engine.compare.comparison import MAX_COLUMNS, MIN_COLUMNS, Comparison
 from tokenpace.engine.compare.ranking import Standing, rank
 from tokenpace.engine.devices import Device
@@ -32,6 +38,7 @@ from tokenpace.engine.storage.history import History
 from tokenpace.engine.storage.votes import Votes
 from tokenpace.engine.stream import Jobs, Stream
 from tokenpace.engine.target import Target
+from tokenpace.engine.task import Task
 from tokenpace.engine.units import parse_size
 
 DEFAULT_BUDGET_SHARE = 0.8
@@ -52,6 +59,7 @@ class Engine:
         folder = home or os.environ.get("TOKENPACE_HOME") or platformdirs.user_data_dir("tokenpace", appauthor=False)
         self.home = Path(folder).expanduser().resolve()
         self._jobs = Jobs()
+        self._measuring = threading.Lock()
         self._host = ModelHost(self.home, _budget_bytes(memory_budget), trust_remote_code, clock)
         self._database = Database(self.home / "tokenpace.db")
         self.presets = PresetStore(self.home / "presets")
@@ -117,6 +125,29 @@ class Engine:
     def quality(self, request: QualityRequest) -> QualityReport:
         with self.stream_quality(request) as stream:
             return next(event.report for event in stream if isinstance(event, Measured))
+
+    def start_bench(self, benchmark: Benchmark) -> Task[BenchReport]:
+        return Task(
+            self._jobs,
+            self._measuring,
+            lambda job, publish: BenchRunner(self.router, self.models, benchmark, job, publish).run(),
+        )
+
+    def bench(self, benchmark: Benchmark) -> BenchReport:
+        return self.start_bench(benchmark).result()
+
+    def plan_advice(self, request: AdviceRequest) -> Advice:
+        """The options, what is known of them, and what the rest will take. Nothing is downloaded or measured."""
+        return self._advisor(request).advice()
+
+    def start_advice(self, request: AdviceRequest) -> Task[Advice]:
+        return Task(self._jobs, self._measuring, lambda job, publish: self._advisor(request).run(job, publish))
+
+    def advise(self, request: AdviceRequest) -> Advice:
+        return self.start_advice(request).result()
+
+    def _advisor(self, request: AdviceRequest) -> Advisor:
+        return Advisor(self.router, self.models, self.home, request)
 
     def ranking(self) -> list[Standing]:
         return rank(self.votes.list())

@@ -1,8 +1,11 @@
 """The names that `tokenpace` exports."""
 
+from tokenpace.engine.advice.spec import Advice, AdviceCandidate, AdviceRequest
 from tokenpace.engine.batch.records import BatchRecord
 from tokenpace.engine.batch.runner import BatchResult
 from tokenpace.engine.batch.spec import Batch
+from tokenpace.engine.bench.results import BenchReport, BenchResult
+from tokenpace.engine.bench.spec import Benchmark
 from tokenpace.engine.choices import Candidate, Choice
 from tokenpace.engine.compare.ranking import Standing
 from tokenpace.engine.engine import Engine
@@ -15,11 +18,18 @@ from tokenpace.engine.settings import Settings
 from tokenpace.engine.storage.votes import Vote
 from tokenpace.engine.stream import Stream
 from tokenpace.engine.target import Target
+from tokenpace.engine.task import Task
 
 __all__ = [
+    "Advice",
+    "AdviceCandidate",
+    "AdviceRequest",
     "Batch",
     "BatchRecord",
     "BatchResult",
+    "BenchReport",
+    "BenchResult",
+    "Benchmark",
     "Cancelled",
     "Candidate",
     "Choice",
@@ -46,6 +56,7 @@ __all__ = [
     "StorageError",
     "Stream",
     "Target",
+    "Task",
     "TokenpaceError",
     "Vote",
 ]

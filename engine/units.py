@@ -6,6 +6,7 @@ from tokenpace.engine.errors import InputError
 
 UNKNOWN = "–"
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*([kmgt])(i?)b?", re.IGNORECASE | re.ASCII)
+_SECONDS = re.compile(r"((?:\d{1,9}\.?\d{0,15}|\.\d{1,15})(?:e-?\d{1,2})?)\s*(m?s)?", re.IGNORECASE | re.ASCII)
 
 
 def parse_size(text: str) -> int:
@@ -36,3 +37,24 @@ def format_rate(tokens_per_second: float | None) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def format_duration(seconds: float) -> str:
+    """For an estimate."""
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def parse_seconds(text: str) -> float:
+    match = _SECONDS.fullmatch(text.strip())
+    if not match or float(match[1]) == 0:
+        raise InputError(f"{text[:80]!r} is not a time. Write a positive number of seconds, such as 0.5, or 500ms.")
+    return float(match[1]) / (1000 if (match[2] or "").lower() == "ms" else 1)
+
+
+def parse_counts(text: str, name: str) -> list[int]:
+    parts = text.replace(",", " ").split()
+    if not all(part.isdecimal() and len(part) < 10 for part in parts):
+        raise InputError(f"{name} takes a whole number, or several such as 1,2,4, not {text[:80]!r}.")
+    return [int(part) for part in parts]

@@ -18,9 +18,13 @@ _VALUE_BYTES = {"fp32": 4.0, "fp16": 2.0, "bf16": 2.0, "int8": 1.0, "int4": 0.5}
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def measure_bandwidth() -> float | None:
     """Bytes a second that all cores read together, in their best pass. None if there is no room for the buffer."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     size = max(BUFFER_BYTES, cores * BUFFER_BYTES_PER_CORE)  # far above any cache
     if 2 * size > available_memory():
         return None

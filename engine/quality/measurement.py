@@ -4,7 +4,8 @@ The reference's logits wait on disk, a bounded amount at a time, so that only on
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -12,13 +13,13 @@ from typing import IO
 import numpy as np
 
 from tokenpace.engine.dispatch import Dispatcher
-from tokenpace.engine.errors import InputError, StorageError
+from tokenpace.engine.errors import InputError, ModelError, StorageError, TokenpaceError
 from tokenpace.engine.events import Measured
 from tokenpace.engine.host import Placed, Turn
 from tokenpace.engine.loaded import read_tokenizer
 from tokenpace.engine.models.placement import choose
 from tokenpace.engine.quality.passages import Passages
-from tokenpace.engine.quality.report import QualityRequest
+from tokenpace.engine.quality.report import QualityReport, QualityRequest
 from tokenpace.engine.quality.tally import Passage, Tally
 from tokenpace.engine.scoring import score
 from tokenpace.engine.stream import Job
@@ -28,50 +29,64 @@ ROUND_BYTES = 10**9
 _HIGHEST_FIRST = ("fp32", "bf16", "fp16", "int8", "int4")
 
 
+@dataclass
+class _Scored:
+    placed: Placed
+    tally: Tally = field(default_factory=Tally)
+    error: TokenpaceError | None = None
+
+
 class Measurement:
     def __init__(self, dispatcher: Dispatcher, job: Job, scratch: Path) -> None:
         self._dispatcher = dispatcher
         self._host = dispatcher.host
         self._job = job
         self._scratch = scratch
-        self._tally = Tally()
         self._width = 0  # of the reference's logits
 
     def run(self, request: QualityRequest) -> None:
+        (outcome,) = self.measure(request, [request.target])
+        if isinstance(outcome, TokenpaceError):
+            raise outcome
+        self._job.emit(Measured(outcome))
+
+    def measure(self, request: QualityRequest, names: Sequence[str]) -> list[QualityReport | TokenpaceError]:
+        """Several targets, against one reading by the reference. One that fails leaves the others."""
         job, passages = self._job, Passages(request)
-        reference_name = request.reference or self._default_reference(request.target)
-        self._check_vocabularies(request.target, reference_name, request.tokenizer)
-        target, reference = (
-            self._dispatcher.place(job, name, request.tokenizer) for name in (request.target, reference_name)
-        )
+        reference_name = request.reference or default_reference(self._dispatcher, request.target)
+        for name in names:
+            self._check_vocabularies(name, reference_name, request.tokenizer)
+        targets = [_Scored(self._dispatcher.place(job, name, request.tokenizer)) for name in names]
+        reference = self._dispatcher.place(job, reference_name, request.tokenizer)
         todo, done = passages.make(self._dispatcher, job, reference), 0
         try:
             self._scratch.mkdir(parents=True, exist_ok=True)
-            while True:
+            while live := [target for target in targets if target.error is None]:
                 # Not in the system's temporary folder, which may be memory.
                 with tempfile.TemporaryFile(dir=self._scratch) as file:
                     waiting = self._fill(file, todo, reference, done, passages.total)
                     if not waiting:
                         break
-                    file.seek(0)
-                    for passage in waiting:
-                        job.report(
-                            "score",
-                            f"The target is reading text {done + 1:,} of {passages.total:,}",
-                            done / passages.total,
-                        )
-                        self._host.use(job, target, partial(self._compare, passage, file))
-                        done += 1
+                    for target in live:
+                        who = "The target" if len(targets) == 1 else str(target.placed.option.target)
+                        self._read(target, who, file, enumerate(waiting, done), passages.total)
+                    done += len(waiting)
         except OSError as error:
             raise StorageError(
                 f"Cannot write to {self._scratch}: {error.strerror}. About 1 GB of disk is needed."
             ) from None
-        if not self._tally.tokens:
-            raise InputError(" ".join(["No prompt gave any tokens to measure.", *passages.warnings[:3]]))
-        warnings = list(dict.fromkeys([*target.warnings, *reference.warnings, *passages.warnings]))
-        if reference.option.target.precision != "fp32":
-            warnings.append(f"The reference is {reference.option.target.precision}, so its own loss is not counted.")
-        job.emit(Measured(self._tally.report(str(target.option.target), str(reference.option.target), warnings)))
+        return [target.error or _report(target, reference, passages) for target in targets]
+
+    def _read(
+        self, target: _Scored, who: str, file: IO[bytes], passages: Iterator[tuple[int, Passage]], total: int
+    ) -> None:
+        file.seek(0)
+        try:
+            for number, passage in passages:
+                self._job.report("score", f"{who} is reading text {number + 1:,} of {total:,}", number / total)
+                self._host.use(self._job, target.placed, partial(self._compare, target.tally, passage, file))
+        except (InputError, ModelError) as error:
+            target.error = error
 
     def _fill(
         self, file: IO[bytes], todo: Iterator[Passage], reference: Placed, done: int, total: int
@@ -89,7 +104,7 @@ class Measurement:
             self._width = logits.shape[1]
             file.write(logits.tobytes())
 
-    def _compare(self, passage: Passage, file: IO[bytes], turn: Turn) -> None:
+    def _compare(self, tally: Tally, passage: Passage, file: IO[bytes], turn: Turn) -> None:
         model, start = turn.model, 0
         length = len(passage.prompt) + len(passage.reply)
         if model.context_length and length > model.context_length:
@@ -99,22 +114,8 @@ class Measurement:
             )
         for logits in score(model, passage.prompt, passage.reply, self._job.cancelled):
             stored = np.frombuffer(file.read(len(logits) * self._width * 4), dtype=np.float32)
-            self._tally.add(passage, start, stored.reshape(len(logits), -1), logits, model.tokenizer)
+            tally.add(passage, start, stored.reshape(len(logits), -1), logits, model.tokenizer)
             start += len(logits)
-
-    def _default_reference(self, name: str) -> str:
-        target = Target.parse(name)
-        library = self._host.library
-        source = library.find(self._dispatcher.presets.load().model(target.model).model)
-        options = self._host.options(source)
-        choose(target, options)  # its own refusal comes first
-        usable = [o.target for o in options if o.problem is None and not o.target.device.startswith("openvino:")]
-        # Among equals: one that is stored, and else one that needs no conversion.
-        best = min(
-            usable,
-            key=lambda t: (_HIGHEST_FIRST.index(t.precision), not library.is_stored(source, t), t.device == "openvino"),
-        )
-        return str(Target(target.model, best.device, best.precision))
 
     def _check_vocabularies(self, target: str, reference: str, tokenizer: str | None) -> None:
         presets, library = self._dispatcher.presets.load(), self._host.library
@@ -135,3 +136,27 @@ class Measurement:
                 f"{len(vocabularies[1]):,} tokens), so their probabilities cannot be compared. Choose a reference "
                 "with the same tokenizer, or compare their replies instead."
             )
+
+
+def default_reference(dispatcher: Dispatcher, name: str) -> str:
+    target = Target.parse(name)
+    library = dispatcher.host.library
+    source = library.find(dispatcher.presets.load().model(target.model).model)
+    options = dispatcher.host.options(source)
+    choose(target, options)  # its own refusal comes first
+    usable = [o.target for o in options if o.problem is None and not o.target.device.startswith("openvino:")]
+    # Among equals: one that is stored, and else one that needs no conversion.
+    best = min(
+        usable,
+        key=lambda t: (_HIGHEST_FIRST.index(t.precision), not library.is_stored(source, t), t.device == "openvino"),
+    )
+    return str(Target(target.model, best.device, best.precision))
+
+
+def _report(target: _Scored, reference: Placed, passages: Passages) -> QualityReport:
+    if not target.tally.tokens:
+        raise InputError(" ".join(["No prompt gave any tokens to measure.", *passages.warnings[:3]]))
+    warnings = list(dict.fromkeys([*target.placed.warnings, *reference.warnings, *passages.warnings]))
+    if reference.option.target.precision != "fp32":
+        warnings.append(f"The reference is {reference.option.target.precision}, so its own loss is not counted.")
+    return target.tally.report(str(target.placed.option.target), str(reference.option.target), warnings)

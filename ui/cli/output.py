@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
@@ -18,7 +18,9 @@ from rich.text import Text
 if TYPE_CHECKING:
     from tokenpace.engine.events import Event
     from tokenpace.engine.stream import Stream
+    from tokenpace.engine.task import Task
 
+Result = TypeVar("Result")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -111,3 +113,11 @@ def follow(stream: "Stream") -> list["Event"]:
             else:
                 others.append(event)
     return others
+
+
+def follow_task(task: "Task[Result]") -> Result:
+    """Shows the progress. After Ctrl-C, the result is what had been done."""
+    with Status() as status, cancel_on_interrupt(task.cancel):
+        for progress in task.progress():
+            status.show(progress.message, progress.fraction)
+    return task.result()

@@ -67,3 +67,13 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], style: str =
     body = "".join(f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>" for row in rows)
     grid = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
     return f'<div class="tp-table {style}" tabindex="0">{grid}</div>'
+
+
+def folded(title: str, items: Sequence[str]) -> str:
+    body = "".join(f"<li>{escape(item)}</li>" for item in items)
+    summary = f"<summary>{escape(title)}</summary>"
+    return f'<details class="tp-choice tp-folded">{summary}<ul>{body}</ul></details>' if items else ""
+
+
+def shown(components: dict[Any, bool]) -> dict[Any, Any]:
+    return {component: gr.update(visible=visible) for component, visible in components.items()}

@@ -26,7 +26,7 @@ class ModelsTab:
         self._running = Cancellations()
         self._inventory = markup.panel(elem_id="tp-inventory")
         gr.HTML(markup.heading("Add a model"))
-        self._picker = picker = TargetPicker(site, [tab.select])
+        self._picker = picker = TargetPicker(site, [tab.select], remote=False)
         with gr.Row():
             check = gr.Button("Will it fit?", size="md")
             convert = gr.Button("Download and convert", size="md")

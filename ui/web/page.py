@@ -2,7 +2,9 @@
 
 import gradio as gr
 
+from tokenpace.ui.web.advisor_tab import AdvisorTab
 from tokenpace.ui.web.batch_tab import BatchTab
+from tokenpace.ui.web.bench_tab import BenchTab
 from tokenpace.ui.web.chat_tab import ChatTab
 from tokenpace.ui.web.compare_tab import CompareTab
 from tokenpace.ui.web.history_tab import HistoryTab
@@ -15,6 +17,8 @@ TABS = {
     "Compare": CompareTab,
     "Quality": QualityTab,
     "Batch": BatchTab,
+    "Benchmark": BenchTab,
+    "Advisor": AdvisorTab,
     "History": HistoryTab,
     "Models": ModelsTab,
 }
@@ -23,9 +27,10 @@ TABS = {
 def build_page(site: Site) -> gr.Blocks:
     with gr.Blocks(title="Tokenpace", analytics_enabled=False, delete_cache=(3600, 86400)) as page:
         gr.HTML('<header class="tp-header"><h1>Tokenpace</h1><p>Open models, timed on this machine</p></header>')
-        for title, build in TABS.items():
-            with gr.Tab(title) as tab:
-                build(site, page, tab)
+        with gr.Tabs() as site.tab_bar:
+            for title, build in TABS.items():
+                with gr.Tab(title, id=title) as tab:
+                    site.tabs[title] = build(site, page, tab)
     # Gradio closes its event stream whenever nothing is pending, and a request queued at that moment can be left
     # without its answer. Only handlers that yield need the stream; the rest go as plain requests.
     for listener in page.fns.values():

@@ -27,14 +27,18 @@ class QualityTab:
         gr.HTML(markup.note(_INTRODUCTION))
         with gr.Row():
             with gr.Column(min_width=340, elem_classes="tp-main"):
-                self._target = TargetPicker(site, [tab.select], label="Target model")
+                self._target = TargetPicker(site, [tab.select], label="Target model", remote=False)
             with gr.Column(min_width=340, elem_classes="tp-main"):
                 self._automatic = gr.Checkbox(
                     True, label="Choose the reference for me", info="The same model, at the highest precision that fits"
                 )
                 with gr.Column(visible=False, elem_classes="tp-main") as reference_box:
                     self._reference = TargetPicker(
-                        site, [tab.select], Target(site.default_target.model, AUTO, "fp32"), "Reference model"
+                        site,
+                        [tab.select],
+                        Target(site.default_target.model, AUTO, "fp32"),
+                        "Reference model",
+                        remote=False,
                     )
         self._source = gr.Radio(
             [BUILT_IN, PROMPTS, CHAT],

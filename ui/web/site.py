@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import gradio as gr
 
@@ -28,6 +28,9 @@ class Site:
             self.palette = Palette(engine.history.targets())
         self.withholders: list[Callable[[], set[str]]] = []
         """Each gives the ids of runs that the page must not show yet."""
+        self.tab_bar: gr.Tabs | None = None
+        self.tabs: dict[str, Any] = {}
+        """By title, so that a tab can lead to an earlier one."""
         self._scratch = tempfile.TemporaryDirectory(prefix="tokenpace-")
         self.scratch = Path(self._scratch.name)
 

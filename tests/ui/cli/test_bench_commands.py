@@ -1,0 +1,58 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.timing import steady_machine
+from tokenpace import InputError, Run
+from tokenpace.engine.units import parse_counts, parse_seconds
+from tokenpace.ui.cli.main import main
+
+
+@pytest.fixture
+def call(capsys, script, monkeypatch):
+    steady_machine(monkeypatch)
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        return (exit.value.code, *capsys.readouterr())
+
+    return call
+
+
+def test_bench(call, llama):
+    Path("mine.txt").write_text("Hi\n")
+    flags = ["bench", "-m", f"{llama}@cpu", "--workload", "9x3", "-w", "mine.txt", "--repeats", 2]
+    status, out, _ = call(*flags, "--json", "-o", "out.md")
+    exact, own = json.loads(out)
+    assert (status, exact["target"], exact["workload"], own["workload"]) == (0, f"{llama}@cpu/fp32", "9x3", "mine.txt")
+    assert [Run(**run).completion_tokens for run in exact["runs"]] == [3, 3]
+    assert exact["ttft_s"]["ci95"][0] <= exact["ttft_s"]["mean"] and exact["decode_tps"]["median"] > 0
+    assert "| 9x3 |" in Path("out.md").read_text(encoding="utf-8")
+    status, out, _ = call(*flags, "-w", "5000x1")
+    assert status == 1 and "p90" in out and "context holds" in out
+    for bad in (["-o", "out.pdf"], ["-o", "nowhere/out.csv"], ["--threads", "two"], ["--concurrency", "0"]):
+        assert call(*flags, *bad)[:2] == (2, "")
+
+
+def test_advise(call, llama):
+    flags = ["advise", f"{llama}@cpu/fp32", "--repeats", 2]
+    assert "will take roughly" in call(*flags, "--plan")[1]
+    status, out, err = call(*flags, "--json", "--script", "run.py")
+    assert (status, json.loads(out)["recommended"]) == (0, f"{llama}@cpu/fp32") and "will take roughly" in err
+    assert "AutoModelForCausalLM" in Path("run.py").read_text(encoding="utf-8")
+    status, out, _ = call(*flags, "--max-ttft", "0.000001ms")
+    assert status == 0 and "No option fits" in out and "first-token limit" in out and "own reference" in out
+    assert call(*flags, "--max-memory", "4")[:2] == (2, "")
+
+
+@given(st.text("0123456789.,e- ms²", max_size=12))
+def test_typed_numbers_are_read_or_refused(text):
+    for parse in (lambda: [parse_seconds(text)], lambda: parse_counts(text, "Threads")):
+        try:
+            assert all(0 <= number < float("inf") for number in parse())
+        except InputError as error:
+            assert repr(text) in str(error)

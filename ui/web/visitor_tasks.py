@@ -1,0 +1,63 @@
+"""Each visitor's latest long task in one tab. It goes on through a reload, and is shown again after it."""
+
+import threading
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import gradio as gr
+
+from tokenpace.engine.errors import InputError
+from tokenpace.engine.events import Progress
+from tokenpace.engine.task import Task
+
+Result = TypeVar("Result")
+# Drawing takes the model's processor, so the page draws in a pause before each timed step.
+DRAWING_PAUSE_S = 0.3
+MAX_KEPT = 32
+_COOKIE = "tokenpace-visitor"
+# Gradio's own session ends at a reload.
+_SET_COOKIE = f"""() => {{
+  if (!document.cookie.includes("{_COOKIE}="))
+    document.cookie = `{_COOKIE}=${{crypto.getRandomValues(new Uint32Array(4)).join("-")}}; path=/; samesite=strict`;
+}}"""
+
+
+class VisitorTasks(Generic[Result]):
+    def __init__(self, page: gr.Blocks) -> None:
+        self._tasks: dict[str, Task[Result]] = {}
+        self._watchers: dict[str, object] = {}
+        self._lock = threading.Lock()
+        page.load(None, js=_SET_COOKIE)
+
+    def of(self, visitor: gr.Request) -> Task[Result] | None:
+        return self._tasks.get(_key(visitor))
+
+    def adopt(self, visitor: gr.Request, task: Task[Result]) -> None:
+        with self._lock:
+            if (earlier := self.of(visitor)) and not earlier.done:
+                task.cancel()
+                raise InputError("Your earlier measurement is still running. Wait for it, or cancel it.")
+            self._tasks.pop(_key(visitor), None)
+            self._tasks[_key(visitor)] = task
+            for key in [key for key, old in self._tasks.items() if old.done][:-MAX_KEPT]:
+                del self._tasks[key]
+
+    def cancel(self, visitor: gr.Request) -> None:
+        if task := self.of(visitor):
+            task.cancel()
+
+    def watch(self, visitor: gr.Request, task: Task[Result]) -> Iterator[Progress]:
+        """Ends with the task, or when a newer call draws it in the same page."""
+        self._watchers[visitor.session_hash] = watcher = object()
+        try:
+            for progress in task.progress():
+                if self._watchers.get(visitor.session_hash) is not watcher:
+                    return
+                yield progress
+        finally:
+            if self._watchers.get(visitor.session_hash) is watcher:
+                del self._watchers[visitor.session_hash]
+
+
+def _key(visitor: gr.Request) -> str:
+    return dict(visitor.cookies).get(_COOKIE) or visitor.session_hash
