@@ -98,6 +98,9 @@ class Series:
             guesses = [run.speculation for run in runs if run.speculation]
             guessed, accepted = sum(g.guessed for g in guesses), sum(g.accepted for g in guesses)
             flags["speculative"] = f"Speculation was on: {accepted:,} of {guessed:,} guessed tokens were accepted."
+        threads = self.contender.threads
+        if threads and runs and (used := runs[0].runtime.threads) not in (None, threads):
+            flags["fewer threads"] = f"The backend used {used} threads, not {threads}."
         if self.contender.target.remote:
             flags["includes the network"] = ""
         if any(run.counts_estimated for run in runs):

@@ -132,22 +132,23 @@ class BenchTab:
         for progress in self._tasks.watch(visitor, task):
             so_far = self._render(task.latest, [overview(task.latest)]) if task.latest else ""
             yield {self._status: markup.progress(progress.message, progress.fraction or 0.0), self._overview: so_far}
-        if task.done:
-            updates = markup.shown({self._start: True, self._cancel: False, self._ending: False}) | {self._overview: ""}
+        if not task.done:
+            return
+        updates = markup.shown({self._start: True, self._cancel: False, self._ending: False}) | {self._overview: ""}
+        with tempfile.TemporaryDirectory(dir=self._site.scratch) as folder:  # Gradio copies the exports
             try:
                 report = task.result()
                 updates[self._status] = "" if report.complete else markup.note("Cancelled. Finished runs are kept.")
-                updates |= self._outcome(report)
+                updates |= self._outcome(report, Path(folder))
             except Cancelled:
                 updates[self._status] = markup.note("Cancelled.")
             except TokenpaceError as error:
                 updates[self._status] = markup.error(error)
             yield updates
 
-    def _outcome(self, report: BenchReport) -> Updates:
+    def _outcome(self, report: BenchReport, folder: Path) -> Updates:
         every, figures = sections(report), [chart_figure(chart, self._site.palette) for chart in charts(report)]
         first = [section for section in every if section is every[0] or not section.rows]
-        folder = Path(tempfile.mkdtemp(dir=self._site.scratch))
         updates: Updates = {
             self._overview: self._render(report, first),
             self._details: self._render(report, [section for section in every if section not in first]),

@@ -172,7 +172,9 @@ def test_memory_leaves_out_other_models(engine, llama):
     contender = Contender(Target("m", "cpu"), "m")
 
     def peak(before, highest, after, **fields):
-        return contender.peak_memory([run.model_copy(update={"peak_memory_bytes": highest, **fields})], before, after, [])
+        return contender.peak_memory(
+            [run.model_copy(update={"peak_memory_bytes": highest, **fields})], before, after, []
+        )
 
     assert peak(1000, 1300, 1250, cold=True, model_memory_bytes=300) == 300
     assert peak(9000, 9100, 9020, cold=False) == 350  # another model was loaded meanwhile
