@@ -45,7 +45,7 @@ def test_advice_leads_to_chat_and_to_an_export(script, url, visit, converted, ll
     models.press("Backspace")
     models.fill(f"{llama}@openvino/fp32")
     models.press("Enter")
-    visitor.field("Most quality loss").click()
+    models.blur()
     visitor.button("What will it take?").click()
     expect(visitor.text("Measuring 1 of 1 option will take roughly")).to_be_visible()
     visitor.button("Measure and advise").click()
