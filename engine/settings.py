@@ -1,5 +1,6 @@
 """How a reply is sampled and when it ends."""
 
+import json
 import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -56,6 +57,14 @@ class Settings(Validated):
         if not isinstance(value, list | tuple):
             return value
         return [(item,) if isinstance(item, int) else item for item in value]
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _bias_from_json(cls, value: Any) -> Any:
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            raise ValueError('Write token ids and their bias as JSON, such as {"13": -5}') from None
 
     @field_validator("json_schema", mode="before")
     @classmethod

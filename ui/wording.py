@@ -17,7 +17,12 @@ if TYPE_CHECKING:
     from tokenpace.engine.storage.history import RunFigures
 
 ENDINGS = {"eos": "ended", "stop": "stop matched", "length": "length limit", "cancelled": "stopped", "error": "error"}
-MARK_HELP = {"cold": "The first run after loading, which is slower", "contended": "Other work shared the device"}
+MARK_HELP = {
+    "cold": "The first run after loading, which is slower",
+    "contended": "Other work shared the device",
+    "network": "Timed from here, so the network and the server's queue are included",
+    "estimated": "The server gave no token counts, so they and the rates are estimated from the text's length",
+}
 LETTERS = "ABCD"
 COMPARISON_COLUMNS = ("Target", "First token", "Prefill", "Decode", "Tokens", "Memory", "Disk", "Marks")
 QUALITY_COLUMNS = ("Figure", "Value", "95% interval", "Meaning")
@@ -35,15 +40,25 @@ def figures(ttft_s: float | None, decode_tps: float | None, tokens: int) -> list
 
 def marks(run: "Run | RunFigures") -> list[str]:
     shared = f"batch of {run.batch_size}" if run.batch_size > 1 else "contended"
-    return [
-        name
-        for name, applies in {"cold": run.cold, shared: run.contended, "branch": run.kind == "branch"}.items()
-        if applies
-    ]
+    applying = {
+        "cold": run.cold,
+        shared: run.contended,
+        "branch": run.kind == "branch",
+        "network": run.remote,
+        "estimated": run.counts_estimated,
+    }
+    return [name for name, applies in applying.items() if applies]
+
+
+def shortcuts(run: "Run") -> list[str]:
+    taken = [f"{count(run.cached_tokens, 'token')} reused"] if run.cached_tokens else []
+    if run.speculation and (rate := run.speculation.acceptance_rate) is not None:
+        taken.append(f"{rate:.0%} of {run.speculation.guessed:,} guessed right")
+    return taken
 
 
 def marks_and_ending(run: "Run") -> list[str]:
-    return marks(run) + ([] if run.finish_reason == "eos" else [ENDINGS[run.finish_reason]])
+    return marks(run) + shortcuts(run) + ([] if run.finish_reason == "eos" else [ENDINGS[run.finish_reason]])
 
 
 def run_row(run: "Run | RunFigures") -> list[str]:

@@ -74,7 +74,7 @@ class Replay:
 
     def __getattr__(self, name: str) -> Any:
         real = getattr(self._backend, name)
-        return partial(self._answer, real) if name in ("forward", "step") else real
+        return partial(self._answer, real) if name == "step" else real
 
     def _answer(self, real: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self.again is not None:

@@ -47,7 +47,11 @@ def generate(
     else:
         print(flush=True)
         figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
-        say(" · ".join([run.target, *figures, wording.ENDINGS[run.finish_reason], *wording.marks(run)]))
+        say(
+            " · ".join(
+                [run.target, *figures, wording.ENDINGS[run.finish_reason], *wording.marks(run), *wording.shortcuts(run)]
+            )
+        )
     for warning in run.warnings:
         say(f"Warning: {warning}")
     if run.error:

@@ -1,7 +1,7 @@
 """The Chat tab."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from tokenpace.engine.storage.conversations import ChatSetup
 from tokenpace.engine.target import Target
 from tokenpace.ui.web import markup
 from tokenpace.ui.web.chat_session import ChatSession
-from tokenpace.ui.web.frames import frames
 from tokenpace.ui.web.inspector import Inspector
 from tokenpace.ui.web.markup import FOLLOW_UP, QUIET
 from tokenpace.ui.web.picker import TargetPicker, Values
@@ -40,7 +39,7 @@ class ChatTab:
                 self.picker = TargetPicker(self._site, opened)
                 with gr.Column(elem_id="tp-log"):
                     self._transcript = markup.panel(EMPTY_CHAT, elem_id="tp-transcript")
-                    self._live = markup.panel(elem_id="tp-live")
+                    self._live = markup.live_panel(elem_id="tp-live")
                 self._problem = markup.panel(elem_id="tp-problem")
                 with gr.Row(elem_classes="tp-compose"):
                     self._message = gr.Textbox(
@@ -64,7 +63,7 @@ class ChatTab:
                     )
                     self._prompting = PromptControls(self._site, opened)
                 with gr.Accordion("Sampling", open=False):
-                    self._sampling = SamplingControls(self._site, opened, DEFAULT_MAX_TOKENS)
+                    self._sampling = SamplingControls(self._site, opened, DEFAULT_MAX_TOKENS, guesses_unasked=True)
         # Kept in the browser, so that a page left open over a restart goes on with its chat.
         self._conversation_id = gr.Textbox(visible=False)
 
@@ -81,16 +80,10 @@ class ChatTab:
             self._saved,
             self._conversation_id,
         ]
-        starts = [
-            gr.on([self._message.submit, self._send.click], self._send_message, inputs, view, **QUIET),
-            self._transcript.action(self._redo, inputs, view, **QUIET),
-        ]
-        # Three steps, so that each frame of a reply updates one component and no more.
-        for start in starts:
-            ended = start.then(self._draw_reply, None, self._live, **FOLLOW_UP).then(
-                self._end, [self._message, self._conversation_id], view, **FOLLOW_UP
-            )
-            ended.then(self.picker.explain, self.picker.inputs, self.picker.note, **QUIET)
+        gr.on([self._message.submit, self._send.click], self._send_message, inputs, view, **QUIET)
+        self._transcript.action(self._redo, inputs, view, **QUIET)
+        ended = self._live.ended(self._end, [self._message, self._conversation_id], view, **FOLLOW_UP)
+        ended.then(self.picker.explain, self.picker.inputs, self.picker.note, **QUIET)
         self._inspector.branched.then(self._adopt_branch, self._inspector.last_branch, view, **QUIET)
         self._stop.click(self._stop_reply, **QUIET)
         self._new.click(self._new_chat, None, view, **QUIET)
@@ -122,31 +115,17 @@ class ChatTab:
             )
             start(chat, setup)
         except TokenpaceError as error:
-            if (refused := self._sessions.get(visitor.session_hash)) and not refused.busy:
-                refused.live = None  # so that the steps that follow leave this error showing
             return {self._problem: markup.error(error)}
-        assert chat.live
+        live, view = chat.live, LiveView(setup.raw, self._site.palette)
+        assert live
         return {
-            self._transcript: render_transcript(
-                chat.live.draft.messages, chat.runs, setup.raw, self._site.palette, False
-            ),
+            self._transcript: render_transcript(live.draft.messages, chat.runs, setup.raw, self._site.palette, False),
+            self._live: self._site.live.open(lambda: view.render(live), lambda: not live.done.is_set()),
             self._problem: "",
             self._send: gr.update(visible=False),
             self._stop: gr.update(visible=True),
             **({self._message: ""} if clear else {}),
         }
-
-    async def _draw_reply(self, visitor: gr.Request) -> AsyncIterator[Any]:
-        chat = self._sessions.get(visitor.session_hash)
-        if chat and (live := chat.live):
-            view = LiveView(live.draft.setup.raw, self._site.palette)
-
-            def going() -> bool:
-                return not live.done.is_set() and self._sessions.get(visitor.session_hash) is chat
-
-            async for html in frames(lambda: view.render(live), going):
-                yield html
-        yield gr.skip()
 
     def _end(self, typing: str, conversation_id: str, visitor: gr.Request) -> Updates:
         chat = self._sessions.get(visitor.session_hash)
@@ -154,7 +133,7 @@ class ChatTab:
             return self._show(self._session(visitor, conversation_id))
         if chat.live is None or chat.busy:
             return gr.skip()
-        live = chat.live  # left in place: an earlier send's last step may be the one to get here first
+        live = chat.live
         updates = self._show(chat, live.problem)
         if live.run is None and live.typed:
             updates[self._message] = f"{live.typed}\n{typing}" if typing not in ("", None, live.typed) else live.typed

@@ -1,6 +1,5 @@
 """The Compare tab."""
 
-from collections.abc import AsyncIterator
 from typing import Any
 
 import gradio as gr
@@ -13,7 +12,6 @@ from tokenpace.engine.target import AUTO, DEFAULT_MODEL, Target
 from tokenpace.ui.web import compare_view, markup
 from tokenpace.ui.web.compare_session import Column, CompareSession
 from tokenpace.ui.web.figures import race_figure
-from tokenpace.ui.web.frames import frames
 from tokenpace.ui.web.inspector import Inspector
 from tokenpace.ui.web.markup import FOLLOW_UP, QUIET
 from tokenpace.ui.web.picker import TargetPicker, Values
@@ -80,7 +78,7 @@ class CompareTab:
             self._stop = gr.Button("Stop all", variant="stop", min_width=100, visible=False)
             self._new = gr.Button("New", min_width=64)
         self._problem = markup.panel()
-        self._replies = markup.panel(compare_view.EMPTY, elem_id="tp-compared")
+        self._replies = markup.live_panel(compare_view.EMPTY, elem_id="tp-compared")
         self._results = markup.panel(elem_id="tp-comparison")
         self._race = gr.Plot(label="Race: tokens against time", visible=False, elem_id="tp-race")
         Inspector(site, page, [self._replies])
@@ -97,8 +95,8 @@ class CompareTab:
         inputs = {self._count, self._together, self._blind, self._message, self._raw}
         inputs |= {*self._prompting.inputs, *self._sampling.inputs, *(box for c in self._columns for box in c.inputs)}
         view = [self._problem, self._replies, self._results, self._race, self._message, self._send, self._stop]
-        begun = gr.on([self._message.submit, self._send.click], self._begin, inputs, view, **QUIET)
-        begun.then(self._draw, None, self._replies, **FOLLOW_UP).then(self._end, self._message, view, **FOLLOW_UP)
+        gr.on([self._message.submit, self._send.click], self._begin, inputs, view, **QUIET)
+        self._replies.ended(self._end, self._message, view, **FOLLOW_UP)
         self._replies.action(self._vote, None, [*view, self._ranking], **QUIET)
         self._stop.click(self._stop_replies, **QUIET)
         self._new.click(self._start_afresh, None, view, **QUIET)
@@ -130,25 +128,16 @@ class CompareTab:
         try:
             session.send(values[self._message], self._read(values), values[self._together])
         except TokenpaceError as error:
-            if (refused := self._sessions.get(visitor.session_hash)) and not refused.busy:
-                refused.prompt = ""  # so that the steps that follow leave this error showing
             return {self._problem: markup.error(error)}
         self._sessions[visitor.session_hash] = session
+        draw = compare_view.live_drawer(session, self._site.palette)
         return {
+            self._replies: self._site.live.open(draw, lambda: session.busy),
             self._message: "",
             self._problem: "",
             self._results: "",
             self._race: gr.update(visible=False),
         } | self._buttons(True)
-
-    async def _draw(self, visitor: gr.Request) -> AsyncIterator[Any]:
-        if (session := self._sessions.get(visitor.session_hash)) and session.busy:
-            draw = compare_view.live_drawer(session, self._site.palette)
-            async for html in frames(
-                draw, lambda: session.busy and self._sessions.get(visitor.session_hash) is session
-            ):
-                yield html
-        yield gr.skip()
 
     def _end(self, typing: str, visitor: gr.Request) -> Updates:
         session = self._sessions.get(visitor.session_hash)

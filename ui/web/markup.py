@@ -11,7 +11,9 @@ import gradio as gr
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
 # For a step that follows another: by default it is dropped if its previous call is still under way.
 FOLLOW_UP = QUIET | {"trigger_mode": "multiple"}
-_ACTIONS_JS = (Path(__file__).parent / "actions.js").read_text(encoding="utf-8")
+_ACTIONS_JS, _LIVE_JS = (
+    (Path(__file__).parent / name).read_text(encoding="utf-8") for name in ("actions.js", "live.js")
+)
 
 
 class Html(str):
@@ -25,6 +27,11 @@ def escape(text: object) -> str:
 def panel(value: str = "", **options: Any) -> gr.HTML:
     """An area whose buttons, made with `button`, raise its `action` event."""
     return gr.HTML(value, js_on_load=_ACTIONS_JS, apply_default_css=False, **options)
+
+
+def live_panel(value: str = "", **options: Any) -> gr.HTML:
+    """A panel that can also hold a live area, and raises `ended` when that is over."""
+    return gr.HTML(value, js_on_load=_ACTIONS_JS + _LIVE_JS, apply_default_css=False, **options)
 
 
 def button(label: str, action: str, **data: object) -> Html:

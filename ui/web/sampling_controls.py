@@ -1,5 +1,6 @@
 """Widgets for every field of Settings."""
 
+import json
 import re
 from typing import Any
 
@@ -27,10 +28,14 @@ def write_stop_texts(stops: tuple[str, ...]) -> str:
     return "\n".join(stop.translate(escaped) for stop in stops)
 
 
+def _as_typed(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
+
+
 class SamplingControls:
     """Numbers are typed as text: a box can then be empty, and a large seed keeps every digit."""
 
-    def __init__(self, site: Site, opened: list[Any], default_max_tokens: int) -> None:
+    def __init__(self, site: Site, opened: list[Any], default_max_tokens: int, guesses_unasked: bool = False) -> None:
         self._site = site
 
         def number(label: str, info: str, placeholder: str = _OWN) -> gr.Textbox:
@@ -47,6 +52,8 @@ class SamplingControls:
                 "top_p": number("Top-p", "Mass kept; 0 is off"),
                 "min_p": number("Min-p", "Share of the top token"),
                 "repetition_penalty": number("Repetition penalty", "1 is off"),
+                "presence_penalty": number("Presence penalty", "For a token written before", "0"),
+                "frequency_penalty": number("Frequency penalty", "For each time it was", "0"),
                 "seed": number("Seed", "Repeats a reply", "random"),
                 "eos_token": number("End token", "An id that ends a reply"),
             }
@@ -56,7 +63,21 @@ class SamplingControls:
         )
         self._ignore_eos = gr.Checkbox(label="Ignore the end token", info="Write on to Max tokens")
         self._kv_cache = gr.Checkbox(True, label="Use the KV cache", info="Off recomputes every step, slowly")
+        self._guesses_unasked = guesses_unasked
+        self._speculate = gr.Checkbox(
+            guesses_unasked, label="Guess tokens ahead", info="Faster where the reply copies; the text is the same"
+        )
+        self._texts = {
+            "draft": gr.Textbox(
+                label="Draft model", info="A smaller one that guesses, such as smollm2-135m", max_lines=1
+            ),
+            "json_schema": gr.Textbox(
+                label="JSON schema", info="The reply is then JSON that is valid under it", lines=2, max_lines=12
+            ),
+            "logit_bias": gr.Textbox(label="Token bias", info='Added to logits, such as {"13": -5}', max_lines=1),
+        }
         self.inputs = [*self._numbers.values(), self._stop, self._stop_tokens, self._ignore_eos, self._kv_cache]
+        self.inputs += [self._speculate, *self._texts.values()]
         saved = preset_form(
             site, "sampling", self.inputs, lambda values: SamplingPreset(**self.read(values).model_dump())
         )
@@ -66,8 +87,10 @@ class SamplingControls:
 
     def read(self, values: Values) -> Settings:
         sequences = filter(str.strip, (values[self._stop_tokens] or "").split("\n"))
+        typed = {name: (values[box] or "").strip() for name, box in (self._numbers | self._texts).items()}
         return Settings(
-            **{name: (values[box] or "").strip() or None for name, box in self._numbers.items()},
+            **{name: text for name, text in typed.items() if text},
+            speculate=None if values[self._speculate] == self._guesses_unasked else values[self._speculate],
             stop=read_stop_texts(values[self._stop] or ""),
             stop_tokens=[parse_token_sequence(line) for line in sequences],
             ignore_eos=values[self._ignore_eos],
@@ -75,8 +98,9 @@ class SamplingControls:
         )
 
     def show(self, settings: Settings, only: set[str] | None = None) -> dict[Any, Any]:
-        numbers = {name: getattr(settings, name) for name in self._numbers}
-        shown = {name: (self._numbers[name], "" if n is None else str(n)) for name, n in numbers.items()} | {
+        given = settings.model_dump(mode="json", exclude_defaults=True)
+        shown = {name: (box, _as_typed(given.get(name, ""))) for name, box in (self._numbers | self._texts).items()} | {
+            "speculate": (self._speculate, given.get("speculate", self._guesses_unasked)),
             "stop": (self._stop, write_stop_texts(settings.stop)),
             "stop_tokens": (self._stop_tokens, "\n".join(",".join(map(str, ids)) for ids in settings.stop_tokens)),
             "ignore_eos": (self._ignore_eos, settings.ignore_eos),
@@ -93,4 +117,13 @@ class SamplingControls:
         except TokenpaceError:
             return gr.skip()
         # A length or a stop that was typed stays, unless the preset has its own.
-        return self.show(settings, {*SAMPLING_FIELDS, *settings.model_dump(exclude_defaults=True)})
+        return self.show(
+            settings,
+            {
+                *SAMPLING_FIELDS,
+                "presence_penalty",
+                "frequency_penalty",
+                "json_schema",
+                *settings.model_dump(exclude_defaults=True),
+            },
+        )

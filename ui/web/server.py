@@ -30,6 +30,7 @@ _HERE = Path(__file__).parent
 def create_app(site: Site, api_key: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)
     add_api(app, site.engine, Offers(site.engine, site.targets), api_key)
+    site.live.add_route(app)
     # Gradio's default fonts come from Google, which would break offline use and tell it of each visit.
     theme = gr.themes.Default(
         primary_hue="teal",

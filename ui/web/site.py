@@ -11,6 +11,7 @@ import gradio as gr
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import StorageError
 from tokenpace.engine.target import DEFAULT_MODEL, Target
+from tokenpace.ui.web.live import LiveAreas
 from tokenpace.ui.web.palette import Palette
 
 
@@ -26,6 +27,7 @@ class Site:
         self.palette = Palette()
         with contextlib.suppress(StorageError):  # the History tab reports it
             self.palette = Palette(engine.history.targets())
+        self.live = LiveAreas()
         self.withholders: list[Callable[[], set[str]]] = []
         """Each gives the ids of runs that the page must not show yet."""
         self.tab_bar: gr.Tabs | None = None

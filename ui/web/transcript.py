@@ -141,7 +141,7 @@ def run_line(run: Run, palette: Palette) -> str:
 def _about(run: Run, palette: Palette) -> str:
     settings = ", ".join(f"{name} {value}" for name, value in run.settings.model_dump(exclude_defaults=True).items())
     facts = {
-        "Prompt": f"{count(run.prompt_tokens, 'token')} at {format_rate(run.prefill_tps)}",
+        "Prompt": f"{count(run.prompt_tokens - run.cached_tokens, 'token')} read at {format_rate(run.prefill_tps)}",
         "Time": f"{format_seconds(run.total_s)} to the last token",
         "Before that": f"{format_seconds(run.queue_s)} waiting, {format_seconds(run.load_s)} loading",
         "Runtime": ": ".join(filter(None, [run.runtime.device_name, run.runtime.summary()])),

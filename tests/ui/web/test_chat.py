@@ -91,6 +91,10 @@ def test_raw_mode_and_presets(script, url, visit, engine):
     expect(visitor.text("Saved in")).to_be_visible()
     assert engine.presets.load().settings("mine").top_k == 7
 
+    visitor.field("JSON schema").fill('{"const": "ünï"}')
+    expect(visitor.ask("JSON").locator(".tp-body")).to_have_text('"ünï"')
+    visitor.field("JSON schema").fill("")
+
     visitor.unfold("Prompt")
     visitor.choose("Chat template", "(my own Jinja)")
     visitor.field("Jinja template").fill("Q: {{ messages[-1].content }}")
@@ -112,7 +116,6 @@ def test_stop_and_a_closed_tab_end_only_their_own_reply(script, url, visit, engi
     first.send("First")
     expect(first.live).to_contain_text("10 tokens")
     second.send("Second")
-    expect(second.live).to_contain_text("Waiting for the device")
     second.button("Stop").click()
     expect(second.message).to_have_value("Second")
     resume.set()
