@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import run_command, start_command, wait_until
 from tests.support.hub import Hub
-from tokenpace import Target
+from tokenpace import Engine, Target
 from tokenpace.ui.api.offers import Offers
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
@@ -41,6 +41,18 @@ def test_a_stored_conversion_is_served_and_preloaded_and_no_other_is_made(serve,
     assert client.completions.create(model="llama@openvino/fp16", **HI).usage.prompt_tokens > 0
     assert client.completions.create(model="llama", **HI).model.startswith("llama@openvino/")
     assert [model.name for model in shared_engine.models.stored()] == [model.name for model in stored]
+
+
+def test_a_remote_target_is_served_only_if_it_was_named(script, serve, url, tmp_path):
+    with Engine(tmp_path / "front", endpoints={"lab": f"{url}/v1"}) as front:
+        client = openai.OpenAI(base_url=serve("llama@lab", engine=front) + "/v1", api_key="none")
+        reply = client.completions.create(model="llama@lab", prompt="Hi", n=2)
+        assert (reply.model, [choice.text for choice in reply.choices]) == ("llama@lab", [script.reply] * 2)
+        assert reply.usage.completion_tokens == 2 * (len(script.ids()) - 1)
+        with pytest.raises(openai.NotFoundError, match="/v1/models lists"):
+            client.completions.create(model="llama@cpu@lab", **HI)
+        with pytest.raises(openai.BadRequestError, match="logprobs"):
+            client.completions.create(model="llama@lab", logprobs=1, **HI)
 
 
 def test_preloading_converts_nothing(engine, llama):
