@@ -1,6 +1,7 @@
 """The API as NVIDIA's aiperf sees it, beside the runs that the server stored. Exits with 1 if they disagree.
 
-aiperf needs an environment of its own: `uv venv ENV && uv pip install -p ENV aiperf==0.13.0`.
+aiperf needs an environment of its own: `uv venv ENV && uv pip install -p ENV aiperf==0.13.0 "transformers<5"`.
+With transformers 5, it leaves the chat template out of its count.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import TOKENPACE, print_setup
-from tokenpace import Engine, Run
+from tokenpace import Engine, Run, Target
 
 TOLERANCE = 0.1
 WARM_UPS = 2
@@ -95,7 +96,7 @@ def report(theirs: list[dict[str, float]], runs: list[Run]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--aiperf", default="aiperf", help="the program")
-    parser.add_argument("--target", default="smollm2-135m@openvino/int8", help="an OpenVINO target")
+    parser.add_argument("--target", default="smollm2-135m@openvino/int8", help="a Hub model on OpenVINO")
     parser.add_argument("--requests", type=int, default=20)
     parser.add_argument("--prompt-tokens", type=int, default=256)
     parser.add_argument("--reply-tokens", type=int, default=64)
@@ -103,8 +104,10 @@ def main() -> None:
     print_setup()
     with Engine() as engine:
         list(engine.models.convert(options.target))
+        stored = engine.models.stored(Target.parse(options.target).model)
+        published = next(model.folder for model in stored if model.kind == "download")
         with server(options.target) as url:
-            theirs = profile(options, url, engine.models.stored(options.target)[0].folder)
+            theirs = profile(options, url, published)
         runs = engine.history.list(limit=options.requests)[::-1]
     sys.exit(0 if report(theirs, runs) else 1)
 

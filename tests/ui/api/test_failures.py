@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import wait_until
-from tokenpace import Request
+from tokenpace import Request, Settings
 from tokenpace.ui.api import guard
 from tokenpace.ui.api.errors import hide_paths
 
@@ -140,6 +140,16 @@ def test_many_can_wait_and_leave_while_the_server_still_answers(script, url, htt
     list(ahead)
     wait_until(lambda: waiting() == 0)
     assert [run.kind for run in engine.history.list() if run.completion_tokens] == ["bench"]
+
+
+def test_metrics_count_every_kind_of_run(script, client, http, engine, llama):
+    usage = client.chat.completions.create(**HELLO).usage
+    list(engine.stream(Request(target=f"{llama}@cpu", prompt="Hi", settings=Settings(max_tokens=2)), kind="chat"))
+    assert metric(http, "tokenpace_prompt_tokens_total", kind="api", target="llama@cpu/fp32") == usage.prompt_tokens
+    assert metric(http, "tokenpace_completion_tokens_total") == usage.completion_tokens + 2
+    assert metric(http, "tokenpace_runs_total", kind="chat", finish_reason="length") == 1
+    total = sum(run.ttft_s for run in engine.history.list())
+    assert metric(http, "tokenpace_time_to_first_token_seconds_sum") == pytest.approx(total)
 
 
 @settings(max_examples=30)

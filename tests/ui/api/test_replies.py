@@ -3,6 +3,8 @@
 import json
 import math
 
+import jsonschema
+import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -105,6 +107,24 @@ def test_every_event_is_one_line_and_the_last_is_done(script, http):
     chunks = [json.loads(line.removeprefix("data: ")) for line in lines]
     assert (response.headers["content-type"].split(";")[0], done) == ("text/event-stream", "data: [DONE]")
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == script.reply
+
+
+def test_a_reply_follows_its_schema_or_says_that_it_was_cut(client):
+    schema = {
+        "type": "object",
+        "properties": {"sunny": {"type": "boolean"}, "city": {"enum": ["Oslo", "Lima"]}},
+        "required": ["sunny", "city"],
+        "additionalProperties": False,
+    }
+    strict = {"type": "json_schema", "json_schema": {"name": "weather", "schema": schema, "strict": True}}
+    choice = client.chat.completions.create(**HELLO, response_format=strict, seed=1).choices[0]
+    jsonschema.validate(json.loads(choice.message.content), schema)
+    cut = client.chat.completions.create(**HELLO, response_format={"type": "json_object"}, max_tokens=1).choices[0]
+    assert (choice.finish_reason, cut.finish_reason, cut.message.content[0]) == ("stop", "length", "{")
+    strict["json_schema"]["schema"] = {"type": "no such type"}
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.chat.completions.create(**HELLO, response_format=strict)
+    assert refusal.value.param == "response_format"
 
 
 def test_a_chat_that_loses_turns_says_so(script, client):
