@@ -200,15 +200,17 @@ def test_settings_that_are_rejected_lacking_or_ignored_are_reported(engine, mock
         Status(400, {"error": "Unknown: stream_options"}),
         saying("a", "b"),
     ]
-    asked = {"top_k": 5, "min_p": 0.1, "ignore_eos": True, "eos_token": 3, "json_schema": {"type": "object"}}
+    asked = {"top_k": 5, "min_p": 0.1, "ignore_eos": True, "eos_token": 3}
     run = engine.generate(ask(template="chatml", settings=Settings(temperature=0, top_p=0, max_tokens=1, **asked)))
     sent = mock.bodies[-1]
     assert (sent["temperature"], sent["top_p"], sent["seed"]) == (0, 1, run.settings.seed)
-    assert sent["response_format"]["json_schema"]["schema"] == {"type": "object"}
     assert not {"top_k", "stream_options", "eos_token"} & sent.keys()
     assert (run.settings.top_k, run.settings.eos_token, run.settings.min_p) == (None, None, 0.1)
-    expected = ["rejected top_k", "eos_token, template", "min_p, ignore_eos", "ended early", "more than", "not JSON"]
+    expected = ["rejected top_k", "eos_token, template", "min_p, ignore_eos", "ended early", "more than"]
     assert all(part in warning for part, warning in zip(expected, run.warnings, strict=True))
+    (warning,) = engine.generate(ask(settings=Settings(json_schema={"type": "object"}))).warnings
+    assert mock.bodies[-1]["response_format"]["json_schema"]["schema"] == {"type": "object"}
+    assert "not JSON" in warning
 
 
 def test_a_length_or_a_schema_is_never_dropped(engine, mock):
