@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from tokenpace.engine.errors import InputError, StorageError
 from tokenpace.engine.files import read_text, write_atomically
@@ -30,11 +30,6 @@ class ModelPreset(Validated):
 
 class SamplingPreset(Settings):
     description: Text = ""
-
-    @field_validator("json_schema", mode="before")
-    @classmethod
-    def _schema_as_text(cls, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) else value
 
     def settings(self) -> Settings:
         return Settings(**self.model_dump(exclude={"description"}))

@@ -74,7 +74,7 @@ def _describe(prospect: Prospect, request: AdviceRequest) -> AdviceCandidate:
     decode = summarize(speed.decode_tps if speed else ())
     return AdviceCandidate(
         target=str(prospect.target),
-        reference=prospect.reference and str(prospect.reference),
+        reference=str(prospect.reference) if prospect.reference else None,
         todo=prospect.todo,
         reused=prospect.reused,
         decode_tps=decode.mean,

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from tokenpace.engine.bench.results import BenchReport, BenchResult
 from tokenpace.engine.statistics import Interval, Summary
-from tokenpace.engine.units import count
 
 MAX_CHARTS = 5
 _EXACT = re.compile(r"\d+x(\d+)")
@@ -56,7 +55,7 @@ def charts(report: BenchReport) -> list[Chart]:
     sweeps = [
         Chart("First token against prompt length", "Prompt (tokens)", first, by_length),
         Chart("Decode speed against threads", "Threads", speed, by_threads),
-        Chart("Throughput against latency", "Latency of a request (s)", "Throughput (tokens/s)", by_load),
+        Chart("Throughput against latency, × requests", "Latency of a request (s)", "Throughput (tokens/s)", by_load),
     ]
     swept = [chart for chart in sweeps if any(len(line.points) > 1 for line in chart.lines)]
     return [*swept, *(chart for chart in by_workload if chart.lines)]
@@ -76,7 +75,7 @@ def _lines(
     for result in results:
         summary: Summary = getattr(result, figure)
         if summary.mean is not None and (place := x(result)) is not None:
-            note = count(result.concurrency, "request") if figure == "throughput_tps" else ""
+            note = f"×{result.concurrency}" if figure == "throughput_tps" else ""
             line = lines.setdefault(name(result), Line(result.target, name(result), []))
             line.points.append(Point(place, summary.mean, summary.ci95, note))
     return list(lines.values())

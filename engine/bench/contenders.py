@@ -57,7 +57,7 @@ class Contender:
         if self.target.device_kind == "cuda":
             others = (r for r in residents if r.target.device == self.target.device and r.target != self.target)
             return peak - sum(other.measured_bytes or 0 for other in others)
-        if cold := next((run for run in runs if run.cold), None):
+        if cold := next((run for run in runs if run.cold and (run.load_s or self._held_bytes is None)), None):
             loaded = cold.model_memory_bytes  # up to that run's peak
             self._held_bytes = loaded and loaded - (cold.peak_memory_bytes or 0) + before
         if self._held_bytes is None:

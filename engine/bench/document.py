@@ -19,6 +19,7 @@ _HEAD = """<!doctype html>
 body { max-width: 1200px; margin: 0 auto; padding: 16px; overflow-wrap: anywhere; }
 .table { overflow-x: auto; } table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: 4px 16px 4px 0; border-bottom: 1px solid #8884; text-align: left; white-space: nowrap; }
+td:is(:first-child, :last-child) { min-width: 150px; white-space: normal; }
 figure { display: inline-block; width: min(100%, 560px); margin: 0 16px 16px 0; vertical-align: top; }
 svg { font-size: 12px; fill: currentcolor; text-anchor: middle; } pre { white-space: pre-wrap; }
 </style>
@@ -77,7 +78,7 @@ def _figure(chart: Chart, targets: list[str]) -> str:
         return (
             f'<path d="M{x} {up(low)}V{up(high)}" stroke="currentcolor"/>'
             f'<text x="{x}" y="{up(point.y) + 5}" font-size="15">{shape}<title>{point.y:.4g}</title></text>'
-            f'<text x="{x}" y="{up(point.y) - 9}">{point.note}</text>'
+            f'<text x="{x - 14}" y="{up(point.y) - 6}">{point.note}</text>'
         )
 
     parts = [

@@ -117,7 +117,7 @@ class BenchRunner:
     def _repeat(self, series: Series, repeat: int) -> None:
         result = self._results[series]
         self._announce(f"Repeat {repeat + 1} of {self._spec.repeats}: {result.case} on {result.label}")
-        for _ in range(2):  # other work may have unloaded the model
+        for _ in range(2):  # other work may have unloaded the model, or the backend may have had to compile
             step = self._step(series, series.size, series.concurrency)
             if not any(run.cold for run in step.runs):
                 series.repeats.append(step)

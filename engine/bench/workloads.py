@@ -120,9 +120,10 @@ def _own(spec: Benchmark, presets: Presets) -> Workload:
 def _request(name: str, preset: WorkloadPreset, spec: Benchmark, presets: Presets) -> Request:
     sampling = presets.settings(preset.sampling).model_dump(exclude_defaults=True) if preset.sampling else {}
     given = sampling | spec.settings.model_dump(exclude_defaults=True)
-    # Greedy or seeded, so that every repeat is the same work.
-    defaults: dict[str, Any] = {"seed": 0} | ({} if given.keys() & set(SAMPLING_FIELDS) else {"temperature": 0})
-    defaults |= {
+    defaults = {
+        # Greedy or seeded, so that every repeat is the same work. But seeded sampling shares no steps.
+        "temperature": None if given.keys() & set(SAMPLING_FIELDS) else 0,
+        "seed": 0 if max(spec.concurrency) == 1 else None,
         "max_tokens": preset.max_tokens,
         "ignore_eos": preset.ignore_eos and "json_schema" not in given,
         "speculate": "draft" in given,

@@ -53,8 +53,8 @@ def bench(
     with options.open() as engine:
         presets, names = engine.presets.load(), workload or []
         named_files = [w for w in names if not names_a_workload(w, presets) and os.path.isfile(w)]  # noqa: PTH113
-        file, *others = [*map(Path, named_files), *([prompts] if prompts else [])] or [None]
-        if others:
+        file = Path(named_files[0]) if named_files else prompts
+        if len(named_files) + bool(prompts) > 1:
             raise InputError("A benchmark takes one prompt file. Join them, or run it once for each.")
         for path in output or ():
             check_destination(path)

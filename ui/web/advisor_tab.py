@@ -93,8 +93,8 @@ class AdvisorTab:
     def _list_models(self) -> Any:
         """The list only grows: Gradio fails if an open one shrinks."""
         engine = self._site.engine
-        known = [*engine.presets.load().models.values(), *engine.models.stored()]
-        self._offered = self._offered | dict.fromkeys(entry.model for entry in known)
+        presets = [preset.model for preset in engine.presets.load().models.values()]
+        self._offered = self._offered | dict.fromkeys([*presets, *(stored.model for stored in engine.models.stored())])
         return gr.update(choices=list(self._offered))
 
     def _read(self, values: Values) -> AdviceRequest:
@@ -181,7 +181,7 @@ class AdvisorTab:
     def _labelled(self, columns: tuple[str, ...], rows: list[list[str]]) -> str:
         short, colour = wording.short_names({row[0] for row in rows}), self._site.palette.colour
         cells = ([markup.target_label(short[target], colour(target)), *rest] for target, *rest in rows)
-        return markup.table(columns, cells, "tp-last-wraps")
+        return markup.table(columns, cells, "tp-last-wraps tp-named")
 
     def _recommended(self, visitor: gr.Request) -> str | None:
         task = self._tasks.of(visitor)

@@ -36,7 +36,7 @@ def chart_figure(chart: Chart, palette: Palette) -> go.Figure:
                 **common,
                 mode="lines+markers+text",
                 text=[point.note for point in line.points],
-                textposition="top center",
+                textposition="top left",
                 cliponaxis=False,
                 marker={"symbol": palette.shape(line.target), "size": 10},
                 line={"color": colour, "dash": _DASHES[seen[line.target] % len(_DASHES)]},
@@ -44,7 +44,7 @@ def chart_figure(chart: Chart, palette: Palette) -> go.Figure:
         seen[line.target] += 1
     axis = {"type": "category"} if chart.categories else {"rangemode": "tozero"}
     return styled(figure, height=340 + 20 * len(chart.lines)).update_layout(
-        title={"text": chart.title, "x": 0, "font_size": 15},
+        title={"text": chart.title, "x": 0.02, "y": 0.98, "font_size": 15},
         xaxis={"title": {"text": chart.x_title, "standoff": 6}, **axis},
         yaxis_title=chart.y_title,
     )

@@ -80,6 +80,7 @@ class BenchTab:
         with gr.Column(visible=False) as self._ending:
             with gr.Row():
                 self._downloads = {suffix: gr.DownloadButton(label, size="md") for suffix, label in _EXPORTS.items()}
+            gr.HTML(markup.note("The plots show means, with 95% intervals."))
             with gr.Row(elem_classes="tp-charts"):
                 self._plots = [gr.Plot(show_label=False, visible=False, min_width=320) for _ in range(MAX_CHARTS)]
             self._details = markup.panel(elem_id="tp-bench-details")
@@ -175,7 +176,9 @@ class BenchTab:
         for section in shown:
             html += markup.heading(section.title)
             if section.rows:
-                html += markup.table(section.columns, ([labels[label], *cells] for label, *cells in section.rows))
+                html += markup.table(
+                    section.columns, ([labels[r[0]], *r[1:]] for r in section.rows), "tp-tall tp-named"
+                )
             is_warning = section.title == "Warnings"
             html += markup.warnings(section.lines) if is_warning else "".join(map(markup.note, section.lines))
         return html
