@@ -12,11 +12,14 @@ import sqlalchemy as sa
 
 from tokenpace.engine.errors import InputError
 from tokenpace.engine.run import Run
+from tokenpace.engine.storage.choices import Choices, read_choices
 from tokenpace.engine.storage.database import Database
 from tokenpace.engine.storage.filters import RunFilter
+from tokenpace.engine.storage.overview import Overview, build_overview
 from tokenpace.engine.storage.rows import chunked, insert_runs, place_older_runs, to_run
 from tokenpace.engine.storage.schema import runs, series
 from tokenpace.engine.storage.series import WARM
+from tokenpace.engine.storage.timings import read_timings
 from tokenpace.engine.storage.transfer import read_runs, save_runs, write_runs
 
 
@@ -106,6 +109,20 @@ class History:
         query = sa.select(sa.func.count()).select_from(runs).where(*self._clauses(RunFilter(**filters)))
         with self._database.transaction() as connection:
             return connection.execute(query).scalar_one()
+
+    def overview(self, by: Sequence[str] = ("target", "machine"), **filters: Any) -> Overview:
+        """The runs in groups, and where the same work became slower or faster."""
+        wanted = RunFilter(**filters)
+        place_older_runs(self._database)
+        with self._database.transaction() as connection:
+            timings = read_timings(connection, wanted)
+        return build_overview(*timings, [by] if isinstance(by, str) else by)
+
+    def choices(self, without: Iterable[str] = ()) -> Choices:
+        """What each filter can be set to."""
+        place_older_runs(self._database)
+        with self._database.transaction() as connection:
+            return read_choices(connection, RunFilter(without=without))
 
     def export(self, file: str | os.PathLike[str] | TextIO, **filters: Any) -> int:
         """Writes the runs, newest first, and returns how many. A named file is replaced only once all are written."""

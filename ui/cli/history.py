@@ -1,30 +1,179 @@
 """`tokenpace history`"""
 
-from typing import Annotated
+import contextlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Argument, Option
 
-from tokenpace.engine.units import count
-from tokenpace.ui import wording
-from tokenpace.ui.cli.options import AsJson, EngineOptions
-from tokenpace.ui.cli.output import print_json, print_table, say
+from tokenpace.engine.errors import Cancelled, InputError
+from tokenpace.engine.units import UNKNOWN, count
+from tokenpace.ui import history_wording as phrases
+from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
+from tokenpace.ui.cli.output import Status, for_terminal, print_json, print_table, say
+from tokenpace.ui.cli.stdin import standard_input_as_file
+
+if TYPE_CHECKING:
+    from tokenpace.engine.storage.history import History
 
 app = typer.Typer(help="Stored runs.", no_args_is_help=True, rich_markup_mode=None)
 TABLE_ROWS = 20
 
 
+@dataclass
+class Filters:
+    target: Annotated[str | None, Option("--model", "-m", help="Only targets that contain this text.")] = None
+    machine: Annotated[str | None, Option(metavar="ID", help="Only this machine: its id, or `this`.")] = None
+    session: Annotated[str | None, Option(metavar="ID", help="Only this start of Tokenpace.")] = None
+    kind: Annotated[str | None, Option(help="Only this kind: chat, generate, compare, batch, bench, api…")] = None
+    workload: Annotated[str | None, Option(help="Only this benchmark workload.")] = None
+    version: Annotated[
+        str | None, Option("--library", metavar="NAME=VERSION", help="Only with this library, such as torch=2.14.")
+    ] = None
+    condition: Annotated[str | None, Option(help="Only warm runs, or cold, contended, cached, cancelled…")] = None
+    since: Annotated[str | None, Option(metavar="DATE", help="From this local day or time, as 2026-12-31.")] = None
+    until: Annotated[str | None, Option(metavar="DATE", help="Up to and including this day or time.")] = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
 @app.command("list")
+@with_groups
 def list_runs(
-    limit: Annotated[int | None, typer.Option(help="The newest N. Default: 20, or all with --json.")] = None,
-    model: Annotated[str | None, typer.Option("--model", "-m", help="Only targets that contain this text.")] = None,
+    filters: Filters,
+    limit: Annotated[int | None, Option(help="The newest N. Default: 20, or all with --json.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Runs, newest first."""
+    from tokenpace.engine.storage.series import condition_of
+
     with EngineOptions().open() as engine:
-        runs = engine.history.list(TABLE_ROWS if limit is None and not as_json else limit, model)
-        total = engine.history.count()
+        runs = engine.history.list(TABLE_ROWS if limit is None and not as_json else limit, **filters.given())
+        matching, total = engine.history.count(**filters.given()), engine.history.count()
     if as_json:
         return print_json(runs)
     if runs:
-        print_table(wording.RUN_COLUMNS, map(wording.run_row, runs))
-    say(f"{len(runs):,} of {count(total, 'run')}." if total else "No runs yet. Try `tokenpace generate Hello`.")
+        rows = ([*phrases.run_row(run, condition_of(run)), run.id[:8]] for run in runs)
+        print_table((*phrases.RUN_COLUMNS, "Id"), rows)
+    say(_tally(len(runs), matching, total))
+
+
+@app.command()
+@with_groups
+def summary(
+    filters: Filters,
+    by: Annotated[
+        str, Option(help="Any of target, machine, workload, kind, session, date and version, with commas.")
+    ] = "target,machine",
+    as_json: AsJson = False,
+) -> None:
+    """Medians and means by group, and where the same work became slower or faster."""
+    names = list(dict.fromkeys(by.lower().replace(",", " ").split()))
+    with EngineOptions().open() as engine:
+        overview, total = engine.history.overview(names, **filters.given()), engine.history.count()
+    if as_json:
+        groups = [
+            {**group.key, "condition": group.condition, "runs": group.runs}
+            | {"decode_tps": group.summary("decode_tps"), "ttft_s": group.summary("ttft_s")}
+            for group in overview.groups
+        ]
+        changes = [vars(change) | {"at": change.at.isoformat(), "slower": change.slower} for change in overview.changes]
+        return print_json({"groups": groups, "changes": changes})
+    if overview.groups:
+        rows = ([*(g.key[name] or UNKNOWN for name in names), *phrases.group_row(g)] for g in overview.groups)
+        print_table((*map(str.capitalize, names), *phrases.GROUP_COLUMNS), rows)
+    for change in overview.changes:
+        print(for_terminal(f"\n{phrases.change_sentence(change, overview)}"))
+    say(_tally(overview.runs, overview.runs, total))
+
+
+@app.command()
+@with_groups
+def export(
+    filters: Filters,
+    file: Annotated[str, Argument(help="The JSONL file to write. Default: standard output.")] = "-",
+    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write runs, with their prompts and replies, for `history import` on another machine."""
+    if file == "-" and as_json:
+        raise InputError("With --json, name a file for the runs. `history list --json` prints them as one value.")
+    if file != "-" and Path(file).is_file() and not force:
+        raise InputError(f"{file} exists. Name another file, or add --force to replace it.")
+    with EngineOptions().open() as engine:
+        written = engine.history.export(sys.stdout if file == "-" else file, **filters.given())
+    _report({"exported": written}, f"Exported {count(written, 'run')}.", as_json)
+
+
+@app.command("import")
+def import_runs(
+    files: Annotated[list[str], Argument(help="From `history export` or `history list --json`; - is standard input.")],
+    as_json: AsJson = False,
+) -> None:
+    """Merge runs into this history. Those that it already has are skipped."""
+    with contextlib.ExitStack() as stack:
+        paths = [stack.enter_context(standard_input_as_file()) if file == "-" else file for file in files]
+        stack.enter_context(Status()).show("Importing")
+        imported = stack.enter_context(EngineOptions().open()).history.merge(*paths)
+    _report(imported, phrases.import_summary(imported), as_json)
+
+
+@app.command()
+@with_groups
+def delete(
+    filters: Filters,
+    ids: Annotated[list[str] | None, Argument(help="Runs' ids, or their starts as `history list` shows them.")] = None,
+    everything: Annotated[bool, Option("--all", help="Every run.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete the runs that match, after asking."""
+    given = filters.given()
+    if not all(text.strip() for text in [*given.values(), *(ids or ())]):
+        raise InputError("A filter or an id is empty, and would match every run. Fill it in or leave it out.")
+    if not (given or ids or everything):
+        raise InputError("Say which runs to delete: give ids, a filter such as --until 2026-12-31, or --all.")
+    with EngineOptions().open() as engine:
+        doomed = _named(engine.history, ids, given) if ids else engine.history.ids(**given)
+        if doomed and not yes:
+            _confirm(len(doomed))
+        deleted = engine.history.delete(doomed)
+    _report({"deleted": deleted}, f"Deleted {count(deleted, 'run')}." if doomed else "No run matches.", as_json)
+
+
+def _named(history: "History", starts: list[str], filters: dict[str, Any]) -> list[str]:
+    known, named = history.ids(**filters), set()
+    for start in starts:
+        found = [start] if start in known else [each for each in known if each.startswith(start)]
+        if len(found) != 1:
+            raise InputError(f"{start!r} starts the ids of {len(found):,} runs, not one. See `tokenpace history list`.")
+        named.add(found[0])
+    return list(named)
+
+
+def _confirm(runs: int) -> None:
+    print(phrases.deletion_question(runs), "[y/N] ", end="", file=sys.stderr, flush=True)
+    if not (answer := sys.stdin.readline()):
+        say("")
+        raise InputError("There was no answer, so nothing was deleted. Add --yes to delete without being asked.")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise Cancelled("Nothing was deleted.")
+
+
+def _report(result: object, sentence: str, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        say(sentence)
+
+
+def _tally(shown: int, matching: int, total: int) -> str:
+    if not total:
+        return "No runs yet. Try `tokenpace generate Hello`."
+    if matching == total:
+        return f"{shown:,} of {count(total, 'run')}."
+    return f"{shown:,} of {count(matching, 'matching run')}; {total:,} in all."

@@ -14,7 +14,8 @@ _GRID = "rgba(128, 138, 150, 0.25)"
 _MAX_SESSION_LINES = 60
 _DASHES = ("solid", "dash", "dot", "dashdot")
 # A run's condition → what is added to its target's shape. Only warm runs are joined by a line.
-_MARKERS = {"warm": "", "cold": "-open", "contended": "-dot"}
+_MARKERS = {"warm": "", "cold": "-open"}
+_OTHER_MARKER = "-dot"
 
 
 def first_token_figure(runs: Sequence[RunFigures], palette: Palette) -> go.Figure:
@@ -28,7 +29,7 @@ def throughput_figure(runs: Sequence[RunFigures], palette: Palette) -> go.Figure
 
 
 def condition(run: RunFigures) -> str:
-    return "cold" if run.cold else "contended" if run.contended else "warm"
+    return "cold" if run.cold else "contended" if run.contended else run.condition
 
 
 def _runs_figure(
@@ -42,10 +43,8 @@ def _runs_figure(
             groups.setdefault((run.target, condition(run)), []).append((number, run))
     labels = wording.short_names({target for target, _ in groups})
     figure, in_legend = go.Figure(), set()
-    for (target, state), points in sorted(
-        groups.items(), key=lambda item: (item[0][0], list(_MARKERS).index(item[0][1]))
-    ):
-        colour = palette.colour(target)
+    for (target, state), points in sorted(groups.items(), key=lambda item: (item[0][0], item[0][1] != "warm")):
+        colour, faint = palette.colour(target), state not in _MARKERS
         # Plotly reads a few HTML tags in any text.
         name = html.escape(labels[target], quote=False) + ("" if state == "warm" else f" ({state})")
         figure.add_scatter(
@@ -57,11 +56,11 @@ def _runs_figure(
             showlegend=target not in in_legend,
             mode="lines+markers" if state == "warm" else "markers",
             marker={
-                "symbol": palette.shape(target) + _MARKERS[state],
+                "symbol": palette.shape(target) + _MARKERS.get(state, _OTHER_MARKER),
                 "color": colour,
                 "size": 11,
-                "opacity": 0.6 if state == "contended" else 1,
-                "line": {"width": 2 if state == "cold" else 1, "color": colour if state != "contended" else "#222"},
+                "opacity": 0.6 if faint else 1,
+                "line": {"width": 2 if state == "cold" else 1, "color": "#222" if faint else colour},
             },
             line={"color": colour, "width": 1.5},
             hovertemplate=f"%{{y:.1f}} {unit}<br>%{{text}}<extra></extra>",

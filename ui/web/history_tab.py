@@ -4,80 +4,126 @@ from typing import Any
 
 import gradio as gr
 
-from tokenpace.engine.errors import StorageError
-from tokenpace.engine.units import count
-from tokenpace.ui import wording
+from tokenpace.engine.errors import StorageError, TokenpaceError
+from tokenpace.engine.storage.overview import GROUPINGS
+from tokenpace.ui.history_wording import FIGURE_NAMES
+from tokenpace.ui.web import history_view as view
 from tokenpace.ui.web import markup
 from tokenpace.ui.web.figures import first_token_figure, throughput_figure
+from tokenpace.ui.web.history_figures import distribution_figure, prompt_length_figure, trend_figure
+from tokenpace.ui.web.history_filters import FilterControls
+from tokenpace.ui.web.history_run import OpenedRun, withheld
+from tokenpace.ui.web.history_transfer import TransferControls
 from tokenpace.ui.web.inspector import Inspector
+from tokenpace.ui.web.markup import QUIET
+from tokenpace.ui.web.picker import Values
 from tokenpace.ui.web.site import Site
 
 PLOTTED_RUNS = 2000
-LISTED_RUNS = 200
-_KEY = (
-    "Hollow marks are cold runs, the first after loading. Faint marks with a dot shared the device with other work. "
-    "A dotted line is a new session."
-)
+_LATEST = QUIET | {"trigger_mode": "always_last"}
+_RUN_BY_RUN = {"decode_tps": throughput_figure, "ttft_s": first_token_figure}
 
 
 class HistoryTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
-        self._site = site
+        self._site, self._history = site, site.engine.history
         with gr.Row(elem_classes="tp-toolbar"):
-            batches = gr.Checkbox(
-                label="Include batch runs",
-                info="From Batch and Quality. They share the device, so each is slower",
-                scale=4,
-            )
+            self._summary = markup.panel(elem_id="tp-history-summary")
             refresh = gr.Button("Refresh", size="md", scale=0)
-        summary = markup.panel()
+        with gr.Accordion("Filter, group and choose the figure", open=False):
+            with gr.Row():
+                self._by = gr.CheckboxGroup(
+                    [(name.capitalize(), name) for name in GROUPINGS],
+                    value=["target", "machine"],
+                    label="Group by",
+                    info="Runs of different conditions are always kept apart",
+                    scale=2,
+                    min_width=260,
+                )
+                self._figure = gr.Radio(
+                    [(label, name) for name, label in FIGURE_NAMES.items()],
+                    value="decode_tps",
+                    label="Figure",
+                    info="For the trend and the distributions",
+                    min_width=260,
+                )
+                self._each_run = gr.Checkbox(
+                    label="Run by run", info=f"The trend has a mark for each of the newest {PLOTTED_RUNS:,} runs"
+                )
+            self._filters = FilterControls()
+        self._groups = markup.panel(elem_id="tp-groups")
+        self._plots = []
         with gr.Row():
-            with gr.Column(min_width=320):
-                first_token = gr.Plot(label="First-token time: lower is better", elem_id="tp-ttft")
-            with gr.Column(min_width=320):
-                throughput = gr.Plot(label="Throughput: higher is better", elem_id="tp-throughput")
-        table = markup.panel(elem_id="tp-runs")
-        Inspector(site, page, [table])
-        outputs = [summary, first_token, throughput, table]
-        gr.on([tab.select, refresh.click, batches.change], self._draw, batches, outputs, **markup.QUIET)
+            for name, label in {
+                "trend": "Trend: median, p10 to p90",
+                "distribution": "Distributions: quartiles, p5 to p95",
+                "lengths": "First token by prompt length",
+            }.items():
+                with gr.Column(min_width=320):
+                    self._plots.append(gr.Plot(label=label, elem_id=f"tp-{name}"))
+        self._table = markup.panel(elem_id="tp-runs")
+        opened = OpenedRun(site, page, self._table)
+        Inspector(site, page, [self._table])
+        with gr.Accordion("Export, import and delete", open=False):
+            transfer = TransferControls(site, self._filters)
 
-    def _draw(self, with_batches: bool) -> tuple[Any, ...]:
-        history, palette, hidden = self._site.engine.history, self._site.palette, gr.update(visible=False)
-        try:
-            runs, total = history.figures(PLOTTED_RUNS, with_batches), history.count()
-        except StorageError as error:
-            return markup.error(error), hidden, hidden, ""
-        withheld = {run_id for withholder in self._site.withholders for run_id in withholder()}
-        runs, total = [run for run in runs if run.id not in withheld], total - len(withheld)
-        if not runs:
-            way = (
-                "Tick “Include batch runs” to see them."
-                if total
-                else "Send a message in Chat, and its timings appear here."
-            )
-            return (
-                markup.note(f"{'All runs so far are from batches' if total else 'No runs yet'}. {way}"),
-                hidden,
-                hidden,
-                "",
-            )
-        for run in reversed(runs):  # colours go by first appearance, also for runs made by a command
-            palette.colour(run.target)
-        rows = [
-            [
-                row[0],
-                markup.target_label(row[1], palette.colour(row[1])),
-                *row[2:],
-                markup.button("Inspect", "inspect", run=run.id),
-            ]
-            for run, row in ((run, wording.run_row(run)) for run in runs[:LISTED_RUNS])
-        ]
-        shown = count(total, "run") if len(runs) == total else f"Showing {len(runs):,} of {count(total, 'run')}"
-        more = f"The table has the newest {LISTED_RUNS}. `tokenpace history list --json` gives all."
-        return (
-            markup.note(f"{shown}, from {count(len({run.session for run in runs}), 'session')}. {_KEY}"),
-            gr.update(value=first_token_figure(runs, palette), visible=True),
-            gr.update(value=throughput_figure(runs, palette), visible=True),
-            markup.table((*wording.RUN_COLUMNS, ""), rows, "tp-tall")
-            + (markup.note(more) if len(runs) > LISTED_RUNS else ""),
+        inputs = {self._by, self._figure, self._each_run, *self._filters.inputs}
+        drawn = [self._summary, self._groups, self._table, *self._plots]
+        offered = list(self._filters.lists.values())
+        choices = [self._by.change, self._figure.change, self._each_run.change, *self._filters.triggers]
+        gr.on(choices, self._draw, inputs, drawn, **_LATEST)
+        shown = gr.on([tab.select, refresh.click], self._draw, inputs, drawn, **_LATEST)
+        shown.then(self._offer, set(offered), offered, **_LATEST)
+        cleared = self._filters.clear.click(
+            lambda: [""] * len(self._filters.inputs), None, self._filters.inputs, **QUIET
         )
+        for earlier in (cleared, opened.repeated, opened.deleted, transfer.imported, transfer.deleted):
+            earlier.then(self._draw, inputs, drawn, **_LATEST).then(self._offer, set(offered), offered, **_LATEST)
+        self._table.action(self._turn_page, inputs, self._table, **QUIET)
+
+    def _draw(self, values: Values) -> list[Any]:
+        hidden = withheld(self._site)
+        filters = self._filters.read(values) | {"without": hidden}
+        palette, figure, described = self._site.palette, values[self._figure], self._filters.describe(values)
+        try:
+            overview, total = self._history.overview(values[self._by], **filters), self._history.count(without=hidden)
+            runs = self._history.figures(PLOTTED_RUNS if values[self._each_run] else view.LISTED_RUNS, **filters)
+        except TokenpaceError as error:
+            return self._only(markup.error(error))
+        if not total:
+            return self._only(markup.note("No runs yet. Send a message in Chat, and its timings appear here."))
+        if not overview.runs:
+            return self._only(markup.note(f"No run matches. {described} Clear them to see all {total:,}."))
+        groups = view.number_groups(overview, palette)
+        plotted = groups[: view.PLOTTED_GROUPS]
+        trend = _RUN_BY_RUN[figure](runs, palette) if values[self._each_run] else trend_figure(plotted, figure)
+        label = "Run by run: only warm runs are joined" if values[self._each_run] else self._plots[0].label
+        return [
+            view.render_summary(overview, total, described),
+            view.render_groups(groups, overview),
+            view.render_runs(runs[: view.LISTED_RUNS], 0, overview.runs, palette),
+            gr.update(value=trend, visible=True, label=label),
+            gr.update(value=distribution_figure(plotted, figure), visible=True),
+            gr.update(value=prompt_length_figure(plotted), visible=True),
+        ]
+
+    def _only(self, message: str) -> list[Any]:
+        return [message, "", "", *(gr.update(visible=False) for _ in self._plots)]
+
+    def _offer(self, values: Values) -> Any:
+        try:
+            return self._filters.offer(self._history.choices(withheld(self._site)), values)
+        except StorageError:  # the summary reports it
+            return gr.skip()
+
+    def _turn_page(self, values: Values, event: gr.EventData) -> Any:
+        if event.action != "page":
+            return gr.skip()
+        filters = self._filters.read(values) | {"without": withheld(self._site)}
+        try:
+            total = self._history.count(**filters)
+            offset = max(0, min(int(event.offset), total - 1))
+            runs = self._history.figures(view.LISTED_RUNS, offset=offset, **filters)
+        except TokenpaceError as error:
+            return markup.error(error)
+        return view.render_runs(runs, offset, total, self._site.palette) if runs else ""

@@ -1,0 +1,128 @@
+"""Pure functions from groups of runs to Plotly figures."""
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from tokenpace.engine.run import Run
+from tokenpace.engine.storage.overview import Group
+from tokenpace.engine.storage.series import WARM
+from tokenpace.engine.storage.timings import Figure
+from tokenpace.ui.web.figures import styled
+from tokenpace.ui.web.palette import SHAPES
+
+BINS = 30  # marks for each group, at most
+_AXES = {"decode_tps": ("Decode (tokens/s)", 1, "tokens/s"), "ttft_s": ("First token (ms)", 1000, "ms")}
+_DASHES = ("solid", "dash", "dot", "dashdot")
+
+
+@dataclass(frozen=True)
+class Plotted:
+    """A group, with the number that it has in the table."""
+
+    number: int
+    name: str
+    colour: str
+    group: Group
+
+    @property
+    def label(self) -> str:
+        # Plotly reads a few HTML tags in any text.
+        return html.escape(f"{self.number}: {self.name} ({self.group.condition})", quote=False)
+
+    def known(self, along: str, figure: Figure) -> tuple[np.ndarray, np.ndarray]:
+        values = self.group.values(figure)
+        known = ~np.isnan(values)
+        return self.group.values(along)[known], values[known] * _AXES[figure][1]
+
+
+def trend_figure(groups: Sequence[Plotted], figure: Figure) -> go.Figure:
+    traces = _spread_traces(groups, "created_at", figure, "%{x|%Y-%m-%d %H:%M}")
+    for trace in traces:
+        trace["x"] = [datetime.fromtimestamp(x / 1e6).isoformat(timespec="milliseconds") for x in trace["x"]]
+    return _figure(traces, "Date", _AXES[figure][0], xaxis_type="date")
+
+
+def prompt_length_figure(groups: Sequence[Plotted]) -> go.Figure:
+    traces = _spread_traces(groups, "prompt_tokens", "ttft_s", "%{x:,.0f} tokens in")
+    return _figure(traces, "Prompt (tokens)", _AXES["ttft_s"][0], xaxis_rangemode="tozero")
+
+
+def distribution_figure(groups: Sequence[Plotted], figure: Figure) -> go.Figure:
+    traces = []
+    for one in groups:
+        if len(values := one.known("created_at", figure)[1]):
+            parts = np.percentile(values, [5, 25, 50, 75, 95]).tolist()
+            names = ("lowerfence", "q1", "median", "q3", "upperfence")
+            traces.append(
+                {"type": "box", "x": [str(one.number)], "name": one.label, "line": {"color": one.colour, "width": 1.5}}
+                | {name: [part] for name, part in zip(names, parts, strict=True)}
+                | ({} if one.group.condition == WARM else {"fillcolor": "rgba(0,0,0,0)"})
+                | {"yhoverformat": ".1f"}
+            )
+    return _figure(traces, "Group", _AXES[figure][0], xaxis_type="category", showlegend=False)
+
+
+def timeline_figure(runs: Sequence[tuple[str, Run]], colour: str) -> go.Figure:
+    traces = [
+        {
+            "x": [0, *run.token_times_s],
+            "y": list(range(len(run.token_times_s) + 1)),
+            "name": name,
+            "mode": "lines",
+            "line": {"color": colour, "dash": dash, "shape": "hv"},
+            "hovertemplate": "Token %{y} at %{x:.3f} s<extra></extra>",
+        }
+        for (name, run), dash in zip(runs, _DASHES, strict=False)
+    ]
+    return _figure(traces, "Time (s)", "Tokens", showlegend=len(traces) > 1)
+
+
+def _spread_traces(groups: Sequence[Plotted], along: str, figure: Figure, x_format: str) -> list[dict[str, Any]]:
+    traces = []
+    for one in groups:
+        x, y = one.known(along, figure)
+        if not len(x):
+            continue
+        centres, (low, median, high), sizes = _spread(x.astype("i8"), y)
+        warm, place = one.group.condition == WARM, one.number - 1
+        bars = {"array": (high - median).tolist(), "arrayminus": (median - low).tolist(), "width": 0, "thickness": 1}
+        traces.append(
+            {
+                "x": centres.tolist(),
+                "y": median.tolist(),
+                "error_y": bars | {"color": one.colour},
+                "customdata": sizes.tolist(),
+                "name": str(one.number),
+                "meta": one.label,
+                "mode": "lines+markers" if warm and along == "created_at" else "markers",
+                "marker": {"symbol": SHAPES[place % len(SHAPES)] + ("" if warm else "-open"), "color": one.colour},
+                "line": {"color": one.colour, "width": 1.5, "dash": _DASHES[place % len(_DASHES)]},
+                "hovertemplate": f"%{{meta}}<br>{x_format}<br>%{{y:.1f}} {_AXES[figure][2]}, "
+                "the median of %{customdata:,}<extra></extra>",
+            }
+        )
+    return traces
+
+
+def _spread(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each stretch of x that has runs: their mean x, the 10th, 50th and 90th percentile of y, and their number."""
+    distinct, bins = np.unique(x, return_inverse=True)
+    if len(distinct) > BINS:
+        bins = (x - distinct[0]) * BINS // (distinct[-1] - distinct[0] + 1)
+    by_value = np.argsort(y)
+    ordered = y[by_value[np.argsort(bins[by_value].astype("i1"), kind="stable")]]
+    sizes, sums = np.bincount(bins), np.bincount(bins, x)
+    sizes, sums = sizes[sizes > 0], sums[sizes > 0]
+    ranks = np.cumsum(sizes) - sizes + np.outer([0.1, 0.5, 0.9], sizes - 1)
+    return sums / sizes, np.interp(ranks, np.arange(len(y)), ordered), sizes
+
+
+def _figure(traces: list[dict[str, Any]], x_title: str, y_title: str, **layout: Any) -> go.Figure:
+    titles = {"xaxis_title": {"text": x_title, "standoff": 6}, "yaxis_title": y_title}
+    return styled(go.Figure(traces), height=340).update_layout(**titles, **layout)
