@@ -97,7 +97,7 @@ def visit(page: Page, url: str) -> dict[str, float]:
     page.wait_for_timeout(1000)
     times["another figure"] = page.get_by_label("First-token time", exact=True).evaluate(TIME_CLICK)
     page.wait_for_timeout(500)
-    times["grouping by date"] = page.get_by_label("Date", exact=True).evaluate(TIME_CLICK)
+    times["grouping by date"] = page.get_by_label("By date", exact=True).evaluate(TIME_CLICK)
     return times
 
 

@@ -15,7 +15,7 @@ from tokenpace.engine.storage.series import CONDITIONS
 from tokenpace.engine.validation import Text, Validated
 
 YEARS = range(1971, 3000)  # those that every system can turn into local time
-_VERSION = re.compile(r"\s*([^=\s]+)(?:\s*==?\s*|\s+)([^=\s].*?)\s*")
+_VERSION = re.compile(r"\s*([^=\s]+)(?:\s*==?\s*|\s+)([^=\s]\S*)\s*")
 
 
 class RunFilter(Validated):

@@ -33,9 +33,9 @@ class HistoryTab:
         with gr.Accordion("Filter, group and choose the figure", open=False):
             with gr.Row():
                 self._by = gr.CheckboxGroup(
-                    [(name.capitalize(), name) for name in GROUPINGS],
+                    [(f"By {name}", name) for name in GROUPINGS],
                     value=["target", "machine"],
-                    label="Group by",
+                    label="Group",
                     info="Runs of different conditions are always kept apart",
                     scale=2,
                     min_width=260,
