@@ -23,17 +23,22 @@ from tokenpace.engine.storage.transfer import save_runs
 
 SESSION_RUNS = 100
 TARGETS = [f"{MODEL}@{place}" for place in ("cpu/fp32", "openvino/fp16", "openvino/int8", "openvino/int4")]
-# Clicks, then waits for a frame in which the table and all three plots have been drawn anew.
+# Clicks, waits until the table and all three plots are there and the trend is a new one, and lets a frame be painted.
 TIME_CLICK = """async (button) => {
-  const marks = ["#tp-trend .point", "#tp-distribution path.box", "#tp-lengths .point"];
-  const frame = () => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
-  const old = new Set(marks.map((mark) => document.querySelector(mark))).add(null);
-  const began = performance.now();
+  const parts = ["#tp-runs td", "#tp-trend .point", "#tp-distribution path.box", "#tp-lengths .point"];
+  const trend = () => document.querySelector("#tp-trend .js-plotly-plot")?.data;
+  const [old, began] = [trend(), performance.now()];
   button.click();
-  while (marks.some((mark) => old.has(document.querySelector(mark))) || !document.querySelector("#tp-runs td"))
+  const painted = () => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+  let tables = old ? null : undefined;
+  while (trend() === old || !parts.every((part) => document.querySelector(part))) {
+    if (tables === undefined && document.querySelector(parts[0]))
+      tables = await painted().then(() => (performance.now() - began) / 1000);
+    if (performance.now() - began > 15000) throw new Error("The tab was not drawn.");
     await new Promise((resolve) => setTimeout(resolve, 10));
-  await frame();
-  return (performance.now() - began) / 1000;
+  }
+  await painted();
+  return [tables, (performance.now() - began) / 1000];
 }"""
 
 
@@ -88,16 +93,24 @@ def fill(home: Path, number: int) -> None:
         print(f"{engine.history.count():,} runs")
 
 
-def visit(page: Page, url: str) -> dict[str, float]:
+def visit(page: Page, url: str, engine: Engine) -> dict[str, float]:
     page.goto(url)
     page.get_by_text("Runs as").first.wait_for()
     page.wait_for_timeout(2000)  # the page's own start is not the tab's
-    times = {"first opening": page.get_by_role("tab", name="History").evaluate(TIME_CLICK)}
+    tab = page.get_by_role("tab", name="History")
+    tables, whole = tab.evaluate(TIME_CLICK)
+    times = {"first opening, tables": tables or whole, "first opening, with loading Plotly": whole}
+    page.wait_for_timeout(1000)
+    page.get_by_role("tab", name="Chat").click()
+    engine.history.add(next(invented_runs(1)).model_copy(update={"id": "new", "created_at": datetime.now(UTC), "cold": False}))
+    page.wait_for_timeout(1000)
+    times["opening after a new run"] = tab.evaluate(TIME_CLICK)[1]
+    engine.history.delete(["new"])
     page.get_by_text("Filter, group and choose").click()
     page.wait_for_timeout(1000)
-    times["another figure"] = page.get_by_label("First-token time", exact=True).evaluate(TIME_CLICK)
+    times["another figure"] = page.get_by_label("First-token time", exact=True).evaluate(TIME_CLICK)[1]
     page.wait_for_timeout(500)
-    times["grouping by date"] = page.get_by_label("By date", exact=True).evaluate(TIME_CLICK)
+    times["grouping by date"] = page.get_by_label("By date", exact=True).evaluate(TIME_CLICK)[1]
     return times
 
 
@@ -119,8 +132,9 @@ def main() -> None:
                 browser = playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
                 visits = []
                 for _ in range(options.visits):
-                    with browser.new_context(viewport={"width": 1400, "height": 1000}) as context:  # an empty cache
-                        visits.append(visit(context.new_page(), url))
+                    window = browser.new_context(viewport={"width": 1400, "height": 1000})  # with an empty cache
+                    with window, Engine(home) as engine:
+                        visits.append(visit(window.new_page(), url, engine))
             finally:
                 server.send_signal(signal.SIGINT)
     for name in visits[0]:

@@ -44,15 +44,15 @@ class Change:
 
 def find_changes(table: np.ndarray, series: Sequence[Series]) -> list[Change]:
     """Newest first. Only warm runs of the same work, on one target and one machine, are compared."""
-    warm = table[np.array([one.condition == WARM for one in series], dtype=bool)[table["series"]]]
+    warm = table.compress(np.array([one.condition == WARM for one in series])[table["series"]])
     places = numbered([(one.target, one.machine) for one in series])
     sessions = numbered([one.session for one in series])
     setups = numbered([(one.versions, one.revision) for one in series])
     changes: list[Change] = []
     for positions in split_by(warm["work"] ^ places[warm["series"]], 2 * MIN_RUNS)[:MAX_WORKS]:
-        work = warm[positions]
+        work = warm.take(positions)
         for figure in FIGURES:
-            if len(runs := work[work[figure] > 0]) >= 2 * MIN_RUNS:
+            if len(runs := work.compress(work[figure] > 0)) >= 2 * MIN_RUNS:
                 steps = _steps(runs, figure, sessions[runs["series"]], setups[runs["series"]])
                 changes += [_change(runs, figure, series, *step) for step in steps]
     return sorted(changes, key=lambda change: change.at, reverse=True)

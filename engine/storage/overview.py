@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
+from functools import cached_property
 
 import numpy as np
 
@@ -39,7 +40,11 @@ class Group:
 
     def distinct(self, name: str) -> set[str]:
         """The targets, machines, workloads, kinds or sessions that it holds."""
-        return {getattr(self._series[position], name) for position in np.unique(self.values("series")).tolist()}
+        return {getattr(one, name) for one in self._members}
+
+    @cached_property
+    def _members(self) -> list[Series]:
+        return [self._series[position] for position in np.flatnonzero(np.bincount(self.values("series"))).tolist()]
 
 
 @dataclass(frozen=True)

@@ -33,10 +33,11 @@ def read_timings(connection: sa.Connection, wanted: RunFilter) -> tuple[np.ndarr
     query = sa.select(*(runs.c[name] for name in _ROW.names or ())).where(chosen, *wanted.of_runs())
     with connection.execute(query) as result:  # the driver's own rows, since SQLAlchemy's would double the time
         table = np.fromiter(result.cursor, _ROW)  # type: ignore[attr-defined]
-    known = {row[0]: row for row in connection.execute(sa.select(series).where(*alike))}
-    table = table[np.isin(table["series"], np.fromiter(known, "i8"))]  # some may have been deleted meanwhile
+    with connection.execute(sa.select(series).where(*alike)) as result:
+        known = {row[0]: row for row in result.cursor.fetchall()}  # type: ignore[attr-defined]
+    table = table.compress(np.isin(table["series"], np.fromiter(known, "i8")))  # some may have just been deleted
     ids, table["series"] = np.unique(table["series"], return_inverse=True)
-    return table[np.argsort(table["created_at"])], [Series._make(known[each]) for each in ids.tolist()]
+    return table.take(np.argsort(table["created_at"].astype("i8"))), [Series._make(known[each]) for each in ids.tolist()]
 
 
 def numbered(keys: Sequence[object]) -> np.ndarray:

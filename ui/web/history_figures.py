@@ -1,13 +1,16 @@
 """Pure functions from groups of runs to Plotly figures."""
 
 import html
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+from gradio.components.plot import PlotData
 
 from tokenpace.engine.run import Run
 from tokenpace.engine.storage.overview import Group
@@ -16,7 +19,9 @@ from tokenpace.engine.storage.timings import Figure
 from tokenpace.ui.web.figures import styled
 from tokenpace.ui.web.palette import SHAPES
 
-BINS = 30  # marks for each group, at most
+# Plotly's own objects check every field, which takes longer than working the figures out. The tests check these.
+Spec = dict[str, Any]
+BINS = 20  # marks for each group, at most
 _AXES = {"decode_tps": ("Decode (tokens/s)", 1, "tokens/s"), "ttft_s": ("First token (ms)", 1000, "ms")}
 _DASHES = ("solid", "dash", "dot", "dashdot")
 
@@ -41,19 +46,19 @@ class Plotted:
         return self.group.values(along)[known], values[known] * _AXES[figure][1]
 
 
-def trend_figure(groups: Sequence[Plotted], figure: Figure) -> go.Figure:
+def trend_figure(groups: Sequence[Plotted], figure: Figure) -> Spec:
     traces = _spread_traces(groups, "created_at", figure, "%{x|%Y-%m-%d %H:%M}")
     for trace in traces:
         trace["x"] = [datetime.fromtimestamp(x / 1e6).isoformat(timespec="milliseconds") for x in trace["x"]]
-    return _figure(traces, "Date", _AXES[figure][0], xaxis_type="date")
+    return _figure(traces, "Date", _AXES[figure][0], {"type": "date"})
 
 
-def prompt_length_figure(groups: Sequence[Plotted]) -> go.Figure:
+def prompt_length_figure(groups: Sequence[Plotted]) -> Spec:
     traces = _spread_traces(groups, "prompt_tokens", "ttft_s", "%{x:,.0f} tokens in")
-    return _figure(traces, "Prompt (tokens)", _AXES["ttft_s"][0], xaxis_rangemode="tozero")
+    return _figure(traces, "Prompt (tokens)", _AXES["ttft_s"][0], {"rangemode": "tozero"})
 
 
-def distribution_figure(groups: Sequence[Plotted], figure: Figure) -> go.Figure:
+def distribution_figure(groups: Sequence[Plotted], figure: Figure) -> Spec:
     traces = []
     for one in groups:
         if len(values := one.known("created_at", figure)[1]):
@@ -65,10 +70,10 @@ def distribution_figure(groups: Sequence[Plotted], figure: Figure) -> go.Figure:
                 | ({} if one.group.condition == WARM else {"fillcolor": "rgba(0,0,0,0)"})
                 | {"yhoverformat": ".1f"}
             )
-    return _figure(traces, "Group", _AXES[figure][0], xaxis_type="category", showlegend=False)
+    return _figure(traces, "Group", _AXES[figure][0], {"type": "category"}, legend=False)
 
 
-def timeline_figure(runs: Sequence[tuple[str, Run]], colour: str) -> go.Figure:
+def timeline_figure(runs: Sequence[tuple[str, Run]], colour: str) -> Spec:
     traces = [
         {
             "x": [0, *run.token_times_s],
@@ -80,10 +85,10 @@ def timeline_figure(runs: Sequence[tuple[str, Run]], colour: str) -> go.Figure:
         }
         for (name, run), dash in zip(runs, _DASHES, strict=False)
     ]
-    return _figure(traces, "Time (s)", "Tokens", showlegend=len(traces) > 1)
+    return _figure(traces, "Time (s)", "Tokens", {}, legend=len(traces) > 1)
 
 
-def _spread_traces(groups: Sequence[Plotted], along: str, figure: Figure, x_format: str) -> list[dict[str, Any]]:
+def _spread_traces(groups: Sequence[Plotted], along: str, figure: Figure, x_format: str) -> list[Spec]:
     traces = []
     for one in groups:
         x, y = one.known(along, figure)
@@ -123,6 +128,21 @@ def _spread(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nd
     return sums / sizes, np.interp(ranks, np.arange(len(y)), ordered), sizes
 
 
-def _figure(traces: list[dict[str, Any]], x_title: str, y_title: str, **layout: Any) -> go.Figure:
-    titles = {"xaxis_title": {"text": x_title, "standoff": 6}, "yaxis_title": y_title}
-    return styled(go.Figure(traces), height=340).update_layout(**titles, **layout)
+def as_plot(figure: Spec) -> PlotData:
+    return PlotData(type="plotly", plot=json.dumps(figure))
+
+
+def _figure(traces: list[Spec], x_title: str, y_title: str, x_axis: Spec, legend: bool = True) -> Spec:
+    style = _style()
+    axes = {
+        "xaxis": style["xaxis"] | x_axis | {"title": {"text": x_title, "standoff": 6}},
+        "yaxis": style["yaxis"] | {"title": {"text": y_title}},
+    }
+    # Room for the legend from the start, or Plotly draws everything a second time to make it.
+    room = {"margin": style["margin"] | {"b": 120}, "legend": style["legend"] | {"y": -0.3}} if legend else {}
+    return {"data": traces, "layout": style | axes | room | {"showlegend": legend}}
+
+
+@cache
+def _style() -> Spec:
+    return styled(go.Figure(), height=360).to_dict()["layout"]

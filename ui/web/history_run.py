@@ -12,7 +12,7 @@ from tokenpace.engine.units import count, format_rate, format_seconds, format_si
 from tokenpace.ui import history_wording as phrases
 from tokenpace.ui import wording
 from tokenpace.ui.web import markup
-from tokenpace.ui.web.history_figures import timeline_figure
+from tokenpace.ui.web.history_figures import as_plot, timeline_figure
 from tokenpace.ui.web.live_reply import LiveReply
 from tokenpace.ui.web.markup import QUIET, escape
 from tokenpace.ui.web.site import Cancellations, Site
@@ -98,7 +98,8 @@ class OpenedRun:
     def _plot(self, runs: list[tuple[str, Run]]) -> Any:
         if not (timed := [(name, run) for name, run in runs if run.token_times_s]):
             return gr.update(visible=False)
-        return gr.update(value=timeline_figure(timed, self._site.palette.colour(timed[0][1].target)), visible=True)
+        colour = self._site.palette.colour(timed[0][1].target)
+        return gr.update(value=as_plot(timeline_figure(timed, colour)), visible=True)
 
 
 def _render(run: Run) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import gradio as gr
+import scipy.special  # noqa: F401  Loaded with the server, so that the first drawing does not wait for it.
 
 from tokenpace.engine.errors import StorageError, TokenpaceError
 from tokenpace.engine.storage.overview import GROUPINGS
@@ -10,7 +11,13 @@ from tokenpace.ui.history_wording import FIGURE_NAMES
 from tokenpace.ui.web import history_view as view
 from tokenpace.ui.web import markup
 from tokenpace.ui.web.figures import first_token_figure, throughput_figure
-from tokenpace.ui.web.history_figures import distribution_figure, prompt_length_figure, trend_figure
+from tokenpace.ui.web.history_figures import (
+    as_plot,
+    distribution_figure,
+    
+    prompt_length_figure,
+    trend_figure,
+)
 from tokenpace.ui.web.history_filters import FilterControls
 from tokenpace.ui.web.history_run import OpenedRun, withheld
 from tokenpace.ui.web.history_transfer import TransferControls
@@ -96,15 +103,15 @@ class HistoryTab:
             return self._only(markup.note(f"No run matches. {described} Clear them to see all {total:,}."))
         groups = view.number_groups(overview, palette)
         plotted = groups[: view.PLOTTED_GROUPS]
-        trend = _RUN_BY_RUN[figure](runs, palette) if values[self._each_run] else trend_figure(plotted, figure)
+        trend = _RUN_BY_RUN[figure](runs, palette) if values[self._each_run] else as_plot(trend_figure(plotted, figure))
         label = "Run by run: only warm runs are joined" if values[self._each_run] else self._plots[0].label
         return [
             view.render_summary(overview, total, described),
             view.render_groups(groups, overview),
             view.render_runs(runs[: view.LISTED_RUNS], 0, overview.runs, palette),
             gr.update(value=trend, visible=True, label=label),
-            gr.update(value=distribution_figure(plotted, figure), visible=True),
-            gr.update(value=prompt_length_figure(plotted), visible=True),
+            gr.update(value=as_plot(distribution_figure(plotted, figure)), visible=True),
+            gr.update(value=as_plot(prompt_length_figure(plotted)), visible=True),
         ]
 
     def _only(self, message: str) -> list[Any]:

@@ -1,4 +1,5 @@
 import numpy as np
+import plotly.graph_objects as go
 import pytest
 from playwright.sync_api import expect
 
@@ -99,10 +100,10 @@ def test_the_plots_show_percentiles_of_each_group(engine):
     store(engine.history, [make_run(0, decode_tps=rate, ttft_s=rate, prompt_tokens=7) for rate in rates])
     store(engine.history, [make_run(1, decode_tps=None), make_run(2, decode_tps=6), make_run(0, cold=True)])
     groups = number_groups(engine.history.overview(), Palette())
-    warm, cold = trend_figure(groups, "decode_tps").data
+    warm, cold = go.Figure(trend_figure(groups, "decode_tps")).data
     assert (warm.y, cold.y, cold.mode) == ((3, 6), (10,), "markers")
     assert (3 - warm.error_y.arrayminus[0], 3 + warm.error_y.array[0]) == pytest.approx(np.percentile(rates, [10, 90]))
-    box = distribution_figure(groups, "decode_tps").data[0]
+    box = go.Figure(distribution_figure(groups, "decode_tps")).data[0]
     assert (box.q1, box.median, box.q3) == ((2.25,), (3.5,), (5.5,))
-    lengths = prompt_length_figure(groups).data[0]
+    lengths = go.Figure(prompt_length_figure(groups)).data[0]
     assert (lengths.x, lengths.y) == ((3, 7), (500, 3000))
