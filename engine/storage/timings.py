@@ -37,7 +37,9 @@ def read_timings(connection: sa.Connection, wanted: RunFilter) -> tuple[np.ndarr
         known = {row[0]: row for row in result.cursor.fetchall()}  # type: ignore[attr-defined]
     table = table.compress(np.isin(table["series"], np.fromiter(known, "i8")))  # some may have just been deleted
     ids, table["series"] = np.unique(table["series"], return_inverse=True)
-    return table.take(np.argsort(table["created_at"].astype("i8"))), [Series._make(known[each]) for each in ids.tolist()]
+    return table.take(np.argsort(table["created_at"].astype("i8"))), [
+        Series._make(known[each]) for each in ids.tolist()
+    ]
 
 
 def numbered(keys: Sequence[object]) -> np.ndarray:

@@ -14,7 +14,6 @@ from tokenpace.ui.web.figures import first_token_figure, throughput_figure
 from tokenpace.ui.web.history_figures import (
     as_plot,
     distribution_figure,
-    
     prompt_length_figure,
     trend_figure,
 )
