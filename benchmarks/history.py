@@ -102,9 +102,8 @@ def visit(page: Page, url: str, engine: Engine) -> dict[str, float]:
     times = {"first opening, tables": tables or whole, "first opening, with loading Plotly": whole}
     page.wait_for_timeout(1000)
     page.get_by_role("tab", name="Chat").click()
-    engine.history.add(
-        next(invented_runs(1)).model_copy(update={"id": "new", "created_at": datetime.now(UTC), "cold": False})
-    )
+    warm = {"cold": False, "contended": False, "cached_tokens": 0, "finish_reason": "length"}  # so that it is plotted
+    engine.history.add(next(invented_runs(1)).model_copy(update={"id": "new", "created_at": datetime.now(UTC), **warm}))
     page.wait_for_timeout(1000)
     times["opening after a new run"] = tab.evaluate(TIME_CLICK)[1]
     engine.history.delete(["new"])
