@@ -25,8 +25,8 @@ SESSION_RUNS = 100
 TARGETS = [f"{MODEL}@{place}" for place in ("cpu/fp32", "openvino/fp16", "openvino/int8", "openvino/int4")]
 # Clicks, waits until the table and all three plots are there and the trend is a new one, and lets a frame be painted.
 TIME_CLICK = """async (button) => {
-  const parts = ["#tp-runs td", "#tp-trend .point", "#tp-distribution path.box", "#tp-lengths .point"];
-  const trend = () => document.querySelector("#tp-trend .js-plotly-plot")?.data;
+  const parts = ["#tp-runs td", "#tp-throughput .point", "#tp-distribution path.box", "#tp-ttft .point"];
+  const trend = () => document.querySelector("#tp-throughput .js-plotly-plot")?.data;
   const [old, began] = [trend(), performance.now()];
   button.click();
   const painted = () => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));

@@ -22,6 +22,7 @@ from tokenpace.ui.web.palette import SHAPES
 # Plotly's own objects check every field, which takes longer than working the figures out. The tests check these.
 Spec = dict[str, Any]
 BINS = 20  # marks for each group, at most
+NAMED_GROUPS = 3  # with more, a legend has room only for their numbers
 _AXES = {"decode_tps": ("Decode (tokens/s)", 1, "tokens/s"), "ttft_s": ("First token (ms)", 1000, "ms")}
 _DASHES = ("solid", "dash", "dot", "dashdot")
 
@@ -103,7 +104,7 @@ def _spread_traces(groups: Sequence[Plotted], along: str, figure: Figure, x_form
                 "y": median.tolist(),
                 "error_y": bars | {"color": one.colour},
                 "customdata": sizes.tolist(),
-                "name": str(one.number),
+                "name": one.label if len(groups) <= NAMED_GROUPS else str(one.number),
                 "meta": one.label,
                 "mode": "lines+markers" if warm and along == "created_at" else "markers",
                 "marker": {"symbol": SHAPES[place % len(SHAPES)] + ("" if warm else "-open"), "color": one.colour},

@@ -61,9 +61,9 @@ class HistoryTab:
         self._plots = []
         with gr.Row():
             for name, label in {
-                "trend": "Trend: median, p10 to p90",
+                "throughput": "Trend: median, p10 to p90",
                 "distribution": "Distributions: quartiles, p5 to p95",
-                "lengths": "First token by prompt length",
+                "ttft": "First token by prompt length",
             }.items():
                 with gr.Column(min_width=320):
                     self._plots.append(gr.Plot(label=label, elem_id=f"tp-{name}"))

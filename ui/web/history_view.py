@@ -34,6 +34,8 @@ def number_groups(overview: Overview, palette: Palette) -> list[Plotted]:
         targets = group.distinct("target")
         return palette.colour(*targets) if len(targets) == 1 else _SEVERAL_TARGETS
 
+    # The latest are chosen, but their order should not change with every run.
+    groups[:PLOTTED_GROUPS] = sorted(groups[:PLOTTED_GROUPS], key=lambda group: (group.condition != WARM, name(group)))
     return [Plotted(number, name(group), colour(group), group) for number, group in enumerate(groups, 1)]
 
 
