@@ -80,7 +80,7 @@ def _steps(
             return None
         if min(len(values[before]), len(values[after])) < MIN_RUNS:
             return None
-        found = ratio(values[after], values[before], confidence=CONFIDENCE)
+        found = ratio(values[after].tolist(), values[before].tolist(), confidence=CONFIDENCE)
         large = max(found.value, 1 / found.value) >= MIN_FACTOR
         return (before, after, found.interval) if large and found.supported and found.interval else None
 

@@ -32,9 +32,9 @@ def read_timings(connection: sa.Connection, wanted: RunFilter) -> tuple[np.ndarr
     chosen = runs.c.series.in_(sa.select(series.c.id).where(*alike))
     query = sa.select(*(runs.c[name] for name in _ROW.names or ())).where(chosen, *wanted.of_runs())
     with connection.execute(query) as result:  # the driver's own rows, since SQLAlchemy's would double the time
-        table = np.fromiter(result.cursor, _ROW)  # type: ignore[attr-defined]
+        table = np.fromiter(result.cursor, _ROW)  # type: ignore[call-overload]
     with connection.execute(sa.select(series).where(*alike)) as result:
-        known = {row[0]: row for row in result.cursor.fetchall()}  # type: ignore[attr-defined]
+        known = {row[0]: row for row in result.cursor.fetchall()}
     table = table.compress(np.isin(table["series"], np.fromiter(known, "i8")))  # some may have just been deleted
     ids, table["series"] = np.unique(table["series"], return_inverse=True)
     return table.take(np.argsort(table["created_at"].astype("i8"))), [
@@ -59,4 +59,4 @@ def split_by(keys: np.ndarray, at_least: int = 1) -> list[np.ndarray]:
 
 
 def as_datetime(moment: np.datetime64) -> datetime:
-    return moment.item().replace(tzinfo=UTC)
+    return moment.astype(datetime).replace(tzinfo=UTC)

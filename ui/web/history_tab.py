@@ -89,7 +89,7 @@ class HistoryTab:
 
     def _draw(self, values: Values) -> list[Any]:
         hidden = withheld(self._site)
-        filters = self._filters.read(values) | {"without": hidden}
+        filters: dict[str, Any] = self._filters.read(values) | {"without": hidden}
         palette, figure, described = self._site.palette, values[self._figure], self._filters.describe(values)
         try:
             overview, total = self._history.overview(values[self._by], **filters), self._history.count(without=hidden)
@@ -125,7 +125,7 @@ class HistoryTab:
     def _turn_page(self, values: Values, event: gr.EventData) -> Any:
         if event.action != "page":
             return gr.skip()
-        filters = self._filters.read(values) | {"without": withheld(self._site)}
+        filters: dict[str, Any] = self._filters.read(values) | {"without": withheld(self._site)}
         try:
             total = self._history.count(**filters)
             offset = max(0, min(int(event.offset), total - 1))
