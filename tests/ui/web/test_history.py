@@ -17,7 +17,7 @@ TAG = "<img src=x onerror=alert(1)>"
 @pytest.fixture
 def withheld(engine, monkeypatch):
     """A run of a blind comparison that has no vote yet."""
-    (run,) = store(engine.history, [make_run(999, target="secret@cpu/int4", session="secret")])
+    (run,) = store(engine.history, [make_run(999, target="unvoted@cpu/int4", session="unvoted")])
     start = Site.__init__
 
     def start_withholding(site, *arguments, **options):
@@ -69,7 +69,7 @@ def test_import_filter_export_and_delete(withheld, url, visit, engine, tmp_path)
     visitor.button("Clear filters").click()
     expect(visitor.text("1 run, from 1 session")).to_be_visible()
     assert engine.history.list() == [withheld, own]
-    assert own.id in received() and "secret" not in received()
+    assert own.id in received() and "unvoted" not in received()
 
 
 def test_a_run_repeats_and_its_chat_outlives_it(script, url, visit, engine, targets):
