@@ -14,7 +14,7 @@ from tokenpace.engine.models.memory import weight_bytes
 from tokenpace.engine.models.placement import Option, choose
 from tokenpace.engine.models.source import Source
 from tokenpace.engine.presets import built_in_texts
-from tokenpace.engine.quality.measurement import default_reference
+from tokenpace.engine.quality.measurement import default_reference, rounded_reference_warning
 from tokenpace.engine.target import AUTO, Target
 from tokenpace.engine.units import format_size
 
@@ -109,7 +109,8 @@ class Survey:
             prospect.speed = speed if speed and len(speed.decode_tps) >= request.repeats else None
             prospect.loss = self._records.find(Loss, prospect.loss_key)
         if target == prospect.reference:
-            prospect.loss = Loss(kl_mean=0, top1_agreement=1)
+            rounded = [] if target.precision == "fp32" else [rounded_reference_warning(target)]
+            prospect.loss = Loss(kl_mean=0, top1_agreement=1, warnings=rounded)
         prospect.reused = bool(prospect.speed and prospect.loss)
         weights = weight_bytes(source, target.precision)
         if not prospect.reused and request.max_memory and weights and weights > request.max_memory:

@@ -153,10 +153,14 @@ def default_reference(dispatcher: Dispatcher, name: str) -> str:
     return str(Target(target.model, best.device, best.precision))
 
 
+def rounded_reference_warning(reference: Target) -> str:
+    return f"The reference is {reference.precision}, so its own loss is not counted."
+
+
 def _report(target: _Scored, reference: Placed, passages: Passages) -> QualityReport:
     if not target.tally.tokens:
         raise InputError(" ".join(["No prompt gave any tokens to measure.", *passages.warnings[:3]]))
     warnings = list(dict.fromkeys([*target.placed.warnings, *reference.warnings, *passages.warnings]))
     if reference.option.target.precision != "fp32":
-        warnings.append(f"The reference is {reference.option.target.precision}, so its own loss is not counted.")
+        warnings.append(rounded_reference_warning(reference.option.target))
     return target.tally.report(str(target.placed.option.target), str(reference.option.target), warnings)
