@@ -120,11 +120,11 @@ class AdvisorTab:
     def _begin(self, values: Values, visitor: gr.Request) -> str:
         try:
             request = self._read(values)
-            plan = self._render_plan(self._site.engine.plan_advice(request))
+            plan = self._site.engine.plan_advice(request)
             self._tasks.adopt(visitor, self._site.engine.start_advice(request))
         except TokenpaceError as error:
             return markup.error(error)
-        return plan
+        return "" if plan.complete else self._render_plan(plan)
 
     def _follow(self, visitor: gr.Request) -> Iterator[Updates]:
         if (task := self._tasks.of(visitor)) is None:

@@ -65,7 +65,7 @@ def advice_figure(advice: Advice, palette: Palette) -> go.Figure:
             x=[max(loss, NEGLIGIBLE_KL)],
             y=[candidate.decode_tps],
             error_y=_errors([(candidate.decode_tps or 0, candidate.decode_ci95)]),
-            name=f"{name}<br>{sizes}" + (f", {marks}" if marks else ""),
+            name=f"{name}<br>{sizes}",
             mode="markers+text",
             text=["<b>recommended</b>" if won else ""],
             textposition="top center",
