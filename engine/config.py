@@ -1,4 +1,4 @@
-"""config.toml in the data folder: what the operator sets once. Each table is checked by the code that uses it."""
+"""config.toml, in the data folder or at TOKENPACE_CONFIG. Each table is checked by the code that uses it."""
 
 import os
 import tomllib
@@ -9,14 +9,20 @@ from tokenpace.engine.errors import InputError
 from tokenpace.engine.files import read_text
 
 CONFIG_NAME = "config.toml"
-TABLES = ("endpoints",)
+TABLES = ("endpoints", "serve", "limits", "users")
+
+
+def config_path(home: Path) -> Path:
+    named = os.environ.get("TOKENPACE_CONFIG")
+    return Path(named).expanduser() if named else home / CONFIG_NAME
 
 
 def read_config(home: Path) -> dict[str, dict[str, Any]]:
     """Every table, empty where the file lacks it."""
-    path = home / CONFIG_NAME
+    path = config_path(home)
+    expected = path != home / CONFIG_NAME  # a mistyped name must not drop the login and the limits
     try:
-        document = tomllib.loads(read_text(path)) if os.path.lexists(path) else {}
+        document = tomllib.loads(read_text(path)) if expected or os.path.lexists(path) else {}
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. Repair or remove it.") from None
     for name, table in document.items():

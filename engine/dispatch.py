@@ -163,6 +163,7 @@ def _order_again(run: Run, forced: tuple[int, ...], **fields: Any) -> Order:
         tokenizer=run.tokenizer,
         settings=run.settings,
         reuse_key=None,
+        owner=run.owner,
         **fields,
     )
     return Order(request, None, None, Prompt(run.prompt, list(run.prompt_token_ids)), forced)

@@ -131,6 +131,7 @@ class Generation:
             revision=model.revision,
             tokenizer=request.tokenizer,
             workload=request.workload,
+            owner=request.owner,
             prompt_token_ids=reply.prompt.ids,
             forced_tokens=min(len(reply.forced), len(reply.token_ids)),
             model_memory_bytes=model.measured_memory(),

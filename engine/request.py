@@ -44,6 +44,8 @@ class Request(Validated):
     """Asks for each token's probability, with this many alternatives."""
     workload: Text | None = Field(default=None, max_length=200)
     """A name under which the history groups runs of the same work."""
+    owner: Text | None = Field(default=None, max_length=64)
+    """The visitor of a public server to whom the run belongs."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from tokenpace.engine.settings import Settings
 
@@ -89,6 +89,8 @@ class Run(BaseModel):
     speculation: Speculation | None = None
     remote: bool = False
     counts_estimated: bool = False
+    owner: str | None = Field(default=None, exclude=True)
+    """Stored beside the run, and left out of its JSON."""
 
 
 def decode_rate(tokens: int, first_s: float, last_s: float) -> float | None:

@@ -109,6 +109,7 @@ class Exchange:
             versions=self._versions,
             warnings=warnings,
             workload=call.request.workload,
+            owner=call.request.owner,
             remote=True,
             **fields,
         )

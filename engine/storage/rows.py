@@ -33,7 +33,7 @@ def insert_runs(connection: sa.Connection, new: Sequence[Run], statement: sa.Ins
     rows = [
         run.model_dump(include=_COLUMNS)
         | {"created_at": to_stored_time(run.created_at), "details": run.model_dump(mode="json", exclude=_COLUMNS)}
-        | place
+        | {"owner": run.owner, **place}
         for run, place in zip(new, _place(connection, new), strict=True)
     ]
     connection.execute(insert_new(connection, runs) if statement is None else statement, rows)

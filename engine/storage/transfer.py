@@ -120,7 +120,7 @@ def _to_run(line: int, fields: dict[str, Any]) -> Run:
     except (ValueError, RecursionError):
         raise _Fault(line, "a number is not finite, or a text is not valid Unicode") from None
     try:
-        run = Run.model_validate(fields)
+        run = Run.model_validate(fields | {"owner": None})
         _check(run)
         run.model_dump(mode="json")  # what cannot be stored must fail now, before anything is
     except ValueError as error:
