@@ -48,11 +48,22 @@ def install(name: str, *arguments: str) -> None:
 def install_browser() -> None:
     if os.environ.get("TOKENPACE_TEST_BROWSER") or any(map(shutil.which, BROWSERS)):
         return
-    if shutil.which("apt-get") and os.geteuid() == 0 and "ID=debian" in Path("/etc/os-release").read_text():
-        step("apt-get", "update", "-qq")
-        step("apt-get", "install", "-y", "-qq", "chromium")
-    else:
+    if not install_from_debian("chromium"):
         step(PYTHON, "-m", "playwright", "install", "chromium")
+
+
+def install_from_debian(package: str) -> bool:
+    if not (shutil.which("apt-get") and os.geteuid() == 0 and "ID=debian" in Path("/etc/os-release").read_text()):
+        return False
+    step("apt-get", "update", "-qq")
+    step("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-y", "-qq", package)
+    return True
+
+
+def find_postgres() -> Path | None:
+    """The folder of the server's programs, which Debian keeps off the PATH."""
+    found = [*Path("/usr/lib/postgresql").glob("*/bin/initdb"), shutil.which("initdb")]
+    return next((Path(program).resolve().parent for program in found if program), None)
 
 
 def main() -> None:
@@ -63,6 +74,8 @@ def main() -> None:
     if sys.argv[1:2] == ["test"]:
         install("test-tools", "--requirement", "requirements-dev.txt")
         install_browser()
+        if not find_postgres():
+            install_from_debian("postgresql")
         os.chdir(ROOT)
         command = [str(PYTHON), "-m", "pytest", *sys.argv[2:]]
     if os.name == "nt":

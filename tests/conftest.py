@@ -13,11 +13,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "places(*names): where a storage test keeps its database")
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """No test touches the user's own data."""
     monkeypatch.setenv("TOKENPACE_HOME", str(tmp_path / "home"))
-    monkeypatch.delenv("TOKENPACE_MEMORY_BUDGET", raising=False)
+    for name in ("TOKENPACE_MEMORY_BUDGET", "TOKENPACE_DATABASE_URL", "TOKENPACE_BUCKET", "SPACE_ID"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
 
@@ -34,6 +39,15 @@ def shared_engine(tmp_path_factory):
     with Engine(tmp_path_factory.mktemp("shared")) as engine:
         yield engine
     shutil.rmtree(engine.home)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.support.postgres import Postgres
+
+    server = Postgres()
+    yield server
+    server.remove()
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,7 @@ def in_tokyo(monkeypatch):
     time.tzset()
 
 
+@pytest.mark.places("disk", "bucket")
 def test_a_database_of_the_first_release_opens(home, monkeypatch):
     monkeypatch.setattr("tokenpace.engine.storage.rows.CHUNK", 2)
     home.mkdir()
@@ -94,6 +95,7 @@ def test_every_filter_means_the_same_everywhere(history, in_tokyo):
     assert (choices.targets, list(choices.sessions), choices.workloads) == ([plain.target], ["s2", "s1"], [])
 
 
+@pytest.mark.places("disk")
 @pytest.mark.parametrize(
     ("filters", "message"),
     [
@@ -146,6 +148,7 @@ def test_a_change_names_the_versions(history):
     assert slowed.interval[0] < 15 / 20.1 < slowed.interval[1] < 1
 
 
+@pytest.mark.places("disk")
 @pytest.mark.parametrize(
     "later",
     [

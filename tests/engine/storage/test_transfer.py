@@ -29,12 +29,13 @@ def test_histories_merge_without_duplicates(engine, tmp_path):
         assert vars(other.history.merge("server.jsonl", "all.jsonl")) == {"added": 2, "duplicates": 1}
         assert vars(other.history.merge("all.jsonl")) == {"added": 0, "duplicates": 2}
         assert other.history.list() == [own, *RUNS]
-    for place in (engine.home / "tokenpace.db", tmp_path, "no/folder.jsonl"):
+    for path in (engine.home / "tokenpace.db", tmp_path, "no/folder.jsonl"):
         with pytest.raises(InputError):
-            engine.history.export(place)
+            engine.history.export(path)
     assert engine.history.list() == RUNS
 
 
+@pytest.mark.places("disk")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("text", [LINES, LIST, "\n" + LINES.replace("\n", " \r\n\r\n")], ids=["lines", "list", "crlf"])
 def test_files_are_read_as_people_save_them(tmp_path, text, encoding):
@@ -42,6 +43,7 @@ def test_files_are_read_as_people_save_them(tmp_path, text, encoding):
     assert list(transfer.read_runs(tmp_path / "runs")) == RUNS
 
 
+@pytest.mark.places("disk")
 @given(st.integers(1, 50), st.sampled_from([LINES, LIST]))
 @settings(max_examples=40)
 def test_chunks_can_end_anywhere(monkeypatch, size, text):
@@ -70,6 +72,7 @@ BAD_FILES = {
 }
 
 
+@pytest.mark.places("disk")
 @pytest.mark.parametrize("message", BAD_FILES)
 def test_a_bad_file_imports_nothing(engine, tmp_path, message):
     (tmp_path / "good").write_text(LINES, encoding="utf-8")
@@ -79,6 +82,7 @@ def test_a_bad_file_imports_nothing(engine, tmp_path, message):
     assert engine.history.count() == 0
 
 
+@pytest.mark.places("disk", "postgres")
 @given(st.sampled_from(sorted(FIELDS[0])), JSON)
 def test_any_value_is_refused_or_stays_readable(engine, tmp_path, name, value):
     (tmp_path / "run").write_text(json.dumps(FIELDS[0] | {name: value}), encoding="utf-8")
