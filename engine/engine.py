@@ -35,7 +35,9 @@ from tokenpace.engine.run import Run
 from tokenpace.engine.storage.conversations import Conversations
 from tokenpace.engine.storage.database import Database
 from tokenpace.engine.storage.history import History
+from tokenpace.engine.storage.place import StorageStatus
 from tokenpace.engine.storage.votes import Votes
+from tokenpace.engine.storage.whereabouts import FILE_NAME, choose_place
 from tokenpace.engine.stream import Jobs, Stream
 from tokenpace.engine.target import Target
 from tokenpace.engine.task import Task
@@ -60,16 +62,21 @@ class Engine:
         self.home = Path(folder).expanduser().resolve()
         self._jobs = Jobs()
         self._measuring = threading.Lock()
+        self._database = Database(self.home / FILE_NAME if home else choose_place(self.home))
         self._host = ModelHost(self.home, _budget_bytes(memory_budget), trust_remote_code, clock)
-        self._database = Database(self.home / "tokenpace.db")
         self.presets = PresetStore(self.home / "presets")
         self.models = ModelManager(self._host, self.presets, self._jobs)
         self.history = History(self._database)
         self.conversations = Conversations(self._database)
         self.votes = Votes(self._database)
-        self._dispatcher = Dispatcher(self._host, self.presets, self.history)
-        self.router = Router(self._dispatcher, self.home, endpoints or {})
+        self.router = Router(Dispatcher(self._host, self.presets, self.history), self.home, endpoints or {})
+        self._dispatcher = self.router.local
         self.session = self._dispatcher.session
+
+    @property
+    def storage(self) -> StorageStatus:
+        """Where history is kept, and how that last went. It asks nothing of the database."""
+        return self._database.status
 
     def stream(self, request: Request, *, kind: str = "generate") -> Stream:
         """Yields Progress, then Started, Deltas and Finished; or raises, if the reply cannot start."""

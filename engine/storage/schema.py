@@ -46,6 +46,7 @@ runs = Table(
     Column("owner", String(64)),
     # Holds all that an overview reads, so that it never touches the wide rows.
     Index("ix_runs_figures", "series", "created_at", "work", "prompt_tokens", "ttft_s", "decode_tps", "id"),
+    Index("ix_runs_owner", "owner", "id"),
 )
 
 series = Table(
@@ -78,5 +79,5 @@ conversations = Table(
     Column("updated_at", DateTime, nullable=False, index=True),  # UTC
     Column("title", Text, nullable=False),
     Column("content", JSON, nullable=False),
-    Column("owner", String(64)),
+    Column("owner", String(64), index=True),
 )

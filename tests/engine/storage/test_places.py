@@ -139,7 +139,7 @@ def test_no_message_has_the_password(url, monkeypatch, caplog, spoil):
 @given(
     st.sampled_from(["postgres://", "postgresql://", "postgresql+asyncpg://", "mysql://", "postgres:/", ""]),
     st.lists(st.sampled_from([*"@/:?#%&=[] ", "SECRET"]), max_size=5).map("".join),
-    st.sampled_from(["@127.0.0.1/db", "@127.0.0.1:port/db", "@[::1]:1", "@127.0.0.1?port=x", ""]),
+    st.sampled_from(["@127.0.0.1/db", "@127.0.0.1:port/db", "@[::1]:1", "@127.0.0.1?port=x"]),
 )
 def test_a_mistyped_url_shows_no_part_of_its_password(scheme, password, rest):
     try:

@@ -24,3 +24,5 @@ def upgrade() -> None:
     )
     for table in ("runs", "conversations"):
         op.add_column(table, sa.Column("owner", sa.String(64)))
+    op.create_index("ix_runs_owner", "runs", ["owner", "id"])
+    op.create_index("ix_conversations_owner", "conversations", ["owner"])
