@@ -18,7 +18,7 @@ def step(model: LoadedModel, tracks: Sequence[Track]) -> None:
         if track.cancelled.is_set():
             track.reply.finish("cancelled")
     going = [track for track in tracks if not track.reply.finish_reason]
-    together = [track for track in going if model.backend.shares_steps and not track.shortcuts.repeatable]
+    together = [track for track in going if track.shares_steps]
     for track in together:
         track.batch_size = max(track.batch_size, len(together))
     if together:

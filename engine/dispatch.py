@@ -13,19 +13,21 @@ from tokenpace.engine.errors import InputError, ModelError, StorageError
 from tokenpace.engine.events import Finished
 from tokenpace.engine.generation import Context, Generation
 from tokenpace.engine.host import ModelHost, Placed, Turn, Waiting
-from tokenpace.engine.loaded import LoadedModel
 from tokenpace.engine.machine import describe_machine, library_versions
+from tokenpace.engine.models.memory import kv_cache_bytes
 from tokenpace.engine.orders import SHARED_KINDS, Order
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.request import Request
 from tokenpace.engine.run import Run
 from tokenpace.engine.scoring import replay
+from tokenpace.engine.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.sharing import Ticket
 from tokenpace.engine.storage.history import History
 from tokenpace.engine.stream import POLL_S, Job
 from tokenpace.engine.target import AUTO, Target
 from tokenpace.engine.text.prompt import Prompt
 
+_BYTES_PER_TOKEN = 3
 Deliver = Callable[[Finished], None]
 
 
@@ -70,14 +72,14 @@ class Dispatcher:
         def join(deliver: Deliver) -> Future:
             queued = host.clock()
 
-            def start(spared: list[LoadedModel]) -> Generation:
-                generation = Generation(
-                    job, host.take_turn(job, placed, host.clock() - queued, spared), context, deliver
-                )
+            def start() -> Generation:
+                generation = Generation(job, host.take_turn(job, placed, host.clock() - queued), context, deliver)
                 generation.start(orders)
                 return generation
 
-            return worker.share(Ticket(len(orders), partial(worker.fits, placed.needs), start))
+            return worker.share(
+                Ticket(len(orders), _state_bytes(placed, orders), partial(worker.has, placed.needs), start)
+            )
 
         if kind in SHARED_KINDS and not warm_up:
             self.collect(job, join)
@@ -153,6 +155,16 @@ class Dispatcher:
     @cached_property
     def provenance(self) -> tuple[dict[str, Any], dict[str, str]]:
         return describe_machine(), library_versions()
+
+
+def _state_bytes(placed: Placed, orders: Sequence[Order]) -> int:
+    """Before the prompts are tokenised, so from their length."""
+    total = 0
+    for request in (order.request for order in orders):
+        tokens = sum(len(message.content.encode()) for message in request.conversation()) // _BYTES_PER_TOKEN
+        tokens += request.settings.max_tokens or DEFAULT_MAX_TOKENS
+        total += kv_cache_bytes(placed.ready.source, placed.option.target.precision, tokens)
+    return total
 
 
 def _order_again(run: Run, forced: tuple[int, ...], **fields: Any) -> Order:

@@ -11,7 +11,7 @@ import psutil
 from tokenpace.engine.decoding import step
 from tokenpace.engine.errors import InputError
 from tokenpace.engine.events import Finished, Refused, Started
-from tokenpace.engine.host import Turn
+from tokenpace.engine.loaded import Turn
 from tokenpace.engine.machine import CpuWatch
 from tokenpace.engine.orders import Order, open_reply, shortcuts_for
 from tokenpace.engine.run import Run, decode_rate
@@ -38,7 +38,7 @@ class Context:
 
 
 class Generation:
-    """Lives on the worker, where tokens are timed. Either `run` it, or `start` it and `settle` after each step."""
+    """Lives on the worker, where tokens are timed. Either `run` it, or `start` it and call `settle` after each step."""
 
     def __init__(self, job: Job, turn: Turn, context: Context, deliver: Callable[[Finished], None]) -> None:
         self.turn = turn
@@ -69,7 +69,7 @@ class Generation:
             self.start(orders)
             while self.tracks:
                 step(self._model, self.tracks)
-                self.settle(self._model.backend.take_delays())
+                settle([self])
         finally:
             self.abandon()
 
@@ -88,7 +88,8 @@ class Generation:
         if not self.tracks:
             return
         self._cold = model.begin_run()
-        self._on_gpu = model.backend.peak_device_memory() is not None  # which also starts a new peak
+        self._on_gpu = model.backend.device_memory_bytes is not None
+        model.backend.peak_device_memory()  # starts a new peak; each step's is taken as it ends
         self._converting = context.converting()
         self.contended |= len(self.tracks) > 1
         for reply in (track.reply for track in self.tracks):
@@ -97,14 +98,14 @@ class Generation:
                 Started(str(model.target), reply.prompt.text, len(reply.prompt.ids), self._cold, warnings, reply.index)
             )
 
-    def settle(self, delays: Sequence[str]) -> None:
+    def after_step(self, delays: Sequence[str], device_peak: int | None) -> None:
         """Records the replies that the step has ended."""
         ended = [track for track in self.tracks if track.reply.finish_reason]
         self._delays += delays
         self._converting |= self._context.converting()
-        if self._on_gpu and ended:
-            self._peak_memory = max(self._peak_memory, self._model.backend.peak_device_memory() or 0)
-        elif not self._on_gpu and (ended or not self._steps % _MEMORY_EVERY_STEPS):
+        if device_peak is not None:
+            self._peak_memory = max(self._peak_memory, device_peak)
+        elif ended or not self._steps % _MEMORY_EVERY_STEPS:
             self._peak_memory = max(self._peak_memory, self._process.memory_info().rss)
         self._steps += 1
         if ended and self._cold:
@@ -162,3 +163,13 @@ class Generation:
             versions=context.versions,
             warnings=[*context.warnings, *reply.prompt.warnings, *reply.warnings(), *self._delays],
         )
+
+
+def settle(generations: Sequence[Generation]) -> None:
+    """After a step that these shared. What a backend reports is reported once, and is true of them all."""
+    if generations:
+        models = {model for generation in generations for model in generation.turn.models}
+        delays = [delay for model in models for delay in model.backend.take_delays()]
+        device_peak = generations[0].turn.model.backend.peak_device_memory()
+        for generation in generations:
+            generation.after_step(delays, device_peak)

@@ -1,7 +1,7 @@
 """From a target's name to a loaded model: choose a device, get the files, and take a turn on its worker."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tokenpace.engine.devices import Device, find_devices
 from tokenpace.engine.errors import Cancelled, TokenpaceError
 from tokenpace.engine.files import read_json
-from tokenpace.engine.loaded import LoadedModel
+from tokenpace.engine.loaded import LoadedModel, Turn
 from tokenpace.engine.models.child import TaskFailed
 from tokenpace.engine.models.library import ModelLibrary, ReadyModel
 from tokenpace.engine.models.placement import Option, choose, list_options
@@ -43,20 +43,6 @@ class Placed:
         return (
             read_json(self.ready.files.folder / "recipe.json") if self.option.target.device_kind == "openvino" else {}
         )
-
-
-@dataclass(frozen=True)
-class Turn:
-    """The use of a loaded model, and what it took to get it."""
-
-    model: LoadedModel
-    load_s: float
-    queue_s: float
-    draft: LoadedModel | None = None
-
-    @property
-    def models(self) -> list[LoadedModel]:
-        return [self.model, self.draft] if self.draft else [self.model]
 
 
 class ModelHost:
@@ -111,13 +97,13 @@ class ModelHost:
         queued = self.clock()
         return self.worker(placed).submit(lambda: work(self.take_turn(job, placed, self.clock() - queued)))
 
-    def take_turn(self, job: Job, placed: Placed, queue_s: float, spared: Sequence[LoadedModel] = ()) -> Turn:
+    def take_turn(self, job: Job, placed: Placed, queue_s: float) -> Turn:
         """On the target's worker."""
         job.check_cancelled()
         began, any_loaded = self.clock(), False
         models: list[LoadedModel] = []
         for ready, memory_bytes in placed.needs:
-            model, was_loaded = self.worker(placed).acquire(job, ready, memory_bytes, [*spared, *models])
+            model, was_loaded = self.worker(placed).acquire(job, ready, memory_bytes, spared=models)
             models.append(model)
             any_loaded |= was_loaded
             job.check_cancelled()

@@ -115,6 +115,20 @@ class LoadedModel:
         return [token for token in ids if isinstance(token, int) and token >= 0]
 
 
+@dataclass(frozen=True)
+class Turn:
+    """The use of a loaded model, and what it took to get it."""
+
+    model: LoadedModel
+    load_s: float
+    queue_s: float
+    draft: LoadedModel | None = None
+
+    @property
+    def models(self) -> list[LoadedModel]:
+        return [self.model, self.draft] if self.draft else [self.model]
+
+
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     with _explained(f"The tokenizer in {folder}"):
         return (load_saved_tokenizer if (folder / MANIFEST).is_file() else load_tokenizer)(folder, trust_remote_code)

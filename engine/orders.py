@@ -79,7 +79,7 @@ def open_reply(model: LoadedModel, order: Order, index: int, emit: Callable[[Del
 def shortcuts_for(request: Request, reply: Reply, kind: str, model: LoadedModel) -> Shortcuts:
     """Replies that someone is waiting for take them; runs that are made to be compared take them only if asked."""
     asked, live = request.settings, kind in LIVE_KINDS
-    repeatable = kind in SHARED_KINDS and asked.seed is not None and bool(reply.settings.temperature)
+    repeatable = kind in SHARED_KINDS and asked.seed is not None
     can_speculate = model.backend.rewinds and asked.kv_cache and not reply.forced
     wanted = bool(asked.draft) if asked.speculate is None else asked.speculate
     if wanted and not (can_speculate or reply.forced):

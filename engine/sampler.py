@@ -44,61 +44,62 @@ class Sampler:
     def candidates(self, logits: Logits) -> tuple[Ids | None, Logits]:
         """The tokens that can be drawn, in id order (None for all), with weights proportional to their probability."""
         settings = self._settings
-        logits = _penalise(logits, self._seen_ids, settings.repetition_penalty or 1.0)
-        if offsets := {token: offset for token, offset in self._offsets.items() if token < len(logits)}:
-            logits = logits.copy()
-            logits[list(offsets)] += np.fromiter(offsets.values(), dtype=np.float32)
+        logits = self._adjusted(logits)
         best = logits.argmax()  # NaN, if there is one
         if not np.isfinite(logits[best]):
             raise ModelError("The model's output overflowed or is not a number. Try a higher precision.")
         if not settings.temperature:
             return np.array([best]), np.ones(1, np.float32)
         ids = _top_k(logits, settings.top_k or 0)
-        weights = (logits if ids is None else logits[ids]) - logits[best]
+        weights = logits if ids is None else logits[ids]
+        weights -= logits[best]
         with np.errstate(over="ignore"):
             weights *= np.float32(min(1 / settings.temperature, _LARGEST))
         np.exp(weights, out=weights)
-        floor = max(_nucleus_floor(weights, settings.top_p or 1.0), settings.min_p or 0.0)
-        if not floor:
-            return ids, weights
-        kept = np.flatnonzero(weights >= floor)
-        return kept if ids is None else ids[kept], weights[kept]
+        if 0 < (settings.top_p or 0) < 1 or settings.min_p:
+            kept = _likeliest(weights, settings.top_p or 1.0, settings.min_p or 0.0)
+            return kept if ids is None else ids[kept], weights[kept]
+        return ids, weights
 
-
-def _penalise(logits: Logits, seen: Ids, penalty: float) -> Logits:
-    if penalty == 1:
+    def _adjusted(self, logits: Logits) -> Logits:
+        """A copy, which sampling goes on to overwrite."""
+        logits, penalty = logits.copy(), self._settings.repetition_penalty or 1.0
+        if penalty != 1:
+            seen = self._seen_ids[self._seen_ids < len(logits)]
+            scores = logits[seen]
+            logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
+        if offsets := {token: offset for token, offset in self._offsets.items() if token < len(logits)}:
+            logits[list(offsets)] += np.fromiter(offsets.values(), dtype=np.float32)
         return logits
-    logits = logits.copy()
-    seen = seen[seen < len(logits)]
-    scores = logits[seen]
-    logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
-    return logits
 
 
 def _top_k(logits: Logits, k: int) -> Ids | None:
     return np.flatnonzero(logits >= np.partition(logits, -k)[-k]) if 0 < k < len(logits) else None
 
 
-def _nucleus_floor(weights: Logits, top_p: float) -> float:
-    """The weight of the least likely token that top-p keeps."""
+def _likeliest(weights: Logits, top_p: float, min_p: float) -> Ids:
+    """The places that top-p and min-p keep. The largest weight is 1."""
     if top_p >= 1:
-        return 0.0
+        return (weights >= min_p).nonzero()[0]
     total = float(weights.sum())
     # Only the likeliest need sorting. A few usually do; those below the last bound cannot add up to 1 - p.
-    for bound in (1e-3, (1 - top_p) * total / len(weights)):
-        likely = np.sort(weights[np.flatnonzero(weights >= bound)])[::-1]
-        last = int(np.searchsorted(np.cumsum(likely, dtype=np.float64), top_p * total))
-        if last < len(likely):
+    for bound in (2e-4, (1 - top_p) * total / len(weights)):
+        places = (weights >= bound).nonzero()[0]
+        likely = weights[places]
+        ranked = np.sort(likely)[::-1]
+        last = int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total))
+        if last < len(ranked):
             break
-    return float(likely[min(last, len(likely) - 1)])
+    return places[likely >= max(ranked[min(last, len(ranked) - 1)], min_p)]
 
 
 def _draw(weights: Logits, share: float) -> int:
     """Where the running sum passes this share of the total: first its block, which spares summing up every token."""
-    ends = np.cumsum(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), dtype=np.float64)
-    goal = share * ends[-1]
-    block = int(np.searchsorted(ends, goal, "right"))
-    within = np.cumsum(weights[block * _BLOCK : (block + 1) * _BLOCK], dtype=np.float64)
-    # The two sums round differently, which must not lead past the block's last token with any weight.
-    goal = min(goal - (ends[block - 1] if block else 0.0), np.nextafter(within[-1], 0))
-    return block * _BLOCK + int(np.searchsorted(within, goal, "right"))
+    if len(weights) <= _BLOCK:
+        running = weights.cumsum(dtype=np.float64)
+        return int(running.searchsorted(share * running[-1], "right"))
+    ends = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)
+    block = int(ends.searchsorted(share * ends[-1], "right"))
+    before = ends[block - 1] if block else 0.0
+    within = (share * ends[-1] - before) / (ends[block] - before)
+    return block * _BLOCK + _draw(weights[block * _BLOCK : (block + 1) * _BLOCK], min(within, 1 - 1e-12))

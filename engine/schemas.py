@@ -1,6 +1,8 @@
 """JSON schemas: checking one, and holding a reply to it with llguidance."""
 
+import itertools
 import json
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -39,16 +41,28 @@ def read_schema(value: Any) -> Any:
         raise ValueError(f"The schema is nested {depth} deep; the limit is {MAX_SCHEMA_DEPTH}")
     if "x-guidance" in value:
         raise ValueError("x-guidance options are not taken. Remove them")
+    if any(map(_needs_distinct_keys, itertools.chain.from_iterable(_levels(value)))):
+        raise ValueError("minProperties cannot be enforced, as a model may repeat a key. List the keys in required")
     _grammar(text)
     return value
 
 
 def depth_of(value: Any) -> int:
-    depth, level = 0, [value]
+    return sum(1 for _ in _levels(value))
+
+
+def _levels(value: Any) -> Iterator[list[Any]]:
+    """The objects and arrays at each depth."""
+    level = [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
+        yield level
         level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
-    return depth
+
+
+def _needs_distinct_keys(part: Any) -> bool:
+    if not isinstance(part, dict) or not isinstance(least := part.get("minProperties"), int | float):
+        return False
+    return least > max(1, len(part["required"]) if isinstance(part.get("required"), list) else 0)
 
 
 @lru_cache(maxsize=64)

@@ -5,13 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from tokenpace.engine.decoding import step
+from tokenpace.engine.generation import Generation, settle
 from tokenpace.engine.loaded import LoadedModel
-
-if TYPE_CHECKING:
-    from tokenpace.engine.generation import Generation
 
 MAX_SHARED_REPLIES = 32
 
@@ -19,15 +16,16 @@ MAX_SHARED_REPLIES = 32
 @dataclass(eq=False)
 class Ticket:
     replies: int
-    fits: Callable[[list[LoadedModel]], bool]
-    """Whether its models can be had without unloading these."""
-    start: Callable[[list[LoadedModel]], "Generation"]
-    """Loads what it needs, sparing these models."""
+    state_bytes: int
+    """An estimate of their KV cache."""
+    is_loaded: Callable[[], bool]
+    start: Callable[[], Generation]
     future: "Future[None]" = field(default_factory=Future)
 
 
 class SharedTurn:
-    def __init__(self) -> None:
+    def __init__(self, spare_bytes: Callable[[], int]) -> None:
+        self._spare_bytes = spare_bytes
         self._lock = threading.Lock()
         self._waiting: deque[Ticket] = deque()
         self._running: dict[Ticket, Generation] = {}
@@ -61,22 +59,25 @@ class SharedTurn:
         """In order of arrival."""
         self.full = False
         while self._waiting:
-            ticket, running = self._waiting[0], list(self._running.values())
-            in_use = [model for other in running for model in other.turn.models]
-            replies = ticket.replies + sum(len(other.tracks) for other in running)
-            if running and not ticket.future.cancelled() and (replies > MAX_SHARED_REPLIES or not ticket.fits(in_use)):
+            ticket = self._waiting[0]
+            if self._running and not ticket.future.cancelled() and not self._has_room(ticket):
                 self.full = True
                 return
             if not self._waiting.popleft().future.set_running_or_notify_cancel():
                 continue
-            for other in running:  # even a request that is then refused may have held them up
-                other.contended = True
             try:
-                self._running[ticket] = generation = ticket.start(in_use)
-            except Exception as error:
+                self._running[ticket] = ticket.start()
+            except BaseException as error:  # a panic in a Rust library is no Exception
                 ticket.future.set_exception(error)
-            else:
-                generation.contended |= bool(running)
+            for generation in self._running.values():  # even a request that was refused has held the others up
+                generation.contended |= generation is not self._running.get(ticket) or len(self._running) > 1
+
+    def _has_room(self, ticket: Ticket) -> bool:
+        """Loading a model would freeze the running replies, so a request that needs one waits for them."""
+        replies = ticket.replies + sum(len(generation.tracks) for generation in self._running.values())
+        state_bytes = ticket.state_bytes + sum(other.state_bytes for other in self._running)
+        # A pool that grows is there twice for a moment.
+        return replies <= MAX_SHARED_REPLIES and 2 * state_bytes <= self._spare_bytes() and ticket.is_loaded()
 
     def _step(self) -> None:
         by_model: dict[LoadedModel, list[Generation]] = {}
@@ -84,10 +85,7 @@ class SharedTurn:
             by_model.setdefault(generation.turn.model, []).append(generation)
         for model, generations in by_model.items():
             step(model, [track for generation in generations for track in generation.tracks])
-            delays = model.backend.take_delays()
-            for generation in generations:
-                if generation.tracks:
-                    generation.settle(delays)
+            settle([generation for generation in generations if generation.tracks])
         for ticket in [ticket for ticket, generation in self._running.items() if not generation.tracks]:
             del self._running[ticket]
             ticket.future.set_result(None)

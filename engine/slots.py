@@ -31,6 +31,9 @@ class Slot:
     def unread(self) -> int:
         return len(self.tokens) - self.read
 
+    def exact_within(self, length: int) -> int:
+        return min(self.exact, length - length % (self.backend.chunk_tokens or 1))
+
     def next_feed(self, room: int | None = None) -> Feed:
         switch, chunk = self.backend.rope_switch, self.backend.chunk_tokens
         if switch and self.read <= switch < len(self.tokens):
@@ -52,7 +55,7 @@ class Slot:
 
     def rewind(self, length: int) -> None:
         del self.tokens[length:]
-        self.read, self.exact = min(self.read, length), min(self.exact, length)
+        self.read, self.exact = min(self.read, length), self.exact_within(length)
 
     def next_logits(self, cancelled: threading.Event) -> Logits:
         """Reads what is unread, by itself."""
@@ -78,7 +81,7 @@ class Slots:
         def usable(ended: Slot) -> int:
             # The last token is always read, for its logits.
             length = min(shared_length(ended.tokens, tokens), len(tokens) - 1)
-            return min(ended.exact, length - length % (self._backend.chunk_tokens or 1)) if repeatable else length
+            return ended.exact_within(length) if repeatable else length
 
         slot = Slot(self._backend, uuid.uuid4().int, list(tokens), use_cache)
         candidates = [ended for ended, key in self._ended.items() if key == reuse_key and use_cache]
@@ -90,7 +93,7 @@ class Slots:
             del self._ended[best]
         else:
             self._backend.copy(best.number, slot.number, length)
-        slot.read, slot.exact = length, min(best.exact, length)
+        slot.read, slot.exact = length, best.exact_within(length)
         return slot
 
     def close(self, slot: Slot, reuse_key: str | None = None) -> None:

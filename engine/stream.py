@@ -1,5 +1,6 @@
 """The channel between work on another thread and whoever reads its events."""
 
+import contextvars
 import queue
 import threading
 import time
@@ -112,7 +113,10 @@ class Jobs:
         with self._lock:
             if self._closed:
                 raise TokenpaceError("This Engine is closed. Make a new one.")
-            self._running[job] = threading.Thread(target=run, name="tokenpace-job")
+            # The caller's context goes along: ZeroGPU reads from it whose quota to charge.
+            self._running[job] = threading.Thread(
+                target=contextvars.copy_context().run, args=(run,), name="tokenpace-job"
+            )
             self._running[job].start()
         return Stream(job, raise_refusals)
 

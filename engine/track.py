@@ -42,6 +42,7 @@ class Track:
         self._elapsed_s = elapsed_s
         key = shortcuts.reuse_key
         self.slot = model.slots.open(reply.prompt.ids, key, shortcuts.repeatable, reply.settings.kv_cache)
+        self.shares_steps = model.backend.shares_steps and reply.settings.kv_cache and not shortcuts.repeatable
         self.cached_tokens = self.slot.read
         self.guesser: Guesser | None = None
         if shortcuts.speculate:

@@ -49,7 +49,7 @@ class Worker:
     def share(self, ticket: Ticket) -> "Future[None]":
         with self._lock:
             if not (self._shared and self._shared.join(ticket)):
-                self._shared = SharedTurn()
+                self._shared = SharedTurn(self._spare_bytes)
                 self._shared.join(ticket)
                 self._executor.submit(self._shared.run)
             return self._note(ticket.future, self._shared)
@@ -80,15 +80,11 @@ class Worker:
             for model in models
         ]
 
-    def fits(self, wanted: Sequence[tuple[ReadyModel, int | None]], spared: Sequence[LoadedModel]) -> bool:
-        """On the worker: whether these can be loaded while the spared ones stay."""
-        missing = [(ready, size) for ready, size in wanted if self._models.get(_key(ready)) not in spared]
-        if any(ready.files.target == model.target for ready, _ in missing for model in spared):
-            return False
-        needed = sum(size or 0 for _, size in missing)
-        held = sum(model.memory_bytes or 0 for model in set(spared))
-        idle = sum(model.memory_bytes or 0 for model in self._models.values()) - held
-        return not missing or (held + needed <= self.budget_bytes and needed <= free_memory(self._pool) + idle)
+    def has(self, wanted: Sequence[tuple[ReadyModel, int | None]]) -> bool:
+        return all(_key(ready) in self._models for ready, _ in wanted)
+
+    def _spare_bytes(self) -> int:
+        return self.budget_bytes - sum(model.memory_bytes or 0 for model in self._models.values())
 
     def acquire(
         self, job: Job, ready: ReadyModel, memory_bytes: int | None, spared: Sequence[LoadedModel] = ()

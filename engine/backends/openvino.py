@@ -1,5 +1,6 @@
 """OpenVINO, driving infer requests directly. Takes optimum-intel's exports, stateful or not."""
 
+import contextlib
 from typing import Any
 
 import openvino as ov
@@ -20,6 +21,7 @@ def open_backend(files: ModelFiles) -> Backend:
     model = read()
     if device_of(files) == "CPU" and model.get_sinks() and has_plain_attention(model) and not files.rope_switch:
         if page_attention(model, read_json(files.folder / "config.json")):
-            return PagedOpenVINO(model, files)
+            with contextlib.suppress(RuntimeError):
+                return PagedOpenVINO(model, files)
         model = read()  # the attempt has changed it
     return PlainOpenVINO(model, files)

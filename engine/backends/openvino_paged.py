@@ -33,6 +33,8 @@ class PagedOpenVINO(PagedBackend):
         self._ports = {name: port for port in self._compiled.inputs for name in port.get_names()}
         self._logits = self._compiled.output("logits")
         self._pool: dict[str, np.ndarray] = {}
+        self.step([Feed(0, 0, [0])])  # a processor or a head size that the kernel lacks shows only now
+        self.release(0)
 
     def close(self) -> None:
         # OpenVINO's kernel cache outlives the model, and would keep its working buffers alive too.
@@ -65,9 +67,9 @@ class PagedOpenVINO(PagedBackend):
 
     def _rebuild_pool(self, kept: list[int], capacity: int) -> None:
         pool = {name: _untouched(port, capacity) for name, port in self._ports.items() if is_cache(name)}
+        for name, old in self._pool.items():
+            pool[name][: len(kept)] = old[kept]
         for name, cache in pool.items():
-            if kept:
-                cache[: len(kept)] = self._pool.pop(name)[kept]
             port = self._ports[name]
             self._request.set_tensor(port, ov.Tensor(cache, list(cache.shape), port.get_element_type()))
         self._pool = pool  # the tensors share this memory

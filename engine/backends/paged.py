@@ -9,6 +9,7 @@ from tokenpace.engine.sampler import Logits
 
 BLOCK_TOKENS = 32  # OpenVINO's, on the CPU
 SMALLEST_POOL_BLOCKS = 64
+KEPT_POOL_BLOCKS = 256  # a larger pool shrinks when most of it is free
 
 
 def blocks_for(tokens: int) -> int:
@@ -36,18 +37,20 @@ class PagedBackend(Backend):
     def release(self, slot: int) -> None:
         for block in self._blocks.pop(slot, ()):
             heapq.heappush(self._free, block)
+        if self._capacity > max(KEPT_POOL_BLOCKS, 4 * (self._capacity - len(self._free))):
+            self._resize(self._capacity - len(self._free))
 
     def _reserve(self, slot: int, count: int) -> None:
         missing = count - len(self._blocks.setdefault(slot, []))
         if missing <= 0:
             return
-        needed = self._capacity - len(self._free) + missing
-        if needed > self._capacity or self._capacity > max(SMALLEST_POOL_BLOCKS, 4 * needed):
-            self._resize(max(SMALLEST_POOL_BLOCKS, 1 << (needed - 1).bit_length()))
+        if missing > len(self._free):
+            self._resize(self._capacity - len(self._free) + missing)
         self._blocks[slot] += [heapq.heappop(self._free) for _ in range(missing)]
 
-    def _resize(self, capacity: int) -> None:
+    def _resize(self, needed: int) -> None:
         """Also closes the gaps, so that a pool can shrink."""
+        capacity = max(SMALLEST_POOL_BLOCKS, 1 << (needed - 1).bit_length())
         kept = [block for blocks in self._blocks.values() for block in blocks]
         self._rebuild_pool(kept, capacity)
         numbers = iter(range(capacity))

@@ -34,6 +34,8 @@ class Plan:
 
 def attend(module: Any, query: Any, key: Any, value: Any, mask: Any, *, plan: Plan, **options: Any) -> tuple[Any, None]:
     """query [1, heads, new, size], key and value [1, KV heads, new, size] → [1, new, heads, size]."""
+    if mask is not None:
+        raise ValueError("this model makes a mask of its own")
     layer, kv_heads = module.layer_idx, key.shape[1]
     if layer not in plan.pool:  # only now are the sizes known
         plan.pool[layer] = [part.new_empty((plan.pool_tokens, kv_heads, part.shape[3])) for part in (key, value)]

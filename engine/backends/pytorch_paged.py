@@ -29,6 +29,7 @@ class PagedPyTorch(TorchBackend, PagedBackend):
         super().__init__(model, files, has_kv_cache=True)
         self._windows = windows
         self._pool: dict[int, list[Any]] = {}
+        self._pool_is_marked = False
         self._compiled: Any = None
         self._compiled_sizes: set[tuple[int, int]] = set()
         self._thread = threading.get_ident()
@@ -70,9 +71,10 @@ class PagedPyTorch(TorchBackend, PagedBackend):
 
     def _step_compiled(self, plan: Plan, arguments: tuple[Any, ...]) -> Logits:
         size = (plan.pool_tokens, plan.groups[0].places.shape[1])
-        if size not in self._compiled_sizes:
+        if not self._pool_is_marked:
             for cache in itertools.chain.from_iterable(self._pool.values()):
                 torch._dynamo.mark_static_address(cache, guard=False)
+            self._pool_is_marked = True
         with torch._dynamo.config.patch(recompile_limit=64):
             logits = to_host(self._compiled(*arguments))
         if size not in self._compiled_sizes:
@@ -111,8 +113,7 @@ class PagedPyTorch(TorchBackend, PagedBackend):
         for layer, pair in pool.items():
             for cache, old in zip(pair, self._pool[layer], strict=True):
                 torch.index_select(old, 0, places, out=cache[: len(places)])
-        self._pool = pool
-        self._compiled_sizes.clear()
+        self._pool, self._pool_is_marked = pool, False
 
     def _set_detail(self, **details: Any) -> None:
         self.runtime = self.runtime.model_copy(update={"details": {**self.runtime.details, **details}})
@@ -128,7 +129,7 @@ def open_paged(model: Any, files: ModelFiles) -> PagedPyTorch | None:
     backend = PagedPyTorch(model, files, windows)
     try:
         with torch.inference_mode():
-            expected = to_host(model(torch.tensor([_PROBE], device=model.device), use_cache=False).logits[0, -2:])
+            expected = to_host(model(torch.tensor([_PROBE], device=model.device), use_cache=True).logits[0, -2:])
         config._attn_implementation = pytorch_attention.NAME
         backend.step([Feed(0, 0, _PROBE[:2])])
         found = backend.step([Feed(0, 2, _PROBE[2:], keep=2)])

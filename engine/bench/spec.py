@@ -35,6 +35,7 @@ class Benchmark(Validated):
     system: Text | None = None
     template: Text | None = None
     tokenizer: Text | None = None
+    owner: Text | None = None
     pause_s: float = Field(default=0.0, ge=0, le=3600)
     """A rest before each timed step, in which a screen can be redrawn or a laptop can cool."""
 

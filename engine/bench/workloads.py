@@ -121,7 +121,7 @@ def _request(name: str, preset: WorkloadPreset, spec: Benchmark, presets: Preset
     sampling = presets.settings(preset.sampling).model_dump(exclude_defaults=True) if preset.sampling else {}
     given = sampling | spec.settings.model_dump(exclude_defaults=True)
     defaults = {
-        # Greedy or seeded, so that every repeat is the same work. But seeded sampling shares no steps.
+        # Greedy or seeded, so that every repeat is the same work. But a seeded request shares no steps.
         "temperature": None if given.keys() & set(SAMPLING_FIELDS) else 0,
         "seed": 0 if max(spec.concurrency) == 1 else None,
         "max_tokens": preset.max_tokens,
@@ -139,4 +139,5 @@ def _request(name: str, preset: WorkloadPreset, spec: Benchmark, presets: Preset
         settings=Settings(**defaults | given),
         reuse_key=None,
         workload=name,
+        owner=spec.owner,
     )

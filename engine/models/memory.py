@@ -19,10 +19,10 @@ def memory_needed(source: Source, device_kind: str, precision: str) -> int | Non
     if weights is None:
         return None
     copies = _OPENVINO_COPIES[precision] if device_kind == "openvino" else 1.0
-    return int(weights * (copies + _WORKING_SHARE)) + _kv_cache_bytes(source, 4 if precision == "fp32" else 2)
+    return int(weights * (copies + _WORKING_SHARE)) + kv_cache_bytes(source, precision, TYPICAL_CONTEXT_TOKENS)
 
 
-def _kv_cache_bytes(source: Source, bytes_per_value: int) -> int:
+def kv_cache_bytes(source: Source, precision: str, tokens: int) -> int:
     def first(*keys: str) -> int:
         values = (source.text_config.get(key) for key in keys)
         return next((value for value in values if isinstance(value, int) and value > 0), 0)
@@ -32,4 +32,4 @@ def _kv_cache_bytes(source: Source, bytes_per_value: int) -> int:
         return 0
     head_size = first("head_dim") or first("hidden_size", "n_embd") // heads
     per_token = 2 * first("num_hidden_layers", "n_layer") * (first("num_key_value_heads") or heads) * head_size
-    return per_token * bytes_per_value * min(TYPICAL_CONTEXT_TOKENS, source.context_length or TYPICAL_CONTEXT_TOKENS)
+    return per_token * (4 if precision == "fp32" else 2) * min(tokens, source.context_length or tokens)

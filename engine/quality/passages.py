@@ -94,6 +94,7 @@ class Passages:
             system=None if item.has_system else request.system,
             template=request.template,
             tokenizer=request.tokenizer,
+            owner=request.owner,
             settings=Settings(temperature=0, repetition_penalty=1, max_tokens=request.max_tokens),
         )
 

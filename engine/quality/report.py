@@ -37,6 +37,7 @@ class QualityRequest(Validated):
     system: Text | None = None
     template: Text | None = None
     tokenizer: Text | None = None
+    owner: Text | None = None
     max_tokens: int = Field(default=DEFAULT_REPLY_TOKENS, ge=1, le=100_000)
 
     @model_validator(mode="after")

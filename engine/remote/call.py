@@ -119,4 +119,6 @@ def request_again(run: Run) -> Request:
         given = {"messages": json.loads(run.prompt)} if chat else {"prompt": run.prompt, "raw": True}
     except ValueError:  # an imported run can hold anything
         given = {"prompt": run.prompt}
-    return Request(target=run.target, settings=run.settings, workload=run.workload, reuse_key=None, **given)
+    return Request(
+        target=run.target, settings=run.settings, workload=run.workload, reuse_key=None, owner=run.owner, **given
+    )

@@ -60,6 +60,7 @@ def test_a_reply_that_is_cut_short_says_so(engine, llama):
         ({"type": "integer", "minimum": 5, "maximum": 1}, "cannot be enforced"),
         ({"description": "a" * 100_000}, "limit is 100,000"),
         ({"const": json.loads("[" * 70 + "]" * 70)}, "limit is 64"),
+        ({"items": {"minProperties": 2}}, "may repeat a key"),
         ({"x-guidance": {"lenient": True}}, "x-guidance"),
     ],
     ids=lambda value: str(value)[:20],

@@ -21,6 +21,7 @@ def test_a_newcomer_does_not_wait_for_a_long_reply(script, llama, precision, ste
     script.reply = [40]
     reached, resume = script.pause_at(10)
     with Engine(clock=lambda: script.now) as engine:
+        list(engine.models.load(f"{llama}@cpu/{precision}"))
         long = engine.stream(ask(f"{llama}@cpu/fp32", 100))
         assert reached.wait(60)
         short = engine.stream(ask(f"{llama}@cpu/{precision}", 5))
@@ -47,21 +48,22 @@ def test_a_timed_run_has_the_device_to_itself_and_keeps_its_place(script, llama)
     assert [(run.queue_s, run.total_s, run.batch_size) for run in runs] == [(0, 1, 1), (0.5, 1, 1), (1.5, 1, 1)]
 
 
-@pytest.mark.parametrize("limit", ["replies", "memory"])
-def test_a_request_that_does_not_fit_waits_and_unloads_nothing_in_use(script, llama, monkeypatch, limit):
+@pytest.mark.parametrize("limit", ["replies", "memory", "loading"])
+def test_a_request_that_would_harm_the_others_waits(script, llama, monkeypatch, limit):
     script.reply = [40]
     reached, resume = script.pause_at(1)
     with Engine() as engine:
-        budget = engine.models.check(str(llama)).choose("cpu", "fp32").memory_bytes
+        weights_alone = engine.models.check(str(llama)).choose("cpu", "fp32").memory_bytes
     if limit == "replies":
         monkeypatch.setattr("tokenpace.engine.sharing.MAX_SHARED_REPLIES", 1)
-    with Engine(clock=lambda: script.now, memory_budget=budget) as engine:
+    with Engine(clock=lambda: script.now, memory_budget=weights_alone if limit == "memory" else None) as engine:
         first = engine.stream(ask(f"{llama}@cpu/fp32", 5))
         assert reached.wait(60)
-        second = engine.stream(ask(f"{llama}@cpu/{'fp32' if limit == 'replies' else 'bf16'}", 5))
+        second = engine.stream(ask(f"{llama}@cpu/{'bf16' if limit == 'loading' else 'fp32'}", 5))
         queued(engine, 2)
         resume.set()
-        assert (last_run(first).total_s, last_run(second).queue_s) == (1, 0.5)
+        first, second = last_run(first), last_run(second)
+    assert (first.total_s, second.queue_s, second.batch_size) == (1, 0.5, 1)
 
 
 @pytest.mark.parametrize("device", ["cpu", "openvino"])

@@ -67,8 +67,8 @@ def test_only_a_reply_that_someone_waits_for_guesses_unasked(engine, llama):
     def guesses(kind, **settings):
         return list(engine.stream(ask(f"{llama}@cpu", max_tokens=2, **settings), kind=kind))[-1].run.speculation
 
-    assert guesses("chat") and guesses("bench", speculate=True)
-    assert not (guesses("bench") or guesses("compare") or guesses("chat", temperature=1))
+    assert guesses("chat", seed=None) and guesses("bench", speculate=True)
+    assert not (guesses("bench", seed=None) or guesses("compare", seed=None) or guesses("chat"))
 
 
 def play(prompt, reply, cost):

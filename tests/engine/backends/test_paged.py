@@ -47,14 +47,13 @@ def test_any_mix_of_steps_rewinds_and_copies_gives_the_models_own_logits(llama, 
 
 def test_the_pool_grows_and_shrinks_around_what_it_holds(llama, tmp_path):
     backend = pytorch.open_backend(files(llama, "cpu", tmp_path))
-    for slot in range(1, 11):
+    for slot in range(1, 21):
         backend.step([Feed(slot, 0, [slot + 5] * 480 + [7] * 32)])
-    before, grown = backend.step([Feed(10, 511, [9, 8])]).copy(), backend._capacity
-    for slot in range(1, 10):
+    before, grown = backend.step([Feed(20, 511, [9, 8])]).copy(), backend._capacity
+    for slot in range(1, 20):
         backend.release(slot)
-    backend.step([Feed(11, 0, [5])])
-    assert (grown, backend._capacity) == (256, 64)
-    np.testing.assert_allclose(backend.step([Feed(10, 511, [9, 8])]), before, atol=1e-5)
+    assert (grown, backend._capacity) == (512, 128)
+    np.testing.assert_allclose(backend.step([Feed(20, 511, [9, 8])]), before, atol=1e-5)
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])

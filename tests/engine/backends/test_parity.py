@@ -10,6 +10,12 @@ from tokenpace import Batch, Request, Settings
 GREEDY = Settings(temperature=0, max_tokens=24)
 LONG = "The quick brown fox jumps over the lazy dog. Once upon a time, 今天下雨 # " * 16
 PROMPTS = ["Hello", LONG, "Once upon a time there was", "a", "The lazy dog, 今天"]
+GEMMA3N = {  # its last layer borrows the keys of the first, through transformers' own cache
+    "num_kv_shared_layers": 1,
+    "layer_types": ["full_attention"] * 2,
+    "activation_sparsity_pattern": [0.0] * 2,
+    "vocab_size_per_layer_input": 320,
+}
 reference_ids = cache(tiny.reference_ids)
 
 
@@ -40,6 +46,7 @@ def test_real_models(shared_engine, model, chat, device):
         ("gemma", {}),
         ("gemma2", {"sliding_window": 16}),
         ("gemma3_text", {"sliding_window": 16}),
+        ("gemma3n_text", GEMMA3N),
         ("mamba", {}),
         ("bloom", {}),
     ],
@@ -52,7 +59,7 @@ def test_other_architectures(engine, tmp_path, kind, options):
         expected = tiny.reference_ids(folder, prompt, 24)
         alone = engine.generate(Request(target=f"{folder}@cpu/fp32", prompt=prompt, raw=True, settings=GREEDY))
         assert (alone.prompt_tokens, alone.token_ids) == (record.run.prompt_tokens, record.run.token_ids) == expected
-    assert alone.runtime.details["paged"] == (kind not in ("mamba", "bloom"))
+    assert alone.runtime.details["paged"] == (kind not in ("gemma3n_text", "mamba", "bloom"))
 
 
 def test_a_sliding_window_holds_on_openvino(engine, tmp_path):
@@ -75,7 +82,7 @@ def test_batch_size_and_cache_change_nothing(shared_engine, llama, device, size,
     )
     cut = [(length, ids[: ids.index(end)] if end in ids else ids) for length, ids in expected]
     assert [(record.run.prompt_tokens, record.run.token_ids) for record in result.records] == cut
-    assert result.records[0].run.batch_size == size
+    assert result.records[0].run.batch_size == (size if kv_cache else 1)
     assert result.completion_tokens == sum(len(ids) for _, ids in cut)
     assert {record.run.finish_reason for record in result.records} >= {"stop", "length"}
 
