@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from tokenpace.engine.config import CONFIG_NAME, read_config
+from tokenpace.engine.config import config_path, read_config
 from tokenpace.engine.errors import InputError
 from tokenpace.engine.target import is_endpoint_name
 from tokenpace.engine.validation import Validated
@@ -48,7 +48,7 @@ def load_endpoints(home: Path, urls: Mapping[str, str]) -> dict[str, Endpoint]:
     try:
         filed = [_endpoint(name, fields) for name, fields in _unique(entries).items()]
     except InputError as error:
-        raise InputError(f"{home / CONFIG_NAME}: {error}") from None
+        raise InputError(f"{config_path(home)}: {error}") from None
     given = [_endpoint(name, {"url": url}) for name, url in _unique(urls).items()]
     return {endpoint.name: endpoint for endpoint in (*filed, *given)}
 
