@@ -1,8 +1,12 @@
 """Stops two things that Gradio does all the time, each of which takes about a tenth of a core from the model."""
 
+from pathlib import Path
+
 import gradio as gr
 
 QUEUE_POLL_S = 0.05  # Gradio's own choice on Windows; elsewhere it looks a thousand times a second
+SCRIPT = (Path(__file__).parent / "idling.js").read_text(encoding="utf-8").partition("\n")[2]
+"""To run when the page has loaded."""
 
 
 def let_idle(page: gr.Blocks) -> None:
