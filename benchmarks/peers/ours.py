@@ -78,7 +78,7 @@ class Replay:
 
     def _answer(self, real: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self.again is not None:
-            return copy.deepcopy(next(self.again))
+            return next(self.again)
         answer = real(*arguments, **options)
         self.answers.append(copy.deepcopy(answer))
         return answer
