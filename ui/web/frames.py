@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable
 
-# A frame costs the browser and the server some 20 ms of processor, which a small machine takes from the model.
+# A frame costs the browser and the server processor time, which a small machine takes from the model.
 FRAME_S = 0.05 if (os.cpu_count() or 1) > 4 else 0.125
 DRAWING_SHARE = 0.03  # of one core at most, however long the reply
 
