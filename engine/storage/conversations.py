@@ -1,7 +1,6 @@
 """Conversations, saved so that they can be reopened."""
 
 import builtins
-import threading
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,7 +70,6 @@ class ConversationTitle:
 class Conversations:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._lock = threading.Lock()
 
     def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
         """If what is stored is no longer `over`, another tab has gone on with it, and this is saved as a copy."""
@@ -80,7 +78,7 @@ class Conversations:
             "title": conversation.title,
             "content": conversation.model_dump(mode="json", exclude={"id"}),
         }
-        with self._lock, self._database.transaction() as connection:
+        with self._database.transaction(exclusive=True) as connection:
             stored = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation.id))
             if stored and over is not None and Conversation(**stored).messages != over:
                 conversation = conversation.model_copy(update={"id": uuid.uuid4().hex})

@@ -130,7 +130,7 @@ class History:
         if not isinstance(file, str | os.PathLike):
             return write_runs(file, chosen)
         path = Path(file)
-        if path.exists() and (not path.is_file() or path.samefile(self._database.path)):
+        if path.exists() and (not path.is_file() or self._database.is_at(path)):
             raise InputError(f"{path} is a folder, a device or the database itself. Name a file for the export.")
         return save_runs(path, chosen)
 
