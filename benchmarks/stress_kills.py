@@ -1,0 +1,175 @@
+"""The stress script's hard kills. Victims are forked with their imports done, and run the tests' tiny model."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import random
+import signal
+import sqlite3
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import httpx
+
+from benchmarks.stress_server import public_server
+from tokenpace import Engine, Request, Settings
+from tokenpace.engine.models import conversion, tasks
+from tokenpace.engine.models.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.models.store import MANIFEST
+
+PRELOADED = [
+    *(__name__, "alembic.command", "tokenpace.engine.backends.pytorch_model", "tokenpace.engine.backends.pytorch"),
+    *("transformers.models.llama.modeling_llama", "optimum.exporters.openvino", "optimum.intel.openvino"),
+]
+# A journal starts with this only while its commit is changing the database itself.
+HOT_JOURNAL = bytes.fromhex("d9d505f920a163d7")
+CONVERSION_STEPS = ("config.json", "tokenizer.json", MODEL_BIN, MODEL_XML, MANIFEST)
+PATIENCE_S = 300
+TRIES = 5  # for each kill that must land
+
+
+class Kills:
+    def __init__(self, home: Path, chance: random.Random) -> None:
+        self._home, self._chance, self._model = home, chance, home / "tiny"
+        self._finished: set[str] = set()
+        self._forks = multiprocessing.get_context("forkserver")
+        self._forks.set_forkserver_preload(PRELOADED)
+        with self._victim(_make_model) as (_, reports):
+            reports.recv()
+
+    def in_writes(self, wanted: int) -> list[str]:
+        faults: list[str] = []
+        landed = tries = 0
+        while landed < wanted and tries < wanted * TRIES:
+            tries += 1
+            with self._victim(_generate, landed % 2 == 1) as (pid, reports):
+                self._finished |= {reports.recv() for _ in range(self._chance.randint(1, 4))}
+                _stop_when(pid, self._committing, lambda: self._chance.uniform(0, 0.001))
+            landed += self._committing()
+            if landed == wanted:  # the last journal is left for the real server to find
+                faults += self._app_starts("cpu")
+            faults += self._check(f"write kill {tries}")
+        print(f"{tries} kills, {landed} of them inside a commit; {len(self._finished)} runs reported finished")
+        return faults + ([f"Only {landed} kills landed in a write"] if landed < wanted else [])
+
+    def in_conversions(self, wanted: int) -> list[str]:
+        faults: list[str] = []
+        landed: Counter[str] = Counter()
+        tries = 0
+        while landed.total() < wanted and tries < wanted * TRIES:
+            step, old = CONVERSION_STEPS[tries % len(CONVERSION_STEPS)], self._half_made("*")
+            tries += 1
+            with self._victim(_convert) as (pid, reports):
+                _stop_when(pid, lambda: bool(self._half_made(step) - old) or reports.poll())  # noqa: B023
+            with Engine(self._home) as engine:
+                made = engine.models.stored(f"{self._model}@openvino/fp16")
+                if self._half_made(step) - old:
+                    landed[step] += 1
+                    faults += [f"Killed at {step}, yet {each.name} is taken for a model" for each in made]
+                for each in made:
+                    engine.models.remove(each)
+            faults += self._check(f"conversion kill {tries}")
+        if wanted:
+            faults += self._app_starts("openvino/fp16") + self._check("the retry")
+            faults += ["The retry left half-made files"] if self._half_made("*") else []
+        print(f"{tries} kills, {landed.total()} of them inside a conversion, once these had appeared: {dict(landed)}")
+        return faults + ([f"Only {landed.total()} kills landed in a conversion"] if landed.total() < wanted else [])
+
+    @contextlib.contextmanager
+    def _victim(self, work: Callable[..., None], *arguments: object) -> Iterator[tuple[int, Connection]]:
+        reports, sender = self._forks.Pipe(duplex=False)
+        process = self._forks.Process(target=work, args=(self._home, self._model, sender, *arguments))
+        process.start()
+        sender.close()
+        try:
+            yield process.pid or 0, reports
+        finally:
+            process.kill()
+            process.join()
+            with reports, contextlib.suppress(EOFError):
+                while run_id := reports.recv():
+                    self._finished.add(run_id)
+
+    def _committing(self) -> bool:
+        with contextlib.suppress(FileNotFoundError), (self._home / "tokenpace.db-journal").open("rb") as journal:
+            return journal.read(len(HOT_JOURNAL)) == HOT_JOURNAL
+        return False
+
+    def _half_made(self, name: str) -> set[Path]:
+        walk = os.walk(self._home / "models/.scratch")  # unlike glob, it lets folders vanish
+        return {path for folder, _, files in walk for file in files if (path := Path(folder, file)).match(name)}
+
+    def _check(self, after: str) -> list[str]:
+        with Engine(self._home) as engine:
+            lost = len(self._finished) - len(engine.history.find(self._finished))
+        with contextlib.closing(sqlite3.connect(self._home / "tokenpace.db")) as connection:
+            (state,) = connection.execute("PRAGMA integrity_check").fetchone()
+        sound = not lost and state == "ok" and not list(self._home.glob("*damaged*"))
+        return [] if sound else [f"After {after}: {lost} runs lost; integrity {state}; {engine.storage.notice}"]
+
+    def _app_starts(self, device: str) -> list[str]:
+        with public_server(self._home, f"{self._model}@{device}") as server:
+            body = {"model": server.model, "prompt": "Hello", "max_tokens": 4}
+            with httpx.Client(base_url=server.url, timeout=PATIENCE_S, trust_env=False) as http:
+                answers = [http.get("/"), http.post("/v1/completions", json=body)]
+        return [f"After the kills, {each.url.path} gave {each.text[:300]}" for each in answers if each.is_error]
+
+
+def _stop_when(pid: int, now: Callable[[], bool], delay_s: Callable[[], float] = lambda: 0) -> None:
+    """Freezes the process at a moment when `now` holds, since that may last less than a millisecond."""
+    deadline = time.monotonic() + PATIENCE_S
+    while time.monotonic() < deadline:
+        if now():
+            time.sleep(delay_s())
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(0.01)
+            if now():
+                return
+            os.kill(pid, signal.SIGCONT)
+        time.sleep(0.0002)
+    raise SystemExit("The moment for a kill never came.")
+
+
+def _hush() -> None:
+    from tqdm import tqdm
+    from transformers.utils import logging
+
+    warnings.simplefilter("ignore")
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill would leave behind
+
+
+def _make_model(home: Path, model: Path, reports: Connection) -> None:
+    _hush()
+    importlib.import_module("tests.support.tiny").save_model(model)
+    reports.send(None)
+
+
+def _generate(home: Path, model: Path, reports: Connection, as_bucket: bool) -> None:
+    _hush()
+    os.environ.update({"TOKENPACE_HOME": str(home), "TOKENPACE_BUCKET": str(home) if as_bucket else ""})
+    request = Request(target=f"{model}@cpu", prompt="Hello " * 50, threads=1, settings=Settings(max_tokens=2))
+    with Engine() as engine:
+        while True:
+            reports.send(engine.generate(request).id)
+
+
+def _convert(home: Path, model: Path, reports: Connection) -> None:
+    def here(job: object, stage: str, task: dict[str, Any], *caps: object) -> None:
+        """One kill then ends both the exporter and its parent, as the end of a container does."""
+        tasks.export(lambda *progress: None, **{name: value for name, value in task.items() if name != "task"})
+
+    _hush()
+    with mock.patch.object(conversion, "run_in_child", here), Engine(home) as engine:
+        list(engine.models.convert(f"{model}@openvino/fp16"))
+    reports.send(None)
+    signal.pause()
