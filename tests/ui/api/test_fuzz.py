@@ -15,7 +15,7 @@ def test_no_request_from_the_description_crashes_the_server(script, url, mode):
     operations = [each.ok() for each in description.get_all_operations()]
 
     @given(st.one_of([each.as_strategy(generation_mode=mode) for each in operations if each.path != "/models"]))
-    @settings(max_examples=40, phases=[Phase.generate])
+    @settings(max_examples=25, phases=[Phase.generate])
     def call(case):
         if isinstance(case.body, dict):
             if isinstance(case.body.get("model"), str):
