@@ -17,6 +17,7 @@ from tokenpace import Engine, Run
 
 WHOLE_TOKENS, UNFINISHED_TOKENS, DROP_AFTER_CHUNKS = 32, 400, 12
 QUEUE_SHARE = 0.9  # of the clients, so that some are refused
+REFUSED_PAUSE_S = 15
 HANG_S = 180
 PERIODS = 10
 FLAT = 1.05
@@ -113,7 +114,7 @@ class Crowd:
                 await self._ask(http, call, n)
             except (httpx.HTTPError, ValueError, KeyError) as error:
                 call.outcome, call.text = "broken", f"{call.text} {error!r}"
-            await asyncio.sleep(self._random.uniform(0, 2) + (4 if call.outcome == "refused" else 0))
+            await asyncio.sleep(self._random.uniform(0, 2) + (REFUSED_PAUSE_S if call.outcome == "refused" else 0))
 
     async def _ask(self, http: httpx.AsyncClient, call: Call, n: int) -> None:
         drops, chunks = n % 3 == 0, 0

@@ -3,6 +3,7 @@
 import json
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from tokenpace.engine.storage.sqlite_file import SqliteFile
 
 LOCK_TIMEOUT_S = 3
 BRIEF_TIMEOUT_S = 0.25  # after a failure, so that only one chat waits long for a lock that stays
+QUEUE_TIMEOUT_S = 30
 _GARBLED = (json.JSONDecodeError, UnicodeDecodeError)
 _ALEMBIC = threading.Lock()  # it keeps the running migration in a global
 
@@ -37,7 +39,6 @@ def insert_new(connection: sa.Connection, table: sa.Table) -> sa.Insert:
 class _Use:
     """Of one connection, by one transaction."""
 
-    wait_s: float
     writes: bool = False
 
 
@@ -45,6 +46,7 @@ class Database:
     def __init__(self, place: Place | Path) -> None:
         self._place = SqliteFile(place) if isinstance(place, Path) else place
         self._migrated = False
+        self._writer = threading.Lock()
         self._unwritable: str | None = None
         self._unreadable: str | None = None
         self._set_aside: str | None = None
@@ -91,9 +93,9 @@ class Database:
 
     @contextmanager
     def _connection(self) -> Iterator[sa.Connection]:
-        use = _Use(self._wait_s)
+        use = _Use()
         try:
-            with self._place.connect(use.wait_s) as connection:
+            with self._place.connect(self._wait_s) as connection:
                 yield connection.execution_options(use=use)
                 connection.commit()
         except (sa.exc.IntegrityError, sa.exc.DataError) as error:
@@ -102,9 +104,13 @@ class Database:
         except self._failures as error:
             # SQLAlchemy's own message quotes the statement, and with it the prompt.
             raise self._failed(self._place.recover(getattr(error, "orig", None) or error), use.writes) from None
-        self._unreadable = None
-        if use.writes:
-            self._unwritable = None
+        else:
+            self._unreadable = None
+            if use.writes:
+                self._unwritable = None
+        finally:
+            if use.writes:
+                self._writer.release()
 
     def _failed(self, trouble: Trouble, writing: bool) -> StorageError:
         self._migrated = False  # it may be a new database that answers next
@@ -129,8 +135,17 @@ class Database:
     def _lock(self, connection: sa.Connection) -> None:
         use = connection.get_execution_options()["use"]
         if not use.writes:
+            self._wait_for_own_writers()
             use.writes = True
-            self._place.lock(connection, use.wait_s)
+            self._place.lock(connection, self._wait_s)
+
+    def _wait_for_own_writers(self) -> None:
+        """Many replies can end at once. Their queue moves, so it is given longer than a stranger's lock."""
+        deadline = time.monotonic() + QUEUE_TIMEOUT_S
+        while not self._writer.acquire(timeout=BRIEF_TIMEOUT_S):
+            if self._unwritable or time.monotonic() > deadline:
+                self._unwritable = cause = self._unwritable or "it is too slow"
+                raise self._error(Trouble(cause, "Try again soon."))
 
     def _prepare(self) -> None:
         if self._migrated and self._place.exists():

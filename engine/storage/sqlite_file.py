@@ -15,7 +15,7 @@ from tokenpace.engine.storage.place import Place, Trouble
 
 # A bucket has neither shared memory nor dependable locks between connections.
 _BUCKET_PRAGMAS = ("locking_mode = EXCLUSIVE", "journal_mode = DELETE", "mmap_size = 0")
-_BUCKET_SLOWNESS = 3
+_BUCKET_SLOWNESS = 10
 _SET_ASIDE_WAIT_S = 5
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _CHECK_DISK = "Check that the disk has room, and that the folder can be written."
@@ -62,6 +62,7 @@ class SqliteFile(Place):
         return connection
 
     def lock(self, connection: sa.Connection, wait_s: float) -> None:
+        connection.exec_driver_sql(f"PRAGMA busy_timeout = {wait_s * 1000:.0f}").close()
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     def recover(self, error: BaseException) -> Trouble:

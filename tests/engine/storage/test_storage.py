@@ -1,5 +1,5 @@
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 import pytest
@@ -83,3 +83,15 @@ def test_replicas_that_save_one_chat_at_once_lose_no_turn():
             saved = list(pool.map(go_on, range(4)))
             assert [replicas[0].conversations.open(each.id) for each in saved] == saved
             assert sum(each.id == chat for each in saved) == 1
+
+
+@pytest.mark.places("disk", "postgres")
+def test_a_write_behind_our_own_is_not_taken_for_a_locked_database(engine, monkeypatch):
+    engine.history.count()
+    monkeypatch.setattr("tokenpace.engine.storage.database.LOCK_TIMEOUT_S", 0.001)
+    with ThreadPoolExecutor(1) as pool:
+        with engine._database.transaction(exclusive=True):
+            adding = pool.submit(engine.history.add, make_run())
+            assert not wait([adding], timeout=0.3).done
+        adding.result()
+    assert engine.history.count() == 1
