@@ -88,9 +88,10 @@ class PostgresServer(Place):
 
     def _watch(self, args: list[Any], options: dict[str, Any]) -> None:
         # More patient than a chat is, since a server that sleeps when idle can take a while to wake.
+        patient: dict[str, Any] = {**options, "connect_timeout": SILENCE_S}
         while not self._closed.is_set():
             with contextlib.suppress(psycopg.Error):
-                psycopg.connect(*args, **options | {"connect_timeout": SILENCE_S}).close()
+                psycopg.connect(*args, **patient).close()
                 break
             self._closed.wait(RETRY_S)
         self._outage = None
