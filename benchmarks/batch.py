@@ -44,6 +44,8 @@ def memory(target: str) -> None:
             file.write_text("\n".join(prompts(count, 6)))
             command = [*TOKENPACE, "batch", str(file), "-m", f"{folder}/model", "--max-tokens", "2"]
             env, peak = {**os.environ, "TOKENPACE_HOME": f"{folder}/home-{count}"}, 0
+            for elsewhere in ("TOKENPACE_DATABASE_URL", "TOKENPACE_BUCKET"):
+                env.pop(elsewhere, None)
             with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL, text=True) as process:
                 while process.poll() is None:
                     peak = max(peak, peak_memory(process))

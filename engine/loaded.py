@@ -187,6 +187,11 @@ def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
     return ModelError(f"{name} could not be loaded ({brief(error)}). Check its files, or try another device.")
 
 
+def import_backend(target: Target) -> None:
+    with _explained(str(target)):
+        _backend_class(target)
+
+
 def _backend_class(target: Target) -> Callable[[ModelFiles], Backend]:
     if target.device_kind == "openvino":
         from tokenpace.engine.backends.openvino import open_backend

@@ -8,7 +8,7 @@ from statistics import median
 
 from tokenpace.engine.advice import estimates
 from tokenpace.engine.advice.judgement import judge
-from tokenpace.engine.advice.options import PROMPT_TOKENS, REPLY_TOKENS, Prospect, Survey, timed_prompts
+from tokenpace.engine.advice.options import PROMPT_TOKENS, REPLY_TOKENS, Prospect, Survey, fitting, timed_prompts
 from tokenpace.engine.advice.records import Loss, Records, Speed
 from tokenpace.engine.advice.script import write_script
 from tokenpace.engine.advice.spec import Advice, AdviceRequest
@@ -25,6 +25,7 @@ from tokenpace.engine.router import Router
 from tokenpace.engine.settings import Settings
 from tokenpace.engine.stream import Job
 from tokenpace.engine.task import Publish
+from tokenpace.engine.units import count
 
 
 class Advisor:
@@ -35,6 +36,9 @@ class Advisor:
         self._items, self._warnings = read_prompts(request.prompts, request.file, request.column) if own else ([], [])
         survey = Survey(self._dispatcher, self._records, request, self._items)
         self._prospects, self._unavailable = survey.prospects, survey.unavailable
+        self._fitting = fitting(self._items, self._prospects)
+        if left_out := len(self._items) - len(self._fitting):
+            self._warnings.append(f"{count(left_out, 'prompt')} may not fit a model's context, and will not be timed.")
 
     def advice(self) -> Advice:
         """From what is known now."""
@@ -63,7 +67,11 @@ class Advisor:
             publish(advice := self.advice())
             for target in {resident.target for resident in self._models.loaded()} - before:
                 self._models.unload(str(target))
-        if winner := next((p for p in self._prospects if str(p.target) == advice.recommended), None):
+        winner = next((p for p in self._prospects if str(p.target) == advice.recommended), None)
+        if winner and not winner.stored:  # the plan promised no download or conversion
+            gone = f"{winner.target} is no longer stored, so there is no script. Use it once, then ask again."
+            publish(replace(advice, warnings=[*advice.warnings, gone]))
+        elif winner:
             presets = self._dispatcher.presets.load()
             template = presets.model(winner.model).template
             placed = self._dispatcher.place(job, winner.name, None)
@@ -85,7 +93,7 @@ class Advisor:
         waiting = {str(prospect.target): prospect for prospect in self._needing("speed")}
         if not waiting:
             return
-        prompts = [item.prompt or item.messages for item in timed_prompts(self._items)]
+        prompts = [item.prompt or item.messages for item in timed_prompts(self._fitting)]
         spec = Benchmark(
             targets=[prospect.name for prospect in waiting.values()],
             workloads=[] if prompts else [f"{PROMPT_TOKENS}x{REPLY_TOKENS}"],

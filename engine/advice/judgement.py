@@ -35,19 +35,24 @@ def judge(prospects: Sequence[Prospect], request: AdviceRequest) -> tuple[list[A
         candidate
         for candidate in eligible
         if (candidate.decode_tps or 0) >= CLOSE_SPEED * (fastest.decode_tps or 0)
-        and not ratio(speeds[fastest.target], speeds[candidate.target]).supported
-    ]
+        and not any(_clearly_faster(speeds[other.target], speeds[candidate.target]) for other in eligible)
+    ] or [fastest]
     best = min(as_fast, key=lambda c: (max(c.kl_mean or 0, NEGLIGIBLE_KL), -(c.decode_tps or 0)))
     limited = any(limit is not None for limit in (request.max_memory, request.max_ttft_s, request.max_kl))
     within = " within your limits" if limited else ""
     others = (c for c in eligible if c is not best)
     if len(eligible) == 1:
         why = f"it is the only option{within}"
-    elif best is fastest and all(ratio(speeds[best.target], speeds[c.target]).supported for c in others):
+    elif best is fastest and all(_clearly_faster(speeds[best.target], speeds[c.target]) for c in others):
         why = f"it is the fastest option{within}"
     else:
         why = f"no option{within} is clearly faster" + (", and none as fast loses less" if len(as_fast) > 1 else "")
     return candidates, best.target, f"Run {best.target}: {why}, {_figures(best)}."
+
+
+def _clearly_faster(a: Sequence[float], b: Sequence[float]) -> bool:
+    found = ratio(a, b)
+    return found.supported and found.value > 1
 
 
 def _figures(best: AdviceCandidate) -> str:

@@ -1,5 +1,6 @@
 """The ways to run the named models here, and what is already known about each."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +11,6 @@ from tokenpace.engine.batch.items import Item
 from tokenpace.engine.bench.bandwidth import usable_cores
 from tokenpace.engine.dispatch import Dispatcher
 from tokenpace.engine.models.conversion import conversion_of
-from tokenpace.engine.models.memory import weight_bytes
 from tokenpace.engine.models.placement import Option, choose
 from tokenpace.engine.models.source import Source
 from tokenpace.engine.presets import built_in_texts
@@ -19,6 +19,7 @@ from tokenpace.engine.target import AUTO, Target
 from tokenpace.engine.units import format_size
 
 PROMPT_TOKENS, REPLY_TOKENS = 128, 64
+_TEMPLATE_TOKENS, _CHARACTERS_PER_TOKEN = 64, 3
 
 
 @dataclass(eq=False)
@@ -49,6 +50,13 @@ class Prospect:
             return []
         converts = self.target.device_kind == "openvino" and self.target.precision not in self.source.exports
         return missing if self.stored else ["convert" if converts else "download", *missing]
+
+
+def fitting(items: Sequence[Item], prospects: Sequence[Prospect]) -> list[Item]:
+    """Those that should leave room for the reply in every model's context, going by their length; else the shortest."""
+    context = min((prospect.source.context_length or math.inf for prospect in prospects), default=math.inf)
+    room = (context - _TEMPLATE_TOKENS - REPLY_TOKENS) * _CHARACTERS_PER_TOKEN
+    return [item for item in items if characters(item) <= room] or sorted(items, key=characters)[:1]
 
 
 def timed_prompts(items: Sequence[Item]) -> list[Item]:
@@ -112,10 +120,10 @@ class Survey:
             rounded = [] if target.precision == "fp32" else [rounded_reference_warning(target)]
             prospect.loss = Loss(kl_mean=0, top1_agreement=1, warnings=rounded)
         prospect.reused = bool(prospect.speed and prospect.loss)
-        weights = weight_bytes(source, target.precision)
+        weights = (source.parameters or 0) * int(target.precision.lstrip("bfpint")) // 8  # the least that they can take
         if not prospect.reused and request.max_memory and weights and weights > request.max_memory:
             prospect.ruled_out["memory"] = (
-                f"its weights alone, about {format_size(weights)}, are over the memory limit of "
+                f"its weights alone, at least {format_size(weights)}, are over the memory limit of "
                 f"{format_size(request.max_memory)}"
             )
         return prospect

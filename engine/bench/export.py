@@ -65,7 +65,7 @@ def _to_csv(report: BenchReport) -> str:
 
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
-    writer.writerow([*_OWN_FIELDS, *Run.model_fields])
+    writer.writerow([*_OWN_FIELDS, *(name for name, field in Run.model_fields.items() if not field.exclude)])
     writer.writerows(map(cell, record.values()) for record in _records(report))
     return "\ufeff" + text.getvalue()  # the mark makes Excel read UTF-8
 

@@ -92,7 +92,7 @@ class BenchReport:
         return [
             verdict
             for results in cases.values()
-            for figure in ("decode_tps" if results[0].concurrency == 1 else "throughput_tps", "ttft_s")
+            for figure in (("decode_tps", "ttft_s") if results[0].concurrency == 1 else ("throughput_tps", "latency_s"))
             for verdict in _judge([result for result in results if getattr(result, figure).median], figure)
         ]
 

@@ -15,6 +15,7 @@ from tokenpace.engine.bench.spec import Benchmark
 from tokenpace.engine.bench.workloads import never_seen, resolve_workloads
 from tokenpace.engine.errors import Cancelled, InputError, ModelError, TokenpaceError
 from tokenpace.engine.events import Event, Finished, Progress, Refused
+from tokenpace.engine.loaded import import_backend
 from tokenpace.engine.machine import CpuWatch, process_memory
 from tokenpace.engine.models.manager import ModelManager
 from tokenpace.engine.request import Request
@@ -76,6 +77,8 @@ class BenchRunner:
                 placed = None if target.remote else self._router.local.place(self._job, name, spec.tokenizer)
             except ModelError as error:
                 self._failures[target] = error
+            if placed:  # now, or the first target's load time would include it
+                import_backend(placed.option.target)
             real = placed.option.target if placed else target
             found.setdefault(real, Contender(real, name, placed))
         for place, threads in enumerate(sorted(set(spec.threads)) or [0]):
@@ -156,7 +159,7 @@ class BenchRunner:
         if refusals:
             raise refusals[0]
         series.request_s = (seconds - max(run.load_s or 0 for run in runs)) / size
-        shared = any(run.contended for run in runs) if concurrency == 1 else others_busy and series.contender.on_cpu
+        shared = (others_busy and series.contender.on_cpu) or (concurrency == 1 and any(run.contended for run in runs))
         memory = series.contender.peak_memory(runs, before, after, self._models.loaded())
         return Step(runs, seconds, memory, shared)
 

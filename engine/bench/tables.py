@@ -7,7 +7,12 @@ from tokenpace.engine.bench.results import FIGURES, BenchReport, BenchResult, Ve
 from tokenpace.engine.statistics import Summary
 from tokenpace.engine.units import UNKNOWN, format_rate, format_seconds, format_size
 
-_CLAIMS = {"decode_tps": "decodes", "throughput_tps": "serves", "ttft_s": "reaches the first token"}
+_CLAIMS = {
+    "decode_tps": "decodes",
+    "throughput_tps": "serves",
+    "ttft_s": "reaches the first token",
+    "latency_s": "answers",
+}
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ class Call:
         asked = request.settings.model_dump(exclude_defaults=True)
         sendable = {name: asked.pop(name) for name in (*_STANDARD, *_EXTENSIONS, "json_schema") if name in asked}
         self._sent = {"max_tokens": DEFAULT_MAX_TOKENS, "seed": new_seed(), **sendable}
+        # The reply would not be what was asked for without these, and a program does not read warnings.
+        self._kept = set(sendable) if kind == "api" else set(sendable) & {"json_schema", "max_tokens"}
         if asked.get("speculate") is False:  # nothing is guessed here
             del asked["speculate"]
         self._unsent = [*asked, *(name for name in _LOCAL_REQUEST_FIELDS if getattr(request, name) is not None)]
@@ -79,12 +81,11 @@ class Call:
         def named(field: str) -> bool:
             return re.search(rf"\b{field}\b", complaint) is not None
 
-        if self._limit_field == "max_tokens" and named("max_tokens") and named("max_completion_tokens"):
+        renamable = self._limit_field == "max_tokens" and not self.request.raw  # /completions has only the old name
+        if renamable and named("max_tokens") and named("max_completion_tokens"):
             self._limit_field = "max_completion_tokens"
             return True
-        # The reply would not be what was asked for without these.
-        kept = ("json_schema", *(["max_tokens"] if self.request.settings.max_tokens else []))
-        rejected = [name for name in self._sent if name not in kept and named(self._field(name))]
+        rejected = [name for name in self._sent if name not in self._kept and named(self._field(name))]
         for name in rejected:
             del self._sent[name]
         if rejected:

@@ -11,6 +11,7 @@ from tokenpace.engine.errors import ModelError, TokenpaceError
 from tokenpace.engine.events import Delta, Event, Progress, Started
 from tokenpace.engine.remote.call import Call
 from tokenpace.engine.remote.client import Client
+from tokenpace.engine.remote.failures import EndpointFault
 from tokenpace.engine.remote.redaction import Redactor
 from tokenpace.engine.remote.reply import RemoteReply, estimate_tokens
 from tokenpace.engine.run import FinishReason, Run, Runtime
@@ -63,6 +64,8 @@ class Exchange:
         except asyncio.CancelledError:
             interruption = None if reply.complete else "cancelled"
         except TokenpaceError as failure:
+            if not reply.complete and self._kind == "batch" and isinstance(failure, EndpointFault):
+                raise  # a record would count as done, and resuming would pass it by
             if not reply.complete:
                 interruption, error = "error", str(failure)
         finally:

@@ -104,9 +104,10 @@ class RemoteReply:
         }
 
     def _write(self, chunk: Chunk) -> None:
-        if chunk.reasoning:
+        self._thought |= bool(chunk.reasoning)
+        if chunk.reasoning and self._settings.json_schema is None:  # else the text must be the JSON alone
             self._show(("" if self._thinking else "<think>") + self._whole(chunk.reasoning))
-            self._thinking = self._thought = True
+            self._thinking = True
         if chunk.text:
             self._show(("</think>" if self._thinking else "") + self._stops.push(self._whole(chunk.text)))
             self._thinking = False
@@ -150,7 +151,7 @@ class RemoteReply:
             "The server wrote more than max_tokens.": settings.max_tokens and (tokens or 0) > settings.max_tokens,
             "The server ignored the JSON schema: the reply is not JSON.": settings.json_schema is not None
             and reason == "eos"
-            and not _is_json(text.partition("</think>")[2] if self._thought else text),
+            and not _is_json(text),
             "The length limit cut the JSON short.": settings.json_schema is not None and reason == "length",
             "Nothing was generated: the server sent no text.": not text,
             "Some servers cannot sample from no prompt: give one.": not (text or self._call.plain_prompt),

@@ -114,7 +114,13 @@ class RemoteServer:
     def _client(self) -> Client:
         if self._endpoint.problem:
             raise Unavailable(self._endpoint.problem)
-        return Client(self._endpoint, self._redactor, self._tls)
+        try:
+            return Client(self._endpoint, self._redactor, self._tls)
+        except (ImportError, ValueError):  # not quoted, as a proxy's URL can hold a password
+            raise Unavailable(
+                f"The proxy in the environment cannot be used for {self._endpoint.name}. Give an http:// one in "
+                "HTTPS_PROXY and unset ALL_PROXY, or add the endpoint's host to NO_PROXY."
+            ) from None
 
     @cached_property
     def _tls(self) -> ssl.SSLContext | None:

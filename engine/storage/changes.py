@@ -51,6 +51,9 @@ def find_changes(table: np.ndarray, series: Sequence[Series]) -> list[Change]:
     changes: list[Change] = []
     for positions in split_by(warm["work"] ^ places[warm["series"]], 2 * MIN_RUNS)[:MAX_WORKS]:
         work = warm.take(positions)
+        # Versions that were hardly used would keep those before and after them from being compared.
+        _, setup, uses = np.unique(setups[work["series"]], return_inverse=True, return_counts=True)
+        work = work.compress(uses[setup] >= MIN_RUNS)
         for figure in FIGURES:
             if len(runs := work.compress(work[figure] > 0)) >= 2 * MIN_RUNS:
                 steps = _steps(runs, figure, sessions[runs["series"]], setups[runs["series"]])

@@ -41,7 +41,10 @@ class Series(NamedTuple):
 
 
 def condition_of(run: Run) -> str:
-    return ", ".join(mark for mark, applies in _MARKS.items() if applies(run)) or WARM
+    marks = [mark for mark, applies in _MARKS.items() if applies(run)]
+    if isinstance(threads := run.runtime.details.get("threads_asked"), int):
+        marks.append(f"threads={threads}")
+    return ", ".join(marks) or WARM
 
 
 def series_of(run: Run) -> Series:

@@ -52,6 +52,17 @@ def test_the_recommendation(limits, winner, words):
     assert recommended == f"m@openvino/{winner}" and words in reason
 
 
+def test_a_noisy_leader_does_not_hide_a_clear_difference():
+    speeds = {"int4": [40, 52, 64], "int8": [50.9, 51, 51.1], "fp16": [44.9, 45, 45.1]}
+    options = [option(name, rates, 0.1, 1, 1 / 10**n) for n, (name, rates) in enumerate(speeds.items())]
+    assert judge(options, AdviceRequest(models="m"))[1] == "m@openvino/int8"
+
+
+def test_a_prompt_too_long_to_time_is_left_out(engine, script, llama):
+    advice = engine.advise(AdviceRequest(models=f"{llama}@cpu/fp32", prompts=["Hi", "#" * 4000], repeats=2))
+    assert advice.recommended and "1 prompt" in advice.warnings[0]
+
+
 def test_if_none_fits_each_has_its_limit():
     candidates, recommended, reason = judge(OPTIONS, AdviceRequest(models="m", max_memory=GB, max_kl=0.01))
     assert recommended is None and [list(c.excluded_by) for c in candidates] == [["memory"]] * 3 + [["kl"]]

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from tests.engine.remote.mock import DONE, HANG, Status, delta, saying
+from tests.engine.remote.mock import BREAK, DONE, HANG, Status, delta, saying
 from tokenpace import Batch, BatchRecord, InputError, ModelError
 from tokenpace.engine.batch.runner import BatchRunner
 from tokenpace.ui.cli.main import main
@@ -69,6 +69,9 @@ def test_a_batch_resumes_after_a_stop_and_after_an_outage(engine, mock, tmp_path
     with pytest.raises(ModelError, match="wants a key"):
         engine.batch(batch(9, concurrency=1, output=path, resume=True))
     assert (len(texts(path)), mock.bodies[-1]["prompt"]) == (4, "4")
+    mock.answers = [[delta("Half"), BREAK]]
+    with pytest.raises(ModelError, match="broke the connection"):
+        engine.batch(batch(9, concurrency=1, output=path, resume=True))
     mock.answers = [echo]
     assert engine.batch(batch(9, concurrency=[1, 2], output=path, resume=True)).resumed == 4
     assert texts(path) == [f"{number}!" for number in range(9)]

@@ -260,3 +260,22 @@ def test_what_needs_the_model_refuses_a_remote_target(engine):
     ):
         with pytest.raises(InputError, match="remote endpoint will not do"):
             list(work())
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "complaint"),
+    [
+        ("generate", {"raw": True}, "'max_tokens' or 'max_completion_tokens' is too large"),
+        ("api", {}, "top_k is not supported"),
+    ],
+)
+def test_what_the_caller_relies_on_is_never_dropped(engine, mock, kind, fields, complaint):
+    mock.answers = [Status(400, {"error": {"message": complaint}}), saying("Hi")]
+    request = Request(target="m@box", prompt="Hi", settings=Settings(max_tokens=9, top_k=2), **fields)
+    with pytest.raises(InputError, match=complaint):
+        list(engine.stream(request, kind=kind))
+
+
+def test_reasoning_stays_out_of_json(engine, mock):
+    mock.answers = [[delta(reasoning_content="Hmm"), *saying("{}")]]
+    assert engine.generate(Request(target="m@box", prompt="Hi", settings=Settings(json_schema={}))).text == "{}"
