@@ -17,6 +17,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "places(*names): where a storage test keeps its database")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With two processes, one does all the converting: nothing is converted twice, nor two things compressed at once."""
+    for item in items:
+        if "shared_engine" in item.fixturenames or item.path.name in ("test_conversion.py", "test_first_visit.py"):
+            item.add_marker(pytest.mark.xdist_group("converting"))
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """No test touches the user's own data."""

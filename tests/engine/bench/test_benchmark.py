@@ -147,7 +147,8 @@ def test_a_prompt_file_and_every_export(engine, script, llama, tmp_path):
     assert [(r["phase"], r["repeat"]) for r in records] == [("first", None), *(("warm", n) for n in (1, 1, 2, 2))]
     assert {record["text"] for record in records} == {script.reply}
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as rows:
-        assert [row["text"] for row in csv.DictReader(rows)] == [f"'{script.reply}"] * 5
+        header, *records = csv.reader(rows)
+    assert [dict(zip(header, record, strict=True))["text"] for record in records] == [f"'{script.reply}"] * 5
     table = MarkdownIt().enable("table").render((tmp_path / "out.md").read_text(encoding="utf-8"))
     assert "<td>&lt;b&gt;|.csv</td>" in table
     page = (tmp_path / "out.html").read_text(encoding="utf-8")

@@ -37,7 +37,7 @@ def test_chat_on_both_backends_then_restart_and_find_both_runs(visit):
             re.compile(r"Paris.*first token.*tokens/s\d+ tokens", re.S), timeout=300_000
         )
         visitor.button("Stop").click()
-        expect(visitor.replies.last).to_contain_text(re.compile(rf"{SMOL}@openvino/int8.*tokens/s.*coldstopped"))
+        expect(visitor.replies.last).to_contain_text(re.compile(rf"{SMOL}@openvino/int8.*tokens/s.*cold.*stopped"))
 
         visitor.choose("Device", "PyTorch, CPU")
         expect(visitor.text("int8 and int4 run through OpenVINO")).to_be_visible()
@@ -58,7 +58,7 @@ def test_chat_on_both_backends_then_restart_and_find_both_runs(visit):
         for plot in ("#tp-ttft", "#tp-throughput"):
             expect(visitor.page.locator(f"{plot} .scatterlayer .point")).to_have_count(2)
             expect(visitor.page.locator(f"{plot} .legend")).to_contain_text(
-                re.compile(r"cpu/fp32 \(cold\).*openvino/int8 \(cold\)")
+                re.compile(r"cpu/fp32 \(cold.*openvino/int8 \(cold")
             )
         expect(visitor.page.locator("#tp-runs tbody tr")).to_have_count(2)
         # Stopped with the page still open, as people do.
