@@ -16,6 +16,7 @@ import psutil
 
 OPENVINO_ONLY = ("decode", "first-token")
 ROWS = (*OPENVINO_ONLY, "next-turn", "speculation", "concurrent", "json-schema", "own-work", "pytorch")
+GUESSING_TARGETS = {"edit": 1.7, "extract": 1.7, "story": 0.97}
 
 
 def two_or_more(text: str) -> int:
@@ -43,6 +44,9 @@ def parse() -> argparse.Namespace:
     )
     add("--device", default="cpu", help="for PyTorch; with cuda, every row that is run uses it (%(default)s)")
     add("--torch-precision", choices=("fp32", "fp16", "bf16"), help="(fp32; on CUDA, bf16)")
+    add(
+        "--workloads", nargs="+", choices=GUESSING_TARGETS, default=list(GUESSING_TARGETS), help="for speculation (all)"
+    )
     add("--draft", metavar="MODEL", help="also speculate with this draft model")
     add("--tokens", type=two_or_more, default=32, help="in a reply; doubled for speculation and visitors (%(default)s)")
     add(
@@ -65,6 +69,7 @@ def parse() -> argparse.Namespace:
     )
     add("--json", type=Path, metavar="FILE", help="save every round")
     options = parser.parse_args()
+    options.workloads = {name: GUESSING_TARGETS[name] for name in options.workloads}
     on_cpu = options.device == "cpu"
     options.rows = options.rows or (ROWS if on_cpu else ["pytorch"])
     options.torch_precision = options.torch_precision or ("fp32" if on_cpu else "bf16")

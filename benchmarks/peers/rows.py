@@ -95,8 +95,9 @@ class Rows:
     def speculation(self) -> None:
         """Replies may end by themselves: forced past its end, a model repeats itself, which flatters any guessing."""
         lineup, draft = self._lineup, self._options.draft
-        peer = lineup.genai(self._precision, "lookup") if self._device == "openvino" else None
-        for name, target in {"edit": 1.7, "extract": 1.7, "story": 0.97}.items():
+        copies = self._device == "openvino" and set(self._options.workloads) != {"story"}
+        peer = lineup.genai(self._precision, "lookup") if copies else None
+        for name, target in self._options.workloads.items():
             task = lineup.task(
                 lineup.presets.workload(name).prompt or "", tokens=2 * self._options.tokens, ignore_eos=False
             )
