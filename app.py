@@ -1,8 +1,8 @@
-"""Starts the server from a checkout, installed or not."""
+"""Starts the server from a checkout, installed or not. It is also the entry point of a Space."""
 
-import sys
+from pathlib import Path
 
-from tokenpace.ui.cli.main import main
+from tokenpace.ui.cli.start import start
 
 if __name__ == "__main__":
-    main(["serve", *sys.argv[1:]])
+    start(Path(__file__).resolve().parent)

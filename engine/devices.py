@@ -1,11 +1,13 @@
 """Which devices this machine has, and why the others are missing."""
 
 import ctypes
+import multiprocessing
+import os
 import sys
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
-from tokenpace.engine.errors import brief
+from tokenpace.engine.errors import ModelError, brief
 from tokenpace.engine.machine import available_memory, cpu_name, release_freed_memory
 from tokenpace.engine.target import PRECISIONS
 
@@ -42,9 +44,18 @@ def find_devices() -> list[Device]:
     return [*_cuda_devices(), openvino, _pytorch_cpu(), *accelerators]
 
 
+def on_zero_gpu() -> bool:
+    """On such a Space, the GPU can be used only in a process that is forked for it."""
+    return os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
+
+
 def free_memory(pool: str) -> int:
     if pool == SYSTEM_MEMORY:
         return available_memory()
+    if on_zero_gpu() and not multiprocessing.parent_process():  # every load asks this first
+        raise ModelError(
+            "ZeroGPU lends its GPU for one reply at a time, and this needs to keep it. Choose a target on the CPU."
+        )
     import torch
 
     return torch.cuda.mem_get_info(pool)[0] + torch.cuda.memory_reserved(pool) - torch.cuda.memory_allocated(pool)
@@ -69,7 +80,8 @@ def _cuda_devices() -> list[Device]:
         return [Device("cuda", "PyTorch on an NVIDIA GPU", reason)]
 
     try:  # spares a machine without a GPU the seconds that importing torch takes
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        if not on_zero_gpu():
+            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return missing("no NVIDIA driver is installed")
     if not find_spec("torch"):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenpace.engine.devices import on_zero_gpu
 from tokenpace.engine.dispatch import Dispatcher
 from tokenpace.engine.remote.call import request_again
 from tokenpace.engine.remote.endpoints import load_endpoints
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 class Router:
     def __init__(self, dispatcher: Dispatcher, home: Path, endpoints: Mapping[str, str]) -> None:
         self.local = dispatcher
+        if on_zero_gpu():
+            from tokenpace.engine.space.zerogpu import ZeroGpuDispatcher
+
+            self.local = ZeroGpuDispatcher(dispatcher, home)
         self.endpoints = load_endpoints(home, endpoints)
         self._redactor = Redactor(endpoint.key for endpoint in self.endpoints.values())
         self._redactor.guard_logs(True)

@@ -9,9 +9,12 @@ import venv
 from importlib import metadata
 
 import pytest
+from huggingface_hub import metadata_load
 from packaging.requirements import Requirement
 
 from tests.support import ROOT
+from tokenpace.engine.space.hardware import Hardware
+from tokenpace.engine.space.program import program_files
 
 SOURCES = ("tokenpace", "engine", "ui", "presets", "pyproject.toml", "requirements.txt", "README.md", "LICENSE")
 
@@ -29,6 +32,26 @@ def test_requirements_are_exact_and_are_what_is_tested():
         assert (specifier.operator, requirement.url) == ("==", None)
         if not requirement.marker or requirement.marker.evaluate():
             assert metadata.version(requirement.name) in requirement.specifier
+
+
+def test_the_pins_allow_what_a_space_installs_beside_them():
+    """The Hub gives pip requirements.txt, gradio[oauth,mcp] and spaces at once."""
+    pins = {pin.name: next(iter(pin.specifier)).version for pin in requirements()}
+    for need in map(Requirement, [*metadata.requires("gradio"), *metadata.requires("spaces")]):
+        if need.name in pins and (not need.marker or any(need.marker.evaluate({"extra": e}) for e in ("oauth", "mcp"))):
+            assert pins[need.name] in need.specifier, need
+
+
+def test_the_repository_is_the_space_that_the_command_makes(tmp_path):
+    files = program_files(Hardware("cpu-basic"), [], [])
+    (tmp_path / "README.md").write_bytes(files["README.md"])
+    card = metadata_load(ROOT / "README.md")
+    assert card | {"models": []} == metadata_load(tmp_path / "README.md")
+    assert (card["sdk_version"], len(card["short_description"]) <= 60) == (metadata.version("gradio"), True)
+    assert (ROOT / card["app_file"]).read_bytes() == files["app.py"]
+    for folder in ("engine", "ui", "presets"):
+        wanted = {path for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc"}
+        assert {path for name, path in files.items() if name.startswith(f"tokenpace/{folder}/")} == wanted
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -70,3 +93,15 @@ def test_it_installs_and_runs_outside_the_checkout(route, llama, tmp_path):
     assert str(packages) in run(python, "-c", "import tokenpace.engine.engine as e; print(e.__file__)", env=env)
     arguments = ("generate", "Hi", "-m", f"{llama}@cpu", "--max-tokens", "2", "--json")
     assert json.loads(run(environment / "bin/tokenpace", *arguments, env=env))["completion_tokens"] == 2
+
+    listing = (
+        "from tokenpace.engine.space.program import *; import json;"
+        "files = program_files(Hardware('t4-small'), [], []);"
+        "print(json.dumps({n: (f if isinstance(f, bytes) else f.read_bytes()).decode() for n, f in files.items()}))"
+    )
+    from_package, from_checkout = (
+        json.loads(run(python, "-c", listing, env=env, cwd=folder)) for folder in (environment, source)
+    )
+    for space in (from_package, from_checkout):
+        space["requirements.txt"] = set(map(Requirement, space["requirements.txt"].splitlines()))
+    assert from_package == from_checkout

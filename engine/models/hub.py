@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -12,6 +13,7 @@ from tokenpace.engine.errors import InputError, ModelError, TokenpaceError, brie
 from tokenpace.engine.files import read_json, write_atomically
 from tokenpace.engine.models.exports import MODEL_XML, describe_weights, precision_folders
 from tokenpace.engine.models.source import Source, config_file, first_name, parameters_from_sizes, read_folder
+from tokenpace.engine.models.supplied import with_supplied
 from tokenpace.engine.text.tokenizer import has_tokenizer
 
 HUB_TIMEOUT_S = 15
@@ -75,6 +77,7 @@ class HubCatalog:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._places = with_supplied(folder)
 
     def find(self, name: str, update: bool = False) -> Source:
         from huggingface_hub.utils import validate_repo_id
@@ -92,14 +95,16 @@ class HubCatalog:
                 return known
             raise
         with contextlib.suppress(OSError):
-            write_atomically(self._record(name), json.dumps(asdict(source)))
+            write_atomically(self._folder / record_name(name), json.dumps(asdict(source)))
         return source
 
     def known(self) -> list[Source]:
-        return [source for path in sorted(self._folder.glob("*.json")) if (source := self._read(path))]
+        paths = {path.name: path for place in reversed(self._places) for path in place.glob("*.json")}
+        return [source for _, path in sorted(paths.items()) if (source := self._read(path))]
 
     def _record(self, name: str) -> Path:
-        return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"
+        paths = [place / record_name(name) for place in self._places]
+        return next(filter(os.path.exists, paths), paths[0])
 
     @staticmethod
     def _read(path: Path) -> Source | None:
@@ -107,6 +112,10 @@ class HubCatalog:
             return Source(**read_json(path))
         except (TypeError, TokenpaceError):
             return None
+
+
+def record_name(name: str) -> str:
+    return f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"
 
 
 def delete_download(source: Source) -> None:

@@ -82,6 +82,10 @@ class ModelLibrary:
         self._download(job, source, source.small_files(with_code=self.trust_remote_code))
         return folder_of(source) if has_tokenizer(folder_of(source)) else None
 
+    def downloads(self, source: Source, target: Target) -> list[str]:
+        """The model's own files that the target runs from; none, if it runs from a conversion."""
+        return [] if self._needs_conversion(source, target) else self._files_for(source, target)
+
     @staticmethod
     def _needs_conversion(source: Source, target: Target) -> bool:
         return target.device_kind == "openvino" and target.precision not in source.exports

@@ -13,10 +13,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tokenpace.engine.errors import ModelError, TokenpaceError
+from tokenpace.engine.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.files import flush_to_disk, read_json
 from tokenpace.engine.machine import library_versions
 from tokenpace.engine.models.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.models.supplied import VARIABLE, with_supplied
 from tokenpace.engine.stream import POLL_S, Job
 
 MANIFEST = "tokenpace.json"
@@ -42,16 +43,19 @@ class Conversion:
 class ModelStore:
     def __init__(self, home: Path) -> None:
         self.folder = home / "models"
+        self._places = with_supplied(self.folder)
         self._compiled = home / "compiled"
         self._scratch = self.folder / ".scratch"
 
     def find(self, conversion: Conversion) -> Path | None:
-        folder = self.folder / conversion.folder_name
-        return folder if _read_manifest(folder) else None
+        return next(filter(_read_manifest, (place / conversion.folder_name for place in self._places)), None)
 
     def entries(self) -> list[tuple[Conversion, Path]]:
-        found = ((_read_manifest(folder), folder) for folder in sorted(self.folder.glob("[!.]*")))
-        return [(conversion, folder) for conversion, folder in found if conversion]
+        found: dict[str, tuple[Conversion, Path]] = {}
+        for folder in (folder for place in self._places for folder in sorted(place.glob("[!.]*"))):
+            if conversion := _read_manifest(folder):
+                found.setdefault(folder.name, (conversion, folder))
+        return list(found.values())
 
     def compile_cache(self, model: str, precision: str) -> Path:
         return self._compiled / Conversion(model, "", precision, {}).folder_name
@@ -93,6 +97,8 @@ class ModelStore:
         return built.rename(folder)
 
     def remove(self, folder: Path) -> None:
+        if folder.parent != self.folder:
+            raise InputError(f"{folder} is supplied through {VARIABLE}, which is only read. Delete it there.")
         (folder / MANIFEST).unlink()  # first, so that a half-removed folder is no model
         shutil.rmtree(folder)
 

@@ -10,7 +10,7 @@ import typer
 
 import tokenpace
 from tokenpace.engine.errors import InputError, TokenpaceError
-from tokenpace.ui.cli import advise, batch, bench, compare, doctor, generate, history, models, quality, serve
+from tokenpace.ui.cli import advise, batch, bench, compare, doctor, generate, history, models, quality, serve, space
 from tokenpace.ui.cli.output import say
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -23,6 +23,7 @@ app.command()(bench.bench)
 app.command()(advise.advise)
 app.add_typer(models.app, name="models")
 app.add_typer(history.app, name="history")
+app.add_typer(space.app, name="space")
 app.command()(doctor.doctor)
 
 

@@ -1,0 +1,1 @@
+"""Hugging Face Spaces: publishing one, and running on ZeroGPU."""

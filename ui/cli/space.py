@@ -1,0 +1,127 @@
+"""`tokenpace space`"""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from tokenpace.engine.errors import Cancelled, InputError
+from tokenpace.engine.target import DEFAULT_MODEL
+from tokenpace.engine.units import format_size
+from tokenpace.ui.cli.options import AsJson, EngineOptions
+from tokenpace.ui.cli.output import follow, print_json, say
+
+if TYPE_CHECKING:
+    from tokenpace.engine.space.contents import Contents
+    from tokenpace.engine.space.publish import Existing, Space
+
+app = typer.Typer(help="Host it as a Hugging Face Space.", no_args_is_help=True, rich_markup_mode=None)
+DEFAULT_SLEEP_MINUTES = 60
+PRICES = "https://huggingface.co/pricing"
+
+
+@app.command()
+def create(
+    name: Annotated[str, typer.Argument(metavar="OWNER/NAME")],
+    model: Annotated[
+        list[str] | None,
+        Option("--model", "-m", metavar="TARGET", help="Offer this target; the page opens on the first. Repeatable."),
+    ] = None,
+    hardware: Annotated[
+        str | None, Option(metavar="NAME", help="cpu-basic (the default), zerogpu, or a paid one such as t4-small.")
+    ] = None,
+    bucket: Annotated[
+        str | None, Option(metavar="OWNER/NAME", help="Keep the history in this private bucket, made if need be.")
+    ] = None,
+    private: Annotated[
+        bool | None, Option("--private/--public", help="Who can open it and read its files. Default: public.")
+    ] = None,
+    sleep_after: Annotated[
+        int | None, Option(min=5, metavar="MINUTES", help="Idle time until paid hardware sleeps. Default: 60.")
+    ] = None,
+    no_supply: Annotated[bool, Option("--no-supply", help="Upload no conversions; it converts at each start.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an existing Space's app. Settings that you do not name stay.")
+    ] = False,
+    yes: Annotated[bool, Option("--yes", help="Agree to the cost of paid hardware.")] = False,
+    dry_run: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the files to this new folder, and publish nothing.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Publish Tokenpace as a Space, with its models converted ahead."""
+    from tokenpace.engine.models.inventory import check_destination
+    from tokenpace.engine.space import publish
+    from tokenpace.engine.space.contents import Contents, size_of, write_out
+    from tokenpace.engine.space.hardware import BASIC, Hardware
+    from tokenpace.engine.stream import Jobs
+
+    publish.check_name(name, "Space")
+    if bucket is not None:
+        publish.check_name(bucket, "bucket")
+    named = None if hardware is None else Hardware.parse(hardware)
+    if dry_run:
+        check_destination(dry_run)
+    existing = None if dry_run else publish.look_up(name, overwrite)
+    machine = named or (existing.hardware if existing else Hardware(BASIC))
+    if sleep_after and not machine.billed:
+        raise InputError(f"--sleep-after is for paid hardware. The Hub decides when {machine} sleeps.")
+    if machine.billed and not (existing and existing.hardware == machine):
+        sleep_after = sleep_after or DEFAULT_SLEEP_MINUTES
+    hidden = bool(existing and existing.private) if private is None else private
+    space = publish.Space(name, machine, hidden, bucket, sleep_after and sleep_after * 60)
+    config = existing.config if existing else {}
+
+    with EngineOptions().open() as engine:
+        kept = [] if model else config.get("serve", {}).get("targets", [])
+        contents = Contents(engine.router.local, model or kept or [DEFAULT_MODEL], machine, not no_supply)
+        for line in _plan(space, contents, existing):
+            say(line)
+        if machine.billed and not (yes or dry_run):
+            _ask()
+        files = {}
+        follow(Jobs().start(lambda job: files.update(contents.gather(job, config))))
+    for note in contents.notes:
+        say(note)
+    amount, url = f"{len(files)} files ({format_size(size_of(files))})", None
+    if dry_run:
+        write_out(files, dry_run)
+    else:
+        say(f"Uploading {amount}")
+        url = publish.publish(space, files, existing)
+    if as_json:
+        settings = {"hardware": machine.name, "private": hidden, "bucket": bucket}
+        targets = [str(offer.target) for offer in contents.offers]
+        print_json({"space": name, "url": url, **settings, "targets": targets, "files": sorted(files)})
+    else:
+        print(f"It is being built at {url}" if url else f"Wrote {amount} to {dry_run}. Nothing was published.")
+
+
+def _plan(space: "Space", contents: "Contents", existing: "Existing | None") -> Iterator[str]:
+    from tokenpace.engine.space.publish import BUCKET_PATH
+
+    yield f"{space.name}: a {'private' if space.private else 'public'} Space on {space.hardware}."
+    for offer in contents.offers:
+        converted = "converted here and uploaded" if offer in contents.supplied else "converted at each start"
+        yield f"  {offer.target}: {'fetched by the Space' if offer.downloads else converted}"
+    if contents.supplied and not space.private:
+        yield "Anyone will be able to download the converted models, so check that their licences allow it."
+    if space.bucket:
+        yield f"History goes to the private bucket {space.bucket}, which counts towards your storage."
+    elif not (existing and any(volume.mount_path == BUCKET_PATH for volume in existing.volumes)):
+        yield "History is lost at each restart, unless you add --bucket or a TOKENPACE_DATABASE_URL secret."
+    if space.hardware.billed:
+        sleeps = f" It sleeps after {space.sleep_after_s // 60} idle minutes." if space.sleep_after_s else ""
+        yield f"{space.hardware} costs money for as long as it runs, and any visitor wakes it.{sleeps} See {PRICES}"
+    else:
+        yield f"{space.hardware} has no hourly cost, though the Hub may ask for a paid plan. See {PRICES}"
+
+
+def _ask() -> None:
+    if not sys.stdin.isatty():
+        raise InputError("Nothing was published. Add --yes to agree to the cost.")
+    if not typer.confirm("Go on?", err=True):
+        raise Cancelled("Nothing was published.")
