@@ -23,6 +23,8 @@ def diagnose(engine: Engine) -> dict[str, Any]:
     except StorageError as error:
         runs = None
         problems.append(str(error))
+    else:
+        problems += filter(None, [engine.storage.notice])
     existing = next(folder for folder in (engine.home, *engine.home.parents) if folder.exists())
     free_disk = shutil.disk_usage(existing).free
     if not os.access(existing, os.W_OK):
@@ -48,6 +50,7 @@ def diagnose(engine: Engine) -> dict[str, Any]:
         "versions": library_versions(),
         "folders": {
             "data": str(engine.home),
+            "history": engine.storage.location,
             "presets": str(engine.presets.folder),
             "downloads": constants.HF_HUB_CACHE,
         },

@@ -31,7 +31,6 @@ class Setup:
     memory_budget: int
     trust_remote_code: bool
     session: str
-    seconds: int
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,12 @@ class Call:
     wanted: Path
     """A file that Stop removes. Closing the generator instead would lose the run that ends the reply."""
     asked_at: float
+    seconds: int
 
 
 def serve(call: Call) -> Iterator[list[Event | TokenpaceError]]:
     """Yields what has happened, some 20 times a second, so that pickling does not slow the model."""
-    began, job, seconds = time.monotonic(), Job(), call.setup.seconds
+    began, job, seconds = time.monotonic(), Job(), call.seconds
     if not call.wanted.exists():
         yield [Cancelled()]
         return

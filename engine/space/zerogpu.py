@@ -31,14 +31,13 @@ class ZeroGpuDispatcher(Dispatcher):
         import spaces
 
         vars(self).update(vars(plain))
-        self._setup = fork.Setup(
-            home, self.host.memory_budget, self.host.library.trust_remote_code, self.session, _seconds()
-        )
+        self._setup = fork.Setup(home, self.host.memory_budget, self.host.library.trust_remote_code, self.session)
+        self._seconds = _seconds()
         os.environ["TOKENPACE_COMPILE"] = "0"
         # Now, or each fork would import transformers on a visitor's GPU time.
         import tokenpace.engine.backends.pytorch  # noqa: F401
 
-        self._serve = spaces.GPU(duration=self._setup.seconds)(fork.serve)
+        self._serve = spaces.GPU(duration=self._seconds)(fork.serve)
         # The Hub stops a Space that does not report in. `spaces` does so in Blocks.launch, which a mounted page skips.
         spaces.zero.startup()
 
@@ -59,16 +58,17 @@ class ZeroGpuDispatcher(Dispatcher):
         job.report("wait", "Waiting for a GPU")
         inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         with tempfile.TemporaryDirectory(prefix="tokenpace-") as folder:
+            wanted = Path(folder, "wanted")
+            wanted.touch()
             call = fork.Call(
-                self._setup, self.host.devices(), method, arguments, Path(folder, "wanted"), time.monotonic()
+                self._setup, self.host.devices(), method, arguments, wanted, time.monotonic(), self._seconds
             )
-            call.wanted.touch()
             # On a thread, since the wait for a GPU cannot be interrupted. The context says whose quota pays.
             threading.Thread(target=contextvars.copy_context().run, args=(self._read, call, inbox), daemon=True).start()
             answered = False
             while True:
                 if job.cancelled.is_set():
-                    call.wanted.unlink(missing_ok=True)
+                    wanted.unlink(missing_ok=True)
                     if not answered and inbox.empty():
                         raise Cancelled
                 try:

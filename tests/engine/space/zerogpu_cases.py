@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -119,7 +118,7 @@ def test_each_failure_is_explained_and_the_next_reply_comes(space, scheduler, as
 
 
 def test_a_reply_ends_before_the_loan_does(space, ask, monkeypatch):
-    monkeypatch.setattr(space.router.local, "_setup", replace(space.router.local._setup, seconds=0))
+    monkeypatch.setattr(space.router.local, "_seconds", 0)
     try:
         run = space.generate(ask(16000))
         said = run.warnings[-1]
