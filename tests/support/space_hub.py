@@ -104,7 +104,9 @@ class _SpaceHandler(_Handler):
         self._json({"stage": "BUILDING", "hardware": {"requested": space["hardware"]}, "volumes": space["volumes"]})
 
     def _json(self, value, status=200):
-        self._send(status, json.dumps(value).encode(), {"Content-Type": "application/json"})
+        self._send(status, body := json.dumps(value).encode(), {"Content-Type": "application/json"})
+        if self.command in ("POST", "PUT"):
+            self.wfile.write(body)
 
 
 def _upload_mode(path):

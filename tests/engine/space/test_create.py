@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -14,7 +15,7 @@ from huggingface_hub import metadata_load
 
 from tests.support import run_command, wait_until
 from tests.support.space_hub import TOKEN, SpaceHub
-from tokenpace import Engine, InputError
+from tokenpace import Engine, InputError, ModelError
 from tokenpace.engine.models.conversion import RECIPES
 from tokenpace.engine.models.store import Conversion, ModelStore
 from tokenpace.engine.space.contents import Contents
@@ -151,7 +152,7 @@ def test_bad_input_is_refused_before_anything_is_fetched(arguments, message, cap
 
 def test_what_the_space_cannot_hold_or_run_is_refused(engine, llama, monkeypatch):
     source = engine.router.local.host.library.find(str(llama))
-    large = type(source)(**vars(source) | {"name": "org/large", "parameters": 2 * 10**9})
+    large = replace(source, name="org/large", parameters=2 * 10**9)
     monkeypatch.setattr(engine.router.local.host.library, "find", lambda name: large)
 
     def contents(target, supply=True):
@@ -160,7 +161,7 @@ def test_what_the_space_cannot_hold_or_run_is_refused(engine, llama, monkeypatch
     assert not contents("org/large", supply=False).supplied
     with pytest.raises(InputError, match="--no-supply"):
         contents("org/large")
-    with pytest.raises(Exception, match="cpu-basic has no GPU"):
+    with pytest.raises(ModelError, match="cpu-basic has no GPU"):
         contents("org/large@cuda")
 
 
