@@ -74,6 +74,10 @@ def create(
     hidden = bool(existing and existing.private) if private is None else private
     space = publish.Space(name, machine, hidden, bucket, sleep_after and sleep_after * 60)
     config = existing.config if existing else {}
+    if config.get("users") and not hidden:
+        raise InputError(
+            "Its config.toml has passwords, which anyone could read. Move them to a TOKENPACE_USERS secret."
+        )
 
     with EngineOptions().open() as engine:
         kept = [] if model else config.get("serve", {}).get("targets", [])

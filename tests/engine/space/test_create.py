@@ -112,11 +112,14 @@ def test_cost_and_overwriting_need_consent_and_other_settings_stay(hub, create):
     assert ("notes.md" in space["files"], "supplied/models/old/x.bin" in space["files"]) == (True, False)
 
 
-def test_a_bad_token_and_a_public_bucket_are_refused(hub, create):
+def test_a_bad_token_and_whatever_would_expose_others_are_refused(hub, create):
     assert "hf auth login" in create("-m org/tiny@cpu", HF_TOKEN="hf_wrong").stderr
     hub.buckets["data"] = {"private": False}
     assert "is public" in create("-m org/tiny@cpu --bucket me/data").stderr
     assert not hub.spaces
+    files = {"config.toml": b'[users]\nann = "a password"'}
+    hub.spaces["demo"] = {"visibility": "private", "hardware": "cpu-basic", "volumes": [], "files": files}
+    assert "has passwords" in create("--overwrite --public").stderr
 
 
 def test_zero_gpu_has_its_own_pins_and_weights_come_at_build_time(hub, create, tmp_path):

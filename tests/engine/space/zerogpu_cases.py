@@ -46,10 +46,8 @@ def test_a_reply_is_written_in_the_fork_and_stored_here(space, scheduler, ask, m
 
     assert scheduler.asked("startup-report")
     space.devices()
-    near, far = (
-        socket.create_connection((server := socket.create_server(("127.0.0.1", 0))).getsockname()),
-        server.accept()[0],
-    )
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        near, far = socket.create_connection(server.getsockname()), server.accept()[0]
     LocalContext.request.set(SimpleNamespace(headers=type("Headers", (dict,), {})({"x-ip-token": "a.e30.c"})))
     events = list(space.stream(ask(owner="ann")))
     LocalContext.request.set(None)
