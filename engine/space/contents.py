@@ -25,7 +25,7 @@ from tokenpace.engine.presets import ModelPreset, PresetStore
 from tokenpace.engine.space.hardware import BASIC, BASIC_MEMORY_BYTES, Hardware
 from tokenpace.engine.space.program import Files, program_files
 from tokenpace.engine.stream import Job
-from tokenpace.engine.target import Target
+from tokenpace.engine.target import DEFAULT_MODEL, Target
 from tokenpace.engine.units import format_size
 
 MAX_SUPPLIED_BYTES = 10**9  # all that a Space's repository holds
@@ -42,18 +42,26 @@ class Offer:
 
 
 class Contents:
-    """Making one checks the targets, and fetches no weights."""
+    """Making one checks the targets, and fetches no weights. Of the Space's `config`, only the targets change."""
 
-    def __init__(self, dispatcher: Dispatcher, targets: Sequence[str], hardware: Hardware, supply: bool) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, targets: Sequence[str], hardware: Hardware, supply: bool, config: dict[str, Any]
+    ) -> None:
         self._dispatcher, self._library, self._hardware = dispatcher, dispatcher.host.library, hardware
         self._presets = dispatcher.presets.load()
-        self.offers = list({offer.target: offer for offer in map(self._offer, targets)}.values())
+        self._config = config
+        found: dict[Target, Offer | None] = {}
+        for wanted in map(Target.parse, targets or config.get("serve", {}).get("targets") or [DEFAULT_MODEL]):
+            offer = None if wanted.remote and wanted.device in config.get("endpoints", {}) else self._offer(wanted)
+            found[offer.target if offer else wanted] = offer
+        self.targets = [str(target) for target in found]
+        self.offers = [offer for offer in found.values() if offer]
         self.supplied = [offer for offer in self.offers if supply and not offer.downloads]
         self.notes: list[str] = []
         _check_size(sum(weight_bytes(offer.source, offer.target.precision) or 0 for offer in self.supplied))
 
-    def gather(self, job: Job, config: dict[str, Any]) -> Files:
-        """Converts what is missing. `config` is the Space's own so far, of which only the targets change."""
+    def gather(self, job: Job) -> Files:
+        """Converts what is missing."""
         files: Files = {}
         for offer in self.supplied:
             folder = self._dispatcher.place(job, str(offer.target), offer.preset.tokenizer).ready.files.folder
@@ -76,15 +84,14 @@ class Contents:
                     f"{source.name} cannot be fetched without a login now, so the Space downloads it at each start. "
                     "If it is gated or private, give the Space an HF_TOKEN secret."
                 )
-        serve = {**config.get("serve", {}), "targets": [str(offer.target) for offer in self.offers]}
-        files["config.toml"] = tomli_w.dumps({**config, "serve": serve}).encode()
+        serve = {**self._config.get("serve", {}), "targets": self.targets}
+        files["config.toml"] = tomli_w.dumps({**self._config, "serve": serve}).encode()
         if presets := self._own_presets():
             files["tokenpace/presets/yours.toml"] = tomli_w.dumps(presets).encode()
         models = list(dict.fromkeys(offer.source.repository for offer in self.offers))
         return program_files(self._hardware, models, list(dict.fromkeys(preload))) | files
 
-    def _offer(self, text: str) -> Offer:
-        wanted = Target.parse(text)
+    def _offer(self, wanted: Target) -> Offer:
         if wanted.remote:
             raise InputError(
                 f"{wanted} is not on a device of the Space. If it is a remote endpoint, add it to the Space's "

@@ -72,8 +72,10 @@ def _read_config(api: HfApi, name: str) -> dict[str, Any]:
         text = read_text(Path(api.hf_hub_download(name, "config.toml", repo_type="space", cache_dir=folder)))
     with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):
         config = tomllib.loads(text)
-        if isinstance(config.get("serve", {}), dict):
-            return config
+        if all(isinstance(table, dict) for table in config.values()):
+            targets = config.get("serve", {}).get("targets", [])
+            if isinstance(targets, list) and all(isinstance(target, str) for target in targets):
+                return config
     raise InputError(f"The config.toml of {name} cannot be read, so its settings would be lost. Repair or delete it.")
 
 
@@ -94,7 +96,7 @@ def publish(space: Space, files: Files, existing: Existing | None) -> str:
         if existing and space.private and not existing.private:  # before anything new can be seen
             api.update_repo_settings(name, repo_type="space", private=True)
         stale = [path for path in (existing.files if existing else ()) if path.startswith(_OUR_FOLDERS)]
-        changes = [
+        changes: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationDelete(path) for path in stale if path not in files),
             *(CommitOperationAdd(path, file) for path, file in files.items()),
         ]

@@ -9,7 +9,6 @@ import typer
 from typer import Option
 
 from tokenpace.engine.errors import Cancelled, InputError
-from tokenpace.engine.target import DEFAULT_MODEL
 from tokenpace.engine.units import format_size
 from tokenpace.ui.cli.options import AsJson, EngineOptions
 from tokenpace.ui.cli.output import follow, print_json, say
@@ -80,14 +79,13 @@ def create(
         )
 
     with EngineOptions().open() as engine:
-        kept = [] if model else config.get("serve", {}).get("targets", [])
-        contents = Contents(engine.router.local, model or kept or [DEFAULT_MODEL], machine, not no_supply)
+        contents = Contents(engine.router.local, model or [], machine, not no_supply, config)
         for line in _plan(space, contents, existing):
             say(line)
         if machine.billed and not (yes or dry_run):
             _ask()
         files = {}
-        follow(Jobs().start(lambda job: files.update(contents.gather(job, config))))
+        follow(Jobs().start(lambda job: files.update(contents.gather(job))))
     for note in contents.notes:
         say(note)
     amount, url = f"{len(files)} files ({format_size(size_of(files))})", None
@@ -98,8 +96,7 @@ def create(
         url = publish.publish(space, files, existing)
     if as_json:
         settings = {"hardware": machine.name, "private": hidden, "bucket": bucket}
-        targets = [str(offer.target) for offer in contents.offers]
-        print_json({"space": name, "url": url, **settings, "targets": targets, "files": sorted(files)})
+        print_json({"space": name, "url": url, **settings, "targets": contents.targets, "files": sorted(files)})
     else:
         print(f"It is being built at {url}" if url else f"Wrote {amount} to {dry_run}. Nothing was published.")
 

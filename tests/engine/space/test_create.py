@@ -101,13 +101,13 @@ def test_cost_and_overwriting_need_consent_and_other_settings_stay(hub, create):
     again = create("-m org/tiny")
     assert (again.returncode, "exists" in again.stderr, hub.writes) == (2, True, [])
 
-    config = b'[serve]\ntargets = ["org/tiny@cuda"]\n[limits]\nreply_tokens = 7'
+    config = b'[serve]\ntargets = ["m@box", "org/tiny"]\n[endpoints.box]\nurl = "http://127.0.0.1/v1"'
     space["files"] = {"config.toml": config, "supplied/models/old/x.bin": b"", "notes.md": b"mine"}
     assert create("--hardware t4-small --yes --overwrite").returncode == 0
     assert (space["hardware"], space["sleepTimeSeconds"], space["visibility"]) == ("t4-small", 3600, "private")
     assert tomllib.loads(space["files"]["config.toml"].decode()) == {
-        "serve": {"targets": ["org/tiny@cuda/auto"]},
-        "limits": {"reply_tokens": 7},
+        "serve": {"targets": ["m@box", "org/tiny@cuda/auto"]},
+        "endpoints": {"box": {"url": "http://127.0.0.1/v1"}},
     }
     assert ("notes.md" in space["files"], "supplied/models/old/x.bin" in space["files"]) == (True, False)
 
@@ -159,7 +159,7 @@ def test_what_the_space_cannot_hold_or_run_is_refused(engine, llama, monkeypatch
     monkeypatch.setattr(engine.router.local.host.library, "find", lambda name: large)
 
     def contents(target, supply=True):
-        return Contents(engine.router.local, [target], Hardware("cpu-basic"), supply)
+        return Contents(engine.router.local, [target], Hardware("cpu-basic"), supply, {})
 
     assert not contents("org/large", supply=False).supplied
     with pytest.raises(InputError, match="--no-supply"):
