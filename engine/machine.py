@@ -38,7 +38,9 @@ def cpu_name() -> str:
 
 def describe_machine() -> dict[str, Any]:
     """The host name is hashed: runs get shared, and it only has to tell machines apart."""
-    identity = f"{platform.node()}|{cpu_name()}".encode()
+    # A container has a new host name at each start.
+    name = os.environ.get("TOKENPACE_MACHINE") or os.environ.get("SPACE_ID") or platform.node()
+    identity = os.fsencode(f"{name}|{cpu_name()}")
     return {
         "id": hashlib.sha256(identity).hexdigest()[:12],
         "cpu": cpu_name(),
