@@ -68,8 +68,13 @@ class ConversationTitle:
 
 
 class Conversations:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, owner: str | None = None) -> None:
         self._database = database
+        self._own = {} if owner is None else {"owner": owner}
+
+    def of(self, owner: str) -> "Conversations":
+        """Only that visitor's."""
+        return Conversations(self._database, owner)
 
     def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
         """If what is stored is no longer `over`, another tab has gone on with it, and this is saved as a copy."""
@@ -79,27 +84,29 @@ class Conversations:
             "content": conversation.model_dump(mode="json", exclude={"id"}),
         }
         with self._database.transaction(exclusive=True) as connection:
-            stored = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation.id))
+            stored = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation.id, **self._own))
             if stored and over is not None and Conversation(**stored).messages != over:
                 conversation = conversation.model_copy(update={"id": uuid.uuid4().hex})
-            if not connection.execute(conversations.update().filter_by(id=conversation.id), row).rowcount:
-                connection.execute(conversations.insert(), {"id": conversation.id, **row})
+            if not connection.execute(conversations.update().filter_by(id=conversation.id, **self._own), row).rowcount:
+                connection.execute(conversations.insert(), {"id": conversation.id, **row, **self._own})
         return conversation
 
     def open(self, conversation_id: str) -> Conversation:
         with self._database.transaction() as connection:
-            content = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation_id))
+            content = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation_id, **self._own))
         if content is None:
             raise InputError("That conversation no longer exists. Choose another, or start a new one.")
         return Conversation(id=conversation_id, **content)
 
     def list(self) -> builtins.list[ConversationTitle]:
         table = conversations.c
-        query = sa.select(table.id, table.title, table.updated_at).order_by(table.updated_at.desc())
+        query = (
+            sa.select(table.id, table.title, table.updated_at).filter_by(**self._own).order_by(table.updated_at.desc())
+        )
         with self._database.transaction() as connection:
             rows = connection.execute(query).all()
         return [ConversationTitle(row.id, row.title, row.updated_at.replace(tzinfo=UTC)) for row in rows]
 
     def delete(self, conversation_id: str) -> None:
         with self._database.transaction() as connection:
-            connection.execute(conversations.delete().filter_by(id=conversation_id))
+            connection.execute(conversations.delete().filter_by(id=conversation_id, **self._own))

@@ -32,6 +32,8 @@ class RunFilter(Validated):
     since: datetime | None = None
     until: datetime | None = None
     without: frozenset[Text] = frozenset()
+    owner: Text | None = None
+    of_visitors: bool = False
 
     @field_validator("since", "until", mode="before")
     @classmethod
@@ -74,6 +76,12 @@ class RunFilter(Validated):
 
     def of_runs(self) -> list[sa.ColumnElement[bool]]:
         clauses: list[sa.ColumnElement[bool]] = [runs.c.id.not_in(self.without)] if self.without else []
+        # Through the owners' index, since that column lies behind the texts.
+        other = runs.alias()
+        if self.owner is not None:
+            clauses.append(runs.c.id.in_(sa.select(other.c.id).where(other.c.owner == self.owner)))
+        if self.of_visitors:
+            clauses.append(runs.c.id.not_in(sa.select(other.c.id).where(other.c.owner.is_(None))))
         if self.since:
             clauses.append(runs.c.created_at >= to_stored_time(self.since))
         if self.until:

@@ -118,15 +118,15 @@ class History:
             timings = read_timings(connection, wanted)
         return build_overview(*timings, [by] if isinstance(by, str) else by)
 
-    def choices(self, without: Iterable[str] = ()) -> Choices:
+    def choices(self, without: Iterable[str] = (), **filters: Any) -> Choices:
         """What each filter can be set to."""
         place_older_runs(self._database)
         with self._database.transaction() as connection:
-            return read_choices(connection, RunFilter(without=without))
+            return read_choices(connection, RunFilter(without=without, **filters))
 
     def export(self, file: str | os.PathLike[str] | TextIO, **filters: Any) -> int:
         """Writes the runs, newest first, and returns how many. A named file is replaced only once all are written."""
-        chosen = self._each(self.ids(**filters))
+        chosen = self.each(self.ids(**filters))
         if not isinstance(file, str | os.PathLike):
             return write_runs(file, chosen)
         path = Path(file)
@@ -158,7 +158,7 @@ class History:
                 connection.execute(series.delete().where(series.c.id.in_(touched), ~in_use))
         return deleted
 
-    def _each(self, ids: Sequence[str]) -> Iterator[Run]:
+    def each(self, ids: Sequence[str]) -> Iterator[Run]:
         for chunk in chunked(ids):
             yield from self.find(chunk).values()
 

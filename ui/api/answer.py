@@ -9,10 +9,11 @@ from typing import Any
 from tokenpace.engine.choices import Choice
 from tokenpace.engine.errors import Cancelled
 from tokenpace.engine.events import Delta, Event, Finished, Refused, Started
+from tokenpace.engine.folders import hide_paths
 from tokenpace.engine.request import Request
 from tokenpace.engine.run import Run
 from tokenpace.ui.api import logprobs, shapes
-from tokenpace.ui.api.errors import ApiError, hide_paths
+from tokenpace.ui.api.errors import ApiError
 from tokenpace.ui.api.offers import Offers
 
 

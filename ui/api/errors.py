@@ -2,18 +2,15 @@
 
 import json
 import logging
-import re
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
 
 from tokenpace.engine.errors import InputError, TokenpaceError
+from tokenpace.engine.folders import hide_paths
+from tokenpace.engine.limits import Busy
 
-_PATH_TAIL = r"""[^\s'"()]*?(?=[.,:;]?(?:[\s'"()]|$))"""
-_ANY_PATH = r"(?<![^\s'\"(\[=`])(?:~?/|[A-Za-z]:\\|\\\\)(?=[\w.])"
 _OWN_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -22,13 +19,14 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.headers = _HEADERS.get(status)
 
     def json(self) -> str:
         kind = "server_error" if self.status >= 500 else _OWN_ERROR_TYPES.get(self.status, "invalid_request_error")
         return json.dumps({"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}})
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return Response(self.json(), self.status, headers or _HEADERS.get(self.status), "application/json")
+        return Response(self.json(), self.status, headers or self.headers, "application/json")
 
 
 def from_validation(problem: Mapping[str, Any]) -> ApiError:
@@ -53,14 +51,10 @@ def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
         logging.getLogger("uvicorn.error").error("An API request failed", exc_info=error)
         return ApiError(500, "The server failed. Its log has the cause.")
     message = hide_paths(str(error), folders)
+    if isinstance(error, Busy):
+        refusal = ApiError(429, message, code="rate_limit_exceeded")
+        refusal.headers = {"Retry-After": str(error.retry_s)}
+        return refusal
     if isinstance(error, InputError):
         return ApiError(400, message, code="context_length_exceeded" if "model's context" in message else None)
     return ApiError(503, message)
-
-
-def hide_paths(text: str, folders: Mapping[str, str]) -> str:
-    """`folders` gives what to say for each. They are sought by name, as no pattern finds one with spaces."""
-    names = {sys.prefix: "…", str(Path.home()): "…", **folders}
-    for folder in sorted((folder for folder in names if Path(folder).name), key=len, reverse=True):
-        text = re.sub(rf"(?<![\w/]){re.escape(folder)}(?![\w-])", names[folder].replace("\\", r"\\"), text)
-    return re.sub(rf"(?:{_ANY_PATH}|…[/\\]|\bhttps?://){_PATH_TAIL}", "…", text)

@@ -9,6 +9,8 @@ from starlette.types import Receive, Scope, Send
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import Cancelled
 from tokenpace.engine.events import Delta, Finished
+from tokenpace.engine.stream import Stream
+from tokenpace.engine.visitor import Visitor
 from tokenpace.ui.api.answer import Answer
 from tokenpace.ui.api.bodies import Body
 from tokenpace.ui.api.errors import ApiError, from_engine
@@ -25,7 +27,7 @@ _STREAM_HEADERS = [
 class Exchange(Response):
     """Sends nothing before the first token, so that whatever fails until then has a status of its own."""
 
-    def __init__(self, engine: Engine, offers: Offers, asked: Body) -> None:
+    def __init__(self, engine: Engine | Visitor, offers: Offers, asked: Body) -> None:
         super().__init__()
         self._engine, self._offers, self._asked = engine, offers, asked
         self._streaming = False
@@ -39,8 +41,8 @@ class Exchange(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            answer = await asyncio.to_thread(self._prepare)
-            with Feed(self._engine.stream_batch(answer.requests, kind="api")) as feed:
+            answer, stream = await asyncio.to_thread(self._start)
+            with Feed(stream) as feed:
                 async for event in _output(feed, answer):
                     if self._asked.stream:
                         await self._send_event(send, answer.chunk(event))
@@ -56,14 +58,14 @@ class Exchange(Response):
             await self._send_event(send, failure.json())
         await self._send_event(send, "[DONE]", last=True)
 
-    def _prepare(self) -> Answer:
+    def _start(self) -> tuple[Answer, Stream]:
         target = self._offers.resolve(self._asked.model)
         requests = self._asked.requests(str(target))
         if target.remote and requests[0].logprobs is not None:
             raise ApiError(
                 400, "A remote target gives no `logprobs`. Leave it out.", "logprobs", "unsupported_parameter"
             )
-        return Answer(requests, self._asked.n, self._offers)
+        return Answer(requests, self._asked.n, self._offers), self._engine.stream_batch(requests, kind="api")
 
     async def _send_event(self, send: Send, data: str, last: bool = False) -> None:
         if not self._streaming:

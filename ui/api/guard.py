@@ -39,7 +39,8 @@ class Guard:
             status = message.get("status", status)
             await send(message)
 
-        refusal = self._refusal(scope["method"], Headers(scope=scope))
+        caller = scope.get("state", {}).get("caller")
+        refusal = self._refusal(scope["method"], Headers(scope=scope), bool(caller and caller.name))
         self._open += 1
         try:
             with self._metrics.open_requests.track_inprogress():
@@ -48,8 +49,8 @@ class Guard:
             self._open -= 1
             self._metrics.responses.labels(status).inc()
 
-    def _refusal(self, method: str, headers: Headers) -> ApiError | None:
-        if self._key is not None:
+    def _refusal(self, method: str, headers: Headers, logged_in: bool) -> ApiError | None:
+        if self._key is not None and not logged_in:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), self._key.encode()):
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."

@@ -1,14 +1,13 @@
 """Which targets a request may use. Its name for one is only compared with these, never opened or looked up."""
 
 import contextlib
-import hashlib
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import InputError, TokenpaceError
+from tokenpace.engine.folders import FolderNames
+from tokenpace.engine.menu import Menu, NotOffered, covers
 from tokenpace.engine.models.offline import OfflineLibrary
 from tokenpace.engine.models.placement import choose
 from tokenpace.engine.presets import ModelPreset
@@ -21,9 +20,8 @@ class Offers:
         self._engine = engine
         self._library = OfflineLibrary(engine.router.local.host, engine.home)
         self._named = [(t, t.model if t.remote else engine.models.full_name(t.model)) for t in named]
-        self._folders: dict[str, str] = {}
-        """A model's folder → the name that callers know it by."""
-        self._name_folders(model for _, model in self._named)
+        self._names = FolderNames(engine.home)
+        self._names.add(model for _, model in self._named)
 
     def ids(self) -> list[str]:
         """Those named at start-up come first."""
@@ -47,7 +45,7 @@ class Offers:
         # What the operator typed after -m works too, even if it is a path.
         named = [(t, m) for t, m in self._named if t.model == preset.model or self._is_called(m, wanted, preset)]
         for target, _ in named:
-            if _covers(wanted, target):
+            if covers(wanted, target):
                 return target
         models = [model for target, model in named if not target.remote] or [
             model for model in self._stored_models() if self._is_called(model, wanted, preset)
@@ -56,7 +54,7 @@ class Offers:
             # Presets can share a model and differ in template, so one that was asked for keeps its name.
             spelling = wanted.model if wanted.model in presets.models and preset.model == model else model
             options = self._library.options(presets.model(spelling))
-            if any(ready and _covers(wanted, option.target) for option, ready in options.items()):
+            if any(ready and covers(wanted, option.target) for option, ready in options.items()):
                 usable = [o if ready else replace(o, unavailable="not stored") for o, ready in options.items()]
                 with contextlib.suppress(TokenpaceError):
                     return replace(choose(wanted, usable).target, model=spelling)
@@ -73,40 +71,40 @@ class Offers:
 
     def public_name(self, full_target: str) -> str:
         model, at, placement = full_target.rpartition("@")
-        self._name_folders([model])
-        name = f"{self._folders.get(model, model)}{at}{placement}"
+        self._names.add([model])
+        name = f"{self._names.of(model)}{at}{placement}"
         return name.removesuffix(f"/{AUTO}").removesuffix(f"@{AUTO}")
 
     def folders(self) -> dict[str, str]:
-        """What a message must not show, and what it shows instead."""
-        from huggingface_hub import constants
-
-        return {str(self._engine.home): "…", constants.HF_HUB_CACHE: "…", **self._folders}
+        return self._names.replacements()
 
     def _stored_models(self) -> list[str]:
         converted = [conversion.model for conversion, _ in self._library.store.entries()]
         models = sorted({*converted, *(source.name for source in self._library.catalog.known())})
-        self._name_folders(models)
+        self._names.add(models)
         return models
-
-    def _name_folders(self, models: Iterable[str]) -> None:
-        for model in models:
-            if Path(model).is_absolute() and model not in self._folders:
-                name = Path(model).name.replace("@", "-")
-                if name in self._folders.values():
-                    name += f"-{hashlib.sha256(os.fsencode(model)).hexdigest()[:6]}"
-                self._folders = {**self._folders, model: name}  # replaced whole, as other threads read it
 
     def _is_called(self, model: str, wanted: Target, preset: ModelPreset) -> bool:
         by_preset = preset.model == model and preset.model != wanted.model
-        return by_preset or wanted.model == self._folders.get(model, model)
+        return by_preset or wanted.model == self._names.of(model)
 
 
-def _covers(wanted: Target, offered: Target) -> bool:
-    return wanted.device in (AUTO, offered.device, offered.device_kind) and wanted.precision in (
-        AUTO,
-        offered.precision,
-    )
+class PublicOffers(Offers):
+    """Only the operator's targets, whatever else is stored."""
+
+    def __init__(self, engine: Engine, menu: Menu) -> None:
+        super().__init__(engine, [])
+        self._menu, self._names = menu, menu.names
+
+    def ids(self) -> list[str]:
+        return [offer.name for offer in self._menu.offers if offer.ready]
+
+    def resolve(self, name: str) -> Target:
+        try:
+            self._menu.resolve(name)
+        except NotOffered:
+            raise _not_found() from None
+        return Target.parse(self._menu.find(name).name)
 
 
 def _not_found() -> ApiError:

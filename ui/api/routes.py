@@ -1,6 +1,7 @@
 """/v1, /health and /metrics."""
 
 import time
+import uuid
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -11,8 +12,11 @@ from starlette.exceptions import HTTPException
 
 import tokenpace
 from tokenpace.engine.engine import Engine
+from tokenpace.engine.errors import TokenpaceError
+from tokenpace.engine.policy import Policy
+from tokenpace.engine.visitor import Visitor
 from tokenpace.ui.api import shapes
-from tokenpace.ui.api.bodies import ChatBody, CompletionBody
+from tokenpace.ui.api.bodies import Body, ChatBody, CompletionBody
 from tokenpace.ui.api.errors import ApiError, from_engine, from_validation
 from tokenpace.ui.api.exchange import Exchange
 from tokenpace.ui.api.guard import Guard
@@ -28,10 +32,10 @@ _STREAMED: dict[int | str, dict[str, Any]] = {
 _NO_ROUTE = "There is no such route. This server has /v1/chat/completions, /v1/completions and /v1/models."
 
 
-def add_api(app: FastAPI, engine: Engine, offers: Offers, key: str | None) -> None:
+def add_api(app: FastAPI, engine: Engine, offers: Offers, key: str | None, policy: Policy | None = None) -> None:
     metrics = Metrics(offers.public_name)
     engine.router.local.watchers.append(metrics.record)
-    v1 = _protocol(engine, offers, key is not None)
+    v1 = _protocol(engine, offers, key is not None, policy)
     _explain_errors(v1, offers)
     app.mount("/v1", Guard(v1, key, metrics))
 
@@ -45,7 +49,7 @@ def add_api(app: FastAPI, engine: Engine, offers: Offers, key: str | None) -> No
         return Response(encode(metrics.registry), media_type=media_type)
 
 
-def _protocol(engine: Engine, offers: Offers, has_key: bool) -> FastAPI:
+def _protocol(engine: Engine, offers: Offers, has_key: bool, policy: Policy | None) -> FastAPI:
     failure = {"model": shapes.Failure, "description": "An error"}
     v1 = FastAPI(
         title="Tokenpace",
@@ -60,13 +64,21 @@ def _protocol(engine: Engine, offers: Offers, has_key: bool) -> FastAPI:
     )
     started = int(time.time())
 
+    def exchange(body: Body, request: Request) -> Exchange:
+        if policy is None:
+            return Exchange(engine, offers, body)
+        caller = request.state.caller
+        if not (caller.name or body.prompt_cache_key):  # strangers can share an address
+            body = body.model_copy(update={"prompt_cache_key": uuid.uuid4().hex})
+        return Exchange(Visitor(engine, policy, caller), offers, body)
+
     @v1.post("/chat/completions", response_model=shapes.ChatCompletion, responses=_STREAMED)
-    async def create_chat_completion(body: ChatBody) -> Response:
-        return Exchange(engine, offers, body)
+    async def create_chat_completion(body: ChatBody, request: Request) -> Response:
+        return exchange(body, request)
 
     @v1.post("/completions", response_model=shapes.Completion, responses=_STREAMED)
-    async def create_completion(body: CompletionBody) -> Response:
-        return Exchange(engine, offers, body)
+    async def create_completion(body: CompletionBody, request: Request) -> Response:
+        return exchange(body, request)
 
     @v1.get("/models")
     def list_models() -> shapes.ModelList:
@@ -89,5 +101,5 @@ def _explain_errors(v1: FastAPI, offers: Offers) -> None:
             return ApiError(error.status_code, message).response(error.headers)
         return from_engine(error, offers.folders()).response()
 
-    for kind in (RequestValidationError, HTTPException, ApiError, Exception):
+    for kind in (RequestValidationError, HTTPException, ApiError, TokenpaceError, Exception):
         v1.add_exception_handler(kind, explain)

@@ -16,7 +16,7 @@ from tokenpace.ui.web import imports
 @with_groups
 def serve(
     options: EngineOptions,
-    host: Annotated[str, Option(help="The address to listen on. There is no login.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="The address to listen on. Any but loopback means public mode.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 7860,
     model: Annotated[
         list[str] | None,
@@ -27,6 +27,14 @@ def serve(
         str | None,
         Option(envvar="TOKENPACE_API_KEY", metavar="KEY", help="Require this key for /v1. It does not guard the page."),
     ] = None,
+    public: Annotated[
+        bool | None,
+        Option(
+            "--public/--private",
+            envvar="TOKENPACE_PUBLIC",
+            help="Keep visitors apart and within limits, or give everyone everything. By default the address decides.",
+        ),
+    ] = None,
 ) -> None:
     """Serve the page, and an OpenAI-compatible API on the same port."""
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
@@ -36,4 +44,4 @@ def serve(
         from tokenpace.ui.web.server import run_server
 
     with options.open() as engine:
-        run_server(engine, targets, host, port, not no_browser and sys.stderr.isatty(), say, api_key)
+        run_server(engine, targets, host, port, not no_browser and sys.stderr.isatty(), say, api_key, public)

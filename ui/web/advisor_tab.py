@@ -32,7 +32,7 @@ _PLOT_KEY = "Up and left is better. Larger marks take more memory, filled ones a
 class AdvisorTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
-        self._tasks = VisitorTasks[Advice](page)
+        self._tasks = VisitorTasks[Advice]()
         self._lay_out()
         inputs = {self._models, self._prompts, self._file, self._fresh, *self._limits}
         tab.select(self._list_models, None, self._models, **QUIET)

@@ -1,7 +1,6 @@
 """The Batch tab."""
 
 import shutil
-import tempfile
 import time
 import uuid
 from collections import deque
@@ -18,15 +17,18 @@ from tokenpace.engine.batch.spec import DEFAULT_BATCH_SIZE, DEFAULT_BATCH_TOKENS
 from tokenpace.engine.errors import InputError, StorageError, TokenpaceError
 from tokenpace.engine.events import Progress
 from tokenpace.engine.target import Target
-from tokenpace.engine.units import format_seconds
+from tokenpace.engine.units import format_seconds, format_size
+from tokenpace.engine.visitor import Visitor
 from tokenpace.ui import remote_wording, wording
 from tokenpace.ui.web import markup
 from tokenpace.ui.web.concurrency_figure import concurrency_figure
 from tokenpace.ui.web.markup import QUIET
-from tokenpace.ui.web.picker import TargetPicker, Values
+from tokenpace.ui.web.offer_picker import target_picker
+from tokenpace.ui.web.picker import Values
 from tokenpace.ui.web.prompt_controls import PromptControls
+from tokenpace.ui.web.recent import Recent
 from tokenpace.ui.web.sampling_controls import SamplingControls
-from tokenpace.ui.web.site import Cancellations, Site
+from tokenpace.ui.web.site import Cancellations, Site, caller_of
 
 SHOWN_RECORDS = 100
 SHOWN_CHARACTERS = 600
@@ -39,20 +41,22 @@ class BatchTab:
         self._site = site
         self._running = Cancellations()
         self._last_batch = gr.State()
-        self._latest: tuple[Batch, BatchResult] | None = None
+        self._latest = Recent[tuple[Batch, BatchResult]](lambda last: False, lambda last: self._discard(last[0]))
+        upload = format_size(site.hosting.limits.upload_bytes) if site.public else "200 MB"
+        limit = f". Up to {site.hosting.limits.batch_replies:,} results in all" if site.public else ""
         opened = [tab.select]
         with gr.Row():
             with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
-                self._picker = TargetPicker(site, opened)
+                self._picker = target_picker(site, opened)
                 with gr.Row(equal_height=True):
                     self._prompts = gr.Textbox(
                         label="Prompts",
-                        info="One on each line. With none, the model samples from no prompt",
+                        info=f"One on each line. With none, the model samples from no prompt{limit}",
                         lines=6,
                         max_lines=6,
                         scale=2,
                     )
-                    self._file = gr.File(label="Or a text, JSONL or CSV file, up to 200 MB", min_width=260)
+                    self._file = gr.File(label=f"Or a text, JSONL or CSV file, up to {upload}", min_width=260)
                 with gr.Row():
                     self._start = gr.Button("Run batch", variant="primary")
                     self._stop = gr.Button("Stop batch", variant="stop", visible=False)
@@ -90,7 +94,7 @@ class BatchTab:
                     info="Requests at once on a remote target. Several, such as 1, 2, 4, share out the prompts",
                     placeholder="the batch size",
                     max_lines=1,
-                    visible=bool(site.engine.router.endpoints),
+                    visible=not site.public and bool(site.engine.router.endpoints),
                 )
                 with gr.Accordion("Prompt", open=False):
                     self._prompting = PromptControls(site, opened)
@@ -116,12 +120,9 @@ class BatchTab:
         file = values[self._file]
         if file and lines:
             raise InputError("There are typed prompts and a file. Clear one of them.")
-        folder = self._site.engine.home / "batches" / f"{datetime.now():%Y-%m-%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
-        try:
-            folder.mkdir(parents=True)
-        except OSError as error:
-            raise StorageError(f"Cannot write {folder}: {error.strerror}. Check the disk and the folder.") from None
-        return Batch(
+        root = self._site.scratch if self._site.public else self._site.home
+        folder = root / "batches" / f"{datetime.now():%Y-%m-%d-%H%M%S}-{uuid.uuid4().hex[:12]}"
+        batch = Batch(
             target=self._picker.read(values),
             prompts=lines or None,
             file=file,
@@ -136,12 +137,22 @@ class BatchTab:
             settings=self._sampling.read(values),
             **self._prompting.read(values),
         )
+        try:
+            folder.mkdir(parents=True)
+        except OSError as error:
+            raise StorageError(f"Cannot write {folder}: {error.strerror}. Check the disk and the folder.") from None
+        return batch
+
+    def _discard(self, batch: Batch) -> None:
+        """A public server keeps only each visitor's last results."""
+        if self._site.public and batch.output:
+            shutil.rmtree(batch.output.parent, ignore_errors=True)
 
     def _run_new(self, values: Values, visitor: gr.Request) -> Iterator[Updates]:
         try:
             batch = self._read(values)
         except TokenpaceError as error:
-            yield {self._status: markup.error(error)}
+            yield {self._status: markup.error(self._site.hide(error))}
         else:
             yield from self._run_rest(batch, visitor)
 
@@ -150,12 +161,18 @@ class BatchTab:
         try:
             if batch is None:
                 raise InputError("That batch is gone, as Tokenpace was restarted. Run it again.")
-            runner = BatchRunner(self._site.engine, batch)
+            engine = self._site.engine_for(visitor)
+            runner = engine.batch_runner(batch) if isinstance(engine, Visitor) else BatchRunner(engine, batch)
         except TokenpaceError as error:
-            yield {self._status: markup.error(error)}
+            if batch and batch.output and not batch.output.exists():
+                self._discard(batch)
+            yield {self._status: markup.error(self._site.hide(error))}
             return
         result, problem, drawn_at = runner.result, "", 0.0
-        self._latest = batch, result
+        owner = caller_of(visitor).owner
+        if (earlier := self._latest.get(owner)) and earlier[0].output != batch.output:
+            self._discard(earlier[0])
+        self._latest.put(owner, (batch, result))
         remote = Target.parse(batch.target).remote
         records: deque[BatchRecord] = deque(maxlen=SHOWN_RECORDS)
         try:
@@ -177,23 +194,23 @@ class BatchTab:
                         status = markup.progress(wording.batch_summary(result), result.done / result.total)
                         yield {self._status: status, self._table: _render(records, result.done)}
         except TokenpaceError as error:
-            problem = markup.error(error)
+            problem = markup.error(self._site.hide(error))
         yield self._outcome(batch, result, problem) | {self._table: _render(records, result.done)}
 
-    def _recall(self, own: Batch | None) -> Updates:
+    def _recall(self, own: Batch | None, visitor: gr.Request) -> Updates:
         """After a reload, which stops a batch, the page offers its results and Resume."""
-        if own or self._latest is None:
+        if own or (latest := self._latest.get(caller_of(visitor).owner)) is None:
             return gr.skip()
-        return self._outcome(*self._latest, "") | {self._last_batch: self._latest[0]}
+        return self._outcome(*latest, "") | {self._last_batch: latest[0]}
 
     def _outcome(self, batch: Batch, result: BatchResult, problem: str) -> Updates:
         unfinished = result.done < result.total
         summary = markup.note(f"{'Stopped' if unfinished else 'Finished'}: {wording.batch_summary(result)}")
         updates = self._buttons(False, unfinished)
         if result.done and result.output and result.output.exists():
-            summary += markup.note(f"Kept in {result.output}")
+            summary += "" if self._site.public else markup.note(f"Kept in {result.output}")
             # Gradio serves files only from the temporary folder, and should not be given the data folder.
-            copy = shutil.copy(result.output, tempfile.mkdtemp(dir=self._site.scratch))
+            copy = shutil.copy(result.output, self._site.folder_for_download())
             updates[self._download] = gr.update(value=copy, visible=True)
         if points := result.by_concurrency:
             summary += markup.table(remote_wording.CONCURRENCY_COLUMNS, map(remote_wording.concurrency_row, points))

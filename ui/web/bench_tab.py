@@ -18,7 +18,8 @@ from tokenpace.ui import wording
 from tokenpace.ui.web import markup
 from tokenpace.ui.web.bench_figures import chart_figure
 from tokenpace.ui.web.markup import FOLLOW_UP, QUIET
-from tokenpace.ui.web.picker import TargetPicker, Values
+from tokenpace.ui.web.offer_picker import target_picker
+from tokenpace.ui.web.picker import Values
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.visitor_tasks import DRAWING_PAUSE_S, VisitorTasks
 
@@ -30,13 +31,13 @@ _INTRODUCTION = "Targets take turns on each workload, many times over. It goes o
 class BenchTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
-        self._tasks = VisitorTasks[BenchReport](page)
+        self._tasks = VisitorTasks[BenchReport]()
         self._lay_out(tab)
         tab.select(self._list_workloads, None, [self._workloads, self._workload_key], **QUIET)
         self._add.click(
             self._add_target, {*self._picker.inputs, self._targets}, [self._targets, self._problem], **QUIET
         )
-        inputs = {*self._picker.inputs, *self._boxes.values(), self._targets, self._workloads, self._file}
+        inputs = {*self._picker.inputs, *self._boxes.values(), self._targets, self._workloads, *self._files}
         started = self._start.click(self._begin, inputs | {self._speculate}, self._problem, **QUIET)
         view = [self._start, self._cancel, self._status, self._overview, self._details, self._ending]
         for trigger in (started.then, tab.select):
@@ -47,12 +48,14 @@ class BenchTab:
         def box(label: str, info: str, placeholder: str) -> gr.Textbox:
             return gr.Textbox(label=label, info=info, placeholder=placeholder, max_lines=1, min_width=200)
 
-        gr.HTML(markup.note(_INTRODUCTION))
-        self._picker = TargetPicker(self._site, [tab.select], label="Model to time")
+        public, tokens = self._site.public, self._site.hosting.limits.bench_tokens
+        limit = f" On this server it can read and write {tokens:,} tokens in all." if public else ""
+        gr.HTML(markup.note(_INTRODUCTION + limit))
+        self._picker = target_picker(self._site, [tab.select], label="Model to time")
         self._add = gr.Button("Add to the targets", size="md")
         self._targets = gr.Textbox(label="Targets", info="One on each line. If empty, the one chosen above", lines=2)
         self._workloads = gr.CheckboxGroup(
-            list(self._site.engine.presets.load().workloads),
+            list(self._site.presets().workloads),
             value=[DEFAULT_WORKLOAD],
             label="Workloads",
             info="What each target is asked to do",
@@ -62,11 +65,13 @@ class BenchTab:
             self._boxes = {
                 "lengths": box("Exact lengths", "In x out; 128,512x64 is a sweep", "such as 512x128"),
                 "repeats": box("Repeats", "Warm runs of each", str(DEFAULT_REPEATS)),
-                "threads": box("Threads", "On the CPU; 1,2,4 is a sweep", "the backend's own"),
-                "concurrency": box("Concurrency", "Requests at once; 1,2,4 is a sweep", "1"),
             }
-        with gr.Accordion("Your own prompts, reply length and speculation", open=False):
-            self._file = gr.File(label="A text, JSONL or CSV file of prompts, as one more workload", height=140)
+            if not public:
+                self._boxes["threads"] = box("Threads", "On the CPU; 1,2,4 is a sweep", "the backend's own")
+                self._boxes["concurrency"] = box("Concurrency", "Requests at once; 1,2,4 is a sweep", "1")
+        with gr.Accordion(f"{'Reply' if public else 'Your own prompts, reply'} length and speculation", open=False):
+            label = "A text, JSONL or CSV file of prompts, as one more workload"
+            self._files = [] if public else [gr.File(label=label, height=140)]
             with gr.Row():
                 self._boxes["max_tokens"] = box("Longest reply", "Tokens; not for exact lengths", "the workload's own")
                 self._boxes["draft"] = box("Draft target", "A smaller model that guesses ahead", "none")
@@ -86,7 +91,7 @@ class BenchTab:
             self._details = markup.panel(elem_id="tp-bench-details")
 
     def _list_workloads(self) -> tuple[Any, str]:
-        presets = self._site.engine.presets.load()
+        presets = self._site.presets()
         key = markup.folded("What the workloads are", [f"{n}: {p.description}" for n, p in presets.workloads.items()])
         return gr.update(choices=list(presets.workloads)), key + markup.warnings(presets.problems)
 
@@ -100,15 +105,17 @@ class BenchTab:
     def _read(self, values: Values) -> Benchmark:
         typed = {name: (values[box] or "").strip() for name, box in self._boxes.items()}
         workloads = [*(values[self._workloads] or ()), *([typed["lengths"]] if typed["lengths"] else [])]
-        if not workloads and not values[self._file]:
-            raise InputError("Choose a workload, give exact lengths, or add a file of prompts.")
+        file = values[self._files[0]] if self._files else None
+        if not workloads and not file:
+            more = ", give exact lengths, or add a file of prompts" if self._files else ", or give exact lengths"
+            raise InputError(f"Choose a workload{more}.")
         return Benchmark(
             targets=_lines(values[self._targets]) or [self._picker.read(values)],
             workloads=workloads,
-            file=values[self._file],
+            file=file,
             repeats=typed["repeats"] or DEFAULT_REPEATS,
-            threads=parse_counts(typed["threads"], "Threads"),
-            concurrency=parse_counts(typed["concurrency"], "Concurrency") or [1],
+            threads=parse_counts(typed.get("threads", ""), "Threads"),
+            concurrency=parse_counts(typed.get("concurrency", ""), "Concurrency") or [1],
             settings=Settings(
                 max_tokens=typed["max_tokens"] or None,
                 draft=typed["draft"] or None,
@@ -119,7 +126,7 @@ class BenchTab:
 
     def _begin(self, values: Values, visitor: gr.Request) -> str:
         try:
-            self._tasks.adopt(visitor, self._site.engine.start_bench(self._read(values)))
+            self._tasks.adopt(visitor, self._site.engine_for(visitor).start_bench(self._read(values)))
         except TokenpaceError as error:
             return markup.error(error)
         return ""

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import Cancelled, InputError, StorageError, brief
 from tokenpace.engine.run import Run
-from tokenpace.engine.storage.conversations import ChatMessage, ChatSetup, Conversation
+from tokenpace.engine.storage.conversations import ChatMessage, ChatSetup, Conversation, ConversationTitle
 from tokenpace.engine.stream import Stream
+from tokenpace.engine.visitor import Visitor
 from tokenpace.ui.web.live_reply import LiveReply
 
 SAVE_WAIT_S = 10
@@ -23,7 +24,7 @@ class ChatReply(LiveReply):
 
 
 class ChatSession:
-    def __init__(self, engine: Engine, conversation: Conversation | None = None) -> None:
+    def __init__(self, engine: Engine | Visitor, conversation: Conversation | None = None) -> None:
         self._engine = engine
         self._lock = threading.Lock()
         self.conversation = conversation or Conversation()
@@ -59,6 +60,9 @@ class ChatSession:
         fork = Conversation(setup=self.conversation.setup, messages=[*messages[:place], reply])
         self._engine.conversations.save(fork)
         return fork
+
+    def saved_titles(self) -> list[ConversationTitle]:
+        return self._engine.conversations.list()
 
     def stop(self) -> None:
         if self.live:

@@ -10,33 +10,39 @@ import gradio as gr
 from tokenpace.engine.errors import StorageError, TokenpaceError
 from tokenpace.engine.run import Run
 from tokenpace.engine.settings import DEFAULT_MAX_TOKENS
-from tokenpace.engine.storage.conversations import ChatSetup
+from tokenpace.engine.storage.conversations import ChatSetup, Conversation
 from tokenpace.engine.target import Target
 from tokenpace.ui.web import markup
 from tokenpace.ui.web.chat_session import ChatSession
 from tokenpace.ui.web.inspector import Inspector
 from tokenpace.ui.web.markup import FOLLOW_UP, QUIET
-from tokenpace.ui.web.picker import TargetPicker, Values
+from tokenpace.ui.web.offer_picker import target_picker
+from tokenpace.ui.web.picker import Values
 from tokenpace.ui.web.prompt_controls import PromptControls
+from tokenpace.ui.web.recent import Recent
 from tokenpace.ui.web.sampling_controls import SamplingControls
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.transcript import EMPTY_CHAT, LiveView, render_conversation_list, render_transcript
 
 _FOLLOW_JS = (Path(__file__).parent / "follow.js").read_text(encoding="utf-8").partition("\n")[2]
+# For each tab of the browser, so that a reload finds its chat and a new tab starts a new one.
+_REMEMBER_JS = "(id) => { try { sessionStorage.setItem('tokenpace-chat', id); } catch {} }"
+_RECALL_JS = "() => { try { return sessionStorage.getItem('tokenpace-chat') ?? ''; } catch { return ''; } }"
+RELOAD_WAIT_S = 3
 Updates = dict[Any, Any]
 
 
 class ChatTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
-        self._sessions: dict[str, ChatSession] = {}
+        self._sessions = Recent[ChatSession](lambda chat: chat.busy)
         self._lay_out(page, [page.load, tab.select])
         self._connect(page)
 
     def _lay_out(self, page: gr.Blocks, opened: list[Any]) -> None:
         with gr.Row():
             with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
-                self.picker = TargetPicker(self._site, opened)
+                self.picker = target_picker(self._site, opened)
                 with gr.Column(elem_id="tp-log"):
                     self._transcript = markup.panel(EMPTY_CHAT, elem_id="tp-transcript")
                     self._live = markup.live_panel(elem_id="tp-live")
@@ -82,13 +88,17 @@ class ChatTab:
         ]
         gr.on([self._message.submit, self._send.click], self._send_message, inputs, view, **QUIET)
         self._transcript.action(self._redo, inputs, view, **QUIET)
-        ended = self._live.ended(self._end, [self._message, self._conversation_id], view, **FOLLOW_UP)
-        ended.then(self.picker.explain, self.picker.inputs, self.picker.note, **QUIET)
-        self._inspector.branched.then(self._adopt_branch, self._inspector.last_branch, view, **QUIET)
+        self.ended = self._live.ended(self._end, [self._message, self._conversation_id], view, **FOLLOW_UP)
+        self.ended.then(self.picker.explain, self.picker.inputs, self.picker.note, **QUIET)
         self._stop.click(self._stop_reply, **QUIET)
-        self._new.click(self._new_chat, None, view, **QUIET)
-        self._saved.action(self._open_or_delete, None, view + setup, **QUIET)
-        page.load(self._new_chat, None, view, **QUIET)
+        for switched in (
+            self.ended,
+            self._inspector.branched.then(self._adopt_branch, self._inspector.last_branch, view, **QUIET),
+            self._new.click(self._new_chat, None, view, **QUIET),
+            self._saved.action(self._open_or_delete, None, view + setup, **QUIET),
+            page.load(self._recall, self._conversation_id, view + setup, js=_RECALL_JS, **QUIET),
+        ):
+            switched.then(None, self._conversation_id, js=_REMEMBER_JS, **QUIET)
         page.load(None, js=_FOLLOW_JS)
         page.unload(self._leave)
 
@@ -149,7 +159,7 @@ class ChatTab:
             self._problem: markup.error(problem) if problem else "",
             self._send: gr.update(visible=True),
             self._stop: gr.update(visible=False),
-            self._saved: self._saved_chats(conversation.id),
+            self._saved: self._saved_chats(chat),
             self._conversation_id: conversation.id,
         }
 
@@ -157,13 +167,13 @@ class ChatTab:
         chat = self._session(visitor, "")
         try:
             fork = chat.fork(*branch) if branch and not chat.busy else None
-            return self._show(self._switch(visitor, ChatSession(self._site.engine, fork))) if fork else gr.skip()
+            return self._show(self._switch(visitor, fork)) if fork else gr.skip()
         except StorageError as error:
             return {self._problem: markup.error(error)}
 
-    def _saved_chats(self, current: str) -> str:
+    def _saved_chats(self, chat: ChatSession) -> str:
         try:
-            return render_conversation_list(self._site.engine.conversations.list(), current)
+            return render_conversation_list(chat.saved_titles(), chat.conversation.id)
         except StorageError as error:
             return markup.error(error)
 
@@ -172,22 +182,31 @@ class ChatTab:
             chat.stop()
 
     def _new_chat(self, visitor: gr.Request) -> Updates:
-        return self._show(self._switch(visitor, ChatSession(self._site.engine)))
+        return self._show(self._switch(visitor, None))
 
     def _open_or_delete(self, visitor: gr.Request, event: gr.EventData) -> Updates:
-        engine, current = self._site.engine, self._session(visitor, "")
+        engine, current = self._site.engine_for(visitor), self._session(visitor, "")
         is_current = current.conversation.id == event.id
         try:
             if is_current:
                 current.finish()  # its last reply would otherwise be saved over what comes next
             if event.action == "delete":
-                engine.conversations.delete(event.id)
-                return (
-                    self._new_chat(visitor) if is_current else {self._saved: self._saved_chats(current.conversation.id)}
-                )
-            chat = self._switch(visitor, ChatSession(engine, engine.conversations.open(event.id)))
+                engine.conversations.delete(str(event.id))
+                return self._new_chat(visitor) if is_current else {self._saved: self._saved_chats(current)}
+            chat = self._switch(visitor, engine.conversations.open(str(event.id)))
         except TokenpaceError as error:
             return {self._problem: markup.error(error)}
+        return self._show_with_setup(chat)
+
+    def _recall(self, conversation_id: str, visitor: gr.Request) -> Updates:
+        """A reload stops the reply under way, whose text is saved a moment later."""
+        for earlier in self._sessions.values():
+            if earlier.conversation.id == conversation_id and earlier.live:
+                earlier.live.done.wait(RELOAD_WAIT_S)
+        chat = self._session(visitor, conversation_id)
+        return self._show_with_setup(chat) if chat.conversation.messages else self._show(chat)
+
+    def _show_with_setup(self, chat: ChatSession) -> Updates:
         setup = chat.conversation.setup
         return {
             **self._show(chat),
@@ -198,18 +217,19 @@ class ChatTab:
         }
 
     def _session(self, visitor: gr.Request, conversation_id: str) -> ChatSession:
-        if visitor.session_hash not in self._sessions:
-            engine, conversation = self._site.engine, None
-            with contextlib.suppress(TokenpaceError):  # it has no reply yet, and so was never saved
-                conversation = engine.conversations.open(conversation_id)
-            self._sessions[visitor.session_hash] = ChatSession(engine, conversation)
-        return self._sessions[visitor.session_hash]
+        if chat := self._sessions.get(visitor.session_hash):
+            return chat
+        with contextlib.suppress(TokenpaceError):  # it has no reply yet, and so was never saved
+            if conversation_id:
+                return self._switch(visitor, self._site.engine_for(visitor).conversations.open(conversation_id))
+        return self._switch(visitor, None)
 
-    def _switch(self, visitor: gr.Request, chat: ChatSession) -> ChatSession:
+    def _switch(self, visitor: gr.Request, conversation: Conversation | None) -> ChatSession:
+        chat = ChatSession(self._site.engine_for(visitor), conversation)
         self._leave(visitor)
-        self._sessions[visitor.session_hash] = chat
-        return chat
+        return self._sessions.put(visitor.session_hash, chat)
 
     def _leave(self, visitor: gr.Request) -> None:
-        if chat := self._sessions.pop(visitor.session_hash, None):
+        if chat := self._sessions.get(visitor.session_hash):
             chat.finish()
+            self._sessions.pop(visitor.session_hash)

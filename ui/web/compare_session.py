@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tokenpace.engine.compare.comparison import KIND
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import Cancelled, InputError, brief
 from tokenpace.engine.events import Parted, Progress
@@ -13,6 +14,7 @@ from tokenpace.engine.run import Run
 from tokenpace.engine.storage.conversations import ChatMessage, ChatSetup
 from tokenpace.engine.storage.votes import Vote
 from tokenpace.engine.stream import Stream
+from tokenpace.engine.visitor import Visitor
 from tokenpace.ui.web.live_reply import LiveReply
 
 # The browser redraws much of the page after a send, which would slow the first column alone.
@@ -35,12 +37,13 @@ class Column:
 
 
 class CompareSession:
-    def __init__(self, engine: Engine, blind: bool) -> None:
+    def __init__(self, engine: Engine | Visitor, blind: bool) -> None:
         self._engine = engine
         self._stream: Stream | None = None
         self._stopped = threading.Event()
         self._idle = threading.Event()
         self._idle.set()
+        self._unread: set[str] = set()
         self.blind = blind
         self.hidden = blind
         """Whether names and timings are still withheld."""
@@ -80,9 +83,12 @@ class CompareSession:
         threading.Thread(target=self._follow, args=(requests, together, question), name="tokenpace-compare").start()
 
     def withheld_runs(self) -> set[str]:
-        return (
-            {*self.runs, *(column.live.run.id for column in self.columns if column.live.run)} if self.hidden else set()
-        )
+        return {*self._unread, *self.runs} if self.hidden else set()
+
+    def notice_run(self, run: Run) -> None:
+        """Before it is stored, and so before its event says whose it is."""
+        if self.hidden and self.busy and run.kind == KIND:
+            self._unread.add(run.id)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -130,5 +136,6 @@ class CompareSession:
                     question,
                     ChatMessage(role="assistant", content=run.text, run_id=run.id),
                 ]
+        self._unread = set()
         if self.hidden and any(run is None or run.finish_reason in ("error", "cancelled") for run in runs):
             self.hidden, self.notice = False, "Not every column finished, so the names are shown and there is no vote."

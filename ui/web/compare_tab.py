@@ -6,6 +6,7 @@ import gradio as gr
 
 from tokenpace.engine.compare.comparison import MAX_COLUMNS, MIN_COLUMNS
 from tokenpace.engine.errors import StorageError, TokenpaceError
+from tokenpace.engine.run import Run
 from tokenpace.engine.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.storage.conversations import ChatSetup
 from tokenpace.engine.target import AUTO, DEFAULT_MODEL, Target
@@ -14,8 +15,10 @@ from tokenpace.ui.web.compare_session import Column, CompareSession
 from tokenpace.ui.web.figures import race_figure
 from tokenpace.ui.web.inspector import Inspector
 from tokenpace.ui.web.markup import FOLLOW_UP, QUIET
-from tokenpace.ui.web.picker import TargetPicker, Values
+from tokenpace.ui.web.offer_picker import target_picker
+from tokenpace.ui.web.picker import Values
 from tokenpace.ui.web.prompt_controls import PromptControls
+from tokenpace.ui.web.recent import Recent
 from tokenpace.ui.web.sampling_controls import SamplingControls
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.wording import LETTERS
@@ -29,7 +32,7 @@ class _ColumnControls:
         with gr.Column(
             min_width=340, visible=index < MIN_COLUMNS, elem_classes="tp-main", elem_id=f"tp-setup-{letter}"
         ) as self.box:
-            self.picker = TargetPicker(site, opened, start, f"Model {letter}")
+            self.picker = target_picker(site, opened, start, f"Model {letter}")
             with gr.Accordion(f"Own settings for {letter}", open=False):
                 self.own = gr.Checkbox(label=f"Use these for {letter}", info="Instead of the shared sampling settings")
                 self.sampling = SamplingControls(site, opened, DEFAULT_MAX_TOKENS)
@@ -39,8 +42,9 @@ class _ColumnControls:
 class CompareTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
-        self._sessions: dict[str, CompareSession] = {}
+        self._sessions = Recent[CompareSession](lambda session: session.busy)
         site.withholders.append(self._withheld_runs)
+        site.watchers.append(self._notice_run)
         self._lay_out(page, [tab.select])
         self._connect(page, tab)
 
@@ -50,6 +54,8 @@ class CompareTab:
         precisions = [Target(model, AUTO, p) for p in ("int8", "fp16", "int4", "fp32")]
         as_named = len(site.targets) > 1 or site.default_target.remote
         starts = [*site.targets, *precisions][:MAX_COLUMNS] if as_named else precisions
+        if site.public:
+            starts = (site.targets * MAX_COLUMNS)[:MAX_COLUMNS]
         with gr.Row():
             self._columns = [_ColumnControls(site, opened, index, start) for index, start in enumerate(starts)]
         with gr.Row():
@@ -124,12 +130,12 @@ class CompareTab:
     def _begin(self, values: Values, visitor: gr.Request) -> Updates:
         session, blind = self._sessions.get(visitor.session_hash), values[self._blind]
         if session is None or (not session.busy and (blind, blind) != (session.blind, session.hidden)):
-            session = CompareSession(self._site.engine, blind)
+            session = CompareSession(self._site.engine_for(visitor), blind)
         try:
             session.send(values[self._message], self._read(values), values[self._together])
         except TokenpaceError as error:
             return {self._problem: markup.error(error)}
-        self._sessions[visitor.session_hash] = session
+        self._sessions.put(visitor.session_hash, session)
         draw = compare_view.live_drawer(session, self._site.palette)
         return {
             self._replies: self._site.live.open(draw, lambda: session.busy),
@@ -165,19 +171,23 @@ class CompareTab:
         return {self._send: gr.update(visible=not running), self._stop: gr.update(visible=running)}
 
     def _vote(self, visitor: gr.Request, event: gr.EventData) -> Updates:
-        session = self._sessions.get(visitor.session_hash) or CompareSession(self._site.engine, False)
+        session = self._sessions.get(visitor.session_hash) or CompareSession(self._site.engine_for(visitor), False)
         try:
             session.vote(str(event.choice))
         except TokenpaceError as error:
             return {self._problem: markup.error(error)}
-        return self._show(session) | {self._ranking: self._rank()}
+        return self._show(session) | {self._ranking: self._rank(visitor)}
+
+    def _notice_run(self, run: Run) -> None:
+        for session in self._sessions.values():
+            session.notice_run(run)
 
     def _withheld_runs(self) -> set[str]:
-        return {run_id for session in list(self._sessions.values()) for run_id in session.withheld_runs()}
+        return {run_id for session in self._sessions.values() for run_id in session.withheld_runs()}
 
-    def _rank(self) -> str:
+    def _rank(self, visitor: gr.Request) -> str:
         try:
-            return compare_view.render_ranking(self._site.engine.ranking())
+            return compare_view.render_ranking(self._site.engine_for(visitor).ranking())
         except StorageError as error:
             return markup.error(error)
 
@@ -187,8 +197,8 @@ class CompareTab:
 
     def _start_afresh(self, visitor: gr.Request) -> Updates:
         self._leave(visitor)
-        return self._show(CompareSession(self._site.engine, False))
+        return self._show(CompareSession(self._site.engine_for(visitor), False))
 
     def _leave(self, visitor: gr.Request) -> None:
-        if session := self._sessions.pop(visitor.session_hash, None):
+        if session := self._sessions.pop(visitor.session_hash):
             session.stop()

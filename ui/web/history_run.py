@@ -50,17 +50,17 @@ class OpenedRun:
         close.click(self._close, None, self._box, **QUIET)
         page.unload(self._running.cancel)
 
-    def _find(self, run_id: str) -> Run:
-        run = self._site.engine.history.find([run_id]).get(run_id)
+    def _find(self, run_id: str, visitor: gr.Request) -> Run:
+        run = self._site.engine_for(visitor).history.find([run_id]).get(run_id)
         if run is None or run_id in withheld(self._site):
             raise InputError("This run is no longer in the history. Press Refresh.")
         return run
 
-    def _open(self, event: gr.EventData) -> Any:
+    def _open(self, visitor: gr.Request, event: gr.EventData) -> Any:
         if event.action != "open":
             return gr.skip()
         try:
-            run = self._find(event.run)
+            run = self._find(event.run, visitor)
         except TokenpaceError as error:
             return event.run, gr.update(visible=True), markup.error(error), "", gr.update(visible=False)
         return run.id, gr.update(visible=True), "", _render(run), self._plot([("This run", run)])
@@ -69,9 +69,9 @@ class OpenedRun:
         self._running.cancel(visitor)
         return gr.update(visible=False)
 
-    def _delete(self, event: gr.EventData) -> tuple[Any, str]:
+    def _delete(self, visitor: gr.Request, event: gr.EventData) -> tuple[Any, str]:
         try:
-            self._site.engine.history.delete({event.run} - withheld(self._site))
+            self._site.engine_for(visitor).history.delete({event.run} - withheld(self._site))
         except TokenpaceError as error:
             return gr.skip(), markup.error(error)
         return gr.update(visible=False), ""
@@ -79,8 +79,8 @@ class OpenedRun:
     def _run_again(self, run_id: str, visitor: gr.Request) -> Iterator[tuple[Any, ...]]:
         live, shown, plot = LiveReply(), "", gr.skip()
         try:
-            run = self._find(run_id)
-            stream = self._site.engine.repeat(run)
+            run = self._find(run_id, visitor)
+            stream = self._site.engine_for(visitor).repeat(run)
             with self._running.of(visitor, stream.cancel):
                 for events in stream.chunks(0.2):  # nothing is redrawn while the run is being timed
                     live.absorb(events)

@@ -6,7 +6,10 @@ import gradio as gr
 import scipy.special  # noqa: F401  Loaded with the server, so that the first drawing does not wait for it.
 
 from tokenpace.engine.errors import StorageError, TokenpaceError
+from tokenpace.engine.storage.history import History
 from tokenpace.engine.storage.overview import GROUPINGS
+from tokenpace.engine.storage.views import SharedFigures
+from tokenpace.engine.visitor import Visitor
 from tokenpace.ui.history_wording import FIGURE_NAMES
 from tokenpace.ui.web import history_view as view
 from tokenpace.ui.web import markup
@@ -26,13 +29,14 @@ from tokenpace.ui.web.picker import Values
 from tokenpace.ui.web.site import Site
 
 PLOTTED_RUNS = 2000
+_SHARED = "The figures are all visitors' together. Only you can open your own runs."
 _LATEST = QUIET | {"trigger_mode": "always_last"}
 _RUN_BY_RUN = {"decode_tps": throughput_figure, "ttft_s": first_token_figure}
 
 
 class HistoryTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
-        self._site, self._history = site, site.engine.history
+        self._site = site
         with gr.Row(elem_classes="tp-toolbar"):
             self._summary = markup.panel(elem_id="tp-history-summary")
             refresh = gr.Button("Refresh", size="md", scale=0)
@@ -70,7 +74,7 @@ class HistoryTab:
         self._table = markup.panel(elem_id="tp-runs")
         opened = OpenedRun(site, page, self._table)
         Inspector(site, page, [self._table])
-        with gr.Accordion("Export, import and delete", open=False):
+        with gr.Accordion("Export and delete" if site.public else "Export, import and delete", open=False):
             transfer = TransferControls(site, self._filters)
 
         inputs = {self._by, self._figure, self._each_run, *self._filters.inputs}
@@ -83,17 +87,19 @@ class HistoryTab:
         cleared = self._filters.clear.click(
             lambda: [""] * len(self._filters.inputs), None, self._filters.inputs, **QUIET
         )
-        for earlier in (cleared, opened.repeated, opened.deleted, transfer.imported, transfer.deleted):
+        for earlier in (cleared, opened.repeated, opened.deleted, *transfer.changes):
             earlier.then(self._draw, inputs, drawn, **_LATEST).then(self._offer, set(offered), offered, **_LATEST)
         self._table.action(self._turn_page, inputs, self._table, **QUIET)
 
-    def _draw(self, values: Values) -> list[Any]:
+    def _draw(self, values: Values, visitor: gr.Request) -> list[Any]:
         hidden = withheld(self._site)
         filters: dict[str, Any] = self._filters.read(values) | {"without": hidden}
         palette, figure, described = self._site.palette, values[self._figure], self._filters.describe(values)
+        shared = self._shared(visitor)
         try:
-            overview, total = self._history.overview(values[self._by], **filters), self._history.count(without=hidden)
-            runs = self._history.figures(PLOTTED_RUNS if values[self._each_run] else view.LISTED_RUNS, **filters)
+            overview, total = shared.overview(values[self._by], **filters), shared.count(without=hidden)
+            runs = shared.figures(PLOTTED_RUNS, **filters) if values[self._each_run] else []
+            table = self._list_runs(visitor, filters, 0, None if self._site.public else overview.runs)
         except TokenpaceError as error:
             return self._only(markup.error(error))
         if not total:
@@ -105,9 +111,9 @@ class HistoryTab:
         trend = _RUN_BY_RUN[figure](runs, palette) if values[self._each_run] else as_plot(trend_figure(plotted, figure))
         label = "Run by run: only warm runs are joined" if values[self._each_run] else self._plots[0].label
         return [
-            view.render_summary(overview, total, described),
+            view.render_summary(overview, total, described or (_SHARED if self._site.public else "")),
             view.render_groups(groups, overview),
-            view.render_runs(runs[: view.LISTED_RUNS], 0, overview.runs, palette),
+            table,
             gr.update(value=trend, visible=True, label=label),
             gr.update(value=as_plot(distribution_figure(plotted, figure)), visible=True),
             gr.update(value=as_plot(prompt_length_figure(plotted)), visible=True),
@@ -116,20 +122,33 @@ class HistoryTab:
     def _only(self, message: str) -> list[Any]:
         return [message, "", "", *(gr.update(visible=False) for _ in self._plots)]
 
-    def _offer(self, values: Values) -> Any:
+    def _offer(self, values: Values, visitor: gr.Request) -> Any:
         try:
-            return self._filters.offer(self._history.choices(withheld(self._site)), values)
+            return self._filters.offer(self._shared(visitor).choices(withheld(self._site)), values)
         except StorageError:  # the summary reports it
             return gr.skip()
 
-    def _turn_page(self, values: Values, event: gr.EventData) -> Any:
+    def _turn_page(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Any:
         if event.action != "page":
             return gr.skip()
         filters: dict[str, Any] = self._filters.read(values) | {"without": withheld(self._site)}
         try:
-            total = self._history.count(**filters)
-            offset = max(0, min(int(event.offset), total - 1))
-            runs = self._history.figures(view.LISTED_RUNS, offset=offset, **filters)
+            return self._list_runs(visitor, filters, int(event.offset))
         except TokenpaceError as error:
             return markup.error(error)
-        return view.render_runs(runs, offset, total, self._site.palette) if runs else ""
+
+    def _list_runs(self, visitor: gr.Request, filters: dict[str, Any], offset: int, total: int | None = None) -> str:
+        own = self._site.engine_for(visitor).history
+        total = own.count(**filters) if total is None else total
+        offset = max(0, min(offset, total - 1))
+        runs, title = (
+            own.figures(view.LISTED_RUNS, offset=offset, **filters),
+            "Your runs" if self._site.public else "Runs",
+        )
+        return markup.heading(title) + (
+            view.render_runs(runs, offset, total, self._site.palette) if runs else markup.note("None here yet.")
+        )
+
+    def _shared(self, visitor: gr.Request) -> History | SharedFigures:
+        engine = self._site.engine_for(visitor)
+        return engine.shared_history if isinstance(engine, Visitor) else engine.history

@@ -1,8 +1,6 @@
 """Export, import and deletion in the History tab."""
 
-import tempfile
 from datetime import date
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -17,19 +15,20 @@ from tokenpace.ui.web.markup import FOLLOW_UP, QUIET
 from tokenpace.ui.web.picker import Values
 from tokenpace.ui.web.site import Site
 
-_HELP = (
-    "Export and Delete take the runs that match the filters. An export holds their prompts and replies. "
-    "Import skips the runs that are here already, and takes files of up to 200 MB."
-)
+_HELP = "Export and Delete take {whose} runs that match the filters. An export holds their prompts and replies."
+_IMPORT_HELP = " Import skips the runs that are here already, and takes files of up to 200 MB."
 
 
 class TransferControls:
     def __init__(self, site: Site, filters: FilterControls) -> None:
-        self._site, self._filters, self._history = site, filters, site.engine.history
-        gr.HTML(markup.note(_HELP))
+        self._site, self._filters = site, filters
+        gr.HTML(
+            markup.note(_HELP.format(whose="your own") if site.public else _HELP.format(whose="the") + _IMPORT_HELP)
+        )
         with gr.Row():
             export = gr.Button("Export runs", size="md")
-            upload = gr.UploadButton("Import runs", size="md", file_count="multiple", elem_id="tp-import")
+            if not site.public:
+                upload = gr.UploadButton("Import runs", size="md", file_count="multiple", elem_id="tp-import")
             delete = gr.Button("Delete runs…", size="md")
         status = markup.panel(elem_id="tp-transfer")
         download = gr.File(label="Exported runs", visible=False, interactive=False)
@@ -37,40 +36,43 @@ class TransferControls:
         inputs = set(filters.inputs)
         exporting = export.click(lambda: markup.waiting("Exporting"), None, status, **QUIET)
         exporting.then(self._export, inputs, [status, download], **FOLLOW_UP)
-        importing = upload.upload(lambda: markup.waiting("Importing"), None, status, **QUIET)
-        self.imported = importing.then(self._import, upload, status, **FOLLOW_UP)
         delete.click(self._ask, inputs, [status, doomed], **QUIET)
-        self.deleted = status.action(self._answer, doomed, [status, doomed], **QUIET)
+        self.changes = [status.action(self._answer, doomed, [status, doomed], **QUIET)]
+        if not site.public:
+            importing = upload.upload(lambda: markup.waiting("Importing"), None, status, **QUIET)
+            self.changes.append(importing.then(self._import, upload, status, **FOLLOW_UP))
 
-    def _export(self, values: Values) -> tuple[str, Any]:
-        path = Path(tempfile.mkdtemp(dir=self._site.scratch)) / f"tokenpace-history-{date.today()}.jsonl"
+    def _export(self, values: Values, visitor: gr.Request) -> tuple[str, Any]:
+        path = self._site.folder_for_download() / f"tokenpace-history-{date.today()}.jsonl"
+        history = self._site.engine_for(visitor).history
         try:
-            written = self._history.export(path, without=withheld(self._site), **self._filters.read(values))
+            written = history.export(path, without=withheld(self._site), **self._filters.read(values))
         except TokenpaceError as error:
             return markup.error(error), gr.update(visible=False)
         return markup.note(f"Exported {count(written, 'run')}."), gr.update(value=str(path), visible=True)
 
     def _import(self, files: list[str]) -> str:
         try:
-            return markup.note(phrases.import_summary(self._history.merge(*files or ())))
+            return markup.note(phrases.import_summary(self._site.engine.history.merge(*files or ())))
         except TokenpaceError as error:
             return markup.error(error)
 
-    def _ask(self, values: Values) -> tuple[str, list[str]]:
+    def _ask(self, values: Values, visitor: gr.Request) -> tuple[str, list[str]]:
         try:
-            ids = self._history.ids(without=withheld(self._site), **self._filters.read(values))
+            ids = self._site.engine_for(visitor).history.ids(without=withheld(self._site), **self._filters.read(values))
         except TokenpaceError as error:
             return markup.error(error), []
         if not ids:
             return markup.note("No run matches, so there is nothing to delete."), []
-        scope = self._filters.describe(values) or "No filter is set, so this is the whole history."
+        whole = "your" if self._site.public else "the"
+        scope = self._filters.describe(values) or f"No filter is set, so this is {whole} whole history."
         answers = markup.button(f"Delete {count(len(ids), 'run')}", "delete") + markup.button("Keep them", "keep")
         question = markup.warnings([f"{phrases.deletion_question(len(ids))} {scope}"])
         return f'{question}<div class="tp-actions">{answers}</div>', ids
 
-    def _answer(self, ids: list[str] | None, event: gr.EventData) -> tuple[str, list[str]]:
+    def _answer(self, ids: list[str] | None, visitor: gr.Request, event: gr.EventData) -> tuple[str, list[str]]:
         try:
-            deleted = self._history.delete(ids or ()) if event.action == "delete" else 0
+            deleted = self._site.engine_for(visitor).history.delete(ids or ()) if event.action == "delete" else 0
         except TokenpaceError as error:
             return markup.error(error), []
         return markup.note(f"Deleted {count(deleted, 'run')}." if deleted else "Nothing was deleted."), []

@@ -79,8 +79,4 @@ def render_runs(runs: Sequence[RunFigures], offset: int, total: int, palette: Pa
     pages = markup.button("Newer", "page", offset=max(0, offset - LISTED_RUNS)) if offset else ""
     pages += markup.button("Older", "page", offset=offset + LISTED_RUNS) if offset + len(runs) < total else ""
     place = markup.note(f"{offset + 1:,} to {offset + len(runs):,} of {total:,}")
-    return (
-        markup.heading("Runs")
-        + markup.table(("", *phrases.RUN_COLUMNS), rows, "tp-tall")
-        + f'<div class="tp-actions">{place}{pages}</div>'
-    )
+    return markup.table(("", *phrases.RUN_COLUMNS), rows, "tp-tall") + f'<div class="tp-actions">{place}{pages}</div>'

@@ -42,12 +42,12 @@ class Inspector:
         page.unload(self._running.cancel)
 
     def _inspect(self, visitor: gr.Request, event: gr.EventData) -> Iterator[str]:
-        for html, _ in self._follow(visitor, event.run, self._site.engine.inspect):
+        for html, _ in self._follow(visitor, event.run, self._site.engine_for(visitor).inspect):
             yield html
 
     def _branch(self, visitor: gr.Request, event: gr.EventData) -> Iterator[tuple[str, Any]]:
         def start(run: Run) -> Stream:
-            return self._site.engine.branch(run, int(event.position), int(event.token))
+            return self._site.engine_for(visitor).branch(run, int(event.position), int(event.token))
 
         for html, run in self._follow(visitor, event.run, start):
             yield html, run and (event.run, run)
@@ -62,7 +62,7 @@ class Inspector:
         palette = self._site.palette
         live, view = LiveReply(), LiveView(True, palette)
         try:
-            run = self._site.engine.history.find([run_id]).get(run_id)
+            run = self._site.engine_for(visitor).history.find([run_id]).get(run_id)
             if run is None:
                 raise InputError("This run is not in the history, so it cannot be replayed. Generate it again.")
             stream = start(run)

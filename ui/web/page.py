@@ -1,5 +1,7 @@
 """The page: a heading and its tabs."""
 
+from typing import Any
+
 import gradio as gr
 
 from tokenpace.ui.web.advisor_tab import AdvisorTab
@@ -8,8 +10,11 @@ from tokenpace.ui.web.bench_tab import BenchTab
 from tokenpace.ui.web.chat_tab import ChatTab
 from tokenpace.ui.web.compare_tab import CompareTab
 from tokenpace.ui.web.history_tab import HistoryTab
+from tokenpace.ui.web.markup import QUIET
 from tokenpace.ui.web.models_tab import ModelsTab
+from tokenpace.ui.web.notices import Notices
 from tokenpace.ui.web.quality_tab import QualityTab
+from tokenpace.ui.web.recent import MAX_SESSIONS
 from tokenpace.ui.web.site import Site
 
 TABS = {
@@ -22,15 +27,28 @@ TABS = {
     "History": HistoryTab,
     "Models": ModelsTab,
 }
+PUBLIC_TABS = ("Chat", "Compare", "Quality", "Batch", "Benchmark", "History")
+
+
+def _tabs(site: Site) -> dict[str, Any]:
+    if not site.public:
+        return TABS
+    has_reference = sum(not target.remote for target in site.targets) > 1
+    return {title: TABS[title] for title in PUBLIC_TABS if title != "Quality" or has_reference}
 
 
 def build_page(site: Site) -> gr.Blocks:
-    with gr.Blocks(title="Tokenpace", analytics_enabled=False, delete_cache=(3600, 86400)) as page:
-        gr.HTML('<header class="tp-header"><h1>Tokenpace</h1><p>Open models, timed on this machine</p></header>')
+    kept_files = (600, 3600) if site.public else (3600, 86400)  # how often to look, and the age, in seconds
+    with gr.Blocks(title="Tokenpace", analytics_enabled=False, delete_cache=kept_files) as page:
+        notices = Notices(site, page)
         with gr.Tabs() as site.tab_bar:
-            for title, build in TABS.items():
+            for title, build in _tabs(site).items():
                 with gr.Tab(title, id=title) as tab:
                     site.tabs[title] = build(site, page, tab)
+        site.tabs["Chat"].ended.then(notices.refresh, None, notices.outputs, **QUIET)
+    if site.public:
+        page.state_session_capacity = MAX_SESSIONS  # each holds a copy of the page's description
+        page.max_threads = 40 + 2 * site.hosting.limits.queue_length  # a handler that waits for the engine holds one
     # Gradio closes its event stream whenever nothing is pending, and a request queued at that moment can be left
     # without its answer. Only handlers that yield need the stream; the rest go as plain requests.
     for listener in page.fns.values():

@@ -19,39 +19,45 @@ class PromptControls:
     def __init__(self, site: Site, opened: list[Any]) -> None:
         self._site = site
         self._system = gr.Textbox(label="System prompt", info="Standing instructions for the model", lines=2)
+        self._own_choice = [] if site.public else [USERS_OWN]
         self._template = gr.Dropdown(
-            [MODELS_OWN, USERS_OWN],
+            [MODELS_OWN, *self._own_choice],
             label="Chat template",
             info="How turns are laid out for the model",
             allow_custom_value=True,
         )
-        with gr.Column(visible=False) as self._own:
+        self.inputs = [self._system, self._template]
+        for trigger in opened if site.public else [*opened, self._add_own_template_and_tokenizer().then]:
+            trigger(self._template_names, None, self._template, **QUIET)
+
+    def _add_own_template_and_tokenizer(self) -> Any:
+        with gr.Column(visible=False) as own:
             self._jinja = gr.Textbox(label="Jinja template", info="Loops over messages; runs in a sandbox", lines=5)
             saved = preset_form(
-                site, "template", [self._jinja], lambda values: TemplatePreset(jinja=self._own_jinja(values))
+                self._site, "template", [self._jinja], lambda values: TemplatePreset(jinja=self._own_jinja(values))
             )
         self._tokenizer = gr.Textbox(label="Tokenizer", info="The base model, for an export that has none", max_lines=1)
-        self.inputs = [self._system, self._template, self._jinja, self._tokenizer]
-        for trigger in (*opened, saved.then):
-            trigger(self._template_names, None, self._template, **QUIET)
-        self._template.change(lambda name: gr.update(visible=name == USERS_OWN), self._template, self._own, **QUIET)
+        self.inputs += [self._jinja, self._tokenizer]
+        self._template.change(lambda name: gr.update(visible=name == USERS_OWN), self._template, own, **QUIET)
+        return saved
 
     def read(self, values: Values) -> dict[str, Any]:
         name = values[self._template]
-        return {
+        chosen = {
             "system": values[self._system] if (values[self._system] or "").strip() else None,
-            "template": self._own_jinja(values) if name == USERS_OWN else None if name == MODELS_OWN else name or None,
-            "tokenizer": (values[self._tokenizer] or "").strip() or None,
+            "template": None if name == MODELS_OWN else str(name or "") or None,
         }
+        if self._site.public:
+            return chosen
+        own = {"template": self._own_jinja(values)} if name == USERS_OWN else {}
+        return chosen | own | {"tokenizer": (values[self._tokenizer] or "").strip() or None}
 
     def show(self, system: str | None, template: str | None, tokenizer: str | None) -> dict[Any, Any]:
-        is_jinja = "{" in (template or "")
-        return {
-            self._system: system or "",
-            self._template: USERS_OWN if is_jinja else template or MODELS_OWN,
-            self._tokenizer: tokenizer or "",
-            **({self._jinja: template} if is_jinja else {}),
-        }
+        shown = {self._system: system or "", self._template: template or MODELS_OWN}
+        if self._site.public:
+            return shown
+        own = {self._template: USERS_OWN, self._jinja: template} if "{" in (template or "") else {}
+        return shown | own | {self._tokenizer: tokenizer or ""}
 
     def _own_jinja(self, values: Values) -> str:
         if "{" not in (values[self._jinja] or ""):
@@ -59,4 +65,4 @@ class PromptControls:
         return values[self._jinja]
 
     def _template_names(self) -> Any:
-        return gr.update(choices=[MODELS_OWN, *self._site.engine.presets.load().templates, USERS_OWN])
+        return gr.update(choices=[MODELS_OWN, *self._site.presets().templates, *self._own_choice])

@@ -13,7 +13,8 @@ from tokenpace.engine.target import AUTO, Target
 from tokenpace.ui import wording
 from tokenpace.ui.web import markup
 from tokenpace.ui.web.markup import QUIET
-from tokenpace.ui.web.picker import TargetPicker, Values
+from tokenpace.ui.web.offer_picker import target_picker
+from tokenpace.ui.web.picker import Values
 from tokenpace.ui.web.site import Cancellations, Site
 
 BUILT_IN, PROMPTS, CHAT = "Built-in texts", "My prompts", "A saved chat"
@@ -24,19 +25,20 @@ class QualityTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
         self._running = Cancellations()
+        best = "other precision on offer" if site.public else "precision that fits"
         gr.HTML(markup.note(_INTRODUCTION))
         with gr.Row():
             with gr.Column(min_width=340, elem_classes="tp-main"):
-                self._target = TargetPicker(site, [tab.select], label="Target model", remote=False)
+                self._target = target_picker(site, [tab.select], label="Target model", remote=False)
             with gr.Column(min_width=340, elem_classes="tp-main"):
                 self._automatic = gr.Checkbox(
-                    True, label="Choose the reference for me", info="The same model, at the highest precision that fits"
+                    True, label="Choose the reference for me", info=f"The same model, at the highest {best}"
                 )
                 with gr.Column(visible=False, elem_classes="tp-main") as reference_box:
-                    self._reference = TargetPicker(
+                    self._reference = target_picker(
                         site,
                         [tab.select],
-                        Target(site.default_target.model, AUTO, "fp32"),
+                        site.targets[-1] if site.public else Target(site.default_target.model, AUTO, "fp32"),
                         "Reference model",
                         remote=False,
                     )
@@ -83,12 +85,13 @@ class QualityTab:
         self._cancel.click(self._running.cancel, **QUIET)
         page.unload(self._running.cancel)
 
-    def _saved_chats(self) -> Any:
+    def _saved_chats(self, visitor: gr.Request) -> Any:
         with contextlib.suppress(StorageError):  # the Chat tab reports it
-            return gr.update(choices=[(chat.title, chat.id) for chat in self._site.engine.conversations.list()])
+            chats = self._site.engine_for(visitor).conversations.list()
+            return gr.update(choices=[(chat.title, chat.id) for chat in chats])
         return gr.skip()
 
-    def _read(self, values: Values) -> QualityRequest:
+    def _read(self, values: Values, visitor: gr.Request) -> QualityRequest:
         fields: dict[str, Any] = {}
         if values[self._source] == PROMPTS:
             lines = [line.strip() for line in (values[self._prompts] or "").split("\n") if line.strip()]
@@ -96,7 +99,7 @@ class QualityTab:
         elif values[self._source] == CHAT:
             if not values[self._chat]:
                 raise InputError("Choose a saved chat, or have one in the Chat tab first.")
-            chat = self._site.engine.conversations.open(values[self._chat])
+            chat = self._site.engine_for(visitor).conversations.open(values[self._chat])
             request = chat.setup.request(chat.messages)
             fields = {
                 "conversation": request.messages,
@@ -112,7 +115,7 @@ class QualityTab:
     def _measure(self, values: Values, visitor: gr.Request) -> Iterator[tuple[str, Any, Any]]:
         hidden, shown, outcome = gr.update(visible=False), gr.update(visible=True), ""
         try:
-            stream = self._site.engine.stream_quality(self._read(values))
+            stream = self._site.engine_for(visitor).stream_quality(self._read(values, visitor))
             with self._running.of(visitor, stream.cancel):
                 for *_, event in stream.chunks(0.2):
                     if isinstance(event, Progress):

@@ -37,6 +37,11 @@ class SamplingControls:
 
     def __init__(self, site: Site, opened: list[Any], default_max_tokens: int, guesses_unasked: bool = False) -> None:
         self._site = site
+        longest, draft = "The longest reply", "A smaller one that guesses, such as smollm2-135m"
+        if site.public:
+            limit = site.hosting.limits.reply_tokens
+            longest, draft = f"Up to {limit:,} here", "A smaller one of this server's, to guess ahead"
+            default_max_tokens = min(default_max_tokens, limit)
 
         def number(label: str, info: str, placeholder: str = _OWN) -> gr.Textbox:
             return gr.Textbox(label=label, info=info, placeholder=placeholder, max_lines=1, min_width=120)
@@ -46,7 +51,7 @@ class SamplingControls:
         )
         with gr.Row():
             self._numbers = {
-                "max_tokens": number("Max tokens", "The longest reply", str(default_max_tokens)),
+                "max_tokens": number("Max tokens", longest, str(default_max_tokens)),
                 "temperature": number("Temperature", "0 is greedy"),
                 "top_k": number("Top-k", "Tokens kept; 0 is off"),
                 "top_p": number("Top-p", "Mass kept; 0 is off"),
@@ -61,27 +66,30 @@ class SamplingControls:
         self._stop_tokens = gr.Textbox(
             label="Stop tokens", info="On each line an id, or a sequence such as 13,13", lines=2
         )
-        self._ignore_eos = gr.Checkbox(label="Ignore the end token", info="Write on to Max tokens")
-        self._kv_cache = gr.Checkbox(True, label="Use the KV cache", info="Off recomputes every step, slowly")
+        self._switches = {"ignore_eos": gr.Checkbox(label="Ignore the end token", info="Write on to Max tokens")}
+        if not site.public:
+            self._switches["kv_cache"] = gr.Checkbox(
+                True, label="Use the KV cache", info="Off recomputes every step, slowly"
+            )
         self._guesses_unasked = guesses_unasked
         self._speculate = gr.Checkbox(
             guesses_unasked, label="Guess tokens ahead", info="Faster where the reply copies; the text is the same"
         )
         self._texts = {
-            "draft": gr.Textbox(
-                label="Draft model", info="A smaller one that guesses, such as smollm2-135m", max_lines=1
-            ),
+            "draft": gr.Textbox(label="Draft model", info=draft, max_lines=1),
             "json_schema": gr.Textbox(
                 label="JSON schema", info="The reply is then JSON that is valid under it", lines=2, max_lines=12
             ),
             "logit_bias": gr.Textbox(label="Token bias", info='Added to logits, such as {"13": -5}', max_lines=1),
         }
-        self.inputs = [*self._numbers.values(), self._stop, self._stop_tokens, self._ignore_eos, self._kv_cache]
+        self.inputs = [*self._numbers.values(), self._stop, self._stop_tokens, *self._switches.values()]
         self.inputs += [self._speculate, *self._texts.values()]
-        saved = preset_form(
-            site, "sampling", self.inputs, lambda values: SamplingPreset(**self.read(values).model_dump())
-        )
-        for trigger in (*opened, saved.then):
+        if not site.public:
+            saved = preset_form(
+                site, "sampling", self.inputs, lambda values: SamplingPreset(**self.read(values).model_dump())
+            )
+            opened = [*opened, saved.then]
+        for trigger in opened:
             trigger(self._preset_names, None, self._preset, **QUIET)
         self._preset.select(self._apply_preset, self._preset, self.inputs, **QUIET)
 
@@ -93,8 +101,7 @@ class SamplingControls:
             speculate=None if values[self._speculate] == self._guesses_unasked else values[self._speculate],
             stop=read_stop_texts(values[self._stop] or ""),
             stop_tokens=[parse_token_sequence(line) for line in sequences],
-            ignore_eos=values[self._ignore_eos],
-            kv_cache=values[self._kv_cache],
+            **{name: values[box] for name, box in self._switches.items()},
         )
 
     def show(self, settings: Settings, only: set[str] | None = None) -> dict[Any, Any]:
@@ -103,17 +110,16 @@ class SamplingControls:
             "speculate": (self._speculate, given.get("speculate", self._guesses_unasked)),
             "stop": (self._stop, write_stop_texts(settings.stop)),
             "stop_tokens": (self._stop_tokens, "\n".join(",".join(map(str, ids)) for ids in settings.stop_tokens)),
-            "ignore_eos": (self._ignore_eos, settings.ignore_eos),
-            "kv_cache": (self._kv_cache, settings.kv_cache),
+            **{name: (box, getattr(settings, name)) for name, box in self._switches.items()},
         }
         return dict(pair for name, pair in shown.items() if only is None or name in only)
 
     def _preset_names(self) -> Any:
-        return gr.update(choices=list(self._site.engine.presets.load().sampling))
+        return gr.update(choices=list(self._site.presets().sampling))
 
     def _apply_preset(self, name: str) -> dict[Any, Any]:
         try:
-            settings = self._site.engine.presets.load().settings(name)
+            settings = self._site.hide(self._site.presets().settings(name))
         except TokenpaceError:
             return gr.skip()
         # A length or a stop that was typed stays, unless the preset has its own.

@@ -1,35 +1,40 @@
 """The web server."""
 
+import contextlib
 import ipaddress
 import logging
 import os
 import socket
 import threading
 import webbrowser
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import gradio as gr
 import uvicorn
 from fastapi import FastAPI
-from starlette.middleware.trustedhost import TrustedHostMiddleware
+from gradio.utils import get_upload_folder
 
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import TokenpaceError
+from tokenpace.engine.hosting import on_a_space, read_hosting
 from tokenpace.engine.target import Target
 from tokenpace.ui.api.offers import Offers
-from tokenpace.ui.api.routes import add_api
+from tokenpace.ui.web.gate import Gate
 from tokenpace.ui.web.page import build_page
 from tokenpace.ui.web.site import Site
 
 MAX_UPLOAD = "200mb"
 _OPEN_TO_ALL = "Warning: there is no login. Anyone who can reach this address can read chats and manage models."
+_PUBLIC = "Public mode: visitors are kept apart, within limits, and manage no models. --private gives them everything."
 _HERE = Path(__file__).parent
 
 
-def create_app(site: Site, api_key: str | None = None) -> FastAPI:
+def create_app(site: Site, api_key: str | None = None, hosts: Collection[str] | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    add_api(app, site.engine, Offers(site.engine, site.targets), api_key)
+    page = build_page(site)
+    app.add_middleware(Gate, site=site, page=page, hosts=hosts, has_key=api_key is not None)
+    site.add_api(app, api_key)
     site.live.add_route(app)
     # Gradio's default fonts come from Google, which would break offline use and tell it of each visit.
     theme = gr.themes.Default(
@@ -43,15 +48,21 @@ def create_app(site: Site, api_key: str | None = None) -> FastAPI:
         button_primary_background_fill="*primary_700",
         button_primary_background_fill_dark="*primary_700",
     )
+    # Gradio's folders can lie inside the data folder. The gate still serves nothing but what is in its cache.
+    holds_downloads = any(Path(f).resolve().is_relative_to(site.home) for f in (site.scratch, get_upload_folder()))
     return gr.mount_gradio_app(
         app,
-        build_page(site),
+        page,
         path="/",
         theme=theme,
         css_paths=sorted(_HERE.glob("*.css")),
         favicon_path=str(_HERE / "icon.svg"),
         footer_links=[],
-        max_file_size=MAX_UPLOAD,
+        max_file_size=site.hosting.limits.upload_bytes if site.public else MAX_UPLOAD,
+        blocked_paths=[] if holds_downloads else [str(site.home)],
+        show_error=not site.public,
+        enable_monitoring=False,
+        mcp_server=False,
         ssr_mode=False,
         run_history=False,
     )
@@ -65,15 +76,21 @@ def run_server(
     open_browser: bool,
     announce: Callable[[str], None],
     api_key: str | None = None,
+    public: bool | None = None,
 ) -> None:
-    with _listen(host, port) as listener, Site(engine, targets) as site:
+    hosting = read_hosting(engine.home)
+    with _listen(host, port) as listener, contextlib.ExitStack() as stack:
         address, port = listener.getsockname()[:2]
-        app = create_app(site, api_key)
+        local = ipaddress.ip_address(address).is_loopback
+        public = on_a_space() or not local if public is None else public
+        site = Site(engine, targets or hosting.targets, public=public, hosting=hosting, announce=announce)
+        stack.enter_context(site)
         url_host = f"[{host}]" if ":" in host else host
-        if ipaddress.ip_address(address).is_loopback:
-            # Else a website could point its own name at this address, and read the history.
-            app.add_middleware(TrustedHostMiddleware, allowed_hosts=[url_host, "localhost", "127.0.0.1", "[::1]"])
-        else:
+        hosts = {url_host.lower(), "localhost", "127.0.0.1", "[::1]"} if local and not hosting.proxy else None
+        app = create_app(site, api_key, hosts)
+        if public:
+            announce(_PUBLIC)
+        elif hosts is None and not hosting.users:
             announce(_OPEN_TO_ALL + (" The API key guards /v1 only, not the page." if api_key else ""))
         url = f"http://{'127.0.0.1' if address == '0.0.0.0' else url_host}:{port}"
         announce(f"Tokenpace is at {url} (Ctrl-C stops it)")
@@ -84,7 +101,8 @@ def run_server(
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
         server = uvicorn.Server(config)
         logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
-        threading.Thread(target=Offers(engine, []).preload, args=(site.default_target,)).start()
+        if not public:
+            threading.Thread(target=Offers(engine, []).preload, args=(site.default_target,)).start()
         server.run([listener])
 
 

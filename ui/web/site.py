@@ -1,32 +1,67 @@
 """What the tabs share."""
 
 import contextlib
+import shutil
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import gradio as gr
+from fastapi import FastAPI
 
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import StorageError
+from tokenpace.engine.hosting import Hosting
+from tokenpace.engine.limits import Caller
+from tokenpace.engine.menu import Menu
+from tokenpace.engine.policy import Policy
+from tokenpace.engine.presets import Presets
+from tokenpace.engine.storage.place import StorageStatus
 from tokenpace.engine.target import DEFAULT_MODEL, Target
+from tokenpace.engine.visitor import Visitor
+from tokenpace.ui.api.offers import Offers, PublicOffers
+from tokenpace.ui.api.routes import add_api
 from tokenpace.ui.web.live import LiveAreas
 from tokenpace.ui.web.palette import Palette
 
+Shown = TypeVar("Shown")
+KEPT_FOLDERS = 32
+
+
+def caller_of(visitor: gr.Request) -> Caller:
+    """As the gate found it. Nothing in a request's body can change it."""
+    return visitor.request.state.caller
+
 
 class Site:
-    def __init__(self, engine: Engine, targets: Sequence[Target] = ()) -> None:
-        self.engine = engine
+    def __init__(
+        self,
+        engine: Engine,
+        targets: Sequence[Target] = (),
+        *,
+        public: bool = False,
+        hosting: Hosting | None = None,
+        announce: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self._engine, self.public, self.hosting = engine, public, hosting or Hosting()
+        self.home, self.watchers = engine.home, engine.router.local.watchers
         presets = engine.presets.load()
         self.targets = [
             engine.router.check(str(t)) if t.remote else Target(presets.model(t.model).model, t.device, t.precision)
             for t in targets
         ]
-        self.default_target = self.targets[0] if targets else Target(DEFAULT_MODEL)
+        self.policy: Policy | None = None
+        if public:
+            menu = Menu(engine, self.targets or [Target(DEFAULT_MODEL)], announce)
+            self.policy = Policy(engine, menu, self.hosting.limits)
+            self.targets = [Target.parse(offer.name) for offer in menu.offers]
+        self.default_target = self.targets[0] if self.targets else Target(DEFAULT_MODEL)
         self.palette = Palette()
         with contextlib.suppress(StorageError):  # the History tab reports it
-            self.palette = Palette(engine.history.targets())
+            self.palette = Palette(dict.fromkeys(self.hide(engine.history.targets())))
         self.live = LiveAreas()
         self.withholders: list[Callable[[], set[str]]] = []
         """Each gives the ids of runs that the page must not show yet."""
@@ -35,11 +70,47 @@ class Site:
         """By title, so that a tab can lead to an earlier one."""
         self._scratch = tempfile.TemporaryDirectory(prefix="tokenpace-")
         self.scratch = Path(self._scratch.name)
+        self._folders: deque[str] = deque()
+
+    @property
+    def engine(self) -> Engine:
+        """For what manages the machine."""
+        if self.public:
+            raise RuntimeError("A public page reaches the engine through engine_for alone.")
+        return self._engine
+
+    @property
+    def storage(self) -> StorageStatus:
+        return self._engine.storage
+
+    def engine_for(self, visitor: gr.Request) -> Engine | Visitor:
+        return Visitor(self._engine, self.policy, caller_of(visitor)) if self.policy else self._engine
+
+    def presets(self) -> Presets:
+        presets = self._engine.presets.load()
+        return replace(presets, problems=[]) if self.public else presets
+
+    def hide(self, value: Shown) -> Shown:
+        """In public, without the server's paths."""
+        return self.policy.menu.names.hide(value) if self.policy else value
+
+    def folder_for_download(self) -> Path:
+        """Gradio copies the file as soon as the handler returns, so only the latest folders are kept."""
+        self._folders.append(folder := tempfile.mkdtemp(dir=self.scratch))
+        if len(self._folders) > KEPT_FOLDERS:
+            shutil.rmtree(self._folders.popleft(), ignore_errors=True)
+        return Path(folder)
+
+    def add_api(self, app: FastAPI, key: str | None) -> None:
+        engine, policy = self._engine, self.policy
+        add_api(app, engine, PublicOffers(engine, policy.menu) if policy else Offers(engine, self.targets), key, policy)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self.policy:
+            self.policy.menu.close()
         self._scratch.cleanup()
 
 

@@ -9,36 +9,30 @@ import gradio as gr
 from tokenpace.engine.errors import InputError
 from tokenpace.engine.events import Progress
 from tokenpace.engine.task import Task
+from tokenpace.ui.web.site import caller_of
 
 Result = TypeVar("Result")
 # Drawing takes the model's processor, so the page draws in a pause before each timed step.
 DRAWING_PAUSE_S = 0.3
 MAX_KEPT = 32
-_COOKIE = "tokenpace-visitor"
-# Gradio's own session ends at a reload.
-_SET_COOKIE = f"""() => {{
-  if (!document.cookie.includes("{_COOKIE}="))
-    document.cookie = `{_COOKIE}=${{crypto.getRandomValues(new Uint32Array(4)).join("-")}}; path=/; samesite=strict`;
-}}"""
 
 
 class VisitorTasks(Generic[Result]):
-    def __init__(self, page: gr.Blocks) -> None:
+    def __init__(self) -> None:
         self._tasks: dict[str, Task[Result]] = {}
         self._watchers: dict[str, object] = {}
         self._lock = threading.Lock()
-        page.load(None, js=_SET_COOKIE)
 
     def of(self, visitor: gr.Request) -> Task[Result] | None:
-        return self._tasks.get(_key(visitor))
+        return self._tasks.get(caller_of(visitor).owner)
 
     def adopt(self, visitor: gr.Request, task: Task[Result]) -> None:
         with self._lock:
             if (earlier := self.of(visitor)) and not earlier.done:
                 task.cancel()
                 raise InputError("Your earlier measurement is still running. Wait for it, or cancel it.")
-            self._tasks.pop(_key(visitor), None)
-            self._tasks[_key(visitor)] = task
+            self._tasks.pop(caller_of(visitor).owner, None)
+            self._tasks[caller_of(visitor).owner] = task
             for key in [key for key, old in self._tasks.items() if old.done][:-MAX_KEPT]:
                 del self._tasks[key]
 
@@ -57,7 +51,3 @@ class VisitorTasks(Generic[Result]):
         finally:
             if self._watchers.get(visitor.session_hash) is watcher:
                 del self._watchers[visitor.session_hash]
-
-
-def _key(visitor: gr.Request) -> str:
-    return dict(visitor.cookies).get(_COOKIE) or visitor.session_hash

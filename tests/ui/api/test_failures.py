@@ -12,8 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import wait_until
 from tokenpace import Request, Settings
+from tokenpace.engine.folders import hide_paths
 from tokenpace.ui.api import guard
-from tokenpace.ui.api.errors import hide_paths
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 HELLO = {"model": "llama", "messages": [{"role": "user", "content": "Hello"}]}

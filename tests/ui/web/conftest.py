@@ -1,15 +1,12 @@
 import os
 import shutil
-import socket
-import threading
 
 import pytest
-import uvicorn
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.browser import Visitor
+from tests.support.page import serving
 from tokenpace import Target
-from tokenpace.ui.web.server import create_app
 from tokenpace.ui.web.site import Site
 
 expect.set_options(timeout=30_000)
@@ -45,10 +42,5 @@ def targets(roomy_llama):
 
 @pytest.fixture
 def url(engine, targets):
-    with Site(engine, targets) as site, socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(site), log_level="critical", timeout_graceful_shutdown=1))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server.should_exit = True
-        thread.join()
+    with serving(Site(engine, targets)) as url:
+        yield url

@@ -1,0 +1,109 @@
+import re
+import signal
+
+import httpx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from starlette.requests import HTTPConnection
+
+from tests.support import start_command, wait_until
+from tests.support.page import PageClient, as_file, serving
+from tokenpace.engine.hosting import Hosting
+from tokenpace.ui.web.callers import address_of
+from tokenpace.ui.web.site import Site
+
+HI = {"model": "roomy", "prompt": "Hi", "max_tokens": 1}
+CROSS_SITE = {"Sec-Fetch-Site": "cross-site"}
+
+
+def test_on_loopback_no_other_website_and_no_path_gets_through(engine, targets, script, monkeypatch, tmp_path):
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path))  # the worst case: the data folder lies in Gradio's own
+    with serving(Site(engine, targets), hosts={"127.0.0.1"}) as url:
+        client = PageClient(url)
+        http, routes = client.http, ["/", "/config", "/metrics", "/v1/models", "/gradio_api/heartbeat/a"]
+        posts = ["/gradio_api/run/predict", "/gradio_api/queue/join", "/gradio_api/upload", "/v1/completions"]
+        origins = [{"Origin": origin} for origin in ("https://other.invalid", "null", "http://127.0.0.1:1")]
+        for headers in [*origins, CROSS_SITE, {"Sec-Fetch-Site": "same-site"}, {"Host": "other.invalid"}]:
+            answers = [http.get(route, headers=headers) for route in routes]
+            answers += [http.request(m, route, headers=headers) for route in posts for m in ("POST", "OPTIONS")]
+            assert {answer.status_code for answer in answers} == {400 if "Host" in headers else 403}
+        linked = http.get("/", headers=CROSS_SITE | {"Sec-Fetch-Dest": "document"})
+        assert (linked.status_code, linked.headers["content-security-policy"]) == (200, "frame-ancestors 'self'")
+        assert http.get("/", headers=CROSS_SITE | {"Sec-Fetch-Dest": "iframe"}).status_code == 403
+
+        assert "Hello world." in client.ask("Hi")
+        (prompts := engine.home / "prompts.txt").write_text("walrus9")
+        uploaded = client.upload("mine.txt", "Hi")["path"]
+        assert http.get(f"/gradio_api/file={uploaded}").text == "Hi"
+        for path in (prompts, "home/prompts.txt", f"{uploaded}/%2e%2e/%2e%2e/home/prompts.txt", f"{url}/health"):
+            for route in ("file=", "file/", "proxy="):
+                assert http.get(f"/gradio_api/{route}{path}").status_code == 403
+            assert "walrus9" not in client.fire("Run batch", values={"file": as_file(path)})
+        assert [run.kind for run in engine.history.list()] == ["chat"]
+
+
+def test_a_login_guards_every_route_and_is_the_same_visitor_anywhere(engine, targets, script):
+    hosting = Hosting(users={"ann": "a:1", "bob": "b"}, proxy=True)
+    with serving(Site(engine, targets, public=True, hosting=hosting), api_key="sesame") as url:
+        http = httpx.Client(base_url=url, timeout=60, verify=False)
+
+        def log_in(name, password, **headers):
+            http.cookies.clear()
+            return http.post("/login", data={"name": name, "password": password}, headers=headers)
+
+        assert "Log in" in http.get("/").text and http.get("/health").is_success
+        closed = [http.get(route) for route in ("/config", "/metrics", "/v1/models", "/tokenpace/live/a")]
+        assert {answer.status_code for answer in [*closed, log_in("ann", "b"), log_in("nobody", "")]} == {401}
+        framed = log_in("ann", "a:1", **{"X-Forwarded-Proto": "https"}).headers["set-cookie"]
+        assert "HttpOnly; SameSite=None; Secure; Partitioned" in framed
+        anns = [log_in("ann", "a:1").headers["set-cookie"].partition(";")[0] for _ in range(2)]
+        bobs = log_in("bob", "b").headers["set-cookie"].partition(";")[0]
+        PageClient(url, Cookie=anns[0]).ask("zebra7")
+        assert ["zebra7" in PageClient(url, Cookie=cookie).fire("New chat") for cookie in (anns[1], bobs)] == [1, 0]
+        assert http.get("/config", headers={"Cookie": bobs.replace("bob", "ann")}).status_code == 401
+        assert http.post("/logout").is_redirect and http.get("/config").status_code == 401
+        for key, status in [("ann:a:1", 200), ("sesame", 200), ("ann:b", 401)]:
+            answer = http.post("/v1/completions", json=HI, headers={"Authorization": f"Bearer {key}"})
+            assert answer.status_code == status
+        by_key, by_login, in_chat = (run.owner for run in engine.history.list())
+        assert by_key != by_login == in_chat
+        assert 429 in {log_in("ann", "guess").status_code for _ in range(20)}
+
+
+def test_the_command_is_public_on_a_space_and_prepares_the_configured_targets(llama, tmp_path):
+    (config := tmp_path / "space.toml").write_text(f"[serve]\ntargets = ['{llama}@cpu', './absent']")
+    env = {"SPACE_ID": "owner/name", "TOKENPACE_CONFIG": str(config), "TOKENPACE_LIMIT_REPLY_TOKENS": "7"}
+    with start_command("serve", "--port", 0, env=env) as process:
+        try:
+            url = next(match[0] for line in process.stderr if (match := re.search(r"http://[\d.:]+", line)))
+            client = PageClient(url, Host="owner-name.hf.space")
+            assert wait_until(lambda: client.http.get("/v1/models").json()["data"])
+            assert "Models" not in map(client.name, client.components)
+            assert client.http.post("/v1/completions", json=HI | {"model": "absent"}).status_code == 503
+            assert client.http.post("/v1/completions", json=HI | {"model": "llama"}).is_success
+            loads = [each for each in client.listeners if "load" in [kind for _, kind in each["targets"]]]
+            shown = "".join(client.call(listener, {}, {}) for listener in loads)
+            assert all(words in shown for words in ("disk is temporary", "reply 7 tokens", "could not be prepared"))
+            framed = client.http.get("/", headers=CROSS_SITE | {"Sec-Fetch-Dest": "iframe"})
+            assert framed.is_success and "content-security-policy" not in framed.headers
+        finally:
+            process.send_signal(signal.SIGINT)
+            log = process.communicate(timeout=60)[1]
+    assert "Traceback" not in log
+
+
+def address(forwarded, proxy=True):
+    headers = [(b"x-forwarded-for", forwarded.encode())]
+    return address_of(HTTPConnection({"type": "http", "headers": headers, "client": ("10.0.0.9", 1)}), proxy)
+
+
+@given(st.text() | st.ip_addresses().map(str))
+def test_a_client_cannot_choose_its_address(claimed):
+    assert address(f"{claimed}, 11.2.3.4:80, 10.0.0.1") == "11.2.3.4"
+    assert address(claimed, proxy=False) == "10.0.0.9"
+
+
+@pytest.mark.parametrize("pair", [("2a00:1:2:3::1", "[2a00:1:2:3:ffff::2]:443"), ("::ffff:11.2.3.4", "11.2.3.4")])
+def test_one_subscriber_has_one_address(pair):
+    assert address(pair[0]) == address(pair[1]) != address("2a00:1:2:4::1")
