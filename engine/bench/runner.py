@@ -107,7 +107,7 @@ class BenchRunner:
     def _warm_up(self, series: Series) -> None:
         contender = series.contender
         if contender.cold_run is None:
-            if contender.placed:
+            if contender.placed and self._spec.owner is None:  # a visitor would make everyone wait for the reload
                 self._models.unload(str(contender.target))
             self._announce(f"Loading {contender.target}, and timing its first run")
             (contender.cold_run,) = self._step(series, 1, 1).runs

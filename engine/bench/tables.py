@@ -80,7 +80,8 @@ def overview(report: BenchReport) -> Section:
 
 
 def _cold_starts(report: BenchReport) -> Section:
-    cold = {result.label: result.cold_run for result in report.results if result.cold_run}
+    # A visitor's benchmark unloads nothing, so its first run may have been warm.
+    cold = {r.label: run for r in report.results if (run := r.cold_run) and (run.cold or run.owner is None)}
     rows = [
         [
             label,

@@ -50,12 +50,13 @@ class PageClient:
         assert listeners, f"nothing listens to {name}.{event}"
         return "".join(self.call(listener, values or {}, event_data, follow=True) for listener in listeners)
 
-    def call(self, listener, values, event_data, follow=False):
+    def fill(self, listener, values):
         """`values` are by label, or by kind of component."""
         inputs = [self.components[number] for number in listener["inputs"]]
-        data = [
-            values.get(self.name(each["id"]), values.get(each["type"], each["props"].get("value"))) for each in inputs
-        ]
+        return [values.get(self.name(c["id"]), values.get(c["type"], c["props"].get("value"))) for c in inputs]
+
+    def call(self, listener, values, event_data, follow=False):
+        data = self.fill(listener, values)
         body = {"data": data, "event_data": event_data, "fn_index": listener["id"], "session_hash": self.session}
         response = self.http.post(f"/gradio_api/{'queue/join' if listener['queue'] else 'run/predict'}", json=body)
         lines = [response.text]

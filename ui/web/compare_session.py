@@ -1,5 +1,6 @@
 """One visitor's comparison: a conversation in each column."""
 
+import contextvars
 import random
 import threading
 from collections.abc import Sequence
@@ -80,7 +81,9 @@ class CompareSession:
         self.columns, self.partings, self.progress = list(wanted), [], None
         self.prompt, self.notice, self.problem = text, "", ""
         self._idle.clear()
-        threading.Thread(target=self._follow, args=(requests, together, question), name="tokenpace-compare").start()
+        # ZeroGPU finds whom to charge in the context.
+        work = (self._follow, requests, together, question)
+        threading.Thread(target=contextvars.copy_context().run, args=work, name="tokenpace-compare").start()
 
     def withheld_runs(self) -> set[str]:
         return {*self._unread, *self.runs} if self.hidden else set()

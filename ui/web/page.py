@@ -4,6 +4,7 @@ from typing import Any
 
 import gradio as gr
 
+from tokenpace.ui.web import idling
 from tokenpace.ui.web.advisor_tab import AdvisorTab
 from tokenpace.ui.web.batch_tab import BatchTab
 from tokenpace.ui.web.bench_tab import BenchTab
@@ -46,6 +47,7 @@ def build_page(site: Site) -> gr.Blocks:
                 with gr.Tab(title, id=title) as tab:
                     site.tabs[title] = build(site, page, tab)
         site.tabs["Chat"].ended.then(notices.refresh, None, notices.outputs, **QUIET)
+        page.load(None, js=idling.SCRIPT)
     if site.public:
         page.state_session_capacity = MAX_SESSIONS  # each holds a copy of the page's description
         page.max_threads = 40 + 2 * site.hosting.limits.queue_length  # a handler that waits for the engine holds one
@@ -54,4 +56,6 @@ def build_page(site: Site) -> gr.Blocks:
     for listener in page.fns.values():
         listener.queue = listener.types_generator
     # The engine has a queue of its own, which times the wait. Gradio's would hide it, and hold up Stop.
-    return page.queue(default_concurrency_limit=None, api_open=False)
+    page.queue(default_concurrency_limit=None, api_open=False)
+    idling.let_idle(page)
+    return page

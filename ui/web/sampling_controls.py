@@ -72,9 +72,10 @@ class SamplingControls:
                 True, label="Use the KV cache", info="Off recomputes every step, slowly"
             )
         self._guesses_unasked = guesses_unasked
-        self._speculate = gr.Checkbox(
-            guesses_unasked, label="Guess tokens ahead", info="Faster where the reply copies; the text is the same"
+        guessing = "Faster where the reply copies" + (
+            ". A seed turns it off" if guesses_unasked else "; the text is the same"
         )
+        self._speculate = gr.Checkbox(guesses_unasked, label="Guess tokens ahead", info=guessing)
         self._texts = {
             "draft": gr.Textbox(label="Draft model", info=draft, max_lines=1),
             "json_schema": gr.Textbox(
@@ -122,14 +123,13 @@ class SamplingControls:
             settings = self._site.hide(self._site.presets().settings(name))
         except TokenpaceError:
             return gr.skip()
-        # A length or a stop that was typed stays, unless the preset has its own.
+        # A length, a stop or a schema that was typed stays, unless the preset has its own.
         return self.show(
             settings,
             {
                 *SAMPLING_FIELDS,
                 "presence_penalty",
                 "frequency_penalty",
-                "json_schema",
                 *settings.model_dump(exclude_defaults=True),
             },
         )

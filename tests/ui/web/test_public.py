@@ -20,7 +20,7 @@ ROOMY = {"requests_per_minute": 10_000}
 
 
 @pytest.fixture
-def host(engine, script, llama, monkeypatch):
+def host(engine, llama, monkeypatch):
     monkeypatch.setattr("tokenpace.ui.web.compare_session.SETTLE_S", 0)
     monkeypatch.setattr("tokenpace.ui.web.bench_tab.DRAWING_PAUSE_S", 0)
     monkeypatch.setattr("tokenpace.engine.bench.bandwidth.measure_bandwidth", lambda: 1e9)
@@ -39,7 +39,7 @@ def download(client, answer):
     return client.http.get(re.findall(r'"url": "([^"]+)"', answer)[-1]).text
 
 
-def test_no_listener_shows_or_changes_what_is_anothers(host, engine, llama, roomy_llama, tmp_path, monkeypatch):
+def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, llama, roomy_llama, monkeypatch):
     own = engine.generate(Request(target=f"{llama}@cpu", prompt=OPERATORS, workload=OPERATORS))
     own_chat = engine.conversations.save(Conversation(messages=[ChatMessage(role="user", content=OPERATORS)]))
     (private := engine.home / "prompts.txt").write_text(OPERATORS)
@@ -59,20 +59,30 @@ def test_no_listener_shows_or_changes_what_is_anothers(host, engine, llama, room
     monkeypatch.setattr(engine.router.local.host.library, "find", lambda n, *a: looked_up.add(n) or find(n, *a))
     bob.session, answers = ann.session, bob.http.get("/config").text + bob.http.get("/metrics").text
     other = f"{roomy_llama}@cpu"
-    forgeries = [({}, {})]
+    words = {"Message": "Hi", "Message to all": "Hi", "Prompts": "Hi", "Prompts to answer": "Hi"}
+    words |= {"Measure on": "My prompts", "Repeats": "1", "Workloads": [], "Exact lengths": "8x2"}
+    forgeries, sent = [(words, {"action": "page", "offset": 0})], []
     for run, chat in ((runs[-2], chats[0]), (own, own_chat)):
         ids = {"run": run.id, "id": chat.id, "position": 0, "token": 5, "offset": 0, "index": 0, "choice": "0"}
-        forgeries += [({None: chat.id}, ids | {"action": action}) for action in ("open", "delete")]
-    words = {"Message": "Hi", "Message to all": "Hi", "Prompts": "Hi", "Repeats": "1"}
+        forgeries += [
+            (
+                {None: chat.id, "Saved chat": chat.id, "Measure on": "A saved chat", "Workloads": []},
+                ids | {"action": action},
+            )
+            for action in ("open", "delete")
+        ]
     forgeries += [
-        (words | {"Draft model": other, "Draft target": other}, {"action": "page", "offset": 0}),
+        (words | {"Draft model": other, "Draft target": other}, {"action": "regenerate"}),
         (words | {"dropdown": other, "Targets": other}, {"action": "regenerate"}),
-        ({"file": as_file(private), "Measure on": "My prompts"}, {}),
+        ({"file": as_file(private), "Measure on": "My prompts", "Workloads": []}, {}),
     ]
     for values, event in forgeries:
         for listener in bob.listeners:
-            answers += (answer := bob.call(listener, values, event)) + bob.watch(answer)
-            answers += download(bob, answer) if "file=" in answer else ""
+            reads_event = any(kind in ("action", "inspect", "branch") for _, kind in listener["targets"])
+            if (call := (listener["id"], bob.fill(listener, values), reads_event and event)) not in sent:
+                sent.append(call)
+                answers += (answer := bob.call(listener, values, event)) + bob.watch(answer)
+                answers += download(bob, answer) if "file=" in answer else ""
     assert "all visitors" in answers
     assert "does not offer that model" in answers
     assert [word for word in (SECRET, OPERATORS) if word in answers] == []
@@ -86,7 +96,7 @@ def test_no_listener_shows_or_changes_what_is_anothers(host, engine, llama, room
     assert {run.kind for run in engine.history.list() if run.owner is None} == {own.kind}
 
 
-def test_the_public_page_has_nothing_that_manages_the_machine(host):
+def test_the_public_page_has_nothing_that_manages_the_machine(script, host):
     client = PageClient(host())
     names = " | ".join(str(client.name(number)) for number in client.components)
     assert all(tab in names for tab in ("Chat", "Compare", "Quality", "Batch", "Benchmark", "History"))
@@ -124,7 +134,7 @@ def test_each_limit_is_refused_with_its_figure_before_any_work(host, script, roo
     assert "20 tokens" in client.ask("Hi")
 
 
-def test_a_visitors_measurements_and_replays_are_their_own(host, engine):
+def test_a_visitors_measurements_and_replays_are_their_own(script, host, engine):
     client = PageClient(host())
     client.ask("Hi")
     (run,) = engine.history.list()
@@ -137,6 +147,7 @@ def test_a_visitors_measurements_and_replays_are_their_own(host, engine):
     kinds = {(each.kind, each.owner) for each in engine.history.list()}
     assert kinds == {(kind, run.owner) for kind in ("chat", "repeat", "quality", "bench")}
     assert len(run.owner) == 64 and client.http.cookies["tokenpace-id"] not in run.owner
+    assert not any(each.cold for each in engine.history.list(kind="bench"))  # nothing was unloaded
     client.fire("Delete runs…")
     client.fire("tp-transfer", "action", action="delete")
     assert engine.history.count() == 0
@@ -172,19 +183,21 @@ def test_a_prompts_start_is_reused_only_by_the_same_caller(host, engine):
 
     def cached(key="none", **body):
         headers = {"Authorization": f"Bearer {key}"}
-        ann.http.post("/v1/completions", json={"model": "llama", "prompt": text, **body}, headers=headers)
+        ann.http.post(
+            "/v1/completions", json={"model": "llama", "prompt": text, "max_tokens": 2, **body}, headers=headers
+        )
         return engine.history.list()[0].cached_tokens > 0
 
     def in_chat(client):
         client.fire("New chat")
-        client.ask(text, **{"Raw mode": True})
+        client.ask(text, **{"Raw mode": True, "Max tokens": "2"})
         return engine.history.list()[0].cached_tokens > 0
 
     assert [in_chat(ann), in_chat(ann), in_chat(bob), cached(), cached()] == [False, True, False, False, False]
     assert [cached(key, prompt_cache_key="k") for key in ("a", "a", "b")] == [False, True, False]
 
 
-def test_a_chat_survives_a_reload_and_another_browser_does_not_see_it(host, visit):
+def test_a_chat_survives_a_reload_and_another_browser_does_not_see_it(script, host, visit):
     url = host()
     ann = visit(url)
     expect(ann.text("A shared server")).to_be_visible()
@@ -194,6 +207,11 @@ def test_a_chat_survives_a_reload_and_another_browser_does_not_see_it(host, visi
     expect(ann.replies).to_contain_text("Hello world.")
     expect(ann.field("Model")).to_have_value("llama@cpu/bf16")
     assert ann.page.evaluate("document.cookie") == ""
+    ticks = """() => new Promise((done) => {
+      const first = requestAnimationFrame(() => {});
+      setTimeout(() => done(requestAnimationFrame(() => {}) - first), 300);
+    })"""
+    assert wait_until(lambda: ann.page.evaluate(ticks) == 1)  # at rest, the page draws nothing
     bob = visit(url)
     expect(bob.text("Chats are saved here")).to_be_visible()
     bob.open_tab("History")
