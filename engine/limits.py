@@ -22,24 +22,15 @@ Work = TypeVar("Work")
 class Limits(Validated):
     """docs/public.md describes them."""
 
-    prompt_characters: MAX_MEASUREMENTS = 3  # each takes minutes, and one of quality a gigabyte of disk
-Count = 16_000
-    reply_tokens: MAX_MEASUREMENTS = 3  # each takes minutes, and one of quality a gigabyte of disk
-Count = 512
-    upload_bytes: MAX_MEASUREMENTS = 3  # each takes minutes, and one of quality a gigabyte of disk
-Count = 1_000_000
-    schema_depth: MAX_MEASUREMENTS = 3  # each takes minutes, and one of quality a gigabyte of disk
-Count = 16
-    queue_length: MAX_MEASUREMENTS = 3  # each takes minutes, and one of quality a gigabyte of disk
-Count = 32
-    requests_at_once: MAX_MEASUREMENTS = 3  # each takes minutes, and one of quality a gigabyte of disk
-Count = 4
-    requests_per_minute: MAX_MEASUREMENTS = 3  # each takes minutes, and one of quality a gigabyte of disk
-Count = 30
-    batch_replies: MAX_MEASUREMENTS = 3  # each takes minutes, and one of quality a gigabyte of disk
-Count = 16
-    bench_tokens: MAX_MEASUREMENTS = 3  # each takes minutes, and one of quality a gigabyte of disk
-Count = 10_000
+    prompt_characters: Count = 16_000
+    reply_tokens: Count = 512
+    upload_bytes: Count = 1_000_000
+    schema_depth: Count = 16
+    queue_length: Count = 32
+    requests_at_once: Count = 4
+    requests_per_minute: Count = 30
+    batch_replies: Count = 16
+    bench_tokens: Count = 10_000
 
 
 @dataclass(frozen=True)
