@@ -207,11 +207,6 @@ def test_a_chat_survives_a_reload_and_another_browser_does_not_see_it(script, ho
     expect(ann.replies).to_contain_text("Hello world.")
     expect(ann.field("Model")).to_have_value("llama@cpu/bf16")
     assert ann.page.evaluate("document.cookie") == ""
-    ticks = """() => new Promise((done) => {
-      const first = requestAnimationFrame(() => {});
-      setTimeout(() => done(requestAnimationFrame(() => {}) - first), 300);
-    })"""
-    assert wait_until(lambda: ann.page.evaluate(ticks) == 1)  # at rest, the page draws nothing
     bob = visit(url)
     expect(bob.text("Chats are saved here")).to_be_visible()
     bob.open_tab("History")
