@@ -31,6 +31,7 @@ def public_server(home: Path, target: str, **limits: int) -> Iterator[Server]:
     """Ready once it offers the target."""
     command = [*TOKENPACE, "serve", "--public", "--host", "127.0.0.1", "--port", "0", "--no-browser", "-m", target]
     settings = {f"TOKENPACE_LIMIT_{name.upper()}": str(value) for name, value in limits.items()}
+    settings["TOKENPACE_PROXY"] = "1"  # so that clients on one address can be told apart
     log, deadline = home / "server.log", time.monotonic() + START_S
     with (
         log.open("w") as output,
