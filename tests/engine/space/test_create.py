@@ -75,7 +75,7 @@ def test_what_is_published_is_the_dry_run_and_answers_with_no_hub(hub, create, s
 
     env = os.environ | hub.environment(tmp_path / "empty") | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
     env |= {"SPACE_ID": "me/demo", "GRADIO_SERVER_NAME": "127.0.0.1", "GRADIO_SERVER_PORT": "0"}
-    env |= {"TOKENPACE_HOME": str(tmp_path / "wiped"), "TOKENPACE_BUCKET": str(tmp_path / "wiped")}
+    env |= {"TOKENPACE_HOME": str(tmp_path / "wiped"), "TOKENPACE_BUCKET": str(tmp_path)}
     with subprocess.Popen([sys.executable, out / "app.py"], env=env, stderr=subprocess.PIPE, text=True) as app:
         try:
             url = next(found[0] for line in app.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+", line)))
