@@ -25,14 +25,15 @@ def spreadsheet_safe(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def _csv_line(values: Any) -> bytes:
-    def cell(value: Any) -> str:
-        if isinstance(value, str):
-            return spreadsheet_safe(value)
-        return "" if value is None else json.dumps(value, ensure_ascii=False)
+def csv_cell(value: Any) -> str:
+    if isinstance(value, str):
+        return spreadsheet_safe(value)
+    return "" if value is None else json.dumps(value, ensure_ascii=False)
 
+
+def _csv_line(values: Any) -> bytes:
     buffer = io.StringIO()
-    csv.writer(buffer, quoting=csv.QUOTE_ALL).writerow(map(cell, values))
+    csv.writer(buffer, quoting=csv.QUOTE_ALL).writerow(map(csv_cell, values))
     return buffer.getvalue().encode()
 
 

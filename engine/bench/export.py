@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.batch.output import spreadsheet_safe
+from tokenpace.engine.batch.output import csv_cell
 from tokenpace.engine.bench.document import to_html
 from tokenpace.engine.bench.results import BenchReport
 from tokenpace.engine.bench.tables import sections, setup
@@ -58,15 +58,10 @@ def _to_jsonl(report: BenchReport) -> str:
 
 
 def _to_csv(report: BenchReport) -> str:
-    def cell(value: Any) -> str:
-        if isinstance(value, str):
-            return spreadsheet_safe(value)
-        return "" if value is None else json.dumps(value, ensure_ascii=False)
-
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
     writer.writerow([*_OWN_FIELDS, *(name for name, field in Run.model_fields.items() if not field.exclude)])
-    writer.writerows(map(cell, record.values()) for record in _records(report))
+    writer.writerows(map(csv_cell, record.values()) for record in _records(report))
     return "\ufeff" + text.getvalue()  # the mark makes Excel read UTF-8
 
 
