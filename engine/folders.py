@@ -17,7 +17,7 @@ from tokenpace.engine.errors import StorageError, TokenpaceError
 
 Shown = TypeVar("Shown")
 _PATH_TAIL = r"""[^\s'"()]*?(?=[.,:;]?(?:[\s'"()]|$))"""
-_ANY_PATH = r"(?<![^\s'\"(\[=`])(?:~?/|[A-Za-z]:\\|\\\\)(?=[\w.])"
+_ANY_PATH = r"(?<![^\s'\"(\[=`])(?!(?:/v1)?(?:/chat)?/completions\b(?!/))(?:~?/|[A-Za-z]:\\|\\\\)(?=[\w.])"
 # What the visitor or the model wrote stays exactly as it is.
 _VERBATIM = {"prompt", "text", "stop", "json_schema", "choices", "tokens", "worst_tokens"}
 _NUMBERS = {"token_ids", "prompt_token_ids", "token_times_s", "times_s", "samples", "logit_bias"}

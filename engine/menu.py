@@ -1,4 +1,4 @@
-"""The targets of a public server. Only the operator's start-up downloads or converts one."""
+"""The targets that a server's operator named. They are prepared at start-up, so that no request starts a download."""
 
 import contextlib
 import threading
@@ -20,17 +20,27 @@ class NotOffered(InputError):
     pass
 
 
+class NotReady(ModelError):
+    retry_s = 30
+
+
 @dataclass(eq=False)
 class Offer:
     name: str
     """What visitors call it."""
     target: Target
     """Once it is ready, with nothing left to `auto`."""
+    preset: str | None = None
+    """Presets can share a model and differ in template, so one that was named keeps its name."""
     ready: bool = False
     failed: bool = False
     progress: Progress | None = None
     looked_up: threading.Event = field(default_factory=threading.Event)
     """Set when it is ready, or known to take long."""
+
+    @property
+    def spelled(self) -> Target:
+        return replace(self.target, model=self.preset or self.target.model)
 
     @property
     def state(self) -> str:
@@ -49,9 +59,13 @@ class Menu:
         self.names = FolderNames(engine.home)
         full = [t if t.remote else replace(t, model=engine.models.full_name(t.model)) for t in targets]
         self.names.add(target.model for target in full)
+        presets = engine.presets.load().models
         with contextlib.suppress(StorageError):
             self.names.add(target.rpartition("@")[0] for target in engine.history.targets())
-        self.offers = [Offer(self.name_of(target), target, ready=target.remote) for target in dict.fromkeys(full)]
+        self.offers: list[Offer] = []
+        for named, target in dict(zip(targets, full, strict=True)).items():
+            preset = named.model if named.model in presets and not named.remote else None
+            self.offers.append(Offer(self.name_of(named if preset else target), target, preset, target.remote))
         self._thread = threading.Thread(target=self._prepare_all, name="tokenpace-menu")
         self._thread.start()
 
@@ -81,8 +95,8 @@ class Menu:
         if not offer.ready:
             offer.looked_up.wait(LOOKUP_WAIT_S)
         if not offer.ready:
-            raise ModelError(offer.state)
-        return offer.target
+            raise (ModelError if offer.failed else NotReady)(offer.state)
+        return offer.spelled
 
     def _prepare_all(self) -> None:
         while waiting := [offer for offer in self.offers if not offer.ready]:
@@ -106,7 +120,7 @@ class Menu:
 
         offer.failed = False
         try:
-            placed = self._engine.router.local.place(self._job.part(note), str(offer.target), None)
+            placed = self._engine.router.local.place(self._job.part(note), str(offer.spelled), None)
             offer.target, offer.ready = placed.option.target, True
         except Cancelled:
             pass
@@ -116,7 +130,7 @@ class Menu:
         offer.looked_up.set()
         if offer.ready and offer is self.offers[0]:
             with contextlib.suppress(TokenpaceError):  # whatever is wrong is reported when it is first used
-                list(self._engine.models.load(str(offer.target)))
+                list(self._engine.models.load(str(offer.spelled)))
 
 
 def covers(wanted: Target, offered: Target) -> bool:

@@ -71,7 +71,11 @@ class Policy:
         given = request.max_tokens != QualityRequest.model_fields["max_tokens"].default
         length = self._length(request.max_tokens if given else None, request.max_tokens)
         target = Target.parse_local(self._target(request.target))
-        reference = Target.parse_local(self._target(request.reference)) if request.reference else self._best(target)
+        reference = (
+            Target.parse_local(self._target(request.reference))
+            if request.reference
+            else self._best(self.menu.find(request.target).target)
+        )
         return request.model_copy(update={"target": str(target), "reference": str(reference), "max_tokens": length})
 
     def benchmark(self, spec: Benchmark) -> Benchmark:

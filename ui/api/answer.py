@@ -58,6 +58,12 @@ class Answer:
         ]
         return self._envelope(choices, list(self._runs.values()), self._usage(), streamed=False)
 
+    def openings(self) -> list[str]:
+        """The official client needs the choices opened in order, and counts a first chunk's logprobs twice."""
+        needed = self._chat and not self._begun and (len(self.requests) > 1 or self.requests[0].logprobs is not None)
+        indexes = range(len(self.requests)) if needed else ()
+        return [self._envelope([self._choice(index, "", (), None, "delta")]) for index in indexes]
+
     def chunk(self, event: Delta | Finished) -> str:
         if isinstance(event, Finished):
             return self._envelope([self._choice(event.index, "", (), event.run, "delta")], [event.run])

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from tokenpace.engine.errors import InputError, TokenpaceError
 from tokenpace.engine.folders import hide_paths
 from tokenpace.engine.limits import Busy
+from tokenpace.engine.menu import NotReady
 
 _OWN_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -51,8 +52,10 @@ def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
         logging.getLogger("uvicorn.error").error("An API request failed", exc_info=error)
         return ApiError(500, "The server failed. Its log has the cause.")
     message = hide_paths(str(error), folders)
-    if isinstance(error, Busy):
-        refusal = ApiError(429, message, code="rate_limit_exceeded")
+    if isinstance(error, Busy | NotReady):
+        refusal = (
+            ApiError(429, message, code="rate_limit_exceeded") if isinstance(error, Busy) else ApiError(503, message)
+        )
         refusal.headers = {"Retry-After": str(error.retry_s)}
         return refusal
     if isinstance(error, InputError):

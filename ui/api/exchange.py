@@ -45,7 +45,8 @@ class Exchange(Response):
             with Feed(stream) as feed:
                 async for event in _output(feed, answer):
                     if self._asked.stream:
-                        await self._send_event(send, answer.chunk(event))
+                        for data in (*answer.openings(), answer.chunk(event)):
+                            await self._send_event(send, data)
             if not self._asked.stream:
                 whole = Response(await asyncio.to_thread(answer.whole), media_type="application/json")
                 return await whole(scope, receive, send)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 # These leave the reply as it is, whatever their value.
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
-    *("prompt_cache_options", "prompt_cache_retention"),
+    *("prompt_cache_options", "prompt_cache_retention", "parsed"),
 }
 # Tokenpace lacks these, but clients send them unasked, with a value that means "off".
 _NEUTRAL: dict[str, list[Any]] = {

@@ -16,8 +16,9 @@ from tokenpace.ui.api.errors import ApiError
 
 
 class Offers:
-    def __init__(self, engine: Engine, named: Sequence[Target]) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, named: Sequence[Target], menu: Menu | None = None) -> None:
+        """The `menu` is preparing those that were named."""
+        self._engine, self._preparing = engine, menu
         self._library = OfflineLibrary(engine.router.local.host, engine.home)
         self._named = [(t, t.model if t.remote else engine.models.full_name(t.model)) for t in named]
         self._names = FolderNames(engine.home)
@@ -46,7 +47,9 @@ class Offers:
         named = [(t, m) for t, m in self._named if t.model == preset.model or self._is_called(m, wanted, preset)]
         for target, _ in named:
             if covers(wanted, target):
-                return target
+                self._check_ready(target)
+                is_preset = wanted.model in presets.models and not target.remote
+                return replace(target, model=wanted.model) if is_preset else target
         models = [model for target, model in named if not target.remote] or [
             model for model in self._stored_models() if self._is_called(model, wanted, preset)
         ]
@@ -77,6 +80,11 @@ class Offers:
 
     def folders(self) -> dict[str, str]:
         return self._names.replacements()
+
+    def _check_ready(self, named: Target) -> None:
+        if menu := self._preparing:
+            model = named.model if named.model in self._engine.presets.load().models else dict(self._named)[named]
+            menu.resolve(menu.name_of(replace(named, model=model)))
 
     def _stored_models(self) -> list[str]:
         converted = [conversion.model for conversion, _ in self._library.store.entries()]

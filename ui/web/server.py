@@ -83,7 +83,7 @@ def run_server(
         address, port = listener.getsockname()[:2]
         local = ipaddress.ip_address(address).is_loopback
         public = on_a_space() or not local if public is None else public
-        site = Site(engine, targets or hosting.targets, public=public, hosting=hosting, announce=announce)
+        site = Site(engine, targets or hosting.targets, public=public, prepare=True, hosting=hosting, announce=announce)
         stack.enter_context(site)
         url_host = f"[{host}]" if ":" in host else host
         hosts = {url_host.lower(), "localhost", "127.0.0.1", "[::1]"} if local and not hosting.proxy else None
@@ -101,7 +101,7 @@ def run_server(
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
         server = uvicorn.Server(config)
         logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
-        if not public:
+        if site.menu is None:
             threading.Thread(target=Offers(engine, []).preload, args=(site.default_target,)).start()
         server.run([listener])
 

@@ -36,6 +36,12 @@ def caller_of(visitor: gr.Request) -> Caller:
     return visitor.request.state.caller
 
 
+def _by_id(target: Target, presets: Presets) -> Target:
+    """An id says more than a preset's name, unless it would mean another preset."""
+    preset = presets.model(target.model)
+    return replace(target, model=preset.model) if presets.model(preset.model) == preset else target
+
+
 class Site:
     def __init__(
         self,
@@ -43,19 +49,20 @@ class Site:
         targets: Sequence[Target] = (),
         *,
         public: bool = False,
+        prepare: bool = False,
         hosting: Hosting | None = None,
         announce: Callable[[str], None] = lambda message: None,
     ) -> None:
+        """With `prepare`, and always in public, the targets are downloaded and converted in the background."""
         self._engine, self.public, self.hosting = engine, public, hosting or Hosting()
         self.home, self.watchers = engine.home, engine.router.local.watchers
         presets = engine.presets.load()
-        self.targets = [
-            engine.router.check(str(t)) if t.remote else Target(presets.model(t.model).model, t.device, t.precision)
-            for t in targets
-        ]
+        self.targets = [engine.router.check(str(t)) if t.remote else _by_id(t, presets) for t in targets]
+        self.menu: Menu | None = None
         self.policy: Policy | None = None
+        if public or (prepare and targets):
+            self.menu = menu = Menu(engine, self.targets or [Target(DEFAULT_MODEL)], announce)
         if public:
-            menu = Menu(engine, self.targets or [Target(DEFAULT_MODEL)], announce)
             self.policy = Policy(engine, menu, self.hosting.limits)
             self.targets = [Target.parse(offer.name) for offer in menu.offers]
         self.default_target = self.targets[0] if self.targets else Target(DEFAULT_MODEL)
@@ -103,14 +110,15 @@ class Site:
 
     def add_api(self, app: FastAPI, key: str | None) -> None:
         engine, policy = self._engine, self.policy
-        add_api(app, engine, PublicOffers(engine, policy.menu) if policy else Offers(engine, self.targets), key, policy)
+        offers = PublicOffers(engine, policy.menu) if policy else Offers(engine, self.targets, self.menu)
+        add_api(app, engine, offers, key, policy)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.policy:
-            self.policy.menu.close()
+        if self.menu:
+            self.menu.close()
         self._scratch.cleanup()
 
 

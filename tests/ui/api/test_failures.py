@@ -158,5 +158,5 @@ def test_no_message_shows_a_path(steps):
     tail, folders = "/".join(steps), {"/srv/my models/llama": "llama", "/srv/my data": "…"}
     for path in (f"/{tail}", f"~/{tail}", f"/srv/my data/{tail}", "C:\\" + "\\".join(steps), f"http://{tail}"):
         assert hide_paths(f"Cannot read {path}. See ('{path}').", folders) == "Cannot read …. See ('…')."
-    kept = f"org/{tail}@cpu/fp32 lacks #/{tail}, in 3 / 4 tokens/s."
+    kept = f"org/{tail}@cpu/fp32 lacks #/{tail}, in 3 / 4 tokens/s at /completions and /chat/completions."
     assert hide_paths(f"/srv/my models/llama@cpu: {kept}", folders) == f"llama@cpu: {kept}"
