@@ -49,7 +49,7 @@ class Offer:
         fraction = self.progress and self.progress.fraction
         step = {"download": "downloading", "convert": "converting"}.get(self.progress.stage if self.progress else "")
         detail = f"{step or 'waiting for its turn'}{f', {fraction:.0%}' if fraction else ''}"
-        return f"{self.name} is being prepared ({detail}). Try again in a few minutes."
+        return f"{self.name} is being prepared ({detail})."
 
 
 class Menu:
@@ -95,7 +95,7 @@ class Menu:
         if not offer.ready:
             offer.looked_up.wait(LOOKUP_WAIT_S)
         if not offer.ready:
-            raise (ModelError if offer.failed else NotReady)(offer.state)
+            raise ModelError(offer.state) if offer.failed else NotReady(f"{offer.state} Try again in a few minutes.")
         return offer.spelled
 
     def _prepare_all(self) -> None:
