@@ -56,7 +56,9 @@ class BatchTab:
                         max_lines=6,
                         scale=2,
                     )
-                    self._file = gr.File(label=f"Or a text, JSONL or CSV file, up to {upload}", min_width=260)
+                    self._file = gr.File(
+                        label=f"Or a text, JSONL or CSV file, up to {upload}", min_width=260, height=190
+                    )
                 with gr.Row():
                     self._start = gr.Button("Run batch", variant="primary")
                     self._stop = gr.Button("Stop batch", variant="stop", visible=False)

@@ -7,6 +7,7 @@ import gradio as gr
 from tokenpace.engine.errors import InputError, TokenpaceError
 from tokenpace.engine.menu import Menu
 from tokenpace.engine.target import Target
+from tokenpace.ui import wording
 from tokenpace.ui.web import markup
 from tokenpace.ui.web.markup import QUIET
 from tokenpace.ui.web.picker import TargetPicker, Values
@@ -17,8 +18,11 @@ class OfferPicker:
     def __init__(self, menu: Menu, opened: list[Any], start: Target | None, label: str, remote: bool) -> None:
         self._menu = menu
         names = [offer.name for offer in menu.offers if remote or not offer.target.remote]
+        short = wording.short_names(
+            {name for name in names if "@" in name}
+        )  # on a phone, the end is what tells them apart
         self._list = gr.Dropdown(
-            names,
+            [(short.get(name, name), name) for name in names],
             value=next((name for name in names if Target.parse(name) == start), names[0]),
             label=label,
             info="One of those that this server offers",

@@ -44,6 +44,9 @@ def create_app(site: Site, api_key: str | None = None, hosts: Collection[str] | 
         font_mono=["ui-monospace", "Menlo", "Consolas", "monospace"],
     ).set(
         block_info_text_color="*neutral_500",
+        checkbox_border_color="*neutral_400",
+        checkbox_border_color_dark="*neutral_400",
+        color_accent="*primary_600",
         block_title_text_color="*body_text_color",
         button_primary_background_fill="*primary_700",
         button_primary_background_fill_dark="*primary_700",
