@@ -29,6 +29,7 @@ from tokenpace.engine.target import DEFAULT_MODEL, Target
 from tokenpace.engine.units import format_size
 
 MAX_SUPPLIED_BYTES = 10**9  # all that a Space's repository holds
+OWN_PRESETS = "tokenpace/presets/yours.toml"
 _ANY_SIZE = 2**62
 
 
@@ -45,7 +46,13 @@ class Contents:
     """Making one checks the targets, and fetches no weights. Of the Space's `config`, only the targets change."""
 
     def __init__(
-        self, dispatcher: Dispatcher, targets: Sequence[str], hardware: Hardware, supply: bool, config: dict[str, Any]
+        self,
+        dispatcher: Dispatcher,
+        targets: Sequence[str],
+        hardware: Hardware,
+        supply: bool,
+        config: dict[str, Any],
+        private: bool = False,
     ) -> None:
         self._dispatcher, self._library, self._hardware = dispatcher, dispatcher.host.library, hardware
         self._presets = dispatcher.presets.load()
@@ -56,7 +63,14 @@ class Contents:
             found[offer.target if offer else wanted] = offer
         self.targets = [str(target) for target in found]
         self.offers = [offer for offer in found.values() if offer]
-        self.supplied = [offer for offer in self.offers if supply and not offer.downloads]
+        if hardware.has_gpu and not any(offer.target.device_kind == "cuda" for offer in self.offers):
+            raise InputError(f"No target would use the GPU of {hardware}. Name one with -m MODEL@cuda.")
+        ways = {(offer.preset.model, offer.preset.template, offer.preset.tokenizer) for offer in self.offers}
+        if len(ways) > len({model for model, _, _ in ways}):
+            raise InputError("A Space has one template and tokenizer for each model, and two presets differ. Keep one.")
+        converted = [offer for offer in self.offers if supply and not offer.downloads]
+        # A public Space's files are public, so gated and private weights stay out of them.
+        self.supplied = [o for o in converted if private or _anyone_can_fetch(o.source, o.source.weight_files[-1])]
         self.notes: list[str] = []
         _check_size(sum(weight_bytes(offer.source, offer.target.precision) or 0 for offer in self.supplied))
 
@@ -87,7 +101,7 @@ class Contents:
         serve = {**self._config.get("serve", {}), "targets": self.targets}
         files["config.toml"] = tomli_w.dumps({**self._config, "serve": serve}).encode()
         if presets := self._own_presets():
-            files["tokenpace/presets/yours.toml"] = tomli_w.dumps(presets).encode()
+            files[OWN_PRESETS] = tomli_w.dumps(presets).encode()
         models = list(dict.fromkeys(offer.source.repository for offer in self.offers))
         return program_files(self._hardware, models, list(dict.fromkeys(preload))) | files
 

@@ -104,8 +104,6 @@ def publish(space: Space, files: Files, existing: Existing | None) -> str:
         if space.bucket:
             others = [volume for volume in (existing.volumes if existing else ()) if volume.mount_path != BUCKET_PATH]
             api.set_space_volumes(name, [*others, Volume(type="bucket", source=space.bucket, mount_path=BUCKET_PATH)])
-        if existing and existing.private and not space.private:
-            api.update_repo_settings(name, repo_type="space", private=False)
         if space.hardware != hardware:
             api.request_space_hardware(name, SpaceHardware(space.hardware.name), sleep_time=space.sleep_after_s)
         elif space.sleep_after_s:

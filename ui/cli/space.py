@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -54,7 +55,7 @@ def create(
     """Publish Tokenpace as a Space, with its models converted ahead."""
     from tokenpace.engine.models.inventory import check_destination
     from tokenpace.engine.space import publish
-    from tokenpace.engine.space.contents import Contents, size_of, write_out
+    from tokenpace.engine.space.contents import OWN_PRESETS, Contents, size_of, write_out
     from tokenpace.engine.space.hardware import BASIC, Hardware
     from tokenpace.engine.stream import Jobs
 
@@ -77,9 +78,16 @@ def create(
         raise InputError(
             "Its config.toml has passwords, which anyone could read. Move them to a TOKENPACE_USERS secret."
         )
+    if existing and existing.private and not hidden:
+        raise InputError(
+            f"{name} is private, and its earlier commits may hold passwords or weights. Publish under a new name, "
+            "or make it public in its settings on the Hub."
+        )
+    if existing and not model:  # its targets stay, and so must their templates
+        existing = replace(existing, files=[path for path in existing.files if path != OWN_PRESETS])
 
     with EngineOptions().open() as engine:
-        contents = Contents(engine.router.local, model or [], machine, not no_supply, config)
+        contents = Contents(engine.router.local, model or [], machine, not no_supply, config, hidden)
         for line in _plan(space, contents, existing):
             say(line)
         if machine.billed and not (yes or dry_run):

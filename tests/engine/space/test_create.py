@@ -18,7 +18,7 @@ from tests.support.space_hub import TOKEN, SpaceHub
 from tokenpace import Engine, InputError, ModelError
 from tokenpace.engine.models.conversion import RECIPES
 from tokenpace.engine.models.store import Conversion, ModelStore
-from tokenpace.engine.space.contents import Contents
+from tokenpace.engine.space.contents import OWN_PRESETS, Contents
 from tokenpace.engine.space.hardware import Hardware
 from tokenpace.ui.cli.main import main
 
@@ -102,7 +102,7 @@ def test_cost_and_overwriting_need_consent_and_other_settings_stay(hub, create):
     assert (again.returncode, "exists" in again.stderr, hub.writes) == (2, True, [])
 
     config = b'[serve]\ntargets = ["m@box", "org/tiny"]\n[endpoints.box]\nurl = "http://127.0.0.1/v1"'
-    space["files"] = {"config.toml": config, "supplied/models/old/x.bin": b"", "notes.md": b"mine"}
+    space["files"] = {"config.toml": config, "supplied/models/old/x.bin": b"", "notes.md": b"mine", OWN_PRESETS: b""}
     assert create("--hardware t4-small --yes --overwrite").returncode == 0
     assert (space["hardware"], space["sleepTimeSeconds"], space["visibility"]) == ("t4-small", 3600, "private")
     assert tomllib.loads(space["files"]["config.toml"].decode()) == {
@@ -110,6 +110,7 @@ def test_cost_and_overwriting_need_consent_and_other_settings_stay(hub, create):
         "endpoints": {"box": {"url": "http://127.0.0.1/v1"}},
     }
     assert ("notes.md" in space["files"], "supplied/models/old/x.bin" in space["files"]) == (True, False)
+    assert OWN_PRESETS in space["files"]
 
 
 def test_a_bad_token_and_whatever_would_expose_others_are_refused(hub, create):
@@ -120,6 +121,8 @@ def test_a_bad_token_and_whatever_would_expose_others_are_refused(hub, create):
     files = {"config.toml": b'[users]\nann = "a password"'}
     hub.spaces["demo"] = {"visibility": "private", "hardware": "cpu-basic", "volumes": [], "files": files}
     assert "has passwords" in create("--overwrite --public").stderr
+    files["config.toml"] = b""
+    assert "earlier commits" in create("--overwrite --public").stderr
 
 
 def test_zero_gpu_has_its_own_pins_and_weights_come_at_build_time(hub, create, tmp_path):
@@ -131,7 +134,8 @@ def test_zero_gpu_has_its_own_pins_and_weights_come_at_build_time(hub, create, t
     assert {"config.json", "tokenizer.json", "model.safetensors"} <= set(files.split(","))
 
     hub.gated.add("org/tiny")
-    assert "HF_TOKEN secret" in create("-m org/tiny --hardware zerogpu --dry-run gated").stderr
+    assert "HF_TOKEN secret" in create(f"-m org/tiny -m {TARGET} --hardware zerogpu --dry-run gated").stderr
+    assert not (tmp_path / "gated/supplied/models").exists()
     assert "preload_from_hub" not in metadata_load(tmp_path / "gated/README.md")
 
 
@@ -158,14 +162,16 @@ def test_what_the_space_cannot_hold_or_run_is_refused(engine, llama, monkeypatch
     large = replace(source, name="org/large", parameters=2 * 10**9)
     monkeypatch.setattr(engine.router.local.host.library, "find", lambda name: large)
 
-    def contents(target, supply=True):
-        return Contents(engine.router.local, [target], Hardware("cpu-basic"), supply, {})
+    def contents(target, supply=True, hardware="cpu-basic"):
+        return Contents(engine.router.local, [target], Hardware(hardware), supply, {}, private=True)
 
     assert not contents("org/large", supply=False).supplied
     with pytest.raises(InputError, match="--no-supply"):
         contents("org/large")
     with pytest.raises(ModelError, match="cpu-basic has no GPU"):
         contents("org/large@cuda")
+    with pytest.raises(InputError, match="No target would use the GPU"):
+        contents("org/large@openvino", hardware="t4-small")
 
 
 def test_supplied_models_are_listed_and_never_removed(stored, home, tmp_path, monkeypatch):
