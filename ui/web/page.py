@@ -42,7 +42,7 @@ def build_page(site: Site) -> gr.Blocks:
     kept_files = (600, 3600) if site.public else (3600, 86400)  # how often to look, and the age, in seconds
     with gr.Blocks(title="Tokenpace", analytics_enabled=False, delete_cache=kept_files) as page:
         notices = Notices(site, page)
-        with gr.Tabs() as site.tab_bar:
+        with gr.Tabs(overflow_behavior="wrap") as site.tab_bar:
             for title, build in _tabs(site).items():
                 with gr.Tab(title, id=title) as tab:
                     site.tabs[title] = build(site, page, tab)
