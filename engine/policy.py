@@ -21,6 +21,7 @@ from tokenpace.engine.settings import DEFAULT_MAX_TOKENS, Settings
 from tokenpace.engine.target import Target
 
 CHARACTERS_PER_TOKEN = 4
+MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run
 _HIGHEST_FIRST = ("fp32", "bf16", "fp16", "int8", "int4")
 # A field that is not named here is refused unless it has its default, so a new one is closed until it is opened.
 _OPEN_FIELDS: dict[type, set[str]] = {
@@ -46,7 +47,9 @@ class Policy:
 
     def requests(self, requests: Sequence[Request]) -> list[Request]:
         self._replies(len(requests))
-        return [self.request(request) for request in requests]
+        allowed = [self.request(request) for request in requests]
+        self._total([(self._prompt(r.conversation()), r.settings.max_tokens or 0) for r in allowed])
+        return allowed
 
     def run(self, run: Run) -> Run:
         """An earlier run, to be replayed: the operator may since have withdrawn its target or lowered a limit."""
@@ -57,8 +60,10 @@ class Policy:
     def batch(self, batch: Batch) -> Batch:
         """Each of its requests is checked again as it is sent, and so stays in the visitor's own words."""
         self._fields(batch)
-        self._replies(max(1, self._prompts(batch, batch.column, batch.settings)) * batch.samples_per_prompt)
+        sizes = self._prompts(batch, batch.column, batch.settings) or [0]
+        self._replies(len(sizes) * batch.samples_per_prompt)
         settings = self._settings(batch.settings, DEFAULT_BATCH_TOKENS).replace(draft=batch.settings.draft)
+        self._total([(each, settings.max_tokens or 0) for each in sizes * batch.samples_per_prompt])
         size = min(batch.batch_size, self.limits.batch_replies)
         if self.menu.resolve(batch.target).remote:
             size = min(size, self.limits.requests_at_once)
@@ -66,10 +71,12 @@ class Policy:
 
     def quality(self, request: QualityRequest) -> QualityRequest:
         self._fields(request)
-        self._prompt([*(request.conversation or ()), Message(role="system", content=request.system or "")])
-        self._replies(self._prompts(request) + sum(turn.role == "user" for turn in request.conversation or ()))
+        turns, system = request.conversation or (), Message(role="system", content=request.system or "")
+        sizes = [self._prompt([system, *turns[: i + 1]]) for i, turn in enumerate(turns) if turn.role == "user"]
+        self._replies(len(sizes := sizes + self._prompts(request)))
         given = request.max_tokens != QualityRequest.model_fields["max_tokens"].default
         length = self._length(request.max_tokens if given else None, request.max_tokens)
+        self._total([(size, length) for size in sizes])
         target = Target.parse_local(self._target(request.target))
         reference = (
             Target.parse_local(self._target(request.reference))
@@ -88,7 +95,7 @@ class Policy:
                 text = sum(len(message.content) for message in request.conversation()) // CHARACTERS_PER_TOKEN
                 read = workload.prompt_tokens or text
                 self._size(read * CHARACTERS_PER_TOKEN)
-                tokens += read + self._length(request.settings.max_tokens, DEFAULT_MAX_TOKENS)
+                tokens += max(MIN_STEP_TOKENS, read + self._length(request.settings.max_tokens, DEFAULT_MAX_TOKENS))
         if (tokens := tokens * len(targets) * (spec.repeats + 1)) > self.limits.bench_tokens:
             raise InputError(
                 f"This benchmark would read and write about {tokens:,} tokens; this server's limit is "
@@ -129,15 +136,26 @@ class Policy:
             raise InputError(f"A reply can have {limit:,} tokens on this server, not {asked:,}. Ask for fewer.")
         return asked or min(default, limit)
 
-    def _prompt(self, messages: Iterable[Message], settings: Settings | None = None) -> None:
-        schema = json.dumps(settings.json_schema) if settings and settings.json_schema else ""
-        # An empty message still costs its template's tokens.
-        self._size(sum(max(len(message.content), 16) for message in messages) + len(schema))
+    def _prompt(self, messages: Iterable[Message], settings: Settings | None = None) -> int:
+        lists = (settings.json_schema, settings.stop, settings.stop_tokens, settings.logit_bias) if settings else ()
+        size = sum(len(json.dumps(each, ensure_ascii=False)) for each in lists if each)
+        size += sum(max(len(message.content), 16) for message in messages)  # an empty one costs its template's tokens
+        self._size(size)
+        return size
+
+    def _total(self, replies: Sequence[tuple[int, int]]) -> None:
+        """Each is a prompt's characters and a reply's tokens."""
+        tokens = sum(characters // CHARACTERS_PER_TOKEN + length for characters, length in replies)
+        if len(replies) > 1 and tokens > self.limits.bench_tokens:
+            raise InputError(
+                f"These replies would read and write about {tokens:,} tokens; this server's limit is "
+                f"{self.limits.bench_tokens:,}. Ask for fewer, or shorter ones."
+            )
 
     def _size(self, characters: int) -> None:
         if characters > self.limits.prompt_characters:
             raise InputError(
-                f"The prompt has {characters:,} characters, with any earlier turns and schema; this server's limit "
+                f"The prompt has {characters:,} characters, with any earlier turns, stops and schema; this server's limit "
                 f"is {self.limits.prompt_characters:,}. Shorten it, or start a new chat."
             )
 
@@ -149,10 +167,8 @@ class Policy:
         source = PromptFile(asked.file, column=column) if asked.file else typed
         items = list(itertools.islice(source, self.limits.batch_replies + 1))
         system = [Message(role="system", content=asked.system)] if asked.system else []
-        for item in items:
-            turns = item.messages or [Message(role="user", content=item.context)]
-            self._prompt([*turns, *system], settings)
-        return len(items)
+        turns = (item.messages or [Message(role="user", content=item.context)] for item in items)
+        return [self._prompt([*each, *system], settings) for each in turns]
 
     def _replies(self, count: int) -> None:
         if count > (limit := self.limits.batch_replies):

@@ -31,6 +31,7 @@ class Visitor:
 
     def __init__(self, engine: Engine, policy: Policy, caller: Caller) -> None:
         self._engine, self._policy, self._caller = engine, policy, caller
+        self.owner = caller.owner
         self._names = names = policy.menu.names
         self.history = OwnRuns(engine.history, names, caller.owner)
         self.shared_history = SharedFigures(engine.history, names)

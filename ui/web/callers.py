@@ -7,6 +7,7 @@ import secrets
 
 from starlette.requests import HTTPConnection
 
+from tokenpace.engine.hosting import on_a_space
 from tokenpace.engine.limits import Caller
 
 COOKIE = "tokenpace-id"
@@ -43,7 +44,9 @@ def address_of(request: HTTPConnection, proxy: bool) -> str:
     forwarded = ",".join(request.headers.getlist("x-forwarded-for")).split(",") if proxy else []
     hops = [address for text in reversed(forwarded) if (address := _parse(text))]
     peer = _parse(request.client.host) if request.client else None
-    address = next((hop for hop in hops if hop.is_global), hops[0] if hops else peer)
+    # Elsewhere a private address can be the client's own.
+    past_proxies = [hop for hop in hops if hop.is_global] if on_a_space() else []
+    address = next(iter([*past_proxies, *hops]), peer)
     if isinstance(address, ipaddress.IPv6Address):  # one subscriber has a whole /64
         return str(address.ipv4_mapped or ipaddress.IPv6Address(int(address) >> 64 << 64))
     return str(address)

@@ -93,7 +93,9 @@ class ChatTab:
         self._stop.click(self._stop_reply, **QUIET)
         for switched in (
             self.ended,
-            self._inspector.branched.then(self._adopt_branch, self._inspector.last_branch, view, **QUIET),
+            self._inspector.branched.then(
+                self._adopt_branch, self._inspector.last_branch, [*view, self._inspector.last_branch], **QUIET
+            ),
             self._new.click(self._new_chat, None, view, **QUIET),
             self._saved.action(self._open_or_delete, None, view + setup, **QUIET),
             page.load(self._recall, self._conversation_id, view + setup, js=_RECALL_JS, **QUIET),
@@ -167,7 +169,7 @@ class ChatTab:
         chat = self._session(visitor, "")
         try:
             fork = chat.fork(*branch) if branch and not chat.busy else None
-            return self._show(self._switch(visitor, fork)) if fork else gr.skip()
+            return (self._show(self._switch(visitor, fork)) if fork else {}) | {self._inspector.last_branch: None}
         except StorageError as error:
             return {self._problem: markup.error(error)}
 

@@ -90,7 +90,8 @@ class CompareSession:
 
     def notice_run(self, run: Run) -> None:
         """Before it is stored, and so before its event says whose it is."""
-        if self.hidden and self.busy and run.kind == KIND:
+        is_own = not isinstance(self._engine, Visitor) or run.owner == self._engine.owner
+        if self.hidden and self.busy and run.kind == KIND and is_own:
             self._unread.add(run.id)
 
     def stop(self) -> None:

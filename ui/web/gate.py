@@ -1,9 +1,12 @@
 """What every request passes, whatever its route: where it comes from, who sends it, and how much it asks."""
 
+import asyncio
+import contextlib
 import json
 import re
+import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import gradio as gr
@@ -16,14 +19,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenpace.engine.limits import Busy, Caller, Rate
 from tokenpace.engine.units import format_size
 from tokenpace.ui.api.errors import ApiError, from_engine
-from tokenpace.ui.web import callers, gradio_routes
+from tokenpace.ui.api.guard import MAX_BODY_BYTES
+from tokenpace.ui.web import callers, gradio_routes, leftovers
 from tokenpace.ui.web.login import Login
 from tokenpace.ui.web.site import Site
 
 CALLS_PER_REQUEST = 20  # opening a tab takes a dozen calls that run no model
 MIN_CALLS_PER_MINUTE = 600
 MAX_CONNECTIONS = 256
-MAX_UNREAD_ANSWERS = 16
+MAX_API_CONNECTIONS = 64
+BODY_WAIT_S = 60
 _FORM_BYTES = 2**16
 _STATIC = re.compile(r"/(assets/|static/|svelte/|health$|favicon\.ico$|manifest\.json$)")
 
@@ -37,7 +42,8 @@ class Gate:
         self._login = Login(hosting.users) if hosting.users else None
         calls = max(MIN_CALLS_PER_MINUTE, CALLS_PER_REQUEST * hosting.limits.requests_per_minute)
         self._calls = Rate(calls, "calls")
-        self._connections: Counter[str] = Counter()
+        self._connections: Counter[tuple[str, bool]] = Counter()
+        self._next_sweep = 0.0
         self._salt = callers.new_token()  # a bare hash of an address is easily reversed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,23 +52,34 @@ class Gate:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
         request = HTTPConnection(scope)
-        try:
-            self._check_origin(request)
-            if _STATIC.match(scope["path"]) and scope["method"] in ("GET", "HEAD"):
-                app, client = self._app, ""
-            else:
-                caller = self._identify(request)
-                client = caller.client
-                app, scope, receive = await self._admit(request, receive, caller)
-        except (HTTPException, Busy) as error:
-            app, client = _refusal(scope, error), ""
-        except ClientDisconnect:
-            return
-        self._connections[client] += 1
-        try:
+        with contextlib.ExitStack() as stack:
+            app = self._app
+            try:
+                self._check_origin(request)
+                if not (_STATIC.match(scope["path"]) and scope["method"] in ("GET", "HEAD")):
+                    caller = self._identify(request)
+                    if self._site.public:
+                        stack.enter_context(self._counted(caller.client, _is_api(scope)))
+                    app, scope, receive = await self._admit(request, receive, caller)
+            except (HTTPException, Busy) as error:
+                app = _refusal(scope, error)
+            except ClientDisconnect:
+                return
             await app(scope, receive, self._with_headers(request, send))
+
+    @contextlib.contextmanager
+    def _counted(self, client: str, is_api: bool) -> Iterator[None]:
+        self._calls.charge(client)
+        if self._connections[client, is_api] >= (limit := MAX_API_CONNECTIONS if is_api else MAX_CONNECTIONS):
+            raise Busy(f"You have {limit} connections open, which is the limit.", 5)
+        if time.monotonic() > self._next_sweep:
+            self._next_sweep = time.monotonic() + leftovers.SWEEP_EVERY_S
+            asyncio.get_running_loop().run_in_executor(None, leftovers.sweep, self._site.cache)
+        self._connections[client, is_api] += 1
+        try:
+            yield
         finally:
-            self._connections -= Counter([client])
+            self._connections -= Counter([(client, is_api)])
 
     def _check_origin(self, request: HTTPConnection) -> None:
         host = re.sub(r":\d*$", "", request.headers.get("host", "")).lower()
@@ -85,15 +102,11 @@ class Gate:
 
     async def _admit(self, request: HTTPConnection, receive: Receive, caller: Caller) -> tuple[ASGIApp, Scope, Receive]:
         scope = request.scope
-        if self._site.public:
-            self._calls.charge(caller.client)
-            if self._connections[caller.client] >= MAX_CONNECTIONS:
-                raise Busy(f"You have {MAX_CONNECTIONS} connections open, which is the limit.", 5)
         if answer := await self._ask_for_login(request, receive, caller):
             return answer, scope, receive
+        receive = self._limited(request, receive, caller)
         if not _is_api(scope):
             gradio_routes.check_route(scope)
-            receive = self._limited(request, receive, caller)
             scope, receive, caller = await self._bind_session(scope, receive, caller)
         return self._app, {**scope, "state": {**scope.get("state", {}), "caller": caller}}, receive
 
@@ -113,8 +126,10 @@ class Gate:
         raise HTTPException(401, "Log in on the page. A program sends `Authorization: Bearer NAME:PASSWORD`.")
 
     def _limited(self, request: HTTPConnection, receive: Receive, caller: Caller) -> Receive:
-        if (policy := self._site.policy) is None:
+        if (policy := self._site.policy) is None or request.scope["method"] != "POST":
             return receive
+        if _is_api(request.scope):
+            return _at_most(request, receive, MAX_BODY_BYTES)
         if request.scope["path"] != gradio_routes.UPLOAD:
             return _at_most(request, receive, 8 * policy.limits.prompt_characters + 4 * _FORM_BYTES)
         policy.admission.rate.charge(caller.client)
@@ -131,21 +146,15 @@ class Gate:
         if call is None:
             return gradio_routes.with_session(scope, session), receive, caller
         if scope["path"] == gradio_routes.JOIN and self._site.public:
-            self._limit_unread(session)
+            if not any(fn.queue and number == call.get("fn_index") for number, fn in self._page.fns.items()):
+                raise HTTPException(403, "The page does not queue this call.")
+            leftovers.limit_unread(self._page, session)
         unread = [{"type": "http.request", "body": json.dumps(call | {"session_hash": session}).encode()}]
 
         async def again() -> Message:
             return unread.pop() if unread else await receive()
 
         return scope, again, caller
-
-    def _limit_unread(self, session: str) -> None:
-        """Gradio keeps each answer until it is read, and a note of each session for ever."""
-        queue = self._page._queue
-        for forgotten in queue.pending_event_ids_session.keys() - queue.pending_messages_per_session.keys():
-            del queue.pending_event_ids_session[forgotten]
-        if len(queue.pending_event_ids_session.get(session, ())) >= MAX_UNREAD_ANSWERS:
-            raise Busy("This page has too many answers waiting. Reload it.", 5)
 
     def _with_headers(self, request: HTTPConnection, send: Send) -> Send:
         async def amended(message: Message) -> None:
@@ -172,9 +181,16 @@ def _at_most(request: HTTPConnection, receive: Receive, limit: int, slack: int =
     if (length := request.headers.get("content-length", "")).isdecimal() and int(length) > limit + slack:
         raise too_large
 
+    deadline: float | None = asyncio.get_running_loop().time() + BODY_WAIT_S
+
     async def limited() -> Message:
-        nonlocal size
-        message = await receive()
+        nonlocal size, deadline
+        try:
+            async with asyncio.timeout_at(deadline):
+                message = await receive()
+        except TimeoutError:
+            raise HTTPException(408, f"The request did not arrive within {BODY_WAIT_S} s. Send it again.") from None
+        deadline = deadline if message.get("more_body") else None
         if (size := size + len(message.get("body", b""))) > limit + slack:
             raise too_large
         return message

@@ -13,7 +13,7 @@ from tokenpace.ui.web.history_filters import FilterControls
 from tokenpace.ui.web.history_run import withheld
 from tokenpace.ui.web.markup import FOLLOW_UP, QUIET
 from tokenpace.ui.web.picker import Values
-from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.site import Site, caller_of
 
 _HELP = "Export and Delete take {whose} runs that match the filters. An export holds their prompts and replies."
 _IMPORT_HELP = " Import skips the runs that are here already, and takes files of up to 200 MB."
@@ -46,6 +46,8 @@ class TransferControls:
         path = self._site.folder_for_download() / f"tokenpace-history-{date.today()}.jsonl"
         history = self._site.engine_for(visitor).history
         try:
+            if policy := self._site.policy:
+                policy.admission.rate.charge(caller_of(visitor).client)
             written = history.export(path, without=withheld(self._site), **self._filters.read(values))
         except TokenpaceError as error:
             return markup.error(error), gr.update(visible=False)

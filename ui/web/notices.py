@@ -53,6 +53,6 @@ def _limit_lines(limits: Limits) -> list[str]:
         f"and a reply {limits.reply_tokens:,} tokens.",
         f"You can make {limits.requests_per_minute:,} requests a minute, and {limits.requests_at_once:,} at once. "
         f"The queue holds {limits.queue_length:,}.",
-        f"A batch has at most {limits.batch_replies:,} replies, and a benchmark {limits.bench_tokens:,} tokens.",
+        f"A batch has at most {limits.batch_replies:,} replies, and it or a benchmark {limits.bench_tokens:,} tokens.",
         f"A file has at most {format_size(limits.upload_bytes)}, and a JSON schema {limits.schema_depth} levels.",
     ]

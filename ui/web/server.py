@@ -20,6 +20,7 @@ from tokenpace.engine.errors import TokenpaceError
 from tokenpace.engine.hosting import on_a_space, read_hosting
 from tokenpace.engine.target import Target
 from tokenpace.ui.api.offers import Offers
+from tokenpace.ui.web import leftovers
 from tokenpace.ui.web.gate import Gate
 from tokenpace.ui.web.page import build_page
 from tokenpace.ui.web.site import Site
@@ -85,9 +86,11 @@ def run_server(
     with _listen(host, port) as listener, contextlib.ExitStack() as stack:
         address, port = listener.getsockname()[:2]
         local = ipaddress.ip_address(address).is_loopback
-        public = on_a_space() or not local if public is None else public
+        public = on_a_space() or hosting.proxy or not local if public is None else public
         site = Site(engine, targets or hosting.targets, public=public, prepare=True, hosting=hosting, announce=announce)
         stack.enter_context(site)
+        if public:
+            leftovers.keep_less(site.cache)
         url_host = f"[{host}]" if ":" in host else host
         hosts = {url_host.lower(), "localhost", "127.0.0.1", "[::1]"} if local and not hosting.proxy else None
         app = create_app(site, api_key, hosts)

@@ -77,6 +77,7 @@ class Site:
         """By title, so that a tab can lead to an earlier one."""
         self._scratch = tempfile.TemporaryDirectory(prefix="tokenpace-")
         self.scratch = Path(self._scratch.name)
+        self.cache = self.scratch / "gradio"
         self._folders: deque[str] = deque()
 
     @property

@@ -1,5 +1,8 @@
+import os
 import re
 import signal
+import socket
+from unittest import mock
 
 import httpx
 import pytest
@@ -10,6 +13,7 @@ from starlette.requests import HTTPConnection
 from tests.support import start_command, wait_until
 from tests.support.page import PageClient, as_file, serving
 from tokenpace.engine.hosting import Hosting
+from tokenpace.ui.web import leftovers
 from tokenpace.ui.web.callers import address_of
 from tokenpace.ui.web.site import Site
 
@@ -85,12 +89,31 @@ def test_the_command_is_public_on_a_space_and_prepares_the_configured_targets(ll
             loads = [each for each in client.listeners if "load" in [kind for _, kind in each["targets"]]]
             shown = "".join(client.call(listener, {}, {}) for listener in loads)
             assert all(words in shown for words in ("disk is temporary", "reply 7 tokens", "could not be prepared"))
+            assert "Finished: 1 of 1" in client.fire("Run batch", values={"file": client.upload("a.txt", "Hi")})
             framed = client.http.get("/", headers=CROSS_SITE | {"Sec-Fetch-Dest": "iframe"})
             assert framed.is_success and "content-security-policy" not in framed.headers
         finally:
             process.send_signal(signal.SIGINT)
             log = process.communicate(timeout=60)[1]
     assert "Traceback" not in log
+
+
+def test_a_stalled_body_is_given_up(engine, targets, monkeypatch):
+    monkeypatch.setattr("tokenpace.ui.web.gate.BODY_WAIT_S", 0.1)
+    with serving(Site(engine, targets, public=True)) as url:
+        for route in ("/v1/completions", "/gradio_api/run/predict"):
+            with socket.create_connection(("127.0.0.1", httpx.URL(url).port), 60) as stalled:
+                head = f"POST {route} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: 9"
+                stalled.sendall(f"{head}\r\n\r\n".encode())
+                assert stalled.recv(12) == b"HTTP/1.1 408"
+
+
+def test_old_uploads_and_their_folders_are_swept(tmp_path):
+    (folder := tmp_path / "empty").mkdir()
+    (old := tmp_path / "old").touch(), (tmp_path / "new").touch()
+    os.utime(old, (0, 0)), os.utime(folder, (0, 0))
+    leftovers.sweep(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["new"]
 
 
 def address(forwarded, proxy=True):
@@ -100,7 +123,9 @@ def address(forwarded, proxy=True):
 
 @given(st.text() | st.ip_addresses().map(str))
 def test_a_client_cannot_choose_its_address(claimed):
-    assert address(f"{claimed}, 11.2.3.4:80, 10.0.0.1") == "11.2.3.4"
+    assert address(f"{claimed}, 10.0.0.1") == "10.0.0.1"
+    with mock.patch.dict(os.environ, SPACE_ID="owner/name"):
+        assert address(f"{claimed}, 11.2.3.4:80, 10.0.0.1") == "11.2.3.4"
     assert address(claimed, proxy=False) == "10.0.0.9"
 
 

@@ -116,6 +116,8 @@ def test_each_limit_is_refused_with_its_figure_before_any_work(host, script, roo
         ("Send", hi | {"Chat template": "{{ messages }}"}, "only its own templates"),
         ("Send", hi | {"Draft model": str(roomy_llama)}, "does not offer"),
         ("Run batch", {"Prompts": "a\nb\nc"}, "at most 2"),
+        ("Send", hi | {"Stop texts": "a" * 200}, "limit is 200"),
+        ("Run batch", {"Prompts": "a" * 190, "Samples": "2"}, "limit is 99"),
         ("Run batch", {"Samples": "3"}, "at most 2"),
         ("Run batch", {"file": client.upload("long.txt", "a" * 201)}, "limit is 200"),
         ("Measure", mine | {"Prompts to answer": "a\nb\nc"}, "at most 2"),
