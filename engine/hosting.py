@@ -38,7 +38,7 @@ def on_a_space() -> bool:
 
 def read_hosting(home: Path) -> Hosting:
     config, path = read_config(home), config_path(home)
-    serve = {"proxy": on_a_space()} | config["serve"] | _from_environment(_Serve, "TOKENPACE_")
+    serve: dict[str, Any] = {"proxy": on_a_space()} | config["serve"] | _from_environment(_Serve, "TOKENPACE_")
     if isinstance(serve.get("targets"), str):
         serve["targets"] = _listed(serve["targets"])
     limits = config["limits"] | _from_environment(Limits, "TOKENPACE_LIMIT_")

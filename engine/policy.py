@@ -155,14 +155,14 @@ class Policy:
     def _size(self, characters: int) -> None:
         if characters > self.limits.prompt_characters:
             raise InputError(
-                f"The prompt has {characters:,} characters, with any earlier turns, stops and schema; this server's limit "
-                f"is {self.limits.prompt_characters:,}. Shorten it, or start a new chat."
+                f"The prompt has {characters:,} characters, with any earlier turns, stops and schema; this server's "
+                f"limit is {self.limits.prompt_characters:,}. Shorten it, or start a new chat."
             )
 
     def _prompts(
         self, asked: Batch | QualityRequest, column: str | None = None, settings: Settings | None = None
-    ) -> int:
-        """Checks each, and counts them as far as the limit."""
+    ) -> list[int]:
+        """The size of each, as far as the limit."""
         typed = (to_item(prompt, None) for prompt in asked.prompts or ())
         source = PromptFile(asked.file, column=column) if asked.file else typed
         items = list(itertools.islice(source, self.limits.batch_replies + 1))
