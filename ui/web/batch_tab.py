@@ -145,6 +145,10 @@ class BatchTab:
             raise StorageError(f"Cannot write {folder}: {error.strerror}. Check the disk and the folder.") from None
         return batch
 
+    def _owner(self, visitor: gr.Request) -> str:
+        """In private, a batch can be taken up in any browser."""
+        return caller_of(visitor).owner if self._site.public else ""
+
     def _discard(self, batch: Batch) -> None:
         """A public server keeps only each visitor's last results."""
         if self._site.public and batch.output:
@@ -171,7 +175,7 @@ class BatchTab:
             yield {self._status: markup.error(self._site.hide(error))}
             return
         result, problem, drawn_at = runner.result, "", 0.0
-        owner = caller_of(visitor).owner
+        owner = self._owner(visitor)
         if (earlier := self._latest.get(owner)) and earlier[0].output != batch.output:
             self._discard(earlier[0])
         self._latest.put(owner, (batch, result))
@@ -201,7 +205,7 @@ class BatchTab:
 
     def _recall(self, own: Batch | None, visitor: gr.Request) -> Updates:
         """After a reload, which stops a batch, the page offers its results and Resume."""
-        if own or (latest := self._latest.get(caller_of(visitor).owner)) is None:
+        if own or (latest := self._latest.get(self._owner(visitor))) is None:
             return gr.skip()
         return self._outcome(*latest, "") | {self._last_batch: latest[0]}
 
