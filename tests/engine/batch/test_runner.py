@@ -65,9 +65,9 @@ def test_no_input_gives_ten_different_samples(engine, batch):
     assert {(record.context, record.run.prompt_tokens) for record in records} == {("", 1)}
 
 
-def test_a_batch_is_split_where_padding_would_pass_the_context(engine, batch):
+def test_a_prompt_that_nearly_fills_the_context_shortens_no_other_reply(engine, batch):
     result = engine.batch(batch(prompts=["#" * 1015, "a"], settings=Settings(max_tokens=20, eos_token=tiny.BOS)))
-    assert [(record.length, record.run.batch_size) for record in result.records] == [(8, 1), (20, 1)]
+    assert [(record.length, record.run.batch_size) for record in result.records] == [(8, 2), (20, 2)]
 
 
 @pytest.mark.parametrize("name", ["o.jsonl", "o.csv"])

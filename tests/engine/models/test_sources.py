@@ -119,7 +119,7 @@ def test_precision_folders_load_as_they_are(engine, shared_engine, exports, llam
     assert engine.models.stored() == []
 
 
-def test_a_stateless_export_decodes_and_batches(engine, exports, llama):
+def test_a_stateless_export_decodes_several_prompts_in_turns(engine, exports, llama):
     prompts = {"Hello": 3, "Once upon a time there was": 8, "a": 6}
     requests = [
         Request(
@@ -133,7 +133,7 @@ def test_a_stateless_export_decodes_and_batches(engine, exports, llama):
     ]
     runs = {event.index: event.run for event in engine.stream_batch(requests) if hasattr(event, "run")}
     assert [runs[i].token_ids for i in range(3)] == [tiny.reference_ids(llama, *case)[1] for case in prompts.items()]
-    assert (runs[0].runtime.details["stateful"], runs[0].batch_size) == (False, 3)
+    assert (runs[0].runtime.details["stateful"], runs[0].batch_size) == (False, 1)
 
 
 def test_an_export_finds_its_base_models_tokenizer_or_says_how(engine, exports, llama, tmp_path):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support import ROOT, run_command, start_command, wait_until
-from tokenpace import Engine, Run
+from tokenpace import Engine, Run, Settings
 from tokenpace.ui.cli.main import main
 from tokenpace.ui.cli.output import for_terminal
 
@@ -45,7 +45,7 @@ def test_every_setting_reaches_the_run(call, script, llama, tmp_path):
     )
     run = json.loads(call("generate", "Hi", "-m", f"{llama}@cpu", *flags.split(), *more.split())[1])
     assert run["prompt"] == "<S><Hi>"
-    assert run["settings"] == {
+    assert run["settings"] == Settings().model_dump() | {
         "max_tokens": 5,
         "temperature": 1.0,
         "top_k": 3,
