@@ -50,13 +50,15 @@ class Kills:
         landed = tries = 0
         while landed < wanted and tries < wanted * TRIES:
             tries += 1
-            with self._victim(_generate, landed % 2 == 1) as (pid, reports):
+            place = {"TOKENPACE_HOME": str(self._home), "TOKENPACE_BUCKET": str(self._home) if landed % 2 else ""}
+            with self._victim(_generate, place) as (pid, reports):
                 self._finished |= {reports.recv() for _ in range(self._chance.randint(1, 4))}
                 _stop_when(pid, self._committing, lambda: self._chance.uniform(0, 0.001))
             landed += self._committing()
-            if landed == wanted:  # the last journal is left for the real server to find
-                faults += self._app_starts("cpu")
-            faults += self._check(f"write kill {tries}")
+            with mock.patch.dict(os.environ, place):  # the journal is met with the victim's own settings
+                if landed == wanted:  # and the last one by the real server
+                    faults += self._app_starts("cpu")
+                faults += self._check(f"write kill {tries}")
         print(f"{tries} kills, {landed} of them inside a commit; {len(self._finished)} runs reported finished")
         return faults + ([f"Only {landed} kills landed in a write"] if landed < wanted else [])
 
@@ -108,7 +110,7 @@ class Kills:
         return {path for folder, _, files in walk for file in files if (path := Path(folder, file)).match(name)}
 
     def _check(self, after: str) -> list[str]:
-        with Engine(self._home) as engine:
+        with mock.patch.dict(os.environ, TOKENPACE_HOME=str(self._home)), Engine() as engine:
             lost = len(self._finished) - len(engine.history.find(self._finished))
         with contextlib.closing(sqlite3.connect(self._home / "tokenpace.db")) as connection:
             (state,) = connection.execute("PRAGMA integrity_check").fetchone()
@@ -120,7 +122,8 @@ class Kills:
             body = {"model": server.model, "prompt": "Hello", "max_tokens": 4}
             with httpx.Client(base_url=server.url, timeout=PATIENCE_S, trust_env=False) as http:
                 answers = [http.get("/"), http.post("/v1/completions", json=body)]
-        return [f"After the kills, {each.url.path} gave {each.text[:300]}" for each in answers if each.is_error]
+        failed = [each for each in answers if each.is_error or "This run was not stored" in each.text]
+        return [f"After the kills, {each.url.path} gave {each.text[:300]}" for each in failed]
 
 
 def _stop_when(pid: int, now: Callable[[], bool], delay_s: Callable[[], float] = lambda: 0) -> None:
@@ -154,9 +157,9 @@ def _make_model(home: Path, model: Path, reports: Connection) -> None:
     reports.send(None)
 
 
-def _generate(home: Path, model: Path, reports: Connection, as_bucket: bool) -> None:
+def _generate(home: Path, model: Path, reports: Connection, place: dict[str, str]) -> None:
     _hush()
-    os.environ.update({"TOKENPACE_HOME": str(home), "TOKENPACE_BUCKET": str(home) if as_bucket else ""})
+    os.environ.update(place)
     request = Request(target=f"{model}@cpu", prompt="Hello " * 50, threads=1, settings=Settings(max_tokens=2))
     with Engine() as engine:
         while True:

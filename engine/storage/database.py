@@ -57,8 +57,10 @@ class Database:
     @property
     def status(self) -> StorageStatus:
         notices = []
-        if cause := self._unwritable or self._unreadable:
-            notices.append(f"Runs and chats are not being saved, as the database cannot be used: {cause}.")
+        if self._unwritable:
+            notices.append(f"Runs and chats are not being saved, as the database cannot be used: {self._unwritable}.")
+        elif self._unreadable:
+            notices.append(f"The database cannot be read, so runs and chats may not be saved: {self._unreadable}.")
         if self._set_aside:
             notices.append(f"The history was damaged, so a new one was begun. The old is kept as {self._set_aside}.")
         return StorageStatus(self._place.location, self._place.temporary, " ".join(notices) or None)
@@ -172,7 +174,6 @@ class Database:
                     with _ALEMBIC:
                         command.upgrade(settings, "head")
                 except util.CommandError:
-                    raise StorageError(
-                        f"{self._place.location} was written by a newer Tokenpace. Upgrade, or keep history elsewhere."
-                    ) from None
+                    newer = Trouble("it was written by a newer Tokenpace", "Upgrade, or keep history elsewhere.")
+                    raise self._failed(newer, writing=True) from None
         self._migrated = True

@@ -34,6 +34,7 @@ class PostgresServer(Place):
         given = (parsed.password, *(v for k, vs in parsed.normalized_query.items() if "password" in k for v in vs))
         self._secrets = [secret for secret in given if secret]
         self._outage: str | None = None
+        self._connect_s = ANSWER_S
         self._watching = threading.Lock()
         self._closed = threading.Event()
         try:
@@ -74,7 +75,7 @@ class PostgresServer(Place):
         """A server that kept one caller waiting is then tried in the background, and keeps no other waiting."""
         if outage := self._outage:
             raise psycopg.OperationalError(outage)
-        options = {"connect_timeout": ANSWER_S, **given, "client_encoding": "utf8", "prepare_threshold": None}
+        options = {"connect_timeout": self._connect_s, **given, "client_encoding": "utf8", "prepare_threshold": None}
         began = time.monotonic()
         try:
             connection = _Connection.connect(*args, **options)
@@ -91,7 +92,10 @@ class PostgresServer(Place):
         patient: dict[str, Any] = {**options, "connect_timeout": SILENCE_S}
         while not self._closed.is_set():
             with contextlib.suppress(psycopg.Error):
+                began = time.monotonic()
                 psycopg.connect(*args, **patient).close()
+                if time.monotonic() - began > ANSWER_S:  # else a slow server would never be reached
+                    self._connect_s = SILENCE_S
                 break
             self._closed.wait(RETRY_S)
         self._outage = None
@@ -143,6 +147,6 @@ def _parse(text: str) -> sa.URL:
         url = sa.make_url(text.strip().strip("'\""))
     except (sa.exc.ArgumentError, ValueError):
         raise InputError(_BAD_URL) from None
-    if url.get_backend_name() not in ("postgres", "postgresql") or text.count("@") > 1:
+    if url.get_backend_name() not in ("postgres", "postgresql") or text.count("@") > (url.username is not None):
         raise InputError(_BAD_URL)
     return url.set(drivername="postgresql+psycopg")

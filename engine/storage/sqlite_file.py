@@ -53,6 +53,8 @@ class SqliteFile(Place):
         return self.path.is_file() and self.path.stat().st_size > 0
 
     def connect(self, wait_s: float) -> sa.Connection:
+        if self._only_connection and not self.exists():
+            self.engine.dispose()  # else it would go on writing to a file that was removed
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             connection = stack.enter_context(self.engine.connect())

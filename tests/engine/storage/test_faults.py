@@ -69,7 +69,7 @@ def test_only_the_first_reply_waits_for_a_lock(home, engine, ask, monkeypatch, l
         assert "holds its lock" in ask().warnings[0]
         monkeypatch.setattr(database, "LOCK_TIMEOUT_S", 3600)
         assert "holds its lock" in ask().warnings[0]
-        assert "not being saved" in engine.storage.notice and str(home) not in engine.storage.notice
+        assert "holds its lock" in engine.storage.notice and str(home) not in engine.storage.notice
     assert [ask(), first] == engine.history.list()
     assert engine.storage.notice is None
     assert not list(home.glob("*damaged*"))
@@ -104,7 +104,6 @@ def test_damage_that_many_meet_at_once_is_set_aside_once(home, engine, ask):
     assert [path.read_bytes() for path in home.glob("*damaged*")] == [b"\xff" * PAGE]
 
 
-@pytest.mark.places("disk")
 def test_a_file_that_was_removed_is_made_again(home, engine, ask):
     ask()
     (home / "tokenpace.db").unlink()

@@ -87,7 +87,7 @@ def test_chat_outlives_a_restart_of_the_server(engine, postgres, script, llama):
     finally:
         postgres.start()
     assert lost.text == "Hello world." and "not stored" in lost.warnings[0]
-    assert "not being saved" in engine.storage.notice and "127.0.0.1" not in engine.storage.notice
+    assert "no connection" in engine.storage.notice and "127.0.0.1" not in engine.storage.notice
     assert [engine.generate(request), second, first] == engine.history.list()
     assert engine.storage.notice is None
 
@@ -137,7 +137,9 @@ def test_no_message_has_the_password(url, monkeypatch, caplog, spoil):
 
 @pytest.mark.places("disk")
 @given(
-    st.sampled_from(["postgres://", "postgresql://", "postgresql+asyncpg://", "mysql://", "postgres:/", ""]),
+    st.sampled_from(
+        ["postgres://", "postgresql://", "postgresql+asyncpg://", "mysql://", "postgres:/", "postgres:///", ""]
+    ),
     st.lists(st.sampled_from([*"@/:?#%&=[] ", "SECRET"]), max_size=5).map("".join),
     st.sampled_from(["@127.0.0.1/db", "@127.0.0.1:port/db", "@[::1]:1", "@127.0.0.1?port=x"]),
 )

@@ -44,6 +44,7 @@ def test_a_database_from_a_newer_release_is_refused():
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     with Engine() as later, pytest.raises(StorageError, match="newer Tokenpace"):
         later.history.list()
+    assert "newer Tokenpace" in later.storage.notice
 
 
 def test_a_nul_in_a_filter_or_an_id_is_just_text(engine):
