@@ -1,14 +1,16 @@
-// Gradio's loading screen leaves its timer running at every frame. Nothing can reach it but by its number.
+// Gradio's loading screens leave their timers running at every frame. Nothing can reach them but by their numbers.
 () => {
-  const STEADY_FRAMES = 30;
+  const STEADY_FRAMES = 60;
   let last = 0;
+  let others = 0;
   let steady = 0;
   let framesLeft = 3600;
   const look = () => {
     const own = requestAnimationFrame(look);
-    steady = own - last === 2 ? steady + 1 : 0; // exactly one other request in this frame
+    steady = own - last - 1 === others ? steady + 1 : 0; // as many other requests as in the frame before
+    others = own - last - 1;
     last = own;
-    if (steady === STEADY_FRAMES) cancelAnimationFrame(own - 1);
+    if (steady === STEADY_FRAMES) for (let id = own - others; id < own; id++) cancelAnimationFrame(id);
     if (steady === STEADY_FRAMES || !--framesLeft) cancelAnimationFrame(own);
   };
   look();

@@ -129,6 +129,20 @@ def test_stop_and_a_closed_tab_end_only_their_own_reply(script, url, visit, engi
     assert [run.finish_reason for run in engine.history.list()] == ["cancelled", "eos"]
 
 
+def test_an_idle_page_stops_drawing_frames(script, url, visit):
+    visitor = visit(url)
+    frames_asked_for = """async () => {
+        const before = requestAnimationFrame(() => {});
+        await new Promise((done) => setTimeout(done, 300));
+        return requestAnimationFrame(() => {}) - before - 1;
+    }"""
+    wait_until(lambda: visitor.page.evaluate(frames_asked_for) == 0, 30)
+    visitor.ask("Hi")
+    visitor.page.reload()
+    expect(visitor.replies).to_have_count(1)
+    wait_until(lambda: visitor.page.evaluate(frames_asked_for) == 0, 30)
+
+
 def test_nothing_overflows_a_phone(script, url, visit):
     script.reply = "x" * 200 + "\n```\n" + "y" * 200 + "\n```"
     visitor = visit(url, viewport={"width": 390, "height": 800}, color_scheme="dark")
