@@ -19,7 +19,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With two processes, one does all the converting: no model twice, and never two at once."""
+    """Of several processes, one has the shared conversions and all compression: none twice, and never two at once."""
     for item in items:
         if "shared_engine" in item.fixturenames or item.path.name in ("test_conversion.py", "test_first_visit.py"):
             item.add_marker(pytest.mark.xdist_group("converting"))

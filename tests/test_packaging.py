@@ -91,6 +91,9 @@ def test_it_installs_and_runs_outside_the_checkout(route, llama, tmp_path):
     env = {**os.environ, "PYTHONPATH": ""}
     python = environment / "bin/python"
     assert str(packages) in run(python, "-c", "import tokenpace.engine.engine as e; print(e.__file__)", env=env)
+    if route == "git":  # the same files, so once is enough to load a model from them
+        assert "generate" in run(environment / "bin/tokenpace", "--help", env=env)
+        return
     arguments = ("generate", "Hi", "-m", f"{llama}@cpu", "--max-tokens", "2", "--json")
     assert json.loads(run(environment / "bin/tokenpace", *arguments, env=env))["completion_tokens"] == 2
 

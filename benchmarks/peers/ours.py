@@ -98,6 +98,8 @@ class WithoutModel(Tokenpace):
                 self._recorded = self.run(task, **settings)
         self._replay.again = iter(self._replay.answers)
         timing = self.run(task, **settings)
+        assert self._last
+        self._engine.history.delete([self._last.id])  # its speed is not the model's
         if timing.token_ids != self._recorded.token_ids:
             raise RuntimeError("the replayed reply differs from the recorded one")
         return replace(timing, facts={"vocabulary": self._replay.vocab_size})

@@ -21,20 +21,19 @@ reference_ids = cache(tiny.reference_ids)
 
 @pytest.mark.parametrize("device", ["cpu", "openvino"])
 @pytest.mark.parametrize(("model", "chat"), [(SMOL, True), (GPT2, False)])
-def test_real_models(shared_engine, model, chat, device):
+def test_real_models(engine, model, chat, device):
     target, prompt = f"{model}@{device}/fp32", "Why is the sky blue? Explain it to a child, naïvely:"
-    run = shared_engine.generate(Request(target=target, prompt=prompt, raw=not chat, settings=GREEDY))
+    run = engine.generate(Request(target=target, prompt=prompt, raw=not chat, settings=GREEDY))
     assert (run.prompt_tokens, run.token_ids) == reference_ids(model, prompt, 24, chat)
     assert (run.runtime.weights, run.runtime.compute, run.runtime.kv_cache) == ("fp32",) * 3
     assert run.runtime.details["paged"]
     alone, together = (
-        shared_engine.batch(
+        engine.batch(
             Batch(target=target, prompts=PROMPTS[2:], batch_size=size, settings=GREEDY.replace(max_tokens=8))
         ).records
         for size in (1, 3)
     )
     assert [record.run.token_ids for record in alone] == [record.run.token_ids for record in together]
-    shared_engine.models.unload()
 
 
 @pytest.mark.parametrize(

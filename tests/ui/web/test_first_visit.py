@@ -32,7 +32,7 @@ def test_chat_on_both_backends_then_restart_and_find_both_runs(visit):
         visitor.field("Max tokens").fill("400")
         visitor.field("Ignore the end token").check()
         visitor.send("What is the capital of France?")
-        expect(visitor.live).to_contain_text(re.compile("(?i)conver"), timeout=300_000)
+        expect(visitor.live).to_contain_text(re.compile("conver", re.I), timeout=300_000)
         expect(visitor.live).to_contain_text(
             re.compile(r"Paris.*first token.*tokens/s\d+ tokens", re.S), timeout=300_000
         )

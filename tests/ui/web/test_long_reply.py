@@ -1,5 +1,6 @@
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 from tokenpace.ui.web.live import LiveAreas
 from tokenpace.ui.web.markdown import _PARSER, GrowingMarkdown
@@ -18,6 +19,7 @@ def test_a_frame_at_the_end_of_a_long_reply_parses_and_sends_no_more_than_one_at
     async def watch():
         return [json.loads(event[6:])[1] async for event in areas._changes(key) if event.startswith("data: ")]
 
-    sent = [len(change) for change in asyncio.run(watch())]
+    with ThreadPoolExecutor(1) as thread:  # Playwright may be running a loop on this one
+        sent = [len(change) for change in thread.submit(asyncio.run, watch()).result()]
     assert len(sent) > 400
     assert max(sent[-50:]) <= 2 * max(sent[:50]) and max(parsed[-50:]) <= 2 * max(parsed[:50])
