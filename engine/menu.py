@@ -10,7 +10,7 @@ from tokenpace.engine.errors import Cancelled, InputError, ModelError, StorageEr
 from tokenpace.engine.events import Event, Progress
 from tokenpace.engine.folders import FolderNames
 from tokenpace.engine.stream import Job
-from tokenpace.engine.target import AUTO, Target
+from tokenpace.engine.target import AUTO, Target, covers_placement
 
 LOOKUP_WAIT_S = 20
 RETRY_S = 300
@@ -86,7 +86,7 @@ class Menu:
             preset = self._engine.presets.load().models.get(wanted.model)
             models = {wanted.model, *([self.names.of(self._engine.models.full_name(wanted.model))] if preset else [])}
             for offer in self.offers:
-                if self.names.of(offer.target.model) in models and covers(wanted, offer.target):
+                if self.names.of(offer.target.model) in models and covers_placement(wanted, offer.target):
                     return offer
         raise NotOffered(f"This server does not offer that model. It has {', '.join(o.name for o in self.offers)}.")
 
@@ -131,8 +131,3 @@ class Menu:
         if offer.ready and offer is self.offers[0]:
             with contextlib.suppress(TokenpaceError):  # whatever is wrong is reported when it is first used
                 list(self._engine.models.load(str(offer.spelled)))
-
-
-def covers(wanted: Target, offered: Target) -> bool:
-    devices, precisions = (AUTO, offered.device, offered.device_kind), (AUTO, offered.precision)
-    return wanted.device in devices and wanted.precision in precisions

@@ -18,11 +18,10 @@ from tokenpace.engine.request import Message, Request
 from tokenpace.engine.run import Run
 from tokenpace.engine.schemas import depth_of
 from tokenpace.engine.settings import DEFAULT_MAX_TOKENS, Settings
-from tokenpace.engine.target import Target
+from tokenpace.engine.target import HIGHEST_FIRST, Target
 
 CHARACTERS_PER_TOKEN = 4
 MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run
-_HIGHEST_FIRST = ("fp32", "bf16", "fp16", "int8", "int4")
 # A field that is not named here is refused unless it has its default, so a new one is closed until it is opened.
 _OPEN_FIELDS: dict[type, set[str]] = {
     Request: {"target", "prompt", "messages", "system", "raw", "template", "settings", "reuse_key", "logprobs"},
@@ -110,7 +109,7 @@ class Policy:
         kin = [o.target for o in self.menu.offers if o.ready and o.target.model == target.model and not o.target.remote]
         if not (others := [other for other in kin if other != target]):
             raise InputError("This server has that model in one form only. Choose a reference yourself.")
-        return min(others, key=lambda other: _HIGHEST_FIRST.index(other.precision))
+        return min(others, key=lambda other: HIGHEST_FIRST.index(other.precision))
 
     def _fields(self, asked: Request | Batch | QualityRequest | Benchmark) -> None:
         if closed := sorted(asked.model_dump(exclude_defaults=True, exclude=_OPEN_FIELDS[type(asked)])):

@@ -7,6 +7,7 @@ from tokenpace.engine.errors import InputError
 
 AUTO = "auto"
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
+HIGHEST_FIRST = ("fp32", "bf16", "fp16", "int8", "int4")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9]\d{0,2}))?|openvino(:(GPU|NPU)(\.\d{1,3})?)?", re.ASCII)
 _ENDPOINT = re.compile(r"[a-z][a-z0-9_-]{0,39}")
@@ -77,3 +78,8 @@ class Target:
 
     def __str__(self) -> str:
         return f"{self.model}@{self.device}" + ("" if self.remote else f"/{self.precision}")
+
+
+def covers_placement(wanted: Target, actual: Target) -> bool:
+    """In device and precision, with `auto` standing for any."""
+    return wanted.device in (AUTO, actual.device, actual.device_kind) and wanted.precision in (AUTO, actual.precision)

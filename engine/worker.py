@@ -84,7 +84,10 @@ class Worker:
         return all(_key(ready) in self._models for ready, _ in wanted)
 
     def _spare_bytes(self) -> int:
-        return self.budget_bytes - sum(model.memory_bytes or 0 for model in self._models.values())
+        return self.budget_bytes - self._used_bytes()
+
+    def _used_bytes(self) -> int:
+        return sum(model.memory_bytes or 0 for model in self._models.values())
 
     def acquire(
         self, job: Job, ready: ReadyModel, memory_bytes: int | None, spared: Sequence[LoadedModel] = ()
@@ -120,19 +123,16 @@ class Worker:
         self._executor.shutdown()
 
     def _make_room(self, job: Job, target: Target, needed: int, spared: Sequence[LoadedModel]) -> None:
-        def in_use() -> int:
-            return sum(model.memory_bytes or 0 for model in self._models.values())
-
         def free() -> int:
             return free_memory(self._pool)
 
-        if needed > free() + in_use():  # refused while the loaded models are still there
+        if needed > free() + self._used_bytes():  # refused while the loaded models are still there
             raise ModelError(
                 f"There is too little memory for {target}: it needs about {format_size(needed)}, and other programs "
-                f"leave {format_size(free() + in_use())}. Close some, or choose a lower precision."
+                f"leave {format_size(free() + self._used_bytes())}. Close some, or choose a lower precision."
             )
         for oldest in [model.target for model in self._models.values() if model not in spared]:
-            if in_use() + needed > self.budget_bytes or needed > free():
+            if self._used_bytes() + needed > self.budget_bytes or needed > free():
                 job.report("load", f"Unloading {oldest} to make room")
                 self._drop(lambda model: model.target == oldest)  # noqa: B023
 

@@ -11,7 +11,7 @@ from tokenpace.engine.batch.items import Item
 from tokenpace.engine.bench.bandwidth import usable_cores
 from tokenpace.engine.dispatch import Dispatcher
 from tokenpace.engine.models.conversion import conversion_of
-from tokenpace.engine.models.placement import Option, choose
+from tokenpace.engine.models.placement import Option, choose, matches_device
 from tokenpace.engine.models.source import Source
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.quality.measurement import default_reference, rounded_reference_warning
@@ -87,8 +87,7 @@ class Survey:
         choose(wanted, [replace(option, memory_bytes=None) for option in options])
         for option in options:
             device, precision = option.target.device, option.target.precision
-            unit_of_it = wanted.device != "openvino" and device.startswith((f"{wanted.device}:", f"{wanted.device}."))
-            on_device = wanted.device in (AUTO, device) or unit_of_it
+            on_device = wanted.device == AUTO or matches_device(wanted.device, device)
             if not on_device or wanted.precision not in (AUTO, precision):
                 continue
             if not option.unavailable:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from tokenpace.engine.batch.items import Prompts
+from tokenpace.engine.bench.spec import check_own_prompts
 from tokenpace.engine.quality.report import LocalTarget
 from tokenpace.engine.statistics import Interval
 from tokenpace.engine.target import Target
@@ -48,10 +49,7 @@ class AdviceRequest(Validated):
     def _consistent(self) -> Self:
         if not self.models:
             raise ValueError("Name at least one model")
-        if self.prompts is not None and self.file is not None:
-            raise ValueError("Give either prompts or a file")
-        if self.raw and self.prompts is None and self.file is None:
-            raise ValueError("Raw mode is for prompts of your own. Give some, or leave it out")
+        check_own_prompts(self.prompts, self.file, self.raw)
         return self
 
 

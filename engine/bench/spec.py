@@ -48,8 +48,12 @@ class Benchmark(Validated):
     def _consistent(self) -> Self:
         if not self.targets:
             raise ValueError("Name at least one target")
-        if self.prompts is not None and self.file is not None:
-            raise ValueError("Give either prompts or a file")
-        if self.raw and self.prompts is None and self.file is None:
-            raise ValueError("Raw mode is for prompts of your own. Give some, or leave it out")
+        check_own_prompts(self.prompts, self.file, self.raw)
         return self
+
+
+def check_own_prompts(prompts: Prompts | None, file: Path | None, raw: bool) -> None:
+    if prompts is not None and file is not None:
+        raise ValueError("Give either prompts or a file")
+    if raw and prompts is None and file is None:
+        raise ValueError("Raw mode is for prompts of your own. Give some, or leave it out")

@@ -17,7 +17,7 @@ from tokenpace.engine.models.memory import weight_bytes
 from tokenpace.engine.models.placement import Option, choose
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.stream import Job, Jobs, Stream
-from tokenpace.engine.target import AUTO, Target
+from tokenpace.engine.target import AUTO, Target, covers_placement
 from tokenpace.engine.worker import Resident
 
 
@@ -146,8 +146,4 @@ def on_openvino(text: str) -> Target:
 
 
 def _covers(wanted: Target, actual: Target) -> bool:
-    return (
-        wanted.model == actual.model
-        and wanted.device in (AUTO, actual.device, actual.device_kind)
-        and wanted.precision in (AUTO, actual.precision)
-    )
+    return wanted.model == actual.model and covers_placement(wanted, actual)

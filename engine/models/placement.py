@@ -68,7 +68,7 @@ def _why_not(source: Source, device: Device, precision: str) -> str | None:
 
 def choose(target: Target, options: Sequence[Option]) -> Option:
     """Fills in what the target leaves to `auto`, and never changes what it names."""
-    on_device = [option for option in options if _matches(target.device, option.target.device)]
+    on_device = [option for option in options if matches_device(target.device, option.target.device)]
     if not on_device:
         kin = [option for option in options if option.target.device_kind == target.device_kind]
         reason = kin[0].unavailable if kin and all(option.unavailable for option in kin) else "there is no such unit"
@@ -94,7 +94,7 @@ def choose(target: Target, options: Sequence[Option]) -> Option:
     raise error(f"{target} cannot run here: {reasons}. {_alternatives(options)}")
 
 
-def _matches(wanted: str, device: str) -> bool:
+def matches_device(wanted: str, device: str) -> bool:
     if wanted == AUTO:
         return not device.startswith("openvino:")
     return device == wanted or (wanted != "openvino" and device.startswith((f"{wanted}:", f"{wanted}.")))

@@ -23,10 +23,9 @@ from tokenpace.engine.quality.report import QualityReport, QualityRequest
 from tokenpace.engine.quality.tally import Passage, Tally
 from tokenpace.engine.scoring import score
 from tokenpace.engine.stream import Job
-from tokenpace.engine.target import Target
+from tokenpace.engine.target import HIGHEST_FIRST, Target
 
 ROUND_BYTES = 10**9
-_HIGHEST_FIRST = ("fp32", "bf16", "fp16", "int8", "int4")
 
 
 @dataclass
@@ -148,7 +147,7 @@ def default_reference(dispatcher: Dispatcher, name: str) -> str:
     # Among equals: one that is stored, and else one that needs no conversion.
     best = min(
         usable,
-        key=lambda t: (_HIGHEST_FIRST.index(t.precision), not library.is_stored(source, t), t.device == "openvino"),
+        key=lambda t: (HIGHEST_FIRST.index(t.precision), not library.is_stored(source, t), t.device == "openvino"),
     )
     return str(Target(target.model, best.device, best.precision))
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.errors import InputError, TokenpaceError
 from tokenpace.engine.folders import FolderNames
-from tokenpace.engine.menu import Menu, NotOffered, covers
+from tokenpace.engine.menu import Menu, NotOffered
 from tokenpace.engine.models.offline import OfflineLibrary
 from tokenpace.engine.models.placement import choose
 from tokenpace.engine.presets import ModelPreset
-from tokenpace.engine.target import AUTO, Target
+from tokenpace.engine.target import AUTO, Target, covers_placement
 from tokenpace.ui.api.errors import ApiError
 
 
@@ -46,7 +46,7 @@ class Offers:
         # What the operator typed after -m works too, even if it is a path.
         named = [(t, m) for t, m in self._named if t.model == preset.model or self._is_called(m, wanted, preset)]
         for target, _ in named:
-            if covers(wanted, target):
+            if covers_placement(wanted, target):
                 self._check_ready(target)
                 is_preset = wanted.model in presets.models and not target.remote
                 return replace(target, model=wanted.model) if is_preset else target
@@ -57,7 +57,7 @@ class Offers:
             # Presets can share a model and differ in template, so one that was asked for keeps its name.
             spelling = wanted.model if wanted.model in presets.models and preset.model == model else model
             options = self._library.options(presets.model(spelling))
-            if any(ready and covers(wanted, option.target) for option, ready in options.items()):
+            if any(ready and covers_placement(wanted, option.target) for option, ready in options.items()):
                 usable = [o if ready else replace(o, unavailable="not stored") for o, ready in options.items()]
                 with contextlib.suppress(TokenpaceError):
                     return replace(choose(wanted, usable).target, model=spelling)
