@@ -5,6 +5,7 @@ python3 run.py generate Hello  any tokenpace command
 python3 run.py test            the tests; further arguments go to pytest
 """
 
+import contextlib
 import hashlib
 import os
 import shutil
@@ -17,6 +18,7 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 SCRIPTS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = SCRIPTS / ("python.exe" if os.name == "nt" else "python")
+OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 14)
 UV = "uv==0.13.15"
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
@@ -45,6 +47,19 @@ def install(name: str, *arguments: str) -> None:
     stamp.write_text(wanted)
 
 
+def link_packages() -> None:
+    """Nests the folders as the wheel does, so that an editor can follow `tokenpace.engine`."""
+    for name in ("engine", "presets", "ui"):
+        link = ROOT / "tokenpace" / name
+        if link.is_dir():
+            continue
+        with contextlib.suppress(OSError):  # a disk without links: Tokenpace runs all the same
+            if os.name == "nt":  # a junction needs no administrator
+                subprocess.run(["cmd", "/c", "mklink", "/J", link, ROOT / name], capture_output=True)
+            else:
+                link.symlink_to(Path("..", name))
+
+
 def install_browser() -> None:
     if os.environ.get("TOKENPACE_TEST_BROWSER") or any(map(shutil.which, BROWSERS)):
         return
@@ -67,9 +82,14 @@ def find_postgres() -> Path | None:
 
 
 def main() -> None:
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit(f"Tokenpace needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
+    if not OLDEST_PYTHON <= sys.version_info[:2] <= NEWEST_PYTHON:
+        oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST_PYTHON, NEWEST_PYTHON))
+        sys.exit(
+            f"Tokenpace's libraries are built for Python {oldest} to {newest}, and this is {sys.version.split()[0]}. "
+            f"Run it with one of those, as in: python{newest} run.py"
+        )
     install("tokenpace", "--editable", ".")
+    link_packages()
     command = [str(SCRIPTS / "tokenpace"), *sys.argv[1:]]
     if sys.argv[1:2] == ["test"]:
         install("test-tools", "--requirement", "requirements-dev.txt")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.common import MODEL, TOKENPACE, peak_memory, print_setup, ratio
 from tokenpace import Batch, Engine, Settings
-from tokenpace.engine.units import format_size
+from tokenpace.engine.core.units import format_size
 
 WORDS = "the keeper climbed a long stair while rain beat on glass and far below small boats turned for home".split()  # noqa: SIM905
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import psutil
 from scipy import stats
 
-from tokenpace.engine.machine import describe_machine, library_versions
+from tokenpace.engine.core.machine import describe_machine, library_versions
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STORY = "Write a long story about a lighthouse keeper."

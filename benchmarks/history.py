@@ -18,8 +18,8 @@ from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.common import MODEL, TOKENPACE, print_setup
 from tokenpace import Engine, Run, Runtime, Settings
-from tokenpace.engine.machine import library_versions
-from tokenpace.engine.storage.transfer import save_runs
+from tokenpace.engine.core.machine import library_versions
+from tokenpace.engine.history.transfer import save_runs
 
 SESSION_RUNS = 100
 TARGETS = [f"{MODEL}@{place}" for place in ("cpu/fp32", "openvino/fp16", "openvino/int8", "openvino/int4")]

@@ -19,7 +19,7 @@ from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.common import MODEL, STORY, TOKENPACE, peak_memory, print_setup, ratio, verdict
 from tokenpace import Engine, Request, Run
-from tokenpace.engine.units import format_seconds, format_size
+from tokenpace.engine.core.units import format_seconds, format_size
 
 TARGET = 0.95
 WATCH = """() => {

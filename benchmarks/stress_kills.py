@@ -21,12 +21,13 @@ import httpx
 
 from benchmarks.stress_server import public_server
 from tokenpace import Engine, Request, Settings
-from tokenpace.engine.models import conversion, tasks
-from tokenpace.engine.models.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.models import child_main as tasks
+from tokenpace.engine.models import conversion
 from tokenpace.engine.models.store import MANIFEST
 
 PRELOADED = [
-    *(__name__, "alembic.command", "tokenpace.engine.backends.pytorch_model", "tokenpace.engine.backends.pytorch"),
+    *(__name__, "alembic.command", "tokenpace.engine.backends.pytorch.model", "tokenpace.engine.backends.pytorch.open"),
     *("transformers.models.llama.modeling_llama", "optimum.exporters.openvino", "optimum.intel.openvino"),
 ]
 # A journal starts with this only while its commit is changing the database itself.

@@ -5,10 +5,10 @@ import shutil
 from dataclasses import asdict
 from typing import Any
 
+from tokenpace.engine.core.errors import StorageError, TokenpaceError
+from tokenpace.engine.core.machine import available_memory, describe_machine, installed_version, library_versions
+from tokenpace.engine.core.units import format_size
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.errors import StorageError, TokenpaceError
-from tokenpace.engine.machine import available_memory, describe_machine, installed_version, library_versions
-from tokenpace.engine.units import format_size
 
 LOW_DISK_BYTES = 2 * 10**9
 FIRST_TORCH_WITHOUT_TRACE = (2, 16)

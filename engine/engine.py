@@ -9,39 +9,42 @@ from typing import Self
 
 import platformdirs
 
-from tokenpace.engine.advice.advisor import Advisor
-from tokenpace.engine.advice.spec import Advice, AdviceRequest
-from tokenpace.engine.batch.records import BatchRecord
-from tokenpace.engine.batch.runner import BatchResult, BatchRunner
-from tokenpace.engine.batch.spec import Batch
-from tokenpace.engine.bench.results import BenchReport
-from tokenpace.engine.bench.runner import BenchRunner
-from tokenpace.engine.bench.spec import Benchmark
-from tokenpace.engine.compare.comparison import MAX_COLUMNS, MIN_COLUMNS, Comparison
-from tokenpace.engine.compare.ranking import Standing, rank
-from tokenpace.engine.devices import Device
-from tokenpace.engine.dispatch import Dispatcher
-from tokenpace.engine.errors import InputError
-from tokenpace.engine.events import Finished, Measured
-from tokenpace.engine.host import ModelHost
-from tokenpace.engine.machine import total_memory
-from tokenpace.engine.models.manager import ModelManager
+from tokenpace.engine.backends.devices import Device
+from tokenpace.engine.core.environment import environment
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.events import Finished, Measured
+from tokenpace.engine.core.log import start_logging
+from tokenpace.engine.core.machine import total_memory
+from tokenpace.engine.core.quality import QualityReport
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.stream import Jobs, Stream
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.units import parse_size
+from tokenpace.engine.history.conversations import Conversations
+from tokenpace.engine.history.database import Database
+from tokenpace.engine.history.history import History
+from tokenpace.engine.history.place import StorageStatus
+from tokenpace.engine.history.votes import Votes
+from tokenpace.engine.history.whereabouts import FILE_NAME, choose_place
 from tokenpace.engine.presets import PresetStore
-from tokenpace.engine.quality.measurement import Measurement
-from tokenpace.engine.quality.report import QualityReport, QualityRequest
-from tokenpace.engine.request import Request
-from tokenpace.engine.router import Router
-from tokenpace.engine.run import Run
-from tokenpace.engine.storage.conversations import Conversations
-from tokenpace.engine.storage.database import Database
-from tokenpace.engine.storage.history import History
-from tokenpace.engine.storage.place import StorageStatus
-from tokenpace.engine.storage.votes import Votes
-from tokenpace.engine.storage.whereabouts import FILE_NAME, choose_place
-from tokenpace.engine.stream import Jobs, Stream
-from tokenpace.engine.target import Target
-from tokenpace.engine.task import Task
-from tokenpace.engine.units import parse_size
+from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.serving.host import ModelHost
+from tokenpace.engine.serving.manager import ModelManager
+from tokenpace.engine.serving.router import Router
+from tokenpace.engine.studies.advice.advisor import Advisor
+from tokenpace.engine.studies.advice.spec import Advice, AdviceRequest
+from tokenpace.engine.studies.batch.records import BatchRecord
+from tokenpace.engine.studies.batch.runner import BatchResult, BatchRunner
+from tokenpace.engine.studies.batch.spec import Batch
+from tokenpace.engine.studies.bench.results import BenchReport
+from tokenpace.engine.studies.bench.runner import BenchRunner
+from tokenpace.engine.studies.bench.spec import Benchmark
+from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS, Comparison
+from tokenpace.engine.studies.compare.ranking import Standing, rank
+from tokenpace.engine.studies.quality.measurement import Measurement
+from tokenpace.engine.studies.quality.spec import QualityRequest
+from tokenpace.engine.studies.task import Task
 
 DEFAULT_BUDGET_SHARE = 0.8
 
@@ -58,7 +61,8 @@ class Engine:
         clock: Callable[[], float] = time.perf_counter,
         endpoints: Mapping[str, str] | None = None,
     ) -> None:
-        folder = home or os.environ.get("TOKENPACE_HOME") or platformdirs.user_data_dir("tokenpace", appauthor=False)
+        start_logging()
+        folder = home or environment().home or platformdirs.user_data_dir("tokenpace", appauthor=False)
         self.home = Path(folder).expanduser().resolve()
         self._jobs = Jobs()
         self._measuring = threading.Lock()
@@ -177,7 +181,7 @@ class Engine:
 
 def _budget_bytes(budget: int | str | None) -> int:
     if budget is None:
-        budget = os.environ.get("TOKENPACE_MEMORY_BUDGET") or int(total_memory() * DEFAULT_BUDGET_SHARE)
+        budget = environment().memory_budget or int(total_memory() * DEFAULT_BUDGET_SHARE)
     if isinstance(budget, str):
         try:
             return parse_size(budget)

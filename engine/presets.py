@@ -11,12 +11,12 @@ from typing import Any, Self
 import tomli_w
 from pydantic import Field, model_validator
 
-from tokenpace.engine.errors import InputError, StorageError
-from tokenpace.engine.files import read_text, write_atomically
-from tokenpace.engine.request import Message
-from tokenpace.engine.settings import Settings, StopText
+from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.core.files import read_text, write_atomically
+from tokenpace.engine.core.request import Message
+from tokenpace.engine.core.settings import Settings, StopText
+from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.text.templates import compile_template
-from tokenpace.engine.validation import Text, Validated
 
 _NAME = re.compile(r"\w[\w .+-]{0,59}")
 

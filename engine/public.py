@@ -1,24 +1,25 @@
 """The names that `tokenpace` exports."""
 
-from tokenpace.engine.advice.spec import Advice, AdviceCandidate, AdviceRequest
-from tokenpace.engine.batch.records import BatchRecord
-from tokenpace.engine.batch.runner import BatchResult
-from tokenpace.engine.batch.spec import Batch
-from tokenpace.engine.bench.results import BenchReport, BenchResult
-from tokenpace.engine.bench.spec import Benchmark
-from tokenpace.engine.choices import Candidate, Choice
-from tokenpace.engine.compare.ranking import Standing
+from tokenpace.engine.core.choices import Candidate, Choice
+from tokenpace.engine.core.errors import Cancelled, InputError, ModelError, StorageError, TokenpaceError
+from tokenpace.engine.core.events import Delta, Event, Finished, Measured, Parted, Progress, Refused, Started
+from tokenpace.engine.core.quality import QualityReport
+from tokenpace.engine.core.request import Message, Request
+from tokenpace.engine.core.run import Run, Runtime, Speculation
+from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.stream import Stream
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.errors import Cancelled, InputError, ModelError, StorageError, TokenpaceError
-from tokenpace.engine.events import Delta, Event, Finished, Measured, Parted, Progress, Refused, Started
-from tokenpace.engine.quality.report import QualityReport, QualityRequest
-from tokenpace.engine.request import Message, Request
-from tokenpace.engine.run import Run, Runtime, Speculation
-from tokenpace.engine.settings import Settings
-from tokenpace.engine.storage.votes import Vote
-from tokenpace.engine.stream import Stream
-from tokenpace.engine.target import Target
-from tokenpace.engine.task import Task
+from tokenpace.engine.history.votes import Vote
+from tokenpace.engine.studies.advice.spec import Advice, AdviceCandidate, AdviceRequest
+from tokenpace.engine.studies.batch.records import BatchRecord
+from tokenpace.engine.studies.batch.runner import BatchResult
+from tokenpace.engine.studies.batch.spec import Batch
+from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
+from tokenpace.engine.studies.bench.spec import Benchmark
+from tokenpace.engine.studies.compare.ranking import Standing
+from tokenpace.engine.studies.quality.spec import QualityRequest
+from tokenpace.engine.studies.task import Task
 
 __all__ = [
     "Advice",

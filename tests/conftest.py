@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import tiny
-from tests.support.scripted import Script
+from tests.support.scripted import Script, use_backend
 from tokenpace import Engine
 
 settings.register_profile(
@@ -82,5 +82,5 @@ def roomy_llama(tmp_path_factory):
 @pytest.fixture
 def script(monkeypatch):
     script = Script(tiny.byte_level_bpe())
-    monkeypatch.setattr("tokenpace.engine.loaded._backend_class", lambda target: lambda files: script)
+    use_backend(monkeypatch, lambda files: script)
     return script

@@ -13,10 +13,11 @@ from huggingface_hub import metadata_load
 from packaging.requirements import Requirement
 
 from tests.support import ROOT
-from tokenpace.engine.space.hardware import Hardware
-from tokenpace.engine.space.program import program_files
+from tokenpace.engine.hosting.space.hardware import Hardware
+from tokenpace.engine.hosting.space.program import program_files
 
 SOURCES = ("tokenpace", "engine", "ui", "presets", "pyproject.toml", "requirements.txt", "README.md", "LICENSE")
+SOURCES += (".gitignore",)
 
 
 def requirements():
@@ -64,7 +65,10 @@ def test_it_installs_and_runs_outside_the_checkout(route, llama, tmp_path):
     source, environment, uv = tmp_path / "source", tmp_path / "environment", (sys.executable, "-m", "uv")
     source.mkdir()
     for name in SOURCES:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, source / name, symlinks=True)
+        else:
+            shutil.copy(ROOT / name, source / name)
     if route == "wheel":
         run(*uv, "build", "--wheel", "--out-dir", tmp_path, source)
         (package,) = tmp_path.glob("*.whl")
@@ -98,7 +102,7 @@ def test_it_installs_and_runs_outside_the_checkout(route, llama, tmp_path):
     assert json.loads(run(environment / "bin/tokenpace", *arguments, env=env))["completion_tokens"] == 2
 
     listing = (
-        "from tokenpace.engine.space.program import *; import json;"
+        "from tokenpace.engine.hosting.space.program import *; import json;"
         "files = program_files(Hardware('t4-small'), [], []);"
         "print(json.dumps({n: (f if isinstance(f, bytes) else f.read_bytes()).decode() for n, f in files.items()}))"
     )

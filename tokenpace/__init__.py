@@ -16,7 +16,7 @@ os.environ.update(
     OPENVINO_TELEMETRY_OPTOUT="1",
 )
 
-# In a checkout, engine/, ui/ and presets/ lie beside this folder, not in it.
+# In a checkout, engine/, ui/ and presets/ lie beside this folder, until run.py links them into it.
 if not (Path(__file__).parent / "engine").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 

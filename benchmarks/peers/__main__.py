@@ -101,7 +101,7 @@ def main() -> None:
     from benchmarks.peers.rounds import Table
     from benchmarks.peers.rows import Rows
     from tokenpace import TokenpaceError
-    from tokenpace.engine.machine import describe_machine, installed_version, library_versions
+    from tokenpace.engine.core.machine import describe_machine, installed_version, library_versions
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # suspended contenders cannot end themselves
     print_setup()

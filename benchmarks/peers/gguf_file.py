@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.files import read_json
+from tokenpace.engine.core.files import read_json
 
 
 def quantized(source: Path, destination: Path, kind: str, quantizer: str) -> Path:

@@ -16,9 +16,9 @@ from benchmarks.peers.ours import Tokenpace
 from benchmarks.peers.process import Contender
 from benchmarks.peers.task import Task
 from tokenpace import Engine, Request, Target
-from tokenpace.engine.loaded import read_tokenizer
+from tokenpace.engine.core.stream import Job
 from tokenpace.engine.models.library import ModelLibrary
-from tokenpace.engine.stream import Job
+from tokenpace.engine.models.loading import read_tokenizer
 from tokenpace.engine.text.prompt import PromptBuilder
 
 

@@ -11,8 +11,8 @@ from unittest import mock
 
 from benchmarks.peers.task import Arrivals, Task, Timing, Unavailable
 from tokenpace import Delta, Engine, Finished, Request, Run, Settings, Target
-from tokenpace.engine import loaded
-from tokenpace.engine.bench.bandwidth import bytes_per_token, measure_bandwidth
+from tokenpace.engine.models import loading
+from tokenpace.engine.studies.bench.bandwidth import bytes_per_token, measure_bandwidth
 
 
 class Tokenpace:
@@ -93,7 +93,7 @@ class WithoutModel(Tokenpace):
         settings: dict[str, Any] = {"temperature": 0.8, "top_k": 0, "top_p": 0.95, "repetition_penalty": 1.1, "seed": 1}
         if self._recorded is None:
             with mock.patch.object(
-                loaded, "_backend_class", lambda target, real=loaded._backend_class: self._wrap(real(target))
+                loading, "_backend_class", lambda target, real=loading._backend_class: self._wrap(real(target))
             ):
                 self._recorded = self.run(task, **settings)
         self._replay.again = iter(self._replay.answers)

@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenpace.engine.run import Runtime
-from tokenpace.engine.sampler import Logits
-from tokenpace.engine.target import Target
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenpace.engine.core.run import Runtime
+from tokenpace.engine.core.target import Target
+
+Logits = NDArray[np.float32]
 
 
 @dataclass(frozen=True)

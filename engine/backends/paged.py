@@ -4,8 +4,7 @@ import heapq
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from tokenpace.engine.backends.base import Backend, Feed
-from tokenpace.engine.sampler import Logits
+from tokenpace.engine.backends.base import Backend, Feed, Logits
 
 BLOCK_TOKENS = 32  # OpenVINO's, on the CPU
 SMALLEST_POOL_BLOCKS = 64

@@ -13,9 +13,9 @@ from typing import IO, Any
 
 import psutil
 
-from tokenpace.engine.errors import InputError, ModelError
-from tokenpace.engine.stream import Job
-from tokenpace.engine.units import format_size
+from tokenpace.engine.core.errors import InputError, ModelError
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.units import format_size
 
 WATCH_INTERVAL_S = 0.1
 
@@ -34,7 +34,7 @@ def run_in_child(
     outcome: dict[str, Any] = {}
     # The child finds this same copy of Tokenpace, installed or not, and nothing from the current folder.
     package_parent = str(Path(sys.modules["tokenpace"].__path__[0]).parent)
-    start = f"import sys; sys.path.append({package_parent!r}); import tokenpace.engine.models.tasks as t; t.main()"
+    start = f"import sys; sys.path.append({package_parent!r}); import tokenpace.engine.models.child_main as t; t.main()"
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(

@@ -1,19 +1,19 @@
 """Turning a model's weights into an OpenVINO model, once."""
 
-import os
 import shutil
 import threading
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.errors import InputError, ModelError, StorageError
-from tokenpace.engine.machine import available_memory
+from tokenpace.engine.core.environment import environment
+from tokenpace.engine.core.errors import ModelError, StorageError
+from tokenpace.engine.core.machine import available_memory
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.child import TaskFailed, run_in_child
 from tokenpace.engine.models.memory import weight_bytes
 from tokenpace.engine.models.source import Source
 from tokenpace.engine.models.store import Conversion, ModelStore
-from tokenpace.engine.stream import Job
-from tokenpace.engine.units import format_size
 
 RECIPES: dict[str, dict[str, Any]] = {
     "fp32": {},
@@ -24,7 +24,6 @@ RECIPES: dict[str, dict[str, Any]] = {
 CALIBRATION = {"calibration": "calibration", "scale_estimation": True}
 # Calibrating runs the model in fp16, and those who need int4 for a large model lack the memory for that.
 MAX_CALIBRATED_PARAMETERS = 10**9
-DEFAULT_TIME_CAP_S = 7200
 MEMORY_CAP_SHARE = 0.9
 
 
@@ -68,7 +67,7 @@ class Converter:
 
         def run(**task: Any) -> None:
             cap = int(available_memory() * MEMORY_CAP_SHARE)
-            run_in_child(job, "convert", {**task, "label": label}, cap, _time_cap_s())
+            run_in_child(job, "convert", {**task, "label": label}, cap, environment().convert_timeout)
 
         # Two processes, so that torch's copy of the weights is gone before compression starts.
         if exported is None:
@@ -98,10 +97,3 @@ class Converter:
                 f"The conversion needs about {format_size(needed)} of disk, and {self._store.folder} has "
                 f"{format_size(free)} free. Free some space, or move TOKENPACE_HOME."
             )
-
-
-def _time_cap_s() -> float:
-    text = os.environ.get("TOKENPACE_CONVERT_TIMEOUT", str(DEFAULT_TIME_CAP_S))
-    if not text.isdecimal():
-        raise InputError(f"TOKENPACE_CONVERT_TIMEOUT should be a whole number of seconds, not {text!r}.")
-    return float(text)

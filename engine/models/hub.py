@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tokenpace.engine.errors import InputError, ModelError, TokenpaceError, brief
-from tokenpace.engine.files import read_json, write_atomically
-from tokenpace.engine.models.exports import MODEL_XML, describe_weights, precision_folders
+from tokenpace.engine.backends.openvino.exports import MODEL_XML, describe_weights, precision_folders
+from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
+from tokenpace.engine.core.files import read_json, write_atomically
 from tokenpace.engine.models.source import Source, config_file, first_name, parameters_from_sizes, read_folder
 from tokenpace.engine.models.supplied import with_supplied
 from tokenpace.engine.text.tokenizer import has_tokenizer

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenpace.engine.errors import InputError, StorageError
-from tokenpace.engine.files import folder_size, read_json
-from tokenpace.engine.models.exports import MODEL_BIN
+from tokenpace.engine.backends.openvino.exports import MODEL_BIN
+from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.core.files import folder_size, read_json
+from tokenpace.engine.core.target import PRECISIONS, Target
 from tokenpace.engine.models.hub import delete_download, folder_of
 from tokenpace.engine.models.library import ModelLibrary
-from tokenpace.engine.target import PRECISIONS, Target
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenpace.engine.backends.base import ModelFiles
-from tokenpace.engine.errors import InputError, ModelError
+from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.core.errors import InputError, ModelError
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.child import TaskFailed, run_in_child
 from tokenpace.engine.models.conversion import Converter, conversion_of
-from tokenpace.engine.models.exports import MODEL_BIN, MODEL_XML
 from tokenpace.engine.models.hub import HubCatalog, folder_of
 from tokenpace.engine.models.source import Source, check_runnable, first_name, read_folder
 from tokenpace.engine.models.store import ModelStore
-from tokenpace.engine.stream import Job
-from tokenpace.engine.target import Target
 from tokenpace.engine.text.tokenizer import has_tokenizer
-from tokenpace.engine.units import format_size
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tokenpace.engine.devices import Device
-from tokenpace.engine.errors import InputError, ModelError
+from tokenpace.engine.backends.devices import Device
+from tokenpace.engine.core.errors import InputError, ModelError
+from tokenpace.engine.core.target import AUTO, PRECISIONS, Target
+from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.memory import memory_needed
 from tokenpace.engine.models.source import Source
-from tokenpace.engine.target import AUTO, PRECISIONS, Target
-from tokenpace.engine.units import format_size
 
 # The fastest precision that loses little, then ever smaller ones, then whatever an export offers.
 _PREFERRED = {

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.errors import InputError, brief
-from tokenpace.engine.files import read_json
-from tokenpace.engine.models.exports import MODEL_BIN, MODEL_XML, describe_weights, precision_folders
+from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML, describe_weights, precision_folders
+from tokenpace.engine.core.errors import InputError, brief
+from tokenpace.engine.core.files import read_json
 
 _WEIGHTS = (re.compile(r"model([-.]\w+)*\.safetensors"), re.compile(r"pytorch_model([-.]\w+)*\.bin"))
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32)\b")

@@ -13,12 +13,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tokenpace.engine.errors import InputError, ModelError, TokenpaceError
-from tokenpace.engine.files import flush_to_disk, read_json
-from tokenpace.engine.machine import library_versions
-from tokenpace.engine.models.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
+from tokenpace.engine.core.files import flush_to_disk, read_json
+from tokenpace.engine.core.machine import library_versions
+from tokenpace.engine.core.stream import POLL_S, Job
 from tokenpace.engine.models.supplied import VARIABLE, with_supplied
-from tokenpace.engine.stream import POLL_S, Job
 
 MANIFEST = "tokenpace.json"
 FORMAT = 1

@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
-from tokenpace.engine.errors import InputError
-from tokenpace.engine.request import Message, Request
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.request import Message, Request
+from tokenpace.engine.core.units import count
 from tokenpace.engine.text.templates import TemplateRefusal, render_template
 from tokenpace.engine.text.tokenizer import Tokenizer
-from tokenpace.engine.units import count
 
 
 @dataclass

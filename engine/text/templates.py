@@ -17,8 +17,8 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
-from tokenpace.engine.errors import InputError, brief
-from tokenpace.engine.request import MAX_PROMPT_CHARACTERS, Message
+from tokenpace.engine.core.errors import InputError, brief
+from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS, Message
 
 TIME_LIMIT_S = 2.0
 _MAX_OUTPUT = 2 * MAX_PROMPT_CHARACTERS

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import tiny
+from tests.support.scripted import use_backend
 from tokenpace import (
     Cancelled,
     Delta,
@@ -43,7 +44,7 @@ def test_loading_and_waiting_are_in_no_other_figure(script, ask, monkeypatch):
         script.now += 7
         return script
 
-    monkeypatch.setattr("tokenpace.engine.loaded._backend_class", lambda target: slow_load)
+    use_backend(monkeypatch, slow_load)
     script.reply = [10, 11, tiny.EOS]
     reached, resume = script.pause_at(1)
     with Engine(clock=lambda: script.now) as engine:

@@ -9,7 +9,7 @@ import uuid
 import httpx
 import uvicorn
 
-from tokenpace.ui.web.server import create_app
+from tokenpace.ui.server.app import create_app
 
 
 @contextlib.contextmanager

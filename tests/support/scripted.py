@@ -60,3 +60,8 @@ class Script(Backend):
 
     def close(self):
         pass
+
+
+def use_backend(monkeypatch, open_backend):
+    """Every model is then opened by this function of its ModelFiles."""
+    monkeypatch.setattr("tokenpace.engine.models.loading._backend_class", lambda target: open_backend)

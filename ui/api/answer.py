@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from tokenpace.engine.choices import Choice
-from tokenpace.engine.errors import Cancelled
-from tokenpace.engine.events import Delta, Event, Finished, Refused, Started
-from tokenpace.engine.folders import hide_paths
-from tokenpace.engine.request import Request
-from tokenpace.engine.run import Run
+from tokenpace.engine.core.choices import Choice
+from tokenpace.engine.core.errors import Cancelled
+from tokenpace.engine.core.events import Delta, Event, Finished, Refused, Started
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.hosting.redaction import hide_paths
 from tokenpace.ui.api import logprobs, shapes
 from tokenpace.ui.api.errors import ApiError
 from tokenpace.ui.api.offers import Offers

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from tokenpace.engine.errors import InputError
-from tokenpace.engine.request import Message, Request
-from tokenpace.engine.settings import SEED_LIMIT, Settings
-from tokenpace.engine.validation import Text
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.request import Message, Request
+from tokenpace.engine.core.settings import SEED_LIMIT, Settings
+from tokenpace.engine.core.validation import Text
 from tokenpace.ui.api.errors import ApiError
 from tokenpace.ui.api.fields import Fields
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from starlette.responses import Response
 
-from tokenpace.engine.errors import InputError, TokenpaceError
-from tokenpace.engine.folders import hide_paths
-from tokenpace.engine.limits import Busy
-from tokenpace.engine.menu import NotReady
+from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.hosting.limits import Busy
+from tokenpace.engine.hosting.menu import NotReady
+from tokenpace.engine.hosting.redaction import hide_paths
 
 _OWN_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

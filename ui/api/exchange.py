@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tokenpace.engine.core.errors import Cancelled
+from tokenpace.engine.core.events import Delta, Finished
+from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.errors import Cancelled
-from tokenpace.engine.events import Delta, Finished
-from tokenpace.engine.stream import Stream
-from tokenpace.engine.visitor import Visitor
+from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api.answer import Answer
 from tokenpace.ui.api.bodies import Body
 from tokenpace.ui.api.errors import ApiError, from_engine

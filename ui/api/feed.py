@@ -5,8 +5,8 @@ import contextlib
 import threading
 from typing import Self
 
-from tokenpace.engine.events import Event
-from tokenpace.engine.stream import Stream
+from tokenpace.engine.core.events import Event
+from tokenpace.engine.core.stream import Stream
 
 
 class Feed:

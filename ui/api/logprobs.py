@@ -4,7 +4,7 @@ import codecs
 import math
 from collections.abc import Sequence
 
-from tokenpace.engine.choices import Candidate, Choice
+from tokenpace.engine.core.choices import Candidate, Choice
 from tokenpace.ui.api.shapes import Alternative, ChatLogprobs, TextLogprobs, TokenLogprob
 
 FLOOR = -9999.0  # the protocol's stand-in for minus infinity, which JSON lacks

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.target import AUTO, Target, covers_placement
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.errors import InputError, TokenpaceError
-from tokenpace.engine.folders import FolderNames
-from tokenpace.engine.menu import Menu, NotOffered
-from tokenpace.engine.models.offline import OfflineLibrary
+from tokenpace.engine.hosting.menu import Menu, NotOffered
+from tokenpace.engine.hosting.redaction import FolderNames
 from tokenpace.engine.models.placement import choose
 from tokenpace.engine.presets import ModelPreset
-from tokenpace.engine.target import AUTO, Target, covers_placement
+from tokenpace.engine.serving.offline import OfflineLibrary
 from tokenpace.ui.api.errors import ApiError
 
 

@@ -11,10 +11,10 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 import tokenpace
+from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.errors import TokenpaceError
-from tokenpace.engine.policy import Policy
-from tokenpace.engine.visitor import Visitor
+from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api import shapes
 from tokenpace.ui.api.bodies import Body, ChatBody, CompletionBody
 from tokenpace.ui.api.errors import ApiError, from_engine, from_validation

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from tokenpace.engine.errors import InputError, StorageError
-from tokenpace.engine.files import write_atomically
-from tokenpace.engine.target import Target
-from tokenpace.engine.units import parse_seconds
+from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.core.files import write_atomically
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.units import parse_seconds
 from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
 from tokenpace.ui.cli.output import follow, follow_task, print_json, print_table, print_text, say
 
@@ -34,9 +34,9 @@ def advise(
     as_json: AsJson = False,
 ) -> None:
     """Measure each device and precision for some models, and recommend one."""
-    from tokenpace.engine.advice.spec import AdviceRequest
     from tokenpace.engine.models.inventory import check_destination
-    from tokenpace.ui import advice_wording as wording
+    from tokenpace.engine.studies.advice.spec import AdviceRequest
+    from tokenpace.ui.wording import advice as wording
 
     request = AdviceRequest(
         models=models,

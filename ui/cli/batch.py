@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from tokenpace.engine.errors import InputError, TokenpaceError
-from tokenpace.engine.target import DEFAULT_MODEL
-from tokenpace.ui import remote_wording, wording
+from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, SamplingOptions, TargetOption, with_groups
 from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_table, say
 from tokenpace.ui.cli.stdin import standard_input_as_file
+from tokenpace.ui.wording import common as wording
+from tokenpace.ui.wording import remote as remote_wording
 
 if TYPE_CHECKING:
-    from tokenpace.engine.batch.runner import BatchRunner
+    from tokenpace.engine.studies.batch.runner import BatchRunner
 
 MESSAGES_SHOWN = 10
 
@@ -51,8 +52,8 @@ def batch(
 
     FILE is text with a prompt on each line, JSONL or CSV; - reads standard input.
     """
-    from tokenpace.engine.batch.runner import BatchRunner
-    from tokenpace.engine.batch.spec import Batch
+    from tokenpace.engine.studies.batch.runner import BatchRunner
+    from tokenpace.engine.studies.batch.spec import Batch
 
     if raw and chat:
         raise InputError("Choose either --raw or --chat.")
@@ -98,7 +99,7 @@ def batch(
 
 
 def _follow(runner: "BatchRunner") -> None:
-    from tokenpace.engine.events import Progress
+    from tokenpace.engine.core.events import Progress
 
     result, messages, warned = runner.result, 0, len(runner.result.warnings)
     for warning in result.warnings:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from tokenpace.engine.errors import InputError
-from tokenpace.engine.target import DEFAULT_MODEL
-from tokenpace.engine.units import parse_counts
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.target import DEFAULT_MODEL
+from tokenpace.engine.core.units import parse_counts
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, SamplingOptions, with_groups
 from tokenpace.ui.cli.output import follow_task, print_json, print_table, print_text, say
 
 if TYPE_CHECKING:
-    from tokenpace.engine.bench.results import BenchReport
+    from tokenpace.engine.studies.bench.results import BenchReport
 
 _WORKLOAD_HELP = (
     "extract, extract-json, story, chat (the default), edit or a preset of your own; exact lengths such as "
@@ -46,9 +46,9 @@ def bench(
 
     Replies are greedy and as long as the workload says, and speculation is off, unless flags say otherwise.
     """
-    from tokenpace.engine.bench.export import check_destination
-    from tokenpace.engine.bench.spec import Benchmark
-    from tokenpace.engine.bench.workloads import names_a_workload
+    from tokenpace.engine.studies.bench.export import check_destination
+    from tokenpace.engine.studies.bench.spec import Benchmark
+    from tokenpace.engine.studies.bench.workloads import names_a_workload
 
     with options.open() as engine:
         presets, names = engine.presets.load(), workload or []
@@ -86,7 +86,7 @@ def bench(
 
 
 def _print(report: "BenchReport", as_json: bool) -> None:
-    from tokenpace.engine.bench.tables import sections
+    from tokenpace.engine.studies.bench.tables import sections
 
     if as_json:
         print_json(report.results)

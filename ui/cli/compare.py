@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenpace.engine.errors import InputError, TokenpaceError
-from tokenpace.ui import wording
+from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, RawOption, SamplingOptions, with_groups
 from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_table, print_text, say
 from tokenpace.ui.cli.stdin import read_prompt
-from tokenpace.ui.wording import LETTERS
+from tokenpace.ui.wording import common as wording
+from tokenpace.ui.wording.common import LETTERS
 
 if TYPE_CHECKING:
-    from tokenpace.engine.run import Run
-    from tokenpace.engine.stream import Stream
+    from tokenpace.engine.core.run import Run
+    from tokenpace.engine.core.stream import Stream
 
 
 @with_groups
@@ -30,7 +30,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Send one prompt to several targets, timed in turns. A PROMPT of - reads standard input."""
-    from tokenpace.engine.request import Request
+    from tokenpace.engine.core.request import Request
 
     with options.open() as engine:
         shared = {
@@ -60,8 +60,8 @@ def compare(
 def _follow(
     stream: "Stream", targets: list[str], live: bool
 ) -> tuple[dict[int, "Run"], list[TokenpaceError], list[str]]:
-    from tokenpace.engine.errors import Cancelled
-    from tokenpace.engine.events import Delta, Finished, Parted, Progress, Refused, Started
+    from tokenpace.engine.core.errors import Cancelled
+    from tokenpace.engine.core.events import Delta, Finished, Parted, Progress, Refused, Started
 
     runs, errors, partings = {}, [], []
     with stream, Status() as status, cancel_on_interrupt(stream.cancel):

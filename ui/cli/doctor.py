@@ -2,7 +2,7 @@
 
 import typer
 
-from tokenpace.engine.units import format_size
+from tokenpace.engine.core.units import format_size
 from tokenpace.ui.cli.options import AsJson, EndpointOption, EngineOptions
 from tokenpace.ui.cli.output import print_json, print_table
 

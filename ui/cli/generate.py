@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenpace.engine.target import DEFAULT_MODEL
-from tokenpace.ui import wording
+from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.ui.cli.options import (
     AsJson,
     EngineOptions,
@@ -17,10 +16,11 @@ from tokenpace.ui.cli.options import (
 )
 from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_text, say
 from tokenpace.ui.cli.stdin import read_prompt
+from tokenpace.ui.wording import common as wording
 
 if TYPE_CHECKING:
-    from tokenpace.engine.run import Run
-    from tokenpace.engine.stream import Stream
+    from tokenpace.engine.core.run import Run
+    from tokenpace.engine.core.stream import Stream
 
 
 @with_groups
@@ -34,7 +34,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Stream one reply. A PROMPT of - reads standard input."""
-    from tokenpace.engine.request import Request
+    from tokenpace.engine.core.request import Request
 
     prompt = read_prompt(prompt)
     with options.open() as engine:
@@ -61,7 +61,7 @@ def generate(
 
 
 def _show(stream: "Stream", echo: bool) -> "Run":
-    from tokenpace.engine.events import Delta, Finished, Progress, Started
+    from tokenpace.engine.core.events import Delta, Finished, Progress, Started
 
     with stream, Status() as status, cancel_on_interrupt(stream.cancel):
         for event in stream:

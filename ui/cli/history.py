@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from tokenpace.engine.errors import Cancelled, InputError
-from tokenpace.engine.units import UNKNOWN, count
-from tokenpace.ui import history_wording as phrases
+from tokenpace.engine.core.errors import Cancelled, InputError
+from tokenpace.engine.core.units import UNKNOWN, count
 from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
 from tokenpace.ui.cli.output import Status, for_terminal, print_json, print_table, say
 from tokenpace.ui.cli.stdin import standard_input_as_file
+from tokenpace.ui.wording import history as phrases
 
 if TYPE_CHECKING:
-    from tokenpace.engine.storage.history import History
+    from tokenpace.engine.history.history import History
 
 app = typer.Typer(help="Stored runs.", no_args_is_help=True, rich_markup_mode=None)
 TABLE_ROWS = 20
@@ -49,7 +49,7 @@ def list_runs(
     as_json: AsJson = False,
 ) -> None:
     """Runs, newest first."""
-    from tokenpace.engine.storage.series import condition_of
+    from tokenpace.engine.history.series import condition_of
 
     with EngineOptions().open() as engine:
         runs = engine.history.list(TABLE_ROWS if limit is None and not as_json else limit, **filters.given())

@@ -1,6 +1,7 @@
 """The `tokenpace` command. Commands import the engine when they run, so that --help is instant."""
 
 import io
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -9,9 +10,11 @@ from typing import Annotated
 import typer
 
 import tokenpace
-from tokenpace.engine.errors import InputError, TokenpaceError
+from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.ui.cli import advise, batch, bench, compare, doctor, generate, history, models, quality, serve, space
 from tokenpace.ui.cli.output import say
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve.serve)
@@ -31,11 +34,16 @@ app.command()(doctor.doctor)
 def root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Log what happens, with tracebacks.")] = False,
 ) -> None:
     """Run open language models and time every token. With no command, serves the page."""
     if version:
         print(tokenpace.__version__)
         raise typer.Exit
+    if verbose:
+        from tokenpace.engine.core.log import start_logging
+
+        start_logging(verbose)
     if context.invoked_subcommand is None:
         app(["serve"], prog_name="tokenpace")
 
@@ -47,5 +55,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="tokenpace")
     except TokenpaceError as error:
+        log.info("The command failed", exc_info=True)
         say(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tokenpace.engine.errors import InputError
-from tokenpace.engine.target import AUTO, Target
-from tokenpace.engine.units import format_size
-from tokenpace.ui import wording
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.target import AUTO, Target
+from tokenpace.engine.core.units import format_size
 from tokenpace.ui.cli.options import AsJson, EngineOptions, TokenizerOption, with_groups
 from tokenpace.ui.cli.output import follow, print_json, print_table, say
+from tokenpace.ui.wording import common as wording
 
 if TYPE_CHECKING:
     from tokenpace.engine.models.inventory import StoredModel
@@ -75,7 +75,7 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Download a model and convert it for OpenVINO, ahead of its first use."""
-    from tokenpace.engine.models.manager import on_openvino
+    from tokenpace.engine.serving.manager import on_openvino
 
     wanted = on_openvino(target)
     with options.open() as engine:

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from tokenpace.engine.errors import InputError
-from tokenpace.engine.files import read_text
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.files import read_text
 
 if TYPE_CHECKING:
+    from tokenpace.engine.core.settings import Settings
     from tokenpace.engine.engine import Engine
-    from tokenpace.engine.settings import Settings
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 RawOption = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
@@ -99,7 +99,7 @@ class SamplingOptions:
     ] = None
 
     def settings(self, engine: "Engine") -> "Settings":
-        from tokenpace.engine.settings import Settings, parse_token_sequence
+        from tokenpace.engine.core.settings import Settings, parse_token_sequence
 
         given = {name: value for name, value in vars(self).items() if name in Settings.model_fields}
         given |= {

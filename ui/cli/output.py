@@ -16,9 +16,9 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from tokenpace.engine.events import Event
-    from tokenpace.engine.stream import Stream
-    from tokenpace.engine.task import Task
+    from tokenpace.engine.core.events import Event
+    from tokenpace.engine.core.stream import Stream
+    from tokenpace.engine.studies.task import Task
 
 Result = TypeVar("Result")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -103,7 +103,7 @@ def cancel_on_interrupt(cancel: Callable[[], None]) -> Iterator[None]:
 
 def follow(stream: "Stream") -> list["Event"]:
     """Shows the progress, and returns the other events."""
-    from tokenpace.engine.events import Progress
+    from tokenpace.engine.core.events import Progress
 
     others: list[Event] = []
     with stream, Status() as status, cancel_on_interrupt(stream.cancel):

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from tokenpace.engine.target import DEFAULT_MODEL
-from tokenpace.ui import wording
+from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, RawOption, TargetOption, with_groups
 from tokenpace.ui.cli.output import follow, print_json, print_table, print_text, say
+from tokenpace.ui.wording import common as wording
 
 
 @with_groups
@@ -28,8 +28,8 @@ def quality(
     as_json: AsJson = False,
 ) -> None:
     """Measure what a target loses against a reference, on the same tokens."""
-    from tokenpace.engine.events import Measured
-    from tokenpace.engine.quality.report import QualityRequest
+    from tokenpace.engine.core.events import Measured
+    from tokenpace.engine.studies.quality.spec import QualityRequest
 
     request = QualityRequest(
         target=model,

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
-from tokenpace.engine.errors import InputError
-from tokenpace.engine.target import Target
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.target import Target
 from tokenpace.ui.cli.options import EngineOptions, with_groups
 from tokenpace.ui.cli.output import say
-from tokenpace.ui.web import imports
+from tokenpace.ui.web.gradio_compat import imports
 
 
 @with_groups
@@ -41,7 +41,7 @@ def serve(
         raise InputError("The API key must be ASCII letters, digits or signs, with no spaces, and not empty.")
     targets = [Target.parse(text) for text in model or []]
     with imports.quickly():
-        from tokenpace.ui.web.server import run_server
+        from tokenpace.ui.server.app import run_server
 
     with options.open() as engine:
         run_server(engine, targets, host, port, not no_browser and sys.stderr.isatty(), say, api_key, public)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from tokenpace.engine.errors import Cancelled, InputError
-from tokenpace.engine.units import format_size
+from tokenpace.engine.core.errors import Cancelled, InputError
+from tokenpace.engine.core.units import format_size
 from tokenpace.ui.cli.options import AsJson, EngineOptions
 from tokenpace.ui.cli.output import follow, print_json, say
 
 if TYPE_CHECKING:
-    from tokenpace.engine.space.contents import Contents
-    from tokenpace.engine.space.publish import Existing, Space
+    from tokenpace.engine.hosting.space.contents import Contents
+    from tokenpace.engine.hosting.space.publish import Existing, Space
 
 app = typer.Typer(help="Host it as a Hugging Face Space.", no_args_is_help=True, rich_markup_mode=None)
 DEFAULT_SLEEP_MINUTES = 60
@@ -53,11 +53,11 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Publish Tokenpace as a Space, with its models converted ahead."""
+    from tokenpace.engine.core.stream import Jobs
+    from tokenpace.engine.hosting.space import publish
+    from tokenpace.engine.hosting.space.contents import OWN_PRESETS, Contents, size_of, write_out
+    from tokenpace.engine.hosting.space.hardware import BASIC, Hardware
     from tokenpace.engine.models.inventory import check_destination
-    from tokenpace.engine.space import publish
-    from tokenpace.engine.space.contents import OWN_PRESETS, Contents, size_of, write_out
-    from tokenpace.engine.space.hardware import BASIC, Hardware
-    from tokenpace.engine.stream import Jobs
 
     publish.check_name(name, "Space")
     if bucket is not None:
@@ -110,7 +110,7 @@ def create(
 
 
 def _plan(space: "Space", contents: "Contents", existing: "Existing | None") -> Iterator[str]:
-    from tokenpace.engine.space.publish import BUCKET_PATH
+    from tokenpace.engine.hosting.space.publish import BUCKET_PATH
 
     yield f"{space.name}: a {'private' if space.private else 'public'} Space on {space.hardware}."
     for offer in contents.offers:

@@ -4,18 +4,19 @@ import os
 import sys
 from pathlib import Path
 
-from tokenpace.engine.devices import on_zero_gpu
+from tokenpace.engine.core.environment import environment
 from tokenpace.engine.models import supplied
 from tokenpace.ui.cli.main import main
 
 
 def start(root: Path) -> None:
-    if not os.environ.get("SPACE_ID"):
+    variables = environment()
+    if not variables.on_a_space:
         return main(["serve", *sys.argv[1:]])
     for variable, name in (("TOKENPACE_CONFIG", "config.toml"), (supplied.VARIABLE, "supplied")):
         if (root / name).exists():
             os.environ.setdefault(variable, str(root / name))
-    if on_zero_gpu():
+    if variables.zero_gpu:
         import spaces  # noqa: F401 (it must come before anything else that uses torch)
-    host, port = os.environ.get("GRADIO_SERVER_NAME") or "0.0.0.0", os.environ.get("GRADIO_SERVER_PORT") or "7860"
+    host, port = variables.space_host, variables.space_port
     main(["serve", "--host", host, "--port", port, "--no-browser", *sys.argv[1:]])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenpace.engine.files import read_text
+from tokenpace.engine.core.files import read_text
 
 
 @contextmanager

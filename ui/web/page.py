@@ -4,19 +4,19 @@ from typing import Any
 
 import gradio as gr
 
-from tokenpace.ui.web import idling
-from tokenpace.ui.web.advisor_tab import AdvisorTab
-from tokenpace.ui.web.batch_tab import BatchTab
-from tokenpace.ui.web.bench_tab import BenchTab
-from tokenpace.ui.web.chat_tab import ChatTab
-from tokenpace.ui.web.compare_tab import CompareTab
-from tokenpace.ui.web.history_tab import HistoryTab
-from tokenpace.ui.web.markup import QUIET
-from tokenpace.ui.web.models_tab import ModelsTab
-from tokenpace.ui.web.notices import Notices
-from tokenpace.ui.web.quality_tab import QualityTab
+from tokenpace.ui.web.gradio_compat import idling
 from tokenpace.ui.web.recent import MAX_SESSIONS
 from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.tabs.batch.tab import BatchTab
+from tokenpace.ui.web.tabs.chat.tab import ChatTab
+from tokenpace.ui.web.tabs.compare.tab import CompareTab
+from tokenpace.ui.web.tabs.evaluate.advisor import AdvisorTab
+from tokenpace.ui.web.tabs.evaluate.bench import BenchTab
+from tokenpace.ui.web.tabs.evaluate.quality import QualityTab
+from tokenpace.ui.web.tabs.history.tab import HistoryTab
+from tokenpace.ui.web.tabs.models.tab import ModelsTab
+from tokenpace.ui.web.widgets.markup import QUIET
+from tokenpace.ui.web.widgets.notices import Notices
 
 TABS = {
     "Chat": ChatTab,

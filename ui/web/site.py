@@ -12,20 +12,20 @@ from typing import Any, Self, TypeVar
 import gradio as gr
 from fastapi import FastAPI
 
+from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.errors import StorageError
-from tokenpace.engine.hosting import Hosting
-from tokenpace.engine.limits import Caller
-from tokenpace.engine.menu import Menu
-from tokenpace.engine.policy import Policy
+from tokenpace.engine.history.place import StorageStatus
+from tokenpace.engine.hosting.configuration import Hosting
+from tokenpace.engine.hosting.limits import Caller
+from tokenpace.engine.hosting.menu import Menu
+from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.engine.presets import Presets
-from tokenpace.engine.storage.place import StorageStatus
-from tokenpace.engine.target import DEFAULT_MODEL, Target
-from tokenpace.engine.visitor import Visitor
 from tokenpace.ui.api.offers import Offers, PublicOffers
 from tokenpace.ui.api.routes import add_api
-from tokenpace.ui.web.live import LiveAreas
-from tokenpace.ui.web.palette import Palette
+from tokenpace.ui.web.plots.palette import Palette
+from tokenpace.ui.web.widgets.live import LiveAreas
 
 Shown = TypeVar("Shown")
 KEPT_FOLDERS = 32

@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 
 import gradio as gr
 
-from tokenpace.engine.errors import InputError
-from tokenpace.engine.events import Progress
-from tokenpace.engine.task import Task
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.events import Progress
+from tokenpace.engine.studies.task import Task
 from tokenpace.ui.web.site import caller_of
 
 Result = TypeVar("Result")

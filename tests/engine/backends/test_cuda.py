@@ -4,8 +4,8 @@ import torch
 from tests.support import tiny
 from tokenpace import Batch, ModelError, Request, Settings
 from tokenpace.engine.backends.base import Feed, ModelFiles
-from tokenpace.engine.backends.pytorch import open_backend
-from tokenpace.engine.target import PRECISIONS, Target
+from tokenpace.engine.backends.pytorch.open import open_backend
+from tokenpace.engine.core.target import PRECISIONS, Target
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 GREEDY = Settings(temperature=0, max_tokens=16)

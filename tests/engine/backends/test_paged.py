@@ -5,10 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenpace import Request, Settings, Target
-from tokenpace.engine import loaded
-from tokenpace.engine.backends import openvino, openvino_paged, pytorch
 from tokenpace.engine.backends.base import Feed, ModelFiles
-from tokenpace.engine.backends.pytorch_model import load_model
+from tokenpace.engine.backends.openvino import open as openvino
+from tokenpace.engine.backends.openvino import paged as openvino_paged
+from tokenpace.engine.backends.pytorch import open as pytorch
+from tokenpace.engine.backends.pytorch.model import load_model
+from tokenpace.engine.decoding import model as loaded
 
 
 def files(folder, device, tmp_path, precision="fp32"):

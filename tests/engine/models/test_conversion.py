@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import run_command, start_command, tiny, wait_until
 from tokenpace import Cancelled, Engine, ModelError, Progress, Request, Settings
-from tokenpace.engine.models.compression import fitting_group_size
+from tokenpace.engine.backends.openvino.compression import fitting_group_size
 from tokenpace.engine.models.store import Conversion
 
 

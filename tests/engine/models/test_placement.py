@@ -3,7 +3,7 @@ import pytest
 
 from tests.support import tiny
 from tokenpace import Engine, InputError, ModelError, Request, Settings, Target
-from tokenpace.engine.devices import Device
+from tokenpace.engine.backends.devices import Device
 from tokenpace.engine.models.placement import choose, list_options
 from tokenpace.engine.models.source import Source
 

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import wait_until
 from tokenpace import Request, Settings
-from tokenpace.engine.folders import hide_paths
+from tokenpace.engine.hosting.redaction import hide_paths
 from tokenpace.ui.api import guard
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.timing import steady_machine
 from tokenpace import InputError, Run
-from tokenpace.engine.units import parse_counts, parse_seconds
+from tokenpace.engine.core.units import parse_counts, parse_seconds
 from tokenpace.ui.cli.main import main
 
 

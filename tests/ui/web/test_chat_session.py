@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support import wait_until
-from tokenpace.engine.storage.conversations import ChatSetup
-from tokenpace.ui.web.chat_session import ChatSession
+from tokenpace.engine.history.conversations import ChatSetup
+from tokenpace.ui.web.tabs.chat.session import ChatSession
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import tiny, wait_until
-from tests.support.scripted import Script
+from tests.support.scripted import Script, use_backend
 from tokenpace import InputError, Target
-from tokenpace.engine.storage.conversations import ChatMessage, ChatSetup
-from tokenpace.ui.web.compare_session import Column, CompareSession
-from tokenpace.ui.web.palette import Palette
-from tokenpace.ui.web.transcript import render_transcript
+from tokenpace.engine.history.conversations import ChatMessage, ChatSetup
+from tokenpace.ui.web.plots.palette import Palette
+from tokenpace.ui.web.tabs.compare.session import Column, CompareSession
+from tokenpace.ui.web.widgets.transcript import render_transcript
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def targets(roomy_llama):
 def scripts(monkeypatch):
     made = {precision: Script(tiny.byte_level_bpe()) for precision in ("fp32", "bf16", "fp16")}
     made["fp32"].reply, made["bf16"].reply = "The <b> is 1", "The <b> is 2"
-    monkeypatch.setattr("tokenpace.engine.loaded._backend_class", lambda target: lambda files: made[target.precision])
+    use_backend(monkeypatch, lambda files: made[files.target.precision])
     return made
 
 
@@ -87,7 +87,7 @@ def test_a_blind_vote(scripts, url, visit, engine):
 
 
 def test_blind_columns_are_shuffled_and_a_vote_counts_once(scripts, engine, targets, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.web.compare_session.SETTLE_S", 0)
+    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.session.SETTLE_S", 0)
     orders = set()
     for _ in range(30):
         session = CompareSession(engine, blind=True)
@@ -151,7 +151,7 @@ def test_quality_of_a_saved_chat(url, visit, roomy_llama):
 
 
 def test_a_blind_run_is_withheld_before_it_is_stored(scripts, engine, targets, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.web.compare_session.SETTLE_S", 0)
+    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.session.SETTLE_S", 0)
     session, early = CompareSession(engine, blind=True), []
     engine.router.local.watchers += [session.notice_run, lambda run: early.append(run.id in session.withheld_runs())]
     session.send("Hi", [Column(ChatSetup(target=str(target)), False) for target in targets], together=False)

@@ -12,9 +12,9 @@ from starlette.requests import HTTPConnection
 
 from tests.support import start_command, wait_until
 from tests.support.page import PageClient, as_file, serving
-from tokenpace.engine.hosting import Hosting
-from tokenpace.ui.web import leftovers
-from tokenpace.ui.web.callers import address_of
+from tokenpace.engine.hosting.configuration import Hosting
+from tokenpace.ui.server.callers import address_of
+from tokenpace.ui.web.gradio_compat import leftovers
 from tokenpace.ui.web.site import Site
 
 HI = {"model": "roomy", "prompt": "Hi", "max_tokens": 1}
@@ -99,7 +99,7 @@ def test_the_command_is_public_on_a_space_and_prepares_the_configured_targets(ll
 
 
 def test_a_stalled_body_is_given_up(engine, targets, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.web.gate.BODY_WAIT_S", 0.1)
+    monkeypatch.setattr("tokenpace.ui.server.gate.BODY_WAIT_S", 0.1)
     with serving(Site(engine, targets, public=True)) as url:
         for route in ("/v1/completions", "/gradio_api/run/predict"):
             with socket.create_connection(("127.0.0.1", httpx.URL(url).port), 60) as stalled:

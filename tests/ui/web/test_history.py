@@ -5,11 +5,11 @@ from playwright.sync_api import expect
 
 from tests.support.runs import make_run, sitting, store
 from tokenpace import Engine, Request, Settings
-from tokenpace.engine.storage.transfer import read_runs
-from tokenpace.ui.web.history_figures import distribution_figure, prompt_length_figure, trend_figure
-from tokenpace.ui.web.history_view import number_groups
-from tokenpace.ui.web.palette import Palette
+from tokenpace.engine.history.transfer import read_runs
+from tokenpace.ui.web.plots.history import distribution_figure, prompt_length_figure, trend_figure
+from tokenpace.ui.web.plots.palette import Palette
 from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.tabs.history.view import number_groups
 
 TAG = "<img src=x onerror=alert(1)>"
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenpace.ui.web.markdown import GrowingMarkdown, render_markdown, split_thinking
-from tokenpace.ui.web.sampling_controls import read_stop_texts, write_stop_texts
+from tokenpace.ui.web.widgets.markdown import GrowingMarkdown, render_markdown, split_thinking
+from tokenpace.ui.web.widgets.sampling_controls import read_stop_texts, write_stop_texts
 
 PIECES = [
     "\n",

@@ -6,8 +6,8 @@ from playwright.sync_api import expect
 
 from tests.support import wait_until
 from tokenpace import Request
-from tokenpace.ui.web.figures import first_token_figure, throughput_figure
-from tokenpace.ui.web.palette import Palette
+from tokenpace.ui.web.plots.palette import Palette
+from tokenpace.ui.web.plots.runs import first_token_figure, throughput_figure
 
 
 def test_batch_from_a_file_with_stop_and_resume(script, url, visit, tmp_path):

@@ -10,9 +10,9 @@ from playwright.sync_api import expect
 from tests.support import wait_until
 from tests.support.page import PageClient, as_file, serving
 from tokenpace import Request, Target
-from tokenpace.engine.hosting import Hosting
-from tokenpace.engine.limits import Limits
-from tokenpace.engine.storage.conversations import ChatMessage, Conversation
+from tokenpace.engine.history.conversations import ChatMessage, Conversation
+from tokenpace.engine.hosting.configuration import Hosting
+from tokenpace.engine.hosting.limits import Limits
 from tokenpace.ui.web.site import Site
 
 SECRET, OPERATORS = "zebra7", "walrus9"
@@ -21,9 +21,9 @@ ROOMY = {"requests_per_minute": 10_000}
 
 @pytest.fixture
 def host(engine, llama, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.web.compare_session.SETTLE_S", 0)
-    monkeypatch.setattr("tokenpace.ui.web.bench_tab.DRAWING_PAUSE_S", 0)
-    monkeypatch.setattr("tokenpace.engine.bench.bandwidth.measure_bandwidth", lambda: 1e9)
+    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.session.SETTLE_S", 0)
+    monkeypatch.setattr("tokenpace.ui.web.tabs.evaluate.bench.DRAWING_PAUSE_S", 0)
+    monkeypatch.setattr("tokenpace.engine.studies.bench.bandwidth.measure_bandwidth", lambda: 1e9)
     with contextlib.ExitStack() as stack:
 
         def host(**limits):

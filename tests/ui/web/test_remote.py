@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.engine.remote.mock import Mock
+from tests.engine.serving.remote.mock import Mock
 from tokenpace import Engine
 
 

@@ -7,7 +7,7 @@ from tests.support import wait_until
 
 
 def test_a_chat_goes_on_through_a_locked_and_then_a_damaged_database(script, url, visit, engine, monkeypatch):
-    monkeypatch.setattr("tokenpace.engine.storage.database.LOCK_TIMEOUT_S", 0.25)
+    monkeypatch.setattr("tokenpace.engine.history.database.LOCK_TIMEOUT_S", 0.25)
     visitor, path = visit(url), engine.home / "tokenpace.db"
     with closing(sqlite3.connect(path, timeout=60)) as other:
         other.execute("BEGIN EXCLUSIVE")

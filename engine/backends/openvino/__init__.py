@@ -1,0 +1,1 @@
+"""OpenVINO, on processors and on Intel's GPUs and NPUs."""

@@ -1,0 +1,98 @@
+"""Compiling a graph for a device, and describing what came out."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+from filelock import FileLock
+
+from tokenpace.engine.backends.base import ModelFiles
+from tokenpace.engine.backends.openvino.exports import MODEL_XML, describe_weights
+from tokenpace.engine.core.files import flush_to_disk, read_json
+from tokenpace.engine.core.run import Runtime
+
+_TYPE_NAMES = {"f32": "fp32", "f16": "fp16", "u8": "int8", "i8": "int8", "u4": "int4"}
+# By default OpenVINO may compute in bf16 and quantise activations and the KV cache.
+_EXACT = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "KV_CACHE_PRECISION": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+}
+# Read back from the compile cache, these decode more slowly and take more memory (docs/performance.md).
+_SLOWER_FROM_CACHE = ("fp16", "bf16")
+# Renamed whenever the graph's edits change, so that blobs which would never be read again go.
+_CACHE_MARKER = "complete-2"
+
+
+def device_of(files: ModelFiles) -> str:
+    return files.target.device.partition(":")[2] or "CPU"
+
+
+def compile_graph(model: Any, files: ModelFiles, state: str) -> tuple[Any, Runtime]:
+    """`state` says how the graph keeps its KV cache: paged, stateful or stateless."""
+    core, device = ov.Core(), device_of(files)
+    config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})
+    if files.threads and device == "CPU":
+        config["INFERENCE_NUM_THREADS"] = str(files.threads)
+    if files.target.precision == "fp32":
+        config |= _EXACT
+    if state == "paged" and files.target.precision != "fp32":
+        # An int8 cache scales a block's keys together, so a rejected guess would leave its mark on the others.
+        uses_bf16 = core.get_property(device, "INFERENCE_PRECISION_HINT") == ov.Type.bf16
+        config["KV_CACHE_PRECISION"] = "bf16" if uses_bf16 else "f16"
+    if device == "CPU" and files.target.precision in _SLOWER_FROM_CACHE:
+        compiled = core.compile_model(model, device, config)
+    else:
+        compiled = _compile_cached(core, model, device, config, files.compile_cache)
+    return compiled, _describe(compiled, core.get_property(device, "FULL_DEVICE_NAME"), files, state)
+
+
+def _compile_cached(core: Any, model: Any, device: str, config: dict[str, str], cache: Path) -> Any:
+    """Compile through a cache that is trusted only if the last compilation ran to its end."""
+    try:
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{cache}.lock"):
+            marker = cache / _CACHE_MARKER
+            if not marker.exists():
+                shutil.rmtree(cache, ignore_errors=True)
+            marker.unlink(missing_ok=True)
+            compiled = core.compile_model(model, device, config | {"CACHE_DIR": str(cache)})
+            if shutil.disk_usage(cache.parent).free > 2**20:  # else the blob may have been cut short
+                cache.mkdir(exist_ok=True)
+                for blob in cache.iterdir():
+                    flush_to_disk(blob)
+                marker.touch()
+            return compiled
+    except OSError:  # a cache that cannot be written only costs time
+        return core.compile_model(model, device, config)
+
+
+def _describe(compiled: Any, device_name: str, files: ModelFiles, state: str) -> Runtime:
+    supported = compiled.get_property("SUPPORTED_PROPERTIES")
+
+    def reported(name: str) -> Any:
+        return compiled.get_property(name) if name in supported else None
+
+    def type_name(name: str) -> str | None:
+        value = reported(name)
+        return None if value is None else _TYPE_NAMES.get(value.get_type_name(), value.get_type_name())
+
+    weights = describe_weights(files.folder / MODEL_XML)
+    compute = type_name("INFERENCE_PRECISION_HINT")
+    details = {
+        "stateful": state != "stateless",
+        "paged": state == "paged",
+        "weight_shares": weights.shares,
+        "activation_group_size": reported("DYNAMIC_QUANTIZATION_GROUP_SIZE"),
+        "recipe": read_json(files.folder / "recipe.json"),
+    }
+    return Runtime(
+        backend="openvino",
+        device_name=device_name.strip(),
+        weights=weights.precision,
+        compute=compute,
+        kv_cache=compute if state == "stateless" else type_name("KV_CACHE_PRECISION"),
+        threads=reported("INFERENCE_NUM_THREADS"),
+        details=details,
+    )

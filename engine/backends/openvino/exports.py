@@ -1,0 +1,68 @@
+"""Reading an OpenVINO export without loading OpenVINO."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from xml.etree import ElementTree
+
+from tokenpace.engine.core.errors import InputError
+
+MODEL_XML = "openvino_model.xml"
+MODEL_BIN = "openvino_model.bin"
+
+_PRECISION_OF = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"} | dict.fromkeys(
+    ("u4", "i4", "nf4", "f4e2m1"), "int4"
+)
+_PRECISION_FOLDER = re.compile(r"(fp32|fp16|bf16|int8|int4)([-_].*)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Weights:
+    precision: str
+    shares: dict[str, float]
+    parameters: int
+
+
+def describe_weights(xml: Path) -> Weights:
+    """What the graph's constants really are, whatever the folder is called."""
+    stat = xml.stat()
+    return _read_weights(xml, stat.st_size, stat.st_mtime_ns)
+
+
+@lru_cache(maxsize=32)
+def _read_weights(xml: Path, size: int, modified_ns: int) -> Weights:
+    elements: Counter[str] = Counter()
+    seen = set()
+    try:
+        for _, node in ElementTree.iterparse(xml):
+            data = node.attrib
+            if node.tag == "data" and "offset" in data and data.get("element_type") in _PRECISION_OF:
+                if data["offset"] not in seen:  # tied weights are stored once
+                    seen.add(data["offset"])
+                    sizes = (int(size) for size in data["shape"].split(",") if size.strip())
+                    elements[_PRECISION_OF[data["element_type"]]] += math.prod(sizes)
+            elif node.tag == "layer":
+                node.clear()
+    except (ElementTree.ParseError, ValueError, KeyError) as error:
+        raise InputError(f"{xml} is damaged ({error}). Export or download the model again.") from None
+    total = elements.total()
+    if not total:
+        raise InputError(f"{xml} holds no weights. Export or download the model again.")
+    shares = {name: round(n / total, 3) for name, n in elements.most_common() if n >= total / 100}
+    # A compressed model keeps some layers wider, and is named after its narrowest.
+    narrowest = next((name for name in ("int4", "int8") if shares.get(name, 0) >= 0.1), None)
+    return Weights(narrowest or next(iter(shares)), shares, total)
+
+
+def precision_folders(files: Iterable[str]) -> dict[str, str]:
+    """Precision → subfolder, for layouts such as FP16, INT8, INT4 and INT4_stateless."""
+    folders = [str(PurePosixPath(name).parent) for name in files if PurePosixPath(name).name == MODEL_XML]
+    found: dict[str, str] = {}
+    for folder in sorted(folders, key=lambda name: ("stateless" in name.lower(), len(name), name)):
+        if "/" not in folder and (match := _PRECISION_FOLDER.fullmatch(folder)):
+            found.setdefault(match[1].lower(), folder)
+    return found

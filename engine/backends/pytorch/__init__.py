@@ -1,0 +1,1 @@
+"""PyTorch through transformers, on processors and on NVIDIA's GPUs."""

@@ -1,0 +1,121 @@
+"""A transformers model on its device. CUDA and CPU differ only in where the tensors live."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import transformers.modeling_utils  # now, so that its memory is not counted as the first model's
+
+from tokenpace.engine.backends.base import Backend, Logits, ModelFiles
+from tokenpace.engine.core.machine import cpu_name
+from tokenpace.engine.core.run import Runtime
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_FEW_ROWS = 32
+_DEFAULT_THREADS = torch.get_num_threads()
+
+
+def load_model(files: ModelFiles) -> Any:
+    device = torch.device(files.target.device)
+    options = _precision_options(files.target.precision)
+    model = load_weights(files.folder, files.trust_remote_code, device_map={"": device}, **options)
+    if device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        for module in model.modules():
+            if type(module) is torch.nn.Linear:
+                module.__class__ = _DecodingLinear
+    return model
+
+
+class _DecodingLinear(torch.nn.Linear):
+    """For a few rows in fp32, oneDNN reads the weights faster than the BLAS that torch would use."""
+
+    def forward(self, rows: Any) -> Any:
+        if 0 < rows.numel() <= _FEW_ROWS * self.in_features:
+            return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
+        return super().forward(rows)
+
+
+class TorchBackend(Backend):
+    """What does not depend on how the KV state is kept."""
+
+    def __init__(self, model: Any, files: ModelFiles, has_kv_cache: bool) -> None:
+        super().__init__()
+        self._model = model
+        self._device = torch.device(files.target.device)
+        self._on_cuda = self._device.type == "cuda"
+        self._threads = files.threads or _DEFAULT_THREADS
+        self.vocab_size = model.get_input_embeddings().weight.shape[0]
+        self.runtime = self._describe(has_kv_cache)
+        if self._on_cuda:
+            self.device_memory_bytes = model.get_memory_footprint()
+            self.chunk_tokens, self.guess_cost = 512, 0.05
+
+    def peak_device_memory(self) -> int | None:
+        if not self._on_cuda:
+            return None
+        peak = torch.cuda.max_memory_allocated(self._device)
+        torch.cuda.reset_peak_memory_stats(self._device)
+        return peak
+
+    def _use_own_threads(self) -> None:
+        if torch.get_num_threads() != self._threads:  # torch has one setting for all models
+            torch.set_num_threads(self._threads)
+
+    def _tensor(self, values: Any) -> Any:
+        return torch.as_tensor(values, dtype=torch.int64).to(self._device)
+
+    def _describe(self, has_kv_cache: bool) -> Runtime:
+        model = self._model
+        compute = _DTYPE_NAMES.get(model.dtype, str(model.dtype))
+        weights, details = compute, {"attention": model.config._attn_implementation, "paged": self.rewinds}
+        if getattr(model, "is_loaded_in_8bit", False):
+            weights, details["quantization"] = "int8", "bitsandbytes LLM.int8"
+        elif getattr(model, "is_loaded_in_4bit", False):
+            weights, details["quantization"] = "int4", "bitsandbytes NF4"
+        elif getattr(model, "is_quantized", False):
+            weights = "quantized"
+            details["quantization"] = type(model.config.quantization_config).__name__
+        return Runtime(
+            backend="pytorch",
+            device_name=torch.cuda.get_device_name(self._device) if self._on_cuda else cpu_name(),
+            weights=weights,
+            compute=compute,
+            kv_cache=compute if has_kv_cache else None,
+            threads=None if self._on_cuda else self._threads,
+            details=details,
+        )
+
+
+def to_host(logits: Any) -> Logits:
+    """Copying waits for CUDA, so a clock read after this is true."""
+    return logits.float().cpu().numpy()
+
+
+def load_weights(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        weights_only=True,
+        local_files_only=True,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill them with random numbers and carry on.
+        raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
+    return model.eval()
+
+
+def _precision_options(precision: str) -> dict[str, Any]:
+    if precision in _DTYPES:
+        return {"dtype": _DTYPES[precision]}
+    if precision == "int8":
+        config = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    else:
+        config = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float16
+        )
+    return {"dtype": torch.float16, "quantization_config": config}

@@ -1,0 +1,60 @@
+"""Any transformers model, with a cache of its own kind for each sequence."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tokenpace.engine.backends.base import Feed, Logits, ModelFiles
+from tokenpace.engine.backends.pytorch.model import TorchBackend, to_host
+
+_CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def has_plain_attention(model: Any) -> bool:
+    """Whether the state is a KV cache alone, so that a prompt can be read in chunks."""
+    layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return (
+        "past_key_values" in inspect.signature(model.forward).parameters
+        and not getattr(model, "_is_stateful", False)
+        and set(layers) <= _ATTENTION_LAYERS
+    )
+
+
+class PlainPyTorch(TorchBackend):
+    def __init__(self, model: Any, files: ModelFiles) -> None:
+        self._arguments = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
+        super().__init__(model, files, has_kv_cache=self._cache_name == "past_key_values")
+        self._caches: dict[int, Any] = {}
+        self.has_cache = self._cache_name is not None
+        self.rope_switch = files.rope_switch
+        if self.rope_switch or not has_plain_attention(model):
+            self.chunk_tokens = None
+
+    @torch.inference_mode()
+    def step(self, feeds: Sequence[Feed]) -> Logits:
+        (feed,) = feeds
+        self._use_own_threads()
+        offered = {
+            "position_ids": self._tensor([range(feed.start, feed.end)]),
+            "logits_to_keep": feed.keep,
+            "use_cache": self.has_cache,
+        }
+        if self._cache_name == "past_key_values":
+            offered["attention_mask"] = torch.ones((1, feed.end), dtype=torch.int64, device=self._device)
+        if self._cache_name:
+            offered[self._cache_name] = self._caches[feed.slot] if feed.start else None
+        accepted = {name: value for name, value in offered.items() if name in self._arguments}
+        output = self._model(input_ids=self._tensor([feed.ids]), **accepted)
+        if self._cache_name:
+            self._caches[feed.slot] = output[self._cache_name]
+        return to_host(output.logits[0, -feed.keep :])
+
+    def release(self, slot: int) -> None:
+        self._caches.pop(slot, None)
+
+    def close(self) -> None:
+        self._model, self._caches = None, {}

@@ -1,0 +1,109 @@
+"""Facts about this machine: what it is, how much memory it has, and what else it is doing."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import platform
+import sys
+import time
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tokenpace.engine.core.environment import environment
+
+_LIBRARIES = (
+    "torch",
+    "transformers",
+    "tokenizers",
+    "openvino",
+    "optimum-intel",
+    "nncf",
+    "bitsandbytes",
+    "gradio",
+)
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@cache
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def describe_machine() -> dict[str, Any]:
+    """The host name is hashed: runs get shared, and it only has to tell machines apart."""
+    variables = environment()
+    # A container has a new host name at each start.
+    name = variables.machine or variables.space_id or platform.node()
+    identity = os.fsencode(f"{name}|{cpu_name()}")
+    return {
+        "id": hashlib.sha256(identity).hexdigest()[:12],
+        "cpu": cpu_name(),
+        "cores": psutil.cpu_count(logical=False),
+        "memory_bytes": total_memory(),
+        "os": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def installed_version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def library_versions() -> dict[str, str]:
+    found = {name: version for name in _LIBRARIES if (version := installed_version(name))}
+    return {"tokenpace": sys.modules["tokenpace"].__version__, "python": platform.python_version(), **found}
+
+
+def total_memory() -> int:
+    """In a container, the host's memory is visible but only the limit can be used."""
+    total = psutil.virtual_memory().total
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            return min(total, int((_CGROUP / name).read_text()))
+    return total
+
+
+def available_memory() -> int:
+    return min(psutil.virtual_memory().available, total_memory() - process_memory())
+
+
+def process_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed memory for reuse unless it is asked to hand it back."""
+    with contextlib.suppress(OSError, AttributeError):  # another C library
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+class CpuWatch:
+    """Tells whether other processes took a real share of the CPU since it was made."""
+
+    BUSY_SHARE = 0.25
+    MIN_WINDOW_S = 0.2  # the system counts CPU time in ticks of 10 ms
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._others_s = self._other_processes_s()
+
+    def others_were_busy(self) -> bool:
+        elapsed = time.monotonic() - self._started
+        share = (self._other_processes_s() - self._others_s) / max(elapsed, 1e-9) / (os.cpu_count() or 1)
+        return elapsed >= self.MIN_WINDOW_S and share > self.BUSY_SHARE
+
+    @staticmethod
+    def _other_processes_s() -> float:
+        times = psutil.cpu_times()
+        return times.user + times.system + getattr(times, "nice", 0.0) - time.process_time()

@@ -1,0 +1,105 @@
+"""How a reply is sampled and when it ends."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.schemas import read_schema
+from tokenpace.engine.core.validation import Text, Validated
+
+DEFAULT_MAX_TOKENS = 512
+SEED_LIMIT = 2**63
+
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 0.0, "min_p": 0.0, "repetition_penalty": 1.0}
+SAMPLING_FIELDS = tuple(_NEUTRAL)
+
+TokenId = Annotated[int, Field(ge=0)]
+StopText = Annotated[Text, Field(min_length=1, max_length=1000)]
+StopTokens = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=100)]
+
+
+class Settings(Validated):
+    """A sampling value left as None is the model's own, from its generation_config.json."""
+
+    max_tokens: int | None = Field(default=None, ge=1, le=10_000_000)
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_k: int | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    seed: int | None = Field(default=None, ge=0, lt=SEED_LIMIT)
+    stop: tuple[StopText, ...] = Field(default=(), max_length=100)
+    stop_tokens: tuple[StopTokens, ...] = Field(default=(), max_length=100)
+    eos_token: TokenId | None = None
+    ignore_eos: bool = False
+    kv_cache: bool = True
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(default=None, max_length=1000)
+    json_schema: dict[str, Any] | None = None
+    draft: Text | None = Field(default=None, min_length=1)
+    """A smaller target with the same tokenizer, to guess tokens ahead. Naming one asks for speculation."""
+    speculate: bool | None = None
+    """None is on for a lone reply, and off wherever targets are being compared."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop_text(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("stop_tokens", mode="before")
+    @classmethod
+    def _lone_ids_are_sequences(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return value
+        return [(item,) if isinstance(item, int) else item for item in value]
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _bias_from_json(cls, value: Any) -> Any:
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            raise ValueError('Write token ids and their bias as JSON, such as {"13": -5}') from None
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _enforceable(cls, value: Any) -> Any:
+        return None if value is None else read_schema(value)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        ends_otherwise = self.stop or self.stop_tokens or self.ignore_eos or self.eos_token is not None
+        if self.json_schema is not None and ends_otherwise:
+            raise ValueError("With a JSON schema, the reply ends where its JSON does. Leave out stops and end tokens")
+        return self
+
+    def replace(self, **changes: Any) -> "Settings":
+        return Settings(**{**self.model_dump(), **changes})
+
+    def resolve(self, generation_config: Mapping[str, Any]) -> "Settings":
+        """These settings with every gap filled, so that a run records what it really used."""
+        own = {name: value for name in _NEUTRAL if (value := generation_config.get(name)) is not None}
+        # Asking for top-k, top-p or min-p is asking to sample: under greedy they would do nothing.
+        if not (generation_config.get("do_sample") or self.top_k or self.top_p or self.min_p):
+            own["temperature"] = 0.0
+        gaps = {"max_tokens": DEFAULT_MAX_TOKENS, "seed": new_seed(), **_NEUTRAL, **own}
+        try:
+            return Settings(**{**gaps, **self.model_dump(exclude_none=True)})
+        except InputError as error:
+            raise InputError(f"The model's own default is unusable; set it yourself. {error}") from None
+
+
+def new_seed() -> int:
+    return secrets.randbelow(2**31)
+
+
+def parse_token_sequence(text: str) -> tuple[int, ...]:
+    parts = text.replace(",", " ").split()
+    if not parts or not all(part.isdecimal() and len(part) < 19 for part in parts):
+        raise InputError(f"{text[:80]!r} is not a token id. Write a number, or a sequence such as 13,13.")
+    return tuple(int(part) for part in parts)

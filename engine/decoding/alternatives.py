@@ -1,0 +1,22 @@
+"""What else the model could have written at one step."""
+
+import numpy as np
+
+from tokenpace.engine.backends.base import Logits
+from tokenpace.engine.core.choices import Candidate, Choice
+from tokenpace.engine.decoding.scoring import log_probabilities
+from tokenpace.engine.text.detokenizer import token_bytes, token_text
+from tokenpace.engine.text.tokenizer import Tokenizer
+
+ALTERNATIVES = 10
+
+
+def describe_choice(logits: Logits, token: int, tokenizer: Tokenizer, alternatives: int = ALTERNATIVES) -> Choice:
+    scores = log_probabilities(logits)
+
+    def candidate(token_id: int) -> Candidate:
+        probability = float(np.exp(scores[token_id]))
+        return Candidate(token_id, token_text(tokenizer, token_id), probability, token_bytes(tokenizer, token_id))
+
+    best = np.argpartition(-scores, min(alternatives, len(scores) - 1))[:alternatives]
+    return Choice(candidate(token), tuple(candidate(int(i)) for i in best[np.argsort(-scores[best])]))

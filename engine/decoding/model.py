@@ -1,0 +1,156 @@
+"""A model in memory, with all that is needed to turn requests into replies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tokenpace.engine.backends.base import Backend
+from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
+from tokenpace.engine.core.files import read_json
+from tokenpace.engine.core.machine import process_memory, release_freed_memory
+from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.decoding.slots import Slots
+from tokenpace.engine.decoding.speculation.costs import GuessCost
+from tokenpace.engine.models.library import ReadyModel
+from tokenpace.engine.models.loading import import_backend, open_backend, read_tokenizer
+from tokenpace.engine.text.prompt import PromptBuilder
+from tokenpace.engine.text.tokenizer import Tokenizer
+
+
+@dataclass(eq=False)
+class LoadedModel:
+    target: Target
+    revision: str
+    backend: Backend
+    tokenizer: Tokenizer
+    generation_config: dict[str, Any]
+    context_length: int | None
+    disk_bytes: int
+    growth_bytes: int | None
+    """What loading, and then the first run, added to the process."""
+    memory_bytes: int | None = None
+    """The estimate that the budget counts."""
+    cold: bool = True
+
+    def __post_init__(self) -> None:
+        self.slots = Slots(self.backend)
+        self.guess_cost = GuessCost(self.backend.guess_cost)
+        self._before_first_run: int | None = None
+
+    def begin_run(self) -> bool:
+        """Whether it is the first."""
+        cold, self.cold = self.cold, False
+        if cold:
+            self._before_first_run = process_memory()
+        return cold
+
+    def end_first_run(self, peak_bytes: int | None) -> None:
+        """None if other work ran too, whose memory would be taken for the model's."""
+        before, self._before_first_run = self._before_first_run, None
+        if before is not None and self.growth_bytes is not None:
+            self.growth_bytes = None if peak_bytes is None else self.growth_bytes + peak_bytes - before
+
+    def check_draft(self, draft: "LoadedModel") -> None:
+        if not draft.backend.rewinds:
+            raise InputError(f"{draft.target} cannot be a draft, as its state cannot be rewound. Choose another.")
+        if draft._vocabulary_hash != self._vocabulary_hash:
+            raise InputError(f"The draft {draft.target} has another vocabulary. Choose a model of the same family.")
+
+    @cached_property
+    def _vocabulary_hash(self) -> int:
+        return hash(frozenset(self.tokenizer.vocabulary().items()))
+
+    @cached_property
+    def grammar_vocabulary(self) -> Any:
+        """The tokenizer as llguidance needs it."""
+        from llguidance import LLTokenizer
+
+        try:
+            described, ends = self.tokenizer.as_json(), self._special_ids("eos_token")
+            if described is None or not ends:
+                raise ValueError("it has no tokenizer.json, or no end token")
+            return LLTokenizer(described, eos_token=list(dict.fromkeys(ends)), slices=LLTokenizer.json_slices())
+        except ValueError as error:
+            raise InputError(f"A JSON schema cannot be used with this model's tokenizer ({brief(error)}).") from None
+
+    def measured_memory(self) -> int | None:
+        """Known only after the first run, which is when mapped weights are read in."""
+        if self.backend.device_memory_bytes is not None:
+            return self.backend.device_memory_bytes
+        return self.growth_bytes if not self.cold and (self.growth_bytes or 0) > 0 else None
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Around a use that is not a run: failures are explained, and early growth is counted."""
+        before = process_memory()
+        try:
+            yield
+        except (TokenpaceError, OSError):
+            raise
+        except Exception as error:
+            raise ModelError(f"{self.target} failed: {brief(error)}") from None
+        finally:
+            if self.cold and self.growth_bytes is not None:
+                release_freed_memory()
+                self.growth_bytes += process_memory() - before
+
+    def end_tokens(self, settings: Settings) -> frozenset[int]:
+        if settings.ignore_eos:
+            return frozenset()
+        if settings.eos_token is not None:
+            return frozenset({settings.eos_token})
+        return frozenset(self._special_ids("eos_token"))
+
+    def prompt_builder(self) -> PromptBuilder:
+        starts = self._special_ids("bos_token") + self._special_ids("eos_token")
+        return PromptBuilder(self.tokenizer, self.context_length, starts[0] if starts else None)
+
+    def _special_ids(self, name: str) -> list[int]:
+        configured = self.generation_config.get(f"{name}_id")
+        ids = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.named_id(name)]
+        return [token for token in ids if isinstance(token, int) and token >= 0]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The use of a loaded model, and what it took to get it."""
+
+    model: LoadedModel
+    load_s: float
+    queue_s: float
+    draft: LoadedModel | None = None
+
+    @property
+    def models(self) -> list[LoadedModel]:
+        return [self.model, self.draft] if self.draft else [self.model]
+
+
+def load_model(ready: ReadyModel) -> LoadedModel:
+    files, source = ready.files, ready.source
+    tokenizer = read_tokenizer(ready.tokenizer_folder, files.trust_remote_code)
+    import_backend(files.target)  # first, so that the library's memory is not counted as the model's
+    release_freed_memory()
+    before = process_memory()
+    backend = open_backend(files)
+    if files.threads:  # so that the run can be repeated with them
+        details = {**backend.runtime.details, "threads_asked": files.threads}
+        backend.runtime = backend.runtime.model_copy(update={"details": details})
+    release_freed_memory()
+    generation_config = (
+        read_json(files.folder / "generation_config.json")
+        or read_json(ready.tokenizer_folder / "generation_config.json")
+        or source.text_config
+    )
+    return LoadedModel(
+        files.target,
+        source.revision,
+        backend,
+        tokenizer,
+        generation_config,
+        source.context_length,
+        ready.disk_bytes,
+        process_memory() - before,
+    )

@@ -1,0 +1,106 @@
+"""From a request to a reply that is ready to decode on one model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.events import Delta
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.decoding.constraint import Constraint
+from tokenpace.engine.decoding.model import LoadedModel
+from tokenpace.engine.decoding.reply import Reply
+from tokenpace.engine.decoding.sequence import Shortcuts
+from tokenpace.engine.presets import TemplatePreset
+from tokenpace.engine.text.prompt import Prompt
+from tokenpace.engine.text.tokenizer import Tokenizer
+
+LIVE_KINDS = ("chat", "generate", "api")
+SHARED_KINDS = (*LIVE_KINDS, "load")  # any other kind of run has the device to itself
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request, with the templates that it names looked up."""
+
+    request: Request
+    template: TemplatePreset | None
+    fallback_template: TemplatePreset | None
+    prompt: Prompt | None = None
+    """An earlier run's, to use as it is."""
+    forced: tuple[int, ...] = ()
+    """The reply's first tokens."""
+
+
+def open_reply(model: LoadedModel, order: Order, index: int, emit: Callable[[Delta], None]) -> Reply:
+    request = order.request
+    settings = request.settings.resolve(model.generation_config)
+    _check_token_ids(settings, model.tokenizer)
+    if order.forced and model.backend.vocab_size and max(order.forced) >= model.backend.vocab_size:
+        raise InputError(f"This model has no token with id {max(order.forced)}. Choose one of its alternatives.")
+    preset = order.template or (None if model.tokenizer.chat_template else order.fallback_template)
+    if preset and not (request.raw or settings.ignore_eos or settings.json_schema is not None):
+        settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
+    settings = _with_special_stops(settings, model.tokenizer)
+    limit = settings.max_tokens or 0
+    prompt = order.prompt or model.prompt_builder().build(
+        request, preset.jinja if preset else model.tokenizer.chat_template, limit
+    )
+    if model.backend.vocab_size and max(prompt.ids) >= model.backend.vocab_size:
+        raise InputError(
+            f"The prompt has token id {max(prompt.ids)}, and the model knows only {model.backend.vocab_size:,} "
+            "tokens. Check that the tokenizer belongs to this model."
+        )
+    room = model.context_length - len(prompt.ids) if model.context_length else limit
+    if room < limit:
+        squeeze = (
+            f"The prompt's {len(prompt.ids):,} tokens leave room for {room:,} more in the model's context "
+            f"of {model.context_length:,}, not {limit:,}."
+        )
+        if settings.ignore_eos:
+            raise InputError(f"{squeeze} Ask for fewer tokens.")
+        if request.settings.max_tokens is not None:
+            prompt.warnings.append(squeeze)
+    constraint = None if settings.json_schema is None else Constraint(settings.json_schema, model.grammar_vocabulary)
+    return Reply(
+        index,
+        prompt,
+        settings,
+        min(limit, room),
+        model.end_tokens(settings),
+        model.tokenizer,
+        emit,
+        order.forced,
+        request.logprobs,
+        constraint,
+    )
+
+
+def shortcuts_for(request: Request, reply: Reply, kind: str, model: LoadedModel) -> Shortcuts:
+    """Replies that someone is waiting for take them; runs that are made to be compared take them only if asked."""
+    asked, live = request.settings, kind in LIVE_KINDS
+    repeatable = kind in SHARED_KINDS and asked.seed is not None
+    can_speculate = model.backend.rewinds and asked.kv_cache and not reply.forced
+    wanted = bool(asked.draft) if asked.speculate is None else asked.speculate
+    if wanted and not (can_speculate or reply.forced):
+        reply.prompt.warnings.append("No tokens were guessed ahead: that needs a KV cache which can be rewound.")
+    by_default = asked.speculate is None and live and not repeatable
+    reuse_key = request.reuse_key if live else request.reuse_key or None
+    return Shortcuts(reuse_key, can_speculate and (wanted or by_default), repeatable)
+
+
+def _check_token_ids(settings: Settings, tokenizer: Tokenizer) -> None:
+    named = [token for stop in settings.stop_tokens for token in stop] + list(settings.logit_bias or ())
+    for token in named if settings.eos_token is None else [*named, settings.eos_token]:
+        if tokenizer.token(token) is None:
+            raise InputError(
+                f"This model's tokenizer has no token with id {token}. Check the stop, end and biased tokens."
+            )
+
+
+def _with_special_stops(settings: Settings, tokenizer: Tokenizer) -> Settings:
+    """A special token has no text to match, so a stop that spells one stops at its id."""
+    special = [(token,) for token in map(tokenizer.token_id, settings.stop) if token in tokenizer.special_ids]
+    return (
+        settings.replace(stop_tokens=tuple(dict.fromkeys([*settings.stop_tokens, *special]))) if special else settings
+    )

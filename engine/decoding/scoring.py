@@ -1,0 +1,56 @@
+"""A model's logits for tokens that are already known."""
+
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tokenpace.engine.backends.base import Feed, Logits
+from tokenpace.engine.core.errors import Cancelled, ModelError
+from tokenpace.engine.decoding.model import LoadedModel
+from tokenpace.engine.decoding.sampler import Weights
+
+# Short, so that attention reads most of the text from the KV cache, in the precision that decoding uses.
+SCORING_CHUNK_TOKENS = 32
+
+
+def log_probabilities(logits: Logits) -> Weights:
+    """Over the last axis."""
+    highest = logits.max(axis=-1, keepdims=True)
+    if not np.isfinite(highest).all():
+        raise ModelError("The model's output overflowed or is not a number. Try a higher precision.")
+    shifted = logits.astype(np.float64) - highest
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def replay(
+    model: LoadedModel, prompt: Sequence[int], reply: Sequence[int], cancelled: threading.Event
+) -> Iterator[Logits]:
+    """The logits before each token of the reply, and after its last, by the steps of a run that took no shortcut."""
+    slot = model.slots.open(prompt)
+    try:
+        yield slot.next_logits(cancelled)
+        for token in reply:
+            slot.append(token)
+            yield slot.next_logits(cancelled)
+    finally:
+        model.slots.close(slot)
+
+
+def score(
+    model: LoadedModel, prompt: Sequence[int], reply: Sequence[int], cancelled: threading.Event
+) -> Iterator[Logits]:
+    """The logits before each token of the reply, [tokens, vocabulary], a chunk at a time. Quicker than `replay`."""
+    if not model.backend.chunk_tokens:
+        yield from (logits[None] for logits in replay(model, prompt, reply[:-1], cancelled))
+        return
+    slot = model.slots.open(prompt)
+    try:
+        yield slot.next_logits(cancelled)[None]
+        for start in range(0, len(reply) - 1, SCORING_CHUNK_TOKENS):
+            if cancelled.is_set():
+                raise Cancelled
+            ids = reply[start : min(start + SCORING_CHUNK_TOKENS, len(reply) - 1)]
+            yield model.backend.step([Feed(slot.number, len(prompt) + start, ids, keep=len(ids))])
+    finally:
+        model.slots.close(slot)

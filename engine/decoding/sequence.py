@@ -1,0 +1,86 @@
+"""One reply on its way through a model: what to feed it next, and what to do with the logits."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tokenpace.engine.backends.base import Feed, Logits
+from tokenpace.engine.core.errors import ModelError
+from tokenpace.engine.decoding.model import LoadedModel
+from tokenpace.engine.decoding.reply import Reply
+from tokenpace.engine.decoding.speculation.draft import Draft
+from tokenpace.engine.decoding.speculation.guesser import Guesser
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """What a reply may do to be quicker. Each can change the logits by a rounding error."""
+
+    reuse_key: str | None = None
+    speculate: bool = False
+    repeatable: bool = False
+    """Computed the same way whatever else runs or ran before."""
+
+
+class Track:
+    def __init__(
+        self,
+        model: LoadedModel,
+        draft: LoadedModel | None,
+        reply: Reply,
+        shortcuts: Shortcuts,
+        cancelled: threading.Event,
+        elapsed_s: Callable[[], float],
+    ) -> None:
+        self.reply = reply
+        self.shortcuts = shortcuts
+        self.cancelled = cancelled
+        self.batch_size = 1
+        self.guesses: list[int] = []
+        self._model = model
+        self._elapsed_s = elapsed_s
+        key = shortcuts.reuse_key
+        self.slot = model.slots.open(reply.prompt.ids, key, shortcuts.repeatable, reply.settings.kv_cache)
+        self.shares_steps = model.backend.shares_steps and reply.settings.kv_cache and not shortcuts.repeatable
+        self.cached_tokens = self.slot.read
+        self.guesser: Guesser | None = None
+        if shortcuts.speculate:
+            drafting = Draft(draft, model, self.slot.tokens, None if shortcuts.repeatable else key) if draft else None
+            self.guesser = Guesser(self.slot.tokens, drafting)
+
+    @property
+    def decoding(self) -> bool:
+        return self.reply.first_token_s is not None and self.slot.unread == 1
+
+    def next_feed(self, room: int | None, may_guess: bool) -> Feed:
+        feed, self.guesses = self.slot.next_feed(room), []
+        if self.guesser and may_guess and self.decoding:
+            cost = self._model.guess_cost
+            share = cost.expected if self.shortcuts.repeatable else cost.share
+            self.guesses = self.guesser.guess(self.reply.room - 1, share, self.cancelled)
+        return feed._replace(ids=[*feed.ids, *self.guesses], keep=1 + len(self.guesses)) if self.guesses else feed
+
+    def take(self, feed: Feed, logits: Logits, alone: bool) -> None:
+        reply, slot, accepted = self.reply, self.slot, 0
+        slot.fed(feed, alone and not self.guesses)
+        if slot.unread:  # there is more of the prompt
+            return
+        for row, guess in zip(logits, [*self.guesses, None], strict=True):
+            try:
+                token = reply.choose(row)
+            except ModelError as error:  # this reply's numbers are bad; the others may be fine
+                reply.finish("error", str(error))
+                break
+            reply.accept(token, self._elapsed_s())
+            slot.append(token, guessed=token == guess)
+            accepted += token == guess
+            if token != guess or reply.finish_reason:
+                break
+        if self.guesser:
+            self.guesser.settle(len(self.guesses), accepted)
+
+    def close(self) -> None:
+        failed = self.reply.finish_reason == "error"
+        self._model.slots.close(self.slot, None if failed else self.shortcuts.reuse_key)
+        if self.guesser:
+            self.guesser.close(failed)

@@ -1,0 +1,114 @@
+"""The sequences whose state a backend holds, and the reuse of those that have ended."""
+
+import threading
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenpace.engine.backends.base import Backend, Feed, Logits
+from tokenpace.engine.core.errors import Cancelled
+
+KEPT_SEQUENCES = 16
+KEPT_TOKENS = 4096  # in all; the newest sequence is kept however long it is
+
+
+@dataclass(eq=False)
+class Slot:
+    """One sequence's tokens, of which the backend has read the first `read`."""
+
+    backend: Backend
+    number: int
+    tokens: list[int]
+    use_cache: bool = True
+    read: int = 0
+    exact: int = 0
+    """How many were read in whole chunks and alone, as a repeatable run reads them."""
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.read
+
+    def exact_within(self, length: int) -> int:
+        return min(self.exact, length - length % (self.backend.chunk_tokens or 1))
+
+    def next_feed(self, room: int | None = None) -> Feed:
+        switch, chunk = self.backend.rope_switch, self.backend.chunk_tokens
+        if switch and self.read <= switch < len(self.tokens):
+            self.read = 0
+        end = self.read + min(chunk, room or chunk) if chunk else len(self.tokens)
+        return Feed(self.number, self.read, self.tokens[self.read : end])
+
+    def fed(self, feed: Feed, alone: bool) -> None:
+        if alone and feed.start == self.exact and len(feed.ids) == self.backend.chunk_tokens:
+            self.exact = feed.end
+        self.read = min(feed.end, len(self.tokens))  # any more were guesses
+
+    def append(self, token: int, guessed: bool = False) -> None:
+        self.tokens.append(token)
+        if not (self.use_cache and self.backend.has_cache):
+            self.read = 0
+        elif guessed:
+            self.read += 1
+
+    def rewind(self, length: int) -> None:
+        del self.tokens[length:]
+        self.read, self.exact = min(self.read, length), self.exact_within(length)
+
+    def next_logits(self, cancelled: threading.Event) -> Logits:
+        """Reads what is unread, by itself."""
+        while not cancelled.is_set():
+            feed = self.next_feed()
+            logits = self.backend.step([feed])
+            self.fed(feed, alone=True)
+            if not self.unread:
+                return logits[-1]
+        raise Cancelled
+
+
+class Slots:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._ended: dict[Slot, str] = {}  # with their reuse keys, oldest first
+
+    def open(
+        self, tokens: Sequence[int], reuse_key: str | None = None, repeatable: bool = False, use_cache: bool = True
+    ) -> Slot:
+        """A slot that has already read as much of `tokens` as an ended sequence with this key shares."""
+
+        def usable(ended: Slot) -> int:
+            # The last token is always read, for its logits.
+            length = min(shared_length(ended.tokens, tokens), len(tokens) - 1)
+            return ended.exact_within(length) if repeatable else length
+
+        slot = Slot(self._backend, uuid.uuid4().int, list(tokens), use_cache)
+        candidates = [ended for ended, key in self._ended.items() if key == reuse_key and use_cache]
+        best = max(candidates, key=usable, default=None)
+        if best is None or not (length := usable(best)):
+            return slot
+        if 2 * length >= best.read:  # it goes on from that one, which is then of little use
+            slot.number = best.number
+            del self._ended[best]
+        else:
+            self._backend.copy(best.number, slot.number, length)
+        slot.read, slot.exact = length, best.exact_within(length)
+        return slot
+
+    def close(self, slot: Slot, reuse_key: str | None = None) -> None:
+        if reuse_key is None or not (self._backend.rewinds and slot.use_cache and slot.read):
+            return self._backend.release(slot.number)
+        slot.rewind(slot.read)
+        self._ended[slot] = reuse_key
+        while len(self._ended) > 1 and (
+            len(self._ended) > KEPT_SEQUENCES or sum(ended.read for ended in self._ended) > KEPT_TOKENS
+        ):
+            oldest = next(iter(self._ended))
+            del self._ended[oldest]
+            self._backend.release(oldest.number)
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(np.array(a[:length]) != np.array(b[:length]))
+    return int(differences[0]) if len(differences) else length

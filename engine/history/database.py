@@ -1,0 +1,179 @@
+"""The database: opened at first use, migrated to today's schema, and never waited on for long."""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.history.place import Place, StorageStatus, Trouble
+from tokenpace.engine.history.sqlite_file import SqliteFile
+
+LOCK_TIMEOUT_S = 3
+BRIEF_TIMEOUT_S = 0.25  # after a failure, so that only one chat waits long for a lock that stays
+QUEUE_TIMEOUT_S = 30
+_GARBLED = (json.JSONDecodeError, UnicodeDecodeError)
+_ALEMBIC = threading.Lock()  # it keeps the running migration in a global
+
+
+def to_stored_time(moment: datetime) -> datetime:
+    return moment.astimezone(UTC).replace(tzinfo=None)
+
+
+def insert_new(connection: sa.Connection, table: sa.Table) -> sa.Insert:
+    """An INSERT that skips rows whose key is taken, even by another process at the same moment."""
+    dialect = postgresql if connection.dialect.name == "postgresql" else sqlite
+    return dialect.insert(table).on_conflict_do_nothing()
+
+
+@dataclass
+class _Use:
+    """Of one connection, by one transaction."""
+
+    writes: bool = False
+
+
+class Database:
+    def __init__(self, place: Place | Path) -> None:
+        self._place = SqliteFile(place) if isinstance(place, Path) else place
+        self._migrated = False
+        self._writer = threading.Lock()
+        self._unwritable: str | None = None
+        self._unreadable: str | None = None
+        self._set_aside: str | None = None
+        driver = self._place.engine.dialect.loaded_dbapi
+        self._failures = (sa.exc.DBAPIError, sa.exc.TimeoutError, driver.Error, OSError, *_GARBLED)
+        sa.event.listen(self._place.engine, "before_cursor_execute", self._before_statement)
+
+    @property
+    def status(self) -> StorageStatus:
+        notices = []
+        if self._unwritable:
+            notices.append(f"Runs and chats are not being saved, as the database cannot be used: {self._unwritable}.")
+        elif self._unreadable:
+            notices.append(f"The database cannot be read, so runs and chats may not be saved: {self._unreadable}.")
+        if self._set_aside:
+            notices.append(f"The history was damaged, so a new one was begun. The old is kept as {self._set_aside}.")
+        return StorageStatus(self._place.location, self._place.temporary, " ".join(notices) or None)
+
+    @property
+    def path(self) -> Path | None:
+        return self._place.path
+
+    def is_at(self, path: Path) -> bool:
+        return self.path is not None and self.path.exists() and path.exists() and path.samefile(self.path)
+
+    @contextmanager
+    def transaction(self, exclusive: bool = False) -> Iterator[sa.Connection]:
+        """Other writers wait from its first write on or, if it is `exclusive`, from its start. Never nest two."""
+        try:
+            with self._place.turn(self._wait_s):
+                self._prepare()
+                with self._connection() as connection:
+                    if exclusive:
+                        self._lock(connection)
+                    yield connection
+        except TimeoutError as error:
+            self._unwritable = str(error)
+            raise self._error(Trouble(str(error), "Try again soon.")) from None
+
+    def close(self) -> None:
+        self._place.close()
+
+    @property
+    def _wait_s(self) -> float:
+        return BRIEF_TIMEOUT_S if self._unwritable or self._unreadable else LOCK_TIMEOUT_S
+
+    @contextmanager
+    def _connection(self) -> Iterator[sa.Connection]:
+        use = _Use()
+        try:
+            with self._place.connect(self._wait_s) as connection:
+                yield connection.execution_options(use=use)
+                connection.commit()
+        except (sa.exc.IntegrityError, sa.exc.DataError) as error:
+            refusal = type(error.orig).__name__
+            raise self._error(Trouble(f"it refused this record ({refusal})", "Others are still saved.")) from None
+        except self._failures as error:
+            # SQLAlchemy's own message quotes the statement, and with it the prompt.
+            raise self._failed(self._place.recover(getattr(error, "orig", None) or error), use.writes) from None
+        else:
+            self._unreadable = None
+            if use.writes:
+                self._unwritable = None
+        finally:
+            if use.writes:
+                self._writer.release()
+
+    def _failed(self, trouble: Trouble, writing: bool) -> StorageError:
+        self._migrated = False  # it may be a new database that answers next
+        error = self._error(trouble)
+        if trouble.set_aside:
+            self._set_aside, self._unwritable, self._unreadable = trouble.set_aside, None, None
+            logging.getLogger("tokenpace").warning("%s", error)
+        elif writing:
+            self._unwritable = trouble.cause
+        else:
+            self._unreadable = trouble.cause
+        return error
+
+    def _error(self, trouble: Trouble) -> StorageError:
+        return StorageError(f"The database {self._place.location} cannot be used: {trouble.cause}. {trouble.way_out}")
+
+    def _before_statement(self, connection: sa.Connection, *details: Any) -> None:
+        context = details[3]
+        if context.isinsert or context.isupdate or context.isdelete:
+            self._lock(connection)
+
+    def _lock(self, connection: sa.Connection) -> None:
+        use = connection.get_execution_options()["use"]
+        if not use.writes:
+            self._wait_for_own_writers()
+            use.writes = True
+            self._place.lock(connection, self._wait_s)
+
+    def _wait_for_own_writers(self) -> None:
+        """Many replies can end at once. Their queue moves, so it is given longer than a stranger's lock."""
+        deadline = time.monotonic() + QUEUE_TIMEOUT_S
+        while not self._writer.acquire(timeout=BRIEF_TIMEOUT_S):
+            if self._unwritable or time.monotonic() > deadline:
+                self._unwritable = cause = self._unwritable or "it is too slow"
+                raise self._error(Trouble(cause, "Try again soon."))
+
+    def _prepare(self) -> None:
+        if self._migrated and self._place.exists():
+            return
+        set_aside = self._set_aside
+        try:
+            self._migrate()
+        except StorageError:
+            if self._set_aside == set_aside:
+                raise
+            self._migrate()
+
+    def _migrate(self) -> None:
+        from alembic import command, config, script, util
+        from alembic.migration import MigrationContext
+
+        with self._connection() as connection:
+            settings = config.Config(attributes={"connection": connection})
+            settings.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
+            newest = tuple(script.ScriptDirectory.from_config(settings).get_heads())
+            if MigrationContext.configure(connection).get_current_heads() != newest:
+                self._lock(connection)  # it also starts the transaction, without which a kill could leave half a schema
+                try:
+                    with _ALEMBIC:
+                        command.upgrade(settings, "head")
+                except util.CommandError:
+                    newer = Trouble("it was written by a newer Tokenpace", "Upgrade, or keep history elsewhere.")
+                    raise self._failed(newer, writing=True) from None
+        self._migrated = True

@@ -1,0 +1,104 @@
+"""Which runs are meant."""
+
+import json
+import re
+from datetime import date, datetime, time
+from typing import Any, Self
+
+import sqlalchemy as sa
+from pydantic import ValidationInfo, field_validator, model_validator
+
+from tokenpace.engine.core.machine import describe_machine
+from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.history.database import to_stored_time
+from tokenpace.engine.history.schema import runs, series
+from tokenpace.engine.history.series import CONDITIONS
+
+YEARS = range(1971, 3000)  # those that every system can turn into local time
+_VERSION = re.compile(r"\s*([^=\s]+)(?:\s*==?\s*|\s+)([^=\s]\S*)\s*")
+
+
+class RunFilter(Validated):
+    """A run must meet every field that is given. docs/history.md describes them."""
+
+    target: Text | None = None
+    targets: tuple[Text, ...] = ()
+    machine: Text | None = None
+    session: Text | None = None
+    kind: Text | None = None
+    workload: Text | None = None
+    version: Text | None = None
+    condition: Text | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    without: frozenset[Text] = frozenset()
+    owner: Text | None = None
+    of_visitors: bool = False
+
+    @field_validator("since", "until", mode="before")
+    @classmethod
+    def _moment(cls, value: Any, field: ValidationInfo) -> Any:
+        if isinstance(value, str):
+            value = _parse_moment(value.strip())
+        if not isinstance(value, date):
+            return value
+        if value.year not in YEARS:
+            raise ValueError(f"The year must be from {YEARS[0]} to {YEARS[-1]}")
+        if not isinstance(value, datetime):
+            value = datetime.combine(value, time.min if field.field_name == "since" else time.max)
+        return value.astimezone()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.since and self.until and self.since > self.until:
+            raise ValueError("The first date is after the last. Swap them")
+        if self.condition and self.condition not in CONDITIONS:
+            raise ValueError(f"There is no condition {self.condition!r}. Use {', '.join(CONDITIONS)}")
+        if self.version and not _VERSION.fullmatch(self.version):
+            raise ValueError(f"{self.version!r} is not a library and a version. Write it as torch=2.14")
+        return self
+
+    def of_series(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
+        column = series.c
+        machine = describe_machine()["id"] if self.machine == "this" else self.machine
+        exact = {"machine": machine, "session": self.session, "kind": self.kind, "workload": self.workload}
+        clauses = [column[name] == value for name, value in exact.items() if value]
+        if self.target:
+            clauses.append(column.target.icontains(self.target, autoescape=True))
+        if self.targets:
+            clauses.append(column.target.in_(self.targets))
+        if self.condition:
+            clauses.append(column.condition.contains(self.condition))
+        if self.version:
+            known = connection.scalars(sa.select(column.versions).distinct())
+            clauses.append(column.versions.in_([text for text in known if self._has_version(json.loads(text))]))
+        return clauses
+
+    def of_runs(self) -> list[sa.ColumnElement[bool]]:
+        clauses: list[sa.ColumnElement[bool]] = [runs.c.id.not_in(self.without)] if self.without else []
+        # Through the owners' index, since that column lies behind the texts.
+        other = runs.alias()
+        if self.owner is not None:
+            clauses.append(runs.c.id.in_(sa.select(other.c.id).where(other.c.owner == self.owner)))
+        if self.of_visitors:
+            clauses.append(runs.c.id.not_in(sa.select(other.c.id).where(other.c.owner.is_(None))))
+        if self.since:
+            clauses.append(runs.c.created_at >= to_stored_time(self.since))
+        if self.until:
+            clauses.append(runs.c.created_at <= to_stored_time(self.until))
+        return clauses
+
+    def _has_version(self, versions: dict[str, str]) -> bool:
+        """2.14 means 2.14.1 and 2.14+cpu too, and 2.1 means neither."""
+        library, wanted = _VERSION.findall(self.version or "")[0]
+        found = {name.lower(): version for name, version in versions.items()}.get(library.lower(), "")
+        return bool(re.match(rf"{re.escape(wanted)}($|[.+-])", found))
+
+
+def _parse_moment(text: str) -> date | None:
+    if not text:
+        return None
+    try:
+        return date.fromisoformat(text) if len(text) <= len("2026-12-31") else datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError(f"{text[:40]!r} is not a date. Write it as 2026-12-31, or 2026-12-31 14:30") from None

@@ -1,0 +1,104 @@
+"""Runs in groups. Runs of different conditions never share one."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import date, datetime, timedelta
+from functools import cached_property
+
+import numpy as np
+
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.statistics import Summary, summarize
+from tokenpace.engine.history.changes import Change, find_changes
+from tokenpace.engine.history.series import WARM, Series
+from tokenpace.engine.history.timings import Figure, as_datetime, numbered, split_by
+
+GROUPINGS = ("target", "machine", "workload", "kind", "session", "date", "version")
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    key: dict[str, str]
+    """Its value for each grouping. An unknown value is the empty text."""
+    condition: str
+    _table: np.ndarray = field(repr=False)
+    _positions: np.ndarray = field(repr=False)
+    _series: Sequence[Series] = field(repr=False)
+
+    @property
+    def runs(self) -> int:
+        return len(self._positions)
+
+    def values(self, name: str) -> np.ndarray:
+        """Each run's `created_at`, `prompt_tokens`, `ttft_s` or `decode_tps`, oldest first. Unknown is NaN."""
+        return self._table[name][self._positions]
+
+    def summary(self, figure: Figure) -> Summary:
+        values = self.values(figure)
+        return summarize(values[~np.isnan(values)].tolist())
+
+    def distinct(self, name: str) -> set[str]:
+        """The targets, machines, workloads, kinds or sessions that it holds."""
+        return {getattr(one, name) for one in self._members}
+
+    @cached_property
+    def _members(self) -> list[Series]:
+        return [self._series[position] for position in np.flatnonzero(np.bincount(self.values("series"))).tolist()]
+
+
+@dataclass(frozen=True)
+class Overview:
+    runs: int
+    sessions: int
+    machines: dict[str, str]
+    """Each one's processor, by id."""
+    groups: list[Group]
+    """The warm ones first, then by their latest run."""
+    changes: list[Change]
+
+
+def build_overview(table: np.ndarray, series: Sequence[Series], by: Sequence[str]) -> Overview:
+    if unknown := [name for name in by if name not in GROUPINGS]:
+        raise InputError(f"Runs cannot be grouped by {unknown[0]!r}. Use {', '.join(GROUPINGS)}.")
+    if not len(table):
+        return Overview(0, 0, {}, [], [])
+    versions = _version_names({one.versions for one in series})
+    keys = [
+        {name: versions[one.versions] if name == "version" else getattr(one, name) for name in by if name != "date"}
+        for one in series
+    ]
+    numbers = numbered([(*key.values(), one.condition) for key, one in zip(keys, series, strict=True)])[table["series"]]
+    if "date" in by:
+        numbers += len(series) * _local_days(table["created_at"])
+    groups, dates, owners = [], table["created_at"], table["series"]
+    for positions in split_by(numbers):
+        owner = owners[positions[0]]
+        day = {"date": str(as_datetime(dates[positions[0]]).astimezone().date())} if "date" in by else {}
+        groups.append(Group(keys[owner] | day, series[owner].condition, table, positions, series))
+    return Overview(
+        runs=len(table),
+        sessions=len({one.session for one in series}),
+        machines={one.machine: one.hardware for one in series},
+        groups=sorted(groups, key=lambda group: group.condition != WARM),
+        changes=find_changes(table, series),
+    )
+
+
+def _version_names(texts: set[str]) -> dict[str, str]:
+    """Each set of versions, named by the libraries in which the sets differ."""
+    sets = {text: json.loads(text) for text in texts}
+    libraries = sorted({name for versions in sets.values() for name in versions})
+    differing = [name for name in libraries if len({versions.get(name) for versions in sets.values()}) > 1]
+    return {
+        text: ", ".join(f"{name} {versions[name]}" for name in differing or ["tokenpace"] if name in versions)
+        for text, versions in sets.items()
+    }
+
+
+def _local_days(moments: np.ndarray) -> np.ndarray:
+    """A number for each moment's day on this machine's calendar."""
+    days: list[date] = np.unique(moments.astype("datetime64[D]")).tolist()
+    near = {day + timedelta(shift) for day in days for shift in (0, 1)}
+    midnights = sorted(datetime(day.year, day.month, day.day).timestamp() for day in near)
+    return np.searchsorted(midnights, moments.astype("datetime64[s]").astype("i8"), side="right")

@@ -1,0 +1,65 @@
+"""What makes runs alike: their circumstances, and the work that they did."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tokenpace.engine.core.run import Run
+
+WARM = "warm"
+# Each changes a run's figures for a reason other than its target.
+_MARKS: dict[str, Callable[[Run], object]] = {
+    "cold": lambda run: run.cold,
+    "contended": lambda run: run.contended,
+    "cached": lambda run: run.cached_tokens,
+    "speculative": lambda run: run.speculation and run.speculation.guessed,
+    "remote": lambda run: run.remote,
+    "estimated": lambda run: run.counts_estimated,
+    "branch": lambda run: run.forced_tokens,
+    "no-kv-cache": lambda run: not run.settings.kv_cache,
+    "cancelled": lambda run: run.finish_reason == "cancelled",
+    "failed": lambda run: run.finish_reason == "error",
+}
+CONDITIONS = (WARM, *_MARKS)
+
+
+class Series(NamedTuple):
+    """What many runs have in common. Filters read this short table. An unknown value is the empty text."""
+
+    id: int
+    target: str
+    revision: str
+    machine: str
+    hardware: str
+    session: str
+    kind: str
+    workload: str
+    versions: str
+    """As JSON."""
+    condition: str
+
+
+def condition_of(run: Run) -> str:
+    marks = [mark for mark, applies in _MARKS.items() if applies(run)]
+    if isinstance(threads := run.runtime.details.get("threads_asked"), int):
+        marks.append(f"threads={threads}")
+    return ", ".join(marks) or WARM
+
+
+def series_of(run: Run) -> Series:
+    machine, versions = (run.machine.get("id"), run.machine.get("cpu")), json.dumps(run.versions, sort_keys=True)
+    facts = (run.target, run.revision, *machine, run.session, run.kind, run.workload, versions, condition_of(run))
+    texts = [str(fact or "").replace("\0", "") for fact in facts]  # PostgreSQL's text cannot hold a NUL
+    return Series(_fingerprint(texts), *texts)
+
+
+def work_of(run: Run) -> int:
+    """Equal for runs that were asked for the same work. A named workload may vary its prompt, but not the length."""
+    prompt = [run.workload, run.prompt_tokens] if run.workload else run.prompt
+    settings = run.settings.model_dump(mode="json", exclude_defaults=True, exclude={"seed", "speculate"})
+    return _fingerprint([prompt, settings, run.runtime.threads])
+
+
+def _fingerprint(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:8], signed=True)

@@ -1,0 +1,107 @@
+"""History in a SQLite file, on a disk or on a mounted bucket."""
+
+import contextlib
+import sqlite3
+import threading
+import uuid
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+import sqlalchemy as sa
+from filelock import FileLock
+
+from tokenpace.engine.history.place import Place, Trouble
+
+# A bucket has neither shared memory nor dependable locks between connections.
+_BUCKET_PRAGMAS = ("locking_mode = EXCLUSIVE", "journal_mode = DELETE", "mmap_size = 0")
+_BUCKET_SLOWNESS = 10
+_SET_ASIDE_WAIT_S = 5
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_CHECK_DISK = "Check that the disk has room, and that the folder can be written."
+_TROUBLES = {
+    sqlite3.SQLITE_BUSY: Trouble("another program holds its lock", "Close that program, or let it finish."),
+    sqlite3.SQLITE_FULL: Trouble("the disk is full", "Free some space."),
+    sqlite3.SQLITE_IOERR: Trouble("the disk is full or failing", _CHECK_DISK),
+    sqlite3.SQLITE_READONLY: Trouble("it is read-only", "Change its permissions, or set TOKENPACE_HOME."),
+    sqlite3.SQLITE_CANTOPEN: Trouble("it cannot be opened", _CHECK_DISK),
+}
+
+
+class SqliteFile(Place):
+    path: Path
+
+    def __init__(self, path: Path, *, on_bucket: bool = False, temporary: bool = False) -> None:
+        self.path, self.location, self.temporary = path, str(path), temporary
+        self._only_connection = threading.Lock() if on_bucket else None
+        self.engine = sa.create_engine(
+            sa.URL.create("sqlite", database=str(path)),
+            connect_args={"check_same_thread": False},
+            poolclass=sa.StaticPool if on_bucket else sa.NullPool,
+        )
+
+    @contextlib.contextmanager
+    def turn(self, wait_s: float) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._only_connection:
+                if not self._only_connection.acquire(timeout=wait_s * _BUCKET_SLOWNESS):
+                    raise TimeoutError("it is busy, or the bucket does not answer")
+                stack.callback(self._only_connection.release)
+            yield
+
+    def exists(self) -> bool:
+        return self.path.is_file() and self.path.stat().st_size > 0
+
+    def connect(self, wait_s: float) -> sa.Connection:
+        if self._only_connection and not self.exists():
+            self.engine.dispose()  # else it would go on writing to a file that was removed
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            connection = stack.enter_context(self.engine.connect())
+            for pragma in (f"busy_timeout = {wait_s * 1000:.0f}", *(_BUCKET_PRAGMAS if self._only_connection else ())):
+                connection.exec_driver_sql(f"PRAGMA {pragma}").close()
+            stack.pop_all()
+        return connection
+
+    def lock(self, connection: sa.Connection, wait_s: float) -> None:
+        connection.exec_driver_sql(f"PRAGMA busy_timeout = {wait_s * 1000:.0f}").close()
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def recover(self, error: BaseException) -> Trouble:
+        if self._only_connection:
+            self.engine.dispose()
+        if isinstance(error, OSError):
+            return Trouble(error.strerror or "it cannot be opened", _CHECK_DISK)
+        if _code(error) in _TROUBLES:
+            return _TROUBLES[_code(error)]
+        try:
+            return self._set_aside()
+        except OSError:
+            return Trouble("it is damaged", "Move the file away, and a new one is made.")
+
+    def _set_aside(self) -> Trouble:
+        # Checked again under the lock, since another thread or process may have just put a new file here.
+        with contextlib.nullcontext() if self._only_connection else FileLock(f"{self.path}.lock", _SET_ASIDE_WAIT_S):
+            if not (self.exists() and self._is_damaged()):
+                return Trouble("its contents were not as expected", "If that goes on, move the file away.")
+            mark = f"damaged-{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+            kept = self.path.with_name(f"{self.path.stem}.{mark}{self.path.suffix}")
+            for ending in ("-journal", "-wal", "-shm", ""):  # the file last, so that no new one meets the old journal
+                with contextlib.suppress(FileNotFoundError):
+                    Path(f"{self.path}{ending}").rename(f"{kept}{ending}")
+        return Trouble("it was damaged", f"It is kept as {kept.name}, and a new one takes its place.", kept.name)
+
+    def _is_damaged(self) -> bool:
+        try:
+            with contextlib.closing(sqlite3.connect(self.path, timeout=1)) as connection:
+                if self._only_connection:
+                    connection.execute(f"PRAGMA {_BUCKET_PRAGMAS[0]}")
+                return connection.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]
+        except sqlite3.Error as error:
+            return _code(error) in (*_DAMAGE, sqlite3.SQLITE_ERROR)  # the last is an unknown file format
+        except UnicodeDecodeError:  # SQLite's message quoted a garbled schema
+            return True
+
+
+def _code(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

@@ -1,0 +1,46 @@
+"""Blind votes."""
+
+import builtins
+import uuid
+from datetime import UTC, datetime
+from typing import Literal, Self
+
+import sqlalchemy as sa
+from pydantic import model_validator
+
+from tokenpace.engine.core.validation import Validated
+from tokenpace.engine.history.database import Database, to_stored_time
+from tokenpace.engine.history.schema import votes
+
+
+class Vote(Validated):
+    contenders: tuple[str, ...]
+    """In the order in which they were shown."""
+    verdict: Literal["win", "tie", "all bad"]
+    winner: int | None = None
+    run_ids: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.contenders) < 2:
+            raise ValueError("A vote needs at least two contenders")
+        if self.winner not in (range(len(self.contenders)) if self.verdict == "win" else [None]):
+            raise ValueError("A win names its winner's position among the contenders; other verdicts name none")
+        return self
+
+
+class Votes:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, vote: Vote) -> None:
+        row = {"id": uuid.uuid4().hex, "created_at": to_stored_time(datetime.now(UTC))}
+        with self._database.transaction() as connection:
+            connection.execute(votes.insert(), {**row, "content": vote.model_dump(mode="json")})
+
+    def list(self) -> builtins.list[Vote]:
+        with self._database.transaction() as connection:
+            return [
+                Vote(**content)
+                for content in connection.scalars(sa.select(votes.c.content).order_by(votes.c.created_at))
+            ]

@@ -1,0 +1,1 @@
+"""Serving strangers: visitors, what they may ask for, and Spaces."""

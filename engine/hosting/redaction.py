@@ -1,0 +1,107 @@
+"""The server's folders, kept out of what others are shown."""
+
+import contextlib
+import copy
+import dataclasses
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from tokenpace.engine.core.errors import StorageError, TokenpaceError
+
+Shown = TypeVar("Shown")
+_PATH_TAIL = r"""[^\s'"()]*?(?=[.,:;]?(?:[\s'"()]|$))"""
+_ANY_PATH = r"(?<![^\s'\"(\[=`])(?!(?:/v1)?(?:/chat)?/completions\b(?!/))(?:~?/|[A-Za-z]:\\|\\\\)(?=[\w.])"
+# What the visitor or the model wrote stays exactly as it is.
+_VERBATIM = {"prompt", "text", "stop", "json_schema", "choices", "tokens", "worst_tokens"}
+_NUMBERS = {"token_ids", "prompt_token_ids", "token_times_s", "times_s", "samples", "logit_bias"}
+_NO_STORAGE = "This server's storage cannot be used just now. Try again later."
+_NOT_STORED = "This run was not stored."
+
+
+def hide_paths(text: str, folders: Mapping[str, str]) -> str:
+    """`folders` gives what to say for each. They are sought by name, as no pattern finds one with spaces."""
+    names = {sys.prefix: "…", str(Path.home()): "…", **folders}
+    for folder in sorted((folder for folder in names if Path(folder).name), key=len, reverse=True):
+        text = re.sub(rf"(?<![\w/]){re.escape(folder)}(?![\w-])", names[folder].replace("\\", r"\\"), text)
+    return re.sub(rf"(?:{_ANY_PATH}|…[/\\]|\bhttps?://){_PATH_TAIL}", "…", text)
+
+
+class FolderNames:
+    """A model's folder goes by its last part."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._names: dict[str, str] = {}
+
+    def add(self, models: Iterable[str]) -> None:
+        for model in models:
+            if Path(model).is_absolute() and model not in self._names:
+                name = Path(model).name.replace("@", "-")
+                if name in self._names.values():
+                    name += f"-{hashlib.sha256(os.fsencode(model)).hexdigest()[:6]}"
+                self._names = {**self._names, model: name}  # replaced whole, as other threads read it
+
+    def of(self, model: str) -> str:
+        return self._names.get(model, model)
+
+    def real(self, target: str) -> str:
+        model, at, placement = target.rpartition("@")
+        return next((folder for folder, name in self._names.items() if name == model), model) + at + placement
+
+    def replacements(self) -> dict[str, str]:
+        """What a message must not show, and what it shows instead."""
+        from huggingface_hub import constants
+
+        return {str(self._home): "…", constants.HF_HUB_CACHE: "…", **self._names}
+
+    def hide(self, value: Shown) -> Shown:
+        """A copy of an event, run, report or error, with no path anywhere in it."""
+        return self._hide(value, {})
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Around whatever can fail."""
+        try:
+            yield
+        except TokenpaceError as error:
+            raise self.hide(error) from None
+
+    def _hide(self, value: Any, done: dict[object, Any]) -> Any:
+        key = value if isinstance(value, str) else id(value)
+        if key not in done:
+            done[key] = value, self._copy(value, done)  # holding the original keeps its id unique
+        return done[key][1]
+
+    def _copy(self, value: Any, done: dict[object, Any]) -> Any:
+        def each(fields: Iterable[str]) -> dict[str, Any]:
+            return {name: self._hide(getattr(value, name), done) for name in set(fields) - _VERBATIM - _NUMBERS}
+
+        match value:
+            case str() if value.startswith(_NOT_STORED):  # the rest can name the database's host
+                return _NOT_STORED
+            case str():
+                return hide_paths(value, self.replacements()) if "/" in value or "\\" in value else value
+            case TokenpaceError():
+                error = type(value).__new__(type(value))
+                vars(error).update(vars(value))
+                error.args = (_NO_STORAGE if isinstance(value, StorageError) else self._hide(str(value), done),)
+                return error
+            case BaseModel():
+                return value.model_copy(update=each(type(value).model_fields))
+            case dict():
+                return {self._hide(key, done): self._hide(item, done) for key, item in value.items()}
+            case list() | tuple() | set():
+                return getattr(value, "_make", type(value))([self._hide(item, done) for item in value])
+            case _ if dataclasses.is_dataclass(value):
+                twin = copy.copy(value)
+                for name, item in each(field.name for field in dataclasses.fields(value)).items():
+                    object.__setattr__(twin, name, item)
+                return twin
+        return value

@@ -1,0 +1,1 @@
+"""Publishing a Hugging Face Space."""

@@ -1,0 +1,181 @@
+"""What a Space is made of: the program, its targets, and their models converted ahead."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from tokenpace.engine.backends.devices import Device
+from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.core.files import read_json
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import DEFAULT_MODEL, Target
+from tokenpace.engine.core.units import format_size
+from tokenpace.engine.engine import DEFAULT_BUDGET_SHARE
+from tokenpace.engine.hosting.space.hardware import BASIC, BASIC_MEMORY_BYTES, Hardware
+from tokenpace.engine.hosting.space.program import Files, program_files
+from tokenpace.engine.models.hub import HUB_TIMEOUT_S, record_name
+from tokenpace.engine.models.inventory import check_destination
+from tokenpace.engine.models.library import local_folder
+from tokenpace.engine.models.memory import weight_bytes
+from tokenpace.engine.models.placement import choose, list_options
+from tokenpace.engine.models.source import Source
+from tokenpace.engine.models.store import MANIFEST
+from tokenpace.engine.presets import ModelPreset, PresetStore
+from tokenpace.engine.serving.dispatch import Dispatcher
+
+MAX_SUPPLIED_BYTES = 10**9  # all that a Space's repository holds
+OWN_PRESETS = "tokenpace/presets/yours.toml"
+_ANY_SIZE = 2**62
+
+
+@dataclass(frozen=True)
+class Offer:
+    target: Target
+    source: Source
+    preset: ModelPreset
+    downloads: list[str]
+    """The model's own files that it runs from; none, if it runs from a conversion."""
+
+
+class Contents:
+    """Making one checks the targets, and fetches no weights. Of the Space's `config`, only the targets change."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        targets: Sequence[str],
+        hardware: Hardware,
+        supply: bool,
+        config: dict[str, Any],
+        private: bool = False,
+    ) -> None:
+        self._dispatcher, self._library, self._hardware = dispatcher, dispatcher.host.library, hardware
+        self._presets = dispatcher.presets.load()
+        self._config = config
+        found: dict[Target, Offer | None] = {}
+        for wanted in map(Target.parse, targets or config.get("serve", {}).get("targets") or [DEFAULT_MODEL]):
+            offer = None if wanted.remote and wanted.device in config.get("endpoints", {}) else self._offer(wanted)
+            found[offer.target if offer else wanted] = offer
+        self.targets = [str(target) for target in found]
+        self.offers = [offer for offer in found.values() if offer]
+        if hardware.has_gpu and not any(offer.target.device_kind == "cuda" for offer in self.offers):
+            raise InputError(f"No target would use the GPU of {hardware}. Name one with -m MODEL@cuda.")
+        ways = {(offer.preset.model, offer.preset.template, offer.preset.tokenizer) for offer in self.offers}
+        if len(ways) > len({model for model, _, _ in ways}):
+            raise InputError("A Space has one template and tokenizer for each model, and two presets differ. Keep one.")
+        converted = [offer for offer in self.offers if supply and not offer.downloads]
+        # A public Space's files are public, so gated and private weights stay out of them.
+        self.supplied = [o for o in converted if private or _anyone_can_fetch(o.source, o.source.weight_files[-1])]
+        self.notes: list[str] = []
+        _check_size(sum(weight_bytes(offer.source, offer.target.precision) or 0 for offer in self.supplied))
+
+    def gather(self, job: Job) -> Files:
+        """Converts what is missing."""
+        files: Files = {}
+        for offer in self.supplied:
+            folder = self._dispatcher.place(job, str(offer.target), offer.preset.tokenizer).ready.files.folder
+            for name in (MANIFEST, *read_json(folder / MANIFEST)["files"]):
+                if (folder / name).is_file():
+                    files[f"supplied/models/{folder.name}/{name}"] = folder / name
+        _check_size(size_of(files))
+        preload = []
+        for offer in self.offers:
+            # The record holds the Space to this revision, so that a conversion stays good when the model changes.
+            source = self._library.catalog.find(offer.source.repository)
+            files[f"supplied/hub/{record_name(source.name)}"] = json.dumps(asdict(source)).encode()
+            if offer in self.supplied:
+                continue
+            wanted = offer.downloads or source.small_files() + source.weight_files
+            if _anyone_can_fetch(source, wanted[-1]):
+                preload.append(f"{source.name} {','.join(wanted)} {source.revision}")
+            else:  # the build has no token, and would fail
+                self.notes.append(
+                    f"{source.name} cannot be fetched without a login now, so the Space downloads it at each start. "
+                    "If it is gated or private, give the Space an HF_TOKEN secret."
+                )
+        serve = {**self._config.get("serve", {}), "targets": self.targets}
+        files["config.toml"] = tomli_w.dumps({**self._config, "serve": serve}).encode()
+        if presets := self._own_presets():
+            files[OWN_PRESETS] = tomli_w.dumps(presets).encode()
+        models = list(dict.fromkeys(offer.source.repository for offer in self.offers))
+        return program_files(self._hardware, models, list(dict.fromkeys(preload))) | files
+
+    def _offer(self, wanted: Target) -> Offer:
+        if wanted.remote:
+            raise InputError(
+                f"{wanted} is not on a device of the Space. If it is a remote endpoint, add it to the Space's "
+                "config.toml afterwards, with its key as a secret."
+            )
+        preset = self._presets.model(wanted.model)
+        for name in filter(None, (preset.model, preset.tokenizer)):
+            if local_folder(name):
+                raise InputError(f"{name} is a folder on this machine. Upload it to the Hub, and name it by its id.")
+        source = self._library.find(preset.model)
+        options = list_options(source, self._devices(), self._budget)
+        target = choose(wanted, options).target
+        downloads = self._library.downloads(source, target)
+        if target.device_kind == "cuda":  # what suits that GPU is known only there
+            target = replace(target, device="cuda", precision=wanted.precision)
+        return Offer(target, source, preset, downloads)
+
+    def _devices(self) -> list[Device]:
+        on_cpu = [device for device in self._dispatcher.host.devices() if device.name in ("openvino", "cpu")]
+        return [Device("cuda:0", "", None if self._hardware.has_gpu else f"{self._hardware} has no GPU"), *on_cpu]
+
+    def _budget(self, device: Device) -> int:
+        return int(BASIC_MEMORY_BYTES * DEFAULT_BUDGET_SHARE) if self._hardware.name == BASIC else _ANY_SIZE
+
+    def _own_presets(self) -> dict[str, dict[str, Any]]:
+        """Only what these targets need of the user's presets: a template or a tokenizer."""
+        built_in = PresetStore(Path(__file__)).load()  # no folder, so nothing of the user's
+        models, templates = {}, {}
+        for number, preset in enumerate(offer.preset for offer in self.offers):
+            usual = built_in.model(preset.model)
+            if (preset.template, preset.tokenizer) != (usual.template, usual.tokenizer):
+                models[f"space-{number + 1}"] = preset.model_dump(exclude={"description"}, exclude_none=True)
+            template = self._presets.templates.get(name := preset.template or "")
+            if template and template != built_in.templates.get(name):
+                templates[name] = template.model_dump(exclude={"description"})
+        return {table: entries for table, entries in (("models", models), ("templates", templates)) if entries}
+
+
+def _anyone_can_fetch(source: Source, file: str) -> bool:
+    import httpx
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(source.name, file), token=False, timeout=HUB_TIMEOUT_S)
+    except (httpx.HTTPError, OSError):
+        return False
+    return True
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_SUPPLIED_BYTES:
+        raise InputError(
+            f"The converted models take about {format_size(size)}, and a Space's repository holds "
+            f"{format_size(MAX_SUPPLIED_BYTES)}. Put the large ones in model repositories with `tokenpace models "
+            "export` and `hf upload`, and name those; or add --no-supply, and the Space converts at each start."
+        )
+
+
+def size_of(files: Files) -> int:
+    return sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
+
+
+def write_out(files: Files, folder: Path) -> None:
+    check_destination(folder)
+    try:
+        for name, file in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(file, bytes):
+                (folder / name).write_bytes(file)
+            else:
+                shutil.copyfile(file, folder / name)
+    except OSError as error:
+        raise StorageError(f"Cannot write {folder}: {error.strerror}. Name another folder.") from None

@@ -1,0 +1,113 @@
+"""What is stored, as a visitor of a public server has it: everyone's figures, and only their own texts."""
+
+import builtins
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.history.choices import Choices
+from tokenpace.engine.history.conversations import ChatMessage, Conversation, Conversations, ConversationTitle
+from tokenpace.engine.history.history import History, RunFigures
+from tokenpace.engine.history.overview import Overview
+from tokenpace.engine.history.transfer import save_runs
+from tokenpace.engine.history.votes import Vote, Votes
+from tokenpace.engine.hosting.redaction import FolderNames
+
+_OWN_SETTINGS = " (own settings)"
+
+
+class SharedFigures:
+    """Of all visitors' runs. The operator's own are left out."""
+
+    def __init__(self, history: History, names: FolderNames) -> None:
+        self._history, self._names = history, names
+        self._scope: dict[str, Any] = {"of_visitors": True}
+
+    def overview(self, by: Sequence[str], **filters: Any) -> Overview:
+        with self._names.hidden():
+            return self._names.hide(self._history.overview(by, **self._scoped(filters)))
+
+    def figures(self, limit: int, *, offset: int = 0, **filters: Any) -> list[RunFigures]:
+        with self._names.hidden():
+            return self._names.hide(self._history.figures(limit, offset=offset, **self._scoped(filters)))
+
+    def count(self, **filters: Any) -> int:
+        with self._names.hidden():
+            return self._history.count(**self._scoped(filters))
+
+    def choices(self, without: Iterable[str] = ()) -> Choices:
+        with self._names.hidden():
+            return self._names.hide(self._history.choices(without, **self._scope))
+
+    def _scoped(self, filters: dict[str, Any]) -> dict[str, Any]:
+        targets = [self._names.real(target) for target in filters.get("targets", ())]
+        return filters | {"target": None, "targets": targets} | self._scope
+
+
+class OwnRuns(SharedFigures):
+    def __init__(self, history: History, names: FolderNames, owner: str) -> None:
+        super().__init__(history, names)
+        self._scope = {"owner": owner}
+
+    def find(self, ids: Iterable[str]) -> dict[str, Run]:
+        with self._names.hidden():
+            found = self._history.find(ids).values()
+        return {run.id: self._names.hide(run) for run in found if run.owner == self._scope["owner"]}
+
+    def ids(self, **filters: Any) -> list[str]:
+        with self._names.hidden():
+            return self._history.ids(**self._scoped(filters))
+
+    def export(self, file: Path, **filters: Any) -> int:
+        with self._names.hidden():
+            return save_runs(file, map(self._names.hide, self._history.each(self.ids(**filters))))
+
+    def delete(self, ids: Iterable[str]) -> int:
+        with self._names.hidden():
+            return self._history.delete(set(ids) & set(self.ids()))
+
+
+class OwnConversations:
+    def __init__(self, conversations: Conversations, names: FolderNames, owner: str) -> None:
+        self._own, self._names = conversations.of(owner), names
+
+    def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
+        with self._names.hidden():
+            return self._own.save(conversation, over)
+
+    def open(self, conversation_id: str) -> Conversation:
+        with self._names.hidden():
+            return self._own.open(conversation_id)
+
+    def list(self) -> builtins.list[ConversationTitle]:
+        with self._names.hidden():
+            return self._own.list()
+
+    def delete(self, conversation_id: str) -> None:
+        with self._names.hidden():
+            self._own.delete(conversation_id)
+
+
+class SharedVotes:
+    """A contender's name spells out its settings, which can hold text. Here it says only that it had some."""
+
+    def __init__(self, votes: Votes, names: FolderNames, targets: Sequence[str]) -> None:
+        self._votes, self._names, self._targets = votes, names, targets
+
+    def add(self, vote: Vote) -> None:
+        with self._names.hidden():
+            if plain := self._plain(vote):
+                self._votes.add(plain)
+
+    def list(self) -> builtins.list[Vote]:
+        with self._names.hidden():
+            return [plain for vote in self._votes.list() if (plain := self._plain(vote))]
+
+    def _plain(self, vote: Vote) -> Vote | None:
+        """None unless every contender is on offer."""
+        names = [
+            next((t if c == t else t + _OWN_SETTINGS for t in self._targets if f"{c} (".startswith(f"{t} (")), None)
+            for c in vote.contenders
+        ]
+        return vote.model_copy(update={"contenders": tuple(names)}) if all(names) else None

@@ -1,0 +1,163 @@
+"""The engine as one visitor of a public server has it. What is not here, they cannot reach."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar, cast
+
+from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.events import Delta, Event, Progress
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.stream import Stream
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.decoding.orders import LIVE_KINDS
+from tokenpace.engine.engine import Engine
+from tokenpace.engine.hosting.limits import Caller
+from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.redaction import FolderNames
+from tokenpace.engine.hosting.views import OwnConversations, OwnRuns, SharedFigures, SharedVotes
+from tokenpace.engine.studies.batch.runner import BatchRunner
+from tokenpace.engine.studies.batch.spec import Batch
+from tokenpace.engine.studies.bench.results import BenchReport
+from tokenpace.engine.studies.bench.spec import Benchmark
+from tokenpace.engine.studies.compare.ranking import Standing, rank
+from tokenpace.engine.studies.quality.spec import QualityRequest
+from tokenpace.engine.studies.task import Task
+
+Result = TypeVar("Result")
+
+
+class Visitor:
+    """Its methods are the Engine's of the same names. Requests go in through the policy, and no path comes out."""
+
+    def __init__(self, engine: Engine, policy: Policy, caller: Caller) -> None:
+        self._engine, self._policy, self._caller = engine, policy, caller
+        self.owner = caller.owner
+        self._names = names = policy.menu.names
+        self.history = OwnRuns(engine.history, names, caller.owner)
+        self.shared_history = SharedFigures(engine.history, names)
+        self.conversations = OwnConversations(engine.conversations, names, caller.owner)
+        self.votes = SharedVotes(engine.votes, names, [policy.menu.name_of(o.target) for o in policy.menu.offers])
+
+    def stream(self, request: Request, *, kind: str = "generate") -> Stream:
+        with self._names.hidden():
+            own = self._own(self._policy.request(request), kind)
+            return self._admit(lambda: self._engine.stream(own, kind=kind))
+
+    def stream_batch(self, requests: Sequence[Request], *, kind: str = "batch", charged: bool = True) -> Stream:
+        with self._names.hidden():
+            own = [self._own(request, kind) for request in self._policy.requests(requests)]
+            return self._admit(lambda: self._engine.stream_batch(own, kind=kind), charged)
+
+    def compare(self, requests: Sequence[Request], *, together: bool = False) -> Stream:
+        with self._names.hidden():
+            own = [self._own(self._policy.request(request), "compare") for request in requests]
+            return self._admit(lambda: self._engine.compare(own, together=together))
+
+    def inspect(self, run: Run) -> Stream:
+        return self._replay(run, self._engine.inspect)
+
+    def branch(self, run: Run, position: int, token_id: int) -> Stream:
+        return self._replay(run, lambda stored: self._engine.branch(stored, position, token_id))
+
+    def repeat(self, run: Run) -> Stream:
+        return self._replay(run, self._engine.repeat)
+
+    def stream_quality(self, request: QualityRequest) -> Stream:
+        with self._names.hidden():
+            own = self._policy.quality(request).model_copy(update={"owner": self._caller.owner})
+            return self._admit(lambda: self._engine.stream_quality(own), measurement=True)
+
+    def start_bench(self, benchmark: Benchmark) -> Task[BenchReport]:
+        def start() -> tuple[Task[BenchReport], Callable[[], bool]]:
+            task = self._engine.start_bench(own)
+            return cast(Task[BenchReport], _ShownTask(task, self._names)), lambda: task.done
+
+        with self._names.hidden():
+            own = self._policy.benchmark(benchmark).model_copy(update={"owner": self._caller.owner})
+            return self._policy.admission.admit(self._caller.client, start, measurement=True)
+
+    def batch_runner(self, batch: Batch) -> BatchRunner:
+        """The batch counts as one request. Its file and output are the page's to choose, not the visitor's."""
+        with self._names.hidden():
+            batch, target = self._policy.batch(batch), self._policy.menu.resolve(batch.target)
+            self._policy.admission.rate.charge(self._caller.client)
+
+            def send(requests: Sequence[Request]) -> Stream:
+                named = [request.model_copy(update={"target": batch.target}) for request in requests]
+                return self.stream_batch(named, charged=False)
+
+            engine = cast(Engine, _Sending(self._engine, send))
+            return BatchRunner(engine, batch.model_copy(update={"target": str(target)}))
+
+    def ranking(self) -> list[Standing]:
+        return rank(self.votes.list())
+
+    def _own(self, request: Request, kind: str) -> Request:
+        reuses = kind in LIVE_KINDS and request.reuse_key is not None and not Target.parse(request.target).remote
+        owner = self._caller.owner
+        return request.model_copy(
+            update={"owner": owner, "reuse_key": f"{owner}:{request.reuse_key}" if reuses else None}
+        )
+
+    def _replay(self, run: Run, start: Callable[[Run], Stream]) -> Stream:
+        with self._names.hidden():
+            stored = self._engine.history.find([run.id]).get(run.id)
+            if stored is None or stored.owner != self._caller.owner:
+                raise InputError("This run is not in your history. Generate it again.")
+            allowed = self._policy.run(stored)
+            return self._admit(lambda: start(allowed))
+
+    def _admit(self, start: Callable[[], Stream], charged: bool = True, measurement: bool = False) -> Stream:
+        def shown() -> tuple[Stream, Callable[[], bool]]:
+            stream = _ShownStream(start(), self._names)
+            return stream, stream.is_over
+
+        return self._policy.admission.admit(self._caller.client, shown, charged, measurement)
+
+
+class _ShownStream(Stream):
+    def __init__(self, stream: Stream, names: FolderNames) -> None:
+        super().__init__(stream._job)
+        self._stream, self._names = stream, names
+        self.is_over = self._job.cancelled.is_set  # holds no stream, since dropping one must still cancel it
+
+    def __next__(self) -> Event:
+        try:
+            with self._names.hidden():
+                event = next(self._stream)
+        except (StopIteration, TokenpaceError):
+            self._ended = True
+            self.cancel()
+            raise
+        return event if isinstance(event, Delta) else self._names.hide(event)
+
+
+class _ShownTask(Generic[Result]):
+    def __init__(self, task: Task[Result], names: FolderNames) -> None:
+        self._task, self._names = task, names
+        self.cancel = task.cancel
+
+    @property
+    def done(self) -> bool:
+        return self._task.done
+
+    @property
+    def latest(self) -> Result | None:
+        return self._names.hide(self._task.latest)
+
+    def progress(self) -> Iterator[Progress]:
+        return map(self._names.hide, self._task.progress())
+
+    def result(self) -> Result:
+        with self._names.hidden():
+            return self._names.hide(self._task.result())
+
+
+class _Sending:
+    """The engine for a BatchRunner, whose requests take the visitor's way in."""
+
+    def __init__(self, engine: Engine, send: Callable[[Sequence[Request]], Stream]) -> None:
+        self._engine, self.stream_batch = engine, send
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)

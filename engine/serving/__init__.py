@@ -1,0 +1,1 @@
+"""Takes a request to where it runs, and its run to the history."""

@@ -1,0 +1,52 @@
+"""What can run with no download, no conversion and no question to the Hub."""
+
+from pathlib import Path
+
+from tokenpace.engine.core.errors import ModelError, TokenpaceError
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.models.hub import HubCatalog, _cached_revision, _from_cache
+from tokenpace.engine.models.library import ModelLibrary
+from tokenpace.engine.models.placement import Option
+from tokenpace.engine.models.source import Source
+from tokenpace.engine.presets import ModelPreset
+from tokenpace.engine.serving.host import ModelHost
+
+
+class _OfflineCatalog(HubCatalog):
+    def find(self, name: str, update: bool = False) -> Source:
+        known, revision = self._read(self._record(name)), _cached_revision(name)
+        source = known if known and revision in (None, known.revision) else _from_cache(name, revision)
+        if source is None:
+            raise ModelError(f"{name} is not stored.")
+        return source
+
+
+class OfflineLibrary(ModelLibrary):
+    """Takes the steps of a real load, and fails wherever that would fetch something."""
+
+    def __init__(self, host: ModelHost, home: Path) -> None:
+        super().__init__(home, host.library.trust_remote_code)
+        self.catalog = _OfflineCatalog(home / "hub")
+        self._host = host
+
+    def options(self, preset: ModelPreset) -> dict[Option, bool]:
+        """Each of a model's options, and whether it is ready to load. Empty if the model is not here."""
+        try:
+            source = self.find(preset.model)
+        except (TokenpaceError, OSError):
+            return {}
+        return {
+            option: option.problem is None and self._is_ready(source, option.target, preset.tokenizer)
+            for option in self._host.options(source)
+        }
+
+    def _is_ready(self, source: Source, target: Target, tokenizer: str | None) -> bool:
+        try:
+            return self.is_stored(source, target) and bool(self.prepare(Job(), source, target, tokenizer))
+        except (TokenpaceError, OSError):
+            return False
+
+    def _download(self, job: Job, source: Source, files: list[str]) -> None:
+        if self._missing(source, files):
+            raise ModelError(f"{source.name} is not stored.")

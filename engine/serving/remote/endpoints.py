@@ -1,0 +1,95 @@
+"""The servers that the operator has named. No message here repeats a URL or a value, since either may hold a key."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from pydantic import Field
+
+from tokenpace.engine.core.config import config_path, read_config
+from tokenpace.engine.core.environment import Environment
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.target import is_endpoint_name
+from tokenpace.engine.core.validation import Validated
+
+DEFAULT_TIMEOUT_S = 120.0
+
+
+class _Entry(Validated):
+    url: str
+    key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+    timeout_s: float = Field(default=DEFAULT_TIMEOUT_S, gt=0, le=86_400)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    name: str
+    url: str
+    """What comes before /chat/completions."""
+    key_env: str
+    key: str = field(repr=False)
+    needs_key: bool
+    timeout_s: float
+
+    @property
+    def problem(self) -> str | None:
+        if self.needs_key and not self.key:
+            return f"The endpoint {self.name} has no key. Set {self.key_env}, then start Tokenpace again."
+        if not (self.key.isascii() and self.key.isprintable()):
+            return f"{self.key_env} holds a character that no key has. Copy the key again, then restart Tokenpace."
+        return None
+
+
+def load_endpoints(home: Path, urls: Mapping[str, str]) -> dict[str, Endpoint]:
+    """One that is given by URL replaces the file's altogether, so that the file's key goes to no other server."""
+    entries = read_config(home)["endpoints"]
+    try:
+        filed = [_endpoint(name, fields) for name, fields in _unique(entries).items()]
+    except InputError as error:
+        raise InputError(f"{config_path(home)}: {error}") from None
+    given = [_endpoint(name, {"url": url}) for name, url in _unique(urls).items()]
+    return {endpoint.name: endpoint for endpoint in (*filed, *given)}
+
+
+def _unique(entries: Mapping[str, object]) -> dict[str, object]:
+    by_name = {name.strip().lower(): entry for name, entry in entries.items()}
+    if len(by_name) < len(entries):
+        raise InputError("Two endpoints have names that differ only in case. Rename one.")
+    return by_name
+
+
+def _endpoint(name: str, fields: object) -> Endpoint:
+    if not is_endpoint_name(name):
+        raise InputError(
+            "An endpoint's name has 1 to 40 letters, digits, - or _, starts with a letter, and is not that of a "
+            "device or precision (cpu, gpu, int8…). Choose one such as vllm or gpu-box."
+        )
+    key_env = f"TOKENPACE_ENDPOINT_{name.upper().replace('-', '_')}_KEY"
+    try:
+        if not isinstance(fields, dict):
+            raise InputError(f"it should be a table, headed [endpoints.{name}], with a url.")
+        if any(re.fullmatch(r"(api.?)?key|token|password", known, re.IGNORECASE) for known in fields):
+            raise InputError(f"keys come only from the environment. Set {key_env}, or name a variable in key_env.")
+        entry = _Entry(**fields)
+        key_env = entry.key_env or key_env
+        url = _base_url(entry.url, key_env)
+    except InputError as error:
+        raise InputError(f"Endpoint {name}: {error}") from None
+    return Endpoint(name, url, key_env, Environment.secret(key_env), bool(entry.key_env), entry.timeout_s)
+
+
+def _base_url(text: str, key_env: str) -> str:
+    text = text.strip()
+    if "@" in text or "?" in text or "#" in text:
+        raise InputError(f"its URL cannot have a user name, password or query. A key goes in {key_env}.")
+    try:
+        parts = urlsplit(text)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or " " in text or not text.isprintable():
+        raise InputError("its URL should look like http://localhost:8000/v1.")
+    path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/")) if parts.path.strip("/") else "/v1"
+    return f"{parts.scheme}://{parts.netloc}{path}"

@@ -1,0 +1,118 @@
+"""One request to a server, from sending it to its run."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from tokenpace.engine.core.errors import ModelError, TokenpaceError
+from tokenpace.engine.core.events import Delta, Event, Progress, Started
+from tokenpace.engine.core.run import FinishReason, Run, Runtime
+from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.serving.remote.call import Call
+from tokenpace.engine.serving.remote.client import Client
+from tokenpace.engine.serving.remote.failures import EndpointFault
+from tokenpace.engine.serving.remote.redaction import Redactor
+from tokenpace.engine.serving.remote.reply import RemoteReply, estimate_tokens
+
+
+class Exchange:
+    def __init__(
+        self, call: Call, index: int, kind: str, dispatcher: Dispatcher, emit: Callable[[Event], None]
+    ) -> None:
+        self.call = call
+        self.index = index
+        self.contended = False
+        self._kind = kind
+        self._dispatcher = dispatcher
+        self._clock = dispatcher.host.clock
+        self._emit = emit
+        self._machine, self._versions = dispatcher.provenance
+        self._created_at = datetime.now(UTC)
+        self._queued = self._sent = self._clock()
+
+    async def run(self, client: Client, redactor: Redactor) -> Run:
+        """Raises if the reply cannot start. Once it has, an error or a cancellation still gives a run."""
+        call, index = self.call, self.index
+        self._queued = self._clock()
+        response = await client.open(
+            call, self._start_clock, lambda text: self._emit(Progress("wait", text, None, index))
+        )
+        guess = estimate_tokens(call.plain_prompt)
+        self._emit(Started(str(call.target), call.prompt, guess, False, tuple(call.warnings()), index))
+        reply = RemoteReply(call, redactor, lambda text: self._emit(Delta(text, (), (), index)))
+        interruption: FinishReason | None = None
+        error, timeout_s = None, client.endpoint.timeout_s
+        try:
+            with client.explained(timeout_s):
+                async with asyncio.timeout(timeout_s) as patience:
+                    async for chunks in client.chunks(response):
+                        time_s = self._clock() - self._sent
+                        for chunk in chunks:
+                            if chunk.error is not None or chunk.finish_reason in ("error", "abort"):
+                                said = client.quote(chunk.error or "it gave no reason")
+                                raise ModelError(f"The endpoint {call.target.device} failed in mid-reply: {said}")
+                            if not reply.over:
+                                reply.accept(chunk, time_s)
+                            if chunk.text or chunk.reasoning:  # empty chunks could go on for ever
+                                patience.reschedule(asyncio.get_running_loop().time() + timeout_s)
+                        if reply.over:
+                            break
+            if not reply.complete:
+                raise ModelError(f"The endpoint {call.target.device} closed the stream early: the reply is cut short.")
+        except asyncio.CancelledError:
+            interruption = None if reply.complete else "cancelled"
+        except TokenpaceError as failure:
+            if not reply.complete and self._kind == "batch" and isinstance(failure, EndpointFault):
+                raise  # a record would count as done, and resuming would pass it by
+            if not reply.complete:
+                interruption, error = "error", str(failure)
+        finally:
+            with contextlib.suppress(asyncio.CancelledError):  # the reply stands
+                await response.aclose()
+        return self._record(reply, client, interruption, error)
+
+    def _start_clock(self) -> None:
+        self._sent = self._clock()
+
+    def _record(self, reply: RemoteReply, client: Client, interruption: FinishReason | None, error: str | None) -> Run:
+        call, fields = self.call, reply.finish(interruption)
+        served, warnings = client.quote(reply.model), [*call.warnings(), *map(client.quote, fields.pop("warnings"))]
+        if served and not served.startswith(call.target.model):  # a version is often added
+            warnings.append(f"The server answered as the model {served}, not {call.target.model}.")
+        return Run(
+            id=uuid.uuid4().hex,
+            created_at=self._created_at,
+            session=self._dispatcher.session,
+            kind=self._kind,
+            target=str(call.target),
+            revision=None,
+            tokenizer=None,
+            runtime=Runtime(
+                backend="remote",
+                device_name=f"Remote endpoint {call.target.device}",
+                details={"path": call.path, "served_model": served or None},
+            ),
+            prompt=call.prompt,
+            token_ids=[],
+            prompt_token_ids=[],
+            token_times_s=[],
+            forced_tokens=0,
+            error=error,
+            load_s=None,
+            queue_s=self._sent - self._queued,
+            cold=False,
+            contended=self.contended,
+            batch_size=1,
+            peak_memory_bytes=None,
+            model_memory_bytes=None,
+            model_disk_bytes=None,
+            machine=self._machine,
+            versions=self._versions,
+            warnings=warnings,
+            workload=call.request.workload,
+            owner=call.request.owner,
+            remote=True,
+            **fields,
+        )

@@ -1,0 +1,136 @@
+"""One endpoint as the router sees it: requests in, the same events as a local model's out."""
+
+import asyncio
+import contextlib
+import ssl
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+import httpx
+
+from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.events import Finished, Refused
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.stream import POLL_S, Job
+from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.serving.remote.call import Call
+from tokenpace.engine.serving.remote.client import Client
+from tokenpace.engine.serving.remote.endpoints import Endpoint
+from tokenpace.engine.serving.remote.exchange import Exchange
+from tokenpace.engine.serving.remote.failures import Unavailable
+from tokenpace.engine.serving.remote.redaction import Redactor
+
+LISTING_KEPT_S = 30.0
+
+
+class RemoteServer:
+    def __init__(self, endpoint: Endpoint, redactor: Redactor, dispatcher: Dispatcher) -> None:
+        self._endpoint = endpoint
+        self._redactor = redactor
+        self._dispatcher = dispatcher
+        self._lock = threading.Lock()
+        self._running: set[Exchange] = set()
+        self._owners: dict[str, str] | None = None
+        self._listed_at: float | None = None
+
+    def models(self) -> list[str]:
+        async def ask() -> None:
+            client = self._client()
+            async with client.http:
+                await self._list(client)
+
+        if self._listed_at is None or time.monotonic() - self._listed_at > LISTING_KEPT_S:
+            with ThreadPoolExecutor(1) as thread:  # the caller's may have a loop of its own, as in a notebook
+                thread.submit(asyncio.run, ask()).result()
+        return list(self._owners or ())
+
+    def generate(self, job: Job, requests: Sequence[Request], kind: str) -> None:
+        """All are sent at once. Each ends with Finished or Refused, unless it is cancelled before it starts."""
+        job.check_cancelled()
+        job.report("resolve", f"Waiting for {self._endpoint.name}")
+        exchanges = [
+            Exchange(Call(request, kind), index, kind, self._dispatcher, job.emit)
+            for index, request in enumerate(requests)
+        ]
+        if not asyncio.run(self._run_all(job, exchanges)):
+            job.check_cancelled()
+
+    async def _run_all(self, job: Job, exchanges: list[Exchange]) -> bool:
+        """Whether each of them came to an end."""
+        client = self._client()
+        async with client.http:
+            if self._owners is None and any(exchange.call.depends_on_server for exchange in exchanges):
+                await _until_cancelled(job, [asyncio.create_task(self._identify(client))])
+                job.check_cancelled()
+            tasks = [asyncio.create_task(self._run(client, exchange)) for exchange in exchanges]
+            reports = [asyncio.create_task(self._report(job, task)) for task in tasks]
+            await _until_cancelled(job, tasks)
+            return all(await asyncio.gather(*reports))
+
+    async def _run(self, client: Client, exchange: Exchange) -> Finished | Refused:
+        owners = self._owners or {}
+        exchange.call.adapt_to(owners.get(exchange.call.target.model) or next(iter(owners.values()), ""))
+        try:
+            with self._under_way(exchange):
+                return Finished(await exchange.run(client, self._redactor), exchange.index)
+        except TokenpaceError as error:
+            return Refused(error, exchange.index)
+
+    async def _report(self, job: Job, task: "asyncio.Task[Finished | Refused]") -> bool:
+        """A task of its own, so that a cancellation cannot fall between a run and its storing."""
+        await asyncio.wait([task])
+        if task.cancelled():
+            return False
+        if isinstance(event := task.result(), Finished):
+            await asyncio.to_thread(self._dispatcher.store, event.run)  # other replies are still being timed
+        job.emit(event)
+        return True
+
+    async def _list(self, client: Client) -> None:
+        self._owners = await client.models()
+        self._listed_at = time.monotonic()
+
+    async def _identify(self, client: Client) -> None:
+        try:
+            await self._list(client)
+        except TokenpaceError as error:  # a server need not list its models, but one that is down is asked again
+            self._owners = None if isinstance(error, Unavailable) else {}
+
+    @contextlib.contextmanager
+    def _under_way(self, exchange: Exchange) -> Iterator[None]:
+        with self._lock:
+            self._running.add(exchange)
+            for other in self._running if len(self._running) > 1 else ():
+                other.contended = True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._running.remove(exchange)
+
+    def _client(self) -> Client:
+        if self._endpoint.problem:
+            raise Unavailable(self._endpoint.problem)
+        try:
+            return Client(self._endpoint, self._redactor, self._tls)
+        except (ImportError, ValueError):  # not quoted, as a proxy's URL can hold a password
+            raise Unavailable(
+                f"The proxy in the environment cannot be used for {self._endpoint.name}. Give an http:// one in "
+                "HTTPS_PROXY and unset ALL_PROXY, or add the endpoint's host to NO_PROXY."
+            ) from None
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext | None:
+        """Made once: reading the certificates takes longer than a fast server's first token."""
+        return httpx.create_ssl_context() if self._endpoint.url.startswith("https") else None
+
+
+async def _until_cancelled(job: Job, tasks: Sequence[asyncio.Task]) -> None:
+    pending = set(tasks)
+    while pending:
+        _, pending = await asyncio.wait(pending, timeout=POLL_S)
+        for task in pending if job.cancelled.is_set() else ():
+            task.cancel()

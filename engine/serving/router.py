@@ -1,0 +1,70 @@
+"""Sends requests to where their target runs."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenpace.engine.core.environment import environment
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import Target, unknown_device
+from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.serving.remote.call import request_again
+from tokenpace.engine.serving.remote.endpoints import load_endpoints
+from tokenpace.engine.serving.remote.redaction import Redactor
+
+if TYPE_CHECKING:
+    from tokenpace.engine.serving.remote.server import RemoteServer
+
+
+class Router:
+    def __init__(self, dispatcher: Dispatcher, home: Path, endpoints: Mapping[str, str]) -> None:
+        self.local = dispatcher
+        if environment().zero_gpu:
+            from tokenpace.engine.serving.zerogpu.lender import ZeroGpuDispatcher
+
+            self.local = ZeroGpuDispatcher(dispatcher, home)
+        self.endpoints = load_endpoints(home, endpoints)
+        self._redactor = Redactor(endpoint.key for endpoint in self.endpoints.values())
+        self._redactor.guard_logs(True)
+        self._servers: dict[str, RemoteServer] = {}
+        self._lock = threading.Lock()
+
+    def check(self, target: str) -> Target:
+        """Refuses a device that is neither this machine's kind nor a named endpoint. Sends nothing."""
+        parsed = Target.parse(target)
+        if parsed.remote and parsed.device not in self.endpoints:
+            named = f"The remote endpoints are {', '.join(self.endpoints)}. " if self.endpoints else ""
+            raise unknown_device(parsed.device, named or "A remote server is named first, with --endpoint NAME=URL. ")
+        return parsed
+
+    def generate(self, job: Job, requests: Sequence[Request], kind: str) -> None:
+        """The requests share a target. Emits their events, stores their runs, and returns when all have ended."""
+        target = self.check(requests[0].target)
+        if target.remote:
+            return self._server(target.device).generate(job, requests, kind)
+        first, orders = requests[0], self.local.orders(requests)
+        self.local.generate(job, self.local.place(job, first.target, first.tokenizer, first.threads), orders, kind)
+
+    def repeat(self, job: Job, run: Run) -> None:
+        if self.check(run.target).remote:
+            self.generate(job, [request_again(run)], "repeat")
+        else:
+            self.local.repeat(job, run)
+
+    def models(self, endpoint: str) -> list[str]:
+        """Asks the server, unless it has just been asked."""
+        return self._server(endpoint).models()
+
+    def close(self) -> None:
+        self._redactor.guard_logs(False)
+
+    def _server(self, name: str) -> "RemoteServer":
+        from tokenpace.engine.serving.remote.server import RemoteServer  # spares local work the HTTP library
+
+        with self._lock:
+            if name not in self._servers:
+                self._servers[name] = RemoteServer(self.endpoints[name], self._redactor, self.local)
+            return self._servers[name]

@@ -1,0 +1,118 @@
+"""What runs in the process that ZeroGPU forks: the ordinary dispatcher, worker and decode loop, made anew."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tokenpace.engine.backends.devices import Device
+from tokenpace.engine.core.errors import Cancelled, ModelError, TokenpaceError, brief
+from tokenpace.engine.core.events import Event, Finished
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.stream import POLL_S, Job
+from tokenpace.engine.presets import PresetStore
+from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.serving.host import ModelHost
+
+USABLE_SHARE = 0.9  # of the loan, which began a little before the call; at its end the process is killed
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the fork needs to know of the server's engine."""
+
+    home: Path
+    memory_budget: int
+    trust_remote_code: bool
+    session: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """One of the dispatcher's methods. It is pickled."""
+
+    setup: Setup
+    devices: list[Device]
+    method: str
+    arguments: tuple[Any, ...]
+    wanted: Path
+    """A file that Stop removes. Closing the generator instead would lose the run that ends the reply."""
+    asked_at: float
+    seconds: int
+
+
+def serve(call: Call) -> Iterator[list[Event | TokenpaceError]]:
+    """Yields what has happened, some 20 times a second, so that pickling does not slow the model."""
+    began, job, seconds = time.monotonic(), Job(), call.seconds
+    if not call.wanted.exists():
+        yield [Cancelled()]
+        return
+    dispatcher = _dispatcher(call.setup)
+    dispatcher.known_host.known_devices = call.devices
+    late = f"ZeroGPU lends its GPU for {seconds} s at a time, and that ran out. Ask for less."
+    is_late = False
+
+    def told(item: Event | BaseException) -> Event | TokenpaceError:
+        if isinstance(item, Finished) and call.method == "generate":
+            cut = [late] if is_late and item.run.finish_reason == "cancelled" else []
+            changes = {"queue_s": item.run.queue_s + began - call.asked_at, "warnings": [*item.run.warnings, *cut]}
+            return replace(item, run=item.run.model_copy(update=changes))
+        if isinstance(item, Cancelled) and is_late:
+            return ModelError(late)
+        if isinstance(item, BaseException) and not isinstance(item, TokenpaceError):
+            return ModelError(f"The work on the GPU failed ({brief(item)}). Try again.")
+        return item
+
+    thread = threading.Thread(
+        target=job.run, args=(lambda job: getattr(dispatcher, call.method)(job, *call.arguments),)
+    )
+    thread.start()
+    try:
+        while thread.is_alive() or not job.outbox.empty():
+            thread.join(POLL_S)
+            is_late = time.monotonic() - began > seconds * USABLE_SHARE
+            if is_late or not call.wanted.exists():
+                job.cancelled.set()
+            if items := [job.outbox.get() for _ in range(job.outbox.qsize())]:
+                yield [told(item) for item in items if item is not None]
+    finally:
+        job.cancelled.set()
+        thread.join()
+
+
+class _Host(ModelHost):
+    known_devices: list[Device]
+
+    def devices(self) -> list[Device]:
+        return self.known_devices  # looking again would start OpenVINO, whose threads did not survive the fork
+
+
+class _Dispatcher(Dispatcher):
+    def __init__(self, setup: Setup) -> None:
+        self.known_host = _Host(setup.home, setup.memory_budget, setup.trust_remote_code, time.perf_counter)
+        no_history: Any = None
+        super().__init__(self.known_host, PresetStore(setup.home / "presets"), no_history)
+        self.session = setup.session
+
+    def store(self, run: Run) -> None:
+        """The server does that."""
+
+
+@cache
+def _dispatcher(setup: Setup) -> _Dispatcher:
+    """Once in each fork. ZeroGPU uses a fork again while its GPU stays idle, and the model is then still loaded."""
+    _let_go_of_connections()
+    return _Dispatcher(setup)
+
+
+def _let_go_of_connections() -> None:
+    """A connection that the server closes would stay open, and its client hang, for as long as the fork held it."""
+    with Path(os.devnull).open() as nothing:
+        for connection in psutil.Process().net_connections("tcp"):
+            os.dup2(nothing.fileno(), connection.fd)

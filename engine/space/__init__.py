@@ -1,1 +1,0 @@
-"""Hugging Face Spaces: publishing one, and running on ZeroGPU."""

@@ -1,0 +1,1 @@
+"""Many requests, one stored result."""

@@ -1,0 +1,75 @@
+"""What a batch is asked to do."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from tokenpace.engine.core.request import TargetText
+from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.target import DEFAULT_MODEL, Target
+from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.studies.prompts.items import Prompts
+
+DEFAULT_BATCH_TOKENS = 64
+DEFAULT_BATCH_SIZE = 8
+MAX_BATCH_SIZE = 256
+UNCONDITIONAL_SAMPLES = 10
+
+InputFormat = Literal["text", "jsonl", "csv"]
+
+
+class Batch(Validated):
+    """Prompts from a list or a file. With neither, the model samples from its start token."""
+
+    target: TargetText = DEFAULT_MODEL
+    prompts: Prompts | None = None
+    """Each is what a line of JSONL may be. They are checked one by one, so that a bad one stops no other."""
+    file: Path | None = None
+    format: InputFormat | None = None
+    column: Text | None = None
+    output: Path | None = None
+    resume: bool = False
+    overwrite: bool = False
+    batch_size: int = Field(default=DEFAULT_BATCH_SIZE, ge=1, le=MAX_BATCH_SIZE)
+    concurrency: tuple[Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)], ...] = Field(default=(), max_length=20)
+    """Requests under way at once on a remote target; by default, the batch size. Several share out the prompts."""
+    samples: int | None = Field(default=None, ge=1, le=10_000_000)
+    chat: bool = False
+    system: Text | None = None
+    template: Text | None = None
+    tokenizer: Text | None = None
+    settings: Settings = Field(default_factory=Settings)
+
+    @field_validator("concurrency", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return value.replace(",", " ").split()
+        return () if value is None else (value,) if isinstance(value, int) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.file is not None and self.prompts is not None:
+            raise ValueError("Give either a file or prompts")
+        if self.resume and self.overwrite:
+            raise ValueError("Choose either to resume or to overwrite")
+        if self.resume and self.output is None:
+            raise ValueError("Name the output file to resume")
+        if self.chat and self.unconditional:
+            raise ValueError("Chat needs prompts. Give some, or leave chat out to sample from no prompt")
+        if (self.system or self.template) and not self.chat:
+            raise ValueError("A system prompt or a template needs chat: without it, prompts are continued as raw text")
+        if self.concurrency and not Target.parse(self.target).remote:
+            raise ValueError("Concurrency is for remote targets. On this machine, set the batch size")
+        if len(set(self.concurrency)) < len(self.concurrency):
+            raise ValueError("Give each concurrency once")
+        return self
+
+    @property
+    def unconditional(self) -> bool:
+        return self.file is None and self.prompts is None
+
+    @property
+    def samples_per_prompt(self) -> int:
+        return self.samples or (UNCONDITIONAL_SAMPLES if self.unconditional else 1)

@@ -1,0 +1,95 @@
+"""The targets of a benchmark: which can be loaded together, and how much memory each takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tokenpace.engine.backends.devices import SYSTEM_MEMORY, free_memory
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.models.loading import read_tokenizer
+from tokenpace.engine.serving.host import ModelHost, Placed
+from tokenpace.engine.serving.worker import Resident
+from tokenpace.engine.studies.bench.workloads import Workload, exact_prompt
+from tokenpace.engine.text.tokenizer import Tokenizer
+
+
+@dataclass(eq=False)
+class Contender:
+    """A target at one thread count."""
+
+    target: Target
+    asked: str
+    """As it was named: a preset's name can bring a template."""
+    placed: Placed | None = None
+    """None for a remote target, and for one that could not be prepared."""
+    threads: int | None = None
+    cold_run: Run | None = None
+    _held_bytes: int | None = None
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.target.device in ("cpu", "openvino")
+
+    def requests(self, workload: Workload) -> list[Request]:
+        model = Target.parse(self.asked).model
+        own: dict[str, object] = {"target": str(Target(model, self.target.device, self.target.precision))}
+        own["threads"] = self.threads
+        if workload.prompt_tokens:
+            context = self.placed.ready.source.context_length if self.placed else None
+            needed = workload.prompt_tokens + (workload.requests[0].settings.max_tokens or 0)
+            if context and needed > context:
+                raise InputError(f"{workload.name} is {needed:,} tokens, and this model's context holds {context:,}.")
+            own["prompt"] = exact_prompt(workload.prompt_tokens, self._tokenizer)
+        return [request.model_copy(update=own) for request in workload.requests]
+
+    def peak_memory(self, runs: Sequence[Run], before: int, after: int, residents: Sequence[Resident]) -> int | None:
+        """The most that this target held during a step. `before` and `after` are the process's memory around it.
+
+        A run's own peak counts every loaded model. But only one target works at a time, so each change in the
+        process's memory can be put down to the one that was working.
+        """
+        peak = max((run.peak_memory_bytes or 0 for run in runs), default=0)
+        if not peak:
+            return None
+        if self.target.device_kind == "cuda":
+            others = (r for r in residents if r.target.device == self.target.device and r.target != self.target)
+            return peak - sum(other.measured_bytes or 0 for other in others)
+        if cold := next((run for run in runs if run.cold and (run.load_s or self._held_bytes is None)), None):
+            loaded = cold.model_memory_bytes  # up to that run's peak
+            self._held_bytes = loaded and loaded - (cold.peak_memory_bytes or 0) + before
+        if self._held_bytes is None:
+            return None
+        most = self._held_bytes + peak - before
+        self._held_bytes += after - before
+        return most if most > 0 else None
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        ready = self.placed.ready if self.placed else None
+        return read_tokenizer(ready.tokenizer_folder, ready.files.trust_remote_code) if ready else None
+
+
+def groups_that_fit(contenders: Sequence[Contender], host: ModelHost) -> list[list[Contender]]:
+    """Each group can stay loaded, and so take turns. A target is loaded with one thread count at a time."""
+
+    def fits(group: list[Contender], new: Contender) -> bool:
+        if any(other.target == new.target for other in group):
+            return False
+        if new.placed is None:
+            return True
+        worker, device = host.worker(new.placed), new.target.device
+        sharing = [c.placed for c in (*group, new) if c.placed and host.worker(c.placed) is worker]
+        free = free_memory(device if new.target.device_kind == "cuda" else SYSTEM_MEMORY)
+        room = min(worker.budget_bytes, free + sum(resident.measured_bytes or 0 for resident in worker.residents()))
+        return sum(placed.option.memory_bytes or 0 for placed in sharing) <= room
+
+    groups: list[list[Contender]] = []
+    for contender in contenders:
+        if group := next((group for group in groups if fits(group, contender)), None):
+            group.append(contender)
+        else:
+            groups.append([contender])
+    return groups

@@ -1,0 +1,191 @@
+"""Runs a benchmark: prepares every target, loads and warms each, and then lets them take turns."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from statistics import fmean
+
+from tokenpace.engine.core.errors import Cancelled, InputError, ModelError, TokenpaceError
+from tokenpace.engine.core.events import Event, Finished, Progress, Refused
+from tokenpace.engine.core.machine import CpuWatch, process_memory
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.units import format_duration
+from tokenpace.engine.models.loading import import_backend
+from tokenpace.engine.serving.manager import ModelManager
+from tokenpace.engine.serving.router import Router
+from tokenpace.engine.studies.bench import bandwidth
+from tokenpace.engine.studies.bench.contenders import Contender, groups_that_fit
+from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
+from tokenpace.engine.studies.bench.series import Series, Step
+from tokenpace.engine.studies.bench.spec import Benchmark
+from tokenpace.engine.studies.bench.workloads import never_seen, resolve_workloads
+from tokenpace.engine.studies.task import Publish
+
+
+class BenchRunner:
+    def __init__(
+        self, router: Router, models: ModelManager, spec: Benchmark, job: Job, publish: Publish[BenchReport]
+    ) -> None:
+        self._router, self._host, self._models = router, router.local.host, models
+        self._spec, self._job, self._publish = spec, job, publish
+        self._results: dict[Series, BenchResult] = {}
+        self._failures: dict[Target, TokenpaceError] = {}
+        self._bandwidth: float | None = None
+
+    def run(self, with_bandwidth: bool = True) -> None:
+        spec = self._spec
+        workloads = resolve_workloads(spec, self._router.local.presets.load())
+        contenders = list(self._prepare())
+        groups = groups_that_fit(contenders, self._host)
+        group_of = {contender: number for number, group in enumerate(groups) for contender in group}
+        cases = itertools.product(workloads, sorted(set(spec.concurrency)), contenders)
+        everything = [Series(contender, workload, n, group_of[contender]) for workload, n, contender in cases]
+        self._results = {series: series.result(None) for series in everything}
+        for series in everything:
+            with self._attempt(series):
+                series.error = self._failures.get(series.contender.target)
+                series.requests = [] if series.error else series.contender.requests(series.workload)
+        with_bandwidth = with_bandwidth and any(s.contender.on_cpu and not s.error for s in everything)
+        if with_bandwidth:
+            self._measure_bandwidth()
+        for number, group in enumerate(groups):
+            self._run_group(group, [series for series in everything if series.group == number])
+        if everything[0].error and not any(series.repeats for series in everything):
+            raise everything[0].error
+        if with_bandwidth:  # again, since a machine's speed drifts and this is to be a ceiling
+            self._measure_bandwidth()
+        self._publish(BenchReport([series.result(self._bandwidth) for series in everything], self._bandwidth, True))
+
+    def _prepare(self) -> Iterator[Contender]:
+        """Every name is checked before anything is converted, and everything is converted before any timing."""
+        spec, found = self._spec, dict[Target, Contender]()
+        named = {name: self._router.check(name) for name in spec.targets}
+        for name, target in named.items():
+            if not target.remote:
+                self._job.report("resolve", f"Looking up {target.model}")
+                named[name] = self._models.check(target.model).choose(target.device, target.precision).target
+        if spec.threads and not any(Contender(target, name).on_cpu for name, target in named.items()):
+            raise InputError("A thread count applies only to targets on this machine's CPU, and there is none.")
+        for name, target in named.items():
+            placed = None
+            try:
+                placed = None if target.remote else self._router.local.place(self._job, name, spec.tokenizer)
+            except ModelError as error:
+                self._failures[target] = error
+            if placed:  # now, or the first target's load time would include it
+                import_backend(placed.option.target)
+            real = placed.option.target if placed else target
+            found.setdefault(real, Contender(real, name, placed))
+        for place, threads in enumerate(sorted(set(spec.threads)) or [0]):
+            for contender in found.values():
+                if contender.on_cpu or not place:
+                    yield replace(contender, threads=threads if threads and contender.on_cpu else None)
+
+    def _measure_bandwidth(self) -> None:
+        self._announce("Measuring the memory bandwidth")
+        self._bandwidth = max(self._bandwidth or 0, bandwidth.measure_bandwidth() or 0) or None
+
+    def _run_group(self, group: list[Contender], members: list[Series]) -> None:
+        for contender in group:
+            for series in members:
+                if series.contender is contender and not series.error:
+                    with self._attempt(series):
+                        self._warm_up(series)
+        for repeat in range(self._spec.repeats):
+            for start in range(0, len(members), len(group)):
+                rivals, first = members[start : start + len(group)], repeat % len(group)
+                for series in rivals[first:] + rivals[:first]:  # each goes first in turn
+                    if not series.error:
+                        with self._attempt(series):
+                            self._repeat(series, repeat)
+
+    def _warm_up(self, series: Series) -> None:
+        contender = series.contender
+        if contender.cold_run is None:
+            if contender.placed and self._spec.owner is None:  # a visitor would make everyone wait for the reload
+                self._models.unload(str(contender.target))
+            self._announce(f"Loading {contender.target}, and timing its first run")
+            (contender.cold_run,) = self._step(series, 1, 1).runs
+            series.uncounted.clear()
+            if series.concurrency == 1:
+                return
+        self._announce(f"Warming up {contender.target} on {series.workload.name}")
+        self._step(series, series.concurrency, series.concurrency)
+
+    def _repeat(self, series: Series, repeat: int) -> None:
+        result = self._results[series]
+        self._announce(f"Repeat {repeat + 1} of {self._spec.repeats}: {result.case} on {result.label}")
+        for _ in range(2):  # other work may have unloaded the model, or the backend may have had to compile
+            step = self._step(series, series.size, series.concurrency)
+            if not any(run.cold for run in step.runs):
+                series.repeats.append(step)
+                del series.uncounted[-len(step.runs) :]
+                return
+        raise ModelError("Other work keeps unloading this model. Let that work end, or raise the memory budget.")
+
+    def _step(self, series: Series, size: int, concurrency: int) -> Step:
+        """Its runs are left among the uncounted, where they stay if it is cut short."""
+        runs: list[Run] = []
+        refusals: list[TokenpaceError] = []
+        remote = series.contender.target.remote
+
+        def note(event: Event) -> None:
+            if isinstance(event, Finished):
+                runs.append(event.run)
+                series.uncounted.append(event.run)
+                if event.run.error:
+                    refusals.append(ModelError(event.run.error))
+            elif isinstance(event, Refused):
+                refusals.append(event.error)
+            elif isinstance(event, Progress) and event.stage in ("download", "convert"):
+                self._job.emit(event)
+
+        def send(request: Request) -> None:
+            if not refusals and not self._job.cancelled.is_set():
+                kind = "bench" if concurrency == 1 else "load"
+                self._router.generate(self._job.part(note), [never_seen(request) if remote else request], kind)
+
+        with ThreadPoolExecutor(concurrency) as threads:
+            before, cpu, began = process_memory(), CpuWatch(), self._host.clock()
+            list(threads.map(send, itertools.islice(itertools.cycle(series.requests), size)))
+            seconds, others_busy, after = self._host.clock() - began, cpu.others_were_busy(), process_memory()
+        if len(runs) < size or any(run.finish_reason == "cancelled" for run in runs):
+            self._job.check_cancelled()
+        if refusals:
+            raise refusals[0]
+        series.request_s = (seconds - max(run.load_s or 0 for run in runs)) / size
+        shared = (others_busy and series.contender.on_cpu) or (concurrency == 1 and any(run.contended for run in runs))
+        memory = series.contender.peak_memory(runs, before, after, self._models.loaded())
+        return Step(runs, seconds, memory, shared)
+
+    @contextlib.contextmanager
+    def _attempt(self, series: Series) -> Iterator[None]:
+        """A failure ends this series and leaves the others running."""
+        try:
+            yield
+        except Cancelled:
+            raise
+        except TokenpaceError as error:
+            series.error = error
+        finally:
+            self._results[series] = series.result(self._bandwidth)
+            self._publish(BenchReport(list(self._results.values()), self._bandwidth, False))
+
+    def _announce(self, message: str) -> None:
+        repeats, live = self._spec.repeats, [series for series in self._results if not series.error]
+        timed = [series for series in live if series.request_s is not None]
+
+        def step_s(series: Series) -> float:
+            alike = [series] if series in timed else [s for s in timed if s.workload is series.workload] or timed
+            return fmean(s.request_s or 0 for s in alike) * series.size + self._spec.pause_s
+
+        if timed and (left := sum(step_s(series) * (repeats - len(series.repeats)) for series in live)):
+            message += f" · about {format_duration(left)} left"
+        self._job.report("bench", message, sum(len(series.repeats) for series in live) / (repeats * len(live) or 1))
+        self._job.cancelled.wait(self._spec.pause_s)
+        self._job.check_cancelled()

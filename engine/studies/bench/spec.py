@@ -1,0 +1,59 @@
+"""What a benchmark asks for."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from tokenpace.engine.core.request import TargetText
+from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.studies.prompts.items import Prompts
+
+DEFAULT_WORKLOAD = "chat"
+DEFAULT_REPEATS = 10
+
+
+class Benchmark(Validated):
+    """Every target runs every workload, at every thread count and concurrency, `repeats` times."""
+
+    targets: tuple[TargetText, ...] = Field(max_length=64)
+    workloads: tuple[Text, ...] = Field(default=(), max_length=64)
+    """Presets' names, or exact lengths: 512x128, and 128,512,2048x64 for a sweep. By default, `chat`."""
+    prompts: Prompts | None = None
+    file: Path | None = None
+    """Prompts of your own, given here or in a file, are one more workload."""
+    column: Text | None = None
+    raw: bool = False
+    """Whether your own prompts go without a chat template."""
+    repeats: int = Field(default=DEFAULT_REPEATS, ge=1, le=1000)
+    threads: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = Field(default=(), max_length=64)
+    concurrency: tuple[Annotated[int, Field(ge=1, le=256)], ...] = Field(default=(1,), min_length=1, max_length=64)
+    settings: Settings = Field(default_factory=Settings)
+    """What is set here overrides the workload, except for an exact length."""
+    system: Text | None = None
+    template: Text | None = None
+    tokenizer: Text | None = None
+    owner: Text | None = None
+    pause_s: float = Field(default=0.0, ge=0, le=3600)
+    """A rest before each timed step, in which a screen can be redrawn or a laptop can cool."""
+
+    @field_validator("targets", "workloads", "threads", "concurrency", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str | int | Target) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.targets:
+            raise ValueError("Name at least one target")
+        check_own_prompts(self.prompts, self.file, self.raw)
+        return self
+
+
+def check_own_prompts(prompts: Prompts | None, file: Path | None, raw: bool) -> None:
+    if prompts is not None and file is not None:
+        raise ValueError("Give either prompts or a file")
+    if raw and prompts is None and file is None:
+        raise ValueError("Raw mode is for prompts of your own. Give some, or leave it out")

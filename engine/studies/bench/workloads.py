@@ -1,0 +1,143 @@
+"""From workloads' names to the requests that are timed."""
+
+import itertools
+import re
+import secrets
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.request import Message, Request
+from tokenpace.engine.core.settings import SAMPLING_FIELDS, Settings
+from tokenpace.engine.presets import Presets, WorkloadPreset
+from tokenpace.engine.studies.bench.spec import DEFAULT_WORKLOAD, Benchmark
+from tokenpace.engine.studies.prompts.items import Item, to_item
+from tokenpace.engine.studies.prompts.reader import PromptFile
+from tokenpace.engine.text.tokenizer import Tokenizer
+
+MAX_PROMPTS = 1000
+MAX_EXACT_TOKENS = 500_000
+_LENGTHS = re.compile(r"(\d{1,9}(?:,\d{1,9}){0,63})[x×](\d{1,9})", re.IGNORECASE | re.ASCII)
+# Common words, each one token in nearly every vocabulary.
+_FILLER = (
+    "the old man went down to the sea at first light and saw that the boat was gone so he sat on a rock to think "
+    "about what he would tell his son who had come home from the city for the summer and how "
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    requests: tuple[Request, ...]
+    """For no target yet."""
+    prompt_tokens: int | None = None
+    """For an exact length, whose text depends on the tokenizer."""
+    warnings: tuple[str, ...] = ()
+
+
+def resolve_workloads(spec: Benchmark, presets: Presets) -> list[Workload]:
+    own = spec.prompts is not None or spec.file is not None
+    names = spec.workloads or (() if own else (DEFAULT_WORKLOAD,))
+    found = [workload for name in names for workload in _named(name.strip(), spec, presets)]
+    return [*{workload.name: workload for workload in found}.values(), *([_own(spec, presets)] if own else [])]
+
+
+def names_a_workload(name: str, presets: Presets) -> bool:
+    return name in presets.workloads or bool(_LENGTHS.fullmatch(name.replace(" ", "")))
+
+
+def read_prompts(prompts: Iterable[Any] | None, file: Path | None, column: str | None) -> tuple[list[Item], list[str]]:
+    """The usable prompts, and warnings."""
+    source = PromptFile(file, column=column) if file else (to_item(prompt, None) for prompt in prompts or ())
+    items = list(itertools.islice(source, MAX_PROMPTS + 1))
+    if len(items) > MAX_PROMPTS:
+        raise InputError(f"There are over {MAX_PROMPTS:,} prompts, and each would be measured. Keep a sample of them.")
+    problems = [
+        f"Skipped {f'line {item.line}' if item.line else f'prompt {number}'}: {item.problem}"
+        for number, item in enumerate(items, 1)
+        if item.problem
+    ]
+    if len(problems) == len(items):
+        raise InputError(" ".join(["There are no prompts to measure. Add some.", *problems[:3]]))
+    more = [f"{len(problems) - 3:,} more prompts were skipped."] if len(problems) > 3 else []
+    return [item for item in items if not item.problem], [*getattr(source, "notes", ()), *problems[:3], *more]
+
+
+def exact_prompt(tokens: int, tokenizer: Tokenizer | None) -> str:
+    """Text that is this many tokens long, start token included. With no tokenizer, this many words."""
+    words = list(itertools.islice(itertools.cycle(_FILLER.split()), tokens))
+    if tokenizer is None:
+        return " ".join(words)
+
+    def length(text: str) -> int:
+        return len(tokenizer.encode(text, True))
+
+    text = " ".join(words[: bisect_right(range(1, tokens + 1), tokens, key=lambda n: length(" ".join(words[:n])))])
+    for piece in (" a", ".", "a", "1"):  # the next word was several tokens long
+        while length(text) < length(text + piece) <= tokens:
+            text += piece
+    return text
+
+
+def never_seen(request: Request) -> Request:
+    """A server's prefix cache cannot be turned off from here, so each request starts in a new way."""
+    mark = f"[{secrets.randbelow(10**6):06}] "
+    if request.system:
+        return request.model_copy(update={"system": mark + request.system})
+    if request.prompt is not None:
+        return request.model_copy(update={"prompt": mark + request.prompt})
+    first, *rest = request.messages
+    return request.model_copy(update={"messages": (Message(role=first.role, content=mark + first.content), *rest)})
+
+
+def _named(name: str, spec: Benchmark, presets: Presets) -> list[Workload]:
+    if name in presets.workloads:
+        preset = presets.workloads[name]
+        return [Workload(name, (_request(name, preset, spec, presets),))]
+    if not (match := _LENGTHS.fullmatch(name.replace(" ", ""))):
+        known = f"There is no workload {name[:80]!r}. Choose from {', '.join(presets.workloads)}"
+        raise InputError(" ".join([f"{known}, or give lengths such as 512x128.", *presets.problems]))
+    lengths, reply = [int(length) for length in match[1].split(",")], int(match[2])
+    if not all(1 <= tokens <= MAX_EXACT_TOKENS for tokens in (*lengths, reply)):
+        raise InputError(f"The lengths in {name} must be from 1 to {MAX_EXACT_TOKENS:,} tokens.")
+    if spec.settings.stop or spec.settings.stop_tokens or spec.settings.json_schema:
+        raise InputError(f"A stop or a schema would end {name} early. Leave it out, or choose another workload.")
+    exact = spec.model_copy(update={"settings": spec.settings.replace(max_tokens=reply, ignore_eos=True)})
+    blank = WorkloadPreset(prompt="", raw=True)
+    return [Workload(f"{n}x{reply}", (_request(f"{n}x{reply}", blank, exact, presets),), n) for n in lengths]
+
+
+def _own(spec: Benchmark, presets: Presets) -> Workload:
+    items, warnings = read_prompts(spec.prompts, spec.file, spec.column)
+    name = spec.file.name[:200].encode(errors="replace").decode() if spec.file else "own prompts"
+    each = (WorkloadPreset(prompt=item.prompt, messages=item.messages, raw=spec.raw) for item in items)
+    return Workload(name, tuple(_request(name, preset, spec, presets) for preset in each), None, tuple(warnings))
+
+
+def _request(name: str, preset: WorkloadPreset, spec: Benchmark, presets: Presets) -> Request:
+    sampling = presets.settings(preset.sampling).model_dump(exclude_defaults=True) if preset.sampling else {}
+    given = sampling | spec.settings.model_dump(exclude_defaults=True)
+    defaults = {
+        # Greedy or seeded, so that every repeat is the same work. But a seeded request shares no steps.
+        "temperature": None if given.keys() & set(SAMPLING_FIELDS) else 0,
+        "seed": 0 if max(spec.concurrency) == 1 else None,
+        "max_tokens": preset.max_tokens,
+        "ignore_eos": preset.ignore_eos and "json_schema" not in given,
+        "speculate": "draft" in given,
+    }
+    has_system = preset.raw or any(message.role == "system" for message in preset.messages[:1])
+    return Request(
+        prompt=preset.prompt,
+        messages=preset.messages,
+        raw=preset.raw,
+        system=None if has_system else spec.system or preset.system,
+        template=None if preset.raw else spec.template,
+        tokenizer=spec.tokenizer,
+        settings=Settings(**defaults | given),
+        reuse_key=None,
+        workload=name,
+        owner=spec.owner,
+    )

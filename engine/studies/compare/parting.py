@@ -1,0 +1,71 @@
+"""Where two precisions of one model first write different tokens, and how sure each was."""
+
+import itertools
+from collections import deque
+from collections.abc import Mapping
+
+import numpy as np
+
+from tokenpace.engine.core.errors import Cancelled, TokenpaceError
+from tokenpace.engine.core.events import Parted, Progress
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.decoding.scoring import log_probabilities, replay
+from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.serving.host import Turn
+from tokenpace.engine.text.detokenizer import Detokenizer, token_text
+
+
+def parting_position(a: Run, b: Run) -> int | None:
+    """None if neither wrote a token that the other would not have: one that was cut short has not parted."""
+    for position, (x, y) in enumerate(zip(a.token_ids, b.token_ids, strict=False)):
+        if x != y:
+            return position
+    shorter = min(a, b, key=lambda run: run.completion_tokens)
+    ended_early = a.completion_tokens != b.completion_tokens and shorter.finish_reason == "eos"
+    return shorter.completion_tokens if ended_early else None
+
+
+def find_partings(dispatcher: Dispatcher, job: Job, runs: Mapping[int, Run]) -> None:
+    """Each column against the first that ran the same model on the same prompt. A server gives no tokens."""
+    paired = set()
+    with_tokens = sorted((index, run) for index, run in runs.items() if not run.remote)
+    for (first, a), (second, b) in itertools.combinations(with_tokens, 2):
+        same_model = Target.parse(a.target).model == Target.parse(b.target).model
+        if second in paired or not same_model or a.prompt_token_ids != b.prompt_token_ids:
+            continue
+        paired.add(second)
+        position = parting_position(a, b)
+        if position is None:
+            job.emit(Parted(first, second, None))
+            continue
+        job.emit(Progress("score", "Replaying up to where the replies part", index=second))
+        quiet = job.part(lambda event: None)
+        try:
+            sides = [_weigh(dispatcher, quiet, run, (a, b), position) for run in (a, b)]
+        except Cancelled:
+            raise
+        except TokenpaceError:  # the replies stand without their probabilities
+            job.emit(Parted(first, second, position))
+        else:
+            tokens, offset, _ = sides[0]
+            job.emit(Parted(first, second, position, offset, tokens, (sides[0][2], sides[1][2])))
+
+
+def _weigh(
+    dispatcher: Dispatcher, job: Job, run: Run, both: tuple[Run, Run], position: int
+) -> tuple[tuple[str | None, ...], int, tuple[float, ...]]:
+    """The two tokens' texts, the characters before them, and the probability that this run's target gave each."""
+
+    def work(turn: Turn) -> tuple[tuple[str | None, ...], int, tuple[float, ...]]:
+        model, shared = turn.model, run.token_ids[:position]
+        (logits,) = deque(replay(model, run.prompt_token_ids, shared, job.cancelled), maxlen=1)
+        probabilities = np.exp(log_probabilities(logits))
+        written = [side.token_ids[position : position + 1] for side in both]
+        texts = tuple(token_text(model.tokenizer, ids[0]) if ids else None for ids in written)
+        tokens = [ids or list(model.end_tokens(side.settings)) for ids, side in zip(written, both, strict=True)]
+        before = "".join(map(Detokenizer(model.tokenizer, run.prompt_token_ids).push, shared))
+        return texts, len(before), tuple(float(probabilities[ids].sum()) for ids in tokens)
+
+    return dispatcher.host.use(job, dispatcher.place_again(job, run), work)

@@ -1,0 +1,82 @@
+"""A Bradley-Terry ranking from blind votes."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenpace.engine.history.votes import Vote
+
+MIN_VOTES = 10
+# Without a prior, a contender that has never lost would be infinitely strong.
+PRIOR_DEVIATION = 3.0
+POINTS_PER_LOGIT = 400 / math.log(10)
+AVERAGE_RATING = 1000
+
+
+@dataclass(frozen=True)
+class Standing:
+    contender: str
+    votes: int
+    wins: int
+    group: int
+    """Ratings compare only within a group: contenders that votes connect."""
+    rating: float | None
+    """400 points more means odds of ten to one. None while there are too few votes."""
+    interval: tuple[float, float] | None
+
+
+def rank(votes: Sequence[Vote]) -> list[Standing]:
+    votes = [vote for vote in votes if len(set(vote.contenders)) > 1]
+    seen = Counter(name for vote in votes for name in set(vote.contenders))
+    wins = Counter(vote.contenders[vote.winner] for vote in votes if vote.winner is not None)
+    standings = []
+    for group, names in enumerate(_connected(votes), 1):
+        strengths, errors = _fit(names, [vote for vote in votes if vote.contenders[0] in names])
+        for name, strength, error in zip(names, strengths, errors, strict=True):
+            rating, margin = AVERAGE_RATING + strength * POINTS_PER_LOGIT, 1.96 * error * POINTS_PER_LOGIT
+            estimate = (rating, (rating - margin, rating + margin)) if seen[name] >= MIN_VOTES else (None, None)
+            standings.append(Standing(name, seen[name], wins[name], group, *estimate))
+    return sorted(standings, key=lambda s: (s.group, s.rating is None, -(s.rating or 0), s.contender))
+
+
+def _connected(votes: Sequence[Vote]) -> list[list[str]]:
+    groups: list[set[str]] = []
+    for vote in votes:
+        met = set(vote.contenders)
+        groups = [g for g in groups if not g & met] + [met.union(*(g for g in groups if g & met))]
+    return sorted((sorted(group) for group in groups), key=lambda names: (-len(names), names))
+
+
+def _duels(vote: Vote) -> Iterator[tuple[str, str, float, float]]:
+    """Two contenders, the first one's score, and a weight that makes each vote count once."""
+    places = range(len(vote.contenders))
+    if vote.winner is None:
+        pairs, outcome = list(itertools.combinations(places, 2)), 0.5
+    else:
+        pairs, outcome = [(vote.winner, other) for other in places if other != vote.winner], 1.0
+    return ((vote.contenders[a], vote.contenders[b], outcome, 1 / len(pairs)) for a, b in pairs)
+
+
+def _fit(names: list[str], votes: Sequence[Vote]) -> tuple[list[float], list[float]]:
+    """Strengths relative to the group's mean, by Newton's method, and their standard errors."""
+    size = len(names)
+    firsts, seconds, outcomes, weights = zip(*(duel for vote in votes for duel in _duels(vote)), strict=True)
+    design = (
+        np.eye(size)[[names.index(name) for name in firsts]] - np.eye(size)[[names.index(name) for name in seconds]]
+    )
+    strengths, prior = np.zeros(size), np.eye(size) / PRIOR_DEVIATION**2
+    for _ in range(100):
+        expected = 1 / (1 + np.exp(-design @ strengths))
+        information = design.T @ (design * (np.array(weights) * expected * (1 - expected))[:, None]) + prior
+        step = np.linalg.solve(
+            information, design.T @ (np.array(weights) * (np.array(outcomes) - expected)) - prior @ strengths
+        )
+        strengths += step.clip(-1, 1)
+        if np.abs(step).max() < 1e-9:
+            break
+    centre = np.eye(size) - 1 / size
+    return (centre @ strengths).tolist(), np.sqrt(np.diag(centre @ np.linalg.inv(information) @ centre)).tolist()

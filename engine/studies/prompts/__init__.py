@@ -1,0 +1,1 @@
+"""Prompt sets: the one reader that every study uses."""

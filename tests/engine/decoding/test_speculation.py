@@ -1,0 +1,110 @@
+import itertools
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import tiny
+from tokenpace import Delta, InputError, Request, Settings
+from tokenpace.engine.decoding.speculation.costs import GuessCost
+from tokenpace.engine.decoding.speculation.guesser import Guesser
+from tokenpace.engine.decoding.speculation.lookup import Lookup
+
+# Two tokens only, so that the reply often repeats itself, and often does not.
+NARROW = {40: 100, 41: 100}
+
+
+def ask(target, **settings):
+    settings = {"max_tokens": 60, "ignore_eos": True, "seed": 3} | settings
+    return Request(target=target, prompt="Hello", settings=Settings(**settings), reuse_key=None)
+
+
+@pytest.mark.parametrize("device", ["cpu", "openvino"])
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.7, "repetition_penalty": 1.01}])
+def test_lookup_changes_no_token(shared_engine, llama, device, sampling):
+    target, sampling = f"{llama}@{device}/fp32", sampling | {"logit_bias": NARROW, "max_tokens": 150}
+    plain = shared_engine.generate(ask(target, speculate=False, **sampling))
+    *events, finished = shared_engine.stream(ask(target, speculate=True, **sampling))
+    run = finished.run
+    assert (run.token_ids, plain.speculation) == (plain.token_ids, None)
+    assert [event.token_ids for event in events if isinstance(event, Delta)] == [(token,) for token in run.token_ids]
+    assert 0 < run.speculation.accepted < run.speculation.guessed
+
+
+@pytest.mark.parametrize("temperature", [0, 0.3])
+def test_a_draft_changes_no_token(engine, llama, monkeypatch, temperature):
+    monkeypatch.setattr("tokenpace.engine.decoding.speculation.draft._SMALL_MODEL_OVERHEAD", 0.05)
+    plain = engine.generate(ask(f"{llama}@cpu/fp32", temperature=temperature, speculate=False))
+    run = engine.generate(ask(f"{llama}@cpu/fp32", temperature=temperature, draft=f"{llama}@auto/bf16"))
+    assert (run.token_ids, run.speculation.source) == (plain.token_ids, f"lookup and {llama}@cpu/bf16")
+    assert run.speculation.accepted > 10
+
+
+def test_a_draft_that_is_wrong_is_soon_left_alone(engine, llama, tmp_path):
+    stranger = tiny.save_model(tmp_path / "stranger", seed=1, num_hidden_layers=1)
+    run = engine.generate(ask(f"{llama}@cpu", temperature=5, max_tokens=300, draft=str(stranger)))
+    assert 0 < run.speculation.guessed < 20
+
+
+def test_unfit_drafts_are_refused(engine, llama, tmp_path):
+    other = tiny.save_model(tmp_path / "other")
+    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("<unk>", "<odd>"))
+    for draft, cause in ((other, "another vocabulary"), (llama, "smaller model")):
+        with pytest.raises(InputError, match=cause):
+            engine.generate(ask(f"{llama}@cpu", draft=str(draft)))
+
+
+@pytest.mark.parametrize("ending", [{"max_tokens": 37}, {"stop_tokens": [[40] * 30]}])
+def test_a_reply_ends_in_the_middle_of_its_guesses(engine, llama, ending):
+    request = {"logit_bias": {40: 100}, "temperature": 0, **ending}
+    plain, run = (engine.generate(ask(f"{llama}@cpu", speculate=on, **request)) for on in (False, True))
+    assert (run.token_ids, run.finish_reason) == (plain.token_ids, plain.finish_reason)
+    assert run.speculation.accepted > 10
+
+
+def test_only_a_reply_that_someone_waits_for_guesses_unasked(engine, llama):
+    def guesses(kind, **settings):
+        return list(engine.stream(ask(f"{llama}@cpu", max_tokens=2, **settings), kind=kind))[-1].run.speculation
+
+    assert guesses("chat", seed=None) and guesses("bench", speculate=True)
+    assert not (guesses("bench", seed=None) or guesses("compare", seed=None) or guesses("chat"))
+
+
+def play(prompt, reply, cost):
+    """The steps and the guesses that writing this reply takes."""
+    tokens, steps = list(prompt), 0
+    guesser = Guesser(tokens, None)
+    while rest := reply[len(tokens) - len(prompt) :]:
+        guesses = guesser.guess(len(rest) - 1, cost, threading.Event())
+        right = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(guesses, rest, strict=False))))
+        guesser.settle(len(guesses), right)
+        tokens += rest[: right + 1]
+        steps += 1
+    return steps, guesser.summary().guessed
+
+
+def test_guessing_follows_a_copy_and_backs_off_from_near_copies():
+    assert play(range(200), list(range(200)), 0.25)[0] < 40
+    assert play(range(200), list(range(200)), 1.0) == (200, 0)
+    misleading = [token for n in range(100) for token in (1, 2, 3, 1000 + n)]
+    steps, guessed = play([0], misleading, 0.25)
+    assert steps + 0.25 * guessed < len(misleading)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.lists(st.integers(0, 3), min_size=1, max_size=30))
+def test_a_guess_is_what_once_followed_the_last_two_tokens(tokens, reply):
+    lookup = Lookup(tokens)
+    for token in reply:
+        tokens.append(token)
+        followers = {tokens[n] for n in range(2, len(tokens)) if tokens[n - 2 : n] == tokens[-2:]}
+        first = next(lookup.guesses(), None)
+        assert first[0] in followers if followers else first is None
+
+
+def test_the_cost_of_a_guess_is_learnt():
+    cost = GuessCost(0.25)
+    for _ in range(60):
+        cost.observe(0, 0.1)
+        cost.observe(2, 0.26)
+    assert cost.share == pytest.approx(0.8, abs=0.02)

@@ -1,0 +1,130 @@
+import csv
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import tiny
+from tokenpace import Batch, BatchRecord, InputError, Request, Settings
+from tokenpace.engine.studies.batch.output import OutputFile
+from tokenpace.engine.studies.batch.runner import BatchRunner
+
+PROMPTS = ["Hello", '=1+1 "a"\r\nb', "Once upon a time there was", "今天\u2028", "a"]
+SAMPLED = Settings(temperature=1, max_tokens=6)
+
+
+@pytest.fixture
+def batch(llama):
+    return lambda **fields: Batch(**{"target": f"{llama}@cpu", "prompts": PROMPTS, "settings": SAMPLED, **fields})
+
+
+def rows(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file)) if path.suffix == ".csv" else [json.loads(line) for line in file]
+
+
+def test_records(engine, batch, tmp_path):
+    prompts = ["Hello", "#" * 2000, "", "#" * 600, {"messages": [{"role": "user", "content": "Hi"}]}, "\udc80"]
+    result = engine.batch(batch(prompts=prompts, output=tmp_path / "o.jsonl", settings=Settings(ignore_eos=True)))
+    plain, too_long, empty, half, chat, broken = found = rows(result.output)
+    assert [row["index"] for row in found] == list(range(6))
+    assert (plain["context"], plain["prompt"], plain["length"], plain["finished"]) == ("Hello", "Hello", 64, False)
+    assert (plain["message"], plain["duration_seconds"], len(plain["token_ids"])) == (None, plain["total_s"], 64)
+    assert chat["prompt"] == "<s>user: Hi\nassistant:"
+    for row, message in (
+        (too_long, "2,001 tokens"),
+        (empty, "empty"),
+        (half, "half of the context"),
+        (broken, "Unicode"),
+    ):
+        assert message in row["message"]
+    assert (result.done, result.failed, result.completion_tokens) == (6, 3, 192)
+
+
+def test_finished_means_ended_by_itself_or_a_stop(engine, batch, script):
+    for settings, finished in (({}, True), ({"stop": "world"}, True), ({"max_tokens": 1}, False)):
+        (record,) = engine.batch(batch(prompts="Hi", chat=True, settings=settings)).records
+        assert (record.finished, record.run.prompt) == (finished, "<s>user: Hi\nassistant:")
+
+
+def test_an_items_seed_does_not_depend_on_the_batch(engine, batch, llama):
+    results = [engine.batch(batch(batch_size=size, settings=SAMPLED.replace(seed=7))) for size in (1, 2, 5)]
+    replies = [[record.run.token_ids for record in result.records] for result in results]
+    assert replies[0] == replies[1] == replies[2]
+    alone = Request(
+        target=f"{llama}@cpu", prompt=PROMPTS[2], raw=True, settings=SAMPLED.replace(seed=results[0].records[2].seed)
+    )
+    assert engine.generate(alone).token_ids == replies[0][2]
+
+
+def test_no_input_gives_ten_different_samples(engine, batch):
+    records = engine.batch(batch(prompts=None, settings=Settings(max_tokens=8, seed=1))).records
+    others = engine.batch(batch(prompts=None, settings=Settings(max_tokens=8, seed=2))).records
+    assert len({record.text for record in records + others}) == 20
+    assert {(record.context, record.run.prompt_tokens) for record in records} == {("", 1)}
+
+
+def test_a_prompt_that_nearly_fills_the_context_shortens_no_other_reply(engine, batch):
+    result = engine.batch(batch(prompts=["#" * 1015, "a"], settings=Settings(max_tokens=20, eos_token=tiny.BOS)))
+    assert [(record.length, record.run.batch_size) for record in result.records] == [(8, 2), (20, 2)]
+
+
+@pytest.mark.parametrize("name", ["o.jsonl", "o.csv"])
+def test_resume_from_any_cut_loses_and_doubles_nothing(engine, batch, tmp_path, name):
+    path, seeded = tmp_path / name, SAMPLED.replace(seed=3)
+    total = engine.batch(batch(output=path, settings=seeded)).completion_tokens
+    whole, expected = path.read_bytes(), [(row["index"], row["text"]) for row in rows(path)]
+    line_ends = [i + 1 for i, byte in enumerate(whole) if byte == 10]
+    for cut in {0, 2, 30, len(whole) // 2, *line_ends, *(end - 1 for end in line_ends)}:
+        path.write_bytes(whole[:cut])
+        # Once a record is there, the seed is read from it.
+        result = engine.batch(
+            batch(output=path, resume=True, batch_size=2, settings=SAMPLED if cut > len(whole) // 3 else seeded)
+        )
+        assert [(row["index"], row["text"]) for row in rows(path)] == expected
+        assert (result.done, result.completion_tokens) == (5, total)
+
+
+def test_existing_output_is_never_harmed(engine, batch, tmp_path):
+    path = tmp_path / "o.jsonl"
+    engine.batch(batch(output=path, prompts=PROMPTS[:2]))
+    before = path.read_bytes()
+    for fields, message in [
+        ({}, "--resume"),
+        ({"resume": True, "prompts": ["Other"]}, "input has changed"),
+        ({"resume": True, "prompts": PROMPTS[:1]}, "input has changed"),
+        ({"resume": True, "chat": True}, "another model, seed or settings"),
+        ({"overwrite": True, "target": "./nowhere"}, "no folder"),
+        ({"overwrite": True, "prompts": None, "file": path, "format": "text"}, "is the input"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            engine.batch(batch(output=path, **fields))
+        assert path.read_bytes() == before
+    assert engine.batch(batch(output=path, overwrite=True, prompts="Hi")).done == len(rows(path)) == 1
+    path.write_text("my notes")
+    with pytest.raises(InputError, match="not as Tokenpace wrote it"):
+        engine.batch(batch(output=path, resume=True))
+    assert path.read_text() == "my notes"
+
+
+def test_results_are_written_as_they_finish_and_one_batch_owns_the_file(engine, batch, tmp_path):
+    path = tmp_path / "o.jsonl"
+    runner = BatchRunner(engine, batch(output=path, batch_size=2))
+    for event in runner:
+        if isinstance(event, BatchRecord):
+            assert len(rows(path)) == event.index + 1
+            with pytest.raises(InputError, match="Another batch"):
+                engine.batch(batch(output=path, resume=True))
+            runner.cancel()
+    assert (runner.result.cancelled, runner.result.done) == (True, 2)
+
+
+@given(text=st.text("=+-@\t\r\n ,\"'a", max_size=6))
+def test_no_csv_cell_can_run_as_a_formula(tmp_path, text):
+    output = OutputFile(tmp_path / "o.csv")
+    output.write(BatchRecord(0, None, text, 1, "job", None, text))
+    output.close()
+    (row,) = rows(output.path)
+    assert row["context"] in (text, f"'{text}")
+    assert not any(cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(("\t", "\r")) for cell in row.values())

@@ -1,0 +1,204 @@
+import csv
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from tests.engine.serving.remote.mock import Mock
+from tests.support import tiny
+from tests.support.timing import BANDWIDTH, steady_machine
+from tokenpace import Benchmark, Engine, InputError, Request, Runtime, Settings
+from tokenpace.engine.core.machine import CpuWatch
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.studies.bench import bandwidth
+from tokenpace.engine.studies.bench.charts import charts
+from tokenpace.engine.studies.bench.contenders import Contender
+from tokenpace.engine.studies.bench.export import markdown_text
+from tokenpace.engine.studies.bench.tables import sections
+from tokenpace.engine.studies.bench.workloads import exact_prompt
+
+
+def pace(script, step_times):
+    """Each run in turn takes the next of these for a decode step."""
+    step_times = iter(step_times)
+
+    def before_step(position):
+        if position == 0:
+            script.STEP_S = next(step_times)
+
+    script.before_step = before_step
+
+
+def order(engine):
+    return [run.target.rpartition("/")[2] for run in reversed(engine.history.list())]
+
+
+def test_every_figure_is_exact(engine, script, llama):
+    script.runtime = Runtime(backend="scripted", weights="fp32", kv_cache="fp16")
+    pace(script, [8, 0.125, 0.25, 0.5])
+    (result,) = engine.bench(Benchmark(targets=f"{llama}@cpu", workloads="40x5", repeats=3)).results
+    assert (result.cold_run.cold, result.cold_run.decode_tps, result.load_s) == (True, 1 / 8, 0)
+    assert [(r.cold, r.prompt_tokens, r.cached_tokens, r.completion_tokens) for r in result.runs] == [
+        (False, 40, 0, 5)
+    ] * 3
+    assert {(run.kind, run.workload, run.settings.speculate) for run in result.runs} == {("bench", "40x5", False)}
+    decode, margin = result.decode_tps, 4.302653 * (28 / 3 / 3) ** 0.5
+    assert (decode.median, decode.mean, decode.p90) == (4, pytest.approx(14 / 3), pytest.approx(7.2))
+    assert decode.ci95 == pytest.approx((14 / 3 - margin, 14 / 3 + margin))
+    assert (result.ttft_s.ci95, result.prefill_tps.median, result.total_s.median) == ((0.5, 0.5), 80, 1.5)
+    assert (result.latency_s.median, result.throughput_tps.median) == (1.5, 5 / 1.5)
+    assert result.flags == ["unsteady"]
+    # All but the untied embedding in fp32, and 42.5 positions of K and V for 2 layers of 2 heads of 24, in fp16.
+    parameters = engine.models.check(str(llama)).parameters - tiny.byte_level_bpe().get_vocab_size() * 96
+    assert result.bytes_per_token == parameters * 4 + 42.5 * 2 * 2 * 2 * 24 * 2
+    assert result.bandwidth_share == pytest.approx(4 * result.bytes_per_token / BANDWIDTH)
+
+
+@pytest.mark.parametrize(("times", "faster"), [((1, 2, 2.1, 1.1, 1, 2), True), ((1, 2, 1, 2, 1, 1.5), False)])
+def test_targets_alternate_and_only_clear_differences_count(engine, script, llama, times, faster):
+    pace(script, [1, 1, *times])
+    report = engine.bench(Benchmark(targets=[f"{llama}@cpu/fp32", f"{llama}@cpu/bf16"], workloads="8x3", repeats=3))
+    assert order(engine) == ["fp32", "bf16", "fp32", "bf16", "bf16", "fp32", "fp32", "bf16"]
+    assert [(verdict.figure, verdict.faster) for verdict in report.verdicts()] == [
+        ("decode_tps", faster),
+        ("ttft_s", False),
+    ]
+    assert ("cpu/fp32 decodes" in sections(report)[1].lines[0]) == faster
+
+
+def test_targets_that_do_not_fit_together_follow_each_other(engine, script, llama):
+    budget = engine.models.check(str(llama)).choose("cpu", "fp32").memory_bytes
+    with Engine(memory_budget=budget, clock=lambda: script.now) as small:
+        report = small.bench(Benchmark(targets=[f"{llama}@cpu", f"{llama}@cpu/bf16"], workloads="8x3", repeats=2))
+    assert order(engine) == ["fp32"] * 3 + ["bf16"] * 3
+    assert not report.verdicts()[0].alternated
+
+
+def test_sweeps_on_a_real_backend(monkeypatch, llama):
+    steady_machine(monkeypatch)
+    with Engine() as engine:
+        spec = Benchmark(targets=f"{llama}@cpu", workloads="4,9x3", threads=[2, 1], concurrency=[1, 3], repeats=1)
+        report = engine.bench(spec)
+    found = {(r.prompt_tokens, r.concurrency, r.runs[0].runtime.threads, len(r.runs)) for r in report.results}
+    assert found == {(length, n, threads, n) for length, n, threads in itertools.product((4, 9), (1, 3), (1, 2))}
+    assert {(r.concurrency, run.kind, run.cold) for r in report.results for run in r.runs} == {
+        (1, "bench", False),
+        (3, "load", False),
+    }
+    assert [chart.x_title.split()[0] for chart in charts(report)[:3]] == ["Prompt", "Threads", "Latency"]
+
+
+def test_cancelling_keeps_finished_runs(engine, script, llama):
+    runs = itertools.count()
+    reached, resume = script.pause_at(0)
+    pause, script.before_step = script.before_step, lambda at: at == 0 and next(runs) == 3 and pause(0)
+    task = engine.start_bench(Benchmark(targets=f"{llama}@cpu", workloads="8x4"))
+    assert reached.wait(60)
+    progress = next(task.progress())
+    assert (progress.fraction, progress.message.endswith("about 7 s left")) == (0.2, True)
+    assert engine.history.count() == 3  # so a crash now would lose none
+    task.cancel()
+    resume.set()
+    report = task.result()
+    assert (report.complete, report.results[0].repeats) == (False, 2)
+    assert [run.finish_reason for run in report.results[0].uncounted_runs] == ["cancelled"]
+
+
+def test_presets_flags_and_a_failure_that_spares_the_rest(engine, roomy_llama, monkeypatch):
+    monkeypatch.setattr(CpuWatch, "others_were_busy", lambda self: True)
+    names = ["20000x1", "extract", "story", "chat", "edit"]
+    asked = Settings(max_tokens=2, speculate=True)
+    failed, *others = engine.bench(
+        Benchmark(targets=f"{roomy_llama}@cpu", workloads=names, repeats=1, settings=asked)
+    ).results
+    assert "16,384" in failed.error and failed.decode_tps.median is None
+    assert [(r.completion_tokens, r.flags) for r in others] == [(2, ["busy machine", "speculative"])] * 4
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"workloads": "sotry"}, "Choose from extract"),
+        ({"workloads": "0x5"}, "from 1 to"),
+        ({"workloads": "2000x5"}, "context holds 1,024"),
+        ({"workloads": "5x5", "settings": Settings(stop="a")}, "end 5x5 early"),
+        ({"prompts": [" "]}, "no prompts"),
+        ({"repeats": 0}, "repeats"),
+        ({"targets": "a/b@nowhere"}, "Unknown device"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(engine, llama, fields, message):
+    with pytest.raises(InputError, match=message):
+        engine.bench(Benchmark(**{"targets": f"{llama}@cpu", **fields}))
+    assert engine.history.count() == 0
+
+
+def test_a_prompt_file_and_every_export(engine, script, llama, tmp_path):
+    script.reply = '=1,"<script>é\n'
+    (file := tmp_path / "<b>|.csv").write_text("id;prompt\r\n1;One\r\n2;\r\n3;Three\r\n", encoding="utf-16")
+    report = engine.bench(Benchmark(targets=f"{llama}@cpu", file=file, repeats=2))
+    assert "Skipped line 3" in " ".join(report.results[0].warnings)
+    for suffix in ("csv", "jsonl", "md", "html"):
+        report.export(tmp_path / f"out.{suffix}")
+    records = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [(r["phase"], r["repeat"]) for r in records] == [("first", None), *(("warm", n) for n in (1, 1, 2, 2))]
+    assert {record["text"] for record in records} == {script.reply}
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as rows:
+        header, *records = csv.reader(rows)
+    assert [dict(zip(header, record, strict=True))["text"] for record in records] == [f"'{script.reply}"] * 5
+    table = MarkdownIt().enable("table").render((tmp_path / "out.md").read_text(encoding="utf-8"))
+    assert "<td>&lt;b&gt;|.csv</td>" in table
+    page = (tmp_path / "out.html").read_text(encoding="utf-8")
+    assert "<svg" in page and "&lt;script&gt;" in page and not any(bad in page for bad in ("<script", "<b>", "://"))
+    with pytest.raises(InputError, match=r"\.html"):
+        report.export(tmp_path / "out.pdf")
+
+
+def test_a_remote_target_is_never_sent_the_same_prompt_twice():
+    with Mock() as mock, Engine(endpoints={"box": mock.url}) as engine:
+        report = engine.bench(Benchmark(targets="m@box", concurrency=[1, 2], repeats=2))
+    runs = [run for result in report.results for run in result.runs]
+    assert len({run.prompt for run in runs}) == len(runs) == 6
+    assert report.bandwidth_bytes_per_s is None
+    for result in report.results:
+        assert (result.load_s, result.peak_memory_bytes, result.bandwidth_share) == (None, None, None)
+        assert "includes the network" in result.flags and result.throughput_tps.median > 0
+
+
+def test_memory_leaves_out_other_models(engine, llama):
+    run = engine.generate(Request(target=f"{llama}@cpu", prompt="Hi"))
+    contender = Contender(Target("m", "cpu"), "m")
+
+    def peak(before, highest, after, **fields):
+        return contender.peak_memory(
+            [run.model_copy(update={"peak_memory_bytes": highest, **fields})], before, after, []
+        )
+
+    assert peak(1000, 1300, 1250, cold=True, model_memory_bytes=300) == 300
+    assert peak(9000, 9100, 9020, cold=False) == 350  # another model was loaded meanwhile
+    assert peak(9020, 9020, 9020, cold=False) == 270
+
+
+def test_bandwidth_is_measured_or_unknown(monkeypatch):
+    monkeypatch.setattr(bandwidth, "BUFFER_BYTES", 2**20)
+    monkeypatch.setattr(bandwidth, "BUFFER_BYTES_PER_CORE", 2**20)
+    assert bandwidth.measure_bandwidth() > 0
+    monkeypatch.setattr(bandwidth, "available_memory", lambda: 2**20)
+    assert bandwidth.measure_bandwidth() is None
+
+
+@pytest.mark.parametrize("build", [tiny.byte_level_bpe, tiny.sentencepiece_with_byte_fallback])
+def test_prompts_have_the_exact_length(build):
+    tokenizer = tiny.wrap(build())
+    lengths = [1, *range(4, 40), 512]
+    assert [len(tokenizer.encode(exact_prompt(n, tokenizer), True)) for n in lengths] == lengths
+
+
+@settings(max_examples=100)
+@given(st.text("ab1.) -+*_`[]()<>|&#!~\\\n:/=", min_size=1, max_size=12).filter(str.strip))
+def test_markdown_text_stays_text(text):
+    (paragraph,) = (token for token in MarkdownIt().parse(markdown_text(text)) if token.type == "inline")
+    assert [(child.type, child.content) for child in paragraph.children] == [("text", " ".join(text.split()))]

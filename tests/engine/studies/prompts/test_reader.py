@@ -1,0 +1,117 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenpace import InputError
+from tokenpace.engine.studies.prompts.reader import PromptFile
+
+PROMPTS = ["Café, s’il vous plaît", 'Say "hi"; then stop', "3 € a\tday"]
+
+
+def read(folder, name, content, **options):
+    path = folder / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(PromptFile(path, **options))
+
+
+def prompts(*arguments, **options):
+    return [item.problem or item.context for item in read(*arguments, **options)]
+
+
+def table(rows, delimiter=","):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return buffer.getvalue()
+
+
+FILES = {
+    "a.txt": "\n" + "  \n\n  ".join(PROMPTS),
+    "a.jsonl": "\n\n".join(json.dumps({"Prompt": p, "id": 1}, ensure_ascii=False) for p in PROMPTS),
+    "pasted.jsonl": "\n".join(["```jsonl", "// notes", *(json.dumps(p) for p in PROMPTS), "```"]),
+    "pasted.csv": "```csv\n" + table([["n", "prompt"], *enumerate(PROMPTS)]) + "```\n",
+    "array.json": json.dumps([{"prompt": p} for p in PROMPTS], ensure_ascii=False, indent=2),
+    "strings.json": json.dumps(PROMPTS, ensure_ascii=False),
+    "one column.csv": table([["prompt"], *([p] for p in PROMPTS)]),
+    "unquoted.csv": "\n".join(["PROMPT", *PROMPTS]),
+    "semicolons.CSV": "sep=;\n" + table([["id", " Prompt "], *enumerate(PROMPTS), ["", ""]], ";"),
+    "tabs.tsv": table([["My prompts"], [], ["prompt", "note"], *([p, "a, b"] for p in PROMPTS)], "\t"),
+    "titled.csv": table([["Prompts", ""], ["", ""], ["n", "text"], *enumerate(PROMPTS)]),
+    "titled prompt.csv": table([["Prompt"], ["n", "prompt"], *enumerate(PROMPTS)]),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_files_as_people_save_them(tmp_path, name, newline, encoding):
+    assert prompts(tmp_path, name, FILES[name].replace("\n", newline).encode(encoding)) == PROMPTS
+
+
+cells = st.text(st.characters(exclude_categories=("Cs", "Cc")) | st.sampled_from(',;"\n\t|'), max_size=12)
+
+
+@given(rows=st.lists(st.tuples(cells, cells), min_size=1, max_size=5), delimiter=st.sampled_from(",;\t"))
+def test_any_table_round_trips(tmp_path, rows, delimiter):
+    content = table([["note", "prompt", "n"], *([*row, n] for n, row in enumerate(rows))], delimiter)
+    assert [item.context for item in read(tmp_path, "a.csv", content)] == [prompt.strip() for _, prompt in rows]
+
+
+def test_a_prompt_that_mentions_a_column_name_is_not_a_header(tmp_path):
+    rows = ["Hello", "Given some input, text, and more", "Rewrite, prompt, please"]
+    assert prompts(tmp_path, "a.csv", "\n".join(["prompt", *rows])) == rows
+    assert prompts(tmp_path, "a.csv", "kind,text\nprompt,Hello\nprompt,Bye\n") == ["Hello", "Bye"]
+
+
+@given(
+    content=st.binary(max_size=60)
+    | st.lists(st.sampled_from([*'",;\n\r[]{}:1 ', "prompt", '"messages"'])).map("".join),
+    name=st.sampled_from(["a.txt", "a.csv", "a.jsonl"]),
+)
+def test_any_file_gives_items_or_a_message(tmp_path, content, name):
+    try:
+        items = read(tmp_path, name, content)
+    except InputError as error:
+        assert name in str(error)
+    else:
+        assert all(item.problem or item.context.strip() for item in items)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "id,prompt\n1,Hi\n2,Hello, world\n", "line 3: the row has 3 cells"),
+        ("a.csv", 'id,prompt\n1,"Hi\n2,Hello\n', "line 2: a quoted cell"),
+        ("a.csv", "\nid,words\n1,Hi\n", "line 2: no column is named 'prompt'"),
+        ("a.csv", "prompt,Prompt\na,b\n", "line 1: two columns"),
+        ("a.json", '[\n"a",\n"b"\n"c"]', "line 4"),
+        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: this is not text, or it mixes"),
+        ("a.csv", "id,type,body\n1,question,Why?\n2,question,How?\n", "line 1: this looks like the header"),
+        ("a.txt", "Café au lait\0\nHello, world\nThird one\n", "line 1: this is not text"),
+        ("a.xlsx", b"PK", "Save it as CSV"),
+    ],
+)
+def test_an_ambiguous_file_names_the_line_and_the_cause(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_a_bad_line_of_jsonl_is_its_own_problem(tmp_path):
+    lines = ["{oops", '" keep spaces "', '{"messages": [{"role": "User", "content": "Hi"}]}', '{"prompt": 5}', "{}"]
+    items = read(tmp_path, "a.jsonl", "\n".join(lines))
+    assert [(item.line, bool(item.problem)) for item in items] == [
+        (1, True),
+        (2, False),
+        (3, False),
+        (4, True),
+        (5, True),
+    ]
+    assert (items[1].prompt, items[2].messages[0].role) == (" keep spaces ", "user")
+
+
+def test_options_settle_a_file(tmp_path):
+    assert prompts(tmp_path, "a.csv", "id,Words\n1,Hi\n", column="words") == ["Hi"]
+    assert prompts(tmp_path, "a.csv", "one, two\u2028three\n", file_format="text") == ["one, two\u2028three"]

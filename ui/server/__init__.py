@@ -1,0 +1,1 @@
+"""The ASGI app that the page and the API share."""

@@ -1,0 +1,125 @@
+"""The web server."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import socket
+import threading
+import webbrowser
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+import gradio as gr
+import uvicorn
+from fastapi import FastAPI
+from gradio.utils import get_upload_folder
+
+from tokenpace.engine.core.environment import environment
+from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.engine import Engine
+from tokenpace.engine.hosting.configuration import read_hosting
+from tokenpace.ui.api.offers import Offers
+from tokenpace.ui.server.gate import Gate
+from tokenpace.ui.web.gradio_compat import leftovers
+from tokenpace.ui.web.page import build_page
+from tokenpace.ui.web.site import Site
+
+MAX_UPLOAD = "200mb"
+_OPEN_TO_ALL = "Warning: there is no login. Anyone who can reach this address can read chats and manage models."
+_PUBLIC = "Public mode: visitors are kept apart, within limits, and manage no models. --private gives them everything."
+_STATIC = Path(__file__).parents[1] / "web/static"
+
+
+def create_app(site: Site, api_key: str | None = None, hosts: Collection[str] | None = None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    page = build_page(site)
+    app.add_middleware(Gate, site=site, page=page, hosts=hosts, has_key=api_key is not None)
+    site.add_api(app, api_key)
+    site.live.add_route(app)
+    # Gradio's default fonts come from Google, which would break offline use and tell it of each visit.
+    theme = gr.themes.Default(
+        primary_hue="teal",
+        neutral_hue="slate",
+        font=["system-ui", "sans-serif"],
+        font_mono=["ui-monospace", "Menlo", "Consolas", "monospace"],
+    ).set(
+        block_info_text_color="*neutral_500",
+        checkbox_border_color="*neutral_400",
+        checkbox_border_color_dark="*neutral_400",
+        color_accent="*primary_600",
+        block_title_text_color="*body_text_color",
+        button_primary_background_fill="*primary_700",
+        button_primary_background_fill_dark="*primary_700",
+    )
+    # Gradio's folders can lie inside the data folder. The gate still serves nothing but what is in its cache.
+    holds_downloads = any(Path(f).resolve().is_relative_to(site.home) for f in (site.scratch, get_upload_folder()))
+    return gr.mount_gradio_app(
+        app,
+        page,
+        path="/",
+        theme=theme,
+        css_paths=sorted(_STATIC.glob("*.css")),
+        favicon_path=str(_STATIC / "icon.svg"),
+        footer_links=[],
+        max_file_size=site.hosting.limits.upload_bytes if site.public else MAX_UPLOAD,
+        blocked_paths=[] if holds_downloads else [str(site.home)],
+        show_error=not site.public,
+        enable_monitoring=False,
+        mcp_server=False,
+        ssr_mode=False,
+        run_history=False,
+    )
+
+
+def run_server(
+    engine: Engine,
+    targets: Sequence[Target],
+    host: str,
+    port: int,
+    open_browser: bool,
+    announce: Callable[[str], None],
+    api_key: str | None = None,
+    public: bool | None = None,
+) -> None:
+    hosting = read_hosting(engine.home)
+    with _listen(host, port) as listener, contextlib.ExitStack() as stack:
+        address, port = listener.getsockname()[:2]
+        local = ipaddress.ip_address(address).is_loopback
+        public = environment().on_a_space or hosting.proxy or not local if public is None else public
+        site = Site(engine, targets or hosting.targets, public=public, prepare=True, hosting=hosting, announce=announce)
+        stack.enter_context(site)
+        if public:
+            leftovers.keep_less(site.cache)
+        url_host = f"[{host}]" if ":" in host else host
+        hosts = {url_host.lower(), "localhost", "127.0.0.1", "[::1]"} if local and not hosting.proxy else None
+        app = create_app(site, api_key, hosts)
+        if public:
+            announce(_PUBLIC)
+        elif hosts is None and not hosting.users:
+            announce(_OPEN_TO_ALL + (" The API key guards /v1 only, not the page." if api_key else ""))
+        url = f"http://{'127.0.0.1' if address == '0.0.0.0' else url_host}:{port}"
+        announce(f"Tokenpace is at {url} (Ctrl-C stops it)")
+        announce(f"Its OpenAI API is at {url}/v1" + (", with a key" if api_key else ""))
+        if open_browser:
+            webbrowser.open(url)
+        # An open page holds a connection for ever, so shutting down cuts it, and need not report that.
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
+        server = uvicorn.Server(config)
+        logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
+        if site.menu is None:
+            threading.Thread(target=Offers(engine, []).preload, args=(site.default_target,)).start()
+        server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else "no such address"
+        raise TokenpaceError(f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from None
+    # asyncio sets this only on sockets that it made. Without it, a token can wait 40 ms for the one before it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

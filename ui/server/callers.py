@@ -1,0 +1,72 @@
+"""Who sent a request, and from where."""
+
+import hashlib
+import ipaddress
+import re
+import secrets
+
+from starlette.requests import HTTPConnection
+
+from tokenpace.engine.core.environment import environment
+from tokenpace.engine.hosting.limits import Caller
+
+COOKIE = "tokenpace-id"
+COOKIE_DAYS = 365
+_TOKEN = re.compile(r"[\w-]{43}", re.ASCII)
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()
+
+
+def new_token() -> str:
+    return secrets.token_urlsafe(32)
+
+
+def token_of(request: HTTPConnection) -> str | None:
+    token = request.cookies.get(COOKIE, "")
+    return token if _TOKEN.fullmatch(token) else None
+
+
+def user(name: str) -> Caller:
+    return Caller(digest("user", name), f"user {name}", name)
+
+
+def cookie_header(request: HTTPConnection, name: str, value: str, days: int) -> str:
+    """A Space is shown in another site's frame, where only a partitioned, secure cookie is kept."""
+    forwarded = request.headers.get("x-forwarded-proto", "").partition(",")[0].strip()
+    reach = "SameSite=None; Secure; Partitioned" if "https" in (request.scope["scheme"], forwarded) else "SameSite=Lax"
+    return f"{name}={value}; Path=/; Max-Age={days * 86400}; HttpOnly; {reach}"
+
+
+def address_of(request: HTTPConnection, proxy: bool) -> str:
+    """A client can put anything at the start of X-Forwarded-For, so it is read from the end, past the proxies."""
+    forwarded = ",".join(request.headers.getlist("x-forwarded-for")).split(",") if proxy else []
+    hops = [address for text in reversed(forwarded) if (address := _parse(text))]
+    peer = _parse(request.client.host) if request.client else None
+    # Elsewhere a private address can be the client's own.
+    past_proxies = [hop for hop in hops if hop.is_global] if environment().on_a_space else []
+    address = next(iter([*past_proxies, *hops]), peer)
+    if isinstance(address, ipaddress.IPv6Address):  # one subscriber has a whole /64
+        return str(address.ipv4_mapped or ipaddress.IPv6Address(int(address) >> 64 << 64))
+    return str(address)
+
+
+def _parse(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    without_port = re.sub(r"^\[(.*)\](?::\d+)?$|^([\d.]+):\d+$", r"\1\2", text.strip())
+    try:
+        return ipaddress.ip_address(without_port)
+    except ValueError:
+        return None
+
+
+def is_from_another_site(request: HTTPConnection, framable: bool) -> bool:
+    """Another site may link to the page, and perhaps frame it, but send nothing else."""
+    headers = request.headers
+    if (site := headers.get("sec-fetch-site")) is None:  # browsers send it only over https and to loopback
+        own = (headers.get("host"), headers.get("x-forwarded-host"))
+        return "origin" in headers and headers["origin"].partition("://")[2] not in own
+    if site in ("same-origin", "none"):
+        return False
+    opens = request.scope["method"] == "GET" and not request.scope["path"].startswith("/gradio_api")
+    return not (opens and headers.get("sec-fetch-dest") in ("document", "iframe" if framable else "document"))

@@ -1,0 +1,40 @@
+"""What Gradio would keep for ever, on a server where strangers decide how much there is."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import gradio as gr
+from gradio.state_holder import SessionState
+
+from tokenpace.engine.hosting.limits import Busy
+
+MAX_UNREAD_ANSWERS = 16
+FILE_AGE_S, SWEEP_EVERY_S = 3600, 600
+
+
+def keep_less(cache: Path) -> None:
+    """For the whole process, before the page is built. Gradio's default folder is shared, so it cannot be swept."""
+    cache.mkdir()
+    os.environ["GRADIO_TEMP_DIR"] = str(cache.resolve())
+    # Each session would hold whatever was sent for each box, for deep links, which are closed.
+    SessionState._update_value_in_config = lambda *arguments: None
+
+
+def sweep(cache: Path) -> None:
+    """Gradio's own clearing misses broken uploads and folders."""
+    oldest = time.time() - FILE_AGE_S
+    for path in sorted(cache.rglob("*"), reverse=True):
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime < oldest:
+                (path.rmdir if path.is_dir() else path.unlink)()
+
+
+def limit_unread(page: gr.Blocks, session: str) -> None:
+    """Gradio keeps each answer until it is read, and a note of each session for ever."""
+    queue = page._queue
+    for forgotten in queue.pending_event_ids_session.keys() - queue.pending_messages_per_session.keys():
+        del queue.pending_event_ids_session[forgotten]
+    if len(queue.pending_event_ids_session.get(session, ())) >= MAX_UNREAD_ANSWERS:
+        raise Busy("This page has too many answers waiting. Reload it.", 5)

@@ -1,0 +1,1 @@
+"""Phrases and table rows that the page and the commands share."""

@@ -1,0 +1,203 @@
+"""Phrases that the page and the commands share."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
+
+if TYPE_CHECKING:
+    from tokenpace.engine.core.events import Parted
+    from tokenpace.engine.core.quality import QualityReport
+    from tokenpace.engine.core.run import Run
+    from tokenpace.engine.history.history import RunFigures
+    from tokenpace.engine.models.inventory import StoredModel
+    from tokenpace.engine.serving.manager import ModelCheck
+    from tokenpace.engine.studies.batch.runner import BatchResult
+
+ENDINGS = {"eos": "ended", "stop": "stop matched", "length": "length limit", "cancelled": "stopped", "error": "error"}
+MARK_HELP = {
+    "cold": "The first run after loading, which is slower",
+    "contended": "Other work shared the device",
+    "network": "Timed from here, so the network and the server's queue are included",
+    "estimated": "The server gave no token counts, so they and the rates are estimated from the text's length",
+}
+LETTERS = "ABCD"
+COMPARISON_COLUMNS = ("Target", "First token", "Prefill", "Decode", "Tokens", "Memory", "Disk", "Marks")
+QUALITY_COLUMNS = ("Figure", "Value", "95% interval", "Meaning")
+WORST_TOKEN_COLUMNS = ("KL, nats", "From", "After", "Reference's token", "Target's token")
+WORST_TOKEN_KEY = "The worst tokens. Each side's likeliest token has its probability under the reference → the target."
+RUN_COLUMNS = ("When", "Target", "First token", "Decode", "Prompt tokens", "Reply tokens", "Ending", "Marks")
+OPTION_COLUMNS = ("Device", "Precision", "Memory, estimated", "Fits", "Note")
+STORED_COLUMNS = ("Model", "Kind", "Size", "Compile cache", "Revision")
+
+
+def figures(ttft_s: float | None, decode_tps: float | None, tokens: int) -> list[str]:
+    parts = [] if ttft_s is None else [f"first token {format_seconds(ttft_s)}"]
+    return [*parts, *([] if decode_tps is None else [format_rate(decode_tps)]), count(tokens, "token")]
+
+
+def marks(run: "Run | RunFigures") -> list[str]:
+    shared = f"batch of {run.batch_size}" if run.batch_size > 1 else "contended"
+    applying = {
+        "cold": run.cold,
+        shared: run.contended,
+        "branch": run.kind == "branch",
+        "network": run.remote,
+        "estimated": run.counts_estimated,
+    }
+    return [name for name, applies in applying.items() if applies]
+
+
+def shortcuts(run: "Run") -> list[str]:
+    taken = [f"{count(run.cached_tokens, 'token')} reused"] if run.cached_tokens else []
+    if run.speculation and (rate := run.speculation.acceptance_rate) is not None:
+        taken.append(f"{rate:.0%} of {run.speculation.guessed:,} guessed right")
+    return taken
+
+
+def marks_and_ending(run: "Run") -> list[str]:
+    return marks(run) + shortcuts(run) + ([] if run.finish_reason == "eos" else [ENDINGS[run.finish_reason]])
+
+
+def run_row(run: "Run | RunFigures") -> list[str]:
+    return [
+        f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
+        run.target,
+        format_seconds(run.ttft_s),
+        format_rate(run.decode_tps),
+        f"{run.prompt_tokens:,}",
+        f"{run.completion_tokens:,}",
+        ENDINGS[run.finish_reason],
+        ", ".join(marks(run)),
+    ]
+
+
+def check_summary(check: "ModelCheck") -> str:
+    facts = [
+        f"about {check.parameters / 1e6:,.0f} million parameters" if check.parameters else "size unknown",
+        f"a context of {check.context_length:,} tokens" if check.context_length else "",
+        f"a download of about {format_size(check.download_bytes)}" if check.download_bytes else "",
+    ]
+    return f"{check.model}: {', '.join(filter(None, facts))}."
+
+
+def option_rows(check: "ModelCheck") -> list[list[str]]:
+    rows = []
+    for option in check.options:
+        device, precision = option.target.device, option.target.precision
+        if option.budget_bytes is None:  # the whole device is missing: say so once
+            row = [device, "any", "", "no", option.problem or ""]
+        elif option.unavailable:
+            row = [device, precision, "", "no", option.unavailable]
+        else:
+            fits = {True: "yes", False: "no", None: "unknown"}[option.fits]
+            note = option.problem or ("stored" if option.target in check.stored else "")
+            row = [device, precision, format_size(option.memory_bytes), fits, note]
+        if row not in rows:
+            rows.append(row)
+    return sorted(rows, key=lambda row: row[3] == "no")
+
+
+def stored_row(stored: "StoredModel") -> list[str]:
+    size = stored.recipe.get("group_size")
+    groups = "" if size is None else f", groups of {size}" if size > 0 else ", per channel"
+    cache = format_size(stored.compile_cache_bytes) if stored.compile_cache_bytes else ""
+    return [stored.name, stored.kind + groups, format_size(stored.size_bytes), cache, stored.revision[:8]]
+
+
+def batch_summary(result: "BatchResult") -> str:
+    parts = [f"{result.done:,} of {count(result.total, 'result')}", count(result.completion_tokens, "token")]
+    if result.tokens_per_second is not None:
+        parts.append(format_rate(result.tokens_per_second))
+    if result.resumed:
+        parts.append(f"{result.resumed:,} from before")
+    if result.failed:
+        parts.append(f"{result.failed:,} failed")
+    return " · ".join([*parts, f"seed {result.seed}"])
+
+
+def short_names(targets: Collection[str]) -> dict[str, str]:
+    """Each target without its owner or parent folders, unless two would then read the same."""
+
+    def shorten(target: str) -> str:
+        model, _, placement = target.rpartition("@")
+        return f"{PurePath(model).name}@{placement}"
+
+    taken = Counter(map(shorten, targets))
+    return {target: shorten(target) if taken[shorten(target)] == 1 else target for target in targets}
+
+
+def visible(token: str) -> str:
+    """A token with its white space and control characters in sight."""
+    marked = token.translate({ord(" "): "·", ord("\n"): "↵", ord("\t"): "→"})
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in marked)
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.0005 or share == 0 else "<0.1%"
+
+
+def comparison_row(run: "Run") -> list[str]:
+    return [
+        format_seconds(run.ttft_s),
+        format_rate(run.prefill_tps),
+        format_rate(run.decode_tps),
+        f"{run.completion_tokens:,}",
+        format_size(run.model_memory_bytes),
+        format_size(run.model_disk_bytes),
+        ", ".join(marks_and_ending(run)),
+    ]
+
+
+def parting(parted: "Parted", labels: Sequence[str]) -> str:
+    a, b = labels[parted.other], labels[parted.index]
+    if parted.position is None:
+        return f"{a} and {b} wrote the same tokens for as long as both went on."
+    where = f"{a} and {b} part at token {parted.position + 1:,}"
+    if not parted.tokens:
+        return f"{where}."
+    x, y = ("the end of the reply" if token is None else f"“{visible(token)}”" for token in parted.tokens)
+    (a_x, a_y), (b_x, b_y) = ([percent(p) for p in side] for side in parted.probabilities)
+    return f"{where}. {a} chose {x} at {a_x}, and gave {y} {a_y}. {b} chose {y} at {b_y}, and gave {x} {b_x}."
+
+
+def quality_summary(report: "QualityReport") -> str:
+    size = f"{count(report.tokens, 'token')} in {count(report.texts, 'text')}"
+    return f"{report.target} against {report.reference}, on {size}."
+
+
+def quality_rows(report: "QualityReport") -> list[list[str]]:
+    layouts = {
+        "kl_mean": ("Mean KL divergence", "{:.4g}", " nats", "0 is no loss"),
+        "kl_p99": ("99th-percentile KL", "{:.4g}", " nats", "one token in a hundred is worse"),
+        "top1_agreement": ("Top-1 agreement", "{:.1%}", "", "how often the likeliest token is the same"),
+        "perplexity": ("Perplexity", "{:.3f}", "", "lower is better"),
+        "reference_perplexity": ("Reference's perplexity", "{:.3f}", "", "on the same tokens"),
+    }
+    return [
+        [
+            label,
+            layout.format(getattr(report, name)) + unit,
+            " to ".join(map(layout.format, report.ci95.get(name) or ())),
+            hint,
+        ]
+        for name, (label, layout, unit, hint) in layouts.items()
+    ]
+
+
+def worst_token_rows(report: "QualityReport") -> list[list[str]]:
+    def side(token: str, by_reference: float, by_target: float) -> str:
+        return f"{visible(token)}  {percent(by_reference)} → {percent(by_target)}"
+
+    return [
+        [
+            f"{worst.kl:.3g}",
+            worst.source,
+            "…" + worst.context[-60:].replace("\n", "↵"),
+            side(worst.reference_token, worst.reference_probabilities[0], worst.target_probabilities[0]),
+            side(worst.target_token, worst.reference_probabilities[1], worst.target_probabilities[1]),
+        ]
+        for worst in report.worst_tokens
+    ]

@@ -1,0 +1,68 @@
+"""Phrases about the history that the page and the commands share."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from tokenpace.engine.core.units import UNKNOWN, count, format_rate, format_seconds
+from tokenpace.ui.wording import common as wording
+
+if TYPE_CHECKING:
+    from tokenpace.engine.core.run import Run
+    from tokenpace.engine.history.changes import Change
+    from tokenpace.engine.history.history import Imported, RunFigures
+    from tokenpace.engine.history.overview import Group, Overview
+
+FIGURE_NAMES = {"decode_tps": "Decode speed", "ttft_s": "First-token time"}
+FORMATS = {"decode_tps": format_rate, "ttft_s": format_seconds}
+GROUP_COLUMNS = ("Condition", "Runs", "Decode", "Mean, 95% interval", "First token", "Mean, 95% interval", "Mixes")
+RUN_COLUMNS = (*wording.RUN_COLUMNS[:-1], "Condition", "Kind")
+
+
+def machine_name(machine: str, processors: Mapping[str, str]) -> str:
+    return f"{machine or 'unknown'} ({processors[machine]})" if processors.get(machine) else machine or "unknown"
+
+
+def run_row(run: "Run | RunFigures", condition: str) -> list[str]:
+    batch = f", batch of {run.batch_size}" if run.batch_size > 1 else ""
+    kind = f"{run.kind}: {run.workload}" if run.workload else run.kind
+    return [*wording.run_row(run)[:-1], condition + batch, kind]
+
+
+def group_row(group: "Group") -> list[str]:
+    row = [group.condition, f"{group.runs:,}"]
+    for figure in ("decode_tps", "ttft_s"):
+        summary, show = group.summary(figure), FORMATS[figure]
+        margin = summary.ci95 and (summary.ci95[1] - summary.ci95[0]) / 2
+        mean = UNKNOWN if margin is None else f"{show(summary.mean).removesuffix(' tokens/s')} ± {show(margin)}"
+        row += [show(summary.median), mean]
+    sizes = {name: len(group.distinct(name)) for name in ("target", "machine", "workload")}
+    mixed = [count(size, name) for name, size in sizes.items() if size > 1]
+    lengths = group.values("prompt_tokens")
+    if lengths.max() > 2 * lengths.min():
+        mixed.append(f"prompts of {lengths.min():,} to {lengths.max():,} tokens")
+    return [*row, ", ".join(mixed)]
+
+
+def change_sentence(change: "Change", overview: "Overview") -> str:
+    prompt = f"a prompt of {count(change.prompt_tokens, 'token')}"
+    work = f"{change.workload} ({prompt})" if change.workload else prompt
+    machine = f" on machine {change.machine}" if len(overview.machines) > 1 else ""
+    show, (low, high) = FORMATS[change.figure], change.interval
+    versions = ", ".join(
+        f"{name} {(old or 'none')[:20]} → {(new or 'none')[:20]}" for name, (old, new) in change.versions.items()
+    )
+    return (
+        f"{'Slower' if change.slower else 'Faster'} on {change.at.astimezone():%Y-%m-%d %H:%M}: "
+        f"{change.target}{machine}, {work}. {FIGURE_NAMES[change.figure]} went from {show(change.before)} to "
+        f"{show(change.after)} ({change.after / change.before - 1:+.0%}; 99% interval {low - 1:+.0%} to "
+        f"{high - 1:+.0%}; {change.runs[0]:,} and {change.runs[1]:,} runs). "
+        + (f"Changed: {versions}." if versions else "No version changed.")
+    )
+
+
+def import_summary(imported: "Imported") -> str:
+    return f"Imported {count(imported.added, 'new run')}; skipped {count(imported.duplicates, 'duplicate')}."
+
+
+def deletion_question(runs: int) -> str:
+    return f"Delete {count(runs, 'run')} for good? Chats keep their text, but lose these runs' figures."
