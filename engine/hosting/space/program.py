@@ -51,7 +51,7 @@ def program_files(hardware: Hardware, models: Sequence[str], preload: Sequence[s
 
 
 def _folder_of(package: str) -> Path:
-    return Path(importlib.import_module(package).__path__[0])
+    return Path(importlib.import_module(package).__path__[0]).resolve()
 
 
 def _requirements_and_licence(package: Path) -> tuple[list[str], str]:

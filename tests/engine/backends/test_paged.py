@@ -4,13 +4,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.scripted import use_backend
 from tokenpace import Request, Settings, Target
 from tokenpace.engine.backends.base import Feed, ModelFiles
 from tokenpace.engine.backends.openvino import open as openvino
 from tokenpace.engine.backends.openvino import paged as openvino_paged
 from tokenpace.engine.backends.pytorch import open as pytorch
 from tokenpace.engine.backends.pytorch.model import load_model
-from tokenpace.engine.decoding import model as loaded
 
 
 def files(folder, device, tmp_path, precision="fp32"):
@@ -85,7 +85,7 @@ def compile_with(monkeypatch):
             return backend
 
         torch._dynamo.reset()
-        monkeypatch.setattr(loaded, "_backend_class", lambda target: open_backend)
+        use_backend(monkeypatch, open_backend)
 
     return install
 
