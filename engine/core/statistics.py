@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
 Interval = tuple[float, float]
 CONFIDENCE = 0.95
 UNSTEADY_VARIATION = 0.2
+MIN_REPEATS = 3
+"""With two, a 95% interval is 25 standard errors wide, and says nothing."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Summary:
     """Student's t, for the mean. None under two values, as is `variation`."""
     variation: float | None = None
     """The sample standard deviation as a share of the mean."""
+    p95: float | None = None
 
     @property
     def unsteady(self) -> bool:
@@ -41,17 +45,25 @@ class Ratio:
         return self.interval is not None and (self.interval[0] > 1 + 1e-9 or self.interval[1] < 1 - 1e-9)
 
 
-def summarize(values: Iterable[float | None]) -> Summary:
-    """Unknown values are left out."""
-    known = np.array([value for value in values if value is not None], dtype=float)
-    if not len(known):
+def percentile(values: Iterable[float | None], rank: float) -> float | None:
+    """Interpolated between the two nearest values. Unknown ones are left out."""
+    known = [value for value in values if value is not None]
+    return float(np.percentile(known, rank)) if known else None
+
+
+def summarize(values: Iterable[float | None], requests: Sequence[float | None] | None = None) -> Summary:
+    """Unknown values are left out. Where each value is a mean over some `requests`, the percentiles are theirs."""
+    known = [value for value in values if value is not None]
+    if not known:
         return Summary(0)
-    mean, (median, p90) = float(known.mean()), np.percentile(known, [50, 90]).tolist()
+    median, p90, p95 = (percentile(requests or known, rank) for rank in (50, 90, 95))
+    mean = fmean(known)
     if len(known) == 1:
-        return Summary(1, median, mean, p90)
-    deviation = float(known.std(ddof=1))
+        return Summary(1, median, mean, p90, p95=p95)
+    deviation = float(np.std(known, ddof=1))
     margin = _t(len(known) - 1, CONFIDENCE) * deviation / math.sqrt(len(known))
-    return Summary(len(known), median, mean, p90, (mean - margin, mean + margin), deviation / mean if mean else None)
+    variation = deviation / mean if mean else None
+    return Summary(len(known), median, mean, p90, (mean - margin, mean + margin), variation, p95)
 
 
 def ratio(a: Sequence[float], b: Sequence[float], *, paired: bool = False, confidence: float = CONFIDENCE) -> Ratio:

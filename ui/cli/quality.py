@@ -8,7 +8,6 @@ from typer import Option
 from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, RawOption, TargetOption, with_groups
 from tokenpace.ui.cli.output import follow, print_json, print_table, print_text, say
-from tokenpace.ui.wording import common as wording
 
 
 @with_groups
@@ -30,6 +29,7 @@ def quality(
     """Measure what a target loses against a reference, on the same tokens."""
     from tokenpace.engine.core.events import Measured
     from tokenpace.engine.studies.quality.spec import QualityRequest
+    from tokenpace.ui.wording import quality as wording
 
     request = QualityRequest(
         target=model,

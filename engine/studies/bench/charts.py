@@ -12,7 +12,7 @@ _EXACT = re.compile(r"\d+x(\d+)")
 
 
 @dataclass(frozen=True)
-class Point:
+class ChartPoint:
     x: float | str
     y: float
     interval: Interval | None
@@ -20,10 +20,10 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Line:
+class ChartLine:
     target: str
     name: str
-    points: list[Point]
+    points: list[ChartPoint]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Chart:
     title: str
     x_title: str
     y_title: str
-    lines: list[Line]
+    lines: list[ChartLine]
 
     @property
     def categories(self) -> list[str]:
@@ -70,12 +70,12 @@ def _lines(
     name: Callable[[BenchResult], str],
     x: Callable[[BenchResult], float | str | None],
     figure: str,
-) -> list[Line]:
-    lines: dict[str, Line] = {}
+) -> list[ChartLine]:
+    lines: dict[str, ChartLine] = {}
     for result in results:
         summary: Summary = getattr(result, figure)
         if summary.mean is not None and (place := x(result)) is not None:
             note = f"×{result.concurrency}" if figure == "throughput_tps" else ""
-            line = lines.setdefault(name(result), Line(result.target, name(result), []))
-            line.points.append(Point(place, summary.mean, summary.ci95, note))
+            line = lines.setdefault(name(result), ChartLine(result.target, name(result), []))
+            line.points.append(ChartPoint(place, summary.mean, summary.ci95, note))
     return list(lines.values())

@@ -3,7 +3,7 @@
 import math
 from html import escape
 
-from tokenpace.engine.studies.bench.charts import Chart, Point, charts
+from tokenpace.engine.studies.bench.charts import Chart, ChartPoint, charts
 from tokenpace.engine.studies.bench.results import BenchReport
 from tokenpace.engine.studies.bench.tables import Section, sections, setup
 
@@ -73,7 +73,7 @@ def _figure(chart: Chart, targets: list[str]) -> str:
     def up(y: float) -> float:
         return round(_BOTTOM - min(max(y / y_ticks[-1], 0), 1) * (_BOTTOM - _TOP), 1)
 
-    def mark(point: Point, x: float, shape: str) -> str:
+    def mark(point: ChartPoint, x: float, shape: str) -> str:
         low, high = point.interval or (point.y, point.y)
         return (
             f'<path d="M{x} {up(low)}V{up(high)}" stroke="currentcolor"/>'

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.core.statistics import CONFIDENCE, Interval, Ratio, Summary, ratio
+from tokenpace.engine.core.statistics import CONFIDENCE, MIN_REPEATS, Interval, Ratio, Summary, ratio
 from tokenpace.engine.core.units import count
 
+WIDEST_USEFUL = 4
+"""An interval that reaches from half as fast to twice as fast only says that more repeats are needed."""
 FIGURES = {
     "ttft_s": "First token",
     "total_s": "Total time",
@@ -63,7 +65,7 @@ class BenchResult:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SpeedVerdict:
     """The result that looks best on one figure, against another."""
 
     case: str
@@ -72,6 +74,7 @@ class Verdict:
     other: str
     times: float
     interval: Interval | None
+    """None when there are too few repeats."""
     faster: bool
     """Whether the data supports it."""
     alternated: bool
@@ -85,7 +88,7 @@ class BenchReport:
     complete: bool
     """False while it runs, and after a cancel."""
 
-    def verdicts(self) -> list[Verdict]:
+    def verdicts(self) -> list[SpeedVerdict]:
         cases: dict[str, list[BenchResult]] = {}
         for result in self.results:
             cases.setdefault(result.case, []).append(result)
@@ -107,12 +110,16 @@ def compare_samples(a: list[float | None], b: list[float | None], paired: bool, 
     """Picking the best of several is looking at every pair, so the interval widens with their number."""
     confidence = 1 - (1 - CONFIDENCE) / pairs
     both = [(x, y) for x, y in zip(a, b, strict=False) if x and y]
-    if paired and both:
-        return ratio([x for x, _ in both], [y for _, y in both], paired=True, confidence=confidence)
-    return ratio([x for x in a if x], [y for y in b if y], confidence=confidence)
+    paired = paired and bool(both)
+    xs, ys = zip(*both, strict=True) if paired else (tuple(filter(None, a)), tuple(filter(None, b)))
+    found = ratio(xs, ys, paired=paired, confidence=confidence)
+    if found.interval is None or min(len(xs), len(ys)) < MIN_REPEATS:
+        return Ratio(found.value, None)
+    low, high = found.interval
+    return found if found.supported or high / low < WIDEST_USEFUL else Ratio(found.value, None)
 
 
-def _judge(results: list[BenchResult], figure: str) -> list[Verdict]:
+def _judge(results: list[BenchResult], figure: str) -> list[SpeedVerdict]:
     is_time, pairs = figure.endswith("_s"), math.comb(len(results), 2)
     ranked = sorted(results, key=lambda result: getattr(result, figure).mean, reverse=not is_time)
     verdicts = []
@@ -122,6 +129,8 @@ def _judge(results: list[BenchResult], figure: str) -> list[Verdict]:
         found = compare_samples(above.samples[figure], below.samples[figure], alternated, pairs)
         faster, busy = found.supported and found.value > 1, bool(best.busy_repeats or other.busy_repeats)
         verdicts.append(
-            Verdict(best.case, figure, best.label, other.label, found.value, found.interval, faster, alternated, busy)
+            SpeedVerdict(
+                best.case, figure, best.label, other.label, found.value, found.interval, faster, alternated, busy
+            )
         )
     return verdicts

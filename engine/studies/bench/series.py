@@ -29,9 +29,7 @@ class Step:
         """The mean over the prompts, so that repeats differ by noise and not by prompt."""
         if name == "throughput_tps":
             return sum(run.completion_tokens for run in self.runs) / self.seconds if self.seconds else None
-        if name == "latency_s":
-            return _mean(None if run.total_s is None else run.queue_s + run.total_s for run in self.runs)
-        return _mean(getattr(run, name) for run in self.runs)
+        return _mean(_each_request(self.runs, name))
 
 
 @dataclass(eq=False)
@@ -54,7 +52,7 @@ class Series:
     def result(self, bandwidth: float | None) -> BenchResult:
         runs = [run for step in self.repeats for run in step.runs]
         samples = {name: [step.figure(name) for step in self.repeats] for name in FIGURES}
-        figures = {name: summarize(values) for name, values in samples.items()}
+        figures = {name: summarize(values, _each_request(runs, name)) for name, values in samples.items()}
         speculative = bool(self.workload.requests[0].settings.speculate)
         placed, cold, read = self.contender.placed, self.contender.cold_run, None
         if placed and self.concurrency == 1 and not speculative:  # else one reading of the weights gives several tokens
@@ -112,6 +110,17 @@ class Series:
         if self.workload.prompt_tokens and real:
             flags["inexact"] = f"The lengths came out as {real[0]}x{real[1]}."
         return flags
+
+
+def latency_s(run: Run) -> float | None:
+    """What the user waited for the whole reply."""
+    return None if run.total_s is None else run.queue_s + run.total_s
+
+
+def _each_request(runs: list[Run], figure: str) -> list[float | None]:
+    if figure == "throughput_tps":  # only a whole repeat has one
+        return []
+    return [latency_s(run) if figure == "latency_s" else getattr(run, figure) for run in runs]
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tokenpace.engine.core.statistics import Summary
+from tokenpace.engine.core.statistics import MIN_REPEATS, Summary
 from tokenpace.engine.core.units import UNKNOWN, format_rate, format_seconds, format_size
-from tokenpace.engine.studies.bench.results import FIGURES, BenchReport, BenchResult, Verdict
+from tokenpace.engine.studies.bench.results import FIGURES, BenchReport, BenchResult, SpeedVerdict
 
 _CLAIMS = {
     "decode_tps": "decodes",
@@ -33,7 +33,7 @@ def sections(report: BenchReport) -> list[Section]:
         _cold_starts(report),
         Section(
             "Every figure",
-            ("Target", "Workload", "Figure", "Median", "Mean", "p90", "95% interval of the mean", "Variation"),
+            ("Target", "Workload", "Figure", "Median", "p90", "p95", "Mean", "95% interval of the mean", "Variation"),
             [row for result in report.results for row in _details(result)],
         ),
     ]
@@ -69,7 +69,7 @@ def overview(report: BenchReport) -> Section:
         ]
         for result in report.results
     ]
-    note = "Medians of the warm repeats."
+    note = "Medians over the warm requests."
     if report.bandwidth_bytes_per_s:
         note += (
             f" This machine reads {report.bandwidth_bytes_per_s / 1e9:.1f} GB/s from memory, which limits decoding:"
@@ -101,7 +101,10 @@ def _details(result: BenchResult) -> list[list[str]]:
     def cells(summary: Summary, show: Callable[[float | None], str]) -> list[str]:
         interval = " to ".join(show(max(end, 0.0)) for end in summary.ci95 or ()).replace(" tokens/s to", " to")
         variation = UNKNOWN if summary.variation is None else f"{summary.variation:.1%}"
-        return [show(summary.median), show(summary.mean), show(summary.p90), interval or UNKNOWN, variation]
+        if 0 < summary.count < MIN_REPEATS:
+            interval = "too few repeats"
+        values = (summary.median, summary.p90, summary.p95, summary.mean)
+        return [*map(show, values), interval or UNKNOWN, variation]
 
     return [
         [result.label, result.case, title, *cells(getattr(result, name), _format(name))]
@@ -127,7 +130,7 @@ def _warnings(report: BenchReport, short: dict[str, str]) -> list[str]:
     ]
 
 
-def _sentence(verdict: Verdict, short: dict[str, str]) -> str:
+def _sentence(verdict: SpeedVerdict, short: dict[str, str]) -> str:
     best, other, figure = short[verdict.best], short[verdict.other], FIGURES[verdict.figure].lower()
     if verdict.interval is None:
         return f"{verdict.case}: too few repeats to compare {best} and {other} in {figure}."

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tokenpace.engine.core.statistics import Interval
 from tokenpace.engine.history.votes import Vote
 
 MIN_VOTES = 10
@@ -25,8 +26,8 @@ class Standing:
     group: int
     """Ratings compare only within a group: contenders that votes connect."""
     rating: float | None
-    """400 points more means odds of ten to one. None while there are too few votes."""
-    interval: tuple[float, float] | None
+    """400 points more means odds of ten to one. None until it and one more of its group have enough votes."""
+    interval: Interval | None
 
 
 def rank(votes: Sequence[Vote]) -> list[Standing]:
@@ -35,11 +36,11 @@ def rank(votes: Sequence[Vote]) -> list[Standing]:
     wins = Counter(vote.contenders[vote.winner] for vote in votes if vote.winner is not None)
     standings = []
     for group, names in enumerate(_connected(votes), 1):
-        strengths, errors = _fit(names, [vote for vote in votes if vote.contenders[0] in names])
-        for name, strength, error in zip(names, strengths, errors, strict=True):
-            rating, margin = AVERAGE_RATING + strength * POINTS_PER_LOGIT, 1.96 * error * POINTS_PER_LOGIT
-            estimate = (rating, (rating - margin, rating + margin)) if seen[name] >= MIN_VOTES else (None, None)
-            standings.append(Standing(name, seen[name], wins[name], group, *estimate))
+        strengths, information = _fit(names, [vote for vote in votes if vote.contenders[0] in names])
+        rated = [place for place, name in enumerate(names) if seen[name] >= MIN_VOTES]
+        estimates = _ratings(strengths, information, rated) if len(rated) > 1 else {}
+        for place, name in enumerate(names):
+            standings.append(Standing(name, seen[name], wins[name], group, *estimates.get(place, (None, None))))
     return sorted(standings, key=lambda s: (s.group, s.rating is None, -(s.rating or 0), s.contender))
 
 
@@ -61,8 +62,8 @@ def _duels(vote: Vote) -> Iterator[tuple[str, str, float, float]]:
     return ((vote.contenders[a], vote.contenders[b], outcome, 1 / len(pairs)) for a, b in pairs)
 
 
-def _fit(names: list[str], votes: Sequence[Vote]) -> tuple[list[float], list[float]]:
-    """Strengths relative to the group's mean, by Newton's method, and their standard errors."""
+def _fit(names: list[str], votes: Sequence[Vote]) -> tuple[np.ndarray, np.ndarray]:
+    """Strengths in logits, by Newton's method, and the fit's curvature there."""
     size = len(names)
     firsts, seconds, outcomes, weights = zip(*(duel for vote in votes for duel in _duels(vote)), strict=True)
     design = (
@@ -78,5 +79,21 @@ def _fit(names: list[str], votes: Sequence[Vote]) -> tuple[list[float], list[flo
         strengths += step.clip(-1, 1)
         if np.abs(step).max() < 1e-9:
             break
-    centre = np.eye(size) - 1 / size
-    return (centre @ strengths).tolist(), np.sqrt(np.diag(centre @ np.linalg.inv(information) @ centre)).tolist()
+    return strengths, information
+
+
+def _ratings(strengths: np.ndarray, information: np.ndarray, rated: list[int]) -> dict[int, tuple[float, Interval]]:
+    """Votes fix only differences, so an error is that of the distance to the rated field.
+
+    Each counts in that field by how much is known of it. In a plain mean, the doubt about one newcomer would be
+    spread over everyone's interval.
+    """
+    known = np.diag(information)[rated]
+    to_field = np.eye(len(rated)) - known / known.sum()
+    covariance = np.linalg.inv(information)[np.ix_(rated, rated)]
+    margins = 1.96 * POINTS_PER_LOGIT * np.sqrt(np.diag(to_field @ covariance @ to_field.T))
+    ratings = AVERAGE_RATING + POINTS_PER_LOGIT * (strengths[rated] - strengths[rated].mean())
+    return {
+        place: (rating, (rating - margin, rating + margin))
+        for place, rating, margin in zip(rated, ratings.tolist(), margins.tolist(), strict=True)
+    }

@@ -19,7 +19,7 @@ def test_a_summary_by_hand():
 
 
 def test_too_few_values_give_no_interval():
-    assert (summarize([None]), summarize([3])) == (Summary(0), Summary(1, 3, 3, 3))
+    assert (summarize([None]), summarize([3])) == (Summary(0), Summary(1, 3, 3, 3, p95=3))
     assert not ratio([100], [1, 2, 3]).supported
 
 

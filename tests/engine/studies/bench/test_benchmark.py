@@ -57,7 +57,7 @@ def test_every_figure_is_exact(engine, script, llama):
     assert result.bandwidth_share == pytest.approx(4 * result.bytes_per_token / BANDWIDTH)
 
 
-@pytest.mark.parametrize(("times", "faster"), [((1, 2, 2.1, 1.1, 1, 2), True), ((1, 2, 1, 2, 1, 1.5), False)])
+@pytest.mark.parametrize(("times", "faster"), [((1, 2, 2.1, 1.1, 1, 2), True), ((1, 1.2, 1, 1.2, 1, 1.1), False)])
 def test_targets_alternate_and_only_clear_differences_count(engine, script, llama, times, faster):
     pace(script, [1, 1, *times])
     report = engine.bench(Benchmark(targets=[f"{llama}@cpu/fp32", f"{llama}@cpu/bf16"], workloads="8x3", repeats=3))
@@ -67,6 +67,23 @@ def test_targets_alternate_and_only_clear_differences_count(engine, script, llam
         ("ttft_s", False),
     ]
     assert ("cpu/fp32 decodes" in sections(report)[1].lines[0]) == faster
+
+
+def test_percentiles_are_over_requests_and_intervals_over_repeats(engine, script, llama):
+    script.reply, steps = "ab", [0.25, 0.25, 0.25, 4]
+    pace(script, [1, *steps * 3])
+    spec = Benchmark(targets=f"{llama}@cpu", prompts=list("abcd"), repeats=3, settings=Settings(max_tokens=2))
+    total = engine.bench(spec).results[0].total_s
+    assert (total.median, total.p90, total.p95) == (0.75, 4.5, 4.5)
+    assert (total.count, total.mean, total.ci95) == (3, 1.6875, (1.6875, 1.6875))
+
+
+@pytest.mark.parametrize("times", [(1, 2, 9, 1.1), (1, 2, 2.01, 1), (1, 9, 1, 5, 1, 1.5)])
+def test_too_few_repeats_are_called_that(engine, script, llama, times):
+    pace(script, [1, 1, *times])
+    spec = Benchmark(targets=[f"{llama}@cpu/fp32", f"{llama}@cpu/bf16"], workloads="8x3", repeats=len(times) // 2)
+    sentence = sections(engine.bench(spec))[1].lines[0]
+    assert "too few repeats" in sentence and "ratio" not in sentence
 
 
 def test_targets_that_do_not_fit_together_follow_each_other(engine, script, llama):

@@ -50,3 +50,19 @@ def test_votes_are_checked_and_stored(engine):
     engine.votes.add(win("a", "b"))
     assert engine.votes.list() == [win("a", "b")]
     assert [standing.wins for standing in engine.ranking()] == [1, 0]
+
+
+@pytest.mark.parametrize("newcomer", [[win("c", "a")], [win("b", "c")], [win("b", "c")] * 10, [win("c", "a")] * 10])
+def test_a_newcomer_leaves_a_settled_pair_settled(newcomer):
+    settled = [win("a", "b")] * 40 + [win("b", "a")] * 10
+    before, after = ({s.contender: s for s in rank(votes)} for votes in (settled, settled + newcomer))
+    for name in "ab":
+        low, high = before[name].interval
+        assert after[name].interval[1] - after[name].interval[0] == pytest.approx(high - low, rel=0.1)
+    assert after["a"].interval[0] > after["b"].interval[1]
+    ratings = [s.rating for s in after.values() if s.rating is not None]
+    assert sum(ratings) / len(ratings) == pytest.approx(1000)
+
+
+def test_one_contender_with_enough_votes_has_no_field_to_be_rated_in():
+    assert [s.rating for s in rank([win("a", "b"), win("c", "a")] * 5)] == [None] * 3

@@ -16,7 +16,7 @@ from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.offer_picker import target_picker
 from tokenpace.ui.web.widgets.picker import Values
-from tokenpace.ui.wording import common as wording
+from tokenpace.ui.wording import quality as wording
 
 BUILT_IN, PROMPTS, CHAT = "Built-in texts", "My prompts", "A saved chat"
 _INTRODUCTION = "A target and a reference read the same tokens. The figures say how far the target's predictions drift."
