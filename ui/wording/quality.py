@@ -1,0 +1,49 @@
+"""The phrases of a quality measurement, which the page and the command share."""
+
+from tokenpace.engine.core.quality import QualityReport
+from tokenpace.engine.core.units import count
+from tokenpace.ui.wording.common import percent, visible
+
+QUALITY_COLUMNS = ("Figure", "Value", "95% interval", "Meaning")
+WORST_TOKEN_COLUMNS = ("KL, nats", "From", "After", "Reference's token", "Target's token")
+WORST_TOKEN_KEY = "The worst tokens. Each side's likeliest token has its probability under the reference → the target."
+
+
+def quality_summary(report: QualityReport) -> str:
+    size = f"{count(report.tokens, 'token')} in {count(report.texts, 'text')}"
+    return f"{report.target} against {report.reference}, on {size}."
+
+
+def quality_rows(report: QualityReport) -> list[list[str]]:
+    layouts = {
+        "kl_mean": ("Mean KL divergence", "{:.4g}", " nats", "0 is no loss"),
+        "kl_p99": ("99th-percentile KL", "{:.4g}", " nats", "one token in a hundred is worse"),
+        "top1_agreement": ("Top-1 agreement", "{:.1%}", "", "how often the likeliest token is the same"),
+        "perplexity": ("Perplexity", "{:.3f}", "", "lower is better"),
+        "reference_perplexity": ("Reference's perplexity", "{:.3f}", "", "on the same tokens"),
+    }
+    return [
+        [
+            label,
+            layout.format(getattr(report, name)) + unit,
+            " to ".join(map(layout.format, report.ci95.get(name) or ())),
+            hint,
+        ]
+        for name, (label, layout, unit, hint) in layouts.items()
+    ]
+
+
+def worst_token_rows(report: QualityReport) -> list[list[str]]:
+    def side(token: str, by_reference: float, by_target: float) -> str:
+        return f"{visible(token)}  {percent(by_reference)} → {percent(by_target)}"
+
+    return [
+        [
+            f"{worst.kl:.3g}",
+            worst.source,
+            "…" + worst.context[-60:].replace("\n", "↵"),
+            side(worst.reference_token, worst.reference_probabilities[0], worst.target_probabilities[0]),
+            side(worst.target_token, worst.reference_probabilities[1], worst.target_probabilities[1]),
+        ]
+        for worst in report.worst_tokens
+    ]
