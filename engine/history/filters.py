@@ -4,9 +4,10 @@ import json
 import re
 from datetime import date, datetime, time
 from typing import Any, Self
+from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
-from pydantic import ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tokenpace.engine.core.machine import describe_machine
 from tokenpace.engine.core.validation import Text, Validated
@@ -16,6 +17,8 @@ from tokenpace.engine.history.series import CONDITIONS
 
 YEARS = range(1971, 3000)  # those that every system can turn into local time
 _VERSION = re.compile(r"\s*([^=\s]+)(?:\s*==?\s*|\s+)([^=\s]\S*)\s*")
+_CLOCK = re.compile(r"[T ](\d\d(?::?\d\d){0,2})(?![\d:.,])", re.IGNORECASE)
+_LAST = {"minute": 59, "second": 59, "microsecond": 999_999}
 
 
 class RunFilter(Validated):
@@ -29,6 +32,11 @@ class RunFilter(Validated):
     workload: Text | None = None
     version: Text | None = None
     condition: Text | None = None
+    without_conditions: tuple[Text, ...] = ()
+    min_prompt_tokens: int | None = Field(default=None, ge=0, lt=2**31)
+    max_prompt_tokens: int | None = Field(default=None, ge=0, lt=2**31)
+    zone: ZoneInfo | None = None
+    """Of `since` and `until`, unless they name their own. None is this machine's."""
     since: datetime | None = None
     until: datetime | None = None
     without: frozenset[Text] = frozenset()
@@ -39,21 +47,22 @@ class RunFilter(Validated):
     @classmethod
     def _moment(cls, value: Any, field: ValidationInfo) -> Any:
         if isinstance(value, str):
-            value = _parse_moment(value.strip())
+            value = _parse_moment(value.strip(), last=field.field_name == "until")
         if not isinstance(value, date):
             return value
         if value.year not in YEARS:
             raise ValueError(f"The year must be from {YEARS[0]} to {YEARS[-1]}")
         if not isinstance(value, datetime):
             value = datetime.combine(value, time.min if field.field_name == "since" else time.max)
-        return value.astimezone()
+        return (value if value.tzinfo else value.replace(tzinfo=field.data.get("zone"))).astimezone()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.since and self.until and self.since > self.until:
             raise ValueError("The first date is after the last. Swap them")
-        if self.condition and self.condition not in CONDITIONS:
-            raise ValueError(f"There is no condition {self.condition!r}. Use {', '.join(CONDITIONS)}")
+        for condition in filter(None, (self.condition, *self.without_conditions)):
+            if condition not in CONDITIONS:
+                raise ValueError(f"There is no condition {condition!r}. Use {', '.join(CONDITIONS)}")
         if self.version and not _VERSION.fullmatch(self.version):
             raise ValueError(f"{self.version!r} is not a library and a version. Write it as torch=2.14")
         return self
@@ -69,6 +78,7 @@ class RunFilter(Validated):
             clauses.append(column.target.in_(self.targets))
         if self.condition:
             clauses.append(column.condition.contains(self.condition))
+        clauses += [~column.condition.contains(condition) for condition in self.without_conditions]
         if self.version:
             known = connection.scalars(sa.select(column.versions).distinct())
             clauses.append(column.versions.in_([text for text in known if self._has_version(json.loads(text))]))
@@ -82,6 +92,10 @@ class RunFilter(Validated):
             clauses.append(runs.c.id.in_(sa.select(other.c.id).where(other.c.owner == self.owner)))
         if self.of_visitors:
             clauses.append(runs.c.id.not_in(sa.select(other.c.id).where(other.c.owner.is_(None))))
+        if self.min_prompt_tokens is not None:
+            clauses.append(runs.c.prompt_tokens >= self.min_prompt_tokens)
+        if self.max_prompt_tokens is not None:
+            clauses.append(runs.c.prompt_tokens <= self.max_prompt_tokens)
         if self.since:
             clauses.append(runs.c.created_at >= to_stored_time(self.since))
         if self.until:
@@ -95,10 +109,16 @@ class RunFilter(Validated):
         return bool(re.match(rf"{re.escape(wanted)}($|[.+-])", found))
 
 
-def _parse_moment(text: str) -> date | None:
+def _parse_moment(text: str, last: bool) -> date | None:
+    """A time stands for the whole of its last unit, so that 16:32 lasts until 16:33."""
     if not text:
         return None
     try:
-        return date.fromisoformat(text) if len(text) <= len("2026-12-31") else datetime.fromisoformat(text)
+        if len(text) <= len("2026-12-31"):
+            return date.fromisoformat(text)
+        moment = datetime.fromisoformat(text)
     except ValueError:
         raise ValueError(f"{text[:40]!r} is not a date. Write it as 2026-12-31, or 2026-12-31 14:30") from None
+    clock = _CLOCK.search(text)
+    unsaid = list(_LAST.items())[len(clock[1].replace(":", "")) // 2 - 1 :] if last and clock else []
+    return moment.replace(**dict(unsaid))  # type: ignore[arg-type]

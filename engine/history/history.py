@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
 import sqlalchemy as sa
 
 from tokenpace.engine.core.errors import InputError
@@ -18,7 +19,8 @@ from tokenpace.engine.history.filters import RunFilter
 from tokenpace.engine.history.overview import Overview, build_overview
 from tokenpace.engine.history.rows import chunked, insert_runs, place_older_runs, to_run
 from tokenpace.engine.history.schema import runs, series
-from tokenpace.engine.history.series import WARM
+from tokenpace.engine.history.series import WARM, Series
+from tokenpace.engine.history.timeline import Timeline, build_timeline
 from tokenpace.engine.history.timings import read_timings
 from tokenpace.engine.history.transfer import read_runs, save_runs, write_runs
 
@@ -113,10 +115,12 @@ class History:
     def overview(self, by: Sequence[str] = ("target", "machine"), **filters: Any) -> Overview:
         """The runs in groups, and where the same work became slower or faster."""
         wanted = RunFilter(**filters)
-        place_older_runs(self._database)
-        with self._database.transaction() as connection:
-            timings = read_timings(connection, wanted)
-        return build_overview(*timings, [by] if isinstance(by, str) else by)
+        return build_overview(*self._timings(wanted), [by] if isinstance(by, str) else by, zone=wanted.zone)
+
+    def timeline(self, by: Sequence[str] = ("target",), **filters: Any) -> Timeline:
+        """What the History tab shows: a line for each target across visits, and groups that mix all conditions."""
+        wanted = RunFilter(**filters)
+        return build_timeline(*self._timings(wanted), by, wanted.zone)
 
     def choices(self, without: Iterable[str] = (), **filters: Any) -> Choices:
         """What each filter can be set to."""
@@ -161,6 +165,11 @@ class History:
     def each(self, ids: Sequence[str]) -> Iterator[Run]:
         for chunk in chunked(ids):
             yield from self.find(chunk).values()
+
+    def _timings(self, wanted: RunFilter) -> tuple[np.ndarray, builtins.list[Series]]:
+        place_older_runs(self._database)
+        with self._database.transaction() as connection:
+            return read_timings(connection, wanted)
 
     def _clauses(self, wanted: RunFilter) -> builtins.list[sa.ColumnElement[bool]]:
         place_older_runs(self._database)

@@ -1,9 +1,9 @@
-"""Runs in groups. Runs of different conditions never share one."""
+"""Runs in groups."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, timedelta, tzinfo
 from functools import cached_property
 
 import numpy as np
@@ -22,6 +22,7 @@ class Group:
     key: dict[str, str]
     """Its value for each grouping. An unknown value is the empty text."""
     condition: str
+    """Empty where runs of all conditions are together."""
     _table: np.ndarray = field(repr=False)
     _positions: np.ndarray = field(repr=False)
     _series: Sequence[Series] = field(repr=False)
@@ -42,6 +43,11 @@ class Group:
         """The targets, machines, workloads, kinds or sessions that it holds."""
         return {getattr(one, name) for one in self._members}
 
+    def marked(self, mark: str) -> int:
+        """How many of its runs had that condition."""
+        sizes = np.bincount(self.values("series"))
+        return sum(int(sizes[place]) for place in np.flatnonzero(sizes).tolist() if mark in self._series[place].marks)
+
     @cached_property
     def _members(self) -> list[Series]:
         return [self._series[position] for position in np.flatnonzero(np.bincount(self.values("series"))).tolist()]
@@ -58,7 +64,14 @@ class Overview:
     changes: list[Change]
 
 
-def build_overview(table: np.ndarray, series: Sequence[Series], by: Sequence[str]) -> Overview:
+def build_overview(
+    table: np.ndarray,
+    series: Sequence[Series],
+    by: Sequence[str],
+    conditions_apart: bool = True,
+    zone: tzinfo | None = None,
+) -> Overview:
+    """Dates are those of `zone`, or of this machine."""
     if unknown := [name for name in by if name not in GROUPINGS]:
         raise InputError(f"Runs cannot be grouped by {unknown[0]!r}. Use {', '.join(GROUPINGS)}.")
     if not len(table):
@@ -68,14 +81,15 @@ def build_overview(table: np.ndarray, series: Sequence[Series], by: Sequence[str
         {name: versions[one.versions] if name == "version" else getattr(one, name) for name in by if name != "date"}
         for one in series
     ]
-    numbers = numbered([(*key.values(), one.condition) for key, one in zip(keys, series, strict=True)])[table["series"]]
+    conditions = [one.condition if conditions_apart else "" for one in series]
+    numbers = numbered([(*key.values(), each) for key, each in zip(keys, conditions, strict=True)])[table["series"]]
     if "date" in by:
-        numbers += len(series) * _local_days(table["created_at"])
+        numbers += len(series) * _local_days(table["created_at"], zone)
     groups, dates, owners = [], table["created_at"], table["series"]
     for positions in split_by(numbers):
         owner = owners[positions[0]]
-        day = {"date": str(as_datetime(dates[positions[0]]).astimezone().date())} if "date" in by else {}
-        groups.append(Group(keys[owner] | day, series[owner].condition, table, positions, series))
+        day = {"date": str(as_datetime(dates[positions[0]]).astimezone(zone).date())} if "date" in by else {}
+        groups.append(Group(keys[owner] | day, conditions[owner], table, positions, series))
     return Overview(
         runs=len(table),
         sessions=len({one.session for one in series}),
@@ -96,9 +110,9 @@ def _version_names(texts: set[str]) -> dict[str, str]:
     }
 
 
-def _local_days(moments: np.ndarray) -> np.ndarray:
-    """A number for each moment's day on this machine's calendar."""
+def _local_days(moments: np.ndarray, zone: tzinfo | None) -> np.ndarray:
+    """A number for each moment's day on that zone's calendar."""
     days: list[date] = np.unique(moments.astype("datetime64[D]")).tolist()
     near = {day + timedelta(shift) for day in days for shift in (0, 1)}
-    midnights = sorted(datetime(day.year, day.month, day.day).timestamp() for day in near)
+    midnights = sorted(datetime(day.year, day.month, day.day, tzinfo=zone).timestamp() for day in near)
     return np.searchsorted(midnights, moments.astype("datetime64[s]").astype("i8"), side="right")

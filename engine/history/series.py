@@ -39,6 +39,14 @@ class Series(NamedTuple):
     """As JSON."""
     condition: str
 
+    @property
+    def marks(self) -> list[str]:
+        return marks_in(self.condition)
+
+
+def marks_in(condition: str) -> list[str]:
+    return [] if condition == WARM else condition.split(", ")
+
 
 def condition_of(run: Run) -> str:
     marks = [mark for mark, applies in _MARKS.items() if applies(run)]

@@ -58,5 +58,12 @@ def split_by(keys: np.ndarray, at_least: int = 1) -> list[np.ndarray]:
     return sorted(parts, key=lambda part: -part[-1])
 
 
+def percentiles_by(keys: np.ndarray, values: np.ndarray, percents: Sequence[float]) -> np.ndarray:
+    """A row of percentiles for each key, from the least key up. There is at least one value."""
+    sizes = np.unique(keys, return_counts=True)[1]
+    ranks = (np.cumsum(sizes) - sizes)[:, None] + np.outer(sizes - 1, percents) / 100
+    return np.interp(ranks, np.arange(len(values)), values[np.lexsort((values, keys))])
+
+
 def as_datetime(moment: np.datetime64) -> datetime:
     return moment.astype(datetime).replace(tzinfo=UTC)

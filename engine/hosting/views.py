@@ -10,6 +10,7 @@ from tokenpace.engine.history.choices import Choices
 from tokenpace.engine.history.conversations import ChatMessage, Conversation, Conversations, ConversationTitle
 from tokenpace.engine.history.history import History, RunFigures
 from tokenpace.engine.history.overview import Overview
+from tokenpace.engine.history.timeline import Timeline
 from tokenpace.engine.history.transfer import save_runs
 from tokenpace.engine.history.votes import Vote, Votes
 from tokenpace.engine.hosting.redaction import FolderNames
@@ -27,6 +28,10 @@ class SharedFigures:
     def overview(self, by: Sequence[str], **filters: Any) -> Overview:
         with self._names.hidden():
             return self._names.hide(self._history.overview(by, **self._scoped(filters)))
+
+    def timeline(self, by: Sequence[str], **filters: Any) -> Timeline:
+        with self._names.hidden():
+            return self._names.hide(self._history.timeline(by, **self._scoped(filters)))
 
     def figures(self, limit: int, *, offset: int = 0, **filters: Any) -> list[RunFigures]:
         with self._names.hidden():

@@ -88,6 +88,11 @@ class Site:
         return self._engine
 
     @property
+    def operator(self) -> Engine:
+        """For the server around the page. Tabs use `engine` and `engine_for`."""
+        return self._engine
+
+    @property
     def storage(self) -> StorageStatus:
         return self._engine.storage
 

@@ -1,0 +1,156 @@
+"""Runs from visit to visit, as one line for each target, however many runs there are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, tzinfo
+
+import numpy as np
+
+from tokenpace.engine.history.changes import PAUSE
+from tokenpace.engine.history.overview import Overview, build_overview
+from tokenpace.engine.history.series import Series
+from tokenpace.engine.history.timings import FIGURES, Figure, as_datetime, numbered, percentiles_by, split_by
+
+MAX_LINES = 8
+SEPARATE_VISITS = 20  # the newest; those before them share one band
+SEPARATE_STEPS, EARLIER_STEPS = 80, 40  # places along the axis, at most
+LENGTH_STEPS = 20
+SPREAD = (10, 50, 90)
+
+
+@dataclass(frozen=True)
+class Band:
+    """The steps of one visit, or of all the earlier ones."""
+
+    steps: range
+    visits: int
+
+
+@dataclass(frozen=True)
+class Point:
+    """A target's runs at one place along an axis."""
+
+    place: int
+    runs: int
+    low: float
+    median: float
+    high: float
+    prompt_tokens: int
+    """The median."""
+    conditions: dict[str, int]
+    """How many of the runs had each."""
+
+
+@dataclass(frozen=True)
+class Line:
+    target: str
+    machine: str
+    """Empty, unless the target ran on several."""
+    by_step: dict[Figure, list[Point]]
+    first_token_by_length: list[Point]
+    throughput_spread: tuple[float, ...]
+    """The 5th, 25th, 50th, 75th and 95th percentile; empty if no run has a throughput."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Runs are spaced evenly: on a time axis each visit would shrink to one dot."""
+
+    steps: list[datetime]
+    """When the first run of each began."""
+    bands: list[Band]
+    lines: list[Line]
+    """Of the targets that ran last."""
+    lines_left_out: int
+    overview: Overview
+
+    @property
+    def visits(self) -> int:
+        return sum(band.visits for band in self.bands)
+
+
+def build_timeline(table: np.ndarray, series: Sequence[Series], by: Sequence[str], zone: tzinfo | None) -> Timeline:
+    overview = build_overview(table, series, by, conditions_apart=False, zone=zone)
+    if not len(table):
+        return Timeline([], [], [], 0, overview)
+    steps, bands = _lay_out(_visits(table, series))
+    firsts = np.unique(steps, return_index=True)[1]
+    places = [(one.target, one.machine) for one in series]
+    each_line = split_by(numbered(places)[table["series"]])
+    conditions, lines = _conditions(series), []
+    for positions in each_line[:MAX_LINES]:
+        runs = table.take(positions)
+        target, machine = places[runs["series"][0]]
+        elsewhere = any(place[0] == target and place[1] != machine for place in places)
+        rates = runs["decode_tps"][~np.isnan(runs["decode_tps"])]
+        lines.append(
+            Line(
+                target=target,
+                machine=(machine or "unknown") if elsewhere else "",
+                by_step={figure: _points(runs, steps[positions], figure, conditions) for figure in FIGURES},
+                first_token_by_length=_points(runs, _length_steps(runs["prompt_tokens"]), "ttft_s", conditions),
+                throughput_spread=tuple(np.percentile(rates, [5, 25, 50, 75, 95]).tolist()) if len(rates) else (),
+            )
+        )
+    return Timeline(
+        steps=[as_datetime(moment) for moment in table["created_at"][firsts]],
+        bands=bands,
+        lines=sorted(lines, key=lambda line: (line.target, line.machine)),
+        lines_left_out=len(each_line) - len(lines),
+        overview=overview,
+    )
+
+
+def _visits(table: np.ndarray, series: Sequence[Series]) -> np.ndarray:
+    """Each run's visit, numbered by when they began. A visit is a session's runs with no long pause among them."""
+    sessions = numbered([one.session for one in series])[table["series"]]
+    order = np.argsort(sessions, kind="stable")
+    begins = np.r_[True, (np.diff(sessions[order]) != 0) | (np.diff(table["created_at"][order]) > PAUSE)]
+    numbers = np.argsort(np.argsort(order[begins]))
+    visits = np.empty(len(table), "i8")
+    visits[order] = numbers[np.cumsum(begins) - 1]
+    return visits
+
+
+def _lay_out(visits: np.ndarray) -> tuple[np.ndarray, list[Band]]:
+    """Each run's step. A long visit has several runs on a step, so that a batch cannot crowd out the chats."""
+    sizes = np.bincount(visits)
+    earlier = max(0, len(sizes) - SEPARATE_VISITS)
+    bands = [Band(range(min(earlier, EARLIER_STEPS)), earlier)] if earlier else []
+    steps = visits * min(earlier, EARLIER_STEPS) // max(earlier, 1)
+    widest = max(n for n in range(1, SEPARATE_STEPS + 1) if np.minimum(sizes[earlier:], n).sum() <= SEPARATE_STEPS)
+    for visit, size in enumerate(sizes[earlier:].tolist(), earlier):
+        start, width = bands[-1].steps.stop if bands else 0, min(size, widest)
+        steps[visits == visit] = start + np.arange(size) * width // size
+        bands.append(Band(range(start, start + width), 1))
+    return steps, bands
+
+
+def _length_steps(lengths: np.ndarray) -> np.ndarray:
+    distinct, steps = np.unique(lengths, return_inverse=True)
+    if len(distinct) <= LENGTH_STEPS:
+        return steps
+    return (lengths - distinct[0]) * LENGTH_STEPS // (distinct[-1] - distinct[0] + 1)
+
+
+def _conditions(series: Sequence[Series]) -> dict[str, np.ndarray]:
+    """For each condition, whether each series has it."""
+    names = {name for one in series for name in one.marks}
+    return {name: np.array([name in one.marks for one in series]) for name in sorted(names)}
+
+
+def _points(runs: np.ndarray, places: np.ndarray, figure: Figure, conditions: dict[str, np.ndarray]) -> list[Point]:
+    known = ~np.isnan(runs[figure])
+    if not known.any():
+        return []
+    runs, places = runs.compress(known), places[known]
+    used, sizes = np.unique(places, return_counts=True)
+    spreads = percentiles_by(places, runs[figure], SPREAD).tolist()
+    lengths = percentiles_by(places, runs["prompt_tokens"], [50])[:, 0].tolist()
+    marked = {name: np.bincount(places, has[runs["series"]]).astype(int).tolist() for name, has in conditions.items()}
+    return [
+        Point(place, size, low, median, high, round(length), {name: n[place] for name, n in marked.items() if n[place]})
+        for place, size, (low, median, high), length in zip(
+            used.tolist(), sizes.tolist(), spreads, lengths, strict=True
+        )
+    ]
