@@ -11,13 +11,15 @@ class Visitor:
         context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
         self.page = page = context.new_page()
         self.faults = []
-        page.route(lambda address: not address.startswith(url), self._refuse)
+        page.route(lambda address: not address.startswith(url.partition("#")[0]), self._refuse)
         page.on("pageerror", lambda error: self.faults.append(error.stack))
         page.on(
             "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else self.faults.append(dialog.message)
         )
         page.goto(url)
-        expect(page.get_by_text("Runs as").first).to_be_visible()
+        page.wait_for_function("window.tokenpace && location.hash")
+        if "#" not in url:
+            expect(page.locator(".tp-face .tp-note").first).to_be_visible()
         self.replies = page.locator("#tp-transcript .tp-assistant")
         self.live = page.locator("#tp-live")
         self.message = page.get_by_placeholder("Type a message")
@@ -63,6 +65,20 @@ class Visitor:
     def choose(self, label, option):
         self.page.get_by_label(label, exact=True).locator("visible=true").click()
         self.page.get_by_role("option", name=option, exact=True).click()
+
+    def picker(self, label="Model"):
+        return self.page.locator(".tp-pick:visible", has=self.page.get_by_text(f"{label}:", exact=True))
+
+    def pick(self, label, target):
+        """Types a model or a whole target into a picker; in public, chooses the offer of that name."""
+        self.picker(label).click()
+        menu = self.page.locator(".tp-menu:popover-open")
+        if menu.get_by_label("Find a model").count():
+            menu.get_by_label("Find a model").fill(str(target))
+            self.page.keyboard.press("Enter")
+            self.page.keyboard.press("Escape")
+        else:
+            menu.get_by_text(str(target), exact=True).first.click()
 
     def open_tab(self, name):
         self.page.get_by_role("tab", name=name).click()

@@ -1,4 +1,4 @@
-"""The page: a heading and its tabs."""
+"""The page: a slim header and its tabs."""
 
 from typing import Any
 
@@ -15,6 +15,9 @@ from tokenpace.ui.web.tabs.evaluate.bench import BenchTab
 from tokenpace.ui.web.tabs.evaluate.quality import QualityTab
 from tokenpace.ui.web.tabs.history.tab import HistoryTab
 from tokenpace.ui.web.tabs.models.tab import ModelsTab
+from tokenpace.ui.web.widgets import markup
+from tokenpace.ui.web.widgets.address import address_of
+from tokenpace.ui.web.widgets.kept_forms import keep_form
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.notices import Notices
 
@@ -38,14 +41,24 @@ def _tabs(site: Site) -> dict[str, Any]:
     return {title: TABS[title] for title in PUBLIC_TABS if title != "Quality" or has_reference}
 
 
+def _brand() -> None:
+    """The name, which also runs each static/*.page.js once, before any tab's own script."""
+    scripts = "".join(f"{{\n{markup.script(path.name)}}}\n" for path in sorted(markup.STATIC.glob("*.page.js")))
+    heading = f"<h1>{markup.script('icon.svg')}<span>Tokenpace</span></h1>"
+    gr.HTML(heading, js_on_load=scripts, apply_default_css=False, elem_id="tp-brand")
+
+
 def build_page(site: Site) -> gr.Blocks:
     kept_files = (600, 3600) if site.public else (3600, 86400)  # how often to look, and the age, in seconds
     with gr.Blocks(title="Tokenpace", analytics_enabled=False, delete_cache=kept_files) as page:
+        _brand()
         notices = Notices(site, page)
-        with gr.Tabs(overflow_behavior="wrap") as site.tab_bar:
+        with gr.Tabs(overflow_behavior="wrap", elem_id="tp-tabs") as site.tab_bar:
             for title, build in _tabs(site).items():
                 with gr.Tab(title, id=title) as tab:
+                    address_of(tab)
                     site.tabs[title] = build(site, page, tab)
+                    keep_form(page, tab)
         site.tabs["Chat"].ended.then(notices.refresh, None, notices.outputs, **QUIET)
         page.load(None, js=idling.SCRIPT)
     if site.public:

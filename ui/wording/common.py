@@ -17,9 +17,16 @@ if TYPE_CHECKING:
     from tokenpace.engine.studies.batch.runner import BatchResult
 
 ENDINGS = {"eos": "ended", "stop": "stop matched", "length": "length limit", "cancelled": "stopped", "error": "error"}
+MARK_WORDS = {
+    "cold": "first after loading",
+    "contended": "machine was busy",
+    "network": "over the network",
+    "estimated": "counts estimated",
+}
+"""What the page says for each of `marks`; the commands keep the terms."""
 MARK_HELP = {
-    "cold": "The first run after loading, which is slower",
-    "contended": "Other work shared the device",
+    "cold": "Cold: the first run after loading is slower",
+    "contended": "Contended: other work shared the device",
     "network": "Timed from here, so the network and the server's queue are included",
     "estimated": "The server gave no token counts, so they and the rates are estimated from the text's length",
 }

@@ -17,7 +17,6 @@ _TEMPORARY = "This server's disk is temporary: chats and history are lost when i
 class Notices:
     def __init__(self, site: Site, page: gr.Blocks) -> None:
         self._site = site
-        gr.HTML('<header class="tp-header"><h1>Tokenpace</h1><p>Open models, timed on this machine</p></header>')
         standing = markup.panel(elem_id="tp-terms") if site.public or site.hosting.users else None
         self.panel = markup.panel(elem_id="tp-notices")
         timer = gr.Timer(REFRESH_S, active=False)

@@ -1,176 +1,222 @@
-"""Model, device and precision, with what the choice will mean on this machine."""
+"""One control for a target: a button with its short name, which opens a menu of models and ways to run them."""
 
-import contextlib
+import logging
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, PRECISIONS, Target, is_endpoint_name
+from tokenpace.engine.core.appearance import placement_name, short_name
+from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
 from tokenpace.engine.core.units import format_size
+from tokenpace.engine.hosting.menu import Menu
+from tokenpace.engine.models.placement import Option
+from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.markup import QUIET
+from tokenpace.ui.web.widgets.markup import QUIET, escape
 
+log = logging.getLogger(__name__)
 Values = Mapping[Any, Any]
-_DEVICE_LABELS = {AUTO: "auto", "openvino": "OpenVINO, CPU", "cpu": "PyTorch, CPU"}
+_REMOTE = "Runs on {} · timings include the network"
+_SEARCH = '<input type="search" aria-label="Find a model" placeholder="Search, or type a Hub id or a folder">'
 
 
-def _device_choices(*names: str) -> list[tuple[str, str]]:
-    def label(name: str) -> str:
-        if is_endpoint_name(name):
-            return f"{name}, remote"
-        return f"PyTorch, {name}" if name.startswith("cuda") else name.replace("openvino:", "OpenVINO, ")
+class Picker(ABC):
+    def __init__(self, site: Site, opened: list[Any], start: str, label: str, searchable: bool) -> None:
+        self._site, self._label = site, label
+        with gr.Column(elem_classes="tp-picker", min_width=220):
+            self._text = gr.Textbox(start, label=label, max_lines=1, container=False, elem_classes="tp-hidden")
+            self.note = gr.HTML(self._face(escape(short_name(start))), js_on_load=None, apply_default_css=False)
+            menu = gr.HTML(
+                "",
+                html_template=f'<div popover class="tp-menu">{_SEARCH if searchable else ""}<div>${{value}}</div></div>',
+                js_on_load=markup.script("picker.js"),
+                apply_default_css=False,
+            )
+        self.inputs = [self._text]
+        gr.on([*opened, self._text.change], self.explain, self.inputs, self.note, trigger_mode="always_last", **QUIET)
+        menu.browse(self._browse, None, menu, trigger_mode="always_last", **QUIET)
 
-    return [(_DEVICE_LABELS.get(name) or label(name), name) for name in dict.fromkeys(names)]
+    def read(self, values: Values) -> Target:
+        return self._parse(values[self._text])
+
+    def show(self, target: Target) -> dict[Any, Any]:
+        return {self._text: str(target)}
+
+    def explain(self, text: str) -> str:
+        """The button, and what the choice means on this machine."""
+        try:
+            return self._describe(self._parse(text))
+        except TokenpaceError as error:
+            log.info("The chosen target cannot run", exc_info=True)
+            return self._face(escape(short_name(text or "") or "Choose a model")) + markup.error(error)
+
+    def _browse(self, event: gr.EventData) -> str:
+        return self._menu(str(event.target_text))
+
+    def _face(self, name: str, state: str = "") -> str:
+        label = f'<span class="tp-unseen">{escape(self._label)}: </span>'
+        button = f'<button type="button" class="tp-pick" aria-haspopup="true">{label}{name}</button>'
+        return f'<div class="tp-face">{button}{state}</div>'
+
+    def _runs_as(self, target: Target, state: str) -> str:
+        return self._face(markup.target(str(target), self._site.palette), markup.note(state))
+
+    @abstractmethod
+    def _parse(self, text: str | None) -> Target: ...
+
+    @abstractmethod
+    def _describe(self, target: Target) -> str: ...
+
+    @abstractmethod
+    def _menu(self, text: str) -> str: ...
 
 
-class TargetPicker:
+class TargetPicker(Picker):
+    """Any model, in any way that this machine can run it."""
+
     def __init__(
         self, site: Site, opened: list[Any], start: Target | None = None, label: str = "Model", remote: bool = True
     ) -> None:
         """Without `remote`, it offers no endpoints: for work that needs the model itself."""
-        self._site = site
-        self._endpoints = list(site.engine.router.endpoints) if remote else []
+        self._remote = remote
         start = start or site.default_target
         if not remote and any(target.remote and target.model == start.model for target in (start, *site.targets)):
             start = next((target for target in site.targets if not target.remote), Target(DEFAULT_MODEL))
-        self._start_model = start.model
-        self._ever_served: dict[str, None] = {}
-        with gr.Row(elem_classes="tp-picker"):
-            self.model = gr.Dropdown(
-                [start.model],
-                value=start.model,
-                label=label,
-                info="Choose one, or type a Hub id or a folder",
-                allow_custom_value=True,
-                scale=5,
-                min_width=280,
-            )
-            self.device = gr.Dropdown(
-                _device_choices(AUTO, "openvino", "cpu", *self._endpoints, start.device),
-                value=start.device,
-                label="Device",
-                info="What runs it",
-                filterable=False,
-                scale=2,
-                min_width=150,
-            )
-            self.precision = gr.Dropdown(
-                [AUTO, *PRECISIONS],
-                value=start.precision,
-                label="Precision",
-                info="Bits per weight",
-                filterable=False,
-                scale=1,
-                min_width=140,
-            )
-        self.note = markup.panel()
-        self.inputs = [self.model, self.device, self.precision]
-        gr.on(opened, self._choices, self.device, self.inputs, **QUIET)
-        self.device.input(self._precisions, self.device, self.precision, **QUIET)
-        if self._endpoints:
-            self.device.input(self._offer_models, [self.model, self.device], self.model, **QUIET)
-        changes = [*opened, *(control.change for control in self.inputs)]
-        gr.on(changes, self.explain, self.inputs, self.note, trigger_mode="always_last", **QUIET)
+        self._named = [target.model for target in (start, *site.targets) if not target.remote]
+        super().__init__(site, opened, str(start), label, searchable=True)
 
-    def read(self, values: Values) -> Target:
-        return self._to_target(*(values[control] for control in self.inputs))
+    def _parse(self, text: str | None) -> Target:
+        text = (text or "").strip()
+        if "@" in text and len(text) < 255 and Path(text).is_dir():
+            return Target(text)
+        return self._site.engine.router.check(text) if self._remote else Target.parse_local(text)
 
-    def show(self, target: Target) -> dict[Any, Any]:
-        return {
-            self.model: target.model,
-            self.device: self._devices(target.device) | {"value": target.device},
-            self.precision: self._precisions(target.device) | {"value": target.precision},
-        }
+    def _describe(self, target: Target) -> str:
+        if target.remote:
+            served, problem = self._served(target.device)
+            unlisted = f"{target.device} does not list this model." if served and target.model not in served else ""
+            face = self._runs_as(target, _REMOTE.format(target.device))
+            return face + markup.warnings(filter(None, [problem, unlisted]))
+        check = self._site.engine.models.check(target.model)
+        option = check.choose(target.device, target.precision)
+        return self._runs_as(option.target, self._state(check, option))
 
-    def explain(self, model: str, device: str, precision: str) -> str:
-        engine = self._site.engine
-        try:
-            target = self._to_target(model, device, precision)
-            if target.remote:
-                return self._explain_remote(target)
-            check = engine.models.check(target.model)
-            option = check.choose(target.device, target.precision)
-        except TokenpaceError as error:
-            return markup.error(error)
-        if any(resident.target == option.target for resident in engine.models.loaded()):
-            state = "loaded"
-        elif option.target in check.stored:
-            state = "stored"
+    def _state(self, check: ModelCheck, option: Option) -> str:
+        if any(resident.target == option.target for resident in self._site.engine.models.loaded()):
+            state = "Loaded"
         else:
-            converts = option.target.device_kind == "openvino" and check.has_weights
-            state = f"{'prepared' if converts else 'downloaded'} once, at first use"
+            state = "Ready to load" if option.target in check.stored else "Prepared once, at first use"
         memory = f"about {format_size(option.memory_bytes)} of memory" if option.memory_bytes else "size unknown"
-        missing = [f"{d.name}: {d.unavailable}" for d in engine.devices() if d.unavailable] + [
-            f"{o.target.device}/{o.target.precision}: {o.problem}"
-            for o in check.options
-            if o.problem and o.budget_bytes
-        ]
-        summary = markup.note(f"Runs as {option.target.device}/{option.target.precision} · {memory} · {state}")
-        reasons = "".join(f"<li>{markup.escape(reason)}</li>" for reason in missing)
-        return (
-            f'<div class="tp-choice">{summary}'
-            f"<details><summary>What is unavailable, and why</summary><ul>{reasons}</ul></details></div>"
-        )
+        return f"{state} · {memory}"
 
-    def _explain_remote(self, target: Target) -> str:
-        router = self._site.engine.router
-        (router.check if self._endpoints else Target.parse_local)(str(target))
-        summary = markup.note(f"Runs as a request to {target.device} · timings include the network")
+    def _menu(self, text: str) -> str:
         try:
-            served = router.models(target.device)
+            target = self._parse(text)
+            chosen = str(target) if target.remote else self._site.engine.models.full_name(target.model)
+            ways = markup.note(_REMOTE.format(target.device)) if target.remote else self._ways(target)
         except TokenpaceError as error:
-            return summary + markup.warnings([f"Its models could not be listed. {error}"])
-        unlisted = served and target.model not in served
-        return summary + markup.warnings([f"{target.device} does not list this model."] if unlisted else [])
+            log.info("The chosen target cannot run", exc_info=True)
+            chosen, ways = "", markup.error(error)
+        return _section("Model", self._models(chosen)) + _section("Runtime and precision", ways)
 
-    def _choices(self, device: str) -> tuple[Any, Any, Any]:
-        return gr.update(choices=self._models(device)), self._devices(device), self._precisions(device)
-
-    def _models(self, device: str) -> list[str]:
-        """An endpoint's models come first, and the rest stay: Gradio fails if an open list shrinks."""
+    def _models(self, chosen: str) -> str:
         engine = self._site.engine
         presets = engine.presets.load()
-        models = [
-            *self._served(device),
-            self._start_model,
-            *(target.model for target in self._site.targets if self._endpoints or not target.remote),
-            # An id says more than a short name, unless two presets share it.
-            *(p.model if presets.model(p.model) is p else name for name, p in presets.models.items()),
-            *(stored.model for stored in engine.models.stored()),
-            *self._ever_served,
-        ]
-        return list(dict.fromkeys(models))
+        models = dict.fromkeys([*self._named, *(stored.model for stored in engine.models.stored())], "")
+        for name, preset in presets.models.items():  # an id says more than a name, unless two presets share it
+            shared = sum(other.model == preset.model for other in presets.models.values()) > 1
+            models[name if shared and presets.model(preset.model) is not preset else preset.model] = (
+                f"{name}: {preset.description}" if preset.description else name
+            )
+        html = "".join(
+            _entry(str(Target(model)), short_name(str(Target(model))), about or model, model == chosen, stay=True)
+            for model, about in models.items()
+        )
+        for endpoint in engine.router.endpoints if self._remote else ():
+            served, problem = self._served(endpoint)
+            named = [target.model for target in self._site.targets if target.device == endpoint]
+            for target in dict.fromkeys(f"{model}@{endpoint}" for model in [*named, *served]):
+                html += _entry(target, short_name(target), "A remote server", target == chosen)
+            html += markup.warnings([problem] if problem else [])
+        return html
 
-    def _served(self, device: str) -> list[str]:
-        if device in self._endpoints:
-            with contextlib.suppress(TokenpaceError):  # the note below the picker says why
-                served = self._site.engine.router.models(device)
-                self._ever_served = self._ever_served | dict.fromkeys(served)
-                return served
-        return []
+    def _ways(self, target: Target) -> str:
+        check = self._site.engine.models.check(target.model)
+        automatic = (target.device, target.precision) == (AUTO, AUTO)
+        html = _entry(str(Target(target.model)), "Automatic", "The fastest that loses little", automatic)
+        missing = {}
+        for option in check.options:
+            device, precision = option.target.device, option.target.precision
+            name = placement_name(device, precision if option.budget_bytes else AUTO)
+            if option.problem:
+                missing[name] = f"{name}: {option.problem}"
+            else:
+                chosen = (device, precision) == (target.device, target.precision)
+                html += _entry(str(Target(target.model, device, precision)), name, self._state(check, option), chosen)
+        return html + markup.folded("What is unavailable, and why", list(missing.values()))
 
-    def _offer_models(self, model: str, device: str) -> Any:
-        served = self._served(device)
-        if not served:
-            return gr.skip()
-        return gr.update(choices=self._models(device), **({"value": served[0]} if model not in served else {}))
+    def _served(self, endpoint: str) -> tuple[list[str], str]:
+        try:
+            return self._site.engine.router.models(endpoint), ""
+        except TokenpaceError as error:
+            log.info("An endpoint's models could not be listed", exc_info=True)
+            return [], f"The models of {endpoint} could not be listed. {error}"
 
-    def _devices(self, chosen: str) -> Any:
-        usable = [device.name for device in self._site.engine.devices() if not device.unavailable]
-        return gr.update(choices=_device_choices(AUTO, *usable, *self._endpoints, chosen))
 
-    def _precisions(self, device: str) -> Any:
-        """What the device lacks is marked, not removed: Gradio fails if an open list shrinks."""
-        offered = {p for d in self._site.engine.devices() if device in (AUTO, d.name, d.kind) for p in d.precisions}
-        return gr.update(choices=[(AUTO, AUTO), *((p if p in offered else f"{p} (n/a)", p) for p in PRECISIONS)])
+class OfferPicker(Picker):
+    """On a public server: one of the operator's targets."""
 
-    def _to_target(self, model: str | None, device: str, precision: str) -> Target:
-        """A whole target can be pasted as the model."""
-        model = (model or "").strip()
-        with contextlib.suppress(TokenpaceError):
-            if (pasted := self._site.engine.router.check(model)).model != model:
-                return pasted
-        return Target(model, device, AUTO if is_endpoint_name(device) else precision)
+    def __init__(
+        self, site: Site, offers: Menu, opened: list[Any], start: Target | None, label: str, remote: bool
+    ) -> None:
+        self._offers = offers
+        self._names = [offer.name for offer in offers.offers if remote or not offer.target.remote]
+        first = next((name for name in self._names if Target.parse(name) == start), self._names[0])
+        super().__init__(site, opened, first, label, searchable=False)
+
+    def show(self, target: Target) -> dict[Any, Any]:
+        try:
+            return {self._text: self._offers.find(str(target)).name}
+        except InputError:
+            log.info("A stored target is no longer offered", exc_info=True)
+            return {}
+
+    def _parse(self, text: str | None) -> Target:
+        if not text:
+            raise InputError("Choose a model.")
+        return Target.parse(text)
+
+    def _describe(self, target: Target) -> str:
+        offer = self._offers.find(str(target))
+        if not offer.ready:  # the notice above the tabs says how far it is
+            return self._face(escape(short_name(offer.name)), markup.note("Not ready"))
+        resolved = self._site.hide(self._offers.resolve(offer.name))
+        return self._runs_as(resolved, _REMOTE.format(target.device) if target.remote else "Runs on this server")
+
+    def _menu(self, text: str) -> str:
+        entries = [_entry(name, short_name(name), name, name == text) for name in self._names]
+        return _section("This server offers", "".join(entries))
+
+
+def target_picker(
+    site: Site, opened: list[Any], start: Target | None = None, label: str = "Model", remote: bool = True
+) -> Picker:
+    if site.policy:
+        return OfferPicker(site, site.policy.menu, opened, start, label, remote)
+    return TargetPicker(site, opened, start, label, remote)
+
+
+def _section(title: str, entries: str) -> str:
+    return f"<section><h3>{escape(title)}</h3>{entries}</section>"
+
+
+def _entry(target: str, name: str, about: str, chosen: bool, stay: bool = False) -> str:
+    """With `stay`, the menu stays open for the next choice."""
+    flags = f'aria-current="{str(chosen).lower()}"{" data-stay" if stay else ""}'
+    text = f"<b>{escape(name)}</b><small>{escape(about)}</small>"
+    return f'<button type="button" data-target="{escape(target)}" {flags}>{text}</button>'

@@ -56,4 +56,3 @@
 
   if (!customElements.get("tp-live")) customElements.define("tp-live", Live);
 })();
-element.addEventListener("tp-ended", () => trigger("ended"));

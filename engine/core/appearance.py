@@ -1,0 +1,60 @@
+"""How a target looks wherever it appears, on the page or in a report: one short name, one colour, one shape."""
+
+import re
+import threading
+from collections.abc import Iterable
+
+from tokenpace.engine.core.target import AUTO
+
+# Readable on light and dark, and by people who confuse red and green.
+COLOURS = ("#0f9d8f", "#e07b00", "#4f7fe8", "#cc5fa5", "#8a9a00", "#d9483b", "#8d6be0", "#7d8896")
+SHAPES = ("circle", "square", "diamond", "triangle-up", "star", "triangle-down", "pentagon")
+_SPELLINGS = {"openvino": "OpenVINO", "cpu": "PyTorch", "cuda": "PyTorch CUDA", "llamacpp": "llama.cpp"}
+
+
+def placement_name(device: str, precision: str = AUTO) -> str:
+    """Such as `OpenVINO GPU int8`. What is left to `auto` is left out."""
+    kind, _, unit = device.partition(":")
+    return " ".join(word for word in (_SPELLINGS.get(kind, kind), unit, precision) if word not in ("", AUTO))
+
+
+def short_name(target: str) -> str:
+    """Such as `SmolLM2-360M · OpenVINO int8`."""
+    return _names(target)[0]
+
+
+def _names(target: str) -> list[str]:
+    """From the shortest to the whole. Any text will do: the history may hold what this version cannot run."""
+    model, _, placement = target.rpartition("@") if "@" in target else (target, "", "")
+    device, _, precision = placement.partition("/")
+    last = re.split(r"[/\\]", model.rstrip("/\\"))[-1] or model
+    models = [re.sub(r"(?i)(?<=.)-instruct$", "", last), last, model]
+    return [*(" · ".join(filter(None, [name, placement_name(device, precision)])) for name in models), target]
+
+
+class Palette:
+    """Colours go by first appearance, so two palettes that start from the same targets agree."""
+
+    def __init__(self, targets: Iterable[str] = ()) -> None:
+        self._places = {target: place for place, target in enumerate(dict.fromkeys(targets))}
+        self._names = {target: _names(target) for target in self._places}
+        self._lock = threading.Lock()
+
+    def colour(self, target: str) -> str:
+        return COLOURS[self._place(target) % len(COLOURS)]
+
+    def shape(self, target: str) -> str:
+        return SHAPES[self._place(target) % len(SHAPES)]
+
+    def name(self, target: str) -> str:
+        """The short name, lengthened only where another target of this palette would read the same."""
+        with self._lock:
+            others = [names for other, names in self._names.items() if other != target]
+        names = enumerate(_names(target))
+        return next((name for length, name in names if all(other[length] != name for other in others)), target)
+
+    def _place(self, target: str) -> int:
+        with self._lock:
+            if target not in self._places:
+                self._places[target], self._names[target] = len(self._places), _names(target)
+            return self._places[target]

@@ -1,0 +1,32 @@
+"""The page's address, `#tab/item`: which tab is open, and what is open in it."""
+
+from urllib.parse import quote
+from weakref import WeakKeyDictionary
+
+import gradio as gr
+
+from tokenpace.ui.web.widgets import markup
+
+_ADDRESSES: WeakKeyDictionary[gr.Tab, gr.HTML] = WeakKeyDictionary()
+
+
+def link(tab: str, item: str = "") -> str:
+    return f"#{tab.lower()}/{quote(item, safe='')}" if item else f"#{tab.lower()}"
+
+
+def address_of(tab: gr.Tab) -> gr.HTML:
+    """The item that a tab has open. A handler that sets this component's value changes the address.
+
+    Its `opened` event comes when the tab is first shown, after its form was restored, and when a link or Back leads
+    to another item. The event has `item`, and `reloaded`, which says that the restored form belongs to that item.
+    """
+    if tab not in _ADDRESSES:
+        _ADDRESSES[tab] = gr.HTML(
+            "",
+            html_template="",
+            js_on_load=markup.script("address.js"),
+            elem_id=f"tp-address-{str(tab.id).lower()}",
+            elem_classes="tp-hidden",
+            tab=str(tab.id).lower(),
+        )
+    return _ADDRESSES[tab]

@@ -1,0 +1,44 @@
+"""Forms that survive a reload. Each tab of the browser keeps its own, and the server sees none of it."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from tokenpace.ui.web.widgets.address import address_of
+from tokenpace.ui.web.widgets.markup import QUIET
+
+UNKEPT = "tp-unkept"
+"""The class of a control that starts afresh."""
+_KINDS = (gr.Textbox, gr.Dropdown, gr.Checkbox, gr.CheckboxGroup, gr.Radio, gr.Slider, gr.Number)
+
+
+def keep_form(page: gr.Blocks, tab: gr.Tab) -> None:
+    """Call when the tab is built."""
+    used = {control for listener in page.fns.values() for control in listener.inputs}
+    controls = [c for c in _within(tab) if isinstance(c, _KINDS) and c in used and UNKEPT not in (c.elem_classes or ())]
+    address, labels, fields = address_of(tab), Counter[str](), []
+    for control in controls:  # by label, so that an upgrade puts no value in another's box
+        labels[label := str(control.label)] += 1
+        fields.append([f"{label} {labels[label]}", _choices(control)])
+    restore = f"(...values) => tokenpace.restoreForm({json.dumps(tab.id)}, {json.dumps(fields)}, values)"
+    restored = address.mounted(None, controls, controls, js=restore, **QUIET)
+    restored.then(None, js=f"() => tokenpace.restored({json.dumps(address.elem_id)})", **QUIET)
+    if controls:
+        save = f"(...values) => tokenpace.saveForm({json.dumps(tab.id)}, values)"
+        gr.on([control.change for control in controls], None, controls, js=save, trigger_mode="multiple", **QUIET)
+
+
+def _within(block: Any) -> Iterator[Any]:
+    for child in getattr(block, "children", ()):
+        yield child
+        yield from _within(child)
+
+
+def _choices(control: Any) -> list[Any] | None:
+    """Gradio refuses a value that a list does not have."""
+    if getattr(control, "allow_custom_value", False) or not hasattr(control, "choices"):
+        return None
+    return [value for _, value in control.choices]
