@@ -1,7 +1,5 @@
 """The page: a slim header and its tabs."""
 
-from typing import Any
-
 import gradio as gr
 
 from tokenpace.ui.web.gradio_compat import idling
@@ -10,9 +8,7 @@ from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.batch.tab import BatchTab
 from tokenpace.ui.web.tabs.chat.tab import ChatTab
 from tokenpace.ui.web.tabs.compare.tab import CompareTab
-from tokenpace.ui.web.tabs.evaluate.advisor import AdvisorTab
-from tokenpace.ui.web.tabs.evaluate.bench import BenchTab
-from tokenpace.ui.web.tabs.evaluate.quality import QualityTab
+from tokenpace.ui.web.tabs.evaluate.tab import EvaluateTab
 from tokenpace.ui.web.tabs.history.tab import HistoryTab
 from tokenpace.ui.web.tabs.models.tab import ModelsTab
 from tokenpace.ui.web.widgets import markup
@@ -24,21 +20,12 @@ from tokenpace.ui.web.widgets.notices import Notices
 TABS = {
     "Chat": ChatTab,
     "Compare": CompareTab,
-    "Quality": QualityTab,
+    "Evaluate": EvaluateTab,
     "Batch": BatchTab,
-    "Benchmark": BenchTab,
-    "Advisor": AdvisorTab,
     "History": HistoryTab,
     "Models": ModelsTab,
 }
-PUBLIC_TABS = ("Chat", "Compare", "Quality", "Batch", "Benchmark", "History")
-
-
-def _tabs(site: Site) -> dict[str, Any]:
-    if not site.public:
-        return TABS
-    has_reference = sum(not target.remote for target in site.targets) > 1
-    return {title: TABS[title] for title in PUBLIC_TABS if title != "Quality" or has_reference}
+PRIVATE_TABS = ("Models",)
 
 
 def _brand() -> None:
@@ -54,7 +41,9 @@ def build_page(site: Site) -> gr.Blocks:
         _brand()
         notices = Notices(site, page)
         with gr.Tabs(overflow_behavior="wrap", elem_id="tp-tabs") as site.tab_bar:
-            for title, build in _tabs(site).items():
+            for title, build in TABS.items():
+                if site.public and title in PRIVATE_TABS:
+                    continue
                 with gr.Tab(title, id=title) as tab:
                     address_of(tab)
                     site.tabs[title] = build(site, page, tab)

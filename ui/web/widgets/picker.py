@@ -28,12 +28,13 @@ _SEARCH = '<input type="search" aria-label="Find a model" placeholder="Search, o
 class Picker(ABC):
     def __init__(self, site: Site, opened: list[Any], start: str, label: str, searchable: bool) -> None:
         self._site, self._label = site, label
+        search = _SEARCH if searchable else ""
         with gr.Column(elem_classes="tp-picker", min_width=220):
             self._text = gr.Textbox(start, label=label, max_lines=1, container=False, elem_classes="tp-hidden")
             self.note = gr.HTML(self._face(escape(short_name(start))), js_on_load=None, apply_default_css=False)
             menu = gr.HTML(
                 "",
-                html_template=f'<div popover class="tp-menu">{_SEARCH if searchable else ""}<div>${{value}}</div></div>',
+                html_template=f'<div popover class="tp-menu">{search}<div>${{value}}</div></div>',
                 js_on_load=markup.script("picker.js"),
                 apply_default_css=False,
             )
