@@ -27,11 +27,11 @@ from tokenpace.engine.history.history import History
 from tokenpace.engine.history.place import StorageStatus
 from tokenpace.engine.history.votes import Votes
 from tokenpace.engine.history.whereabouts import FILE_NAME, choose_place
+from tokenpace.engine.models.placer import Placer
 from tokenpace.engine.presets import PresetStore
-from tokenpace.engine.serving.dispatch import Dispatcher
-from tokenpace.engine.serving.host import ModelHost
 from tokenpace.engine.serving.manager import ModelManager
-from tokenpace.engine.serving.router import Router
+from tokenpace.engine.serving.recorder import Recorder
+from tokenpace.engine.serving.router import Router, open_local_server
 from tokenpace.engine.studies.advice.advisor import Advisor
 from tokenpace.engine.studies.advice.spec import Advice, AdviceRequest
 from tokenpace.engine.studies.batch.records import BatchRecord
@@ -67,15 +67,17 @@ class Engine:
         self._jobs = Jobs()
         self._measuring = threading.Lock()
         self._database = Database(self.home / FILE_NAME if home else choose_place(self.home))
-        self._host = ModelHost(self.home, _budget_bytes(memory_budget), trust_remote_code, clock)
         self.presets = PresetStore(self.home / "presets")
-        self.models = ModelManager(self._host, self.presets, self._jobs)
         self.history = History(self._database)
         self.conversations = Conversations(self._database)
         self.votes = Votes(self._database)
-        self.router = Router(Dispatcher(self._host, self.presets, self.history), self.home, endpoints or {})
-        self._dispatcher = self.router.local
-        self.session = self._dispatcher.session
+        recorder = Recorder(self.history.add, clock)
+        placer = Placer(self.home, self.presets, _budget_bytes(memory_budget), trust_remote_code)
+        self._local = open_local_server(self.home, placer, self.presets, recorder)
+        self.models = ModelManager(self._local, self._jobs)
+        self.router = Router(self._local, self.home, endpoints or {})
+        self.session = recorder.session
+        self.watchers = recorder.watchers
 
     @property
     def storage(self) -> StorageStatus:
@@ -115,7 +117,7 @@ class Engine:
     def inspect(self, run: Run) -> Stream:
         """Replays a run, and ends with a Finished that has its `choices`. Nothing is stored."""
         Target.parse_local(run.target)
-        return self._jobs.start(lambda job: self._dispatcher.inspect(job, run))
+        return self._jobs.start(lambda job: self._local.inspect(job, run))
 
     def branch(self, run: Run, position: int, token_id: int) -> Stream:
         """A new run that is the same up to `position`, has `token_id` there, and goes on by itself."""
@@ -123,7 +125,7 @@ class Engine:
         if not 0 <= position < run.completion_tokens or token_id < 0:
             raise InputError(f"Name a position from 0 to {run.completion_tokens - 1}, and a token id from 0 up.")
         forced = (*run.token_ids[:position], token_id)
-        return self._jobs.start(lambda job: self._dispatcher.branch(job, run, forced), raise_refusals=True)
+        return self._jobs.start(lambda job: self._local.branch(job, run, forced), raise_refusals=True)
 
     def repeat(self, run: Run) -> Stream:
         """A new run with the same prompt, settings and seed, after a warm-up and with nothing reused."""
@@ -131,7 +133,7 @@ class Engine:
 
     def stream_quality(self, request: QualityRequest) -> Stream:
         """Yields Progress, then Measured."""
-        return self._jobs.start(lambda job: Measurement(self._dispatcher, job, self.home / "scratch").run(request))
+        return self._jobs.start(lambda job: Measurement(self._local, job, self.home / "scratch").run(request))
 
     def quality(self, request: QualityRequest) -> QualityReport:
         with self.stream_quality(request) as stream:
@@ -164,12 +166,11 @@ class Engine:
         return rank(self.votes.list())
 
     def devices(self) -> list[Device]:
-        return self._host.devices()
+        return self._local.placer.devices()
 
     def close(self) -> None:
         self._jobs.close()
         self.router.close()
-        self._host.close()
         self._database.close()
 
     def __enter__(self) -> Self:

@@ -49,7 +49,7 @@ class Tokenpace:
         if self._last is None or self._last.completion_tokens != task.tokens:
             self.run(task)
         assert self._last
-        source = self._engine.router.local.host.library.find(Target.parse(self._target).model)
+        source = self._engine.router.local.placer.library.find(Target.parse(self._target).model)
         bandwidth, size = measure_bandwidth(), bytes_per_token(source, self._last)
         if not bandwidth or not size:
             raise Unavailable("unknown: too little memory is free, or the model does not read all of its weights")

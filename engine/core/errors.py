@@ -8,6 +8,13 @@ class TokenpaceError(Exception):
 class InputError(TokenpaceError, ValueError):
     """The request is wrong, and will fail again until it is changed."""
 
+    problems: tuple[tuple[str, str], ...] = ()
+    """Where it is known which fields are wrong: each one's dotted path, and what is wrong with it."""
+
+
+class ContextLengthError(InputError):
+    """The prompt leaves no room for its reply in the model's context."""
+
 
 class ModelError(TokenpaceError):
     """The request is fine, but the model could not be fetched, converted or run here."""

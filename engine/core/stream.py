@@ -1,6 +1,7 @@
 """The channel between work on another thread and whoever reads its events."""
 
 import contextvars
+import logging
 import queue
 import threading
 import time
@@ -10,21 +11,25 @@ from typing import Self
 from tokenpace.engine.core.errors import Cancelled, TokenpaceError
 from tokenpace.engine.core.events import Event, Progress, Refused
 
+log = logging.getLogger(__name__)
+
 POLL_S = 0.05
 
 
 class Job:
-    """The worker's end. Emitting never blocks, so a slow reader cannot slow the model."""
+    """The working end. Emitting never blocks, so a slow reader cannot slow the model."""
 
     def __init__(self) -> None:
         self.outbox: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()
         self.cancelled = threading.Event()
         self.emit: Callable[[Event], None] = self.outbox.put
+        self.activity: str | None = None
+        """What those who wait behind this job are told that they wait for, such as "a benchmark"."""
 
     def part(self, emit: Callable[[Event], None]) -> "Job":
         """A step of this job: cancelled with it, but with its events going elsewhere."""
         part = Job()
-        part.cancelled, part.emit = self.cancelled, emit
+        part.cancelled, part.emit, part.activity = self.cancelled, emit, self.activity
         return part
 
     def report(self, stage: str, message: str, fraction: float | None = None) -> None:
@@ -38,6 +43,8 @@ class Job:
         try:
             work(self)
         except BaseException as error:
+            if not isinstance(error, Cancelled):
+                log.info("A job failed", exc_info=True)
             self.outbox.put(error)
         else:
             self.outbox.put(None)

@@ -1,5 +1,6 @@
 """Pydantic models that fail with an InputError in plain words."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
@@ -18,17 +19,23 @@ def _whole_unicode(text: str) -> str:
 Text = Annotated[str, AfterValidator(_whole_unicode)]
 
 
-def explain(error: ValidationError) -> str:
-    problems = []
+def _problems(error: ValidationError) -> Iterator[tuple[str, str]]:
     for problem in error.errors():
-        field = ".".join(str(part) for part in problem["loc"])
+        path = [str(part) for part in problem["loc"]]
+        inner = getattr(problem.get("ctx", {}).get("error"), "problems", ())
+        if inner:  # of a record within this one
+            yield from ((".".join(filter(None, [*path, field])), message) for field, message in inner)
+            continue
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if problem["type"] == "extra_forbidden":
             message = "there is no such field"
         elif isinstance(problem["input"], int | float):
             message += f", not {problem['input']}"
-        problems.append(f"{field}: {message[0].lower()}{message[1:]}" if field else message)
-    return "; ".join(problems) + "."
+        yield ".".join(path), f"{message[0].lower()}{message[1:]}" if path else message
+
+
+def explain(error: ValidationError) -> str:
+    return "; ".join(f"{field}: {message}" if field else message for field, message in _problems(error)) + "."
 
 
 class Validated(BaseModel):
@@ -38,4 +45,6 @@ class Validated(BaseModel):
         try:
             super().__init__(**fields)
         except ValidationError as error:
-            raise InputError(explain(error)) from None
+            refusal = InputError(explain(error))
+            refusal.problems = tuple(_problems(error))
+            raise refusal from None

@@ -12,8 +12,8 @@ from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.machine import process_memory, release_freed_memory
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.decoding.slots import Slots
-from tokenpace.engine.decoding.speculation.costs import GuessCost
+from tokenpace.engine.decoding.prefix_cache import PrefixCache
+from tokenpace.engine.decoding.speculation.costs import ProposalCost
 from tokenpace.engine.models.library import ReadyModel
 from tokenpace.engine.models.loading import import_backend, open_backend, read_tokenizer
 from tokenpace.engine.text.prompt import PromptBuilder
@@ -36,8 +36,8 @@ class LoadedModel:
     cold: bool = True
 
     def __post_init__(self) -> None:
-        self.slots = Slots(self.backend)
-        self.guess_cost = GuessCost(self.backend.guess_cost)
+        self.prefix_cache = PrefixCache(self.backend)
+        self.proposal_cost = ProposalCost(self.backend.guess_cost)
         self._before_first_run: int | None = None
 
     def begin_run(self) -> bool:
@@ -115,8 +115,8 @@ class LoadedModel:
 
 
 @dataclass(frozen=True)
-class Turn:
-    """The use of a loaded model, and what it took to get it."""
+class Lease:
+    """A loaded model and its draft, lent by the model pool, with what it took to get them."""
 
     model: LoadedModel
     load_s: float

@@ -68,6 +68,8 @@ class Reply:
         warnings = []
         if self._constraint and self.finish_reason == "length":
             warnings.append("The length limit cut the JSON short, so it may not be valid. Allow more tokens.")
+        if self.finish_reason == "length" and self.limit < (self.settings.max_tokens or 0):
+            warnings.append("The reply stopped because the model's context is full. Shorten the prompt or the chat.")
         if self._unknown_ids:
             listed = ", ".join(str(token) for token in sorted(self._unknown_ids)[:10])
             warnings.append(f"The model wrote token ids that its tokenizer lacks, so they have no text: {listed}.")

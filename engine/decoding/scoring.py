@@ -27,14 +27,14 @@ def replay(
     model: LoadedModel, prompt: Sequence[int], reply: Sequence[int], cancelled: threading.Event
 ) -> Iterator[Logits]:
     """The logits before each token of the reply, and after its last, by the steps of a run that took no shortcut."""
-    slot = model.slots.open(prompt)
+    slot = model.prefix_cache.open(prompt)
     try:
         yield slot.next_logits(cancelled)
         for token in reply:
             slot.append(token)
             yield slot.next_logits(cancelled)
     finally:
-        model.slots.close(slot)
+        model.prefix_cache.close(slot)
 
 
 def score(
@@ -44,7 +44,7 @@ def score(
     if not model.backend.chunk_tokens:
         yield from (logits[None] for logits in replay(model, prompt, reply[:-1], cancelled))
         return
-    slot = model.slots.open(prompt)
+    slot = model.prefix_cache.open(prompt)
     try:
         yield slot.next_logits(cancelled)[None]
         for start in range(0, len(reply) - 1, SCORING_CHUNK_TOKENS):
@@ -53,4 +53,4 @@ def score(
             ids = reply[start : min(start + SCORING_CHUNK_TOKENS, len(reply) - 1)]
             yield model.backend.step([Feed(slot.number, len(prompt) + start, ids, keep=len(ids))])
     finally:
-        model.slots.close(slot)
+        model.prefix_cache.close(slot)

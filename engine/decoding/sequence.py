@@ -1,5 +1,6 @@
 """One reply on its way through a model: what to feed it next, and what to do with the logits."""
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ from tokenpace.engine.backends.base import Feed, Logits
 from tokenpace.engine.core.errors import ModelError
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.reply import Reply
-from tokenpace.engine.decoding.speculation.draft import Draft
-from tokenpace.engine.decoding.speculation.guesser import Guesser
+from tokenpace.engine.decoding.speculation.draft import DraftModel
+from tokenpace.engine.decoding.speculation.proposer import Proposer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Shortcuts:
     """Computed the same way whatever else runs or ran before."""
 
 
-class Track:
+class Sequence:
     def __init__(
         self,
         model: LoadedModel,
@@ -36,51 +39,54 @@ class Track:
         self.shortcuts = shortcuts
         self.cancelled = cancelled
         self.batch_size = 1
-        self.guesses: list[int] = []
+        self.proposals: list[int] = []
         self._model = model
         self._elapsed_s = elapsed_s
         key = shortcuts.reuse_key
-        self.slot = model.slots.open(reply.prompt.ids, key, shortcuts.repeatable, reply.settings.kv_cache)
+        self.slot = model.prefix_cache.open(reply.prompt.ids, key, shortcuts.repeatable, reply.settings.kv_cache)
         self.shares_steps = model.backend.shares_steps and reply.settings.kv_cache and not shortcuts.repeatable
         self.cached_tokens = self.slot.read
-        self.guesser: Guesser | None = None
+        self.proposer: Proposer | None = None
         if shortcuts.speculate:
-            drafting = Draft(draft, model, self.slot.tokens, None if shortcuts.repeatable else key) if draft else None
-            self.guesser = Guesser(self.slot.tokens, drafting)
+            drafting = (
+                DraftModel(draft, model, self.slot.tokens, None if shortcuts.repeatable else key) if draft else None
+            )
+            self.proposer = Proposer(self.slot.tokens, drafting)
 
     @property
     def decoding(self) -> bool:
         return self.reply.first_token_s is not None and self.slot.unread == 1
 
-    def next_feed(self, room: int | None, may_guess: bool) -> Feed:
-        feed, self.guesses = self.slot.next_feed(room), []
-        if self.guesser and may_guess and self.decoding:
-            cost = self._model.guess_cost
+    def next_feed(self, room: int | None, may_speculate: bool) -> Feed:
+        feed, self.proposals = self.slot.next_feed(room), []
+        if self.proposer and may_speculate and self.decoding:
+            cost = self._model.proposal_cost
             share = cost.expected if self.shortcuts.repeatable else cost.share
-            self.guesses = self.guesser.guess(self.reply.room - 1, share, self.cancelled)
-        return feed._replace(ids=[*feed.ids, *self.guesses], keep=1 + len(self.guesses)) if self.guesses else feed
+            self.proposals = self.proposer.propose(self.reply.room - 1, share, self.cancelled)
+        return feed._replace(ids=[*feed.ids, *self.proposals], keep=1 + len(self.proposals)) if self.proposals else feed
 
     def take(self, feed: Feed, logits: Logits, alone: bool) -> None:
         reply, slot, accepted = self.reply, self.slot, 0
-        slot.fed(feed, alone and not self.guesses)
+        slot.fed(feed, alone and not self.proposals)
         if slot.unread:  # there is more of the prompt
             return
-        for row, guess in zip(logits, [*self.guesses, None], strict=True):
+        for row, proposal in zip(logits, [*self.proposals, None], strict=True):
             try:
                 token = reply.choose(row)
             except ModelError as error:  # this reply's numbers are bad; the others may be fine
+                log.info("A sequence failed", exc_info=True)
                 reply.finish("error", str(error))
                 break
             reply.accept(token, self._elapsed_s())
-            slot.append(token, guessed=token == guess)
-            accepted += token == guess
-            if token != guess or reply.finish_reason:
+            slot.append(token, proposed=token == proposal)
+            accepted += token == proposal
+            if token != proposal or reply.finish_reason:
                 break
-        if self.guesser:
-            self.guesser.settle(len(self.guesses), accepted)
+        if self.proposer:
+            self.proposer.settle(len(self.proposals), accepted)
 
     def close(self) -> None:
         failed = self.reply.finish_reason == "error"
-        self._model.slots.close(self.slot, None if failed else self.shortcuts.reuse_key)
-        if self.guesser:
-            self.guesser.close(failed)
+        self._model.prefix_cache.close(self.slot, None if failed else self.shortcuts.reuse_key)
+        if self.proposer:
+            self.proposer.close(failed)

@@ -1,60 +1,65 @@
 """The one decode step: any backend, and any number of replies, each at its own place."""
 
+import logging
 import time
-from collections.abc import Sequence
 
 from tokenpace.engine.backends.base import Feed
 from tokenpace.engine.core.errors import Cancelled, brief
 from tokenpace.engine.decoding.model import LoadedModel
-from tokenpace.engine.decoding.sequence import Track
+from tokenpace.engine.decoding.sequence import Sequence
+
+log = logging.getLogger(__name__)
 
 # While others are decoding, a step reads only this share of a chunk of prompts, so that their tokens keep coming.
 _BUSY_CHUNK_SHARE = 4
 
 
-def step(model: LoadedModel, tracks: Sequence[Track]) -> None:
+def step(model: LoadedModel, sequences: list[Sequence]) -> None:
     """Moves every decoding reply on by a token or more, and reads some more of the waiting prompts."""
-    for track in tracks:
-        if track.cancelled.is_set():
-            track.reply.finish("cancelled")
-    going = [track for track in tracks if not track.reply.finish_reason]
-    together = [track for track in going if track.shares_steps]
-    for track in together:
-        track.batch_size = max(track.batch_size, len(together))
+    for sequence in sequences:
+        if sequence.cancelled.is_set():
+            sequence.reply.finish("cancelled")
+    going = [sequence for sequence in sequences if not sequence.reply.finish_reason]
+    together = [sequence for sequence in going if sequence.shares_steps]
+    for sequence in together:
+        sequence.batch_size = max(sequence.batch_size, len(together))
     if together:
         _step_together(model, together)
-    for track in going:
-        if track not in together:
-            _step_together(model, [track])
+    for sequence in going:
+        if sequence not in together:
+            _step_together(model, [sequence])
 
 
-def _step_together(model: LoadedModel, tracks: Sequence[Track]) -> None:
+def _step_together(model: LoadedModel, sequences: list[Sequence]) -> None:
     try:
-        feeds = _plan(model, tracks)
+        feeds = _plan(model, sequences)
         began = time.perf_counter()
         logits = model.backend.step(list(feeds.values()))
-        if len(tracks) == 1 and tracks[0].decoding:
-            model.guess_cost.observe(len(tracks[0].guesses), time.perf_counter() - began)
-        for track, feed in feeds.items():
-            track.take(feed, logits[: feed.keep], alone=len(feeds) == 1)
+        if len(sequences) == 1 and sequences[0].decoding:
+            model.proposal_cost.observe(len(sequences[0].proposals), time.perf_counter() - began)
+        for sequence, feed in feeds.items():
+            sequence.take(feed, logits[: feed.keep], alone=len(feeds) == 1)
             logits = logits[feed.keep :]
     except Exception as error:
-        for reply in (track.reply for track in tracks if not track.reply.finish_reason):
+        log.info("A step of %s failed", model.target, exc_info=True)
+        for reply in (sequence.reply for sequence in sequences if not sequence.reply.finish_reason):
             if isinstance(error, Cancelled):  # while a draft was reading, which it does only for a lone reply
                 reply.finish("cancelled")
             else:
                 reply.finish("error", f"The model failed: {brief(error)}")
 
 
-def _plan(model: LoadedModel, tracks: Sequence[Track]) -> dict[Track, Feed]:
-    if len(tracks) == 1:
-        return {tracks[0]: tracks[0].next_feed(None, may_guess=True)}
-    # A shared step already uses the arithmetic that guesses would.
-    feeds = {track: track.next_feed(None, may_guess=False) for track in tracks if track.decoding}
+def _plan(model: LoadedModel, sequences: list[Sequence]) -> dict[Sequence, Feed]:
+    if len(sequences) == 1:
+        return {sequences[0]: sequences[0].next_feed(None, may_speculate=True)}
+    # A shared step already uses the arithmetic that proposals would.
+    feeds = {sequence: sequence.next_feed(None, may_speculate=False) for sequence in sequences if sequence.decoding}
     room = max(1, (model.backend.chunk_tokens or 0) // (_BUSY_CHUNK_SHARE if feeds else 1))
     # The shortest first, so that a short question does not wait for a long document.
-    for track in sorted((track for track in tracks if track not in feeds), key=lambda track: track.slot.unread):
+    for sequence in sorted(
+        (sequence for sequence in sequences if sequence not in feeds), key=lambda sequence: sequence.slot.unread
+    ):
         if room > 0:
-            feeds[track] = track.next_feed(room, may_guess=False)
-            room -= len(feeds[track].ids)
+            feeds[sequence] = sequence.next_feed(room, may_speculate=False)
+            room -= len(feeds[sequence].ids)
     return feeds

@@ -120,7 +120,7 @@ class Menu:
 
         offer.failed = False
         try:
-            placed = self._engine.router.local.place(self._job.part(note), str(offer.spelled), None)
+            placed = self._engine.router.local.placer.place(self._job.part(note), str(offer.spelled), None)
             offer.target, offer.ready = placed.option.target, True
         except Cancelled:
             pass

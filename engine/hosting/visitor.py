@@ -9,7 +9,7 @@ from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.decoding.orders import LIVE_KINDS
+from tokenpace.engine.decoding.preparation import LIVE_KINDS
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.limits import Caller
 from tokenpace.engine.hosting.policy import Policy

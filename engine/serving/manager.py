@@ -16,9 +16,8 @@ from tokenpace.engine.models.inventory import (
 )
 from tokenpace.engine.models.memory import weight_bytes
 from tokenpace.engine.models.placement import Option, choose
-from tokenpace.engine.presets import PresetStore
-from tokenpace.engine.serving.host import ModelHost
-from tokenpace.engine.serving.worker import Resident
+from tokenpace.engine.serving.local import LocalServer
+from tokenpace.engine.serving.pool import Resident
 
 
 @dataclass(frozen=True)
@@ -40,20 +39,21 @@ class ModelCheck:
 
 
 class ModelManager:
-    def __init__(self, host: ModelHost, presets: PresetStore, jobs: Jobs) -> None:
-        self._host = host
-        self._library = host.library
-        self._presets = presets
+    def __init__(self, local: LocalServer, jobs: Jobs) -> None:
+        self._local = local
+        self._placer = local.placer
+        self._library = local.placer.library
+        self._presets = local.presets
         self._jobs = jobs
 
     @property
     def memory_budget(self) -> int:
-        return self._host.memory_budget
+        return self._placer.memory_budget
 
     def check(self, model: str) -> ModelCheck:
         """Every device and precision for a model, without downloading its weights."""
         source = self._library.find(self._presets.load().model(Target(model).model).model)
-        options = self._host.options(source)
+        options = self._placer.options(source)
         stored = [o.target for o in options if not o.unavailable and self._library.is_stored(source, o.target)]
         size = None
         if source.on_hub and source.weight_files:
@@ -74,13 +74,13 @@ class ModelManager:
     def convert(self, target: str, *, tokenizer: str | None = None, update: bool = False) -> Stream:
         """Download and convert without loading. `update` asks the Hub for a newer revision first."""
         wanted = on_openvino(target)
-        return self._jobs.start(lambda job: self._host.place(job, wanted, self._presets.load(), tokenizer, update))
+        return self._jobs.start(lambda job: self._placer.place(job, str(wanted), tokenizer, update=update))
 
     def load(self, target: str, *, tokenizer: str | None = None) -> Stream:
         wanted = Target.parse_local(target)
 
         def work(job: Job) -> None:
-            self._host.use(job, self._host.place(job, wanted, self._presets.load(), tokenizer), lambda turn: None)
+            self._local.use(job, self._placer.place(job, str(wanted), tokenizer), lambda lease: None)
 
         return self._jobs.start(work)
 
@@ -92,22 +92,18 @@ class ModelManager:
         check_destination(Path(destination))
 
         def work(job: Job) -> None:
-            placed = self._host.place(job, wanted, self._presets.load())
+            placed = self._placer.place(job, str(wanted))
             copy_out(placed.ready.files.folder, Path(destination))
 
         return self._jobs.start(work)
 
     def loaded(self) -> list[Resident]:
-        return [resident for worker in self._host.workers() for resident in worker.residents()]
+        return self._local.residents()
 
     def unload(self, target: str | None = None) -> list[Target]:
         """Unload what matches the target, or everything. `auto` matches any device or precision."""
         wanted = None if target is None else self._named(target)
-        return [
-            unloaded
-            for worker in self._host.workers()
-            for unloaded in worker.unload(lambda loaded: wanted is None or _covers(wanted, loaded))
-        ]
+        return self._local.unload(lambda loaded: wanted is None or _covers(wanted, loaded))
 
     def stored(self, target: str | None = None) -> list[StoredModel]:
         everything = list_stored(self._library)

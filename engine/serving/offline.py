@@ -8,9 +8,9 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.models.hub import HubCatalog, _cached_revision, _from_cache
 from tokenpace.engine.models.library import ModelLibrary
 from tokenpace.engine.models.placement import Option
+from tokenpace.engine.models.placer import Placer
 from tokenpace.engine.models.source import Source
 from tokenpace.engine.presets import ModelPreset
-from tokenpace.engine.serving.host import ModelHost
 
 
 class _OfflineCatalog(HubCatalog):
@@ -25,10 +25,10 @@ class _OfflineCatalog(HubCatalog):
 class OfflineLibrary(ModelLibrary):
     """Takes the steps of a real load, and fails wherever that would fetch something."""
 
-    def __init__(self, host: ModelHost, home: Path) -> None:
-        super().__init__(home, host.library.trust_remote_code)
+    def __init__(self, placer: Placer, home: Path) -> None:
+        super().__init__(home, placer.library.trust_remote_code)
         self.catalog = _OfflineCatalog(home / "hub")
-        self._host = host
+        self._placer = placer
 
     def options(self, preset: ModelPreset) -> dict[Option, bool]:
         """Each of a model's options, and whether it is ready to load. Empty if the model is not here."""
@@ -38,7 +38,7 @@ class OfflineLibrary(ModelLibrary):
             return {}
         return {
             option: option.problem is None and self._is_ready(source, option.target, preset.tokenizer)
-            for option in self._host.options(source)
+            for option in self._placer.options(source)
         }
 
     def _is_ready(self, source: Source, target: Target, tokenizer: str | None) -> bool:

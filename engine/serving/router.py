@@ -10,7 +10,10 @@ from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target, unknown_device
-from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.models.placer import Placer
+from tokenpace.engine.presets import PresetStore
+from tokenpace.engine.serving.local import LocalServer
+from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.call import request_again
 from tokenpace.engine.serving.remote.endpoints import load_endpoints
 from tokenpace.engine.serving.remote.redaction import Redactor
@@ -20,12 +23,8 @@ if TYPE_CHECKING:
 
 
 class Router:
-    def __init__(self, dispatcher: Dispatcher, home: Path, endpoints: Mapping[str, str]) -> None:
-        self.local = dispatcher
-        if environment().zero_gpu:
-            from tokenpace.engine.serving.zerogpu.lender import ZeroGpuDispatcher
-
-            self.local = ZeroGpuDispatcher(dispatcher, home)
+    def __init__(self, local: LocalServer, home: Path, endpoints: Mapping[str, str]) -> None:
+        self.local = local
         self.endpoints = load_endpoints(home, endpoints)
         self._redactor = Redactor(endpoint.key for endpoint in self.endpoints.values())
         self._redactor.guard_logs(True)
@@ -45,8 +44,7 @@ class Router:
         target = self.check(requests[0].target)
         if target.remote:
             return self._server(target.device).generate(job, requests, kind)
-        first, orders = requests[0], self.local.orders(requests)
-        self.local.generate(job, self.local.place(job, first.target, first.tokenizer, first.threads), orders, kind)
+        self.local.generate(job, self.local.prepare(job, requests), kind)
 
     def repeat(self, job: Job, run: Run) -> None:
         if self.check(run.target).remote:
@@ -60,11 +58,20 @@ class Router:
 
     def close(self) -> None:
         self._redactor.guard_logs(False)
+        self.local.close()
 
     def _server(self, name: str) -> "RemoteServer":
         from tokenpace.engine.serving.remote.server import RemoteServer  # spares local work the HTTP library
 
         with self._lock:
             if name not in self._servers:
-                self._servers[name] = RemoteServer(self.endpoints[name], self._redactor, self.local)
+                self._servers[name] = RemoteServer(self.endpoints[name], self._redactor, self.local.recorder)
             return self._servers[name]
+
+
+def open_local_server(home: Path, placer: Placer, presets: PresetStore, recorder: Recorder) -> LocalServer:
+    if environment().zero_gpu:
+        from tokenpace.engine.serving.zerogpu.lender import ZeroGpuServer
+
+        return ZeroGpuServer(home, placer, presets, recorder)
+    return LocalServer(placer, presets, recorder)

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
-from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.units import count
 from tokenpace.engine.text.templates import TemplateRefusal, render_template
@@ -23,17 +23,18 @@ class PromptBuilder:
     context_length: int | None
     start_token: int | None
 
-    def build(self, request: Request, template: str | None, max_tokens: int) -> Prompt:
+    def build(self, request: Request, template: str | None, max_tokens: int, may_drop_turns: bool = True) -> Prompt:
+        """A chat that fits is sent whole, however little room that leaves for the reply."""
         messages = request.conversation()
         prompt = self._render(messages, request.raw, template)
         if self.context_length is None:
             return prompt
-        # Leave room for the reply, but never give it more than half of the context at the chat's cost.
-        room = self.context_length - min(max_tokens, self.context_length // 2)
-        if len(prompt.ids) > room and not request.raw:
+        if len(prompt.ids) >= self.context_length and may_drop_turns and not request.raw:
+            # Leave room for the reply, but never give it more than half of the context at the chat's cost.
+            room = self.context_length - min(max_tokens, self.context_length // 2)
             prompt = self._drop_oldest_turns(messages, template, room) or prompt
         if len(prompt.ids) >= self.context_length:
-            raise InputError(
+            raise ContextLengthError(
                 f"The prompt has {len(prompt.ids):,} tokens, and the model's context holds "
                 f"{self.context_length:,} including the reply. Shorten it, or choose a model with a longer context."
             )

@@ -19,7 +19,7 @@ class Offers:
     def __init__(self, engine: Engine, named: Sequence[Target], menu: Menu | None = None) -> None:
         """The `menu` is preparing those that were named."""
         self._engine, self._preparing = engine, menu
-        self._library = OfflineLibrary(engine.router.local.host, engine.home)
+        self._library = OfflineLibrary(engine.router.local.placer, engine.home)
         self._named = [(t, t.model if t.remote else engine.models.full_name(t.model)) for t in named]
         self._names = FolderNames(engine.home)
         self._names.add(model for _, model in self._named)

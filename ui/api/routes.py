@@ -34,7 +34,7 @@ _NO_ROUTE = "There is no such route. This server has /v1/chat/completions, /v1/c
 
 def add_api(app: FastAPI, engine: Engine, offers: Offers, key: str | None, policy: Policy | None = None) -> None:
     metrics = Metrics(offers.public_name)
-    engine.router.local.watchers.append(metrics.record)
+    engine.watchers.append(metrics.record)
     v1 = _protocol(engine, offers, key is not None, policy)
     _explain_errors(v1, offers)
     app.mount("/v1", Guard(v1, key, metrics))

@@ -55,7 +55,7 @@ class Site:
     ) -> None:
         """With `prepare`, and always in public, the targets are downloaded and converted in the background."""
         self._engine, self.public, self.hosting = engine, public, hosting or Hosting()
-        self.home, self.watchers = engine.home, engine.router.local.watchers
+        self.home, self.watchers = engine.home, engine.watchers
         presets = engine.presets.load()
         self.targets = [engine.router.check(str(t)) if t.remote else _by_id(t, presets) for t in targets]
         self.menu: Menu | None = None

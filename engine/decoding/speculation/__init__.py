@@ -1,1 +1,1 @@
-"""Guessing tokens ahead, so that one step can check several."""
+"""Speculative decoding: tokens are proposed ahead, so that one step can check several."""

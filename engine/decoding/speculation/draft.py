@@ -1,4 +1,4 @@
-"""Guesses from a smaller model with the same tokenizer."""
+"""Proposals from a smaller model with the same tokenizer."""
 
 import threading
 from collections.abc import Iterator
@@ -12,23 +12,23 @@ _LONGEST_REST = 64  # steps
 _SMALL_MODEL_OVERHEAD = 1.5  # a small model reads its weights less efficiently than a large one
 
 
-class Draft:
+class DraftModel:
     """Follows a list of tokens that grows."""
 
     def __init__(self, model: LoadedModel, of: LoadedModel, tokens: list[int], reuse_key: str | None) -> None:
         self.name = str(model.target)
         self.cost = _SMALL_MODEL_OVERHEAD * model.disk_bytes / of.disk_bytes
-        """Of a guess, as a share of the larger model's step."""
+        """Of a proposal, as a share of the larger model's step."""
         self.hit_rate = 0.6
         self._model = model
         self._tokens = tokens
         self._reuse_key = reuse_key
-        self._slot = model.slots.open(tokens, reuse_key)
+        self._slot = model.prefix_cache.open(tokens, reuse_key)
         self._agreed = len(tokens)
         self._width = min(model.backend.vocab_size or 2**31, of.backend.vocab_size or 2**31)
         self._rest, self._next_rest = 0, 2
 
-    def guesses(self, cancelled: threading.Event) -> Iterator[tuple[int, float]]:
+    def proposals(self, cancelled: threading.Event) -> Iterator[tuple[int, float]]:
         """Each token, with its chance of being right if those before it are. Each takes a step of the draft."""
         slot, tokens = self._slot, self._tokens
         while self._agreed < min(len(slot.tokens), len(tokens) - 1):
@@ -61,4 +61,4 @@ class Draft:
         self.hit_rate += _LEARNING_RATE * (right - self.hit_rate)
 
     def close(self, failed: bool) -> None:
-        self._model.slots.close(self._slot, None if failed else self._reuse_key)
+        self._model.prefix_cache.close(self._slot, None if failed else self._reuse_key)

@@ -1,4 +1,4 @@
-"""Guesses by copying what followed the same words earlier in the prompt or the reply."""
+"""Proposes tokens by copying what followed the same words earlier in the prompt or the reply."""
 
 from collections.abc import Iterator
 
@@ -9,8 +9,8 @@ _LEARNING_RATE = 0.1
 _PLACES_TRIED = 16
 
 
-class Lookup:
-    """Follows a list of tokens that grows. It scores itself on every token, guessed or not, which costs no step."""
+class PromptLookup:
+    """Follows a list of tokens that grows. It scores itself on every token, proposed or not, which costs no step."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
@@ -20,7 +20,7 @@ class Lookup:
         self._place = self._length = 0  # of the token that would come next, and of the match before it
         self._seen = len(tokens)
 
-    def guesses(self) -> Iterator[tuple[int, float]]:
+    def proposals(self) -> Iterator[tuple[int, float]]:
         """Each token, with its chance of being right if those before it are."""
         self._catch_up()
         if self._length:

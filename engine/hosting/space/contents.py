@@ -26,7 +26,7 @@ from tokenpace.engine.models.placement import choose, list_options
 from tokenpace.engine.models.source import Source
 from tokenpace.engine.models.store import MANIFEST
 from tokenpace.engine.presets import ModelPreset, PresetStore
-from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.serving.local import LocalServer
 
 MAX_SUPPLIED_BYTES = 10**9  # all that a Space's repository holds
 OWN_PRESETS = "tokenpace/presets/yours.toml"
@@ -47,15 +47,15 @@ class Contents:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        local: LocalServer,
         targets: Sequence[str],
         hardware: Hardware,
         supply: bool,
         config: dict[str, Any],
         private: bool = False,
     ) -> None:
-        self._dispatcher, self._library, self._hardware = dispatcher, dispatcher.host.library, hardware
-        self._presets = dispatcher.presets.load()
+        self._local, self._library, self._hardware = local, local.placer.library, hardware
+        self._presets = local.presets.load()
         self._config = config
         found: dict[Target, Offer | None] = {}
         for wanted in map(Target.parse, targets or config.get("serve", {}).get("targets") or [DEFAULT_MODEL]):
@@ -78,7 +78,7 @@ class Contents:
         """Converts what is missing."""
         files: Files = {}
         for offer in self.supplied:
-            folder = self._dispatcher.place(job, str(offer.target), offer.preset.tokenizer).ready.files.folder
+            folder = self._local.placer.place(job, str(offer.target), offer.preset.tokenizer).ready.files.folder
             for name in (MANIFEST, *read_json(folder / MANIFEST)["files"]):
                 if (folder / name).is_file():
                     files[f"supplied/models/{folder.name}/{name}"] = folder / name
@@ -124,7 +124,7 @@ class Contents:
         return Offer(target, source, preset, downloads)
 
     def _devices(self) -> list[Device]:
-        on_cpu = [device for device in self._dispatcher.host.devices() if device.name in ("openvino", "cpu")]
+        on_cpu = [device for device in self._local.placer.devices() if device.name in ("openvino", "cpu")]
         return [Device("cuda:0", "", None if self._hardware.has_gpu else f"{self._hardware} has no GPU"), *on_cpu]
 
     def _budget(self, device: Device) -> int:

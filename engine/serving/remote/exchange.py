@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from tokenpace.engine.core.errors import ModelError, TokenpaceError
 from tokenpace.engine.core.events import Delta, Event, Progress, Started
 from tokenpace.engine.core.run import FinishReason, Run, Runtime
-from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.call import Call
 from tokenpace.engine.serving.remote.client import Client
 from tokenpace.engine.serving.remote.failures import EndpointFault
@@ -18,17 +18,15 @@ from tokenpace.engine.serving.remote.reply import RemoteReply, estimate_tokens
 
 
 class Exchange:
-    def __init__(
-        self, call: Call, index: int, kind: str, dispatcher: Dispatcher, emit: Callable[[Event], None]
-    ) -> None:
+    def __init__(self, call: Call, index: int, kind: str, recorder: Recorder, emit: Callable[[Event], None]) -> None:
         self.call = call
         self.index = index
         self.contended = False
         self._kind = kind
-        self._dispatcher = dispatcher
-        self._clock = dispatcher.host.clock
+        self._session = recorder.session
+        self._clock = recorder.clock
         self._emit = emit
-        self._machine, self._versions = dispatcher.provenance
+        self._machine, self._versions = recorder.provenance
         self._created_at = datetime.now(UTC)
         self._queued = self._sent = self._clock()
 
@@ -84,7 +82,7 @@ class Exchange:
         return Run(
             id=uuid.uuid4().hex,
             created_at=self._created_at,
-            session=self._dispatcher.session,
+            session=self._session,
             kind=self._kind,
             target=str(call.target),
             revision=None,

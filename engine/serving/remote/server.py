@@ -15,7 +15,7 @@ from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.events import Finished, Refused
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.stream import POLL_S, Job
-from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.call import Call
 from tokenpace.engine.serving.remote.client import Client
 from tokenpace.engine.serving.remote.endpoints import Endpoint
@@ -27,10 +27,10 @@ LISTING_KEPT_S = 30.0
 
 
 class RemoteServer:
-    def __init__(self, endpoint: Endpoint, redactor: Redactor, dispatcher: Dispatcher) -> None:
+    def __init__(self, endpoint: Endpoint, redactor: Redactor, recorder: Recorder) -> None:
         self._endpoint = endpoint
         self._redactor = redactor
-        self._dispatcher = dispatcher
+        self._recorder = recorder
         self._lock = threading.Lock()
         self._running: set[Exchange] = set()
         self._owners: dict[str, str] | None = None
@@ -52,7 +52,7 @@ class RemoteServer:
         job.check_cancelled()
         job.report("resolve", f"Waiting for {self._endpoint.name}")
         exchanges = [
-            Exchange(Call(request, kind), index, kind, self._dispatcher, job.emit)
+            Exchange(Call(request, kind), index, kind, self._recorder, job.emit)
             for index, request in enumerate(requests)
         ]
         if not asyncio.run(self._run_all(job, exchanges)):
@@ -85,7 +85,7 @@ class RemoteServer:
         if task.cancelled():
             return False
         if isinstance(event := task.result(), Finished):
-            await asyncio.to_thread(self._dispatcher.store, event.run)  # other replies are still being timed
+            await asyncio.to_thread(self._recorder.store, event.run)  # other replies are still being timed
         job.emit(event)
         return True
 

@@ -1,4 +1,4 @@
-"""What runs in the process that ZeroGPU forks: the ordinary dispatcher, worker and decode loop, made anew."""
+"""What runs in the process that ZeroGPU forks: the ordinary local server and its scheduler, made anew."""
 
 import os
 import threading
@@ -14,11 +14,11 @@ import psutil
 from tokenpace.engine.backends.devices import Device
 from tokenpace.engine.core.errors import Cancelled, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.events import Event, Finished
-from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import POLL_S, Job
+from tokenpace.engine.models.placer import Placer
 from tokenpace.engine.presets import PresetStore
-from tokenpace.engine.serving.dispatch import Dispatcher
-from tokenpace.engine.serving.host import ModelHost
+from tokenpace.engine.serving.local import LocalServer
+from tokenpace.engine.serving.recorder import Recorder
 
 USABLE_SHARE = 0.9  # of the loan, which began a little before the call; at its end the process is killed
 
@@ -34,8 +34,8 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Call:
-    """One of the dispatcher's methods. It is pickled."""
+class ForkCall:
+    """One of the local server's methods. It is pickled."""
 
     setup: Setup
     devices: list[Device]
@@ -47,14 +47,14 @@ class Call:
     seconds: int
 
 
-def serve(call: Call) -> Iterator[list[Event | TokenpaceError]]:
+def serve(call: ForkCall) -> Iterator[list[Event | TokenpaceError]]:
     """Yields what has happened, some 20 times a second, so that pickling does not slow the model."""
     began, job, seconds = time.monotonic(), Job(), call.seconds
     if not call.wanted.exists():
         yield [Cancelled()]
         return
-    dispatcher = _dispatcher(call.setup)
-    dispatcher.known_host.known_devices = call.devices
+    local, placer = _local_server(call.setup)
+    placer.known_devices = call.devices
     late = f"ZeroGPU lends its GPU for {seconds} s at a time, and that ran out. Ask for less."
     is_late = False
 
@@ -69,9 +69,7 @@ def serve(call: Call) -> Iterator[list[Event | TokenpaceError]]:
             return ModelError(f"The work on the GPU failed ({brief(item)}). Try again.")
         return item
 
-    thread = threading.Thread(
-        target=job.run, args=(lambda job: getattr(dispatcher, call.method)(job, *call.arguments),)
-    )
+    thread = threading.Thread(target=job.run, args=(lambda job: getattr(local, call.method)(job, *call.arguments),))
     thread.start()
     try:
         while thread.is_alive() or not job.outbox.empty():
@@ -86,29 +84,22 @@ def serve(call: Call) -> Iterator[list[Event | TokenpaceError]]:
         thread.join()
 
 
-class _Host(ModelHost):
+class _ToldPlacer(Placer):
     known_devices: list[Device]
 
     def devices(self) -> list[Device]:
         return self.known_devices  # looking again would start OpenVINO, whose threads did not survive the fork
 
 
-class _Dispatcher(Dispatcher):
-    def __init__(self, setup: Setup) -> None:
-        self.known_host = _Host(setup.home, setup.memory_budget, setup.trust_remote_code, time.perf_counter)
-        no_history: Any = None
-        super().__init__(self.known_host, PresetStore(setup.home / "presets"), no_history)
-        self.session = setup.session
-
-    def store(self, run: Run) -> None:
-        """The server does that."""
-
-
 @cache
-def _dispatcher(setup: Setup) -> _Dispatcher:
+def _local_server(setup: Setup) -> tuple[LocalServer, _ToldPlacer]:
     """Once in each fork. ZeroGPU uses a fork again while its GPU stays idle, and the model is then still loaded."""
     _let_go_of_connections()
-    return _Dispatcher(setup)
+    presets = PresetStore(setup.home / "presets")
+    placer = _ToldPlacer(setup.home, presets, setup.memory_budget, setup.trust_remote_code)
+    recorder = Recorder(lambda run: None, time.perf_counter)  # the server stores the runs
+    recorder.session = setup.session
+    return LocalServer(placer, presets, recorder), placer
 
 
 def _let_go_of_connections() -> None:

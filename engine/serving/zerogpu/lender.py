@@ -1,12 +1,12 @@
 """ZeroGPU, from the server's side: work for the GPU goes to a fork, and its events come back."""
 
 import contextvars
+import logging
 import os
 import queue
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,25 @@ from tokenpace.engine.core.events import Finished
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import POLL_S, Job
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.decoding.orders import Order
-from tokenpace.engine.serving.dispatch import Dispatcher
-from tokenpace.engine.serving.host import Placed
+from tokenpace.engine.models.placer import Placer
+from tokenpace.engine.presets import PresetStore
+from tokenpace.engine.serving.local import LocalServer, Prepared
+from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.zerogpu import fork
+
+log = logging.getLogger(__name__)
 
 LENT_DEVICE = "cuda"
 
 
-class ZeroGpuDispatcher(Dispatcher):
-    """Takes another's place. Models are found, downloaded and converted here, and runs are stored here."""
+class ZeroGpuServer(LocalServer):
+    """Models are found, downloaded and converted here, and runs are stored here."""
 
-    def __init__(self, plain: Dispatcher, home: Path) -> None:
+    def __init__(self, home: Path, placer: Placer, presets: PresetStore, recorder: Recorder) -> None:
         import spaces
 
-        vars(self).update(vars(plain))
-        self._setup = fork.Setup(home, self.host.memory_budget, self.host.library.trust_remote_code, self.session)
+        super().__init__(placer, presets, recorder)
+        self._setup = fork.Setup(home, placer.memory_budget, placer.library.trust_remote_code, recorder.session)
         self._seconds = environment().gpu_seconds
         os.environ["TOKENPACE_COMPILE"] = "0"
         # Now, or each fork would import transformers on a visitor's GPU time.
@@ -41,16 +44,15 @@ class ZeroGpuDispatcher(Dispatcher):
         # The Hub stops a Space that does not report in. `spaces` does so in Blocks.launch, which a mounted page skips.
         spaces.zero.startup()
 
-    def generate(self, job: Job, placed: Placed, orders: Sequence[Order], kind: str, warm_up: bool = False) -> None:
-        if placed.option.target.device_kind != LENT_DEVICE:
-            return super().generate(job, placed, orders, kind, warm_up)
-        self._with_draft(job, placed, orders)  # fetched before the GPU is taken
-        self._borrow(job, "generate", placed, list(orders), kind, warm_up)
+    def generate(self, job: Job, prepared: Prepared, kind: str, warm_up: bool = False) -> None:
+        if prepared.placed.option.target.device_kind != LENT_DEVICE:
+            return super().generate(job, prepared, kind, warm_up)
+        self._borrow(job, "generate", prepared, kind, warm_up)
 
     def inspect(self, job: Job, run: Run) -> None:
         if Target.parse(run.target).device_kind != LENT_DEVICE:
             return super().inspect(job, run)
-        self.place_again(job, run)
+        self.placer.place_again(job, run)
         self._borrow(job, "inspect", run)
 
     def _borrow(self, job: Job, method: str, *arguments: Any) -> None:
@@ -60,8 +62,8 @@ class ZeroGpuDispatcher(Dispatcher):
         with tempfile.TemporaryDirectory(prefix="tokenpace-") as folder:
             wanted = Path(folder, "wanted")
             wanted.touch()
-            call = fork.Call(
-                self._setup, self.host.devices(), method, arguments, wanted, time.monotonic(), self._seconds
+            call = fork.ForkCall(
+                self._setup, self.placer.devices(), method, arguments, wanted, time.monotonic(), self._seconds
             )
             # On a thread, since the wait for a GPU cannot be interrupted. The context says whose quota pays.
             threading.Thread(target=contextvars.copy_context().run, args=(self._read, call, inbox), daemon=True).start()
@@ -81,15 +83,16 @@ class ZeroGpuDispatcher(Dispatcher):
                 if isinstance(item, TokenpaceError):
                     raise item
                 if isinstance(item, Finished) and method == "generate":
-                    self.store(item.run)
+                    self.recorder.store(item.run)
                 job.emit(item)
 
-    def _read(self, call: fork.Call, inbox: "queue.SimpleQueue[Any]") -> None:
+    def _read(self, call: fork.ForkCall, inbox: "queue.SimpleQueue[Any]") -> None:
         try:
             for items in self._serve(call):
                 for item in items:
                     inbox.put(item)
         except Exception as error:  # no quota left, no GPU free, or the fork was killed
+            log.info("ZeroGPU did not run a call", exc_info=True)
             reason = str(getattr(error, "message", "")) or brief(error)
             inbox.put(ModelError(f"ZeroGPU did not run this: {reason.strip().rstrip('.')}. Try again later."))
         else:

@@ -37,11 +37,11 @@ from tokenpace.engine.studies.task import Publish
 
 class Advisor:
     def __init__(self, router: Router, models: ModelManager, home: Path, request: AdviceRequest) -> None:
-        self._router, self._dispatcher, self._models = router, router.local, models
+        self._router, self._local, self._models = router, router.local, models
         self._request, self._scratch, self._records = request, home / "scratch", Records(home / "advice")
         own = request.prompts is not None or request.file is not None
         self._items, self._warnings = read_prompts(request.prompts, request.file, request.column) if own else ([], [])
-        survey = Survey(self._dispatcher, self._records, request, self._items)
+        survey = Survey(self._local, self._records, request, self._items)
         self._prospects, self._unavailable = survey.prospects, survey.unavailable
         self._fitting = fitting(self._items, self._prospects)
         if left_out := len(self._items) - len(self._fitting):
@@ -79,9 +79,9 @@ class Advisor:
             gone = f"{winner.target} is no longer stored, so there is no script. Use it once, then ask again."
             publish(replace(advice, warnings=[*advice.warnings, gone]))
         elif winner:
-            presets = self._dispatcher.presets.load()
+            presets = self._local.presets.load()
             template = presets.model(winner.model).template
-            placed = self._dispatcher.place(job, winner.name, None)
+            placed = self._local.placer.place(job, winner.name, None)
             publish(replace(advice, script=write_script(placed, template and presets.template(template).jinja)))
 
     def _needing(self, step: str) -> list[Prospect]:
@@ -92,7 +92,7 @@ class Advisor:
         for prospect in sorted(self._prospects, key=lambda prospect: prospect.target.precision != "fp16"):
             if prospect.todo and not prospect.stored:
                 with _failing([prospect]):
-                    self._dispatcher.place(job, prospect.name, None)
+                    self._local.placer.place(job, prospect.name, None)
                     prospect.stored = True
 
     def _time(self, job: Job) -> None:
@@ -134,7 +134,7 @@ class Advisor:
             raw=self._request.raw,
         )
         with _failing(waiting):
-            measurement = Measurement(self._dispatcher, job, self._scratch)
+            measurement = Measurement(self._local, job, self._scratch)
             outcomes = measurement.measure(request, [prospect.name for prospect in waiting])
             for prospect, outcome in zip(waiting, outcomes, strict=True):
                 if isinstance(outcome, TokenpaceError):

@@ -11,7 +11,7 @@ from tokenpace.engine.models.conversion import conversion_of
 from tokenpace.engine.models.placement import Option, choose, matches_device
 from tokenpace.engine.models.source import Source
 from tokenpace.engine.presets import built_in_texts
-from tokenpace.engine.serving.dispatch import Dispatcher
+from tokenpace.engine.serving.local import LocalServer
 from tokenpace.engine.studies.advice.records import Loss, Records, Speed, fingerprint
 from tokenpace.engine.studies.advice.spec import AdviceRequest
 from tokenpace.engine.studies.bench.bandwidth import usable_cores
@@ -72,17 +72,17 @@ def characters(item: Item) -> int:
 class Survey:
     """Reads no weights."""
 
-    def __init__(self, dispatcher: Dispatcher, records: Records, request: AdviceRequest, items: list[Item]) -> None:
-        self._dispatcher, self._host, self._records, self._request = dispatcher, dispatcher.host, records, request
-        self._presets = dispatcher.presets.load()
+    def __init__(self, local: LocalServer, records: Records, request: AdviceRequest, items: list[Item]) -> None:
+        self._local, self._placer, self._records, self._request = local, local.placer, records, request
+        self._presets = local.presets.load()
         self._items = items
         self.unavailable: list[str] = []
         found = (prospect for name in request.models for prospect in self._of_model(Target.parse(name)))
         self.prospects = list({prospect.target: prospect for prospect in found}.values())
 
     def _of_model(self, wanted: Target) -> Iterator[Prospect]:
-        source = self._host.library.find(self._presets.model(wanted.model).model)
-        options = self._host.options(source)
+        source = self._placer.library.find(self._presets.model(wanted.model).model)
+        options = self._placer.options(source)
         # Refuses a device or precision that is not here. Too little memory is a finding, not a refusal.
         choose(wanted, [replace(option, memory_bytes=None) for option in options])
         for option in options:
@@ -99,11 +99,11 @@ class Survey:
 
     def _prospect(self, model: str, source: Source, option: Option) -> Prospect:
         target, request = option.target, self._request
-        prospect = Prospect(target, model, source, self._host.library.is_stored(source, target))
+        prospect = Prospect(target, model, source, self._placer.library.is_stored(source, target))
         if option.problem:
             prospect.ruled_out["memory"] = option.problem
             return prospect
-        prospect.reference = Target.parse(default_reference(self._dispatcher, str(target)))
+        prospect.reference = Target.parse(default_reference(self._local, str(target)))
         common = self._conditions(model, source) | {"target": self._identity(source, target)}
         timed = _texts(timed_prompts(self._items)) or PROMPT_TOKENS
         prospect.speed_key = common | {"prompts": fingerprint([timed, REPLY_TOKENS]), "cores": usable_cores()}
@@ -128,7 +128,7 @@ class Survey:
         return prospect
 
     def _conditions(self, model: str, source: Source) -> dict[str, Any]:
-        machine, versions = self._dispatcher.provenance
+        machine, versions = self._local.recorder.provenance
         preset = self._presets.model(model)
         return {
             "machine": machine,
@@ -143,7 +143,7 @@ class Survey:
         converts = target.device_kind == "openvino" and target.precision not in source.exports
         return {
             "name": str(target),
-            "device": next(device.label for device in self._host.devices() if device.name == target.device),
+            "device": next(device.label for device in self._placer.devices() if device.name == target.device),
             "recipe": conversion_of(source, target.precision).options if converts else None,
         }
 

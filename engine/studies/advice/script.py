@@ -2,7 +2,7 @@
 
 from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.models.loading import read_tokenizer
-from tokenpace.engine.serving.host import Placed
+from tokenpace.engine.models.placer import Placed
 
 PROMPT = "Name three rivers."
 MAX_TOKENS = 64

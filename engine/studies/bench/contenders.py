@@ -10,8 +10,9 @@ from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.models.loading import read_tokenizer
-from tokenpace.engine.serving.host import ModelHost, Placed
-from tokenpace.engine.serving.worker import Resident
+from tokenpace.engine.models.placer import Placed
+from tokenpace.engine.serving.local import LocalServer
+from tokenpace.engine.serving.pool import Resident
 from tokenpace.engine.studies.bench.workloads import Workload, exact_prompt
 from tokenpace.engine.text.tokenizer import Tokenizer
 
@@ -72,7 +73,7 @@ class Contender:
         return read_tokenizer(ready.tokenizer_folder, ready.files.trust_remote_code) if ready else None
 
 
-def groups_that_fit(contenders: Sequence[Contender], host: ModelHost) -> list[list[Contender]]:
+def groups_that_fit(contenders: Sequence[Contender], local: LocalServer) -> list[list[Contender]]:
     """Each group can stay loaded, and so take turns. A target is loaded with one thread count at a time."""
 
     def fits(group: list[Contender], new: Contender) -> bool:
@@ -80,10 +81,10 @@ def groups_that_fit(contenders: Sequence[Contender], host: ModelHost) -> list[li
             return False
         if new.placed is None:
             return True
-        worker, device = host.worker(new.placed), new.target.device
-        sharing = [c.placed for c in (*group, new) if c.placed and host.worker(c.placed) is worker]
+        pool, device = local.scheduler(new.placed).pool, new.target.device
+        sharing = [c.placed for c in (*group, new) if c.placed and local.scheduler(c.placed).pool is pool]
         free = free_memory(device if new.target.device_kind == "cuda" else SYSTEM_MEMORY)
-        room = min(worker.budget_bytes, free + sum(resident.measured_bytes or 0 for resident in worker.residents()))
+        room = min(pool.budget_bytes, free + sum(resident.measured_bytes or 0 for resident in pool.residents()))
         return sum(placed.option.memory_bytes or 0 for placed in sharing) <= room
 
     groups: list[list[Contender]] = []

@@ -31,7 +31,7 @@ class BenchRunner:
     def __init__(
         self, router: Router, models: ModelManager, spec: Benchmark, job: Job, publish: Publish[BenchReport]
     ) -> None:
-        self._router, self._host, self._models = router, router.local.host, models
+        self._router, self._clock, self._models = router, router.local.recorder.clock, models
         self._spec, self._job, self._publish = spec, job, publish
         self._results: dict[Series, BenchResult] = {}
         self._failures: dict[Target, TokenpaceError] = {}
@@ -41,7 +41,7 @@ class BenchRunner:
         spec = self._spec
         workloads = resolve_workloads(spec, self._router.local.presets.load())
         contenders = list(self._prepare())
-        groups = groups_that_fit(contenders, self._host)
+        groups = groups_that_fit(contenders, self._router.local)
         group_of = {contender: number for number, group in enumerate(groups) for contender in group}
         cases = itertools.product(workloads, sorted(set(spec.concurrency)), contenders)
         everything = [Series(contender, workload, n, group_of[contender]) for workload, n, contender in cases]
@@ -74,7 +74,7 @@ class BenchRunner:
         for name, target in named.items():
             placed = None
             try:
-                placed = None if target.remote else self._router.local.place(self._job, name, spec.tokenizer)
+                placed = None if target.remote else self._router.local.placer.place(self._job, name, spec.tokenizer)
             except ModelError as error:
                 self._failures[target] = error
             if placed:  # now, or the first target's load time would include it
@@ -151,9 +151,9 @@ class BenchRunner:
                 self._router.generate(self._job.part(note), [never_seen(request) if remote else request], kind)
 
         with ThreadPoolExecutor(concurrency) as threads:
-            before, cpu, began = process_memory(), CpuWatch(), self._host.clock()
+            before, cpu, began = process_memory(), CpuWatch(), self._clock()
             list(threads.map(send, itertools.islice(itertools.cycle(series.requests), size)))
-            seconds, others_busy, after = self._host.clock() - began, cpu.others_were_busy(), process_memory()
+            seconds, others_busy, after = self._clock() - began, cpu.others_were_busy(), process_memory()
         if len(runs) < size or any(run.finish_reason == "cancelled" for run in runs):
             self._job.check_cancelled()
         if refusals:

@@ -1,6 +1,7 @@
 """Where two precisions of one model first write different tokens, and how sure each was."""
 
 import itertools
+import logging
 from collections import deque
 from collections.abc import Mapping
 
@@ -11,10 +12,12 @@ from tokenpace.engine.core.events import Parted, Progress
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.scoring import log_probabilities, replay
-from tokenpace.engine.serving.dispatch import Dispatcher
-from tokenpace.engine.serving.host import Turn
+from tokenpace.engine.serving.local import LocalServer
 from tokenpace.engine.text.detokenizer import Detokenizer, token_text
+
+log = logging.getLogger(__name__)
 
 
 def parting_position(a: Run, b: Run) -> int | None:
@@ -27,7 +30,7 @@ def parting_position(a: Run, b: Run) -> int | None:
     return shorter.completion_tokens if ended_early else None
 
 
-def find_partings(dispatcher: Dispatcher, job: Job, runs: Mapping[int, Run]) -> None:
+def find_partings(local: LocalServer, job: Job, runs: Mapping[int, Run]) -> None:
     """Each column against the first that ran the same model on the same prompt. A server gives no tokens."""
     paired = set()
     with_tokens = sorted((index, run) for index, run in runs.items() if not run.remote)
@@ -43,10 +46,11 @@ def find_partings(dispatcher: Dispatcher, job: Job, runs: Mapping[int, Run]) -> 
         job.emit(Progress("score", "Replaying up to where the replies part", index=second))
         quiet = job.part(lambda event: None)
         try:
-            sides = [_weigh(dispatcher, quiet, run, (a, b), position) for run in (a, b)]
+            sides = [_weigh(local, quiet, run, (a, b), position) for run in (a, b)]
         except Cancelled:
             raise
         except TokenpaceError:  # the replies stand without their probabilities
+            log.info("The replies could not be replayed", exc_info=True)
             job.emit(Parted(first, second, position))
         else:
             tokens, offset, _ = sides[0]
@@ -54,12 +58,12 @@ def find_partings(dispatcher: Dispatcher, job: Job, runs: Mapping[int, Run]) -> 
 
 
 def _weigh(
-    dispatcher: Dispatcher, job: Job, run: Run, both: tuple[Run, Run], position: int
+    local: LocalServer, job: Job, run: Run, both: tuple[Run, Run], position: int
 ) -> tuple[tuple[str | None, ...], int, tuple[float, ...]]:
     """The two tokens' texts, the characters before them, and the probability that this run's target gave each."""
 
-    def work(turn: Turn) -> tuple[tuple[str | None, ...], int, tuple[float, ...]]:
-        model, shared = turn.model, run.token_ids[:position]
+    def work(lease: Lease) -> tuple[tuple[str | None, ...], int, tuple[float, ...]]:
+        model, shared = lease.model, run.token_ids[:position]
         (logits,) = deque(replay(model, run.prompt_token_ids, shared, job.cancelled), maxlen=1)
         probabilities = np.exp(log_probabilities(logits))
         written = [side.token_ids[position : position + 1] for side in both]
@@ -68,4 +72,4 @@ def _weigh(
         before = "".join(map(Detokenizer(model.tokenizer, run.prompt_token_ids).push, shared))
         return texts, len(before), tuple(float(probabilities[ids].sum()) for ids in tokens)
 
-    return dispatcher.host.use(job, dispatcher.place_again(job, run), work)
+    return local.use(job, local.placer.place_again(job, run), work)

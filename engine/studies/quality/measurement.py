@@ -17,11 +17,12 @@ from tokenpace.engine.core.events import Measured
 from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import HIGHEST_FIRST, Target
+from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.scoring import score
 from tokenpace.engine.models.loading import read_tokenizer
 from tokenpace.engine.models.placement import choose
-from tokenpace.engine.serving.dispatch import Dispatcher
-from tokenpace.engine.serving.host import Placed, Turn
+from tokenpace.engine.models.placer import Placed
+from tokenpace.engine.serving.local import LocalServer
 from tokenpace.engine.studies.quality.passages import Passages
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.quality.tally import Passage, Tally
@@ -37,9 +38,9 @@ class _Scored:
 
 
 class Measurement:
-    def __init__(self, dispatcher: Dispatcher, job: Job, scratch: Path) -> None:
-        self._dispatcher = dispatcher
-        self._host = dispatcher.host
+    def __init__(self, local: LocalServer, job: Job, scratch: Path) -> None:
+        self._local = local
+        self._placer = local.placer
         self._job = job
         self._scratch = scratch
         self._width = 0  # of the reference's logits
@@ -53,12 +54,12 @@ class Measurement:
     def measure(self, request: QualityRequest, names: Sequence[str]) -> list[QualityReport | TokenpaceError]:
         """Several targets, against one reading by the reference. One that fails leaves the others."""
         job, passages = self._job, Passages(request)
-        reference_name = request.reference or default_reference(self._dispatcher, request.target)
+        reference_name = request.reference or default_reference(self._local, request.target)
         for name in names:
             self._check_vocabularies(name, reference_name, request.tokenizer)
-        targets = [_Scored(self._dispatcher.place(job, name, request.tokenizer)) for name in names]
-        reference = self._dispatcher.place(job, reference_name, request.tokenizer)
-        todo, done = passages.make(self._dispatcher, job, reference), 0
+        targets = [_Scored(self._local.placer.place(job, name, request.tokenizer)) for name in names]
+        reference = self._local.placer.place(job, reference_name, request.tokenizer)
+        todo, done = passages.make(self._local, job, reference), 0
         try:
             self._scratch.mkdir(parents=True, exist_ok=True)
             while live := [target for target in targets if target.error is None]:
@@ -84,7 +85,7 @@ class Measurement:
         try:
             for number, passage in passages:
                 self._job.report("score", f"{who} is reading text {number + 1:,} of {total:,}", number / total)
-                self._host.use(self._job, target.placed, partial(self._compare, target.tally, passage, file))
+                self._local.use(self._job, target.placed, partial(self._compare, target.tally, passage, file))
         except (InputError, ModelError) as error:
             target.error = error
 
@@ -95,17 +96,17 @@ class Measurement:
         while file.tell() < ROUND_BYTES and (passage := next(todo, None)):
             number = done + len(waiting)
             self._job.report("score", f"The reference is reading text {number + 1:,} of {total:,}", number / total)
-            self._host.use(self._job, reference, partial(self._write, passage, file))
+            self._local.use(self._job, reference, partial(self._write, passage, file))
             waiting.append(passage)
         return waiting
 
-    def _write(self, passage: Passage, file: IO[bytes], turn: Turn) -> None:
-        for logits in score(turn.model, passage.prompt, passage.reply, self._job.cancelled):
+    def _write(self, passage: Passage, file: IO[bytes], lease: Lease) -> None:
+        for logits in score(lease.model, passage.prompt, passage.reply, self._job.cancelled):
             self._width = logits.shape[1]
             file.write(logits.tobytes())
 
-    def _compare(self, tally: Tally, passage: Passage, file: IO[bytes], turn: Turn) -> None:
-        model, start = turn.model, 0
+    def _compare(self, tally: Tally, passage: Passage, file: IO[bytes], lease: Lease) -> None:
+        model, start = lease.model, 0
         length = len(passage.prompt) + len(passage.reply)
         if model.context_length and length > model.context_length:
             raise InputError(
@@ -118,7 +119,7 @@ class Measurement:
             start += len(logits)
 
     def _check_vocabularies(self, target: str, reference: str, tokenizer: str | None) -> None:
-        presets, library = self._dispatcher.presets.load(), self._host.library
+        presets, library = self._local.presets.load(), self._placer.library
         sources = [library.find(presets.model(Target.parse(name).model).model) for name in (target, reference)]
         if sources[0].name == sources[1].name:
             return
@@ -127,7 +128,7 @@ class Measurement:
             # A model's own tokenizer is a small download, so the refusal need not wait for its weights.
             folder = (
                 library.own_tokenizer(self._job, source)
-                or self._dispatcher.place(self._job, name, tokenizer).ready.tokenizer_folder
+                or self._local.placer.place(self._job, name, tokenizer).ready.tokenizer_folder
             )
             vocabularies.append(read_tokenizer(folder, library.trust_remote_code).vocabulary())
         if vocabularies[0] != vocabularies[1]:
@@ -138,11 +139,11 @@ class Measurement:
             )
 
 
-def default_reference(dispatcher: Dispatcher, name: str) -> str:
+def default_reference(local: LocalServer, name: str) -> str:
     target = Target.parse(name)
-    library = dispatcher.host.library
-    source = library.find(dispatcher.presets.load().model(target.model).model)
-    options = dispatcher.host.options(source)
+    library = local.placer.library
+    source = library.find(local.presets.load().model(target.model).model)
+    options = local.placer.options(source)
     choose(target, options)  # its own refusal comes first
     usable = [o.target for o in options if o.problem is None and not o.target.device.startswith("openvino:")]
     # Among equals: one that is stored, and else one that needs no conversion.

@@ -8,9 +8,11 @@ from tokenpace.engine.core.events import Event, Finished, Progress, Refused
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.decoding.model import Lease
+from tokenpace.engine.decoding.preparation import resolve_requests
+from tokenpace.engine.models.placer import Placed
 from tokenpace.engine.presets import built_in_texts
-from tokenpace.engine.serving.dispatch import Dispatcher
-from tokenpace.engine.serving.host import Placed, Turn
+from tokenpace.engine.serving.local import LocalServer, Prepared
 from tokenpace.engine.studies.prompts.items import Item, to_item
 from tokenpace.engine.studies.prompts.reader import PromptFile
 from tokenpace.engine.studies.quality.spec import QualityRequest
@@ -40,19 +42,19 @@ class Passages:
         if not self.total:
             raise InputError("There are no prompts to measure on. Add some, or use the built-in texts.")
 
-    def make(self, dispatcher: Dispatcher, job: Job, reference: Placed) -> Iterator[Passage]:
+    def make(self, local: LocalServer, job: Job, reference: Placed) -> Iterator[Passage]:
         if self._items is None:
-            yield from dispatcher.host.use(job, reference, _encode_built_in)
+            yield from local.use(job, reference, _encode_built_in)
             return
         numbered = enumerate(self._items, 1)
         while chunk := list(itertools.islice(numbered, PROMPTS_TOGETHER)):
             job.report("score", f"The reference is answering prompt {chunk[0][0]:,} of {self.total:,}")
-            yield from self._answer(dispatcher, job, reference, chunk)
+            yield from self._answer(local, job, reference, chunk)
         if self._skipped > MAX_WARNINGS:
             self.warnings.append(f"{self._skipped - MAX_WARNINGS:,} more prompts were skipped.")
 
     def _answer(
-        self, dispatcher: Dispatcher, job: Job, reference: Placed, chunk: list[tuple[int, Item]]
+        self, local: LocalServer, job: Job, reference: Placed, chunk: list[tuple[int, Item]]
     ) -> Iterator[Passage]:
         requests: dict[str, Request] = {}
         for number, item in chunk:
@@ -69,7 +71,9 @@ class Passages:
             elif isinstance(event, Progress):
                 job.emit(event)
 
-        dispatcher.generate(job.part(note), reference, dispatcher.orders(list(requests.values())), "quality")
+        if requests:
+            resolved = resolve_requests(requests.values(), local.presets.load())
+            local.generate(job.part(note), Prepared(reference, resolved), "quality")
         job.check_cancelled()
         for outcome in sorted(outcomes, key=lambda event: event.index):
             name = list(requests)[outcome.index]
@@ -104,7 +108,7 @@ class Passages:
             self.warnings.append(f"Skipped {name}: {reason}")
 
 
-def _encode_built_in(turn: Turn) -> list[Passage]:
-    tokenizer, limit = turn.model.tokenizer, turn.model.context_length
+def _encode_built_in(lease: Lease) -> list[Passage]:
+    tokenizer, limit = lease.model.tokenizer, lease.model.context_length
     encoded = {name: tokenizer.encode(text, True)[:limit] for name, text in built_in_texts("quality").items()}
     return [Passage(name, ids[:1], ids[1:]) for name, ids in encoded.items()]

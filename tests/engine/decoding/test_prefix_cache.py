@@ -51,7 +51,7 @@ def test_a_seeded_sample_has_the_very_same_logits_whatever_ran_before(llama):
 
 
 def test_ended_sequences_are_kept_within_bounds(engine, llama, monkeypatch):
-    monkeypatch.setattr("tokenpace.engine.decoding.slots.KEPT_SEQUENCES", 2)
+    monkeypatch.setattr("tokenpace.engine.decoding.prefix_cache.KEPT_SEQUENCES", 2)
 
     def cached(key):
         return engine.generate(

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from tests.support import tiny
 from tokenpace import Delta, InputError, Request, Settings
-from tokenpace.engine.decoding.speculation.costs import GuessCost
-from tokenpace.engine.decoding.speculation.guesser import Guesser
-from tokenpace.engine.decoding.speculation.lookup import Lookup
+from tokenpace.engine.decoding.speculation.costs import ProposalCost
+from tokenpace.engine.decoding.speculation.lookup import PromptLookup
+from tokenpace.engine.decoding.speculation.proposer import Proposer
 
 # Two tokens only, so that the reply often repeats itself, and often does not.
 NARROW = {40: 100, 41: 100}
@@ -74,14 +74,14 @@ def test_only_a_reply_that_someone_waits_for_guesses_unasked(engine, llama):
 def play(prompt, reply, cost):
     """The steps and the guesses that writing this reply takes."""
     tokens, steps = list(prompt), 0
-    guesser = Guesser(tokens, None)
+    proposer = Proposer(tokens, None)
     while rest := reply[len(tokens) - len(prompt) :]:
-        guesses = guesser.guess(len(rest) - 1, cost, threading.Event())
+        guesses = proposer.propose(len(rest) - 1, cost, threading.Event())
         right = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(guesses, rest, strict=False))))
-        guesser.settle(len(guesses), right)
+        proposer.settle(len(guesses), right)
         tokens += rest[: right + 1]
         steps += 1
-    return steps, guesser.summary().guessed
+    return steps, proposer.summary().guessed
 
 
 def test_guessing_follows_a_copy_and_backs_off_from_near_copies():
@@ -94,16 +94,16 @@ def test_guessing_follows_a_copy_and_backs_off_from_near_copies():
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.lists(st.integers(0, 3), min_size=1, max_size=30))
 def test_a_guess_is_what_once_followed_the_last_two_tokens(tokens, reply):
-    lookup = Lookup(tokens)
+    lookup = PromptLookup(tokens)
     for token in reply:
         tokens.append(token)
         followers = {tokens[n] for n in range(2, len(tokens)) if tokens[n - 2 : n] == tokens[-2:]}
-        first = next(lookup.guesses(), None)
+        first = next(lookup.proposals(), None)
         assert first[0] in followers if followers else first is None
 
 
 def test_the_cost_of_a_guess_is_learnt():
-    cost = GuessCost(0.25)
+    cost = ProposalCost(0.25)
     for _ in range(60):
         cost.observe(0, 0.1)
         cost.observe(2, 0.26)

@@ -9,7 +9,7 @@ def ask(target, tokens):
 
 
 def queued(engine, count):
-    wait_until(lambda: sum(len(worker._unfinished) for worker in engine._host.workers()) == count)
+    wait_until(lambda: sum(len(s._waiting) + len(s._running) for s in engine._local._schedulers.values()) == count)
 
 
 def last_run(stream):
@@ -44,7 +44,10 @@ def test_a_timed_run_has_the_device_to_itself_and_keeps_its_place(script, llama)
         places = [next(e.message for e in s if isinstance(e, Progress) and e.stage == "wait") for s in streams[1:]]
         resume.set()
         runs = [last_run(stream) for stream in streams]
-    assert places == [f"Waiting for the device: number {n} in the queue" for n in (1, 2)]
+    assert places == [
+        "Waiting for other replies: number 1 in the queue",
+        "Waiting for a timed run: number 2 in the queue",
+    ]
     assert [(run.queue_s, run.total_s, run.batch_size) for run in runs] == [(0, 1, 1), (0.5, 1, 1), (1.5, 1, 1)]
 
 
@@ -55,7 +58,7 @@ def test_a_request_that_would_harm_the_others_waits(script, llama, monkeypatch, 
     with Engine() as engine:
         weights_alone = engine.models.check(str(llama)).choose("cpu", "fp32").memory_bytes
     if limit == "replies":
-        monkeypatch.setattr("tokenpace.engine.serving.sharing.MAX_SHARED_REPLIES", 1)
+        monkeypatch.setattr("tokenpace.engine.serving.scheduler.MAX_BATCHED_SEQUENCES", 1)
     with Engine(clock=lambda: script.now, memory_budget=weights_alone if limit == "memory" else None) as engine:
         first = engine.stream(ask(f"{llama}@cpu/fp32", 5))
         assert reached.wait(60)

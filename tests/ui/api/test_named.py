@@ -15,8 +15,8 @@ def test_a_named_preset_is_prepared_unasked_and_keeps_its_template(script, engin
     engine.presets.folder.mkdir(parents=True)
     presets = "".join(f"[models.{name}]\nmodel = '{llama}'\ntemplate = '{name}'\n" for name in "ab")
     (engine.presets.folder / "mine.toml").write_text(presets)
-    library, resume, placed = engine.router.local.host.library, threading.Event(), []
-    prepare, orders = library.prepare, engine.router.local.orders
+    library, resume, placed = engine.router.local.placer.library, threading.Event(), []
+    prepare, prepare_requests = library.prepare, engine.router.local.prepare
 
     def slowly(job, *arguments):
         job.report("download", "Downloading")
@@ -24,7 +24,11 @@ def test_a_named_preset_is_prepared_unasked_and_keeps_its_template(script, engin
         return prepare(job, *arguments)
 
     monkeypatch.setattr(library, "prepare", slowly)
-    monkeypatch.setattr(engine.router.local, "orders", lambda asked: placed.append(asked[0].target) or orders(asked))
+    monkeypatch.setattr(
+        engine.router.local,
+        "prepare",
+        lambda job, asked: placed.append(asked[0].target) or prepare_requests(job, asked),
+    )
     for public in (False, True):
         resume.clear()
         with serving(Site(engine, [Target("a", "cpu")], public=public, prepare=True)) as url:

@@ -153,7 +153,7 @@ def test_quality_of_a_saved_chat(url, visit, roomy_llama):
 def test_a_blind_run_is_withheld_before_it_is_stored(scripts, engine, targets, monkeypatch):
     monkeypatch.setattr("tokenpace.ui.web.tabs.compare.session.SETTLE_S", 0)
     session, early = CompareSession(engine, blind=True), []
-    engine.router.local.watchers += [session.notice_run, lambda run: early.append(run.id in session.withheld_runs())]
+    engine.watchers += [session.notice_run, lambda run: early.append(run.id in session.withheld_runs())]
     session.send("Hi", [Column(ChatSetup(target=str(target)), False) for target in targets], together=False)
     wait_until(lambda: not session.busy)
     assert (early, session.withheld_runs()) == ([True, True], set(engine.history.ids()))

@@ -55,8 +55,8 @@ def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, lla
     runs, chats = engine.history.list(), engine.conversations.list()
     assert (len(runs), len(chats)) == (5, 2)
 
-    looked_up, find = set(), engine.router.local.host.library.find
-    monkeypatch.setattr(engine.router.local.host.library, "find", lambda n, *a: looked_up.add(n) or find(n, *a))
+    looked_up, find = set(), engine.router.local.placer.library.find
+    monkeypatch.setattr(engine.router.local.placer.library, "find", lambda n, *a: looked_up.add(n) or find(n, *a))
     bob.session, answers = ann.session, bob.http.get("/config").text + bob.http.get("/metrics").text
     other = f"{roomy_llama}@cpu"
     words = {"Message": "Hi", "Message to all": "Hi", "Prompts": "Hi", "Prompts to answer": "Hi"}

@@ -158,9 +158,9 @@ def test_bad_input_is_refused_before_anything_is_fetched(arguments, message, cap
 
 
 def test_what_the_space_cannot_hold_or_run_is_refused(engine, llama, monkeypatch):
-    source = engine.router.local.host.library.find(str(llama))
+    source = engine.router.local.placer.library.find(str(llama))
     large = replace(source, name="org/large", parameters=2 * 10**9)
-    monkeypatch.setattr(engine.router.local.host.library, "find", lambda name: large)
+    monkeypatch.setattr(engine.router.local.placer.library, "find", lambda name: large)
 
     def contents(target, supply=True, hardware="cpu-basic"):
         return Contents(engine.router.local, [target], Hardware(hardware), supply, {}, private=True)

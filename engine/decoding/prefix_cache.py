@@ -1,4 +1,4 @@
-"""The sequences whose state a backend holds, and the reuse of those that have ended."""
+"""The KV slots that a backend holds, and the prefix cache: slots of ended sequences, kept for later prompts."""
 
 import threading
 import uuid
@@ -43,13 +43,13 @@ class Slot:
     def fed(self, feed: Feed, alone: bool) -> None:
         if alone and feed.start == self.exact and len(feed.ids) == self.backend.chunk_tokens:
             self.exact = feed.end
-        self.read = min(feed.end, len(self.tokens))  # any more were guesses
+        self.read = min(feed.end, len(self.tokens))  # any more were proposals
 
-    def append(self, token: int, guessed: bool = False) -> None:
+    def append(self, token: int, proposed: bool = False) -> None:
         self.tokens.append(token)
         if not (self.use_cache and self.backend.has_cache):
             self.read = 0
-        elif guessed:
+        elif proposed:
             self.read += 1
 
     def rewind(self, length: int) -> None:
@@ -67,7 +67,7 @@ class Slot:
         raise Cancelled
 
 
-class Slots:
+class PrefixCache:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._ended: dict[Slot, str] = {}  # with their reuse keys, oldest first

@@ -1,17 +1,20 @@
 """From a request to a reply that is ready to decode on one model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.events import Delta
 from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.constraint import Constraint
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.reply import Reply
 from tokenpace.engine.decoding.sequence import Shortcuts
-from tokenpace.engine.presets import TemplatePreset
+from tokenpace.engine.presets import Presets, TemplatePreset
 from tokenpace.engine.text.prompt import Prompt
 from tokenpace.engine.text.tokenizer import Tokenizer
 
@@ -20,7 +23,7 @@ SHARED_KINDS = (*LIVE_KINDS, "load")  # any other kind of run has the device to 
 
 
 @dataclass(frozen=True)
-class Order:
+class ResolvedRequest:
     """A request, with the templates that it names looked up."""
 
     request: Request
@@ -32,19 +35,46 @@ class Order:
     """The reply's first tokens."""
 
 
-def open_reply(model: LoadedModel, order: Order, index: int, emit: Callable[[Delta], None]) -> Reply:
-    request = order.request
+def resolve_requests(requests: Iterable[Request], presets: Presets) -> list[ResolvedRequest]:
+    def resolve(request: Request) -> ResolvedRequest:
+        names = (request.template, presets.model(Target.parse(request.target).model).template)
+        template, fallback = (presets.template(name) if name else None for name in names)
+        return ResolvedRequest(request, template, fallback)
+
+    return [resolve(request) for request in requests]
+
+
+def resolve_again(run: Run, forced: tuple[int, ...], **fields: Any) -> ResolvedRequest:
+    """With the very tokens that an earlier run read."""
+    request = Request(
+        target=run.target,
+        prompt=run.prompt,
+        raw=True,
+        tokenizer=run.tokenizer,
+        settings=run.settings.replace(draft=None) if run.settings.speculate is False else run.settings,
+        reuse_key=None,
+        owner=run.owner,
+        **fields,
+    )
+    return ResolvedRequest(request, None, None, Prompt(run.prompt, list(run.prompt_token_ids)), forced)
+
+
+def open_reply(
+    model: LoadedModel, resolved: ResolvedRequest, kind: str, index: int, emit: Callable[[Delta], None]
+) -> Reply:
+    request = resolved.request
     settings = request.settings.resolve(model.generation_config)
     _check_token_ids(settings, model.tokenizer)
-    if order.forced and model.backend.vocab_size and max(order.forced) >= model.backend.vocab_size:
-        raise InputError(f"This model has no token with id {max(order.forced)}. Choose one of its alternatives.")
-    preset = order.template or (None if model.tokenizer.chat_template else order.fallback_template)
+    if resolved.forced and model.backend.vocab_size and max(resolved.forced) >= model.backend.vocab_size:
+        raise InputError(f"This model has no token with id {max(resolved.forced)}. Choose one of its alternatives.")
+    preset = resolved.template or (None if model.tokenizer.chat_template else resolved.fallback_template)
     if preset and not (request.raw or settings.ignore_eos or settings.json_schema is not None):
         settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
     settings = _with_special_stops(settings, model.tokenizer)
     limit = settings.max_tokens or 0
-    prompt = order.prompt or model.prompt_builder().build(
-        request, preset.jinja if preset else model.tokenizer.chat_template, limit
+    # A person reads the warning that turns were left out, and a program does not.
+    prompt = resolved.prompt or model.prompt_builder().build(
+        request, preset.jinja if preset else model.tokenizer.chat_template, limit, may_drop_turns=kind != "api"
     )
     if model.backend.vocab_size and max(prompt.ids) >= model.backend.vocab_size:
         raise InputError(
@@ -58,9 +88,9 @@ def open_reply(model: LoadedModel, order: Order, index: int, emit: Callable[[Del
             f"of {model.context_length:,}, not {limit:,}."
         )
         if settings.ignore_eos:
-            raise InputError(f"{squeeze} Ask for fewer tokens.")
+            raise ContextLengthError(f"{squeeze} Ask for fewer tokens.")
         if request.settings.max_tokens is not None:
-            prompt.warnings.append(squeeze)
+            prompt.warnings.append(f"{squeeze} The reply is capped there.")
     constraint = None if settings.json_schema is None else Constraint(settings.json_schema, model.grammar_vocabulary)
     return Reply(
         index,
@@ -70,7 +100,7 @@ def open_reply(model: LoadedModel, order: Order, index: int, emit: Callable[[Del
         model.end_tokens(settings),
         model.tokenizer,
         emit,
-        order.forced,
+        resolved.forced,
         request.logprobs,
         constraint,
     )
@@ -83,7 +113,7 @@ def shortcuts_for(request: Request, reply: Reply, kind: str, model: LoadedModel)
     can_speculate = model.backend.rewinds and asked.kv_cache and not reply.forced
     wanted = bool(asked.draft) if asked.speculate is None else asked.speculate
     if wanted and not (can_speculate or reply.forced):
-        reply.prompt.warnings.append("No tokens were guessed ahead: that needs a KV cache which can be rewound.")
+        reply.prompt.warnings.append("Speculative decoding was not used: it needs a KV cache which can be rewound.")
     by_default = asked.speculate is None and live and not repeatable
     reuse_key = request.reuse_key if live else request.reuse_key or None
     return Shortcuts(reuse_key, can_speculate and (wanted or by_default), repeatable)

@@ -1,0 +1,177 @@
+"""Requests that start together on one model: each becomes a sequence, and each sequence a run."""
+
+import logging
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
+
+import psutil
+
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.events import Finished, Refused, Started
+from tokenpace.engine.core.machine import CpuWatch
+from tokenpace.engine.core.run import Run, decode_rate
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.decoding.model import Lease
+from tokenpace.engine.decoding.preparation import ResolvedRequest, open_reply, shortcuts_for
+from tokenpace.engine.decoding.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+WARM_UP_TOKENS = 3
+_PACE_TOKENS = 32
+_MEMORY_EVERY_STEPS = 8  # reading it costs a third of the rest of our work in a step
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What the runs of one group have in common."""
+
+    session: str
+    kind: str
+    machine: dict[str, Any]
+    versions: dict[str, str]
+    warnings: tuple[str, ...]
+    clock: Callable[[], float]
+    converting: Callable[[], bool]
+
+
+class SequenceGroup:
+    """Lives on the scheduler's thread, where tokens are timed. Its clock starts when it is made."""
+
+    def __init__(self, job: Job, lease: Lease, context: RunContext, requests: list[ResolvedRequest]) -> None:
+        self.lease = lease
+        self.sequences: list[Sequence] = []
+        self.contended = False
+        self._job = job
+        self._model = model = lease.model
+        self._context = context
+        self._requests = requests
+        self._process = psutil.Process()
+        self._delays: list[str] = []
+        self._peak_memory = self._steps = 0
+        self._cpu, self._created_at, self._began = CpuWatch(), datetime.now(UTC), context.clock()
+        try:
+            for index, resolved in enumerate(requests):
+                self._open(index, resolved)
+        except BaseException:
+            self.abandon()
+            raise
+        self._cold = bool(self.sequences) and model.begin_run()
+        self._on_gpu = model.backend.device_memory_bytes is not None
+        model.backend.peak_device_memory()  # starts a new peak; each step's is taken as it ends
+        self._converting = context.converting()
+        self.contended |= len(self.sequences) > 1
+        for reply in (sequence.reply for sequence in self.sequences):
+            warnings = (*context.warnings, *reply.prompt.warnings)
+            job.emit(
+                Started(str(model.target), reply.prompt.text, len(reply.prompt.ids), self._cold, warnings, reply.index)
+            )
+
+    def remaining_s(self) -> float | None:
+        """Until the longest reply would reach its limit, at its pace so far. Safe from any thread."""
+        replies = [sequence.reply for sequence in list(self.sequences)]
+        paces = ((reply.room, reply.token_times_s[-_PACE_TOKENS:]) for reply in replies)
+        left_s = [room * (times[-1] - times[0]) / (len(times) - 1) for room, times in paces if len(times) > 1]
+        return max(left_s, default=None)
+
+    def after_step(self, delays: list[str], device_peak: int | None) -> None:
+        """Records the replies that the step has ended."""
+        ended = [sequence for sequence in self.sequences if sequence.reply.finish_reason]
+        self._delays += delays
+        self._converting |= self._context.converting()
+        if device_peak is not None:
+            self._peak_memory = max(self._peak_memory, device_peak)
+        elif ended or not self._steps % _MEMORY_EVERY_STEPS:
+            self._peak_memory = max(self._peak_memory, self._process.memory_info().rss)
+        self._steps += 1
+        if ended and self._cold:
+            self._model.end_first_run(None if self.contended or self.lease.draft else self._peak_memory)
+        for sequence in ended:
+            self.sequences.remove(sequence)
+            sequence.close()
+            run = self._record(sequence)
+            self._job.emit(Finished(run, sequence.reply.index, tuple(sequence.reply.choices[: run.completion_tokens])))
+
+    def abandon(self) -> None:
+        while self.sequences:
+            self.sequences.pop().close()
+
+    def _open(self, index: int, resolved: ResolvedRequest) -> None:
+        model, kind = self._model, self._context.kind
+        try:
+            reply = open_reply(model, resolved, kind, index, self._job.emit)
+        except InputError as error:
+            log.info("A request for %s was refused", model.target, exc_info=True)
+            self._job.emit(Refused(error, index))
+            return
+        shortcuts = shortcuts_for(resolved.request, reply, kind, model)
+        self.sequences.append(Sequence(model, self.lease.draft, reply, shortcuts, self._job.cancelled, self._elapsed_s))
+
+    def _elapsed_s(self) -> float:
+        return self._context.clock() - self._began
+
+    def _record(self, sequence: Sequence) -> Run:
+        model, context, reply = self._model, self._context, sequence.reply
+        request, times, ttft_s = self._requests[reply.index].request, reply.token_times_s, reply.first_token_s
+        return Run(
+            id=uuid.uuid4().hex,
+            created_at=self._created_at,
+            session=context.session,
+            kind=context.kind,
+            target=str(model.target),
+            revision=model.revision,
+            tokenizer=request.tokenizer,
+            workload=request.workload,
+            owner=request.owner,
+            prompt_token_ids=reply.prompt.ids,
+            forced_tokens=min(len(reply.forced), len(reply.token_ids)),
+            model_memory_bytes=model.measured_memory(),
+            model_disk_bytes=model.disk_bytes,
+            runtime=model.backend.runtime,
+            prompt=reply.prompt.text,
+            text=reply.text,
+            token_ids=reply.token_ids,
+            settings=reply.settings,
+            prompt_tokens=len(reply.prompt.ids),
+            cached_tokens=sequence.cached_tokens,
+            completion_tokens=len(reply.token_ids),
+            finish_reason=reply.finish_reason or "error",
+            error=reply.error,
+            load_s=self.lease.load_s,
+            queue_s=self.lease.queue_s,
+            ttft_s=ttft_s,
+            total_s=times[-1] if times else ttft_s,
+            decode_tps=decode_rate(len(times), times[0], times[-1]) if times else None,
+            prefill_tps=(len(reply.prompt.ids) - sequence.cached_tokens) / ttft_s if ttft_s else None,
+            token_times_s=times,
+            speculation=sequence.proposer.summary() if sequence.proposer else None,
+            cold=self._cold or bool(self._delays),
+            contended=self.contended or (not self._on_gpu and (self._converting or self._cpu.others_were_busy())),
+            batch_size=sequence.batch_size,
+            peak_memory_bytes=self._peak_memory,
+            machine=context.machine,
+            versions=context.versions,
+            warnings=[*context.warnings, *reply.prompt.warnings, *reply.warnings(), *self._delays],
+        )
+
+
+def warm_up_group(job: Job, lease: Lease, context: RunContext, resolved: ResolvedRequest) -> SequenceGroup:
+    """A few tokens of the same prompt, which nobody sees and nothing records."""
+    job.report("load", f"Warming up {lease.model.target}")
+    settings = resolved.request.settings.replace(
+        max_tokens=WARM_UP_TOKENS, ignore_eos=True, stop=(), stop_tokens=(), json_schema=None
+    )
+    short = resolved.request.model_copy(update={"settings": settings, "reuse_key": None})
+    return SequenceGroup(job.part(lambda event: None), lease, context, [replace(resolved, request=short)])
+
+
+def settle(groups: list[SequenceGroup]) -> None:
+    """After a step that these shared. What a backend reports is reported once, and is true of them all."""
+    models = {model for group in groups for model in group.lease.models}
+    delays = [delay for model in models for delay in model.backend.take_delays()]
+    device_peak = groups[0].lease.model.backend.peak_device_memory()
+    for group in groups:
+        group.after_step(delays, device_peak)

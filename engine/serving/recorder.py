@@ -1,0 +1,37 @@
+"""What every run of one engine has in common, and where runs go when they end."""
+
+import logging
+import uuid
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.core.machine import describe_machine, library_versions
+from tokenpace.engine.core.run import Run
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, save: Callable[[Run], object], clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.session = uuid.uuid4().hex[:12]
+        self.watchers: list[Callable[[Run], None]] = []
+        """Each sees a run before it is stored."""
+        self._save = save
+
+    @cached_property
+    def provenance(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The machine, and the libraries' versions."""
+        return describe_machine(), library_versions()
+
+    def store(self, run: Run) -> None:
+        log.debug("Run %s of %s: %d tokens, %s", run.id, run.target, run.completion_tokens, run.finish_reason)
+        for watcher in self.watchers:
+            watcher(run)
+        try:
+            self._save(run)
+        except StorageError as error:
+            log.info("Run %s was not stored", run.id, exc_info=True)
+            run.warnings.append(f"This run was not stored. {error}")
