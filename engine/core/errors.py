@@ -1,5 +1,8 @@
 """Errors whose message is fit to show: each names the cause and the way out."""
 
+NOT_STORED = "This run was not stored."
+"""How a warning begins whose rest is a StorageError, and so for the operator alone."""
+
 
 class TokenpaceError(Exception):
     """The base of every error that Tokenpace raises on purpose."""

@@ -26,7 +26,8 @@ _NO_ROOM = "These targets cannot be in memory together, so they took turns."
 
 
 class Comparison:
-    def __init__(self, router: Router, job: Job) -> None:
+    def __init__(self, router: Router, job: Job, kind: str = KIND) -> None:
+        self._kind = kind
         self._router = router
         self._local = router.local
         self._runs: dict[int, Run] = {}
@@ -65,13 +66,13 @@ class Comparison:
             if together:
                 column = replace(column, placed=replace(column.placed, warnings=(*column.placed.warnings, _NO_ROOM)))
             with self._alone(index) as job:
-                self._local.generate(job, column, KIND, warm_up=True)
+                self._local.generate(job, column, self._kind, warm_up=True)
         if mark_partings:
             find_partings(self._local, self._job, self._runs)
 
     def _send(self, index: int, request: Request) -> None:
         with self._alone(index) as job:
-            self._router.generate(job, [request], KIND)
+            self._router.generate(job, [request], self._kind)
 
     def _prepare(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Prepared]]:
         """Every download and conversion is over before anything is timed."""
@@ -103,5 +104,7 @@ class Comparison:
             batches.setdefault(self._local.scheduler(column.placed), []).append((self._job_of(index), column))
         with ThreadPoolExecutor(MAX_COLUMNS) as threads:
             sent = threads.map(self._send, remote, remote.values())
-            list(threads.map(lambda parts: self._local.generate_together(self._job, parts, KIND), batches.values()))
+            list(
+                threads.map(lambda parts: self._local.generate_together(self._job, parts, self._kind), batches.values())
+            )
             list(sent)

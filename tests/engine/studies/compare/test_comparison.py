@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 import torch
 import transformers
@@ -42,11 +40,12 @@ def test_targets_take_turns_after_a_warm_up_and_a_failure_stops_no_other(engine,
 
 
 def test_together_really_overlaps_and_is_marked(engine, scripts, llama):
-    meeting = threading.Barrier(2, timeout=30)
+    positions = []
     for script in scripts.values():
-        script.reply, script.before_step = [40], lambda position: position == 20 and meeting.wait()
+        script.reply, script.before_step = [40], positions.append
     targets = (f"{llama}@cpu/fp32", f"{llama}@cpu/bf16", f"{llama}@cpu/fp32")
     found = outcomes(engine.compare(requests(*targets), together=True, mark_partings=False))
+    assert [position for position in positions if position >= 20][:4] == [20, 20, 21, 21]
     assert [(found[i].target, found[i].contended, found[i].finish_reason) for i in range(3)] == [
         (t, True, "length") for t in targets
     ]
