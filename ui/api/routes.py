@@ -1,5 +1,6 @@
 """/v1, /health and /metrics."""
 
+import logging
 import time
 import uuid
 from typing import Any
@@ -18,10 +19,11 @@ from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api import shapes
 from tokenpace.ui.api.bodies import Body, ChatBody, CompletionBody
 from tokenpace.ui.api.errors import ApiError, from_engine, from_validation
-from tokenpace.ui.api.exchange import Exchange
-from tokenpace.ui.api.guard import Guard
 from tokenpace.ui.api.metrics import Metrics
 from tokenpace.ui.api.offers import Offers
+from tokenpace.ui.api.response import GenerationResponse
+
+log = logging.getLogger(__name__)
 
 _STREAMED: dict[int | str, dict[str, Any]] = {
     200: {
@@ -32,12 +34,12 @@ _STREAMED: dict[int | str, dict[str, Any]] = {
 _NO_ROUTE = "There is no such route. This server has /v1/chat/completions, /v1/completions and /v1/models."
 
 
-def add_api(app: FastAPI, engine: Engine, offers: Offers, key: str | None, policy: Policy | None = None) -> None:
+def add_api(app: FastAPI, engine: Engine, offers: Offers, has_key: bool, policy: Policy | None = None) -> Metrics:
     metrics = Metrics(offers.public_name)
     engine.watchers.append(metrics.record)
-    v1 = _protocol(engine, offers, key is not None, policy)
+    v1 = _protocol(engine, offers, has_key, policy)
     _explain_errors(v1, offers)
-    app.mount("/v1", Guard(v1, key, metrics))
+    app.mount("/v1", v1)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
@@ -47,6 +49,8 @@ def add_api(app: FastAPI, engine: Engine, offers: Offers, key: str | None, polic
     def scrape(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(metrics.registry), media_type=media_type)
+
+    return metrics
 
 
 def _protocol(engine: Engine, offers: Offers, has_key: bool, policy: Policy | None) -> FastAPI:
@@ -59,26 +63,26 @@ def _protocol(engine: Engine, offers: Offers, has_key: bool, policy: Policy | No
         redoc_url=None,
         redirect_slashes=False,
         responses={"4XX": failure, "5XX": failure},
-        dependencies=[Depends(HTTPBearer(auto_error=False))] if has_key else [],  # describes what Guard checks
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if has_key else [],  # describes what Gate checks
         generate_unique_id_function=lambda route: route.name,
     )
     started = int(time.time())
 
-    def exchange(body: Body, request: Request) -> Exchange:
+    def respond(body: Body, request: Request) -> GenerationResponse:
         if policy is None:
-            return Exchange(engine, offers, body)
+            return GenerationResponse(engine, offers, body)
         caller = request.state.caller
         if not (caller.name or body.prompt_cache_key):  # strangers can share an address
             body = body.model_copy(update={"prompt_cache_key": uuid.uuid4().hex})
-        return Exchange(Visitor(engine, policy, caller), offers, body)
+        return GenerationResponse(Visitor(engine, policy, caller), offers, body)
 
     @v1.post("/chat/completions", response_model=shapes.ChatCompletion, responses=_STREAMED)
     async def create_chat_completion(body: ChatBody, request: Request) -> Response:
-        return exchange(body, request)
+        return respond(body, request)
 
     @v1.post("/completions", response_model=shapes.Completion, responses=_STREAMED)
     async def create_completion(body: CompletionBody, request: Request) -> Response:
-        return exchange(body, request)
+        return respond(body, request)
 
     @v1.get("/models")
     def list_models() -> shapes.ModelList:
@@ -94,8 +98,9 @@ def _protocol(engine: Engine, offers: Offers, has_key: bool, policy: Policy | No
 
 def _explain_errors(v1: FastAPI, offers: Offers) -> None:
     async def explain(request: Request, error: Exception) -> Response:
-        if isinstance(error, RequestValidationError):
+        if isinstance(error, RequestValidationError):  # not logged, since it quotes the body
             return from_validation(error.errors()[0]).response()
+        log.info("An API request was refused", exc_info=error)
         if isinstance(error, HTTPException):
             message = _NO_ROUTE if error.status_code == 404 else error.detail
             return ApiError(error.status_code, message).response(error.headers)

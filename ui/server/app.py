@@ -13,18 +13,22 @@ from pathlib import Path
 import gradio as gr
 import uvicorn
 from fastapi import FastAPI
-from gradio.utils import get_upload_folder
+from starlette.responses import PlainTextResponse
 
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.configuration import read_hosting
-from tokenpace.ui.api.offers import Offers
-from tokenpace.ui.server.gate import Gate
-from tokenpace.ui.web.gradio_compat import leftovers
+from tokenpace.ui.api.offers import Offers, PublicOffers
+from tokenpace.ui.api.routes import add_api
+from tokenpace.ui.server.gate import Access, Gate
+from tokenpace.ui.server.login import Login
+from tokenpace.ui.web.gradio_compat import building, leftovers
+from tokenpace.ui.web.gradio_compat.routes import upload_folder
 from tokenpace.ui.web.page import build_page
 from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.theme import THEME
 
 MAX_UPLOAD = "200mb"
 _OPEN_TO_ALL = "Warning: there is no login. Anyone who can reach this address can read chats and manage models."
@@ -32,35 +36,40 @@ _PUBLIC = "Public mode: visitors are kept apart, within limits, and manage no mo
 _STATIC = Path(__file__).parents[1] / "web/static"
 
 
-def create_app(site: Site, api_key: str | None = None, hosts: Collection[str] | None = None) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    page = build_page(site)
-    app.add_middleware(Gate, site=site, page=page, hosts=hosts, has_key=api_key is not None)
-    site.add_api(app, api_key)
+def create_app(
+    site: Site,
+    api_key: str | None = None,
+    hosts: Collection[str] | None = None,
+    *,
+    with_page: bool = True,
+    on_use: Callable[[], None] = lambda: None,
+) -> FastAPI:
+    """`on_use` is called once a page has been drawn or a program has called, and at each request after that."""
+    app, engine, policy = FastAPI(openapi_url=None), site.operator, site.policy
+    offers = PublicOffers(engine, policy.menu) if policy else Offers(engine, site.targets, site.menu)
+    metrics = add_api(app, engine, offers, api_key is not None, policy)
+    page = _add_page(app, site) if with_page else None
+    login = Login(site.hosting.users) if site.hosting.users else None
+    app.add_middleware(Gate, site, Access(api_key, hosts, login), metrics, page, on_use)
+    return app
+
+
+def _add_page(app: FastAPI, site: Site) -> gr.Blocks:
+    @app.get("/tokenpace/status", response_class=PlainTextResponse)
+    async def status() -> str:
+        """For static/head/connection.js. It differs after a restart."""
+        return str(page.app_id)
+
     site.live.add_route(app)
-    # Gradio's default fonts come from Google, which would break offline use and tell it of each visit.
-    theme = gr.themes.Default(
-        primary_hue="teal",
-        neutral_hue="slate",
-        font=["system-ui", "sans-serif"],
-        font_mono=["ui-monospace", "Menlo", "Consolas", "monospace"],
-    ).set(
-        block_info_text_color="*neutral_500",
-        checkbox_border_color="*neutral_400",
-        checkbox_border_color_dark="*neutral_400",
-        color_accent="*primary_600",
-        block_title_text_color="*body_text_color",
-        button_primary_background_fill="*primary_700",
-        button_primary_background_fill_dark="*primary_700",
-    )
     # Gradio's folders can lie inside the data folder. The gate still serves nothing but what is in its cache.
-    holds_downloads = any(Path(f).resolve().is_relative_to(site.home) for f in (site.scratch, get_upload_folder()))
-    return gr.mount_gradio_app(
+    holds_downloads = any(folder.resolve().is_relative_to(site.home) for folder in (site.scratch, upload_folder()))
+    scripts = (path.read_text(encoding="utf-8") for path in sorted(_STATIC.glob("head/*.js")))
+    page = building.mount(
         app,
-        page,
-        path="/",
-        theme=theme,
+        lambda: build_page(site),
+        theme=THEME,
         css_paths=sorted(_STATIC.glob("*.css")),
+        head="".join(f"<script>{script}</script>" for script in scripts),
         favicon_path=str(_STATIC / "icon.svg"),
         footer_links=[],
         max_file_size=site.hosting.limits.upload_bytes if site.public else MAX_UPLOAD,
@@ -71,6 +80,7 @@ def create_app(site: Site, api_key: str | None = None, hosts: Collection[str] | 
         ssr_mode=False,
         run_history=False,
     )
+    return page
 
 
 def run_server(

@@ -58,15 +58,3 @@ def _parse(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return ipaddress.ip_address(without_port)
     except ValueError:
         return None
-
-
-def is_from_another_site(request: HTTPConnection, framable: bool) -> bool:
-    """Another site may link to the page, and perhaps frame it, but send nothing else."""
-    headers = request.headers
-    if (site := headers.get("sec-fetch-site")) is None:  # browsers send it only over https and to loopback
-        own = (headers.get("host"), headers.get("x-forwarded-host"))
-        return "origin" in headers and headers["origin"].partition("://")[2] not in own
-    if site in ("same-origin", "none"):
-        return False
-    opens = request.scope["method"] == "GET" and not request.scope["path"].startswith("/gradio_api")
-    return not (opens and headers.get("sec-fetch-dest") in ("document", "iframe" if framable else "document"))

@@ -1,13 +1,13 @@
-"""What every request passes, whatever its route: where it comes from, who sends it, and how much it asks."""
+"""The one middleware. Every request passes it: where it comes from, who sends it, and how much it asks."""
 
 import asyncio
 import contextlib
-import json
-import re
+import logging
+import secrets
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 
 import gradio as gr
 from starlette.datastructures import MutableHeaders
@@ -16,35 +16,55 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenpace.engine.core.units import format_size
 from tokenpace.engine.hosting.limits import Busy, Caller, Rate
 from tokenpace.ui.api.errors import ApiError, from_engine
-from tokenpace.ui.api.guard import MAX_BODY_BYTES
-from tokenpace.ui.server import callers
+from tokenpace.ui.api.metrics import Metrics
+from tokenpace.ui.server import callers, origins
+from tokenpace.ui.server.body_limit import at_most
 from tokenpace.ui.server.login import Login
 from tokenpace.ui.web.gradio_compat import leftovers
 from tokenpace.ui.web.gradio_compat import routes as gradio_routes
+from tokenpace.ui.web.gradio_compat.sessions import rename_session
 from tokenpace.ui.web.site import Site
 
-CALLS_PER_REQUEST = 20  # opening a tab takes a dozen calls that run no model
+log = logging.getLogger(__name__)
+
+CALLS_PER_REQUEST = 20  # opening a tab takes several calls that run no model
 MIN_CALLS_PER_MINUTE = 600
-MAX_CONNECTIONS = 256
-MAX_API_CONNECTIONS = 64
-BODY_WAIT_S = 60
+MAX_CONNECTIONS = 256  # of one client of a public server
+MAX_API_CONNECTIONS = 64  # likewise
+MAX_OPEN_API_REQUESTS = 256  # of everyone, in either mode
+MAX_API_BODY_BYTES = 4 * 2**20
 _FORM_BYTES = 2**16
-_STATIC = re.compile(r"/(assets/|static/|svelte/|health$|favicon\.ico$|manifest\.json$)")
+_ERROR_CODES = {401: "invalid_api_key", 403: "foreign_origin", 429: "rate_limit_exceeded"}
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    hosts: Collection[str] | None = None
+    """The only names that the server answers to. Without them, a website could point its own name here."""
+    login: Login | None = None
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, site: Site, page: gr.Blocks, hosts: Collection[str] | None, has_key: bool) -> None:
-        """With `hosts`, the server answers to those names only: else a website could point its own name here."""
-        self._app, self._site, self._page, self._hosts, self._has_key = app, site, page, hosts, has_key
+    def __init__(
+        self,
+        app: ASGIApp,
+        site: Site,
+        access: Access,
+        metrics: Metrics,
+        page: gr.Blocks | None,
+        on_use: Callable[[], None],
+    ) -> None:
+        """`on_use` hears of each request that is let in and does more than fetch the page."""
+        self._app, self._site, self._access = app, site, access
+        self._metrics, self._page, self._on_use = metrics, page, on_use
         hosting = site.hosting
-        self._framable = hosting.proxy or (site.public and hosts is None)
-        self._login = Login(hosting.users) if hosting.users else None
-        calls = max(MIN_CALLS_PER_MINUTE, CALLS_PER_REQUEST * hosting.limits.requests_per_minute)
-        self._calls = Rate(calls, "calls")
+        self._framable = hosting.proxy or (site.public and access.hosts is None)
+        self._calls = Rate(max(MIN_CALLS_PER_MINUTE, CALLS_PER_REQUEST * hosting.limits.requests_per_minute), "calls")
         self._connections: Counter[tuple[str, bool]] = Counter()
+        self._open_api_requests = 0
         self._next_sweep = 0.0
         self._salt = callers.new_token()  # a bare hash of an address is easily reversed
 
@@ -56,18 +76,38 @@ class Gate:
         request = HTTPConnection(scope)
         with contextlib.ExitStack() as stack:
             app = self._app
+            if _is_api(scope):
+                send = stack.enter_context(self._measured(send))
             try:
                 self._check_origin(request)
-                if not (_STATIC.match(scope["path"]) and scope["method"] in ("GET", "HEAD")):
-                    caller = self._identify(request)
+                if not _is_open_to_all(scope):
+                    caller = await self._identify(request)
                     if self._site.public:
                         stack.enter_context(self._counted(caller.client, _is_api(scope)))
                     app, scope, receive = await self._admit(request, receive, caller)
             except (HTTPException, Busy) as error:
+                log.info("Refused %s %r", scope["method"], scope["path"][:80], exc_info=True)
                 app = _refusal(scope, error)
             except ClientDisconnect:
-                return
-            await app(scope, receive, self._with_headers(request, send))
+                return log.info("A client left before its request had arrived", exc_info=True)
+            await app(scope, receive, self._with_headers(request, send) if scope["path"] == "/" else send)
+
+    @contextlib.contextmanager
+    def _measured(self, send: Send) -> Iterator[Send]:
+        status = 499  # nginx's code for a caller who left before the answer
+
+        async def noted(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        self._open_api_requests += 1
+        try:
+            with self._metrics.open_requests.track_inprogress():
+                yield noted
+        finally:
+            self._open_api_requests -= 1
+            self._metrics.responses.labels(status).inc()
 
     @contextlib.contextmanager
     def _counted(self, client: str, is_api: bool) -> Iterator[None]:
@@ -84,18 +124,16 @@ class Gate:
             self._connections -= Counter([(client, is_api)])
 
     def _check_origin(self, request: HTTPConnection) -> None:
-        host = re.sub(r":\d*$", "", request.headers.get("host", "")).lower()
-        if self._hosts is not None and host not in self._hosts:
-            raise HTTPException(400, "This server does not go by that name. Behind a proxy, set TOKENPACE_PROXY=1.")
+        origins.check_host(request, self._access.hosts)
         # No website can send this header, as no preflight is granted; a browser's extension can.
         keyed = _is_api(request.scope) and "authorization" in request.headers
-        if not keyed and callers.is_from_another_site(request, self._framable):
-            raise HTTPException(403, "Other websites cannot use this server. Open its page, or call it from a program.")
+        if not keyed and origins.is_from_another_site(request, self._framable):
+            raise HTTPException(403, origins.FOREIGN)
 
-    def _identify(self, request: HTTPConnection) -> Caller:
+    async def _identify(self, request: HTTPConnection) -> Caller:
         """The owner is empty for a browser that keeps no cookie."""
-        address = callers.address_of(request, self._site.hosting.proxy)
-        if self._login and (name := self._login.by_key(request, address) or self._login.by_cookie(request)):
+        address, login = callers.address_of(request, self._site.hosting.proxy), self._access.login
+        if login and (name := login.by_key(request, address) or await login.by_cookie(request)):
             return callers.user(name)
         if _is_api(request.scope):
             return Caller(callers.digest(self._salt, address, request.headers.get("authorization", "")), address)
@@ -106,57 +144,66 @@ class Gate:
         scope = request.scope
         if answer := await self._ask_for_login(request, receive, caller):
             return answer, scope, receive
-        receive = self._limited(request, receive, caller)
-        if not _is_api(scope):
-            gradio_routes.check_route(scope)
-            scope, receive, caller = await self._bind_session(scope, receive, caller)
+        if _is_api(scope):
+            receive = self._admit_to_api(request, receive, caller)
+        else:
+            scope, receive, caller = await self._admit_to_page(request, receive, caller)
+        if scope["method"] == "POST" or _is_api(scope):
+            self._on_use()
         return self._app, {**scope, "state": {**scope.get("state", {}), "caller": caller}}, receive
 
     async def _ask_for_login(self, request: HTTPConnection, receive: Receive, caller: Caller) -> Response | None:
-        login, route = self._login, (request.scope["method"], request.scope["path"])
+        login, route = self._access.login, (request.scope["method"], request.scope["path"])
         if login is None:
             return None
         if route == ("POST", "/login"):
-            body = await Request(request.scope, _at_most(request, receive, _FORM_BYTES)).body()
-            return login.enter(request, body, caller.client)
+            body = await Request(request.scope, at_most(request, receive, _FORM_BYTES)).body()
+            return await login.enter(request, body, caller.client)
         if route == ("POST", "/logout"):
-            return login.leave(request)
-        if caller.name or (self._has_key and _is_api(request.scope)):  # the API checks its own key
+            return await login.leave(request)
+        if caller.name or (self._access.api_key and _is_api(request.scope)):  # the key is checked next
             return None
         if route in (("GET", "/"), ("HEAD", "/"), ("GET", "/login")):
             return login.form()
         raise HTTPException(401, "Log in on the page. A program sends `Authorization: Bearer NAME:PASSWORD`.")
 
-    def _limited(self, request: HTTPConnection, receive: Receive, caller: Caller) -> Receive:
-        if (policy := self._site.policy) is None or request.scope["method"] != "POST":
+    def _admit_to_api(self, request: HTTPConnection, receive: Receive, caller: Caller) -> Receive:
+        if self._access.api_key and not caller.name:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            is_right = secrets.compare_digest(given.strip().encode(), self._access.api_key.encode())
+            if scheme.lower() != "bearer" or not is_right:
+                raise HTTPException(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+        elif origins.may_be_from_another_site(request):
+            raise HTTPException(403, origins.FOREIGN)
+        if self._open_api_requests > MAX_OPEN_API_REQUESTS:
+            raise HTTPException(429, f"{MAX_OPEN_API_REQUESTS} requests are open, which is the limit. Try again soon.")
+        if request.scope["method"] != "POST":
             return receive
-        if _is_api(request.scope):
-            return _at_most(request, receive, MAX_BODY_BYTES)
-        if request.scope["path"] != gradio_routes.UPLOAD:
-            return _at_most(request, receive, 8 * policy.limits.prompt_characters + 4 * _FORM_BYTES)
-        policy.admission.rate.charge(caller.client)
-        return _at_most(request, receive, policy.limits.upload_bytes, _FORM_BYTES)
+        # A form or a plain fetch on another website cannot send this type, and no preflight is ever granted.
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise HTTPException(415, "Send the body as JSON, with the header `Content-Type: application/json`.")
+        return at_most(request, receive, MAX_API_BODY_BYTES)
 
-    async def _bind_session(self, scope: Scope, receive: Receive, caller: Caller) -> tuple[Scope, Receive, Caller]:
-        """The browser names its own Gradio session. Mixed with its owner, no name can reach another's."""
-        call = gradio_routes.read_call(await Request(scope, receive).body()) if gradio_routes.is_call(scope) else None
-        named = call["session_hash"] if call else gradio_routes.session_in(scope)
-        if named is None:
-            return scope, receive, caller
-        caller = replace(caller, owner=caller.owner or callers.digest("session", named))
-        session = callers.digest(caller.owner, named)[:32]
-        if call is None:
-            return gradio_routes.with_session(scope, session), receive, caller
-        if scope["path"] == gradio_routes.JOIN and self._site.public:
-            if not any(fn.queue and number == call.get("fn_index") for number, fn in self._page.fns.items()):
-                raise HTTPException(403, "The page does not queue this call.")
-            leftovers.limit_unread(self._page, session)
-        unread = [{"type": "http.request", "body": json.dumps(call | {"session_hash": session}).encode()}]
+    async def _admit_to_page(
+        self, request: HTTPConnection, receive: Receive, caller: Caller
+    ) -> tuple[Scope, Receive, Caller]:
+        scope, policy = request.scope, self._site.policy
+        if policy and scope["method"] == "POST":
+            if scope["path"] == gradio_routes.UPLOAD:
+                policy.admission.rate.charge(caller.client)
+                receive = at_most(request, receive, policy.limits.upload_bytes, _FORM_BYTES)
+            else:
+                receive = at_most(request, receive, 8 * policy.limits.prompt_characters + 4 * _FORM_BYTES)
+        gradio_routes.check_route(scope)
 
-        async def again() -> Message:
-            return unread.pop() if unread else await receive()
+        def own_session(named: str) -> str:
+            """The browser names its session. Mixed with its owner, no name can reach another's."""
+            nonlocal caller
+            caller = replace(caller, owner=caller.owner or callers.digest("session", named))
+            return callers.digest(caller.owner, named)[:32]
 
-        return scope, again, caller
+        scope, receive = await rename_session(scope, receive, own_session, self._page if policy else None)
+        return scope, receive, caller
 
     def _with_headers(self, request: HTTPConnection, send: Send) -> Send:
         async def amended(message: Message) -> None:
@@ -171,41 +218,23 @@ class Gate:
                 headers["Cache-Control"] = "no-store"
             await send(message)
 
-        return amended if request.scope["path"] == "/" else send
+        return amended
 
 
 def _is_api(scope: Scope) -> bool:
     return scope["path"].startswith("/v1/")
 
 
-def _at_most(request: HTTPConnection, receive: Receive, limit: int, slack: int = 0) -> Receive:
-    too_large, size = HTTPException(413, f"That is larger than this server's limit of {format_size(limit)}."), 0
-    if (length := request.headers.get("content-length", "")).isdecimal() and int(length) > limit + slack:
-        raise too_large
-
-    deadline: float | None = asyncio.get_running_loop().time() + BODY_WAIT_S
-
-    async def limited() -> Message:
-        nonlocal size, deadline
-        try:
-            async with asyncio.timeout_at(deadline):
-                message = await receive()
-        except TimeoutError:
-            raise HTTPException(408, f"The request did not arrive within {BODY_WAIT_S} s. Send it again.") from None
-        deadline = deadline if message.get("more_body") else None
-        if (size := size + len(message.get("body", b""))) > limit + slack:
-            raise too_large
-        return message
-
-    return limited
+def _is_open_to_all(scope: Scope) -> bool:
+    is_static = scope["path"] == "/health" or gradio_routes.STATIC.match(scope["path"])
+    return bool(is_static) and scope["method"] in ("GET", "HEAD")
 
 
 def _refusal(scope: Scope, error: HTTPException | Busy) -> Response:
     if isinstance(error, Busy):
         refusal = from_engine(error, {})
     else:
-        code = {401: "invalid_api_key", 403: "foreign_origin"}.get(error.status_code)
-        refusal = ApiError(error.status_code, error.detail, code=code)
+        refusal = ApiError(error.status_code, error.detail, code=_ERROR_CODES.get(error.status_code))
     if _is_api(scope):
         return refusal.response()
     return JSONResponse({"error": str(refusal), "detail": str(refusal)}, refusal.status, refusal.headers)

@@ -33,7 +33,7 @@ class Login:
         self._failures = Rate(FAILURES_PER_MINUTE, "failed logins")
         self._key = functools.cache(self._derive_key)
 
-    def by_cookie(self, request: HTTPConnection) -> str | None:
+    async def by_cookie(self, request: HTTPConnection) -> str | None:
         name, _, rest = request.cookies.get(COOKIE, "").partition("|")
         until, _, signature = rest.partition("|")
         if name in self._users and _same(signature, self._sign(name, until)) and int(until) > time.time():
@@ -47,7 +47,7 @@ class Login:
     def form(self, message: str = "Log in to use this server.", name: str = "", status: int = 200) -> Response:
         return HTMLResponse(_FORM.format(message=escape(message), name=escape(name)), status)
 
-    def enter(self, request: HTTPConnection, body: bytes, address: str) -> Response:
+    async def enter(self, request: HTTPConnection, body: bytes, address: str) -> Response:
         fields = parse_qs(body.decode(errors="replace"))
         name, password = fields.get("name", [""])[0].strip(), fields.get("password", [""])[0]
         try:
@@ -58,7 +58,7 @@ class Login:
         until = str(int(time.time()) + LOGIN_DAYS * 86400)
         return _to_page(cookie_header(request, COOKIE, f"{name}|{until}|{self._sign(name, until)}", LOGIN_DAYS))
 
-    def leave(self, request: HTTPConnection) -> Response:
+    async def leave(self, request: HTTPConnection) -> Response:
         return _to_page(cookie_header(request, COOKIE, "", 0))
 
     def _accepts(self, name: str, password: str, address: str) -> bool:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import gradio as gr
-from fastapi import FastAPI
 
 from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
@@ -22,8 +21,6 @@ from tokenpace.engine.hosting.menu import Menu
 from tokenpace.engine.hosting.policy import Policy
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.engine.presets import Presets
-from tokenpace.ui.api.offers import Offers, PublicOffers
-from tokenpace.ui.api.routes import add_api
 from tokenpace.ui.web.plots.palette import Palette
 from tokenpace.ui.web.widgets.live import LiveAreas
 
@@ -113,11 +110,6 @@ class Site:
         if len(self._folders) > KEPT_FOLDERS:
             shutil.rmtree(self._folders.popleft(), ignore_errors=True)
         return Path(folder)
-
-    def add_api(self, app: FastAPI, key: str | None) -> None:
-        engine, policy = self._engine, self.policy
-        offers = PublicOffers(engine, policy.menu) if policy else Offers(engine, self.targets, self.menu)
-        add_api(app, engine, offers, key, policy)
 
     def __enter__(self) -> Self:
         return self

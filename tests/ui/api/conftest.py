@@ -1,16 +1,12 @@
 import contextlib
-import socket
-import threading
 
 import httpx
 import openai
 import pytest
-import uvicorn
-from fastapi import FastAPI
 
+from tests.support.page import serving
 from tokenpace import Target
-from tokenpace.ui.api.offers import Offers
-from tokenpace.ui.api.routes import add_api
+from tokenpace.ui.web.site import Site
 
 
 @pytest.fixture
@@ -19,15 +15,8 @@ def serve(engine):
     with contextlib.ExitStack() as stack:
 
         def serve(*targets, key=None, engine=engine):
-            app = FastAPI()
-            add_api(app, engine, Offers(engine, [Target.parse(target) for target in targets]), key)
-            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
-            thread = threading.Thread(target=server.run, args=([listener],))
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(setattr, server, "should_exit", True)
-            return f"http://127.0.0.1:{listener.getsockname()[1]}"
+            site = Site(engine, [Target.parse(target) for target in targets])
+            return stack.enter_context(serving(site, api_key=key, with_page=False))
 
         yield serve
 

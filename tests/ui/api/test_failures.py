@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import wait_until
 from tokenpace import Request, Settings
 from tokenpace.engine.hosting.redaction import hide_paths
-from tokenpace.ui.api import guard
+from tokenpace.ui.server import gate
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 HELLO = {"model": "llama", "messages": [{"role": "user", "content": "Hello"}]}
@@ -74,7 +74,7 @@ def test_a_broken_request_gets_an_error_in_the_same_shape(script, http):
     bodies = [b"", b"{", b"[]", b"\xff", b"[" * 100_000, start + b'"\\ud800"}', start + b'"", "top_p": NaN}']
     for body in [*bodies, start + b'"", "\\ud800": 1}']:
         assert status(http.post("/v1/completions", content=body, headers=JSON)) == 400, body[:80]
-    large = b" " * (guard.MAX_BODY_BYTES + 1)
+    large = b" " * (gate.MAX_API_BODY_BYTES + 1)
     for body in (large, iter([large])):
         assert status(http.post("/v1/completions", content=body, headers=JSON)) == 413
     assert (status(http.get("/v1/completions")), status(http.post("/v1/embeddings", json={}))) == (405, 404)
@@ -122,7 +122,7 @@ def test_a_dropped_connection_cancels_running_work(script, url, http, engine, st
 
 def test_many_can_wait_and_leave_while_the_server_still_answers(script, url, http, engine, llama, monkeypatch):
     def waiting():
-        return sum(thread.name == "tokenpace-feed" for thread in threading.enumerate())
+        return sum(thread.name == "tokenpace-api-stream" for thread in threading.enumerate())
 
     reached, resume = script.pause_at(1)
     ahead = engine.stream(Request(target=f"{llama}@cpu", prompt="Hi"), kind="bench")
@@ -132,7 +132,7 @@ def test_many_can_wait_and_leave_while_the_server_still_answers(script, url, htt
             stack.enter_context(connect(url, stream=bool(number % 2), **LONG))
         wait_until(lambda: waiting() == 50)
         assert http.get("/v1/models").status_code == http.get("/health").status_code == 200
-        monkeypatch.setattr(guard, "MAX_OPEN_REQUESTS", 50)
+        monkeypatch.setattr(gate, "MAX_OPEN_API_REQUESTS", 50)
         refused = http.post("/v1/chat/completions", json=HELLO)
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     wait_until(lambda: metric(http, "tokenpace_api_responses_total", status="499") == 50)

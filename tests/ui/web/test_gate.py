@@ -99,7 +99,7 @@ def test_the_command_is_public_on_a_space_and_prepares_the_configured_targets(ll
 
 
 def test_a_stalled_body_is_given_up(engine, targets, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.server.gate.BODY_WAIT_S", 0.1)
+    monkeypatch.setattr("tokenpace.ui.server.body_limit.BODY_WAIT_S", 0.1)
     with serving(Site(engine, targets, public=True)) as url:
         for route in ("/v1/completions", "/gradio_api/run/predict"):
             with socket.create_connection(("127.0.0.1", httpx.URL(url).port), 60) as stalled:

@@ -1,6 +1,6 @@
 """What Gradio would keep for ever, on a server where strangers decide how much there is."""
 
-import contextlib
+import logging
 import os
 import time
 from pathlib import Path
@@ -9,6 +9,9 @@ import gradio as gr
 from gradio.state_holder import SessionState
 
 from tokenpace.engine.hosting.limits import Busy
+from tokenpace.ui.web.gradio_compat.patches import patch
+
+log = logging.getLogger(__name__)
 
 MAX_UNREAD_ANSWERS = 16
 FILE_AGE_S, SWEEP_EVERY_S = 3600, 600
@@ -19,16 +22,18 @@ def keep_less(cache: Path) -> None:
     cache.mkdir()
     os.environ["GRADIO_TEMP_DIR"] = str(cache.resolve())
     # Each session would hold whatever was sent for each box, for deep links, which are closed.
-    SessionState._update_value_in_config = lambda *arguments: None
+    patch(SessionState, "_update_value_in_config", lambda *arguments: None)
 
 
 def sweep(cache: Path) -> None:
     """Gradio's own clearing misses broken uploads and folders."""
     oldest = time.time() - FILE_AGE_S
     for path in sorted(cache.rglob("*"), reverse=True):
-        with contextlib.suppress(OSError):
+        try:
             if path.stat().st_mtime < oldest:
                 (path.rmdir if path.is_dir() else path.unlink)()
+        except OSError:
+            log.info("An old upload or its folder was not removed", exc_info=True)
 
 
 def limit_unread(page: gr.Blocks, session: str) -> None:

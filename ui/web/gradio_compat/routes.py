@@ -1,6 +1,7 @@
 """The few of Gradio's routes that the page uses. The rest, such as its proxy, are closed."""
 
 import json
+import logging
 import os
 import re
 from pathlib import Path
@@ -12,12 +13,20 @@ from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+log = logging.getLogger(__name__)
+
+PREFIX = "/gradio_api"
+STATIC = re.compile(r"/(assets/|static/|svelte/|favicon\.ico$|manifest\.json$)")
 UPLOAD = "/gradio_api/upload"
 JOIN = "/gradio_api/queue/join"
 _CALL = re.compile(rf"{JOIN}|/gradio_api/run/\w+")
 _HEARTBEAT, _EVENTS, _FILE = "/gradio_api/heartbeat/", "/gradio_api/queue/data", "/gradio_api/file="
 _PLAIN = re.compile(r"/gradio_api/(info|app_id|upload_progress|startup-events|theme\.css)/?")
 _CALL_FIELDS = ("data", "event_data", "fn_index", "session_hash")
+
+
+def upload_folder() -> Path:
+    return Path(get_upload_folder())
 
 
 def is_call(scope: Scope) -> bool:
@@ -30,7 +39,7 @@ def check_route(scope: Scope) -> None:
         allowed = is_call(scope) or path == UPLOAD
     elif path.startswith(_FILE):  # Gradio would also fetch a URL given here
         allowed = _is_cached(path.removeprefix(_FILE))
-    elif path.startswith("/gradio_api"):
+    elif path.startswith(PREFIX):
         allowed = path.startswith(_HEARTBEAT) or path == _EVENTS or bool(_PLAIN.fullmatch(path))
     else:
         allowed = "deep_link" not in QueryParams(scope["query_string"])
@@ -42,6 +51,7 @@ def read_call(body: bytes) -> dict[str, Any]:
     try:
         call = json.loads(body)
     except (ValueError, RecursionError):
+        log.info("A call from the page is not JSON", exc_info=True)
         call = None
     if not isinstance(call, dict) or not isinstance(call.get("session_hash"), str):
         raise HTTPException(400, "The body must be a JSON object with a session_hash.")
@@ -69,7 +79,7 @@ def _is_cached(path: object) -> bool:
     """Uploads and downloads lie there, each under a hash of its content."""
     if not isinstance(path, str) or "\0" in path or not Path(path).is_absolute():
         return False
-    folder = get_upload_folder()
+    folder = upload_folder()
     # By name first, since even resolving a Windows network path would contact its host.
     inside = Path(os.path.normpath(path)).is_relative_to(os.path.abspath(folder))  # noqa: PTH100
-    return inside and os.path.isfile(path) and Path(path).resolve().is_relative_to(Path(folder).resolve())  # noqa: PTH113
+    return inside and os.path.isfile(path) and Path(path).resolve().is_relative_to(folder.resolve())  # noqa: PTH113

@@ -9,14 +9,14 @@ from tokenpace.engine.core.events import Event
 from tokenpace.engine.core.stream import Stream
 
 
-class Feed:
+class AsyncStream:
     """Leaving it cancels the work. It waits on a thread of its own, since long replies would use up a pool's."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._loop = asyncio.get_running_loop()
         self._arrived: asyncio.Queue[Event | Exception | None] = asyncio.Queue()
-        threading.Thread(target=self._read, name="tokenpace-feed", daemon=True).start()
+        threading.Thread(target=self._read, name="tokenpace-api-stream", daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -39,7 +39,7 @@ class Feed:
             for event in self._stream:
                 self._hand_over(event)
             ending = None
-        except Exception as error:
+        except Exception as error:  # raised again where the stream is read
             ending = error
         finally:
             self._hand_over(ending)

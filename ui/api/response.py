@@ -1,6 +1,7 @@
 """One request for text, from its body to its last byte."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 
 from starlette.responses import Response
@@ -12,10 +13,12 @@ from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api.answer import Answer
+from tokenpace.ui.api.async_stream import AsyncStream
 from tokenpace.ui.api.bodies import Body
 from tokenpace.ui.api.errors import ApiError, from_engine
-from tokenpace.ui.api.feed import Feed
 from tokenpace.ui.api.offers import Offers
+
+log = logging.getLogger(__name__)
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -24,7 +27,7 @@ _STREAM_HEADERS = [
 ]
 
 
-class Exchange(Response):
+class GenerationResponse(Response):
     """Sends nothing before the first token, so that whatever fails until then has a status of its own."""
 
     def __init__(self, engine: Engine | Visitor, offers: Offers, asked: Body) -> None:
@@ -42,8 +45,8 @@ class Exchange(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             answer, stream = await asyncio.to_thread(self._start)
-            with Feed(stream) as feed:
-                async for event in _output(feed, answer):
+            with AsyncStream(stream) as events:
+                async for event in _output(events, answer):
                     if self._asked.stream:
                         for data in (*answer.openings(), answer.chunk(event)):
                             await self._send_event(send, data)
@@ -53,6 +56,7 @@ class Exchange(Response):
             if self._asked.stream_options.include_usage:
                 await self._send_event(send, answer.usage_chunk())
         except Exception as error:
+            log.info("An API request was not answered", exc_info=True)
             failure = from_engine(error, self._offers.folders())
             if not self._streaming:
                 return await failure.response()(scope, receive, send)
@@ -76,8 +80,8 @@ class Exchange(Response):
         await send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
-async def _output(feed: Feed, answer: Answer) -> AsyncIterator[Delta | Finished]:
-    async for event in feed:
+async def _output(events: AsyncStream, answer: Answer) -> AsyncIterator[Delta | Finished]:
+    async for event in events:
         answer.note(event)
         if isinstance(event, Delta | Finished):
             yield event
