@@ -2,29 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenpace.engine.core.run import Runtime
-from tokenpace.engine.core.target import Target
 
 Logits = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    """A model that is on disk and ready to load."""
-
-    target: Target
-    folder: Path
-    compile_cache: Path
-    trust_remote_code: bool
-    rope_switch: int | None = None
-    threads: int | None = None
 
 
 class Feed(NamedTuple):
@@ -46,6 +31,8 @@ class Backend(ABC):
 
     runtime: Runtime
     vocab_size: int | None
+    warnings: tuple[str, ...] = ()
+    """For each run: that a slower path was taken than the device's best, and why."""
     device_memory_bytes: int | None = None
     """What the weights take on a device with memory of its own."""
     has_cache = True

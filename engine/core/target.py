@@ -1,28 +1,47 @@
 """A target names what runs: MODEL[@DEVICE[/PRECISION]], or MODEL@ENDPOINT."""
 
 import re
+import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tokenpace.engine.core.devices import DeviceTraits, precision_named, precision_names, registered, traits_of
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.precision import COMMON, Precision
 
 AUTO = "auto"
-PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
+PRECISIONS = tuple(COMMON)
 HIGHEST_FIRST = ("fp32", "bf16", "fp16", "int8", "int4")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_DEVICE = re.compile(r"auto|cpu|cuda(:(0|[1-9]\d{0,2}))?|openvino(:(GPU|NPU)(\.\d{1,3})?)?", re.ASCII)
 _ENDPOINT = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 # These read as something on this machine, so none may send a prompt elsewhere.
-_HARDWARE = re.compile(r"auto|openvino|(cpu|cuda|gpu|npu|tpu|xpu|mps|rocm|fp|bf|int)\d*")
-_DEVICES = "auto, cpu, cuda, cuda:N, openvino, openvino:GPU or openvino:NPU"
+_HARDWARE = re.compile(r"auto|(cpu|gpu|npu|tpu|xpu|mps|rocm|fp|bf|int)\d*")
+
+
+class EndpointNames:
+    """Until this is released or dropped, MODEL@NAME means the endpoint, even if a backend has a device of that name."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        _endpoint_names[self] = frozenset(names)
+
+    def release(self) -> None:
+        _endpoint_names.pop(self, None)
+
+
+_endpoint_names: "weakref.WeakKeyDictionary[EndpointNames, frozenset[str]]" = weakref.WeakKeyDictionary()
 
 
 def is_endpoint_name(name: str) -> bool:
-    return bool(_ENDPOINT.fullmatch(name)) and not _HARDWARE.fullmatch(name)
+    """Whether an endpoint may have it."""
+    if not _ENDPOINT.fullmatch(name) or _HARDWARE.fullmatch(name):
+        return False
+    return not any(re.fullmatch(backend.reserved_names, name) for backend in registered())
 
 
 def unknown_device(device: str, advice: str = "") -> InputError:
+    *names, last = (AUTO, *(name for backend in registered() for name in backend.device_names))
     return InputError(
-        f"Unknown device {device!r}. Use {_DEVICES}. {advice}"
+        f"Unknown device {device!r}. Use {', '.join(names)} or {last}. {advice}"
         "If the model's folder has an @ in its path, end the target with @auto."
     )
 
@@ -36,26 +55,20 @@ class Target:
     def __post_init__(self) -> None:
         if not self.model.strip() or not self.model.isprintable():
             raise InputError(f"Name a model on one line: a Hub id such as {DEFAULT_MODEL}, a preset or a folder.")
-        if self.remote and not is_endpoint_name(self.device):
-            raise unknown_device(self.device)
-        if self.remote and self.precision != AUTO:
-            raise unknown_device(self.device, "If it is a remote endpoint, leave out the precision. ")
-        if self.precision not in (AUTO, *PRECISIONS):
-            raise InputError(f"Unknown precision {self.precision!r}. Use auto, {', '.join(PRECISIONS)}.")
+        traits = self.traits
+        if self.device != AUTO and (not traits.backend or traits.name != self.device):
+            if not is_endpoint_name(self.device):
+                raise unknown_device(self.device)
+            if self.precision != AUTO:
+                raise unknown_device(self.device, "If it is a remote endpoint, leave out the precision. ")
+        # A plug-in that did not load has no precisions. Placing the target says what is wrong with it.
+        if self.precision != AUTO and (traits.precisions or self.device == AUTO) and not self.precision_record:
+            names = [precision.name for precision in traits.precisions] or precision_names()
+            raise InputError(f"Unknown precision {self.precision!r}. Use auto, {', '.join(names)}.")
 
     @classmethod
     def parse(cls, text: str) -> "Target":
-        model, at, placement = text.rpartition("@")
-        if not at:
-            return cls(text.strip())
-        device, slash, precision = placement.partition("/")
-        kind, colon, unit = device.strip().partition(":")
-        device = f"{kind.lower()}{colon}{unit.upper()}"
-        return cls(
-            model.strip(),
-            "openvino" if device == "openvino:CPU" else device,
-            precision.strip().lower() if slash else AUTO,
-        )
+        return cls(*_split(text))
 
     @classmethod
     def parse_local(cls, text: str) -> "Target":
@@ -67,17 +80,48 @@ class Target:
             )
         return target
 
+    @classmethod
+    def recorded(cls, text: str) -> "Target":
+        """A stored run's, to show it. It is not checked, since its backend may no longer be installed."""
+        target = object.__new__(cls)
+        vars(target).update(zip(("model", "device", "precision"), _split(text), strict=True))
+        return target
+
     @property
     def remote(self) -> bool:
         """The device is an endpoint's name. Only an Engine knows whether there is such an endpoint."""
-        return not _DEVICE.fullmatch(self.device)
+        if self.device == AUTO or self.precision != AUTO:
+            return False
+        return not self.traits.backend or any(self.device in names for names in _endpoint_names.copy().values())
 
     @property
     def device_kind(self) -> str:
         return self.device.partition(":")[0]
 
+    @property
+    def traits(self) -> DeviceTraits:
+        return DeviceTraits(AUTO, AUTO) if self.device == AUTO else traits_of(self.device)
+
+    @property
+    def precision_record(self) -> Precision | None:
+        """None for `auto`."""
+        if self.precision == AUTO:
+            return None
+        return precision_named(self.precision) if self.device == AUTO else self.traits.precision(self.precision)
+
     def __str__(self) -> str:
         return f"{self.model}@{self.device}" + ("" if self.remote else f"/{self.precision}")
+
+
+def _split(text: str) -> tuple[str, str, str]:
+    model, at, placement = text.rpartition("@")
+    if not at:
+        return text.strip(), AUTO, AUTO
+    device, slash, precision = placement.partition("/")
+    kind, colon, unit = device.strip().partition(":")
+    device = f"{kind.lower()}{colon}{unit.upper()}"
+    device = device if device == AUTO else traits_of(device).name
+    return model.strip(), device, precision.strip().lower() if slash else AUTO
 
 
 def covers_placement(wanted: Target, actual: Target) -> bool:

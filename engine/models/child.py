@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,10 +28,14 @@ class TaskFailed(ModelError):
 def run_in_child(
     job: Job,
     stage: str,
-    task: dict[str, Any],
+    function: Callable[..., None],
+    arguments: dict[str, Any],
+    label: str = "",
     memory_cap: int | None = None,
     time_cap_s: float | None = None,
 ) -> None:
+    """Calls `function(report, **arguments)`. What it reports is shown after the label."""
+    task = {"function": f"{function.__module__}:{function.__qualname__}", "arguments": arguments}
     outcome: dict[str, Any] = {}
     # The child finds this same copy of Tokenpace, installed or not, and nothing from the current folder.
     package_parent = str(Path(sys.modules["tokenpace"].__path__[0]).parent)
@@ -46,7 +51,7 @@ def run_in_child(
         ) as child,
     ):
         assert child.stdin and child.stdout
-        reader = threading.Thread(target=_relay, args=(child.stdout, job, stage, outcome))
+        reader = threading.Thread(target=_relay, args=(child.stdout, job, stage, label, outcome))
         reader.start()
         try:
             child.stdin.write(json.dumps(task).encode() + b"\n")
@@ -66,12 +71,12 @@ def run_in_child(
             )
 
 
-def _relay(lines: IO[bytes], job: Job, stage: str, outcome: dict[str, Any]) -> None:
+def _relay(lines: IO[bytes], job: Job, stage: str, label: str, outcome: dict[str, Any]) -> None:
     for line in lines:
         with contextlib.suppress(ValueError):  # a line cut short by a kill
             message = json.loads(line)
             if "progress" in message:
-                job.report(stage, message["progress"], message["fraction"])
+                job.report(stage, label + message["progress"], message["fraction"])
             else:
                 outcome.update(message)
 

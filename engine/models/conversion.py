@@ -1,35 +1,34 @@
-"""Turning a model's weights into an OpenVINO model, once."""
+"""Having a backend convert a model, once: one at a time, in child processes, and into the store."""
 
 import shutil
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tokenpace.engine.backends.provider import ConversionJob, Provider
+from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import ModelError, StorageError
 from tokenpace.engine.core.machine import available_memory
+from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.child import TaskFailed, run_in_child
-from tokenpace.engine.models.memory import weight_bytes
-from tokenpace.engine.models.source import Source
 from tokenpace.engine.models.store import Conversion, ModelStore
 
-RECIPES: dict[str, dict[str, Any]] = {
-    "fp32": {},
-    "fp16": {},
-    "int8": {"mode": "int8_asym"},
-    "int4": {"mode": "int4_asym", "group_size": 64, "ratio": 0.8, "awq": True},  # measured in docs/comparing.md
-}
-CALIBRATION = {"calibration": "calibration", "scale_estimation": True}
-# Calibrating runs the model in fp16, and those who need int4 for a large model lack the memory for that.
-MAX_CALIBRATED_PARAMETERS = 10**9
 MEMORY_CAP_SHARE = 0.9
 
 
-def conversion_of(source: Source, precision: str) -> Conversion:
-    calibrated = precision == "int4" and 0 < (source.parameters or 0) <= MAX_CALIBRATED_PARAMETERS
-    return Conversion(source.name, source.revision, precision, RECIPES[precision] | (CALIBRATION if calibrated else {}))
+def conversion_for(source: Source, provider: Provider, precision: Precision) -> Conversion:
+    recipe = provider.preparation(source, precision).recipe or {}
+    return Conversion(source.name, source.revision, precision.name, recipe, provider.name)
+
+
+def conversion_of(source: Source, precision: str) -> Conversion:  # until the advisor asks the library
+    from tokenpace.engine.backends.registry import BUILT_IN
+
+    return conversion_for(source, BUILT_IN[1], next(p for p in BUILT_IN[1].precisions if p.name == precision))
 
 
 class Converter:
@@ -38,59 +37,38 @@ class Converter:
         self._trust_remote_code = trust_remote_code
         self.busy = threading.Event()
 
-    def convert(self, job: Job, source: Source, weights: Path, precision: str) -> Path:
-        conversion = conversion_of(source, precision)
+    def convert(self, job: Job, source: Source, weights: Path, provider: Provider, precision: Precision) -> Path:
+        conversion = conversion_for(source, provider, precision)
+        label = f"Converting {Path(source.name).name} to {provider.label} {precision.name}, once: "
+
+        def run(function: Callable[..., None], **arguments: Any) -> None:
+            cap = int(available_memory() * MEMORY_CAP_SHARE)
+            run_in_child(job, "convert", function, arguments, label, cap, environment().convert_timeout)
+
+        def stored(other: Precision) -> Path | None:
+            return self._store.find(conversion_for(source, provider, other))
+
         try:
             with self._store.workspace(job) as workspace:
                 if folder := self._store.find(conversion):  # made while this one waited
                     return folder
+                inputs = (source, weights, precision, conversion.options, workspace, self._trust_remote_code)
                 self.busy.set()
                 try:
-                    built = self._build(job, source, weights, conversion, workspace)
+                    built = provider.convert(ConversionJob(*inputs, run, stored, self._check_disk))
                 finally:
                     self.busy.clear()
-                return self._store.publish(conversion, built)
+                return self._store.publish(conversion, built, provider.preparation(source, precision).weights)
         except TaskFailed as error:
             raise TaskFailed(
-                f"{source.name} could not be converted for OpenVINO ({error}). Try it on PyTorch, with @cpu."
-            ) from None
+                f"{source.name} could not be converted for {provider.label} ({error}). Try it on PyTorch, with @cpu."
+            ) from error
         except OSError as error:
             raise StorageError(
                 f"Cannot write to {self._store.folder}: {error.strerror}. Free some space, or move TOKENPACE_HOME."
-            ) from None
+            ) from error
 
-    def _build(self, job: Job, source: Source, weights: Path, conversion: Conversion, workspace: Path) -> Path:
-        dtype = "fp32" if conversion.precision == "fp32" else "fp16"
-        exported = self._store.find(conversion_of(source, dtype))
-        self._check_disk(source, {conversion.precision} | (set() if exported else {dtype}))
-        label = f"Converting {Path(source.name).name} to OpenVINO {conversion.precision}, once"
-
-        def run(**task: Any) -> None:
-            cap = int(available_memory() * MEMORY_CAP_SHARE)
-            run_in_child(job, "convert", {**task, "label": label}, cap, environment().convert_timeout)
-
-        # Two processes, so that torch's copy of the weights is gone before compression starts.
-        if exported is None:
-            exported = workspace / "exported"
-            run(
-                task="export",
-                source=str(weights),
-                output=str(exported),
-                dtype=dtype,
-                trust_remote_code=self._trust_remote_code,
-            )
-        if not conversion.options:
-            return exported
-        run(
-            task="compress",
-            source=str(exported),
-            output=str(workspace / "compressed"),
-            options=conversion.options,
-        )
-        return workspace / "compressed"
-
-    def _check_disk(self, source: Source, precisions: set[str]) -> None:
-        needed = sum(weight_bytes(source, precision) or 0 for precision in precisions)
+    def _check_disk(self, needed: int) -> None:
         free = shutil.disk_usage(self._store.folder).free
         if needed > free:
             raise ModelError(

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tokenpace.engine.backends.openvino.exports import MODEL_XML, describe_weights, precision_folders
+from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_json, write_atomically
-from tokenpace.engine.models.source import Source, config_file, first_name, parameters_from_sizes, read_folder
+from tokenpace.engine.models.folders import config_file, find_exports, first_name, parameters_from_sizes, read_folder
 from tokenpace.engine.models.supplied import with_supplied
 from tokenpace.engine.text.tokenizer import has_tokenizer
 
@@ -159,11 +159,8 @@ def _ask_hub(name: str) -> Source:
         revision = _cached_revision(name) or str(info.sha)
         config = read_json(config_path)
         parameters = info.safetensors.total if info.safetensors else parameters_from_sizes(files, config)
-        exports = precision_folders(files)
-        graphs = [MODEL_XML] if MODEL_XML in files else [f"{folder}/{MODEL_XML}" for folder in exports.values()]
-        if graphs:
-            weights = describe_weights(Path(hf_hub_download(name, graphs[0], revision=revision)))
-            parameters = parameters or weights.parameters
-            exports |= {weights.precision: ""} if MODEL_XML in files else {}
+        exports, parameters = find_exports(
+            files, lambda file: Path(hf_hub_download(name, file, revision=revision)), parameters
+        )
     base_model = first_name(info.card_data.get("base_model")) if info.card_data else None
     return Source(name, revision, True, files, config, parameters, exports, base_model)

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenpace.engine.backends.openvino.exports import MODEL_BIN
+from tokenpace.engine.backends.files import RECIPE_FILE
+from tokenpace.engine.backends.provider import Provider
+from tokenpace.engine.backends.registry import providers
+from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import folder_size, read_json
-from tokenpace.engine.core.target import PRECISIONS, Target
+from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.models.hub import delete_download, folder_of
 from tokenpace.engine.models.library import ModelLibrary
 
@@ -24,10 +27,12 @@ class StoredModel:
     size_bytes: int
     compile_cache_bytes: int
     folder: Path
+    backend: str | None = None
+    """The one that it was converted for."""
 
     @property
     def name(self) -> str:
-        return str(Target(self.model, "openvino", self.precision)) if self.precision else self.model
+        return f"{self.model}@{self.backend}/{self.precision}" if self.precision else self.model
 
 
 def list_stored(library: ModelLibrary) -> list[StoredModel]:
@@ -38,10 +43,11 @@ def list_stored(library: ModelLibrary) -> list[StoredModel]:
             conversion.model,
             conversion.revision,
             conversion.precision,
-            read_json(folder / "recipe.json"),
+            read_json(folder / RECIPE_FILE),
             folder_size(folder),
-            folder_size(store.compile_cache(conversion.model, conversion.precision)),
+            folder_size(store.compile_cache(conversion.model, conversion.precision, conversion.backend)),
             folder,
+            conversion.backend,
         )
         for conversion, folder in store.entries()
     ]
@@ -53,12 +59,11 @@ def list_stored(library: ModelLibrary) -> list[StoredModel]:
             None,
             {},
             folder_size(folder_of(source)),
-            sum(folder_size(store.compile_cache(source.name, precision)) for precision in source.exports),
+            sum(map(folder_size, _export_caches(library, source))),
             folder_of(source),
         )
         for source in library.catalog.known()
-        if any((folder_of(source) / name).is_file() for name in source.weight_files)
-        or any(folder_of(source).rglob(MODEL_BIN))
+        if any((folder_of(source) / name).is_file() for name in _weights(source))
     ]
     return sorted(converted + downloads, key=lambda stored: stored.name)
 
@@ -67,15 +72,29 @@ def remove_stored(library: ModelLibrary, stored: StoredModel) -> None:
     try:
         if stored.kind == "converted":
             library.store.remove(stored.folder)
-            precisions = [p for p in PRECISIONS if p == stored.precision]
+            caches = [library.store.compile_cache(stored.model, str(stored.precision), str(stored.backend))]
         else:
             source = library.catalog.find(stored.model)
             delete_download(source)
-            precisions = list(source.exports)
+            caches = _export_caches(library, source)
     except OSError as error:
         raise StorageError(f"Cannot remove {stored.folder}: {error.strerror}.") from None
-    for precision in precisions:
-        shutil.rmtree(library.store.compile_cache(stored.model, precision), ignore_errors=True)
+    for cache in caches:
+        shutil.rmtree(cache, ignore_errors=True)
+
+
+def _exports(source: Source) -> list[tuple[Provider, Precision]]:
+    return [(one, p) for one in providers() for p in one.precisions if one.has_export(source, p.name)]
+
+
+def _weights(source: Source) -> list[str]:
+    """Of an export, only the file that comes last: the others may have been fetched just to describe it."""
+    exported = [provider.preparation(source, precision).downloads[-1] for provider, precision in _exports(source)]
+    return source.weight_files + exported
+
+
+def _export_caches(library: ModelLibrary, source: Source) -> list[Path]:
+    return [library.store.compile_cache(source.name, p.name, provider.name) for provider, p in _exports(source)]
 
 
 def check_destination(destination: Path) -> None:

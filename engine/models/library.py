@@ -1,29 +1,27 @@
 """Models on disk: finding one by name, and getting its files ready to load."""
 
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
-from tokenpace.engine.backends.base import ModelFiles
-from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.backends.files import ModelFiles, ReadyModel, precision_of
+from tokenpace.engine.backends.provider import Preparation
+from tokenpace.engine.backends.registry import provider_of
+from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.child import TaskFailed, run_in_child
-from tokenpace.engine.models.conversion import Converter, conversion_of
+from tokenpace.engine.models.conversion import Converter, conversion_for
+from tokenpace.engine.models.download import download
+from tokenpace.engine.models.folders import check_runnable, first_name, only_export, read_folder
 from tokenpace.engine.models.hub import HubCatalog, folder_of
-from tokenpace.engine.models.source import Source, check_runnable, first_name, read_folder
 from tokenpace.engine.models.store import ModelStore
 from tokenpace.engine.text.tokenizer import has_tokenizer
 
 
-@dataclass(frozen=True)
-class ReadyModel:
-    source: Source
-    files: ModelFiles
-    tokenizer_folder: Path
-    disk_bytes: int
+def preparation_of(source: Source, target: Target) -> Preparation:
+    return provider_of(target.device).preparation(source, precision_of(target))
 
 
 class ModelLibrary:
@@ -39,7 +37,8 @@ class ModelLibrary:
             source = read_folder(folder)
         elif name.count("/") == 2:
             repository, _, subfolder = name.rpartition("/")
-            source = self.catalog.find(repository, update).only_export(subfolder)
+            whole = self.catalog.find(repository, update)
+            source = only_export(whole, subfolder, folder_of(whole).joinpath)
         else:
             source = self.catalog.find(name, update)
         check_runnable(source, self.trust_remote_code)
@@ -47,35 +46,30 @@ class ModelLibrary:
 
     def is_stored(self, source: Source, target: Target) -> bool:
         """Whether the target needs no download and no conversion."""
-        if self._needs_conversion(source, target):
-            return self.store.find(conversion_of(source, target.precision)) is not None
+        if preparation_of(source, target).converts:
+            return self._converted(source, target) is not None
         return not self._missing(source, self._files_for(source, target))
 
     def prepare(self, job: Job, source: Source, target: Target, tokenizer: str | None) -> ReadyModel:
         named_tokenizer = self._fetch_tokenizer(job, tokenizer) if tokenizer else None
-        converts = self._needs_conversion(source, target)
-        folder = self.store.find(conversion_of(source, target.precision)) if converts else None
+        provider, preparation = provider_of(target.device), preparation_of(source, target)
+        folder = self._converted(source, target) if preparation.converts else None
         if folder is None:
             self._download(job, source, self._files_for(source, target))
-            folder = folder_of(source)
-            if converts:
+            folder = folder_of(source) / preparation.subfolder
+            if preparation.converts:
                 if not named_tokenizer and not has_tokenizer(folder):  # found out before minutes of work
                     self._base_tokenizer(job, source)
-                folder = self.converter.convert(job, source, folder, target.precision)
-            elif target.device_kind == "openvino":
-                folder /= source.exports[target.precision]
+                folder = self.converter.convert(job, source, folder, provider, precision_of(target))
         # An export's tokenizer is often kept once, above the precisions' folders.
-        places = [folder] if converts or source.weight_files else [folder, folder.parent]
-        if target.device_kind == "openvino" and not converts:
-            places.insert(1, folder_of(source))
+        places = [folder, folder_of(source), *([] if source.weight_files else [folder.parent])]
         own_tokenizer = next((place for place in places if has_tokenizer(place)), None)
-        cache = self.store.compile_cache(source.name, target.precision)
-        weights = [MODEL_XML, MODEL_BIN] if target.device_kind == "openvino" else source.weight_files
+        cache = self.store.compile_cache(source.name, target.precision, provider.name)
         return ReadyModel(
             source,
             ModelFiles(target, folder, cache, self.trust_remote_code, source.rope_switch),
             named_tokenizer or own_tokenizer or self._base_tokenizer(job, source),
-            sum((folder / name).stat().st_size for name in weights),
+            sum((folder / name).stat().st_size for name in preparation.weights),
         )
 
     def own_tokenizer(self, job: Job, source: Source) -> Path | None:
@@ -84,19 +78,15 @@ class ModelLibrary:
 
     def downloads(self, source: Source, target: Target) -> list[str]:
         """The model's own files that the target runs from; none, if it runs from a conversion."""
-        return [] if self._needs_conversion(source, target) else self._files_for(source, target)
+        return [] if preparation_of(source, target).converts else self._files_for(source, target)
 
-    @staticmethod
-    def _needs_conversion(source: Source, target: Target) -> bool:
-        return target.device_kind == "openvino" and target.precision not in source.exports
+    def _converted(self, source: Source, target: Target) -> Path | None:
+        return self.store.find(conversion_for(source, provider_of(target.device), precision_of(target)))
 
     def _files_for(self, source: Source, target: Target) -> list[str]:
         """Weights come last, so that a model whose weights are there is whole."""
-        if target.device_kind == "openvino" and target.precision in source.exports:
-            subfolder, large = source.exports[target.precision], source.export_files(target.precision)
-        else:
-            subfolder, large = "", source.weight_files
-        return source.small_files(subfolder, self.trust_remote_code) + large
+        preparation = preparation_of(source, target)
+        return source.small_files(preparation.subfolder, self.trust_remote_code) + preparation.downloads
 
     @staticmethod
     def _missing(source: Source, files: list[str]) -> list[str]:
@@ -116,9 +106,9 @@ class ModelLibrary:
                 "Free some space, or move HF_HOME."
             )
         job.report("download", f"Downloading {source.name}")
-        task = {"task": "download", "name": source.repository, "revision": source.revision, "files": missing}
+        arguments = {"name": source.repository, "revision": source.revision, "files": missing}
         try:
-            run_in_child(job, "download", task)
+            run_in_child(job, "download", download, arguments)
         except TaskFailed as error:
             raise ModelError(f"The download of {source.name} failed ({error}). Try again.") from None
 

@@ -1,21 +1,18 @@
 """Where a model can run, and what `auto` means for it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tokenpace.engine.backends.devices import Device
-from tokenpace.engine.core.errors import InputError, ModelError
-from tokenpace.engine.core.target import AUTO, PRECISIONS, Target
+from tokenpace.engine.backends.registry import provider_of, providers
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.devices import Device, traits_of
+from tokenpace.engine.core.errors import InputError, ModelError, brief
+from tokenpace.engine.core.precision import Precision
+from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.models.memory import memory_needed
-from tokenpace.engine.models.source import Source
 
-# The fastest precision that loses little, then ever smaller ones, then whatever an export offers.
-_PREFERRED = {
-    "cuda": ("bf16", "fp16", "int8", "int4"),
-    "openvino": ("int8", "int4", "fp16", "bf16", "fp32"),
-    "cpu": ("fp32", "bf16"),
-}
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,8 @@ class Option:
     budget_bytes: int | None
     unavailable: str | None = None
     """The reason, if the machine or the model lacks it."""
+    converts: bool = False
+    """Whether it runs from a conversion, made once."""
 
     @property
     def fits(self) -> bool | None:
@@ -44,26 +43,36 @@ class Option:
 
 
 def list_options(source: Source, devices: Sequence[Device], budget: Callable[[Device], int]) -> list[Option]:
-    return [
-        Option(
-            Target(source.name, device.name, precision),
-            memory_needed(source, device.kind, precision),
-            None if device.unavailable else budget(device),
-            _why_not(source, device, precision),
-        )
-        for device in devices
-        for precision in PRECISIONS
-    ]
+    return [option for device in devices for option in _options_on(device, source, budget)]
 
 
-def _why_not(source: Source, device: Device, precision: str) -> str | None:
-    if device.unavailable:
-        return device.unavailable
-    if device.kind == "openvino" and precision in source.exports:
+def _options_on(device: Device, source: Source, budget: Callable[[Device], int]) -> list[Option]:
+    provider, room = provider_of(device.name), None if device.unavailable else budget(device)
+    try:
+        options = [
+            Option(
+                Target(source.name, device.name, precision.name),
+                provider.memory_needed(source, precision),
+                room,
+                device.unavailable or _why_not(source, device, precision),
+                provider.preparation(source, precision).converts,
+            )
+            for precision in device.traits.precisions
+        ]
+    except Exception as error:  # one backend's fault must not keep the model from the others
+        log.info("%s could not judge %s", provider.label, source.name, exc_info=True)
+        return [Option(Target(source.name, device.name), None, None, f"{provider.label} failed ({brief(error)})")]
+    return options or [Option(Target(source.name, device.name), None, None, device.unavailable)]
+
+
+def _why_not(source: Source, device: Device, precision: Precision) -> str | None:
+    provider = provider_of(device.name)
+    if provider.has_export(source, precision.name):
         return None
     if not source.weight_files:
-        return f"this model is an OpenVINO export, in {' and '.join(source.exports)} only"
-    return device.missing_precisions.get(precision)
+        makers = (other.label for other in providers() if any(other.has_export(source, p) for p in source.exports))
+        return f"this model is an export for {' and '.join(makers)}, in {' and '.join(source.exports)} only"
+    return provider.why_not(source, device, precision)
 
 
 def choose(target: Target, options: Sequence[Option]) -> Option:
@@ -73,13 +82,10 @@ def choose(target: Target, options: Sequence[Option]) -> Option:
         kin = [option for option in options if option.target.device_kind == target.device_kind]
         reason = kin[0].unavailable if kin and all(option.unavailable for option in kin) else "there is no such unit"
         raise ModelError(f"{target.device} is not available here: {reason}. {_alternatives(options)}")
-    devices = dict.fromkeys(option.target.device for option in on_device)
-    by_place = {(option.target.device, option.target.precision): option for option in on_device}
-    candidates = [
-        by_place[device, precision]
-        for device in devices
-        for precision in (_PREFERRED[device.partition(":")[0]] if target.precision == AUTO else [target.precision])
-    ]
+    candidates = _in_order_of_preference(on_device, target.precision)
+    if not candidates:
+        reason = next((o.unavailable for o in on_device if o.target.precision == AUTO), "name a device that has it")
+        raise ModelError(f"{target} cannot run here: {reason}. {_alternatives(options)}")
     if chosen := next((option for option in candidates if option.problem is None), None):
         return chosen
     if too_large := [option for option in candidates if not option.unavailable]:
@@ -94,10 +100,21 @@ def choose(target: Target, options: Sequence[Option]) -> Option:
     raise error(f"{target} cannot run here: {reasons}. {_alternatives(options)}")
 
 
+def _in_order_of_preference(options: Sequence[Option], precision: str) -> list[Option]:
+    by_place = {(option.target.device, option.target.precision): option for option in options}
+    places = [
+        (device, name)
+        for device in dict.fromkeys(option.target.device for option in options)
+        for name in (traits_of(device).preferred if precision == AUTO else [precision])
+    ]
+    return [by_place[place] for place in places if place in by_place]
+
+
 def matches_device(wanted: str, device: str) -> bool:
+    """A name without a unit's number stands for each unit, unless it is the processor's."""
     if wanted == AUTO:
-        return not device.startswith("openvino:")
-    return device == wanted or (wanted != "openvino" and device.startswith((f"{wanted}:", f"{wanted}.")))
+        return traits_of(device).auto_rank is not None
+    return device == wanted or (not traits_of(wanted).is_cpu and device.startswith((f"{wanted}:", f"{wanted}.")))
 
 
 def _alternatives(options: Sequence[Option]) -> str:

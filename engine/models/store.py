@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import re
 import shutil
 import uuid
@@ -13,12 +14,15 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.backends.registry import DEFAULT_CONVERTER
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.files import flush_to_disk, read_json
 from tokenpace.engine.core.machine import library_versions
 from tokenpace.engine.core.stream import POLL_S, Job
+from tokenpace.engine.models.folders import is_export_file
 from tokenpace.engine.models.supplied import VARIABLE, with_supplied
+
+log = logging.getLogger(__name__)
 
 MANIFEST = "tokenpace.json"
 FORMAT = 1
@@ -32,10 +36,12 @@ class Conversion:
     revision: str
     precision: str
     options: dict[str, Any]
+    backend: str = DEFAULT_CONVERTER
 
     @property
     def folder_name(self) -> str:
-        key = json.dumps([self.model, self.revision, self.precision, self.options], sort_keys=True)
+        backend = [] if self.backend == DEFAULT_CONVERTER else [self.backend]  # the first keys had none
+        key = json.dumps([self.model, self.revision, self.precision, self.options, *backend], sort_keys=True)
         label = re.sub(r"[^A-Za-z0-9.-]+", "-", Path(self.model).name)[:60].lstrip(".")
         return f"{label}-{self.precision}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
 
@@ -57,8 +63,8 @@ class ModelStore:
                 found.setdefault(folder.name, (conversion, folder))
         return list(found.values())
 
-    def compile_cache(self, model: str, precision: str) -> Path:
-        return self._compiled / Conversion(model, "", precision, {}).folder_name
+    def compile_cache(self, model: str, precision: str, backend: str) -> Path:
+        return self._compiled / Conversion(model, "", precision, {}, backend).folder_name
 
     @contextlib.contextmanager
     def workspace(self, job: Job) -> Iterator[Path]:
@@ -83,11 +89,12 @@ class ModelStore:
             shutil.rmtree(self._scratch, ignore_errors=True)
             lock.release()
 
-    def publish(self, conversion: Conversion, built: Path) -> Path:
-        if not all((built / name).is_file() and (built / name).stat().st_size for name in (MODEL_XML, MODEL_BIN)):
+    def publish(self, conversion: Conversion, built: Path, weights: list[str]) -> Path:
+        if not all((built / name).is_file() and (built / name).stat().st_size for name in weights):
             raise ModelError("The exporter wrote no model. Run `tokenpace doctor` to check the libraries' versions.")
         sizes = {path.name: path.stat().st_size for path in built.iterdir() if path.name != MANIFEST}
-        manifest = {"format": FORMAT, **vars(conversion), "files": sizes, "versions": library_versions()}
+        manifest = {"format": FORMAT, **vars(conversion), "files": sizes, "weights": weights}
+        manifest["versions"] = library_versions()
         (built / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
         for path in built.iterdir():
             if path.is_file():
@@ -104,10 +111,16 @@ class ModelStore:
 
 
 def _read_manifest(folder: Path) -> Conversion | None:
+    """None unless the folder holds the whole of the weights."""
     try:
-        manifest = read_json(folder / MANIFEST)
-        if any((folder / name).stat().st_size != manifest["files"][name] for name in (MODEL_XML, MODEL_BIN)):
+        if not (manifest := read_json(folder / MANIFEST)):
             return None
-        return Conversion(manifest["model"], manifest["revision"], manifest["precision"], manifest["options"])
+        backend, sizes = manifest.get("backend", DEFAULT_CONVERTER), manifest["files"]
+        weights = manifest.get("weights") or list(filter(is_export_file, sizes))
+        if not weights or any((folder / name).stat().st_size != sizes[name] for name in weights):
+            log.info("%s is not whole, and is passed over", folder)
+            return None
+        return Conversion(manifest["model"], manifest["revision"], manifest["precision"], manifest["options"], backend)
     except (OSError, KeyError, TypeError, TokenpaceError):
+        log.info("%s is damaged, and is passed over", folder, exc_info=True)
         return None

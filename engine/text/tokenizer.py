@@ -22,8 +22,8 @@ class Tokenizer(ABC):
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens, and with spaces exactly as the model wrote them."""
+    def decode(self, ids: Sequence[int], with_special: bool = False) -> str:
+        """With spaces exactly as the model wrote them."""
 
     @abstractmethod
     def token(self, token_id: int) -> str | None:
@@ -60,8 +60,8 @@ class FastTokenizer(Tokenizer):
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], with_special: bool = False) -> str:
+        return self._backend.decode(ids, skip_special_tokens=not with_special)
 
     def token(self, token_id: int) -> str | None:
         return self._backend.id_to_token(token_id) if token_id < 2**32 else None
@@ -89,8 +89,8 @@ class PythonTokenizer(Tokenizer):
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._inner.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, ids: Sequence[int], with_special: bool = False) -> str:
+        return self._inner.decode(list(ids), skip_special_tokens=not with_special, clean_up_tokenization_spaces=False)
 
     def token(self, token_id: int) -> str | None:
         return self._tokens.get(token_id)

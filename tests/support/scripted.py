@@ -7,6 +7,7 @@ import numpy as np
 from tests.support import tiny
 from tokenpace import Runtime
 from tokenpace.engine.backends.base import Backend
+from tokenpace.engine.backends.registry import BUILT_IN
 
 
 class Script(Backend):
@@ -64,4 +65,6 @@ class Script(Backend):
 
 def use_backend(monkeypatch, open_backend):
     """Every model is then opened by this function of its ModelFiles."""
-    monkeypatch.setattr("tokenpace.engine.models.loading._backend_class", lambda target: open_backend)
+    for provider in BUILT_IN:
+        monkeypatch.setattr(type(provider), "import_library", lambda self: None)
+        monkeypatch.setattr(type(provider), "open", lambda self, files: open_backend(files))

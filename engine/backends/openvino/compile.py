@@ -7,20 +7,14 @@ from typing import Any
 import openvino as ov
 from filelock import FileLock
 
-from tokenpace.engine.backends.base import ModelFiles
-from tokenpace.engine.backends.openvino.exports import MODEL_XML, describe_weights
+from tokenpace.engine.backends.files import RECIPE_FILE, ModelFiles
+from tokenpace.engine.backends.openvino.exports import EXACT_CONFIG, MODEL_XML, describe_weights
 from tokenpace.engine.core.files import flush_to_disk, read_json
 from tokenpace.engine.core.run import Runtime
 
 _TYPE_NAMES = {"f32": "fp32", "f16": "fp16", "u8": "int8", "i8": "int8", "u4": "int4"}
-# By default OpenVINO may compute in bf16 and quantise activations and the KV cache.
-_EXACT = {
-    "INFERENCE_PRECISION_HINT": "f32",
-    "KV_CACHE_PRECISION": "f32",
-    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
-}
-# Read back from the compile cache, these decode more slowly and take more memory (docs/performance.md).
-_SLOWER_FROM_CACHE = ("fp16", "bf16")
+# Read back from the compile cache, such weights decode more slowly and take more memory (docs/performance.md).
+_BITS_SLOWER_FROM_CACHE = 16
 # Renamed whenever the graph's edits change, so that blobs which would never be read again go.
 _CACHE_MARKER = "complete-2"
 
@@ -35,13 +29,13 @@ def compile_graph(model: Any, files: ModelFiles, state: str) -> tuple[Any, Runti
     config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})
     if files.threads and device == "CPU":
         config["INFERENCE_NUM_THREADS"] = str(files.threads)
-    if files.target.precision == "fp32":
-        config |= _EXACT
-    if state == "paged" and files.target.precision != "fp32":
+    if files.precision.exact:
+        config |= EXACT_CONFIG
+    if state == "paged" and not files.precision.exact:
         # An int8 cache scales a block's keys together, so a rejected guess would leave its mark on the others.
         uses_bf16 = core.get_property(device, "INFERENCE_PRECISION_HINT") == ov.Type.bf16
         config["KV_CACHE_PRECISION"] = "bf16" if uses_bf16 else "f16"
-    if device == "CPU" and files.target.precision in _SLOWER_FROM_CACHE:
+    if device == "CPU" and files.precision.bits == _BITS_SLOWER_FROM_CACHE:
         compiled = core.compile_model(model, device, config)
     else:
         compiled = _compile_cached(core, model, device, config, files.compile_cache)
@@ -85,7 +79,7 @@ def _describe(compiled: Any, device_name: str, files: ModelFiles, state: str) ->
         "paged": state == "paged",
         "weight_shares": weights.shares,
         "activation_group_size": reported("DYNAMIC_QUANTIZATION_GROUP_SIZE"),
-        "recipe": read_json(files.folder / "recipe.json"),
+        "recipe": read_json(files.folder / RECIPE_FILE),
     }
     return Runtime(
         backend="openvino",

@@ -2,13 +2,15 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tokenpace.engine.backends.openvino.exports import MODEL_XML
+from tokenpace.engine.backends.files import RECIPE_FILE
+from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.text.tokenizer import has_tokenizer, load_saved_tokenizer
 
@@ -26,7 +28,12 @@ def fitting_group_size(widths: Iterable[int], wanted: int) -> int:
     return PER_CHANNEL
 
 
-def compress_weights(source: Path, output: Path, options: dict[str, Any], report: Callable[[str], None]) -> None:
+def compress(report: Callable[[str], None], source: str, output: str, options: dict[str, Any]) -> None:
+    shutil.copytree(source, output, ignore=shutil.ignore_patterns(MODEL_XML, MODEL_BIN))
+    _compress_weights(Path(source), Path(output), options, report)
+
+
+def _compress_weights(source: Path, output: Path, options: dict[str, Any], report: Callable[[str], None]) -> None:
     # Plain NumPy on one core. By default NNCF compiles native kernels and takes every core from a running chat.
     os.environ["NNCF_DISABLE_OPTIMIZED_COMPRESSION"] = "1"
     import nncf
@@ -49,7 +56,7 @@ def compress_weights(source: Path, output: Path, options: dict[str, Any], report
     model = nncf.compress_weights(model, **arguments)
     report("saving")
     ov.save_model(model, output / MODEL_XML, compress_to_fp16=False)
-    (output / "recipe.json").write_text(json.dumps(recipe))
+    (output / RECIPE_FILE).write_text(json.dumps(recipe))
 
 
 def _calibration_inputs(model: Any, folder: Path, texts: str) -> Iterable[dict[str, Any]]:

@@ -13,6 +13,12 @@ from tokenpace.engine.core.errors import InputError
 
 MODEL_XML = "openvino_model.xml"
 MODEL_BIN = "openvino_model.bin"
+# By default OpenVINO may compute in bf16 and quantise activations and the KV cache.
+EXACT_CONFIG = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "KV_CACHE_PRECISION": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+}
 
 _PRECISION_OF = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"} | dict.fromkeys(
     ("u4", "i4", "nf4", "f4e2m1"), "int4"

@@ -5,7 +5,8 @@ from typing import Any
 
 import openvino as ov
 
-from tokenpace.engine.backends.base import Backend, ModelFiles
+from tokenpace.engine.backends.base import Backend
+from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.openvino.compile import device_of
 from tokenpace.engine.backends.openvino.exports import MODEL_XML
 from tokenpace.engine.backends.openvino.graph import has_plain_attention, page_attention

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from tokenpace.engine.backends.base import Feed, Logits, ModelFiles
+from tokenpace.engine.backends.base import Feed, Logits
+from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.openvino.compile import compile_graph
 from tokenpace.engine.backends.openvino.graph import (
     KEPT,

@@ -7,19 +7,20 @@ import torch
 import transformers
 import transformers.modeling_utils  # now, so that its memory is not counted as the first model's
 
-from tokenpace.engine.backends.base import Backend, Logits, ModelFiles
+from tokenpace.engine.backends.base import Backend, Logits
+from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.core.machine import cpu_name
+from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.run import Runtime
 
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _FEW_ROWS = 32
 _DEFAULT_THREADS = torch.get_num_threads()
 
 
 def load_model(files: ModelFiles) -> Any:
     device = torch.device(files.target.device)
-    options = _precision_options(files.target.precision)
+    options = _precision_options(files.precision)
     model = load_weights(files.folder, files.trust_remote_code, device_map={"": device}, **options)
     if device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         for module in model.modules():
@@ -109,13 +110,9 @@ def load_weights(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
     return model.eval()
 
 
-def _precision_options(precision: str) -> dict[str, Any]:
-    if precision in _DTYPES:
-        return {"dtype": _DTYPES[precision]}
-    if precision == "int8":
-        config = transformers.BitsAndBytesConfig(load_in_8bit=True)
-    else:
-        config = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float16
-        )
-    return {"dtype": torch.float16, "quantization_config": config}
+def _precision_options(precision: Precision) -> dict[str, Any]:
+    dtype = getattr(torch, precision.recipe.get("dtype", "float16"))
+    if quantization := precision.recipe.get("bitsandbytes"):
+        config = transformers.BitsAndBytesConfig(**quantization, bnb_4bit_compute_dtype=dtype)
+        return {"dtype": dtype, "quantization_config": config}
+    return {"dtype": dtype}

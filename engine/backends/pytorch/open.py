@@ -1,6 +1,7 @@
 """PyTorch through transformers."""
 
-from tokenpace.engine.backends.base import Backend, ModelFiles
+from tokenpace.engine.backends.base import Backend
+from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.pytorch.model import load_model
 from tokenpace.engine.backends.pytorch.paged import open_paged
 from tokenpace.engine.backends.pytorch.plain import PlainPyTorch

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenpace.engine.backends.base import Feed, Logits, ModelFiles
+from tokenpace.engine.backends.base import Feed, Logits
+from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.paged import BLOCK_TOKENS, PagedBackend, flatten
 from tokenpace.engine.backends.pytorch import attention as pytorch_attention
 from tokenpace.engine.backends.pytorch.attention import Group, Plan

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from tokenpace.engine.backends.base import Feed, Logits, ModelFiles
+from tokenpace.engine.backends.base import Feed, Logits
+from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.pytorch.model import TorchBackend, to_host
 
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+from tokenpace.engine.backends.files import precision_of
+from tokenpace.engine.backends.memory import weight_bytes
+from tokenpace.engine.backends.provider import Effort
+from tokenpace.engine.backends.registry import provider_of
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.precision import FP16
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.models.conversion import conversion_of
 from tokenpace.engine.models.hub import folder_of
-from tokenpace.engine.models.memory import weight_bytes
-from tokenpace.engine.models.source import Source
+from tokenpace.engine.models.library import preparation_of
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.studies.advice.options import PROMPT_TOKENS, REPLY_TOKENS, Prospect, characters, timed_prompts
 from tokenpace.engine.studies.bench.bandwidth import usable_cores
@@ -17,11 +21,6 @@ from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS
 
 _CHARACTERS_PER_TOKEN = 3
 _LOAD_S, _EXPORT_S, _COMPARE_TOKEN_S = 3.0, 15.0, 0.001
-# Seconds for a billion parameters.
-_EXPORT, _COMPRESS, _CALIBRATE = 40.0, 30.0, 200.0
-_PREFILL_TOKEN, _HALF_PRECISION_PREFILL_TOKEN = 0.016, 0.1
-_DECODE_TOKEN = {"cpu": 0.28, "fp32": 0.19, "fp16": 0.1, "int8": 0.075, "int4": 0.08}
-_GPU_SPEED_UP = 10
 
 
 def seconds_needed(prospects: Sequence[Prospect], items: Sequence[Item], repeats: int) -> float | None:
@@ -37,9 +36,7 @@ def seconds_needed(prospects: Sequence[Prospect], items: Sequence[Item], repeats
     for prospect in prospects:
         source, target = prospect.source, prospect.target
         if "convert" in prospect.todo:
-            options = conversion_of(source, target.precision).options
-            rate = _EXPORT + (_CALIBRATE if "calibration" in options else _COMPRESS if options else 0)
-            total += _EXPORT_S + rate * (source.parameters or 0) / 1e9
+            total += _EXPORT_S + _effort(source, target).convert_s * (source.parameters or 0) / 1e9
         if "speed" in prospect.todo:
             total += _LOAD_S + (repeats + 1) * _work_s(source, target, sum(timed), len(timed) * REPLY_TOKENS)
         if "quality" in prospect.todo and prospect.reference:
@@ -51,14 +48,13 @@ def seconds_needed(prospects: Sequence[Prospect], items: Sequence[Item], repeats
 def download_needed(prospects: Sequence[Prospect]) -> int | None:
     missing: dict[tuple[str, str], int | None] = {}
     for prospect in prospects:
-        source, precision = prospect.source, prospect.target.precision
+        source, target = prospect.source, prospect.target
         if prospect.todo and source.on_hub:
-            exported = prospect.target.device_kind == "openvino" and precision in source.exports
-            for name in [*(source.export_files(precision) if exported else ()), *source.weight_files]:
+            files = preparation_of(source, target).downloads
+            guess = weight_bytes(source, FP16 if files == source.weight_files else precision_of(target))
+            for name in dict.fromkeys([*files, *source.weight_files]):  # the reference needs the weights too
                 if not (folder_of(source) / name).is_file():
-                    share = len(source.export_files(precision) if exported else source.weight_files)
-                    guess = weight_bytes(source, precision if exported else "fp16")
-                    missing[source.name, name] = source.files.get(name) or (guess and guess // share)
+                    missing[source.name, name] = source.files.get(name) or (guess and guess // len(files))
     return None if None in missing.values() else sum(size or 0 for size in missing.values())
 
 
@@ -66,20 +62,23 @@ def disk_needed(prospects: Sequence[Prospect]) -> int | None:
     """At its most: downloads, conversions, their compile caches, and the largest temporary file."""
     kept, temporary = download_needed(prospects), [0]
     for prospect in (prospect for prospect in prospects if prospect.todo):
-        precision, weights = prospect.target.precision, weight_bytes(prospect.source, prospect.target.precision)
+        weights = weight_bytes(prospect.source, precision_of(prospect.target))
         if weights is None or kept is None:
             return None
         if "convert" in prospect.todo:
-            kept += weights * (1 if precision == "fp16" else 2)
-            temporary.append(weight_bytes(prospect.source, "fp16") or 0 if precision.startswith("int") else 0)
+            effort = _effort(prospect.source, prospect.target)
+            kept += effort.kept_bytes or weights
+            temporary.append(effort.temporary_bytes)
         if "quality" in prospect.todo:
             temporary.append(ROUND_BYTES)
     return None if kept is None else kept + max(temporary)
 
 
+def _effort(source: Source, target: Target) -> Effort:
+    return provider_of(target.device).effort(source, target.device, precision_of(target))
+
+
 def _work_s(source: Source, target: Target, read: float, written: float) -> float:
-    slow = target.device == "cpu" and target.precision != "fp32"
-    prefill = (_HALF_PRECISION_PREFILL_TOKEN if slow else _PREFILL_TOKEN) * 2 / min(usable_cores(), 16)
-    decode = _DECODE_TOKEN[target.precision if target.device_kind == "openvino" else "cpu"]
-    seconds = (read * prefill + written * decode) * (source.parameters or 0) / 1e9
-    return seconds / _GPU_SPEED_UP if target.device_kind == "cuda" else seconds
+    effort = _effort(source, target)
+    prefill = effort.prefill_token_s * 2 / min(usable_cores(), 16)
+    return (read * prefill + written * effort.decode_token_s) * (source.parameters or 0) / 1e9

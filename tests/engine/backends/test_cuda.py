@@ -3,7 +3,8 @@ import torch
 
 from tests.support import tiny
 from tokenpace import Batch, ModelError, Request, Settings
-from tokenpace.engine.backends.base import Feed, ModelFiles
+from tokenpace.engine.backends.base import Feed
+from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.pytorch.open import open_backend
 from tokenpace.engine.core.target import PRECISIONS, Target
 

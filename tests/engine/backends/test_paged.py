@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import use_backend
 from tokenpace import Request, Settings, Target
-from tokenpace.engine.backends.base import Feed, ModelFiles
+from tokenpace.engine.backends.base import Feed
+from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.openvino import open as openvino
 from tokenpace.engine.backends.openvino import paged as openvino_paged
 from tokenpace.engine.backends.pytorch import open as pytorch

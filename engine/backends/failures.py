@@ -1,0 +1,17 @@
+"""A library's failure to load a model, in plain words."""
+
+from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
+
+
+def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
+    text = str(error)
+    if "trust_remote_code" in text:
+        return InputError(f"{name} runs Python code of its own. If you trust it, start with --trust-remote-code.")
+    if "weights_only" in text:  # torch's own message advises turning the protection off
+        return ModelError(
+            f"{name} has a .bin file that is damaged or holds more than weights, and could run code. "
+            "Use a copy in safetensors."
+        )
+    if isinstance(error, MemoryError) or "out of memory" in text.lower():
+        return ModelError(f"There is too little memory to load {name}. Unload a model or lower the precision.")
+    return ModelError(f"{name} could not be loaded ({brief(error)}). Check its files, or try another device.")

@@ -1,0 +1,42 @@
+"""A model that is on disk and ready to open."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.precision import Precision
+from tokenpace.engine.core.target import Target
+
+RECIPE_FILE = "recipe.json"
+"""In a conversion's folder: the recipe as it was carried out, which each run shows."""
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    target: Target
+    folder: Path
+    compile_cache: Path
+    trust_remote_code: bool
+    rope_switch: int | None = None
+    threads: int | None = None
+
+    @property
+    def precision(self) -> Precision:
+        return precision_of(self.target)
+
+
+@dataclass(frozen=True)
+class ReadyModel:
+    source: Source
+    files: ModelFiles
+    tokenizer_folder: Path
+    disk_bytes: int
+
+
+def precision_of(target: Target) -> Precision:
+    """Of a target that has been placed."""
+    if precision := target.precision_record:
+        return precision
+    names = ", ".join(precision.name for precision in target.traits.precisions)
+    raise InputError(f"{target.device} has no precision {target.precision!r}. Use one of {names}.")

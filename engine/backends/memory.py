@@ -1,0 +1,21 @@
+"""Estimates of the memory that a model needs, made before it is downloaded."""
+
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.precision import Precision
+
+TYPICAL_CONTEXT_TOKENS = 2048
+_WORKING_SHARE = 0.1
+
+
+def weight_bytes(source: Source, precision: Precision) -> int | None:
+    return None if source.parameters is None else int(source.parameters * precision.bytes_per_parameter)
+
+
+def typical_memory(source: Source, precision: Precision, weights: int | None, copies: float = 1.0) -> int | None:
+    """So many copies of the weights, room to work, and the KV cache of a typical chat."""
+    if weights is None:
+        return None
+    tokens = min(TYPICAL_CONTEXT_TOKENS, source.context_length or TYPICAL_CONTEXT_TOKENS)
+    return (
+        int(weights * (copies + _WORKING_SHARE)) + source.kv_values_per_token * (4 if precision.exact else 2) * tokens
+    )

@@ -1,0 +1,151 @@
+"""OpenVINO's devices, precisions and recipes. It runs an existing export, or converts the model once."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenpace.engine.backends.files import ModelFiles, ReadyModel
+from tokenpace.engine.backends.memory import typical_memory
+from tokenpace.engine.backends.openvino.exports import (
+    EXACT_CONFIG,
+    MODEL_BIN,
+    MODEL_XML,
+    describe_weights,
+    precision_folders,
+)
+from tokenpace.engine.backends.provider import ConversionJob, Effort, Fetch, Preparation, Provider
+from tokenpace.engine.backends.script import generate_script
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.devices import Device, DeviceTraits
+from tokenpace.engine.core.machine import cpu_name, installed_version
+from tokenpace.engine.core.precision import BF16, FP16, FP32, INT4, INT8, Precision
+
+if TYPE_CHECKING:
+    from tokenpace.engine.backends.base import Backend
+
+CALIBRATION = {"calibration": "calibration", "scale_estimation": True}
+# Calibrating runs the model in fp16, and those who need int4 for a large model lack the memory for that.
+MAX_CALIBRATED_PARAMETERS = 10**9
+FIRST_TORCH_WITHOUT_TRACE = (2, 16)
+
+_DEVICE = re.compile(r"openvino(:CPU|:(?P<unit>(GPU|NPU)(\.\d{1,3})?))?", re.ASCII)
+# The fastest precision that loses little, then a smaller one, then whatever an export offers.
+_PREFERRED = ("int8", "int4", "fp16", "bf16", "fp32")
+# Beside the mapped file, OpenVINO repacks the weights for its kernels. These factors are measured.
+_COPIES, _EXACT_COPIES = 2.8, 2.0
+# Seconds for a billion parameters.
+_EXPORT_S, _COMPRESS_S, _CALIBRATE_S = 40.0, 30.0, 200.0
+_DECODE_TOKEN_S = {32: 0.19, 16: 0.1, 8: 0.075, 4: 0.08}
+
+
+class OpenVINOProvider(Provider):
+    name, label = "openvino", "OpenVINO"
+    precisions = (
+        FP32,
+        FP16,
+        BF16,
+        replace(INT8, recipe={"mode": "int8_asym"}),
+        # Measured in docs/comparing.md.
+        replace(INT4, recipe={"mode": "int4_asym", "group_size": 64, "ratio": 0.8, "awq": True}),
+    )
+    libraries = ("openvino", "optimum-intel", "nncf")
+    converts = True
+    export_patterns = ("openvino_model.*",)
+    reserved_names = "openvino"
+    device_names = ("openvino", "openvino:GPU", "openvino:NPU")
+
+    def traits(self, device: str) -> DeviceTraits | None:
+        if not (match := _DEVICE.fullmatch(device)):
+            return None
+        own = DeviceTraits(device, f"OpenVINO, {match['unit']}", self.name, self.precisions, _PREFERRED, converts=True)
+        return own if match["unit"] else replace(own, name="openvino", label="OpenVINO, CPU", auto_rank=20, is_cpu=True)
+
+    def find_devices(self) -> list[Device]:
+        import openvino
+
+        core = openvino.Core()
+        names = {name: core.get_property(name, "FULL_DEVICE_NAME").strip() for name in core.available_devices}
+        no_bf16 = {"bf16": "OpenVINO's 16-bit weights are fp16"}
+        devices = [Device("openvino", f"OpenVINO on {names.get('CPU', cpu_name())}", None, no_bf16)]
+        for kind in ("GPU", "NPU"):
+            units = [name for name in names if name.startswith(kind)]
+            lacking = no_bf16 | ({"fp32": "an NPU does not compute in fp32"} if kind == "NPU" else {})
+            devices += [Device(f"openvino:{unit}", f"OpenVINO on {names[unit]}", None, lacking) for unit in units]
+            if not units:
+                devices.append(
+                    Device(f"openvino:{kind}", f"OpenVINO on an Intel {kind}", f"OpenVINO finds no Intel {kind}")
+                )
+        return devices
+
+    def problems(self) -> list[str]:
+        missing = [name for name in (*self.libraries, "torchvision") if not installed_version(name)]
+        problems = [f"{name} is not installed. Install requirements.txt." for name in missing]
+        torch = installed_version("torch")
+        if torch and tuple(int(part) for part in torch.split(".")[:2]) >= FIRST_TORCH_WITHOUT_TRACE:
+            problems.append(f"torch {torch} cannot export to OpenVINO. Install the version in requirements.txt.")
+        return problems
+
+    def find_exports(self, files: Collection[str], fetch: Fetch) -> dict[str, str]:
+        at_the_top = {describe_weights(fetch(MODEL_XML)).precision: ""} if MODEL_XML in files else {}
+        return precision_folders(files) | at_the_top
+
+    def count_export_parameters(self, place: str, fetch: Fetch) -> int:
+        return describe_weights(fetch(_within(place, MODEL_XML))).parameters
+
+    def has_export(self, source: Source, precision: str) -> bool:
+        return precision in source.exports and _within(source.exports[precision], MODEL_XML) in source.files
+
+    def memory_needed(self, source: Source, precision: Precision) -> int | None:
+        copies = _EXACT_COPIES if precision.exact else _COPIES
+        return typical_memory(source, precision, self.weight_bytes(source, precision), copies)
+
+    def effort(self, source: Source, device: str, precision: Precision) -> Effort:
+        recipe = self.preparation(source, precision).recipe or {}
+        return Effort(
+            decode_token_s=_DECODE_TOKEN_S[int(precision.bits)],
+            convert_s=_EXPORT_S + (_CALIBRATE_S if "calibration" in recipe else _COMPRESS_S if recipe else 0),
+            # 16-bit weights have no compile cache.
+            kept_bytes=(self.weight_bytes(source, precision) or 0) * (1 if precision.bits == 16 else 2),
+            temporary_bytes=(self.weight_bytes(source, FP16) or 0) if precision.quantised else 0,
+        )
+
+    def preparation(self, source: Source, precision: Precision) -> Preparation:
+        weights = [MODEL_XML, MODEL_BIN]
+        if self.has_export(source, precision.name):
+            place = source.exports[precision.name]
+            return Preparation([_within(place, name) for name in weights], weights, place)
+        calibrated = "awq" in precision.recipe and 0 < (source.parameters or 0) <= MAX_CALIBRATED_PARAMETERS
+        recipe = {**precision.recipe, **(CALIBRATION if calibrated else {})}
+        return Preparation(source.weight_files, weights, recipe=recipe)
+
+    def convert(self, job: ConversionJob) -> Path:
+        from tokenpace.engine.backends.openvino.conversion import convert
+
+        return convert(job)
+
+    def import_library(self) -> None:
+        import_module("tokenpace.engine.backends.openvino.open")
+
+    def open(self, files: ModelFiles) -> "Backend":
+        from tokenpace.engine.backends.openvino.open import open_backend
+
+        return open_backend(files)
+
+    def write_script(self, ready: ReadyModel, fallback_template: str | None) -> str:
+        files = ready.files
+        options = f"device={files.target.device.partition(':')[2] or 'CPU'!r}"
+        return generate_script(
+            ready,
+            fallback_template,
+            imports=["from optimum.intel import OVModelForCausalLM"],
+            name=f"{str(files.folder)!r}  # or an exported copy",
+            loader="OVModelForCausalLM",
+            options=options + (f", ov_config={EXACT_CONFIG}" if files.precision.exact else ""),
+        )
+
+
+def _within(folder: str, name: str) -> str:
+    return f"{folder}/{name}".lstrip("/")

@@ -1,0 +1,134 @@
+"""PyTorch's devices and precisions. It runs a model's own files, and quantises them as it loads."""
+
+import ctypes
+import logging
+import multiprocessing
+import re
+import sys
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from tokenpace.engine.backends.files import ModelFiles, ReadyModel
+from tokenpace.engine.backends.provider import Effort, Provider
+from tokenpace.engine.backends.script import generate_script
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.devices import Device, DeviceTraits
+from tokenpace.engine.core.environment import environment
+from tokenpace.engine.core.errors import ModelError
+from tokenpace.engine.core.machine import cpu_name, installed_version
+from tokenpace.engine.core.precision import BF16, FP16, FP32, INT4, INT8, Precision
+
+if TYPE_CHECKING:
+    from tokenpace.engine.backends.base import Backend
+
+log = logging.getLogger(__name__)
+
+_CUDA = re.compile(r"cuda(:(0|[1-9]\d{0,2}))?", re.ASCII)
+_GPU_SPEED_UP = 10
+_HALF_PRECISION_PREFILL_TOKEN_S = 0.1
+
+
+class PyTorchProvider(Provider):
+    name, label = "pytorch", "PyTorch"
+    precisions = (
+        replace(FP32, recipe={"dtype": "float32"}),
+        replace(FP16, recipe={"dtype": "float16"}),
+        replace(BF16, recipe={"dtype": "bfloat16"}),
+        replace(INT8, recipe={"bitsandbytes": {"load_in_8bit": True}}),
+        replace(INT4, recipe={"bitsandbytes": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}),
+    )
+    libraries = ("torch", "bitsandbytes")
+    reserved_names = r"cuda\d*"
+    device_names = ("cpu", "cuda", "cuda:N")
+
+    def traits(self, device: str) -> DeviceTraits | None:
+        own = DeviceTraits(device, f"PyTorch, {device}", self.name, self.precisions)
+        if device == "cpu":
+            return replace(own, label="PyTorch, CPU", preferred=("fp32", "bf16"), auto_rank=30, is_cpu=True)
+        if _CUDA.fullmatch(device):
+            preferred = ("bf16", "fp16", "int8", "int4")
+            return replace(own, preferred=preferred, auto_rank=10, own_memory=True, hosted_gpu=True)
+        return None
+
+    def find_devices(self) -> list[Device]:
+        quantised = dict.fromkeys(("int8", "int4"), "on the CPU, int8 and int4 run through OpenVINO")
+        missing = None if find_spec("torch") else "torch is not installed"
+        return [*_cuda_devices(), Device("cpu", f"PyTorch on {cpu_name()}", missing, quantised)]
+
+    def free_memory(self, device: str) -> int:
+        if environment().zero_gpu and not multiprocessing.parent_process():  # every load asks this first
+            raise ModelError(
+                "ZeroGPU lends its GPU for one reply at a time, and this needs to keep it. Choose a target on the CPU."
+            )
+        from torch import cuda
+
+        return cuda.mem_get_info(device)[0] + cuda.memory_reserved(device) - cuda.memory_allocated(device)
+
+    def release_memory(self, device: str) -> None:
+        import torch
+
+        torch.cuda.empty_cache()
+
+    def problems(self) -> list[str]:
+        return [] if installed_version("torch") else ["torch is not installed. Install requirements.txt."]
+
+    def effort(self, source: Source, device: str, precision: Precision) -> Effort:
+        usual = Effort()
+        if device != "cpu":
+            return Effort(usual.prefill_token_s / _GPU_SPEED_UP, usual.decode_token_s / _GPU_SPEED_UP)
+        return usual if precision.exact else Effort(prefill_token_s=_HALF_PRECISION_PREFILL_TOKEN_S)
+
+    def import_library(self) -> None:
+        import_module("tokenpace.engine.backends.pytorch.open")
+
+    def open(self, files: ModelFiles) -> "Backend":
+        from tokenpace.engine.backends.pytorch.open import open_backend
+
+        return open_backend(files)
+
+    def write_script(self, ready: ReadyModel, fallback_template: str | None) -> str:
+        source, files = ready.source, ready.files
+        dtype = f"torch.{files.precision.recipe.get('dtype', 'float16')}"
+        classes, options = "AutoModelForCausalLM", f"dtype={dtype}, device_map={files.target.device!r}"
+        if quantization := files.precision.recipe.get("bitsandbytes"):
+            arguments = ", ".join(f"{name}={value!r}" for name, value in quantization.items())
+            classes += ", BitsAndBytesConfig"
+            options += f", quantization_config=BitsAndBytesConfig({arguments}, bnb_4bit_compute_dtype={dtype})"
+        return generate_script(
+            ready,
+            fallback_template,
+            imports=["import torch", f"from transformers import {classes}"],
+            name=repr(source.name),
+            loader="AutoModelForCausalLM",
+            options=options,
+            place=f"name, revision={source.revision!r}" if source.on_hub else "name",
+            to_device=".to(model.device)",
+        )
+
+
+def _cuda_devices() -> list[Device]:
+    def missing(reason: str) -> list[Device]:
+        return [Device("cuda", "PyTorch on an NVIDIA GPU", reason)]
+
+    try:  # spares a machine without a GPU the seconds that importing torch takes
+        if not environment().zero_gpu:
+            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        log.debug("No NVIDIA driver: %s", error)
+        return missing("no NVIDIA driver is installed")
+    if not find_spec("torch"):
+        return missing("torch is not installed")
+    import torch
+
+    if not torch.cuda.is_available():
+        return missing("the driver offers no usable GPU" if torch.version.cuda else "this torch was built without CUDA")
+    devices = []
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        lacking = {} if gpu.major >= 8 else {"bf16": "this GPU predates bf16"}
+        if not find_spec("bitsandbytes"):
+            lacking |= dict.fromkeys(("int8", "int4"), "bitsandbytes is not installed")
+        devices.append(Device(f"cuda:{index}", f"PyTorch on {gpu.name}", None, lacking, gpu.total_memory))
+    return devices

@@ -1,0 +1,91 @@
+"""The backends: those built in, and those that other packages register under the entry point `tokenpace.backends`."""
+
+import logging
+import re
+from collections.abc import Iterator
+from functools import cache
+from importlib import metadata
+from typing import NoReturn
+
+from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.openvino.provider import OpenVINOProvider
+from tokenpace.engine.backends.provider import Provider
+from tokenpace.engine.backends.pytorch.provider import PyTorchProvider
+from tokenpace.engine.core.devices import Device
+from tokenpace.engine.core.errors import ModelError, brief
+from tokenpace.engine.core.precision import Precision
+
+log = logging.getLogger(__name__)
+
+ENTRY_POINT_GROUP = "tokenpace.backends"
+BUILT_IN: tuple[Provider, ...] = (PyTorchProvider(), OpenVINOProvider())
+DEFAULT_CONVERTER = OpenVINOProvider.name
+"""What `models convert` converts for, and what made each conversion whose manifest names no backend."""
+_NAME = re.compile(r"(?!auto$)[a-z][a-z0-9_-]{0,39}")
+
+
+def providers() -> Iterator[Provider]:
+    yield from BUILT_IN
+    yield from plugins()
+
+
+def provider_of(device: str) -> Provider:
+    for provider in providers():
+        if provider.traits(device):
+            return provider
+    raise ModelError(f"No installed backend has the device {device!r}.")
+
+
+def provider_named(name: str) -> Provider | None:
+    return next((provider for provider in providers() if provider.name == name), None)
+
+
+@cache
+def plugins() -> tuple[Provider, ...]:
+    loaded: dict[str, Provider] = {}
+    for entry in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
+        try:
+            provider = entry.load()()
+            _check(provider, entry.name, (*BUILT_IN, *loaded.values()))
+        except (Exception, SystemExit) as error:
+            log.info("The backend %s, from %s, did not load", entry.name, entry.value, exc_info=True)
+            provider = BrokenPlugin(entry.name, f"its plug-in, {entry.value}, did not load ({brief(error)})")
+        loaded[entry.value] = provider
+    return tuple(loaded.values())
+
+
+def _check(provider: Provider, name: str, others: tuple[Provider, ...]) -> None:
+    """Tries all that reading a target will ask of it, since a failure there would spoil every request."""
+    if not isinstance(provider, Provider):
+        raise TypeError("it is not a subclass of tokenpace.plugins.Provider")
+    if provider.name != name or not _NAME.fullmatch(name):
+        raise ValueError("its name should be the entry point's, in lower-case letters, digits, - or _")
+    if any(other.name == name or other.traits(name) for other in others):
+        raise ValueError("another backend has that name")
+    if not provider.precisions or not all(
+        isinstance(precision, Precision) and _NAME.fullmatch(precision.name) for precision in provider.precisions
+    ):
+        raise ValueError("it needs Precision records, with names in lower case")
+    re.compile(provider.reserved_names)
+    if not provider.label or provider.traits("no such device") or not provider.device_names:
+        raise ValueError("it needs a label and device names, and must answer only for its own devices")
+
+
+class BrokenPlugin(Provider):
+    """Keeps the name, so that a target with it is told why it cannot run."""
+
+    precisions = ()
+
+    def __init__(self, name: str, reason: str) -> None:
+        self.name = self.label = name
+        self._reason = reason
+
+    def find_devices(self) -> list[Device]:
+        taken = any(provider.traits(self.name) for provider in BUILT_IN)
+        return [] if taken else [Device(self.name, self.name, self._reason)]
+
+    def problems(self) -> list[str]:
+        return [f"The backend {self.name} cannot be used: {self._reason}. Update or uninstall that package."]
+
+    def open(self, files: ModelFiles) -> NoReturn:
+        raise ModelError(self.problems()[0])

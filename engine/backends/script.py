@@ -1,0 +1,46 @@
+"""The program that the advisor hands out, for any model with transformers' `generate`."""
+
+from collections.abc import Sequence
+
+from tokenpace.engine.backends.files import ReadyModel
+from tokenpace.engine.text.tokenizer import load_tokenizer
+
+PROMPT = "Name three rivers."
+MAX_TOKENS = 64
+
+
+def generate_script(
+    ready: ReadyModel,
+    fallback_template: str | None,
+    *,
+    imports: Sequence[str],
+    name: str,
+    loader: str,
+    options: str,
+    place: str = "name",
+    to_device: str = "",
+) -> str:
+    """The keywords are source code. Names and paths go in through `repr`, so that none can become code."""
+    files = ready.files
+    trust = ", trust_remote_code=True" if files.trust_remote_code else ""
+    tokenizer_place = place if ready.tokenizer_folder == files.folder else repr(str(ready.tokenizer_folder))
+    own_template = load_tokenizer(ready.tokenizer_folder, files.trust_remote_code).chat_template
+    encoding = [f'inputs = tokenizer({PROMPT!r}, return_tensors="pt"){to_device}']
+    if own_template or fallback_template:
+        encoding = [
+            *([] if own_template else [f"tokenizer.chat_template = {fallback_template!r}"]),
+            f'chat = [{{"role": "user", "content": "{PROMPT}"}}]',
+            f'inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt"){to_device}',
+        ]
+    lines = [
+        *imports,
+        "from transformers import AutoTokenizer",
+        "",
+        f"name = {name}",
+        f"tokenizer = AutoTokenizer.from_pretrained({tokenizer_place}{trust})",
+        f"model = {loader}.from_pretrained({place}, {options}{trust})",
+        *encoding,
+        f"output = model.generate(**inputs, max_new_tokens={MAX_TOKENS}, do_sample=False)",
+        'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,80 @@
+"""What is known about a model before any of its weights are read."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+_WEIGHTS = (re.compile(r"model([-.]\w+)*\.safetensors"), re.compile(r"pytorch_model([-.]\w+)*\.bin"))
+_VARIANT = re.compile(r"\.(fp16|bf16|fp32)\b")
+SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """The Hub id, or the folder's absolute path."""
+    revision: str
+    on_hub: bool
+    files: dict[str, int | None]
+    """Path within the model → size, if known."""
+    config: dict[str, Any]
+    parameters: int | None
+    exports: dict[str, str] = field(default_factory=dict)
+    """Precision → where the model holds it in a backend's own format; "" is the top."""
+    base_model: str | None = None
+
+    @property
+    def weight_files(self) -> list[str]:
+        return weight_files(self.files)
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config") or self.config
+
+    @property
+    def context_length(self) -> int | None:
+        lengths = (self.text_config.get(key) for key in _CONTEXT_KEYS)
+        return next((length for length in lengths if isinstance(length, int) and length > 1), None)
+
+    @property
+    def kv_values_per_token(self) -> int:
+        heads = self.size("num_attention_heads", "n_head")
+        head_size = self.size("head_dim") or self.size("hidden_size", "n_embd") // max(heads, 1)
+        return 2 * self.size("num_hidden_layers", "n_layer") * (self.size("num_key_value_heads") or heads) * head_size
+
+    @property
+    def experts(self) -> int:
+        """In each layer of a mixture of experts, and else 0."""
+        count = self.size("num_experts", "num_local_experts", "n_routed_experts")
+        return count if count > 1 else 0
+
+    @property
+    def rope_switch(self) -> int | None:
+        config = self.text_config
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        if (rope.get("rope_type") or rope.get("type")) not in ("longrope", "su"):
+            return None
+        return config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
+
+    @property
+    def repository(self) -> str:
+        """The Hub id, without a subfolder."""
+        return "/".join(self.name.split("/")[:2])
+
+    def size(self, *keys: str) -> int:
+        """From the config, which has several names for most sizes. 0 if it has none of them."""
+        values = (self.text_config.get(key) for key in keys)
+        return next((value for value in values if isinstance(value, int) and value > 0), 0)
+
+    def small_files(self, subfolder: str = "", with_code: bool = False) -> list[str]:
+        suffixes = (*SMALL_SUFFIXES, ".py") if with_code else SMALL_SUFFIXES
+        return [n for n in self.files if n.endswith(suffixes) and n.rpartition("/")[0] in ("", subfolder)]
+
+
+def weight_files(files: dict[str, int | None]) -> list[str]:
+    """Safetensors if there are any: repositories often hold the same weights in several formats."""
+    for pattern in _WEIGHTS:
+        if names := [name for name in files if pattern.fullmatch(name) and not _VARIANT.search(name)]:
+            return sorted(names)
+    return []

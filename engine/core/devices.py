@@ -1,0 +1,112 @@
+"""What a device's name means. Only the backends know, so they are asked: `tokenpace.engine` connects them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tokenpace.engine.core.precision import Precision
+
+SYSTEM_MEMORY = "system"
+
+
+@dataclass(frozen=True)
+class DeviceTraits:
+    """What follows from a device's name, on any machine."""
+
+    name: str
+    """As it is spelt in a stored run."""
+    label: str
+    """Short, for a menu."""
+    backend: str = ""
+    """The name of its backend. Empty for `auto`, an endpoint, or a backend that is not installed."""
+    precisions: tuple[Precision, ...] = ()
+    preferred: tuple[str, ...] = ()
+    """The precisions that `auto` tries, in order."""
+    auto_rank: int | None = None
+    """`auto` tries the devices from the lowest rank up, and never one without."""
+    is_cpu: bool = False
+    """It is this machine's processor."""
+    own_memory: bool = False
+    """Its models take none of the system's memory."""
+    converts: bool = False
+    """It runs a conversion or an export, and not the model's own weights."""
+    hosted_gpu: bool = False
+    """It is the GPU that a Space has, or that ZeroGPU lends."""
+
+    @property
+    def memory_pool(self) -> str:
+        return self.name if self.own_memory else SYSTEM_MEMORY
+
+    def precision(self, name: str) -> Precision | None:
+        return next((precision for precision in self.precisions if precision.name == name), None)
+
+
+@dataclass(frozen=True)
+class Device:
+    """One that a backend has looked for on this machine."""
+
+    name: str
+    label: str
+    unavailable: str | None = None
+    """The reason, if it is."""
+    missing_precisions: dict[str, str] = field(default_factory=dict)
+    """Precision → the reason."""
+    memory_bytes: int | None = None
+    """For a device with memory of its own."""
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def traits(self) -> DeviceTraits:
+        return traits_of(self.name)
+
+    @property
+    def precisions(self) -> list[str]:
+        names = [] if self.unavailable else [precision.name for precision in self.traits.precisions]
+        return [name for name in names if name not in self.missing_precisions]
+
+    @property
+    def memory_pool(self) -> str:
+        return self.traits.memory_pool
+
+
+class Registration(Protocol):
+    """The part of a backend that reading a target needs. None of it imports the backend's library."""
+
+    precisions: tuple[Precision, ...]
+    libraries: tuple[str, ...]
+    reserved_names: str
+
+    @property
+    def device_names(self) -> tuple[str, ...]: ...
+
+    def traits(self, device: str) -> DeviceTraits | None: ...
+
+
+_registry: Callable[[], Iterable[Registration]] = tuple
+
+
+def use_registry(registry: Callable[[], Iterable[Registration]]) -> None:
+    global _registry
+    _registry = registry
+
+
+def registered() -> Iterable[Registration]:
+    """The built-in backends come first, and plug-ins are loaded only for a caller that reads on past them."""
+    return _registry()
+
+
+def traits_of(device: str) -> DeviceTraits:
+    found = (backend.traits(device) for backend in registered())
+    return next(filter(None, found), None) or DeviceTraits(device, device)
+
+
+def precision_named(name: str) -> Precision | None:
+    """From the first backend that has one of this name."""
+    return next((p for backend in registered() for p in backend.precisions if p.name == name), None)
+
+
+def precision_names() -> list[str]:
+    return list(dict.fromkeys(precision.name for backend in registered() for precision in backend.precisions))

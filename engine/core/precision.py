@@ -1,0 +1,40 @@
+"""How a model's weights are stored. These five are shared; a backend adds its recipes, or has precisions of its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    bits: float
+    """For one weight, without scales: the least that the weights can take."""
+    bytes_per_parameter: float
+    """Over a whole model, with scales and the layers that stay wider."""
+    exponent_bits: int = 0
+    """0 for quantised weights."""
+    recipe: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """What the backend needs to know to make such weights, as JSON."""
+
+    @property
+    def quantised(self) -> bool:
+        return not self.exponent_bits
+
+    @property
+    def exact(self) -> bool:
+        """It loses nothing, so it can be the reference for the others."""
+        return self.bits >= 32
+
+    @property
+    def fidelity(self) -> tuple[float, int]:
+        """Orders precisions: the greater keeps more of the model."""
+        return self.bits, self.exponent_bits
+
+
+FP32 = Precision("fp32", 32, 4.0, exponent_bits=8)
+FP16 = Precision("fp16", 16, 2.0, exponent_bits=5)
+BF16 = Precision("bf16", 16, 2.0, exponent_bits=8)
+INT8 = Precision("int8", 8, 1.0)
+INT4 = Precision("int4", 4, 0.7)
+COMMON = {precision.name: precision for precision in (FP32, FP16, BF16, INT8, INT4)}

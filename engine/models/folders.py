@@ -1,0 +1,145 @@
+"""Reading what a model is from its list of files, its config and its card."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from tokenpace.engine.backends.provider import Fetch
+from tokenpace.engine.backends.registry import providers
+from tokenpace.engine.backends.source import SMALL_SUFFIXES, Source, weight_files
+from tokenpace.engine.core.errors import InputError, brief
+from tokenpace.engine.core.files import read_json
+
+log = logging.getLogger(__name__)
+
+
+def export_patterns() -> list[str]:
+    return [pattern for provider in providers() for pattern in provider.export_patterns]
+
+
+def is_export_file(name: str) -> bool:
+    return any(fnmatch(name.rpartition("/")[2], pattern) for pattern in export_patterns())
+
+
+def find_exports(files: Collection[str], fetch: Fetch, parameters: int | None) -> tuple[dict[str, str], int | None]:
+    """What the model holds in the backends' own formats, and its size, from an export if it is not known yet."""
+    exports: dict[str, str] = {}
+    for provider in providers():
+        if any(fnmatch(name.rpartition("/")[2], pattern) for pattern in provider.export_patterns for name in files):
+            found = provider.find_exports(files, fetch)
+            exports = found | exports
+            if found and not parameters:
+                parameters = provider.count_export_parameters(min(found.values(), key=bool), fetch)
+    return exports, parameters
+
+
+def only_export(source: Source, subfolder: str, fetch: Fetch) -> Source:
+    files = [name for name in source.files if name.startswith(f"{subfolder}/")]
+    exports, _ = find_exports(files, fetch, source.parameters or 1)
+    if not exports:
+        raise InputError(f"{source.name} has no exported model in a precision's subfolder named {subfolder!r}.")
+    return replace(source, name=f"{source.name}/{subfolder}", exports=exports)
+
+
+def config_file(name: str, files: Collection[str]) -> str:
+    beside_exports = sorted(f"{file.rpartition('/')[0]}/config.json" for file in files if is_export_file(file))
+    found = next((candidate for candidate in ("config.json", *beside_exports) if candidate in files), None)
+    if found is None:
+        raise InputError(
+            f"{name} has no config.json, so it is not a model that Tokenpace can run. "
+            "Name one saved by transformers or optimum-intel; GGUF and ONNX files and adapters are not read."
+        )
+    return found
+
+
+def read_folder(folder: Path) -> Source:
+    patterns = ("*", "*/config.json", *(f"*/{pattern}" for pattern in export_patterns()))
+    paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    stats = {path.relative_to(folder).as_posix(): path.stat() for path in paths}
+    files: dict[str, int | None] = {name: stat.st_size for name, stat in stats.items()}
+    # An export may be one precision's subfolder, with the model's config and card above it.
+    above = [folder.parent] if any("/" not in name and is_export_file(name) for name in files) else []
+    if above and "config.json" not in files and (folder.parent / "config.json").is_file():
+        config = read_json(folder.parent / "config.json")
+    else:
+        config = read_json(folder / config_file(str(folder), files))
+    exports, parameters = find_exports(files, folder.joinpath, count_parameters(folder, files, config))
+    # A folder has no revision, so one is made from what changes when the model is saved again.
+    saved = sorted(
+        (name, stat.st_size, stat.st_mtime_ns)
+        for name, stat in stats.items()
+        if name.endswith((*SMALL_SUFFIXES, ".py", ".safetensors", ".bin", ".xml")) or is_export_file(name)
+    )
+    revision = hashlib.sha256(repr(saved).encode()).hexdigest()[:40]
+    return Source(str(folder), revision, False, files, config, parameters, exports, _base_model([folder, *above]))
+
+
+def count_parameters(folder: Path, files: dict[str, int | None], config: dict[str, Any]) -> int | None:
+    from safetensors import SafetensorError, safe_open
+
+    names = weight_files(files)
+    if not names or names[0].endswith(".bin"):
+        return parameters_from_sizes(files, config)
+    total = 0
+    for name in names:
+        try:
+            with safe_open(folder / name, framework="numpy") as file:
+                total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{folder / name} is damaged ({brief(error)}). Download or save it again.") from None
+    return total
+
+
+def parameters_from_sizes(files: dict[str, int | None], config: dict[str, Any]) -> int | None:
+    sizes = [files[name] for name in weight_files(files)]
+    if not sizes or None in sizes:
+        return None
+    half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
+    return sum(size or 0 for size in sizes) // (2 if half else 4)
+
+
+def _base_model(folders: list[Path]) -> str | None:
+    from huggingface_hub.repocard import metadata_load
+
+    for card in filter(Path.is_file, (folder / "README.md" for folder in folders)):
+        try:
+            return first_name((metadata_load(card) or {}).get("base_model"))
+        except Exception:  # a card is optional, and may hold anything
+            log.info("%s could not be read", card, exc_info=True)
+    return None
+
+
+def first_name(value: object) -> str | None:
+    value = value[0] if isinstance(value, list) and value else value
+    return value if isinstance(value, str) and value else None
+
+
+def check_runnable(source: Source, trust_remote_code: bool) -> None:
+    config = source.config
+    architectures = [str(name) for name in config.get("architectures") or []]
+    remote_classes = config.get("auto_map") or {}
+    causal = (
+        not architectures
+        or "AutoModelForCausalLM" in remote_classes
+        or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
+        or ("text_config" in config and architectures[0].endswith("ForConditionalGeneration"))
+    )
+    if config.get("is_encoder_decoder") or not causal:
+        kind = first_name(architectures) or "sequence-to-sequence model"
+        raise InputError(f"{source.name} is a {kind}, not a causal language model. Choose a text-generation model.")
+    if not source.weight_files and not source.exports:
+        names = " or ".join(("pytorch_model.bin", *export_patterns()))
+        raise InputError(f"{source.name} has no weights that Tokenpace reads: model.safetensors, {names}.")
+    if remote_classes and source.weight_files and not trust_remote_code:
+        from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+        if config.get("model_type") not in CONFIG_MAPPING_NAMES:
+            raise InputError(
+                f"{source.name} runs Python code of its own. Read that code, and if you trust it, "
+                "start Tokenpace with --trust-remote-code."
+            )
