@@ -5,13 +5,13 @@ import shutil
 from dataclasses import asdict
 from typing import Any
 
+from tokenpace.engine.backends.registry import providers
 from tokenpace.engine.core.errors import StorageError, TokenpaceError
 from tokenpace.engine.core.machine import available_memory, describe_machine, installed_version, library_versions
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.engine import Engine
 
 LOW_DISK_BYTES = 2 * 10**9
-FIRST_TORCH_WITHOUT_TRACE = (2, 16)
 
 
 def diagnose(engine: Engine) -> dict[str, Any]:
@@ -60,9 +60,6 @@ def diagnose(engine: Engine) -> dict[str, Any]:
 
 
 def _library_problems() -> list[str]:
-    needed = ("torch", "torchvision", "transformers", "openvino", "optimum-intel", "nncf", "gradio")
-    problems = [f"{name} is not installed. Install requirements.txt." for name in needed if not installed_version(name)]
-    torch = installed_version("torch")
-    if torch and tuple(int(part) for part in torch.split(".")[:2]) >= FIRST_TORCH_WITHOUT_TRACE:
-        problems.append(f"torch {torch} cannot export to OpenVINO. Install the version in requirements.txt.")
-    return problems
+    missing = [name for name in ("transformers", "gradio") if not installed_version(name)]
+    problems = [f"{name} is not installed. Install requirements.txt." for name in missing]
+    return problems + [problem for provider in providers() for problem in provider.problems()]

@@ -45,7 +45,7 @@ class Backend(ABC):
     """Whether a step can take more than one feed."""
     rewinds = False
     """Whether a feed can start anywhere in what its slot holds, and not just at its start or end."""
-    guess_cost = 0.25
+    proposal_cost = 0.25
     """What each further token adds to a step, as a share of a one-token step."""
 
     @abstractmethod

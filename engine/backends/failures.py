@@ -3,6 +3,10 @@
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 
 
+class LoadFailed(ModelError):
+    """The model could not be loaded on this device. It may run on another."""
+
+
 def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
     text = str(error)
     if "trust_remote_code" in text:
@@ -13,5 +17,5 @@ def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
             "Use a copy in safetensors."
         )
     if isinstance(error, MemoryError) or "out of memory" in text.lower():
-        return ModelError(f"There is too little memory to load {name}. Unload a model or lower the precision.")
-    return ModelError(f"{name} could not be loaded ({brief(error)}). Check its files, or try another device.")
+        return LoadFailed(f"There is too little memory to load {name}. Unload a model or lower the precision.")
+    return LoadFailed(f"{name} could not be loaded ({brief(error)}). Check its files, or try another device.")

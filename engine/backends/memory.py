@@ -15,7 +15,8 @@ def typical_memory(source: Source, precision: Precision, weights: int | None, co
     """So many copies of the weights, room to work, and the KV cache of a typical chat."""
     if weights is None:
         return None
-    tokens = min(TYPICAL_CONTEXT_TOKENS, source.context_length or TYPICAL_CONTEXT_TOKENS)
-    return (
-        int(weights * (copies + _WORKING_SHARE)) + source.kv_values_per_token * (4 if precision.exact else 2) * tokens
-    )
+    return int(weights * (copies + _WORKING_SHARE)) + kv_cache_bytes(source, precision, TYPICAL_CONTEXT_TOKENS)
+
+
+def kv_cache_bytes(source: Source, precision: Precision, tokens: int) -> int:
+    return source.kv_values_per_token * (4 if precision.exact else 2) * min(tokens, source.context_length or tokens)

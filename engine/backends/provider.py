@@ -83,6 +83,8 @@ class Provider(ABC):
     precisions: tuple[Precision, ...]
     libraries: tuple[str, ...] = ()
     """Distributions whose versions are stored with each run."""
+    library_bytes = 150 * 10**6
+    """What a process takes with Tokenpace and this backend's libraries, before any model."""
     converts = False
     """It runs conversions or exports, and not a model's own weights."""
     export_patterns: tuple[str, ...] = ()

@@ -14,18 +14,10 @@ from typing import Any
 
 import psutil
 
+from tokenpace.engine.core.devices import registered
 from tokenpace.engine.core.environment import environment
 
-_LIBRARIES = (
-    "torch",
-    "transformers",
-    "tokenizers",
-    "openvino",
-    "optimum-intel",
-    "nncf",
-    "bitsandbytes",
-    "gradio",
-)
+_LIBRARIES = ("transformers", "tokenizers", "gradio")
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -61,7 +53,8 @@ def installed_version(library: str) -> str | None:
 
 
 def library_versions() -> dict[str, str]:
-    found = {name: version for name in _LIBRARIES if (version := installed_version(name))}
+    names = [*(name for backend in registered() for name in backend.libraries), *_LIBRARIES]
+    found = {name: version for name in names if (version := installed_version(name))}
     return {"tokenpace": sys.modules["tokenpace"].__version__, "python": platform.python_version(), **found}
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tokenpace.engine.backends.base import Backend
+from tokenpace.engine.backends.files import ReadyModel
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.machine import process_memory, release_freed_memory
@@ -14,7 +15,6 @@ from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.prefix_cache import PrefixCache
 from tokenpace.engine.decoding.speculation.costs import ProposalCost
-from tokenpace.engine.models.library import ReadyModel
 from tokenpace.engine.models.loading import import_backend, open_backend, read_tokenizer
 from tokenpace.engine.text.prompt import PromptBuilder
 from tokenpace.engine.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ class LoadedModel:
 
     def __post_init__(self) -> None:
         self.prefix_cache = PrefixCache(self.backend)
-        self.proposal_cost = ProposalCost(self.backend.guess_cost)
+        self.proposal_cost = ProposalCost(self.backend.proposal_cost)
         self._before_first_run: int | None = None
 
     def begin_run(self) -> bool:

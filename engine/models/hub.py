@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from tokenpace.engine.core.files import read_json, write_atomically
 from tokenpace.engine.models.folders import config_file, find_exports, first_name, parameters_from_sizes, read_folder
 from tokenpace.engine.models.supplied import with_supplied
 from tokenpace.engine.text.tokenizer import has_tokenizer
+
+log = logging.getLogger(__name__)
 
 HUB_TIMEOUT_S = 15
 
@@ -75,7 +78,8 @@ def _unreachable(name: str, error: Exception) -> ModelError:
 class HubCatalog:
     """Remembers each model's revision and file list. Anything in it can be asked for again."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, offline: bool = False) -> None:
+        self._offline = offline
         self._folder = folder
         self._places = with_supplied(folder)
 
@@ -88,14 +92,23 @@ class HubCatalog:
         cached_revision = _cached_revision(name)
         if known and cached_revision in (None, known.revision):
             return known
+        source = None if update else _from_cache(name, cached_revision)
+        if self._offline:
+            if source is None:
+                raise ModelError(f"{name} is not stored.")
+            return source
         try:
-            source = (None if update else _from_cache(name, cached_revision)) or _ask_hub(name)
+            source = source or _ask_hub(name)
         except ModelError:
-            if known:  # another program began to fetch a newer revision, and the Hub is out of reach
-                return known
-            raise
-        with contextlib.suppress(OSError):
+            if not known:
+                raise
+            # Another program began to fetch a newer revision, and the Hub is out of reach.
+            log.info("%s stays at the revision that is known", name, exc_info=True)
+            return known
+        try:
             write_atomically(self._folder / record_name(name), json.dumps(asdict(source)))
+        except OSError:
+            log.info("What is known of %s could not be kept", name, exc_info=True)
         return source
 
     def known(self) -> list[Source]:
@@ -109,8 +122,9 @@ class HubCatalog:
     @staticmethod
     def _read(path: Path) -> Source | None:
         try:
-            return Source(**read_json(path))
+            return Source(**record) if (record := read_json(path)) else None
         except (TypeError, TokenpaceError):
+            log.info("%s is damaged, and is passed over", path, exc_info=True)
             return None
 
 

@@ -1,13 +1,16 @@
 """Models on disk: finding one by name, and getting its files ready to load."""
 
 import shutil
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from tokenpace.engine.backends.files import ModelFiles, ReadyModel, precision_of
 from tokenpace.engine.backends.provider import Preparation
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError, ModelError
+from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_size
@@ -25,9 +28,11 @@ def preparation_of(source: Source, target: Target) -> Preparation:
 
 
 class ModelLibrary:
-    def __init__(self, home: Path, trust_remote_code: bool) -> None:
+    def __init__(self, home: Path, trust_remote_code: bool, offline: bool = False) -> None:
+        """Offline, it takes the steps of a real load, and fails wherever that would fetch something."""
+        self._offline = offline
         self.store = ModelStore(home)
-        self.catalog = HubCatalog(home / "hub")
+        self.catalog = HubCatalog(home / "hub", offline)
         self.converter = Converter(self.store, trust_remote_code)
         self.trust_remote_code = trust_remote_code
 
@@ -72,6 +77,14 @@ class ModelLibrary:
             sum((folder / name).stat().st_size for name in preparation.weights),
         )
 
+    def generation_config(self, source: Source) -> dict[str, Any]:
+        """Empty until the model has been downloaded or converted."""
+        converted = (
+            folder for c, folder in self.store.entries() if (c.model, c.revision) == (source.name, source.revision)
+        )
+        own = (folder_of(source) / place for place in ("", *source.exports.values()))
+        return next(filter(None, (read_json(f / "generation_config.json") for f in chain(own, converted))), {})
+
     def own_tokenizer(self, job: Job, source: Source) -> Path | None:
         self._download(job, source, source.small_files(with_code=self.trust_remote_code))
         return folder_of(source) if has_tokenizer(folder_of(source)) else None
@@ -98,6 +111,8 @@ class ModelLibrary:
             return
         if not source.on_hub:
             raise InputError(f"{source.name} lacks {missing[0]}. Copy or export the model again.")
+        if self._offline:
+            raise ModelError(f"{source.name} is not stored.")
         needed = sum(source.files.get(name) or 0 for name in missing)
         free = shutil.disk_usage(next(path for path in folder_of(source).parents if path.exists())).free
         if needed > free:

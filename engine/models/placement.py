@@ -27,6 +27,8 @@ class Option:
     """The reason, if the machine or the model lacks it."""
     converts: bool = False
     """Whether it runs from a conversion, made once."""
+    process_bytes: int | None = None
+    """An estimate for a whole process that runs only this. On a device with memory of its own, of that memory."""
 
     @property
     def fits(self) -> bool | None:
@@ -48,16 +50,19 @@ def list_options(source: Source, devices: Sequence[Device], budget: Callable[[De
 
 def _options_on(device: Device, source: Source, budget: Callable[[Device], int]) -> list[Option]:
     provider, room = provider_of(device.name), None if device.unavailable else budget(device)
+    beside = 0 if device.traits.own_memory else provider.library_bytes
     try:
+        needs = {precision: provider.memory_needed(source, precision) for precision in device.traits.precisions}
         options = [
             Option(
                 Target(source.name, device.name, precision.name),
-                provider.memory_needed(source, precision),
+                needed,
                 room,
                 device.unavailable or _why_not(source, device, precision),
                 provider.preparation(source, precision).converts,
+                needed and needed + beside,
             )
-            for precision in device.traits.precisions
+            for precision, needed in needs.items()
         ]
     except Exception as error:  # one backend's fault must not keep the model from the others
         log.info("%s could not judge %s", provider.label, source.name, exc_info=True)

@@ -1,21 +1,29 @@
 """From a target's name to files that are ready to load, on a device that can run them."""
 
+import logging
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.backends.devices import Device, find_devices
+from tokenpace.engine.backends.devices import find_devices
+from tokenpace.engine.backends.failures import LoadFailed
+from tokenpace.engine.backends.files import RECIPE_FILE, ReadyModel
+from tokenpace.engine.backends.registry import provider_of
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.models.child import TaskFailed
-from tokenpace.engine.models.library import ModelLibrary, ReadyModel
+from tokenpace.engine.models.library import ModelLibrary
 from tokenpace.engine.models.placement import Option, choose, list_options
-from tokenpace.engine.models.source import Source
 from tokenpace.engine.presets import Presets, PresetStore
+
+log = logging.getLogger(__name__)
 
 GPU_BUDGET_SHARE = 0.9
 
@@ -28,6 +36,8 @@ class Placed:
     option: Option
     warnings: tuple[str, ...] = ()
     draft: "Placed | None" = None
+    automatic: "tuple[str, str | None] | None" = None
+    """If `auto` chose the device: the target and tokenizer that were asked for."""
 
     @property
     def needs(self) -> list[tuple[ReadyModel, int | None]]:
@@ -36,19 +46,19 @@ class Placed:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        return (
-            read_json(self.ready.files.folder / "recipe.json") if self.option.target.device_kind == "openvino" else {}
-        )
+        return read_json(self.ready.files.folder / RECIPE_FILE) if self.option.target.traits.converts else {}
 
 
 class Placer:
     def __init__(self, home: Path, presets: PresetStore, memory_budget: int, trust_remote_code: bool) -> None:
         self.library = ModelLibrary(home, trust_remote_code)
+        self.offline_library = ModelLibrary(home, trust_remote_code, offline=True)
         self.memory_budget = memory_budget
         self._presets = presets
         self._lock = threading.Lock()
         self._devices: list[Device] | None = None
-        self._unconvertible: dict[tuple[str, str], str] = {}
+        # Remembered only to spare `auto` the wait; naming the device always tries again.
+        self._failures: dict[tuple[Target, str], ModelError] = {}
 
     def devices(self) -> list[Device]:
         with self._lock:
@@ -70,11 +80,21 @@ class Placer:
     ) -> Placed:
         """Downloads and converts, if need be. `update` asks the Hub for a newer revision first."""
         presets = self._presets.load()
-        placed = self._prepare(job, Target.parse_local(target), presets, tokenizer, update)
-        if threads and placed.option.target.device not in ("cpu", "openvino"):
+        wanted = Target.parse_local(target)
+        placed = self._prepare(job, wanted, presets, tokenizer, update)
+        if threads and not placed.option.target.traits.is_cpu:
             raise InputError(f"A thread count applies only to the CPU, not to {placed.option.target}. Leave it out.")
         ready = replace(placed.ready, files=replace(placed.ready.files, threads=threads))
-        return replace(placed, ready=ready, warnings=(*placed.warnings, *presets.problems))
+        automatic = (target, tokenizer) if wanted.device == AUTO else None
+        return replace(placed, ready=ready, warnings=(*placed.warnings, *presets.problems), automatic=automatic)
+
+    def fall_back(self, job: Job, placed: Placed, error: LoadFailed) -> Placed:
+        """The next choice, after a GPU that `auto` chose could not load the model. Anything else is an error."""
+        target = placed.option.target
+        if not placed.automatic or not target.traits.own_memory:
+            raise error
+        self._failures[target, placed.ready.source.revision] = LoadFailed(str(error))
+        return self.place(job, *placed.automatic)
 
     def place_again(self, job: Job, run: Run) -> Placed:
         """The very model that wrote a run."""
@@ -98,22 +118,37 @@ class Placer:
         preset = presets.model(target.model)
         job.report("resolve", f"Looking up {preset.model}")
         source = self.library.find(preset.model, update)
-        options = self.options(source)
-        tokenizer = tokenizer or preset.tokenizer
+        options, tokenizer = self.options(source), tokenizer or preset.tokenizer
         option = choose(target, options)
-        may_fall_back = target.device == AUTO and option.target.device_kind == "openvino"
-        # A failure is remembered only to spare `auto` the wait; naming OpenVINO always tries again.
-        failure = self._unconvertible.get((source.name, source.revision)) if may_fall_back else None
-        if failure is None or self.library.is_stored(source, option.target):
+        if target.device != AUTO:
+            return Placed(self.library.prepare(job, source, option.target, tokenizer), option)
+        passed_over: dict[Target, ModelError] = {}
+        while True:
+            if not (failure := self._known_failure(source, option.target)):
+                try:
+                    ready = self.library.prepare(job, source, option.target, tokenizer)
+                    return Placed(ready, option, tuple(_fallback_warnings(passed_over, option.target)))
+                except TaskFailed as error:
+                    log.info("auto passes over %s", option.target, exc_info=True)
+                    failure = self._failures[option.target, source.revision] = TaskFailed(str(error))
+            passed_over[option.target] = failure
+            options = [other for other in options if other.target.device != option.target.device]
             try:
-                return Placed(self.library.prepare(job, source, option.target, tokenizer), option)
-            except TaskFailed as error:
-                if not may_fall_back:
-                    raise
-                failure = self._unconvertible[source.name, source.revision] = str(error)
-        try:
-            option = choose(Target(source.name, "cpu", target.precision), options)
-        except TokenpaceError:
-            raise TaskFailed(failure) from None
-        warning = "This model could not be converted for OpenVINO, so auto chose PyTorch. Name @openvino to see why."
-        return Placed(self.library.prepare(job, source, option.target, tokenizer), option, (warning,))
+                option = choose(target, options)
+            except TokenpaceError:
+                raise ModelError(str(next(iter(passed_over.values())))) from None
+
+    def _known_failure(self, source: Source, target: Target) -> ModelError | None:
+        failure = self._failures.get((target, source.revision))
+        converted_since = isinstance(failure, TaskFailed) and self.library.is_stored(source, target)
+        return None if converted_since else failure
+
+
+def _fallback_warnings(passed_over: dict[Target, ModelError], chosen: Target) -> Iterator[str]:
+    for target, failure in passed_over.items():
+        backend = provider_of(target.device).label
+        what = f"converted for {backend}" if isinstance(failure, TaskFailed) else f"loaded on {target.device}"
+        yield (
+            f"This model could not be {what}, so auto chose {provider_of(chosen.device).label} ({chosen.device}). "
+            f"Name @{target.device} to see why."
+        )

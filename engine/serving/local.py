@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from tokenpace.engine.backends.failures import LoadFailed
+from tokenpace.engine.backends.memory import kv_cache_bytes
 from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
 from tokenpace.engine.core.events import Event, Finished, Refused
 from tokenpace.engine.core.request import Request
@@ -18,7 +20,6 @@ from tokenpace.engine.decoding.alternatives import ALTERNATIVES, describe_choice
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.preparation import SHARED_KINDS, ResolvedRequest, resolve_again, resolve_requests
 from tokenpace.engine.decoding.scoring import replay
-from tokenpace.engine.models.memory import kv_cache_bytes
 from tokenpace.engine.models.placer import Placed, Placer
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.group import RunContext, SequenceGroup, warm_up_group
@@ -61,6 +62,13 @@ class LocalServer:
 
     def generate(self, job: Job, prepared: Prepared, kind: str, warm_up: bool = False) -> None:
         """Emits the requests' events, stores their runs, and returns when all have ended."""
+        try:
+            self._generate(job, prepared, kind, warm_up)
+        except LoadFailed as error:
+            placed = self.placer.fall_back(job, prepared.placed, error)
+            self.generate(job, self._with_draft(job, placed, prepared.requests), kind, warm_up)
+
+    def _generate(self, job: Job, prepared: Prepared, kind: str, warm_up: bool) -> None:
         scheduler, chores, queued = self.scheduler(prepared.placed), Chores(), self.recorder.clock()
         context = self._context(kind, prepared.placed)
 
@@ -189,5 +197,5 @@ def _demand(prepared: Prepared) -> Demand:
     for request in (resolved.request for resolved in prepared.requests):
         tokens = sum(len(message.content.encode()) for message in request.conversation()) // _BYTES_PER_TOKEN
         tokens += request.settings.max_tokens or DEFAULT_MAX_TOKENS
-        total += kv_cache_bytes(placed.ready.source, placed.option.target.precision, tokens)
+        total += kv_cache_bytes(placed.ready.source, placed.ready.files.precision, tokens)
     return Demand(placed, len(prepared.requests), total)

@@ -1,10 +1,16 @@
 """`engine.models`: what would fit, what is stored and what is loaded."""
 
+import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.backends.failures import LoadFailed
+from tokenpace.engine.backends.memory import weight_bytes
+from tokenpace.engine.backends.registry import DEFAULT_CONVERTER
+from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.precision import FP16, FP32
 from tokenpace.engine.core.stream import Job, Jobs, Stream
 from tokenpace.engine.core.target import AUTO, Target, covers_placement
 from tokenpace.engine.models.inventory import (
@@ -14,10 +20,12 @@ from tokenpace.engine.models.inventory import (
     list_stored,
     remove_stored,
 )
-from tokenpace.engine.models.memory import weight_bytes
 from tokenpace.engine.models.placement import Option, choose
+from tokenpace.engine.models.placer import Placed
 from tokenpace.engine.serving.local import LocalServer
 from tokenpace.engine.serving.pool import Resident
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,10 +37,12 @@ class ModelCheck:
     download_bytes: int | None
     """Of the weights, whether or not they are here yet; None for a folder, or if the Hub does not say."""
     has_weights: bool
-    """False for a model that is only an OpenVINO export."""
+    """False for a model that is only an export."""
     options: list[Option]
     stored: list[Target]
     """The options that need no download or conversion."""
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """Its generation_config.json, once it has been downloaded or converted."""
 
     def choose(self, device: str = AUTO, precision: str = AUTO) -> Option:
         return choose(Target.parse_local(str(Target(self.model, device, precision))), self.options)
@@ -59,7 +69,7 @@ class ModelManager:
         if source.on_hub and source.weight_files:
             full = (source.config.get("dtype") or source.config.get("torch_dtype") or "float32") == "float32"
             listed = sum(source.files[name] or 0 for name in source.weight_files)
-            size = listed or weight_bytes(source, "fp32" if full else "fp16")
+            size = listed or weight_bytes(source, FP32 if full else FP16)
         return ModelCheck(
             source.name,
             source.revision,
@@ -69,26 +79,67 @@ class ModelManager:
             bool(source.weight_files),
             options,
             stored,
+            self._library.generation_config(source),
         )
+
+    def known(self) -> list[str]:
+        """The models that have been looked up or converted here."""
+        converted = (conversion.model for conversion, _ in self._library.store.entries())
+        return sorted({*converted, *(source.name for source in self._library.catalog.known())})
+
+    def ready(self, model: str) -> dict[Option, bool]:
+        """Each option, and whether it can load with no download or conversion. Never asks the Hub.
+
+        Empty if the model is not on this machine.
+        """
+        library, preset = self._placer.offline_library, self._presets.load().model(model)
+
+        def is_ready(target: Target) -> bool:
+            try:
+                return library.is_stored(source, target) and bool(
+                    library.prepare(Job(), source, target, preset.tokenizer)
+                )
+            except (TokenpaceError, OSError):
+                log.debug("%s is not ready", target, exc_info=True)
+                return False
+
+        try:
+            source = library.find(preset.model)
+        except (TokenpaceError, OSError):
+            log.debug("A model is not on this machine", exc_info=True)
+            return {}
+        return {option: option.problem is None and is_ready(option.target) for option in self._placer.options(source)}
+
+    @staticmethod
+    def for_conversion(text: str) -> Target:
+        """The target that `convert` and `export` take this to mean."""
+        target = Target.parse_local(text)
+        return replace(target, device=DEFAULT_CONVERTER) if target.device == AUTO else target
 
     def convert(self, target: str, *, tokenizer: str | None = None, update: bool = False) -> Stream:
         """Download and convert without loading. `update` asks the Hub for a newer revision first."""
-        wanted = on_openvino(target)
+        wanted = self.for_conversion(target)
         return self._jobs.start(lambda job: self._placer.place(job, str(wanted), tokenizer, update=update))
 
     def load(self, target: str, *, tokenizer: str | None = None) -> Stream:
         wanted = Target.parse_local(target)
 
         def work(job: Job) -> None:
-            self._local.use(job, self._placer.place(job, str(wanted), tokenizer), lambda lease: None)
+            load(job, self._placer.place(job, str(wanted), tokenizer))
+
+        def load(job: Job, placed: Placed) -> None:
+            try:
+                self._local.use(job, placed, lambda lease: None)
+            except LoadFailed as error:
+                load(job, self._placer.fall_back(job, placed, error))
 
         return self._jobs.start(work)
 
     def export(self, target: str, destination: str | os.PathLike[str]) -> Stream:
-        """Copy the OpenVINO model to a folder that optimum-intel can open, converting it first if need be."""
-        wanted = on_openvino(target)
-        if wanted.device_kind != "openvino":
-            raise InputError(f"Only OpenVINO models are exported. Try {wanted.model}@openvino/int8.")
+        """Copy a converted model to a folder that its runtime can open, converting it first if need be."""
+        wanted = self.for_conversion(target)
+        if not wanted.traits.converts:
+            raise InputError(f"Only converted models are exported. Try {wanted.model}@{DEFAULT_CONVERTER}/int8.")
         check_destination(Path(destination))
 
         def work(job: Job) -> None:
@@ -113,16 +164,14 @@ class ModelManager:
         return [
             stored
             for stored in everything
-            if _covers(
-                wanted,
-                Target(stored.model, "openvino" if stored.precision else AUTO, stored.precision or AUTO),
-            )
+            if _covers(wanted, Target.recorded(stored.name) if stored.precision else Target(stored.model))
         ]
 
     def remove(self, stored: StoredModel) -> None:
         """A download goes from the Hugging Face cache, which other programs share."""
         if stored.kind == "converted":
-            self.unload(stored.name)
+            converted = Target.recorded(stored.name)
+            self._local.unload(lambda loaded: _covers(converted, loaded))
         remove_stored(self._library, stored)
 
     def full_name(self, model: str) -> str:
@@ -134,11 +183,6 @@ class ModelManager:
     def _named(self, text: str) -> Target:
         target = Target.parse_local(text)
         return replace(target, model=self.full_name(target.model))
-
-
-def on_openvino(text: str) -> Target:
-    target = Target.parse_local(text)
-    return replace(target, device="openvino") if target.device == AUTO else target
 
 
 def _covers(wanted: Target, actual: Target) -> bool:

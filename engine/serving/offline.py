@@ -2,32 +2,21 @@
 
 from pathlib import Path
 
-from tokenpace.engine.core.errors import ModelError, TokenpaceError
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.models.hub import HubCatalog, _cached_revision, _from_cache
 from tokenpace.engine.models.library import ModelLibrary
 from tokenpace.engine.models.placement import Option
 from tokenpace.engine.models.placer import Placer
-from tokenpace.engine.models.source import Source
 from tokenpace.engine.presets import ModelPreset
-
-
-class _OfflineCatalog(HubCatalog):
-    def find(self, name: str, update: bool = False) -> Source:
-        known, revision = self._read(self._record(name)), _cached_revision(name)
-        source = known if known and revision in (None, known.revision) else _from_cache(name, revision)
-        if source is None:
-            raise ModelError(f"{name} is not stored.")
-        return source
 
 
 class OfflineLibrary(ModelLibrary):
     """Takes the steps of a real load, and fails wherever that would fetch something."""
 
     def __init__(self, placer: Placer, home: Path) -> None:
-        super().__init__(home, placer.library.trust_remote_code)
-        self.catalog = _OfflineCatalog(home / "hub")
+        super().__init__(home, placer.library.trust_remote_code, offline=True)
         self._placer = placer
 
     def options(self, preset: ModelPreset) -> dict[Option, bool]:
@@ -46,7 +35,3 @@ class OfflineLibrary(ModelLibrary):
             return self.is_stored(source, target) and bool(self.prepare(Job(), source, target, tokenizer))
         except (TokenpaceError, OSError):
             return False
-
-    def _download(self, job: Job, source: Source, files: list[str]) -> None:
-        if self._missing(source, files):
-            raise ModelError(f"{source.name} is not stored.")

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tokenpace.engine.backends.devices import free_memory, release_memory
-from tokenpace.engine.core.errors import ModelError
+from tokenpace.engine.backends.failures import LoadFailed
+from tokenpace.engine.backends.files import ReadyModel
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.decoding.model import Lease, LoadedModel, load_model
-from tokenpace.engine.models.library import ReadyModel
 from tokenpace.engine.models.placer import Placed
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class ModelPool:
             return free_memory(self.memory)
 
         if needed > free() + self._used_bytes():  # refused while the loaded models are still there
-            raise ModelError(
+            raise LoadFailed(
                 f"There is too little memory for {target}: it needs about {format_size(needed)}, and other programs "
                 f"leave {format_size(free() + self._used_bytes())}. Close some, or choose a lower precision."
             )

@@ -9,7 +9,7 @@ from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
-from tokenpace.engine.core.target import Target, unknown_device
+from tokenpace.engine.core.target import EndpointNames, Target, unknown_device
 from tokenpace.engine.models.placer import Placer
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.local import LocalServer
@@ -26,6 +26,7 @@ class Router:
     def __init__(self, local: LocalServer, home: Path, endpoints: Mapping[str, str]) -> None:
         self.local = local
         self.endpoints = load_endpoints(home, endpoints)
+        self._endpoint_names = EndpointNames(self.endpoints)
         self._redactor = Redactor(endpoint.key for endpoint in self.endpoints.values())
         self._redactor.guard_logs(True)
         self._servers: dict[str, RemoteServer] = {}
@@ -58,6 +59,7 @@ class Router:
 
     def close(self) -> None:
         self._redactor.guard_logs(False)
+        self._endpoint_names.release()
         self.local.close()
 
     def _server(self, name: str) -> "RemoteServer":

@@ -52,6 +52,7 @@ def check(
             {
                 "target": str(o.target),
                 "memory_bytes": o.memory_bytes,
+                "process_bytes": o.process_bytes,
                 "fits": o.fits,
                 "problem": o.problem,
                 "stored": o.target in found.stored,
@@ -75,16 +76,13 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Download a model and convert it for OpenVINO, ahead of its first use."""
-    from tokenpace.engine.serving.manager import on_openvino
-
-    wanted = on_openvino(target)
     with options.open() as engine:
+        wanted = engine.models.for_conversion(target)
         follow(engine.models.convert(target, tokenizer=tokenizer, update=update))
         found = engine.models.check(wanted.model)
         ready = found.choose(wanted.device, wanted.precision).target
-        stored = [
-            s for s in engine.models.stored(f"{ready.model}@openvino/{ready.precision}") if s.revision == found.revision
-        ]
+        converted = engine.models.stored(f"{ready.model}@{ready.device_kind}/{ready.precision}")
+        stored = [model for model in converted if model.revision == found.revision]
     if as_json:
         print_json({"target": str(ready), "revision": found.revision, "folder": stored[0].folder if stored else None})
     else:

@@ -51,7 +51,7 @@ class TorchBackend(Backend):
         self.runtime = self._describe(has_kv_cache)
         if self._on_cuda:
             self.device_memory_bytes = model.get_memory_footprint()
-            self.chunk_tokens, self.guess_cost = 512, 0.05
+            self.chunk_tokens, self.proposal_cost = 512, 0.05
 
     def peak_device_memory(self) -> int | None:
         if not self._on_cuda:

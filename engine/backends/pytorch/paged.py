@@ -38,7 +38,7 @@ class PagedPyTorch(TorchBackend, PagedBackend):
     def compile(self, **options: Any) -> None:
         """Steps of one token then have fixed shapes, and are compiled when first met."""
         self._compiled = torch.compile(_forward, fullgraph=True, dynamic=False, **options)
-        self.guess_cost = 0.5  # a step with guesses is not compiled
+        self.proposal_cost = 0.5  # a step with proposed tokens is not compiled
         self._set_detail(compiled=True)
 
     def take_delays(self) -> list[str]:

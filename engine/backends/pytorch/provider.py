@@ -40,6 +40,7 @@ class PyTorchProvider(Provider):
         replace(INT4, recipe={"bitsandbytes": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}),
     )
     libraries = ("torch", "bitsandbytes")
+    library_bytes = 900 * 10**6
     reserved_names = r"cuda\d*"
     device_names = ("cpu", "cuda", "cuda:N")
 

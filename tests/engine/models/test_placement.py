@@ -4,8 +4,8 @@ import pytest
 from tests.support import tiny
 from tokenpace import Engine, InputError, ModelError, Request, Settings, Target
 from tokenpace.engine.backends.devices import Device
-from tokenpace.engine.models.placement import choose, list_options
 from tokenpace.engine.backends.source import Source
+from tokenpace.engine.models.placement import choose, list_options
 
 SEVEN_B = Source("m", "r", True, {"model.safetensors": None}, {}, 7 * 10**9)
 CPUS = [
