@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks.common import MODEL, STORY, print_setup
 from tokenpace import Engine, QualityRequest, Request, Settings
+from tokenpace.engine.backends.openvino.compression import compress
 from tokenpace.engine.core.machine import available_memory
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import format_size
@@ -68,14 +69,8 @@ def main() -> None:
                 with tempfile.TemporaryDirectory(dir=engine.home) as folder:
                     output, began = str(Path(folder) / name), time.perf_counter()
                     source = str(engine.models.stored(fp16)[0].folder)
-                    task = {
-                        "task": "compress",
-                        "source": source,
-                        "output": output,
-                        "options": RECIPES[name],
-                        "label": name,
-                    }
-                    run_in_child(Job(), "convert", task, available_memory() // 2, TIME_CAP_S)
+                    arguments = {"source": source, "output": output, "options": RECIPES[name]}
+                    run_in_child(Job(), "convert", compress, arguments, "", available_memory() // 2, TIME_CAP_S)
                     took = time.perf_counter() - began
                     cells = [*measure(engine, output, f"{options.model}@cpu/fp32"), f"{took:.0f} s"]
             print(f"| {name} | {' | '.join(cells)} |", flush=True)

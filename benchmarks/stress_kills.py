@@ -22,7 +22,6 @@ import httpx
 from benchmarks.stress_server import public_server
 from tokenpace import Engine, Request, Settings
 from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
-from tokenpace.engine.models import child_main as tasks
 from tokenpace.engine.models import conversion
 from tokenpace.engine.models.store import MANIFEST
 
@@ -168,9 +167,9 @@ def _generate(home: Path, model: Path, reports: Connection, place: dict[str, str
 
 
 def _convert(home: Path, model: Path, reports: Connection) -> None:
-    def here(job: object, stage: str, task: dict[str, Any], *caps: object) -> None:
+    def here(job: object, stage: str, task: Any, arguments: dict[str, Any], *caps: object) -> None:
         """One kill then ends both the exporter and its parent, as the end of a container does."""
-        tasks.export(lambda *progress: None, **{name: value for name, value in task.items() if name != "task"})
+        task(lambda *progress: None, **arguments)
 
     _hush()
     with mock.patch.object(conversion, "run_in_child", here), Engine(home) as engine:

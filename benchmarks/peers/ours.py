@@ -11,6 +11,7 @@ from unittest import mock
 
 from benchmarks.peers.task import Arrivals, Task, Timing, Unavailable
 from tokenpace import Delta, Engine, Finished, Request, Run, Settings, Target
+from tokenpace.engine.decoding import model as decoding_model
 from tokenpace.engine.models import loading
 from tokenpace.engine.studies.bench.bandwidth import bytes_per_token, measure_bandwidth
 
@@ -92,9 +93,7 @@ class WithoutModel(Tokenpace):
     def sample(self, task: Task) -> Timing:
         settings: dict[str, Any] = {"temperature": 0.8, "top_k": 0, "top_p": 0.95, "repetition_penalty": 1.1, "seed": 1}
         if self._recorded is None:
-            with mock.patch.object(
-                loading, "_backend_class", lambda target, real=loading._backend_class: self._wrap(real(target))
-            ):
+            with mock.patch.object(decoding_model, "open_backend", self._wrap(loading.open_backend)):
                 self._recorded = self.run(task, **settings)
         self._replay.again = iter(self._replay.answers)
         timing = self.run(task, **settings)

@@ -18,7 +18,6 @@ from tests.support.space_hub import TOKEN, SpaceHub
 from tokenpace import Engine, InputError, ModelError
 from tokenpace.engine.hosting.space.contents import OWN_PRESETS, Contents
 from tokenpace.engine.hosting.space.hardware import Hardware
-from tokenpace.engine.models.conversion import RECIPES
 from tokenpace.engine.models.store import Conversion, ModelStore
 from tokenpace.ui.cli.main import main
 
@@ -43,7 +42,7 @@ def create(hub, tmp_path):
 def stored(hub, home, converted):
     """The Hub's model, as if it had been converted here."""
     built = shutil.copytree(converted("fp32"), home / "models/built")
-    return ModelStore(home).publish(Conversion("org/tiny", hub.revision, "fp32", RECIPES["fp32"]), built)
+    return ModelStore(home).publish(Conversion("org/tiny", hub.revision, "fp32", {}), built, ["openvino_model.bin"])
 
 
 def test_what_is_published_is_the_dry_run_and_answers_with_no_hub(hub, create, stored, home, tmp_path):
