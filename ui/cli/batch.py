@@ -26,7 +26,9 @@ def batch(
     prompting: PromptOptions,
     sampling: SamplingOptions,
     options: EngineOptions,
-    file: Annotated[Path | None, typer.Argument(help="Text, JSONL or CSV; - reads standard input.")] = None,
+    file: Annotated[
+        Path | None, typer.Argument(help="Text, JSONL, CSV, .xlsx or Parquet; - reads standard input.")
+    ] = None,
     model: TargetOption = DEFAULT_MODEL,
     prompt: Annotated[
         list[str] | None, Option("--prompt", "-p", help="A prompt, instead of a file. Repeatable.")
@@ -44,13 +46,18 @@ def batch(
     raw: Annotated[bool, Option("--raw", help="Continue prompts as raw text, which is the default.")] = False,
     resume: Annotated[bool, Option("--resume", help="Go on where the output file ends.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file.")] = False,
-    file_format: Annotated[str | None, Option("--format", help="text, jsonl or csv. Default: by extension.")] = None,
-    column: Annotated[str | None, Option(help="The CSV column that holds the prompts.")] = None,
+    file_format: Annotated[
+        str | None, Option("--format", help="text, jsonl, csv, xlsx or parquet. Default: by extension.")
+    ] = None,
+    column: Annotated[str | None, Option(help="The column or JSON key that holds the prompts.")] = None,
+    brief: Annotated[
+        bool, Option("--brief", help="In a CSV, the input's columns and the reply, with no details.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Complete many prompts, or sample from no prompt.
 
-    FILE is text with a prompt on each line, JSONL or CSV; - reads standard input.
+    FILE is text with a prompt on each line, JSONL, CSV (each also as .gz), .xlsx or Parquet; - reads standard input.
     """
     from tokenpace.engine.studies.batch.runner import BatchRunner
     from tokenpace.engine.studies.batch.spec import Batch
@@ -66,13 +73,15 @@ def batch(
             prompts=prompt or None,
             format=file_format,
             column=column,
-            output=output or Path(f"{stem}.output.jsonl"),
+            output=output or Path(f"{stem}.output.{'csv' if brief else 'jsonl'}"),
             resume=resume,
             overwrite=overwrite,
             batch_size=batch_size,
             concurrency=" ".join(concurrency or ()),
             samples=samples,
             chat=chat,
+            raw=raw,
+            brief=brief,
             settings=sampling.settings(engine),
             **prompting.fields(),
         )

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenpace.engine.core.files import read_text
+from tokenpace.engine.core.files import TextFile
+from tokenpace.ui.cli.output import say
 
 
 @contextmanager
@@ -22,5 +23,8 @@ def standard_input_as_file() -> Iterator[Path]:
 def read_prompt(argument: str) -> str:
     if argument != "-":
         return argument
-    with standard_input_as_file() as file:
-        return read_text(file).removesuffix("\n")
+    with standard_input_as_file() as path:
+        file = TextFile(path)
+        for note in file.notes:
+            say(f"Warning: {note}")
+        return "".join(file.lines()).removesuffix("\n")

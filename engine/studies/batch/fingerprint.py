@@ -2,22 +2,13 @@
 
 import hashlib
 import json
-from typing import TYPE_CHECKING
 
 from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.studies.batch.spec import Batch
 
-if TYPE_CHECKING:
-    from tokenpace.engine.engine import Engine
 
-
-def fingerprint(engine: "Engine", batch: Batch, settings: Settings) -> str:
-    target, revision = engine.router.check(batch.target), None
-    if batch.template:
-        engine.presets.load().template(batch.template)
-    if not target.remote:
-        check = engine.models.check(target.model)
-        target, revision = check.choose(target.device, target.precision).target, check.revision
+def fingerprint(target: Target, revision: str | None, batch: Batch, settings: Settings) -> str:
     facts = [
         str(target),
         revision,

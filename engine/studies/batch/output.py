@@ -1,21 +1,26 @@
 """The results file: appended a record at a time, and read back to resume."""
 
-import contextlib
 import csv
 import io
 import json
+import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from tokenpace.engine.core.errors import InputError, StorageError
-from tokenpace.engine.studies.batch.records import FIELDS, OWN_FIELDS, BatchRecord
+from tokenpace.engine.studies.batch.records import FIELDS, BatchRecord
 from tokenpace.engine.studies.batch.spec import Batch
+from tokenpace.engine.studies.prompts.reader import Contents
 from tokenpace.engine.studies.prompts.table import allow_long_cells
 
+log = logging.getLogger(__name__)
+
+_BRIEF = ("context", "text", "turns", "expected", "finish_reason", "message", "length", "duration_seconds")
+_FOR_RESUMING = ("index", "context", "seed", "job", "length", "finish_reason")
 _FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*[-=+@＝＋－＠]")
 # Some readers split lines at these, though JSON allows them in a string.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
@@ -34,7 +39,7 @@ def csv_cell(value: Any) -> str:
 def _csv_line(values: Any) -> bytes:
     buffer = io.StringIO()
     csv.writer(buffer, quoting=csv.QUOTE_ALL).writerow(map(csv_cell, values))
-    return buffer.getvalue().encode()
+    return buffer.getvalue().encode(errors="replace")
 
 
 def _csv_header(columns: Sequence[str]) -> bytes:
@@ -43,8 +48,32 @@ def _csv_header(columns: Sequence[str]) -> bytes:
 
 def _columns_of(header: bytes) -> tuple[str, ...] | None:
     """Runs gain fields, so a file that an earlier release began has fewer columns, and keeps them."""
-    columns = tuple(name for name in re.findall(r"\w+", header.decode(errors="replace")) if name in FIELDS)
-    return columns if columns[: len(OWN_FIELDS)] == OWN_FIELDS and header == _csv_header(columns) else None
+    columns = tuple(
+        name.replace('""', '"') for name in re.findall(r'"((?:[^"]|"")*)"', header.decode(errors="replace"))
+    )
+    return columns if set(_FOR_RESUMING) <= set(columns) and header == _csv_header(columns) else None
+
+
+def _headings(names: Iterable[str]) -> dict[str, str]:
+    """For each of the input's columns, a heading on one line that no other column has."""
+    headings: dict[str, str] = {}
+    for name in names:
+        heading = spreadsheet_safe(" ".join(name.encode(errors="replace").decode().split()))
+        while heading in FIELDS or heading in headings.values():
+            heading = f"input_{heading}"
+        headings[name] = heading
+    return headings
+
+
+def csv_columns(contents: Contents, brief: bool) -> tuple[str, ...]:
+    own = tuple(_headings(contents.columns).values())
+    if not brief:
+        return (*FIELDS, *own)
+    unused = {
+        "turns": contents.replies <= contents.total,
+        "expected": not contents.chats,
+    }  # else it is among the input's own
+    return tuple(dict.fromkeys([*own, *(name for name in _BRIEF if not unused.get(name)), *_FOR_RESUMING]))
 
 
 def check_output(batch: Batch) -> None:
@@ -53,7 +82,7 @@ def check_output(batch: Batch) -> None:
         return
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"Cannot write {path}. Name a file in a folder that exists and can be written.")
-    if path.suffix.lower() in (".xlsx", ".xls", ".tsv"):
+    if path.suffix.lower() in (".xlsx", ".xls", ".tsv", ".gz", ".parquet"):
         raise InputError(f"Results are written as JSONL or CSV. End {path.name} in .jsonl or .csv.")
     if path.exists() and batch.file and path.samefile(batch.file):
         raise InputError(f"{path} is the input. Choose another file for the output.")
@@ -74,17 +103,27 @@ class Written:
 
 
 class OutputFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, contents: Contents | None = None, brief: bool = False) -> None:
         self.path = path
         self._is_csv = path.suffix.lower() == ".csv"
         self._file: IO[bytes] | None = None
         self._whole_bytes = 0
-        self._columns = FIELDS
+        contents = contents or Contents()
+        self._columns, self._headings = csv_columns(contents, brief), _headings(contents.columns)
 
     def as_written(self, text: str) -> str:
         return spreadsheet_safe(text) if self._is_csv else text
 
     def read_back(self) -> Iterator[Written]:
+        for number, row in enumerate(self.rows(), 1):
+            try:
+                index, seed, length = (int(row[name]) for name in ("index", "seed", "length"))
+                written = Written(index, row["context"], seed, row["job"], length, row["finish_reason"] == "error")
+            except (ValueError, KeyError, TypeError) as error:
+                raise self._foreign(number) from error
+            yield written
+
+    def rows(self) -> Iterator[dict[str, Any]]:
         """The whole records. One that a kill cut short is dropped when writing goes on."""
         allow_long_cells()
         with self.path.open("rb") as file:
@@ -92,7 +131,7 @@ class OutputFile:
                 header = file.readline()
                 if columns := _columns_of(header):
                     self._columns, self._whole_bytes = columns, len(header)
-                elif not _csv_header(FIELDS).startswith(header.removesuffix(b"\r")):
+                elif not _csv_header(self._columns).startswith(header.removesuffix(b"\r")):
                     raise self._foreign(1)
             pending, quotes, records = b"", 0, 0
             for line in file:
@@ -102,46 +141,51 @@ class OutputFile:
                     yield self._parse(pending, records)
                     self._whole_bytes += len(pending)
                     pending = b""
-            beginning = (f'"{records}",' if self._is_csv else f'{{"index": {records},').encode()
+            in_csv = f'"{records}",' if self._columns[0] == "index" else '"'
+            beginning = (in_csv if self._is_csv else f'{{"index": {records},').encode()
             if not beginning.startswith(pending[: len(beginning)]):
                 raise self._foreign(records + 1)
 
     def write(self, record: BatchRecord) -> None:
         fields = record.to_dict()
         if self._is_csv:
-            line = _csv_line(fields[name] for name in self._columns)
+            fields |= {heading: record.columns.get(name) for name, heading in self._headings.items()}
+            line = _csv_line(map(fields.get, self._columns))
         else:
-            line = (json.dumps(fields, ensure_ascii=False).translate(_LINE_BREAKS) + "\n").encode()
+            line = (json.dumps(fields, ensure_ascii=False).translate(_LINE_BREAKS) + "\n").encode(errors="replace")
         try:
             # Opened only now, so that a model that fails to load costs no existing file.
             if self._file is None:
                 self._file = self.path.open("ab")
                 self._file.truncate(self._whole_bytes)
-                line = _csv_header(FIELDS) + line if self._is_csv and not self._whole_bytes else line
+                line = _csv_header(self._columns) + line if self._is_csv and not self._whole_bytes else line
             self._file.write(line)
             self._file.flush()
         except OSError as error:
-            raise StorageError(f"Cannot write {self.path}: {error.strerror}. Put that right, then resume.") from None
+            raise StorageError(f"Cannot write {self.path}: {error.strerror}. Put that right, then resume.") from error
 
     def close(self) -> None:
         if self._file:
-            with contextlib.suppress(OSError):  # each record was flushed, or its failure reported
+            try:
                 self._file.close()
+            except OSError:  # each record was flushed, or its failure reported
+                log.info("Closing %s failed", self.path, exc_info=True)
 
-    def _parse(self, data: bytes, number: int) -> Written:
+    def _parse(self, data: bytes, number: int) -> dict[str, Any]:
         try:
-            if self._is_csv:
-                cells = next(csv.reader(io.StringIO(data.decode(), newline="")))
-                row = dict(zip(self._columns, cells, strict=True))
-            else:
-                row = json.loads(data)
-            failed = row["finish_reason"] == "error"
-            return Written(int(row["index"]), row["context"], int(row["seed"]), row["job"], int(row["length"]), failed)
-        except (ValueError, KeyError, TypeError, csv.Error):
-            raise self._foreign(number) from None
+            if not self._is_csv:
+                return dict(json.loads(data))
+            return dict(zip(self._columns, next(csv.reader(io.StringIO(data.decode(), newline=""))), strict=True))
+        except (ValueError, TypeError, csv.Error) as error:
+            raise self._foreign(number) from error
 
     def _foreign(self, number: int) -> InputError:
         return InputError(
             f"{self.path}, record {number}: this is not as Tokenpace wrote it, so it cannot be resumed. "
             "Choose another output file."
         )
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole records of a results file, which a batch may still be writing. A CSV's values are all text."""
+    return OutputFile(path).rows()

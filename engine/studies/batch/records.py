@@ -1,12 +1,14 @@
 """One line of a batch's output."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenpace.engine.core.run import Run
 
 OWN_FIELDS = ("index", "line", "context", "text", "length", "finished", "message", "duration_seconds", "seed", "job")
-FIELDS = (*OWN_FIELDS, *(name for name in Run.model_fields if name not in OWN_FIELDS))
+ROW_FIELDS = ("row_id", "expected", "turns")
+FIELDS = (*OWN_FIELDS, *(name for name in Run.model_fields if name not in OWN_FIELDS), *ROW_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,12 @@ class BatchRecord:
     """A fingerprint of the target and settings, so that a resumed batch cannot mix two."""
     run: Run | None
     problem: str | None = None
+    row_id: Any = None
+    expected: Any = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The input row's other columns."""
+    earlier: tuple[tuple[str, Run], ...] = ()
+    """Of a row with several turns, what was asked and answered before the last."""
 
     @property
     def text(self) -> str:
@@ -26,7 +34,7 @@ class BatchRecord:
 
     @property
     def length(self) -> int:
-        return self.run.completion_tokens if self.run else 0
+        return sum(run.completion_tokens for _, run in self._exchanges)
 
     @property
     def finished(self) -> bool:
@@ -44,7 +52,17 @@ class BatchRecord:
     def message(self) -> str | None:
         if self.run is None:
             return f"Line {self.line}: {self.problem}" if self.line else self.problem
-        return " ".join(filter(None, [self.run.error, *self.run.warnings])) or None
+        warnings = (warning for _, run in self._exchanges for warning in run.warnings)
+        return " ".join(dict.fromkeys(filter(None, [self.run.error, *warnings]))) or None
+
+    @property
+    def turns(self) -> list[dict[str, str]] | None:
+        turns = [{"prompt": asked, "text": run.text, "id": run.id} for asked, run in self._exchanges]
+        return turns if self.earlier else None
+
+    @property
+    def _exchanges(self) -> list[tuple[str, Run]]:
+        return [*self.earlier, *([(self.context, self.run)] if self.run else [])]
 
     def to_dict(self) -> dict[str, Any]:
         refused: dict[str, Any] = {
@@ -54,4 +72,5 @@ class BatchRecord:
             "token_ids": [],
         }
         of_run = self.run.model_dump(mode="json") if self.run else refused
-        return {name: getattr(self, name) if name in OWN_FIELDS else of_run.get(name) for name in FIELDS}
+        own = {name: getattr(self, name) for name in (*OWN_FIELDS, *ROW_FIELDS)}
+        return {name: own.get(name, of_run.get(name)) for name in FIELDS} | {"columns": dict(self.columns)}

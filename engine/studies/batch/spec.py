@@ -9,14 +9,13 @@ from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.studies.prompts.formats import InputFormat
 from tokenpace.engine.studies.prompts.items import Prompts
 
 DEFAULT_BATCH_TOKENS = 64
 DEFAULT_BATCH_SIZE = 8
 MAX_BATCH_SIZE = 256
 UNCONDITIONAL_SAMPLES = 10
-
-InputFormat = Literal["text", "jsonl", "csv"]
 
 
 class Batch(Validated):
@@ -35,11 +34,16 @@ class Batch(Validated):
     concurrency: tuple[Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)], ...] = Field(default=(), max_length=20)
     """Requests under way at once on a remote target; by default, the batch size. Several share out the prompts."""
     samples: int | None = Field(default=None, ge=1, le=10_000_000)
-    chat: bool = False
+    chat: bool | Literal["auto"] = False
+    """Whether plain prompts get the chat template; `auto` is yes for a model that has one."""
+    raw: bool = False
+    """They go as raw text on purpose, so no warning is needed."""
     system: Text | None = None
     template: Text | None = None
     tokenizer: Text | None = None
     settings: Settings = Field(default_factory=Settings)
+    brief: bool = False
+    """A CSV for people: the input's own columns, then the reply, and none of the run's details."""
 
     @field_validator("concurrency", mode="before")
     @classmethod
@@ -56,9 +60,15 @@ class Batch(Validated):
             raise ValueError("Choose either to resume or to overwrite")
         if self.resume and self.output is None:
             raise ValueError("Name the output file to resume")
-        if self.chat and self.unconditional:
+        if self.chat and self.raw:
+            raise ValueError("Choose either raw text or chat")
+        if self.brief and not (self.output and self.output.suffix.lower() == ".csv"):
+            raise ValueError("Brief results are a table: end the output's name in .csv")
+        if (self.format and self.file is None) or (self.column and self.unconditional):
+            raise ValueError("A format or a column needs a file. Give one, or leave that out")
+        if self.chat is True and self.unconditional:
             raise ValueError("Chat needs prompts. Give some, or leave chat out to sample from no prompt")
-        if (self.system or self.template) and not self.chat:
+        if (self.system or self.template) and (not self.chat or self.unconditional):
             raise ValueError("A system prompt or a template needs chat: without it, prompts are continued as raw text")
         if self.concurrency and not Target.parse(self.target).remote:
             raise ValueError("Concurrency is for remote targets. On this machine, set the batch size")

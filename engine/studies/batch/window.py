@@ -16,10 +16,10 @@ from tokenpace.engine.core.events import Finished, Progress, Refused
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.stream import POLL_S, Stream
 from tokenpace.engine.serving.remote.failures import EndpointFault
+from tokenpace.engine.studies.prompts.dialogue import Dialogue, Outcome
 
 # Results leave in order, so later ones wait in memory for a slow one. This many rounds may, before sending pauses.
 ROUNDS_AHEAD = 32
-Outcome = Finished | Refused
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def share_out(total: int, levels: Sequence[int]) -> list[int]:
     return [end - start for start, end in itertools.pairwise([0, *ends])]
 
 
-class Window:
+class SendWindow:
     """Sends the next request as soon as any one ends."""
 
     def __init__(self, start: Callable[[Request], Stream], concurrency: int, cancelled: threading.Event) -> None:
@@ -63,10 +63,10 @@ class Window:
         self.tokens = 0
         self.seconds = 0.0
 
-    def run(self, requests: Iterable[Request | InputError]) -> Generator[Progress | Outcome, None, None]:
-        """One outcome for each, in order."""
+    def run(self, dialogues: Iterable[Dialogue | InputError]) -> Generator[Progress | Outcome, None, None]:
+        """The last outcome of each, in order."""
         with ThreadPoolExecutor(self._concurrency, "tokenpace-batch") as threads:
-            futures = (threads.submit(self._send, request) for request in requests)
+            futures = (threads.submit(self._converse, dialogue) for dialogue in dialogues)
             ahead: deque[Future[Outcome]] = deque()
             try:
                 while True:
@@ -99,9 +99,14 @@ class Window:
         rate = self.tokens / self.seconds if self.seconds else None
         return ConcurrencyPoint(self._concurrency, self._requests, self._failed, rate, latency_s, ttft_s)
 
-    def _send(self, request: Request | InputError) -> Outcome:
-        if isinstance(request, InputError):
-            return Refused(request)
+    def _converse(self, dialogue: Dialogue | InputError) -> Outcome:
+        if isinstance(dialogue, InputError):
+            return Refused(dialogue)
+        while dialogue.go_on(outcome := self._send(dialogue.request)):
+            pass
+        return outcome
+
+    def _send(self, request: Request) -> Outcome:
         with self._lock:
             if self._closed or self._fault:
                 raise self._fault or Cancelled

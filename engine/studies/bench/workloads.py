@@ -6,16 +6,20 @@ import secrets
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import SAMPLING_FIELDS, Settings
+from tokenpace.engine.core.stream import Job
 from tokenpace.engine.presets import Presets, WorkloadPreset
+from tokenpace.engine.serving.router import Router
 from tokenpace.engine.studies.bench.spec import DEFAULT_WORKLOAD, Benchmark
-from tokenpace.engine.studies.prompts.items import Item, to_item
-from tokenpace.engine.studies.prompts.reader import PromptFile
+from tokenpace.engine.studies.prompts.dialogue import Dialogue, converse
+from tokenpace.engine.studies.prompts.items import Item
+from tokenpace.engine.studies.prompts.reader import read_items
 from tokenpace.engine.text.tokenizer import Tokenizer
 
 MAX_PROMPTS = 1000
@@ -36,6 +40,8 @@ class Workload:
     prompt_tokens: int | None = None
     """For an exact length, whose text depends on the tokenizer."""
     warnings: tuple[str, ...] = ()
+    follow_ups: tuple[tuple[str, ...], ...] = ()
+    """For each request, the user's later turns; empty if none has any."""
 
 
 def resolve_workloads(spec: Benchmark, presets: Presets) -> list[Workload]:
@@ -51,19 +57,27 @@ def names_a_workload(name: str, presets: Presets) -> bool:
 
 def read_prompts(prompts: Iterable[Any] | None, file: Path | None, column: str | None) -> tuple[list[Item], list[str]]:
     """The usable prompts, and warnings."""
-    source = PromptFile(file, column=column) if file else (to_item(prompt, None) for prompt in prompts or ())
+    source = read_items(prompts, file, column)
     items = list(itertools.islice(source, MAX_PROMPTS + 1))
     if len(items) > MAX_PROMPTS:
         raise InputError(f"There are over {MAX_PROMPTS:,} prompts, and each would be measured. Keep a sample of them.")
-    problems = [
-        f"Skipped {f'line {item.line}' if item.line else f'prompt {number}'}: {item.problem}"
-        for number, item in enumerate(items, 1)
-        if item.problem
-    ]
+    problems = [f"Skipped {item.place(number)}: {item.problem}" for number, item in enumerate(items, 1) if item.problem]
     if len(problems) == len(items):
         raise InputError(" ".join(["There are no prompts to measure. Add some.", *problems[:3]]))
     more = [f"{len(problems) - 3:,} more prompts were skipped."] if len(problems) > 3 else []
-    return [item for item in items if not item.problem], [*getattr(source, "notes", ()), *problems[:3], *more]
+    return [item for item in items if not item.problem], [*source.survey().notes, *problems[:3], *more]
+
+
+def with_later_turns(router: Router, job: Job, workload: Workload, requests: list[Request]) -> list[Request]:
+    """A request for every turn. The target's own replies, written once and untimed, are the chat that it goes on."""
+    if not workload.follow_ups:
+        return requests
+    job.report("score", f"Letting {requests[0].target} answer the chats' earlier turns")
+    turns: list[Request] = []
+    for request, follow_ups in zip(requests, workload.follow_ups, strict=True):
+        asked = converse(job, partial(router.generate, kind="warm-up"), [Dialogue(request, follow_ups)])
+        turns += [turn for _, turn, _ in asked] if follow_ups else [request]
+    return turns
 
 
 def exact_prompt(tokens: int, tokenizer: Tokenizer | None) -> str:
@@ -113,8 +127,13 @@ def _named(name: str, spec: Benchmark, presets: Presets) -> list[Workload]:
 def _own(spec: Benchmark, presets: Presets) -> Workload:
     items, warnings = read_prompts(spec.prompts, spec.file, spec.column)
     name = spec.file.name[:200].encode(errors="replace").decode() if spec.file else "own prompts"
-    each = (WorkloadPreset(prompt=item.prompt, messages=item.messages, raw=spec.raw) for item in items)
-    return Workload(name, tuple(_request(name, preset, spec, presets) for preset in each), None, tuple(warnings))
+
+    def request(item: Item) -> Request:
+        preset = WorkloadPreset(prompt=item.prompt, messages=item.messages, raw=spec.raw and not item.messages)
+        return _request(name, preset, spec.model_copy(update={"settings": item.settings_over(spec.settings)}), presets)
+
+    follow_ups = tuple(item.follow_ups for item in items)
+    return Workload(name, tuple(map(request, items)), None, tuple(warnings), follow_ups if any(follow_ups) else ())
 
 
 def _request(name: str, preset: WorkloadPreset, spec: Benchmark, presets: Presets) -> Request:

@@ -1,12 +1,14 @@
-"""One entry of a batch's input."""
+"""One entry of a prompt set, as every study takes it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.request import Message
+from tokenpace.engine.core.request import Message, Request
+from tokenpace.engine.core.settings import Settings
 
 Prompts = Annotated[tuple[Any, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 
@@ -19,45 +21,60 @@ class Item:
     prompt: str | None = None
     messages: tuple[Message, ...] = ()
     problem: str | None = None
+    follow_ups: tuple[str, ...] = ()
+    """What the user says next, each after the model's reply to the one before."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    id: Any = None
+    expected: Any = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The row under its own names, less a column that is the whole prompt."""
+    sources: tuple[str, ...] = ()
+    """The columns that the prompt was read from."""
 
     @property
     def has_system(self) -> bool:
         return bool(self.messages) and self.messages[0].role == "system"
 
     @property
+    def replies(self) -> int:
+        return 1 + len(self.follow_ups)
+
+    @property
     def context(self) -> str:
-        text = self.messages[-1].content if self.messages else self.prompt or ""
-        return text.encode(errors="replace").decode()  # a refused prompt is still written out
+        """The last thing that the model is asked."""
+        text = self.follow_ups[-1] if self.follow_ups else self.messages[-1].content if self.messages else self.prompt
+        return (text or "").encode(errors="replace").decode()  # a refused prompt is still written out
+
+    def conversation(self) -> list[Message]:
+        """What the first reply answers."""
+        return list(self.messages) or [Message(role="user", content=self.context)]
+
+    def settings_over(self, settings: Settings) -> Settings:
+        return settings.replace(**self.settings) if self.settings else settings
+
+    def request(self, settings: Settings, *, raw: bool = False, system: str | None = None, **fields: Any) -> Request:
+        """For the first reply. What the row says wins over what was said for all rows."""
+        if self.problem:
+            raise InputError(self.problem)
+        return Request(
+            prompt=self.prompt,
+            messages=self.messages,
+            system=None if self.has_system else system,
+            raw=raw and not self.messages,
+            settings=self.settings_over(settings),
+            **fields,
+        )
+
+    def identity(self) -> Any:
+        """All that the replies depend on, as JSON. Stored measurements are found by it."""
+        asked = self.prompt or [{"role": message.role, "content": message.content} for message in self.messages]
+        return [asked, list(self.follow_ups), dict(self.settings)] if self.follow_ups or self.settings else asked
+
+    def place(self, number: int) -> str:
+        return f"line {self.line}" if self.line else f"prompt {number}"
 
 
 def to_item(value: Any, line: int | None) -> Item:
-    """From a string, a list of messages, or an object with `prompt` or `messages`."""
-    if isinstance(value, dict):
-        given = [(_key(key), field) for key, field in value.items() if _key(key) in ("prompt", "messages")]
-        given = [(key, field) for key, field in given if field is not None]
-        if len(given) != 1:
-            return Item(line, problem='An entry needs exactly one of "prompt" and "messages".')
-        key, value = given[0]
-        if not isinstance(value, str if key == "prompt" else list | tuple):
-            return Item(line, problem='"prompt" must be a string, and "messages" a list.')
-    if isinstance(value, str):
-        return Item(line, prompt=value, problem=None if value.strip() else "The prompt is empty.")
-    if not isinstance(value, list | tuple) or not value:
-        return Item(line, problem='Expected a string, or an object with "prompt" or at least one of "messages".')
-    try:
-        return Item(line, messages=tuple(_to_message(message) for message in value))
-    except InputError as error:
-        return Item(line, problem=f"Bad message: {error}")
+    from tokenpace.engine.studies.prompts import layouts
 
-
-def _to_message(value: Any) -> Message:
-    if isinstance(value, Message):
-        return value
-    if not isinstance(value, dict):
-        raise InputError('expected an object with "role" and "content".')
-    fields = {_key(key): field for key, field in value.items()}
-    return Message(role=_key(fields.get("role")), content=fields.get("content"))
-
-
-def _key(name: object) -> str:
-    return str(name).strip().casefold()
+    return layouts.to_item(value, line)

@@ -1,10 +1,10 @@
 """The tokens to score: the built-in texts, or the reference's own replies to the user's prompts."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from tokenpace.engine.core.errors import InputError, ModelError
-from tokenpace.engine.core.events import Event, Finished, Progress, Refused
+from tokenpace.engine.core.events import Refused
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import Job
@@ -13,8 +13,9 @@ from tokenpace.engine.decoding.preparation import resolve_requests
 from tokenpace.engine.models.placer import Placed
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.serving.local import LocalServer, Prepared
-from tokenpace.engine.studies.prompts.items import Item, to_item
-from tokenpace.engine.studies.prompts.reader import PromptFile
+from tokenpace.engine.studies.prompts.dialogue import Dialogue, converse
+from tokenpace.engine.studies.prompts.items import Item
+from tokenpace.engine.studies.prompts.reader import read_items
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.quality.tally import Passage
 
@@ -28,55 +29,47 @@ class Passages:
         self._skipped = 0
         self.warnings: list[str] = []
         self._items: Iterable[Item] | None = None
-        if request.file is not None:
-            self._items = file = PromptFile(request.file, column=request.column)
-            self.warnings += file.notes
-        elif request.prompts is not None:
-            self._items = [to_item(prompt, None) for prompt in request.prompts]
-        elif turns := request.conversation:
-            self._items = [Item(None, messages=turns[: i + 1]) for i, turn in enumerate(turns) if turn.role == "user"]
-        elif turns is not None:
-            self._items = []
-        # Counting reads the whole file, so that an ambiguous one is refused before any work.
-        self.total = len(built_in_texts("quality")) if self._items is None else sum(1 for _ in self._items)
-        if not self.total:
+        prompts, turns = request.prompts, request.conversation
+        if turns is not None:
+            prompts = tuple(turns[: i + 1] for i, turn in enumerate(turns) if turn.role == "user")
+        if prompts == ():
             raise InputError("There are no prompts to measure on. Add some, or use the built-in texts.")
+        if prompts is None and request.file is None:
+            self.total = len(built_in_texts("quality"))
+        else:
+            self._items = items = read_items(prompts, request.file, request.column)
+            contents = items.survey()
+            self.total, self.warnings = contents.replies, contents.notes
 
     def make(self, local: LocalServer, job: Job, reference: Placed) -> Iterator[Passage]:
         if self._items is None:
             yield from local.use(job, reference, _encode_built_in)
             return
-        numbered = enumerate(self._items, 1)
+        numbered, asked = enumerate(self._items, 1), 0
         while chunk := list(itertools.islice(numbered, PROMPTS_TOGETHER)):
-            job.report("score", f"The reference is answering prompt {chunk[0][0]:,} of {self.total:,}")
+            job.report("score", f"The reference is answering prompt {asked + 1:,} of {self.total:,}")
             yield from self._answer(local, job, reference, chunk)
+            asked += sum(item.replies for _, item in chunk)
         if self._skipped > MAX_WARNINGS:
             self.warnings.append(f"{self._skipped - MAX_WARNINGS:,} more prompts were skipped.")
 
     def _answer(
         self, local: LocalServer, job: Job, reference: Placed, chunk: list[tuple[int, Item]]
     ) -> Iterator[Passage]:
-        requests: dict[str, Request] = {}
+        names, dialogues = [], []
         for number, item in chunk:
-            name = f"line {item.line}" if item.line else f"prompt {number}"
             try:
-                requests[name] = self._to_request(item, str(reference.option.target))
+                dialogues.append(Dialogue(self._to_request(item, str(reference.option.target)), item.follow_ups))
+                names.append(item.place(number))
             except InputError as error:
-                self._skip(name, str(error))
-        outcomes: list[Finished | Refused] = []
+                self._skip(item.place(number), str(error))
 
-        def note(event: Event) -> None:
-            if isinstance(event, Finished | Refused):
-                outcomes.append(event)
-            elif isinstance(event, Progress):
-                job.emit(event)
+        def generate(part: Job, requests: Sequence[Request]) -> None:
+            local.generate(part, Prepared(reference, resolve_requests(requests, local.presets.load())), "quality")
 
-        if requests:
-            resolved = resolve_requests(requests.values(), local.presets.load())
-            local.generate(job.part(note), Prepared(reference, resolved), "quality")
-        job.check_cancelled()
-        for outcome in sorted(outcomes, key=lambda event: event.index):
-            name = list(requests)[outcome.index]
+        for position, _, outcome in converse(job, generate, dialogues):
+            earlier = len(dialogues[position].earlier)
+            name = f"{names[position]}, turn {earlier + 1}" if earlier else names[position]
             if isinstance(outcome, Refused):
                 self._skip(name, str(outcome.error))
             elif outcome.run.error:
@@ -87,19 +80,15 @@ class Passages:
                 self._skip(name, "The reference wrote nothing.")
 
     def _to_request(self, item: Item, target: str) -> Request:
-        if item.problem:
-            raise InputError(item.problem)
         request = self._request
-        return Request(
+        return item.request(
+            Settings(temperature=0, repetition_penalty=1, max_tokens=request.max_tokens),
             target=target,
-            prompt=item.prompt,
-            messages=item.messages,
             raw=request.raw,
-            system=None if item.has_system else request.system,
+            system=request.system,
             template=request.template,
             tokenizer=request.tokenizer,
             owner=request.owner,
-            settings=Settings(temperature=0, repetition_penalty=1, max_tokens=request.max_tokens),
         )
 
     def _skip(self, name: str, reason: str) -> None:

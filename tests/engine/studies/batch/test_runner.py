@@ -128,3 +128,42 @@ def test_no_csv_cell_can_run_as_a_formula(tmp_path, text):
     (row,) = rows(output.path)
     assert row["context"] in (text, f"'{text}")
     assert not any(cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(("\t", "\r")) for cell in row.values())
+
+
+def test_turns_are_asked_in_one_chat(engine, batch, script):
+    rows = [{"question_id": 7, "turns": ["One", "Two", "Three"]}, "Alone"]
+    result = engine.batch(batch(prompts=rows, settings={}))
+    chat, alone = (record.to_dict() for record in result.records)
+    said = "user: One\nassistant: Hello world.\nuser: Two\nassistant: Hello world.\nuser: Three"
+    assert (chat["prompt"], chat["row_id"], alone["turns"]) == (f"<s>{said}\nassistant:", 7, None)
+    assert [(turn["prompt"], turn["text"]) for turn in chat["turns"]] == [(t, script.reply) for t in rows[0]["turns"]]
+    assert result.completion_tokens == 4 * alone["length"]
+
+
+@pytest.mark.parametrize("name", ["o.jsonl", "o.csv", "brief.csv"])
+def test_a_rows_own_settings_are_used_and_its_columns_are_written(engine, batch, tmp_path, name):
+    own = {"id": "q7", "=note": "=1", "system": "Be kind.", "prompt": "Hi", "max_tokens": 2, "seed": 11, "answer": "Yo"}
+    fields = {"prompts": [own, "B", "C"], "output": tmp_path / name, "brief": name == "brief.csv"}
+    path = engine.batch(batch(**fields)).output
+    first, _, third = rows(path)
+    assert (int(first["length"]), int(first["seed"]), first["expected"]) == (2, 11, "Yo")
+    if name == "o.jsonl":
+        assert first["prompt"] == "<s>system: Be kind.\nuser: Hi\nassistant:"
+        assert (first["row_id"], first["columns"] | {"prompt": "Hi"}) == ("q7", own)
+    else:
+        assert (first["input_id"], first["'=note"], first["answer"]) == ("q7", "'=1", "Yo")
+    if name == "brief.csv":
+        assert list(first)[:8] == [
+            "input_id",
+            "'=note",
+            "system",
+            "max_tokens",
+            "input_seed",
+            "answer",
+            "context",
+            "text",
+        ]
+        assert len(first) == 16
+    path.write_bytes(path.read_bytes()[:-5])
+    assert engine.batch(batch(**fields, resume=True)).resumed == 2
+    assert [rows(path)[2][key] for key in ("text", "seed")] == [third["text"], third["seed"]]

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenpace import InputError
-from tokenpace.engine.studies.prompts.reader import PromptFile
+from tokenpace.engine.studies.prompts.reader import read_items
 
 PROMPTS = ["Café, s’il vous plaît", 'Say "hi"; then stop', "3 € a\tday"]
 
@@ -15,7 +16,7 @@ PROMPTS = ["Café, s’il vous plaît", 'Say "hi"; then stop', "3 € a\tday"]
 def read(folder, name, content, **options):
     path = folder / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(PromptFile(path, **options))
+    return list(read_items(None, path, **options))
 
 
 def prompts(*arguments, **options):
@@ -34,6 +35,7 @@ FILES = {
     "pasted.jsonl": "\n".join(["```jsonl", "// notes", *(json.dumps(p) for p in PROMPTS), "```"]),
     "pasted.csv": "```csv\n" + table([["n", "prompt"], *enumerate(PROMPTS)]) + "```\n",
     "array.json": json.dumps([{"prompt": p} for p in PROMPTS], ensure_ascii=False, indent=2),
+    "indented.json": "\n".join(json.dumps({"prompt": p}, ensure_ascii=False, indent=1) for p in PROMPTS),
     "strings.json": json.dumps(PROMPTS, ensure_ascii=False),
     "one column.csv": table([["prompt"], *([p] for p in PROMPTS)]),
     "unquoted.csv": "\n".join(["PROMPT", *PROMPTS]),
@@ -57,7 +59,8 @@ cells = st.text(st.characters(exclude_categories=("Cs", "Cc")) | st.sampled_from
 @given(rows=st.lists(st.tuples(cells, cells), min_size=1, max_size=5), delimiter=st.sampled_from(",;\t"))
 def test_any_table_round_trips(tmp_path, rows, delimiter):
     content = table([["note", "prompt", "n"], *([*row, n] for n, row in enumerate(rows))], delimiter)
-    assert [item.context for item in read(tmp_path, "a.csv", content)] == [prompt.strip() for _, prompt in rows]
+    expected = [prompt if "\n" in prompt.strip() else prompt.strip() for _, prompt in rows]
+    assert [item.context for item in read(tmp_path, "a.csv", content)] == expected
 
 
 def test_a_prompt_that_mentions_a_column_name_is_not_a_header(tmp_path):
@@ -91,7 +94,11 @@ def test_any_file_gives_items_or_a_message(tmp_path, content, name):
         ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: this is not text, or it mixes"),
         ("a.csv", "id,type,body\n1,question,Why?\n2,question,How?\n", "line 1: this looks like the header"),
         ("a.txt", "Café au lait\0\nHello, world\nThird one\n", "line 1: this is not text"),
-        ("a.xlsx", b"PK", "Save it as CSV"),
+        ("a.xlsx", b"PK", "cannot be read as a workbook"),
+        ("a.parquet", b"PAR1", "cannot be read as Parquet"),
+        ("a.xls", b"", "Save it as CSV"),
+        ("a.txt.gz", gzip.compress(b"Hello\n" * 99)[:-9], "cut short"),
+        ("a.txt", "Hello\n今天下雨".encode()[:-1], "line 2: .*cut in the middle of a character"),
     ],
 )
 def test_an_ambiguous_file_names_the_line_and_the_cause(tmp_path, name, content, message):
@@ -100,7 +107,13 @@ def test_an_ambiguous_file_names_the_line_and_the_cause(tmp_path, name, content,
 
 
 def test_a_bad_line_of_jsonl_is_its_own_problem(tmp_path):
-    lines = ["{oops", '" keep spaces "', '{"messages": [{"role": "User", "content": "Hi"}]}', '{"prompt": 5}', "{}"]
+    lines = [
+        '{"prompt": "cut',
+        '" keep spaces "',
+        '{"messages": [{"role": "User", "content": "Hi"}]}',
+        '{"prompt": 5}',
+        "{}",
+    ]
     items = read(tmp_path, "a.jsonl", "\n".join(lines))
     assert [(item.line, bool(item.problem)) for item in items] == [
         (1, True),
