@@ -1,7 +1,6 @@
 """The one object that the page, the commands and programs all use."""
 
 import os
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import platformdirs
 from tokenpace.engine.backends.devices import Device
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.events import Finished, Measured
+from tokenpace.engine.core.events import Finished
 from tokenpace.engine.core.log import start_logging
 from tokenpace.engine.core.machine import total_memory
 from tokenpace.engine.core.quality import QualityReport
@@ -34,17 +33,19 @@ from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.router import Router, open_local_server
 from tokenpace.engine.studies.advice.advisor import Advisor
 from tokenpace.engine.studies.advice.spec import Advice, AdviceRequest
-from tokenpace.engine.studies.batch.records import BatchRecord
-from tokenpace.engine.studies.batch.runner import BatchResult, BatchRunner
+from tokenpace.engine.studies.batch.result import BatchResult
 from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.bench.results import BenchReport
-from tokenpace.engine.studies.bench.runner import BenchRunner
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS, Comparison
 from tokenpace.engine.studies.compare.ranking import Standing, rank
-from tokenpace.engine.studies.quality.measurement import Measurement
+from tokenpace.engine.studies.kind import StudyTools
+from tokenpace.engine.studies.kinds import KINDS
 from tokenpace.engine.studies.quality.spec import QualityRequest
-from tokenpace.engine.studies.task import Task
+from tokenpace.engine.studies.scope import Scope
+from tokenpace.engine.studies.studies import Studies
+from tokenpace.engine.studies.study import Study
+from tokenpace.engine.studies.supervisor import Supervisor
 
 DEFAULT_BUDGET_SHARE = 0.8
 
@@ -65,7 +66,6 @@ class Engine:
         folder = home or environment().home or platformdirs.user_data_dir("tokenpace", appauthor=False)
         self.home = Path(folder).expanduser().resolve()
         self._jobs = Jobs()
-        self._measuring = threading.Lock()
         self._database = Database(self.home / FILE_NAME if home else choose_place(self.home))
         self.presets = PresetStore(self.home / "presets")
         self.history = History(self._database)
@@ -78,6 +78,9 @@ class Engine:
         self.router = Router(self._local, self.home, endpoints or {})
         self.session = recorder.session
         self.watchers = recorder.watchers
+        self._supervisor = Supervisor(self.home)
+        tools = StudyTools(self.home, self.router, self.models, self.presets, self.history, self.votes, self._jobs)
+        self.studies = Studies(KINDS, tools, self._database, self._supervisor, Scope())
 
     @property
     def storage(self) -> StorageStatus:
@@ -101,11 +104,7 @@ class Engine:
 
     def batch(self, batch: Batch) -> BatchResult:
         """Runs to the end. Records go to the output file, or into the result if there is none."""
-        runner = BatchRunner(self, batch)
-        for event in runner:
-            if isinstance(event, BatchRecord) and batch.output is None:
-                runner.result.records.append(event)
-        return runner.result
+        return self.studies.start(batch).result()
 
     def compare(self, requests: Sequence[Request], *, together: bool = False, mark_partings: bool = True) -> Stream:
         """Two to four requests, timed in turns after a warm-up. Each ends with Finished or Refused; Parted follows."""
@@ -133,34 +132,26 @@ class Engine:
 
     def stream_quality(self, request: QualityRequest) -> Stream:
         """Yields Progress, then Measured."""
-        return self._jobs.start(lambda job: Measurement(self._local, job, self.home / "scratch").run(request))
+        return self.studies.stream(request)
 
     def quality(self, request: QualityRequest) -> QualityReport:
-        with self.stream_quality(request) as stream:
-            return next(event.report for event in stream if isinstance(event, Measured))
+        return self.studies.start(request).result()
 
-    def start_bench(self, benchmark: Benchmark) -> Task[BenchReport]:
-        return Task(
-            self._jobs,
-            self._measuring,
-            lambda job, publish: BenchRunner(self.router, self.models, benchmark, job, publish).run(),
-        )
+    def start_bench(self, benchmark: Benchmark) -> Study[BenchReport]:
+        return self.studies.start(benchmark)
 
     def bench(self, benchmark: Benchmark) -> BenchReport:
         return self.start_bench(benchmark).result()
 
     def plan_advice(self, request: AdviceRequest) -> Advice:
         """The options, what is known of them, and what the rest will take. Nothing is downloaded or measured."""
-        return self._advisor(request).advice()
+        return Advisor(self.router, self.models, self.home, request).advice()
 
-    def start_advice(self, request: AdviceRequest) -> Task[Advice]:
-        return Task(self._jobs, self._measuring, lambda job, publish: self._advisor(request).run(job, publish))
+    def start_advice(self, request: AdviceRequest) -> Study[Advice]:
+        return self.studies.start(request)
 
     def advise(self, request: AdviceRequest) -> Advice:
         return self.start_advice(request).result()
-
-    def _advisor(self, request: AdviceRequest) -> Advisor:
-        return Advisor(self.router, self.models, self.home, request)
 
     def ranking(self) -> list[Standing]:
         return rank(self.votes.list())
@@ -169,6 +160,7 @@ class Engine:
         return self._local.placer.devices()
 
     def close(self) -> None:
+        self._supervisor.close()
         self._jobs.close()
         self.router.close()
         self._database.close()

@@ -10,16 +10,19 @@ from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.engine import Engine
+from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.votes import Vote
 from tokenpace.engine.studies.advice.spec import Advice, AdviceCandidate, AdviceRequest
 from tokenpace.engine.studies.batch.records import BatchRecord
-from tokenpace.engine.studies.batch.runner import BatchResult
+from tokenpace.engine.studies.batch.result import BatchResult
 from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare.ranking import Standing
 from tokenpace.engine.studies.quality.spec import QualityRequest
-from tokenpace.engine.studies.task import Task
+from tokenpace.engine.studies.study import Study
+
+Task = Study
 
 __all__ = [
     "Advice",
@@ -56,6 +59,8 @@ __all__ = [
     "Started",
     "StorageError",
     "Stream",
+    "Study",
+    "StudyStatus",
     "Target",
     "Task",
     "TokenpaceError",

@@ -81,3 +81,44 @@ conversations = Table(
     Column("content", JSON, nullable=False),
     Column("owner", String(64), index=True),
 )
+
+studies = Table(
+    "studies",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("owner", String(64)),
+    Column("kind", String(32), nullable=False),
+    Column("created_at", DateTime, nullable=False),  # UTC, as are the next two
+    Column("updated_at", DateTime, nullable=False),
+    Column("heard_at", DateTime, nullable=False),  # the runner's last sign of life
+    Column("state", String(16), nullable=False),
+    Column("runner", String(64), nullable=False),
+    Column("cancel_asked", Boolean, nullable=False),
+    Column("title", Text, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("progress", JSON),
+    Column("failure", JSON),
+    # JSON in text columns, since a figure can be infinite and PostgreSQL's JSON cannot.
+    Column("form", Text),
+    Column("request", Text),
+    Column("result", Text),
+    Index("ix_studies_owner", "owner", "created_at"),
+)
+
+study_items = Table(
+    "study_items",
+    metadata,
+    Column("study", String(32), primary_key=True),
+    Column("row", Integer, primary_key=True, autoincrement=False),
+    Column("column", Integer, primary_key=True, autoincrement=False),
+    Column("key", String(64), index=True),
+    Column("mark", Text, nullable=False),
+    Column("content", Text, nullable=False),
+)
+
+logins = Table(
+    "logins",
+    metadata,
+    Column("id", String(64), primary_key=True),
+    Column("expires_at", DateTime, nullable=False),  # UTC
+)

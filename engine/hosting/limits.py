@@ -11,10 +11,10 @@ from typing import Annotated, NamedTuple, TypeVar
 from pydantic import Field
 
 from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.units import count
 from tokenpace.engine.core.validation import Validated
 
 REMEMBERED_CLIENTS = 10_000
-MAX_MEASUREMENTS = 3  # each takes minutes, and one of quality a gigabyte of disk
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Work = TypeVar("Work")
 
@@ -31,6 +31,9 @@ class Limits(Validated):
     requests_per_minute: Count = 30
     batch_replies: Count = 16
     bench_tokens: Count = 10_000
+    measurements: Count = 3  # each takes minutes, and one of quality a gigabyte of disk
+    measurements_each: Count = 1
+    kept_studies: Count = 1_000
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,9 @@ class Rate:
                 self._buckets.popitem(last=False)
 
 
-class _Place(NamedTuple):
+class _Admitted(NamedTuple):
     client: str
+    owner: str | None
     is_over: Callable[[], bool]
     measurement: bool
 
@@ -91,7 +95,7 @@ class Admission:
     def __init__(self, limits: Limits) -> None:
         self.rate = Rate(limits.requests_per_minute, "requests")
         self._limits = limits
-        self._open: list[_Place] = []
+        self._open: list[_Admitted] = []
         self._lock = threading.Lock()
 
     def admit(
@@ -100,21 +104,31 @@ class Admission:
         start: Callable[[], tuple[Work, Callable[[], bool]]],
         charged: bool = True,
         measurement: bool = False,
+        owner: str | None = None,
     ) -> Work:
         """`start` gives the work, and a way to ask whether it is over."""
         limits = self._limits
         with self._lock:
-            self._open = [place for place in self._open if not place.is_over()]
-            if sum(place.client == client for place in self._open) >= limits.requests_at_once:
+            self._open = [each for each in self._open if not each.is_over()]
+            if sum(each.client == client for each in self._open) >= limits.requests_at_once:
                 raise Busy(f"You have reached the limit of {limits.requests_at_once} under way at once.", self.RETRY_S)
             if len(self._open) >= limits.queue_length:
                 raise Busy(f"The queue is full: its limit is {limits.queue_length:,}.", self.RETRY_S)
-            measuring = [place.client for place in self._open if place.measurement]
-            if measurement and (client in measuring or len(measuring) >= MAX_MEASUREMENTS):
-                message = f"This server takes {MAX_MEASUREMENTS} measurements at a time, and only one of yours."
-                raise Busy(message, 60)
+            if measurement:
+                self._check_measurements(client, owner)
             if charged:
                 self.rate.charge(client)
             work, is_over = start()
-            self._open.append(_Place(client, is_over, measurement))
+            self._open.append(_Admitted(client, owner, is_over, measurement))
         return work
+
+    def _check_measurements(self, client: str, owner: str | None) -> None:
+        limits, measuring = self._limits, [each for each in self._open if each.measurement]
+        if len(alike := [each for each in measuring if each.client == client]) >= limits.measurements_each:
+            limit = count(limits.measurements_each, "measurement")
+            if all(each.owner == owner for each in alike):
+                raise Busy(f"You can have {limit} under way at a time. Wait for yours, or cancel it.", 60)
+            raise Busy(f"Someone at your network address is measuring, and an address can have {limit} at a time.", 60)
+        if len(measuring) >= limits.measurements:
+            limit = count(limits.measurements, "measurement")
+            raise Busy(f"Other visitors are measuring, and this server takes {limit} at a time.", 60)

@@ -2,9 +2,12 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Iterable, Sequence
 
-from tokenpace.engine.core.errors import InputError
+from pydantic import BaseModel
+
+from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.schemas import depth_of
@@ -20,6 +23,7 @@ from tokenpace.engine.studies.prompts.items import to_item
 from tokenpace.engine.studies.prompts.reader import PromptFile
 from tokenpace.engine.studies.quality.spec import QualityRequest
 
+log = logging.getLogger(__name__)
 CHARACTERS_PER_TOKEN = 4
 MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run
 # A field that is not named here is refused unless it has its default, so a new one is closed until it is opened.
@@ -36,7 +40,26 @@ _OPEN_FIELDS: dict[type, set[str]] = {
 class Policy:
     def __init__(self, engine: Engine, menu: Menu, limits: Limits) -> None:
         self.menu, self.limits, self.admission = menu, limits, Admission(limits)
-        self._presets = engine.presets
+        self._presets, self._studies = engine.presets, engine.studies
+
+    def study(self, request: BaseModel) -> BaseModel:
+        """A kind of study that is not named here is closed to visitors."""
+        match request:
+            case Batch():
+                batch = self.batch(request)
+                settings = self._settings(batch.settings, None)
+                return batch.model_copy(update={"target": self._target(batch.target), "settings": settings})
+            case QualityRequest():
+                return self.quality(request)
+            case Benchmark():
+                return self.benchmark(request)
+        raise InputError("This server does not do that for visitors. Run Tokenpace on your own machine for it.")
+
+    def make_room_for_a_study(self) -> None:
+        try:
+            self._studies.trim_visitors(self.limits.kept_studies - 1)
+        except TokenpaceError:
+            log.info("Visitors' oldest studies could not be deleted", exc_info=True)
 
     def request(self, request: Request) -> Request:
         self._fields(request)

@@ -1,28 +1,27 @@
 """The server's folders, kept out of what others are shown."""
 
-import contextlib
 import copy
 import dataclasses
 import hashlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel
 
-from tokenpace.engine.core.errors import StorageError, TokenpaceError
+from tokenpace.engine.core.errors import NOT_STORED, StorageError, TokenpaceError
+from tokenpace.engine.history.veil import Shown, Veil
 
-Shown = TypeVar("Shown")
 _PATH_TAIL = r"""[^\s'"()]*?(?=[.,:;]?(?:[\s'"()]|$))"""
 _ANY_PATH = r"(?<![^\s'\"(\[=`])(?!(?:/v1)?(?:/chat)?/completions\b(?!/))(?:~?/|[A-Za-z]:\\|\\\\)(?=[\w.])"
 # What the visitor or the model wrote stays exactly as it is.
 _VERBATIM = {"prompt", "text", "stop", "json_schema", "choices", "tokens", "worst_tokens"}
+_VERBATIM |= {"prompts", "content", "system", "context", "column", "columns", "reply", "expected", "cases", "check"}
 _NUMBERS = {"token_ids", "prompt_token_ids", "token_times_s", "times_s", "samples", "logit_bias"}
 _NO_STORAGE = "This server's storage cannot be used just now. Try again later."
-_NOT_STORED = "This run was not stored."
 
 
 def hide_paths(text: str, folders: Mapping[str, str]) -> str:
@@ -33,7 +32,7 @@ def hide_paths(text: str, folders: Mapping[str, str]) -> str:
     return re.sub(rf"(?:{_ANY_PATH}|…[/\\]|\bhttps?://){_PATH_TAIL}", "…", text)
 
 
-class FolderNames:
+class FolderNames(Veil):
     """A model's folder goes by its last part."""
 
     def __init__(self, home: Path) -> None:
@@ -65,14 +64,6 @@ class FolderNames:
         """A copy of an event, run, report or error, with no path anywhere in it."""
         return self._hide(value, {})
 
-    @contextlib.contextmanager
-    def hidden(self) -> Iterator[None]:
-        """Around whatever can fail."""
-        try:
-            yield
-        except TokenpaceError as error:
-            raise self.hide(error) from None
-
     def _hide(self, value: Any, done: dict[object, Any]) -> Any:
         key = value if isinstance(value, str) else id(value)
         if key not in done:
@@ -84,8 +75,8 @@ class FolderNames:
             return {name: self._hide(getattr(value, name), done) for name in set(fields) - _VERBATIM - _NUMBERS}
 
         match value:
-            case str() if value.startswith(_NOT_STORED):  # the rest can name the database's host
-                return _NOT_STORED
+            case str() if NOT_STORED in value:  # the rest can name the database's host
+                return self._hide(value.partition(NOT_STORED)[0], done) + NOT_STORED
             case str():
                 return hide_paths(value, self.replacements()) if "/" in value or "\\" in value else value
             case TokenpaceError():
@@ -94,9 +85,10 @@ class FolderNames:
                 error.args = (_NO_STORAGE if isinstance(value, StorageError) else self._hide(str(value), done),)
                 return error
             case BaseModel():
-                return value.model_copy(update=each(type(value).model_fields))
+                hidden = each(type(value).model_fields)
+                return value.model_copy(update={k: v for k, v in hidden.items() if v is not getattr(value, k)})
             case dict():
-                return {self._hide(key, done): self._hide(item, done) for key, item in value.items()}
+                return {self._hide(k, done): v if k in _VERBATIM else self._hide(v, done) for k, v in value.items()}
             case list() | tuple() | set():
                 return getattr(value, "_make", type(value))([self._hide(item, done) for item in value])
             case _ if dataclasses.is_dataclass(value):

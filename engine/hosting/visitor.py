@@ -1,10 +1,10 @@
 """The engine as one visitor of a public server has it. What is not here, they cannot reach."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
-from tokenpace.engine.core.events import Delta, Event, Progress
+from tokenpace.engine.core.events import Delta, Event
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
@@ -14,6 +14,7 @@ from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.limits import Caller
 from tokenpace.engine.hosting.policy import Policy
 from tokenpace.engine.hosting.redaction import FolderNames
+from tokenpace.engine.hosting.scope import VisitorScope
 from tokenpace.engine.hosting.views import OwnConversations, OwnRuns, SharedFigures, SharedVotes
 from tokenpace.engine.studies.batch.runner import BatchRunner
 from tokenpace.engine.studies.batch.spec import Batch
@@ -21,9 +22,7 @@ from tokenpace.engine.studies.bench.results import BenchReport
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare.ranking import Standing, rank
 from tokenpace.engine.studies.quality.spec import QualityRequest
-from tokenpace.engine.studies.task import Task
-
-Result = TypeVar("Result")
+from tokenpace.engine.studies.study import Study
 
 
 class Visitor:
@@ -34,6 +33,7 @@ class Visitor:
         self.owner = caller.owner
         self._names = names = policy.menu.names
         self.history = OwnRuns(engine.history, names, caller.owner)
+        self.studies = engine.studies.within(VisitorScope(policy, caller))
         self.shared_history = SharedFigures(engine.history, names)
         self.conversations = OwnConversations(engine.conversations, names, caller.owner)
         self.votes = SharedVotes(engine.votes, names, [policy.menu.name_of(o.target) for o in policy.menu.offers])
@@ -67,14 +67,8 @@ class Visitor:
             own = self._policy.quality(request).model_copy(update={"owner": self._caller.owner})
             return self._admit(lambda: self._engine.stream_quality(own), measurement=True)
 
-    def start_bench(self, benchmark: Benchmark) -> Task[BenchReport]:
-        def start() -> tuple[Task[BenchReport], Callable[[], bool]]:
-            task = self._engine.start_bench(own)
-            return cast(Task[BenchReport], _ShownTask(task, self._names)), lambda: task.done
-
-        with self._names.hidden():
-            own = self._policy.benchmark(benchmark).model_copy(update={"owner": self._caller.owner})
-            return self._policy.admission.admit(self._caller.client, start, measurement=True)
+    def start_bench(self, benchmark: Benchmark) -> Study[BenchReport]:
+        return self.studies.start(benchmark)
 
     def batch_runner(self, batch: Batch) -> BatchRunner:
         """The batch counts as one request. Its file and output are the page's to choose, not the visitor's."""
@@ -112,7 +106,7 @@ class Visitor:
             stream = _ShownStream(start(), self._names)
             return stream, stream.is_over
 
-        return self._policy.admission.admit(self._caller.client, shown, charged, measurement)
+        return self._policy.admission.admit(self._caller.client, shown, charged, measurement, self.owner)
 
 
 class _ShownStream(Stream):
@@ -130,27 +124,6 @@ class _ShownStream(Stream):
             self.cancel()
             raise
         return event if isinstance(event, Delta) else self._names.hide(event)
-
-
-class _ShownTask(Generic[Result]):
-    def __init__(self, task: Task[Result], names: FolderNames) -> None:
-        self._task, self._names = task, names
-        self.cancel = task.cancel
-
-    @property
-    def done(self) -> bool:
-        return self._task.done
-
-    @property
-    def latest(self) -> Result | None:
-        return self._names.hide(self._task.latest)
-
-    def progress(self) -> Iterator[Progress]:
-        return map(self._names.hide, self._task.progress())
-
-    def result(self) -> Result:
-        with self._names.hidden():
-            return self._names.hide(self._task.result())
 
 
 class _Sending:

@@ -1,0 +1,158 @@
+"""Studies as the database holds them."""
+
+import builtins
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from tokenpace.engine.core.errors import InputError, ModelError, StorageError, TokenpaceError
+from tokenpace.engine.core.events import Progress
+from tokenpace.engine.history.database import Database, to_stored_time
+from tokenpace.engine.history.schema import studies, study_items
+
+StudyState = Literal["waiting", "running", "done", "cancelled", "failed", "interrupted"]
+UNDER_WAY = ("waiting", "running")
+_ERRORS = {kind.__name__: kind for kind in (InputError, ModelError, StorageError, TokenpaceError)}
+_TEXTS = ("form", "request", "result")
+_BRIEF = [column for column in studies.columns if column.name not in _TEXTS]
+
+
+@dataclass(frozen=True)
+class StudyStatus:
+    """How a study stands, without its request and result."""
+
+    id: str
+    kind: str
+    title: str
+    created_at: datetime
+    updated_at: datetime
+    state: StudyState = "waiting"
+    outcome: str = ""
+    """The result so far, in a few words."""
+    progress: Progress | None = None
+    failure: TokenpaceError | None = None
+    unsaved: str | None = None
+    """Says so, while the database cannot keep this study."""
+
+    @property
+    def error(self) -> str | None:
+        return str(self.failure) if self.failure else None
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in UNDER_WAY
+
+    @property
+    def resumable(self) -> bool:
+        return self.ended and self.state != "done"
+
+
+@dataclass(frozen=True)
+class StudyRow:
+    status: StudyStatus
+    runner: str
+    heard_at: datetime
+    texts: dict[str, str | None]
+    """The form, the request and the result, as JSON. Empty unless they were asked for."""
+
+
+class StudyTable:
+    """One owner's studies. The operator's have no owner."""
+
+    def __init__(self, database: Database, owner: str | None) -> None:
+        self._database, self._owner = database, owner
+
+    def find(self, study_id: str, whole: bool = False) -> StudyRow | None:
+        query = sa.select(*(studies.columns if whole else _BRIEF)).filter_by(id=study_id, owner=self._owner)
+        return next(iter(self._rows(query)), None)
+
+    def list(self, kinds: Sequence[str], limit: int, outcome: str | None) -> builtins.list[StudyRow]:
+        query = sa.select(*_BRIEF).filter_by(owner=self._owner).order_by(studies.c.created_at.desc()).limit(limit)
+        query = query.where(studies.c.kind.in_(kinds)) if kinds else query
+        return self._rows(query if outcome is None else query.filter_by(outcome=outcome))
+
+    def save(self, status: StudyStatus, runner: str, texts: dict[str, str | None]) -> bool:
+        """Also a sign of life. Says whether to go on: another process may have cancelled it, or taken it over."""
+        values = _values(status) | texts
+        with self._database.transaction(exclusive=True) as connection:
+            stored = connection.execute(sa.select(*_BRIEF).filter_by(id=status.id)).one_or_none()
+            if stored is None:
+                if texts.keys() != set(_TEXTS):
+                    raise StorageError("The database no longer has this study.")
+                connection.execute(studies.insert(), values | self._running(runner) | {"id": status.id})
+                return True
+            if stored.runner == runner:
+                connection.execute(studies.update().filter_by(id=status.id), values)
+            return stored.runner == runner and not stored.cancel_asked
+
+    def replace(self, seen: StudyStatus, status: StudyStatus, runner: str, texts: dict[str, str | None]) -> bool:
+        """Only if nobody has changed the study since it was `seen`."""
+        unchanged = {"id": seen.id, "state": seen.state, "updated_at": to_stored_time(seen.updated_at)}
+        return self._update(unchanged, _values(status) | texts | self._running(runner))
+
+    def interrupt(self, row: StudyRow) -> None:
+        """Unless its runner has been heard from since."""
+        silent = {"id": row.status.id, "heard_at": to_stored_time(row.heard_at)}
+        self._update(silent, {"state": "interrupted"})
+
+    def ask_to_cancel(self, study_id: str) -> None:
+        self._update({"id": study_id}, {"cancel_asked": True})
+
+    def delete(self, study_id: str) -> None:
+        with self._database.transaction() as connection:
+            if connection.execute(studies.delete().filter_by(id=study_id, owner=self._owner)).rowcount:
+                connection.execute(study_items.delete().filter_by(study=study_id))
+
+    def _running(self, runner: str) -> dict[str, Any]:
+        return {"owner": self._owner, "runner": runner, "cancel_asked": False}
+
+    def _update(self, where: dict[str, Any], values: dict[str, Any]) -> bool:
+        with self._database.transaction() as connection:
+            return bool(connection.execute(studies.update().filter_by(owner=self._owner, **where), values).rowcount)
+
+    def _rows(self, query: sa.Select) -> builtins.list[StudyRow]:
+        with self._database.transaction() as connection:
+            return [_to_row(row) for row in connection.execute(query).mappings().all()]
+
+
+def visitors_studies_beyond(database: Database, kept: int) -> list[tuple[str, str]]:
+    """The owner and id of those that are not among the `kept` that changed last."""
+    query = sa.select(studies.c.owner, studies.c.id).where(studies.c.owner.is_not(None))
+    with database.transaction() as connection:
+        rows = connection.execute(query.order_by(studies.c.updated_at.desc()).offset(kept))
+        return [(row.owner, row.id) for row in rows]
+
+
+def storable(text: str) -> str:
+    """A file's name can hold half a character, which no database takes."""
+    return text.encode(errors="replace").decode()
+
+
+def _values(status: StudyStatus) -> dict[str, Any]:
+    failure = status.failure
+    return {
+        "kind": status.kind,
+        "title": storable(status.title),
+        "outcome": storable(status.outcome),
+        "state": status.state,
+        "created_at": to_stored_time(status.created_at),
+        "updated_at": to_stored_time(status.updated_at),
+        "heard_at": to_stored_time(datetime.now(UTC)),
+        "progress": status.progress and asdict(status.progress),
+        "failure": failure and [next(name for name in _ERRORS if isinstance(failure, _ERRORS[name])), str(failure)],
+    }
+
+
+def _to_row(row: sa.RowMapping) -> StudyRow:
+    status = StudyStatus(
+        **{name: row[name] for name in ("id", "kind", "title", "state", "outcome")},
+        created_at=row["created_at"].replace(tzinfo=UTC),
+        updated_at=row["updated_at"].replace(tzinfo=UTC),
+        progress=row["progress"] and Progress(**row["progress"]),
+        failure=row["failure"] and _ERRORS[row["failure"][0]](row["failure"][1]),
+    )
+    texts = {name: row[name] for name in _TEXTS if name in row}
+    return StudyRow(status, row["runner"], row["heard_at"].replace(tzinfo=UTC), texts)

@@ -1,0 +1,124 @@
+"""The parts of a study that are too many for one result, such as a batch's rows and an evaluation's cells."""
+
+import json
+import logging
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.history.database import Database
+from tokenpace.engine.history.rows import CHUNK, chunked
+from tokenpace.engine.history.schema import studies, study_items
+from tokenpace.engine.history.studies import storable
+from tokenpace.engine.history.veil import Veil
+
+log = logging.getLogger(__name__)
+_ROW, _COLUMN, _MARK = study_items.c.row, study_items.c.column, study_items.c.mark
+
+
+@dataclass(frozen=True)
+class StudyItem:
+    row: int
+    column: int
+    content: dict[str, Any]
+    key: str | None = None
+    """A fingerprint of all that it depends on, in up to 64 characters, by which a later study can reuse it."""
+    mark: str = ""
+    """What a view filters on, such as "failed"."""
+
+
+class ItemWriter:
+    """The work's end. Items wait in memory until they are flushed, however long the database fails."""
+
+    def __init__(self, database: Database, study_id: str, owner: str | None) -> None:
+        self._database, self._study, self._owner = database, study_id, owner
+        self._waiting: list[StudyItem] = []
+        self._flushing = threading.Lock()
+
+    def put(self, item: StudyItem) -> None:
+        """It takes the place of an earlier item in its row and column."""
+        self._waiting.append(item)
+
+    def find(self, keys: Iterable[str]) -> dict[str, dict[str, Any]]:
+        """The newest content for each key, from any of this owner's studies. A failing database has none."""
+        query = (
+            sa.select(study_items.c.key, study_items.c.content)
+            .join_from(study_items, studies, study_items.c.study == studies.c.id)
+            .where(studies.c.owner == self._owner)
+            .order_by(studies.c.updated_at)
+        )
+        found: dict[str, dict[str, Any]] = {}
+        try:
+            self.flush()
+            for chunk in chunked(keys):
+                with self._database.transaction() as connection:
+                    rows = connection.execute(query.where(study_items.c.key.in_(chunk)))
+                    found |= {row.key: json.loads(row.content) for row in rows}
+        except StorageError:
+            log.info("Earlier items could not be looked up", exc_info=True)
+        return found
+
+    def flush(self) -> None:
+        place = sa.and_(sa.bindparam("row") == _ROW, sa.bindparam("column") == _COLUMN)
+        with self._flushing:
+            while chunk := self._waiting[:CHUNK]:
+                rows = list({(item.row, item.column): self._values(item) for item in chunk}.values())
+                with self._database.transaction() as connection:
+                    connection.execute(study_items.delete().where(study_items.c.study == self._study, place), rows)
+                    connection.execute(study_items.insert(), rows)
+                del self._waiting[: len(chunk)]
+
+    def _values(self, item: StudyItem) -> dict[str, Any]:
+        return vars(item) | {"study": self._study, "mark": storable(item.mark), "content": json.dumps(item.content)}
+
+
+class StudyItems:
+    """The reader's end. A row is chosen if it has one of `marks`, and if `differing`, when its marks differ."""
+
+    def __init__(self, database: Database, study_id: str, veil: Veil, writer: ItemWriter | None) -> None:
+        self._database, self._veil, self._writer = database, veil, writer
+        self._own = study_items.c.study == study_id
+
+    def count(self, *, marks: Sequence[str] = (), differing: bool = False) -> int:
+        """Of rows."""
+        return self._read(sa.select(sa.func.count()).select_from(self._rows(marks, differing).subquery()))[0][0]
+
+    def page(
+        self, offset: int, limit: int, *, marks: Sequence[str] = (), differing: bool = False
+    ) -> list[list[StudyItem]]:
+        chosen = self._rows(marks, differing).order_by(_ROW).offset(max(offset, 0)).limit(max(limit, 0))
+        rows: dict[int, list[StudyItem]] = {}
+        for item in self._items(_ROW.in_(chosen)):
+            rows.setdefault(item.row, []).append(item)
+        return list(rows.values())
+
+    def get(self, row: int, column: int) -> StudyItem | None:
+        return next(iter(self._items(sa.tuple_(_ROW, _COLUMN) == (row, column))), None)
+
+    def each(self) -> Iterator[StudyItem]:
+        """By row, then by column. Memory stays flat."""
+        last = (-1, -1)
+        while chunk := self._items(sa.tuple_(_ROW, _COLUMN) > last, CHUNK):
+            yield from chunk
+            last = chunk[-1].row, chunk[-1].column
+
+    def _rows(self, marks: Sequence[str], differing: bool) -> sa.Select:
+        query = sa.select(_ROW).where(self._own).group_by(_ROW).correlate(None)
+        if marks:
+            query = query.having(sa.func.count(sa.case((_MARK.in_(marks), 1))) > 0)
+        return query.having(sa.func.min(_MARK) != sa.func.max(_MARK)) if differing else query
+
+    def _items(self, where: sa.ColumnElement[bool], limit: int | None = None) -> list[StudyItem]:
+        rows = self._read(sa.select(study_items).where(self._own, where).order_by(_ROW, _COLUMN).limit(limit))
+        return [StudyItem(r.row, r.column, self._veil.hide(json.loads(r.content)), r.key, r.mark) for r in rows]
+
+    def _read(self, query: sa.Select) -> Sequence[sa.Row]:
+        with self._veil.hidden():
+            if self._writer:
+                self._writer.flush()
+            with self._database.transaction() as connection:
+                return connection.execute(query).all()

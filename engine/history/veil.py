@@ -1,0 +1,26 @@
+"""What stands between stored things and whoever is shown them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+from tokenpace.engine.core.errors import TokenpaceError
+
+Shown = TypeVar("Shown")
+
+
+class Veil:
+    """This one is the operator's, and hides nothing. A public server's hides its paths."""
+
+    def hide(self, value: Shown) -> Shown:
+        return value
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Around whatever can fail."""
+        try:
+            yield
+        except TokenpaceError as error:
+            if (shown := self.hide(error)) is error:
+                raise
+            raise shown from None

@@ -1,0 +1,161 @@
+"""A study while this process has it: from a start or a resume until its end has been saved."""
+
+import json
+import logging
+import threading
+import time
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from tokenpace.engine.core.errors import Cancelled, StorageError, TokenpaceError, brief
+from tokenpace.engine.core.events import Event, Progress
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.history.studies import StudyStatus, StudyTable
+from tokenpace.engine.history.study_items import ItemWriter
+from tokenpace.engine.studies.encoding import encode_request, encode_result
+from tokenpace.engine.studies.estimate import Estimate
+from tokenpace.engine.studies.kind import StudyKind, Work
+
+log = logging.getLogger(__name__)
+SAVE_EVERY_S = 5.0
+SAVING_SHARE = 0.02  # of a study's time, at most, goes into saving a result that keeps growing
+_UNSAVED = "The database cannot be used just now, so this is not saved yet, and a restart would lose it."
+
+
+class Attempt:
+    def __init__(
+        self,
+        kind: StudyKind[Any, Any],
+        request: BaseModel,
+        form: dict[str, Any] | None,
+        status: StudyStatus,
+        owner: str | None,
+        table: StudyTable,
+        items: ItemWriter,
+        streamed: bool,
+    ) -> None:
+        self.kind, self.request, self.form, self.status, self.owner = kind, request, form, status, owner
+        self.items, self._table, self._streamed = items, table, streamed
+        self.latest: Any = None
+        self.version = 0
+        """Of `latest`."""
+        self.error: BaseException | None = None
+        self.runner: str | None = None
+        """Set once the study is accepted. Nothing is saved before."""
+        self.settled = False
+        """Nothing is left to save."""
+        self.on_cancel: list[Work] = []
+        self.outer_job = Job()
+        self.outer_job.activity = kind.activity
+        self.job = self.outer_job.part(self._note)
+        self.estimate = Estimate()
+        self._interrupted = False
+        self._changed = threading.Condition()
+        self._ended = threading.Event()
+        self._saving = threading.RLock()
+        self._saved_version: int | None = None
+        self._result_due = 0.0
+
+    def publish(self, result: Any) -> None:
+        with self._changed:
+            self.latest = result
+            self.version += 1
+            self._update(outcome=self.kind.outcome(self.kind.shown(result)))
+        if self.kind.timed and time.monotonic() >= self._result_due:
+            self.save(with_result=True)
+
+    def cancel(self, interrupted: bool = False) -> None:
+        self._interrupted |= interrupted and not self.job.cancelled.is_set()
+        self.job.cancelled.set()
+        for cancel in self.on_cancel:
+            cancel()
+
+    def wait(self, seen: StudyStatus, least_s: float, most_s: float) -> None:
+        """For a change. Only the end wakes a watcher within `least_s`, so that watching costs the model little."""
+        if not self._ended.wait(least_s):
+            with self._changed:
+                self._changed.wait_for(lambda: self.status is not seen, most_s - least_s)
+
+    def run(self, work: Work, turn: AbstractContextManager[object]) -> None:
+        ending: dict[str, Any] = {"state": "done"}
+        try:
+            with turn:
+                self._update(state="running", progress=None)
+                work()
+        except Cancelled as error:
+            self.error, ending = error, {"state": "interrupted" if self._interrupted else "cancelled"}
+        except BaseException as error:
+            log.info("Study %s failed", self.status.id, exc_info=True)
+            failure = error if isinstance(error, TokenpaceError) else TokenpaceError(brief(error))
+            self.error, ending = error, {"state": "failed", "failure": failure}
+        with self._saving:  # saved first, so that whoever sees the end can open it anywhere
+            ended = replace(self.status, **ending, progress=None, updated_at=datetime.now(UTC))
+            self._update(**vars(ended) | {"unsaved": self._write(ended, with_result=True)})
+        self._ended.set()
+        if self.error and self._streamed:
+            raise self.error
+
+    def keep(self) -> None:
+        """Every few seconds: a sign of life, and what has changed."""
+        self.save(with_result=self.status.ended or (not self.kind.timed and time.monotonic() >= self._result_due))
+
+    def save(self, with_result: bool) -> None:
+        with self._saving:
+            if self.runner and not self.settled:
+                unsaved = self._write(self.status, with_result)
+                if unsaved != self.status.unsaved:
+                    self._update(unsaved=unsaved, updated_at=self.status.updated_at)
+
+    def abandon(self) -> None:
+        """It was deleted, or a newer attempt takes its place."""
+        with self._saving:
+            self.settled = True
+
+    def texts(self) -> dict[str, str | None]:
+        return {
+            "form": None if self.form is None else json.dumps(self.form),
+            "request": encode_request(self.request),
+            "result": encode_result(self.kind.result, self.latest),
+        }
+
+    def _write(self, status: StudyStatus, with_result: bool) -> str | None:
+        """Gives what to tell the owner, if it fails."""
+        assert self.runner
+        version, began = self.version, time.monotonic()
+        try:
+            texts: dict[str, str | None] = {}
+            if self._saved_version is None:
+                texts = self.texts()
+            elif with_result and version != self._saved_version:
+                texts = {"result": encode_result(self.kind.result, self.latest)}
+            self.items.flush()
+            if not self._table.save(status, self.runner, texts) and not status.ended:
+                self.cancel()
+        except StorageError:
+            log.info("Study %s could not be saved", status.id, exc_info=True)
+            self._saved_version = None  # it may be a new database that answers next
+            self._result_due = time.monotonic() + SAVE_EVERY_S
+            return _UNSAVED
+        except Exception:
+            log.warning("Study %s holds something that cannot be stored", status.id, exc_info=True)
+            return _UNSAVED
+        if texts:
+            self._saved_version = version
+            self._result_due = time.monotonic() + (time.monotonic() - began) / SAVING_SHARE
+        self.settled = status.ended
+        return None
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._update(progress=self.estimate.added_to(event))
+        if self._streamed:
+            self.outer_job.emit(event)
+
+    def _update(self, **changes: Any) -> None:
+        with self._changed:
+            self.status = replace(self.status, **{"updated_at": datetime.now(UTC), **changes})
+            self._changed.notify_all()

@@ -1,0 +1,40 @@
+"""A study's form, request and result as stored text."""
+
+import functools
+import json
+import logging
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, TypeAdapter
+
+from tokenpace.engine.core.errors import StorageError
+
+log = logging.getLogger(__name__)
+Value = TypeVar("Value")
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def encode_result(kind: type[Value], result: Value | None) -> str | None:
+    return None if result is None else json.dumps(_adapter(kind).dump_python(result, mode="json"))
+
+
+def encode_request(request: BaseModel) -> str | None:
+    """None if it holds what JSON cannot, such as a function. Its paths are made good for any working folder."""
+    whole = request.model_copy(update={name: value.absolute() for name, value in request if isinstance(value, Path)})
+    try:
+        return json.dumps(whole.model_dump(mode="json", exclude_unset=True))
+    except ValueError:
+        log.info("A %s cannot be stored", type(request).__name__, exc_info=True)
+        return None
+
+
+def decode(kind: type[Value], text: str | None) -> Value | None:
+    try:
+        return None if text is None else _adapter(kind).validate_python(json.loads(text))
+    except ValueError:  # its message would quote the prompts
+        raise StorageError("This study is damaged, or from a newer Tokenpace. Upgrade, or delete it.") from None

@@ -1,0 +1,25 @@
+"""Whose studies they are, and on what terms."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel
+
+from tokenpace.engine.history.veil import Veil
+from tokenpace.engine.studies.attempt import Attempt
+from tokenpace.engine.studies.kind import StudyKind
+
+
+class Scope:
+    """This one is the operator's, who may ask for anything. A public server has another for each visitor."""
+
+    def __init__(self, owner: str | None = None, veil: Veil | None = None) -> None:
+        self.owner, self.veil = owner, veil or Veil()
+
+    def allowed(self, request: BaseModel, again: bool = False) -> BaseModel:
+        """The request that will really run. With `again`, it is one that this gave earlier."""
+        return request
+
+    def admitted(self, kind: StudyKind[Any, Any], start: Callable[[], Attempt]) -> Attempt:
+        """Calls `start`, if there is room for more work."""
+        return start()

@@ -1,0 +1,257 @@
+"""Starts, finds, resumes and deletes one owner's studies."""
+
+import builtins
+import logging
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.core.stream import Stream
+from tokenpace.engine.history.database import Database
+from tokenpace.engine.history.studies import StudyRow, StudyStatus, StudyTable, visitors_studies_beyond
+from tokenpace.engine.history.study_items import ItemWriter, StudyItems
+from tokenpace.engine.history.veil import Veil
+from tokenpace.engine.studies.attempt import Attempt
+from tokenpace.engine.studies.encoding import encode_result
+from tokenpace.engine.studies.kind import StudyContext, StudyKind, StudyTools, Work
+from tokenpace.engine.studies.scope import Scope
+from tokenpace.engine.studies.study import StoredStudy, Study
+from tokenpace.engine.studies.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+TITLE_LENGTH = 120
+STOP_WAIT_S = 20
+_GONE = "There is no such result here. It may have been deleted, or be someone else's."
+_RUNNING = "This is still running. Wait for it to end, or stop it."
+_CHANGED = "This has just been changed somewhere else. Open it again."
+Form = dict[str, Any]
+
+
+class Studies:
+    def __init__(
+        self,
+        kinds: Sequence[StudyKind[Any, Any]],
+        tools: StudyTools,
+        database: Database,
+        supervisor: Supervisor,
+        scope: Scope,
+    ) -> None:
+        self._kinds, self._tools, self._database, self._supervisor = kinds, tools, database, supervisor
+        self._scope, self._owner, self._veil = scope, scope.owner, scope.veil
+        self._table = StudyTable(database, scope.owner)
+
+    def within(self, scope: Scope) -> "Studies":
+        return Studies(self._kinds, self._tools, self._database, self._supervisor, scope)
+
+    def start(self, request: BaseModel, *, form: Form | None = None, keep_files: bool = False) -> Study[Any]:
+        """With `keep_files`, the request's input is copied into the study's folder, and its output goes there."""
+        with self._veil.hidden():
+            return self._shown(self._start(request, form, keep_files, streamed=False))
+
+    def stream(self, request: BaseModel) -> Stream:
+        """Starts a study whose every event is streamed. Closing or dropping the stream cancels it."""
+        with self._veil.hidden():
+            return Stream(self._start(request, None, keep_files=False, streamed=True).outer_job)
+
+    def open(self, study_id: str) -> Study[Any]:
+        with self._veil.hidden():
+            return self._shown(self._source(study_id))
+
+    def status(self, study_id: str) -> StudyStatus:
+        with self._veil.hidden():
+            return self._veil.hide((self._attempts().get(study_id) or self._row(study_id, whole=False)).status)
+
+    def list(
+        self, kinds: Sequence[str] = (), *, limit: int = 50, offset: int = 0, outcome: str | None = None
+    ) -> builtins.list[StudyStatus]:
+        """Newest first."""
+        if not (0 <= limit < 2**31 and 0 <= offset < 2**31):
+            raise InputError("The limit and the offset are numbers of studies, from 0 up.")
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        statuses = (attempt.status for attempt in self._attempts().values())
+        here = {s.id: s for s in statuses if (not kinds or s.kind in kinds) and outcome in (None, s.outcome)}
+        with self._veil.hidden():
+            try:
+                rows = self._table.list(kinds, offset + limit, outcome)
+            except StorageError:
+                if not here:
+                    raise
+                log.info("Only the studies of this process can be listed", exc_info=True)
+                rows = []
+        found = {row.status.id: self._checked(row).status for row in rows} | here
+        return self._veil.hide(sorted(found.values(), key=lambda s: s.created_at, reverse=True)[offset:][:limit])
+
+    def latest(self, kind: str) -> Study[Any] | None:
+        return next((self.open(status.id) for status in self.list([kind], limit=1)), None)
+
+    def resume(self, study_id: str, request: BaseModel | None = None, *, form: Form | None = None) -> Study[Any]:
+        """Goes on under the same id: where it was cut short or, given a request, with more."""
+        with self._veil.hidden():
+            earlier = self._ended(study_id)
+            if request is None and not earlier.status.resumable:
+                raise InputError("This has finished, so there is nothing to resume.")
+            if request is None and earlier.request is None:
+                raise InputError("This was started from a program, with what cannot be stored. Run that again.")
+            request = self._scope.allowed(request or earlier.request, again=request is None)
+            if self._kind_of(request) is not earlier.kind:
+                raise InputError(f"This is {earlier.kind.activity}, and cannot go on as anything else.")
+            status = replace(earlier.status, state="waiting", progress=None, failure=None, updated_at=datetime.now(UTC))
+            attempt, work = self._prepare(request, earlier.form if form is None else form, status, False, earlier)
+            self._launch(attempt, work, partial(self._take_over, earlier, attempt))
+            return self._shown(attempt)
+
+    def amend(self, study_id: str, change: Callable[[Any], Any]) -> Study[Any]:
+        """Replaces the result of a study that has ended. Of two that try at once, the second sees the first's."""
+        with self._veil.hidden(), self._supervisor.changing:
+            if unsaved := self._attempts().get(study_id):
+                unsaved.keep()
+            source = self._ended(study_id)
+            if isinstance(source, Attempt):
+                raise StorageError(f"{source.status.unsaved} Try again soon.")
+            kind, result, runner = source.kind, change(source.latest), self._supervisor.presence.announce()
+            status = replace(source.status, outcome=kind.outcome(kind.shown(result)), updated_at=datetime.now(UTC))
+            if not self._table.replace(source.status, status, runner, {"result": encode_result(kind.result, result)}):
+                raise InputError(_CHANGED)
+            return self.open(study_id)
+
+    def delete(self, study_id: str) -> None:
+        """Stops it, and removes it with its items and its folder. Its runs stay in the history."""
+        deadline = time.monotonic() + STOP_WAIT_S
+        if not self.status(study_id).ended:
+            (study := self.open(study_id)).cancel()
+            if not next(s for s in study.watch() if s.ended or time.monotonic() > deadline).ended:
+                raise InputError("This is still stopping. Delete it when it has stopped.")
+        with self._veil.hidden(), self._supervisor.changing:
+            if not self.status(study_id).ended:
+                raise InputError(_RUNNING)
+            if unsaved := self._attempts().get(study_id):
+                unsaved.abandon()
+            self._table.delete(study_id)
+        shutil.rmtree(self._folder(study_id), ignore_errors=True)
+
+    def trim_visitors(self, kept: int) -> None:
+        """Deletes the oldest ended studies of visitors, whoever they are, beyond this many."""
+        for owner, study_id in visitors_studies_beyond(self._database, kept):
+            if (theirs := self.within(Scope(owner))).status(study_id).ended:
+                theirs.delete(study_id)
+
+    def _start(self, request: BaseModel, form: Form | None, keep_files: bool, streamed: bool) -> Attempt:
+        kind, now = self._kind_of(request), datetime.now(UTC)
+        request = self._scope.allowed(request)
+        title = " ".join(kind.title(request).split())
+        title = title if len(title) <= TITLE_LENGTH else title[: TITLE_LENGTH - 1] + "…"
+        status = StudyStatus(uuid.uuid4().hex, kind.name, title, now, now)
+        folder = self._folder(status.id)
+        try:
+            attempt, work = self._prepare(_kept_in(folder, request) if keep_files else request, form, status, streamed)
+            self._launch(attempt, work, claim=lambda runner: None)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return attempt
+
+    def _prepare(
+        self,
+        request: BaseModel,
+        form: Form | None,
+        status: StudyStatus,
+        streamed: bool,
+        earlier: Attempt | StoredStudy | None = None,
+    ) -> tuple[Attempt, Work]:
+        kind = self._kind_of(request)
+        items = earlier.items if isinstance(earlier, Attempt) else ItemWriter(self._database, status.id, self._owner)
+        attempt = Attempt(kind, request, form, status, self._owner, self._table, items, streamed)
+        attempt.latest = earlier and earlier.latest
+        context = StudyContext(
+            **vars(self._tools),
+            job=attempt.job,
+            owner=self._owner,
+            folder=self._folder(status.id),
+            publish=attempt.publish,
+            earlier=attempt.latest,
+            items=items,
+            stored_items=StudyItems(self._database, status.id, Veil(), items),
+            on_cancel=attempt.on_cancel,
+        )
+        return attempt, kind.prepare(request, context)
+
+    def _launch(self, attempt: Attempt, work: Work, claim: Callable[[str], None]) -> None:
+        self._scope.admitted(attempt.kind, lambda: self._supervisor.start(attempt, work, claim))
+
+    def _take_over(self, earlier: Attempt | StoredStudy, attempt: Attempt, runner: str) -> None:
+        seen = earlier.status
+        if isinstance(earlier, Attempt) and self._attempts().get(seen.id) is earlier:
+            earlier.abandon()  # the database is failing, so the study goes on from memory
+        elif seen.id in self._attempts() or not self._table.replace(seen, attempt.status, runner, attempt.texts()):
+            raise InputError(_CHANGED)
+
+    def _ended(self, study_id: str) -> Attempt | StoredStudy:
+        if not (source := self._source(study_id)).status.ended:
+            raise InputError(_RUNNING)
+        return source
+
+    def _source(self, study_id: str) -> Attempt | StoredStudy:
+        if attempt := self._attempts().get(study_id):
+            return attempt
+        row = self._row(study_id)
+        if (kind := next((kind for kind in self._kinds if kind.name == row.status.kind), None)) is None:
+            raise StorageError("This study is from a newer Tokenpace. Upgrade, or delete it.")
+        return StoredStudy(kind, row, partial(self._row, study_id), partial(self._table.ask_to_cancel, study_id))
+
+    def _row(self, study_id: str, whole: bool = True) -> StudyRow:
+        if (row := self._table.find(study_id, whole)) is None:
+            raise InputError(_GONE)
+        return self._checked(row, whole)
+
+    def _checked(self, row: StudyRow, whole: bool = False) -> StudyRow:
+        """A study whose runner has died is interrupted."""
+        if row.status.ended or self._supervisor.presence.is_alive(row.runner, row.heard_at):
+            return row
+        try:
+            self._table.interrupt(row)
+            return self._table.find(row.status.id, whole) or row
+        except StorageError:
+            log.info("Study %s cannot be marked as interrupted", row.status.id, exc_info=True)
+            return replace(row, status=replace(row.status, state="interrupted"))
+
+    def _shown(self, source: Attempt | StoredStudy) -> Study[Any]:
+        writer = source.items if isinstance(source, Attempt) else None
+        return Study(source, StudyItems(self._database, source.status.id, self._veil, writer), self._veil)
+
+    def _attempts(self) -> dict[str, Attempt]:
+        return self._supervisor.attempts(self._owner)
+
+    def _kind_of(self, request: BaseModel) -> StudyKind[Any, Any]:
+        if (kind := next((kind for kind in self._kinds if isinstance(request, kind.request)), None)) is None:
+            known = ", ".join(kind.request.__name__ for kind in self._kinds)
+            raise InputError(f"A {type(request).__name__} starts no study. These do: {known}.")
+        return kind
+
+    def _folder(self, study_id: str) -> Path:
+        return self._tools.home / "studies" / study_id
+
+
+def _kept_in(folder: Path, request: BaseModel) -> BaseModel:
+    """An upload is temporary, and a study may be resumed long after."""
+    moved = {}
+    for name, path in request:
+        if isinstance(path, Path):
+            moved[name] = kept = folder / name / path.name
+            try:
+                kept.parent.mkdir(parents=True)
+                if name != "output":
+                    shutil.copyfile(path, kept)
+            except FileNotFoundError:
+                raise InputError(f"{path.name} is no longer there. Choose the file again.") from None
+            except OSError as error:
+                raise StorageError(f"Cannot write {kept}: {error.strerror}. Check the disk and the folder.") from None
+    return request.model_copy(update=moved)

@@ -1,0 +1,127 @@
+"""A study, for whoever watches it."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Generic
+
+from tokenpace.engine.core.errors import Cancelled, StorageError, TokenpaceError
+from tokenpace.engine.core.events import Progress
+from tokenpace.engine.history.studies import StudyRow, StudyStatus
+from tokenpace.engine.history.study_items import StudyItems
+from tokenpace.engine.history.veil import Veil
+from tokenpace.engine.studies.attempt import Attempt
+from tokenpace.engine.studies.encoding import decode
+from tokenpace.engine.studies.kind import Result, StudyKind
+
+log = logging.getLogger(__name__)
+LOOK_EVERY_S = 1.0  # short, since on Windows Ctrl-C does not interrupt a wait
+
+
+class StoredStudy:
+    """A study that has ended, or that another process runs. It reads like an Attempt."""
+
+    def __init__(
+        self, kind: StudyKind[Any, Any], row: StudyRow, read: Callable[[], StudyRow], cancel: Callable[[], None]
+    ) -> None:
+        self.kind, self._read, self.cancel = kind, read, cancel
+        self.request: Any = decode(kind.request, row.texts["request"])
+        self.form = decode(dict[str, Any], row.texts["form"])
+        self.version = 0
+        self._result_text: str | None = None
+        self.latest: Any = None
+        self._take(row)
+
+    @property
+    def status(self) -> StudyStatus:
+        if not self._status.ended and time.monotonic() - self._read_at >= LOOK_EVERY_S:
+            self._read_at = time.monotonic()
+            try:
+                self._take(self._read())
+            except StorageError:
+                log.info("Study %s cannot be read just now", self._status.id, exc_info=True)
+        return self._status
+
+    @property
+    def error(self) -> TokenpaceError | None:
+        return self._status.failure
+
+    def wait(self, seen: StudyStatus, least_s: float, most_s: float) -> None:
+        time.sleep(most_s)
+
+    def _take(self, row: StudyRow) -> None:
+        if (text := row.texts["result"]) != self._result_text:
+            self.latest, self._result_text, self.version = decode(self.kind.result, text), text, self.version + 1
+        self._status, self._read_at = row.status, time.monotonic()
+
+
+class Study(Generic[Result]):
+    """Any number of threads may follow a study, and dropping it does not end it. After a resume, open it again."""
+
+    def __init__(self, source: Attempt | StoredStudy, items: StudyItems, veil: Veil) -> None:
+        self._source, self._veil, self.items = source, veil, items
+        self.id, self.kind, self.form = source.status.id, source.kind.name, source.form
+        self._shown: tuple[int | None, Result | None] = None, None
+
+    @property
+    def request(self) -> Any:
+        """None if it could not be stored, as when it held a function."""
+        return self._veil.hide(self._source.request)
+
+    @property
+    def status(self) -> StudyStatus:
+        return self._veil.hide(self._current())
+
+    @property
+    def done(self) -> bool:
+        """Whether it has ended, in whatever way."""
+        return self._current().ended
+
+    @property
+    def latest(self) -> Result | None:
+        """The result so far."""
+        self._current()
+        version, result = self._source.version, self._source.latest
+        if result is not None and self._shown[0] != version:
+            self._shown = version, self._veil.hide(self._source.kind.shown(result))
+        return self._shown[1]
+
+    def cancel(self) -> None:
+        if not self.done:
+            with self._veil.hidden():
+                self._source.cancel()
+
+    def watch(self, interval_s: float = 0.1) -> Iterator[StudyStatus]:
+        """The status at once, then at most once an interval and at least once a second, and last at the end."""
+        return map(self._veil.hide, self._statuses(interval_s))
+
+    def progress(self) -> Iterator[Progress]:
+        """The newest progress, each time that there is some, until the study ends."""
+        shown = None
+        for status in self._statuses(0):
+            if status.progress and status.progress != shown and not status.ended:
+                yield self._veil.hide(shown := status.progress)
+
+    def result(self) -> Result:
+        """Waits for the end. A study that was cut short gives what it has, if it has anything."""
+        try:
+            for _ in self._statuses(LOOK_EVERY_S):
+                pass
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        latest, error = self.latest, self._source.error
+        with self._veil.hidden():
+            if latest is None or not isinstance(error, Cancelled | None):
+                raise error or Cancelled
+        return latest
+
+    def _current(self) -> StudyStatus:
+        with self._veil.hidden():
+            return self._source.status
+
+    def _statuses(self, interval_s: float) -> Iterator[StudyStatus]:
+        while not (status := self._current()).ended:
+            yield status
+            self._source.wait(status, interval_s, max(interval_s, LOOK_EVERY_S))
+        yield status

@@ -1,0 +1,94 @@
+"""The studies that this process runs: a thread for each, and one that keeps saving them all."""
+
+import contextlib
+import contextvars
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.stream import POLL_S
+from tokenpace.engine.studies.attempt import SAVE_EVERY_S, Attempt
+from tokenpace.engine.studies.kind import Work
+from tokenpace.engine.studies.presence import Presence
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, home: Path) -> None:
+        self.presence = Presence(home)
+        self.changing = threading.RLock()
+        """Held to start, resume, amend or delete a study."""
+        self._measuring = threading.Lock()
+        self._measurement: Attempt | None = None
+        self._attempts: dict[Attempt, threading.Thread] = {}
+        self._keeper: threading.Thread | None = None
+        self._closed = threading.Event()
+
+    def attempts(self, owner: str | None) -> dict[str, Attempt]:
+        """Those of which the database does not have the last word, by id."""
+        return {each.status.id: each for each in list(self._attempts) if each.owner == owner and not each.settled}
+
+    def start(self, attempt: Attempt, work: Work, claim: Callable[[str], None]) -> Attempt:
+        """`claim` is given this runner's name, and raises if the study is not free."""
+        with self.changing:
+            if self._closed.is_set():
+                raise TokenpaceError("This Engine is closed. Make a new one.")
+            claim(runner := self.presence.announce())
+            attempt.runner = runner
+            attempt.save(with_result=True)
+            turn = self._measuring_turn(attempt) if attempt.kind.timed else contextlib.nullcontext()
+            # The caller's context goes along: ZeroGPU reads from it whose quota to charge.
+            steps = (attempt.outer_job.run, lambda job: attempt.run(work, turn))
+            thread = threading.Thread(target=contextvars.copy_context().run, args=steps, name="tokenpace-study")
+            self._attempts[attempt] = thread
+            thread.start()
+            if self._keeper is None:
+                self._keeper = threading.Thread(target=self._keep, name="tokenpace-keeper", daemon=True)
+                self._keeper.start()
+        return attempt
+
+    def close(self) -> None:
+        with self.changing:
+            self._closed.set()
+            attempts, keeper = dict(self._attempts), self._keeper
+        for attempt in attempts:
+            attempt.cancel(interrupted=True)
+        for thread in filter(None, [*attempts.values(), keeper]):
+            thread.join()
+        for attempt in attempts:
+            attempt.keep()
+            if not attempt.settled:
+                log.warning("Study %s could not be saved, as the database cannot be used.", attempt.status.id)
+        self._attempts = {}
+        self.presence.close()
+
+    @contextlib.contextmanager
+    def _measuring_turn(self, attempt: Attempt) -> Iterator[None]:
+        """Two measurements at once would disturb each other's figures."""
+        said = None
+        while not self._measuring.acquire(timeout=POLL_S):
+            attempt.job.check_cancelled()
+            ahead = self._measurement
+            if ahead and said != (message := f"Waiting for {ahead.kind.activity} to end{ahead.estimate.words}"):
+                attempt.job.report("wait", said := message)
+        self._measurement = attempt
+        try:
+            yield
+        finally:
+            self._measurement = None
+            self._measuring.release()
+
+    def _keep(self) -> None:
+        while not self._closed.wait(SAVE_EVERY_S):
+            for attempt in list(self._attempts):
+                attempt.keep()
+            with self.changing:
+                self._attempts = {
+                    a: thread for a, thread in self._attempts.items() if thread.is_alive() or not a.settled
+                }
+                if not self._attempts:
+                    self._keeper = None
+                    return
