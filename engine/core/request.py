@@ -46,6 +46,8 @@ class Request(Validated):
     """A name under which the history groups runs of the same work."""
     owner: Text | None = Field(default=None, max_length=64)
     """The visitor of a public server to whom the run belongs."""
+    think: bool | None = None
+    """Sets the chat template's thinking switch. None leaves it as the model has it."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -53,6 +55,8 @@ class Request(Validated):
             raise ValueError("Give either a prompt or messages")
         if self.raw and (self.system or self.template):
             raise ValueError("Raw mode sends the text as it is: leave out the system prompt and the template")
+        if self.raw and self.think is not None:
+            raise ValueError("Raw mode has no template, and so no thinking switch. Leave one of them out")
         if self.system and self.messages and self.messages[0].role == "system":
             raise ValueError("There are two system prompts: keep the one in the messages or the separate one")
         if self.prompt is not None and not self.prompt.strip() and not self.raw:

@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.units import count
-from tokenpace.engine.text.templates import TemplateRefusal, render_template
+from tokenpace.engine.text.chat_format import ChatFormat
 from tokenpace.engine.text.tokenizer import Tokenizer
+
+_NO_TEMPLATE = "This model has no chat template, so it continues the text as it is. Choose a template to chat."
 
 
 @dataclass
 class Prompt:
     text: str
+    """The ids, decoded, so that it shows whatever the tokenizer added or lost."""
     ids: list[int]
     warnings: list[str] = field(default_factory=list)
 
@@ -26,13 +29,16 @@ class PromptBuilder:
     def build(self, request: Request, template: str | None, max_tokens: int, may_drop_turns: bool = True) -> Prompt:
         """A chat that fits is sent whole, however little room that leaves for the reply."""
         messages = request.conversation()
-        prompt = self._render(messages, request.raw, template)
+        chat = None if template is None else ChatFormat.of(template, self.tokenizer, request.think)
+        if chat is None and request.think:
+            raise InputError("This model has no chat template, and so no thinking switch. Leave that out.")
+        prompt = self._render(messages, request.raw, chat)
         if self.context_length is None:
             return prompt
         if len(prompt.ids) >= self.context_length and may_drop_turns and not request.raw:
             # Leave room for the reply, but never give it more than half of the context at the chat's cost.
             room = self.context_length - min(max_tokens, self.context_length // 2)
-            prompt = self._drop_oldest_turns(messages, template, room) or prompt
+            prompt = self._drop_oldest_turns(messages, chat, room) or prompt
         if len(prompt.ids) >= self.context_length:
             raise ContextLengthError(
                 f"The prompt has {len(prompt.ids):,} tokens, and the model's context holds "
@@ -44,14 +50,14 @@ class PromptBuilder:
             )
         return prompt
 
-    def _drop_oldest_turns(self, messages: list[Message], template: str | None, room: int) -> Prompt | None:
+    def _drop_oldest_turns(self, messages: list[Message], chat: ChatFormat | None, room: int) -> Prompt | None:
         starts = [i for i, message in enumerate(messages) if message.role == "user"][1:]
         if not starts:
             return None
 
         def starting_at(start: int) -> Prompt:
             system = [message for message in messages[:start] if message.role == "system"]
-            return self._render(system + messages[start:], False, template)
+            return self._render(system + messages[start:], False, chat)
 
         first_fit = bisect_left(starts, True, key=lambda start: len(starting_at(start).ids) <= room)
         turns = min(first_fit + 1, len(starts))
@@ -62,52 +68,35 @@ class PromptBuilder:
         )
         return prompt
 
-    def _render(self, messages: list[Message], raw: bool, template: str | None) -> Prompt:
+    def _render(self, messages: list[Message], raw: bool, chat: ChatFormat | None) -> Prompt:
         if raw:
-            return self._plain("".join(message.content for message in messages))
-        if template is None:
-            prompt = self._plain("\n\n".join(message.content for message in messages))
-            prompt.warnings.append(
-                "This model has no chat template, so it continues the text as it is. Choose a template to chat."
-            )
-            return prompt
-        text, warnings = self._apply(template, messages)
+            return self._prompt(self._plain("".join(message.content for message in messages)), [])
+        if chat is None:
+            ids = self._plain("\n\n".join(message.content for message in messages))
+            return self._prompt(ids, [_NO_TEMPLATE])
+        text, warnings = chat.render(messages)
         if not text:
             raise InputError("The chat template wrote nothing. It should loop over `messages`.")
         # A template writes its own special tokens, so the tokenizer must add none.
-        return Prompt(text, self._single_bos(self.tokenizer.encode(text, False)), warnings)
+        ids = self._single_bos(self.tokenizer.encode(text, False))
+        return self._prompt(ids, warnings + self._typed_control_tokens(messages, ids))
 
-    def _apply(self, template: str, messages: list[Message]) -> tuple[str, list[str]]:
-        named_tokens = self.tokenizer.named_tokens
-        if messages[0].role != "system" or len(messages) < 2 or messages[1].role != "user":
-            return render_template(template, messages, named_tokens), []
-        system, first, *rest = messages
-        try:
-            text = render_template(template, messages, named_tokens)
-            # Some templates raise, and some skip the system message in silence.
-            if self._shows_system(template, first):
-                return text, []
-        except TemplateRefusal:
-            pass
-        folded = Message(role="user", content=f"{system.content}\n\n{first.content}")
-        warning = "This template has no system role, so the system prompt was put in the first user turn."
-        return render_template(template, [folded, *rest], named_tokens), [warning]
+    def _prompt(self, ids: list[int], warnings: list[str]) -> Prompt:
+        return Prompt(self.tokenizer.decode(ids, with_special=True), ids, warnings)
 
-    def _shows_system(self, template: str, first: Message) -> bool:
-        """Whether the system message has any effect on the prompt."""
-        texts = {
-            render_template(template, [Message(role="system", content=probe), first], self.tokenizer.named_tokens)
-            for probe in "ab"
-        }
-        return len(texts) > 1
+    def _typed_control_tokens(self, messages: list[Message], ids: list[int]) -> list[str]:
+        spellings = filter(None, map(self.tokenizer.token, sorted(self.tokenizer.special_ids.intersection(ids))))
+        typed = [token for token in spellings if any(token in message.content for message in messages)]
+        if not typed:
+            return []
+        return [f"The model reads {', '.join(typed[:5])} in the messages as a control token, and not as text."]
 
-    def _plain(self, text: str) -> Prompt:
-        ids = self._single_bos(self.tokenizer.encode(text, True)) if text else []
-        if ids:
-            return Prompt(text, ids)
+    def _plain(self, text: str) -> list[int]:
+        if ids := self._single_bos(self.tokenizer.encode(text, True)) if text else []:
+            return ids
         if self.start_token is None:
             raise InputError("This model has no start or end-of-text token to sample from. Give it a prompt.")
-        return Prompt(text, [self.start_token])
+        return [self.start_token]
 
     def _single_bos(self, ids: list[int]) -> list[int]:
         bos = self.tokenizer.named_id("bos_token")

@@ -101,14 +101,15 @@ def _time_limit() -> Iterator[None]:
         sys.settrace(previous)
 
 
-def render_template(source: str, messages: Sequence[Message], named_tokens: Mapping[str, str]) -> str:
+def render_template(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """`variables` are the tokenizer's named tokens, and any switches."""
     template = compile_template(source)
     plain = [{"role": message.role, "content": message.content} for message in messages]
     parts, size = [], 0
     try:
         with _time_limit():
             for part in template.generate(
-                **named_tokens, messages=plain, add_generation_prompt=True, tools=None, documents=None
+                **variables, messages=plain, add_generation_prompt=True, tools=None, documents=None
             ):
                 parts.append(part)
                 size += len(part)

@@ -150,14 +150,14 @@ class ChatBody(Body):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
+    reasoning_effort: Literal["none"] | None = Field(default=None, description="Switches a model's thinking off.")
 
     def requests(self, target: str) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs", "invalid_value")
         messages = tuple(message.message() for message in self.messages)
-        return self._samples(
-            None, target=target, messages=messages, logprobs=self.top_logprobs if self.logprobs else None
-        )
+        logprobs, think = self.top_logprobs if self.logprobs else None, False if self.reasoning_effort else None
+        return self._samples(None, target=target, messages=messages, logprobs=logprobs, think=think)
 
 
 class CompletionBody(Body):

@@ -7,10 +7,12 @@ from typing import Any
 
 from starlette.responses import Response
 
-from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.errors import ContextLengthError, InputError, TokenpaceError
 from tokenpace.engine.hosting.limits import Busy
 from tokenpace.engine.hosting.menu import NotReady
 from tokenpace.engine.hosting.redaction import hide_paths
+
+log = logging.getLogger(__name__)
 
 _OWN_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -49,8 +51,9 @@ def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if not isinstance(error, TokenpaceError):
-        logging.getLogger("uvicorn.error").error("An API request failed", exc_info=error)
+        log.error("An API request failed", exc_info=error)
         return ApiError(500, "The server failed. Its log has the cause.")
+    log.info("An API request was not answered", exc_info=error)
     message = hide_paths(str(error), folders)
     if isinstance(error, Busy | NotReady):
         refusal = (
@@ -59,5 +62,5 @@ def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
         refusal.headers = {"Retry-After": str(error.retry_s)}
         return refusal
     if isinstance(error, InputError):
-        return ApiError(400, message, code="context_length_exceeded" if "model's context" in message else None)
+        return ApiError(400, message, code="context_length_exceeded" if isinstance(error, ContextLengthError) else None)
     return ApiError(503, message)

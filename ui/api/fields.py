@@ -19,7 +19,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
-    "reasoning_effort": ["none"],
     "verbosity": ["medium"],
     "echo": [False],
     "suffix": [""],

@@ -13,10 +13,11 @@ import tokenpace
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.ui.cli import advise, batch, bench, compare, doctor, generate, history, models, quality, serve, space
 from tokenpace.ui.cli.output import say
+from tokenpace.ui.cli.repeats import NoRepeats
 
 log = logging.getLogger(__name__)
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(cls=NoRepeats, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve.serve)
 app.command()(generate.generate)
 app.command()(batch.batch)

@@ -88,11 +88,11 @@ class SamplingOptions:
     )
 
     speculate: Annotated[
-        bool | None, Option("--speculate/--no-speculate", help="Guess tokens ahead. Default: on for a lone reply.")
+        bool | None, Option("--speculate/--no-speculate", help="Speculative decoding. Default: on for a lone reply.")
     ] = None
     draft: Annotated[
         str | None,
-        Option(metavar="TARGET", help="A smaller model with the same tokenizer that guesses tokens ahead."),
+        Option(metavar="TARGET", help="A smaller model with the same tokenizer that proposes tokens ahead."),
     ] = None
     json_schema: Annotated[
         Path | None, Option(metavar="FILE", help="Write only JSON that is valid under this schema.")

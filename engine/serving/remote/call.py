@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, Settings, new_seed
@@ -44,6 +45,10 @@ class Call:
         if asked.get("speculate") is False:  # nothing is guessed here
             del asked["speculate"]
         self._unsent = [*asked, *(name for name in _LOCAL_REQUEST_FIELDS if getattr(request, name) is not None)]
+        if request.think:  # the protocol can only switch it off
+            self._unsent.append("think")
+        if self._unsent and kind == "api":
+            raise InputError(f"A remote target cannot use {', '.join(self._unsent)}. Leave that out.")
         messages = [message.model_dump() for message in request.conversation()]
         self.plain_prompt = "".join(message["content"] for message in messages)
         self.prompt = self.plain_prompt if request.raw else json.dumps(messages, ensure_ascii=False, indent=1)
@@ -69,6 +74,8 @@ class Call:
         if "json_schema" in body:
             schema = {"name": "reply", "schema": body.pop("json_schema")}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if self.request.think is False:
+            body["reasoning_effort"] = "none"
         if self._ask_for_usage:
             body["stream_options"] = {"include_usage": True}
         if self._fresh and self._server == _LLAMA_CPP:

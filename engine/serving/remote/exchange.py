@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import uuid
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -15,6 +16,8 @@ from tokenpace.engine.serving.remote.client import Client
 from tokenpace.engine.serving.remote.failures import EndpointFault
 from tokenpace.engine.serving.remote.redaction import Redactor
 from tokenpace.engine.serving.remote.reply import RemoteReply, estimate_tokens
+
+log = logging.getLogger(__name__)
 
 
 class Exchange:
@@ -62,6 +65,7 @@ class Exchange:
         except asyncio.CancelledError:
             interruption = None if reply.complete else "cancelled"
         except TokenpaceError as failure:
+            log.info("A reply from %s broke off", call.target.device, exc_info=True)
             if not reply.complete and self._kind == "batch" and isinstance(failure, EndpointFault):
                 raise  # a record would count as done, and resuming would pass it by
             if not reply.complete:

@@ -1,13 +1,15 @@
 """What an HTTP status means for the person who asked. Visitors see these, so they name the endpoint and not its URL."""
 
 import math
+import re
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
-from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
+from tokenpace.engine.core.errors import ContextLengthError, InputError, ModelError, TokenpaceError
 from tokenpace.engine.serving.remote.endpoints import Endpoint
 
 BUSY_STATUSES = (429, 502, 503, 504)
+_TOO_LONG = re.compile(r"context[ _](length|size|window)|model's context")
 
 
 class EndpointFault(TokenpaceError):
@@ -37,7 +39,8 @@ def refusal(endpoint: Endpoint, path: str, status: int, complaint: str) -> Token
     if status in BUSY_STATUSES:
         return Unavailable(f"{who} is busy or limits requests ({status}). Try later, or with fewer at once.{said}")
     if status < 500:
-        return InputError(f"{who} refused the request ({status}).{said}")
+        error = ContextLengthError if _TOO_LONG.search(complaint) else InputError
+        return error(f"{who} refused the request ({status}).{said}")
     return ModelError(f"{who} failed ({status}).{said}")
 
 

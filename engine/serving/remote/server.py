@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import ssl
 import threading
 import time
@@ -22,6 +23,8 @@ from tokenpace.engine.serving.remote.endpoints import Endpoint
 from tokenpace.engine.serving.remote.exchange import Exchange
 from tokenpace.engine.serving.remote.failures import Unavailable
 from tokenpace.engine.serving.remote.redaction import Redactor
+
+log = logging.getLogger(__name__)
 
 LISTING_KEPT_S = 30.0
 
@@ -77,6 +80,7 @@ class RemoteServer:
             with self._under_way(exchange):
                 return Finished(await exchange.run(client, self._redactor), exchange.index)
         except TokenpaceError as error:
+            log.info("A request to %s failed", self._endpoint.name, exc_info=True)
             return Refused(error, exchange.index)
 
     async def _report(self, job: Job, task: "asyncio.Task[Finished | Refused]") -> bool:
@@ -97,6 +101,7 @@ class RemoteServer:
         try:
             await self._list(client)
         except TokenpaceError as error:  # a server need not list its models, but one that is down is asked again
+            log.info("%s did not list its models", self._endpoint.name, exc_info=True)
             self._owners = None if isinstance(error, Unavailable) else {}
 
     @contextlib.contextmanager

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import normalizers
 
 from tests.support import SMOL, tiny
 from tokenpace import InputError, Message, Request
@@ -78,7 +81,7 @@ def test_a_rejected_or_ignored_system_prompt_is_folded(builder, on_system):
 
 def test_no_template_means_plain_completion(builder):
     prompt = builder.build(Request(prompt="Once"), None, 10)
-    assert prompt.text == "Once"
+    assert prompt.text == "<s>Once"
     assert "no chat template" in prompt.warnings[0]
 
 
@@ -117,3 +120,46 @@ def test_templates_are_sandboxed(source, cause, monkeypatch):
     monkeypatch.setattr(templates, "TIME_LIMIT_S", 0.5)
     with pytest.raises(InputError, match=cause):
         templates.render_template(source, [Message(role="user", content="Hi")], {})
+
+
+@given(filler=st.integers(0, 250), max_tokens=st.integers(1, 10_000))
+def test_a_chat_is_cut_only_if_it_does_not_fit(builder, filler, max_tokens):
+    turns = zip(["user", "assistant", "user"], ["#" * filler, "Noted", "And?"], strict=True)
+    request = Request(messages=[{"role": role, "content": text} for role, text in turns])
+    whole = replace(builder, context_length=None).build(request, tiny.CHAT_TEMPLATE, max_tokens).ids
+    prompt = builder.build(request, tiny.CHAT_TEMPLATE, max_tokens)
+    assert (prompt.ids == whole) == (len(whole) < 200) == (not any("left out" in w for w in prompt.warnings))
+
+
+def test_the_text_shown_is_what_the_tokens_spell():
+    lossy = tiny.byte_level_bpe()
+    lossy = type(lossy).from_str(lossy.to_str())
+    lossy.normalizer = normalizers.Lowercase()
+    assert PromptBuilder(tiny.wrap(lossy), 200, tiny.BOS).build(Request(prompt="Hi", raw=True), None, 9).text == "<s>hi"
+
+
+def test_typed_text_that_is_read_as_a_control_token_is_pointed_out(builder):
+    (warning,) = builder.build(Request(prompt="a </s> b"), tiny.CHAT_TEMPLATE, 10).warnings
+    assert "</s>" in warning and "<s>" not in warning
+    assert not builder.build(Request(prompt="a </s> b", raw=True), None, 10).warnings
+
+
+@pytest.mark.parametrize(
+    ("ending", "think", "expected"),
+    [
+        ("{% if enable_thinking is false %}<think></think>{% endif %}", False, "Hi<think></think>"),
+        ("{% if enable_thinking is false %}<think></think>{% endif %}", None, "Hi"),
+        ("{% if thinking %}<think>{% endif %}", True, "Hi<think>"),
+        ("<think>", True, "Hi<think>"),
+        ("<think>", False, None),
+        ("", False, "Hi"),
+        ("", True, None),
+    ],
+)
+def test_the_thinking_switch_is_obeyed_or_refused(builder, ending, think, expected):
+    request, template = Request(prompt="Hi", think=think), "{{ messages[0].content }}" + ending
+    if expected is None:
+        with pytest.raises(InputError, match="no switch"):
+            builder.build(request, template, 10)
+    else:
+        assert builder.build(request, template, 10).text == expected

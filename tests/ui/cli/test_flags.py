@@ -1,0 +1,32 @@
+import pytest
+
+from tests.support import run_command
+from tokenpace.ui.cli.main import main
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "batch -m A --model B",
+        "generate Hi --seed 1 --seed=2",
+        "quality -m A -m B",
+        "history list --limit 1 --limit 2",
+    ],
+)
+def test_a_flag_with_one_value_is_not_given_twice(arguments, capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(arguments.split())
+    assert ended.value.code == 2 and "takes one value here, and was given 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flags", "env"), [(["--verbose"], {}), ([], {"TOKENPACE_LOG": "debug"})])
+def test_the_log_has_tracebacks_and_no_prompt(llama, flags, env):
+    secret = "zebra " * 2000
+    result = run_command(*flags, "generate", secret, "-m", f"{llama}@cpu", env=env)
+    assert result.returncode == 2 and "Traceback" in result.stderr and f"Loaded {llama}" in result.stderr
+    assert "zebra" not in result.stderr
+
+
+def test_without_the_log_an_error_is_one_line():
+    result = run_command("generate", "Hi", "-m", "./nowhere")
+    assert result.returncode == 2 and "Traceback" not in result.stderr
