@@ -12,7 +12,7 @@ from benchmarks.peers.task import Timing, Unavailable
 MIN_ROUNDS, MAX_ROUNDS = 3, 40
 HEATS, CLEARLY_SLOWER = 2, 1.1
 RATE, FIRST = "tokens_per_s", "first_s"
-Lease = Callable[[int], Timing]
+Turn = Callable[[int], Timing]
 """Gets the round's number; 0 is the warm-up."""
 
 
@@ -26,7 +26,7 @@ class Trial:
     absent: dict[str, str] = field(default_factory=dict)
     dropped: dict[str, list[Timing]] = field(default_factory=dict)
 
-    def run(self, turns: Mapping[str, Lease], rounds: int | None, seconds: float) -> "Trial":
+    def run(self, turns: Mapping[str, Turn], rounds: int | None, seconds: float) -> "Trial":
         print(f"{self.title}…", file=sys.stderr)
         self.timings = {name: [] for name in turns}
         self._round(turns, 0)
@@ -49,7 +49,7 @@ class Trial:
         names = [name for name in self.timings if name.partition(",")[0] in peers]
         return max(names, key=lambda name: statistics.geometric_mean(self.speeds(name)), default=None)
 
-    def _round(self, turns: Mapping[str, Lease], number: int) -> None:
+    def _round(self, turns: Mapping[str, Turn], number: int) -> None:
         for name in list(self.timings)[:: 1 if number % 2 else -1]:  # there and back, so that drift cancels
             try:
                 timing = turns[name](number)

@@ -7,7 +7,7 @@ from benchmarks.common import STORY
 from benchmarks.peers.lineup import Lineup
 from benchmarks.peers.ours import WithoutModel
 from benchmarks.peers.process import Contender
-from benchmarks.peers.rounds import FIRST, RATE, Lease, Table, Trial
+from benchmarks.peers.rounds import FIRST, RATE, Table, Trial, Turn
 from benchmarks.peers.task import Task, Unavailable
 
 OURS = "Tokenpace"
@@ -24,7 +24,7 @@ SCHEMA = {
 }
 
 
-def turn(contender: Contender, task: Task, warm_up: Task | None = None, **options: Any) -> Lease:
+def turn(contender: Contender, task: Task, warm_up: Task | None = None, **options: Any) -> Turn:
     short = warm_up or replace(task, tokens=min(task.tokens, WARM_UP_TOKENS))
     return lambda number: contender.call("run", task if number else short, **options)
 
@@ -82,7 +82,7 @@ class Rows:
         def task(number: int) -> Task:
             return lineup.task(*chat, f"{number}. Which of these passages did you like best, and why?", tokens=1)
 
-        turns: dict[str, Lease] = {
+        turns: dict[str, Turn] = {
             OURS: lambda number: reusing.call("run", task(number), reuse_key="chat"),
             "without reuse": lambda number: self._ours.call(
                 "run", task(number) if number else lineup.task(EASY, tokens=1)
@@ -124,7 +124,7 @@ class Rows:
         prompts = [f"Write a long story about {subject}." for subject in SUBJECTS]
         tasks = [self._lineup.task(prompt, tokens=2 * self._options.tokens) for prompt in prompts]
         short = [replace(task, tokens=WARM_UP_TOKENS) for task in tasks]
-        turns: dict[str, Lease] = {
+        turns: dict[str, Turn] = {
             OURS: lambda number: self._ours.call("together", tasks if number else short),
             "one visitor": lambda number: self._ours.call("together", [(tasks if number else short)[number % 8]]),
         }
@@ -142,7 +142,7 @@ class Rows:
         self._table.cost(trial, OURS, 0.3)
         self._lineup.close([instant])
 
-    def _trial(self, title: str, turns: dict[str, Lease], measure: str = RATE, weight: int = 1) -> Trial:
+    def _trial(self, title: str, turns: dict[str, Turn], measure: str = RATE, weight: int = 1) -> Trial:
         trial = Trial(f"{title}, `{self._placement}`", measure)
         self._table.trials.append(trial)
         return trial.run(turns, self._options.rounds, weight * self._options.seconds)
