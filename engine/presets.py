@@ -1,6 +1,7 @@
 """Built-in presets, with the user's own laid over them."""
 
 import json
+import logging
 import re
 import tomllib
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.settings import Settings, StopText
 from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.text.templates import compile_template
+
+log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w .+-]{0,59}")
 
@@ -111,6 +114,7 @@ class Presets:
         try:
             document = tomllib.loads(text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
+            log.info("The preset file %s was skipped", origin, exc_info=True)
             self.problems.append(f"Preset file {origin} was skipped: {error}.")
             return
         for table, entries in document.items():
@@ -123,6 +127,7 @@ class Presets:
                 try:
                     getattr(self, table)[name] = self._extended(_build(table, name, fields))
                 except InputError as error:
+                    log.info("A preset in %s was skipped", origin, exc_info=True)
                     self.problems.append(f"{origin}: preset {table}.{name} was skipped: {error}")
 
     def _extended(self, preset: Preset) -> Preset:
@@ -176,6 +181,7 @@ class PresetStore:
             try:
                 presets.add(read_text(path), path.name)
             except InputError as error:
+                log.info("The preset file %s was skipped", path.name, exc_info=True)
                 presets.problems.append(f"A preset file was skipped: {error}")
         return presets
 

@@ -1,4 +1,4 @@
-"""Tokenpace's public Python API: the names in `__all__`. Every other module is internal."""
+"""Tokenpace's public Python API: the names in `__all__`, and `tokenpace.plugins`. Every other module is internal."""
 
 import importlib
 import os

@@ -1,5 +1,6 @@
-"""The KV slots that a backend holds, and the prefix cache: slots of ended sequences, kept for later prompts."""
+"""The KV slots that a backend holds, and the prefix cache: a prompt's start is read only once."""
 
+import itertools
 import threading
 import uuid
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from tokenpace.engine.core.errors import Cancelled
 
 KEPT_SEQUENCES = 16
 KEPT_TOKENS = 4096  # in all; the newest sequence is kept however long it is
+WORTH_WAITING_TOKENS = 32  # a shorter start is read again, rather than awaited from a running sequence
 
 
 @dataclass(eq=False)
@@ -71,6 +73,8 @@ class PrefixCache:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._ended: dict[Slot, str] = {}  # with their reuse keys, oldest first
+        self._running: dict[Slot, str] = {}
+        self._leaders: dict[Slot, tuple[Slot, int]] = {}  # whose start a slot waits for, and its length
 
     def open(
         self, tokens: Sequence[int], reuse_key: str | None = None, repeatable: bool = False, use_cache: bool = True
@@ -78,14 +82,13 @@ class PrefixCache:
         """A slot that has already read as much of `tokens` as an ended sequence with this key shares."""
 
         def usable(ended: Slot) -> int:
-            # The last token is always read, for its logits.
-            length = min(shared_length(ended.tokens, tokens), len(tokens) - 1)
+            length = _reusable_length(ended, tokens)
             return ended.exact_within(length) if repeatable else length
 
         slot = Slot(self._backend, uuid.uuid4().int, list(tokens), use_cache)
-        candidates = [ended for ended, key in self._ended.items() if key == reuse_key and use_cache]
-        best = max(candidates, key=usable, default=None)
-        if best is None or not (length := usable(best)):
+        lengths = {ended: usable(ended) for ended, key in self._ended.items() if key == reuse_key and use_cache}
+        best = max(lengths, key=lengths.__getitem__, default=None)
+        if best is None or not (length := lengths[best]):
             return slot
         if 2 * length >= best.read:  # it goes on from that one, which is then of little use
             slot.number = best.number
@@ -95,7 +98,40 @@ class PrefixCache:
         slot.read, slot.exact = length, best.exact_within(length)
         return slot
 
+    def share(self, slot: Slot, reuse_key: str, may_follow: bool) -> None:
+        """For a slot that the scheduler steps: later ones with its key wait for it to read what they share with it."""
+        if self._backend.rewinds and slot.use_cache:
+            self._running[slot] = reuse_key
+            if may_follow:
+                self._choose_leader(slot)
+
+    def catch_up(self, slot: Slot) -> bool:
+        """Copies the start that the slot waits for. False while its leader is still reading that."""
+        if slot in self._leaders and self._leaders[slot][0] not in self._running:  # it may have been cut short
+            self._choose_leader(slot)
+        if slot not in self._leaders:
+            return True
+        leader, length = self._leaders[slot]
+        if leader.read < length:
+            return False
+        del self._leaders[slot]
+        self._backend.release(slot.number)
+        self._backend.copy(leader.number, slot.number, length)
+        slot.read, slot.exact = length, leader.exact_within(length)
+        return True
+
+    def _choose_leader(self, slot: Slot) -> None:
+        """Only among those that came before it, so that no two wait for each other."""
+        earlier = itertools.takewhile(lambda entry: entry[0] is not slot, self._running.items())
+        others = [other for other, key in (*self._ended.items(), *earlier) if key == self._running[slot]]
+        lengths = [_reusable_length(other, slot.tokens) for other in others]
+        self._leaders.pop(slot, None)
+        if (length := max(lengths, default=0)) - slot.read >= WORTH_WAITING_TOKENS:
+            self._leaders[slot] = others[lengths.index(length)], length
+
     def close(self, slot: Slot, reuse_key: str | None = None) -> None:
+        self._running.pop(slot, None)
+        self._leaders.pop(slot, None)
         if reuse_key is None or not (self._backend.rewinds and slot.use_cache and slot.read):
             return self._backend.release(slot.number)
         slot.rewind(slot.read)
@@ -106,6 +142,11 @@ class PrefixCache:
             oldest = next(iter(self._ended))
             del self._ended[oldest]
             self._backend.release(oldest.number)
+
+
+def _reusable_length(source: Slot, tokens: Sequence[int]) -> int:
+    """The last token is always read, for its logits."""
+    return min(shared_length(source.tokens, tokens), len(tokens) - 1)
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

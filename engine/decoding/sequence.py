@@ -46,6 +46,9 @@ class Sequence:
         self.slot = model.prefix_cache.open(reply.prompt.ids, key, shortcuts.repeatable, reply.settings.kv_cache)
         self.shares_steps = model.backend.shares_steps and reply.settings.kv_cache and not shortcuts.repeatable
         self.cached_tokens = self.slot.read
+        self._has_begun = False
+        if key is not None:
+            model.prefix_cache.share(self.slot, key, may_follow=not shortcuts.repeatable)
         self.proposer: Proposer | None = None
         if shortcuts.speculate:
             drafting = (
@@ -56,6 +59,13 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return self.reply.first_token_s is not None and self.slot.unread == 1
+
+    def begin(self) -> bool:
+        """False while it waits for another sequence to read the start of its prompt."""
+        if not self._has_begun:
+            self._has_begun = self._model.prefix_cache.catch_up(self.slot)
+            self.cached_tokens = self.slot.read
+        return self._has_begun
 
     def next_feed(self, room: int | None, may_speculate: bool) -> Feed:
         feed, self.proposals = self.slot.next_feed(room), []

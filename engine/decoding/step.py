@@ -19,7 +19,7 @@ def step(model: LoadedModel, sequences: list[Sequence]) -> None:
     for sequence in sequences:
         if sequence.cancelled.is_set():
             sequence.reply.finish("cancelled")
-    going = [sequence for sequence in sequences if not sequence.reply.finish_reason]
+    going = [sequence for sequence in sequences if not sequence.reply.finish_reason and sequence.begin()]
     together = [sequence for sequence in going if sequence.shares_steps]
     for sequence in together:
         sequence.batch_size = max(sequence.batch_size, len(together))

@@ -154,7 +154,13 @@ class SequenceGroup:
             peak_memory_bytes=self._peak_memory,
             machine=context.machine,
             versions=context.versions,
-            warnings=[*context.warnings, *reply.prompt.warnings, *reply.warnings(), *self._delays],
+            warnings=[
+                *context.warnings,
+                *model.backend.warnings,
+                *reply.prompt.warnings,
+                *reply.warnings(),
+                *self._delays,
+            ],
         )
 
 

@@ -47,5 +47,5 @@ def pretend():
     from tokenpace.engine.serving.zerogpu import lender as zerogpu
 
     spaces.zero.torch.init = spaces.zero.torch.move = lambda *arguments, **options: None  # these two need CUDA
-    zerogpu.LENT_DEVICE = "cpu"
+    zerogpu.is_lent = lambda target: target.device == "cpu"
     return scheduler

@@ -42,7 +42,7 @@ def _parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-class ChatMessage(Fields):
+class MessageBody(Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         list[TextPart], Field(fail_fast=True), BeforeValidator(_parts, json_schema_input_type=str | list[TextPart])
@@ -147,7 +147,7 @@ class Body(Fields):
 
 
 class ChatBody(Body):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[MessageBody] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
     reasoning_effort: Literal["none"] | None = Field(default=None, description="Switches a model's thinking off.")

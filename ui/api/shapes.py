@@ -34,23 +34,23 @@ class Said(BaseModel):
     content: str = ""
 
 
-class Choice(BaseModel):
+class ReplyChoice(BaseModel):
     index: int
     finish_reason: FinishReason | None
     completion_tokens: int | None = None
 
 
-class TextChoice(Choice):
+class TextChoice(ReplyChoice):
     text: str
     logprobs: TextLogprobs | None
 
 
-class ChatChoice(Choice):
+class ChatChoice(ReplyChoice):
     message: Said
     logprobs: ChatLogprobs | None
 
 
-class ChunkChoice(Choice):
+class ChunkChoice(ReplyChoice):
     delta: Said
     logprobs: ChatLogprobs | None
 

@@ -113,7 +113,7 @@ def _plan(space: "Space", contents: "Contents", existing: "Existing | None") -> 
     from tokenpace.engine.hosting.space.publish import BUCKET_PATH
 
     yield f"{space.name}: a {'private' if space.private else 'public'} Space on {space.hardware}."
-    for offer in contents.offers:
+    for offer in contents.hosted:
         converted = "converted here and uploaded" if offer in contents.supplied else "converted at each start"
         yield f"  {offer.target}: {'fetched by the Space' if offer.downloads else converted}"
     if contents.supplied and not space.private:

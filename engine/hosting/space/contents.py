@@ -1,6 +1,7 @@
 """What a Space is made of: the program, its targets, and their models converted ahead."""
 
 import json
+import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 import tomli_w
 
-from tokenpace.engine.backends.devices import Device
+from tokenpace.engine.backends.devices import Device, hosted_gpu
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.stream import Job
@@ -28,13 +29,15 @@ from tokenpace.engine.models.store import MANIFEST
 from tokenpace.engine.presets import ModelPreset, PresetStore
 from tokenpace.engine.serving.local import LocalServer
 
+log = logging.getLogger(__name__)
+
 MAX_SUPPLIED_BYTES = 10**9  # all that a Space's repository holds
 OWN_PRESETS = "tokenpace/presets/yours.toml"
 _ANY_SIZE = 2**62
 
 
 @dataclass(frozen=True)
-class Offer:
+class HostedTarget:
     target: Target
     source: Source
     preset: ModelPreset
@@ -57,40 +60,40 @@ class Contents:
         self._local, self._library, self._hardware = local, local.placer.library, hardware
         self._presets = local.presets.load()
         self._config = config
-        found: dict[Target, Offer | None] = {}
+        found: dict[Target, HostedTarget | None] = {}
         for wanted in map(Target.parse, targets or config.get("serve", {}).get("targets") or [DEFAULT_MODEL]):
-            offer = None if wanted.remote and wanted.device in config.get("endpoints", {}) else self._offer(wanted)
-            found[offer.target if offer else wanted] = offer
+            each = None if wanted.remote and wanted.device in config.get("endpoints", {}) else self._host(wanted)
+            found[each.target if each else wanted] = each
         self.targets = [str(target) for target in found]
-        self.offers = [offer for offer in found.values() if offer]
-        if hardware.has_gpu and not any(offer.target.device_kind == "cuda" for offer in self.offers):
-            raise InputError(f"No target would use the GPU of {hardware}. Name one with -m MODEL@cuda.")
-        ways = {(offer.preset.model, offer.preset.template, offer.preset.tokenizer) for offer in self.offers}
+        self.hosted = [each for each in found.values() if each]
+        if hardware.has_gpu and not any(each.target.traits.hosted_gpu for each in self.hosted):
+            raise InputError(f"No target would use the GPU of {hardware}. Name one with -m MODEL@{hosted_gpu()}.")
+        ways = {(each.preset.model, each.preset.template, each.preset.tokenizer) for each in self.hosted}
         if len(ways) > len({model for model, _, _ in ways}):
             raise InputError("A Space has one template and tokenizer for each model, and two presets differ. Keep one.")
-        converted = [offer for offer in self.offers if supply and not offer.downloads]
+        converted = [each for each in self.hosted if supply and not each.downloads]
         # A public Space's files are public, so gated and private weights stay out of them.
         self.supplied = [o for o in converted if private or _anyone_can_fetch(o.source, o.source.weight_files[-1])]
         self.notes: list[str] = []
-        _check_size(sum(weight_bytes(offer.source, offer.target.precision) or 0 for offer in self.supplied))
+        _check_size(sum(weight_bytes(each.source, each.target.precision) or 0 for each in self.supplied))
 
     def gather(self, job: Job) -> Files:
         """Converts what is missing."""
         files: Files = {}
-        for offer in self.supplied:
-            folder = self._local.placer.place(job, str(offer.target), offer.preset.tokenizer).ready.files.folder
+        for each in self.supplied:
+            folder = self._local.placer.place(job, str(each.target), each.preset.tokenizer).ready.files.folder
             for name in (MANIFEST, *read_json(folder / MANIFEST)["files"]):
                 if (folder / name).is_file():
                     files[f"supplied/models/{folder.name}/{name}"] = folder / name
         _check_size(size_of(files))
         preload = []
-        for offer in self.offers:
+        for each in self.hosted:
             # The record holds the Space to this revision, so that a conversion stays good when the model changes.
-            source = self._library.catalog.find(offer.source.repository)
+            source = self._library.catalog.find(each.source.repository)
             files[f"supplied/hub/{record_name(source.name)}"] = json.dumps(asdict(source)).encode()
-            if offer in self.supplied:
+            if each in self.supplied:
                 continue
-            wanted = offer.downloads or source.small_files() + source.weight_files
+            wanted = each.downloads or source.small_files() + source.weight_files
             if _anyone_can_fetch(source, wanted[-1]):
                 preload.append(f"{source.name} {','.join(wanted)} {source.revision}")
             else:  # the build has no token, and would fail
@@ -102,10 +105,10 @@ class Contents:
         files["config.toml"] = tomli_w.dumps({**self._config, "serve": serve}).encode()
         if presets := self._own_presets():
             files[OWN_PRESETS] = tomli_w.dumps(presets).encode()
-        models = list(dict.fromkeys(offer.source.repository for offer in self.offers))
+        models = list(dict.fromkeys(each.source.repository for each in self.hosted))
         return program_files(self._hardware, models, list(dict.fromkeys(preload))) | files
 
-    def _offer(self, wanted: Target) -> Offer:
+    def _host(self, wanted: Target) -> HostedTarget:
         if wanted.remote:
             raise InputError(
                 f"{wanted} is not on a device of the Space. If it is a remote endpoint, add it to the Space's "
@@ -119,13 +122,20 @@ class Contents:
         options = list_options(source, self._devices(), self._budget)
         target = choose(wanted, options).target
         downloads = self._library.downloads(source, target)
-        if target.device_kind == "cuda":  # what suits that GPU is known only there
-            target = replace(target, device="cuda", precision=wanted.precision)
-        return Offer(target, source, preset, downloads)
+        if target.traits.hosted_gpu:  # what suits that GPU is known only there
+            target = replace(target, device=hosted_gpu(), precision=wanted.precision)
+        return HostedTarget(target, source, preset, downloads)
 
     def _devices(self) -> list[Device]:
-        on_cpu = [device for device in self._local.placer.devices() if device.name in ("openvino", "cpu")]
-        return [Device("cuda:0", "", None if self._hardware.has_gpu else f"{self._hardware} has no GPU"), *on_cpu]
+        on_cpu = [
+            device
+            for device in self._local.placer.devices()
+            if device.traits.is_cpu and device.traits.auto_rank is not None
+        ]
+        return [
+            Device(f"{hosted_gpu()}:0", "", None if self._hardware.has_gpu else f"{self._hardware} has no GPU"),
+            *on_cpu,
+        ]
 
     def _budget(self, device: Device) -> int:
         return int(BASIC_MEMORY_BYTES * DEFAULT_BUDGET_SHARE) if self._hardware.name == BASIC else _ANY_SIZE
@@ -134,7 +144,7 @@ class Contents:
         """Only what these targets need of the user's presets: a template or a tokenizer."""
         built_in = PresetStore(Path(__file__)).load()  # no folder, so nothing of the user's
         models, templates = {}, {}
-        for number, preset in enumerate(offer.preset for offer in self.offers):
+        for number, preset in enumerate(each.preset for each in self.hosted):
             usual = built_in.model(preset.model)
             if (preset.template, preset.tokenizer) != (usual.template, usual.tokenizer):
                 models[f"space-{number + 1}"] = preset.model_dump(exclude={"description"}, exclude_none=True)
@@ -151,6 +161,7 @@ def _anyone_can_fetch(source: Source, file: str) -> bool:
     try:
         get_hf_file_metadata(hf_hub_url(source.name, file), token=False, timeout=HUB_TIMEOUT_S)
     except (httpx.HTTPError, OSError):
+        log.info("%s cannot be fetched without a login", source.name, exc_info=True)
         return False
     return True
 

@@ -27,7 +27,7 @@ _LOCAL_REQUEST_FIELDS = ("template", "tokenizer", "threads", "logprobs")
 _MAY_REUSE = ("chat", "generate", "api", "batch")
 
 
-class Call:
+class RemoteCall:
     def __init__(self, request: Request, kind: str) -> None:
         self.request = request
         self.target = Target.parse(request.target)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Usage:
+class TokenCounts:
     prompt: int | None
     completion: int | None
     cached: int | None
@@ -20,7 +20,7 @@ class Chunk:
     finish_reason: str | None = None
     matched_no_stop: bool = False
     """The protocol has one word for an end token and a stop text. vLLM tells them apart."""
-    usage: Usage | None = None
+    usage: TokenCounts | None = None
     model: str = ""
     error: str | None = None
     done: bool = False
@@ -71,7 +71,7 @@ def read_models(body: str) -> dict[str, str]:
     return {name: owner for name, owner in owners.items() if name.strip() and name.isprintable()}
 
 
-def _usage(chunk: dict[str, Any]) -> Usage | None:
+def _usage(chunk: dict[str, Any]) -> TokenCounts | None:
     usage = _table(chunk.get("usage"))
     if not usage:
         return None
@@ -80,7 +80,7 @@ def _usage(chunk: dict[str, Any]) -> Usage | None:
     )
     reasoning = _table(usage.get("completion_tokens_details")).get("reasoning_tokens")
     counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"), cached, reasoning)
-    return Usage(*(count if type(count) is int and 0 <= count < 2**31 else None for count in counts))
+    return TokenCounts(*(count if type(count) is int and 0 <= count < 2**31 else None for count in counts))
 
 
 def _json(text: str) -> object:

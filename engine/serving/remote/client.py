@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from tokenpace.engine.core.errors import ModelError, brief
-from tokenpace.engine.serving.remote.call import Call
+from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import Chunk, error_message, read_chunk, read_models
 from tokenpace.engine.serving.remote.endpoints import Endpoint
 from tokenpace.engine.serving.remote.failures import BUSY_STATUSES, Unavailable, refusal, retry_after_s
@@ -48,7 +48,9 @@ class Client:
                 raise refusal(self.endpoint, "/models", response.status_code, self.quote(error_message(body)))
             return {self._redactor.hide(name): owner for name, owner in read_models(body).items()}
 
-    async def open(self, call: Call, sending: Callable[[], None], report: Callable[[str], None]) -> httpx.Response:
+    async def open(
+        self, call: RemoteCall, sending: Callable[[], None], report: Callable[[str], None]
+    ) -> httpx.Response:
         """The only place that tries again, and no text has been read by then."""
         endpoint, pauses = self.endpoint, iter(BACK_OFF_S)
 

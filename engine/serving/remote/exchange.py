@@ -11,7 +11,7 @@ from tokenpace.engine.core.errors import ModelError, TokenpaceError
 from tokenpace.engine.core.events import Delta, Event, Progress, Started
 from tokenpace.engine.core.run import FinishReason, Run, Runtime
 from tokenpace.engine.serving.recorder import Recorder
-from tokenpace.engine.serving.remote.call import Call
+from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.client import Client
 from tokenpace.engine.serving.remote.failures import EndpointFault
 from tokenpace.engine.serving.remote.redaction import Redactor
@@ -20,8 +20,10 @@ from tokenpace.engine.serving.remote.reply import RemoteReply, estimate_tokens
 log = logging.getLogger(__name__)
 
 
-class Exchange:
-    def __init__(self, call: Call, index: int, kind: str, recorder: Recorder, emit: Callable[[Event], None]) -> None:
+class RemoteExchange:
+    def __init__(
+        self, call: RemoteCall, index: int, kind: str, recorder: Recorder, emit: Callable[[Event], None]
+    ) -> None:
         self.call = call
         self.index = index
         self.contended = False

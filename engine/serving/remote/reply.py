@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenpace.engine.core.run import FinishReason, decode_rate
-from tokenpace.engine.serving.remote.call import Call
-from tokenpace.engine.serving.remote.chunks import Chunk, Usage
+from tokenpace.engine.serving.remote.call import RemoteCall
+from tokenpace.engine.serving.remote.chunks import Chunk, TokenCounts
 from tokenpace.engine.serving.remote.redaction import Redactor, StreamRedactor
 from tokenpace.engine.text.stops import StopFilter
 
@@ -22,7 +22,7 @@ def estimate_tokens(text: str) -> int:
 
 
 class RemoteReply:
-    def __init__(self, call: Call, redactor: Redactor, emit: Callable[[str], None]) -> None:
+    def __init__(self, call: RemoteCall, redactor: Redactor, emit: Callable[[str], None]) -> None:
         self._call = call
         self._settings = call.settings
         self._emit = emit
@@ -35,7 +35,7 @@ class RemoteReply:
         self._size = 0
         self._thinking = self._thought = False
         self._times_s: list[float] = []
-        self._usage: Usage | None = None
+        self._usage: TokenCounts | None = None
         self._ending: Chunk | None = None
         self._ended_s = 0.0
         self._warnings: list[str] = []
@@ -70,7 +70,7 @@ class RemoteReply:
         """The run's fields that follow from what arrived."""
         self._show(self._stops.flush())
         self._show("</think>" if self._thinking else "", last=True)
-        usage, times = self._usage or Usage(None, None, None, None), self._times_s
+        usage, times = self._usage or TokenCounts(None, None, None, None), self._times_s
         # Servers that do not count send zeros.
         counted = usage.completion if usage.prompt != 0 and (usage.completion or not times) else None
         guess = min(estimate_tokens("".join(self._written)), self._settings.max_tokens or MAX_REPLY_CHARACTERS)

@@ -17,10 +17,10 @@ from tokenpace.engine.core.events import Finished, Refused
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.stream import POLL_S, Job
 from tokenpace.engine.serving.recorder import Recorder
-from tokenpace.engine.serving.remote.call import Call
+from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.client import Client
 from tokenpace.engine.serving.remote.endpoints import Endpoint
-from tokenpace.engine.serving.remote.exchange import Exchange
+from tokenpace.engine.serving.remote.exchange import RemoteExchange
 from tokenpace.engine.serving.remote.failures import Unavailable
 from tokenpace.engine.serving.remote.redaction import Redactor
 
@@ -35,7 +35,7 @@ class RemoteServer:
         self._redactor = redactor
         self._recorder = recorder
         self._lock = threading.Lock()
-        self._running: set[Exchange] = set()
+        self._running: set[RemoteExchange] = set()
         self._owners: dict[str, str] | None = None
         self._listed_at: float | None = None
 
@@ -55,13 +55,13 @@ class RemoteServer:
         job.check_cancelled()
         job.report("resolve", f"Waiting for {self._endpoint.name}")
         exchanges = [
-            Exchange(Call(request, kind), index, kind, self._recorder, job.emit)
+            RemoteExchange(RemoteCall(request, kind), index, kind, self._recorder, job.emit)
             for index, request in enumerate(requests)
         ]
         if not asyncio.run(self._run_all(job, exchanges)):
             job.check_cancelled()
 
-    async def _run_all(self, job: Job, exchanges: list[Exchange]) -> bool:
+    async def _run_all(self, job: Job, exchanges: list[RemoteExchange]) -> bool:
         """Whether each of them came to an end."""
         client = self._client()
         async with client.http:
@@ -73,7 +73,7 @@ class RemoteServer:
             await _until_cancelled(job, tasks)
             return all(await asyncio.gather(*reports))
 
-    async def _run(self, client: Client, exchange: Exchange) -> Finished | Refused:
+    async def _run(self, client: Client, exchange: RemoteExchange) -> Finished | Refused:
         owners = self._owners or {}
         exchange.call.adapt_to(owners.get(exchange.call.target.model) or next(iter(owners.values()), ""))
         try:
@@ -105,7 +105,7 @@ class RemoteServer:
             self._owners = None if isinstance(error, Unavailable) else {}
 
     @contextlib.contextmanager
-    def _under_way(self, exchange: Exchange) -> Iterator[None]:
+    def _under_way(self, exchange: RemoteExchange) -> Iterator[None]:
         with self._lock:
             self._running.add(exchange)
             for other in self._running if len(self._running) > 1 else ():

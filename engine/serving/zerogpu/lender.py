@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tokenpace.engine.backends.devices import hosted_gpu
+from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import Cancelled, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.events import Finished
@@ -24,7 +26,9 @@ from tokenpace.engine.serving.zerogpu import fork
 
 log = logging.getLogger(__name__)
 
-LENT_DEVICE = "cuda"
+
+def is_lent(target: Target) -> bool:
+    return target.traits.hosted_gpu
 
 
 class ZeroGpuServer(LocalServer):
@@ -38,19 +42,19 @@ class ZeroGpuServer(LocalServer):
         self._seconds = environment().gpu_seconds
         os.environ["TOKENPACE_COMPILE"] = "0"
         # Now, or each fork would import transformers on a visitor's GPU time.
-        import tokenpace.engine.backends.pytorch.open  # noqa: F401
+        provider_of(hosted_gpu()).import_library()
 
         self._serve = spaces.GPU(duration=self._seconds)(fork.serve)
         # The Hub stops a Space that does not report in. `spaces` does so in Blocks.launch, which a mounted page skips.
         spaces.zero.startup()
 
     def generate(self, job: Job, prepared: Prepared, kind: str, warm_up: bool = False) -> None:
-        if prepared.placed.option.target.device_kind != LENT_DEVICE:
+        if not is_lent(prepared.placed.option.target):
             return super().generate(job, prepared, kind, warm_up)
         self._borrow(job, "generate", prepared, kind, warm_up)
 
     def inspect(self, job: Job, run: Run) -> None:
-        if Target.parse(run.target).device_kind != LENT_DEVICE:
+        if not is_lent(Target.parse(run.target)):
             return super().inspect(job, run)
         self.placer.place_again(job, run)
         self._borrow(job, "inspect", run)

@@ -1,6 +1,9 @@
+import threading
+
 import pytest
 
-from tokenpace import Engine, Message, Request, Settings
+from tokenpace import Engine, Finished, Message, Request, Settings, Started
+from tokenpace.engine.serving import scheduler
 
 GREEDY = Settings(temperature=0, max_tokens=8, ignore_eos=True, speculate=False)
 STORY = "Once upon a time there was a lighthouse. " * 8
@@ -59,3 +62,56 @@ def test_ended_sequences_are_kept_within_bounds(engine, llama, monkeypatch):
         ).cached_tokens
 
     assert [bool(cached(key)) for key in "abacab"] == [False, False, True, False, True, False]
+
+
+def questions(llama, device="cpu", max_tokens=8, **fields):
+    settings = GREEDY.replace(max_tokens=max_tokens)
+    return [
+        Request(target=f"{llama}@{device}/fp32", system=STORY * 2, prompt=prompt, settings=settings, **fields)
+        for prompt in ("Who?", "Where is it?", "Why?", "Why?")
+    ]
+
+
+def runs_of(stream):
+    return [event.run for event in sorted((e for e in stream if isinstance(e, Finished)), key=lambda e: e.index)]
+
+
+@pytest.mark.parametrize("max_tokens", [1, 8])
+@pytest.mark.parametrize("device", ["cpu", "openvino"])
+def test_requests_that_run_together_read_their_shared_start_once(shared_engine, llama, device, max_tokens):
+    shared, alone = (
+        runs_of(shared_engine.stream_batch(questions(llama, device, max_tokens, reuse_key=key)))
+        for key in (f"together on {device}, {max_tokens}", None)
+    )
+    unread = [run.prompt_tokens - run.cached_tokens for run in shared]
+    assert unread[0] == shared[0].prompt_tokens > 400 and max(unread[1:]) < 32
+    assert [run.token_ids for run in shared] == [run.token_ids for run in alone]
+
+
+def test_running_requests_share_nothing_across_keys(engine, llama):
+    requests = [each.model_copy(update={"reuse_key": str(n)}) for n, each in enumerate(questions(llama))]
+    assert [run.cached_tokens for run in runs_of(engine.stream_batch(requests))] == [0] * 4
+
+
+def test_a_request_goes_on_when_the_one_that_it_waits_for_is_stopped(engine, llama, monkeypatch):
+    first, second, *_ = questions(llama)
+    expected, step = engine.generate(second.model_copy(update={"reuse_key": None})), scheduler.step
+    joined = threading.Event()
+
+    def stop_the_leader(model, sequences):
+        if len(sequences) == 2 and not joined.is_set():
+            step(model, sequences)  # which reads only a part of what the two share
+            sequences[0].cancelled.set()
+            joined.set()
+        if joined.is_set():
+            step(model, sequences)
+
+    monkeypatch.setattr(scheduler, "step", stop_the_leader)
+    leader = engine.stream(first)
+    next(event for event in leader if isinstance(event, Started))
+    run = engine.generate(second)
+    assert (runs_of(leader)[0].finish_reason, run.cached_tokens, run.token_ids) == (
+        "cancelled",
+        256,
+        expected.token_ids,
+    )
