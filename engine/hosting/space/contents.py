@@ -11,6 +11,9 @@ from typing import Any
 import tomli_w
 
 from tokenpace.engine.backends.devices import Device, hosted_gpu
+from tokenpace.engine.backends.files import precision_of
+from tokenpace.engine.backends.memory import weight_bytes
+from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.stream import Job
@@ -22,9 +25,7 @@ from tokenpace.engine.hosting.space.program import Files, program_files
 from tokenpace.engine.models.hub import HUB_TIMEOUT_S, record_name
 from tokenpace.engine.models.inventory import check_destination
 from tokenpace.engine.models.library import local_folder
-from tokenpace.engine.models.memory import weight_bytes
 from tokenpace.engine.models.placement import choose, list_options
-from tokenpace.engine.models.source import Source
 from tokenpace.engine.models.store import MANIFEST
 from tokenpace.engine.presets import ModelPreset, PresetStore
 from tokenpace.engine.serving.local import LocalServer
@@ -75,7 +76,7 @@ class Contents:
         # A public Space's files are public, so gated and private weights stay out of them.
         self.supplied = [o for o in converted if private or _anyone_can_fetch(o.source, o.source.weight_files[-1])]
         self.notes: list[str] = []
-        _check_size(sum(weight_bytes(each.source, each.target.precision) or 0 for each in self.supplied))
+        _check_size(sum(weight_bytes(each.source, precision_of(each.target)) or 0 for each in self.supplied))
 
     def gather(self, job: Job) -> Files:
         """Converts what is missing."""

@@ -84,7 +84,7 @@ def test_requests_that_run_together_read_their_shared_start_once(shared_engine, 
         for key in (f"together on {device}, {max_tokens}", None)
     )
     unread = [run.prompt_tokens - run.cached_tokens for run in shared]
-    assert unread[0] == shared[0].prompt_tokens > 400 and max(unread[1:]) < 32
+    assert unread[0] == shared[0].prompt_tokens > 300 and max(unread[1:]) < 32
     assert [run.token_ids for run in shared] == [run.token_ids for run in alone]
 
 

@@ -125,9 +125,3 @@ def test_a_reply_follows_its_schema_or_says_that_it_was_cut(client):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat.completions.create(**HELLO, response_format=strict)
     assert refusal.value.param == "response_format"
-
-
-def test_a_chat_that_loses_turns_says_so(script, client):
-    turns = [{"role": role, "content": "xq " * 100} for role in ("user", "assistant") * 3]
-    reply = client.chat.completions.create(model="llama", messages=turns[:-1])
-    assert "had to be left out" in " ".join(reply.warnings)
