@@ -15,7 +15,17 @@ import platformdirs
 import psutil
 
 OPENVINO_ONLY = ("decode", "first-token")
-ROWS = (*OPENVINO_ONLY, "next-turn", "speculation", "concurrent", "json-schema", "own-work", "pytorch")
+ROWS: tuple[str, ...] = (
+    *OPENVINO_ONLY,
+    "next-turn",
+    "shared-prompt",
+    "speculation",
+    "concurrent",
+    "json-schema",
+    "own-work",
+    "pytorch",
+)
+ROWS += ("before",)
 GUESSING_TARGETS = {"edit": 1.7, "extract": 1.7, "story": 0.97}
 
 
@@ -60,6 +70,7 @@ def parse() -> argparse.Namespace:
     add(
         "--openvino", type=assignment, nargs="+", default=[], metavar="NAME=VALUE", help="properties for OpenVINO peers"
     )
+    add("--before", type=Path, metavar="FOLDER", help="another checkout of Tokenpace, for the row `before`")
     add("--llama", metavar="FOLDER", help="where llama-server and llama-quantize are (on PATH)")
     add(
         "--cache",
@@ -71,7 +82,11 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     options.workloads = {name: GUESSING_TARGETS[name] for name in options.workloads}
     on_cpu = options.device == "cpu"
-    options.rows = options.rows or (ROWS if on_cpu else ["pytorch"])
+    options.rows = options.rows or (
+        [row for row in ROWS if options.before or row != "before"] if on_cpu else ["pytorch"]
+    )
+    if "before" in options.rows and not options.before:
+        parser.error("the row `before` needs --before")
     options.torch_precision = options.torch_precision or ("fp32" if on_cpu else "bf16")
     if not on_cpu and set(options.rows) & set(OPENVINO_ONLY):
         parser.error(f"{' and '.join(OPENVINO_ONLY)} compare OpenVINO on the CPU: leave them out, or --device")

@@ -10,6 +10,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from benchmarks.peers.caller import Earlier
 from benchmarks.peers.libraries import GenAI, Optimum, Transformers
 from benchmarks.peers.llama import KINDS, Llama
 from benchmarks.peers.ours import Tokenpace
@@ -27,6 +28,7 @@ class Lineup:
         self.options = options
         with Engine() as engine:
             self._library = ModelLibrary(engine.home, trust_remote_code=False)
+            self._home = engine.home
             self.presets = engine.presets.load()
         self._source = self._library.find(self.presets.model(options.model).model)
         self.parameters = self._source.parameters or 0
@@ -39,9 +41,10 @@ class Lineup:
         target = Target.parse(f"{self._source.name}@{placement}")
         return self._library.prepare(Job(), self._source, target, None).files.folder
 
-    def task(self, *turns: str, tokens: int | None = None, ignore_eos: bool = True) -> Task:
+    def task(self, *turns: str, tokens: int | None = None, ignore_eos: bool = True, system: str = "") -> Task:
         roles = itertools.cycle(("user", "assistant"))
         messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]
+        messages[:0] = [{"role": "system", "content": system}] if system else []
         builder = PromptBuilder(self._tokenizer, None, None)
         prompt = builder.build(Request(messages=messages), self._tokenizer.chat_template, 0)
         return Task(messages, prompt.ids, tokens or self.options.tokens, ignore_eos)
@@ -58,6 +61,10 @@ class Lineup:
     def ours(self, placement: str, build: type[Tokenpace] = Tokenpace, copy: int = 0) -> Contender:
         threads = None if placement.startswith("cuda") else self.options.threads
         return self._get(build, f"{self._source.name}@{placement}", threads, copy=copy)
+
+    def earlier(self, placement: str) -> Contender:
+        options, target = self.options, f"{self._source.name}@{placement}"
+        return self._get(Earlier, options.before, self._home, options.cache / "before", target, options.threads)
 
     def transformers(self, device: str, precision: str) -> Contender:
         return self._get(Transformers, self._weights, device, precision, self.options.threads)

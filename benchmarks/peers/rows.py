@@ -92,6 +92,44 @@ class Rows:
         self._table.compare(trial, OURS, ["without reuse"], 5)
         lineup.close([reusing])
 
+    def shared_prompt(self) -> None:
+        """Each request has a new question under one system prompt, which an earlier request has read."""
+        lineup, system = self._lineup, self._lineup.prose(480)
+
+        def tasks(number: int) -> list[Task]:
+            return [lineup.task(f"{number}. Is it about {subject}?", tokens=1, system=system) for subject in SUBJECTS]
+
+        turns: dict[str, Turn] = {
+            OURS: lambda number: self._ours.call("run", tasks(number)[0], reuse_key="api", kind="api"),
+            "without reuse": lambda number: self._ours.call("run", tasks(number)[0], kind="api"),
+        }
+        trial = self._trial("first token, an API request under a 500-token system prompt", turns, FIRST)
+        self._table.compare(trial, OURS, ["without reuse"], 5)
+        turns = {
+            OURS: lambda number: self._ours.call("batch", tasks(number), "batch"),
+            "without reuse": lambda number: self._ours.call("batch", tasks(number) if number else tasks(0)[:1], None),
+        }
+        trial = self._trial("first token, 8 rows of a batch under that system prompt", turns, FIRST)
+        self._table.compare(trial, OURS, ["without reuse"], 5)
+
+    def before(self) -> None:
+        """This checkout against the one named with --before."""
+        lineup, both = self._lineup, {OURS: self._ours, "before": self._lineup.earlier(self._placement)}
+        story, long = lineup.task(STORY), lineup.task(lineup.prose(700), tokens=1)
+        visitors = [lineup.task(f"Write a long story about {subject}.") for subject in SUBJECTS]
+
+        def together(contender: Contender) -> Turn:
+            return lambda number: contender.call("together", visitors)
+
+        for title, turn_of, measure in (
+            ("decode", lambda contender: turn(contender, story), RATE),
+            ("first token, 700-token prompt", lambda contender: turn(contender, long), FIRST),
+            ("8 visitors at once, in total", together, RATE),
+        ):
+            trial = self._trial(title, {name: turn_of(contender) for name, contender in both.items()}, measure)
+            self._table.compare(trial, OURS, ["before"], None)
+        lineup.close([both["before"]])
+
     def speculation(self) -> None:
         """Replies may end by themselves: forced past its end, a model repeats itself, which flatters any guessing."""
         lineup, draft = self._lineup, self._options.draft

@@ -1,11 +1,14 @@
 """Sends requests to where their target runs."""
 
+import logging
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenpace.engine.core.environment import environment
+from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
@@ -15,11 +18,14 @@ from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.local import LocalServer
 from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.call import request_again
-from tokenpace.engine.serving.remote.endpoints import load_endpoints
+from tokenpace.engine.serving.remote.discovery import KNOWN_SERVERS, FoundServer
+from tokenpace.engine.serving.remote.endpoints import Endpoint, load_endpoints, make_endpoint
 from tokenpace.engine.serving.remote.redaction import Redactor
 
 if TYPE_CHECKING:
     from tokenpace.engine.serving.remote.server import RemoteServer
+
+log = logging.getLogger(__name__)
 
 
 class Router:
@@ -57,18 +63,35 @@ class Router:
         """Asks the server, unless it has just been asked."""
         return self._server(endpoint).models()
 
+    def find_servers(self) -> list[FoundServer]:
+        """Each one that answers becomes an endpoint, until the engine closes. The operator's own of its name stays."""
+        found = []
+        for name, (program, url) in KNOWN_SERVERS.items():
+            endpoint = self.endpoints.get(name) or replace(make_endpoint(name, {"url": url}), key="")
+            try:
+                models = self._connect(endpoint).models()
+            except TokenpaceError:
+                log.info("%s was not found", program, exc_info=True)
+                continue
+            self.endpoints = {**self.endpoints, name: endpoint}  # replaced whole, as other threads read it
+            found.append(FoundServer(name, program, endpoint.url, [str(Target(model, name)) for model in models]))
+        return found
+
     def close(self) -> None:
         self._redactor.guard_logs(False)
         self._endpoint_names.release()
         self.local.close()
 
     def _server(self, name: str) -> "RemoteServer":
-        from tokenpace.engine.serving.remote.server import RemoteServer  # spares local work the HTTP library
-
         with self._lock:
             if name not in self._servers:
-                self._servers[name] = RemoteServer(self.endpoints[name], self._redactor, self.local.recorder)
+                self._servers[name] = self._connect(self.endpoints[name])
             return self._servers[name]
+
+    def _connect(self, endpoint: Endpoint) -> "RemoteServer":
+        from tokenpace.engine.serving.remote.server import RemoteServer  # spares local work the HTTP library
+
+        return RemoteServer(endpoint, self._redactor, self.local.recorder)
 
 
 def open_local_server(home: Path, placer: Placer, presets: PresetStore, recorder: Recorder) -> LocalServer:

@@ -67,14 +67,18 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-@lru_cache(maxsize=32)
-def compile_template(source: str) -> jinja2.Template:
+def sandbox() -> jinja2.Environment:
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    return environment
+
+
+@lru_cache(maxsize=32)
+def compile_template(source: str) -> jinja2.Template:
     try:
-        return environment.from_string(source)
+        return sandbox().from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"Chat template, line {error.lineno}: {error.message}") from None
     except (RecursionError, SyntaxError):
@@ -101,21 +105,25 @@ def _time_limit() -> Iterator[None]:
         sys.settrace(previous)
 
 
+def render_limited(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
+    """Within the limits on time and size. Whatever the template raises comes through."""
+    parts, size = [], 0
+    with _time_limit():
+        for part in template.generate(variables):
+            parts.append(part)
+            size += len(part)
+            if size > _MAX_OUTPUT:
+                raise SecurityError(f"it wrote more than {_MAX_OUTPUT:,} characters")
+    return "".join(parts).encode().decode()  # an escape in the template can spell half a character
+
+
 def render_template(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     """`variables` are the tokenizer's named tokens, and any switches."""
     template = compile_template(source)
     plain = [{"role": message.role, "content": message.content} for message in messages]
-    parts, size = [], 0
+    standard = {"messages": plain, "add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        with _time_limit():
-            for part in template.generate(
-                **variables, messages=plain, add_generation_prompt=True, tools=None, documents=None
-            ):
-                parts.append(part)
-                size += len(part)
-                if size > _MAX_OUTPUT:
-                    raise SecurityError(f"it wrote more than {_MAX_OUTPUT:,} characters")
-        return "".join(parts).encode().decode()  # an escape in the template can spell half a character
+        return render_limited(template, {**variables, **standard})
     except TemplateRefusal:
         raise
     except Exception as error:

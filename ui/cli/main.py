@@ -11,7 +11,20 @@ import typer
 
 import tokenpace
 from tokenpace.engine.core.errors import InputError, TokenpaceError
-from tokenpace.ui.cli import advise, batch, bench, compare, doctor, generate, history, models, quality, serve, space
+from tokenpace.ui.cli import (
+    advise,
+    batch,
+    bench,
+    compare,
+    doctor,
+    generate,
+    history,
+    models,
+    quality,
+    serve,
+    servers,
+    space,
+)
 from tokenpace.ui.cli.output import say
 from tokenpace.ui.cli.repeats import NoRepeats
 
@@ -28,6 +41,7 @@ app.command()(advise.advise)
 app.add_typer(models.app, name="models")
 app.add_typer(history.app, name="history")
 app.add_typer(space.app, name="space")
+app.command()(servers.servers)
 app.command()(doctor.doctor)
 
 

@@ -24,7 +24,7 @@ _EXTENSIONS = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
 _LLAMA_CPP = "llamacpp"
 _KNOW_THE_EXTENSIONS = (_LLAMA_CPP, "vllm", "tokenpace")
 _LOCAL_REQUEST_FIELDS = ("template", "tokenizer", "threads", "logprobs")
-_MAY_REUSE = ("chat", "generate", "api", "batch")
+_MAY_REUSE = ("chat", "generate", "api", "batch", "evaluate")
 
 
 class RemoteCall:

@@ -46,10 +46,10 @@ def load_endpoints(home: Path, urls: Mapping[str, str]) -> dict[str, Endpoint]:
     """One that is given by URL replaces the file's altogether, so that the file's key goes to no other server."""
     entries = read_config(home)["endpoints"]
     try:
-        filed = [_endpoint(name, fields) for name, fields in _unique(entries).items()]
+        filed = [make_endpoint(name, fields) for name, fields in _unique(entries).items()]
     except InputError as error:
         raise InputError(f"{config_path(home)}: {error}") from None
-    given = [_endpoint(name, {"url": url}) for name, url in _unique(urls).items()]
+    given = [make_endpoint(name, {"url": url}) for name, url in _unique(urls).items()]
     return {endpoint.name: endpoint for endpoint in (*filed, *given)}
 
 
@@ -60,7 +60,7 @@ def _unique(entries: Mapping[str, object]) -> dict[str, object]:
     return by_name
 
 
-def _endpoint(name: str, fields: object) -> Endpoint:
+def make_endpoint(name: str, fields: object) -> Endpoint:
     if not is_endpoint_name(name):
         raise InputError(
             "An endpoint's name has 1 to 40 letters, digits, - or _, starts with a letter, and is not that of a "
