@@ -31,6 +31,15 @@ class QualityReport:
     perplexity: float
     reference_perplexity: float
     ci95: dict[str, Interval | None]
-    """For each figure above but the percentile; None when there is too little text to tell."""
+    """For the mean KL, the agreement, the perplexities and their change; None when there is too little text to tell."""
     worst_tokens: list[WorstToken]
     warnings: list[str]
+    perplexity_change_percent: float = 0.0
+    """Paired: both sides read the same tokens, so how hard a text is drops out of its interval."""
+    drift: str = ""
+    """Where `kl_mean` lies on the scale: negligible, small, noticeable or large."""
+    memory_bytes: int | None = None
+    reference_memory_bytes: int | None = None
+    """The peak of a process that runs only that side."""
+    memory_saved_bytes: int | None = None
+    verdict: str = ""

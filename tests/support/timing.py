@@ -3,8 +3,15 @@
 from tokenpace.engine.core.machine import CpuWatch
 
 BANDWIDTH = 1e8
+PROCESS_BYTES = 300 * 10**6
+
+
+def no_memory_child(monkeypatch):
+    """Starting a process takes seconds, and it would not have a test's scripted backend."""
+    monkeypatch.setattr("tokenpace.engine.studies.footprint.run_child", lambda job, home, task: PROCESS_BYTES)
 
 
 def steady_machine(monkeypatch):
+    no_memory_child(monkeypatch)
     monkeypatch.setattr(CpuWatch, "others_were_busy", lambda self: False)
     monkeypatch.setattr("tokenpace.engine.studies.bench.bandwidth.measure_bandwidth", lambda: BANDWIDTH)

@@ -71,13 +71,15 @@ def advise(
             try:
                 write_atomically(script, advice.script)
             except OSError as error:
-                raise StorageError(f"Cannot write {script}: {error.strerror}.") from None
+                raise StorageError(f"Cannot write {script}: {error.strerror}.") from error
             say(f"Wrote {script}")
+        elif script and advice.recommended and not plan:
+            say(f"No script was written: there is none for {advice.recommended}.")
         if export and advice.recommended and not plan:
-            if Target.parse(advice.recommended).device_kind == "openvino":
+            if Target.parse(advice.recommended).traits.converts:
                 follow(engine.models.export(advice.recommended, export))
                 say(f"Wrote {export}")
             else:
-                say("Nothing was exported: PyTorch runs the model's own files, so there is no converted folder.")
+                say("Nothing was exported: its backend runs the model's own files, so there is no converted folder.")
     if not plan and (not advice.complete or all("error" in c.excluded_by for c in advice.candidates)):
         raise typer.Exit(1)

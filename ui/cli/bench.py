@@ -1,5 +1,6 @@
 """`tokenpace bench`"""
 
+import logging
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,14 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.engine.core.units import parse_counts
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, SamplingOptions, with_groups
 from tokenpace.ui.cli.output import follow_task, print_json, print_table, print_text, say
 
 if TYPE_CHECKING:
+    from tokenpace.engine.engine import Engine
+    from tokenpace.engine.studies.bench.baseline import Baseline
     from tokenpace.engine.studies.bench.results import BenchReport
+
+log = logging.getLogger(__name__)
 
 _WORKLOAD_HELP = (
     "extract, extract-json, story, chat (the default), edit or a preset of your own; exact lengths such as "
@@ -40,6 +46,12 @@ def bench(
         list[Path] | None,
         Option("--output", "-o", help="Every run as .csv or .jsonl, or the report as .md or .html. Repeatable."),
     ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="FILE", help="An earlier --json result. Exit with 3 if anything is clearly slower.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, Option(metavar="PERCENT", help="How much slower than --baseline is let through. Default: 5.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Time targets on workloads, repeatedly and in turns.
@@ -50,6 +62,7 @@ def bench(
     from tokenpace.engine.studies.bench.spec import Benchmark
     from tokenpace.engine.studies.bench.workloads import names_a_workload
 
+    earlier = _read_baseline(baseline, tolerance, repeats)
     with options.open() as engine:
         presets, names = engine.presets.load(), workload or []
         named_files = [w for w in names if not names_a_workload(w, presets) and os.path.isfile(w)]  # noqa: PTH113
@@ -74,15 +87,48 @@ def bench(
             **prompting.fields(),
         )
         report = follow_task(engine.start_bench(spec))
+        palette = _pages_palette(engine)
     _print(report, as_json)
     for path in output or ():
         if any(result.cold_run for result in report.results):  # else it would only replace an earlier report
-            report.export(path)
+            report.export(path, palette=palette)
             say(f"Wrote {path}")
     if not report.complete:
         say("Stopped. The runs that had finished are in the history.")
     if not report.complete or any(result.error for result in report.results):
         raise typer.Exit(1)
+    if earlier and _has_regressed(report, earlier):
+        raise typer.Exit(3)
+
+
+def _pages_palette(engine: "Engine") -> Palette | None:
+    try:
+        return Palette(engine.history.targets())
+    except StorageError:  # each run has warned of it already
+        log.info("The history cannot give the targets' colours", exc_info=True)
+        return None
+
+
+def _read_baseline(path: Path | None, tolerance: float | None, repeats: int) -> "Baseline | None":
+    from tokenpace.engine.core.statistics import MIN_REPEATS
+    from tokenpace.engine.studies.bench.baseline import DEFAULT_TOLERANCE, Baseline
+
+    if path is None:
+        if tolerance is not None:
+            raise InputError("--tolerance applies to a --baseline. Name one, or leave it out.")
+        return None
+    if repeats < MIN_REPEATS:
+        raise InputError(f"Comparing with a baseline takes --repeats {MIN_REPEATS} or more.")
+    return Baseline(path, DEFAULT_TOLERANCE if tolerance is None else tolerance)
+
+
+def _has_regressed(report: "BenchReport", baseline: "Baseline") -> bool:
+    changes = baseline.changes(report)
+    for result in baseline.missing(report):
+        say(f"Warning: the baseline does not have {result.label} on {result.case}.")
+    for change in sorted(changes, key=lambda change: change.regressed):
+        say(str(change))
+    return any(change.regressed for change in changes)
 
 
 def _print(report: "BenchReport", as_json: bool) -> None:

@@ -45,8 +45,11 @@ def quality(
     if as_json:
         print_json(report)
     else:
-        print_text(f"{wording.quality_summary(report)}\n\n")
+        print_text(f"{report.verdict}\n\n{wording.quality_summary(report)}\n\n")
         print_table(wording.QUALITY_COLUMNS, wording.quality_rows(report))
+        print_text("\n")
+        print_table(wording.SCALE_COLUMNS, wording.scale_rows(report))
+        print_text(f"{wording.SCALE_KEY}\n")
         if report.worst_tokens:
             print_text(f"\n{wording.WORST_TOKEN_KEY}\n")
             print_table(wording.WORST_TOKEN_COLUMNS, wording.worst_token_rows(report))

@@ -1,17 +1,18 @@
 """The advisor's phrases, which the page and the command share."""
 
 from tokenpace.engine.core.units import UNKNOWN, count, format_duration, format_rate, format_seconds, format_size
-from tokenpace.engine.studies.advice.judgement import format_kl
 from tokenpace.engine.studies.advice.spec import Advice, AdviceCandidate
+from tokenpace.engine.studies.footprint import MEMORY_MEANING
+from tokenpace.engine.studies.quality.drift import format_kl
 
 PLAN_COLUMNS = ("Option", "To do")
 COLUMNS = ("Option", "Decode", "First token", "Quality loss, KL", "Top-1", "Memory", "Disk", "Verdict")
 KEY = (
     "Quality loss is the mean KL divergence, in nats, from each model's own reference: it says what a precision "
     "costs, not which model is better. An option is unbeaten if no other of its model is as good in speed, loss "
-    "and memory, and better in one."
+    f"and memory, and better in one. Memory is {MEMORY_MEANING}."
 )
-_STEPS = {"convert": "convert", "download": "download", "speed": "measure speed", "quality": "measure quality"}
+_STEPS = {"speed": "measure speed and memory", "quality": "measure quality", "memory": "measure memory"}
 
 
 def plan(advice: Advice) -> str:
@@ -30,7 +31,7 @@ def plan(advice: Advice) -> str:
 def plan_rows(advice: Advice) -> list[list[str]]:
     def work(candidate: AdviceCandidate) -> str:
         if candidate.todo:
-            return ", ".join(_STEPS[step] for step in candidate.todo)
+            return ", ".join(_STEPS.get(step, step) for step in candidate.todo)
         return "nothing: measured before" if candidate.measured else f"nothing: {_excluded(candidate)}"
 
     return [[candidate.target, work(candidate)] for candidate in advice.candidates]

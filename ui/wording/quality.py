@@ -1,10 +1,17 @@
 """The phrases of a quality measurement, which the page and the command share."""
 
 from tokenpace.engine.core.quality import QualityReport
-from tokenpace.engine.core.units import count
+from tokenpace.engine.core.units import count, format_size
+from tokenpace.engine.studies.footprint import MEMORY_MEANING
+from tokenpace.engine.studies.quality.drift import SCALE, SOURCE, drift_words
 from tokenpace.ui.wording.common import percent, visible
 
 QUALITY_COLUMNS = ("Figure", "Value", "95% interval", "Meaning")
+SCALE_COLUMNS = ("Drift", "Mean KL, nats", "As in a large model at")
+SCALE_KEY = (
+    f"The figures are from {SOURCE}; the words are Tokenpace's. Drift says what a precision changes. "
+    "Only an evaluation says whether the answers to your task are still right."
+)
 WORST_TOKEN_COLUMNS = ("KL, nats", "From", "After", "Reference's token", "Target's token")
 WORST_TOKEN_KEY = "The worst tokens. Each side's likeliest token has its probability under the reference → the target."
 
@@ -16,13 +23,19 @@ def quality_summary(report: QualityReport) -> str:
 
 def quality_rows(report: QualityReport) -> list[list[str]]:
     layouts = {
-        "kl_mean": ("Mean KL divergence", "{:.4g}", " nats", "0 is no loss"),
+        "kl_mean": (
+            "Mean KL divergence",
+            "{:.4g}",
+            " nats",
+            f"{drift_words(report.kl_mean, report.ci95['kl_mean'])} drift",
+        ),
         "kl_p99": ("99th-percentile KL", "{:.4g}", " nats", "one token in a hundred is worse"),
         "top1_agreement": ("Top-1 agreement", "{:.1%}", "", "how often the likeliest token is the same"),
         "perplexity": ("Perplexity", "{:.3f}", "", "lower is better"),
         "reference_perplexity": ("Reference's perplexity", "{:.3f}", "", "on the same tokens"),
+        "perplexity_change_percent": ("Change in perplexity", "{:+.1f}%", "", "paired, text by text"),
     }
-    return [
+    figures = [
         [
             label,
             layout.format(getattr(report, name)) + unit,
@@ -30,6 +43,16 @@ def quality_rows(report: QualityReport) -> list[list[str]]:
             hint,
         ]
         for name, (label, layout, unit, hint) in layouts.items()
+    ]
+    sizes = {"Memory": report.memory_bytes, "Reference's memory": report.reference_memory_bytes}
+    return figures + [[label, format_size(size), "", MEMORY_MEANING] for label, size in sizes.items() if size]
+
+
+def scale_rows(report: QualityReport) -> list[list[str]]:
+    bounds = [f"under {level.below:g}" for level in SCALE[:-1]] + [f"{SCALE[-2].below:g} or more"]
+    return [
+        [level.name + (" ← this one" if level.name == report.drift else ""), bound, level.like]
+        for level, bound in zip(SCALE, bounds, strict=True)
     ]
 
 

@@ -1,11 +1,13 @@
 """Converts and measures whatever is not known yet."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from tokenpace.engine.backends.files import precision_of
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.events import Event, Progress
 from tokenpace.engine.core.settings import Settings
@@ -14,31 +16,36 @@ from tokenpace.engine.core.units import count
 from tokenpace.engine.serving.manager import ModelManager
 from tokenpace.engine.serving.router import Router
 from tokenpace.engine.studies.advice import estimates
-from tokenpace.engine.studies.advice.judgement import judge
+from tokenpace.engine.studies.advice.judgement import best_of_each, judge
 from tokenpace.engine.studies.advice.options import (
     PROMPT_TOKENS,
     REPLY_TOKENS,
     Prospect,
     Survey,
     fitting,
+    memory_tokens,
     timed_prompts,
 )
-from tokenpace.engine.studies.advice.records import Loss, Records, Speed
+from tokenpace.engine.studies.advice.records import Loss, Speed
 from tokenpace.engine.studies.advice.script import write_script
 from tokenpace.engine.studies.advice.spec import Advice, AdviceRequest
 from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
 from tokenpace.engine.studies.bench.runner import BenchRunner
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.bench.workloads import read_prompts
+from tokenpace.engine.studies.footprint import longest_tokens, measure_footprint
+from tokenpace.engine.studies.measurements import KeptMeasurements
 from tokenpace.engine.studies.quality.measurement import Measurement
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.task import Publish
+
+log = logging.getLogger(__name__)
 
 
 class Advisor:
     def __init__(self, router: Router, models: ModelManager, home: Path, request: AdviceRequest) -> None:
         self._router, self._local, self._models = router, router.local, models
-        self._request, self._scratch, self._records = request, home / "scratch", Records(home / "advice")
+        self._request, self._scratch, self._records = request, home / "scratch", KeptMeasurements(home)
         own = request.prompts is not None or request.file is not None
         self._items, self._warnings = read_prompts(request.prompts, request.file, request.column) if own else ([], [])
         survey = Survey(self._local, self._records, request, self._items)
@@ -59,17 +66,19 @@ class Advisor:
             estimates.disk_needed(self._prospects),
             estimates.download_needed(self._prospects),
             self._warnings,
+            best_of_each=best_of_each(candidates, self._prospects),
         )
 
     def run(self, job: Job, publish: Publish[Advice]) -> None:
         publish(self.advice())
         before = {resident.target for resident in self._models.loaded()}
         try:
-            self._convert(_stage(job, "Step 1 of 3, files"))
-            self._time(_stage(job, "Step 2 of 3, speed"))
+            self._convert(_stage(job, "Step 1 of 4, files"))
+            self._time(_stage(job, "Step 2 of 4, speed"))
+            self._weigh(_stage(job, "Step 3 of 4, memory"))
             publish(self.advice())
             for model in dict.fromkeys(prospect.model for prospect in self._needing("quality")):
-                self._score(_stage(job, "Step 3 of 3, quality"), model)
+                self._score(_stage(job, "Step 4 of 4, quality"), model)
         finally:
             publish(advice := self.advice())
             for target in {resident.target for resident in self._models.loaded()} - before:
@@ -88,8 +97,8 @@ class Advisor:
         return [prospect for prospect in self._prospects if step in prospect.todo]
 
     def _convert(self, job: Job) -> None:
-        """fp16 goes first, since int8 and int4 are made from it."""
-        for prospect in sorted(self._prospects, key=lambda prospect: prospect.target.precision != "fp16"):
+        """Quantised ones go last, since they can be made from a stored conversion."""
+        for prospect in sorted(self._prospects, key=lambda prospect: precision_of(prospect.target).quantised):
             if prospect.todo and not prospect.stored:
                 with _failing([prospect]):
                     self._local.placer.place(job, prospect.name, None)
@@ -119,10 +128,16 @@ class Advisor:
                 elif result.repeats == spec.repeats and prospect.speed is None:
                     prospect.speed = _speed(result)
                     if 2 * result.busy_repeats < result.repeats:  # else it says more of the other work
-                        self._records.save(prospect.speed, prospect.speed_key)
+                        prospect.speed.warnings += self._records.save(prospect.speed, prospect.speed_key)
 
         with _failing(list(waiting.values())):
-            BenchRunner(self._router, self._models, spec, job, note).run(with_bandwidth=False)
+            BenchRunner(self._router, self._models, spec, job, note).run(speed_only=True)
+
+    def _weigh(self, job: Job) -> None:
+        for prospect in self._needing("memory"):
+            if prospect.speed:
+                tokens, fresh = memory_tokens(prospect.speed, fitting(self._items, [prospect])), self._request.fresh
+                prospect.footprint = measure_footprint(self._router, job, prospect.name, tokens=tokens, fresh=fresh)
 
     def _score(self, job: Job, model: str) -> None:
         waiting = [prospect for prospect in self._needing("quality") if prospect.model == model]
@@ -146,7 +161,7 @@ class Advisor:
                     top1_agreement=outcome.top1_agreement,
                     warnings=outcome.warnings,
                 )
-                self._records.save(prospect.loss, prospect.loss_key)
+                prospect.loss.warnings += self._records.save(prospect.loss, prospect.loss_key)
 
 
 def _speed(result: BenchResult) -> Speed:
@@ -154,9 +169,9 @@ def _speed(result: BenchResult) -> Speed:
     return Speed(
         decode_tps=[speed for speed in result.samples["decode_tps"] if speed],
         ttft_s=max(median(run.ttft_s or 0 for run in result.runs[first::prompts]) for first in range(prompts)),
-        memory_bytes=result.peak_memory_bytes,
         disk_bytes=result.runs[0].model_disk_bytes,
-        warnings=result.warnings,
+        warnings=list(result.warnings),
+        longest_tokens=longest_tokens(result.runs),
     )
 
 
@@ -166,6 +181,7 @@ def _failing(prospects: list[Prospect]) -> Iterator[None]:
     try:
         yield
     except (InputError, ModelError) as error:
+        log.info("Ruled out: %s", ", ".join(prospect.name for prospect in prospects), exc_info=True)
         for prospect in prospects:
             prospect.ruled_out.setdefault("error", str(error))
 

@@ -93,6 +93,8 @@ class Advice:
     warnings: list[str]
     script: str | None = None
     """Runs the recommended target without Tokenpace."""
+    best_of_each: dict[str, str] = field(default_factory=dict)
+    """Model → its best option within the limits."""
 
     @property
     def complete(self) -> bool:

@@ -1,10 +1,10 @@
-"""The targets of a benchmark: which can be loaded together, and how much memory each takes."""
+"""The targets of a benchmark: which can be loaded together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tokenpace.engine.backends.devices import SYSTEM_MEMORY, free_memory
+from tokenpace.engine.backends.devices import free_memory
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
@@ -12,7 +12,6 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.models.loading import read_tokenizer
 from tokenpace.engine.models.placer import Placed
 from tokenpace.engine.serving.local import LocalServer
-from tokenpace.engine.serving.pool import Resident
 from tokenpace.engine.studies.bench.workloads import Workload, exact_prompt
 from tokenpace.engine.text.tokenizer import Tokenizer
 
@@ -28,11 +27,10 @@ class Contender:
     """None for a remote target, and for one that could not be prepared."""
     threads: int | None = None
     cold_run: Run | None = None
-    _held_bytes: int | None = None
 
     @property
     def on_cpu(self) -> bool:
-        return self.target.device in ("cpu", "openvino")
+        return self.target.traits.is_cpu
 
     def requests(self, workload: Workload) -> list[Request]:
         model = Target.parse(self.asked).model
@@ -45,27 +43,6 @@ class Contender:
                 raise InputError(f"{workload.name} is {needed:,} tokens, and this model's context holds {context:,}.")
             own["prompt"] = exact_prompt(workload.prompt_tokens, self._tokenizer)
         return [request.model_copy(update=own) for request in workload.requests]
-
-    def peak_memory(self, runs: Sequence[Run], before: int, after: int, residents: Sequence[Resident]) -> int | None:
-        """The most that this target held during a step. `before` and `after` are the process's memory around it.
-
-        A run's own peak counts every loaded model. But only one target works at a time, so each change in the
-        process's memory can be put down to the one that was working.
-        """
-        peak = max((run.peak_memory_bytes or 0 for run in runs), default=0)
-        if not peak:
-            return None
-        if self.target.device_kind == "cuda":
-            others = (r for r in residents if r.target.device == self.target.device and r.target != self.target)
-            return peak - sum(other.measured_bytes or 0 for other in others)
-        if cold := next((run for run in runs if run.cold and (run.load_s or self._held_bytes is None)), None):
-            loaded = cold.model_memory_bytes  # up to that run's peak
-            self._held_bytes = loaded and loaded - (cold.peak_memory_bytes or 0) + before
-        if self._held_bytes is None:
-            return None
-        most = self._held_bytes + peak - before
-        self._held_bytes += after - before
-        return most if most > 0 else None
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
@@ -81,9 +58,9 @@ def groups_that_fit(contenders: Sequence[Contender], local: LocalServer) -> list
             return False
         if new.placed is None:
             return True
-        pool, device = local.scheduler(new.placed).pool, new.target.device
+        pool = local.scheduler(new.placed).pool
         sharing = [c.placed for c in (*group, new) if c.placed and local.scheduler(c.placed).pool is pool]
-        free = free_memory(device if new.target.device_kind == "cuda" else SYSTEM_MEMORY)
+        free = free_memory(pool.memory)
         room = min(pool.budget_bytes, free + sum(resident.measured_bytes or 0 for resident in pool.residents()))
         return sum(placed.option.memory_bytes or 0 for placed in sharing) <= room
 

@@ -3,11 +3,11 @@
 import math
 from html import escape
 
+from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.studies.bench.charts import Chart, ChartPoint, charts
-from tokenpace.engine.studies.bench.results import BenchReport
+from tokenpace.engine.studies.bench.findings import BenchFindings
 from tokenpace.engine.studies.bench.tables import Section, sections, setup
 
-_COLOURS = ("#0f9d8f", "#e07b00", "#4f7fe8", "#cc5fa5", "#8a9a00", "#d9483b", "#8d6be0", "#7d8896")
 _SHAPES = "●■◆▲★▼✚"
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 520, 20, 250
 _HEAD = """<!doctype html>
@@ -27,11 +27,12 @@ svg { font-size: 12px; fill: currentcolor; text-anchor: middle; } pre { white-sp
 """
 
 
-def to_html(report: BenchReport) -> str:
-    overview, *others = map(_section, sections(report))
-    targets = list(dict.fromkeys(result.target for result in report.results))
+def to_html(report: BenchFindings, palette: Palette | None = None) -> str:
+    """With the page's palette, each target has the name and the colour that it has there."""
+    palette = palette or Palette(result.target for result in report.results)
+    overview, *others = map(_section, sections(report, palette))
     replies = [
-        f"<details><summary>{escape(result.label)} on {escape(result.case)}</summary>"
+        f"<details><summary>{escape(result.named(palette))} on {escape(result.case)}</summary>"
         f"<pre>{escape(result.runs[0].text)}</pre></details>"
         for result in report.results
         if result.runs
@@ -39,7 +40,7 @@ def to_html(report: BenchReport) -> str:
     parts = [
         *(f"<p>{escape(line)}</p>" for line in setup(report)),
         overview,
-        *(_figure(chart, targets) for chart in charts(report)),
+        *(_figure(chart, palette) for chart in charts(report)),
         *others,
         *(["<h2>The first reply of each</h2>", *replies] if replies else []),
     ]
@@ -53,7 +54,7 @@ def _section(section: Section) -> str:
     return f"<h2>{section.title}</h2>{table}" + "".join(f"<p>{escape(line)}</p>" for line in section.lines)
 
 
-def _ticks(largest: float) -> list[float]:
+def ticks(largest: float) -> list[float]:
     """Round numbers from 0 to just above the largest."""
     largest = largest or 1.0
     unit = 10 ** math.floor(math.log10(largest / 5))
@@ -61,10 +62,10 @@ def _ticks(largest: float) -> list[float]:
     return [step * n for n in range(math.ceil(largest / step) + 1)]
 
 
-def _figure(chart: Chart, targets: list[str]) -> str:
+def _figure(chart: Chart, palette: Palette) -> str:
     points, names = [point for line in chart.lines for point in line.points], chart.categories
-    y_ticks = _ticks(max(min((point.interval or (0, point.y))[1], 2 * point.y) for point in points))
-    x_ticks = _ticks(max((point.x for point in points if not isinstance(point.x, str)), default=1))
+    y_ticks = ticks(max(min((point.interval or (0, point.y))[1], 2 * point.y) for point in points))
+    x_ticks = ticks(max((point.x for point in points if not isinstance(point.x, str)), default=1))
 
     def across(x: float | str, offset: float = 0.5) -> float:
         share = (names.index(x) + offset) / len(names) if isinstance(x, str) else x / x_ticks[-1]
@@ -92,12 +93,13 @@ def _figure(chart: Chart, targets: list[str]) -> str:
     parts.append(f'<text transform="translate(14 135) rotate(-90)">{chart.y_title}</text>')
     legend = []
     for number, line in enumerate(chart.lines):
-        colour, shape = _COLOURS[targets.index(line.target) % len(_COLOURS)], _SHAPES[number % len(_SHAPES)]
+        colour, shape = palette.colour(line.target), _SHAPES[number % len(_SHAPES)]
         places = [(across(p.x, 0.2 + 0.6 * (number + 0.5) / len(chart.lines)), p) for p in line.points]
         path = "" if names else " ".join(f"{x},{up(point.y)}" for x, point in places)
         marks = "".join(mark(point, x, shape) for x, point in places)
         parts.append(f'<g color="{colour}"><polyline points="{path}" fill="none" stroke="{colour}"/>{marks}</g>')
-        legend.append(f'<span style="color:{colour}">{shape}</span> {escape(line.name)}')
+        name = line.name.replace(line.target, palette.name(line.target), 1)
+        legend.append(f'<span style="color:{colour}">{shape}</span> {escape(name)}')
     drawing = f'<svg viewBox="0 0 560 300" role="img" aria-label="{chart.title}">{"".join(parts)}</svg>'
     caption = f"<figcaption>Means, with 95% intervals.<br>{'<br>'.join(legend)}</figcaption>"
     return f"<figure><h3>{chart.title}</h3>{drawing}{caption}</figure>"

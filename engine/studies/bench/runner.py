@@ -2,16 +2,13 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import fmean
 
 from tokenpace.engine.core.errors import Cancelled, InputError, ModelError, TokenpaceError
-from tokenpace.engine.core.events import Event, Finished, Progress, Refused
-from tokenpace.engine.core.machine import CpuWatch, process_memory
-from tokenpace.engine.core.request import Request
-from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.machine import CpuWatch
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_duration
@@ -20,11 +17,15 @@ from tokenpace.engine.serving.manager import ModelManager
 from tokenpace.engine.serving.router import Router
 from tokenpace.engine.studies.bench import bandwidth
 from tokenpace.engine.studies.bench.contenders import Contender, groups_that_fit
+from tokenpace.engine.studies.bench.load import send_all
 from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
-from tokenpace.engine.studies.bench.series import Series, Step
+from tokenpace.engine.studies.bench.series import BenchSeries, BenchStep
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.bench.workloads import never_seen, resolve_workloads
+from tokenpace.engine.studies.footprint import longest_tokens, measure_footprint
 from tokenpace.engine.studies.task import Publish
+
+log = logging.getLogger(__name__)
 
 
 class BenchRunner:
@@ -33,24 +34,24 @@ class BenchRunner:
     ) -> None:
         self._router, self._clock, self._models = router, router.local.recorder.clock, models
         self._spec, self._job, self._publish = spec, job, publish
-        self._results: dict[Series, BenchResult] = {}
+        self._results: dict[BenchSeries, BenchResult] = {}
         self._failures: dict[Target, TokenpaceError] = {}
         self._bandwidth: float | None = None
 
-    def run(self, with_bandwidth: bool = True) -> None:
+    def run(self, speed_only: bool = False) -> None:
         spec = self._spec
         workloads = resolve_workloads(spec, self._router.local.presets.load())
         contenders = list(self._prepare())
         groups = groups_that_fit(contenders, self._router.local)
         group_of = {contender: number for number, group in enumerate(groups) for contender in group}
         cases = itertools.product(workloads, sorted(set(spec.concurrency)), contenders)
-        everything = [Series(contender, workload, n, group_of[contender]) for workload, n, contender in cases]
+        everything = [BenchSeries(contender, workload, n, group_of[contender]) for workload, n, contender in cases]
         self._results = {series: series.result(None) for series in everything}
         for series in everything:
             with self._attempt(series):
                 series.error = self._failures.get(series.contender.target)
                 series.requests = [] if series.error else series.contender.requests(series.workload)
-        with_bandwidth = with_bandwidth and any(s.contender.on_cpu and not s.error for s in everything)
+        with_bandwidth = not speed_only and any(s.contender.on_cpu and not s.error for s in everything)
         if with_bandwidth:
             self._measure_bandwidth()
         for number, group in enumerate(groups):
@@ -59,6 +60,10 @@ class BenchRunner:
             raise everything[0].error
         if with_bandwidth:  # again, since a machine's speed drifts and this is to be a ceiling
             self._measure_bandwidth()
+        for series in everything:
+            if series.repeats and not speed_only:
+                with self._attempt(series):
+                    self._measure_memory(series)
         self._publish(BenchReport([series.result(self._bandwidth) for series in everything], self._bandwidth, True))
 
     def _prepare(self) -> Iterator[Contender]:
@@ -76,6 +81,7 @@ class BenchRunner:
             try:
                 placed = None if target.remote else self._router.local.placer.place(self._job, name, spec.tokenizer)
             except ModelError as error:
+                log.info("%s could not be prepared", target, exc_info=True)
                 self._failures[target] = error
             if placed:  # now, or the first target's load time would include it
                 import_backend(placed.option.target)
@@ -90,7 +96,7 @@ class BenchRunner:
         self._announce("Measuring the memory bandwidth")
         self._bandwidth = max(self._bandwidth or 0, bandwidth.measure_bandwidth() or 0) or None
 
-    def _run_group(self, group: list[Contender], members: list[Series]) -> None:
+    def _run_group(self, group: list[Contender], members: list[BenchSeries]) -> None:
         for contender in group:
             for series in members:
                 if series.contender is contender and not series.error:
@@ -104,7 +110,7 @@ class BenchRunner:
                         with self._attempt(series):
                             self._repeat(series, repeat)
 
-    def _warm_up(self, series: Series) -> None:
+    def _warm_up(self, series: BenchSeries) -> None:
         contender = series.contender
         if contender.cold_run is None:
             if contender.placed and self._spec.owner is None:  # a visitor would make everyone wait for the reload
@@ -117,7 +123,7 @@ class BenchRunner:
         self._announce(f"Warming up {contender.target} on {series.workload.name}")
         self._step(series, series.concurrency, series.concurrency)
 
-    def _repeat(self, series: Series, repeat: int) -> None:
+    def _repeat(self, series: BenchSeries, repeat: int) -> None:
         result = self._results[series]
         self._announce(f"Repeat {repeat + 1} of {self._spec.repeats}: {result.case} on {result.label}")
         for _ in range(2):  # other work may have unloaded the model, or the backend may have had to compile
@@ -128,49 +134,40 @@ class BenchRunner:
                 return
         raise ModelError("Other work keeps unloading this model. Let that work end, or raise the memory budget.")
 
-    def _step(self, series: Series, size: int, concurrency: int) -> Step:
+    def _step(self, series: BenchSeries, size: int, concurrency: int) -> BenchStep:
         """Its runs are left among the uncounted, where they stay if it is cut short."""
-        runs: list[Run] = []
-        refusals: list[TokenpaceError] = []
-        remote = series.contender.target.remote
-
-        def note(event: Event) -> None:
-            if isinstance(event, Finished):
-                runs.append(event.run)
-                series.uncounted.append(event.run)
-                if event.run.error:
-                    refusals.append(ModelError(event.run.error))
-            elif isinstance(event, Refused):
-                refusals.append(event.error)
-            elif isinstance(event, Progress) and event.stage in ("download", "convert"):
-                self._job.emit(event)
-
-        def send(request: Request) -> None:
-            if not refusals and not self._job.cancelled.is_set():
-                kind = "bench" if concurrency == 1 else "load"
-                self._router.generate(self._job.part(note), [never_seen(request) if remote else request], kind)
-
-        with ThreadPoolExecutor(concurrency) as threads:
-            before, cpu, began = process_memory(), CpuWatch(), self._clock()
-            list(threads.map(send, itertools.islice(itertools.cycle(series.requests), size)))
-            seconds, others_busy, after = self._clock() - began, cpu.others_were_busy(), process_memory()
-        if len(runs) < size or any(run.finish_reason == "cancelled" for run in runs):
-            self._job.check_cancelled()
-        if refusals:
-            raise refusals[0]
+        requests = list(itertools.islice(itertools.cycle(series.requests), size))
+        if series.contender.target.remote:
+            requests = [never_seen(request) for request in requests]
+        kind, cpu, began = "bench" if concurrency == 1 else "load", CpuWatch(), self._clock()
+        runs = send_all(self._router, self._job, requests, concurrency, kind, series.uncounted.append)
+        seconds, others_busy = self._clock() - began, cpu.others_were_busy()
         series.request_s = (seconds - max(run.load_s or 0 for run in runs)) / size
         shared = (others_busy and series.contender.on_cpu) or (concurrency == 1 and any(run.contended for run in runs))
-        memory = series.contender.peak_memory(runs, before, after, self._models.loaded())
-        return Step(runs, seconds, memory, shared)
+        return BenchStep(runs, seconds, shared)
+
+    def _measure_memory(self, series: BenchSeries) -> None:
+        """After all timing, since it may unload a model to make room."""
+        spec, runs = self._spec, [run for step in series.repeats for run in step.runs]
+        series.footprint = measure_footprint(
+            self._router,
+            self._job,
+            series.requests[0].target,
+            tokens=longest_tokens(runs),
+            users=series.concurrency,
+            tokenizer=spec.tokenizer,
+            draft=series.requests[0].settings.draft,
+        )
 
     @contextlib.contextmanager
-    def _attempt(self, series: Series) -> Iterator[None]:
+    def _attempt(self, series: BenchSeries) -> Iterator[None]:
         """A failure ends this series and leaves the others running."""
         try:
             yield
         except Cancelled:
             raise
         except TokenpaceError as error:
+            log.info("%s failed on %s", series.contender.target, series.workload.name, exc_info=True)
             series.error = error
         finally:
             self._results[series] = series.result(self._bandwidth)
@@ -180,7 +177,7 @@ class BenchRunner:
         repeats, live = self._spec.repeats, [series for series in self._results if not series.error]
         timed = [series for series in live if series.request_s is not None]
 
-        def step_s(series: Series) -> float:
+        def step_s(series: BenchSeries) -> float:
             alike = [series] if series in timed else [s for s in timed if s.workload is series.workload] or timed
             return fmean(s.request_s or 0 for s in alike) * series.size + self._spec.pause_s
 

@@ -10,19 +10,20 @@ from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.statistics import Summary, summarize
 from tokenpace.engine.studies.bench.bandwidth import bytes_per_token
 from tokenpace.engine.studies.bench.contenders import Contender
-from tokenpace.engine.studies.bench.results import FIGURES, BenchResult
+from tokenpace.engine.studies.bench.findings import FIGURES, BenchResult
+from tokenpace.engine.studies.bench.load import latency_s
 from tokenpace.engine.studies.bench.workloads import Workload
+from tokenpace.engine.studies.footprint import Footprint
 
 MAX_WARNINGS = 5
 
 
 @dataclass(frozen=True)
-class Step:
+class BenchStep:
     """Every prompt of a workload, once."""
 
     runs: list[Run]
     seconds: float
-    peak_memory_bytes: int | None
     busy: bool
 
     def figure(self, name: str) -> float | None:
@@ -33,17 +34,18 @@ class Step:
 
 
 @dataclass(eq=False)
-class Series:
+class BenchSeries:
     contender: Contender
     workload: Workload
     concurrency: int
     group: int
     requests: list[Request] = field(default_factory=list)
-    repeats: list[Step] = field(default_factory=list)
+    repeats: list[BenchStep] = field(default_factory=list)
     uncounted: list[Run] = field(default_factory=list)
     error: TokenpaceError | None = None
     request_s: float | None = None
     """What a request took in the last step, for the time left."""
+    footprint: Footprint | None = None
 
     @property
     def size(self) -> int:
@@ -69,7 +71,7 @@ class Series:
             prompt_tokens=_mean(run.prompt_tokens for run in runs),
             completion_tokens=_mean(run.completion_tokens for run in runs),
             **figures,
-            peak_memory_bytes=max((step.peak_memory_bytes or 0 for step in self.repeats), default=0) or None,
+            peak_memory_bytes=self.footprint.bytes if self.footprint else None,
             bytes_per_token=round(read) if read else None,
             bandwidth_share=speed * read / bandwidth if speed and read and bandwidth else None,
             load_s=cold.load_s if cold else None,
@@ -101,6 +103,8 @@ class Series:
             flags["fewer threads"] = f"The backend used {used} threads, not {threads}."
         if self.contender.target.remote:
             flags["includes the network"] = ""
+        elif self.footprint and self.footprint.problem:
+            flags["memory unknown"] = f"Its memory could not be measured: {self.footprint.problem}"
         if any(run.counts_estimated for run in runs):
             flags["estimated counts"] = ""
         if cached := max((run.cached_tokens for run in runs), default=0):
@@ -110,11 +114,6 @@ class Series:
         if self.workload.prompt_tokens and real:
             flags["inexact"] = f"The lengths came out as {real[0]}x{real[1]}."
         return flags
-
-
-def latency_s(run: Run) -> float | None:
-    """What the user waited for the whole reply."""
-    return None if run.total_s is None else run.queue_s + run.total_s
 
 
 def _each_request(runs: list[Run], figure: str) -> list[float | None]:

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.statistics import MIN_REPEATS, Summary
 from tokenpace.engine.core.units import UNKNOWN, format_rate, format_seconds, format_size
-from tokenpace.engine.studies.bench.results import FIGURES, BenchReport, BenchResult, SpeedVerdict
+from tokenpace.engine.studies.bench.findings import FIGURES, BenchFindings, BenchResult, SpeedVerdict
+from tokenpace.engine.studies.footprint import MEMORY_MEANING
 
 _CLAIMS = {
     "decode_tps": "decodes",
@@ -20,27 +22,28 @@ class Section:
     title: str
     columns: tuple[str, ...] = ()
     rows: list[list[str]] = field(default_factory=list)
-    """The first cell of each is a result's label."""
+    """The first cell of each names a result."""
     lines: list[str] = field(default_factory=list)
 
 
-def sections(report: BenchReport) -> list[Section]:
-    short = _short_labels(report)
+def sections(report: BenchFindings, palette: Palette | None = None) -> list[Section]:
+    """With a palette, targets go by their short names."""
+    short = {r.label: r.named(palette) for r in report.results} if palette else _short_labels(report)
     every = [
-        overview(report),
+        overview(report, palette),
         Section("Which is faster", lines=[_sentence(verdict, short) for verdict in report.verdicts()]),
         Section("Warnings", lines=_warnings(report, short)),
-        _cold_starts(report),
+        _cold_starts(report, palette),
         Section(
             "Every figure",
             ("Target", "Workload", "Figure", "Median", "p90", "p95", "Mean", "95% interval of the mean", "Variation"),
-            [row for result in report.results for row in _details(result)],
+            [row for result in report.results for row in _details(result, palette)],
         ),
     ]
     return [section for section in every if section.rows or section.lines]
 
 
-def setup(report: BenchReport) -> list[str]:
+def setup(report: BenchFindings) -> list[str]:
     """Where and with what it ran."""
     run = next((result.cold_run for result in report.results if result.cold_run), None)
     if run is None:
@@ -53,12 +56,12 @@ def setup(report: BenchReport) -> list[str]:
     ]
 
 
-def overview(report: BenchReport) -> Section:
+def overview(report: BenchFindings, palette: Palette | None = None) -> Section:
     loaded = any(result.concurrency > 1 for result in report.results)
     shown = ("ttft_s", "decode_tps", *(("throughput_tps", "latency_s") if loaded else ()))
     rows = [
         [
-            result.label,
+            result.named(palette),
             result.case,
             f"{result.prompt_tokens or 0:,.0f} → {result.completion_tokens or 0:,.0f}" if result.runs else UNKNOWN,
             *(_format(name)(getattr(result, name).median) for name in shown),
@@ -70,18 +73,20 @@ def overview(report: BenchReport) -> Section:
         for result in report.results
     ]
     note = "Medians over the warm requests."
+    if any(result.peak_memory_bytes for result in report.results):
+        note += f" Memory is {MEMORY_MEANING}."
     if report.bandwidth_bytes_per_s:
         note += (
             f" This machine reads {report.bandwidth_bytes_per_s / 1e9:.1f} GB/s from memory, which limits decoding:"
             " each token reads the weights and the KV cache once."
         )
-    columns = ("Target", "Workload", "Tokens", *map(FIGURES.__getitem__, shown), "Of the limit", "Peak memory")
+    columns = ("Target", "Workload", "Tokens", *map(FIGURES.__getitem__, shown), "Of the limit", "Memory")
     return Section("Results" if report.complete else "Results so far", (*columns, "Repeats", "Flags"), rows, [note])
 
 
-def _cold_starts(report: BenchReport) -> Section:
+def _cold_starts(report: BenchFindings, palette: Palette | None) -> Section:
     # A visitor's benchmark unloads nothing, so its first run may have been warm.
-    cold = {r.label: run for r in report.results if (run := r.cold_run) and (run.cold or run.owner is None)}
+    cold = {r.named(palette): run for r in report.results if (run := r.cold_run) and (run.cold or run.owner is None)}
     rows = [
         [
             label,
@@ -97,7 +102,7 @@ def _cold_starts(report: BenchReport) -> Section:
     return Section("Loading and the first run", columns, rows, ["These are in no other figure."] if rows else [])
 
 
-def _details(result: BenchResult) -> list[list[str]]:
+def _details(result: BenchResult, palette: Palette | None) -> list[list[str]]:
     def cells(summary: Summary, show: Callable[[float | None], str]) -> list[str]:
         interval = " to ".join(show(max(end, 0.0)) for end in summary.ci95 or ()).replace(" tokens/s to", " to")
         variation = UNKNOWN if summary.variation is None else f"{summary.variation:.1%}"
@@ -107,19 +112,19 @@ def _details(result: BenchResult) -> list[list[str]]:
         return [*map(show, values), interval or UNKNOWN, variation]
 
     return [
-        [result.label, result.case, title, *cells(getattr(result, name), _format(name))]
+        [result.named(palette), result.case, title, *cells(getattr(result, name), _format(name))]
         for name, title in list(FIGURES.items())[: 4 if result.concurrency == 1 else None]
         if result.repeats
     ]
 
 
-def _short_labels(report: BenchReport) -> dict[str, str]:
+def _short_labels(report: BenchFindings) -> dict[str, str]:
     """For sentences: without the model, if there is only one."""
     models = {result.target.rpartition("@")[0] for result in report.results}
     return {r.label: r.label.rpartition("@")[2] if len(models) == 1 else r.label for r in report.results}
 
 
-def _warnings(report: BenchReport, short: dict[str, str]) -> list[str]:
+def _warnings(report: BenchFindings, short: dict[str, str]) -> list[str]:
     whose: dict[str, list[str]] = {}
     for result in report.results:
         for message in filter(None, [result.error, *result.warnings]):

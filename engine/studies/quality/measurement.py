@@ -3,29 +3,35 @@
 The reference's logits wait on disk, a bounded amount at a time, so that only one model need be in memory.
 """
 
+import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
+from tokenpace.engine.backends.files import precision_of
 from tokenpace.engine.core.errors import InputError, ModelError, StorageError, TokenpaceError
 from tokenpace.engine.core.events import Measured
 from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.stream import Job
-from tokenpace.engine.core.target import HIGHEST_FIRST, Target
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.scoring import score
 from tokenpace.engine.models.loading import read_tokenizer
 from tokenpace.engine.models.placement import choose
 from tokenpace.engine.models.placer import Placed
 from tokenpace.engine.serving.local import LocalServer
+from tokenpace.engine.studies.footprint import measure_local_footprint
+from tokenpace.engine.studies.quality.drift import judged
 from tokenpace.engine.studies.quality.passages import Passages
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.quality.tally import Passage, Tally
+
+log = logging.getLogger(__name__)
 
 ROUND_BYTES = 10**9
 
@@ -49,7 +55,13 @@ class Measurement:
         (outcome,) = self.measure(request, [request.target])
         if isinstance(outcome, TokenpaceError):
             raise outcome
-        self._job.emit(Measured(outcome))
+        sizes = [
+            measure_local_footprint(self._local, self._job, name, tokenizer=request.tokenizer)
+            for name in (outcome.target, outcome.reference)
+        ]
+        unknown = dict.fromkeys(f"Memory could not be measured: {size.problem}" for size in sizes if size.problem)
+        report = replace(outcome, warnings=[*outcome.warnings, *unknown])
+        self._job.emit(Measured(judged(report, sizes[0].bytes, sizes[1].bytes)))
 
     def measure(self, request: QualityRequest, names: Sequence[str]) -> list[QualityReport | TokenpaceError]:
         """Several targets, against one reading by the reference. One that fails leaves the others."""
@@ -75,7 +87,7 @@ class Measurement:
         except OSError as error:
             raise StorageError(
                 f"Cannot write to {self._scratch}: {error.strerror}. About 1 GB of disk is needed."
-            ) from None
+            ) from error
         return [target.error or _report(target, reference, passages) for target in targets]
 
     def _read(
@@ -87,6 +99,7 @@ class Measurement:
                 self._job.report("score", f"{who} is reading text {number + 1:,} of {total:,}", number / total)
                 self._local.use(self._job, target.placed, partial(self._compare, target.tally, passage, file))
         except (InputError, ModelError) as error:
+            log.info("%s could not be scored", target.placed.option.target, exc_info=True)
             target.error = error
 
     def _fill(
@@ -145,12 +158,13 @@ def default_reference(local: LocalServer, name: str) -> str:
     source = library.find(local.presets.load().model(target.model).model)
     options = local.placer.options(source)
     choose(target, options)  # its own refusal comes first
-    usable = [o.target for o in options if o.problem is None and not o.target.device.startswith("openvino:")]
+    usable = [option for option in options if option.problem is None]
+    # An accelerator that `auto` never picks may compute in fewer bits than it stores.
+    trusted = [o for o in usable if o.target.traits.auto_rank is not None or o.target.traits.is_cpu] or usable
     # Among equals: one that is stored, and else one that needs no conversion.
-    best = min(
-        usable,
-        key=lambda t: (HIGHEST_FIRST.index(t.precision), not library.is_stored(source, t), t.device == "openvino"),
-    )
+    best = max(
+        trusted, key=lambda o: (precision_of(o.target).fidelity, library.is_stored(source, o.target), not o.converts)
+    ).target
     return str(Target(target.model, best.device, best.precision))
 
 
@@ -162,6 +176,6 @@ def _report(target: _Scored, reference: Placed, passages: Passages) -> QualityRe
     if not target.tally.tokens:
         raise InputError(" ".join(["No prompt gave any tokens to measure.", *passages.warnings[:3]]))
     warnings = list(dict.fromkeys([*target.placed.warnings, *reference.warnings, *passages.warnings]))
-    if reference.option.target.precision != "fp32":
+    if not precision_of(reference.option.target).exact:
         warnings.append(rounded_reference_warning(reference.option.target))
     return target.tally.report(str(target.placed.option.target), str(reference.option.target), warnings)

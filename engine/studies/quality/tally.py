@@ -20,7 +20,8 @@ CONTEXT_TOKENS = 16
 RESAMPLES = 2000
 MIN_UNITS = 8
 BLOCK_TOKENS = 32
-_FIGURES = ("kl_mean", "top1_agreement", "perplexity", "reference_perplexity")
+_FIGURES = ("kl_mean", "top1_agreement", "perplexity", "reference_perplexity", "perplexity_change_percent")
+_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,13 @@ class Passage:
 
 class Tally:
     def __init__(self) -> None:
-        self._rows = array("d")  # per token: KL, agreement, and each side's surprise, in the order of _FIGURES
+        self._rows = array("d")  # per token: KL, agreement, and each side's surprise
         self._text_starts: list[int] = []
         self._worst: list[WorstToken] = []
 
     @property
     def tokens(self) -> int:
-        return len(self._rows) // len(_FIGURES)
+        return len(self._rows) // _PER_TOKEN
 
     def add(self, passage: Passage, start: int, reference: Logits, target: Logits, tokenizer: Tokenizer) -> None:
         """Logits are [tokens, vocabulary], for the reply's tokens from `start`."""
@@ -66,8 +67,8 @@ class Tally:
         self._worst = heapq.nlargest(WORST_TOKENS, itertools.chain(self._worst, worse), key=lambda token: token.kl)
 
     def report(self, target: str, reference: str, warnings: list[str]) -> QualityReport:
-        rows = np.array(self._rows).reshape(-1, len(_FIGURES))
-        kl_mean, agreement, perplexity, reference_perplexity = _figures(rows.mean(axis=0)).tolist()
+        rows = np.array(self._rows).reshape(-1, _PER_TOKEN)
+        kl_mean, agreement, perplexity, reference_perplexity, change = _figures(rows.mean(axis=0)).tolist()
         intervals = self._intervals(rows)
         if intervals["kl_mean"] is None:
             warnings = [*warnings, f"{self.tokens} tokens are too few to say how sure these figures are. Add prompts."]
@@ -84,6 +85,7 @@ class Tally:
             ci95=intervals,
             worst_tokens=self._worst,
             warnings=warnings,
+            perplexity_change_percent=change,
         )
 
     def _intervals(self, rows: np.ndarray) -> dict[str, Interval | None]:
@@ -100,4 +102,6 @@ class Tally:
 
 
 def _figures(means: np.ndarray) -> np.ndarray:
-    return np.concatenate([means[:2], np.exp(means[2:])])
+    kl, agreement, surprise, reference_surprise = means
+    change = 100 * np.expm1(surprise - reference_surprise)
+    return np.array([kl, agreement, np.exp(surprise), np.exp(reference_surprise), change])

@@ -38,6 +38,18 @@ def test_bench(call, llama):
         assert call(*flags, *bad)[:2] == (2, "")
 
 
+def test_bench_exits_with_3_on_a_regression(call, llama):
+    flags = ["bench", "-m", f"{llama}@cpu", "-w", "9x3", "--repeats", 6, "--json"]
+    (result,) = json.loads(call(*flags)[1])
+    for factor, expected in ((10**6, 0), (10**-6, 3)):
+        samples = {"ttft_s": [time * factor for time in result["samples"]["ttft_s"]]}
+        Path("before.json").write_text(json.dumps([result | {"samples": samples}]))
+        status, out, err = call(*flags, "--baseline", "before.json")
+        assert (status, len(json.loads(out)), "first token has regressed" in err) == (expected, 1, bool(expected))
+    for bad in (["--baseline", "absent.json"], ["--tolerance", 5], ["--baseline", "before.json", "--repeats", 2]):
+        assert call(*flags[:5], *bad)[:2] == (2, "")
+
+
 def test_advise(call, llama):
     flags = ["advise", f"{llama}@cpu/fp32", "--repeats", 2]
     assert "will take roughly" in call(*flags, "--plan")[1]

@@ -7,9 +7,9 @@ import plotly.graph_objects as go
 
 from tokenpace.engine.core.statistics import Interval
 from tokenpace.engine.core.units import format_rate, format_size
-from tokenpace.engine.studies.advice.judgement import NEGLIGIBLE_KL, format_kl
 from tokenpace.engine.studies.advice.spec import Advice
 from tokenpace.engine.studies.bench.charts import Chart
+from tokenpace.engine.studies.quality.drift import NEGLIGIBLE_KL, format_kl
 from tokenpace.ui.web.plots.palette import Palette
 from tokenpace.ui.web.plots.runs import styled
 from tokenpace.ui.wording import common as wording

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -5,13 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.timing import steady_machine
+from tests.support.timing import PROCESS_BYTES, steady_machine
 from tokenpace import AdviceRequest, Engine, InputError, Request, Settings, Target
 from tokenpace.engine.core.machine import CpuWatch
 from tokenpace.engine.studies.advice import script as scripts
-from tokenpace.engine.studies.advice.judgement import judge
+from tokenpace.engine.studies.advice.judgement import best_of_each, judge
 from tokenpace.engine.studies.advice.options import Prospect
 from tokenpace.engine.studies.advice.records import Loss, Speed
+from tokenpace.engine.studies.footprint import Footprint
 
 GB = 10**9
 
@@ -23,10 +25,12 @@ def steady(monkeypatch):
 
 
 def option(precision, speeds, ttft_s, memory, kl, model="m"):
-    speed = Speed(decode_tps=speeds, ttft_s=ttft_s, memory_bytes=memory * GB, disk_bytes=1, warnings=[])
+    speed = Speed(decode_tps=speeds, ttft_s=ttft_s, disk_bytes=1, warnings=[])
     target = Target(model, "openvino", precision)
     reference, loss = replace(target, precision="fp32"), Loss(kl_mean=kl, top1_agreement=1)
-    return Prospect(target, model, None, True, reference, speed=speed, loss=loss)
+    return Prospect(
+        target, model, None, True, reference, speed=speed, loss=loss, footprint=Footprint(memory * GB, True)
+    )
 
 
 OPTIONS = [
@@ -73,6 +77,28 @@ def test_options_are_beaten_only_within_their_model():
     small = option("fp32", [90, 91], 0.1, 1, 0, model="small")
     candidates, _, _ = judge([*OPTIONS, small], AdviceRequest(models="m"))
     assert [candidate.unbeaten for candidate in candidates] == [False, True, True, True, True]
+
+
+def test_models_are_not_ranked_without_cases():
+    small = option("fp32", [90, 91, 92], 0.1, 1, 0, model="small")
+    candidates, _, reason = judge([*OPTIONS, small], AdviceRequest(models="m"))
+    assert reason.startswith("What these models can do has not been compared")
+    assert best_of_each(candidates, [*OPTIONS, small]) == {"m": "m@openvino/int8", "small": "small@openvino/fp32"}
+    assert "No answers were checked" in judge(OPTIONS, AdviceRequest(models="m"))[2]
+
+
+def test_a_released_record_gives_its_speed_but_not_its_memory(engine, script, llama):
+    request = AdviceRequest(models=f"{llama}@cpu/fp32", repeats=2, max_memory="100MB")
+    engine.advise(request)
+    next((engine.home / "advice").glob("peak-*")).unlink()
+    file = next((engine.home / "advice").glob("speed-*"))
+    released = {"decode_tps": [7.0, 7.0], "ttft_s": 0.5, "memory_bytes": 5_000_000, "disk_bytes": 9, "warnings": []}
+    file.write_text(json.dumps({"format": 1, "valid_for": {}, "measurement": released}))
+    (planned,) = engine.plan_advice(request).candidates
+    assert (planned.decode_tps, planned.memory_bytes, planned.todo) == (7, None, ["memory"])
+    runs, (advised,) = engine.history.count(), engine.advise(request).candidates
+    assert (advised.decode_tps, advised.memory_bytes, list(advised.excluded_by)) == (7, PROCESS_BYTES, ["memory"])
+    assert engine.history.count() == runs
 
 
 def test_it_measures_once_while_measurements_are_valid(engine, llama, tmp_path, monkeypatch):

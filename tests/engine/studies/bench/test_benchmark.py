@@ -10,12 +10,10 @@ from markdown_it import MarkdownIt
 from tests.engine.serving.remote.mock import Mock
 from tests.support import tiny
 from tests.support.timing import BANDWIDTH, steady_machine
-from tokenpace import Benchmark, Engine, InputError, Request, Runtime, Settings
+from tokenpace import Benchmark, Engine, InputError, Runtime, Settings
 from tokenpace.engine.core.machine import CpuWatch
-from tokenpace.engine.core.target import Target
 from tokenpace.engine.studies.bench import bandwidth
 from tokenpace.engine.studies.bench.charts import charts
-from tokenpace.engine.studies.bench.contenders import Contender
 from tokenpace.engine.studies.bench.export import markdown_text
 from tokenpace.engine.studies.bench.tables import sections
 from tokenpace.engine.studies.bench.workloads import exact_prompt
@@ -183,20 +181,6 @@ def test_a_remote_target_is_never_sent_the_same_prompt_twice():
     for result in report.results:
         assert (result.load_s, result.peak_memory_bytes, result.bandwidth_share) == (None, None, None)
         assert "includes the network" in result.flags and result.throughput_tps.median > 0
-
-
-def test_memory_leaves_out_other_models(engine, llama):
-    run = engine.generate(Request(target=f"{llama}@cpu", prompt="Hi"))
-    contender = Contender(Target("m", "cpu"), "m")
-
-    def peak(before, highest, after, **fields):
-        return contender.peak_memory(
-            [run.model_copy(update={"peak_memory_bytes": highest, **fields})], before, after, []
-        )
-
-    assert peak(1000, 1300, 1250, cold=True, model_memory_bytes=300) == 300
-    assert peak(9000, 9100, 9020, cold=False) == 350  # another model was loaded meanwhile
-    assert peak(9020, 9020, 9020, cold=False) == 270
 
 
 def test_bandwidth_is_measured_or_unknown(monkeypatch):

@@ -66,6 +66,10 @@ def test_built_in_texts_match_transformers(shared_engine, llama, blurred, device
     expected, worst = independently(load(llama), load(blurred), sequences)
     assert figures(report, expected) == pytest.approx(expected, rel=1e-3)
     assert report.kl_mean > 0.01
+    change, (low, high) = expected["perplexity"] / expected["reference_perplexity"], report.ci95["perplexity"]
+    assert report.perplexity_change_percent == pytest.approx(100 * (change - 1), abs=0.01)
+    paired_low, paired_high = report.ci95["perplexity_change_percent"]
+    assert paired_high - paired_low < 100 * (high - low) / report.perplexity
     assert [token.kl for token in report.worst_tokens] == sorted(
         (token.kl for token in report.worst_tokens), reverse=True
     )

@@ -164,7 +164,7 @@ class AdvisorTab:
             updates[self._plot] = gr.update(value=advice_figure(advice, self._site.palette), visible=True)
             updates[self._table] = markup.note(_PLOT_KEY) + updates[self._table]
         if advice.recommended and advice.script:
-            converted = Target.parse(advice.recommended).device_kind == "openvino"
+            converted = Target.parse(advice.recommended).traits.converts
             updates |= markup.shown({self._winner: True, self._export: converted})
             updates[self._script] = markup.note("This script runs it without Tokenpace.") + (
                 f'<div class="tp-body"><div class="tp-code">{markup.button("Copy script", "copy-code")}'

@@ -1,0 +1,54 @@
+import json
+import random
+from dataclasses import replace
+
+import pytest
+
+from tokenpace import Benchmark, InputError
+
+
+@pytest.fixture
+def against(engine, llama, tmp_path):
+    """Whether first-token time has regressed, from these times to those."""
+    report = engine.bench(Benchmark(targets=f"{llama}@cpu", workloads="8x3", repeats=1))
+    (result,) = report.results
+
+    def against(before, now, tolerance=5, **fields):
+        def samples(times):
+            return {"ttft_s": times, "decode_tps": [1 / time for time in times]}
+
+        earlier = {"target": result.target, "workload": "8x3", "threads": None, "concurrency": 1} | fields
+        (file := tmp_path / "baseline.json").write_text(json.dumps([earlier | {"samples": samples(before)}]), "utf-16")
+        return replace(report, results=[replace(result, samples=samples(now))]).against(file, tolerance)
+
+    return against
+
+
+@pytest.mark.parametrize(
+    ("now", "regressed"),
+    [([1.5, 1.51, 1.49], True), ([0.5, 0.51, 0.49], False), ([1.04, 1.041, 1.039], False), ([1, 1.3, 1.6], False)],
+)
+def test_only_a_clear_slowdown_beyond_the_tolerance_counts(against, now, regressed):
+    changes = against([1, 1.001, 0.999], now)
+    assert [(change.figure, change.regressed) for change in changes] == [
+        ("decode_tps", regressed),
+        ("ttft_s", regressed),
+    ]
+
+
+def test_noise_alone_seldom_fails(against):
+    chance = random.Random(0)
+
+    def times():
+        return [chance.lognormvariate(0, 0.2) for _ in range(5)]
+
+    assert sum(any(change.regressed for change in against(times(), times(), 0)) for _ in range(200)) <= 10
+
+
+def test_a_baseline_that_could_never_fail_is_refused(against):
+    with pytest.raises(InputError, match="too few repeats"):
+        against([1, 1], [2, 2, 2])
+    with pytest.raises(InputError, match="none of these targets"):
+        against([1, 1, 1], [2, 2, 2], workload="chat")
+    with pytest.raises(InputError, match="not a benchmark's result"):
+        against([1, 1, 1], [2, 2, 2], concurrency="many")
