@@ -24,7 +24,7 @@ def advise(
     ] = None,
     max_kl: Annotated[float | None, Option(help="The most quality loss, as mean KL divergence, such as 0.01.")] = None,
     prompts: Annotated[Path | None, Option(metavar="FILE", help="Measure on these. Default: built-in texts.")] = None,
-    column: Annotated[str | None, Option(help="The CSV column that holds the prompts.")] = None,
+    column: Annotated[str | None, Option(help="The column or JSON key that holds the prompts.")] = None,
     raw: Annotated[bool, Option("--raw", help="Send your prompts with no chat template.")] = False,
     repeats: Annotated[int, Option(help="Timed runs of each option.")] = 5,
     plan: Annotated[bool, Option("--plan", help="Only list the options, and the time and disk needed.")] = False,

@@ -21,7 +21,7 @@ def quality(
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="Score the reference's replies to these. Default: built-in texts.")
     ] = None,
-    column: Annotated[str | None, Option(help="The CSV column that holds the prompts.")] = None,
+    column: Annotated[str | None, Option(help="The column or JSON key that holds the prompts.")] = None,
     raw: RawOption = False,
     max_tokens: Annotated[int, Option(help="The longest reply to a prompt.")] = 128,
     as_json: AsJson = False,

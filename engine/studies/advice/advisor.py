@@ -109,7 +109,7 @@ class Advisor:
         waiting = {str(prospect.target): prospect for prospect in self._needing("speed")}
         if not waiting:
             return
-        prompts = [item.prompt or item.messages for item in timed_prompts(self._fitting)]
+        prompts = [replace(item, settings={}, follow_ups=()) for item in timed_prompts(self._fitting)]
         spec = Benchmark(
             targets=[prospect.name for prospect in waiting.values()],
             workloads=[] if prompts else [f"{PROMPT_TOKENS}x{REPLY_TOKENS}"],
@@ -145,7 +145,7 @@ class Advisor:
         request = QualityRequest(
             target=waiting[0].name,
             reference=reference and str(replace(reference, model=model)),
-            prompts=[item.prompt or item.messages for item in self._items] or None,
+            prompts=self._items or None,
             raw=self._request.raw,
         )
         with _failing(waiting):

@@ -177,4 +177,4 @@ class Survey:
 
 
 def _texts(items: Sequence[Item]) -> list[object]:
-    return [item.prompt or [message.model_dump() for message in item.messages] for item in items]
+    return [item.identity() for item in items]

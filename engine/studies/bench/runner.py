@@ -21,7 +21,7 @@ from tokenpace.engine.studies.bench.load import send_all
 from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
 from tokenpace.engine.studies.bench.series import BenchSeries, BenchStep
 from tokenpace.engine.studies.bench.spec import Benchmark
-from tokenpace.engine.studies.bench.workloads import never_seen, resolve_workloads
+from tokenpace.engine.studies.bench.workloads import never_seen, resolve_workloads, with_later_turns
 from tokenpace.engine.studies.footprint import longest_tokens, measure_footprint
 from tokenpace.engine.studies.task import Publish
 
@@ -37,14 +37,15 @@ class BenchRunner:
         self._results: dict[BenchSeries, BenchResult] = {}
         self._failures: dict[Target, TokenpaceError] = {}
         self._bandwidth: float | None = None
+        self._workloads = resolve_workloads(spec, router.local.presets.load())
+        self._named = self._check_targets()
 
     def run(self, speed_only: bool = False) -> None:
         spec = self._spec
-        workloads = resolve_workloads(spec, self._router.local.presets.load())
         contenders = list(self._prepare())
         groups = groups_that_fit(contenders, self._router.local)
         group_of = {contender: number for number, group in enumerate(groups) for contender in group}
-        cases = itertools.product(workloads, sorted(set(spec.concurrency)), contenders)
+        cases = itertools.product(self._workloads, sorted(set(spec.concurrency)), contenders)
         everything = [BenchSeries(contender, workload, n, group_of[contender]) for workload, n, contender in cases]
         self._results = {series: series.result(None) for series in everything}
         for series in everything:
@@ -66,17 +67,21 @@ class BenchRunner:
                     self._measure_memory(series)
         self._publish(BenchReport([series.result(self._bandwidth) for series in everything], self._bandwidth, True))
 
-    def _prepare(self) -> Iterator[Contender]:
-        """Every name is checked before anything is converted, and everything is converted before any timing."""
-        spec, found = self._spec, dict[Target, Contender]()
+    def _check_targets(self) -> dict[str, Target]:
+        """Before anything is converted."""
+        spec = self._spec
         named = {name: self._router.check(name) for name in spec.targets}
         for name, target in named.items():
             if not target.remote:
-                self._job.report("resolve", f"Looking up {target.model}")
                 named[name] = self._models.check(target.model).choose(target.device, target.precision).target
         if spec.threads and not any(Contender(target, name).on_cpu for name, target in named.items()):
             raise InputError("A thread count applies only to targets on this machine's CPU, and there is none.")
-        for name, target in named.items():
+        return named
+
+    def _prepare(self) -> Iterator[Contender]:
+        """Everything is converted before any timing."""
+        spec, found = self._spec, dict[Target, Contender]()
+        for name, target in self._named.items():
             placed = None
             try:
                 placed = None if target.remote else self._router.local.placer.place(self._job, name, spec.tokenizer)
@@ -112,14 +117,15 @@ class BenchRunner:
 
     def _warm_up(self, series: BenchSeries) -> None:
         contender = series.contender
-        if contender.cold_run is None:
+        if first := contender.cold_run is None:
             if contender.placed and self._spec.owner is None:  # a visitor would make everyone wait for the reload
                 self._models.unload(str(contender.target))
             self._announce(f"Loading {contender.target}, and timing its first run")
             (contender.cold_run,) = self._step(series, 1, 1).runs
             series.uncounted.clear()
-            if series.concurrency == 1:
-                return
+        series.requests = with_later_turns(self._router, self._job, series.workload, series.requests)
+        if first and series.concurrency == 1:
+            return
         self._announce(f"Warming up {contender.target} on {series.workload.name}")
         self._step(series, series.concurrency, series.concurrency)
 

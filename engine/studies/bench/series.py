@@ -49,7 +49,7 @@ class BenchSeries:
 
     @property
     def size(self) -> int:
-        return max(len(self.workload.requests), self.concurrency)
+        return max(len(self.requests), self.concurrency)
 
     def result(self, bandwidth: float | None) -> BenchResult:
         runs = [run for step in self.repeats for run in step.runs]

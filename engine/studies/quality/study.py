@@ -23,6 +23,6 @@ QUALITY = StudyKind(
     result=QualityReport,
     activity="a quality measurement",
     title=lambda request: short_name(request.target),
-    outcome=lambda report: f"The same first choice for {report.top1_agreement:.1%} of tokens",
+    outcome=lambda report: f"{report.drift.capitalize()} drift, perplexity {report.perplexity_change_percent:+.1f}%",
     prepare=_prepare,
 )
