@@ -37,8 +37,9 @@ from tokenpace.engine.studies.batch.result import BatchResult
 from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.bench.results import BenchReport
 from tokenpace.engine.studies.bench.spec import Benchmark
-from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS, Comparison
+from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.ranking import Standing, rank
+from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
 from tokenpace.engine.studies.kind import StudyTools
 from tokenpace.engine.studies.kinds import KINDS
 from tokenpace.engine.studies.quality.spec import QualityRequest
@@ -68,7 +69,7 @@ class Engine:
         self._jobs = Jobs()
         self._database = Database(self.home / FILE_NAME if home else choose_place(self.home))
         self.presets = PresetStore(self.home / "presets")
-        self.history = History(self._database)
+        self.history = self.shared_history = History(self._database)
         self.conversations = Conversations(self._database)
         self.votes = Votes(self._database)
         recorder = Recorder(self.history.add, clock)
@@ -108,10 +109,11 @@ class Engine:
 
     def compare(self, requests: Sequence[Request], *, together: bool = False, mark_partings: bool = True) -> Stream:
         """Two to four requests, timed in turns after a warm-up. Each ends with Finished or Refused; Parted follows."""
-        requests = list(requests)
-        if not MIN_COLUMNS <= len(requests) <= MAX_COLUMNS:
-            raise InputError(f"A comparison has {MIN_COLUMNS} to {MAX_COLUMNS} targets, not {len(requests)}.")
-        return self._jobs.start(lambda job: Comparison(self.router, job).run(requests, together, mark_partings))
+        return self.studies.stream(ComparisonRequest(requests=requests, together=together, mark_partings=mark_partings))
+
+    def vote(self, study_id: str, choice: int | str) -> Study[ComparisonResult]:
+        """Ends a blind comparison. `choice` is a place in the shown order, "tie", "all bad" or "no vote"."""
+        return blind.vote(self.studies, self.history, self.votes.add, study_id, choice)
 
     def inspect(self, run: Run) -> Stream:
         """Replays a run, and ends with a Finished that has its `choices`. Nothing is stored."""
@@ -158,6 +160,19 @@ class Engine:
 
     def devices(self) -> list[Device]:
         return self._local.placer.devices()
+
+    @property
+    def endpoints(self) -> list[str]:
+        """The names of the remote servers."""
+        return list(self.router.endpoints)
+
+    def remote_models(self, endpoint: str) -> list[str]:
+        """Asks that server, unless it has just been asked."""
+        return self.router.models(endpoint)
+
+    def check_target(self, target: str) -> Target:
+        """Refuses a device that is neither one of this machine's kinds nor an endpoint. Looks nothing up."""
+        return self.router.check(target)
 
     def close(self) -> None:
         self._supervisor.close()

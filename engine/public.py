@@ -19,6 +19,7 @@ from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare.ranking import Standing
+from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.study import Study
 
@@ -37,6 +38,8 @@ __all__ = [
     "Cancelled",
     "Candidate",
     "Choice",
+    "ComparisonRequest",
+    "ComparisonResult",
     "Delta",
     "Engine",
     "Event",

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import uuid
 from collections.abc import Iterable, Iterator
 from datetime import UTC
@@ -12,15 +11,13 @@ from typing import Any, TextIO
 from pydantic import ValidationError
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.files import detect_encoding, flush_to_disk
+from tokenpace.engine.core.files import TextFile, flush_to_disk
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.validation import explain
 from tokenpace.engine.history.filters import YEARS
 
 FORMAT, VERSION = "tokenpace-history", 1
-MAX_RUN_CHARACTERS = 2**26
-_CHUNK = 2**20
-_BETWEEN = re.compile(r"[\s,\[\]\ufeff\x1a]*")  # joined files have marks in the middle, and DOS's end with Ctrl-Z
+_PIECE = 2**16
 _WAY_OUT = "Nothing was imported. Use a file from `tokenpace history export` or `tokenpace history list --json`."
 _NAME_LENGTHS = {"id": 32, "session": 32, "kind": 32, "target": 4096}
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "forced_tokens", "batch_size")
@@ -62,49 +59,23 @@ class _Fault(Exception):
 
 
 def read_runs(path: Path) -> Iterator[Run]:
+    """Whether they follow one another or are in a list. Memory stays flat."""
+    file = TextFile(path)
     try:
-        with path.open(encoding=detect_encoding(path)) as file:
-            for line, fields in _objects(file):
-                if fields.get("format") == FORMAT:
-                    _check_version(line, fields.get("version"))
-                else:
-                    yield _to_run(line, fields)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        if not any(line.strip() for line in file.lines(_PIECE)):
+            raise _Fault(1, "the file is empty")
+        for entry in file.json_values():
+            if entry.problem and entry.value[:1] in ("", "{"):
+                raise _Fault(entry.line, entry.problem)
+            if not isinstance(entry.value, dict):
+                raise _Fault(entry.line, f"a run starts with {{, not with {entry.value!r:.20}")
+            if entry.value.get("format") == FORMAT:
+                _check_version(entry.line, entry.value.get("version"))
+            else:
+                yield _to_run(entry.line, entry.value)
     except _Fault as fault:
         line, problem = fault.args
         raise InputError(f"{path.name}, line {line}: {problem.rstrip('.')}. {_WAY_OUT}") from None
-
-
-def _objects(file: TextIO) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each JSON object with its line, whether they follow one another or are in a list. Memory stays flat."""
-    decoder, text, at, line, depth, empty = json.JSONDecoder(), "", 0, 1, 0, True
-    while True:
-        gap = _BETWEEN.match(text, at)[0]  # type: ignore[index]
-        at, line, depth = at + len(gap), line + gap.count("\n"), depth + gap.count("[") - gap.count("]")
-        empty = empty and "[" not in gap
-        if text[at : at + 1] not in ("{", ""):
-            raise _Fault(line, f"a run starts with {{, not with {text[at : at + 20]!r}")
-        try:
-            fields, end = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            rest = text[at:]
-            # No JSON token spans lines, so a fault before the last line is not the chunk's end.
-            if "\n" not in text[error.pos :] and (more := file.read(max(_CHUNK, len(rest)))):
-                if len(rest) >= MAX_RUN_CHARACTERS:
-                    raise _Fault(line, f"a run can have {MAX_RUN_CHARACTERS:,} characters at most") from None
-                text, at = rest + more, 0
-                continue
-            if rest:
-                line += text.count("\n", at, error.pos)
-                raise _Fault(line, f"the JSON is damaged or cut short ({error.msg.removesuffix(' at')})") from None
-            if depth or empty:
-                raise _Fault(line, "the list is cut short" if depth else "the file is empty") from None
-            return
-        except (ValueError, RecursionError):
-            raise _Fault(line, "a number is too long, or the JSON is nested too deeply") from None
-        yield line, fields
-        at, line, empty = end, line + text.count("\n", at, end), False
 
 
 def _check_version(line: int, version: object) -> None:

@@ -19,7 +19,7 @@ _PATH_TAIL = r"""[^\s'"()]*?(?=[.,:;]?(?:[\s'"()]|$))"""
 _ANY_PATH = r"(?<![^\s'\"(\[=`])(?!(?:/v1)?(?:/chat)?/completions\b(?!/))(?:~?/|[A-Za-z]:\\|\\\\)(?=[\w.])"
 # What the visitor or the model wrote stays exactly as it is.
 _VERBATIM = {"prompt", "text", "stop", "json_schema", "choices", "tokens", "worst_tokens"}
-_VERBATIM |= {"prompts", "content", "system", "context", "column", "columns", "reply", "expected", "cases", "check"}
+_VERBATIM |= {"prompts", "content", "system", "context", "column", "columns", "reply", "expected", "title"}
 _NUMBERS = {"token_ids", "prompt_token_ids", "token_times_s", "times_s", "samples", "logit_bias"}
 _NO_STORAGE = "This server's storage cannot be used just now. Try again later."
 

@@ -16,7 +16,7 @@ _NOT_MEASUREMENTS = ("compare", "batch")
 
 class VisitorScope(Scope):
     def __init__(self, policy: Policy, caller: Caller) -> None:
-        super().__init__(caller.owner, policy.menu.names)
+        super().__init__(caller.owner, policy.served.names)
         self._policy, self._caller = policy, caller
 
     def allowed(self, request: BaseModel, again: bool = False) -> BaseModel:

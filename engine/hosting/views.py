@@ -1,7 +1,7 @@
 """What is stored, as a visitor of a public server has it: everyone's figures, and only their own texts."""
 
 import builtins
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +51,9 @@ class SharedFigures:
 
 
 class OwnRuns(SharedFigures):
-    def __init__(self, history: History, names: FolderNames, owner: str) -> None:
+    def __init__(self, history: History, names: FolderNames, owner: str, charge: Callable[[], None]) -> None:
         super().__init__(history, names)
+        self._charge = charge
         self._scope = {"owner": owner}
 
     def find(self, ids: Iterable[str]) -> dict[str, Run]:
@@ -65,6 +66,7 @@ class OwnRuns(SharedFigures):
             return self._history.ids(**self._scoped(filters))
 
     def export(self, file: Path, **filters: Any) -> int:
+        self._charge()
         with self._names.hidden():
             return save_runs(file, map(self._names.hide, self._history.each(self.ids(**filters))))
 
@@ -102,7 +104,7 @@ class SharedVotes:
 
     def add(self, vote: Vote) -> None:
         with self._names.hidden():
-            if plain := self._plain(vote):
+            if plain := self._plain(self._names.hide(vote)):
                 self._votes.add(plain)
 
     def list(self) -> builtins.list[Vote]:

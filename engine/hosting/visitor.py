@@ -20,7 +20,9 @@ from tokenpace.engine.studies.batch.runner import BatchRunner
 from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.bench.results import BenchReport
 from tokenpace.engine.studies.bench.spec import Benchmark
+from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.ranking import Standing, rank
+from tokenpace.engine.studies.compare.records import ComparisonResult
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.study import Study
 
@@ -31,19 +33,22 @@ class Visitor:
     def __init__(self, engine: Engine, policy: Policy, caller: Caller) -> None:
         self._engine, self._policy, self._caller = engine, policy, caller
         self.owner = caller.owner
-        self._names = names = policy.menu.names
-        self.history = OwnRuns(engine.history, names, caller.owner)
+        self._names = names = policy.served.names
+        self.history = OwnRuns(engine.history, names, caller.owner, lambda: policy.admission.rate.charge(caller.client))
         self.studies = engine.studies.within(VisitorScope(policy, caller))
         self.shared_history = SharedFigures(engine.history, names)
         self.conversations = OwnConversations(engine.conversations, names, caller.owner)
-        self.votes = SharedVotes(engine.votes, names, [policy.menu.name_of(o.target) for o in policy.menu.offers])
+        self.votes = SharedVotes(engine.votes, names, [policy.served.name_of(o.target) for o in policy.served.offers])
 
     def stream(self, request: Request, *, kind: str = "generate") -> Stream:
         with self._names.hidden():
             own = self._own(self._policy.request(request), kind)
             return self._admit(lambda: self._engine.stream(own, kind=kind))
 
-    def stream_batch(self, requests: Sequence[Request], *, kind: str = "batch", charged: bool = True) -> Stream:
+    def stream_batch(self, requests: Sequence[Request], *, kind: str = "batch") -> Stream:
+        return self._stream_batch(requests, kind, True)
+
+    def _stream_batch(self, requests: Sequence[Request], kind: str, charged: bool) -> Stream:
         with self._names.hidden():
             own = [self._own(request, kind) for request in self._policy.requests(requests)]
             return self._admit(lambda: self._engine.stream_batch(own, kind=kind), charged)
@@ -64,7 +69,7 @@ class Visitor:
 
     def stream_quality(self, request: QualityRequest) -> Stream:
         with self._names.hidden():
-            own = self._policy.quality(request).model_copy(update={"owner": self._caller.owner})
+            own = self._policy.study(request).model_copy(update={"owner": self._caller.owner})
             return self._admit(lambda: self._engine.stream_quality(own), measurement=True)
 
     def start_bench(self, benchmark: Benchmark) -> Study[BenchReport]:
@@ -73,15 +78,24 @@ class Visitor:
     def batch_runner(self, batch: Batch) -> BatchRunner:
         """The batch counts as one request. Its file and output are the page's to choose, not the visitor's."""
         with self._names.hidden():
-            batch, target = self._policy.batch(batch), self._policy.menu.resolve(batch.target)
+            target = self._policy.served.resolve(batch.target)
+            allowed = self._policy.study(batch)
+            assert isinstance(allowed, Batch)
+            batch = allowed.model_copy(
+                update={"target": batch.target, "settings": allowed.settings.replace(draft=batch.settings.draft)}
+            )
             self._policy.admission.rate.charge(self._caller.client)
 
             def send(requests: Sequence[Request]) -> Stream:
                 named = [request.model_copy(update={"target": batch.target}) for request in requests]
-                return self.stream_batch(named, charged=False)
+                return self._stream_batch(named, "batch", False)
 
             engine = cast(Engine, _Sending(self._engine, send))
             return BatchRunner(engine, batch.model_copy(update={"target": str(target)}))
+
+    def vote(self, study_id: str, choice: int | str) -> Study[ComparisonResult]:
+        with self._names.hidden():
+            return blind.vote(self.studies, self._engine.history, self.votes.add, study_id, choice, self.owner)
 
     def ranking(self) -> list[Standing]:
         return rank(self.votes.list())

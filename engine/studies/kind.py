@@ -22,6 +22,15 @@ Publish = Callable[[Result], None]
 Work = Callable[[], None]
 
 
+def owned_by(owner: str | None, request: Request) -> Request:
+    """A visitor's prompts are reused for that visitor alone: a quick first token would tell others what was asked."""
+    if owner is None:
+        return request
+    return request.model_copy(
+        update={"owner": owner, "reuse_key": f"{owner}:{key}" if (key := request.reuse_key) else None}
+    )
+
+
 @dataclass(frozen=True)
 class StudyTools:
     """The parts of the engine that studies use."""
@@ -52,7 +61,7 @@ class StudyContext(StudyTools, Generic[Result]):
 
     def stream_batch(self, requests: Sequence[Request], *, kind: str = "batch") -> Stream:
         """Requests for one target, decoded together, whose runs belong to the study's owner."""
-        own = [r.model_copy(update={"owner": self.owner, "reuse_key": None}) if self.owner else r for r in requests]
+        own = [owned_by(self.owner, request) for request in requests]
 
         def generate(job: Job) -> None:
             job.activity = self.job.activity
@@ -70,6 +79,7 @@ class StudyKind(Generic[Asked, Result]):
     activity: str
     """What others are told that they wait for: "a benchmark"."""
     title: Callable[[Asked], str]
+    """A visitor sees it as it is, so name targets with `short_name`."""
     outcome: Callable[[Result], str]
     prepare: Callable[[Asked, StudyContext[Result]], Work]
     """Refuses a bad request, on the caller's thread. The work raises Cancelled if it was cut short."""

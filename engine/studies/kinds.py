@@ -5,10 +5,12 @@ from typing import Any
 from tokenpace.engine.studies.advice.study import ADVICE
 from tokenpace.engine.studies.batch.study import BATCH
 from tokenpace.engine.studies.bench.study import BENCH
+from tokenpace.engine.studies.compare.study import COMPARE
 from tokenpace.engine.studies.kind import StudyKind
 from tokenpace.engine.studies.quality.study import QUALITY
 
 KINDS: list[StudyKind[Any, Any]] = [
+    COMPARE,
     BATCH,
     BENCH,
     QUALITY,

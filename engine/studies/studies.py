@@ -138,6 +138,10 @@ class Studies:
             self._table.delete(study_id)
         shutil.rmtree(self._folder(study_id), ignore_errors=True)
 
+    def kept_file(self, study_id: str, name: str) -> Path | None:
+        """Where `keep_files` put the request's `file` or `output`, if it is there. Not a path to show."""
+        return next((self._folder(self.status(study_id).id) / name).glob("*"), None)
+
     def trim_visitors(self, kept: int) -> None:
         """Deletes the oldest ended studies of visitors, whoever they are, beyond this many."""
         for owner, study_id in visitors_studies_beyond(self._database, kept):

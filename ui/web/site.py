@@ -17,8 +17,8 @@ from tokenpace.engine.engine import Engine
 from tokenpace.engine.history.place import StorageStatus
 from tokenpace.engine.hosting.configuration import Hosting
 from tokenpace.engine.hosting.limits import Caller
-from tokenpace.engine.hosting.menu import Menu
 from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.engine.presets import Presets
 from tokenpace.ui.web.plots.palette import Palette
@@ -54,14 +54,12 @@ class Site:
         self._engine, self.public, self.hosting = engine, public, hosting or Hosting()
         self.home, self.watchers = engine.home, engine.watchers
         presets = engine.presets.load()
-        self.targets = [engine.router.check(str(t)) if t.remote else _by_id(t, presets) for t in targets]
-        self.menu: Menu | None = None
-        self.policy: Policy | None = None
-        if public or (prepare and targets):
-            self.menu = menu = Menu(engine, self.targets or [Target(DEFAULT_MODEL)], announce)
+        self.targets = [engine.check_target(str(t)) if t.remote else _by_id(t, presets) for t in targets]
+        self.served = ServedTargets(engine, self.targets, public=public, prepare=prepare, announce=announce)
+        self.menu = self.served if public or (prepare and targets) else None
+        self.policy = Policy(engine, self.served, self.hosting.limits) if public else None
         if public:
-            self.policy = Policy(engine, menu, self.hosting.limits)
-            self.targets = [Target.parse(offer.name) for offer in menu.offers]
+            self.targets = [Target.parse(offer.name) for offer in self.served.offers]
         self.default_target = self.targets[0] if self.targets else Target(DEFAULT_MODEL)
         self.palette = Palette()
         with contextlib.suppress(StorageError):  # the History tab reports it
@@ -102,7 +100,7 @@ class Site:
 
     def hide(self, value: Shown) -> Shown:
         """In public, without the server's paths."""
-        return self.policy.menu.names.hide(value) if self.policy else value
+        return self.served.names.hide(value) if self.public else value
 
     def folder_for_download(self) -> Path:
         """Gradio copies the file as soon as the handler returns, so only the latest folders are kept."""
@@ -115,8 +113,7 @@ class Site:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.menu:
-            self.menu.close()
+        self.served.close()
         self._scratch.cleanup()
 
 

@@ -1,8 +1,7 @@
-import io
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.runs import make_run, store
@@ -41,14 +40,6 @@ def test_histories_merge_without_duplicates(engine, tmp_path):
 def test_files_are_read_as_people_save_them(tmp_path, text, encoding):
     (tmp_path / "runs").write_bytes(text.encode(encoding))
     assert list(transfer.read_runs(tmp_path / "runs")) == RUNS
-
-
-@pytest.mark.places("disk")
-@given(st.integers(1, 50), st.sampled_from([LINES, LIST]))
-@settings(max_examples=40)
-def test_chunks_can_end_anywhere(monkeypatch, size, text):
-    monkeypatch.setattr(transfer, "_CHUNK", size)
-    assert [fields for _, fields in transfer._objects(io.StringIO(text))] == FIELDS
 
 
 def changed(**fields):

@@ -1,14 +1,10 @@
-import contextlib
-
 import pytest
 
-from tokenpace import InputError, Request, StorageError, Target
+from tokenpace import InputError, StorageError, Target
+from tokenpace.engine.core.errors import NOT_STORED
 from tokenpace.engine.hosting.configuration import read_hosting
-from tokenpace.engine.hosting.limits import Admission, Busy, Caller, Limits, Rate
-from tokenpace.engine.hosting.menu import Menu
-from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.limits import Admission, Busy, Limits, Rate
 from tokenpace.engine.hosting.redaction import FolderNames
-from tokenpace.engine.hosting.visitor import Visitor
 
 CONFIG = '[serve]\r\ntargets = ["a@cpu"]\r\n[limits]\r\nreply_tokens = 9\r\nqueue_length = 3\r\n[users]\r\nann = "é"'
 
@@ -53,33 +49,23 @@ def test_a_rate_refills_and_remembers_a_bounded_number_of_clients(monkeypatch):
     assert [rate.check(client) for client in "abc"] == [2, 1, 1]
 
 
-def test_measurements_are_few_and_one_to_a_client():
-    admission, over = Admission(Limits()), set()
+def test_a_refused_measurement_says_whose_is_in_the_way():
+    def measure(client, owner):
+        return admission.admit(client, lambda: (client, lambda: client in over), measurement=True, owner=owner)
 
-    def measure(client):
-        return admission.admit(client, lambda: (client, lambda: client in over), measurement=True)
-
-    for client, refused in [("a", False), ("a", True), ("b", False), ("c", False), ("d", True)]:
-        with pytest.raises(Busy) if refused else contextlib.nullcontext():
-            measure(client)
-    over.add("a")
-    assert measure("d") == "d"
-
-
-def test_a_visitor_sets_nothing_that_is_the_operators(engine, script, llama):
-    menu = Menu(engine, [Target(str(llama), "cpu")], print)
-    visitor = Visitor(engine, Policy(engine, menu, Limits()), Caller("ann", "here"))
-    closed = {"threads": 1, "tokenizer": "llama", "workload": "mine", "owner": "bob", "target": f"{llama}@cpu"}
-    for name, value in (closed | {"settings": {"kv_cache": False}}).items():
-        with pytest.raises(InputError, match=r"(?i)this server"):
-            visitor.stream(Request(**{"target": "llama", "prompt": "Hi", name: value}))
-    script.reply = f"See {llama} and /etc/fstab."
-    *_, finished = visitor.stream(Request(target="llama", prompt="Hi"))
-    menu.close()
-    assert (finished.run.target, finished.run.text) == ("llama@cpu/fp32", script.reply)
+    admission, over = Admission(Limits(measurements=2)), set()
+    measure("school", "ann"), measure("home", "bob")
+    refusals = {("school", "ann"): "Wait for yours", ("school", "cy"): "Someone at", ("work", "di"): "Other visitors"}
+    for caller, words in refusals.items():
+        with pytest.raises(Busy, match=words):
+            measure(*caller)
+    over.add("school")
+    assert measure("work", "di") == "work"
+    admission = Admission(Limits(measurements_each=2))
+    assert measure("home", "bob") == measure("home", "bob")
 
 
 def test_the_databases_host_is_not_shown(tmp_path):
     said = "The database at db.internal:5432 cannot be used."
-    shown = FolderNames(tmp_path).hide([StorageError(said), f"This run was not stored. {said}"])
+    shown = FolderNames(tmp_path).hide([StorageError(said), f"{NOT_STORED} {said}", f"Cut short. {NOT_STORED} {said}"])
     assert isinstance(shown[0], StorageError) and "db.internal" not in str(shown)

@@ -1,0 +1,48 @@
+"""The fields that visitors may set, one by one. A new field of any request is closed until it is named here."""
+
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.request import Message, Request
+from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.studies.batch.spec import Batch
+from tokenpace.engine.studies.bench.spec import Benchmark
+from tokenpace.engine.studies.compare.records import ComparisonRequest
+from tokenpace.engine.studies.quality.spec import QualityRequest
+
+_PROMPTING = {"system", "raw", "template"}
+_PROMPT_SET = {"prompts", "file", "column"}
+OPEN_FIELDS: dict[type[BaseModel], set[str]] = {
+    Message: {"role", "content"},
+    Settings: {"max_tokens", "temperature", "top_k", "top_p", "min_p", "seed"}
+    | {"repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"}
+    | {"stop", "stop_tokens", "eos_token", "ignore_eos", "json_schema", "draft", "speculate"},
+    Request: {"target", "prompt", "messages", "settings", "reuse_key", "logprobs", "think", *_PROMPTING},
+    ComparisonRequest: {"requests", "together", "mark_partings", "blind", "turn", "only", "variants"},
+    Batch: {"target", "output", "resume", "batch_size", "samples", "chat", "settings", "brief"}
+    | {*_PROMPT_SET, *_PROMPTING},
+    QualityRequest: {"target", "reference", "conversation", "max_tokens", *_PROMPT_SET, *_PROMPTING},
+    Benchmark: {"targets", "workloads", "repeats", "settings", "pause_s"},
+}
+_WHY = {"kv_cache": "On this server the KV cache stays on, since a reply without it holds up the others."}
+
+
+def refuse_closed_fields(*asked: BaseModel) -> None:
+    """A closed field must have its default, at any depth."""
+    if closed := sorted(set(_closed(asked))):
+        general = f"On this server, visitors cannot set {', '.join(closed)}. Leave that out."
+        raise InputError(_WHY.get(closed[0], general))
+
+
+def _closed(value: object) -> Iterator[str]:
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _closed(each)
+    elif isinstance(value, BaseModel):
+        for name, field in type(value).model_fields.items():
+            if name in OPEN_FIELDS.get(type(value), ()):
+                yield from _closed(getattr(value, name))
+            elif getattr(value, name) != field.get_default(call_default_factory=True):
+                yield name

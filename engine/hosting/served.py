@@ -1,0 +1,250 @@
+"""The targets that a server serves. A request's name for one is only compared with these, never opened or looked up.
+
+Those that the operator named are prepared at start-up, so that no request starts a download. A public server has no
+others. A private one also serves whatever is stored.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from tokenpace.engine.core.errors import Cancelled, InputError, ModelError, StorageError, TokenpaceError, brief
+from tokenpace.engine.core.events import Event, Progress
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target, covers_placement
+from tokenpace.engine.engine import Engine
+from tokenpace.engine.hosting.redaction import FolderNames
+from tokenpace.engine.models.placement import choose
+
+log = logging.getLogger(__name__)
+LOOKUP_WAIT_S = 20
+RETRY_S = 300
+
+
+class NotOffered(InputError):
+    pass
+
+
+class NotReady(ModelError):
+    retry_s = 30
+
+
+@dataclass(eq=False)
+class NamedTarget:
+    name: str
+    """What visitors call it."""
+    typed: Target
+    """As the operator named it."""
+    target: Target
+    """With the model's full name and, once it is ready, nothing left to `auto`."""
+    preset: str | None
+    """Presets can share a model and differ in template, so one that was named keeps its name."""
+    ready: bool
+    failed: bool = False
+    progress: Progress | None = None
+    looked_up: threading.Event = field(default_factory=threading.Event)
+    """Set when it is ready, or known to take long."""
+
+    @property
+    def spelled(self) -> Target:
+        return replace(self.target, model=self.preset or self.target.model)
+
+    @property
+    def state(self) -> str:
+        if self.failed:
+            return f"{self.name} could not be prepared. The server's log says why."
+        fraction = self.progress and self.progress.fraction
+        step = {"download": "downloading", "convert": "converting"}.get(self.progress.stage if self.progress else "")
+        detail = f"{step or 'waiting for its turn'}{f', {fraction:.0%}' if fraction else ''}"
+        return f"{self.name} is being prepared ({detail})."
+
+
+class ServedTargets:
+    def __init__(
+        self,
+        engine: Engine,
+        targets: Sequence[Target] = (),
+        *,
+        public: bool = False,
+        prepare: bool = True,
+        announce: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        """Starts nothing. Without `prepare`, a private server's targets are prepared at their first use."""
+        self._engine, self._public, self._announce = engine, public, announce
+        self._prepares = prepare or public
+        self._job, self._starting = Job(), threading.Lock()
+        self._thread: threading.Thread | None = None
+        typed = dict.fromkeys(targets or ([Target(DEFAULT_MODEL)] if public else []))
+        full = {t: t if t.remote else replace(t, model=engine.models.full_name(t.model)) for t in typed}
+        self.names = FolderNames(engine.home)
+        self.names.add(target.model for target in full.values())
+        if public:
+            self._name_earlier_folders()
+        presets = engine.presets.load().models
+        self.offers: list[NamedTarget] = []
+        for named, target in full.items():
+            preset = named.model if named.model in presets and not named.remote else None
+            ready = target.remote or not self._prepares
+            self.offers.append(NamedTarget(self.name_of(named if preset else target), named, target, preset, ready))
+
+    def start(self) -> None:
+        """In the background, and once: prepares the named targets and loads the first, or else the default model."""
+        if self._thread is None and self._prepares:
+            with self._starting:
+                if self._thread is None and not self._job.cancelled.is_set():
+                    work = self._prepare_all if self.offers else lambda: self.preload(Target(DEFAULT_MODEL))
+                    self._thread = threading.Thread(target=work, name="tokenpace-served")
+                    self._thread.start()
+
+    def close(self) -> None:
+        with self._starting:
+            self._job.cancelled.set()
+        if self._thread:
+            self._thread.join()
+
+    def name_of(self, target: Target) -> str:
+        name = str(replace(target, model=self.names.of(target.model)))
+        return name.removesuffix(f"/{AUTO}").removesuffix(f"@{AUTO}")
+
+    def public_name(self, full_target: str) -> str:
+        """Of a run's target."""
+        model, at, placement = full_target.rpartition("@")
+        self.names.add([model])
+        return f"{self.names.of(model)}{at}{placement}".removesuffix(f"/{AUTO}").removesuffix(f"@{AUTO}")
+
+    def folders(self) -> dict[str, str]:
+        return self.names.replacements()
+
+    def ids(self) -> list[str]:
+        """Those that were named come first."""
+        if self._public:
+            self.start()
+            return [offer.name for offer in self.offers if offer.ready]
+        named = [replace(offer.typed, model=offer.target.model) for offer in self.offers]
+        options = (self._engine.models.ready(model) for model in self._stored_models())
+        stored = [option.target for each in options for option, ready in each.items() if ready]
+        return list(dict.fromkeys(self.public_name(str(target)) for target in named + stored))
+
+    def find(self, name: str) -> NamedTarget:
+        """Among those that were named."""
+        wanted = self._parse(name)
+        if exact := next((offer for offer in self.offers if Target.parse(offer.name) == wanted), None):
+            return exact
+        is_preset = wanted.model in self._engine.presets.load().models
+        models = {wanted.model, *([self.names.of(self._engine.models.full_name(wanted.model))] if is_preset else [])}
+        for offer in self.offers:
+            if self.names.of(offer.target.model) in models and covers_placement(wanted, offer.target):
+                return offer
+        raise self._not_offered()
+
+    def resolve(self, name: str) -> Target:
+        """The real target. Raises NotOffered, or NotReady."""
+        return self._when_ready(self.find(name)) if self._public else self._named_or_stored(self._parse(name))
+
+    def spelling(self, name: str) -> Target:
+        """The same target, as a caller's front takes it: a visitor's knows no folder."""
+        target = self.resolve(name)
+        return Target.parse(self.find(name).name) if self._public else target
+
+    def preload(self, target: Target) -> None:
+        """Loads the target if it is stored. Whatever is wrong with it is reported when it is first used."""
+        try:
+            options = self._engine.models.ready(target.model)
+            if options and options[choose(target, list(options))]:
+                list(self._engine.models.load(str(target)))
+        except TokenpaceError:
+            log.info("%s could not be loaded ahead", target, exc_info=True)
+
+    def _parse(self, name: str) -> Target:
+        try:
+            return Target.parse(name)
+        except InputError as error:
+            raise self._not_offered() from error
+
+    def _not_offered(self) -> NotOffered:
+        listed = f" It has {', '.join(offer.name for offer in self.offers)}." if self._public else ""
+        return NotOffered(f"This server does not offer that model.{listed}")
+
+    def _when_ready(self, offer: NamedTarget) -> Target:
+        if not offer.ready:
+            self.start()
+            offer.looked_up.wait(LOOKUP_WAIT_S)
+        if not offer.ready:
+            raise ModelError(offer.state) if offer.failed else NotReady(f"{offer.state} Try again in a few minutes.")
+        return offer.spelled
+
+    def _named_or_stored(self, wanted: Target) -> Target:
+        presets = self._engine.presets.load()
+        preset, is_preset = presets.model(wanted.model), wanted.model in presets.models
+
+        def is_wanted(model: str) -> bool:
+            return (is_preset and preset.model == model) or wanted.model == self.names.of(model)
+
+        # What the operator typed works too, even if it is a path.
+        named = [offer for offer in self.offers if offer.typed.model == preset.model or is_wanted(offer.target.model)]
+        for offer in named:
+            if covers_placement(wanted, offer.typed):
+                self._when_ready(offer)
+                return replace(offer.typed, model=wanted.model) if is_preset and not offer.typed.remote else offer.typed
+        local = [offer.target.model for offer in named if not offer.typed.remote]
+        for model in local or filter(is_wanted, self._stored_models()):
+            if target := self._stored(wanted, wanted.model if is_preset and preset.model == model else model):
+                return target
+        raise self._not_offered()
+
+    def _stored(self, wanted: Target, model: str) -> Target | None:
+        options = self._engine.models.ready(model)
+        if not any(ready and covers_placement(wanted, option.target) for option, ready in options.items()):
+            return None
+        usable = [option if ready else replace(option, unavailable="not stored") for option, ready in options.items()]
+        try:
+            return replace(choose(wanted, usable).target, model=model)
+        except TokenpaceError:
+            log.info("No stored form of a model can be chosen", exc_info=True)
+            return None
+
+    def _stored_models(self) -> list[str]:
+        self.names.add(models := self._engine.models.known())
+        return models
+
+    def _name_earlier_folders(self) -> None:
+        """Visitors' runs may be of targets that are no longer served."""
+        try:
+            self.names.add(target.rpartition("@")[0] for target in self._engine.history.targets())
+        except StorageError:
+            log.info("The history's targets cannot be read", exc_info=True)
+
+    def _prepare_all(self) -> None:
+        while waiting := [offer for offer in self.offers if not offer.ready]:
+            for offer in waiting:
+                if self._job.cancelled.is_set():
+                    break
+                self._prepare(offer)
+            if any(not offer.ready for offer in waiting) and self._job.cancelled.wait(RETRY_S):
+                break
+        for offer in self.offers:
+            offer.looked_up.set()
+
+    def _prepare(self, offer: NamedTarget) -> None:
+        def note(event: Event) -> None:
+            if isinstance(event, Progress) and event.stage != "resolve":
+                if offer.progress is None:
+                    self._announce(f"Preparing {offer.target}")
+                offer.progress = event
+                for other in self.offers:  # those behind it will take long too
+                    other.looked_up.set()
+
+        offer.failed = False
+        try:
+            placed = self._engine.router.local.placer.place(self._job.part(note), str(offer.spelled), None)
+            offer.target, offer.ready = placed.option.target, True
+        except Cancelled:
+            pass
+        except Exception as error:
+            log.info("%s could not be prepared", offer.target, exc_info=True)
+            offer.failed = True
+            self._announce(f"Warning: {offer.target} could not be prepared, and is tried again later. {brief(error)}")
+        offer.looked_up.set()
+        if offer.ready and offer is self.offers[0]:
+            self.preload(offer.spelled)

@@ -1,0 +1,137 @@
+"""A comparison as a stored job: each resume is a further turn, or the last one again."""
+
+import random
+import threading
+from dataclasses import replace
+
+from tokenpace.engine.core.errors import Cancelled, InputError
+from tokenpace.engine.core.events import Delta, Event, Finished, Parted, Progress, Refused, Started
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.units import count
+from tokenpace.engine.serving.recorder import BLIND_KIND
+from tokenpace.engine.studies.compare import blind
+from tokenpace.engine.studies.compare.comparison import KIND, Comparison
+from tokenpace.engine.studies.compare.parting import find_partings
+from tokenpace.engine.studies.compare.records import ComparedReply, ComparedTurn, ComparisonRequest, ComparisonResult
+from tokenpace.engine.studies.kind import StudyContext, StudyKind
+
+_WRITING = Progress("wait", "Writing. The replies appear together, since their speed would give them away.")
+
+
+class TurnWriter:
+    def __init__(self, request: ComparisonRequest, context: StudyContext[ComparisonResult]) -> None:
+        self._request, self._context = request, context
+        earlier = context.earlier or _empty_result(request)
+        _check(request, earlier)
+        columns = range(len(request.requests))
+        kept = dict(enumerate(earlier.turns[-1].replies)) if request.turn < len(earlier.turns) else {}
+        unfinished = [column for column in columns if not (column in kept and kept[column].finished)]
+        self._columns = unfinished if request.only is None else [request.only]
+        kept |= {column: ComparedReply(request.variant(column)) for column in self._columns}
+        replies = tuple(kept.get(column, ComparedReply()) for column in range(max(kept) + 1))
+        turn = ComparedTurn(request.prompt, replies, request.requests[0].raw)
+        self._result = replace(earlier, turns=(*earlier.turns[: request.turn], turn), ready_for_vote=False)
+        self._writing = False
+        self._lock = threading.Lock()  # columns that run together report from several threads
+        context.publish(self._result)
+
+    def __call__(self) -> None:
+        request, context = self._request, self._context
+        job = context.job.part(lambda event: self._note(replace(event, index=self._columns[event.index])))
+        try:
+            comparison = Comparison(context.router, job, BLIND_KIND if self._result.hidden else KIND)
+            comparison.run([self._seeded(column) for column in self._columns], request.together, mark_partings=False)
+            if any(run.finish_reason == "cancelled" for run in map(self._turn.runs.get, self._columns) if run):
+                raise Cancelled
+            if request.mark_partings:
+                find_partings(context.router.local, context.job.part(self._note), self._turn.runs)
+        finally:
+            self._settle()
+
+    @property
+    def _turn(self) -> ComparedTurn:
+        return self._result.turns[-1]
+
+    def _seeded(self, column: int) -> Request:
+        """A resumed column shares the seed of those that finished. A retried one draws its own."""
+        request, runs = self._request.requests[column], list(self._turn.runs.values())
+        if request.settings.seed is not None or self._request.only is not None or not runs:
+            return request
+        return request.model_copy(update={"settings": request.settings.replace(seed=runs[0].settings.seed)})
+
+    def _note(self, event: Event) -> None:
+        with self._lock:
+            turn = self._turn
+            if isinstance(event, Parted):
+                turn = replace(turn, partings=(*turn.partings, event))
+            else:
+                replies = list(turn.replies)
+                replies[event.index] = _after(replies[event.index], event)
+                turn = replace(turn, replies=tuple(replies))
+            self._result = self._result.with_last_turn(turn)
+            self._context.publish(self._result)
+            self._writing |= isinstance(event, Started)
+        if not self._result.hidden:
+            self._context.job.emit(event)
+        elif isinstance(event, Progress | Started):  # how long each column took would give them away too
+            self._context.job.emit(_WRITING if self._writing else event)
+
+    def _settle(self) -> None:
+        replies = tuple(replace(reply, progress=None, started=None, times_s=()) for reply in self._turn.replies)
+        result = self._result.with_last_turn(replace(self._turn, replies=replies))
+        if result.hidden and any(reply.failed for reply in replies):  # an error names its target
+            self._context.publish(replace(result, hidden=False))
+            blind.release_runs(result, self._context.history, self._context.owner)
+        else:
+            self._context.publish(replace(result, ready_for_vote=result.hidden and all(r.finished for r in replies)))
+
+
+def _after(reply: ComparedReply, event: Event) -> ComparedReply:
+    match event:
+        case Progress():
+            return replace(reply, progress=event)
+        case Started():
+            return replace(reply, started=event)
+        case Delta():
+            return replace(reply, text=reply.text + event.text, times_s=reply.times_s + event.times_s)
+        case Finished(run):
+            return replace(reply, run=run, text=run.text, answered=bool(run.text) or run.finish_reason != "error")
+        case Refused():
+            return replace(reply, problem=str(event.error))
+    return reply
+
+
+def _empty_result(request: ComparisonRequest) -> ComparisonResult:
+    columns = len(request.requests)
+    order = random.SystemRandom().sample(range(columns), columns) if request.blind else []
+    return ComparisonResult(order=tuple(order), hidden=request.blind)
+
+
+def _check(request: ComparisonRequest, earlier: ComparisonResult) -> None:
+    if not len(earlier.turns) - 1 <= request.turn <= len(earlier.turns):
+        raise InputError("This comparison has gone on somewhere else. Open it again.")
+    if request.blind != earlier.blind:
+        raise InputError("A comparison is blind from its start, or not at all. Start a new one.")
+    if earlier.vote and (request.only is not None or request.turn == len(earlier.turns)):
+        raise InputError("This round ended with your vote. Start a new one.")
+    if earlier.hidden and (request.only is not None or len(request.requests) != len(earlier.order)):
+        raise InputError("All columns of a blind round answer each turn. Vote, or start a new one.")
+    if earlier.hidden and 0 < len(earlier.turns) == request.turn and not earlier.ready_for_vote:
+        raise InputError("The last turn of this blind round was cut short. Resume it, or start a new one.")
+
+
+def _outcome(result: ComparisonResult) -> str:
+    size = f"{len(result.turns[-1].replies)} columns, {count(len(result.turns), 'turn')}"
+    return f"{size}; {blind.outcome(result)}" if result.blind else size
+
+
+COMPARE = StudyKind(
+    name="compare",
+    request=ComparisonRequest,
+    result=ComparisonResult,
+    activity="a comparison",
+    title=lambda request: request.prompt[:1000].replace("\0", "").strip() or "No prompt",
+    outcome=_outcome,
+    prepare=TurnWriter,
+    shown=blind.shown,
+)

@@ -1,0 +1,167 @@
+"""The engine as a visitor of a public server has it."""
+
+import gzip
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+
+from tokenpace import (
+    AdviceRequest,
+    Batch,
+    Benchmark,
+    ComparisonRequest,
+    Engine,
+    InputError,
+    Message,
+    QualityRequest,
+    Request,
+    Settings,
+    Target,
+)
+from tokenpace.engine.front import Front
+from tokenpace.engine.hosting.limits import Busy, Caller, Limits
+from tokenpace.engine.hosting.open_fields import OPEN_FIELDS
+from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.served import ServedTargets
+from tokenpace.engine.hosting.visitor import Visitor
+
+HIGH, LOW = "llama@cpu/fp32", "llama@cpu/bf16"
+SHORT = Settings(max_tokens=8)
+
+
+@pytest.fixture
+def served(engine, script, llama):
+    served = ServedTargets(
+        engine, [Target(str(llama), "cpu", precision) for precision in ("fp32", "bf16")], public=True
+    )
+    served.resolve(HIGH), served.resolve(LOW)
+    yield served
+    served.close()
+
+
+@pytest.fixture
+def visit(engine, served):
+    def visit(owner="ann", **limits):
+        return Visitor(engine, Policy(engine, served, Limits(**limits)), Caller(owner, f"{owner}'s address"))
+
+    return visit
+
+
+def test_the_engine_and_a_visitor_take_the_same_calls(engine, visit):
+    for name, member in inspect.getmembers(Front):
+        for front in (engine, visit()) if not name.startswith("_") else ():
+            own = getattr(front, name)
+            assert (
+                isinstance(member, property)
+                or list(inspect.signature(own).parameters.values())
+                == (list(inspect.signature(member).parameters.values())[1:])
+            )
+
+
+def test_a_visitor_sets_nothing_that_is_the_operators(visit, script, llama):
+    closed = {"threads": 1, "tokenizer": "llama", "workload": "mine", "owner": "bob", "target": f"{llama}@cpu"}
+    for name, value in (closed | {"settings": {"kv_cache": False}}).items():
+        request = Request(**{"target": "llama", "prompt": "Hi", name: value})
+        with pytest.raises(InputError, match=r"(?i)this server"):
+            visit().stream(request)
+        with pytest.raises(InputError, match=r"(?i)this server"):
+            visit().studies.start(ComparisonRequest(requests=[request, request]))
+    with pytest.raises(InputError, match="not do that for visitors"):
+        visit().studies.start(AdviceRequest(models="llama"))
+    script.reply = f"See {llama} and /etc/fstab."
+    *_, finished = visit().stream(Request(target="llama", prompt="Hi"))
+    assert (finished.run.target, finished.run.text) == (HIGH, script.reply)
+
+
+@pytest.mark.parametrize(("model", "name"), [(Settings, "seed"), (Message, "content")])
+def test_a_setting_or_a_messages_field_is_closed_until_it_is_listed(visit, monkeypatch, model, name):
+    monkeypatch.setitem(OPEN_FIELDS, model, OPEN_FIELDS[model] - {name})
+    with pytest.raises(InputError, match=f"cannot set {name}"):
+        visit().stream(Request(target=HIGH, messages=[Message(role="user", content="Hi")], settings={"seed": 1}))
+    with pytest.raises(InputError, match=f"Prompt 1: .*cannot set {name}"):
+        visit().studies.start(Batch(target=HIGH, prompts=[{"prompt": "Hi", "seed": 1}]))
+
+
+def test_the_reference_is_never_of_a_lower_precision(engine, served):
+    policy = Policy(engine, served, Limits())
+    assert policy.study(QualityRequest(target=LOW)).reference.endswith("@cpu/fp32")
+    with pytest.raises(InputError, match="no higher precision"):
+        policy.study(QualityRequest(target=HIGH))
+    assert policy.study(QualityRequest(target=HIGH, reference=LOW)).reference.endswith("@cpu/bf16")
+
+
+ROWS = {
+    "Line 1: A reply can have 64 tokens": [{"prompt": "Hi", "max_tokens": 65}],
+    "Line 2: The prompt has": [{"prompt": "Hi"}, {"prompt": "Hi", "system": "x" * 600}],
+    "Line 1: The prompt has": [{"turns": ["Hi", "x" * 300, "x" * 300]}],
+    "at most 4 replies": [{"turns": list("abcde")}],
+    "would read and write about": [{"turns": list("abc"), "max_tokens": 64}],
+    "Unpacked": [{"prompt": "Hi", "notes": "x" * 9000}],
+}
+
+
+@pytest.mark.parametrize("words", ROWS)
+def test_a_rows_own_settings_and_turns_count(visit, words):
+    Path("rows.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, ROWS[words])).encode()))
+    visitor = visit(reply_tokens=64, prompt_characters=500, batch_replies=4, bench_tokens=300, upload_bytes=1000)
+    for request in (Batch(target=LOW, file="rows.jsonl.gz"), QualityRequest(target=LOW, file="rows.jsonl.gz")):
+        with pytest.raises(InputError, match=words):
+            visitor.studies.start(request)
+
+
+def test_a_visitors_studies_are_their_own_and_show_no_folder(engine, visit, script, llama):
+    script.reply, prompt = "See /etc/fstab.", "What is in https://example.com/a and /etc/fstab?"
+    columns = [Request(target=target, prompt=prompt, settings=Settings(max_tokens=40)) for target in (HIGH, LOW)]
+    requests = [
+        ComparisonRequest(requests=columns, mark_partings=False),
+        Batch(target=HIGH, prompts=[prompt]),
+        Benchmark(targets=HIGH, workloads="8x4", repeats=1),
+        QualityRequest(target=LOW, prompts=[prompt], max_tokens=4),
+    ]
+    for request in requests:
+        visit().studies.start(request).result()
+    statuses = visit().studies.list()
+    assert len(statuses) == 4
+    assert visit("bob").studies.list() == engine.studies.list() == []
+    assert {run.owner for run in engine.history.list()} == {"ann"}
+    shown = {status.kind: visit().studies.open(status.id) for status in statuses}
+    for study in shown.values():
+        assert str(llama.parent) not in repr((study.status, study.request, study.latest, list(study.items.each())))
+    (turn,), (row,) = shown["compare"].latest.turns, shown["batch"].items.each()
+    assert turn.prompt == row.content["context"] == shown["compare"].status.title == prompt
+    assert turn.replies[0].text == row.content["text"] == script.reply
+
+
+def test_a_resume_meets_todays_limits_and_takes_a_place_in_the_queue(visit, script):
+    reached, go_on = script.pause_at(1)
+    ann = visit(requests_at_once=1)
+    batch = Batch(target=HIGH, prompts=["a", "b"], batch_size=1, output="out.jsonl", settings=SHORT)
+    study = ann.studies.start(batch, keep_files=True)
+    assert reached.wait(60)
+    with pytest.raises(Busy):
+        ann.stream(Request(target=HIGH, prompt="Hi"))
+    study.cancel(), go_on.set()
+    assert study.result().cancelled
+    with pytest.raises(InputError, match="A reply can have 4 tokens"):
+        visit(reply_tokens=4).studies.resume(study.id)
+    assert ann.studies.resume(study.id).result().done == 2
+
+
+def test_a_blind_round_is_voted_on_after_a_restart_by_its_owner_alone(engine, served, visit):
+    columns = [Request(target=target, prompt="Hi", settings=SHORT) for target in (HIGH, LOW)]
+    study = visit().studies.start(ComparisonRequest(requests=columns, blind=True, mark_partings=False))
+    assert study.result().turns[0].runs == {} and engine.history.count() == 0
+    with Engine() as later:
+        ann, bob = (Visitor(later, Policy(later, served, Limits()), Caller(name, name)) for name in ("ann", "bob"))
+        with pytest.raises(InputError, match="no such result"):
+            bob.vote(study.id, 0)
+        assert {run.target for run in ann.vote(study.id, 0).latest.turns[0].runs.values()} == {HIGH, LOW}
+        assert (ann.history.count(), bob.history.count(), len(later.votes.list())) == (2, 0, 1)
+
+
+def test_the_server_keeps_a_bounded_number_of_visitors_studies(visit):
+    for owner in ("ann", "bob", "cy"):
+        visit(owner, kept_studies=2).studies.start(Batch(target=HIGH, prompts="a", settings=SHORT)).result()
+    assert [len(visit(owner).studies.list()) for owner in ("ann", "bob", "cy")] == [0, 1, 1]
