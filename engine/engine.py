@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import platformdirs
 
@@ -30,6 +30,7 @@ from tokenpace.engine.models.placer import Placer
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.manager import ModelManager
 from tokenpace.engine.serving.recorder import Recorder
+from tokenpace.engine.serving.remote.discovery import FoundServer
 from tokenpace.engine.serving.router import Router, open_local_server
 from tokenpace.engine.studies.advice.advisor import Advisor
 from tokenpace.engine.studies.advice.spec import Advice, AdviceRequest
@@ -40,6 +41,7 @@ from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.ranking import Standing, rank
 from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
+from tokenpace.engine.studies.footprint import Footprint, known_footprint
 from tokenpace.engine.studies.kind import StudyTools
 from tokenpace.engine.studies.kinds import KINDS
 from tokenpace.engine.studies.quality.spec import QualityRequest
@@ -169,6 +171,19 @@ class Engine:
     def remote_models(self, endpoint: str) -> list[str]:
         """Asks that server, unless it has just been asked."""
         return self.router.models(endpoint)
+
+    def find_servers(self) -> list[FoundServer]:
+        """Looks for Ollama and LM Studio on this machine. Each that answers becomes an endpoint."""
+        return self.router.find_servers()
+
+    def footprint(self, target: str) -> Footprint:
+        """The memory of a process that runs only this target: as measured, or else estimated. Nothing is loaded."""
+        return known_footprint(self.router, target)
+
+    def own_sampling(self, target: str) -> dict[str, Any]:
+        """The model's generation_config.json, which fills in what a request leaves out. Empty if it is not known."""
+        parsed = self.router.check(target)
+        return {} if parsed.remote else self.models.check(parsed.model).sampling
 
     def check_target(self, target: str) -> Target:
         """Refuses a device that is neither one of this machine's kinds nor an endpoint. Looks nothing up."""

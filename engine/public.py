@@ -12,6 +12,7 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.votes import Vote
+from tokenpace.engine.serving.remote.discovery import FoundServer
 from tokenpace.engine.studies.advice.spec import Advice, AdviceCandidate, AdviceRequest
 from tokenpace.engine.studies.batch.records import BatchRecord
 from tokenpace.engine.studies.batch.result import BatchResult
@@ -20,6 +21,7 @@ from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare.ranking import Standing
 from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
+from tokenpace.engine.studies.footprint import Footprint
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.study import Study
 
@@ -44,6 +46,8 @@ __all__ = [
     "Engine",
     "Event",
     "Finished",
+    "Footprint",
+    "FoundServer",
     "InputError",
     "Measured",
     "Message",

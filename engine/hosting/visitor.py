@@ -23,6 +23,7 @@ from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.ranking import Standing, rank
 from tokenpace.engine.studies.compare.records import ComparisonResult
+from tokenpace.engine.studies.footprint import Footprint
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.study import Study
 
@@ -99,6 +100,14 @@ class Visitor:
 
     def ranking(self) -> list[Standing]:
         return rank(self.votes.list())
+
+    def footprint(self, target: str) -> Footprint:
+        with self._names.hidden():
+            return self._names.hide(self._engine.footprint(str(self._policy.served.resolve(target))))
+
+    def own_sampling(self, target: str) -> dict[str, Any]:
+        with self._names.hidden():
+            return self._names.hide(self._engine.own_sampling(str(self._policy.served.resolve(target))))
 
     def _own(self, request: Request, kind: str) -> Request:
         reuses = kind in LIVE_KINDS and request.reuse_key is not None and not Target.parse(request.target).remote
