@@ -32,6 +32,7 @@ class ReadyModel:
     files: ModelFiles
     tokenizer_folder: Path
     disk_bytes: int
+    warnings: tuple[str, ...] = ()
 
 
 def precision_of(target: Target) -> Precision:

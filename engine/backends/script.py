@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenpace.engine.backends.files import ReadyModel
-from tokenpace.engine.text.tokenizer import load_tokenizer
+from tokenpace.engine.text.tokenizer import VERBATIM_CLASS, is_read_directly, load_tokenizer
 
 PROMPT = "Name three rivers."
 MAX_TOKENS = 64
@@ -24,7 +24,16 @@ def generate_script(
     files = ready.files
     trust = ", trust_remote_code=True" if files.trust_remote_code else ""
     tokenizer_place = place if ready.tokenizer_folder == files.folder else repr(str(ready.tokenizer_folder))
-    own_template = load_tokenizer(ready.tokenizer_folder, files.trust_remote_code).chat_template
+    tokenizer = load_tokenizer(ready.tokenizer_folder, files.trust_remote_code)
+    own_template, tokenizer_class, remark = tokenizer.chat_template, "AutoTokenizer", ""
+    if is_read_directly(ready.tokenizer_folder, files.trust_remote_code):
+        tokenizer_class, remark = VERBATIM_CLASS, "  # AutoTokenizer may split text differently"
+    if fallback_template and not own_template:  # it may use tokens that only the tokenizer's class would name
+        tokenizer_place += "".join(
+            f", {role}={token!r}"
+            for role, token in tokenizer.named_tokens.items()
+            if role in ("bos_token", "eos_token")
+        )
     encoding = [f'inputs = tokenizer({PROMPT!r}, return_tensors="pt"){to_device}']
     if own_template or fallback_template:
         encoding = [
@@ -34,10 +43,10 @@ def generate_script(
         ]
     lines = [
         *imports,
-        "from transformers import AutoTokenizer",
+        f"from transformers import {tokenizer_class}{remark}",
         "",
         f"name = {name}",
-        f"tokenizer = AutoTokenizer.from_pretrained({tokenizer_place}{trust})",
+        f"tokenizer = {tokenizer_class}.from_pretrained({tokenizer_place}{trust})",
         f"model = {loader}.from_pretrained({place}, {options}{trust})",
         *encoding,
         f"output = model.generate(**inputs, max_new_tokens={MAX_TOKENS}, do_sample=False)",

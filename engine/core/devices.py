@@ -16,7 +16,7 @@ class DeviceTraits:
     name: str
     """As it is spelt in a stored run."""
     label: str
-    """Short, for a menu."""
+    """To follow a model's name, such as `OpenVINO GPU`."""
     backend: str = ""
     """The name of its backend. Empty for `auto`, an endpoint, or a backend that is not installed."""
     precisions: tuple[Precision, ...] = ()

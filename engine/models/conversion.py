@@ -16,6 +16,7 @@ from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.child import TaskFailed, run_in_child
 from tokenpace.engine.models.store import Conversion, ModelStore
+from tokenpace.engine.text.tokenizer import is_read_directly, save_tokenizer
 
 MEMORY_CAP_SHARE = 0.9
 
@@ -58,6 +59,8 @@ class Converter:
                     built = provider.convert(ConversionJob(*inputs, run, stored, self._check_disk))
                 finally:
                     self.busy.clear()
+                if is_read_directly(weights, self._trust_remote_code):
+                    save_tokenizer(weights, built)
                 return self._store.publish(conversion, built, provider.preparation(source, precision).weights)
         except TaskFailed as error:
             raise TaskFailed(

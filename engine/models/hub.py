@@ -15,7 +15,7 @@ from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError,
 from tokenpace.engine.core.files import read_json, write_atomically
 from tokenpace.engine.models.folders import config_file, find_exports, first_name, parameters_from_sizes, read_folder
 from tokenpace.engine.models.supplied import with_supplied
-from tokenpace.engine.text.tokenizer import has_tokenizer
+from tokenpace.engine.text.tokenizer import CONFIG, has_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -172,6 +172,8 @@ def _ask_hub(name: str) -> Source:
         config_path = Path(hf_hub_download(name, config_file(name, files)))
         revision = _cached_revision(name) or str(info.sha)
         config = read_json(config_path)
+        for file in {"generation_config.json", CONFIG} & set(files):  # its sampling values and its chat template
+            hf_hub_download(name, file, revision=revision)
         parameters = info.safetensors.total if info.safetensors else parameters_from_sizes(files, config)
         exports, parameters = find_exports(
             files, lambda file: Path(hf_hub_download(name, file, revision=revision)), parameters

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenpace.engine.backends.files import RECIPE_FILE
+from tokenpace.engine.backends.files import RECIPE_FILE, ReadyModel
 from tokenpace.engine.backends.provider import Provider
 from tokenpace.engine.backends.registry import providers
 from tokenpace.engine.backends.source import Source
@@ -15,6 +15,7 @@ from tokenpace.engine.core.files import folder_size, read_json
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.models.hub import delete_download, folder_of
 from tokenpace.engine.models.library import ModelLibrary
+from tokenpace.engine.text.tokenizer import PIPELINE, save_tokenizer
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def remove_stored(library: ModelLibrary, stored: StoredModel) -> None:
             caches = [library.store.compile_cache(stored.model, str(stored.precision), str(stored.backend))]
         else:
             source = library.catalog.find(stored.model)
+            library.tokenizers.mend_stored(source.name)
             delete_download(source)
             caches = _export_caches(library, source)
     except OSError as error:
@@ -102,12 +104,15 @@ def check_destination(destination: Path) -> None:
         raise InputError(f"{destination} exists and is not an empty folder. Name a new one.")
 
 
-def copy_out(folder: Path, destination: Path) -> None:
+def copy_out(ready: ReadyModel, destination: Path) -> None:
     check_destination(destination)
     destination = destination.resolve()
     partial = destination.with_name(f".{destination.name}.{uuid.uuid4().hex}")
     try:
-        shutil.copytree(folder, partial)
+        shutil.copytree(ready.files.folder, partial, copy_function=shutil.copyfile)
+        partial.chmod(0o755)  # the original may be read-only
+        if ready.tokenizer_folder != ready.files.folder and (ready.tokenizer_folder / PIPELINE).is_file():
+            save_tokenizer(ready.tokenizer_folder, partial)
         if destination.exists():
             destination.rmdir()
         partial.rename(destination)

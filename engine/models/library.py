@@ -1,7 +1,7 @@
 """Models on disk: finding one by name, and getting its files ready to load."""
 
 import shutil
-from itertools import chain
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from tokenpace.engine.models.conversion import Converter, conversion_for
 from tokenpace.engine.models.download import download
 from tokenpace.engine.models.folders import check_runnable, first_name, only_export, read_folder
 from tokenpace.engine.models.hub import HubCatalog, folder_of
+from tokenpace.engine.models.repair import TokenizerRepair
 from tokenpace.engine.models.store import ModelStore
-from tokenpace.engine.text.tokenizer import has_tokenizer
+from tokenpace.engine.text.tokenizer import PIPELINE, TEMPLATE, TOKENIZER_FILES, has_tokenizer, read_chat_template
 
 
 def preparation_of(source: Source, target: Target) -> Preparation:
@@ -34,6 +35,7 @@ class ModelLibrary:
         self.store = ModelStore(home)
         self.catalog = HubCatalog(home / "hub", offline)
         self.converter = Converter(self.store, trust_remote_code)
+        self.tokenizers = TokenizerRepair(self.store, trust_remote_code)
         self.trust_remote_code = trust_remote_code
 
     def find(self, name: str, update: bool = False) -> Source:
@@ -69,21 +71,37 @@ class ModelLibrary:
         # An export's tokenizer is often kept once, above the precisions' folders.
         places = [folder, folder_of(source), *([] if source.weight_files else [folder.parent])]
         own_tokenizer = next((place for place in places if has_tokenizer(place)), None)
+        tokenizer_folder = named_tokenizer or own_tokenizer or self._base_tokenizer(job, source)
+        warnings: list[str] = []
+        # Where the model has no tokenizer.json, the exporter made the conversion's as `load_tokenizer` would.
+        if not self._offline and (PIPELINE in source.files or tokenizer_folder != folder or not preparation.converts):
+            tokenizer_folder, warnings = self.tokenizers.mend(tokenizer_folder, partial(_fetch, job))
         cache = self.store.compile_cache(source.name, target.precision, provider.name)
         return ReadyModel(
             source,
             ModelFiles(target, folder, cache, self.trust_remote_code, source.rope_switch),
-            named_tokenizer or own_tokenizer or self._base_tokenizer(job, source),
+            tokenizer_folder,
             sum((folder / name).stat().st_size for name in preparation.weights),
+            tuple(warnings),
         )
 
     def generation_config(self, source: Source) -> dict[str, Any]:
-        """Empty until the model has been downloaded or converted."""
-        converted = (
-            folder for c, folder in self.store.entries() if (c.model, c.revision) == (source.name, source.revision)
+        configs = (read_json(folder / "generation_config.json") for folder in self._folders_of(source))
+        return next(filter(None, configs), {})
+
+    def has_chat_template(self, source: Source, tokenizer: str | None = None) -> bool:
+        """Going by what is on this machine. Fetches nothing."""
+        folders = self._folders_of(source)
+        borrowed = tokenizer or (
+            None if any(Path(name).name in TOKENIZER_FILES for name in source.files) else source.base_model
         )
-        own = (folder_of(source) / place for place in ("", *source.exports.values()))
-        return next(filter(None, (read_json(f / "generation_config.json") for f in chain(own, converted))), {})
+        if borrowed:
+            folders = [Path(borrowed).expanduser(), *(folder_of(s) for s in self.catalog.known() if s.name == borrowed)]
+        return (not borrowed and TEMPLATE in source.files) or any(map(read_chat_template, folders))
+
+    def _folders_of(self, source: Source) -> list[Path]:
+        own = [folder_of(source) / place for place in ("", *source.exports.values())]
+        return own + self.store.folders_of(source.name, source.revision)
 
     def own_tokenizer(self, job: Job, source: Source) -> Path | None:
         self._download(job, source, source.small_files(with_code=self.trust_remote_code))
@@ -120,12 +138,7 @@ class ModelLibrary:
                 f"{source.name} needs {format_size(needed)} of disk, and {format_size(free)} is free. "
                 "Free some space, or move HF_HOME."
             )
-        job.report("download", f"Downloading {source.name}")
-        arguments = {"name": source.repository, "revision": source.revision, "files": missing}
-        try:
-            run_in_child(job, "download", download, arguments)
-        except TaskFailed as error:
-            raise ModelError(f"The download of {source.name} failed ({error}). Try again.") from None
+        _fetch(job, source.repository, source.revision, missing)
 
     def _fetch_tokenizer(self, job: Job, name: str) -> Path:
         folder = local_folder(name) or self.own_tokenizer(job, self.catalog.find(name))
@@ -145,6 +158,14 @@ class ModelLibrary:
             f"{source.name} has no tokenizer. Name the model that it was made from with --tokenizer, "
             f"in the page's Tokenizer field, or as `tokenizer` in a preset.{failure}"
         )
+
+
+def _fetch(job: Job, name: str, revision: str, files: list[str]) -> None:
+    job.report("download", f"Downloading {name}")
+    try:
+        run_in_child(job, "download", download, {"name": name, "revision": revision, "files": files})
+    except TaskFailed as error:
+        raise ModelError(f"The download of {name} failed ({error}). Try again.") from error
 
 
 def local_folder(name: str) -> Path | None:

@@ -11,15 +11,14 @@ from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.models.store import MANIFEST
-from tokenpace.engine.text.tokenizer import Tokenizer, load_saved_tokenizer, load_tokenizer
+from tokenpace.engine.text.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     with _explained(f"The tokenizer in {folder}"):
-        return (load_saved_tokenizer if (folder / MANIFEST).is_file() else load_tokenizer)(folder, trust_remote_code)
+        return load_tokenizer(folder, trust_remote_code)
 
 
 def open_backend(files: ModelFiles) -> Backend:

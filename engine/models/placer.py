@@ -86,7 +86,9 @@ class Placer:
             raise InputError(f"A thread count applies only to the CPU, not to {placed.option.target}. Leave it out.")
         ready = replace(placed.ready, files=replace(placed.ready.files, threads=threads))
         automatic = (target, tokenizer) if wanted.device == AUTO else None
-        return replace(placed, ready=ready, warnings=(*placed.warnings, *presets.problems), automatic=automatic)
+        return replace(
+            placed, ready=ready, warnings=(*placed.warnings, *ready.warnings, *presets.problems), automatic=automatic
+        )
 
     def fall_back(self, job: Job, placed: Placed, error: LoadFailed) -> Placed:
         """The next choice, after a GPU that `auto` chose could not load the model. Anything else is an error."""

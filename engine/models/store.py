@@ -63,8 +63,15 @@ class ModelStore:
                 found.setdefault(folder.name, (conversion, folder))
         return list(found.values())
 
+    def folders_of(self, model: str, revision: str) -> list[Path]:
+        return [folder for one, folder in self.entries() if (one.model, one.revision) == (model, revision)]
+
     def compile_cache(self, model: str, precision: str, backend: str) -> Path:
         return self._compiled / Conversion(model, "", precision, {}, backend).folder_name
+
+    def tokenizer_copy(self, model: str, revision: str) -> Path:
+        """For a conversion whose own tokenizer is damaged, in a folder that is not ours to write."""
+        return self.folder / ".tokenizers" / Conversion(model, revision, "tokenizer", {}).folder_name
 
     @contextlib.contextmanager
     def workspace(self, job: Job) -> Iterator[Path]:

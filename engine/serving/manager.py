@@ -42,7 +42,9 @@ class ModelCheck:
     stored: list[Target]
     """The options that need no download or conversion."""
     sampling: dict[str, Any] = field(default_factory=dict)
-    """Its generation_config.json, once it has been downloaded or converted."""
+    """Its generation_config.json, if it has one."""
+    has_chat_template: bool = False
+    """Its own, or one that its preset names."""
 
     def choose(self, device: str = AUTO, precision: str = AUTO) -> Option:
         return choose(Target.parse_local(str(Target(self.model, device, precision))), self.options)
@@ -62,7 +64,8 @@ class ModelManager:
 
     def check(self, model: str) -> ModelCheck:
         """Every device and precision for a model, without downloading its weights."""
-        source = self._library.find(self._presets.load().model(Target(model).model).model)
+        preset = self._presets.load().model(Target(model).model)
+        source = self._library.find(preset.model)
         options = self._placer.options(source)
         stored = [o.target for o in options if not o.unavailable and self._library.is_stored(source, o.target)]
         size = None
@@ -80,6 +83,7 @@ class ModelManager:
             options,
             stored,
             self._library.generation_config(source),
+            bool(preset.template) or self._library.has_chat_template(source, preset.tokenizer),
         )
 
     def known(self) -> list[str]:
@@ -144,7 +148,7 @@ class ModelManager:
 
         def work(job: Job) -> None:
             placed = self._placer.place(job, str(wanted))
-            copy_out(placed.ready.files.folder, Path(destination))
+            copy_out(placed.ready, Path(destination))
 
         return self._jobs.start(work)
 

@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.core.files import read_json, read_text
+from tokenpace.engine.core.files import read_json, read_text, write_atomically
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+PIPELINE, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+VERBATIM_CLASS = "PreTrainedTokenizerFast"
+"""The one class of transformers' that reads tokenizer.json as it is."""
+TOKENIZER_FILES = (PIPELINE, "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+_ADDED_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer(ABC):
@@ -104,13 +108,26 @@ class PythonTokenizer(Tokenizer):
 
 def has_tokenizer(folder: Path) -> bool:
     """A config alone is not enough: transformers would build an empty vocabulary from it."""
-    if any((folder / name).is_file() for name in TOKENIZER_FILES):
-        return True
-    return "auto_map" in read_json(folder / "tokenizer_config.json")
+    return any((folder / name).is_file() for name in TOKENIZER_FILES) or "auto_map" in read_json(folder / CONFIG)
+
+
+def runs_own_code(folder: Path, trust_remote_code: bool) -> bool:
+    return trust_remote_code and "auto_map" in read_json(folder / CONFIG)
+
+
+def is_read_directly(folder: Path, trust_remote_code: bool) -> bool:
+    return (folder / PIPELINE).is_file() and not runs_own_code(folder, trust_remote_code)
+
+
+def was_saved_verbatim(folder: Path) -> bool:
+    saved_by = read_json(folder / CONFIG).get("tokenizer_class")
+    return saved_by in (VERBATIM_CLASS, "TokenizersBackend") and (folder / PIPELINE).is_file()
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
-    """Built by transformers, which corrects some models' files as it reads them."""
+    """tokenizer.json is read as it is: `AutoTokenizer` would swap its pipeline for that of the class in the config."""
+    if is_read_directly(folder, trust_remote_code):
+        return _read_pipeline(folder)
     from transformers import AutoTokenizer
 
     inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
@@ -121,29 +138,65 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
     return PythonTokenizer(inner, named_tokens, template)
 
 
-def load_saved_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
-    """For a folder that transformers has just saved, so that there is nothing left to correct.
+def save_tokenizer(original: Path, folder: Path, fill_from: Path | None = None) -> None:
+    """So that `AutoTokenizer` reads it right too. The config is written last, since it marks the work as done."""
+    tokenizer, saved = _read_pipeline(original), fill_from or folder
+    write_atomically(folder / PIPELINE, tokenizer.as_json())
+    if template := tokenizer.chat_template or read_chat_template(saved):
+        write_atomically(folder / TEMPLATE, template)
+    # Those that a class made up would be added to the vocabulary.
+    named = _named_tokens(read_json(saved / CONFIG)) | tokenizer.named_tokens
+    config = {name: token for name, token in named.items() if tokenizer.token_id(token) is not None}
+    config |= {"tokenizer_class": VERBATIM_CLASS, "clean_up_tokenization_spaces": False}
+    if length := read_json(original / CONFIG).get("model_max_length"):
+        config["model_max_length"] = length
+    write_atomically(folder / CONFIG, json.dumps(config, indent=2))
 
-    Importing transformers brings in torch: seconds and hundreds of megabytes that OpenVINO does not need.
-    """
-    if not (folder / "tokenizer.json").is_file():
-        return load_tokenizer(folder, trust_remote_code)
+
+def read_chat_template(folder: Path) -> str | None:
+    if (folder / TEMPLATE).is_file():
+        return read_text(folder / TEMPLATE)
+    return _default_template(read_json(folder / CONFIG).get("chat_template"))
+
+
+def _read_pipeline(folder: Path) -> FastTokenizer:
     import tokenizers
 
-    config = read_json(folder / "tokenizer_config.json")
-    template_file = folder / "chat_template.jinja"
-    template = read_text(template_file) if template_file.is_file() else config.get("chat_template")
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    return FastTokenizer(backend, _named_tokens(config), _default_template(template))
+    backend = tokenizers.Tokenizer.from_file(str(folder / PIPELINE))
+    config = read_json(folder / CONFIG)
+    if "added_tokens_decoder" not in config:  # in older models, this file has the last word
+        config |= read_json(folder / "special_tokens_map.json")
+    # The config can know added tokens that tokenizer.json lacks. They take the next ids, so they go in order.
+    for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0])):
+        options = {name: token[name] for name in _ADDED_TOKEN_OPTIONS if name in token}
+        backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+    named = _named_tokens(config)
+    model_config = read_json(folder / "config.json")
+    for name in {"bos_token", "eos_token"} - set(config):  # as in GPT-2, whose class knows them
+        if isinstance(number := model_config.get(f"{name}_id"), int) and 0 <= number < backend.get_vocab_size():
+            named[name] = backend.id_to_token(number)
+    added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    extra = config.get("additional_special_tokens") or config.get("extra_special_tokens")
+    unmarked = (
+        [token for token in extra if isinstance(token, str) and token not in added] if isinstance(extra, list) else []
+    )
+    for token in (*named.values(), *unmarked):
+        if backend.token_to_id(token) is not None and not (token in added and added[token].special):
+            backend.add_special_tokens([token])
+    return FastTokenizer(backend, named, read_chat_template(folder))
+
+
+def _default_template(template: str | dict[str, str] | list[dict[str, str]] | None) -> str | None:
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    return template.get("default") if isinstance(template, dict) else template
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    extra = config.get("extra_special_tokens")
+    config = config | extra if isinstance(extra, dict) else config
     values = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
     return {name: value for name, value in values.items() if name.endswith("_token") and isinstance(value, str)}
-
-
-def _default_template(template: str | dict[str, str] | None) -> str | None:
-    return template.get("default") if isinstance(template, dict) else template
 
 
 def _decoder_steps(decoder: dict[str, Any]) -> tuple[str, ...]:

@@ -100,7 +100,7 @@ def reference_ids(model_name, prompt, new_tokens, chat=False):
     import torch
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model_name)
     model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     if chat:
         turns = [{"role": "user", "content": prompt}]

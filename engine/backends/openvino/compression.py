@@ -12,7 +12,7 @@ import numpy as np
 from tokenpace.engine.backends.files import RECIPE_FILE
 from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
 from tokenpace.engine.presets import built_in_texts
-from tokenpace.engine.text.tokenizer import has_tokenizer, load_saved_tokenizer
+from tokenpace.engine.text.tokenizer import has_tokenizer, load_tokenizer
 
 PER_CHANNEL = -1
 _SMALLEST_GROUP = 16
@@ -28,20 +28,20 @@ def fitting_group_size(widths: Iterable[int], wanted: int) -> int:
     return PER_CHANNEL
 
 
-def compress(report: Callable[[str], None], source: str, output: str, options: dict[str, Any]) -> None:
+def compress(
+    report: Callable[[str], None], source: str, output: str, options: dict[str, Any], tokenizer: str | None = None
+) -> None:
+    """`tokenizer` is the folder of the one that reads the calibration texts, if not the source."""
     shutil.copytree(source, output, ignore=shutil.ignore_patterns(MODEL_XML, MODEL_BIN))
-    _compress_weights(Path(source), Path(output), options, report)
-
-
-def _compress_weights(source: Path, output: Path, options: dict[str, Any], report: Callable[[str], None]) -> None:
+    tokenizer_folder = Path(tokenizer or source)
     # Plain NumPy on one core. By default NNCF compiles native kernels and takes every core from a running chat.
     os.environ["NNCF_DISABLE_OPTIMIZED_COMPRESSION"] = "1"
     import nncf
     import openvino as ov
 
-    model = ov.Core().read_model(source / MODEL_XML)
+    model = ov.Core().read_model(Path(source, MODEL_XML))
     recipe = dict(options)
-    if not has_tokenizer(source):  # the texts cannot be read
+    if not has_tokenizer(tokenizer_folder):  # the texts cannot be read
         recipe = {name: value for name, value in recipe.items() if name not in ("calibration", "scale_estimation")}
     note = ""
     if "group_size" in recipe:
@@ -52,15 +52,15 @@ def _compress_weights(source: Path, output: Path, options: dict[str, Any], repor
     report(f"compressing the weights{note}")
     arguments = {**recipe, "mode": nncf.CompressWeightsMode(recipe["mode"])}
     if texts := arguments.pop("calibration", None):
-        arguments["dataset"] = nncf.Dataset(list(_calibration_inputs(model, source, texts)))
+        arguments["dataset"] = nncf.Dataset(list(_calibration_inputs(model, tokenizer_folder, texts)))
     model = nncf.compress_weights(model, **arguments)
     report("saving")
-    ov.save_model(model, output / MODEL_XML, compress_to_fp16=False)
-    (output / RECIPE_FILE).write_text(json.dumps(recipe))
+    ov.save_model(model, Path(output, MODEL_XML), compress_to_fp16=False)
+    Path(output, RECIPE_FILE).write_text(json.dumps(recipe))
 
 
 def _calibration_inputs(model: Any, folder: Path, texts: str) -> Iterable[dict[str, Any]]:
-    tokenizer = load_saved_tokenizer(folder)
+    tokenizer = load_tokenizer(folder)
     wanted = {port.get_any_name() for port in model.inputs}
     for text in built_in_texts(texts).values():
         ids = np.array([tokenizer.encode(text, True)])

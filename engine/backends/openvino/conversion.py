@@ -8,6 +8,7 @@ from tokenpace.engine.backends.memory import weight_bytes
 from tokenpace.engine.backends.openvino.compression import compress
 from tokenpace.engine.backends.provider import ConversionJob
 from tokenpace.engine.core.precision import FP16, FP32
+from tokenpace.engine.text.tokenizer import PIPELINE
 
 
 def convert(job: ConversionJob) -> Path:
@@ -27,8 +28,11 @@ def convert(job: ConversionJob) -> Path:
         )
     if not job.recipe:
         return exported
-    job.run(compress, source=str(exported), output=str(job.workspace / "compressed"), options=job.recipe)
-    return job.workspace / "compressed"
+    compressed = job.workspace / "compressed"
+    # The exporter's copy of tokenizer.json is altered. Without one, it has made one from the model's other files.
+    tokenizer = job.weights if (job.weights / PIPELINE).is_file() else exported
+    job.run(compress, source=str(exported), output=str(compressed), options=job.recipe, tokenizer=str(tokenizer))
+    return compressed
 
 
 def export(report: Callable[[str], None], source: str, output: str, dtype: str, trust_remote_code: bool) -> None:

@@ -60,8 +60,8 @@ class OpenVINOProvider(Provider):
     def traits(self, device: str) -> DeviceTraits | None:
         if not (match := _DEVICE.fullmatch(device)):
             return None
-        own = DeviceTraits(device, f"OpenVINO, {match['unit']}", self.name, self.precisions, _PREFERRED, converts=True)
-        return own if match["unit"] else replace(own, name="openvino", label="OpenVINO, CPU", auto_rank=20, is_cpu=True)
+        own = DeviceTraits(device, f"OpenVINO {match['unit']}", self.name, self.precisions, _PREFERRED, converts=True)
+        return own if match["unit"] else replace(own, name="openvino", label=self.label, auto_rank=20, is_cpu=True)
 
     def find_devices(self) -> list[Device]:
         import openvino

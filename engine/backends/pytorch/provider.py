@@ -45,9 +45,9 @@ class PyTorchProvider(Provider):
     device_names = ("cpu", "cuda", "cuda:N")
 
     def traits(self, device: str) -> DeviceTraits | None:
-        own = DeviceTraits(device, f"PyTorch, {device}", self.name, self.precisions)
+        own = DeviceTraits(device, f"PyTorch {device.upper().replace(':', ' ')}", self.name, self.precisions)
         if device == "cpu":
-            return replace(own, label="PyTorch, CPU", preferred=("fp32", "bf16"), auto_rank=30, is_cpu=True)
+            return replace(own, label=self.label, preferred=("fp32", "bf16"), auto_rank=30, is_cpu=True)
         if _CUDA.fullmatch(device):
             preferred = ("bf16", "fp16", "int8", "int4")
             return replace(own, preferred=preferred, auto_rank=10, own_memory=True, hosted_gpu=True)
