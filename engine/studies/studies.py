@@ -49,6 +49,10 @@ class Studies:
         self._scope, self._owner, self._veil = scope, scope.owner, scope.veil
         self._table = StudyTable(database, scope.owner)
 
+    @property
+    def kinds(self) -> builtins.list[str]:
+        return [kind.name for kind in self._kinds]
+
     def within(self, scope: Scope) -> "Studies":
         return Studies(self._kinds, self._tools, self._database, self._supervisor, scope)
 
@@ -142,11 +146,14 @@ class Studies:
         """Where `keep_files` put the request's `file` or `output`, if it is there. Not a path to show."""
         return next((self._folder(self.status(study_id).id) / name).glob("*"), None)
 
-    def trim_visitors(self, kept: int) -> None:
-        """Deletes the oldest ended studies of visitors, whoever they are, beyond this many."""
+    def trim_visitors(self, kept: int) -> int:
+        """Deletes visitors' oldest ended studies, whoever's they are, beyond this many. Returns how many it deleted."""
+        deleted = 0
         for owner, study_id in visitors_studies_beyond(self._database, kept):
             if (theirs := self.within(Scope(owner))).status(study_id).ended:
                 theirs.delete(study_id)
+                deleted += 1
+        return deleted
 
     def _start(self, request: BaseModel, form: Form | None, keep_files: bool, streamed: bool) -> Attempt:
         kind, now = self._kind_of(request), datetime.now(UTC)

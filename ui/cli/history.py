@@ -140,7 +140,7 @@ def delete(
     with EngineOptions().open() as engine:
         doomed = _named(engine.history, ids, given) if ids else engine.history.ids(**given)
         if doomed and not yes:
-            _confirm(len(doomed))
+            confirm_deletion(phrases.deletion_question(len(doomed)))
         deleted = engine.history.delete(doomed)
     _report({"deleted": deleted}, f"Deleted {count(deleted, 'run')}." if doomed else "No run matches.", as_json)
 
@@ -155,8 +155,8 @@ def _named(history: "History", starts: list[str], filters: dict[str, Any]) -> li
     return list(named)
 
 
-def _confirm(runs: int) -> None:
-    print(phrases.deletion_question(runs), "[y/N] ", end="", file=sys.stderr, flush=True)
+def confirm_deletion(question: str) -> None:
+    print(question, "[y/N] ", end="", file=sys.stderr, flush=True)
     if not (answer := sys.stdin.readline()):
         say("")
         raise InputError("There was no answer, so nothing was deleted. Add --yes to delete without being asked.")

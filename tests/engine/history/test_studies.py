@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
+from tests.support.timing import no_memory_child
 from tokenpace import Batch, Benchmark, Engine, InputError, ModelError, QualityRequest, Settings, StorageError
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.study_items import ItemWriter, StudyItem
@@ -168,7 +169,7 @@ def test_a_killed_process_leaves_its_batch_interrupted_and_it_resumes(engine, ll
 import os
 from tokenpace import Batch, Engine, Settings
 engine = Engine()
-engine.watchers.append(lambda run: run.prompt == "p4" and os._exit(0))
+engine.watchers.append(lambda run: run.prompt.endswith("p4") and os._exit(0))
 prompts = [f"p{{n}}" for n in range(6)]
 settings = Settings(max_tokens=2, ignore_eos=True)
 engine.batch(Batch(target={f"{llama}@cpu"!r}, prompts=prompts, output="out.jsonl", batch_size=2, settings=settings))
@@ -248,7 +249,8 @@ def test_a_failing_database_loses_no_study_and_gets_it_later(engine, monkeypatch
 
 
 @ON_DISK
-def test_each_kind_reads_back_what_it_found(engine, script, llama):
+def test_each_kind_reads_back_what_it_found(engine, script, llama, monkeypatch):
+    no_memory_child(monkeypatch)
     target = f"{llama}@cpu"
     requests = [
         Batch(target=target, prompts=["a", {"prompt": "b"}, 7], settings=Settings(logit_bias={5: 1.0})),

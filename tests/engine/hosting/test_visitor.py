@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.timing import no_memory_child
 from tokenpace import (
     AdviceRequest,
     Batch,
@@ -32,7 +33,8 @@ SHORT = Settings(max_tokens=8)
 
 
 @pytest.fixture
-def served(engine, script, llama):
+def served(engine, script, llama, monkeypatch):
+    no_memory_child(monkeypatch)
     served = ServedTargets(
         engine, [Target(str(llama), "cpu", precision) for precision in ("fp32", "bf16")], public=True
     )

@@ -1,0 +1,143 @@
+"""`tokenpace studies`"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from tokenpace.engine.core.errors import InputError
+from tokenpace.ui.cli.history import confirm_deletion
+from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
+from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from tokenpace.engine.history.studies import StudyStatus
+    from tokenpace.engine.studies.studies import Studies
+    from tokenpace.engine.studies.study import Study
+
+app = typer.Typer(
+    help="Stored comparisons, batches, measurements and evaluations.", no_args_is_help=True, rich_markup_mode=None
+)
+StudyId = Annotated[str, Argument(metavar="ID", help="Its id, or the start of it as `studies list` shows it.")]
+TABLE_ROWS = 20
+_ALL = 2**31 - 1
+
+
+@app.command("list")
+def list_studies(
+    kind: Annotated[list[str] | None, Option(help="Only this kind, such as batch or bench. Repeatable.")] = None,
+    limit: Annotated[int, Option(help="The newest N.")] = TABLE_ROWS,
+    as_json: AsJson = False,
+) -> None:
+    """Studies, newest first."""
+    with EngineOptions().open() as engine:
+        if unknown := set(kind or ()) - set(engine.studies.kinds):
+            raise InputError(f"There is no kind {min(unknown)!r}. Choose from {', '.join(engine.studies.kinds)}.")
+        statuses = engine.studies.list(kind or (), limit=limit)
+    if as_json:
+        print_json([_fields(status) for status in statuses])
+    elif statuses:
+        _print_statuses(statuses)
+    else:
+        say("There are none. A comparison, batch, measurement or evaluation is kept here once it starts.")
+
+
+@app.command()
+def show(study_id: StudyId) -> None:
+    """Print a study as JSON: how it stands, its request and its result so far."""
+    with EngineOptions().open() as engine:
+        print_json(_whole(engine.studies.open(_named(engine.studies, study_id))))
+
+
+@app.command()
+def watch(study_id: StudyId, as_json: AsJson = False) -> None:
+    """Follow a study that the page or another command runs. Ctrl-C leaves it running."""
+    with EngineOptions().open() as engine:
+        _follow(engine.studies.open(_named(engine.studies, study_id)), as_json)
+
+
+@app.command()
+@with_groups
+def resume(study_id: StudyId, options: EngineOptions, as_json: AsJson = False) -> None:
+    """Go on with a study that was stopped, interrupted or failed."""
+    with options.open() as engine:
+        study = engine.studies.resume(_named(engine.studies, study_id))
+        with cancel_on_interrupt(study.cancel):
+            _follow(study, as_json)
+
+
+@app.command()
+def cancel(study_id: StudyId) -> None:
+    """Stop a study that the page or another command runs. It keeps what it has."""
+    with EngineOptions().open() as engine:
+        if (study := engine.studies.open(_named(engine.studies, study_id))).done:
+            raise InputError("This study is not running.")
+        study.cancel()
+        *_, last = study.watch()
+    _print_statuses([last])
+
+
+@app.command()
+def delete(
+    ids: Annotated[list[str] | None, Argument(help="Ids, or their starts as `studies list` shows them.")] = None,
+    everything: Annotated[bool, Option("--all", help="All of your own.")] = False,
+    visitors: Annotated[bool, Option("--visitors", help="All of a public server's visitors that have ended.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+) -> None:
+    """Delete studies, with the files that the page keeps for them, after asking. Their runs stay in the history."""
+    if bool(ids) + everything + visitors != 1:
+        raise InputError("Say which studies to delete: give either ids, --all or --visitors.")
+    with EngineOptions().open() as engine:
+        studies = engine.studies
+        doomed = {status.id for status in studies.list(limit=_ALL)} if everything else set()
+        doomed |= {_named(studies, start) for start in ids or ()}
+        if not yes and (doomed or visitors):
+            which = "every study of every visitor" if visitors else _studies(len(doomed))
+            confirm_deletion(f"Delete {which} for good?")
+        for study_id in doomed:
+            studies.delete(study_id)
+        say(f"Deleted {_studies(studies.trim_visitors(0) if visitors else len(doomed))}.")
+
+
+def _studies(number: int) -> str:
+    return "1 study" if number == 1 else f"{number:,} studies"
+
+
+def _named(studies: "Studies", start: str) -> str:
+    found = [status.id for status in studies.list(limit=_ALL) if start and status.id.startswith(start)]
+    if len(found) != 1:
+        raise InputError(f"{start!r} starts the ids of {_studies(len(found))}. See `tokenpace studies list`.")
+    return found[0]
+
+
+def _follow(study: "Study[Any]", as_json: bool) -> None:
+    with Status() as shown:
+        for progress in study.progress():
+            shown.show(progress.message, progress.fraction)
+    status = study.status
+    if as_json:
+        print_json(_whole(study))
+    else:
+        _print_statuses([status])
+    if status.failure:
+        raise status.failure
+    if status.resumable:
+        raise typer.Exit(1)
+
+
+def _print_statuses(statuses: Sequence["StudyStatus"]) -> None:
+    rows = (
+        [f"{each.created_at.astimezone():%Y-%m-%d %H:%M}", each.kind, each.title, each.state, each.outcome, each.id[:8]]
+        for each in statuses
+    )
+    print_table(("Started", "Kind", "Title", "State", "Result", "Id"), rows)
+
+
+def _fields(status: "StudyStatus") -> dict[str, Any]:
+    named = {name: getattr(status, name) for name in ("id", "kind", "title", "state", "outcome", "error")}
+    return named | {"created_at": status.created_at.isoformat(), "updated_at": status.updated_at.isoformat()}
+
+
+def _whole(study: "Study[Any]") -> dict[str, Any]:
+    return _fields(study.status) | {"request": study.request, "result": study.latest}
