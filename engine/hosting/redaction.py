@@ -13,13 +13,16 @@ from typing import Any
 from pydantic import BaseModel
 
 from tokenpace.engine.core.errors import NOT_STORED, StorageError, TokenpaceError
+from tokenpace.engine.core.validation import Validated
 from tokenpace.engine.history.veil import Shown, Veil
 
 _PATH_TAIL = r"""[^\s'"()]*?(?=[.,:;]?(?:[\s'"()]|$))"""
 _ANY_PATH = r"(?<![^\s'\"(\[=`])(?!(?:/v1)?(?:/chat)?/completions\b(?!/))(?:~?/|[A-Za-z]:\\|\\\\)(?=[\w.])"
 # What the visitor or the model wrote stays exactly as it is.
 _VERBATIM = {"prompt", "text", "stop", "json_schema", "choices", "tokens", "worst_tokens"}
-_VERBATIM |= {"prompts", "content", "system", "context", "column", "columns", "reply", "expected", "title"}
+_VERBATIM |= {"title", "prompts", "system", "context", "columns", "reply", "answer", "expected"}
+# All else in a request is the visitor's own words.
+_TARGETS = {"target", "targets", "reference", "draft", "contenders", "requests", "settings"}
 _NUMBERS = {"token_ids", "prompt_token_ids", "token_times_s", "times_s", "samples", "logit_bias"}
 _NO_STORAGE = "This server's storage cannot be used just now. Try again later."
 
@@ -85,7 +88,8 @@ class FolderNames(Veil):
                 error.args = (_NO_STORAGE if isinstance(value, StorageError) else self._hide(str(value), done),)
                 return error
             case BaseModel():
-                hidden = each(type(value).model_fields)
+                fields = type(value).model_fields.keys()
+                hidden = each(fields & _TARGETS if isinstance(value, Validated) else fields)
                 return value.model_copy(update={k: v for k, v in hidden.items() if v is not getattr(value, k)})
             case dict():
                 return {self._hide(k, done): v if k in _VERBATIM else self._hide(v, done) for k, v in value.items()}
