@@ -149,10 +149,6 @@ def read_text(path: Path) -> str:
     return "".join(TextFile(path).lines())
 
 
-def detect_encoding(path: Path) -> str:
-    return TextFile(path)._encoding
-
-
 def read_json(path: Path) -> dict[str, Any]:
     """A model's JSON file; empty if the model has none."""
     if not path.is_file():

@@ -6,6 +6,7 @@ from tokenpace.engine.studies.advice.study import ADVICE
 from tokenpace.engine.studies.batch.study import BATCH
 from tokenpace.engine.studies.bench.study import BENCH
 from tokenpace.engine.studies.compare.study import COMPARE
+from tokenpace.engine.studies.evaluate.study import EVALUATE
 from tokenpace.engine.studies.kind import StudyKind
 from tokenpace.engine.studies.quality.study import QUALITY
 
@@ -15,4 +16,5 @@ KINDS: list[StudyKind[Any, Any]] = [
     BENCH,
     QUALITY,
     ADVICE,
+    EVALUATE,
 ]

@@ -1,5 +1,6 @@
 """`tokenpace batch`"""
 
+import logging
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,17 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.errors import InputError, StorageError, TokenpaceError
 from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, SamplingOptions, TargetOption, with_groups
-from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_table, say
+from tokenpace.ui.cli.output import follow_task, print_json, print_table, say
 from tokenpace.ui.cli.stdin import standard_input_as_file
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording import remote as remote_wording
 
 if TYPE_CHECKING:
-    from tokenpace.engine.studies.batch.runner import BatchRunner
+    from tokenpace.engine.studies.batch.result import BatchResult
+    from tokenpace.engine.studies.study import Study
 
+log = logging.getLogger(__name__)
 MESSAGES_SHOWN = 10
 
 
@@ -59,11 +62,11 @@ def batch(
 
     FILE is text with a prompt on each line, JSONL, CSV (each also as .gz), .xlsx or Parquet; - reads standard input.
     """
-    from tokenpace.engine.studies.batch.runner import BatchRunner
     from tokenpace.engine.studies.batch.spec import Batch
 
     if raw and chat:
         raise InputError("Choose either --raw or --chat.")
+    again = "--resume instead of --overwrite" if overwrite else "--resume"
     from_stdin = str(file) == "-"
     stem = "prompts" if prompt or from_stdin else file or "samples"
     with ExitStack() as stack, options.open() as engine:
@@ -85,14 +88,8 @@ def batch(
             settings=sampling.settings(engine),
             **prompting.fields(),
         )
-        runner = BatchRunner(engine, spec)
-        result, again = runner.result, "--resume instead of --overwrite" if overwrite else "--resume"
-        try:
-            _follow(runner)
-        except TokenpaceError:
-            if result.done > result.resumed:
-                say(f"{result.done:,} of {result.total:,} are in {result.output}. To go on, run this with {again}.")
-            raise
+        study = engine.studies.start(spec)
+        result = _follow(study, again)
     if as_json:
         print_json({name: value for name, value in vars(result).items() if name != "records"})
     else:
@@ -107,21 +104,25 @@ def batch(
         raise typer.Exit(1)
 
 
-def _follow(runner: "BatchRunner") -> None:
-    from tokenpace.engine.core.events import Progress
-
-    result, messages, warned = runner.result, 0, len(runner.result.warnings)
-    for warning in result.warnings:
+def _follow(study: "Study[BatchResult]", again: str) -> "BatchResult":
+    said = list(study.latest.warnings) if study.latest else []
+    for warning in said:
         say(f"Warning: {warning}")
-    with Status() as status, cancel_on_interrupt(runner.cancel):
-        for event in runner:
-            if isinstance(event, Progress):
-                status.show(event.message, event.fraction)
-                continue
-            if event.message and (messages := messages + 1) <= MESSAGES_SHOWN:
-                say(f"Result {event.index + 1}: {event.message}")
-            status.show(wording.batch_summary(result), result.done / result.total)
-    for warning in result.warnings[warned:]:
+    try:
+        result = follow_task(study)
+    except TokenpaceError:
+        if (so_far := study.latest) and so_far.done > so_far.resumed:
+            say(f"{so_far.done:,} of {so_far.total:,} are in {so_far.output}. To go on, run this with {again}.")
+        raise
+    for warning in result.warnings[len(said) :]:
         say(f"Warning: {warning}")
-    if messages > MESSAGES_SHOWN:
-        say(f"{messages - MESSAGES_SHOWN:,} more results have a message in {result.output}.")
+    marks = ("failed", "noted")
+    try:
+        for (item,) in study.items.page(0, MESSAGES_SHOWN, marks=marks):
+            say(f"Result {item.row + 1}: {item.content['message']}")
+        if (more := study.items.count(marks=marks) - MESSAGES_SHOWN) > 0:
+            say(f"{more:,} more results have a message in {result.output}.")
+    except StorageError:
+        log.info("The batch's messages could not be read back", exc_info=True)
+        say(f"Warning: The database cannot be used, so any messages are only in {result.output}.")
+    return result

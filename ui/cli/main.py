@@ -17,6 +17,7 @@ from tokenpace.ui.cli import (
     bench,
     compare,
     doctor,
+    evaluate,
     generate,
     history,
     models,
@@ -38,6 +39,7 @@ app.command()(compare.compare)
 app.command()(quality.quality)
 app.command()(bench.bench)
 app.command()(advise.advise)
+app.command("eval")(evaluate.evaluate)
 app.add_typer(models.app, name="models")
 app.add_typer(history.app, name="history")
 app.add_typer(space.app, name="space")

@@ -24,7 +24,12 @@ def read_prompt(argument: str) -> str:
     if argument != "-":
         return argument
     with standard_input_as_file() as path:
-        file = TextFile(path)
-        for note in file.notes:
-            say(f"Warning: {note}")
-        return "".join(file.lines()).removesuffix("\n")
+        return read_saved_text(path)
+
+
+def read_saved_text(path: Path) -> str:
+    """Without the line end that editors and shells add. A guess at the encoding is said aloud."""
+    file = TextFile(path)
+    for note in file.notes:
+        say(f"Warning: {note}")
+    return "".join(file.lines()).removesuffix("\n")

@@ -14,7 +14,7 @@ from typing import IO, Any
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.studies.batch.records import FIELDS, BatchRecord
 from tokenpace.engine.studies.batch.spec import Batch
-from tokenpace.engine.studies.prompts.reader import Contents
+from tokenpace.engine.studies.prompts.reader import PromptSurvey
 from tokenpace.engine.studies.prompts.table import allow_long_cells
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def _headings(names: Iterable[str]) -> dict[str, str]:
     return headings
 
 
-def csv_columns(contents: Contents, brief: bool) -> tuple[str, ...]:
+def csv_columns(contents: PromptSurvey, brief: bool) -> tuple[str, ...]:
     own = tuple(_headings(contents.columns).values())
     if not brief:
         return (*FIELDS, *own)
@@ -103,12 +103,12 @@ class Written:
 
 
 class OutputFile:
-    def __init__(self, path: Path, contents: Contents | None = None, brief: bool = False) -> None:
+    def __init__(self, path: Path, contents: PromptSurvey | None = None, brief: bool = False) -> None:
         self.path = path
         self._is_csv = path.suffix.lower() == ".csv"
         self._file: IO[bytes] | None = None
         self._whole_bytes = 0
-        contents = contents or Contents()
+        contents = contents or PromptSurvey()
         self._columns, self._headings = csv_columns(contents, brief), _headings(contents.columns)
 
     def as_written(self, text: str) -> str:

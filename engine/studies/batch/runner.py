@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 import threading
+import uuid
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -27,7 +28,7 @@ from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_TOKENS, Batch
 from tokenpace.engine.studies.batch.window import SendWindow, share_out
 from tokenpace.engine.studies.prompts.dialogue import Dialogue, Outcome
 from tokenpace.engine.studies.prompts.items import Item
-from tokenpace.engine.studies.prompts.reader import Contents, read_items
+from tokenpace.engine.studies.prompts.reader import PromptSurvey, read_items
 
 SEED_STRIDE = 1_000_003  # so that batches with seeds 0, 1, 2… share no samples
 _NETWORK = "The target is remote, so timings include the network."
@@ -79,7 +80,7 @@ class BatchRunner:
         if not target.remote:
             check = engine.models.check(target.model)
             target, revision = check.choose(target.device, target.precision).target, check.revision
-            instruct = getattr(check, "has_chat_template", False)
+            instruct = check.has_chat_template
         if batch.chat == "auto":
             chat = instruct or target.remote or bool(batch.system or batch.template)
             batch = batch.model_copy(update={"chat": chat and not batch.unconditional})
@@ -89,6 +90,7 @@ class BatchRunner:
         self._batch, self._job = batch, fingerprint(target, revision, batch, self._settings)
         levels = batch.concurrency or (batch.batch_size,)
         self._shares = dict(zip(levels, share_out(self.result.total, levels), strict=True))
+        self._reuse_key = "" if self._remote else f"batch:{uuid.uuid4().hex}"  # what the rows share is read once
         self._new_tokens = 0
 
     def cancel(self) -> None:
@@ -190,6 +192,7 @@ class BatchRunner:
                 raw=not batch.chat,
                 template=batch.template,
                 tokenizer=batch.tokenizer,
+                reuse_key=self._reuse_key,
             )
         except InputError as error:
             return error
@@ -261,8 +264,8 @@ def _begun_otherwise(output: OutputFile) -> InputError:
     return InputError(f"{output.path} was begun with another model, seed or settings. Use those, or name another file.")
 
 
-def _open_input(batch: Batch) -> tuple[Iterable[Item], Contents]:
+def _open_input(batch: Batch) -> tuple[Iterable[Item], PromptSurvey]:
     if batch.unconditional:
-        return [Item(None, prompt="")], Contents(total=1)
+        return [Item(None, prompt="")], PromptSurvey(total=1)
     items = read_items(batch.prompts, batch.file, batch.column, file_format=batch.format)
     return items, items.survey()

@@ -72,9 +72,3 @@ class Item:
 
     def place(self, number: int) -> str:
         return f"line {self.line}" if self.line else f"prompt {number}"
-
-
-def to_item(value: Any, line: int | None) -> Item:
-    from tokenpace.engine.studies.prompts import layouts
-
-    return layouts.to_item(value, line)

@@ -73,7 +73,9 @@ def to_item(value: Any, line: int | None, column: str | None = None) -> Item:
 
 def with_prompt(row: Mapping[str, Any], line: int | None, prompt: str) -> Item:
     """For a prompt that was made elsewhere, under the row's own system prompt and settings."""
-    return _checked(Item(line), {normal(name): field for name, field in row.items()} | {"": prompt}, ("",))
+    named = {normal(name): _plain(field) for name, field in row.items()}
+    item = Item(line, expected=_first(named, EXPECTED_COLUMNS + _REPLY_COLUMNS))
+    return _checked(item, named | {"": prompt}, ("",))
 
 
 def _plain(value: Any) -> Any:

@@ -12,7 +12,7 @@ from tokenpace.engine.studies.prompts.layouts import CHAT_COLUMNS, to_item
 
 
 @dataclass
-class Contents:
+class PromptSurvey:
     """What one pass over a prompt set found."""
 
     total: int = 0
@@ -41,9 +41,9 @@ class PromptSet:
             return Item(row.line, prompt=row.value, problem=row.problem)
         return to_item(row.value, row.line, self.column)
 
-    def survey(self) -> Contents:
+    def survey(self) -> PromptSurvey:
         """Reads it all, so that a set that is ambiguous, or of no use, is refused before any work."""
-        found, first_bad = Contents(), None
+        found, first_bad = PromptSurvey(), None
         sources, settings = dict[tuple[str, ...], None](), dict[str, None]()
         for item in self:
             found.total += 1
@@ -86,7 +86,3 @@ def read_items(
     if column and any(isinstance(row.value, str) for row in listed):
         raise InputError("Prompts that are plain text have no columns. Give a file, or leave the column out.")
     return PromptSet("The list", lambda: iter(listed), column, [])
-
-
-def PromptFile(path: Path, file_format: InputFormat | None = None, column: str | None = None) -> PromptSet:
-    return read_items(None, path, column, file_format=file_format)

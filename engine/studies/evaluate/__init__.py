@@ -1,0 +1,1 @@
+"""Which model, prompt and precision does a task, how fast, and for how many people."""
