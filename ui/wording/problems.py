@@ -59,7 +59,7 @@ def page_problems(error: object, labels: Mapping[str, str] | None = None) -> lis
     """`error` is an exception, or its text as it was stored."""
     labels = LABELS | dict(labels or {})
     found = [
-        PageProblem(_label(path, labels), _reworded(message, labels).rstrip(".") + ".")
+        PageProblem(_label(path, labels), _sentence(_reworded(message, labels)))
         for path, message in _by_field(str(error), labels)
     ]
     return list(dict.fromkeys(found)) or [PageProblem(None, _reworded(str(error), labels))]
@@ -77,6 +77,10 @@ def _by_field(text: str, labels: Mapping[str, str]) -> list[tuple[list[str], str
     if before or not any(path[0] in labels or "_" in path[0] or path[-1].isdecimal() for path in paths[:1]):
         return []
     return list(zip(paths, parts[1::2], strict=True))
+
+
+def _sentence(message: str) -> str:
+    return re.sub(r"^input should", "it should", message).rstrip(".") + "."
 
 
 def _label(path: list[str], labels: Mapping[str, str]) -> str:

@@ -35,16 +35,19 @@ customElements.define(
 
     mark() {
       this.disconnectedCallback();
-      const labels = this.closest("#tp-tabs > [role=tabpanel]")?.querySelectorAll("[data-testid=block-info]") ?? [];
+      const tab = this.closest("#tp-tabs > [role=tabpanel]");
+      const labels = tab?.querySelectorAll("[data-testid=block-info], .tp-field span") ?? [];
       const named = [...labels].filter((label) => label.textContent.trim() === this.getAttribute("label"));
-      const control = (named.find((label) => label.offsetParent) ?? named[0])?.closest(".block");
+      const control = (named.find((label) => label.offsetParent) ?? named[0])?.closest(".tp-field, .block");
       if (!control) return;
       this.control = control;
       control.dataset.problem = this.getAttribute("message");
       control.addEventListener("input", () => delete control.dataset.problem, { once: true });
-      for (let fold = control; (fold = fold.parentElement.closest(".gr-accordion")); ) {
+      for (let fold = control; (fold = fold.parentElement.closest(".gr-accordion, details")); ) {
+        fold.open = true;
         fold.querySelector(":scope > .label-wrap:not(.open)")?.click();
       }
+      control.dispatchEvent(new Event("tp-problem", { bubbles: true }));
     }
   },
 );

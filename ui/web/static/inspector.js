@@ -1,6 +1,8 @@
-// The token inspector. Gradio provides `element`, `trigger` and `watch`.
+// The token inspector. Gradio provides `element`, `trigger`, `props` and `watch`.
 
+const dialog = element.querySelector("dialog");
 let pinned = null;
+let dismissing = false;
 
 function showAlternatives(token) {
   const list = element.querySelector(".tp-alternatives");
@@ -42,15 +44,26 @@ onToken("keydown", (token, event) => {
   }
 });
 
-element.addEventListener("click", ({ target }) => {
-  if (target.dataset.colouring) element.querySelector(".tp-inspector").dataset.by = target.dataset.colouring;
-  if (target.dataset.action === "close") trigger("dismiss", {});
+dialog.addEventListener("click", ({ target, clientX: x, clientY: y }) => {
+  const { left, right, top, bottom } = dialog.getBoundingClientRect();
+  const outside = target === dialog && (x < left || x > right || y < top || y > bottom);
+  if (target.dataset.colouring) dialog.dataset.by = target.dataset.colouring;
+  if (target.dataset.action === "close" || outside) dialog.close();
 });
+dialog.addEventListener("close", () => {
+  dialog.replaceChildren();
+  if (!props.value) return;
+  dismissing = true; // what is still on its way must not open it again
+  props.value = "";
+  trigger("dismiss", {});
+});
+addEventListener("hashchange", () => dialog.close());
+addEventListener("tp-inspect", () => (dismissing = false));
 
-let wasShowing = "";
 watch("value", () => {
   pinned = null;
-  const showing = ["tp-tokens", "tp-inspector"].find((name) => element.querySelector(`.${name}`));
-  if (showing && showing !== wasShowing) element.scrollIntoView({ block: "nearest" });
-  wasShowing = showing;
+  if (!props.value) return dialog.close();
+  if (dismissing) return;
+  dialog.innerHTML = props.value;
+  if (!dialog.open) dialog.showModal();
 });

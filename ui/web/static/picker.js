@@ -34,8 +34,9 @@ picker.addEventListener("click", ({ target, detail }) => {
   menu.showPopover();
   const { left, bottom } = button.getBoundingClientRect();
   const top = Math.max(8, Math.min(bottom + 4, innerHeight - 360));
-  menu.style.cssText = `top:${top}px; max-height:${innerHeight - top - 12}px`;
-  menu.style.left = `${Math.max(8, Math.min(left, innerWidth - menu.offsetWidth - 8))}px`;
+  // Not on the menu itself, whose attributes Gradio resets when its content comes.
+  picker.style.setProperty("--top", `${top}px`);
+  picker.style.setProperty("--left", `${Math.max(8, Math.min(left, innerWidth - menu.offsetWidth - 8))}px`);
   if (matchMedia("(hover: hover)").matches) search?.focus();
   browse();
 });

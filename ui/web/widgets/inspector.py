@@ -1,19 +1,20 @@
-"""The token inspector: any reply, token by token, with what the model could have written instead."""
+"""The inspector: any reply's exact prompt, or its tokens with what the model could have written instead."""
 
+import codecs
 import json
+import logging
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from tokenpace.engine.core.choices import Choice
+from tokenpace.engine.core.choices import Candidate, Choice
 from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
 from tokenpace.engine.core.events import Finished
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
-from tokenpace.engine.core.units import format_seconds
+from tokenpace.engine.core.units import count, format_seconds
 from tokenpace.ui.web.site import Cancellations, Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.live_reply import LiveReply
@@ -21,18 +22,25 @@ from tokenpace.ui.web.widgets.markup import QUIET, escape
 from tokenpace.ui.web.widgets.transcript import LiveView, run_line
 from tokenpace.ui.wording import common as wording
 
+log = logging.getLogger(__name__)
 REDRAW_S = 0.2
 SLOWEST_SHADE = 3.0  # times the reply's median step
-_JS = (Path(__file__).parents[1] / "static/inspector.js").read_text(encoding="utf-8")
+_Utf8 = codecs.getincrementaldecoder("utf-8")
+_GONE = "This reply's run is no longer in History, so it cannot be inspected. Generate it again."
 
 
 class Inspector:
-    """Opens when an Inspect button in one of `panels` is pressed, and does nothing until then."""
+    """Opens over the page when an Inspect button in one of `panels` is pressed, so its reply cannot go meanwhile."""
 
     def __init__(self, site: Site, page: gr.Blocks, panels: Sequence[gr.HTML]) -> None:
         self._site = site
         self._running = Cancellations()
-        view = gr.HTML(js_on_load=_JS, apply_default_css=False)
+        view = gr.HTML(
+            html_template='<dialog class="tp-inspector" data-by="probability"></dialog>',
+            js_on_load=markup.script("inspector.js"),
+            apply_default_css=False,
+            elem_classes="tp-floating",
+        )
         self.last_branch = gr.State()
         """The id of the run that was branched from, and the new run."""
         for panel in panels:
@@ -42,8 +50,30 @@ class Inspector:
         page.unload(self._running.cancel)
 
     def _inspect(self, visitor: gr.Request, event: gr.EventData) -> Iterator[str]:
+        if getattr(event, "part", "") == "prompt":
+            yield self._exact_prompt(visitor, event.run)
+            return
         for html, _ in self._follow(visitor, event.run, self._site.engine_for(visitor).inspect):
             yield html
+
+    def _exact_prompt(self, visitor: gr.Request, run_id: str) -> str:
+        try:
+            run = self._find(visitor, run_id)
+        except TokenpaceError as error:
+            log.info("A prompt could not be shown", exc_info=True)
+            return _frame(markup.error(error), title="Exact prompt")
+        source = (
+            "As it was sent to the server"
+            if run.remote
+            else f"The {count(run.prompt_tokens, 'token')} that the model read"
+        )
+        # A browser drops the first newline in <pre>, so one is given to it.
+        return _frame(f"{markup.note(source)}<pre>\n{escape(run.prompt)}</pre>", title="Exact prompt")
+
+    def _find(self, visitor: gr.Request, run_id: str) -> Run:
+        if run := self._site.engine_for(visitor).history.find([run_id]).get(run_id):
+            return run
+        raise InputError(_GONE)
 
     def _branch(self, visitor: gr.Request, event: gr.EventData) -> Iterator[tuple[str, Any]]:
         def start(run: Run) -> Stream:
@@ -62,10 +92,7 @@ class Inspector:
         palette = self._site.palette
         live, view = LiveReply(), LiveView(True, palette)
         try:
-            run = self._site.engine_for(visitor).history.find([run_id]).get(run_id)
-            if run is None:
-                raise InputError("This run is not in the history, so it cannot be replayed. Generate it again.")
-            stream = start(run)
+            stream = start(self._find(visitor, run_id))
             with self._running.of(visitor, stream.cancel):
                 for events in stream.chunks(REDRAW_S):
                     live.absorb(events)
@@ -78,12 +105,20 @@ class Inspector:
         except Cancelled:
             yield "", None
         except TokenpaceError as error:
+            log.info("A reply could not be inspected", exc_info=True)
             yield _frame(markup.error(error)), None
 
 
-def _frame(content: str, way_out: str = "Close") -> str:
-    top = f"<header>{markup.heading('Token inspector')}{markup.button(way_out, 'close')}</header>"
-    return f'<section class="tp-inspector" data-by="probability">{top}{content}</section>'
+def _frame(content: str, way_out: str = "Close", title: str = "Token inspector") -> str:
+    return f"<header>{markup.heading(title)}{markup.button(way_out, 'close')}</header>{content}"
+
+
+def _name(candidate: Candidate, unfinished: bytes) -> str:
+    """What it writes after the `unfinished` start of a character."""
+    decoder = _Utf8("replace")
+    text = wording.visible(decoder.decode(unfinished + candidate.utf8))
+    rest = decoder.getstate()[0]
+    return f"{text} [a character's start: {rest.hex(' ').upper()}]".lstrip() if rest else text
 
 
 def render_tokens(run: Run, choices: Sequence[Choice]) -> str:
@@ -91,17 +126,18 @@ def render_tokens(run: Run, choices: Sequence[Choice]) -> str:
         return markup.note("This reply has no tokens.")
     steps = [after - before for before, after in zip([0.0, *run.token_times_s], run.token_times_s, strict=False)]
     usual = statistics.median(steps) or 1.0
-    tokens = []
+    tokens, decoder = [], _Utf8("replace")
     for position, (choice, step_s) in enumerate(zip(choices, steps, strict=True)):
-        token = choice.token
+        token, unfinished = choice.token, decoder.getstate()[0]
         took = format_seconds(step_s) + (", with the prompt" if position == 0 else "")
-        about = f"Token {position + 1}, “{wording.visible(token.text)}”: {wording.percent(token.probability)}, {took}"
+        about = f"Token {position + 1}, “{_name(token, unfinished)}”: {wording.percent(token.probability)}, {took}"
         options = [
-            [option.token_id, wording.visible(option.text), wording.percent(option.probability), option == token]
+            [option.token_id, _name(option, unfinished), wording.percent(option.probability), option == token]
             for option in choice.alternatives
         ]
         slowness = min(1.0, max(0.0, (step_s / usual - 1) / (SLOWEST_SHADE - 1)))
-        text = wording.visible(token.text) + "\n" * token.text.count("\n")
+        written = decoder.decode(token.utf8)  # a character over several tokens stands on the last of them
+        text = wording.visible(written) + "\n" * written.count("\n")
         tokens.append(
             f'<span class="tp-token" role="button" tabindex="{0 if position == 0 else -1}" '
             f'style="--doubt:{1 - token.probability:.2f};--slowness:{slowness:.2f}" '

@@ -12,13 +12,15 @@ from tokenpace.ui.web.widgets.markup import QUIET
 
 UNKEPT = "tp-unkept"
 """The class of a control that starts afresh."""
+KEPT = "tp-kept"
+"""The class of an HTML component whose value is part of the form."""
 _KINDS = (gr.Textbox, gr.Dropdown, gr.Checkbox, gr.CheckboxGroup, gr.Radio, gr.Slider, gr.Number)
 
 
 def keep_form(page: gr.Blocks, tab: gr.Tab) -> None:
     """Call when the tab is built."""
     used = {control for listener in page.fns.values() for control in listener.inputs}
-    controls = [c for c in _within(tab) if isinstance(c, _KINDS) and c in used and UNKEPT not in (c.elem_classes or ())]
+    controls = [c for c in _within(tab) if c in used and _is_kept(c)]
     address, labels, fields = address_of(tab), Counter[str](), []
     for control in controls:  # by label, so that an upgrade puts no value in another's box
         labels[label := str(control.label)] += 1
@@ -29,6 +31,11 @@ def keep_form(page: gr.Blocks, tab: gr.Tab) -> None:
     if controls:
         save = f"(...values) => tokenpace.saveForm({json.dumps(tab.id)}, values)"
         gr.on([control.change for control in controls], None, controls, js=save, trigger_mode="multiple", **QUIET)
+
+
+def _is_kept(control: Any) -> bool:
+    classes = control.elem_classes or ()
+    return KEPT in classes or (isinstance(control, _KINDS) and UNKEPT not in classes)
 
 
 def _within(block: Any) -> Iterator[Any]:

@@ -1,11 +1,13 @@
 """A model's Markdown as HTML. Tags, images and dollar signs stay text; nothing runs or is fetched."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import pygments
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import blockquote
 from markdown_it.token import Token
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
@@ -20,10 +22,15 @@ _LITERAL = re.compile(
       !\[                                      # an image
     | <(?!https?://)                           # vector<std::string>, which would become a link
     | (?<=[A-Za-z0-9])\*{1,2}(?=[A-Za-z0-9])   # 2*3*4 and a**2
-    | \\(?![*_`|#\n])                           # paths and LaTeX
+    | \\(?![*_`|#\n])                          # paths and LaTeX
+    | _+                                       # __init__; models write their emphasis with stars
+    | \[(?![^\]]{0,500}\]\((?:https?://|mailto:))  # handlers[i](x)
     """,
     re.VERBOSE,
 )
+# Between two single stars, this is code: *p = *q, *.py and test_*, SELECT *, COUNT(*).
+_CODE_LIKE = re.compile(r"^[.,)>]|[=;{}\[\]*/_<>]|\w\(|[(,]$")
+_IDENTIFIER = re.compile(r"[A-Za-z0-9_]")
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 
 
@@ -31,11 +38,9 @@ def _code_block(renderer: Any, tokens: Sequence[Token], index: int, options: Any
     token = tokens[index]
     code = markup.escape(token.content)
     if token.info.strip() and not env.get("growing") and len(token.content) <= MAX_HIGHLIGHTED_CHARACTERS:
-        try:
+        with contextlib.suppress(ClassNotFound):  # no failure: any word can follow the fence
             lexer = get_lexer_by_name(token.info.split()[0], stripnl=False, ensurenl=False)
             code = pygments.highlight(token.content, lexer, HtmlFormatter(nowrap=True))
-        except ClassNotFound:
-            pass
     return f'<div class="tp-code">{markup.button("Copy code", "copy-code")}<pre><code>{code}</code></pre></div>\n'
 
 
@@ -55,11 +60,50 @@ def _literal(state: Any, silent: bool) -> bool:
     return True
 
 
+def _line_break(state: Any, silent: bool) -> bool:
+    """Markdown's own rule drops the next line's indentation, which code outside a fence needs."""
+    if state.src[state.pos] != "\n":
+        return False
+    if not silent:
+        state.push("softbreak", "br", 0)
+    state.pos += 1
+    return True
+
+
+def _quote(state: Any, start: int, end: int, silent: bool) -> bool:
+    """Python's prompt is no quotation."""
+    is_prompt = state.src.startswith(">>>", state.bMarks[start] + state.tShift[start])
+    return not is_prompt and blockquote(state, start, end, silent)
+
+
+def _restore_stars(state: Any) -> None:
+    """Gives back the stars of what was taken for emphasis and is code."""
+    for block in state.tokens:
+        tokens, opened = [token for token in block.children or () if token.content or token.type != "text"], []
+        for place, token in enumerate(tokens):
+            if token.tag in ("em", "strong") and token.nesting > 0:
+                opened.append(place)
+            elif token.tag in ("em", "strong") and _is_code(tokens, first := opened.pop(), place):
+                for star in (tokens[first], token):
+                    star.type, star.tag, star.nesting, star.content = "text", "", 0, star.markup
+
+
+def _is_code(tokens: Sequence[Token], first: int, last: int) -> bool:
+    def text(start: int, end: int) -> str:
+        return "".join(token.content for token in tokens[max(start, 0) : end] if token.type == "text")
+
+    in_a_word = _IDENTIFIER.search(text(first - 1, first)[-1:] + text(last + 1, last + 2)[:1])
+    return bool(in_a_word or (tokens[first].tag == "em" and _CODE_LIKE.search(text(first + 1, last))))
+
+
 def _parser() -> MarkdownIt:
     # Reference definitions are off because they vanish, and entities because `&lt;` would change.
     parser = MarkdownIt("commonmark", {"html": False, "breaks": True})
     parser.enable(["table", "strikethrough"]).disable(["image", "reference", "entity"])
     parser.inline.ruler.before("escape", "literal", _literal)
+    parser.inline.ruler.at("newline", _line_break)
+    parser.block.ruler.at("blockquote", _quote, {"alt": ["paragraph", "reference", "blockquote", "list"]})
+    parser.core.ruler.after("inline", "stars", _restore_stars)
     parser.add_render_rule("fence", _code_block)
     parser.add_render_rule("code_block", _code_block)
     parser.add_render_rule("link_open", _link_open)

@@ -17,6 +17,8 @@ from tokenpace.ui.wording.problems import in_page_words, page_problems
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
 # For a step that follows another: by default it is dropped if its previous call is still under way.
 FOLLOW_UP = QUIET | {"trigger_mode": "multiple"}
+# Gradio knows a panel's events by finding their names in its script.
+PANEL_JS = 'tokenpacePanel(element, trigger); /* raises "action" and "inspect" */'
 _RAISE_ENDED = 'element.addEventListener("tp-ended", () => trigger("ended"));'
 SHORT_CELL, LONG_CELL = 14, 32  # characters
 STATIC = Path(__file__).parents[1] / "static"
@@ -36,12 +38,12 @@ def script(name: str) -> str:
 
 def panel(value: str = "", **options: Any) -> gr.HTML:
     """An area whose buttons, made with `button`, raise its `action` event."""
-    return gr.HTML(value, js_on_load=script("actions.js"), apply_default_css=False, **options)
+    return gr.HTML(value, js_on_load=PANEL_JS, apply_default_css=False, **options)
 
 
 def live_panel(value: str = "", **options: Any) -> gr.HTML:
     """A panel that can also hold a live area, and raises `ended` when that is over."""
-    return gr.HTML(value, js_on_load=script("actions.js") + _RAISE_ENDED, apply_default_css=False, **options)
+    return gr.HTML(value, js_on_load=PANEL_JS + _RAISE_ENDED, apply_default_css=False, **options)
 
 
 def button(label: str, action: str, **data: object) -> Html:

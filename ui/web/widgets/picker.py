@@ -56,6 +56,10 @@ class Picker(ABC):
             log.info("The chosen target cannot run", exc_info=True)
             return self._face(escape(short_name(text or "") or "Choose a model")) + markup.error(error)
 
+    def generation_config(self, text: str) -> Mapping[str, Any] | None:
+        """The chosen model's; None where it cannot be known."""
+        return None
+
     def _browse(self, event: gr.EventData) -> str:
         return self._menu(str(event.target_text))
 
@@ -97,6 +101,10 @@ class TargetPicker(Picker):
             return Target(text)
         return self._site.engine.router.check(text) if self._remote else Target.parse_local(text)
 
+    def generation_config(self, text: str) -> Mapping[str, Any] | None:
+        target = self._parse(text)
+        return None if target.remote else getattr(self._site.engine.models.check(target.model), "sampling", None)
+
     def _describe(self, target: Target) -> str:
         if target.remote:
             served, problem = self._served(target.device)
@@ -105,44 +113,44 @@ class TargetPicker(Picker):
             return face + markup.warnings(filter(None, [problem, unlisted]))
         check = self._site.engine.models.check(target.model)
         option = check.choose(target.device, target.precision)
-        return self._runs_as(option.target, self._state(check, option))
+        preset = f"Preset {target.model} · " if target.model in self._site.presets().models else ""
+        return self._runs_as(option.target, preset + self._state(check, option))
 
     def _state(self, check: ModelCheck, option: Option) -> str:
         if any(resident.target == option.target for resident in self._site.engine.models.loaded()):
             state = "Loaded"
         else:
             state = "Ready to load" if option.target in check.stored else "Prepared once, at first use"
-        memory = f"about {format_size(option.memory_bytes)} of memory" if option.memory_bytes else "size unknown"
+        memory = f"about {format_size(option.memory_bytes)}" if option.memory_bytes else "size unknown"
         return f"{state} · {memory}"
 
     def _menu(self, text: str) -> str:
         try:
             target = self._parse(text)
-            chosen = str(target) if target.remote else self._site.engine.models.full_name(target.model)
+            chosen = {str(target)} if target.remote else {target.model, self._site.presets().model(target.model).model}
             ways = markup.note(_REMOTE.format(target.device)) if target.remote else self._ways(target)
         except TokenpaceError as error:
             log.info("The chosen target cannot run", exc_info=True)
-            chosen, ways = "", markup.error(error)
+            chosen, ways = set(), markup.error(error)
         return _section("Model", self._models(chosen)) + _section("Runtime and precision", ways)
 
-    def _models(self, chosen: str) -> str:
+    def _models(self, chosen: set[str]) -> str:
         engine = self._site.engine
         presets = engine.presets.load()
         models = dict.fromkeys([*self._named, *(stored.model for stored in engine.models.stored())], "")
         for name, preset in presets.models.items():  # an id says more than a name, unless two presets share it
             shared = sum(other.model == preset.model for other in presets.models.values()) > 1
-            models[name if shared and presets.model(preset.model) is not preset else preset.model] = (
-                f"{name}: {preset.description}" if preset.description else name
-            )
+            about = f"{name}: {preset.description}" if preset.description else f"Preset {name}"
+            models[name if shared else preset.model] = (preset.description or preset.model) if shared else about
         html = "".join(
-            _entry(str(Target(model)), short_name(str(Target(model))), about or model, model == chosen, stay=True)
+            _entry(str(Target(model)), short_name(str(Target(model))), about or model, model in chosen, stay=True)
             for model, about in models.items()
         )
         for endpoint in engine.router.endpoints if self._remote else ():
             served, problem = self._served(endpoint)
             named = [target.model for target in self._site.targets if target.device == endpoint]
             for target in dict.fromkeys(f"{model}@{endpoint}" for model in [*named, *served]):
-                html += _entry(target, short_name(target), "A remote server", target == chosen)
+                html += _entry(target, short_name(target), "A remote server", target in chosen)
             html += markup.warnings([problem] if problem else [])
         return html
 

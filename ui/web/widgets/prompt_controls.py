@@ -1,5 +1,6 @@
 """Widgets for how a prompt is put together."""
 
+import contextlib
 from typing import Any
 
 import gradio as gr
@@ -16,9 +17,15 @@ MODELS_OWN, USERS_OWN = "(the model's own)", "(my own Jinja)"
 
 
 class PromptControls:
-    def __init__(self, site: Site, opened: list[Any]) -> None:
+    def __init__(self, site: Site, opened: list[Any], folded: bool = False) -> None:
+        """With `folded`, all but the system prompt is one click away."""
         self._site = site
-        self._system = gr.Textbox(label="System prompt", info="Standing instructions for the model", lines=2)
+        self._system = gr.Textbox(label="System prompt", placeholder="Standing instructions for the model", lines=2)
+        with gr.Accordion("Template", open=False) if folded else contextlib.nullcontext():
+            self._add_template(opened)
+
+    def _add_template(self, opened: list[Any]) -> None:
+        site = self._site
         self._own_choice = [] if site.public else [USERS_OWN]
         self._template = gr.Dropdown(
             [MODELS_OWN, *self._own_choice],
@@ -27,8 +34,9 @@ class PromptControls:
             allow_custom_value=True,
         )
         self.inputs = [self._system, self._template]
-        for trigger in opened if site.public else [*opened, self._add_own_template_and_tokenizer().then]:
-            trigger(self._template_names, None, self._template, **QUIET)
+        gr.on(opened, self._template_names, None, self._template, **QUIET)
+        if not site.public:
+            self._add_own_template_and_tokenizer().then(self._template_names, None, self._template, **QUIET)
 
     def _add_own_template_and_tokenizer(self) -> Any:
         with gr.Column(visible=False) as own:

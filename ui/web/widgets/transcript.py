@@ -2,20 +2,48 @@
 
 from collections.abc import Mapping, Sequence
 
+from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.run import Run, decode_rate
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
-from tokenpace.engine.history.conversations import ChatMessage, ConversationTitle
-from tokenpace.ui.web.plots.palette import Palette
+from tokenpace.engine.history.conversations import ChatMessage
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.live_reply import LiveReply
 from tokenpace.ui.web.widgets.markdown import GrowingMarkdown, render_markdown, split_thinking
 from tokenpace.ui.web.widgets.markup import escape
 from tokenpace.ui.wording import common as wording
+from tokenpace.ui.wording.problems import LABELS
 
 _MARKER = "\ue000"
 _PARTING_MARK = '<mark class="tp-part" title="The replies part here"></mark>'
-EMPTY_CHAT = '<p class="tp-empty">Send a message to begin. Every reply is timed, and plotted under History.</p>'
+
+
+def render_message(
+    message: ChatMessage,
+    run: Run | None,
+    raw: bool,
+    palette: Palette,
+    *,
+    index: int | None = None,
+    parts_at: int | None = None,
+    anonymous: bool = False,
+) -> str:
+    """With its `index` it can be edited or regenerated. `parts_at` is a place to mark in a reply."""
+    actions, figures, details = [markup.button("Copy", "copy")], "", ""
+    if message.role == "user":
+        body = _plain(message.content)
+        actions += [] if index is None else [markup.button("Edit", "edit", index=index)]
+    else:
+        body = _marked_body(message.content, run.prompt if run else "", raw, parts_at)
+        actions += [] if raw else [markup.button("Plain text", "plain")]
+        actions += [] if index is None else [markup.button("Regenerate", "regenerate")]
+        if run and not anonymous:
+            figures, details = run_line(run, palette), _details(run)
+            actions.append(markup.button("Details", "details"))
+    return (
+        f'<article class="tp-message tp-{message.role}" data-text="{escape(message.content)}">'
+        f'{body}{figures}<div class="tp-actions">{"".join(actions)}</div>{details}</article>'
+    )
 
 
 def render_transcript(
@@ -23,30 +51,23 @@ def render_transcript(
     runs: Mapping[str, Run],
     raw: bool,
     palette: Palette,
-    editable: bool = True,
+    editable: bool = False,
     parts_at: int | None = None,
     anonymous: bool = False,
 ) -> str:
     """`parts_at` is a place to mark in the last reply."""
-    parts = []
-    for index, message in enumerate(messages):
-        actions = [markup.button("Copy", "copy")]
-        if message.role == "user":
-            body, about = _plain(message.content), ""
-            actions += [markup.button("Edit", "edit", index=index)] if editable else []
-        else:
-            run = runs.get(message.run_id or "")
-            is_last = index == len(messages) - 1
-            body = _marked_body(message.content, run.prompt if run else "", raw, parts_at if is_last else None)
-            run = None if anonymous else run
-            about = _about(run, palette) if run else ""
-            actions += [markup.button("Regenerate", "regenerate")] if is_last and editable else []
-            actions += [markup.button("Inspect tokens", "inspect", run=run.id)] if run and run.token_ids else []
-        parts.append(
-            f'<article class="tp-message tp-{message.role}" data-text="{escape(message.content)}">'
-            f'{body}{about}<div class="tp-actions">{"".join(actions)}</div></article>'
+    return "".join(
+        render_message(
+            message,
+            runs.get(message.run_id or ""),
+            raw,
+            palette,
+            index=index if editable else None,
+            parts_at=parts_at if index == len(messages) - 1 else None,
+            anonymous=anonymous,
         )
-    return "".join(parts) or EMPTY_CHAT
+        for index, message in enumerate(messages)
+    )
 
 
 class LiveView:
@@ -77,16 +98,6 @@ class LiveView:
         figures = [] if remote else wording.figures(times[0] if times else None, rate, len(times))
         line = _figures_line(started.target, figures, ["cold"] if started.cold else [], self._palette)
         return f'<article class="tp-message tp-assistant">{body}{line}{markup.warnings(started.warnings)}</article>'
-
-
-def render_conversation_list(titles: Sequence[ConversationTitle], current: str) -> str:
-    items = []
-    for chat in titles:
-        question = f"Delete “{chat.title}”? Its runs stay in History."
-        reopen = markup.button(chat.title, "open", id=chat.id)
-        delete = markup.button("Delete", "delete", id=chat.id, confirm=question)
-        items.append(f'<li aria-current="{str(chat.id == current).lower()}">{reopen}{delete}</li>')
-    return f'<ul class="tp-list">{"".join(items)}</ul>' if items else markup.note("Chats are saved here as you go.")
 
 
 def _plain(text: str) -> str:
@@ -128,30 +139,34 @@ def _folded(thinking_html: str | None, answer_html: str, has_answer: bool) -> st
 
 def _figures_line(target: str, figures: Sequence[str], marks: Sequence[str], palette: Palette) -> str:
     numbers = "".join(f"<span>{escape(figure)}</span>" for figure in figures)
-    badges = "".join(f'<span class="tp-mark" title="{wording.MARK_HELP.get(m, "")}">{m}</span>' for m in marks)
-    return f'<div class="tp-figures">{markup.target_label(target, palette.colour(target))}{numbers}{badges}</div>'
+    return f'<div class="tp-figures">{markup.target(target, palette)}{numbers}{markup.marks(marks)}</div>'
 
 
 def run_line(run: Run, palette: Palette) -> str:
-    figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
+    """Its name, first token and speed, and whatever changes how they or the text should be read."""
+    speeds = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)[:-1]
+    ending = [] if run.finish_reason == "eos" else [wording.ENDINGS[run.finish_reason]]
     problems = (markup.error(run.error) if run.error else "") + markup.warnings(run.warnings)
-    return _figures_line(run.target, figures, wording.marks_and_ending(run), palette) + problems
+    return _figures_line(run.target, speeds, wording.marks(run) + ending, palette) + problems
 
 
-def _about(run: Run, palette: Palette) -> str:
-    settings = ", ".join(f"{name} {value}" for name, value in run.settings.model_dump(exclude_defaults=True).items())
+def _details(run: Run) -> str:
+    """Without the prompt, which holds every earlier turn: the inspector fetches it when it is asked for."""
+    used = run.settings.model_dump(exclude_defaults=True)
     facts = {
+        "Model": run.target,
         "Prompt": f"{count(run.prompt_tokens - run.cached_tokens, 'token')} read at {format_rate(run.prefill_tps)}",
-        "Time": f"{format_seconds(run.total_s)} to the last token",
-        "Before that": f"{format_seconds(run.queue_s)} waiting, {format_seconds(run.load_s)} loading",
+        "Reply": f"{count(run.completion_tokens, 'token')} in {format_seconds(run.total_s)}",
+        "Shortcuts": ", ".join(wording.shortcuts(run)),
+        "Before that": f"{format_seconds(run.queue_s)} waiting, {format_seconds(run.load_s or 0)} loading",
         "Runtime": ": ".join(filter(None, [run.runtime.device_name, run.runtime.summary()])),
-        "Peak memory": format_size(run.peak_memory_bytes),
-        "Settings": settings,
+        "Peak memory": f"{format_size(run.peak_memory_bytes)}, with all that was loaded"
+        if run.peak_memory_bytes
+        else "",
+        "Settings": ", ".join(f"{LABELS.get(name, name)} {value}" for name, value in used.items()),
     }
-    rows = "".join(f"<dt>{name}</dt><dd>{escape(value)}</dd>" for name, value in facts.items())
-    return (
-        run_line(run, palette)
-        # A browser drops the first newline in <pre>, so one is given to it.
-        + '<details class="tp-sent"><summary>Exact prompt and details</summary>'
-        + f"<pre>\n{escape(run.prompt)}</pre><dl>{rows}</dl></details>"
-    )
+    rows = "".join(f"<dt>{name}</dt><dd>{escape(value)}</dd>" for name, value in facts.items() if value)
+    buttons = markup.button("Exact prompt", "inspect", run=run.id, part="prompt")
+    if run.token_ids:
+        buttons = markup.Html(buttons + markup.button("Inspect tokens", "inspect", run=run.id))
+    return f'<div class="tp-details" hidden><dl>{rows}</dl><div class="tp-actions">{buttons}</div></div>'

@@ -1,17 +1,23 @@
-"""One visitor's conversation, and the reply that is being written for it."""
+"""One page's conversation, and the reply that is being written for it."""
 
+import logging
 import threading
+import time
 from dataclasses import dataclass, field
 
 from tokenpace.engine.core.errors import Cancelled, InputError, StorageError, brief
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation, ConversationTitle
+from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation
 from tokenpace.engine.hosting.visitor import Visitor
+from tokenpace.ui.web.widgets.frames import FRAME_S
 from tokenpace.ui.web.widgets.live_reply import LiveReply
 
+log = logging.getLogger(__name__)
 SAVE_WAIT_S = 10
+UNWATCHED_S = 15
+"""A reply that no page has shown for this long is stopped. A reload is back sooner."""
 
 
 @dataclass
@@ -20,13 +26,18 @@ class ChatReply(LiveReply):
     draft: Conversation
     """Becomes the conversation only if the reply gets somewhere, so that a failed edit loses nothing."""
     typed: str
+    replacing: int | None
+    """The place of the message that `typed` is an edit of."""
+    outcome: Conversation | None = None
+    saved: bool = False
+    watched_at: float = field(default_factory=time.monotonic)
     done: threading.Event = field(default_factory=threading.Event)
 
 
 class ChatSession:
     def __init__(self, engine: Engine | Visitor, conversation: Conversation | None = None) -> None:
         self._engine = engine
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.conversation = conversation or Conversation()
         self._saved = self.conversation.messages
         self.runs: dict[str, Run] = {}
@@ -38,35 +49,54 @@ class ChatSession:
     def busy(self) -> bool:
         return self.live is not None and not self.live.done.is_set()
 
+    def join(self, other: "ChatSession") -> None:
+        """Show the reply that another page asked for: this one before a reload, or a second tab."""
+        with other._lock:
+            self.conversation, self._saved = other.conversation, other._saved
+            self.runs, self.live = dict(other.runs), other.live
+
+    def settle(self) -> ChatReply | None:
+        """Takes in the reply, if it has ended, and returns it that once."""
+        with self._lock:
+            if (live := self.live) is None or self.busy:
+                return None
+            if live.outcome and live.run:
+                self.conversation, self.runs[live.run.id] = live.outcome, live.run
+                self._saved = live.outcome.messages if live.saved else self._saved
+            self.live = None
+            return live
+
     def send(self, text: str, setup: ChatSetup, replacing: int | None = None) -> None:
         """With `replacing`, the text takes that message's place and the later ones go."""
         if not text.strip() and not setup.raw:
             raise InputError("Type a message first.")
-        earlier = self.conversation.messages[:replacing]
-        self._start([*earlier, ChatMessage(role="user", content=text)] if text or not earlier else earlier, setup, text)
+        with self._lock:
+            self.settle()
+            earlier = self.conversation.messages[:replacing]
+            messages = [*earlier, ChatMessage(role="user", content=text)] if text or not earlier else earlier
+            self._start(messages, setup, text, replacing)
 
     def regenerate(self, setup: ChatSetup) -> None:
-        if len(self.conversation.messages) < 2:
-            raise InputError("There is no reply to regenerate. Send a message first.")
-        self._start(self.conversation.messages[:-1], setup, "")
+        with self._lock:
+            self.settle()
+            if len(self.conversation.messages) < 2:
+                raise InputError("There is no reply to regenerate. Send a message first.")
+            self._start(self.conversation.messages[:-1], setup, "", None)
 
-    def fork(self, run_id: str, branch: Run) -> Conversation | None:
+    def fork(self, run_id: str, branch: Run) -> Conversation:
         """A new conversation in which the branch takes that run's place. This one is kept as it is."""
-        messages = self.conversation.messages
-        place = next((i for i, message in enumerate(messages) if message.run_id == run_id), None)
+        original = self.conversation
+        place = next((i for i, message in enumerate(original.messages) if message.run_id == run_id), None)
         if place is None:
-            return None
-        reply = ChatMessage(role="assistant", content=branch.text, run_id=branch.id)
-        fork = Conversation(setup=self.conversation.setup, messages=[*messages[:place], reply])
-        self._engine.conversations.save(fork)
-        return fork
-
-    def saved_titles(self) -> list[ConversationTitle]:
-        return self._engine.conversations.list()
+            raise InputError("That reply is no longer in this chat. The branch is kept in History.")
+        messages = [*original.messages[:place], ChatMessage(role="assistant", content=branch.text, run_id=branch.id)]
+        return self._engine.conversations.save(
+            Conversation(setup=original.setup, messages=messages, branch_of=original.id)
+        )
 
     def stop(self) -> None:
-        if self.live:
-            self.live.stream.cancel()
+        if live := self.live:
+            live.stream.cancel()
 
     def finish(self) -> None:
         """Stop, and give what was written the time to be saved."""
@@ -75,37 +105,38 @@ class ChatSession:
             if live.started:
                 live.done.wait(SAVE_WAIT_S)
 
-    def _start(self, messages: list[ChatMessage], setup: ChatSetup, typed: str) -> None:
-        draft = Conversation(id=self.conversation.id, setup=setup, messages=messages)
-        request = setup.request(messages)
-        with self._lock:
-            if self.busy:
-                raise InputError("A reply is being written. Wait for it, or press Stop.")
-            self.live = ChatReply(self._engine.stream(request, kind="chat"), draft, typed)
-            # A thread of its own, so that the reply is saved even if the tab is closed.
-            threading.Thread(target=self._follow, args=(self.live,), name="tokenpace-chat").start()
+    def _start(self, messages: list[ChatMessage], setup: ChatSetup, typed: str, replacing: int | None) -> None:
+        if self.busy:
+            raise InputError("A reply is being written. Wait for it, or press Stop.")
+        draft = self.conversation.model_copy(update={"setup": setup, "messages": messages})
+        self.live = ChatReply(self._engine.stream(setup.request(messages), kind="chat"), draft, typed, replacing)
+        # A thread of its own, so that the reply is saved even if the tab is closed.
+        threading.Thread(target=self._follow, args=(self.live, self._saved), name="tokenpace-chat").start()
 
-    def _follow(self, live: ChatReply) -> None:
+    def _follow(self, live: ChatReply, stored: list[ChatMessage]) -> None:
         try:
-            for events in live.stream.chunks():
+            for events in live.stream.chunks(FRAME_S / 2):
+                if not live.started:  # a download may well outlast a visit
+                    live.watched_at = time.monotonic()
                 live.absorb(events)
-            if (
-                live.run
-                and not (live.run.token_ids or live.run.text)
-                and live.run.finish_reason in ("error", "cancelled")
-            ):
-                live.problem, live.run = live.run.error, None
-            if live.run:
-                self.runs[live.run.id] = live.run
-                reply = ChatMessage(role="assistant", content=live.run.text, run_id=live.run.id)
-                self.conversation = live.draft.model_copy(update={"messages": [*live.draft.messages, reply]})
-                self.conversation = self._engine.conversations.save(self.conversation, over=self._saved)
-                self._saved = self.conversation.messages
+                if time.monotonic() - live.watched_at > UNWATCHED_S:
+                    live.stream.cancel()
+            self._keep(live, stored)
         except Cancelled:
-            pass
-        except StorageError as error:
-            live.problem = f"This chat was not saved. {error}" if live.run else str(error)
+            pass  # asked for, and no failure
         except Exception as error:
-            live.problem = brief(error)
+            log.info("A chat's reply failed, or was not saved", exc_info=True)
+            unsaved = isinstance(error, StorageError) and live.run
+            live.problem = f"This chat was not saved. {error}" if unsaved else brief(error)
         finally:
             live.done.set()
+
+    def _keep(self, live: ChatReply, stored: list[ChatMessage]) -> None:
+        if not (run := live.run):
+            return
+        if not (run.token_ids or run.text) and run.finish_reason in ("error", "cancelled"):
+            live.problem, live.run = run.error, None
+            return
+        reply = ChatMessage(role="assistant", content=run.text, run_id=run.id)
+        live.outcome = live.draft.model_copy(update={"messages": [*live.draft.messages, reply]})
+        live.outcome, live.saved = self._engine.conversations.save(live.outcome, over=stored), True

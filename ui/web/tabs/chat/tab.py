@@ -1,237 +1,234 @@
 """The Chat tab."""
 
-import contextlib
-from collections.abc import Callable
-from pathlib import Path
+import logging
+import time
+from dataclasses import dataclass
 from typing import Any
 
 import gradio as gr
 
-from tokenpace.engine.core.errors import StorageError, TokenpaceError
+from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
-from tokenpace.engine.core.target import Target
-from tokenpace.engine.history.conversations import ChatSetup, Conversation
+from tokenpace.engine.history.conversations import Conversation
 from tokenpace.ui.web.recent import Recent
-from tokenpace.ui.web.site import Site
-from tokenpace.ui.web.tabs.chat.session import ChatSession
+from tokenpace.ui.web.site import Site, caller_of
+from tokenpace.ui.web.tabs.chat.layout import ChatLayout
+from tokenpace.ui.web.tabs.chat.log import ShownMessages
+from tokenpace.ui.web.tabs.chat.session import ChatReply, ChatSession
 from tokenpace.ui.web.widgets import markup
+from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.inspector import Inspector
 from tokenpace.ui.web.widgets.markup import FOLLOW_UP, QUIET
-from tokenpace.ui.web.widgets.offer_picker import target_picker
 from tokenpace.ui.web.widgets.picker import Values
-from tokenpace.ui.web.widgets.prompt_controls import PromptControls
-from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
-from tokenpace.ui.web.widgets.transcript import EMPTY_CHAT, LiveView, render_conversation_list, render_transcript
+from tokenpace.ui.web.widgets.transcript import LiveView
 
-_FOLLOW_JS = (Path(__file__).parents[2] / "static/follow.js").read_text(encoding="utf-8").partition("\n")[2]
-# For each tab of the browser, so that a reload finds its chat and a new tab starts a new one.
-_REMEMBER_JS = "(id) => { try { sessionStorage.setItem('tokenpace-chat', id); } catch {} }"
-_RECALL_JS = "() => { try { return sessionStorage.getItem('tokenpace-chat') ?? ''; } catch { return ''; } }"
-RELOAD_WAIT_S = 3
+log = logging.getLogger(__name__)
 Updates = dict[Any, Any]
+
+
+@dataclass
+class _OpenChat:
+    """What one page has open."""
+
+    owner: str | None
+    session: ChatSession
+    shown: ShownMessages
 
 
 class ChatTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
-        self._sessions = Recent[ChatSession](lambda chat: chat.busy)
-        self._lay_out(page, [page.load, tab.select])
-        self._connect(page)
+        self._pages = Recent[_OpenChat](lambda chat: chat.session.busy)
+        self._address = address = address_of(tab)
+        self._ui = ui = ChatLayout(site, address, [address.opened, tab.select])
+        self._inspector = inspector = Inspector(site, page, [ui.transcript])
+        self.picker = ui.picker
 
-    def _lay_out(self, page: gr.Blocks, opened: list[Any]) -> None:
-        with gr.Row():
-            with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
-                self.picker = target_picker(self._site, opened)
-                with gr.Column(elem_id="tp-log"):
-                    self._transcript = markup.panel(EMPTY_CHAT, elem_id="tp-transcript")
-                    self._live = markup.live_panel(elem_id="tp-live")
-                self._problem = markup.panel(elem_id="tp-problem")
-                with gr.Row(elem_classes="tp-compose"):
-                    self._message = gr.Textbox(
-                        label="Message",
-                        placeholder="Type a message. Shift+Enter adds a line.",
-                        container=False,
-                        max_lines=8,
-                        autofocus=True,
-                        scale=8,
-                    )
-                    self._send = gr.Button("Send", variant="primary", min_width=80)
-                    self._stop = gr.Button("Stop", variant="stop", min_width=80, visible=False)
-                self._inspector = Inspector(self._site, page, [self._transcript])
-            with gr.Column(scale=2, min_width=320):
-                self._new = gr.Button("New chat", size="md")
-                with gr.Accordion("Saved chats"):
-                    self._saved = markup.panel(elem_id="tp-saved")
-                with gr.Accordion("Prompt", open=False):
-                    self._raw = gr.Checkbox(
-                        label="Raw mode", info="Continue the text, with no template or system prompt"
-                    )
-                    self._prompting = PromptControls(self._site, opened)
-                with gr.Accordion("Sampling", open=False):
-                    self._sampling = SamplingControls(self._site, opened, DEFAULT_MAX_TOKENS, guesses_unasked=True)
-        # Kept in the browser, so that a page left open over a restart goes on with its chat.
-        self._conversation_id = gr.Textbox(visible=False)
-
-    def _connect(self, page: gr.Blocks) -> None:
-        setup = [*self.picker.inputs, self._raw, *self._prompting.inputs, *self._sampling.inputs]
-        inputs = {*setup, self._message, self._conversation_id}
+        state = {address, ui.message, ui.unanswered, ui.saved.search}
         view = [
-            self._transcript,
-            self._live,
-            self._problem,
-            self._message,
-            self._send,
-            self._stop,
-            self._saved,
-            self._conversation_id,
+            address,
+            ui.transcript,
+            ui.live,
+            ui.problem,
+            ui.message,
+            ui.unanswered,
+            ui.send,
+            ui.stop,
+            ui.saved.panel,
         ]
-        gr.on([self._message.submit, self._send.click], self._send_message, inputs, view, **QUIET)
-        self._transcript.action(self._redo, inputs, view, **QUIET)
-        self.ended = self._live.ended(self._end, [self._message, self._conversation_id], view, **FOLLOW_UP)
-        self.ended.then(self.picker.explain, self.picker.inputs, self.picker.note, **QUIET)
-        self._stop.click(self._stop_reply, **QUIET)
-        for switched in (
-            self.ended,
-            self._inspector.branched.then(
-                self._adopt_branch, self._inspector.last_branch, [*view, self._inspector.last_branch], **QUIET
-            ),
-            self._new.click(self._new_chat, None, view, **QUIET),
-            self._saved.action(self._open_or_delete, None, view + setup, **QUIET),
-            page.load(self._recall, self._conversation_id, view + setup, js=_RECALL_JS, **QUIET),
-        ):
-            switched.then(None, self._conversation_id, js=_REMEMBER_JS, **QUIET)
-        page.load(None, js=_FOLLOW_JS)
-        page.unload(self._leave)
+        gr.on([ui.message.submit, ui.send.click], self._send, {*state, *ui.setup}, view, **QUIET)
+        ui.transcript.action(self._act, {*state, *ui.setup}, view, **QUIET)
+        ui.transcript.stale(self._send_again, state, view, **QUIET)
+        ui.stop.click(self._stop, **QUIET)
+        self.ended = ui.live.ended(self._end, state, view, **FOLLOW_UP)
+        self.ended.then(ui.picker.explain, ui.picker.inputs, ui.picker.note, **QUIET)
+        address.opened(self._open, state, view + ui.setup, **FOLLOW_UP)
+        ui.new.click(self._new_chat, state, view, **QUIET)
+        ui.saved.panel.action(self._delete, state, view, **QUIET)
+        branch = inspector.last_branch
+        inspector.branched.then(self._adopt_branch, {*state, branch}, [*view, branch], **QUIET)
 
-    def _send_message(self, values: Values, visitor: gr.Request) -> Updates:
-        return self._begin(values, visitor, lambda chat, setup: chat.send(values[self._message], setup), clear=True)
+    def _send(self, values: Values, visitor: gr.Request) -> Updates:
+        updates = self._begin(values, visitor, values[self._ui.message] or "")
+        return updates | ({self._ui.message: ""} if self._ui.live in updates else {})
 
-    def _redo(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
+    def _act(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
         if event.action == "regenerate":
-            return self._begin(values, visitor, ChatSession.regenerate)
-        updates = self._begin(values, visitor, lambda chat, setup: chat.send(event.text, setup, int(event.index)))
-        refused = self._transcript not in updates
-        return updates | ({self._message: event.text} if refused and not values[self._message] else {})
+            return self._begin(values, visitor, None)
+        return self._begin(values, visitor, str(event.text), int(event.index) if event.action == "resend" else None)
 
-    def _begin(
-        self, values: Values, visitor: gr.Request, start: Callable[[ChatSession, ChatSetup], None], clear: bool = False
-    ) -> Updates:
+    def _begin(self, values: Values, visitor: gr.Request, text: str | None, replacing: int | None = None) -> Updates:
+        """Without a text, the last reply is written again."""
         try:
-            chat = self._session(visitor, values[self._conversation_id])
-            setup = ChatSetup(
-                target=str(self.picker.read(values)),
-                raw=values[self._raw],
-                settings=self._sampling.read(values),
-                **self._prompting.read(values),
-            )
-            start(chat, setup)
+            chat, setup = self._current(values, visitor), self._ui.read_setup(values)
+            if text is None:
+                chat.session.regenerate(setup)
+            elif text.strip() or not chat.session.busy:
+                chat.session.send(text, setup, replacing)
+            else:  # Enter, pressed twice
+                return {self._ui.problem: ""}
         except TokenpaceError as error:
-            return {self._problem: markup.error(error)}
-        live, view = chat.live, LiveView(setup.raw, self._site.palette)
-        assert live
-        return {
-            self._transcript: render_transcript(live.draft.messages, chat.runs, setup.raw, self._site.palette, False),
-            self._live: self._site.live.open(lambda: view.render(live), lambda: not live.done.is_set()),
-            self._problem: "",
-            self._send: gr.update(visible=False),
-            self._stop: gr.update(visible=True),
-            **({self._message: ""} if clear else {}),
-        }
+            return self._refusal(error)
+        return self._show(chat, toEnd=True, **({} if replacing is None else {"accepted": replacing}))
 
-    def _end(self, typing: str, conversation_id: str, visitor: gr.Request) -> Updates:
-        chat = self._sessions.get(visitor.session_hash)
-        if chat is None:  # the connection dropped, which stopped and saved the reply
-            return self._show(self._session(visitor, conversation_id))
-        if chat.live is None or chat.busy:
-            return gr.skip()
-        live = chat.live
-        updates = self._show(chat, live.problem)
-        if live.run is None and live.typed:
-            updates[self._message] = f"{live.typed}\n{typing}" if typing not in ("", None, live.typed) else live.typed
-        return updates
+    def _stop(self, visitor: gr.Request) -> None:
+        if chat := self._pages.get(visitor.session_hash):
+            chat.session.stop()
 
-    def _show(self, chat: ChatSession, problem: str | None = None) -> Updates:
-        conversation = chat.conversation
-        return {
-            self._transcript: render_transcript(
-                conversation.messages, chat.runs, conversation.setup.raw, self._site.palette
-            ),
-            self._live: "",
-            self._problem: markup.error(problem) if problem else "",
-            self._send: gr.update(visible=True),
-            self._stop: gr.update(visible=False),
-            self._saved: self._saved_chats(chat),
-            self._conversation_id: conversation.id,
-        }
-
-    def _adopt_branch(self, branch: tuple[str, Run] | None, visitor: gr.Request) -> Updates:
-        chat = self._session(visitor, "")
+    def _end(self, values: Values, visitor: gr.Request) -> Updates:
         try:
-            fork = chat.fork(*branch) if branch and not chat.busy else None
-            return (self._show(self._switch(visitor, fork)) if fork else {}) | {self._inspector.last_branch: None}
-        except StorageError as error:
-            return {self._problem: markup.error(error)}
-
-    def _saved_chats(self, chat: ChatSession) -> str:
-        try:
-            return render_conversation_list(chat.saved_titles(), chat.conversation.id)
-        except StorageError as error:
-            return markup.error(error)
-
-    def _stop_reply(self, visitor: gr.Request) -> None:
-        if chat := self._sessions.get(visitor.session_hash):
-            chat.stop()
-
-    def _new_chat(self, visitor: gr.Request) -> Updates:
-        return self._show(self._switch(visitor, None))
-
-    def _open_or_delete(self, visitor: gr.Request, event: gr.EventData) -> Updates:
-        engine, current = self._site.engine_for(visitor), self._session(visitor, "")
-        is_current = current.conversation.id == event.id
-        try:
-            if is_current:
-                current.finish()  # its last reply would otherwise be saved over what comes next
-            if event.action == "delete":
-                engine.conversations.delete(str(event.id))
-                return self._new_chat(visitor) if is_current else {self._saved: self._saved_chats(current)}
-            chat = self._switch(visitor, engine.conversations.open(str(event.id)))
+            chat = self._current(values, visitor)
         except TokenpaceError as error:
-            return {self._problem: markup.error(error)}
-        return self._show_with_setup(chat)
+            return self._refusal(error)
+        return self._show_settled(chat, values, visitor)
 
-    def _recall(self, conversation_id: str, visitor: gr.Request) -> Updates:
-        """A reload stops the reply under way, whose text is saved a moment later."""
-        for earlier in self._sessions.values():
-            if earlier.conversation.id == conversation_id and earlier.live:
-                earlier.live.done.wait(RELOAD_WAIT_S)
-        chat = self._session(visitor, conversation_id)
-        return self._show_with_setup(chat) if chat.conversation.messages else self._show(chat)
+    def _send_again(self, values: Values, visitor: gr.Request) -> Updates:
+        if chat := self._pages.get(visitor.session_hash):
+            chat.shown.forget()
+        return self._end(values, visitor)
 
-    def _show_with_setup(self, chat: ChatSession) -> Updates:
-        setup = chat.conversation.setup
+    def _open(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
+        problem: Updates = {}
+        try:
+            chat = self._switch(visitor, self._find(visitor, str(event.item)))
+        except TokenpaceError as error:
+            chat = self._switch(visitor, self._new_session(visitor))
+            if not (event.reloaded and isinstance(error, InputError)):  # a chat with no reply yet was never saved
+                problem = self._refusal(error)
+        session = chat.session
+        conversation = session.live.draft if session.live else session.conversation
+        setup = self._ui.show_setup(conversation.setup) if conversation.messages and not event.reloaded else {}
+        return self._show_settled(chat, values, visitor, toEnd=True) | setup | problem
+
+    def _new_chat(self, values: Values, visitor: gr.Request) -> Updates:
+        return self._show_settled(self._switch(visitor, self._new_session(visitor)), values, visitor)
+
+    def _delete(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
+        try:
+            if writing := self._writing(visitor, str(event.id)):
+                writing.finish()  # its reply would otherwise save the chat again
+            self._site.engine_for(visitor).conversations.delete(str(event.id))
+        except TokenpaceError as error:
+            return self._refusal(error)
+        if event.id == values[self._address]:
+            return self._new_chat(values, visitor)
+        return self._saved_list(values, values[self._address], visitor)
+
+    def _adopt_branch(self, values: Values, visitor: gr.Request) -> Updates:
+        branch: tuple[str, Run] | None = values[self._inspector.last_branch]
+        updates = {self._inspector.last_branch: None}
+        if not branch:
+            return updates
+        try:
+            session = self._current(values, visitor).session
+            fork = session.fork(*branch)
+            if session.busy:  # the reply under way keeps the screen
+                return updates | self._saved_list(values, values[self._address], visitor)
+            chat = self._switch(visitor, self._new_session(visitor, fork))
+        except TokenpaceError as error:
+            return updates | self._refusal(error)
+        return updates | self._show_settled(chat, values, visitor)
+
+    def _show_settled(self, chat: _OpenChat, values: Values, visitor: gr.Request, **extras: Any) -> Updates:
+        """Also gives back what was sent and never answered: to its editor, or else to the message box."""
+        ui, reply = self._ui, chat.session.settle()
+        unanswered, messages = values[ui.unanswered] or "", chat.session.conversation.messages
+        if chat.session.live or (reply.run if reply else [m.content for m in messages[-2:-1]] == [unanswered]):
+            unanswered = ""
+        elif reply and reply.replacing is not None:
+            extras["refused"], unanswered = [reply.replacing, reply.typed], ""
+        elif reply:
+            unanswered = reply.typed
+        updates = self._show(chat, **extras)
+        if unanswered and unanswered != values[ui.message]:
+            updates[ui.message] = "\n".join(filter(None, [unanswered, values[ui.message]]))
+        if reply and reply.problem:
+            updates[ui.problem] = markup.error(reply.problem)
+        return updates | self._saved_list(values, updates[self._address], visitor)
+
+    def _show(self, chat: _OpenChat, **extras: Any) -> Updates:
+        """`extras` go to the transcript's script."""
+        ui, live = self._ui, chat.session.live
+        shown = live.draft if live else chat.session.conversation
         return {
-            **self._show(chat),
-            **self.picker.show(Target.parse(setup.target)),
-            **self._prompting.show(setup.system, setup.template, setup.tokenizer),
-            **self._sampling.show(setup.settings),
-            self._raw: setup.raw,
+            self._address: shown.id if shown.messages else "",
+            ui.transcript: chat.shown.change_to(shown.messages, chat.session.runs, shown.setup.raw) | extras,
+            ui.live: self._live_area(live) if live else "",
+            ui.problem: "",
+            ui.unanswered: live.typed if live else "",
+            ui.send: gr.update(interactive=not live),
+            ui.stop: gr.update(visible=bool(live)),
         }
 
-    def _session(self, visitor: gr.Request, conversation_id: str) -> ChatSession:
-        if chat := self._sessions.get(visitor.session_hash):
+    def _live_area(self, live: ChatReply) -> str:
+        view = LiveView(live.draft.setup.raw, self._site.palette)
+
+        def draw() -> str:
+            live.watched_at = time.monotonic()
+            return view.render(live)
+
+        return self._site.live.open(draw, lambda: not live.done.is_set())
+
+    def _saved_list(self, values: Values, current: str, visitor: gr.Request) -> Updates:
+        saved = self._ui.saved
+        return {saved.panel: saved.render(values[saved.search], current, visitor)}
+
+    def _refusal(self, error: TokenpaceError) -> Updates:
+        log.info("The Chat tab refused a request", exc_info=error)
+        return {self._ui.problem: markup.error(error)}
+
+    def _current(self, values: Values, visitor: gr.Request) -> _OpenChat:
+        """A page that was left open over a restart goes on with the chat in its address."""
+        if chat := self._pages.get(visitor.session_hash):
             return chat
-        with contextlib.suppress(TokenpaceError):  # it has no reply yet, and so was never saved
-            if conversation_id:
-                return self._switch(visitor, self._site.engine_for(visitor).conversations.open(conversation_id))
-        return self._switch(visitor, None)
+        try:
+            return self._switch(visitor, self._find(visitor, str(values[self._address] or "")))
+        except InputError:
+            log.info("The page's chat was never saved, so a new one starts", exc_info=True)
+            return self._switch(visitor, self._new_session(visitor))
 
-    def _switch(self, visitor: gr.Request, conversation: Conversation | None) -> ChatSession:
-        chat = ChatSession(self._site.engine_for(visitor), conversation)
-        self._leave(visitor)
-        return self._sessions.put(visitor.session_hash, chat)
+    def _find(self, visitor: gr.Request, conversation_id: str) -> ChatSession:
+        session = self._new_session(visitor)
+        if writing := self._writing(visitor, conversation_id):
+            session.join(writing)
+        elif conversation_id:
+            return self._new_session(visitor, self._site.engine_for(visitor).conversations.open(conversation_id))
+        return session
 
-    def _leave(self, visitor: gr.Request) -> None:
-        if chat := self._sessions.get(visitor.session_hash):
-            chat.finish()
-            self._sessions.pop(visitor.session_hash)
+    def _writing(self, visitor: gr.Request, conversation_id: str) -> ChatSession | None:
+        """The session, in any of this visitor's pages, that is writing a reply in that conversation."""
+        own = (chat.session for chat in self._pages.values() if chat.owner == self._owner(visitor))
+        return next((session for session in own if session.busy and session.conversation.id == conversation_id), None)
+
+    def _owner(self, visitor: gr.Request) -> str | None:
+        return caller_of(visitor).owner if self._site.public else None
+
+    def _new_session(self, visitor: gr.Request, conversation: Conversation | None = None) -> ChatSession:
+        return ChatSession(self._site.engine_for(visitor), conversation)
+
+    def _switch(self, visitor: gr.Request, session: ChatSession) -> _OpenChat:
+        before = self._pages.get(visitor.session_hash)
+        if before and before.session.live is not session.live:
+            before.session.finish()
+        shown = before.shown if before else ShownMessages(self._site.palette)
+        return self._pages.put(visitor.session_hash, _OpenChat(self._owner(visitor), session, shown))

@@ -1,0 +1,92 @@
+"""The list of saved chats: searching, renaming and exporting them."""
+
+import json
+import logging
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import gradio as gr
+
+from tokenpace.engine.core.errors import StorageError, TokenpaceError
+from tokenpace.engine.history.conversations import Conversation, ConversationTitle
+from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.widgets import markup
+from tokenpace.ui.web.widgets.address import link
+from tokenpace.ui.web.widgets.kept_forms import UNKEPT
+from tokenpace.ui.web.widgets.markup import QUIET, escape
+
+log = logging.getLogger(__name__)
+PAGE_LENGTH = 30
+
+
+class SavedChats:
+    """Its panel raises `action` to delete a chat, which is left to the tab: that may be the open one."""
+
+    def __init__(self, site: Site, address: gr.HTML) -> None:
+        self._site = site
+        self.search = gr.Textbox(
+            label="Search chats", placeholder="Search chats", container=False, max_lines=1, elem_classes=UNKEPT
+        )
+        self.panel = gr.HTML(
+            js_on_load=markup.script("saved_chats.js"), apply_default_css=False, elem_id="tp-saved", file=None
+        )
+        inputs = [self.search, address]
+        self.search.change(self.render, inputs, self.panel, trigger_mode="always_last", **QUIET)
+        self.panel.manage(self._manage, inputs, self.panel, **QUIET)
+
+    def render(self, search: str | None, current: str | None, visitor: gr.Request, length: int = PAGE_LENGTH) -> str:
+        try:
+            chats = self._site.engine_for(visitor).conversations.list(search or "", length + 1)
+        except StorageError as error:
+            log.info("The saved chats could not be listed", exc_info=True)
+            return markup.error(error)
+        if not chats:
+            return markup.note("No chat has these words." if search else "Chats are saved here as you go.")
+        older = markup.button("Show older", "older", length=length * 4) if len(chats) > length else ""
+        return _list(chats[:length], current) + older
+
+    def _manage(self, search: str, current: str, visitor: gr.Request, event: gr.EventData) -> Any:
+        conversations = self._site.engine_for(visitor).conversations
+        try:
+            if event.action == "older":
+                return self.render(search, current, visitor, min(int(event.length), 10**6))
+            if event.action == "rename":
+                conversations.rename(str(event.id), str(event.name))
+                return self.render(search, current, visitor)
+            chat = conversations.open(str(event.id))
+        except TokenpaceError as error:
+            log.info("A saved chat could not be renamed or exported", exc_info=True)
+            return markup.error(error) + self.render(search, current, visitor)
+        suffix, text = ("json", as_json(chat)) if event.action == "json" else ("md", as_markdown(chat))
+        name = "-".join(re.findall(r"\w+", chat.title)) or "chat"
+        return gr.update(file={"id": uuid.uuid4().hex, "name": f"{name}.{suffix}", "text": self._site.hide(text)})
+
+
+def as_markdown(chat: Conversation) -> str:
+    turns = [f"## {turn['role'].capitalize()}\n\n{turn['content']}" for turn in _turns(chat)]
+    return "\n\n".join([f"# {chat.title}", f"Last answered by `{chat.setup.target}`.", *turns]) + "\n"
+
+
+def as_json(chat: Conversation) -> str:
+    """With `messages` as the OpenAI API takes them."""
+    settings = chat.setup.settings.model_dump(mode="json", exclude_defaults=True)
+    exported = {"title": chat.title, "model": chat.setup.target, "settings": settings, "messages": _turns(chat)}
+    return json.dumps(exported, ensure_ascii=False, indent=2) + "\n"
+
+
+def _turns(chat: Conversation) -> list[dict[str, str]]:
+    system = [{"role": "system", "content": chat.setup.system}] if chat.setup.system and not chat.setup.raw else []
+    return [*system, *({"role": message.role, "content": message.content} for message in chat.messages)]
+
+
+def _list(chats: Sequence[ConversationTitle], current: str | None) -> str:
+    items = (
+        f'<li data-id="{escape(chat.id)}" aria-current="{str(chat.id == current).lower()}">'
+        f'<a href="{escape(link("Chat", chat.id))}"><b>{escape(chat.title)}</b>'
+        f"<small>{markup.moment(chat.updated_at)} {markup.marks(['branch'] * chat.is_branch)}</small></a>"
+        '<button data-action="menu" aria-label="Rename, export or delete">⋯</button></li>'
+        for chat in chats
+    )
+    return f'<ul class="tp-list">{"".join(items)}</ul>'
