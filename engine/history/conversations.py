@@ -5,7 +5,8 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal
+from itertools import islice
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
@@ -19,7 +20,6 @@ from tokenpace.engine.history.schema import conversations
 
 TITLE_LENGTH = 60
 MAX_NAME_LENGTH = 200
-MAX_SEARCH_WORDS = 20
 _GONE = "That chat no longer exists. Choose another, or start a new one."
 
 
@@ -62,10 +62,8 @@ class Conversation(BaseModel):
 
     @property
     def title(self) -> str:
-        return self.name or self.opening
-
-    @property
-    def opening(self) -> str:
+        if self.name:
+            return self.name
         words = self.messages[0].content[: 10 * TITLE_LENGTH].replace("\0", "").split() if self.messages else []
         title = " ".join(words) or "No prompt"
         return title if len(title) <= TITLE_LENGTH else title[: TITLE_LENGTH - 1] + "…"
@@ -90,67 +88,67 @@ class Conversations:
 
     def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
         """If what is stored is no longer `over`, another tab has gone on with it, and this is saved as a branch."""
-        now = to_stored_time(datetime.now(UTC))
-        row = {
-            "updated_at": now,
-            "title": conversation.opening,
-            "content": conversation.model_dump(mode="json", include={"setup", "messages"}),
-            "search": _searchable("\n".join(message.content for message in conversation.messages)),
-        }
         with self._database.transaction(exclusive=True) as connection:
-            stored = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation.id, **self._own))
-            if stored and over is not None and Conversation(**stored).messages != over:
-                branch = {"id": uuid.uuid4().hex, "branch_of": conversation.id, "name": None}
-                conversation = conversation.model_copy(update=branch)
-            if not connection.execute(conversations.update().filter_by(id=conversation.id, **self._own), row).rowcount:
-                new = conversation.model_dump(include={"id", "name", "branch_of"})
-                connection.execute(conversations.insert(), {**new, **row, "created_at": now, **self._own})
+            stored = self._read(connection, conversation.id)
+            if stored and over is not None and stored.messages != over:
+                branch = {"id": uuid.uuid4().hex, "branch_of": stored.id, "name": None}
+                conversation, stored = conversation.model_copy(update=branch), None
+            elif stored:  # it may have been renamed since it was opened
+                conversation = conversation.model_copy(update={"name": stored.name})
+            row = _row(conversation) | {"updated_at": to_stored_time(datetime.now(UTC))}
+            if stored:
+                connection.execute(conversations.update().filter_by(id=conversation.id), row)
+            else:
+                connection.execute(conversations.insert(), {"id": conversation.id, **row, **self._own})
         return conversation
 
     def open(self, conversation_id: str) -> Conversation:
-        table = conversations.c
-        query = sa.select(table.content, table.name, table.branch_of).filter_by(id=conversation_id, **self._own)
         with self._database.transaction() as connection:
-            row = connection.execute(query).first()
-        if row is None:
-            raise InputError(_GONE)
-        return Conversation(id=conversation_id, name=row.name, branch_of=row.branch_of, **row.content)
+            if conversation := self._read(connection, conversation_id):
+                return conversation
+        raise InputError(_GONE)
 
     def list(self, search: str = "", limit: int | None = None) -> builtins.list[ConversationTitle]:
         """Newest first. Each word of `search` must be in a chat's name or messages, in any case."""
-        table, words = conversations.c, _searchable(search).split()[:MAX_SEARCH_WORDS]
-        # A database folds only some alphabets' case. The messages are stored folded; the names are folded here.
-        found = [sa.func.coalesce(table.search, "").contains(word[:MAX_NAME_LENGTH], autoescape=True) for word in words]
-        query = sa.select(table.id, table.title, table.name, table.updated_at, table.branch_of, *found)
-        query = query.filter_by(**self._own).order_by(table.updated_at.desc()).limit(None if words else limit)
-        with self._database.transaction() as connection:
-            rows = connection.execute(query).all()
-        return [
-            ConversationTitle(chat, name or title, updated_at.replace(tzinfo=UTC), branch_of is not None)
-            for chat, title, name, updated_at, branch_of, *in_messages in rows
-            if all(there or word in _searchable(name or "") for word, there in zip(words, in_messages, strict=True))
-        ][:limit]
+        words = set(search.casefold().split())
+        query = sa.select(conversations).filter_by(**self._own).order_by(conversations.c.updated_at.desc())
+        # Searched here, since the databases fold the case of different alphabets, and store the text escaped.
+        with (
+            self._database.transaction() as connection,
+            connection.execute(query.limit(None if words else limit)) as rows,
+        ):
+            found = islice((row for row in rows if not words or _has_words(row.content, words)), limit)
+            return [
+                ConversationTitle(row.id, row.title, row.updated_at.replace(tzinfo=UTC), "branch_of" in row.content)
+                for row in found
+            ]
 
     def rename(self, conversation_id: str, name: str) -> None:
         """With an empty name, it goes by its first words again."""
-        name = " ".join(_storable(name).split())
+        name = " ".join(name.replace("\0", "").encode(errors="replace").decode().split())
         if len(name) > MAX_NAME_LENGTH:
             raise InputError(f"A chat's name has at most {MAX_NAME_LENGTH} characters, and this has {len(name):,}.")
-        with self._database.transaction() as connection:
-            renaming = conversations.update().filter_by(id=conversation_id, **self._own)
-            renamed = connection.execute(renaming, {"name": name or None}).rowcount
-        if not renamed:
-            raise InputError(_GONE)
+        with self._database.transaction(exclusive=True) as connection:
+            if stored := self._read(connection, conversation_id):
+                row = _row(stored.model_copy(update={"name": name or None}))
+                connection.execute(conversations.update().filter_by(id=stored.id), row)
+                return
+        raise InputError(_GONE)
 
     def delete(self, conversation_id: str) -> None:
         with self._database.transaction() as connection:
             connection.execute(conversations.delete().filter_by(id=conversation_id, **self._own))
 
+    def _read(self, connection: sa.Connection, conversation_id: str) -> Conversation | None:
+        content = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation_id, **self._own))
+        return None if content is None else Conversation(id=conversation_id, **content)
 
-def _storable(text: str) -> str:
-    """PostgreSQL's text holds no NUL, and no database holds half a surrogate pair."""
-    return text.replace("\0", "").encode(errors="replace").decode()
+
+def _row(conversation: Conversation) -> dict[str, Any]:
+    content = conversation.model_dump(mode="json", exclude={"id"})
+    return {"title": conversation.title, "content": {key: value for key, value in content.items() if value is not None}}
 
 
-def _searchable(text: str) -> str:
-    return _storable(text).casefold()
+def _has_words(content: dict[str, Any], words: set[str]) -> bool:
+    text = "\n".join([content.get("name", ""), *(message["content"] for message in content["messages"])]).casefold()
+    return all(word in text for word in words)
