@@ -28,17 +28,11 @@ TABS = {
 PRIVATE_TABS = ("Models",)
 
 
-def _brand() -> None:
-    """The name, which also runs each static/*.page.js once, before any tab's own script."""
-    scripts = "".join(f"{{\n{markup.script(path.name)}}}\n" for path in sorted(markup.STATIC.glob("*.page.js")))
-    heading = f"<h1>{markup.script('icon.svg')}<span>Tokenpace</span></h1>"
-    gr.HTML(heading, js_on_load=scripts, apply_default_css=False, elem_id="tp-brand")
-
-
 def build_page(site: Site) -> gr.Blocks:
     kept_files = (600, 3600) if site.public else (3600, 86400)  # how often to look, and the age, in seconds
     with gr.Blocks(title="Tokenpace", analytics_enabled=False, delete_cache=kept_files) as page:
-        _brand()
+        heading = f"<h1>{markup.script('icon.svg')}<span>Tokenpace</span></h1>"
+        gr.HTML(heading, js_on_load="tokenpace.start()", apply_default_css=False, elem_id="tp-brand")
         notices = Notices(site, page)
         with gr.Tabs(overflow_behavior="wrap", elem_id="tp-tabs") as site.tab_bar:
             for title, build in TABS.items():
@@ -53,11 +47,4 @@ def build_page(site: Site) -> gr.Blocks:
     if site.public:
         page.state_session_capacity = MAX_SESSIONS  # each holds a copy of the page's description
         page.max_threads = 40 + 2 * site.hosting.limits.queue_length  # a handler that waits for the engine holds one
-    # Gradio closes its event stream whenever nothing is pending, and a request queued at that moment can be left
-    # without its answer. Only handlers that yield need the stream; the rest go as plain requests.
-    for listener in page.fns.values():
-        listener.queue = listener.types_generator
-    # The engine has a queue of its own, which times the wait. Gradio's would hide it, and hold up Stop.
-    page.queue(default_concurrency_limit=None, api_open=False)
-    idling.let_idle(page)
     return page

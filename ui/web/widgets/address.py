@@ -24,7 +24,7 @@ def address_of(tab: gr.Tab) -> gr.HTML:
         _ADDRESSES[tab] = gr.HTML(
             "",
             html_template="",
-            js_on_load=markup.script("address.js"),
+            js_on_load=markup.behaviour("Address", "mounted", "opened"),
             elem_id=f"tp-address-{str(tab.id).lower()}",
             elem_classes="tp-hidden",
             tab=str(tab.id).lower(),

@@ -37,7 +37,7 @@ class Inspector:
         self._running = Cancellations()
         view = gr.HTML(
             html_template='<dialog class="tp-inspector" data-by="probability"></dialog>',
-            js_on_load=markup.script("inspector.js"),
+            js_on_load=markup.behaviour("Inspector", "branch", "dismiss"),
             apply_default_css=False,
             elem_classes="tp-floating",
         )

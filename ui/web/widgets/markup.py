@@ -1,6 +1,7 @@
 """Small pieces of HTML. Every string that goes in is treated as text."""
 
 import html
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -17,8 +18,6 @@ from tokenpace.ui.wording.problems import in_page_words, page_problems
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
 # For a step that follows another: by default it is dropped if its previous call is still under way.
 FOLLOW_UP = QUIET | {"trigger_mode": "multiple"}
-# Gradio knows a panel's events by finding their names in its script.
-PANEL_JS = 'tokenpacePanel(element, trigger); /* raises "action" and "inspect" */'
 _RAISE_ENDED = 'element.addEventListener("tp-ended", () => trigger("ended"));'
 SHORT_CELL, LONG_CELL = 14, 32  # characters
 STATIC = Path(__file__).parents[1] / "static"
@@ -34,6 +33,14 @@ def escape(text: object) -> str:
 
 def script(name: str) -> str:
     return (STATIC / name).read_text(encoding="utf-8")
+
+
+def behaviour(name: str, *events: str) -> str:
+    """A component's script that calls `tokenpaceName` of static/head/. Gradio finds its events by their names in it."""
+    return f"tokenpace{name}({{element, trigger, props, watch}}); /* {json.dumps(events)} */"
+
+
+PANEL_JS = behaviour("Panel", "action", "inspect")
 
 
 def panel(value: str = "", **options: Any) -> gr.HTML:

@@ -35,7 +35,7 @@ class Picker(ABC):
             menu = gr.HTML(
                 "",
                 html_template=f'<div popover class="tp-menu">{search}<div>${{value}}</div></div>',
-                js_on_load=markup.script("picker.js"),
+                js_on_load=markup.behaviour("Picker", "browse"),
                 apply_default_css=False,
             )
         self.inputs = [self._text]
@@ -103,7 +103,7 @@ class TargetPicker(Picker):
 
     def generation_config(self, text: str) -> Mapping[str, Any] | None:
         target = self._parse(text)
-        return None if target.remote else getattr(self._site.engine.models.check(target.model), "sampling", None)
+        return None if target.remote else self._site.engine.models.check(target.model).sampling
 
     def _describe(self, target: Target) -> str:
         if target.remote:
@@ -120,8 +120,9 @@ class TargetPicker(Picker):
         if any(resident.target == option.target for resident in self._site.engine.models.loaded()):
             state = "Loaded"
         else:
-            state = "Ready to load" if option.target in check.stored else "Prepared once, at first use"
-        memory = f"about {format_size(option.memory_bytes)}" if option.memory_bytes else "size unknown"
+            first_use = "Converted" if option.converts and check.has_weights else "Downloaded"
+            state = "Ready to load" if option.target in check.stored else f"{first_use} at first use"
+        memory = f"about {format_size(option.process_bytes)} of memory" if option.process_bytes else "size unknown"
         return f"{state} · {memory}"
 
     def _menu(self, text: str) -> str:

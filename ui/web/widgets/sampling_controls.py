@@ -10,6 +10,7 @@ from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.settings import SAMPLING_FIELDS, Settings
 from tokenpace.engine.presets import SamplingPreset
 from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.kept_forms import KEPT
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Picker, Values
@@ -40,7 +41,7 @@ class SamplingControls:
             "{}",
             label=LABEL,
             html_template="",
-            js_on_load='tokenpaceSampling(element, props, watch); /* raises "change" */',
+            js_on_load=markup.behaviour("Sampling"),
             apply_default_css=False,
             elem_classes=["tp-sampling", KEPT],
             form=self._form.markup(),

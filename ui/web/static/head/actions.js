@@ -1,0 +1,46 @@
+// The buttons of a panel. See markup.py.
+(() => {
+  async function copy(text, button) {
+    if (navigator.clipboard) {
+      await navigator.clipboard.writeText(text);
+    } else {
+      // A page served over plain HTTP to another machine has no clipboard API.
+      const area = Object.assign(document.createElement("textarea"), { value: text });
+      document.body.append(area);
+      area.select();
+      document.execCommand("copy");
+      area.remove();
+    }
+    button.classList.add("tp-done");
+    setTimeout(() => button.classList.remove("tp-done"), 1200);
+  }
+
+  function togglePlain(message, button) {
+    const shown = message.querySelector(".tp-source");
+    const source = Object.assign(document.createElement("div"), { className: "tp-source tp-plain" });
+    source.textContent = message.dataset.text;
+    if (shown) shown.remove();
+    else message.prepend(source);
+    button.ariaPressed = !shown;
+  }
+
+  function toggleDetails(message, button) {
+    button.ariaExpanded = !message.querySelector(".tp-details").toggleAttribute("hidden");
+  }
+
+  window.tokenpacePanel = ({ element, trigger }) =>
+    element.addEventListener("click", (event) => {
+      const button = event.target.closest("[data-action]");
+      if (!button || event.defaultPrevented) return;
+      const { action, confirm } = button.dataset;
+      const message = button.closest(".tp-message");
+      if (action === "copy") copy(message.dataset.text, button);
+      else if (action === "copy-code") copy(button.parentElement.querySelector("code").textContent, button);
+      else if (action === "plain") togglePlain(message, button);
+      else if (action === "details" && message) toggleDetails(message, button);
+      else if (action === "inspect") {
+        dispatchEvent(new Event("tp-inspect"));
+        trigger("inspect", { ...button.dataset });
+      } else if (!confirm || window.confirm(confirm)) trigger("action", { ...button.dataset });
+    });
+})();

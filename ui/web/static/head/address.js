@@ -1,0 +1,35 @@
+// One tab's part of the address.
+// It runs when the tab is first shown. See address.py and kept_forms.py.
+
+window.tokenpaceAddress = ({ element, trigger, props, watch }) => {
+  const tab = props.tab;
+  const key = `tokenpace-item-${tab}`;
+  const isOpen = () => (location.hash.slice(1).split("/")[0] || "chat") === tab;
+  const named = () => (isOpen() && decodeURIComponent(location.hash.split("/")[1] ?? "")) || "";
+  let item = null;
+
+  function keep(next) {
+    item = next;
+    tokenpace.keep(key, item);
+    if (isOpen()) history.replaceState(null, "", `#${tab}${item && "/"}${encodeURIComponent(item)}`);
+  }
+
+  function open(next, reloaded) {
+    keep(next);
+    props.value = next;
+    trigger("opened", { item: next, reloaded });
+  }
+
+  watch("value", () => item === null || keep(props.value ?? ""));
+  addEventListener("tp-address", () => {
+    if (item === null || !isOpen()) return;
+    if (named() && named() !== item) open(named(), false);
+    else keep(item);
+  });
+  element.addEventListener("tp-restored", () => {
+    const before = tokenpace.kept(key);
+    const next = named() || before || "";
+    open(next, next === before);
+  });
+  trigger("mounted");
+};
