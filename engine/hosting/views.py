@@ -87,9 +87,13 @@ class OwnConversations:
         with self._names.hidden():
             return self._own.open(conversation_id)
 
-    def list(self) -> builtins.list[ConversationTitle]:
+    def list(self, search: str = "", limit: int | None = None) -> builtins.list[ConversationTitle]:
         with self._names.hidden():
-            return self._own.list()
+            return self._own.list(search, limit)
+
+    def rename(self, conversation_id: str, name: str) -> None:
+        with self._names.hidden():
+            self._own.rename(conversation_id, name)
 
     def delete(self, conversation_id: str) -> None:
         with self._names.hidden():

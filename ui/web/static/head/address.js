@@ -30,6 +30,7 @@ window.tokenpaceAddress = ({ element, trigger, props, watch }) => {
     const before = tokenpace.kept(key);
     const next = named() || before || "";
     open(next, next === before);
+    if (isOpen()) trigger("select");
   });
   trigger("mounted");
 };

@@ -40,7 +40,7 @@ class ChatTab:
         self._site = site
         self._pages = Recent[_OpenChat](lambda chat: chat.session.busy)
         self._address = address = address_of(tab)
-        self._ui = ui = ChatLayout(site, address, [address.opened, tab.select])
+        self._ui = ui = ChatLayout(site, address, [address.select, tab.select])
         self._inspector = inspector = Inspector(site, page, [ui.transcript])
         self.picker = ui.picker
 
