@@ -60,11 +60,27 @@ class Visitor:
         return self.page.get_by_label(label).locator("visible=true").first
 
     def unfold(self, title):
-        self.page.locator("button.label-wrap:visible", has=self.page.get_by_text(title, exact=True)).click()
+        accordions = self.page.locator("button.label-wrap:visible", has=self.page.get_by_text(title, exact=True))
+        accordions.or_(self.page.locator("summary:visible").get_by_text(title, exact=True)).click()
+
+    def inspect(self, reply, what="Inspect tokens"):
+        """Returns the dialog. `what` can also be "Exact prompt"."""
+        if not reply.locator(".tp-details").is_visible():
+            reply.get_by_role("button", name="Details").click()
+        reply.get_by_role("button", name=what).click()
+        return self.page.locator(".tp-inspector[open]")
+
+    def reload(self):
+        self.page.reload()
+        self.page.wait_for_function("document.querySelector('.tp-face .tp-note') || !location.hash.startsWith('#chat')")
 
     def choose(self, label, option):
-        self.page.get_by_label(label, exact=True).locator("visible=true").click()
-        self.page.get_by_role("option", name=option, exact=True).click()
+        box = self.page.get_by_label(label, exact=True).locator("visible=true")
+        if box.evaluate("box => box.tagName") == "SELECT":
+            box.select_option(option)
+        else:
+            box.click()
+            self.page.get_by_role("option", name=option, exact=True).click()
 
     def picker(self, label="Model"):
         return self.page.locator(".tp-pick:visible", has=self.page.get_by_text(f"{label}:", exact=True))

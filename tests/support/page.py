@@ -10,6 +10,7 @@ import httpx
 import uvicorn
 
 from tokenpace.ui.server.app import create_app
+from tokenpace.ui.wording.problems import LABELS
 
 
 @contextlib.contextmanager
@@ -52,6 +53,8 @@ class PageClient:
 
     def fill(self, listener, values):
         """`values` are by label, or by kind of component."""
+        typed = {field: values[label] for field, label in LABELS.items() if label in values}
+        values = {"Sampling settings": json.dumps(typed)} | values
         inputs = [self.components[number] for number in listener["inputs"]]
         return [values.get(self.name(c["id"]), values.get(c["type"], c["props"].get("value"))) for c in inputs]
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tokenpace.engine.core.errors import InputError
+
 LABELS = {
     "max_tokens": "Max tokens",
     "temperature": "Temperature",
@@ -60,7 +62,7 @@ def page_problems(error: object, labels: Mapping[str, str] | None = None) -> lis
     labels = LABELS | dict(labels or {})
     found = [
         PageProblem(_label(path, labels), _sentence(_reworded(message, labels)))
-        for path, message in _by_field(str(error), labels)
+        for path, message in _by_field(error, labels)
     ]
     return list(dict.fromkeys(found)) or [PageProblem(None, _reworded(str(error), labels))]
 
@@ -69,12 +71,14 @@ def in_page_words(error: object, labels: Mapping[str, str] | None = None) -> str
     return " ".join(map(str, page_problems(error, labels)))
 
 
-def _by_field(text: str, labels: Mapping[str, str]) -> list[tuple[list[str], str]]:
-    """A validation error reads `field.0: message; other: message.`"""
-    before, *parts = _FIELD.split(text)
+def _by_field(error: object, labels: Mapping[str, str]) -> list[tuple[list[str], str]]:
+    if isinstance(error, InputError) and error.problems:
+        return [(path.split("."), message) for path, message in error.problems]
+    # Stored, it reads `field.0: message; other: message.`
+    before, *parts = _FIELD.split(str(error))
     paths = [path.split(".") for path in parts[::2]]
     # A model's or a file's name can stand before a colon too.
-    if before or not any(path[0] in labels or "_" in path[0] or path[-1].isdecimal() for path in paths[:1]):
+    if before or not any(path[0] in labels or path[-1].isdecimal() for path in paths[:1]):
         return []
     return list(zip(paths, parts[1::2], strict=True))
 

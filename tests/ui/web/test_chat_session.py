@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support import wait_until
+from tests.support.page import PageClient
 from tokenpace.engine.history.conversations import ChatSetup
 from tokenpace.ui.web.tabs.chat.session import ChatSession
 
@@ -10,6 +11,7 @@ def say(script, llama):
     def say(chat, text, **options):
         chat.send(text, ChatSetup(target=f"{llama}@cpu"), **options)
         wait_until(lambda: not chat.busy)
+        return chat.settle()
 
     return say
 
@@ -24,8 +26,7 @@ def test_an_edit_that_writes_nothing_loses_no_turn(engine, script, say):
     say(chat, "One")
     say(chat, "Two")
     script.before_step = lambda position: 1 / 0
-    say(chat, "Uno", replacing=0)
-    assert "ZeroDivisionError" in chat.live.problem
+    assert "ZeroDivisionError" in say(chat, "Uno", replacing=0).problem
     assert (saved_questions(engine), len(chat.conversation.messages)) == ([["One", "Two"]], 4)
 
 
@@ -37,3 +38,21 @@ def test_two_tabs_on_one_chat_keep_both_continuations(engine, say):
     say(second, "Right")
     say(second, "More")
     assert saved_questions(engine) == [["One", "Left"], ["One", "Right", "More"]]
+    assert [title.is_branch for title in engine.conversations.list()] == [True, False]
+
+
+def test_a_late_turn_sends_the_page_no_more_than_an_early_one(script, url):
+    client = PageClient(url)
+    sizes = []
+    for turn in range(25):
+        sent = client.fire("Send", values={"Message": f"Question {turn}: " + "why " * 20})
+        client.watch(sent)
+        sizes.append(len(sent + (answered := client.fire("tp-live", "ended"))))
+        assert "Hello world." in answered
+    assert sizes[-1] < 1.1 * sizes[1] < 8000
+
+
+def test_a_message_whose_reply_the_server_lost_comes_back_to_its_box(url):
+    assert "Lost\\nTyped since" in PageClient(url).fire(
+        "tp-address-chat", "opened", {"Unanswered": "Lost", "Message": "Typed since"}, item="never-saved", reloaded=True
+    )

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenpace.ui.web.widgets.markdown import GrowingMarkdown, render_markdown, split_thinking
-from tokenpace.ui.web.widgets.sampling_controls import read_stop_texts, write_stop_texts
+from tokenpace.ui.web.widgets.sampling_form import read_stop_texts, write_stop_texts
 
 PIECES = [
     "\n",
@@ -81,11 +81,36 @@ def test_nothing_can_run_or_be_fetched(text):
         "std::vector<std::string>",
         "Map<a@b.c>",
         "2*3*4 and a**2 + b**2",
+        "__init__ and _private_ and __name__ == '__main__'",
+        "handlers[i](x) and table[row][col](a, b)",
+        "char *a, *b",
+        "char *a,*b; char* c, d*",
+        "int *p = (int*)x",
+        "f(*args, **kwargs) and g(**a,**b)",
+        "rm *.py test_* and SELECT *, COUNT(*)",
+        ">>> 1 + 1",
+        "if x:\n    return 1",
         r"C:\Users\.config and \(x\)",
     ],
 )
 def test_text_stays_text(text):
     assert Parsed(render_markdown(text)).text.strip() == text
+
+
+operands = st.sampled_from(["a", "_b", "__c__", "d_", "*p", "**q", "t[i]", "t[i](x)", "f(*g)", "(T*)v", "n*m", "<T>"])
+
+
+@given(operands, st.lists(st.tuples(st.sampled_from([", ", " = ", "; ", " * ", " -> "]), operands).map("".join)))
+def test_any_line_of_code_stays_whole(first, rest):
+    code = first + "".join(rest)
+    assert Parsed(render_markdown(code)).text.strip() == code
+
+
+@pytest.mark.parametrize(
+    "text", ["**Note:** a", "*so* it is", "an **f(x)** call", "***both***", "(*aside*)", "很**好**的"]
+)
+def test_emphasis_in_prose_is_rendered(text):
+    assert Parsed(render_markdown(text)).text.strip() == text.replace("*", "")
 
 
 def test_markdown_is_rendered():

@@ -20,7 +20,7 @@ class PromptControls:
     def __init__(self, site: Site, opened: list[Any], folded: bool = False) -> None:
         """With `folded`, all but the system prompt is one click away."""
         self._site = site
-        self._system = gr.Textbox(label="System prompt", placeholder="Standing instructions for the model", lines=2)
+        self._system = gr.Textbox(label="System prompt", placeholder="Standing instructions", lines=2)
         with gr.Accordion("Template", open=False) if folded else contextlib.nullcontext():
             self._add_template(opened)
 

@@ -28,11 +28,11 @@ class FormField:
 
 
 _COMMON = (
-    FormField("temperature", "Higher is more varied; 0 always takes the likeliest token", (0, 2, 0.05)),
+    FormField("temperature", "Higher is more varied; 0 never varies", (0, 2, 0.05)),
     FormField("max_tokens", "The longest reply", (1, 4096, 1)),
-    FormField("top_p", "Keeps the likeliest tokens up to this share; 0 is off", (0, 1, 0.01)),
+    FormField("top_p", "Keeps this share of the odds; 0 is off", (0, 1, 0.01)),
     FormField("top_k", "Keeps this many tokens; 0 is off", (0, 200, 1)),
-    FormField("min_p", "Drops tokens below this share of the likeliest", (0, 1, 0.01)),
+    FormField("min_p", "Drops tokens under this share of the best", (0, 1, 0.01)),
     FormField("repetition_penalty", "Above 1 discourages repeating", (1, 2, 0.01)),
 )
 _MORE = (

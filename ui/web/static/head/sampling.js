@@ -39,7 +39,7 @@
       const names = [...props.presets.map(({ name }) => name), ...(shown ? [] : [CHANGED])];
       select.replaceChildren(...names.map((name) => new Option(name)));
       select.value = shown?.name ?? CHANGED;
-      select.nextElementSibling.textContent = shown?.about ?? "Choosing a preset replaces every value below";
+      select.nextElementSibling.textContent = shown?.about ?? "A preset replaces every value below";
     }
 
     function draw() {

@@ -1,0 +1,76 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenpace import InputError, Settings
+from tokenpace.engine.core.appearance import Palette, short_name
+from tokenpace.ui.web.widgets.sampling_form import SamplingForm
+from tokenpace.ui.wording.problems import in_page_words
+
+SMOL = "HuggingFaceTB/SmolLM2-360M"
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        (f"{SMOL}-Instruct@openvino/int8", "SmolLM2-360M · OpenVINO int8"),
+        (f"{SMOL}-Instruct@auto/auto", "SmolLM2-360M"),
+        ("C:\\models\\mine\\@cuda:1/bf16", "mine · PyTorch CUDA 1 bf16"),
+        ("llama3:8b@ollama", "llama3:8b · ollama"),
+    ],
+)
+def test_a_target_has_one_short_name(target, name):
+    assert short_name(target) == Palette().name(target) == name
+
+
+def test_names_are_lengthened_only_until_they_differ():
+    targets = [f"{model}@cpu/fp32" for model in (f"{SMOL}-Instruct", SMOL, "a/gpt", "b/gpt", "c/other")]
+    names = [Palette(targets).name(target).removesuffix(" · PyTorch fp32") for target in targets]
+    assert names == ["SmolLM2-360M-Instruct", "SmolLM2-360M", "a/gpt", "b/gpt", "other"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ({"logit_bias": '{"13": 500}'}, "Token bias: it should be less than or equal to 100, not 500."),
+        ({"top_p": "2", "seed": "-1"}, "Top-p: it should be less than or equal to 1. Seed: it should be greater"),
+        ({"stop_tokens": "13\nx"}, "Stop tokens: 'x' is not a token id."),
+    ],
+)
+def test_a_wrong_field_goes_by_its_label(typed, words):
+    with pytest.raises(InputError) as refusal:
+        SamplingForm(None, True).read(typed)
+    assert in_page_words(refusal.value).startswith(words)
+    assert in_page_words(str(refusal.value)) == in_page_words(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        ("concurrency.0: too many.", "Users at once: too many."),
+        ("It has no tokenizer. Name one with --tokenizer.", "It has no tokenizer. Name one with “Tokenizer”."),
+        ("It exists. Go on with --resume, or name another.", "It exists."),
+        ("Lower max_tokens, or shorten it.", "Lower “Max tokens”, or shorten it."),
+        ("my_model: there is no such folder.", "my_model: there is no such folder."),
+        ("There is no column '--x' or 'top_k'.", "There is no column '--x' or 'top_k'."),
+    ],
+)
+def test_the_page_names_no_flag_or_field_and_leaves_other_words_alone(message, words):
+    assert in_page_words(message, {"concurrency": "Users at once"}) == words
+
+
+@given(
+    st.builds(
+        Settings,
+        temperature=st.none() | st.floats(0, 100),
+        seed=st.none() | st.integers(0, 2**63 - 1),
+        stop=st.lists(st.text("a \\n\n", min_size=1), max_size=3),
+        stop_tokens=st.lists(st.lists(st.integers(0, 99), min_size=1, max_size=3), max_size=2),
+        logit_bias=st.none() | st.just({13: -5.0}),
+        speculate=st.sampled_from([None, False]),
+        kv_cache=st.booleans(),
+    )
+)
+def test_settings_survive_their_form(settings):
+    form = SamplingForm(None, guesses_unasked=True)
+    assert form.read(form.write(settings)) == settings
