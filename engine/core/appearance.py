@@ -4,18 +4,17 @@ import re
 import threading
 from collections.abc import Iterable
 
+from tokenpace.engine.core.devices import traits_of
 from tokenpace.engine.core.target import AUTO
 
 # Readable on light and dark, and by people who confuse red and green.
 COLOURS = ("#0f9d8f", "#e07b00", "#4f7fe8", "#cc5fa5", "#8a9a00", "#d9483b", "#8d6be0", "#7d8896")
 SHAPES = ("circle", "square", "diamond", "triangle-up", "star", "triangle-down", "pentagon")
-_SPELLINGS = {"openvino": "OpenVINO", "cpu": "PyTorch", "cuda": "PyTorch CUDA", "llamacpp": "llama.cpp"}
 
 
 def placement_name(device: str, precision: str = AUTO) -> str:
     """Such as `OpenVINO GPU int8`. What is left to `auto` is left out."""
-    kind, _, unit = device.partition(":")
-    return " ".join(word for word in (_SPELLINGS.get(kind, kind), unit, precision) if word not in ("", AUTO))
+    return " ".join(word for word in (traits_of(device).label, precision) if word not in ("", AUTO))
 
 
 def short_name(target: str) -> str:

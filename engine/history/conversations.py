@@ -1,8 +1,9 @@
 """Conversations, saved so that they can be reopened."""
 
 import builtins
+import contextlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
@@ -17,6 +18,7 @@ from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.engine.history.database import Database, to_stored_time
 from tokenpace.engine.history.schema import conversations
+from tokenpace.engine.history.veil import Veil
 
 TITLE_LENGTH = 60
 MAX_NAME_LENGTH = 200
@@ -78,17 +80,17 @@ class ConversationTitle:
 
 
 class Conversations:
-    def __init__(self, database: Database, owner: str | None = None) -> None:
-        self._database = database
+    def __init__(self, database: Database, owner: str | None = None, veil: Veil | None = None) -> None:
+        self._database, self._veil = database, veil or Veil()
         self._own = {} if owner is None else {"owner": owner}
 
-    def of(self, owner: str) -> "Conversations":
+    def of(self, owner: str, veil: Veil | None = None) -> "Conversations":
         """Only that visitor's."""
-        return Conversations(self._database, owner)
+        return Conversations(self._database, owner, veil)
 
     def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
         """If what is stored is no longer `over`, another tab has gone on with it, and this is saved as a branch."""
-        with self._database.transaction(exclusive=True) as connection:
+        with self._transaction(exclusive=True) as connection:
             stored = self._read(connection, conversation.id)
             if stored and over is not None and stored.messages != over:
                 branch = {"id": uuid.uuid4().hex, "branch_of": stored.id, "name": None}
@@ -103,7 +105,7 @@ class Conversations:
         return conversation
 
     def open(self, conversation_id: str) -> Conversation:
-        with self._database.transaction() as connection:
+        with self._transaction() as connection:
             if conversation := self._read(connection, conversation_id):
                 return conversation
         raise InputError(_GONE)
@@ -114,7 +116,7 @@ class Conversations:
         query = sa.select(conversations).filter_by(**self._own).order_by(conversations.c.updated_at.desc())
         # Searched here, since the databases fold the case of different alphabets, and store the text escaped.
         with (
-            self._database.transaction() as connection,
+            self._transaction() as connection,
             connection.execute(query.limit(None if words else limit)) as rows,
         ):
             found = islice((row for row in rows if not words or _has_words(row.content, words)), limit)
@@ -128,7 +130,7 @@ class Conversations:
         name = " ".join(name.replace("\0", "").encode(errors="replace").decode().split())
         if len(name) > MAX_NAME_LENGTH:
             raise InputError(f"A chat's name has at most {MAX_NAME_LENGTH} characters, and this has {len(name):,}.")
-        with self._database.transaction(exclusive=True) as connection:
+        with self._transaction(exclusive=True) as connection:
             if stored := self._read(connection, conversation_id):
                 row = _row(stored.model_copy(update={"name": name or None}))
                 connection.execute(conversations.update().filter_by(id=stored.id), row)
@@ -136,8 +138,13 @@ class Conversations:
         raise InputError(_GONE)
 
     def delete(self, conversation_id: str) -> None:
-        with self._database.transaction() as connection:
+        with self._transaction() as connection:
             connection.execute(conversations.delete().filter_by(id=conversation_id, **self._own))
+
+    @contextlib.contextmanager
+    def _transaction(self, exclusive: bool = False) -> Iterator[sa.Connection]:
+        with self._veil.hidden(), self._database.transaction(exclusive=exclusive) as connection:
+            yield connection
 
     def _read(self, connection: sa.Connection, conversation_id: str) -> Conversation | None:
         content = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation_id, **self._own))

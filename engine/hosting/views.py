@@ -7,7 +7,6 @@ from typing import Any
 
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.history.choices import Choices
-from tokenpace.engine.history.conversations import ChatMessage, Conversation, Conversations, ConversationTitle
 from tokenpace.engine.history.history import History, RunFigures
 from tokenpace.engine.history.overview import Overview
 from tokenpace.engine.history.timeline import Timeline
@@ -73,31 +72,6 @@ class OwnRuns(SharedFigures):
     def delete(self, ids: Iterable[str]) -> int:
         with self._names.hidden():
             return self._history.delete(set(ids) & set(self.ids()))
-
-
-class OwnConversations:
-    def __init__(self, conversations: Conversations, names: FolderNames, owner: str) -> None:
-        self._own, self._names = conversations.of(owner), names
-
-    def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
-        with self._names.hidden():
-            return self._own.save(conversation, over)
-
-    def open(self, conversation_id: str) -> Conversation:
-        with self._names.hidden():
-            return self._own.open(conversation_id)
-
-    def list(self, search: str = "", limit: int | None = None) -> builtins.list[ConversationTitle]:
-        with self._names.hidden():
-            return self._own.list(search, limit)
-
-    def rename(self, conversation_id: str, name: str) -> None:
-        with self._names.hidden():
-            self._own.rename(conversation_id, name)
-
-    def delete(self, conversation_id: str) -> None:
-        with self._names.hidden():
-            self._own.delete(conversation_id)
 
 
 class SharedVotes:

@@ -15,7 +15,7 @@ from tokenpace.engine.hosting.limits import Caller
 from tokenpace.engine.hosting.policy import Policy
 from tokenpace.engine.hosting.redaction import FolderNames
 from tokenpace.engine.hosting.scope import VisitorScope
-from tokenpace.engine.hosting.views import OwnConversations, OwnRuns, SharedFigures, SharedVotes
+from tokenpace.engine.hosting.views import OwnRuns, SharedFigures, SharedVotes
 from tokenpace.engine.studies.batch.runner import BatchRunner
 from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.bench.results import BenchReport
@@ -38,7 +38,7 @@ class Visitor:
         self.history = OwnRuns(engine.history, names, caller.owner, lambda: policy.admission.rate.charge(caller.client))
         self.studies = engine.studies.within(VisitorScope(policy, caller))
         self.shared_history = SharedFigures(engine.history, names)
-        self.conversations = OwnConversations(engine.conversations, names, caller.owner)
+        self.conversations = engine.conversations.of(caller.owner, names)
         self.votes = SharedVotes(engine.votes, names, [policy.served.name_of(o.target) for o in policy.served.offers])
 
     def stream(self, request: Request, *, kind: str = "generate") -> Stream:

@@ -49,8 +49,8 @@ _SENTENCE_END = re.compile(r"(?<=[.?])\s+(?=[A-Z-])")
 
 @dataclass(frozen=True)
 class PageProblem:
-    label: str | None
-    """Of the control that caused it."""
+    label: str
+    """Of the control that caused it, or empty."""
     message: str
 
     def __str__(self) -> str:
@@ -64,7 +64,7 @@ def page_problems(error: object, labels: Mapping[str, str] | None = None) -> lis
         PageProblem(_label(path, labels), _sentence(_reworded(message, labels)))
         for path, message in _by_field(error, labels)
     ]
-    return list(dict.fromkeys(found)) or [PageProblem(None, _reworded(str(error), labels))]
+    return list(dict.fromkeys(found)) or [PageProblem("", _reworded(str(error), labels))]
 
 
 def in_page_words(error: object, labels: Mapping[str, str] | None = None) -> str:

@@ -161,7 +161,7 @@ def test_presets_and_sliders_show_what_is_in_force(script, url, visit, engine, t
     visitor.picker().click()
     expect(visitor.page.locator(".tp-menu:popover-open")).to_contain_text("mine: My own")
     visitor.page.get_by_role("button", name="PyTorch bf16").click()
-    expect(visitor.picker()).to_contain_text("llama · PyTorch bf16")
+    expect(visitor.picker()).to_contain_text("roomy · PyTorch bf16")
     visitor.unfold("Template")
     visitor.choose("Chat template", "(my own Jinja)")
     visitor.field("Jinja template").fill("Q: {{ messages[-1].content }}")
@@ -174,7 +174,7 @@ def test_presets_and_sliders_show_what_is_in_force(script, url, visit, engine, t
     visitor.field("Raw mode").check()
     visitor.ask("Once ")
     visitor.ask("")
-    assert engine.history.list()[0].prompt == "Once Hello world."
+    assert engine.history.list()[0].prompt == "<s>Once Hello world."
 
 
 def test_stop_and_a_closed_tab_end_only_their_own_reply(script, url, visit, engine, monkeypatch):
@@ -203,7 +203,7 @@ def test_the_inspector_shows_characters_and_its_branch_is_a_saved_chat(script, u
     visitor = visit(url)
     inspector = visitor.inspect(visitor.ask("Weather?"))
     expect(inspector.locator(".tp-tokens")).to_have_text("今天下雨")
-    inspector.locator(".tp-token").nth(2).click()
+    inspector.locator(".tp-token").last.click()
     inspector.locator(".tp-alternatives button").nth(1).click()
     expect(visitor.page.locator("#tp-saved li")).to_have_text([re.compile("Weather.*branch"), re.compile("Weather")])
     visitor.page.go_back()

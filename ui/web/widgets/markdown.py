@@ -29,7 +29,7 @@ _LITERAL = re.compile(
     re.VERBOSE,
 )
 # Between two single stars, this is code: *p = *q, *.py and test_*, SELECT *, COUNT(*).
-_CODE_LIKE = re.compile(r"^[.,)>]|[=;{}\[\]*/_<>]|\w\(|[(,]$")
+_CODE_LIKE = re.compile(r"^[.,)>]|[=;{}\[\]*/_<>]|\w\(|\([^)]*$|,$")
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_]")
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 

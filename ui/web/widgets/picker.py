@@ -11,8 +11,6 @@ import gradio as gr
 from tokenpace.engine.core.appearance import placement_name, short_name
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
-from tokenpace.engine.core.units import format_size
-from tokenpace.engine.hosting.menu import Menu
 from tokenpace.engine.models.placement import Option
 from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.ui.web.site import Site
@@ -56,10 +54,6 @@ class Picker(ABC):
             log.info("The chosen target cannot run", exc_info=True)
             return self._face(escape(short_name(text or "") or "Choose a model")) + markup.error(error)
 
-    def generation_config(self, text: str) -> Mapping[str, Any] | None:
-        """The chosen model's; None where it cannot be known."""
-        return None
-
     def _browse(self, event: gr.EventData) -> str:
         return self._menu(str(event.target_text))
 
@@ -99,11 +93,7 @@ class TargetPicker(Picker):
         text = (text or "").strip()
         if "@" in text and len(text) < 255 and Path(text).is_dir():
             return Target(text)
-        return self._site.engine.router.check(text) if self._remote else Target.parse_local(text)
-
-    def generation_config(self, text: str) -> Mapping[str, Any] | None:
-        target = self._parse(text)
-        return None if target.remote else self._site.engine.models.check(target.model).sampling
+        return self._site.engine.check_target(text) if self._remote else Target.parse_local(text)
 
     def _describe(self, target: Target) -> str:
         if target.remote:
@@ -122,8 +112,8 @@ class TargetPicker(Picker):
         else:
             first_use = "Converted" if option.converts and check.has_weights else "Downloaded"
             state = "Ready to load" if option.target in check.stored else f"{first_use} at first use"
-        memory = f"about {format_size(option.process_bytes)} of memory" if option.process_bytes else "size unknown"
-        return f"{state} · {memory}"
+        footprint = self._site.engine.footprint(str(option.target))
+        return f"{state} · {footprint} of memory" if footprint.bytes else state
 
     def _menu(self, text: str) -> str:
         try:
@@ -147,7 +137,7 @@ class TargetPicker(Picker):
             _entry(str(Target(model)), short_name(str(Target(model))), about or model, model in chosen, stay=True)
             for model, about in models.items()
         )
-        for endpoint in engine.router.endpoints if self._remote else ():
+        for endpoint in engine.endpoints if self._remote else ():
             served, problem = self._served(endpoint)
             named = [target.model for target in self._site.targets if target.device == endpoint]
             for target in dict.fromkeys(f"{model}@{endpoint}" for model in [*named, *served]):
@@ -172,7 +162,7 @@ class TargetPicker(Picker):
 
     def _served(self, endpoint: str) -> tuple[list[str], str]:
         try:
-            return self._site.engine.router.models(endpoint), ""
+            return self._site.engine.remote_models(endpoint), ""
         except TokenpaceError as error:
             log.info("An endpoint's models could not be listed", exc_info=True)
             return [], f"The models of {endpoint} could not be listed. {error}"
@@ -181,10 +171,8 @@ class TargetPicker(Picker):
 class OfferPicker(Picker):
     """On a public server: one of the operator's targets."""
 
-    def __init__(
-        self, site: Site, offers: Menu, opened: list[Any], start: Target | None, label: str, remote: bool
-    ) -> None:
-        self._offers = offers
+    def __init__(self, site: Site, opened: list[Any], start: Target | None, label: str, remote: bool) -> None:
+        self._offers = offers = site.served
         self._names = [offer.name for offer in offers.offers if remote or not offer.target.remote]
         first = next((name for name in self._names if Target.parse(name) == start), self._names[0])
         super().__init__(site, opened, first, label, searchable=False)
@@ -216,8 +204,8 @@ class OfferPicker(Picker):
 def target_picker(
     site: Site, opened: list[Any], start: Target | None = None, label: str = "Model", remote: bool = True
 ) -> Picker:
-    if site.policy:
-        return OfferPicker(site, site.policy.menu, opened, start, label, remote)
+    if site.public:
+        return OfferPicker(site, opened, start, label, remote)
     return TargetPicker(site, opened, start, label, remote)
 
 

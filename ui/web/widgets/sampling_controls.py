@@ -51,12 +51,12 @@ class SamplingControls:
         self.inputs = [self._typed]
         chosen = picker.inputs if picker else []
         triggers = [*opened, *(control.change for control in chosen)]
-        gr.on(triggers, self._refresh, chosen, self._typed, trigger_mode="always_last", **QUIET)
+        gr.on(triggers, self._refresh, {self._typed, *chosen}, self._typed, trigger_mode="always_last", **QUIET)
         if saveable and not site.public:
             saved = preset_form(
                 site, "sampling", self.inputs, lambda values: SamplingPreset(**self.read(values).model_dump())
             )
-            saved.then(self._refresh, chosen, self._typed, **QUIET)
+            saved.then(self._refresh, {self._typed, *chosen}, self._typed, **QUIET)
 
     def read(self, values: Values) -> Settings:
         try:
@@ -68,8 +68,8 @@ class SamplingControls:
     def show(self, settings: Settings) -> dict[Any, Any]:
         return {self._typed: json.dumps(self._form.write(settings))}
 
-    def _refresh(self, target: str = "") -> Any:
-        return gr.update(presets=self._presets(), defaults=self._defaults | self._models_own(target))
+    def _refresh(self, values: Values, visitor: gr.Request) -> Any:
+        return gr.update(presets=self._presets(), defaults=self._defaults | self._models_own(values, visitor))
 
     def _presets(self) -> list[dict[str, Any]]:
         return [
@@ -77,11 +77,11 @@ class SamplingControls:
             for name, preset in self._site.presets().sampling.items()
         ]
 
-    def _models_own(self, target: str) -> dict[str, Any]:
+    def _models_own(self, values: Values, visitor: gr.Request) -> dict[str, Any]:
         try:
-            config = self._picker.generation_config(target) if self._picker else None
-            if config is None:
+            if self._picker is None or (target := self._picker.read(values)).remote:
                 return {}
+            config = self._site.engine_for(visitor).own_sampling(str(target))
             own = Settings().resolve(config).model_dump(include=set(SAMPLING_FIELDS))
             # A greedy model samples once a cut-off is set, and so has a second temperature.
             return own | {"temperature_with_cut_off": Settings(top_k=1).resolve(config).temperature}

@@ -65,7 +65,7 @@ class ChatLayout:
 
     def show_setup(self, setup: ChatSetup) -> dict[Any, Any]:
         return {
-            **self.picker.show(Target.parse(setup.target)),
+            **self.picker.show(Target.recorded(setup.target)),
             **self._prompting.show(setup.system, setup.template, setup.tokenizer),
             **self._sampling.show(setup.settings),
             self._raw: setup.raw,

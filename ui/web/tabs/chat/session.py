@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from tokenpace.engine.core.errors import Cancelled, InputError, StorageError, brief
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
-from tokenpace.engine.engine import Engine
+from tokenpace.engine.front import Front
 from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation
-from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.web.widgets.frames import FRAME_S
 from tokenpace.ui.web.widgets.live_reply import LiveReply
 
@@ -35,7 +34,7 @@ class ChatReply(LiveReply):
 
 
 class ChatSession:
-    def __init__(self, engine: Engine | Visitor, conversation: Conversation | None = None) -> None:
+    def __init__(self, engine: Front, conversation: Conversation | None = None) -> None:
         self._engine = engine
         self._lock = threading.RLock()
         self.conversation = conversation or Conversation()
