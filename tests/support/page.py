@@ -14,8 +14,8 @@ from tokenpace.ui.wording.problems import LABELS
 
 
 @contextlib.contextmanager
-def serving(site, **options):
-    with site, socket.create_server(("127.0.0.1", 0)) as listener:
+def serving(site, port=0, **options):
+    with site, socket.create_server(("127.0.0.1", port)) as listener:
         app = create_app(site, **options)
         server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
         thread = threading.Thread(target=server.run, args=([listener],))

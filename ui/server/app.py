@@ -49,7 +49,7 @@ def create_app(
     offers = PublicOffers(engine, policy.menu) if policy else Offers(engine, site.targets, site.menu)
     metrics = add_api(app, engine, offers, api_key is not None, policy)
     page = _add_page(app, site) if with_page else None
-    login = Login(site.hosting.users) if site.hosting.users else None
+    login = Login(site.hosting.users, engine.logins) if site.hosting.users else None
     app.add_middleware(Gate, site, Access(api_key, hosts, login), metrics, page, on_use)
     return app
 
