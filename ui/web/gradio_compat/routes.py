@@ -38,7 +38,7 @@ def check_route(scope: Scope) -> None:
     if scope["method"] not in ("GET", "HEAD"):
         allowed = is_call(scope) or path == UPLOAD
     elif path.startswith(_FILE):  # Gradio would also fetch a URL given here
-        allowed = _is_cached(path.removeprefix(_FILE))
+        allowed = is_cached(path.removeprefix(_FILE))
     elif path.startswith(PREFIX):
         allowed = path.startswith(_HEARTBEAT) or path == _EVENTS or bool(_PLAIN.fullmatch(path))
     else:
@@ -57,7 +57,7 @@ def read_call(body: bytes) -> dict[str, Any]:
         raise HTTPException(400, "The body must be a JSON object with a session_hash.")
     level = [call]
     while level := [item for item in level if isinstance(item, dict | list)]:
-        if any(isinstance(item, dict) and "path" in item and not _is_cached(item["path"]) for item in level):
+        if any(isinstance(item, dict) and "path" in item and not is_cached(item["path"]) for item in level):
             raise HTTPException(403, "That file is not here, or no longer. Upload it again.")
         level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
     return {name: call[name] for name in _CALL_FIELDS if name in call}
@@ -75,7 +75,7 @@ def with_session(scope: Scope, session: str) -> Scope:
     return {**scope, "path": _HEARTBEAT + session, "raw_path": (_HEARTBEAT + session).encode()}
 
 
-def _is_cached(path: object) -> bool:
+def is_cached(path: object) -> bool:
     """Uploads and downloads lie there, each under a hash of its content."""
     if not isinstance(path, str) or "\0" in path or not Path(path).is_absolute():
         return False

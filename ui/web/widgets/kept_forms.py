@@ -7,6 +7,7 @@ from typing import Any
 
 import gradio as gr
 
+from tokenpace.ui.web.gradio_compat.listeners import inputs_of
 from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.markup import QUIET
 
@@ -19,7 +20,7 @@ _KINDS = (gr.Textbox, gr.Dropdown, gr.Checkbox, gr.CheckboxGroup, gr.Radio, gr.S
 
 def keep_form(page: gr.Blocks, tab: gr.Tab) -> None:
     """Call when the tab is built."""
-    used = {control for listener in page.fns.values() for control in listener.inputs}
+    used = inputs_of(page)
     controls = [c for c in _within(tab) if c in used and _is_kept(c)]
     address, labels, fields = address_of(tab), Counter[str](), []
     for control in controls:  # by label, so that an upgrade puts no value in another's box
