@@ -23,6 +23,7 @@ from tokenpace.engine.core.units import parse_size
 from tokenpace.engine.history.conversations import Conversations
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.history import History
+from tokenpace.engine.history.logins import Logins
 from tokenpace.engine.history.place import StorageStatus
 from tokenpace.engine.history.votes import Votes
 from tokenpace.engine.history.whereabouts import FILE_NAME, choose_place
@@ -33,6 +34,7 @@ from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.discovery import FoundServer
 from tokenpace.engine.serving.router import Router, open_local_server
 from tokenpace.engine.studies.advice.advisor import Advisor
+from tokenpace.engine.studies.advice.guide import ModelGuide
 from tokenpace.engine.studies.advice.spec import Advice, AdviceRequest
 from tokenpace.engine.studies.batch.result import BatchResult
 from tokenpace.engine.studies.batch.spec import Batch
@@ -74,11 +76,13 @@ class Engine:
         self.history = self.shared_history = History(self._database)
         self.conversations = Conversations(self._database)
         self.votes = Votes(self._database)
+        self.logins = Logins(self._database)
         recorder = Recorder(self.history.add, clock)
         placer = Placer(self.home, self.presets, _budget_bytes(memory_budget), trust_remote_code)
         self._local = open_local_server(self.home, placer, self.presets, recorder)
         self.models = ModelManager(self._local, self._jobs)
         self.router = Router(self._local, self.home, endpoints or {})
+        self.guide = ModelGuide(placer, self.history)
         self.session = recorder.session
         self.watchers = recorder.watchers
         self._supervisor = Supervisor(self.home)

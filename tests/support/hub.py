@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 
 class Hub(ThreadingHTTPServer):
@@ -12,6 +12,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models, self.gated, self.cards, self.requests = {}, set(), {}, []
+        self.listings = {}  # what a search says of a model
         self.revision = "a" * 40
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -24,6 +25,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlparse(self.path).path)
         hub.requests.append(path)
+        if path == "/api/models":
+            words = parse_qs(urlparse(self.path).query)["search"][0].lower()
+            hits = [{"id": n, "tags": ["safetensors"], **hub.listings.get(n, {})} for n in hub.models if words in n]
+            return self._send(200, json.dumps(hits).encode(), {})
         name, _, file = path.removeprefix("/api/models").lstrip("/").partition("/resolve/")
         if name not in hub.models:
             return self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})

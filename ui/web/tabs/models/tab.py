@@ -1,141 +1,219 @@
 """The Models tab."""
 
-from collections.abc import Callable, Iterator
+import logging
+import os
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import gradio as gr
 
-from tokenpace.engine.core.errors import Cancelled, TokenpaceError
-from tokenpace.engine.core.events import Progress
-from tokenpace.engine.core.machine import process_memory
-from tokenpace.engine.core.stream import Stream
-from tokenpace.engine.core.units import format_size
+from tokenpace.engine.core.appearance import short_name
+from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.presets import ModelPreset
-from tokenpace.ui.web.site import Cancellations, Site
+from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.tabs.models import view
+from tokenpace.ui.web.tabs.models.operation import ModelOperation
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.markup import QUIET
-from tokenpace.ui.web.widgets.picker import TargetPicker, Values
+from tokenpace.ui.web.widgets.address import address_of
+from tokenpace.ui.web.widgets.markup import FOLLOW_UP
+from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.web.widgets.preset_form import preset_form
-from tokenpace.ui.wording import common as wording
+
+log = logging.getLogger(__name__)
+Updates = dict[Any, Any]
+LABELS = {"tokenizer": "Tokenizer"}
 
 
 class ModelsTab:
+    """The address holds the model whose details are open."""
+
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
-        self._site = site
-        self._models = site.engine.models
-        self._running = Cancellations()
-        self._inventory = markup.panel(elem_id="tp-inventory")
-        gr.HTML(markup.heading("Add a model"))
-        self._picker = picker = TargetPicker(site, [tab.select], remote=False)
+        self._site, self._models, self._guide = site, site.engine.models, site.engine.guide
+        self._operation: ModelOperation | None = None
+        self._starting = threading.Lock()
+        self._address = address_of(tab)
+        with gr.Row(elem_classes="tp-toolbar tp-compose"):
+            self._words = gr.Textbox(
+                "",
+                label="Search for a model",
+                placeholder="Search the Hub, or type an id or a folder",
+                container=False,
+                max_lines=1,
+                min_width=160,
+            )
+            search = gr.Button("Search", size="md", scale=0, min_width=90)
+        self._status = markup.live_panel(elem_id="tp-model-status")
         with gr.Row():
-            check = gr.Button("Will it fit?", size="md")
-            convert = gr.Button("Download and convert", size="md")
-            load = gr.Button("Load", size="md", variant="primary")
-            self._cancel = gr.Button("Cancel", size="md", variant="stop", visible=False)
-        self._status = markup.panel(elem_id="tp-model-status")
-        tokenizer = gr.Textbox(label="Tokenizer", info="The base model, for an export that has none", max_lines=1)
-        self._tokenizer = tokenizer
-        inputs = {*picker.inputs, tokenizer}
-        preset_form(site, "model", list(inputs), self._preset)
+            with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
+                self._details = markup.panel(elem_id="tp-model-details")
+                self._found = markup.panel(elem_id="tp-model-search")
+                self._good = markup.panel(markup.waiting("Looking at this machine"), elem_id="tp-good-models")
+            with gr.Column(scale=2, min_width=300, elem_classes="tp-side"):
+                self._inventory = markup.panel(elem_id="tp-inventory")
+                with gr.Accordion("For an export with no tokenizer", open=False):
+                    self._tokenizer = gr.Textbox("", label="Tokenizer", info="Its base model", max_lines=1)
+                preset_form(site, "model", [self._address, self._tokenizer], self._preset)
+        self._connect(tab, search)
 
-        tab.select(self._list, None, self._inventory, **QUIET)
-        self._inventory.action(self._unload_or_remove, None, self._inventory, **QUIET)
-        check.click(self._check, inputs, self._status, **QUIET)
-        for button, work in ((convert, self._convert), (load, self._load)):
-            done = button.click(work, inputs, [self._status, self._cancel], **QUIET)
-            done.then(self._list, None, self._inventory, **QUIET).then(
-                picker.explain, picker.inputs, picker.note, **QUIET
-            )
-        self._cancel.click(self._running.cancel, **QUIET)
-        page.unload(self._running.cancel)
+    def _connect(self, tab: gr.Tab, search: gr.Button) -> None:
+        state = [self._status, self._inventory, self._details]
+        for trigger in (tab.select, self._status.ended):
+            trigger(self._show, self._address, [*state, self._good], **FOLLOW_UP)
+        found = [self._address, self._details, self._found]
+        self._address.opened(self._open, self._words, found, **FOLLOW_UP)
+        gr.on([search.click, self._words.submit], self._search, self._words, found, **FOLLOW_UP)
+        outputs = [*state, self._good, self._address, self._site.tab_bar, *self._site.tabs["Chat"].picker.inputs]
+        for panel in (*state, self._found, self._good):
+            panel.action(self._act, [self._address, self._tokenizer], outputs, **FOLLOW_UP)
 
-    def _list(self) -> str:
-        residents, colour = self._models.loaded(), self._site.palette.colour
-        loaded = [
-            [
-                markup.target_label(str(r.target), colour(str(r.target))),
-                format_size(r.memory_bytes),
-                format_size(r.measured_bytes),
-                r.runtime,
-                markup.button("Unload", "unload", name=r.target),
-            ]
-            for r in residents
-        ]
-        stored = []
-        for model in self._models.stored():
-            shared = " Other programs share this download." if model.kind == "download" else ""
-            remove = markup.button(
-                "Remove", "remove", folder=model.folder, confirm=f"Remove {model.name} from disk?{shared}"
-            )
-            stored.append([*wording.stored_row(model), remove])
-        memory = (
-            f"Tokenpace is using {format_size(process_memory())} of memory. Loaded models share a budget of "
-            f"{format_size(self._models.memory_budget)}; the one used longest ago makes room for a new one."
-        )
-        return "".join(
-            [
-                markup.heading("Loaded"),
-                markup.table(("Target", "Memory, estimated", "Measured", "Runtime", ""), loaded)
-                if loaded
-                else markup.note("Nothing is loaded. A model loads when it is first used."),
-                markup.note(memory),
-                markup.heading("Stored"),
-                markup.table((*wording.STORED_COLUMNS, ""), stored)
-                if stored
-                else markup.note("Nothing is stored. Add a model below, or send a message in Chat."),
-                markup.warnings(self._site.engine.presets.load().problems),
-            ]
-        )
+    def _show(self, opened: str) -> Iterator[Updates]:
+        """The list comes second, since the first look at the machine's devices takes seconds."""
+        yield self._refresh(opened)
+        yield self._recommend()
 
-    def _unload_or_remove(self, event: gr.EventData) -> Iterator[str]:
-        yield markup.progress("Waiting for any reply that is being written") + self._list()
-        problem = ""
+    def _refresh(self, opened: str) -> Updates:
+        models, site = self._models, self._site
+        status = self._operation_status()  # first, so that what follows is no older than it
+        inventory = view.inventory(models.loaded(), models.stored(), models.memory_budget, site.palette)
+        problems = markup.warnings(site.presets().problems)
+        details = {self._details: self._describe(opened)} if opened else {}
+        return {self._status: status, self._inventory: inventory + problems} | details
+
+    def _recommend(self) -> Updates:
+        return {self._good: view.outlooks("Good models", self._guide.recommended(), self._on_disk())}
+
+    def _on_disk(self) -> set[str]:
+        return {stored.model for stored in self._models.stored()}
+
+    def _describe(self, model: str) -> str:
         try:
-            if event.action == "unload":
-                self._models.unload(event.name)
-            else:
-                for stored in self._models.stored():
-                    if str(stored.folder) == event.folder:
-                        self._models.remove(stored)
+            check = self._models.check(model)
         except TokenpaceError as error:
-            problem = markup.error(error)
-        yield problem + self._list()
+            log.info("A model could not be looked up", exc_info=True)
+            return markup.error(error, LABELS)
+        return view.details(check, self._guide.speeds(check.model), [each.target for each in self._models.loaded()])
 
-    def _check(self, values: Values) -> Iterator[str]:
-        yield markup.progress("Looking the model up")
-        try:
-            check = self._models.check(self._picker.read(values).model)
-        except TokenpaceError as error:
-            yield markup.error(error)
+    def _open(self, words: str, event: gr.EventData) -> Iterator[Updates]:
+        if model := str(event.item):
+            yield {self._details: markup.waiting("Looking the model up")}
+            yield {self._details: self._describe(model)}
+        elif not self._is_a_model(words.strip()):  # a reload has put the words back
+            yield from self._search(words)
+
+    def _search(self, words: str) -> Iterator[Updates]:
+        cleared = {self._address: "", self._details: "", self._found: ""}
+        if not (words := words.strip()):
+            yield cleared
+        elif self._is_a_model(words):
+            yield {self._details: markup.waiting("Looking the model up")}
+            yield cleared | {self._address: words, self._details: self._describe(words)}
         else:
-            yield markup.note(wording.check_summary(check)) + markup.table(
-                wording.OPTION_COLUMNS, wording.option_rows(check)
-            )
+            yield cleared | {self._found: markup.waiting("Searching the Hub")}
+            yield {self._found: self._hits(words)}
 
-    def _convert(self, values: Values, visitor: gr.Request) -> Iterator[tuple[str, Any]]:
-        yield from self._follow(self._models.convert, values, visitor, "is stored")
+    def _is_a_model(self, words: str) -> bool:
+        """A folder's name is never sent to the Hub."""
+        return "/" in words or "\\" in words or words in self._site.presets().models or os.path.isdir(words)  # noqa: PTH112
 
-    def _load(self, values: Values, visitor: gr.Request) -> Iterator[tuple[str, Any]]:
-        yield from self._follow(self._models.load, values, visitor, "is loaded")
-
-    def _follow(
-        self, start: Callable[..., Stream], values: Values, visitor: gr.Request, result: str
-    ) -> Iterator[tuple[str, Any]]:
+    def _hits(self, words: str) -> str:
         try:
-            target = self._picker.read(values)
-            stream = start(str(target), tokenizer=values[self._tokenizer].strip() or None)
-            with self._running.of(visitor, stream.cancel):
-                for *_, event in stream.chunks(0.2):
-                    if isinstance(event, Progress):
-                        yield markup.progress(event.message, event.fraction), gr.update(visible=True)
-            outcome = markup.note(f"{target.model} {result}.")
-        except Cancelled:
-            outcome = markup.note("Cancelled.")
+            found = self._guide.search(words)
         except TokenpaceError as error:
-            outcome = markup.error(error)
-        yield outcome, gr.update(visible=False)
+            log.info("A search failed", exc_info=True)
+            return markup.error(error)
+        if not found:
+            return markup.empty("No model that Tokenpace can run has that name", "Try fewer or other words.")
+        return view.outlooks(f"On the Hub: {words}", found, self._on_disk())
+
+    def _act(self, opened: str, tokenizer: str, event: gr.EventData) -> Iterator[Updates]:
+        said = ""
+        try:
+            match event.action:
+                case "close":
+                    yield {self._address: "", self._details: ""}
+                    return
+                case "chat":
+                    picker = self._site.tabs["Chat"].picker
+                    yield {self._site.tab_bar: gr.Tabs(selected="Chat")} | picker.show(Target.parse(event.name))
+                    return
+                case "cancel" if self._operation:
+                    self._operation.cancel()
+                case "load" | "store":
+                    yield {self._status: markup.waiting("Looking the model up")}
+                    self._start(event.name, event.action == "load", tokenizer.strip() or None)
+                case "unload" | "remove":
+                    yield {self._status: markup.waiting("Waiting for any reply that is being written")}
+                    said = markup.note(
+                        self._unload(event.name) if event.action == "unload" else self._remove(event.folder)
+                    )
+        except TokenpaceError as error:
+            log.info("A model could not be loaded, unloaded or removed", exc_info=True)
+            said = markup.error(error, LABELS)
+        updates = self._refresh(opened)
+        going = self._operation and self._operation.is_going()
+        yield updates | {self._status: said + updates[self._status] if going or not said else said}
+        if event.action == "remove":
+            yield self._recommend()
+
+    def _start(self, name: str, loads: bool, tokenizer: str | None) -> None:
+        wanted = Target.parse_local(name)
+        target = self._models.check(wanted.model).choose(wanted.device, wanted.precision).target
+        with self._starting:
+            if (earlier := self._operation) and earlier.is_going():
+                raise InputError(f"{short_name(str(earlier.target))} is still being prepared. Wait, or cancel it.")
+            start = self._models.load if loads else self._models.convert
+            self._operation = ModelOperation(target, loads, start(str(target), tokenizer=tokenizer))
+
+    def _unload(self, target: str) -> str:
+        self._forget_ended()
+        return f"{short_name(target)} {'was unloaded' if self._models.unload(target) else 'is not loaded'}."
+
+    def _remove(self, folder: str) -> str:
+        self._forget_ended()
+        for stored in self._models.stored():
+            if str(stored.folder) == folder:
+                self._models.remove(stored)
+                return f"{short_name(stored.name)} was removed from disk."
+        return "That is no longer on disk."
+
+    def _forget_ended(self) -> None:
+        with self._starting:
+            if self._operation and not self._operation.is_going():
+                self._operation = None
+
+    def _operation_status(self) -> str:
+        """An outcome is read from what is loaded and stored now, so it cannot go stale."""
+        if (operation := self._operation) is None:
+            return ""
+        if operation.is_going():
+            return self._site.live.open(lambda: _progress(operation), operation.is_going)
+        if operation.problem:
+            return markup.error(operation.problem, LABELS)
+        target, name = operation.target, short_name(str(operation.target))
+        if any(resident.target == target for resident in self._models.loaded()):
+            return markup.note(f"{name} is loaded.") + markup.button("Chat with it", "chat", name=target)
+        if not operation.loads and any(
+            o.target == target for o, ready in self._models.ready(target.model).items() if ready
+        ):
+            return markup.note(f"{name} is on disk.")
+        return (
+            markup.note(f"Cancelled: {name} is not {'loaded' if operation.loads else 'ready'}.")
+            if operation.cancelled
+            else ""
+        )
 
     def _preset(self, values: Values) -> ModelPreset:
-        known = self._site.engine.presets.load().model(self._picker.read(values).model)
+        if not values[self._address]:
+            raise InputError("Open a model first: click its name, or type its id or folder above.")
+        known = self._site.presets().model(values[self._address])
         tokenizer = values[self._tokenizer].strip() or known.tokenizer
         return ModelPreset(model=self._models.full_name(known.model), template=known.template, tokenizer=tokenizer)
+
+
+def _progress(operation: ModelOperation) -> str:
+    if operation.cancelled:
+        return markup.waiting("Cancelling. A load that has begun cannot be stopped.")
+    progress = operation.progress
+    return markup.progress(progress.message, progress.fraction or 0.0) + markup.button("Cancel", "cancel")

@@ -1,0 +1,60 @@
+"""Searching the Hugging Face Hub."""
+
+import logging
+from typing import Any
+
+from tokenpace.engine.core.errors import InputError, ModelError
+from tokenpace.engine.core.units import count
+from tokenpace.engine.models.hub import HUB_TIMEOUT_S
+from tokenpace.engine.models.recommended import Listing, listing
+
+log = logging.getLogger(__name__)
+
+MAX_HITS = 20
+MAX_CHARACTERS = 200
+_ASKED = 100  # most that match are in formats that cannot run here
+_READABLE = {"safetensors", "pytorch", "openvino"}
+_PACKED = {"awq", "gptq", "mlx", "bitsandbytes", "compressed-tensors", "exl2", "fp8"}
+_WEIGHT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+
+
+def search_hub(words: str) -> list[Listing]:
+    """Text models whose ids hold the words, the most downloaded first."""
+    import httpx
+    from huggingface_hub import constants, errors, get_session
+    from huggingface_hub.utils import build_hf_headers
+
+    if len(words) > MAX_CHARACTERS:
+        raise InputError(f"A search has at most {MAX_CHARACTERS} characters.")
+    query = {"search": words, "pipeline_tag": "text-generation", "sort": "downloads", "limit": _ASKED}
+    try:  # `list_models` would wait for ever on a Hub that does not answer
+        answer = get_session().get(
+            f"{constants.ENDPOINT}/api/models",
+            params=query | {"expand": ["downloads", "gated", "safetensors", "tags"]},
+            headers=build_hf_headers(),
+            timeout=HUB_TIMEOUT_S,
+        )
+        return [_listing(hit) for hit in answer.raise_for_status().json() if _can_run(hit)][:MAX_HITS]
+    except httpx.HTTPStatusError as error:
+        log.info("The Hub refused a search", exc_info=True)
+        cause = f"it answered HTTP {error.response.status_code}"
+    except (httpx.TransportError, errors.OfflineModeIsEnabled):
+        log.info("The Hub cannot be reached", exc_info=True)
+        cause = "it cannot be reached, or this machine is set to work offline"
+    except (ValueError, TypeError, KeyError, AttributeError):
+        log.info("The Hub's answer to a search cannot be read", exc_info=True)
+        cause = "its answer is not a list of models"
+    raise ModelError(f"The Hub cannot be searched: {cause}. Choose from the list, or type a whole id or a folder.")
+
+
+def _can_run(hit: dict[str, Any]) -> bool:
+    tags = set(hit.get("tags") or ())
+    return bool(tags & _READABLE) and not tags & _PACKED
+
+
+def _listing(hit: dict[str, Any]) -> Listing:
+    by_type = (hit.get("safetensors") or {}).get("parameters") or {}
+    size = sum(number * _WEIGHT_BYTES.get(kind, 1) for kind, number in by_type.items())
+    about = f"{count(hit.get('downloads') or 0, 'download')} last month"
+    about += "; its terms must be accepted on the Hub" if hit.get("gated") else ""
+    return listing(hit["id"], about, sum(by_type.values()) or None, size or None, {})

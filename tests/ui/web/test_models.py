@@ -1,0 +1,79 @@
+import re
+import threading
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import tiny
+from tests.support.hub import Hub
+from tests.support.scripted import Script, use_backend
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    hub = Hub()
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+    yield hub
+    hub.stop()
+
+
+def test_good_models_are_judged_with_no_hub_and_a_search_says_why_it_fails(url, visit, hub, llama):
+    hub.models = {"org/<b>tiny": llama, "org/other": llama}
+    visitor = visit(f"{url}/#models")
+    first = visitor.page.locator("#tp-good-models tbody tr").first
+    expect(first).to_contain_text(re.compile(r"SmolLM2-135M.*135M parameters.*Yes.* to .*tokens/s\s*estimate"))
+    assert hub.requests == []
+
+    visitor.field("Search for a model").fill("tiny")
+    visitor.button("Search").click()
+    hits = visitor.page.locator("#tp-model-search tbody tr")
+    expect(hits).to_contain_text(["<b>tiny"])
+    visitor.page.reload()
+    expect(hits).to_have_count(1)
+    hub.stop()
+    visitor.button("Search").click()
+    expect(visitor.text("The Hub cannot be searched")).to_be_visible()
+    expect(first).to_be_visible()
+
+
+def test_a_load_goes_on_through_a_reload_and_the_status_stays_true(url, visit, engine, llama, monkeypatch):
+    go_on = threading.Event()
+    use_backend(monkeypatch, lambda files: go_on.wait(60) and Script(tiny.byte_level_bpe()))
+    visitor = visit(f"{url}/#models")
+    status, inventory = visitor.page.locator("#tp-model-status"), visitor.page.locator("#tp-inventory")
+    visitor.field("Search for a model").fill(str(llama))
+    visitor.button("Search").click()
+    way = visitor.page.locator("#tp-model-details tr", has_text="PyTorch fp32")
+    way.get_by_role("button", name="Load").click()
+    expect(status).to_contain_text("Loading")
+    visitor.page.reload()
+    visitor.button("Cancel").click()
+    expect(status).to_contain_text("Cancelling")
+    go_on.set()
+    expect(status).to_contain_text("llama · PyTorch fp32 is loaded.")  # it was too late to cancel
+    expect(way).to_contain_text("loaded")
+
+    visitor.button("Chat with it").click()
+    expect(visitor.picker()).to_have_text(re.compile(r"Model:\s*llama · PyTorch fp32"))
+    visitor.open_tab("Models")
+    visitor.button("Unload").click()
+    expect(status).to_have_text("llama · PyTorch fp32 was unloaded.")
+    expect(inventory).to_contain_text("Nothing is loaded")
+    assert engine.models.loaded() == []
+
+    visitor.unfold("Save as a model preset")
+    visitor.field("Name of the model preset").fill("mine")
+    visitor.button("Save model preset").click()
+    expect(visitor.text("Saved in")).to_be_visible()
+    assert engine.presets.load().model("mine").model == str(llama)
+
+
+def test_a_cancelled_conversion_stores_nothing(url, visit, engine, llama):
+    visitor = visit(f"{url}/#models")
+    visitor.field("Search for a model").fill(str(llama))
+    visitor.button("Search").click()
+    visitor.page.locator("#tp-model-details tr", has_text="OpenVINO fp16").get_by_text("Store only").click()
+    expect(visitor.text("Converting")).to_be_visible()
+    visitor.button("Cancel").click()
+    expect(visitor.text("Cancelled: llama · OpenVINO fp16 is not ready.")).to_be_visible()
+    assert engine.models.stored() == []

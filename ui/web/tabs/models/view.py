@@ -1,0 +1,139 @@
+"""What the Models tab shows, as HTML."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from tokenpace.engine.core.appearance import Palette, placement_name, short_name
+from tokenpace.engine.core.machine import process_memory
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.units import UNKNOWN, format_size
+from tokenpace.engine.models.inventory import StoredModel
+from tokenpace.engine.models.placement import Option
+from tokenpace.engine.serving.manager import ModelCheck
+from tokenpace.engine.serving.pool import Resident
+from tokenpace.engine.studies.advice.guide import Outlook
+from tokenpace.engine.studies.advice.speeds import Speed
+from tokenpace.ui.web.widgets import address, markup
+from tokenpace.ui.web.widgets.markup import Html, escape
+from tokenpace.ui.wording import common as wording
+
+_BASES = {
+    "own runs": "A measured speed is the median of your recent replies.",
+    "other runs": "Estimates are scaled from your replies with another model, by size.",
+    "bandwidth": "Estimates come from the speed of this machine's memory, and get better once you have chatted.",
+    "cores": "The machine was busy, so estimates come from its number of cores alone.",
+}
+
+
+def outlooks(title: str, found: Sequence[Outlook], stored: Collection[str]) -> str:
+    """`stored` names the models that are on disk."""
+    rows = []
+    for each in found:
+        name = markup.link(each.model.rpartition("/")[2], address.link("Models", each.model))
+        download = "on disk" if each.model in stored else f"{format_size(each.download_bytes)} to download"
+        option = each.option
+        usable = option is not None and not option.problem
+        rows.append(
+            [
+                _two_lines(name, f"{each.model.partition('/')[0]} · {each.about}"),
+                _two_lines(_parameters(each.parameters), download if each.parameters else ""),
+                _fit(option),
+                _speed(each.speed),
+                markup.button("Load" if each.model in stored else "Get", "load", name=each.model) if usable else "",
+            ]
+        )
+    table = markup.table(("Model", "Size", "Fits here", "Speed", ""), rows, "tp-models")
+    key = "Get downloads a model, converts it and loads it. A name leads to every way of running it. "
+    return markup.card(table + markup.note(key + _speed_key(each.speed for each in found)), title)
+
+
+def details(check: ModelCheck, speeds: Mapping[Target, Speed], loaded: Collection[Target]) -> str:
+    rows, missing = [], {}
+    for option in check.options:
+        target = option.target
+        if option.unavailable:
+            name = placement_name(target.device, target.precision if option.budget_bytes else "")
+            missing[name] = f"{name}: {option.unavailable}"
+            continue
+        state = "loaded" if target in loaded else "on disk" if target in check.stored else ""
+        buttons = [markup.button("Chat", "chat", name=target)] if state == "loaded" else []
+        if state != "loaded" and not option.problem:
+            buttons.append(markup.button("Load", "load", name=target))
+            buttons += [] if state else [markup.button("Store only", "store", name=target)]
+        name = _two_lines(placement_name(target.device, target.precision), state)
+        rows.append([name, _fit(option, named=False), _speed(speeds.get(target)), Html(" ".join(buttons))])
+    return markup.card(
+        markup.note(wording.check_summary(check))
+        + markup.table(("Runtime and precision", "Fits here", "Speed", ""), rows, "tp-models")
+        + markup.note(_speed_key(speeds.values()))
+        + markup.folded("What is unavailable, and why", list(missing.values()))
+        + markup.button("Close", "close"),
+        short_name(str(Target(check.model))),
+    )
+
+
+def inventory(residents: Sequence[Resident], stored: Sequence[StoredModel], budget: int, palette: Palette) -> str:
+    memory = (
+        f"Tokenpace is using {format_size(process_memory())}. Loaded models share {format_size(budget)}; "
+        "the one used longest ago makes room for a new one."
+    )
+    loaded = "".join(_resident(resident, palette) for resident in residents)
+    loaded = loaded or markup.note("Nothing is loaded. A model loads when it is first used.")
+    on_disk = "".join(map(_stored, stored)) or markup.note("Nothing is stored. Get a model, or send a message in Chat.")
+    return markup.card(loaded + markup.note(memory), "Loaded") + markup.card(on_disk, "On disk")
+
+
+def _resident(resident: Resident, palette: Palette) -> str:
+    measured, estimated = resident.measured_bytes, resident.memory_bytes
+    memory = f"{format_size(measured)} of memory" if measured else f"about {format_size(estimated)}"
+    buttons = [markup.button(label, label.lower(), name=resident.target) for label in ("Chat", "Unload")]
+    return _item(markup.target(str(resident.target), palette), [memory, resident.runtime], buttons)
+
+
+def _stored(stored: StoredModel) -> str:
+    _, kind, size, cache, revision = wording.stored_row(stored)
+    name = short_name(stored.name)
+    shared = " Other programs share this download." if stored.kind == "download" else ""
+    remove = markup.button("Remove", "remove", folder=stored.folder, confirm=f"Remove {name} from disk?{shared}")
+    facts = [size, kind, cache and f"{cache} of compiled code", f"revision {revision}"]
+    return _item(markup.link(name, address.link("Models", stored.model)), facts, [remove])
+
+
+def _item(name: Html, facts: Iterable[str], buttons: Iterable[Html]) -> str:
+    about = _two_lines(name, " · ".join(filter(None, facts)))
+    return f'<div class="tp-model-item">{about}<span>{" ".join(buttons)}</span></div>'
+
+
+def _two_lines(first: object, second: str) -> Html:
+    return Html(f'<div class="tp-two-lines"><b>{escape(first)}</b><small>{escape(second)}</small></div>')
+
+
+def _parameters(number: int | None) -> str:
+    if number is None:
+        return "unknown"
+    return f"{number / 1e9:.1f}B parameters" if number >= 1e9 else f"{number / 1e6:.3g}M parameters"
+
+
+def _fit(option: Option | None, named: bool = True) -> Html:
+    if option is None:
+        return _two_lines("No", "no runtime here can run it")
+    if option.fits is None:
+        return _two_lines("Unknown", "open it to find out" if named else "")
+    if not option.fits:
+        return _two_lines("No", f"needs {format_size(option.memory_bytes)} of {format_size(option.budget_bytes)}")
+    way = f", as {placement_name(option.target.device, option.target.precision)}" if named else ""
+    return _two_lines("Yes", f"about {format_size(option.process_bytes or option.memory_bytes)}{way}")
+
+
+def _speed(speed: Speed | None) -> str:
+    if speed is None:
+        return UNKNOWN
+    if speed.measured:
+        return _two_lines(f"{speed.low:,.1f} tokens/s", "measured")
+    low, high = (f"{float(f'{rate:.2g}'):,g}" for rate in (speed.low, speed.high))
+    return _two_lines(f"{low} to {high} tokens/s", "estimate")
+
+
+def _speed_key(speeds: Iterable[Speed | None]) -> str:
+    used = {speed.basis for speed in speeds if speed}
+    sentences = [sentence for basis, sentence in _BASES.items() if basis in used]
+    return " ".join([*sentences, "People read about 5 tokens a second."]) if used else ""
