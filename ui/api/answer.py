@@ -12,20 +12,20 @@ from tokenpace.engine.core.events import Delta, Event, Finished, Refused, Starte
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.hosting.redaction import hide_paths
+from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.ui.api import logprobs, shapes
 from tokenpace.ui.api.errors import ApiError
-from tokenpace.ui.api.offers import Offers
 
 
 class Answer:
-    def __init__(self, requests: Sequence[Request], samples: int, offers: Offers) -> None:
+    def __init__(self, requests: Sequence[Request], samples: int, served: ServedTargets) -> None:
         self.requests = requests
         self._samples = samples
-        self._offers = offers
+        self._served = served
         self._chat = bool(requests[0].messages)
         self._id = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._created = int(time.time())
-        self._model = offers.public_name(requests[0].target)
+        self._model = served.public_name(requests[0].target)
         self._runs: dict[int, Run] = {}
         self._tokens: dict[int, list[Choice]] = defaultdict(list)
         self._positions = [logprobs.TextPosition(request.prompt or "") for request in requests]
@@ -40,14 +40,14 @@ class Answer:
         if isinstance(event, Refused):
             raise event.error
         if isinstance(event, Started):
-            self._model = self._offers.public_name(event.target)
+            self._model = self._served.public_name(event.target)
         elif isinstance(event, Delta):
             self._tokens[event.index] += event.choices
         elif isinstance(event, Finished):
             if event.run.finish_reason == "cancelled":
                 raise Cancelled("The server is shutting down.")
             if event.run.finish_reason == "error":
-                message = hide_paths(event.run.error or "The model failed.", self._offers.folders())
+                message = hide_paths(event.run.error or "The model failed.", self._served.folders())
                 raise ApiError(502 if event.run.remote else 500, message)
             self._runs[event.index] = event.run
 
@@ -95,7 +95,7 @@ class Answer:
     ) -> str:
         fields = {"id": self._id, "created": self._created, "model": self._model, "choices": choices, "usage": usage}
         if warnings := dict.fromkeys(warning for run in ended for warning in run.warnings):
-            fields["warnings"] = [hide_paths(warning, self._offers.folders()) for warning in warnings]
+            fields["warnings"] = [hide_paths(warning, self._served.folders()) for warning in warnings]
         shape: type[shapes.Envelope]
         if not self._chat:
             shape, fields["object"] = shapes.Completion, "text_completion"

@@ -9,12 +9,16 @@ from starlette.responses import Response
 
 from tokenpace.engine.core.errors import ContextLengthError, InputError, TokenpaceError
 from tokenpace.engine.hosting.limits import Busy
-from tokenpace.engine.hosting.menu import NotReady
 from tokenpace.engine.hosting.redaction import hide_paths
+from tokenpace.engine.hosting.served import NotOffered, NotReady
 
 log = logging.getLogger(__name__)
 
 _OWN_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_NO_MODEL = (
+    "This server has no such model. GET /v1/models lists those that it has; "
+    "its operator can add one with `tokenpace models convert` or `tokenpace serve -m`."
+)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -54,6 +58,8 @@ def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
         log.error("An API request failed", exc_info=error)
         return ApiError(500, "The server failed. Its log has the cause.")
     log.info("An API request was not answered", exc_info=error)
+    if isinstance(error, NotOffered):
+        return ApiError(404, _NO_MODEL, "model", "model_not_found")
     message = hide_paths(str(error), folders)
     if isinstance(error, Busy | NotReady):
         refusal = (

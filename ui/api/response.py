@@ -10,13 +10,12 @@ from starlette.types import Receive, Scope, Send
 from tokenpace.engine.core.errors import Cancelled
 from tokenpace.engine.core.events import Delta, Finished
 from tokenpace.engine.core.stream import Stream
-from tokenpace.engine.engine import Engine
-from tokenpace.engine.hosting.visitor import Visitor
+from tokenpace.engine.front import Front
+from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.ui.api.answer import Answer
 from tokenpace.ui.api.async_stream import AsyncStream
 from tokenpace.ui.api.bodies import Body
 from tokenpace.ui.api.errors import ApiError, from_engine
-from tokenpace.ui.api.offers import Offers
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +29,9 @@ _STREAM_HEADERS = [
 class GenerationResponse(Response):
     """Sends nothing before the first token, so that whatever fails until then has a status of its own."""
 
-    def __init__(self, engine: Engine | Visitor, offers: Offers, asked: Body) -> None:
+    def __init__(self, engine: Front, served: ServedTargets, asked: Body) -> None:
         super().__init__()
-        self._engine, self._offers, self._asked = engine, offers, asked
+        self._engine, self._served, self._asked = engine, served, asked
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,20 +56,20 @@ class GenerationResponse(Response):
                 await self._send_event(send, answer.usage_chunk())
         except Exception as error:
             log.info("An API request was not answered", exc_info=True)
-            failure = from_engine(error, self._offers.folders())
+            failure = from_engine(error, self._served.folders())
             if not self._streaming:
                 return await failure.response()(scope, receive, send)
             await self._send_event(send, failure.json())
         await self._send_event(send, "[DONE]", last=True)
 
     def _start(self) -> tuple[Answer, Stream]:
-        target = self._offers.resolve(self._asked.model)
+        target = self._served.spelling(self._asked.model)
         requests = self._asked.requests(str(target))
         if target.remote and requests[0].logprobs is not None:
             raise ApiError(
                 400, "A remote target gives no `logprobs`. Leave it out.", "logprobs", "unsupported_parameter"
             )
-        return Answer(requests, self._asked.n, self._offers), self._engine.stream_batch(requests, kind="api")
+        return Answer(requests, self._asked.n, self._served), self._engine.stream_batch(requests, kind="api")
 
     async def _send_event(self, send: Send, data: str, last: bool = False) -> None:
         if not self._streaming:

@@ -15,12 +15,12 @@ import tokenpace
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api import shapes
 from tokenpace.ui.api.bodies import Body, ChatBody, CompletionBody
 from tokenpace.ui.api.errors import ApiError, from_engine, from_validation
 from tokenpace.ui.api.metrics import Metrics
-from tokenpace.ui.api.offers import Offers
 from tokenpace.ui.api.response import GenerationResponse
 
 log = logging.getLogger(__name__)
@@ -34,11 +34,13 @@ _STREAMED: dict[int | str, dict[str, Any]] = {
 _NO_ROUTE = "There is no such route. This server has /v1/chat/completions, /v1/completions and /v1/models."
 
 
-def add_api(app: FastAPI, engine: Engine, offers: Offers, has_key: bool, policy: Policy | None = None) -> Metrics:
-    metrics = Metrics(offers.public_name)
+def add_api(
+    app: FastAPI, engine: Engine, served: ServedTargets, has_key: bool, policy: Policy | None = None
+) -> Metrics:
+    metrics = Metrics(served.public_name)
     engine.watchers.append(metrics.record)
-    v1 = _protocol(engine, offers, has_key, policy)
-    _explain_errors(v1, offers)
+    v1 = _protocol(engine, served, has_key, policy)
+    _explain_errors(v1, served)
     app.mount("/v1", v1)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -53,7 +55,7 @@ def add_api(app: FastAPI, engine: Engine, offers: Offers, has_key: bool, policy:
     return metrics
 
 
-def _protocol(engine: Engine, offers: Offers, has_key: bool, policy: Policy | None) -> FastAPI:
+def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Policy | None) -> FastAPI:
     failure = {"model": shapes.Failure, "description": "An error"}
     v1 = FastAPI(
         title="Tokenpace",
@@ -70,11 +72,11 @@ def _protocol(engine: Engine, offers: Offers, has_key: bool, policy: Policy | No
 
     def respond(body: Body, request: Request) -> GenerationResponse:
         if policy is None:
-            return GenerationResponse(engine, offers, body)
+            return GenerationResponse(engine, served, body)
         caller = request.state.caller
         if not (caller.name or body.prompt_cache_key):  # strangers can share an address
             body = body.model_copy(update={"prompt_cache_key": uuid.uuid4().hex})
-        return GenerationResponse(Visitor(engine, policy, caller), offers, body)
+        return GenerationResponse(Visitor(engine, policy, caller), served, body)
 
     @v1.post("/chat/completions", response_model=shapes.ChatCompletion, responses=_STREAMED)
     async def create_chat_completion(body: ChatBody, request: Request) -> Response:
@@ -86,17 +88,17 @@ def _protocol(engine: Engine, offers: Offers, has_key: bool, policy: Policy | No
 
     @v1.get("/models")
     def list_models() -> shapes.ModelList:
-        return shapes.ModelList(data=[shapes.Model(id=name, created=started) for name in offers.ids()])
+        return shapes.ModelList(data=[shapes.Model(id=name, created=started) for name in served.ids()])
 
     @v1.get("/models/{model:path}")
     def retrieve_model(model: str) -> shapes.Model:
-        offers.resolve(model)
+        served.spelling(model)
         return shapes.Model(id=model, created=started)
 
     return v1
 
 
-def _explain_errors(v1: FastAPI, offers: Offers) -> None:
+def _explain_errors(v1: FastAPI, served: ServedTargets) -> None:
     async def explain(request: Request, error: Exception) -> Response:
         if isinstance(error, RequestValidationError):  # not logged, since it quotes the body
             return from_validation(error.errors()[0]).response()
@@ -104,7 +106,7 @@ def _explain_errors(v1: FastAPI, offers: Offers) -> None:
         if isinstance(error, HTTPException):
             message = _NO_ROUTE if error.status_code == 404 else error.detail
             return ApiError(error.status_code, message).response(error.headers)
-        return from_engine(error, offers.folders()).response()
+        return from_engine(error, served.folders()).response()
 
     for kind in (RequestValidationError, HTTPException, ApiError, TokenpaceError, Exception):
         v1.add_exception_handler(kind, explain)

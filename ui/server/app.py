@@ -1,6 +1,7 @@
 """The web server."""
 
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -20,7 +21,6 @@ from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.configuration import read_hosting
-from tokenpace.ui.api.offers import Offers, PublicOffers
 from tokenpace.ui.api.routes import add_api
 from tokenpace.ui.server.gate import Access, Gate
 from tokenpace.ui.server.login import Login
@@ -31,6 +31,7 @@ from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.theme import THEME
 
 MAX_UPLOAD = "200mb"
+FIRST_PAINT_S = 3  # how long the models wait for a page, whose drawing their loading would slow
 _OPEN_TO_ALL = "Warning: there is no login. Anyone who can reach this address can read chats and manage models."
 _PUBLIC = "Public mode: visitors are kept apart, within limits, and manage no models. --private gives them everything."
 _STATIC = Path(__file__).parents[1] / "web/static"
@@ -42,15 +43,12 @@ def create_app(
     hosts: Collection[str] | None = None,
     *,
     with_page: bool = True,
-    on_use: Callable[[], None] = lambda: None,
 ) -> FastAPI:
-    """`on_use` is called once a page has been drawn or a program has called, and at each request after that."""
     app, engine, policy = FastAPI(openapi_url=None), site.operator, site.policy
-    offers = PublicOffers(engine, policy.menu) if policy else Offers(engine, site.targets, site.menu)
-    metrics = add_api(app, engine, offers, api_key is not None, policy)
+    metrics = add_api(app, engine, site.served, api_key is not None, policy)
     page = _add_page(app, site) if with_page else None
     login = Login(site.hosting.users, engine.logins) if site.hosting.users else None
-    app.add_middleware(Gate, site, Access(api_key, hosts, login), metrics, page, on_use)
+    app.add_middleware(Gate, site, Access(api_key, hosts, login), metrics, page)
     return app
 
 
@@ -118,8 +116,11 @@ def run_server(
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
         server = uvicorn.Server(config)
         logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
-        if site.menu is None:
-            threading.Thread(target=Offers(engine, []).preload, args=(site.default_target,)).start()
+        # The gate starts this sooner, at the first call of a page that has been drawn, or of a program.
+        preload = threading.Timer(FIRST_PAINT_S, site.served.start)
+        stack.callback(preload.cancel)
+        preload.start()
+        gc.freeze()  # the page's description is large, and the collector would read it in the middle of replies
         server.run([listener])
 
 

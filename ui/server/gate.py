@@ -6,7 +6,7 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import gradio as gr
@@ -48,18 +48,9 @@ class Access:
 
 
 class Gate:
-    def __init__(
-        self,
-        app: ASGIApp,
-        site: Site,
-        access: Access,
-        metrics: Metrics,
-        page: gr.Blocks | None,
-        on_use: Callable[[], None],
-    ) -> None:
-        """`on_use` hears of each request that is let in and does more than fetch the page."""
+    def __init__(self, app: ASGIApp, site: Site, access: Access, metrics: Metrics, page: gr.Blocks | None) -> None:
         self._app, self._site, self._access = app, site, access
-        self._metrics, self._page, self._on_use = metrics, page, on_use
+        self._metrics, self._page = metrics, page
         hosting = site.hosting
         self._framable = hosting.proxy or (site.public and access.hosts is None)
         self._calls = Rate(max(MIN_CALLS_PER_MINUTE, CALLS_PER_REQUEST * hosting.limits.requests_per_minute), "calls")
@@ -149,7 +140,7 @@ class Gate:
         else:
             scope, receive, caller = await self._admit_to_page(request, receive, caller)
         if scope["method"] == "POST" or _is_api(scope):
-            self._on_use()
+            self._site.served.start()
         return self._app, {**scope, "state": {**scope.get("state", {}), "caller": caller}}, receive
 
     async def _ask_for_login(self, request: HTTPConnection, receive: Receive, caller: Caller) -> Response | None:

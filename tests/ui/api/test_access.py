@@ -9,7 +9,7 @@ import pytest
 from tests.support import run_command, start_command, wait_until
 from tests.support.hub import Hub
 from tokenpace import Engine, Target
-from tokenpace.ui.api.offers import Offers
+from tokenpace.engine.hosting.served import ServedTargets
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 HI = {"prompt": "Hi", "max_tokens": 1}
@@ -36,7 +36,7 @@ def test_a_stored_conversion_is_served_and_preloaded_and_no_other_is_made(serve,
     client = openai.OpenAI(base_url=serve(engine=shared_engine) + "/v1", api_key="none")
     assert "llama@openvino/fp16" in [model.id for model in client.models.list()]
     shared_engine.models.unload()
-    Offers(shared_engine, []).preload(Target(str(llama), "openvino", "fp16"))
+    ServedTargets(shared_engine).preload(Target(str(llama), "openvino", "fp16"))
     assert [str(model.target) for model in shared_engine.models.loaded()] == [f"{llama}@openvino/fp16"]
     assert client.completions.create(model="llama@openvino/fp16", **HI).usage.prompt_tokens > 0
     assert client.completions.create(model="llama", **HI).model.startswith("llama@openvino/")
@@ -56,7 +56,7 @@ def test_a_remote_target_is_served_only_if_it_was_named(script, serve, url, tmp_
 
 
 def test_preloading_converts_nothing(engine, llama):
-    Offers(engine, []).preload(Target(str(llama), "openvino", "fp16"))
+    ServedTargets(engine).preload(Target(str(llama), "openvino", "fp16"))
     assert engine.models.loaded() == engine.models.stored() == []
 
 

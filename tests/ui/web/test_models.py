@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from tests.support import tiny
 from tests.support.hub import Hub
 from tests.support.scripted import Script, use_backend
+from tokenpace.engine.serving.remote import discovery
 
 
 @pytest.fixture
@@ -77,3 +78,15 @@ def test_a_cancelled_conversion_stores_nothing(url, visit, engine, llama):
     visitor.button("Cancel").click()
     expect(visitor.text("Cancelled: llama · OpenVINO fp16 is not ready.")).to_be_visible()
     assert engine.models.stored() == []
+
+
+def test_another_programs_models_are_found_and_can_be_chatted_with(url, visit, script, monkeypatch):
+    visitor = visit(f"{url}/#models")
+    for name in list(discovery.KNOWN_SERVERS):  # in place, so that no real port is asked
+        monkeypatch.delitem(discovery.KNOWN_SERVERS, name)
+    visitor.button("Look for Ollama and LM Studio").click()
+    expect(visitor.text("Neither answers")).to_be_visible()
+    monkeypatch.setitem(discovery.KNOWN_SERVERS, "ollama", ("Ollama", f"{url}/v1"))
+    visitor.button("Look for Ollama and LM Studio").click()
+    visitor.page.locator("#tp-servers").get_by_role("button", name="Chat").first.click()
+    expect(visitor.ask("Hi")).to_contain_text(re.compile("Hello world.*ollama", re.S))

@@ -52,6 +52,7 @@ class ModelsTab:
                 self._good = markup.panel(markup.waiting("Looking at this machine"), elem_id="tp-good-models")
             with gr.Column(scale=2, min_width=300, elem_classes="tp-side"):
                 self._inventory = markup.panel(elem_id="tp-inventory")
+                self._servers = markup.panel(view.servers(None), elem_id="tp-servers")
                 with gr.Accordion("For an export with no tokenizer", open=False):
                     self._tokenizer = gr.Textbox("", label="Tokenizer", info="Its base model", max_lines=1)
                 preset_form(site, "model", [self._address, self._tokenizer], self._preset)
@@ -64,8 +65,15 @@ class ModelsTab:
         found = [self._address, self._details, self._found]
         self._address.opened(self._open, self._words, found, **FOLLOW_UP)
         gr.on([search.click, self._words.submit], self._search, self._words, found, **FOLLOW_UP)
-        outputs = [*state, self._good, self._address, self._site.tab_bar, *self._site.tabs["Chat"].picker.inputs]
-        for panel in (*state, self._found, self._good):
+        outputs = [
+            *state,
+            self._good,
+            self._servers,
+            self._address,
+            self._site.tab_bar,
+            *self._site.tabs["Chat"].picker.inputs,
+        ]
+        for panel in (*state, self._found, self._good, self._servers):
             panel.action(self._act, [self._address, self._tokenizer], outputs, **FOLLOW_UP)
 
     def _show(self, opened: str) -> Iterator[Updates]:
@@ -136,7 +144,11 @@ class ModelsTab:
                     return
                 case "chat":
                     picker = self._site.tabs["Chat"].picker
-                    yield {self._site.tab_bar: gr.Tabs(selected="Chat")} | picker.show(Target.parse(event.name))
+                    yield {self._site.tab_bar: gr.Tabs(selected="Chat")} | picker.show(Target.recorded(event.name))
+                    return
+                case "servers":
+                    yield {self._servers: markup.waiting("Looking for Ollama and LM Studio")}
+                    yield {self._servers: view.servers(self._site.engine.find_servers())}
                     return
                 case "cancel" if self._operation:
                     self._operation.cancel()

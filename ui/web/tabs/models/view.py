@@ -10,6 +10,7 @@ from tokenpace.engine.models.inventory import StoredModel
 from tokenpace.engine.models.placement import Option
 from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.engine.serving.pool import Resident
+from tokenpace.engine.serving.remote.discovery import FoundServer
 from tokenpace.engine.studies.advice.guide import Outlook
 from tokenpace.engine.studies.advice.speeds import Speed
 from tokenpace.ui.web.widgets import address, markup
@@ -82,6 +83,16 @@ def inventory(residents: Sequence[Resident], stored: Sequence[StoredModel], budg
     return markup.card(loaded + markup.note(memory), "Loaded") + markup.card(on_disk, "On disk")
 
 
+def servers(found: Sequence[FoundServer] | None) -> str:
+    """None until they have been looked for."""
+    html = markup.note("Neither answers on this machine. Start its server, and look again.") if found == [] else ""
+    for server in found or ():
+        html += "" if server.targets else markup.note(f"{server.program} answers, but has no models.")
+        for target in server.targets:
+            html += _item(short_name(target), [server.program], [markup.button("Chat", "chat", name=target)])
+    return markup.card(html + markup.button("Look for Ollama and LM Studio", "servers"), "In other programs")
+
+
 def _resident(resident: Resident, palette: Palette) -> str:
     measured, estimated = resident.measured_bytes, resident.memory_bytes
     memory = f"{format_size(measured)} of memory" if measured else f"about {format_size(estimated)}"
@@ -98,7 +109,7 @@ def _stored(stored: StoredModel) -> str:
     return _item(markup.link(name, address.link("Models", stored.model)), facts, [remove])
 
 
-def _item(name: Html, facts: Iterable[str], buttons: Iterable[Html]) -> str:
+def _item(name: str, facts: Iterable[str], buttons: Iterable[Html]) -> str:
     about = _two_lines(name, " · ".join(filter(None, facts)))
     return f'<div class="tp-model-item">{about}<span>{" ".join(buttons)}</span></div>'
 
