@@ -87,7 +87,7 @@ class Speeds:
 
     def _from_memory(self, parameters: int, target: Target) -> Speed | None:
         precision = target.traits.precision(target.precision)
-        if not (precision and target.traits.is_cpu):
+        if not (precision and target.traits.is_cpu and target.precision in target.traits.preferred):
             return None
         measured = self._bandwidth()
         bandwidth = measured or BYTES_PER_S_OF_A_CORE * min(usable_cores(), MOST_CORES)

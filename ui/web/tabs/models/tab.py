@@ -23,7 +23,7 @@ from tokenpace.ui.web.widgets.preset_form import preset_form
 
 log = logging.getLogger(__name__)
 Updates = dict[Any, Any]
-LABELS = {"tokenizer": "Tokenizer"}
+_TO_THE_TOP = "() => scrollTo({ top: 0 })"  # where a model's details open
 
 
 class ModelsTab:
@@ -44,11 +44,11 @@ class ModelsTab:
                 min_width=160,
             )
             search = gr.Button("Search", size="md", scale=0, min_width=90)
-        self._status = markup.live_panel(elem_id="tp-model-status")
+        self._status = markup.live_panel(elem_id="tp-model-status", elem_classes="tp-models-part")
         with gr.Row():
             with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
-                self._details = markup.panel(elem_id="tp-model-details")
-                self._found = markup.panel(elem_id="tp-model-search")
+                self._details = markup.panel(elem_id="tp-model-details", elem_classes="tp-models-part")
+                self._found = markup.panel(elem_id="tp-model-search", elem_classes="tp-models-part")
                 self._good = markup.panel(markup.waiting("Looking at this machine"), elem_id="tp-good-models")
             with gr.Column(scale=2, min_width=300, elem_classes="tp-side"):
                 self._inventory = markup.panel(elem_id="tp-inventory")
@@ -64,6 +64,7 @@ class ModelsTab:
             trigger(self._show, self._address, [*state, self._good], **FOLLOW_UP)
         found = [self._address, self._details, self._found]
         self._address.opened(self._open, self._words, found, **FOLLOW_UP)
+        self._address.opened(None, js=_TO_THE_TOP, **FOLLOW_UP)
         gr.on([search.click, self._words.submit], self._search, self._words, found, **FOLLOW_UP)
         outputs = [
             *state,
@@ -100,7 +101,7 @@ class ModelsTab:
             check = self._models.check(model)
         except TokenpaceError as error:
             log.info("A model could not be looked up", exc_info=True)
-            return markup.error(error, LABELS)
+            return markup.error(error)
         return view.details(check, self._guide.speeds(check.model), [each.target for each in self._models.loaded()])
 
     def _open(self, words: str, event: gr.EventData) -> Iterator[Updates]:
@@ -162,7 +163,7 @@ class ModelsTab:
                     )
         except TokenpaceError as error:
             log.info("A model could not be loaded, unloaded or removed", exc_info=True)
-            said = markup.error(error, LABELS)
+            said = markup.error(error)
         updates = self._refresh(opened)
         going = self._operation and self._operation.is_going()
         yield updates | {self._status: said + updates[self._status] if going or not said else said}
@@ -202,10 +203,10 @@ class ModelsTab:
         if operation.is_going():
             return self._site.live.open(lambda: _progress(operation), operation.is_going)
         if operation.problem:
-            return markup.error(operation.problem, LABELS)
+            return markup.error(operation.problem)
         target, name = operation.target, short_name(str(operation.target))
         if any(resident.target == target for resident in self._models.loaded()):
-            return markup.note(f"{name} is loaded.") + markup.button("Chat with it", "chat", name=target)
+            return _line(markup.note(f"{name} is loaded."), markup.button("Chat with it", "chat", name=target))
         if not operation.loads and any(
             o.target == target for o, ready in self._models.ready(target.model).items() if ready
         ):
@@ -228,4 +229,9 @@ def _progress(operation: ModelOperation) -> str:
     if operation.cancelled:
         return markup.waiting("Cancelling. A load that has begun cannot be stopped.")
     progress = operation.progress
-    return markup.progress(progress.message, progress.fraction or 0.0) + markup.button("Cancel", "cancel")
+    message = progress.message.replace(str(operation.target), short_name(str(operation.target)))
+    return _line(markup.progress(message, progress.fraction or 0.0), markup.button("Cancel", "cancel"))
+
+
+def _line(text: str, button: str) -> str:
+    return f'<div class="tp-model-line">{text}{button}</div>'
