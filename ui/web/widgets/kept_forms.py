@@ -7,7 +7,7 @@ from typing import Any
 
 import gradio as gr
 
-from tokenpace.ui.web.gradio_compat.listeners import inputs_of
+from tokenpace.ui.web.gradio_compat.components import element_id, inputs_of
 from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.markup import QUIET
 
@@ -25,7 +25,8 @@ def keep_form(page: gr.Blocks, tab: gr.Tab) -> None:
     address, labels, fields = address_of(tab), Counter[str](), []
     for control in controls:  # by label, so that an upgrade puts no value in another's box
         labels[label := str(control.label)] += 1
-        fields.append([f"{label} {labels[label]}", _choices(control)])
+        box = element_id(control) if isinstance(control, gr.Textbox) else None
+        fields.append([f"{label} {labels[label]}", _choices(control), box])
     restore = f"(...values) => tokenpace.restoreForm({json.dumps(tab.id)}, {json.dumps(fields)}, values)"
     restored = address.mounted(None, controls, controls, js=restore, **QUIET)
     restored.then(None, js=f"() => tokenpace.restored({json.dumps(address.elem_id)})", **QUIET)

@@ -34,6 +34,15 @@
     },
   };
 
+  // Once a call has failed, Gradio runs no listener until it reloads, so typing is also followed without it.
+  addEventListener("input", ({ target }) => {
+    for (const [tab, fields] of forms) {
+      const [name] = fields.find(([, , box]) => box && document.getElementById(box)?.contains(target)) ?? [];
+      const key = `tokenpace-form-${tab}`;
+      if (name) tokenpace.keep(key, { ...tokenpace.kept(key), [name]: target.value });
+    }
+  });
+
   const tabs = () => [...document.querySelectorAll("#tp-tabs > .tab-wrapper [role=tab]")];
   const nameOf = (tab) => tab.textContent.trim().toLowerCase();
   const wanted = () => location.hash.slice(1).split("/")[0] || "chat";

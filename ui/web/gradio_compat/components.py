@@ -1,4 +1,4 @@
-"""What Gradio knows of a page's listeners."""
+"""What Gradio knows of a page's components."""
 
 from typing import Any
 
@@ -8,3 +8,8 @@ import gradio as gr
 def inputs_of(page: gr.Blocks) -> set[Any]:
     """Every component that some listener reads."""
     return {control for listener in page.fns.values() for control in listener.inputs}
+
+
+def element_id(control: Any) -> str:
+    """Of the element that holds a component in the browser."""
+    return control.elem_id or f"component-{control._id}"
