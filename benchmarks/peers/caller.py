@@ -68,5 +68,5 @@ class Earlier(Caller):
         sys.path.insert(0, str(checkout.resolve()))
         os.environ.update(TOKENPACE_HOME=str(home), TOKENPACE_SUPPLIED=str(supplied))
         super().__init__(target, threads)
-        if not Path(self._api.__file__).is_relative_to(checkout.resolve()):
+        if not Path(self._api.__path__[0]).is_relative_to(checkout.resolve()):
             raise RuntimeError(f"{checkout} is not a checkout of Tokenpace")

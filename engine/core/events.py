@@ -6,6 +6,7 @@ from tokenpace.engine.core.choices import Choice
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.tools import ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,14 @@ class Delta:
     index: int = 0
     choices: tuple[Choice, ...] = ()
     """One for each token, if the request asked for `logprobs`."""
+    reasoning: str = ""
+    """New thoughts. `text` is the answer alone."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Each comes when it is whole."""
+    written: str | None = None
+    """What the token adds to the answer, before any stop is looked for. None for a thought's or a call's token."""
+    prompt_choices: tuple[Choice, ...] = ()
+    """For `score_prompt`: one for each of the prompt's tokens, in the first Delta. The first's probability is NaN."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +57,8 @@ class Finished:
     index: int = 0
     choices: tuple[Choice, ...] = ()
     """One for each token, from `Engine.inspect` and `Engine.branch`."""
+    end_choice: Choice | None = None
+    """For the end token, if one was drawn and the request asked for `logprobs`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tokenpace.engine.core.reply_format import ReplyFormat
+from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.tools import ToolCall
 
 FinishReason = Literal["eos", "stop", "length", "cancelled", "error"]
 
@@ -34,7 +37,7 @@ class Runtime(BaseModel):
 
 
 class Speculation(BaseModel):
-    """Tokens that were guessed ahead, and those of them that the model then wrote."""
+    """Tokens that were proposed ahead, and those of them that the model then wrote."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -91,6 +94,16 @@ class Run(BaseModel):
     counts_estimated: bool = False
     owner: str | None = Field(default=None, exclude=True)
     """Stored beside the run, and left out of its JSON."""
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    answer_ttft_s: float | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    reply_format: ReplyFormat | None = None
+    chosen_because: str | None = None
+
+    def as_message(self) -> Message:
+        """To send back in the next turn."""
+        return Message(role="assistant", content=self.text, reasoning=self.reasoning, tool_calls=self.tool_calls)
 
 
 def decode_rate(tokens: int, first_s: float, last_s: float) -> float | None:

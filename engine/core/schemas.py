@@ -18,8 +18,8 @@ _OPTIONS: Any = {
 }
 
 
-def read_schema(value: Any) -> Any:
-    """A schema from itself or from its JSON text. Raises ValueError if it cannot be enforced."""
+def read_json_object(value: Any) -> dict[str, Any]:
+    """A schema from itself or from its JSON text, within the limits. Raises ValueError."""
     try:
         if isinstance(value, str):
             value = json.loads(value)
@@ -34,12 +34,30 @@ def read_schema(value: Any) -> Any:
         raise ValueError(f"The schema has {len(text):,} characters; the limit is {MAX_SCHEMA_CHARACTERS:,}")
     if (depth := depth_of(value)) > MAX_SCHEMA_DEPTH:
         raise ValueError(f"The schema is nested {depth} deep; the limit is {MAX_SCHEMA_DEPTH}")
+    return value
+
+
+def read_schema(value: Any) -> Any:
+    """As `read_json_object`, but also raises ValueError if it cannot be enforced."""
+    value = read_json_object(value)
     if "x-guidance" in value:
         raise ValueError("x-guidance options are not taken. Remove them")
     if any(map(_needs_distinct_keys, itertools.chain.from_iterable(_levels(value)))):
         raise ValueError("minProperties cannot be enforced, as a model may repeat a key. List the keys in required")
-    grammar_of(text)
+    grammar_of(json.dumps(value))
     return value
+
+
+def nest_schema(schema: Any, place: str) -> Any:
+    """With its references leading to the same parts, once it stands at that place in a larger schema."""
+    if isinstance(schema, list):
+        return [nest_schema(item, place) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    nested = {key: nest_schema(item, place) for key, item in schema.items() if key not in ("$id", "$schema")}
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        nested["$ref"] = place + reference[1:]
+    return nested
 
 
 def depth_of(value: Any) -> int:

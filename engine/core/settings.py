@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -42,9 +42,14 @@ class Settings(Validated):
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(default=None, max_length=1000)
     json_schema: dict[str, Any] | None = None
     draft: Text | None = Field(default=None, min_length=1)
-    """A smaller target with the same tokenizer, to guess tokens ahead. Naming one asks for speculation."""
+    """A smaller target with the same tokenizer, to propose tokens ahead. Naming one asks for speculation."""
     speculate: bool | None = None
     """None is on for a lone reply, and off wherever targets are being compared."""
+    think: bool | None = None
+    """Whether the model thinks before it answers. None leaves that to the model."""
+    reasoning_effort: Literal["low", "medium", "high"] | None = None
+    thinking_tokens: int | None = Field(default=None, ge=0, le=10_000_000)
+    """After this many, the thought is ended for the model. They count towards `max_tokens`."""
 
     @field_validator("stop", mode="before")
     @classmethod

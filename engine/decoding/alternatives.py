@@ -1,5 +1,7 @@
 """What else the model could have written at one step."""
 
+import math
+
 import numpy as np
 
 from tokenpace.engine.backends.base import Logits
@@ -20,3 +22,8 @@ def describe_choice(logits: Logits, token: int, tokenizer: Tokenizer, alternativ
 
     best = np.argpartition(-scores, min(alternatives, len(scores) - 1))[:alternatives]
     return Choice(candidate(token), tuple(candidate(int(i)) for i in best[np.argsort(-scores[best])]))
+
+
+def describe_first_token(token: int, tokenizer: Tokenizer) -> Choice:
+    """Nothing came before it, so it has no probability."""
+    return Choice(Candidate(token, token_text(tokenizer, token), math.nan, token_bytes(tokenizer, token)), ())

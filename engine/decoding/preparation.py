@@ -6,11 +6,11 @@ from typing import Any
 
 from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.events import Delta
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.decoding.constraint import Constraint
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.reply import Reply
 from tokenpace.engine.decoding.sequence import Shortcuts
@@ -48,15 +48,15 @@ def resolve_again(run: Run, forced: tuple[int, ...], **fields: Any) -> ResolvedR
     """With the very tokens that an earlier run read."""
     request = Request(
         target=run.target,
-        prompt=run.prompt,
-        raw=True,
+        prompt="(the run's own tokens)",
         tokenizer=run.tokenizer,
         settings=run.settings.replace(draft=None) if run.settings.speculate is False else run.settings,
         reuse_key=None,
         owner=run.owner,
         **fields,
     )
-    return ResolvedRequest(request, None, None, Prompt(run.prompt, list(run.prompt_token_ids)), forced)
+    prompt = Prompt(run.prompt, list(run.prompt_token_ids), [], run.reply_format or ReplyFormat())
+    return ResolvedRequest(request, None, None, prompt, forced)
 
 
 def open_reply(
@@ -68,10 +68,10 @@ def open_reply(
     if resolved.forced and model.backend.vocab_size and max(resolved.forced) >= model.backend.vocab_size:
         raise InputError(f"This model has no token with id {max(resolved.forced)}. Choose one of its alternatives.")
     preset = resolved.template or (None if model.tokenizer.chat_template else resolved.fallback_template)
-    if preset and not (request.raw or settings.ignore_eos or settings.json_schema is not None):
+    if preset and not (request.raw or settings.ignore_eos or settings.json_schema is not None or request.must_call):
         settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
     settings = _with_special_stops(settings, model.tokenizer)
-    limit = settings.max_tokens or 0
+    limit = 0 if request.score_prompt == "only" else settings.max_tokens or 0
     # A person reads the warning that turns were left out, and a program does not.
     prompt = resolved.prompt or model.prompt_builder().build(
         request, preset.jinja if preset else model.tokenizer.chat_template, limit, may_drop_turns=kind != "api"
@@ -91,19 +91,7 @@ def open_reply(
             raise ContextLengthError(f"{squeeze} Ask for fewer tokens.")
         if request.settings.max_tokens is not None:
             prompt.warnings.append(f"{squeeze} The reply is capped there.")
-    constraint = None if settings.json_schema is None else Constraint(settings.json_schema, model.grammar_vocabulary)
-    return Reply(
-        index,
-        prompt,
-        settings,
-        min(limit, room),
-        model.end_tokens(settings),
-        model.tokenizer,
-        emit,
-        resolved.forced,
-        request.logprobs,
-        constraint,
-    )
+    return Reply(index, model, prompt, settings, min(limit, room), emit, resolved.forced, request.logprobs)
 
 
 def shortcuts_for(request: Request, reply: Reply, kind: str, model: LoadedModel) -> Shortcuts:
@@ -116,6 +104,8 @@ def shortcuts_for(request: Request, reply: Reply, kind: str, model: LoadedModel)
         reply.prompt.warnings.append("Speculative decoding was not used: it needs a KV cache which can be rewound.")
     by_default = asked.speculate is None and live and not repeatable
     reuse_key = request.reuse_key if live else request.reuse_key or None
+    if request.score_prompt:  # every token of the prompt has to be read
+        return Shortcuts(repeatable=True, scores_prompt=True)
     return Shortcuts(reuse_key, can_speculate and (wanted or by_default), repeatable)
 
 

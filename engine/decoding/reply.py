@@ -8,122 +8,137 @@ from tokenpace.engine.core.choices import Choice
 from tokenpace.engine.core.events import Delta
 from tokenpace.engine.core.run import FinishReason
 from tokenpace.engine.core.settings import Settings
-from tokenpace.engine.decoding.alternatives import describe_choice
-from tokenpace.engine.decoding.constraint import Constraint
+from tokenpace.engine.decoding.alternatives import describe_choice, describe_first_token
+from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.sampler import Sampler
-from tokenpace.engine.text.detokenizer import Detokenizer
+from tokenpace.engine.decoding.steering import Steering
 from tokenpace.engine.text.prompt import Prompt
+from tokenpace.engine.text.reply_text import ReplyText
 from tokenpace.engine.text.stops import StopFilter
-from tokenpace.engine.text.tokenizer import Tokenizer
 
 
 class Reply:
     def __init__(
         self,
         index: int,
+        model: LoadedModel,
         prompt: Prompt,
         settings: Settings,
         limit: int,
-        end_tokens: frozenset[int],
-        tokenizer: Tokenizer,
         emit: Callable[[Delta], None],
         forced: tuple[int, ...] = (),
         alternatives: int | None = None,
-        constraint: Constraint | None = None,
     ) -> None:
         self.index = index
         self.prompt = prompt
         self.settings = settings
+        self.limit = limit
         self.forced = forced
+        self.content = ReplyText(model.tokenizer, prompt, settings.stop)
         self.choices: list[Choice] = []
-        self._alternatives = alternatives
-        self._constraint = constraint
-        self._to_force = deque(forced)
-        self._sampler = Sampler(settings, prompt.ids)
+        self.end_choice: Choice | None = None
         self.token_ids: list[int] = []
         self.token_times_s: list[float] = []
         self.first_token_s: float | None = None
+        self.first_answer_s: float | None = None
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
-        self._unknown_ids: set[int] = set()
-        self.limit = limit
-        self._end_tokens = end_tokens
-        self._tokenizer = tokenizer
         self._emit = emit
-        self._detokenizer = Detokenizer(tokenizer, prompt.ids)
+        self._tokenizer = model.tokenizer
+        self._alternatives = alternatives
+        self._end_tokens = model.end_tokens(settings)
+        self._to_force = deque(forced)
+        self._sampler = Sampler(settings, prompt.ids)
+        self._steering = Steering(
+            settings,
+            prompt.reply_format,
+            self.content.parser,
+            model.tokenizer,
+            self._end_tokens,
+            lambda: model.grammar_vocabulary,
+        )
         self._token_stops: StopFilter[tuple[int, ...]] = StopFilter(settings.stop_tokens, ())
-        self._text_stops: StopFilter[str] = StopFilter(settings.stop, "")
         self._held_times_s: deque[float] = deque()
-        self._pieces: list[str] = []
-
-    @property
-    def text(self) -> str:
-        return "".join(self._pieces)
+        self._prompt_choices: list[Choice] = []
 
     @property
     def room(self) -> int:
         return self.limit - len(self.token_ids) - len(self._held_times_s)
 
     def warnings(self) -> list[str]:
-        warnings = []
-        if self._constraint and self.finish_reason == "length":
+        warnings, content, cut = [], self.content, self.finish_reason == "length" and self.limit > 0
+        if cut and content.parser.thinking:
+            warnings.append("The length limit came while the model was thinking. Allow more, or set a thinking budget.")
+        elif cut and self._steering.has_schema:
             warnings.append("The length limit cut the JSON short, so it may not be valid. Allow more tokens.")
-        if self.finish_reason == "length" and self.limit < (self.settings.max_tokens or 0):
+        if cut and self.limit < (self.settings.max_tokens or 0):
             warnings.append("The reply stopped because the model's context is full. Shorten the prompt or the chat.")
-        if self._unknown_ids:
-            listed = ", ".join(str(token) for token in sorted(self._unknown_ids)[:10])
-            warnings.append(f"The model wrote token ids that its tokenizer lacks, so they have no text: {listed}.")
-        if not self.text and self.finish_reason == "length":
+        if self._steering.cut_the_thought:
+            warnings.append("The thinking budget was spent, so the model was made to answer.")
+        if content.is_empty and cut:
             warnings.append("Nothing was generated but tokens that have no text.")
-        elif not self.text and self.finish_reason in ("eos", "stop"):
+        elif content.is_empty and self.finish_reason in ("eos", "stop"):
             warnings.append("Nothing was generated: the reply ended before its first character.")
-        return warnings
+        return warnings + content.warnings()
+
+    def score_prompt(self, start: int, logits: Logits) -> None:
+        """With the logits after each of the prompt's tokens from `start`. None of them is kept."""
+        following = self.prompt.ids[start + 1 :]
+        self._prompt_choices += [self._describe(row, token) for row, token in zip(logits, following, strict=False)]
+        if len(logits) > len(following):
+            first = describe_first_token(self.prompt.ids[0], self._tokenizer)
+            self._emit(Delta("", (), (), self.index, prompt_choices=(first, *self._prompt_choices)))
 
     def choose(self, logits: Logits) -> int:
-        if self._to_force:
-            token = self._to_force.popleft()
-        else:
-            token = self._sampler.sample(self._constraint.restrict(logits) if self._constraint else logits)
-        if self._constraint:
-            self._constraint.advance(token)
+        if not self._to_force:
+            self._to_force += self._steering.ending_of_thought(self.content.reasoning_tokens)
+        token = self._to_force.popleft() if self._to_force else self._sampler.sample(self._steering.restrict(logits))
+        self._steering.advance(token)
         self._sampler.remember(token)
         if self._alternatives is not None:
-            self.choices.append(describe_choice(logits, token, self._tokenizer, self._alternatives))
+            self.choices.append(self._describe(logits, token))
         return token
 
     def accept(self, token: int, time_s: float) -> None:
         if self.first_token_s is None:
             self.first_token_s = time_s
         if token in self._end_tokens:
+            self.end_choice = self.choices[-1] if self.choices else None
             return self.finish("eos")
         self._held_times_s.append(time_s)
-        self._release(self._token_stops.push((token,)))
-        if self._token_stops.stopped or self._text_stops.stopped:
+        self._release((token,) if self.content.parser.thinking else self._token_stops.push((token,)))
+        if self._token_stops.stopped or self.content.stopped:
             self.finish("stop")
-        elif self._constraint and self._constraint.complete:
+        elif self._steering.complete or self.content.has_its_one_call:
             self.finish("eos")
         elif not self.room:
             self.finish("length")
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
-        """Whatever was held back in case it began a stop turns out to be part of the reply."""
+        """Whatever was held back in case it began a stop or a marker turns out to be part of the reply."""
         self._release(self._token_stops.flush())
-        if rest := self._text_stops.push(self._detokenizer.flush()) + self._text_stops.flush():
-            self._pieces.append(rest)
-            self._emit(Delta(rest, (), (), self.index))
-        self.finish_reason = "stop" if self._text_stops.stopped and error is None else reason
+        piece = self.content.flush()
+        if piece.text or piece.reasoning or piece.calls:
+            self._emit(Delta(piece.text, (), (), self.index, (), piece.reasoning, piece.calls, piece.written))
+        if self.first_answer_s is None and (piece.written or piece.calls or not self.content.reasoning_tokens):
+            self.first_answer_s = self.token_times_s[-1] if self.content.reasoning_tokens else self.first_token_s
+        self.finish_reason = "stop" if self.content.stopped and error is None else reason
         self.error = error
 
     def _release(self, tokens: tuple[int, ...]) -> None:
         for token in tokens:
-            if self._text_stops.stopped:
+            if self.content.stopped:
                 return
-            if self._tokenizer.token(token) is None:
-                self._unknown_ids.add(token)
-            text = self._text_stops.push(self._detokenizer.push(token))
-            time_s = self._held_times_s.popleft()
+            piece, time_s = self.content.push(token), self._held_times_s.popleft()
+            self._steering.follow_parser()
+            if self.first_answer_s is None and self.content.reasoning_tokens and self.content.is_answering:
+                self.first_answer_s = time_s
             choices = tuple(self.choices[len(self.token_ids) : len(self.token_ids) + 1])
             self.token_ids.append(token)
             self.token_times_s.append(time_s)
-            self._pieces.append(text)
-            self._emit(Delta(text, (token,), (time_s,), self.index, choices))
+            self._emit(
+                Delta(piece.text, (token,), (time_s,), self.index, choices, piece.reasoning, piece.calls, piece.written)
+            )
+
+    def _describe(self, logits: Logits, token: int) -> Choice:
+        return describe_choice(logits, token, self._tokenizer, self._alternatives or 0)

@@ -9,6 +9,7 @@ from tokenpace.engine.backends.base import Feed, Logits
 from tokenpace.engine.core.errors import ModelError
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.reply import Reply
+from tokenpace.engine.decoding.scoring import SCORING_CHUNK_TOKENS
 from tokenpace.engine.decoding.speculation.draft import DraftModel
 from tokenpace.engine.decoding.speculation.proposer import Proposer
 
@@ -23,6 +24,7 @@ class Shortcuts:
     speculate: bool = False
     repeatable: bool = False
     """Computed the same way whatever else runs or ran before."""
+    scores_prompt: bool = False
 
 
 class Sequence:
@@ -60,6 +62,10 @@ class Sequence:
     def decoding(self) -> bool:
         return self.reply.first_token_s is not None and self.slot.unread == 1
 
+    @property
+    def _is_scoring(self) -> bool:
+        return self.shortcuts.scores_prompt and self.reply.first_token_s is None
+
     def begin(self) -> bool:
         """False while it waits for another sequence to read the start of its prompt."""
         if not self._has_begun:
@@ -69,6 +75,9 @@ class Sequence:
 
     def next_feed(self, room: int | None, may_speculate: bool) -> Feed:
         feed, self.proposals = self.slot.next_feed(room), []
+        if self._is_scoring:  # a few tokens at a time, since each has a row of logits
+            ids = feed.ids[: SCORING_CHUNK_TOKENS if self._model.backend.chunk_tokens else 1]
+            return feed._replace(ids=ids, keep=len(ids))
         if self.proposer and may_speculate and self.decoding:
             cost = self._model.proposal_cost
             share = cost.expected if self.shortcuts.repeatable else cost.share
@@ -78,8 +87,13 @@ class Sequence:
     def take(self, feed: Feed, logits: Logits, alone: bool) -> None:
         reply, slot, accepted = self.reply, self.slot, 0
         slot.fed(feed, alone and not self.proposals)
+        if self._is_scoring:
+            reply.score_prompt(feed.start, logits)
+            logits = logits[-1:]
         if slot.unread:  # there is more of the prompt
             return
+        if not reply.limit:
+            return reply.finish("length")
         for row, proposal in zip(logits, [*self.proposals, None], strict=True):
             try:
                 token = reply.choose(row)

@@ -93,7 +93,8 @@ class SequenceGroup:
             self.sequences.remove(sequence)
             sequence.close()
             run = self._record(sequence)
-            self._job.emit(Finished(run, sequence.reply.index, tuple(sequence.reply.choices[: run.completion_tokens])))
+            reply = sequence.reply
+            self._job.emit(Finished(run, reply.index, tuple(reply.choices[: run.completion_tokens]), reply.end_choice))
 
     def abandon(self) -> None:
         while self.sequences:
@@ -132,7 +133,12 @@ class SequenceGroup:
             model_disk_bytes=model.disk_bytes,
             runtime=model.backend.runtime,
             prompt=reply.prompt.text,
-            text=reply.text,
+            text=reply.content.answer,
+            reasoning=reply.content.reasoning,
+            reasoning_tokens=reply.content.reasoning_tokens,
+            answer_ttft_s=reply.first_answer_s,
+            tool_calls=tuple(reply.content.calls),
+            reply_format=reply.prompt.reply_format if reply.content.is_marked else None,
             token_ids=reply.token_ids,
             settings=reply.settings,
             prompt_tokens=len(reply.prompt.ids),
@@ -170,7 +176,7 @@ def warm_up_group(job: Job, lease: Lease, context: RunContext, resolved: Resolve
     settings = resolved.request.settings.replace(
         max_tokens=WARM_UP_TOKENS, ignore_eos=True, stop=(), stop_tokens=(), json_schema=None
     )
-    short = resolved.request.model_copy(update={"settings": settings, "reuse_key": None})
+    short = resolved.request.model_copy(update={"settings": settings, "reuse_key": None, "score_prompt": False})
     return SequenceGroup(job.part(lambda event: None), lease, context, [replace(resolved, request=short)])
 
 

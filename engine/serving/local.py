@@ -196,6 +196,7 @@ def _demand(prepared: Prepared) -> Demand:
     placed, total = prepared.placed, 0
     for request in (resolved.request for resolved in prepared.requests):
         tokens = sum(len(message.content.encode()) for message in request.conversation()) // _BYTES_PER_TOKEN
+        tokens += len(request.prompt_ids)
         tokens += request.settings.max_tokens or DEFAULT_MAX_TOKENS
         total += kv_cache_bytes(placed.ready.source, placed.ready.files.precision, tokens)
     return Demand(placed, len(prepared.requests), total)

@@ -1,9 +1,10 @@
 """From a request to the exact tokens that the model reads."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tokenpace.engine.core.errors import ContextLengthError, InputError
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.units import count
 from tokenpace.engine.text.chat_format import ChatFormat
@@ -18,6 +19,7 @@ class Prompt:
     """The ids, decoded, so that it shows whatever the tokenizer added or lost."""
     ids: list[int]
     warnings: list[str] = field(default_factory=list)
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,8 @@ class PromptBuilder:
     def build(self, request: Request, template: str | None, max_tokens: int, may_drop_turns: bool = True) -> Prompt:
         """A chat that fits is sent whole, however little room that leaves for the reply."""
         messages = request.conversation()
-        chat = None if template is None else ChatFormat.of(template, self.tokenizer, request.think)
-        if chat is None and request.think:
-            raise InputError("This model has no chat template, and so no thinking switch. Leave that out.")
-        prompt = self._render(messages, request.raw, chat)
+        chat = self._chat_format(request, template)
+        prompt = self._given(request.prompt_ids) if request.prompt_ids else self._render(messages, request.raw, chat)
         if self.context_length is None:
             return prompt
         if len(prompt.ids) >= self.context_length and may_drop_turns and not request.raw:
@@ -49,6 +49,18 @@ class PromptBuilder:
                 f"The prompt fills half of the context or more: {len(prompt.ids):,} of {self.context_length:,} tokens."
             )
         return prompt
+
+    def _chat_format(self, request: Request, template: str | None) -> ChatFormat | None:
+        if request.raw:
+            return None
+        if template is None and (request.tools or request.settings.think or request.template_arguments):
+            raise InputError("Tools and thinking need a chat template, and this model has none. Choose one.")
+        return None if template is None else ChatFormat(template, self.tokenizer, request)
+
+    def _given(self, ids: tuple[int, ...]) -> Prompt:
+        if (unknown := next((token for token in set(ids) if self.tokenizer.token(token) is None), None)) is not None:
+            raise InputError(f"This model's tokenizer has no token with id {unknown}. Check the prompt's token ids.")
+        return self._prompt(list(ids), [])
 
     def _drop_oldest_turns(self, messages: list[Message], chat: ChatFormat | None, room: int) -> Prompt | None:
         starts = [i for i, message in enumerate(messages) if message.role == "user"][1:]
@@ -74,12 +86,11 @@ class PromptBuilder:
         if chat is None:
             ids = self._plain("\n\n".join(message.content for message in messages))
             return self._prompt(ids, [_NO_TEMPLATE])
-        text, warnings = chat.render(messages)
-        if not text:
-            raise InputError("The chat template wrote nothing. It should loop over `messages`.")
+        text, reply_format, warnings = chat.render(messages)
         # A template writes its own special tokens, so the tokenizer must add none.
         ids = self._single_bos(self.tokenizer.encode(text, False))
-        return self._prompt(ids, warnings + self._typed_control_tokens(messages, ids))
+        prompt = self._prompt(ids, warnings + self._typed_control_tokens(messages, ids))
+        return replace(prompt, reply_format=reply_format)
 
     def _prompt(self, ids: list[int], warnings: list[str]) -> Prompt:
         return Prompt(self.tokenizer.decode(ids, with_special=True), ids, warnings)

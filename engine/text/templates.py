@@ -18,7 +18,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from tokenpace.engine.core.errors import InputError, brief
-from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS, Message
+from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS
 
 TIME_LIMIT_S = 2.0
 _MAX_OUTPUT = 2 * MAX_PROMPT_CHARACTERS
@@ -117,13 +117,12 @@ def render_limited(template: jinja2.Template, variables: Mapping[str, Any]) -> s
     return "".join(parts).encode().decode()  # an escape in the template can spell half a character
 
 
-def render_template(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    """`variables` are the tokenizer's named tokens, and any switches."""
+def render_template(source: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+    """`variables` are the tokenizer's named tokens, its tools and any switches."""
     template = compile_template(source)
-    plain = [{"role": message.role, "content": message.content} for message in messages]
-    standard = {"messages": plain, "add_generation_prompt": True, "tools": None, "documents": None}
+    standard = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        return render_limited(template, {**variables, **standard})
+        return render_limited(template, {**standard, **variables})
     except TemplateRefusal:
         raise
     except Exception as error:

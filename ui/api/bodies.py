@@ -118,7 +118,7 @@ class Body(Fields):
         """One for each choice, in their order."""
         raise NotImplementedError
 
-    def _samples(self, default_length: int | None, **fields: Any) -> list[Request]:
+    def _samples(self, default_length: int | None, think: bool | None = None, **fields: Any) -> list[Request]:
         settings = Settings(
             **self.model_dump(include=_PASSED_ON),
             max_tokens=self.max_completion_tokens or self.max_tokens or default_length,
@@ -126,6 +126,7 @@ class Body(Fields):
             top_p=1e-9 if self.top_p == 0 else self.top_p,
             top_k=0 if self.top_k == -1 else self.top_k,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
+            think=think,
             stop=tuple(filter(None, self.stop)),
         )
         try:

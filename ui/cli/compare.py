@@ -6,7 +6,7 @@ import typer
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, RawOption, SamplingOptions, with_groups
-from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_table, print_text, say
+from tokenpace.ui.cli.output import ReplyPrinter, Status, cancel_on_interrupt, print_json, print_table, print_text, say
 from tokenpace.ui.cli.stdin import read_prompt
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording.common import LETTERS
@@ -64,6 +64,7 @@ def _follow(
     from tokenpace.engine.core.events import Delta, Finished, Parted, Progress, Refused, Started
 
     runs, errors, partings = {}, [], []
+    printer = ReplyPrinter()
     with stream, Status() as status, cancel_on_interrupt(stream.cancel):
         try:
             for event in stream:
@@ -74,8 +75,8 @@ def _follow(
                     case Started():
                         status.clear()
                         print_text(f"{letter}: {event.target}\n" if live else "")
-                    case Delta(text=text) if live:
-                        print_text(text)
+                    case Delta() if live:
+                        printer.show(event)
                     case Finished():
                         runs[event.index] = event.run
                         print_text("\n\n" if live else "")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenpace.engine.core.target import DEFAULT_MODEL
+from tokenpace.engine.core.units import format_seconds
 from tokenpace.ui.cli.options import (
     AsJson,
     EngineOptions,
@@ -14,7 +15,7 @@ from tokenpace.ui.cli.options import (
     TargetOption,
     with_groups,
 )
-from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_text, say
+from tokenpace.ui.cli.output import ReplyPrinter, Status, cancel_on_interrupt, print_json, say
 from tokenpace.ui.cli.stdin import read_prompt
 from tokenpace.ui.wording import common as wording
 
@@ -47,11 +48,15 @@ def generate(
     else:
         print(flush=True)
         figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
+        if run.reasoning_tokens:
+            figures.append(f"{run.reasoning_tokens:,} of thought, answer after {format_seconds(run.answer_ttft_s)}")
         say(
             " · ".join(
                 [run.target, *figures, wording.ENDINGS[run.finish_reason], *wording.marks(run), *wording.shortcuts(run)]
             )
         )
+    if run.chosen_because:
+        say(f"Why this target: {run.chosen_because}")
     for warning in run.warnings:
         say(f"Warning: {warning}")
     if run.error:
@@ -63,6 +68,7 @@ def generate(
 def _show(stream: "Stream", echo: bool) -> "Run":
     from tokenpace.engine.core.events import Delta, Finished, Progress, Started
 
+    printer = ReplyPrinter()
     with stream, Status() as status, cancel_on_interrupt(stream.cancel):
         for event in stream:
             match event:
@@ -70,8 +76,8 @@ def _show(stream: "Stream", echo: bool) -> "Run":
                     status.show(event.message, event.fraction)
                 case Started():
                     status.clear()
-                case Delta(text=text) if echo:
-                    print_text(text)
+                case Delta() if echo:
+                    printer.show(event)
                 case Finished():
                     run = event.run
     return run

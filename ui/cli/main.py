@@ -25,6 +25,7 @@ from tokenpace.ui.cli import (
     serve,
     servers,
     space,
+    studies,
 )
 from tokenpace.ui.cli.output import say
 from tokenpace.ui.cli.repeats import NoRepeats
@@ -42,6 +43,7 @@ app.command()(advise.advise)
 app.command("eval")(evaluate.evaluate)
 app.add_typer(models.app, name="models")
 app.add_typer(history.app, name="history")
+app.add_typer(studies.app, name="studies")
 app.add_typer(space.app, name="space")
 app.command()(servers.servers)
 app.command()(doctor.doctor)

@@ -97,6 +97,14 @@ class SamplingOptions:
     json_schema: Annotated[
         Path | None, Option(metavar="FILE", help="Write only JSON that is valid under this schema.")
     ] = None
+    think: Annotated[
+        bool | None,
+        Option("--think/--no-think", help="Think before answering. Default: the model's own way."),
+    ] = None
+    reasoning_effort: Annotated[
+        str | None, Option(metavar="LEVEL", help="low, medium or high, for a model that has such levels.")
+    ] = None
+    thinking_tokens: Annotated[int | None, Option(help="End a model's thought after this many tokens.")] = None
 
     def settings(self, engine: "Engine") -> "Settings":
         from tokenpace.engine.core.settings import Settings, parse_token_sequence

@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from tokenpace.engine.core.events import Event
+    from tokenpace.engine.core.events import Delta, Event
     from tokenpace.engine.core.stream import Stream
     from tokenpace.engine.studies.task import Task
 
@@ -35,6 +35,23 @@ def say(message: str) -> None:
 
 def print_text(text: str) -> None:
     print(for_terminal(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+class ReplyPrinter:
+    """The answer goes to standard output, and the thoughts before it to standard error."""
+
+    def __init__(self) -> None:
+        self._is_thinking = False
+
+    def show(self, delta: "Delta") -> None:
+        if delta.reasoning:
+            lead = "" if self._is_thinking else "Thinking: "
+            print(lead + for_terminal(delta.reasoning), end="", file=sys.stderr, flush=True)
+            self._is_thinking = True
+        if delta.text and self._is_thinking:
+            self._is_thinking = False
+            say("")
+        print_text(delta.text)
 
 
 def print_json(value: Any) -> None:

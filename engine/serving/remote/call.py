@@ -42,11 +42,11 @@ class RemoteCall:
         self._sent = {"max_tokens": DEFAULT_MAX_TOKENS, "seed": new_seed(), **sendable}
         # The reply would not be what was asked for without these, and a program does not read warnings.
         self._kept = set(sendable) if kind == "api" else set(sendable) & {"json_schema", "max_tokens"}
+        if asked.get("think") is False:  # it is sent as an effort of none
+            del asked["think"]
         if asked.get("speculate") is False:  # nothing is guessed here
             del asked["speculate"]
         self._unsent = [*asked, *(name for name in _LOCAL_REQUEST_FIELDS if getattr(request, name) is not None)]
-        if request.think:  # the protocol can only switch it off
-            self._unsent.append("think")
         if self._unsent and kind == "api":
             raise InputError(f"A remote target cannot use {', '.join(self._unsent)}. Leave that out.")
         messages = [message.model_dump() for message in request.conversation()]
@@ -74,7 +74,7 @@ class RemoteCall:
         if "json_schema" in body:
             schema = {"name": "reply", "schema": body.pop("json_schema")}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        if self.request.think is False:
+        if self.request.settings.think is False:
             body["reasoning_effort"] = "none"
         if self._ask_for_usage:
             body["stream_options"] = {"include_usage": True}

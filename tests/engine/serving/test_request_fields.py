@@ -14,7 +14,7 @@ PATHS = {
     "together": lambda engine, request: engine.compare([request, request], together=True, mark_partings=False),
 }
 PLAIN = {"temperature": 0, "max_tokens": 12}
-SWITCHED = "{{ messages[0].content }}{% if enable_thinking is false %}!{% endif %}"
+THINKING = "{{ messages[0].content }}{{ reasoning_effort }}{% if enable_thinking is not false %}<think>{% endif %}"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,23 @@ def request_cases(other):
         "system": ({"system": "Be brief"}, lambda run: "system: Be brief" in run.prompt),
         "raw": ({"raw": True}, lambda run: run.prompt == "<s>Hi"),
         "template": ({"template": "{{ messages[0].content }}."}, lambda run: run.prompt == "Hi."),
-        "think": ({"template": SWITCHED, "think": False}, lambda run: run.prompt == "Hi!"),
+        "template_arguments": (
+            {"template": "{{ messages[0].content }}{{ mark }}", "template_arguments": {"mark": "!"}},
+            lambda run: run.prompt == "Hi!",
+        ),
+        "continue_final_message": (
+            {"prompt": None, "messages": [{"role": "assistant", "content": "So"}], "continue_final_message": True},
+            lambda run: run.prompt.endswith("So"),
+        ),
+        "prompt_ids": ({"prompt": "", "raw": True, "prompt_ids": [7, 8]}, lambda run: run.prompt_token_ids == [7, 8]),
+        "score_prompt": ({"score_prompt": "only"}, lambda run: run.completion_tokens == 0),
+        "tools": ({"tools": [{"name": "ring"}]}, lambda run: "ring" in run.prompt),
+        "tool_choice": ({"tools": [{"name": "ring"}], "tool_choice": "none"}, lambda run: "ring" not in run.prompt),
+        "forced_tool": ({"tools": [{"name": "ring"}], "forced_tool": "ring"}, lambda run: run.reply_format.must_call),
+        "parallel_tool_calls": (
+            {"tools": [{"name": "ring"}], "parallel_tool_calls": False},
+            lambda run: run.reply_format.one_call,
+        ),
         "tokenizer": ({"tokenizer": str(other)}, lambda run: run.prompt == "Hi?"),
         "threads": ({"threads": 1}, lambda run: run.runtime.threads == run.runtime.details["threads_asked"] == 1),
         "workload": ({"workload": "mine"}, lambda run: run.workload == "mine"),
@@ -97,11 +113,17 @@ def runs_of(stream):
 def test_each_field_shows_in_the_run(engine, llama, other, path):
     plain = engine.generate(ask(llama))
     fields, settings = request_cases(other), settings_cases(other, plain)
+    thinking = {
+        "think": (False, lambda run: run.prompt == "Hi"),
+        "reasoning_effort": ("low", lambda run: run.prompt == "Hilow<think>"),
+        "thinking_tokens": (1, lambda run: "budget" in " ".join(run.warnings)),
+    }
     # Those that are named here have tests of their own, below.
     assert fields.keys() | {"settings", "reuse_key", "logprobs"} == Request.model_fields.keys()
-    assert settings.keys() | {"kv_cache"} == Settings.model_fields.keys()
+    assert settings.keys() | thinking.keys() | {"kv_cache"} == Settings.model_fields.keys()
     requests = {name: (ask(llama, **given), check) for name, (given, check) in fields.items()}
     requests |= {name: (ask(llama, given), check) for name, (given, check) in settings.items()}
+    requests |= {name: (ask(llama, {name: v}, template=THINKING), check) for name, (v, check) in thinking.items()}
     for name, (request, check) in requests.items():
         assert all(map(check, runs_of(PATHS[path](engine, request)))), name
 

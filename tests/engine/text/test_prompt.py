@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import normalizers
 
 from tests.support import SMOL, tiny
-from tokenpace import InputError, Message, Request
+from tokenpace import InputError, Request
 from tokenpace.engine.text import templates
 from tokenpace.engine.text.prompt import PromptBuilder
 
@@ -33,9 +33,7 @@ def test_rendering_equals_transformers(smol, contents):
     dialect += "{% break %}{% endfor %}{{ eos_token }}"
     for source in (smol.chat_template, dialect):
         expected = smol.apply_chat_template(turns, chat_template=source, tokenize=False, add_generation_prompt=True)
-        assert (
-            templates.render_template(source, [Message(**turn) for turn in turns], smol.special_tokens_map) == expected
-        )
+        assert templates.render_template(source, turns, smol.special_tokens_map) == expected
 
 
 @pytest.mark.parametrize(
@@ -119,7 +117,7 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_numbers(builder):
 def test_templates_are_sandboxed(source, cause, monkeypatch):
     monkeypatch.setattr(templates, "TIME_LIMIT_S", 0.5)
     with pytest.raises(InputError, match=cause):
-        templates.render_template(source, [Message(role="user", content="Hi")], {})
+        templates.render_template(source, [{"role": "user", "content": "Hi"}], {})
 
 
 @given(filler=st.integers(0, 250), max_tokens=st.integers(1, 10_000))
@@ -142,24 +140,3 @@ def test_typed_text_that_is_read_as_a_control_token_is_pointed_out(builder):
     (warning,) = builder.build(Request(prompt="a </s> b"), tiny.CHAT_TEMPLATE, 10).warnings
     assert "</s>" in warning and "<s>" not in warning
     assert not builder.build(Request(prompt="a </s> b", raw=True), None, 10).warnings
-
-
-@pytest.mark.parametrize(
-    ("ending", "think", "expected"),
-    [
-        ("{% if enable_thinking is false %}<think></think>{% endif %}", False, "Hi<think></think>"),
-        ("{% if enable_thinking is false %}<think></think>{% endif %}", None, "Hi"),
-        ("{% if thinking %}<think>{% endif %}", True, "Hi<think>"),
-        ("<think>", True, "Hi<think>"),
-        ("<think>", False, None),
-        ("", False, "Hi"),
-        ("", True, None),
-    ],
-)
-def test_the_thinking_switch_is_obeyed_or_refused(builder, ending, think, expected):
-    request, template = Request(prompt="Hi", think=think), "{{ messages[0].content }}" + ending
-    if expected is None:
-        with pytest.raises(InputError, match="no switch"):
-            builder.build(request, template, 10)
-    else:
-        assert builder.build(request, template, 10).text == expected
