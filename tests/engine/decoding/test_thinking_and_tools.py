@@ -11,7 +11,7 @@ from tokenpace.engine.core.tools import Tool, ToolCall
 from tokenpace.engine.text.prompt import PromptBuilder
 
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-OPENS = TURNS + "<think>\n"
+OPENS = TURNS + "{{ '<think>\\n' }}"
 SWITCHED = TURNS + "{% if enable_thinking is false %}<think></think>{% endif %}"
 CHANNELS = "{{ reasoning_effort }}{{ messages[0].content }}{# <|channel|> #}<|start|>assistant"
 CALLING = (
