@@ -9,7 +9,7 @@ from datetime import datetime
 import numpy as np
 
 from tokenpace.engine.core.statistics import Interval, ratio
-from tokenpace.engine.history.series import WARM, Series
+from tokenpace.engine.history.series import WARM, RunSeries
 from tokenpace.engine.history.timings import FIGURES, Figure, as_datetime, numbered, split_by
 
 MIN_RUNS = 5  # on each side
@@ -42,7 +42,7 @@ class Change:
         return (self.after > self.before) == (self.figure == "ttft_s")
 
 
-def find_changes(table: np.ndarray, series: Sequence[Series]) -> list[Change]:
+def find_changes(table: np.ndarray, series: Sequence[RunSeries]) -> list[Change]:
     """Newest first. Only warm runs of the same work, on one target and one machine, are compared."""
     warm = table.compress(np.array([one.condition == WARM for one in series])[table["series"]])
     places = numbered([(one.target, one.machine) for one in series])
@@ -93,7 +93,7 @@ def _steps(
 
 
 def _change(
-    runs: np.ndarray, figure: Figure, series: Sequence[Series], before: slice, after: slice, interval: Interval
+    runs: np.ndarray, figure: Figure, series: Sequence[RunSeries], before: slice, after: slice, interval: Interval
 ) -> Change:
     first = runs[after.start]
     was, now = series[runs[before.start]["series"]], series[first["series"]]

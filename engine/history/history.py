@@ -19,7 +19,7 @@ from tokenpace.engine.history.filters import RunFilter
 from tokenpace.engine.history.overview import Overview, build_overview
 from tokenpace.engine.history.rows import chunked, insert_runs, place_older_runs, to_run
 from tokenpace.engine.history.schema import runs, series
-from tokenpace.engine.history.series import WARM, Series
+from tokenpace.engine.history.series import WARM, RunSeries
 from tokenpace.engine.history.timeline import Timeline, build_timeline
 from tokenpace.engine.history.timings import read_timings
 from tokenpace.engine.history.transfer import read_runs, save_runs, write_runs
@@ -166,7 +166,7 @@ class History:
         for chunk in chunked(ids):
             yield from self.find(chunk).values()
 
-    def _timings(self, wanted: RunFilter) -> tuple[np.ndarray, builtins.list[Series]]:
+    def _timings(self, wanted: RunFilter) -> tuple[np.ndarray, builtins.list[RunSeries]]:
         place_older_runs(self._database)
         with self._database.transaction() as connection:
             return read_timings(connection, wanted)

@@ -11,21 +11,21 @@ import numpy as np
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.statistics import Summary, summarize
 from tokenpace.engine.history.changes import Change, find_changes
-from tokenpace.engine.history.series import WARM, Series
+from tokenpace.engine.history.series import WARM, RunSeries
 from tokenpace.engine.history.timings import Figure, as_datetime, numbered, split_by
 
 GROUPINGS = ("target", "machine", "workload", "kind", "session", "date", "version")
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class RunGroup:
     key: dict[str, str]
     """Its value for each grouping. An unknown value is the empty text."""
     condition: str
     """Empty where runs of all conditions are together."""
     _table: np.ndarray = field(repr=False)
     _positions: np.ndarray = field(repr=False)
-    _series: Sequence[Series] = field(repr=False)
+    _series: Sequence[RunSeries] = field(repr=False)
 
     @property
     def runs(self) -> int:
@@ -49,7 +49,7 @@ class Group:
         return sum(int(sizes[place]) for place in np.flatnonzero(sizes).tolist() if mark in self._series[place].marks)
 
     @cached_property
-    def _members(self) -> list[Series]:
+    def _members(self) -> list[RunSeries]:
         return [self._series[position] for position in np.flatnonzero(np.bincount(self.values("series"))).tolist()]
 
 
@@ -59,14 +59,14 @@ class Overview:
     sessions: int
     machines: dict[str, str]
     """Each one's processor, by id."""
-    groups: list[Group]
+    groups: list[RunGroup]
     """The warm ones first, then by their latest run."""
     changes: list[Change]
 
 
 def build_overview(
     table: np.ndarray,
-    series: Sequence[Series],
+    series: Sequence[RunSeries],
     by: Sequence[str],
     conditions_apart: bool = True,
     zone: tzinfo | None = None,
@@ -89,7 +89,7 @@ def build_overview(
     for positions in split_by(numbers):
         owner = owners[positions[0]]
         day = {"date": str(as_datetime(dates[positions[0]]).astimezone(zone).date())} if "date" in by else {}
-        groups.append(Group(keys[owner] | day, conditions[owner], table, positions, series))
+        groups.append(RunGroup(keys[owner] | day, conditions[owner], table, positions, series))
     return Overview(
         runs=len(table),
         sessions=len({one.session for one in series}),

@@ -24,7 +24,7 @@ _MARKS: dict[str, Callable[[Run], object]] = {
 CONDITIONS = (WARM, *_MARKS)
 
 
-class Series(NamedTuple):
+class RunSeries(NamedTuple):
     """What many runs have in common. Filters read this short table. An unknown value is the empty text."""
 
     id: int
@@ -55,11 +55,11 @@ def condition_of(run: Run) -> str:
     return ", ".join(marks) or WARM
 
 
-def series_of(run: Run) -> Series:
+def series_of(run: Run) -> RunSeries:
     machine, versions = (run.machine.get("id"), run.machine.get("cpu")), json.dumps(run.versions, sort_keys=True)
     facts = (run.target, run.revision, *machine, run.session, run.kind, run.workload, versions, condition_of(run))
     texts = [str(fact or "").replace("\0", "") for fact in facts]  # PostgreSQL's text cannot hold a NUL
-    return Series(_fingerprint(texts), *texts)
+    return RunSeries(_fingerprint(texts), *texts)
 
 
 def work_of(run: Run) -> int:

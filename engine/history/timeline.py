@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenpace.engine.history.changes import PAUSE
 from tokenpace.engine.history.overview import Overview, build_overview
-from tokenpace.engine.history.series import Series
+from tokenpace.engine.history.series import RunSeries
 from tokenpace.engine.history.timings import FIGURES, Figure, as_datetime, numbered, percentiles_by, split_by
 
 MAX_LINES = 8
@@ -27,7 +27,7 @@ class Band:
 
 
 @dataclass(frozen=True)
-class Point:
+class TimelinePoint:
     """A target's runs at one place along an axis."""
 
     place: int
@@ -46,8 +46,8 @@ class Line:
     target: str
     machine: str
     """Empty, unless the target ran on several."""
-    by_step: dict[Figure, list[Point]]
-    first_token_by_length: list[Point]
+    by_step: dict[Figure, list[TimelinePoint]]
+    first_token_by_length: list[TimelinePoint]
     throughput_spread: tuple[float, ...]
     """The 5th, 25th, 50th, 75th and 95th percentile; empty if no run has a throughput."""
 
@@ -69,7 +69,7 @@ class Timeline:
         return sum(band.visits for band in self.bands)
 
 
-def build_timeline(table: np.ndarray, series: Sequence[Series], by: Sequence[str], zone: tzinfo | None) -> Timeline:
+def build_timeline(table: np.ndarray, series: Sequence[RunSeries], by: Sequence[str], zone: tzinfo | None) -> Timeline:
     overview = build_overview(table, series, by, conditions_apart=False, zone=zone)
     if not len(table):
         return Timeline([], [], [], 0, overview)
@@ -101,7 +101,7 @@ def build_timeline(table: np.ndarray, series: Sequence[Series], by: Sequence[str
     )
 
 
-def _visits(table: np.ndarray, series: Sequence[Series]) -> np.ndarray:
+def _visits(table: np.ndarray, series: Sequence[RunSeries]) -> np.ndarray:
     """Each run's visit, numbered by when they began. A visit is a session's runs with no long pause among them."""
     sessions = numbered([one.session for one in series])[table["series"]]
     order = np.argsort(sessions, kind="stable")
@@ -133,13 +133,15 @@ def _length_steps(lengths: np.ndarray) -> np.ndarray:
     return (lengths - distinct[0]) * LENGTH_STEPS // (distinct[-1] - distinct[0] + 1)
 
 
-def _conditions(series: Sequence[Series]) -> dict[str, np.ndarray]:
+def _conditions(series: Sequence[RunSeries]) -> dict[str, np.ndarray]:
     """For each condition, whether each series has it."""
     names = {name for one in series for name in one.marks}
     return {name: np.array([name in one.marks for one in series]) for name in sorted(names)}
 
 
-def _points(runs: np.ndarray, places: np.ndarray, figure: Figure, conditions: dict[str, np.ndarray]) -> list[Point]:
+def _points(
+    runs: np.ndarray, places: np.ndarray, figure: Figure, conditions: dict[str, np.ndarray]
+) -> list[TimelinePoint]:
     known = ~np.isnan(runs[figure])
     if not known.any():
         return []
@@ -149,7 +151,9 @@ def _points(runs: np.ndarray, places: np.ndarray, figure: Figure, conditions: di
     lengths = percentiles_by(places, runs["prompt_tokens"], [50])[:, 0].tolist()
     marked = {name: np.bincount(places, has[runs["series"]]).astype(int).tolist() for name, has in conditions.items()}
     return [
-        Point(place, size, low, median, high, round(length), {name: n[place] for name, n in marked.items() if n[place]})
+        TimelinePoint(
+            place, size, low, median, high, round(length), {name: n[place] for name, n in marked.items() if n[place]}
+        )
         for place, size, (low, median, high), length in zip(
             used.tolist(), sizes.tolist(), spreads, lengths, strict=True
         )

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from tokenpace.engine.history.filters import RunFilter
 from tokenpace.engine.history.schema import runs, series
-from tokenpace.engine.history.series import Series
+from tokenpace.engine.history.series import RunSeries
 
 Figure = Literal["ttft_s", "decode_tps"]
 FIGURES: tuple[Figure, ...] = ("decode_tps", "ttft_s")
@@ -26,7 +26,7 @@ _ROW = np.dtype(
 )
 
 
-def read_timings(connection: sa.Connection, wanted: RunFilter) -> tuple[np.ndarray, list[Series]]:
+def read_timings(connection: sa.Connection, wanted: RunFilter) -> tuple[np.ndarray, list[RunSeries]]:
     """The runs, oldest first, and their series. A run's `series` is a position in that list."""
     alike = wanted.of_series(connection)
     chosen = runs.c.series.in_(sa.select(series.c.id).where(*alike))
@@ -38,7 +38,7 @@ def read_timings(connection: sa.Connection, wanted: RunFilter) -> tuple[np.ndarr
     table = table.compress(np.isin(table["series"], np.fromiter(known, "i8")))  # some may have just been deleted
     ids, table["series"] = np.unique(table["series"], return_inverse=True)
     return table.take(np.argsort(table["created_at"].astype("i8"))), [
-        Series._make(known[each]) for each in ids.tolist()
+        RunSeries._make(known[each]) for each in ids.tolist()
     ]
 
 

@@ -1,6 +1,7 @@
 """What the tabs share."""
 
 import contextlib
+import logging
 import shutil
 import tempfile
 from collections import deque
@@ -11,9 +12,11 @@ from typing import Any, Self, TypeVar
 
 import gradio as gr
 
+from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.engine import Engine
+from tokenpace.engine.front import Front
 from tokenpace.engine.history.place import StorageStatus
 from tokenpace.engine.hosting.configuration import Hosting
 from tokenpace.engine.hosting.limits import Caller
@@ -21,9 +24,9 @@ from tokenpace.engine.hosting.policy import Policy
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.engine.presets import Presets
-from tokenpace.ui.web.plots.palette import Palette
 from tokenpace.ui.web.widgets.live import LiveAreas
 
+log = logging.getLogger(__name__)
 Shown = TypeVar("Shown")
 KEPT_FOLDERS = 32
 
@@ -62,11 +65,11 @@ class Site:
             self.targets = [Target.parse(offer.name) for offer in self.served.offers]
         self.default_target = self.targets[0] if self.targets else Target(DEFAULT_MODEL)
         self.palette = Palette()
-        with contextlib.suppress(StorageError):  # the History tab reports it
-            self.palette = Palette(dict.fromkeys(self.hide(engine.history.targets())))
+        try:
+            self.palette = Palette(self.hide(engine.history.targets()))
+        except StorageError:  # the History tab reports it
+            log.info("The history's targets could not be read", exc_info=True)
         self.live = LiveAreas()
-        self.withholders: list[Callable[[], set[str]]] = []
-        """Each gives the ids of runs that the page must not show yet."""
         self.tab_bar: gr.Tabs | None = None
         self.tabs: dict[str, Any] = {}
         """By title, so that a tab can lead to an earlier one."""
@@ -91,7 +94,7 @@ class Site:
     def storage(self) -> StorageStatus:
         return self._engine.storage
 
-    def engine_for(self, visitor: gr.Request) -> Engine | Visitor:
+    def engine_for(self, visitor: gr.Request) -> Front:
         return Visitor(self._engine, self.policy, caller_of(visitor)) if self.policy else self._engine
 
     def presets(self) -> Presets:

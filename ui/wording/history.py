@@ -1,6 +1,7 @@
 """Phrases about the history that the page and the commands share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from datetime import tzinfo
 from typing import TYPE_CHECKING
 
 from tokenpace.engine.core.units import UNKNOWN, count, format_rate, format_seconds
@@ -10,12 +11,30 @@ if TYPE_CHECKING:
     from tokenpace.engine.core.run import Run
     from tokenpace.engine.history.changes import Change
     from tokenpace.engine.history.history import Imported, RunFigures
-    from tokenpace.engine.history.overview import Group, Overview
+    from tokenpace.engine.history.overview import Overview, RunGroup
 
 FIGURE_NAMES = {"decode_tps": "Decode speed", "ttft_s": "First-token time"}
 FORMATS = {"decode_tps": format_rate, "ttft_s": format_seconds}
 GROUP_COLUMNS = ("Condition", "Runs", "Decode", "Mean, 95% interval", "First token", "Mean, 95% interval", "Mixes")
 RUN_COLUMNS = (*wording.RUN_COLUMNS[:-1], "Condition", "Kind")
+_CONDITION_WORDS = {
+    "warm": "nothing unusual",
+    "cached": "prompt partly reused",
+    "speculative": "guessed ahead",
+    "remote": wording.MARK_WORDS["network"],
+    "no-kv-cache": "no KV cache",
+    "cancelled": "stopped",
+}
+PLOT_MARKS = {
+    "cold": "cold: first after loading",
+    "cached": "cached: prompt partly reused",
+    "contended": "busy: shared the machine",
+    "unusual": "unusual settings, or failed",
+}
+
+
+def condition_word(condition: str) -> str:
+    return (wording.MARK_WORDS | _CONDITION_WORDS).get(condition, condition)
 
 
 def machine_name(machine: str, processors: Mapping[str, str]) -> str:
@@ -28,7 +47,7 @@ def run_row(run: "Run | RunFigures", condition: str) -> list[str]:
     return [*wording.run_row(run)[:-1], condition + batch, kind]
 
 
-def group_row(group: "Group") -> list[str]:
+def group_row(group: "RunGroup") -> list[str]:
     row = [group.condition, f"{group.runs:,}"]
     for figure in ("decode_tps", "ttft_s"):
         summary, show = group.summary(figure), FORMATS[figure]
@@ -43,17 +62,19 @@ def group_row(group: "Group") -> list[str]:
     return [*row, ", ".join(mixed)]
 
 
-def change_sentence(change: "Change", overview: "Overview") -> str:
+def change_sentence(
+    change: "Change", overview: "Overview", name: Callable[[str], str] = str, zone: tzinfo | None = None
+) -> str:
     prompt = f"a prompt of {count(change.prompt_tokens, 'token')}"
     work = f"{change.workload} ({prompt})" if change.workload else prompt
     machine = f" on machine {change.machine}" if len(overview.machines) > 1 else ""
     show, (low, high) = FORMATS[change.figure], change.interval
     versions = ", ".join(
-        f"{name} {(old or 'none')[:20]} → {(new or 'none')[:20]}" for name, (old, new) in change.versions.items()
+        f"{library} {(old or 'none')[:20]} → {(new or 'none')[:20]}" for library, (old, new) in change.versions.items()
     )
     return (
-        f"{'Slower' if change.slower else 'Faster'} on {change.at.astimezone():%Y-%m-%d %H:%M}: "
-        f"{change.target}{machine}, {work}. {FIGURE_NAMES[change.figure]} went from {show(change.before)} to "
+        f"{'Slower' if change.slower else 'Faster'} on {change.at.astimezone(zone):%Y-%m-%d %H:%M}: "
+        f"{name(change.target)}{machine}, {work}. {FIGURE_NAMES[change.figure]} went from {show(change.before)} to "
         f"{show(change.after)} ({change.after / change.before - 1:+.0%}; 99% interval {low - 1:+.0%} to "
         f"{high - 1:+.0%}; {change.runs[0]:,} and {change.runs[1]:,} runs). "
         + (f"Changed: {versions}." if versions else "No version changed.")

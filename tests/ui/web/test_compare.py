@@ -3,12 +3,14 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import tiny, wait_until
+from tests.support import tiny
+from tests.support.page import serving
 from tests.support.scripted import Script, use_backend
-from tokenpace import InputError, Target
-from tokenpace.engine.history.conversations import ChatMessage, ChatSetup
-from tokenpace.ui.web.plots.palette import Palette
-from tokenpace.ui.web.tabs.compare.session import Column, CompareSession
+from tokenpace import Engine, Target
+from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.history.conversations import ChatMessage
+from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.tabs.compare.defaults import default_targets
 from tokenpace.ui.web.widgets.transcript import render_transcript
 
 
@@ -25,79 +27,130 @@ def scripts(monkeypatch):
     return made
 
 
+def open_compare(visit, url, **options):
+    visitor = visit(f"{url}/#compare", **options)
+    expect(visitor.page.locator("#tp-setup-B .tp-face .tp-note")).to_be_visible()
+    return visitor
+
+
 def compare(visitor, text):
     visitor.page.get_by_placeholder("One message for every column").fill(text)
     visitor.button("Compare").click()
 
 
-def test_columns_stream_continue_and_outlive_a_failure(scripts, url, visit, engine):
-    visitor = visit(url)
-    visitor.open_tab("Compare")
-    columns = visitor.page.locator(".tp-column")
+def test_a_comparison_goes_on_through_a_reload_and_in_a_second_tab(scripts, url, visit, engine):
+    visitor = open_compare(visit, url)
+    page, columns = visitor.page, visitor.page.locator(".tp-column")
     _, resume = scripts["bf16"].pause_at(5)
     compare(visitor, "One")
+    expect(page).to_have_url(re.compile(r"#compare/\w+"))
+    page.reload()
     expect(columns).to_contain_text(["The <b> is 1", re.compile(r"The.*5 tokens", re.S)])
+    compare(visitor, "Too soon")
+    expect(visitor.text("Replies are being written")).to_be_visible()
     resume.set()
-    expect(visitor.page.locator("#tp-comparison")).to_contain_text("A chose “1” at 100.0%, and gave “2” <0.1%")
-    assert [
-        body.replace(" ", "")
-        for body in columns.locator(".tp-body:has(mark)").evaluate_all(
-            "all => all.map(e => e.querySelector('mark').nextSibling.textContent)"
-        )
-    ] == ["1", "2"]
-    expect(visitor.page.locator("#tp-race .scatterlayer .trace")).to_have_count(2)
+    expect(page.locator(".tp-parting")).to_contain_text("A chose “1” at 100.0%, and gave “2” <0.1%")
+    after_marks = page.locator(".tp-part").evaluate_all("all => all.map(mark => mark.nextSibling.textContent.trim())")
+    assert after_marks == ["1", "2"]
+    expect(page.locator("#tp-race .scatterlayer .trace")).to_have_count(2)
+    expect(page.locator("#tp-comparison [data-label='Total time']")).to_have_text([re.compile(r"\d m?s")] * 2)
+    expect(page.get_by_placeholder("One message for every column")).to_have_value("Too soon")
 
-    visitor.page.get_by_role("radio", name="3").check()
-    visitor.field("Model C").fill("./nowhere")
-    visitor.field("Model C").press("Enter")
-    visitor.unfold("Own settings for B")
-    visitor.field("Use these for B").check()
-    visitor.page.locator("#tp-setup-B").get_by_label("Max tokens").fill("2")
+    page.get_by_role("radio", name="4 columns").check()
+    visitor.pick("Model D", "./nowhere")
+    page.keyboard.press("Escape")
+    page.locator("#tp-setup-B").get_by_text("Own prompt and settings").click()
+    visitor.field("Own system prompt").fill("Be brief")
     compare(visitor, "Two")
-    expect(visitor.page.locator("#tp-comparison")).to_contain_text("length limit")
-    expect(columns.last).to_contain_text("There is no folder")
-    assert [
-        (run.prompt.count("user:"), run.prompt.count("is 2"), run.settings.max_tokens) for run in engine.history.list(2)
-    ] == [(2, 1, 2), (2, 0, 512)]
+    expect(page.locator("#tp-compared .tp-column")).to_have_count(6)
+    expect(columns.nth(4)).to_contain_text("It did not see turn 1")
+    expect(columns.nth(5)).to_contain_text("There is no folder")
+    expect(page.locator(".tp-turn").first.locator(".tp-part")).to_have_count(2)
+    seen = [
+        (run.prompt.count("user:"), "is 2" in run.prompt, "Be brief" in run.prompt) for run in engine.history.list(3)
+    ]
+    assert seen == [(1, False, False), (2, True, True), (2, False, False)]
+
+    second = visit(page.url)
+    expect(second.page.get_by_role("radio", name="4 columns")).to_be_checked()
+    scripts["bf16"].reply = "Again"
+    second.button("Retry").nth(1).click()
+    expect(second.page.locator("#tp-compared .tp-column").nth(3)).to_contain_text("Again")
+    (retried, *_) = runs = engine.history.list()
+    assert (len(runs), retried.prompt.count("user:"), "Be brief" in retried.prompt) == (6, 2, True)
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(columns.nth(3)).to_contain_text("Again")
 
 
-def test_a_blind_vote(scripts, url, visit, engine):
-    visitor = visit(url)
-    visitor.open_tab("Compare")
-    expect(visitor.page.locator("#tp-setup-B").get_by_text("Runs as")).to_be_visible()
-    expect(visitor.text("No votes yet")).to_be_visible()
-    visitor.field("Blind").check()
-    received = visitor.record_server_messages()
+def test_four_replies_begin_on_the_first_screen_under_their_pickers(scripts, url, visit):
+    visitor = open_compare(visit, url, viewport={"width": 1280, "height": 800})
+    visitor.page.get_by_role("radio", name="4 columns").check()
     compare(visitor, "One")
-    expect(visitor.button("A is better")).to_be_visible()
-    visitor.open_tab("History")
-    expect(visitor.text("No runs yet")).to_be_visible()
-    data = received()
-    visitor.open_tab("Compare")
-    assert "is 1" in data and "is 2" in data
-    for secret in ("fp32", "bf16", "tokens/s", "first token", *(run.id for run in engine.history.list())):
-        assert secret not in data
-
-    winner = "AB"[["is 2" in text for text in visitor.page.locator(".tp-column").all_inner_texts()].index(True)]
-    visitor.button(f"{winner} is better").click()
-    expect(visitor.page.locator("#tp-comparison")).to_contain_text(re.compile(rf"{winner}: \S+@cpu/bf16"))
-    expect(visitor.page.locator("#tp-ranking")).to_contain_text("too few votes")
-    (vote,) = engine.votes.list()
-    assert vote.contenders[vote.winner].endswith("bf16")
+    expect(visitor.button("Retry")).to_have_count(4)
+    for width, height in ((1280, 800), (390, 720)):
+        visitor.page.set_viewport_size({"width": width, "height": height})
+        for place, letter in enumerate("ABCD"):
+            reply = visitor.page.locator(".tp-column").nth(place).bounding_box()
+            assert reply["x"] == pytest.approx(visitor.picker(f"Model {letter}").bounding_box()["x"], abs=2)
+            assert reply["y"] < height / 2
+        assert visitor.page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_blind_columns_are_shuffled_and_a_vote_counts_once(scripts, engine, targets, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.session.SETTLE_S", 0)
-    orders = set()
-    for _ in range(30):
-        session = CompareSession(engine, blind=True)
-        session.send("Hi", [Column(ChatSetup(target=str(target)), False) for target in targets], together=False)
-        wait_until(lambda: not session.busy)  # noqa: B023
-        orders.add(tuple(session.order))
-    assert orders == {(0, 1), (1, 0)}
-    session.vote("tie")
-    with pytest.raises(InputError):
-        session.vote("0")
+def test_a_blind_round_outlives_a_restart_and_leaks_nothing(scripts, home, targets, visit):
+    with Engine() as engine, serving(Site(engine, targets)) as url:
+        visitor = open_compare(visit, url)
+        visitor.field("Blind vote").check()
+        received = visitor.record_server_messages()
+        compare(visitor, "One")
+        expect(visitor.button("Reply 1 is better")).to_be_visible()
+        replies = visitor.page.locator(".tp-column .tp-body").all_inner_texts()
+        data = received()
+        assert "is 1" in data and "is 2" in data
+        assert not any(secret in data.partition("tokenpace/live")[2] for secret in ("bf16", "tokens/s", "first token"))
+        assert visitor.picker("Model A").evaluate("e => getComputedStyle(e, '::before').content") == "none"
+        visitor.page.reload()
+        expect(visitor.page.locator(".tp-column .tp-body")).to_have_text(replies)
+        visitor.page.close()
+
+    with Engine() as engine, serving(Site(engine, targets)) as url:
+        visitor = visit(f"{url}/#history")
+        expect(visitor.text("No runs yet")).to_be_visible()
+        expect(visitor.text("waits for your vote")).to_be_visible()
+        visitor.page.get_by_role("link", name="One").click()
+        expect(visitor.page.locator(".tp-column .tp-body")).to_have_text(replies)
+        expect(visitor.field("Blind vote")).to_be_checked()
+        visitor.button(f"Reply {replies.index('The <b> is 2') + 1} is better").click()
+        expect(visitor.page.locator(".tp-column[data-chosen]")).to_contain_text(
+            re.compile("Your choice.*is 2.*bf16", re.S)
+        )
+        expect(visitor.page.locator("#tp-ranking")).to_contain_text("too few votes")
+        (vote,) = engine.votes.list()
+        assert vote.contenders[vote.winner].endswith("bf16")
+        assert set(engine.history.ids(kind="compare")) == set(vote.run_ids)
+
+
+def test_a_stopped_comparison_resumes(scripts, url, visit, engine):
+    visitor = open_compare(visit, url)
+    reached, resume = scripts["bf16"].pause_at(5)
+    compare(visitor, "One")
+    assert reached.wait(60)
+    with visitor.page.expect_response(lambda answer: "predict" in answer.url and answer.json()["data"] == []):
+        visitor.button("Stop all").click()
+    resume.set()
+    visitor.button("Resume").click()
+    expect(visitor.page.locator("#tp-compared .tp-body")).to_have_text(["The <b> is 1", "The <b> is 2"])
+    assert [run.finish_reason for run in engine.history.list()] == ["eos", "cancelled", "eos"]
+    visitor.button("New comparison").click()
+    expect(visitor.page).to_have_url(re.compile("#compare$"))
+    expect(visitor.page.locator(".tp-column")).to_have_count(0)
+
+
+def test_the_default_columns_need_no_conversion(engine, llama):
+    named = Target(str(llama), "cpu", "bf16")
+    with Site(engine, [named]) as site:
+        defaults = default_targets(site)
+    converting = {option.target for option in engine.models.check(str(llama)).options if option.converts}
+    assert defaults[0] == named != defaults[1] and converting and converting.isdisjoint(defaults)
 
 
 @pytest.mark.parametrize("text", ["a **b** c", "[a](http://x.invalid 'title')", "```python\nif a: b\n```", "# a\n- b"])
@@ -132,28 +185,3 @@ def test_branching_from_a_token(url, visit, engine):
     assert len(engine.conversations.list()) == 2
     visitor.button("Close").click()
     expect(tokens).to_have_count(0)
-
-
-def test_quality_of_a_saved_chat(url, visit, roomy_llama):
-    visitor = visit(url)
-    visitor.unfold("Sampling")
-    visitor.field("Max tokens").fill("4")
-    visitor.ask("Hello")
-    visitor.open_tab("Quality")
-    visitor.choose("Precision", "bf16")
-    visitor.page.get_by_role("radio", name="A saved chat").check()
-    visitor.choose("Saved chat", "Hello")
-    visitor.field("Reply length").fill("20")
-    visitor.button("Measure").click()
-    result = visitor.page.locator("#tp-quality")
-    expect(result).to_contain_text(f"{roomy_llama}@cpu/bf16 against {roomy_llama}@cpu/fp32, on 20 tokens in 1 text")
-    expect(result).to_contain_text("Where they differ most")
-
-
-def test_a_blind_run_is_withheld_before_it_is_stored(scripts, engine, targets, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.session.SETTLE_S", 0)
-    session, early = CompareSession(engine, blind=True), []
-    engine.watchers += [session.notice_run, lambda run: early.append(run.id in session.withheld_runs())]
-    session.send("Hi", [Column(ChatSetup(target=str(target)), False) for target in targets], together=False)
-    wait_until(lambda: not session.busy)
-    assert (early, session.withheld_runs()) == ([True, True], set(engine.history.ids()))

@@ -1,63 +1,83 @@
-import numpy as np
+import re
+
 import plotly.graph_objects as go
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.runs import make_run, sitting, store
+from tests.support import wait_until
+from tests.support.runs import START, make_run, sitting, store
 from tokenpace import Engine, Request, Settings
+from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.history.transfer import read_runs
 from tokenpace.ui.web.plots.history import distribution_figure, prompt_length_figure, trend_figure
-from tokenpace.ui.web.plots.palette import Palette
-from tokenpace.ui.web.site import Site
-from tokenpace.ui.web.tabs.history.view import number_groups
 
 TAG = "<img src=x onerror=alert(1)>"
 
 
-@pytest.fixture
-def withheld(engine, monkeypatch):
-    """A run of a blind comparison that has no vote yet."""
-    (run,) = store(engine.history, [make_run(999, target="unvoted@cpu/int4", session="unvoted")])
-    start = Site.__init__
+def test_it_opens_on_two_plots_in_the_browsers_zone_and_keeps_its_filters(url, visit, engine):
+    chats = [make_run(n / 60, cold=n == 0, cached_tokens=n, contended=n == 3) for n in range(5)]
+    store(engine.history, [*chats, *sitting(1, 20, 2, target="b/large@cpu/bf16")])
+    visitor = visit(f"{url}/#history", timezone_id="Asia/Tokyo", viewport={"width": 1280, "height": 800})
+    page = visitor.page
+    expect(visitor.text("7 runs in 2 visits")).to_be_visible()
+    for plot in (page.locator("#tp-ttft"), page.locator("#tp-throughput")):
+        expect(plot.locator(".legendtext")).to_contain_text(["small · PyTorch fp32", "large · PyTorch bf16", "cached"])
+        expect(plot.locator(".scatterlayer .js-line")).to_have_count(2)
+        expect(plot.locator("g.xtick").first).to_contain_text("21:00")
+        expect(plot).to_be_in_viewport(ratio=1)
+    expect(page.locator("#tp-groups tbody tr")).to_have_count(2)
 
-    def start_withholding(site, *arguments, **options):
-        start(site, *arguments, **options)
-        site.withholders.append(lambda: {run.id})
+    visitor.field("Cold").uncheck()
+    visitor.unfold("More filters")
+    visitor.choose("Target", "small · PyTorch fp32")
+    visitor.field("Until").fill("2026-03-01 21:02")
+    visitor.field("Until").press("Enter")
+    expect(visitor.text("2 of 7 runs")).to_be_visible()
+    page.reload()
+    expect(visitor.text("2 of 7 runs")).to_be_visible()
+    visitor.unfold("More filters")
+    visitor.field("Until").fill("soon")
+    visitor.field("Until").press("Enter")
+    expect(page.locator("#tp-history-problem")).to_contain_text("Until: 'soon' is not a date")
+    expect(visitor.text("2 of 7 runs")).to_be_visible()
 
-    monkeypatch.setattr(Site, "__init__", start_withholding)
-    return run
+    page.set_viewport_size({"width": 390, "height": 720})
+    for table in ("#tp-groups", "#tp-runs"):
+        figure = page.locator(f"{table} [data-label=Throughput]").first
+        figure.scroll_into_view_if_needed()
+        assert (box := figure.bounding_box())["x"] + box["width"] <= 390
 
 
-def test_import_filter_export_and_delete(withheld, url, visit, engine, tmp_path):
+def test_import_filter_export_and_delete(url, visit, engine, tmp_path):
     odd = {"target": f"{TAG}@cuda/fp16", "workload": TAG, "machine": {"id": TAG, "cpu": TAG}, "prompt": TAG}
     with Engine(tmp_path / "server") as server:
         store(server.history, sitting(0, 20, 14, **odd) + sitting(1, 10, 14, versions={"torch": TAG}, **odd))
         server.history.export(tmp_path / "server.jsonl")
     (own,) = store(engine.history, [make_run(100, cold=True)])
     (tmp_path / "bad.jsonl").write_text("{")
-    visitor = visit(url)
-    page, received = visitor.page, visitor.record_server_messages()
-    visitor.open_tab("History")
-    expect(visitor.text("1 run, from 1 session")).to_be_visible()
+    visitor = visit(f"{url}/#history")
+    page = visitor.page
+    expect(visitor.text("1 run in 1 visit")).to_be_visible()
     visitor.unfold("Export, import and delete")
     for name, outcome in (("bad.jsonl", "Nothing was imported"), ("server.jsonl", "Imported 28 new runs")):
         with page.expect_file_chooser() as chooser:
             visitor.button("Import runs").click()
         chooser.value.set_files(tmp_path / name)
         expect(visitor.text(outcome)).to_be_visible()
-    expect(page.locator(".tp-change")).to_contain_text(f"{TAG}@cuda/fp16")
+    expect(page.locator(".tp-change")).to_contain_text(TAG)
+    visitor.unfold("More rows and plots")
     expect(page.locator("#tp-distribution path.box")).to_have_count(2)
     visitor.button("Older").click()
-    expect(visitor.text("26 to 29 of 29")).to_be_visible()
-    visitor.button("Open").first.click()
+    expect(visitor.text("16 to 29 of 29")).to_be_visible()
+    page.locator("#tp-runs a").first.click()
     expect(page.locator("#tp-opened pre").first).to_have_text(TAG)
 
     visitor.button("Export runs").click()
     with page.expect_download() as download:
         page.locator("a[download^='tokenpace-history']").click()
-    assert {run.id for run in read_runs(download.value.path())} == set(engine.history.ids()) - {withheld.id}
+    assert {run.id for run in read_runs(download.value.path())} == set(engine.history.ids())
 
-    visitor.unfold("Filter, group and choose the figure")
+    visitor.unfold("More filters")
     visitor.choose("Workload", TAG)
     expect(visitor.text("28 of 29 runs")).to_be_visible()
     visitor.button("Delete runs…").click()
@@ -66,44 +86,55 @@ def test_import_filter_export_and_delete(withheld, url, visit, engine, tmp_path)
     visitor.button("Delete runs…").click()
     visitor.button("Delete 28 runs").click()
     expect(visitor.text("No run matches")).to_be_visible()
+    expect(page.locator("#tp-opened")).to_be_hidden()
     visitor.button("Clear filters").click()
-    expect(visitor.text("1 run, from 1 session")).to_be_visible()
-    assert engine.history.list() == [withheld, own]
-    assert own.id in received() and "unvoted" not in received()
+    expect(visitor.text("1 run in 1 visit")).to_be_visible()
+    assert engine.history.list() == [own]
 
 
-def test_a_run_repeats_and_its_chat_outlives_it(script, url, visit, engine, targets):
-    visitor = visit(url)
-    visitor.ask("Hi there")
-    first = engine.generate(Request(target=targets[0], prompt="Again", settings=Settings(top_k=7)))
-    visitor.open_tab("History")
-    visitor.button("Open").first.click()
-    expect(visitor.page.locator("#tp-timeline .js-line")).to_have_count(1)
+def test_a_repeat_stays_with_its_own_run(script, url, visit, engine, targets):
+    other, first = (
+        engine.generate(Request(target=targets[0], prompt=text, settings=Settings(top_k=7)))
+        for text in ("Other", "Own")
+    )
+    visitor = visit(f"{url}/#history/{first.id}")
+    page, opened = visitor.page, visitor.page.locator("#tp-opened")
+    expect(page.locator("#tp-timeline .js-line")).to_have_count(1)
+    reached, resume = script.pause_at(5)
     visitor.button("Repeat with its settings").click()
-    expect(visitor.text("wrote the same reply")).to_be_visible()
-    expect(visitor.page.locator("#tp-timeline .scatterlayer .js-line")).to_have_count(2)
+    assert reached.wait(60)
+    page.reload()
+    expect(visitor.button("Stop repeating")).to_be_visible()
+    page.locator(f"#tp-runs a[href$='{other.id}']").click()
+    expect(opened).to_contain_text("Other")
+    resume.set()
+    wait_until(lambda: engine.history.count(kind="repeat"))
+    visitor.button("Refresh").click()
+    expect(visitor.text("3 runs in")).to_be_visible()
+    expect(opened).not_to_contain_text("The repeat")
+    page.go_back()
+    expect(opened).to_contain_text("wrote the same reply")
+    expect(page.locator("#tp-timeline .scatterlayer .js-line")).to_have_count(2)
     (again,) = engine.history.list(kind="repeat")
     assert (again.prompt, again.settings.top_k, again.settings.seed) == (first.prompt, 7, first.settings.seed)
-    expect(visitor.text("3 runs, from")).to_be_visible()
-    visitor.button("Open").last.click()
-    expect(visitor.page.locator("#tp-opened")).to_contain_text("Hi there")
     visitor.button("Delete this run").click()
-    expect(visitor.text("2 runs, from")).to_be_visible()
-    assert engine.history.count(kind="chat") == 0
-    visitor.page.reload()
-    visitor.button("Hi there").click()
-    expect(visitor.replies).to_contain_text("Hello world.")
+    expect(visitor.text("2 runs in")).to_be_visible()
+    expect(opened).to_be_hidden()
+    expect(page).to_have_url(re.compile("#history$"))
 
 
-def test_the_plots_show_percentiles_of_each_group(engine):
-    rates = [1, 2, 3, 4, 10]
-    store(engine.history, [make_run(0, decode_tps=rate, ttft_s=rate, prompt_tokens=7) for rate in rates])
-    store(engine.history, [make_run(1, decode_tps=None), make_run(2, decode_tps=6), make_run(0, cold=True)])
-    groups = number_groups(engine.history.overview(), Palette())
-    warm, cold = go.Figure(trend_figure(groups, "decode_tps")).data
-    assert (warm.y, cold.y, cold.mode) == ((3, 6), (10,), "markers")
-    assert (3 - warm.error_y.arrayminus[0], 3 + warm.error_y.array[0]) == pytest.approx(np.percentile(rates, [10, 90]))
-    box = go.Figure(distribution_figure(groups, "decode_tps")).data[0]
-    assert (box.q1, box.median, box.q3) == ((2.25,), (3.5,), (5.5,))
-    lengths = go.Figure(prompt_length_figure(groups)).data[0]
-    assert (lengths.x, lengths.y) == ((3, 7), (500, 3000))
+def test_the_plots_mark_conditions_visits_and_long_prompts(engine):
+    odd = [{"cold": True}, {"cached_tokens": 1}, {"contended": True, "prompt_tokens": 900, "ttft_s": 20}, {}]
+    store(engine.history, [make_run(n // 2, target="a/<b>@cpu/fp32", decode_tps=n + 1, **odd[n]) for n in range(4)])
+    timeline, palette = engine.history.timeline(), Palette()
+    figure = go.Figure(trend_figure(timeline, "ttft_s", palette, START.tzinfo))
+    key, line, cold, busy, *keys = figure.data
+    assert (key.name, line.marker.color) == ("&lt;b&gt; · PyTorch fp32", palette.colour("a/<b>@cpu/fp32"))
+    assert sorted(line.y) == [500, 500, 500, 20_000] and figure.layout.yaxis.type == "log"
+    assert line.marker.size[busy.x[0]] == max(line.marker.size) > line.marker.size[cold.x[0]]
+    assert (line.marker.symbol.count("circle-open"), len(keys)) == (1, 3)
+    assert [note.text for note in figure.layout.annotations] == ["visit 1", "visit 2"]
+    (box,) = go.Figure(distribution_figure(timeline, palette)).data
+    assert (*box.q1, *box.median, *box.q3) == pytest.approx((1.75, 2.5, 3.25))
+    lengths = go.Figure(prompt_length_figure(timeline, palette)).data[1]
+    assert (lengths.x, lengths.y) == ((3, 900), (500, 20_000))

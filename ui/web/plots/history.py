@@ -1,149 +1,189 @@
-"""Pure functions from groups of runs to Plotly figures."""
+"""Pure functions from a timeline of runs to Plotly figures."""
 
-import html
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from functools import cache
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from datetime import tzinfo
 
-import numpy as np
-import plotly.graph_objects as go
-from gradio.components.plot import PlotData
-
-from tokenpace.engine.core.run import Run
-from tokenpace.engine.history.overview import Group
-from tokenpace.engine.history.series import WARM
+from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.units import count
+from tokenpace.engine.history.timeline import Line, Timeline, TimelinePoint
 from tokenpace.engine.history.timings import Figure
-from tokenpace.ui.web.plots.palette import SHAPES
-from tokenpace.ui.web.plots.runs import styled
+from tokenpace.ui.web.plots.runs import DASHES, GREY, Spec, as_text, figure_of, titled
+from tokenpace.ui.wording import history as phrases
 
-# Plotly's own objects check every field, which takes longer than working the figures out. The tests check these.
-Spec = dict[str, Any]
-BINS = 20  # marks for each group, at most
-NAMED_GROUPS = 3  # with more, a legend has room only for their numbers
-_AXES = {"decode_tps": ("Decode (tokens/s)", 1, "tokens/s"), "ttft_s": ("First token (ms)", 1000, "ms")}
-_DASHES = ("solid", "dash", "dot", "dashdot")
-
-
-@dataclass(frozen=True)
-class Plotted:
-    """A group, with the number that it has in the table."""
-
-    number: int
-    name: str
-    colour: str
-    group: Group
-
-    @property
-    def label(self) -> str:
-        # Plotly reads a few HTML tags in any text.
-        return html.escape(f"{self.number}: {self.name} ({self.group.condition})", quote=False)
-
-    def known(self, along: str, figure: Figure) -> tuple[np.ndarray, np.ndarray]:
-        values = self.group.values(figure)
-        known = ~np.isnan(values)
-        return self.group.values(along)[known], values[known] * _AXES[figure][1]
+MAX_TICKS = 5  # as many as fit on a phone
+LOGARITHMIC_FROM = 30  # times the least first-token time
+_AXES = {"decode_tps": ("Tokens/s", 1), "ttft_s": ("Milliseconds", 1000)}
+_SHADE = "rgba(128, 138, 150, 0.12)"
+# Drawn around or over a point where most of its runs had the condition: the symbol, and how much larger it is.
+_OVERLAYS = {"cold": ("circle-open", 9), "contended": ("x-thin-open", 5), "unusual": ("square-open", 9)}
+_UNUSUAL = ("threads=", "no-kv-cache", "branch", "estimated", "failed")
 
 
-def trend_figure(groups: Sequence[Plotted], figure: Figure) -> Spec:
-    traces = _spread_traces(groups, "created_at", figure, "%{x|%Y-%m-%d %H:%M}")
-    for trace in traces:
-        trace["x"] = [datetime.fromtimestamp(x / 1e6).isoformat(timespec="milliseconds") for x in trace["x"]]
-    return _figure(traces, "Date", _AXES[figure][0], {"type": "date"})
+def line_name(line: Line, palette: Palette) -> str:
+    return palette.name(line.target) + (f" on {line.machine[:12]}" if line.machine else "")
 
 
-def prompt_length_figure(groups: Sequence[Plotted]) -> Spec:
-    traces = _spread_traces(groups, "prompt_tokens", "ttft_s", "%{x:,.0f} tokens in")
-    return _figure(traces, "Prompt (tokens)", _AXES["ttft_s"][0], {"rangemode": "tozero"})
+def trend_figure(timeline: Timeline, figure: Figure, palette: Palette, zone: tzinfo | None) -> Spec:
+    moments = [moment.astimezone(zone) for moment in timeline.steps]
+    points = [line.by_step[figure] for line in timeline.lines]
+    traces = _traces(
+        timeline.lines, points, figure, palette, lambda p: p.place, lambda p: f"{moments[p.place]:%Y-%m-%d %H:%M}"
+    )
+    ticks = _ticks(timeline)
+    day = "%b %d" if moments[0].year == moments[-1].year else "%Y-%m-%d"
+    x_axis = {
+        "range": [-0.6, len(moments) - 0.4],
+        "tickvals": ticks,
+        "ticktext": [f"{moments[step]:{day}<br>%H:%M}" for step in ticks],
+        "tickangle": 0,
+        "ticks": "outside",
+        "tickcolor": GREY,
+    }
+    return figure_of(traces, x_axis, _y_axis(figure, points), _height(timeline), **_visit_marks(timeline))
 
 
-def distribution_figure(groups: Sequence[Plotted], figure: Figure) -> Spec:
-    traces = []
-    for one in groups:
-        if len(values := one.known("created_at", figure)[1]):
-            parts = np.percentile(values, [5, 25, 50, 75, 95]).tolist()
-            names = ("lowerfence", "q1", "median", "q3", "upperfence")
-            traces.append(
-                {"type": "box", "x": [str(one.number)], "name": one.label, "line": {"color": one.colour, "width": 1.5}}
-                | {name: [part] for name, part in zip(names, parts, strict=True)}
-                | ({} if one.group.condition == WARM else {"fillcolor": "rgba(0,0,0,0)"})
-                | {"yhoverformat": ".1f"}
-            )
-    return _figure(traces, "Group", _AXES[figure][0], {"type": "category"}, legend=False)
+def prompt_length_figure(timeline: Timeline, palette: Palette) -> Spec:
+    points = [line.first_token_by_length for line in timeline.lines]
+    traces = _traces(timeline.lines, points, "ttft_s", palette, lambda point: point.prompt_tokens)
+    x_axis = titled("Prompt (tokens)") | {"rangemode": "tozero"}
+    return figure_of(traces, x_axis, _y_axis("ttft_s", points), _height(timeline))
 
 
-def timeline_figure(runs: Sequence[tuple[str, Run]], colour: str) -> Spec:
+def distribution_figure(timeline: Timeline, palette: Palette) -> Spec:
+    parts = ("lowerfence", "q1", "median", "q3", "upperfence")
     traces = [
-        {
-            "x": [0, *run.token_times_s],
-            "y": list(range(len(run.token_times_s) + 1)),
-            "name": name,
-            "mode": "lines",
-            "line": {"color": colour, "dash": dash, "shape": "hv"},
-            "hovertemplate": "Token %{y} at %{x:.3f} s<extra></extra>",
-        }
-        for (name, run), dash in zip(runs, _DASHES, strict=False)
+        {"type": "box", "x": [place], "name": as_text(line_name(line, palette)), "yhoverformat": ".1f"}
+        | {"line": {"color": palette.colour(line.target), "width": 1.5}}
+        | {part: [value] for part, value in zip(parts, line.throughput_spread, strict=True)}
+        for place, line in enumerate(timeline.lines)
+        if line.throughput_spread
     ]
-    return _figure(traces, "Time (s)", "Tokens", {}, legend=len(traces) > 1)
+    return figure_of(traces, {"showticklabels": False}, titled(_AXES["decode_tps"][0]), _height(timeline))
 
 
-def _spread_traces(groups: Sequence[Plotted], along: str, figure: Figure, x_format: str) -> list[Spec]:
-    traces = []
-    for one in groups:
-        x, y = one.known(along, figure)
-        if not len(x):
+def _traces(
+    lines: Sequence[Line],
+    points: Sequence[Sequence[TimelinePoint]],
+    figure: Figure,
+    palette: Palette,
+    x_of: Callable[[TimelinePoint], int],
+    when: Callable[[TimelinePoint], str] | None = None,
+) -> list[Spec]:
+    """With `when`, the points follow one another in time, and are joined."""
+    scale, everywhere, traces = _AXES[figure][1], [point for each in points for point in each], []
+
+    def size(point: TimelinePoint) -> float:
+        if figure == "ttft_s" and when:  # a longer prompt takes longer to read
+            return round(min(20, 5 + math.sqrt(point.prompt_tokens) / 3), 1)
+        return 9 if len(everywhere) < 100 else 7
+
+    def placed(chosen: Sequence[TimelinePoint]) -> Spec:
+        return {"type": "scatter", "x": [x_of(p) for p in chosen], "y": [p.median * scale for p in chosen]}
+
+    for number, (line, own) in enumerate(zip(lines, points, strict=True)):
+        if not own:
             continue
-        centres, (low, median, high), sizes = _spread(x.astype("i8"), y)
-        warm, place = one.group.condition == WARM, one.number - 1
-        bars = {"array": (high - median).tolist(), "arrayminus": (median - low).tolist(), "width": 0, "thickness": 1}
+        name, colour, shape = as_text(line_name(line, palette)), palette.colour(line.target), palette.shape(line.target)
+        twins = sum(other.target == line.target for other in lines[:number])
+        look = {
+            "mode": "lines+markers" if when else "markers",
+            "line": {"color": colour, "width": 2, "dash": DASHES[twins % len(DASHES)]},
+            "legendgroup": name,
+        }
+        marker = {"symbol": shape, "color": colour, "size": 9, "opacity": 1, "line": {"width": 1.5, "color": colour}}
+        traces.append(_key(name, marker) | look)
         traces.append(
-            {
-                "x": centres.tolist(),
-                "y": median.tolist(),
-                "error_y": bars | {"color": one.colour},
-                "customdata": sizes.tolist(),
-                "name": one.label if len(groups) <= NAMED_GROUPS else str(one.number),
-                "meta": one.label,
-                "mode": "lines+markers" if warm and along == "created_at" else "markers",
-                "marker": {"symbol": SHAPES[place % len(SHAPES)] + ("" if warm else "-open"), "color": one.colour},
-                "line": {"color": one.colour, "width": 1.5, "dash": _DASHES[place % len(_DASHES)]},
-                "hovertemplate": f"%{{meta}}<br>{x_format}<br>%{{y:.1f}} {_AXES[figure][2]}, "
-                "the median of %{customdata:,}<extra></extra>",
+            placed(own)
+            | look
+            | {
+                "name": name,
+                "showlegend": False,
+                "marker": marker
+                | {"symbol": [shape + "-open" * _mostly(p, "cached") for p in own], "size": [size(p) for p in own]},
+                "error_y": {
+                    "array": [(p.high - p.median) * scale for p in own],
+                    "arrayminus": [(p.median - p.low) * scale for p in own],
+                    "width": 0,
+                    "thickness": 1,
+                    "color": colour,
+                },
+                "text": ["<br>".join([name, *([when(p)] if when else []), *_describe(p, figure)]) for p in own],
+                "hovertemplate": "%{text}<extra></extra>",
             }
         )
-    return traces
+        for mark, (symbol, more) in _OVERLAYS.items():
+            if marked := [point for point in own if _mostly(point, mark)]:
+                over = _grey(symbol) | {"size": [size(point) + more for point in marked]}
+                quiet = {"mode": "markers", "hoverinfo": "skip", "showlegend": False, "legendgroup": name}
+                traces.append(placed(marked) | quiet | {"marker": over, "meta": mark})
+    symbols = {"cached": ("circle-open", 0)} | _OVERLAYS
+    return traces + [
+        _key(phrases.PLOT_MARKS[mark], _grey(symbol) | {"size": 7 + more})
+        for mark, (symbol, more) in symbols.items()
+        if any(_mostly(point, mark) for point in everywhere)
+    ]
 
 
-def _spread(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each stretch of x that has runs: their mean x, the 10th, 50th and 90th percentile of y, and their number."""
-    distinct, bins = np.unique(x, return_inverse=True)
-    if len(distinct) > BINS:
-        bins = (x - distinct[0]) * BINS // (distinct[-1] - distinct[0] + 1)
-    by_value = np.argsort(y)
-    ordered = y[by_value[np.argsort(bins[by_value].astype("i1"), kind="stable")]]
-    sizes, sums = np.bincount(bins), np.bincount(bins, x)
-    sizes, sums = sizes[sizes > 0], sums[sizes > 0]
-    ranks = np.cumsum(sizes) - sizes + np.outer([0.1, 0.5, 0.9], sizes - 1)
-    return sums / sizes, np.interp(ranks, np.arange(len(y)), ordered), sizes
+def _key(name: str, marker: Spec) -> Spec:
+    """An entry of the legend alone: a trace's own would take the look of its first point."""
+    return {"type": "scatter", "x": [None], "y": [None], "mode": "markers", "name": name, "marker": marker}
 
 
-def as_plot(figure: Spec) -> PlotData:
-    return PlotData(type="plotly", plot=json.dumps(figure))
+def _grey(symbol: str) -> Spec:
+    return {"symbol": symbol, "color": GREY, "opacity": 1, "line": {"width": 1.5, "color": GREY}}
 
 
-def _figure(traces: list[Spec], x_title: str, y_title: str, x_axis: Spec, legend: bool = True) -> Spec:
-    style = _style()
-    axes = {
-        "xaxis": style["xaxis"] | x_axis | {"title": {"text": x_title, "standoff": 6}},
-        "yaxis": style["yaxis"] | {"title": {"text": y_title}},
-    }
-    # Room for the legend from the start, or Plotly draws everything a second time to make it.
-    room = {"margin": style["margin"] | {"b": 120}, "legend": style["legend"] | {"y": -0.3}} if legend else {}
-    return {"data": traces, "layout": style | axes | room | {"showlegend": legend}}
+def _mostly(point: TimelinePoint, mark: str) -> bool:
+    names = _UNUSUAL if mark == "unusual" else mark
+    return 2 * sum(runs for name, runs in point.conditions.items() if name.startswith(names)) > point.runs
 
 
-@cache
-def _style() -> Spec:
-    return styled(go.Figure(), height=360).to_dict()["layout"]
+def _describe(point: TimelinePoint, figure: Figure) -> list[str]:
+    show, prompt = phrases.FORMATS[figure], count(point.prompt_tokens, "token")
+    words = {as_text(phrases.condition_word(name)): runs for name, runs in point.conditions.items()}
+    if point.runs == 1:
+        return [f"<b>{show(point.median)}</b>, a prompt of {prompt}", *words]
+    return [
+        f"<b>{show(point.median)}</b>, the median of {point.runs:,} runs",
+        f"8 in 10 from {show(point.low)} to {show(point.high)}",
+        f"prompts of about {prompt}",
+        *(f"{word}: {runs:,}" for word, runs in words.items()),
+    ]
+
+
+def _y_axis(figure: Figure, points: Sequence[Sequence[TimelinePoint]]) -> Spec:
+    medians = [point.median for each in points for point in each]
+    if figure == "ttft_s" and medians and 0 < min(medians) * LOGARITHMIC_FROM < max(medians):
+        values = [factor * 10**power for power in range(7) for factor in (1, 3)]
+        return titled(f"{_AXES[figure][0]}, logarithmic") | {"type": "log", "tickvals": values, "tickformat": ","}
+    return titled(_AXES[figure][0]) | {"tickformat": ","}
+
+
+def _ticks(timeline: Timeline) -> list[int]:
+    """Where visits begin, as far as there is room, and in between where they are few."""
+    steps, ticks = range(len(timeline.steps)), list[int]()
+    for step in [*(band.steps.start for band in timeline.bands), *steps]:
+        if all(abs(step - tick) >= len(steps) / MAX_TICKS for tick in ticks):
+            ticks.append(step)
+    return sorted(ticks)
+
+
+def _visit_marks(timeline: Timeline) -> Spec:
+    """Every other visit is shaded, and each is named where there is room."""
+    shapes, names, before = [], [], 0
+    for place, band in enumerate(timeline.bands):
+        start, end = band.steps.start - 0.5, band.steps.stop - 0.5
+        if place % 2 == len(timeline.bands) % 2:
+            area = {"x0": start, "x1": end, "yref": "paper", "y0": 0, "y1": 1}
+            shapes.append({"type": "rect", "fillcolor": _SHADE, "line": {"width": 0}, "layer": "below"} | area)
+        if len(band.steps) >= len(timeline.steps) / 7:
+            text = f"visit {before + 1:,}" if band.visits == 1 else f"visits 1 to {band.visits:,}"
+            above = {"x": (start + end) / 2, "yref": "paper", "y": 1, "yanchor": "bottom"}
+            names.append({"text": text, "showarrow": False, "font": {"size": 11}} | above)
+        before += band.visits
+    return {"shapes": shapes, "annotations": names}
+
+
+def _height(timeline: Timeline) -> int:
+    return 380 + 20 * len(timeline.lines)

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gradio as gr
@@ -21,18 +21,24 @@ _KINDS = (gr.Textbox, gr.Dropdown, gr.Checkbox, gr.CheckboxGroup, gr.Radio, gr.S
 def keep_form(page: gr.Blocks, tab: gr.Tab) -> None:
     """Call when the tab is built."""
     used = inputs_of(page)
-    controls = [c for c in _within(tab) if c in used and _is_kept(c)]
-    address, labels, fields = address_of(tab), Counter[str](), []
-    for control in controls:  # by label, so that an upgrade puts no value in another's box
-        labels[label := str(control.label)] += 1
-        box = element_id(control) if isinstance(control, gr.Textbox) else None
-        fields.append([f"{label} {labels[label]}", _choices(control), box])
+    named, address = named_fields(c for c in _within(tab) if c in used), address_of(tab)
+    controls = list(named.values())
+    fields = [[name, choices_of(c), element_id(c) if isinstance(c, gr.Textbox) else None] for name, c in named.items()]
     restore = f"(...values) => tokenpace.restoreForm({json.dumps(tab.id)}, {json.dumps(fields)}, values)"
     restored = address.mounted(None, controls, controls, js=restore, **QUIET)
     restored.then(None, js=f"() => tokenpace.restored({json.dumps(address.elem_id)})", **QUIET)
     if controls:
         save = f"(...values) => tokenpace.saveForm({json.dumps(tab.id)}, values)"
         gr.on([control.change for control in controls], None, controls, js=save, trigger_mode="multiple", **QUIET)
+
+
+def named_fields(controls: Iterable[Any]) -> dict[str, Any]:
+    """Those that belong to a form. By label, so that an upgrade puts no value in another's box."""
+    labels, fields = Counter[str](), {}
+    for control in filter(_is_kept, dict.fromkeys(controls)):
+        labels[label := str(control.label)] += 1
+        fields[f"{label} {labels[label]}"] = control
+    return fields
 
 
 def _is_kept(control: Any) -> bool:
@@ -46,7 +52,7 @@ def _within(block: Any) -> Iterator[Any]:
         yield from _within(child)
 
 
-def _choices(control: Any) -> list[Any] | None:
+def choices_of(control: Any) -> list[Any] | None:
     """Gradio refuses a value that a list does not have."""
     if getattr(control, "allow_custom_value", False) or not hasattr(control, "choices"):
         return None

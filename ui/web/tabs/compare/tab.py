@@ -1,205 +1,143 @@
 """The Compare tab."""
 
-from typing import Any
+import logging
 
 import gradio as gr
 
-from tokenpace.engine.core.errors import StorageError, TokenpaceError
-from tokenpace.engine.core.run import Run
-from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
-from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
-from tokenpace.engine.history.conversations import ChatSetup
-from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS
-from tokenpace.ui.web.plots.runs import race_figure
-from tokenpace.ui.web.recent import Recent
+from tokenpace.engine.core.errors import InputError, StorageError, TokenpaceError
+from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
+from tokenpace.engine.studies.study import Study
+from tokenpace.ui.web.plots.runs import as_plot, race_figure
 from tokenpace.ui.web.site import Site
-from tokenpace.ui.web.tabs.compare import view as compare_view
-from tokenpace.ui.web.tabs.compare.session import Column, CompareSession
+from tokenpace.ui.web.tabs.compare import results
+from tokenpace.ui.web.tabs.compare.board import EMPTY, Board
+from tokenpace.ui.web.tabs.compare.form import CompareForm
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.inspector import Inspector
-from tokenpace.ui.web.widgets.markup import FOLLOW_UP, QUIET
-from tokenpace.ui.web.widgets.offer_picker import target_picker
+from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values
-from tokenpace.ui.web.widgets.prompt_controls import PromptControls
-from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
-from tokenpace.ui.wording.common import LETTERS
+from tokenpace.ui.web.widgets.studies import StudyView, Updates
 
-Updates = dict[Any, Any]
-
-
-class _ColumnControls:
-    def __init__(self, site: Site, opened: list[Any], index: int, start: Target) -> None:
-        letter = LETTERS[index]
-        with gr.Column(
-            min_width=340, visible=index < MIN_COLUMNS, elem_classes="tp-main", elem_id=f"tp-setup-{letter}"
-        ) as self.box:
-            self.picker = target_picker(site, opened, start, f"Model {letter}")
-            with gr.Accordion(f"Own settings for {letter}", open=False):
-                self.own = gr.Checkbox(label=f"Use these for {letter}", info="Instead of the shared sampling settings")
-                self.sampling = SamplingControls(site, opened, DEFAULT_MAX_TOKENS)
-        self.inputs = [*self.picker.inputs, self.own, *self.sampling.inputs]
+log = logging.getLogger(__name__)
+_WRITING = "Replies are being written. Wait for them, or press Stop all."
 
 
 class CompareTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
-        self._site = site
-        self._sessions = Recent[CompareSession](lambda session: session.busy)
-        site.withholders.append(self._withheld_runs)
-        site.watchers.append(self._notice_run)
-        self._lay_out(page, [tab.select])
-        self._connect(page, tab)
-
-    def _lay_out(self, page: gr.Blocks, opened: list[Any]) -> None:
-        site = self._site
-        model = next((target.model for target in site.targets if not target.remote), DEFAULT_MODEL)
-        precisions = [Target(model, AUTO, p) for p in ("int8", "fp16", "int4", "fp32")]
-        as_named = len(site.targets) > 1 or site.default_target.remote
-        starts = [*site.targets, *precisions][:MAX_COLUMNS] if as_named else precisions
-        if site.public:
-            starts = (site.targets * MAX_COLUMNS)[:MAX_COLUMNS]
-        with gr.Row():
-            self._columns = [_ColumnControls(site, opened, index, start) for index, start in enumerate(starts)]
-        with gr.Row():
-            self._count = gr.Radio(
-                list(range(MIN_COLUMNS, MAX_COLUMNS + 1)),
-                value=MIN_COLUMNS,
-                label="Columns",
-                info="Targets to compare",
-                min_width=240,
-            )
-            self._together = gr.Checkbox(
-                label="Run together", min_width=240, info="Otherwise they take turns, which is fair"
-            )
-            self._blind = gr.Checkbox(
-                label="Blind", min_width=240, info="Starts afresh, shuffled and unnamed until you vote"
-            )
-        with gr.Row(elem_classes="tp-compose"):
-            self._message = gr.Textbox(
-                label="Message to all",
-                placeholder="One message for every column",
-                container=False,
-                max_lines=8,
-                scale=8,
-            )
-            self._send = gr.Button("Compare", variant="primary", min_width=100)
-            self._stop = gr.Button("Stop all", variant="stop", min_width=100, visible=False)
-            self._new = gr.Button("New", min_width=64)
-        self._problem = markup.panel()
-        self._replies = markup.live_panel(compare_view.EMPTY, elem_id="tp-compared")
+        self._site, self._form = site, CompareForm(site, [tab.select])
+        with gr.Row(elem_classes="tp-toolbar", elem_id="tp-compare-options"):
+            self._form.lay_out_options()
+            new = gr.Button("New comparison", size="sm", scale=0)
+        with gr.Column(elem_classes="tp-main"):
+            with gr.Column(elem_id="tp-board"):
+                with gr.Row(elem_id="tp-heads"):
+                    self._form.lay_out_headers()
+                self._turns = markup.panel(EMPTY, elem_id="tp-compared")
+                problem = markup.panel(elem_id="tp-compare-problem", render=False)
+                self._view = StudyView(site, tab, ["compare"], elem_id="tp-writing", problem=problem)
+            with gr.Column(elem_id="tp-ask"):
+                self._ballot = markup.panel(elem_id="tp-ballot")
+                problem.render()
+                with gr.Row(elem_classes="tp-compose"):
+                    self._message = gr.Textbox(
+                        label="Message to all", placeholder="One message for every column", container=False, max_lines=8
+                    )
+                    self._stop = gr.Button("Stop all", variant="stop", scale=0, min_width=90, visible=False)
+                    send = gr.Button("Compare", variant="primary", scale=0, min_width=100)
+        Inspector(site, page, [self._turns])
         self._results = markup.panel(elem_id="tp-comparison")
-        self._race = gr.Plot(label="Race: tokens against time", visible=False, elem_id="tp-race")
-        Inspector(site, page, [self._replies])
-        with gr.Accordion("Shared prompt and sampling", open=False), gr.Row():
-            with gr.Column():
-                self._raw = gr.Checkbox(label="Raw mode", info="Continue the text, with no template or system prompt")
-                self._prompting = PromptControls(site, opened)
-            with gr.Column():
-                self._sampling = SamplingControls(site, opened, DEFAULT_MAX_TOKENS)
-        gr.HTML(markup.heading("Ranking from blind votes"))
+        self._race = gr.Plot(label="Race", show_label=False, container=False, visible=False, elem_id="tp-race")
+        self._form.lay_out_shared()
         self._ranking = markup.panel(elem_id="tp-ranking")
 
-    def _connect(self, page: gr.Blocks, tab: gr.Tab) -> None:
-        inputs = {self._count, self._together, self._blind, self._message, self._raw}
-        inputs |= {*self._prompting.inputs, *self._sampling.inputs, *(box for c in self._columns for box in c.inputs)}
-        view = [self._problem, self._replies, self._results, self._race, self._message, self._send, self._stop]
-        gr.on([self._message.submit, self._send.click], self._begin, inputs, view, **QUIET)
-        self._replies.ended(self._end, self._message, view, **FOLLOW_UP)
-        self._replies.action(self._vote, None, [*view, self._ranking], **QUIET)
-        self._stop.click(self._stop_replies, **QUIET)
-        self._new.click(self._start_afresh, None, view, **QUIET)
-        boxes = [column.box for column in self._columns]
-        self._count.change(
-            lambda count: [gr.update(visible=i < count) for i in range(MAX_COLUMNS)], self._count, boxes, **QUIET
+        view = self._view
+        view.connect(
+            self._form.inputs,
+            [self._turns, self._ballot, self._results, self._race, self._stop],
+            self._show,
+            live=lambda study: Board(study.latest, site.palette).live(study),
+            progress=False,
+            reopens=lambda study: not study.done or bool(study.latest and study.latest.hidden),
+            fresh=lambda visitor: self._form.defaults(),
         )
-        tab.select(self._rank, None, self._ranking, **QUIET)
-        page.unload(self._leave)
+        inputs = {view.current, *self._form.inputs}
+        asked = {*inputs, self._message}, [*view.outputs, self._message]
+        gr.on([self._message.submit, send.click], self._send, *asked, **QUIET)
+        self._turns.action(self._retry, inputs, view.outputs, **QUIET)
+        voted = self._ballot.action(self._vote, view.current, view.outputs, **QUIET)
+        self._stop.click(self._stop_replies, view.current, **QUIET)
+        new.click(self._start_afresh, view.current, view.outputs, **QUIET)
+        for trigger in (tab.select, voted.then):
+            trigger(self._rank, None, self._ranking, **QUIET)
 
-    def _read(self, values: Values) -> list[Column]:
-        shared = {"raw": values[self._raw], **self._prompting.read(values)}
-        return [
-            Column(
-                ChatSetup(
-                    target=str(controls.picker.read(values)),
-                    settings=(controls.sampling if values[controls.own] else self._sampling).read(values),
-                    **shared,
-                ),
-                values[controls.own],
-            )
-            for controls in self._columns[: values[self._count]]
-        ]
-
-    def _begin(self, values: Values, visitor: gr.Request) -> Updates:
-        session, blind = self._sessions.get(visitor.session_hash), values[self._blind]
-        if session is None or (not session.busy and (blind, blind) != (session.blind, session.hidden)):
-            session = CompareSession(self._site.engine_for(visitor), blind)
-        try:
-            session.send(values[self._message], self._read(values), values[self._together])
-        except TokenpaceError as error:
-            return {self._problem: markup.error(error)}
-        self._sessions.put(visitor.session_hash, session)
-        draw = compare_view.live_drawer(session, self._site.palette)
+    def _show(self, study: Study[ComparisonResult] | None, visitor: gr.Request) -> Updates:
+        palette, running = self._site.palette, bool(study and not study.done)
+        board = Board(study.latest, palette) if study and study.latest else None
+        ended = board if board and not running else None
+        racing = results.racing(ended) if ended else []
         return {
-            self._replies: self._site.live.open(draw, lambda: session.busy),
-            self._message: "",
-            self._problem: "",
-            self._results: "",
-            self._race: gr.update(visible=False),
-        } | self._buttons(True)
-
-    def _end(self, typing: str, visitor: gr.Request) -> Updates:
-        session = self._sessions.get(visitor.session_hash)
-        if session is None:
-            return self._buttons(False)
-        if session.busy or not session.prompt:
-            return gr.skip()
-        typed = session.prompt
-        answered = any(column.live.run for column in session.columns)
-        return self._show(session) | (
-            {} if answered else {self._message: f"{typed}\n{typing}" if typing not in ("", None, typed) else typed}
-        )
-
-    def _show(self, session: CompareSession) -> Updates:
-        palette = self._site.palette
-        runs = {letter: run for letter, run in compare_view.shown_runs(session).items() if not run.remote}
-        return self._buttons(False) | {
-            self._problem: markup.error(session.problem) if session.problem else "",
-            self._replies: compare_view.render_columns(session, palette),
-            self._results: compare_view.render_results(session, palette),
-            self._race: gr.update(value=race_figure(runs, palette) if runs else None, visible=bool(runs)),
+            self._turns: board.written(running) if board else EMPTY,
+            self._ballot: results.render_ballot(ended) if ended else "",
+            self._results: results.render_figures(ended, self._site.engine_for(visitor)) if ended else "",
+            self._race: gr.update(value=as_plot(race_figure(racing)) if racing else None, visible=bool(racing)),
+            self._stop: gr.update(visible=running),
         }
 
-    def _buttons(self, running: bool) -> Updates:
-        return {self._send: gr.update(visible=not running), self._stop: gr.update(visible=running)}
-
-    def _vote(self, visitor: gr.Request, event: gr.EventData) -> Updates:
-        session = self._sessions.get(visitor.session_hash) or CompareSession(self._site.engine_for(visitor), False)
+    def _send(self, values: Values, visitor: gr.Request) -> Updates:
+        view, studies, prompt = self._view, self._site.engine_for(visitor).studies, values[self._message] or ""
         try:
-            session.vote(str(event.choice))
+            study = view.study(values, visitor)
+            if study and not study.done:
+                return view.updates(study, visitor) | view.refusal(InputError(_WRITING))
+            if not prompt.strip():
+                raise InputError("Type a message first.")
+            earlier, form = study and study.latest, view.form_of(values)
+            if study and earlier and earlier.blind == earlier.hidden == values[self._form.blind]:
+                request = self._form.read(values, prompt, earlier, len(earlier.turns))
+                if earlier.hidden and _contenders(request) != _contenders(study.request):
+                    raise InputError("The columns have changed since this blind round began. Vote, or start a new one.")
+                study = studies.resume(study.id, request, form=form)
+            else:
+                study = studies.start(self._form.read(values, prompt, ComparisonResult(), 0), form=form)
         except TokenpaceError as error:
-            return {self._problem: markup.error(error)}
-        return self._show(session) | {self._ranking: self._rank(visitor)}
+            return view.refusal(error)
+        return view.updates(study, visitor) | {self._message: ""}
 
-    def _notice_run(self, run: Run) -> None:
-        for session in self._sessions.values():
-            session.notice_run(run)
+    def _retry(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
+        view, studies = self._view, self._site.engine_for(visitor).studies
+        try:
+            study = studies.open(str(values[view.current]))
+            if not study.done or not (earlier := study.latest) or int(event.turn) != len(earlier.turns) - 1:
+                return view.updates(study, visitor)  # another window has gone on with it
+            request = self._form.read(values, earlier.turns[-1].prompt, earlier, int(event.turn), int(event.column))
+            request = request.model_copy(update={"blind": earlier.blind})
+            return view.updates(studies.resume(study.id, request, form=view.form_of(values)), visitor)
+        except TokenpaceError as error:
+            return view.refusal(error)
 
-    def _withheld_runs(self) -> set[str]:
-        return {run_id for session in self._sessions.values() for run_id in session.withheld_runs()}
+    def _vote(self, study_id: str, visitor: gr.Request, event: gr.EventData) -> Updates:
+        view, choice = self._view, str(event.choice)
+        try:
+            study = self._site.engine_for(visitor).vote(study_id, int(choice) if choice.isdecimal() else choice)
+        except TokenpaceError as error:
+            return view.refusal(error)
+        return view.updates(study, visitor)
+
+    def _stop_replies(self, study_id: str, visitor: gr.Request) -> None:
+        if study := self._view.study(study_id, visitor):
+            study.cancel()
+
+    def _start_afresh(self, study_id: str, visitor: gr.Request) -> Updates:
+        self._stop_replies(study_id, visitor)
+        return self._view.updates(None, visitor)
 
     def _rank(self, visitor: gr.Request) -> str:
         try:
-            return compare_view.render_ranking(self._site.engine_for(visitor).ranking())
+            return results.render_ranking(self._site.engine_for(visitor).ranking(), self._site.palette)
         except StorageError as error:
+            log.info("The votes could not be read", exc_info=True)
             return markup.error(error)
 
-    def _stop_replies(self, visitor: gr.Request) -> None:
-        if session := self._sessions.get(visitor.session_hash):
-            session.stop()
 
-    def _start_afresh(self, visitor: gr.Request) -> Updates:
-        self._leave(visitor)
-        return self._show(CompareSession(self._site.engine_for(visitor), False))
-
-    def _leave(self, visitor: gr.Request) -> None:
-        if session := self._sessions.pop(visitor.session_hash):
-            session.stop()
+def _contenders(request: ComparisonRequest) -> list[tuple[str, str]]:
+    return [(column.target, request.variant(index)) for index, column in enumerate(request.requests)]

@@ -1,65 +1,114 @@
 """The History tab's filters."""
 
+from functools import cache
 from typing import Any
+from zoneinfo import ZoneInfo, available_timezones
 
 import gradio as gr
 
+from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.history.choices import Choices
 from tokenpace.engine.history.series import CONDITIONS
+from tokenpace.ui.web.widgets.kept_forms import UNKEPT
+from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values
-from tokenpace.ui.wording.history import machine_name
+from tokenpace.ui.wording import history as phrases
 
 LISTED_SESSIONS = 200
+READ_ZONE = "() => Intl.DateTimeFormat().resolvedOptions().timeZone"
 _ANY = ("Any", "")
-_LISTS = {
-    "targets": ("Target", "Model, device and precision"),
-    "machine": ("Machine", "This one, or one that was imported"),
-    "session": ("Session", f"A start of Tokenpace; the newest {LISTED_SESSIONS}"),
-    "kind": ("Kind of run", "The tab or command that made it"),
-    "workload": ("Workload", "As a benchmark named it"),
-    "version": ("Library version", "Installed when it ran"),
-    "condition": ("Condition", "Warm is none of the others"),
+_MARKS = {"cold": "Cold", "cached": "Cached", "contended": "Busy"}
+_LENGTHS = {
+    "up to 128 tokens": (None, 128),
+    "129 to 512 tokens": (129, 512),
+    "513 to 2,048 tokens": (513, 2048),
+    "over 2,048 tokens": (2049, None),
 }
-_DATES = {"since": ("From", "The first day"), "until": ("Until", "The last day")}
+_LISTS = {
+    "targets": "Target",
+    "length": "Prompt length",
+    "kind": "Made by",
+    "condition": "Condition",
+    "machine": "Machine",
+    "session": "Start of Tokenpace",
+    "workload": "Workload",
+    "version": "Library version",
+}
+_DATES = {"since": "From", "until": "Until"}
+LABELS = _LISTS | _DATES
+_zones = cache(available_timezones)
 
 
 class FilterControls:
-    def __init__(self) -> None:
-        with gr.Row():
-            self.lists = {
-                name: gr.Dropdown([_ANY], value="", label=label, info=info, filterable=False, min_width=260)
-                for name, (label, info) in _LISTS.items()
-            }
-            self.dates = {
-                name: gr.Textbox(label=label, info=f"{info}; then Enter", placeholder="2026-12-31", min_width=260)
-                for name, (label, info) in _DATES.items()
-            }
-        self.clear = gr.Button("Clear filters", size="sm")
-        self.inputs = [*self.lists.values(), *self.dates.values()]
-        self.triggers = [control.change for control in self.lists.values()]
+    def __init__(self, toolbar: gr.Row) -> None:
+        with toolbar:
+            self._included = gr.CheckboxGroup(
+                [(label, name) for name, label in _MARKS.items()],
+                value=list(_MARKS),
+                label="Include",
+                container=False,
+                scale=0,
+                min_width=290,
+                elem_id="tp-included",
+            )
+        with gr.Accordion("More filters", open=False) as self.fold:
+            with gr.Row():
+                # Any value is allowed, so that a choice outlives its last run, a reload and a restart.
+                self.lists = {
+                    name: gr.Dropdown([_ANY], value="", label=label, allow_custom_value=True, min_width=230)
+                    for name, label in _LISTS.items()
+                }
+                self.dates = {
+                    name: gr.Textbox(label=label, placeholder="2026-12-31 14:30", max_lines=1, min_width=230)
+                    for name, label in _DATES.items()
+                }
+            clear = gr.Button("Clear filters", size="sm")
+        self.zone_box = gr.Textbox(label="Time zone", container=False, elem_classes=["tp-hidden", UNKEPT])
+        self._boxes = boxes = self.lists | self.dates
+        self.inputs = [self._included, self.zone_box, *boxes.values()]
+        self.cleared = clear.click(
+            lambda: [list(_MARKS), *[""] * len(boxes)], None, [self._included, *boxes.values()], **QUIET
+        )
+        self.triggers = [self._included.change, *(control.change for control in self.lists.values())]
         self.triggers += [trigger for control in self.dates.values() for trigger in (control.submit, control.blur)]
 
+    def zone(self, values: Values) -> ZoneInfo | None:
+        """The browser's. None stands for the server's."""
+        return ZoneInfo(name) if (name := values[self.zone_box]) in _zones() else None
+
     def read(self, values: Values) -> dict[str, Any]:
-        chosen = {name: values[control] for name, control in (self.lists | self.dates).items() if values[control]}
-        return chosen | ({"targets": [chosen["targets"]]} if "targets" in chosen else {})
+        chosen: dict[str, Any] = self._chosen(values)
+        if "targets" in chosen:
+            chosen["targets"] = [chosen["targets"]]
+        if length := chosen.pop("length", None):
+            if length not in _LENGTHS:
+                raise InputError("length: choose one from its list.")
+            chosen["min_prompt_tokens"], chosen["max_prompt_tokens"] = _LENGTHS[length]
+        return chosen | {"without_conditions": self._left_out(values), "zone": self.zone(values)}
 
     def describe(self, values: Values) -> str:
-        labels = _LISTS | _DATES
-        parts = [f"{labels[name][0].lower()} {values[c]}" for name, c in (self.lists | self.dates).items() if values[c]]
+        parts = [f"{LABELS[name].lower()} {value}" for name, value in self._chosen(values).items()]
+        parts += [f"no {_MARKS[name].lower()} runs" for name in self._left_out(values)]
         return f"Filters: {', '.join(parts)}." if parts else ""
 
-    def offer(self, choices: Choices, values: Values) -> dict[Any, Any]:
-        sessions = list(choices.sessions.items())[:LISTED_SESSIONS]
+    def offer(self, choices: Choices, values: Values, palette: Palette) -> dict[Any, Any]:
+        sessions, zone = list(choices.sessions.items())[:LISTED_SESSIONS], self.zone(values)
         labels = {
-            "machine": {machine: machine_name(machine, choices.machines) for machine in choices.machines},
-            "session": {session: f"{began.astimezone():%Y-%m-%d %H:%M} · {session}" for session, began in sessions},
+            "targets": {target: palette.name(target) for target in sorted(choices.targets)},
+            "condition": {name: phrases.condition_word(name) for name in CONDITIONS},
+            "machine": {machine: phrases.machine_name(machine, choices.machines) for machine in choices.machines},
+            "session": {session: f"{began.astimezone(zone):%Y-%m-%d %H:%M} · {session}" for session, began in sessions},
         }
-        plain = {"targets": sorted(choices.targets), "kind": choices.kinds, "workload": choices.workloads}
-        plain |= {"version": choices.versions, "condition": list(CONDITIONS)}
-        labels |= {name: dict(zip(options, options, strict=True)) for name, options in plain.items()}
-        updates = {}
-        for name, control in self.lists.items():
-            if chosen := values[control]:  # it stays on offer after its last run is deleted, or Gradio would refuse it
-                labels[name].setdefault(chosen, chosen)
-            updates[control] = gr.update(choices=[_ANY, *((label, value) for value, label in labels[name].items())])
-        return updates
+        plain = {"length": list(_LENGTHS), "kind": choices.kinds, "workload": choices.workloads}
+        labels |= {name: {o: o for o in options} for name, options in (plain | {"version": choices.versions}).items()}
+        return {
+            control: gr.update(choices=[_ANY, *((label, value) for value, label in labels[name].items())])
+            for name, control in self.lists.items()
+        }
+
+    def _chosen(self, values: Values) -> dict[str, str]:
+        return {name: str(values[control]) for name, control in self._boxes.items() if values[control]}
+
+    def _left_out(self, values: Values) -> list[str]:
+        return [name for name in _MARKS if name not in (values[self._included] or ())]

@@ -1,154 +1,157 @@
 """The History tab."""
 
+import logging
 from typing import Any
 
 import gradio as gr
-import scipy.special  # noqa: F401  Loaded with the server, so that the first drawing does not wait for it.
 
 from tokenpace.engine.core.errors import StorageError, TokenpaceError
-from tokenpace.engine.history.history import History
 from tokenpace.engine.history.overview import GROUPINGS
-from tokenpace.engine.hosting.views import SharedFigures
-from tokenpace.engine.hosting.visitor import Visitor
-from tokenpace.ui.web.plots.history import (
-    as_plot,
-    distribution_figure,
-    prompt_length_figure,
-    trend_figure,
-)
-from tokenpace.ui.web.plots.runs import first_token_figure, throughput_figure
+from tokenpace.ui.web.plots.history import distribution_figure, prompt_length_figure, trend_figure
+from tokenpace.ui.web.plots.runs import as_plot
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.history import view
-from tokenpace.ui.web.tabs.history.filters import FilterControls
-from tokenpace.ui.web.tabs.history.run import OpenedRun, withheld
+from tokenpace.ui.web.tabs.history.filters import LABELS, READ_ZONE, FilterControls
+from tokenpace.ui.web.tabs.history.run import OpenedRun
 from tokenpace.ui.web.tabs.history.transfer import TransferControls
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.inspector import Inspector
+from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values
-from tokenpace.ui.wording.history import FIGURE_NAMES
 
-PLOTTED_RUNS = 2000
-_SHARED = "The figures are all visitors' together. Only you can open your own runs."
+log = logging.getLogger(__name__)
+Updates = dict[Any, Any]
 _LATEST = QUIET | {"trigger_mode": "always_last"}
-_RUN_BY_RUN = {"decode_tps": throughput_figure, "ttft_s": first_token_figure}
+_NO_RUNS = markup.empty("No runs yet", "Send a message in Chat, and its timings appear here.")
+
+
+def _plot(name: str, title: str, about: str) -> gr.Plot:
+    with gr.Column(min_width=340, elem_classes="tp-figure"):
+        gr.HTML(markup.heading(title) + markup.note(about), js_on_load=None, apply_default_css=False)
+        return gr.Plot(label=title, show_label=False, container=False, elem_id=f"tp-{name}")
 
 
 class HistoryTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
-        with gr.Row(elem_classes="tp-toolbar"):
+        with gr.Row(elem_classes="tp-toolbar") as toolbar:
             self._summary = markup.panel(elem_id="tp-history-summary")
-            refresh = gr.Button("Refresh", size="md", scale=0)
-        with gr.Accordion("Filter, group and choose the figure", open=False):
+        self._filters = FilterControls(toolbar)
+        with toolbar:
+            refresh = gr.Button("Refresh", size="sm", scale=0)
+        self._problem = markup.panel(elem_id="tp-history-problem")
+        with gr.Column(visible=False, elem_classes="tp-main") as self._figures:
             with gr.Row():
-                self._by = gr.CheckboxGroup(
-                    [(f"By {name}", name) for name in GROUPINGS],
-                    value=["target", "machine"],
-                    label="Group",
-                    info="Runs of different conditions are always kept apart",
-                    scale=2,
-                    min_width=260,
+                self._first_token = _plot(
+                    "ttft", "First-token time", "Lower is better. A larger mark had more prompt to read."
                 )
-                self._figure = gr.Radio(
-                    [(label, name) for name, label in FIGURE_NAMES.items()],
-                    value="decode_tps",
-                    label="Figure",
-                    info="For the trend and the distributions",
-                    min_width=260,
+                self._throughput = _plot(
+                    "throughput", "Throughput", "Higher is better. The speed after the first token."
                 )
-                self._each_run = gr.Checkbox(
-                    label="Run by run", info=f"The trend has a mark for each of the newest {PLOTTED_RUNS:,} runs"
-                )
-            self._filters = FilterControls()
-        self._groups = markup.panel(elem_id="tp-groups")
-        self._plots = []
-        with gr.Row():
-            for name, label in {
-                "throughput": "Trend: median, p10 to p90",
-                "distribution": "Distributions: quartiles, p5 to p95",
-                "ttft": "First token by prompt length",
-            }.items():
-                with gr.Column(min_width=320):
-                    self._plots.append(gr.Plot(label=label, elem_id=f"tp-{name}"))
-        self._table = markup.panel(elem_id="tp-runs")
-        opened = OpenedRun(site, page, self._table)
-        Inspector(site, page, [self._table])
+            self._groups = markup.panel(elem_id="tp-groups")
+            with gr.Accordion("More rows and plots", open=False) as self._more:
+                self._by = gr.CheckboxGroup(list(GROUPINGS), value=["target"], label="A row of the table for each")
+                with gr.Row():
+                    self._by_length = _plot("length", "First token by prompt length", "Compare targets at one length.")
+                    self._spread = _plot(
+                        "distribution", "Spread of throughput", "Quartiles; whiskers hold 9 in 10 runs."
+                    )
+        self._studies = markup.panel(elem_id="tp-studies")
+        self._runs = markup.panel(elem_id="tp-runs")
+        opened = OpenedRun(site, page, tab)
         with gr.Accordion("Export and delete" if site.public else "Export, import and delete", open=False):
             transfer = TransferControls(site, self._filters)
+        self._connect(tab, refresh, opened, transfer)
 
-        inputs = {self._by, self._figure, self._each_run, *self._filters.inputs}
-        drawn = [self._summary, self._groups, self._table, *self._plots]
-        offered = list(self._filters.lists.values())
-        choices = [self._by.change, self._figure.change, self._each_run.change, *self._filters.triggers]
-        gr.on(choices, self._draw, inputs, drawn, **_LATEST)
-        shown = gr.on([tab.select, refresh.click], self._draw, inputs, drawn, **_LATEST)
-        shown.then(self._offer, set(offered), offered, **_LATEST)
-        cleared = self._filters.clear.click(
-            lambda: [""] * len(self._filters.inputs), None, self._filters.inputs, **QUIET
-        )
-        for earlier in (cleared, opened.repeated, opened.deleted, *transfer.changes):
-            earlier.then(self._draw, inputs, drawn, **_LATEST).then(self._offer, set(offered), offered, **_LATEST)
-        self._table.action(self._turn_page, inputs, self._table, **QUIET)
+    def _connect(self, tab: gr.Tab, refresh: gr.Button, opened: OpenedRun, transfer: TransferControls) -> None:
+        filters = self._filters
+        inputs = {self._by, *filters.inputs}
+        drawn = [self._summary, self._problem, self._figures, self._groups, self._runs]
+        drawn += [self._first_token, self._throughput, self._by_length, self._spread]
+        shown = tab.select(None, None, filters.zone_box, js=READ_ZONE, **QUIET)
+        gr.on([self._by.change, refresh.click, *filters.triggers], self._draw, inputs, drawn, **_LATEST)
+        address_of(tab).opened(self._draw_restored, inputs, drawn, **QUIET)
+        for earlier in (shown, filters.cleared, *opened.changes, *transfer.changes):
+            earlier.then(self._draw, inputs, drawn, **_LATEST)
+        offered = list(filters.lists.values())
+        gr.on([filters.fold.expand, refresh.click], self._offer, {filters.zone_box}, offered, **_LATEST)
+        for change in transfer.changes:
+            change.then(self._offer, {filters.zone_box}, offered, **_LATEST)
+        opened.check_on([tab.select, refresh.click], transfer.changes)
+        self._runs.action(self._turn_page, inputs, self._runs, **QUIET)
+        gr.on([tab.select, refresh.click], self._list_studies, None, self._studies, **_LATEST)
+        self._studies.action(self._act_on_studies, None, self._studies, **QUIET)
 
-    def _draw(self, values: Values, visitor: gr.Request) -> list[Any]:
-        hidden = withheld(self._site)
-        filters: dict[str, Any] = self._filters.read(values) | {"without": hidden}
-        palette, figure, described = self._site.palette, values[self._figure], self._filters.describe(values)
-        shared = self._shared(visitor)
+    def _draw(self, values: Values, visitor: gr.Request) -> Updates:
+        site, zone, described = self._site, self._filters.zone(values), self._filters.describe(values)
+        shared, by = site.engine_for(visitor).shared_history, values[self._by] or ["target"]
         try:
-            overview, total = shared.overview(values[self._by], **filters), shared.count(without=hidden)
-            runs = shared.figures(PLOTTED_RUNS, **filters) if values[self._each_run] else []
-            table = self._list_runs(visitor, filters, 0, None if self._site.public else overview.runs)
+            filters = self._filters.read(values)
+            timeline = shared.timeline(by, **filters)
+            total = shared.count() if described else timeline.overview.runs
+            runs = self._list_runs(visitor, filters, 0, None if site.public else timeline.overview.runs)
         except TokenpaceError as error:
-            return self._only(markup.error(error))
-        if not total:
-            return self._only(markup.note("No runs yet. Send a message in Chat, and its timings appear here."))
-        if not overview.runs:
-            return self._only(markup.note(f"No run matches. {described} Clear them to see all {total:,}."))
-        groups = view.number_groups(overview, palette)
-        plotted = groups[: view.PLOTTED_GROUPS]
-        trend = _RUN_BY_RUN[figure](runs, palette) if values[self._each_run] else as_plot(trend_figure(plotted, figure))
-        label = "Run by run: only warm runs are joined" if values[self._each_run] else self._plots[0].label
-        return [
-            view.render_summary(overview, total, described or (_SHARED if self._site.public else "")),
-            view.render_groups(groups, overview),
-            table,
-            gr.update(value=trend, visible=True, label=label),
-            gr.update(value=as_plot(distribution_figure(plotted, figure)), visible=True),
-            gr.update(value=as_plot(prompt_length_figure(plotted)), visible=True),
-        ]
+            log.info("The history could not be drawn", exc_info=True)
+            return {self._problem: markup.error(error, LABELS)}
+        if not timeline.steps:
+            unmatched = markup.empty("No run matches", f"{described} Clear them to see all {total:,}.")
+            nothing = {self._summary: "", self._figures: gr.update(visible=False), self._runs: ""}
+            return nothing | {self._problem: unmatched if total else _NO_RUNS}
+        palette, overview = site.palette, timeline.overview
+        return {
+            self._summary: view.render_summary(timeline, total, described, site.public),
+            self._problem: "",
+            self._figures: gr.update(visible=True),
+            self._first_token: as_plot(trend_figure(timeline, "ttft_s", palette, zone)),
+            self._throughput: as_plot(trend_figure(timeline, "decode_tps", palette, zone)),
+            self._by_length: as_plot(prompt_length_figure(timeline, palette)),
+            self._spread: as_plot(distribution_figure(timeline, palette)),
+            self._groups: view.render_groups(overview, by, palette) + view.render_changes(overview, palette, zone),
+            self._runs: runs,
+        }
 
-    def _only(self, message: str) -> list[Any]:
-        return [message, "", "", *(gr.update(visible=False) for _ in self._plots)]
+    def _draw_restored(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Any:
+        """The other filters announce that they were restored. A date does so only when it is left."""
+        has_dates = any(values[box] for box in self._filters.dates.values())
+        return self._draw(values, visitor) if event.reloaded and has_dates else gr.skip()
 
     def _offer(self, values: Values, visitor: gr.Request) -> Any:
         try:
-            return self._filters.offer(self._shared(visitor).choices(withheld(self._site)), values)
-        except StorageError:  # the summary reports it
+            choices = self._site.engine_for(visitor).shared_history.choices()
+        except StorageError:  # drawing reports it
+            log.info("The filters' choices could not be read", exc_info=True)
             return gr.skip()
+        return self._filters.offer(choices, values, self._site.palette)
 
-    def _turn_page(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Any:
-        if event.action != "page":
-            return gr.skip()
-        filters: dict[str, Any] = self._filters.read(values) | {"without": withheld(self._site)}
+    def _turn_page(self, values: Values, visitor: gr.Request, event: gr.EventData) -> str:
         try:
-            return self._list_runs(visitor, filters, int(event.offset))
+            return self._list_runs(visitor, self._filters.read(values), int(event.offset))
         except TokenpaceError as error:
-            return markup.error(error)
+            log.info("The runs could not be listed", exc_info=True)
+            return markup.error(error, LABELS)
 
     def _list_runs(self, visitor: gr.Request, filters: dict[str, Any], offset: int, total: int | None = None) -> str:
         own = self._site.engine_for(visitor).history
         total = own.count(**filters) if total is None else total
         offset = max(0, min(offset, total - 1))
-        runs, title = (
-            own.figures(view.LISTED_RUNS, offset=offset, **filters),
-            "Your runs" if self._site.public else "Runs",
-        )
-        return markup.heading(title) + (
-            view.render_runs(runs, offset, total, self._site.palette) if runs else markup.note("None here yet.")
-        )
+        runs = own.figures(view.LISTED_RUNS, offset=offset, **filters)
+        table = view.render_runs(runs, offset, total, self._site.palette) if runs else markup.note("None here yet.")
+        return markup.heading("Your runs" if self._site.public else "Runs") + table
 
-    def _shared(self, visitor: gr.Request) -> History | SharedFigures:
-        engine = self._site.engine_for(visitor)
-        return engine.shared_history if isinstance(engine, Visitor) else engine.history
+    def _list_studies(self, visitor: gr.Request, offset: int = 0) -> str:
+        try:
+            studies = self._site.engine_for(visitor).studies.list(limit=view.LISTED_STUDIES + 1, offset=offset)
+        except TokenpaceError as error:
+            log.info("The studies could not be listed", exc_info=True)
+            return markup.error(error)
+        return view.render_studies(studies, offset)
+
+    def _act_on_studies(self, visitor: gr.Request, event: gr.EventData) -> str:
+        if event.action == "page":
+            return self._list_studies(visitor, max(0, int(event.offset)))
+        try:
+            self._site.engine_for(visitor).studies.delete(str(event.study))
+        except TokenpaceError as error:
+            log.info("A study could not be deleted", exc_info=True)
+            return self._list_studies(visitor) + markup.error(error)
+        return self._list_studies(visitor)

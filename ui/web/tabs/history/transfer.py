@@ -1,5 +1,6 @@
 """Export, import and deletion in the History tab."""
 
+import logging
 from datetime import date
 from typing import Any
 
@@ -7,14 +8,14 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.units import count
-from tokenpace.ui.web.site import Site, caller_of
-from tokenpace.ui.web.tabs.history.filters import FilterControls
-from tokenpace.ui.web.tabs.history.run import withheld
+from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.tabs.history.filters import LABELS, FilterControls
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import FOLLOW_UP, QUIET
 from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.wording import history as phrases
 
+log = logging.getLogger(__name__)
 _HELP = "Export and Delete take {whose} runs that match the filters. An export holds their prompts and replies."
 _IMPORT_HELP = " Import skips the runs that are here already, and takes files of up to 200 MB."
 
@@ -46,24 +47,25 @@ class TransferControls:
         path = self._site.folder_for_download() / f"tokenpace-history-{date.today()}.jsonl"
         history = self._site.engine_for(visitor).history
         try:
-            if policy := self._site.policy:
-                policy.admission.rate.charge(caller_of(visitor).client)
-            written = history.export(path, without=withheld(self._site), **self._filters.read(values))
+            written = history.export(path, **self._filters.read(values))
         except TokenpaceError as error:
-            return markup.error(error), gr.update(visible=False)
+            log.info("Runs could not be exported", exc_info=True)
+            return markup.error(error, LABELS), gr.update(visible=False)
         return markup.note(f"Exported {count(written, 'run')}."), gr.update(value=str(path), visible=True)
 
     def _import(self, files: list[str]) -> str:
         try:
             return markup.note(phrases.import_summary(self._site.engine.history.merge(*files or ())))
         except TokenpaceError as error:
-            return markup.error(error)
+            log.info("Runs could not be imported", exc_info=True)
+            return markup.error(error, LABELS)
 
     def _ask(self, values: Values, visitor: gr.Request) -> tuple[str, list[str]]:
         try:
-            ids = self._site.engine_for(visitor).history.ids(without=withheld(self._site), **self._filters.read(values))
+            ids = self._site.engine_for(visitor).history.ids(**self._filters.read(values))
         except TokenpaceError as error:
-            return markup.error(error), []
+            log.info("Runs could not be counted", exc_info=True)
+            return markup.error(error, LABELS), []
         if not ids:
             return markup.note("No run matches, so there is nothing to delete."), []
         whole = "your" if self._site.public else "the"
@@ -76,5 +78,6 @@ class TransferControls:
         try:
             deleted = self._site.engine_for(visitor).history.delete(ids or ()) if event.action == "delete" else 0
         except TokenpaceError as error:
-            return markup.error(error), []
+            log.info("Runs could not be deleted", exc_info=True)
+            return markup.error(error, LABELS), []
         return markup.note(f"Deleted {count(deleted, 'run')}." if deleted else "Nothing was deleted."), []

@@ -1,53 +1,49 @@
 """The History tab's tables and sentences."""
 
 from collections.abc import Sequence
+from datetime import tzinfo
+from typing import Literal
 
-from tokenpace.engine.core.units import count
+import numpy as np
+
+from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.units import UNKNOWN, count, format_rate, format_seconds
 from tokenpace.engine.history.history import RunFigures
-from tokenpace.engine.history.overview import Group, Overview
-from tokenpace.engine.history.series import WARM
-from tokenpace.ui.web.plots.history import Plotted
-from tokenpace.ui.web.plots.palette import COLOURS, Palette
+from tokenpace.engine.history.overview import Overview, RunGroup
+from tokenpace.engine.history.series import marks_in
+from tokenpace.engine.history.studies import StudyStatus
+from tokenpace.engine.history.timeline import SPREAD, Timeline
+from tokenpace.engine.history.timings import Figure
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.wording import common as wording
+from tokenpace.ui.web.widgets.address import link
+from tokenpace.ui.web.widgets.studies import KIND_WORDS, STATE_WORDS, study_link
 from tokenpace.ui.wording import history as phrases
 
-LISTED_GROUPS, PLOTTED_GROUPS = 30, 8
-LISTED_RUNS = 25
+LISTED_GROUPS, LISTED_RUNS, LISTED_STUDIES = 30, 15, 8
 OPEN_CHANGES, LISTED_CHANGES = 3, 50
-_SEVERAL_TARGETS = COLOURS[-1]
+_COUNTED_MARKS = {"cold": "cold", "cached": "cached", "contended": "busy"}
+_SHARED = "The figures are all visitors' together. Only you can open your own runs."
 
 
-def number_groups(overview: Overview, palette: Palette) -> list[Plotted]:
-    groups = overview.groups[:LISTED_GROUPS]
-    short = wording.short_names({group.key["target"] for group in groups if "target" in group.key})
-
-    def name(group: Group) -> str:
-        key = {by: value or f"no {by}" for by, value in group.key.items()}
-        if "target" in key:
-            key["target"] = short[key["target"]]
-        if "machine" in key and len(overview.machines) == 1 and len(key) > 1:
-            del key["machine"]
-        return " · ".join(key.values()) or "All runs"
-
-    def colour(group: Group) -> str:
-        targets = group.distinct("target")
-        return palette.colour(*targets) if len(targets) == 1 else _SEVERAL_TARGETS
-
-    # The latest are chosen, but their order should not change with every run.
-    groups[:PLOTTED_GROUPS] = sorted(groups[:PLOTTED_GROUPS], key=lambda group: (group.condition != WARM, name(group)))
-    return [Plotted(number, name(group), colour(group), group) for number, group in enumerate(groups, 1)]
+def render_summary(timeline: Timeline, total: int, filters: str, public: bool) -> str:
+    runs, machines = timeline.overview.runs, len(timeline.overview.machines)
+    shown = count(total, "run") if runs == total else f"{runs:,} of {count(total, 'run')}"
+    where = f" on {machines:,} machines" if machines > 1 else ""
+    left_out = timeline.lines_left_out
+    notes = [filters, _SHARED * public]
+    if left_out:
+        notes.append(f"The {len(timeline.lines)} targets that ran last are plotted; filter to see {left_out:,} more.")
+    about = " ".join(filter(None, notes))
+    return markup.heading(f"{shown} in {count(timeline.visits, 'visit')}{where}") + markup.note(about) * bool(about)
 
 
-def render_summary(overview: Overview, total: int, filters: str) -> str:
-    shown = count(total, "run") if overview.runs == total else f"{overview.runs:,} of {count(total, 'run')}"
-    origin = f"{count(overview.sessions, 'session')} on {count(len(overview.machines), 'machine')}"
+def render_changes(overview: Overview, palette: Palette, zone: tzinfo | None) -> str:
     sentences = [
         f'<p class="tp-change" data-slower="{change.slower}">'
-        f"{markup.escape(phrases.change_sentence(change, overview))}</p>"
+        f"{markup.escape(phrases.change_sentence(change, overview, palette.name, zone))}</p>"
         for change in overview.changes[:LISTED_CHANGES]
     ]
-    html = markup.note(f"{shown}, from {origin}. {filters}") + "".join(sentences[:OPEN_CHANGES])
+    html = "".join(sentences[:OPEN_CHANGES])
     if more := sentences[OPEN_CHANGES:]:
         earlier = len(overview.changes) - OPEN_CHANGES
         title = count(earlier, "earlier change") + (f": the newest {len(more)}" if earlier > len(more) else "")
@@ -55,28 +51,85 @@ def render_summary(overview: Overview, total: int, filters: str) -> str:
     return html
 
 
-def render_groups(groups: Sequence[Plotted], overview: Overview) -> str:
-    rows = [[markup.target_label(f"{g.number}: {g.name}", g.colour), *phrases.group_row(g.group)] for g in groups]
-    notes = ["Decode and First token are medians."]
-    if any(group.condition != WARM for group in overview.groups):
-        notes.append("Runs that are not warm have groups of their own, with hollow marks.")
-    if (total := len(overview.groups)) > PLOTTED_GROUPS:
-        listed = f" and {LISTED_GROUPS} listed" if total > LISTED_GROUPS else ""
-        notes.append(f"Of {total:,} groups, the first {PLOTTED_GROUPS} are plotted{listed}; filter to see the others.")
+def render_groups(overview: Overview, by: Sequence[str], palette: Palette) -> str:
+    def key(group: RunGroup, name: str) -> str:
+        return markup.target(group.key[name], palette) if name == "target" else group.key[name] or UNKNOWN
+
+    rows = [
+        [
+            *(key(group, name) for name in by),
+            f"{group.runs:,}",
+            _spread(group, "ttft_s"),
+            _spread(group, "prompt_tokens"),
+            _spread(group, "decode_tps"),
+            markup.marks(f"{n:,} {word}" for mark, word in _COUNTED_MARKS.items() if (n := group.marked(mark))),
+        ]
+        for group in overview.groups[:LISTED_GROUPS]
+    ]
+    notes = ["Medians, and below each the range of 8 in 10 runs."]
+    if (total := len(overview.groups)) > LISTED_GROUPS:
+        notes.append(f"These are the {LISTED_GROUPS} of {total:,} rows that ran last; filter to see the others.")
     if len(overview.machines) > 1:
         names = [phrases.machine_name(machine, overview.machines) for machine in list(overview.machines)[:10]]
         notes.append(f"Machines: {', '.join(names)}.")
-    return markup.table(("Group", *phrases.GROUP_COLUMNS), rows, "tp-groups") + markup.note(" ".join(notes))
+    columns = (*map(str.capitalize, by), "Runs", "First token", "Prompt", "Throughput", "Among them")
+    return markup.table(columns, rows) + markup.note(" ".join(notes))
+
+
+def render_studies(studies: Sequence[StudyStatus], offset: int) -> str:
+    """`studies` has one more than a page if there are older ones."""
+    rows = [
+        [
+            markup.link(study.title, study_link(study)),
+            KIND_WORDS.get(study.kind, study.kind),
+            markup.moment(study.created_at),
+            " ".join(filter(None, [STATE_WORDS[study.state], study.outcome])),
+            markup.button("Delete", "delete", study=study.id, confirm=f"Delete “{study.title}”? Its runs stay."),
+        ]
+        for study in studies[:LISTED_STUDIES]
+    ]
+    return markup.heading("Saved results") + (
+        markup.table(("Result", "Kind", "When", "Outcome", ""), rows)
+        + _pages(offset, LISTED_STUDIES, len(studies) > LISTED_STUDIES)
+        if rows
+        else markup.note("Each comparison, batch and measurement is listed here, and opens again with its form.")
+    )
 
 
 def render_runs(runs: Sequence[RunFigures], offset: int, total: int, palette: Palette) -> str:
-    short, rows = wording.short_names({run.target for run in runs}), []
-    for run in runs:
-        when, target, *rest = phrases.run_row(run, run.condition)
-        buttons = markup.button("Open", "open", run=run.id) + " "
-        buttons += "" if run.remote else markup.button("Inspect", "inspect", run=run.id)
-        rows.append([markup.Html(buttons), when, markup.target_label(short[target], palette.colour(target)), *rest])
-    pages = markup.button("Newer", "page", offset=max(0, offset - LISTED_RUNS)) if offset else ""
-    pages += markup.button("Older", "page", offset=offset + LISTED_RUNS) if offset + len(runs) < total else ""
-    place = markup.note(f"{offset + 1:,} to {offset + len(runs):,} of {total:,}")
-    return markup.table(("", *phrases.RUN_COLUMNS), rows, "tp-tall") + f'<div class="tp-actions">{place}{pages}</div>'
+    rows = [
+        [
+            markup.Html(f'<a class="tp-link" href="{link("History", run.id)}">{markup.moment(run.created_at)}</a>'),
+            markup.target(run.target, palette),
+            format_seconds(run.ttft_s),
+            format_rate(run.decode_tps),
+            f"{run.prompt_tokens:,} → {run.completion_tokens:,}",
+            f"{run.kind}: {run.workload}" if run.workload else run.kind,
+            render_marks(run.condition, run.batch_size),
+        ]
+        for run in runs
+    ]
+    columns = ("When", "Target", "First token", "Throughput", "Tokens in → out", "Made by", "Marks")
+    place = markup.note(f"{offset + 1:,} to {offset + len(runs):,} of {total:,}. A run's time opens it.")
+    return markup.table(columns, rows) + _pages(offset, LISTED_RUNS, offset + len(runs) < total, place)
+
+
+def render_marks(condition: str, batch_size: int) -> markup.Html:
+    words = {"contended": f"batch of {batch_size}"} if batch_size > 1 else {}
+    return markup.marks(words.get(mark) or phrases.condition_word(mark) for mark in marks_in(condition))
+
+
+def _spread(group: RunGroup, figure: Figure | Literal["prompt_tokens"]) -> str:
+    values = group.values(figure)
+    if not len(known := values[~np.isnan(values)]):
+        return UNKNOWN
+    show = (lambda tokens: count(round(tokens), "token")) if figure == "prompt_tokens" else phrases.FORMATS[figure]
+    low, median, high = map(show, np.percentile(known, SPREAD))
+    span = "" if low == high else f"{low.partition(' token')[0]} to {high.partition(' token')[0]}"
+    return markup.Html(f"<b>{median}</b><small>{span}</small>")
+
+
+def _pages(offset: int, size: int, has_older: bool, place: str = "") -> str:
+    newer = markup.button("Newer", "page", offset=max(0, offset - size)) if offset else ""
+    older = markup.button("Older", "page", offset=offset + size) if has_older else ""
+    return f'<div class="tp-actions">{place}{newer}{older}</div>'

@@ -1,0 +1,111 @@
+"""The Compare tab's controls, and the request that they make."""
+
+import json
+from typing import Any
+
+import gradio as gr
+
+from tokenpace.engine.core.request import Message, Request
+from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS
+from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
+from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.tabs.compare.defaults import default_targets, named_targets
+from tokenpace.ui.web.widgets.markup import QUIET
+from tokenpace.ui.web.widgets.picker import Values, target_picker
+from tokenpace.ui.web.widgets.prompt_controls import PromptControls
+from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
+from tokenpace.ui.wording.common import LETTERS
+
+VARIANT_LENGTH = 500
+
+
+class ColumnControls:
+    """A column's header: its target, and what it has of its own."""
+
+    def __init__(self, site: Site, opened: list[Any], letter: str, start: Target, visible: bool) -> None:
+        with gr.Column(min_width=0, visible=visible, elem_classes="tp-head", elem_id=f"tp-setup-{letter}") as self.box:
+            self.picker = target_picker(site, opened, start, f"Model {letter}")
+            with gr.Accordion("Own prompt and settings", open=False) as fold:
+                self.system = gr.Textbox(label="Own system prompt", placeholder="Empty: the shared one", lines=2)
+                self.own = gr.Checkbox(label="Own sampling settings", elem_classes="tp-own")
+                self.sampling = SamplingControls(site, [fold.expand], DEFAULT_MAX_TOKENS, picker=self.picker)
+        self.inputs = [*self.picker.inputs, self.system, self.own, *self.sampling.inputs]
+
+    def read(self, values: Values, shared: dict[str, Any], messages: list[Message]) -> tuple[Request, str]:
+        """The request, and what sets it apart from those of the other columns."""
+        own, variant = dict[str, Any](), []
+        if values[self.own]:
+            own["settings"] = self.sampling.read(values)
+            chosen = own["settings"].model_dump(exclude_defaults=True)
+            variant.append(", ".join(f"{name} {value}" for name, value in chosen.items()) or "model defaults")
+        if (system := values[self.system] or "").strip():
+            own["system"] = system
+            variant.append(f"system prompt {json.dumps(system, ensure_ascii=False)}")
+        request = Request(target=self.picker.read(values), messages=messages, **shared | own)
+        return request, ", ".join(variant)[:VARIANT_LENGTH]
+
+
+class CompareForm:
+    """The tab calls each `lay_out_…` where that part belongs."""
+
+    def __init__(self, site: Site, opened: list[Any]) -> None:
+        self._site, self._opened = site, opened
+
+    def lay_out_options(self) -> None:
+        counts = [(f"{count} columns", count) for count in range(MIN_COLUMNS, MAX_COLUMNS + 1)]
+        plain: dict[str, Any] = {"container": False, "scale": 0}
+        self._count = gr.Radio(counts, value=MIN_COLUMNS, label="Columns", elem_id="tp-count", **plain)
+        self.blind = gr.Checkbox(label="Blind vote", elem_id="tp-blind", **plain)
+        self._together = gr.Checkbox(label="Run together", **plain)
+
+    def lay_out_headers(self) -> None:
+        self._columns = [
+            ColumnControls(self._site, self._opened, LETTERS[index], start, index < MIN_COLUMNS)
+            for index, start in enumerate(named_targets(self._site))
+        ]
+        self._count.change(
+            lambda count: [gr.update(visible=index < count) for index in range(MAX_COLUMNS)],
+            self._count,
+            [column.box for column in self._columns],
+            trigger_mode="always_last",
+            **QUIET,
+        )
+
+    def lay_out_shared(self) -> None:
+        with gr.Accordion("Shared prompt and sampling", open=False) as fold, gr.Row():
+            with gr.Column():
+                self._raw = gr.Checkbox(label="Raw mode", info="Continue the text, with no template or system prompt")
+                self._prompting = PromptControls(self._site, [fold.expand])
+            with gr.Column():
+                self._sampling = SamplingControls(self._site, [fold.expand], DEFAULT_MAX_TOKENS)
+
+    @property
+    def inputs(self) -> list[Any]:
+        shared = [self._count, self.blind, self._together, self._raw, *self._prompting.inputs, *self._sampling.inputs]
+        return [*shared, *(control for column in self._columns for control in column.inputs)]
+
+    def defaults(self) -> dict[Any, Any]:
+        pairs = zip(self._columns, default_targets(self._site), strict=True)
+        return {box: value for column, target in pairs for box, value in column.picker.show(target).items()}
+
+    def read(
+        self, values: Values, prompt: str, earlier: ComparisonResult, turn: int, only: int | None = None
+    ) -> ComparisonRequest:
+        shared = self._prompting.read(values) | {"settings": self._sampling.read(values)}
+        if values[self._raw]:
+            shared |= {"raw": True, "system": None, "template": None}
+        question = Message(role="user", content=prompt)
+        read = [
+            column.read(values, shared, [*earlier.conversation(index, turn), question])
+            for index, column in enumerate(self._columns[: values[self._count]])
+        ]
+        return ComparisonRequest(
+            requests=[request for request, _ in read],
+            variants=[variant for _, variant in read],
+            together=values[self._together],
+            blind=values[self.blind],
+            turn=turn,
+            only=only,
+        )
