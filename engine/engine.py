@@ -1,8 +1,10 @@
 """The one object that the page, the commands and programs all use."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +12,7 @@ import platformdirs
 
 from tokenpace.engine.backends.devices import Device
 from tokenpace.engine.core.environment import environment
-from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.events import Finished
 from tokenpace.engine.core.log import start_logging
 from tokenpace.engine.core.machine import total_memory
@@ -43,6 +45,8 @@ from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.ranking import Standing, rank
 from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
+from tokenpace.engine.studies.evaluate.results import EvalReport
+from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.footprint import Footprint, known_footprint
 from tokenpace.engine.studies.kind import StudyTools
 from tokenpace.engine.studies.kinds import KINDS
@@ -52,6 +56,7 @@ from tokenpace.engine.studies.studies import Studies
 from tokenpace.engine.studies.study import Study
 from tokenpace.engine.studies.supervisor import Supervisor
 
+log = logging.getLogger(__name__)
 DEFAULT_BUDGET_SHARE = 0.8
 
 
@@ -161,6 +166,18 @@ class Engine:
     def advise(self, request: AdviceRequest) -> Advice:
         return self.start_advice(request).result()
 
+    def start_evaluation(self, request: EvalRequest) -> Study[EvalReport]:
+        """Its report has no cases: they are the study's items."""
+        return self.studies.start(request)
+
+    def evaluate(self, request: EvalRequest) -> EvalReport:
+        report = (study := self.start_evaluation(request)).result()
+        try:
+            return report.with_cases(study.items.each())
+        except StorageError as error:
+            log.info("An evaluation's cases cannot be read", exc_info=True)
+            return replace(report, warnings=[*report.warnings, f"The rows lack their cases. {error}"])
+
     def ranking(self) -> list[Standing]:
         return rank(self.votes.list())
 
@@ -213,7 +230,7 @@ def _budget_bytes(budget: int | str | None) -> int:
         try:
             return parse_size(budget)
         except InputError as error:
-            raise InputError(f"Memory budget: {error}") from None
+            raise InputError(f"Memory budget: {error}") from error
     if budget <= 0:
         raise InputError(f"The memory budget must be above zero, not {budget}.")
     return budget

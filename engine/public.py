@@ -21,6 +21,8 @@ from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare.ranking import Standing
 from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
+from tokenpace.engine.studies.evaluate.results import EvalCase, EvalReport, EvalRow
+from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.footprint import Footprint
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.study import Study
@@ -44,6 +46,10 @@ __all__ = [
     "ComparisonResult",
     "Delta",
     "Engine",
+    "EvalCase",
+    "EvalReport",
+    "EvalRequest",
+    "EvalRow",
     "Event",
     "Finished",
     "Footprint",

@@ -15,9 +15,11 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.history.discreet import log_without_message
 from tokenpace.engine.history.place import Place, StorageStatus, Trouble
 from tokenpace.engine.history.sqlite_file import SqliteFile
 
+log = logging.getLogger(__name__)
 LOCK_TIMEOUT_S = 3
 BRIEF_TIMEOUT_S = 0.25  # after a failure, so that only one chat waits long for a lock that stays
 QUEUE_TIMEOUT_S = 30
@@ -84,7 +86,7 @@ class Database:
                     yield connection
         except TimeoutError as error:
             self._unwritable = str(error)
-            raise self._error(Trouble(str(error), "Try again soon.")) from None
+            raise self._error(Trouble(str(error), "Try again soon.")) from error
 
     def close(self) -> None:
         self._place.close()
@@ -101,10 +103,11 @@ class Database:
                 yield connection.execution_options(use=use)
                 connection.commit()
         except (sa.exc.IntegrityError, sa.exc.DataError) as error:
+            log_without_message(log, "The database refused a record", error)
             refusal = type(error.orig).__name__
             raise self._error(Trouble(f"it refused this record ({refusal})", "Others are still saved.")) from None
         except self._failures as error:
-            # SQLAlchemy's own message quotes the statement, and with it the prompt.
+            log_without_message(log, "The database failed", error)
             raise self._failed(self._place.recover(getattr(error, "orig", None) or error), use.writes) from None
         else:
             self._unreadable = None
@@ -119,7 +122,7 @@ class Database:
         error = self._error(trouble)
         if trouble.set_aside:
             self._set_aside, self._unwritable, self._unreadable = trouble.set_aside, None, None
-            logging.getLogger("tokenpace").warning("%s", error)
+            log.warning("%s", error)
         elif writing:
             self._unwritable = trouble.cause
         else:
@@ -158,6 +161,7 @@ class Database:
         except StorageError:
             if self._set_aside == set_aside:
                 raise
+            log.info("A new database takes the place of a damaged one", exc_info=True)
             self._migrate()
 
     def _migrate(self) -> None:
@@ -170,10 +174,11 @@ class Database:
             newest = tuple(script.ScriptDirectory.from_config(settings).get_heads())
             if MigrationContext.configure(connection).get_current_heads() != newest:
                 self._lock(connection)  # it also starts the transaction, without which a kill could leave half a schema
+                log.info("Upgrading the database to revision %s", *newest)
                 try:
                     with _ALEMBIC:
                         command.upgrade(settings, "head")
-                except util.CommandError:
+                except util.CommandError as error:
                     newer = Trouble("it was written by a newer Tokenpace", "Upgrade, or keep history elsewhere.")
-                    raise self._failed(newer, writing=True) from None
+                    raise self._failed(newer, writing=True) from error
         self._migrated = True

@@ -1,6 +1,6 @@
 """History on a PostgreSQL server, which several replicas can share."""
 
-import contextlib
+import logging
 import threading
 import time
 from typing import Any
@@ -11,8 +11,10 @@ from psycopg.abc import RV, Buffer, PQGen
 from psycopg.types.string import StrDumperUnknown
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.history.discreet import log_without_message
 from tokenpace.engine.history.place import Place, Trouble
 
+log = logging.getLogger(__name__)
 WRITERS_LOCK = int.from_bytes(b"tokenpac")
 ANSWER_S = 2  # to connect, or to show that an idle connection still works; libpq takes no less
 SILENCE_S = 10
@@ -91,12 +93,14 @@ class PostgresServer(Place):
         # More patient than a chat is, since a server that sleeps when idle can take a while to wake.
         patient: dict[str, Any] = {**options, "connect_timeout": SILENCE_S}
         while not self._closed.is_set():
-            with contextlib.suppress(psycopg.Error):
+            try:
                 began = time.monotonic()
                 psycopg.connect(*args, **patient).close()
                 if time.monotonic() - began > ANSWER_S:  # else a slow server would never be reached
                     self._connect_s = SILENCE_S
                 break
+            except psycopg.Error as error:
+                log_without_message(log, "PostgreSQL still does not answer", error)
             self._closed.wait(RETRY_S)
         self._outage = None
         self._watching.release()

@@ -1,6 +1,7 @@
 """History in a SQLite file, on a disk or on a mounted bucket."""
 
 import contextlib
+import logging
 import sqlite3
 import threading
 import uuid
@@ -11,8 +12,10 @@ from pathlib import Path
 import sqlalchemy as sa
 from filelock import FileLock
 
+from tokenpace.engine.history.discreet import log_without_message
 from tokenpace.engine.history.place import Place, Trouble
 
+log = logging.getLogger(__name__)
 # A bucket has neither shared memory nor dependable locks between connections.
 _BUCKET_PRAGMAS = ("locking_mode = EXCLUSIVE", "journal_mode = DELETE", "mmap_size = 0")
 _BUCKET_SLOWNESS = 10
@@ -77,6 +80,7 @@ class SqliteFile(Place):
         try:
             return self._set_aside()
         except OSError:
+            log.info("A damaged database could not be set aside", exc_info=True)
             return Trouble("it is damaged", "Move the file away, and a new one is made.")
 
     def _set_aside(self) -> Trouble:
@@ -98,8 +102,10 @@ class SqliteFile(Place):
                     connection.execute(f"PRAGMA {_BUCKET_PRAGMAS[0]}")
                 return connection.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]
         except sqlite3.Error as error:
+            log_without_message(log, "The integrity check failed", error)
             return _code(error) in (*_DAMAGE, sqlite3.SQLITE_ERROR)  # the last is an unknown file format
-        except UnicodeDecodeError:  # SQLite's message quoted a garbled schema
+        except UnicodeDecodeError as error:  # SQLite's message quoted a garbled schema
+            log_without_message(log, "The integrity check failed", error)
             return True
 
 

@@ -15,6 +15,7 @@ from tokenpace.engine.history.schema import studies, study_items
 
 StudyState = Literal["waiting", "running", "done", "cancelled", "failed", "interrupted"]
 UNDER_WAY = ("waiting", "running")
+MAX_ROWS = 2**31 - 1  # what an integer column, or a limit, can hold
 _ERRORS = {kind.__name__: kind for kind in (InputError, ModelError, StorageError, TokenpaceError)}
 _TEXTS = ("form", "request", "result")
 _BRIEF = [column for column in studies.columns if column.name not in _TEXTS]

@@ -13,7 +13,7 @@ from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.rows import CHUNK, chunked
 from tokenpace.engine.history.schema import studies, study_items
-from tokenpace.engine.history.studies import storable
+from tokenpace.engine.history.studies import MAX_ROWS, storable
 from tokenpace.engine.history.veil import Veil
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,8 @@ class ItemWriter:
                 del self._waiting[: len(chunk)]
 
     def _values(self, item: StudyItem) -> dict[str, Any]:
-        return vars(item) | {"study": self._study, "mark": storable(item.mark), "content": json.dumps(item.content)}
+        content = json.dumps(item.content, default=str)  # a spreadsheet's cell can be a date
+        return vars(item) | {"study": self._study, "mark": storable(item.mark), "content": content}
 
 
 class StudyItems:
@@ -90,14 +91,16 @@ class StudyItems:
     def page(
         self, offset: int, limit: int, *, marks: Sequence[str] = (), differing: bool = False
     ) -> list[list[StudyItem]]:
-        chosen = self._rows(marks, differing).order_by(_ROW).offset(max(offset, 0)).limit(max(limit, 0))
+        chosen = self._rows(marks, differing).order_by(_ROW).offset(_bounded(offset)).limit(_bounded(limit))
         rows: dict[int, list[StudyItem]] = {}
         for item in self._items(_ROW.in_(chosen)):
             rows.setdefault(item.row, []).append(item)
         return list(rows.values())
 
     def get(self, row: int, column: int) -> StudyItem | None:
-        return next(iter(self._items(sa.tuple_(_ROW, _COLUMN) == (row, column))), None)
+        if (place := (row, column)) != (_bounded(row), _bounded(column)):
+            return None
+        return next(iter(self._items(sa.tuple_(_ROW, _COLUMN) == place)), None)
 
     def each(self) -> Iterator[StudyItem]:
         """By row, then by column. Memory stays flat."""
@@ -122,3 +125,7 @@ class StudyItems:
                 self._writer.flush()
             with self._database.transaction() as connection:
                 return connection.execute(query).all()
+
+
+def _bounded(number: int) -> int:
+    return min(max(number, 0), MAX_ROWS)

@@ -47,7 +47,7 @@ def save_runs(path: Path, runs: Iterable[Run]) -> int:
         flush_to_disk(partial)
         partial.replace(path)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -1,11 +1,13 @@
 """What stands between stored things and whoever is shown them."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import TypeVar
 
 from tokenpace.engine.core.errors import TokenpaceError
 
+log = logging.getLogger(__name__)
 Shown = TypeVar("Shown")
 
 
@@ -23,4 +25,5 @@ class Veil:
         except TokenpaceError as error:
             if (shown := self.hide(error)) is error:
                 raise
+            log.info("A visitor's call failed", exc_info=True)
             raise shown from None

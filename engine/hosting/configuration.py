@@ -56,7 +56,7 @@ def _checked(table: type[Table], fields: dict[str, Any], origin: str) -> Table:
     try:
         return table(**fields)
     except InputError as error:
-        raise InputError(f"{origin}: {error}") from None
+        raise InputError(f"{origin}: {error}") from error
 
 
 def _users(given: str | None, filed: dict[str, Any], path: Path) -> dict[str, str]:

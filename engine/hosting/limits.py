@@ -30,6 +30,7 @@ class Limits(Validated):
     requests_at_once: Count = 4
     requests_per_minute: Count = 30
     batch_replies: Count = 16
+    evaluation_replies: Count = 100
     bench_tokens: Count = 10_000
     measurements: Count = 3  # each takes minutes, and one of quality a gigabyte of disk
     measurements_each: Count = 1

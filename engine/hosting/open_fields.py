@@ -10,6 +10,7 @@ from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare.records import ComparisonRequest
+from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.quality.spec import QualityRequest
 
 _PROMPTING = {"system", "raw", "template"}
@@ -25,6 +26,8 @@ OPEN_FIELDS: dict[type[BaseModel], set[str]] = {
     | {*_PROMPT_SET, *_PROMPTING},
     QualityRequest: {"target", "reference", "conversation", "max_tokens", *_PROMPT_SET, *_PROMPTING},
     Benchmark: {"targets", "workloads", "repeats", "settings", "pause_s"},
+    EvalRequest: {"targets", "cases", "expected", "check", "choices", "settings", *_PROMPT_SET, *_PROMPTING}
+    | {"min_accuracy", "max_p95_s", "max_memory", "fresh"},
 }
 _WHY = {"kv_cache": "On this server the KV cache stays on, since a reply without it holds up the others."}
 

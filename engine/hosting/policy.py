@@ -22,6 +22,10 @@ from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_TOKENS, Batch
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.bench.workloads import resolve_workloads
 from tokenpace.engine.studies.compare.records import ComparisonRequest
+from tokenpace.engine.studies.evaluate.cases import BUILT_IN_TOKENS, Case, CaseReader
+from tokenpace.engine.studies.evaluate.checks import as_text
+from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.studies.evaluate.variants import only_names_columns
 from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.prompts.reader import read_items
 from tokenpace.engine.studies.quality.spec import QualityRequest
@@ -73,15 +77,16 @@ class Policy:
             Batch: self._batch,
             QualityRequest: self._quality,
             Benchmark: self._benchmark,
+            EvalRequest: self._evaluation,
         }
         if type(request) not in checks:
             raise InputError("This server does not do that for visitors. Run Tokenpace on your own machine.")
         refuse_closed_fields(request)
         return checks[type(request)](request)
 
-    def make_room_for_a_study(self) -> None:
+    def delete_oldest_studies(self) -> None:
         try:
-            self._studies.trim_visitors(self.limits.kept_studies - 1)
+            self._studies.trim_visitors(self.limits.kept_studies)
         except TokenpaceError:
             log.info("Visitors' oldest studies could not be deleted", exc_info=True)
 
@@ -124,6 +129,42 @@ class Policy:
                 f"{self.limits.bench_tokens:,}. Choose fewer repeats, targets or workloads."
             )
         return spec
+
+    def _evaluation(self, request: EvalRequest) -> EvalRequest:
+        if callable(request.check) or request.check_name.strip().lower().startswith("regex"):
+            raise InputError("This server runs no check of your own, such as a regular expression. Choose another.")
+        self._template(request.template)
+        self._characters(sum(map(len, request.prompts)))
+        if not all(map(only_names_columns, request.prompts)):
+            raise InputError("On this server a prompt can only name columns, as {{text}}. Leave out the rest.")
+        length = BUILT_IN_TOKENS if request.built_in else DEFAULT_BATCH_TOKENS
+        settings = request.settings if request.ranks else self._settings(request.settings, length)
+        targets = tuple(dict.fromkeys(map(self._target, request.targets)))
+        request = request.model_copy(update={"targets": targets, "settings": settings})
+        reader, costs = CaseReader(request, UNPACKED_TIMES * self.limits.upload_bytes), list[_Cost]()
+        for variant in reader.variants:
+            cases = list(itertools.islice(reader.under(variant), self.limits.evaluation_replies + 1))
+            answers = request.choices or {as_text(case.expected) for case in cases}
+            for case in cases:
+                try:
+                    costs += self._case(request, case, answers) * len(targets)
+                except InputError as error:
+                    raise reader.at(case.item.line, case.number, error) from error
+                if len(costs) > (limit := self.limits.evaluation_replies):
+                    raise InputError(
+                        f"An evaluation can have {limit:,} replies on this server: cases times targets times prompts. "
+                        "Choose fewer."
+                    )
+        self._total(costs)
+        return request
+
+    def _case(self, request: EvalRequest, case: Case, answers: Iterable[str]) -> list[_Cost]:
+        if not request.ranks:
+            return self._row(case.item, request.system, request.settings)
+        # It writes no reply, and reads each answer.
+        listed = [Message(role="assistant", content=answer) for answer in case.choices or answers]
+        system = [Message(role="system", content=request.system)] if request.system else []
+        return [self._cost([*system, *case.item.conversation(), *listed], Settings())]
 
     def _target(self, name: str) -> str:
         return str(self.served.resolve(name))

@@ -29,9 +29,10 @@ class VisitorScope(Scope):
             attempt = start()
             return attempt, lambda: attempt.status.ended
 
-        self._policy.make_room_for_a_study()
         measurement = kind.name not in _NOT_MEASUREMENTS
-        return self._policy.admission.admit(self._caller.client, started, measurement=measurement, owner=self.owner)
+        attempt = self._policy.admission.admit(self._caller.client, started, measurement=measurement, owner=self.owner)
+        self._policy.delete_oldest_studies()
+        return attempt
 
 
 def _owned(request: BaseModel, owner: str | None) -> BaseModel:

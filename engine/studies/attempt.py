@@ -1,10 +1,10 @@
 """A study while this process has it: from a start or a resume until its end has been saved."""
 
-import json
 import logging
 import threading
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
@@ -16,7 +16,7 @@ from tokenpace.engine.core.events import Event, Progress
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.history.studies import StudyStatus, StudyTable
 from tokenpace.engine.history.study_items import ItemWriter
-from tokenpace.engine.studies.encoding import encode_request, encode_result
+from tokenpace.engine.studies.encoding import encode_form, encode_request, encode_result
 from tokenpace.engine.studies.estimate import Estimate
 from tokenpace.engine.studies.kind import StudyKind, Work
 
@@ -40,6 +40,7 @@ class Attempt:
     ) -> None:
         self.kind, self.request, self.form, self.status, self.owner = kind, request, form, status, owner
         self.items, self._table, self._streamed = items, table, streamed
+        self._form_text = encode_form(form)
         self.latest: Any = None
         self.version = 0
         """Of `latest`."""
@@ -110,14 +111,16 @@ class Attempt:
                 if unsaved != self.status.unsaved:
                     self._update(unsaved=unsaved, updated_at=self.status.updated_at)
 
-    def abandon(self) -> None:
-        """It was deleted, or a newer attempt takes its place."""
+    @contextmanager
+    def abandoned(self) -> Iterator[None]:
+        """Once the block has deleted or replaced the study, this attempt is never saved again."""
         with self._saving:
+            yield
             self.settled = True
 
     def texts(self) -> dict[str, str | None]:
         return {
-            "form": None if self.form is None else json.dumps(self.form),
+            "form": self._form_text,
             "request": encode_request(self.request),
             "result": encode_result(self.kind.result, self.latest),
         }
@@ -140,8 +143,8 @@ class Attempt:
             self._saved_version = None  # it may be a new database that answers next
             self._result_due = time.monotonic() + SAVE_EVERY_S
             return _UNSAVED
-        except Exception:
-            log.warning("Study %s holds something that cannot be stored", status.id, exc_info=True)
+        except Exception:  # a fault of ours, which must neither end the study nor leave its watchers waiting
+            log.warning("Study %s holds something that cannot be stored.", status.id, exc_info=True)
             return _UNSAVED
         if texts:
             self._saved_version = version

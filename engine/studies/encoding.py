@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter
 
-from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.history.discreet import log_without_message
 
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -17,6 +18,13 @@ Value = TypeVar("Value")
 @functools.cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
+
+
+def encode_form(form: dict[str, Any] | None) -> str | None:
+    try:
+        return None if form is None else json.dumps(form)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A study's form must be JSON: {error}.") from error
 
 
 def encode_result(kind: type[Value], result: Value | None) -> str | None:
@@ -36,5 +44,6 @@ def encode_request(request: BaseModel) -> str | None:
 def decode(kind: type[Value], text: str | None) -> Value | None:
     try:
         return None if text is None else _adapter(kind).validate_python(json.loads(text))
-    except ValueError:  # its message would quote the prompts
+    except ValueError as error:
+        log_without_message(log, "A stored study cannot be read", error)
         raise StorageError("This study is damaged, or from a newer Tokenpace. Upgrade, or delete it.") from None

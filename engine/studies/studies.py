@@ -2,10 +2,12 @@
 
 import builtins
 import logging
+import re
 import shutil
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -17,7 +19,7 @@ from pydantic import BaseModel
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.history.database import Database
-from tokenpace.engine.history.studies import StudyRow, StudyStatus, StudyTable, visitors_studies_beyond
+from tokenpace.engine.history.studies import MAX_ROWS, StudyRow, StudyStatus, StudyTable, visitors_studies_beyond
 from tokenpace.engine.history.study_items import ItemWriter, StudyItems
 from tokenpace.engine.history.veil import Veil
 from tokenpace.engine.studies.attempt import Attempt
@@ -30,6 +32,7 @@ from tokenpace.engine.studies.supervisor import Supervisor
 log = logging.getLogger(__name__)
 TITLE_LENGTH = 120
 STOP_WAIT_S = 20
+_ID = re.compile(r"[0-9a-f]{32}")
 _GONE = "There is no such result here. It may have been deleted, or be someone else's."
 _RUNNING = "This is still running. Wait for it to end, or stop it."
 _CHANGED = "This has just been changed somewhere else. Open it again."
@@ -78,14 +81,14 @@ class Studies:
         self, kinds: Sequence[str] = (), *, limit: int = 50, offset: int = 0, outcome: str | None = None
     ) -> builtins.list[StudyStatus]:
         """Newest first."""
-        if not (0 <= limit < 2**31 and 0 <= offset < 2**31):
+        if limit < 0 or offset < 0:
             raise InputError("The limit and the offset are numbers of studies, from 0 up.")
         kinds = [kinds] if isinstance(kinds, str) else kinds
         statuses = (attempt.status for attempt in self._attempts().values())
         here = {s.id: s for s in statuses if (not kinds or s.kind in kinds) and outcome in (None, s.outcome)}
         with self._veil.hidden():
             try:
-                rows = self._table.list(kinds, offset + limit, outcome)
+                rows = self._table.list(kinds, min(offset + limit, MAX_ROWS), outcome)
             except StorageError:
                 if not here:
                     raise
@@ -137,9 +140,8 @@ class Studies:
         with self._veil.hidden(), self._supervisor.changing:
             if not self.status(study_id).ended:
                 raise InputError(_RUNNING)
-            if unsaved := self._attempts().get(study_id):
-                unsaved.abandon()
-            self._table.delete(study_id)
+            with unsaved.abandoned() if (unsaved := self._attempts().get(study_id)) else nullcontext():
+                self._table.delete(study_id)
         shutil.rmtree(self._folder(study_id), ignore_errors=True)
 
     def kept_file(self, study_id: str, name: str) -> Path | None:
@@ -201,7 +203,8 @@ class Studies:
     def _take_over(self, earlier: Attempt | StoredStudy, attempt: Attempt, runner: str) -> None:
         seen = earlier.status
         if isinstance(earlier, Attempt) and self._attempts().get(seen.id) is earlier:
-            earlier.abandon()  # the database is failing, so the study goes on from memory
+            with earlier.abandoned():
+                log.info("Study %s goes on from memory, as the database is failing", seen.id)
         elif seen.id in self._attempts() or not self._table.replace(seen, attempt.status, runner, attempt.texts()):
             raise InputError(_CHANGED)
 
@@ -219,7 +222,7 @@ class Studies:
         return StoredStudy(kind, row, partial(self._row, study_id), partial(self._table.ask_to_cancel, study_id))
 
     def _row(self, study_id: str, whole: bool = True) -> StudyRow:
-        if (row := self._table.find(study_id, whole)) is None:
+        if not _ID.fullmatch(study_id) or (row := self._table.find(study_id, whole)) is None:
             raise InputError(_GONE)
         return self._checked(row, whole)
 

@@ -1,5 +1,6 @@
 """`tokenpace studies`"""
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,7 +22,6 @@ app = typer.Typer(
 )
 StudyId = Annotated[str, Argument(metavar="ID", help="Its id, or the start of it as `studies list` shows it.")]
 TABLE_ROWS = 20
-_ALL = 2**31 - 1
 
 
 @app.command("list")
@@ -90,7 +90,7 @@ def delete(
         raise InputError("Say which studies to delete: give either ids, --all or --visitors.")
     with EngineOptions().open() as engine:
         studies = engine.studies
-        doomed = {status.id for status in studies.list(limit=_ALL)} if everything else set()
+        doomed = {status.id for status in studies.list(limit=sys.maxsize)} if everything else set()
         doomed |= {_named(studies, start) for start in ids or ()}
         if not yes and (doomed or visitors):
             which = "every study of every visitor" if visitors else _studies(len(doomed))
@@ -105,7 +105,7 @@ def _studies(number: int) -> str:
 
 
 def _named(studies: "Studies", start: str) -> str:
-    found = [status.id for status in studies.list(limit=_ALL) if start and status.id.startswith(start)]
+    found = [status.id for status in studies.list(limit=sys.maxsize) if start and status.id.startswith(start)]
     if len(found) != 1:
         raise InputError(f"{start!r} starts the ids of {_studies(len(found))}. See `tokenpace studies list`.")
     return found[0]

@@ -1,6 +1,7 @@
 """A study is a stored job: in every place where history can be kept."""
 
 import math
+import re
 import subprocess
 import sys
 import threading
@@ -12,10 +13,25 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.timing import no_memory_child
-from tokenpace import Batch, Benchmark, Engine, InputError, ModelError, QualityRequest, Settings, StorageError
+from tokenpace import (
+    Batch,
+    Benchmark,
+    ComparisonRequest,
+    Engine,
+    EvalRequest,
+    InputError,
+    ModelError,
+    Progress,
+    QualityRequest,
+    Request,
+    Settings,
+    StorageError,
+)
+from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.study_items import ItemWriter, StudyItem
 from tokenpace.engine.studies import kinds
+from tokenpace.engine.studies.estimate import Estimate
 from tokenpace.engine.studies.kind import StudyKind
 from tokenpace.engine.studies.scope import Scope
 
@@ -67,6 +83,10 @@ def pause(monkeypatch):
     monkeypatch.setattr("tokenpace.engine.studies.supervisor.SAVE_EVERY_S", 0.05)
     monkeypatch.setattr("tokenpace.engine.studies.study.LOOK_EVERY_S", 0.02)
     return paused, go_on
+
+
+def disk_is_full(*arguments, **options):
+    raise StorageError("The disk is full.")
 
 
 def until(study, condition):
@@ -126,6 +146,8 @@ def test_a_refused_request_stores_nothing_and_a_failure_is_kept(engine, tmp_path
     with pytest.raises(InputError, match="upwards"):
         engine.studies.start(Counting(to=-1, file=upload), keep_files=True)
     assert (engine.studies.list(), list(engine.home.glob("studies/*"))) == ([], [])
+    with pytest.raises(InputError, match="must be JSON"):
+        engine.studies.start(Counting(), form={"file": upload})
     study = engine.studies.start(Counting(fails=True))
     for handle in (lambda: study, lambda: engine.studies.open(study.id)):
         with pytest.raises(ModelError, match="It broke"):
@@ -167,7 +189,7 @@ def test_a_replica_is_alive_until_it_has_been_silent_for_long(engine, pause, mon
 def test_a_killed_process_leaves_its_batch_interrupted_and_it_resumes(engine, llama):
     program = f"""
 import os
-from tokenpace import Batch, Engine, Settings
+from tokenpace import Progress, ComparisonRequest, EvalRequest, Request, Batch, Engine, Settings
 engine = Engine()
 engine.watchers.append(lambda run: run.prompt.endswith("p4") and os._exit(0))
 prompts = [f"p{{n}}" for n in range(6)]
@@ -192,6 +214,8 @@ def test_only_its_owner_has_a_study(engine):
         for act in (stranger.open, stranger.status, stranger.resume, stranger.delete):
             with pytest.raises(InputError, match="no such result"):
                 act(study.id)
+    with pytest.raises(InputError, match="no such result"):
+        ann.open(AWKWARD)
     newer = bob.start(Counting())
     newer.result()
     engine.studies.trim_visitors(1)
@@ -226,16 +250,14 @@ def test_items_are_paged_filtered_and_reused_by_their_owner(engine):
     assert [row[0].row for row in items.page(0, 9, marks=["odd"])] == [1, 2, 3, 5]
     assert [row[0].row for row in items.page(0, 9, differing=True)] == [2]
     assert (items.count(), items.count(marks=["odd"]), items.count(differing=True)) == (5, 4, 1)
+    assert (items.page(2**70, 2**70), items.get(2**70, 0)) == ([], None)
     assert (items.get(4, 1).content, items.get(3, 1)) == ({"text": AWKWARD}, None)
 
 
 @ON_DISK
 def test_a_failing_database_loses_no_study_and_gets_it_later(engine, monkeypatch):
-    def fail(*arguments, **options):
-        raise StorageError("The disk is full.")
-
     with monkeypatch.context() as outage:
-        outage.setattr(Database, "transaction", fail)
+        outage.setattr(Database, "transaction", disk_is_full)
         study = engine.studies.start(Counting(), form={"box": 1})
         assert study.result() == Counted(3)
         assert "not saved yet" in engine.studies.list()[0].unsaved
@@ -255,6 +277,8 @@ def test_each_kind_reads_back_what_it_found(engine, script, llama, monkeypatch):
     requests = [
         Batch(target=target, prompts=["a", {"prompt": "b"}, 7], settings=Settings(logit_bias={5: 1.0})),
         Benchmark(targets=[target], workloads=["8x4"], repeats=2),
+        EvalRequest(targets=target, cases=[{"prompt": "a", "expected": "b"}] * 2, max_memory="9GB"),
+        ComparisonRequest(requests=[Request(target=target, prompt="Hi")] * 2),
         QualityRequest(target=target, reference=f"{target}/bf16", prompts=["Hello"], max_tokens=4),
     ]
     for request in requests:
@@ -262,3 +286,52 @@ def test_each_kind_reads_back_what_it_found(engine, script, llama, monkeypatch):
         result, reopened = study.result(), engine.studies.open(study.id)
         assert reopened.latest is not result
         assert (reopened.request, reopened.result()) == (request, result)
+
+
+@ON_DISK
+def test_an_evaluation_outlives_a_failing_database_and_a_check_that_cannot_be_stored(
+    engine, script, llama, monkeypatch
+):
+    no_memory_child(monkeypatch)
+    request = EvalRequest(targets=f"{llama}@cpu", cases=[{"prompt": "a", "expected": "b"}], check=lambda *_: True)
+    (row,) = (report := engine.evaluate(request)).rows
+    assert [(case.reply, case.passed) for case in row.cases] == [(script.reply, True)]
+    assert engine.studies.open(report.id).request is None
+    monkeypatch.setattr(Database, "transaction", disk_is_full)
+    report = engine.evaluate(request)
+    assert report.rows[0].passed == 1 and "lack their cases" in report.warnings[-1]
+
+
+@ON_DISK
+def test_whoever_waits_for_a_measurement_is_told_which_and_how_long(engine, script, llama, monkeypatch):
+    no_memory_child(monkeypatch)
+    reached, go_on = threading.Event(), threading.Event()
+
+    def pause_after_a_repeat(position):
+        if script.steps > 12:
+            reached.set()
+            go_on.wait(60)
+
+    script.before_step = pause_after_a_repeat
+    benchmark = Benchmark(targets=f"{llama}@cpu", workloads="8x4", repeats=9)
+    first = engine.studies.start(benchmark)
+    assert reached.wait(60)
+    second = engine.studies.start(benchmark)
+    status = until(second, lambda status: status.progress)
+    first.cancel(), second.cancel(), go_on.set()
+    assert status.state == "waiting"
+    assert re.fullmatch(r"Waiting for a benchmark to end · about .+ left", status.progress.message)
+
+
+@ON_DISK
+def test_the_time_left_follows_the_pace_of_the_stage():
+    now = [0.0]
+    estimate = Estimate(lambda: now[0])
+
+    def said(at, stage, fraction):
+        now[0] = at
+        return estimate.added_to(Progress(stage, "Working", fraction)).message
+
+    assert said(0, "download", 0.1) == said(50, "download", 0.9) == said(60, "batch", 0.5) == "Working"
+    assert said(70, "batch", 0.6) == f"Working · about {format_duration(40)} left"
+    assert said(80, "score", 0.7) == "Working"

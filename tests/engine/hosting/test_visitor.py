@@ -14,6 +14,7 @@ from tokenpace import (
     Benchmark,
     ComparisonRequest,
     Engine,
+    EvalRequest,
     InputError,
     Message,
     QualityRequest,
@@ -113,6 +114,36 @@ def test_a_rows_own_settings_and_turns_count(visit, words):
             visitor.studies.start(request)
 
 
+CASES = [{"text": f"Ticket {number}", "label": "ab"[number % 2]} for number in range(4)]
+EVALUATIONS = {
+    "no check of your own": {"check": " Regex"},
+    "only name columns": {"prompts": "{{text * 9}}"},
+    "cannot set baseline, users": {"users": 2, "baseline": "earlier.json"},
+    "can have 6 replies": {"targets": [HIGH, LOW]},
+    "Case 2: A reply can have": {"cases": [CASES[0], CASES[1] | {"max_tokens": 65}]},
+    "Case 1: The prompt has": {"check": "choice", "choices": ["a", "b" * 500]},
+    "would read and write": {"settings": {"max_tokens": 64}},
+    "does not offer": {"targets": "smollm2-135m"},
+}
+
+
+@pytest.mark.parametrize("words", EVALUATIONS)
+def test_an_evaluation_is_held_to_the_limits(visit, words):
+    visitor = visit(reply_tokens=64, prompt_characters=500, evaluation_replies=6, bench_tokens=200)
+    with pytest.raises(InputError, match=words):
+        visitor.studies.start(
+            EvalRequest(**{"targets": HIGH, "cases": CASES, "prompts": "{{text}}"} | EVALUATIONS[words])
+        )
+
+
+def test_the_default_limits_allow_the_built_in_tasks_on_two_targets_and_a_ranking(engine, served):
+    policy = Policy(engine, served, Limits())
+    assert policy.study(EvalRequest(targets=[HIGH, LOW])).settings.max_tokens == 32
+    assert (
+        policy.study(EvalRequest(targets=HIGH, cases=CASES, prompts="{{text}}", check="choice")).settings == Settings()
+    )
+
+
 def test_a_visitors_studies_are_their_own_and_show_no_folder(engine, visit, script, llama):
     script.reply, prompt = "See /etc/fstab.", "What is in https://example.com/a and /etc/fstab?"
     columns = [Request(target=target, prompt=prompt, settings=Settings(max_tokens=40)) for target in (HIGH, LOW)]
@@ -121,11 +152,12 @@ def test_a_visitors_studies_are_their_own_and_show_no_folder(engine, visit, scri
         Batch(target=HIGH, prompts=[prompt]),
         Benchmark(targets=HIGH, workloads="8x4", repeats=1),
         QualityRequest(target=LOW, prompts=[prompt], max_tokens=4),
+        EvalRequest(targets=[HIGH, LOW], cases=[{"text": prompt, "label": script.reply}], prompts="/a {{text}}"),
     ]
     for request in requests:
         visit().studies.start(request).result()
     statuses = visit().studies.list()
-    assert len(statuses) == 4
+    assert len(statuses) == 5
     assert visit("bob").studies.list() == engine.studies.list() == []
     assert {run.owner for run in engine.history.list()} == {"ann"}
     shown = {status.kind: visit().studies.open(status.id) for status in statuses}
@@ -134,6 +166,9 @@ def test_a_visitors_studies_are_their_own_and_show_no_folder(engine, visit, scri
     (turn,), (row,) = shown["compare"].latest.turns, shown["batch"].items.each()
     assert turn.prompt == row.content["context"] == shown["compare"].status.title == prompt
     assert turn.replies[0].text == row.content["text"] == script.reply
+    assert [(row.target, row.variant, row.passed) for row in shown["evaluate"].latest.rows] == [
+        (target, "/a {{text}}", 1) for target in (HIGH, LOW)
+    ]
 
 
 def test_a_resume_meets_todays_limits_and_takes_a_place_in_the_queue(visit, script):
