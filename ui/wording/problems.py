@@ -30,6 +30,7 @@ LABELS = {
     "jinja": "Jinja template",
     "tokenizer": "Tokenizer",
     "raw": "Raw mode",
+    "think": "Thinking",
     "target": "Model",
     "messages": "Message",
     "--tokenizer": "Tokenizer",

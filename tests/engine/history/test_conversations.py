@@ -1,7 +1,10 @@
+from datetime import UTC, datetime
+
 import pytest
 
 from tokenpace import InputError
-from tokenpace.engine.history.conversations import ChatMessage, Conversation
+from tokenpace.engine.history.conversations import ChatMessage, Conversation, ConversationTitle
+from tokenpace.engine.history.schema import conversations
 
 
 def chat(question, answer="Yes"):
@@ -40,3 +43,16 @@ def test_a_name_outlives_later_turns_and_is_its_owners_to_give(engine):
         anns.rename(opened.id, "x" * 201)
     anns.rename(opened.id, "")
     assert anns.open(opened.id).title == "First words"
+
+
+def test_a_chat_as_the_first_release_stored_it_opens_and_is_found(engine):
+    setup = {"target": "m@cpu/fp32", "system": None, "raw": False, "template": None, "tokenizer": None}
+    messages = [{"role": "user", "content": "Old question", "run_id": None}]
+    content = {"setup": setup | {"settings": {"top_k": 5, "stop": []}}, "messages": messages}
+    with engine._database.transaction() as connection:
+        row = {"id": "old", "updated_at": datetime(2026, 1, 2), "title": "Old question", "content": content}
+        connection.execute(conversations.insert(), row)
+    assert engine.conversations.list("QUESTION") == [
+        ConversationTitle("old", "Old question", datetime(2026, 1, 2, tzinfo=UTC), is_branch=False)
+    ]
+    assert engine.conversations.open("old").setup.settings.top_k == 5

@@ -192,10 +192,15 @@ def test_stop_and_a_closed_tab_end_only_their_own_reply(script, url, visit, engi
     script.reply, script.before_step = [40], lambda position: time.sleep(0.1)
     second.send("Second")
     expect(second.live).to_contain_text(re.compile(r"\d+ tokens"))
+    second.button("New chat").click()
+    expect(second.page.locator("#tp-saved li")).to_have_count(2)
+    expect(second.message).to_have_value("")
+    second.send("Third")
+    expect(second.live).to_contain_text(re.compile(r"\d+ tokens"))
     second.page.close()
     monkeypatch.setattr("tokenpace.ui.web.tabs.chat.session.UNWATCHED_S", 1)
-    wait_until(lambda: len(engine.conversations.list()) == 2)
-    assert [run.finish_reason for run in engine.history.list()] == ["cancelled", "eos"]
+    wait_until(lambda: len(engine.conversations.list()) == 3)
+    assert [run.finish_reason for run in engine.history.list()] == ["cancelled", "cancelled", "eos"]
 
 
 def test_the_inspector_shows_characters_and_its_branch_is_a_saved_chat(script, url, visit, engine):

@@ -56,3 +56,9 @@ def test_a_message_whose_reply_the_server_lost_comes_back_to_its_box(url):
     assert "Lost\\nTyped since" in PageClient(url).fire(
         "tp-address-chat", "opened", {"Unanswered": "Lost", "Message": "Typed since"}, item="never-saved", reloaded=True
     )
+
+
+def test_a_chat_that_outgrows_the_context_says_that_it_lost_turns(script, url):
+    client = PageClient(url)
+    assert "left out" not in client.ask("#" * 9000)
+    assert "the oldest 1 turn had to be left out" in client.ask("%" * 9000)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 
 # A frame costs the browser and the server processor time, which a small machine takes from the model.
 _CORES = os.cpu_count() or 1
-FRAME_S = 0.05 if _CORES > 4 else 0.125 if _CORES > 2 else 0.25
+FRAME_S = 0.05 if _CORES > 4 else 0.125 if _CORES > 2 else 0.3
 DRAWING_SHARE = 0.03  # of one core at most, however long the reply
 
 

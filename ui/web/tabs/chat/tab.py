@@ -33,6 +33,8 @@ class _OpenChat:
     owner: str | None
     session: ChatSession
     shown: ShownMessages
+    left: ChatReply | None = None
+    """The reply that was stopped when the page turned to this chat."""
 
 
 class ChatTab:
@@ -152,13 +154,14 @@ class ChatTab:
     def _show_settled(self, chat: _OpenChat, values: Values, visitor: gr.Request, **extras: Any) -> Updates:
         """Also gives back what was sent and never answered: to its editor, or else to the message box."""
         ui, reply = self._ui, chat.session.settle()
-        unanswered, messages = values[ui.unanswered] or "", chat.session.conversation.messages
-        if chat.session.live or (reply.run if reply else [m.content for m in messages[-2:-1]] == [unanswered]):
-            unanswered = ""
-        elif reply and reply.replacing is not None:
+        ended, chat.left = reply or chat.left, None
+        if reply and not reply.run and reply.replacing is not None:
             extras["refused"], unanswered = [reply.replacing, reply.typed], ""
-        elif reply:
-            unanswered = reply.typed
+        elif ended:
+            unanswered = "" if ended.run else ended.typed
+        else:  # after a reload or a restart, only the browser knows what was sent
+            asked = [message.content for message in chat.session.conversation.messages[-2:-1]]
+            unanswered = "" if chat.session.live or values[ui.unanswered] in asked else values[ui.unanswered]
         updates = self._show(chat, **extras)
         if unanswered and unanswered != values[ui.message]:
             updates[ui.message] = "\n".join(filter(None, [unanswered, values[ui.message]]))
@@ -228,7 +231,8 @@ class ChatTab:
 
     def _switch(self, visitor: gr.Request, session: ChatSession) -> _OpenChat:
         before = self._pages.get(visitor.session_hash)
-        if before and before.session.live is not session.live:
+        left = before.session.live if before and before.session.live is not session.live else None
+        if before and left:
             before.session.finish()
         shown = before.shown if before else ShownMessages(self._site.palette)
-        return self._pages.put(visitor.session_hash, _OpenChat(self._owner(visitor), session, shown))
+        return self._pages.put(visitor.session_hash, _OpenChat(self._owner(visitor), session, shown, left))
