@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -11,6 +12,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Optional backends are missing, whatever this machine has, except in the tests that ask for them.
+os.environ.setdefault("TOKENPACE_TEST_PARTS", os.environ.get("TOKENPACE_PARTS", ""))
+os.environ["TOKENPACE_PARTS"] = os.path.join(os.devnull, "parts")  # noqa: PTH118
+os.environ["OLLAMA_MODELS"] = os.devnull
 
 
 def pytest_configure(config):

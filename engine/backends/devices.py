@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 
 from tokenpace.engine.backends.provider import Provider
 from tokenpace.engine.backends.registry import provider_of, providers
@@ -28,6 +29,14 @@ def _devices_of(provider: Provider) -> list[Device]:
         reason = f"{provider.label} did not start ({brief(error)})"
         return [Device(provider.device_names[0], provider.label, reason)]
     return devices
+
+
+def as_installed(device: Device) -> Device:
+    """Asked each time, since any process may install a backend."""
+    provider = provider_of(device.name)
+    if provider.installation() is None:
+        return device
+    return replace(device, unavailable=f"{provider.label} is not installed yet", installable=True)
 
 
 def hosted_gpu() -> str:

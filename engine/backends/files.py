@@ -20,6 +20,8 @@ class ModelFiles:
     trust_remote_code: bool
     rope_switch: int | None = None
     threads: int | None = None
+    weights: tuple[str, ...] = ()
+    """The large files to open, within the folder."""
 
     @property
     def precision(self) -> Precision:
@@ -31,6 +33,7 @@ class ReadyModel:
     source: Source
     files: ModelFiles
     tokenizer_folder: Path
+    """Or the file of weights that holds the tokenizer."""
     disk_bytes: int
     warnings: tuple[str, ...] = ()
 

@@ -1,7 +1,7 @@
 """What a backend says of itself before any model is open. Subclass `Provider`, and register it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,11 +10,14 @@ from tokenpace.engine.backends.files import ModelFiles, ReadyModel
 from tokenpace.engine.backends.memory import typical_memory, weight_bytes
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, DeviceTraits
+from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.machine import available_memory, cpu_name
 from tokenpace.engine.core.precision import Precision
+from tokenpace.engine.core.stream import Job
 
 if TYPE_CHECKING:  # NumPy can wait for the first model
     from tokenpace.engine.backends.base import Backend
+    from tokenpace.engine.text.tokenizer import Tokenizer
 
 Fetch = Callable[[str], Path]
 """A path within the model → that file on this machine, downloaded if need be."""
@@ -32,6 +35,8 @@ class Preparation:
     """The part of the model to open, if it is not converted."""
     recipe: dict[str, Any] | None = None
     """All that decides the result of the conversion, as JSON. None if there is no conversion."""
+    holds_tokenizer: bool = False
+    """The first of the weights has the tokenizer inside, for `Provider.read_tokenizer`, and no small file is needed."""
 
     @property
     def converts(self) -> bool:
@@ -124,7 +129,30 @@ class Provider(ABC):
         """For `tokenpace doctor`, each with its way out."""
         return []
 
+    def installation(self) -> str | None:
+        """For a backend that is optional and missing: what it is for, and what `install` will take."""
+        return None
+
+    def install(self, job: Job) -> None:
+        raise InputError(f"{self.label} has nothing to install.")
+
     # A model, before it is downloaded
+
+    def find_source(self, name: str) -> Source | None:
+        """A model on this machine that only this backend can read, if the name means one."""
+        return None
+
+    def stored_elsewhere(self) -> list[str]:
+        """Names for `find_source` of what other programs have stored."""
+        return []
+
+    def describe_repository(self, files: Collection[str], info: Any) -> tuple[dict[str, Any], int | None] | None:
+        """A config and a parameter count for a Hub model that has only this backend's files, from its `ModelInfo`."""
+        return None
+
+    def offered(self, source: Source, device: Device) -> Sequence[Precision]:
+        """Those to list for a model, whether or not it can run so."""
+        return device.traits.precisions
 
     def find_exports(self, files: Collection[str], fetch: Fetch) -> dict[str, str]:
         """Precision → where the model holds it in this backend's own format."""
@@ -157,6 +185,9 @@ class Provider(ABC):
     def convert(self, job: ConversionJob) -> Path:
         """Builds a folder inside the workspace that holds the preparation's `weights`."""
         raise NotImplementedError
+
+    def read_tokenizer(self, file: Path) -> "Tokenizer | None":
+        return None
 
     def import_library(self) -> None:
         """Called before `open`, so that the library's memory is not counted as the model's."""

@@ -8,6 +8,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.llamacpp.provider import LlamaCppProvider
 from tokenpace.engine.backends.openvino.provider import OpenVINOProvider
 from tokenpace.engine.backends.provider import Provider
 from tokenpace.engine.backends.pytorch.provider import PyTorchProvider
@@ -18,7 +19,7 @@ from tokenpace.engine.core.precision import Precision
 log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "tokenpace.backends"
-BUILT_IN: tuple[Provider, ...] = (PyTorchProvider(), OpenVINOProvider())
+BUILT_IN: tuple[Provider, ...] = (PyTorchProvider(), OpenVINOProvider(), LlamaCppProvider())
 DEFAULT_CONVERTER = OpenVINOProvider.name
 """What `models convert` converts for, and what made each conversion whose manifest names no backend."""
 _NAME = re.compile(r"(?!auto$)[a-z][a-z0-9_-]{0,39}")

@@ -23,6 +23,8 @@ class Source:
     exports: dict[str, str] = field(default_factory=dict)
     """Precision → where the model holds it in a backend's own format; "" is the top."""
     base_model: str | None = None
+    folder: str | None = None
+    """Where its files are, if its name is neither a Hub id nor that folder."""
 
     @property
     def weight_files(self) -> list[str]:

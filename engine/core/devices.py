@@ -53,6 +53,8 @@ class Device:
     """Precision → the reason."""
     memory_bytes: int | None = None
     """For a device with memory of its own."""
+    installable: bool = False
+    """It is unavailable only until its backend is installed."""
 
     @property
     def kind(self) -> str:

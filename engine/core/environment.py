@@ -40,6 +40,11 @@ class Environment(BaseSettings):
     machine: str | None = None
     log: str | None = None
 
+    parts: UserPath | None = None
+    wheel_index: str | None = Field(default=None, repr=False)
+    cmake_args: str | None = Field(default=None, validation_alias="CMAKE_ARGS")
+    ollama_models: UserPath | None = Field(default=None, validation_alias="OLLAMA_MODELS")
+
     database_url: str | None = Field(default=None, repr=False)
     bucket: UserPath | None = None
 

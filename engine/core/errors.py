@@ -23,6 +23,14 @@ class ModelError(TokenpaceError):
     """The request is fine, but the model could not be fetched, converted or run here."""
 
 
+class NotInstalled(ModelError):
+    """The target needs an optional backend, which one step installs."""
+
+    def __init__(self, backend: str, label: str = "") -> None:
+        super().__init__(f"{label or backend} is not installed yet. Run `tokenpace install {backend}`, once.")
+        self.backend = backend
+
+
 class StorageError(TokenpaceError):
     """The data folder or the database could not be read or written."""
 

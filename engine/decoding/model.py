@@ -69,7 +69,7 @@ class LoadedModel:
         from llguidance import LLTokenizer
 
         try:
-            described, ends = self.tokenizer.as_json(), self._special_ids("eos_token")
+            described, ends = self.tokenizer.for_grammar(), self._special_ids("eos_token")
             if described is None or not ends:
                 raise ValueError("it has no tokenizer.json, or no end token")
             return LLTokenizer(described, eos_token=list(dict.fromkeys(ends)), slices=LLTokenizer.json_slices())
@@ -140,7 +140,8 @@ def load_model(ready: ReadyModel) -> LoadedModel:
         backend.runtime = backend.runtime.model_copy(update={"details": details})
     release_freed_memory()
     generation_config = (
-        read_json(files.folder / "generation_config.json")
+        tokenizer.generation_config
+        or read_json(files.folder / "generation_config.json")
         or read_json(ready.tokenizer_folder / "generation_config.json")
         or source.text_config
     )
@@ -150,7 +151,7 @@ def load_model(ready: ReadyModel) -> LoadedModel:
         backend,
         tokenizer,
         generation_config,
-        source.context_length,
+        tokenizer.generation_config.get("max_position_embeddings") or source.context_length,
         ready.disk_bytes,
         process_memory() - before,
     )

@@ -39,7 +39,7 @@ def find_exports(files: Collection[str], fetch: Fetch, parameters: int | None) -
 
 
 def only_export(source: Source, subfolder: str, fetch: Fetch) -> Source:
-    files = [name for name in source.files if name.startswith(f"{subfolder}/")]
+    files = [name for name in source.files if name == subfolder or name.startswith(f"{subfolder}/")]
     exports, _ = find_exports(files, fetch, source.parameters or 1)
     if not exports:
         raise InputError(f"{source.name} has no exported model in a precision's subfolder named {subfolder!r}.")
@@ -52,7 +52,7 @@ def config_file(name: str, files: Collection[str]) -> str:
     if found is None:
         raise InputError(
             f"{name} has no config.json, so it is not a model that Tokenpace can run. "
-            "Name one saved by transformers or optimum-intel; GGUF and ONNX files and adapters are not read."
+            "Name one saved by transformers or optimum-intel, or in GGUF; ONNX files and adapters are not read."
         )
     return found
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tokenpace.engine.backends.source import Source
+from tokenpace.engine.backends.registry import providers
+from tokenpace.engine.backends.source import Source, weight_files
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_json, write_atomically
 from tokenpace.engine.models.folders import config_file, find_exports, first_name, parameters_from_sizes, read_folder
@@ -33,7 +34,7 @@ def snapshot_folder(name: str, revision: str) -> Path:
 
 
 def folder_of(source: Source) -> Path:
-    return snapshot_folder(source.repository, source.revision) if source.on_hub else Path(source.name)
+    return snapshot_folder(source.repository, source.revision) if source.on_hub else Path(source.folder or source.name)
 
 
 @contextlib.contextmanager
@@ -168,6 +169,13 @@ def _ask_hub(name: str) -> Source:
     with hub_errors(name):
         info = model_info(name, files_metadata=True, timeout=HUB_TIMEOUT_S)
         files = {file.rfilename: file.size for file in info.siblings or []}
+        base_model = first_name(info.card_data.get("base_model")) if info.card_data else None
+        descriptions = (provider.describe_repository(files, info) for provider in providers())
+        if not weight_files(files) and (described := next(filter(None, descriptions), None)):
+            if ".gitattributes" in files:  # for the cache's note of the revision, as below
+                hf_hub_download(name, ".gitattributes")
+            exports, _ = find_exports(files, lambda file: Path(hf_hub_download(name, file, revision=info.sha)), 1)
+            return Source(name, str(info.sha), True, files, *described, exports, base_model)
         # Fetched from the main branch, so that the cache notes which revision that is.
         config_path = Path(hf_hub_download(name, config_file(name, files)))
         revision = _cached_revision(name) or str(info.sha)
@@ -178,5 +186,4 @@ def _ask_hub(name: str) -> Source:
         exports, parameters = find_exports(
             files, lambda file: Path(hf_hub_download(name, file, revision=revision)), parameters
         )
-    base_model = first_name(info.card_data.get("base_model")) if info.card_data else None
     return Source(name, revision, True, files, config, parameters, exports, base_model)

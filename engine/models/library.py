@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenpace.engine.backends.files import ModelFiles, ReadyModel, precision_of
 from tokenpace.engine.backends.provider import Preparation
-from tokenpace.engine.backends.registry import provider_of
+from tokenpace.engine.backends.registry import provider_of, providers
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.files import read_json
@@ -39,8 +39,9 @@ class ModelLibrary:
         self.trust_remote_code = trust_remote_code
 
     def find(self, name: str, update: bool = False) -> Source:
-        folder = local_folder(name)
-        if folder:
+        if own := next(filter(None, (provider.find_source(name) for provider in providers())), None):
+            return own
+        if folder := local_folder(name):
             source = read_folder(folder)
         elif name.count("/") == 2:
             repository, _, subfolder = name.rpartition("/")
@@ -71,6 +72,8 @@ class ModelLibrary:
         # An export's tokenizer is often kept once, above the precisions' folders.
         places = [folder, folder_of(source), *([] if source.weight_files else [folder.parent])]
         own_tokenizer = next((place for place in places if has_tokenizer(place)), None)
+        if preparation.holds_tokenizer:
+            own_tokenizer = folder / preparation.weights[0]
         tokenizer_folder = named_tokenizer or own_tokenizer or self._base_tokenizer(job, source)
         warnings: list[str] = []
         # Where the model has no tokenizer.json, the exporter made the conversion's as `load_tokenizer` would.
@@ -79,7 +82,9 @@ class ModelLibrary:
         cache = self.store.compile_cache(source.name, target.precision, provider.name)
         return ReadyModel(
             source,
-            ModelFiles(target, folder, cache, self.trust_remote_code, source.rope_switch),
+            ModelFiles(
+                target, folder, cache, self.trust_remote_code, source.rope_switch, None, tuple(preparation.weights)
+            ),
             tokenizer_folder,
             sum((folder / name).stat().st_size for name in preparation.weights),
             tuple(warnings),
@@ -91,6 +96,8 @@ class ModelLibrary:
 
     def has_chat_template(self, source: Source, tokenizer: str | None = None) -> bool:
         """Going by what is on this machine. Fetches nothing."""
+        if not tokenizer and source.config.get("chat_template"):  # it is inside the weights
+            return True
         folders = self._folders_of(source)
         borrowed = tokenizer or (
             None if any(Path(name).name in TOKENIZER_FILES for name in source.files) else source.base_model
@@ -117,7 +124,8 @@ class ModelLibrary:
     def _files_for(self, source: Source, target: Target) -> list[str]:
         """Weights come last, so that a model whose weights are there is whole."""
         preparation = preparation_of(source, target)
-        return source.small_files(preparation.subfolder, self.trust_remote_code) + preparation.downloads
+        small = [] if preparation.holds_tokenizer else source.small_files(preparation.subfolder, self.trust_remote_code)
+        return small + preparation.downloads
 
     @staticmethod
     def _missing(source: Source, files: list[str]) -> list[str]:
@@ -178,7 +186,7 @@ def local_folder(name: str) -> Path | None:
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"Cannot open {name[:200]!r} as a folder: {getattr(error, 'strerror', error)}.") from None
     if is_file:
-        raise InputError(f"{name} is a file. Name the folder that holds the model's config.json.")
+        raise InputError(f"{name} is a file. Name a .gguf file, or the folder that holds the model's config.json.")
     if path.is_absolute() or name.startswith((".", "~")):
         raise InputError(f"There is no folder {name}. Check the path.")
     return None

@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenpace.engine.backends.base import Backend
 from tokenpace.engine.backends.failures import explain_load_failure
 from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.registry import provider_of
+from tokenpace.engine.backends.registry import provider_of, providers
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.text.tokenizer import Tokenizer, load_tokenizer
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     with _explained(f"The tokenizer in {folder}"):
+        if folder.is_file():
+            return next(filter(None, (provider.read_tokenizer(folder) for provider in providers())))
         return load_tokenizer(folder, trust_remote_code)
 
 

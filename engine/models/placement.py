@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tokenpace.engine.backends.registry import provider_of, providers
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, traits_of
-from tokenpace.engine.core.errors import InputError, ModelError, brief
+from tokenpace.engine.core.errors import InputError, ModelError, NotInstalled, brief
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.core.units import format_size
@@ -29,6 +29,8 @@ class Option:
     """Whether it runs from a conversion, made once."""
     process_bytes: int | None = None
     """An estimate for a whole process that runs only this. On a device with memory of its own, of that memory."""
+    install: str | None = None
+    """The backend to install, where that is all that the option lacks."""
 
     @property
     def fits(self) -> bool | None:
@@ -49,18 +51,20 @@ def list_options(source: Source, devices: Sequence[Device], budget: Callable[[De
 
 
 def _options_on(device: Device, source: Source, budget: Callable[[Device], int]) -> list[Option]:
-    provider, room = provider_of(device.name), None if device.unavailable else budget(device)
+    provider, room = provider_of(device.name), None if device.unavailable and not device.installable else budget(device)
     beside = 0 if device.traits.own_memory else provider.library_bytes
     try:
-        needs = {precision: provider.memory_needed(source, precision) for precision in device.traits.precisions}
+        needs = {precision: provider.memory_needed(source, precision) for precision in provider.offered(source, device)}
+        faults = {p: None if room is None else _why_not(source, device, p) for p in needs}
         options = [
             Option(
                 Target(source.name, device.name, precision.name),
                 needed,
                 room,
-                device.unavailable or _why_not(source, device, precision),
+                faults[precision] or device.unavailable,
                 provider.preparation(source, precision).converts,
                 needed and needed + beside,
+                provider.name if device.installable and not faults[precision] else None,
             )
             for precision, needed in needs.items()
         ]
@@ -89,7 +93,8 @@ def choose(target: Target, options: Sequence[Option]) -> Option:
         raise ModelError(f"{target.device} is not available here: {reason}. {_alternatives(options)}")
     candidates = _in_order_of_preference(on_device, target.precision)
     if not candidates:
-        reason = next((o.unavailable for o in on_device if o.target.precision == AUTO), "name a device that has it")
+        lack = "name a device that has it" if target.device == AUTO else "this model is not offered in that precision"
+        reason = next((o.unavailable for o in on_device if o.target.precision == AUTO), lack)
         raise ModelError(f"{target} cannot run here: {reason}. {_alternatives(options)}")
     if chosen := next((option for option in candidates if option.problem is None), None):
         return chosen
@@ -99,6 +104,8 @@ def choose(target: Target, options: Sequence[Option]) -> Option:
             f"There is too little memory for {smallest.target}: {smallest.problem}. {_alternatives(options)} "
             "TOKENPACE_MEMORY_BUDGET sets the budget."
         )
+    if waiting := next((option for option in candidates if option.install), None):
+        raise NotInstalled(str(waiting.install), provider_of(waiting.target.device).label)
     reasons = "; ".join(dict.fromkeys(str(option.unavailable) for option in candidates))
     machine_lacks_it = all(option.budget_bytes is None for option in candidates)
     error = ModelError if machine_lacks_it else InputError

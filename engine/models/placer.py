@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.backends.devices import find_devices
+from tokenpace.engine.backends.devices import as_installed, find_devices
 from tokenpace.engine.backends.failures import LoadFailed
 from tokenpace.engine.backends.files import RECIPE_FILE, ReadyModel
 from tokenpace.engine.backends.registry import provider_of
@@ -64,7 +64,7 @@ class Placer:
         with self._lock:
             if self._devices is None:
                 self._devices = find_devices()
-            return list(self._devices)
+            return list(map(as_installed, self._devices))
 
     def device_of(self, placed: Placed) -> Device:
         return next(device for device in self.devices() if device.name == placed.option.target.device)

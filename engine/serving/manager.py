@@ -8,7 +8,8 @@ from typing import Any
 
 from tokenpace.engine.backends.failures import LoadFailed
 from tokenpace.engine.backends.memory import weight_bytes
-from tokenpace.engine.backends.registry import DEFAULT_CONVERTER
+from tokenpace.engine.backends.registry import DEFAULT_CONVERTER, provider_named, providers
+from tokenpace.engine.core.devices import traits_of
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.precision import FP16, FP32
 from tokenpace.engine.core.stream import Job, Jobs, Stream
@@ -89,7 +90,25 @@ class ModelManager:
     def known(self) -> list[str]:
         """The models that have been looked up or converted here."""
         converted = (conversion.model for conversion, _ in self._library.store.entries())
-        return sorted({*converted, *(source.name for source in self._library.catalog.known())})
+        return sorted({*converted, *(source.name for source in self._library.catalog.known()), *self.elsewhere()})
+
+    @staticmethod
+    def elsewhere() -> list[str]:
+        """The models that other programs, such as Ollama, have stored here. They are run where they lie."""
+        return [name for provider in providers() for name in provider.stored_elsewhere()]
+
+    @staticmethod
+    def installable() -> dict[str, str]:
+        """Each optional backend that is missing, with what it is for and what installing it takes."""
+        return {provider.name: about for provider in providers() if (about := provider.installation())}
+
+    def install(self, backend: str) -> Stream:
+        """One that is there already is checked, and mended if need be."""
+        if not (provider := provider_named(backend)):
+            raise InputError(
+                f"There is no backend {backend!r}. Missing here: {', '.join(self.installable()) or 'none'}."
+            )
+        return self._jobs.start(provider.install)
 
     def ready(self, model: str) -> dict[Option, bool]:
         """Each option, and whether it can load with no download or conversion. Never asks the Hub.
@@ -118,7 +137,8 @@ class ModelManager:
     def for_conversion(text: str) -> Target:
         """The target that `convert` and `export` take this to mean."""
         target = Target.parse_local(text)
-        return replace(target, device=DEFAULT_CONVERTER) if target.device == AUTO else target
+        has_it = target.precision == AUTO or traits_of(DEFAULT_CONVERTER).precision(target.precision)
+        return replace(target, device=DEFAULT_CONVERTER) if target.device == AUTO and has_it else target
 
     def convert(self, target: str, *, tokenizer: str | None = None, update: bool = False) -> Stream:
         """Download and convert without loading. `update` asks the Hub for a newer revision first."""
@@ -148,6 +168,9 @@ class ModelManager:
 
         def work(job: Job) -> None:
             placed = self._placer.place(job, str(wanted))
+            files = placed.ready.files
+            if files.weights[0] in placed.ready.source.exports.values():  # one file, in a folder that holds others too
+                raise InputError(f"{files.folder / files.weights[0]} is ready as it is, and needs no export. Copy it.")
             copy_out(placed.ready, Path(destination))
 
         return self._jobs.start(work)
@@ -181,6 +204,8 @@ class ModelManager:
     def full_name(self, model: str) -> str:
         """The Hub id or absolute path, also of a folder that is no longer there."""
         model = self._presets.load().model(model).model
+        if os.path.isfile(file := os.path.expanduser(model)):  # noqa: PTH111, PTH113
+            return str(Path(file).parent.resolve() / Path(file).name)
         is_path = model.startswith((".", "~")) or os.path.isdir(model)  # noqa: PTH112 (pathlib's can raise)
         return os.path.realpath(os.path.expanduser(model)) if is_path else model  # noqa: PTH111
 

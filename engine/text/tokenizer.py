@@ -21,6 +21,7 @@ class Tokenizer(ABC):
         self.chat_template = chat_template
         self.special_ids: frozenset[int] = frozenset()
         self.decoder_steps: tuple[str, ...] = ()
+        self.generation_config: dict[str, Any] = {}  # for one that is inside the weights: what else they say
 
     @abstractmethod
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
@@ -42,6 +43,10 @@ class Tokenizer(ABC):
     def as_json(self) -> str | None:
         """In the format of tokenizer.json, if it has one."""
         return None
+
+    def for_grammar(self) -> Any:
+        """What llguidance can make its vocabulary from, or None."""
+        return self.as_json()
 
     def named_id(self, name: str) -> int | None:
         token = self.named_tokens.get(name)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import tokenpace
-from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.errors import InputError, NotInstalled, TokenpaceError
 from tokenpace.ui.cli import (
     advise,
     batch,
@@ -20,6 +20,7 @@ from tokenpace.ui.cli import (
     evaluate,
     generate,
     history,
+    install,
     models,
     quality,
     serve,
@@ -46,6 +47,7 @@ app.add_typer(history.app, name="history")
 app.add_typer(studies.app, name="studies")
 app.add_typer(space.app, name="space")
 app.command()(servers.servers)
+app.command()(install.install)
 app.command()(doctor.doctor)
 
 
@@ -67,12 +69,21 @@ def root(
         app(["serve"], prog_name="tokenpace")
 
 
+def _run(arguments: Sequence[str] | None) -> None:
+    try:
+        app(arguments, prog_name="tokenpace")
+    except NotInstalled as error:
+        if not install.offer_install(error):
+            raise
+        app(arguments, prog_name="tokenpace")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")  # a pipe gets the text exactly, in any locale
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app(arguments, prog_name="tokenpace")
+        _run(arguments)
     except TokenpaceError as error:
         log.info("The command failed", exc_info=True)
         say(f"Error: {error}")

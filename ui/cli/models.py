@@ -27,13 +27,15 @@ def _describe(stored: "StoredModel") -> dict[str, Any]:
 def list_models(as_json: AsJson = False) -> None:
     """Downloaded and converted models, with their sizes."""
     with EngineOptions().open() as engine:
-        stored, presets = engine.models.stored(), engine.presets.load()
+        stored, presets, elsewhere = engine.models.stored(), engine.presets.load(), engine.models.elsewhere()
     if as_json:
         return print_json([_describe(model) for model in stored])
     if stored:
         print_table(wording.STORED_COLUMNS, map(wording.stored_row, stored))
     else:
         say("Nothing is stored yet. A model is fetched at first use, or by `tokenpace models convert`.")
+    if elsewhere:
+        say(f"Stored by other programs: {', '.join(elsewhere)}")
     say(f"Presets: {', '.join(presets.models)}")
 
 
@@ -41,7 +43,7 @@ def list_models(as_json: AsJson = False) -> None:
 @with_groups
 def check(
     options: EngineOptions,
-    model: Annotated[str, typer.Argument(help="A Hub id, preset or folder.")],
+    model: Annotated[str, typer.Argument(help="A Hub id, preset, folder or GGUF file.")],
     as_json: AsJson = False,
 ) -> None:
     """Say where a model can run and whether it fits, without downloading its weights."""
@@ -75,7 +77,7 @@ def convert(
     update: Annotated[bool, typer.Option("--update", help="Ask the Hub for a newer revision first.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Download a model and convert it for OpenVINO, ahead of its first use."""
+    """Download a model and convert it for OpenVINO or llama.cpp, ahead of its first use."""
     with options.open() as engine:
         wanted = engine.models.for_conversion(target)
         follow(engine.models.convert(target, tokenizer=tokenizer, update=update))
@@ -123,7 +125,7 @@ def export(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     as_json: AsJson = False,
 ) -> None:
-    """Copy an OpenVINO model to a folder that optimum-intel can open."""
+    """Copy a converted model to a folder that optimum-intel or llama.cpp can open."""
     with options.open() as engine:
         follow(engine.models.export(target, folder))
     if as_json:

@@ -1,0 +1,60 @@
+"""The processor's vector instructions, and those that a build of llama.cpp uses."""
+
+import platform
+import re
+import shutil
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+
+GET_A_COMPILER = (
+    "Install a C++ compiler (Linux: g++; macOS: `xcode-select --install`; Windows: Visual Studio's Build Tools)"
+)
+_CPU_INFO = Path("/proc/cpuinfo")
+_VECTOR_FLAG = re.compile(r"(avx|amx|ssse|sse4|fma|f16c|bmi|asimd|sve|sme|i8mm|bf16)\w*")
+# The processor's name for each set that llama.cpp has kernels for → llama.cpp's.
+_KERNELS = {
+    "avx2": "AVX2",
+    "avx_vnni": "AVX_VNNI",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "asimddp": "DOTPROD",
+    "i8mm": "MATMUL_INT8",
+}
+
+
+@cache
+def vector_flags() -> frozenset[str]:
+    if _CPU_INFO.exists():
+        words = _CPU_INFO.read_text().split()
+    else:
+        from numpy._core._multiarray_umath import __cpu_features__ as features
+
+        words = [name.lower().replace("512vnni", "512_vnni") for name, present in features.items() if present]
+    return frozenset(filter(_VECTOR_FLAG.fullmatch, words))
+
+
+def unused_by(build: Collection[str]) -> list[str]:
+    """What this processor has and llama.cpp could use, but not in a build with these features."""
+    return [name for flag, name in _KERNELS.items() if flag in vector_flags() and name not in build]
+
+
+def shortfalls(build: Collection[str]) -> list[str]:
+    """The warning for a build with these features, if it needs one."""
+    if not (unused := unused_by(build)) or is_apple_silicon():
+        return []
+    command = "`CMAKE_ARGS=-DGGML_NATIVE=ON tokenpace install llamacpp`"
+    way_out = f"Build it here with {command}." if has_compiler() else f"{GET_A_COMPILER}, then run {command}."
+    return [f"llama.cpp was built without this processor's {', '.join(unused)}, and is slower for it. {way_out}"]
+
+
+def has_compiler() -> bool:
+    return any(map(shutil.which, ("c++", "g++", "clang++", "cl")))
+
+
+def is_apple_silicon() -> bool:
+    return (platform.system(), platform.machine()) == ("Darwin", "arm64")
+
+
+def is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")

@@ -1,0 +1,140 @@
+"""llama.cpp's device and precisions. It runs GGUF files, or converts a model to one once."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenpace.engine.backends.files import ModelFiles, ReadyModel
+from tokenpace.engine.backends.llamacpp import neighbours, sources
+from tokenpace.engine.backends.llamacpp.architectures import why_not_writable
+from tokenpace.engine.backends.llamacpp.header import is_gguf, parts_of
+from tokenpace.engine.backends.llamacpp.part import PACKAGE, VERSION, is_installed
+from tokenpace.engine.backends.llamacpp.precisions import F16, PRECISIONS, PREFERRED, WRITTEN
+from tokenpace.engine.backends.llamacpp.processor import shortfalls
+from tokenpace.engine.backends.provider import ConversionJob, Effort, Fetch, Preparation, Provider
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.devices import Device, DeviceTraits
+from tokenpace.engine.core.machine import cpu_name
+from tokenpace.engine.core.precision import Precision
+from tokenpace.engine.core.stream import Job
+
+if TYPE_CHECKING:
+    from tokenpace.engine.backends.base import Backend
+    from tokenpace.engine.text.tokenizer import Tokenizer
+
+# Seconds for a billion parameters.
+_WRITE_S, _QUANTISE_S = 25.0, 30.0
+_PREFILL_TOKEN_S, _DECODE_TOKEN_S_PER_BYTE = 0.012, 0.075
+
+
+class LlamaCppProvider(Provider):
+    name, label = "llamacpp", "llama.cpp"
+    precisions = PRECISIONS
+    converts = True
+    export_patterns = (sources.PATTERN,)
+
+    def traits(self, device: str) -> DeviceTraits | None:
+        traits = super().traits(device)
+        # The last that `auto` tries, unless a measurement has shown better.
+        return traits and replace(traits, preferred=PREFERRED, auto_rank=90)
+
+    def find_devices(self) -> list[Device]:
+        return [Device(self.name, f"{self.label} on {cpu_name()}, or a GPU that its build can use")]
+
+    def installation(self) -> str | None:
+        if is_installed():
+            return None
+        from tokenpace.engine.backends.llamacpp.install import describe
+
+        return describe()
+
+    def install(self, job: Job) -> None:
+        from tokenpace.engine.backends.llamacpp.install import install
+
+        install(job)
+
+    def problems(self) -> list[str]:
+        from tokenpace.engine.backends.llamacpp.install import installed_features
+
+        if not is_installed():
+            return []
+        if (features := installed_features()) is None:
+            return ["llama.cpp is installed, but does not start. Run `tokenpace install llamacpp` to mend it."]
+        return shortfalls(features)
+
+    def find_source(self, name: str) -> Source | None:
+        return neighbours.find(name) or sources.at_path(name)
+
+    def stored_elsewhere(self) -> list[str]:
+        return neighbours.names()
+
+    def describe_repository(self, files: Collection[str], info: Any) -> tuple[dict[str, Any], int | None] | None:
+        return sources.describe_repository(info.id, files, info.gguf or {})
+
+    def find_exports(self, files: Collection[str], fetch: Fetch) -> dict[str, str]:
+        return sources.exports_by_name(files)
+
+    def has_export(self, source: Source, precision: str) -> bool:
+        """Other backends' exports are folders."""
+        return precision in PREFERRED and source.exports.get(precision) in source.files
+
+    def offered(self, source: Source, device: Device) -> list[Precision]:
+        published = [precision for precision in self.precisions if self.has_export(source, precision.name)]
+        written = WRITTEN if source.weight_files or not published else ()
+        return [precision for precision in self.precisions if precision in published or precision in written]
+
+    def why_not(self, source: Source, device: Device, precision: Precision) -> str | None:
+        return why_not_writable(source.config)
+
+    def weight_bytes(self, source: Source, precision: Precision) -> int | None:
+        parts = parts_of(source.exports[precision.name]) if self.has_export(source, precision.name) else []
+        return sum(source.files.get(part) or 0 for part in parts) or super().weight_bytes(source, precision)
+
+    def effort(self, source: Source, device: str, precision: Precision) -> Effort:
+        return Effort(
+            _PREFILL_TOKEN_S,
+            _DECODE_TOKEN_S_PER_BYTE * precision.bytes_per_parameter,
+            _WRITE_S + (_QUANTISE_S if precision.quantised else 0),
+            temporary_bytes=(self.weight_bytes(source, F16) or 0) if precision.quantised else 0,
+        )
+
+    def preparation(self, source: Source, precision: Precision) -> Preparation:
+        if self.has_export(source, precision.name):
+            parts = parts_of(source.exports[precision.name])
+            return Preparation(parts, parts, holds_tokenizer=True)
+        return Preparation(source.weight_files, [sources.CONVERTED_FILE], recipe=dict(precision.recipe))
+
+    def convert(self, job: ConversionJob) -> Path:
+        from tokenpace.engine.backends.llamacpp.conversion import convert
+
+        return convert(job)
+
+    def read_tokenizer(self, file: Path) -> "Tokenizer | None":
+        from tokenpace.engine.backends.llamacpp.tokenizer import GgufTokenizer
+        from tokenpace.engine.backends.llamacpp.trial import try_out
+
+        if not is_gguf(file):
+            return None
+        try_out(file, "tokenizer")
+        return GgufTokenizer(file)
+
+    def import_library(self) -> None:
+        from tokenpace.engine.backends.llamacpp.library import library
+
+        library()
+
+    def open(self, files: ModelFiles) -> "Backend":
+        from tokenpace.engine.backends.llamacpp.open import open_backend
+
+        return open_backend(files)
+
+    def write_script(self, ready: ReadyModel, fallback_template: str | None) -> str:
+        path = ready.files.folder / ready.files.weights[0]
+        return (
+            f"from llama_cpp import Llama  # pip install {PACKAGE}=={VERSION}\n\n"
+            f"model = Llama({str(path)!r}, n_ctx=2048, n_gpu_layers=-1, flash_attn=True, verbose=False)\n"
+            'messages = [{"role": "user", "content": "Why is the sky blue?"}]\n'
+            "reply = model.create_chat_completion(messages, max_tokens=128, temperature=0)\n"
+            'print(reply["choices"][0]["message"]["content"])\n'
+        )

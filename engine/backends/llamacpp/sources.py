@@ -1,0 +1,138 @@
+"""GGUF files as models: one file, a folder of them, or a repository on the Hub."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenpace.engine.backends.llamacpp import precisions
+from tokenpace.engine.backends.llamacpp.header import SPLIT, Header, parts_of, read_header
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.errors import InputError
+
+PATTERN = "*.gguf"
+CONVERTED_FILE = "model.gguf"
+_COMPANION = re.compile(r"mmproj|(^|[-_.])imatrix\.gguf$|^(mtp|dflash|eagle3)-", re.IGNORECASE)
+_OTHER_WEIGHTS = ("*.safetensors", "*.bin")
+_CONFIG_KEYS = {
+    "max_position_embeddings": "context_length",
+    "num_hidden_layers": "block_count",
+    "hidden_size": "embedding_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "num_experts": "expert_count",
+}
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+def first_parts(names: Iterable[str]) -> list[str]:
+    """One name for each model, the plainest first. Vision projectors and the like are left out."""
+    models = {parts_of(n)[0] for n in names if n.endswith(".gguf") and not _COMPANION.search(n.rpartition("/")[2])}
+    return sorted(models, key=lambda name: (len(name), name))
+
+
+def exports_by_name(files: Collection[str]) -> dict[str, str]:
+    """Precision → its first file, by the names alone, so that nothing is downloaded."""
+    whole = [name for name in first_parts(files) if all(part in files for part in parts_of(name))]
+    return {precision: name for name in reversed(whole) if (precision := precisions.in_file_name(name))}
+
+
+def describe_repository(
+    name: str, files: Collection[str], summary: Mapping[str, Any]
+) -> tuple[dict[str, Any], int | None] | None:
+    """A config and the parameter count, from what the Hub has read of one of the files."""
+    if not (models := first_parts(files)):
+        return None
+    if not exports_by_name(files):
+        raise InputError(
+            f"{name} has no whole GGUF model whose name gives its precision. "
+            f"Fetch one with `hf download {name} {models[0]}`, and name that file."
+        )
+    config = {
+        "model_type": summary.get("architecture"),
+        "max_position_embeddings": summary.get("context_length"),
+        "chat_template": summary.get("chat_template"),
+    }
+    return {key: value for key, value in config.items() if value}, summary.get("total")
+
+
+def at_path(name: str) -> Source | None:
+    """None unless it is a GGUF file, or a folder whose only weights are such files."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's can raise, as can its tests of a path)
+    if path.suffix.lower() == ".gguf" and os.path.isfile(path):  # noqa: PTH113
+        # The link is not followed: in the Hub's cache, only it has the name, and the other parts beside it.
+        first = path.parent.resolve() / parts_of(path.name)[0]
+        return of_files(str(first), first.parent, [first.name])
+    if os.path.isdir(path):  # noqa: PTH112
+        has_others = any(any(path.glob(pattern)) for pattern in _OTHER_WEIGHTS)
+        return None if has_others else of_folder(str(path.resolve()), path.resolve())
+    if name.endswith(".gguf") and (path.is_absolute() or name.startswith(".") or "/" not in name):
+        raise InputError(f"There is no file {name}. Check the path.")
+    return None
+
+
+def of_folder(name: str, folder: Path) -> Source | None:
+    models = first_parts(path.name for path in folder.glob(PATTERN))
+    return of_files(name, folder, models) if models else None
+
+
+def of_files(name: str, folder: Path, models: list[str]) -> Source:
+    """The same model in one or more precisions."""
+    headers = {model: _language_model(folder / model) for model in models}
+    exports = {_precision_of(folder / model, header): model for model, header in headers.items()}
+    if len(exports) < len(models) or len({(h.architecture, h.parameters) for h in headers.values()}) > 1:
+        raise InputError(f"{name} holds several models. Name one file, such as {folder / models[0]}.")
+    stats = {part: (folder / part).stat() for model in models for part in parts_of(model)}
+    saved = [(part, stat.st_size, stat.st_mtime_ns) for part, stat in stats.items()]
+    revision = hashlib.sha256(repr(saved).encode()).hexdigest()[:40]
+    files: dict[str, int | None] = {part: stat.st_size for part, stat in stats.items()}
+    header = headers[models[0]]
+    return Source(name, revision, False, files, config_of(header), header.parameters, exports, folder=str(folder))
+
+
+def config_of(header: Header) -> dict[str, Any]:
+    """In transformers' words, as far as Tokenpace reads a config."""
+    config: dict[str, Any] = {ours: header.size(theirs) for ours, theirs in _CONFIG_KEYS.items()}
+    config |= {"model_type": header.architecture, "chat_template": header.values.get("tokenizer.chat_template")}
+    return {key: value for key, value in config.items() if value}
+
+
+def sampling_of(header: Header) -> dict[str, Any]:
+    values = {ours: header.values.get(f"general.sampling.{theirs}") for ours, theirs in _SAMPLING_KEYS.items()}
+    sampling = {key: round(value, 6) for key, value in values.items() if isinstance(value, int | float)}
+    return sampling | {"do_sample": True} if sampling.get("temperature") else sampling
+
+
+def _language_model(path: Path) -> Header:
+    header = read_header(path)
+    values, architecture = header.values, header.architecture
+    if values.get("split.count", 1) not in (0, 1) and not SPLIT.search(path.name):
+        raise InputError(f"{path} is one part of a split model. Give the parts their names back: …-00001-of-….gguf.")
+    kind = values.get("general.type", "model")
+    if kind != "model" or architecture == "clip" or values.get(f"{architecture}.attention.causal") is False:
+        what = f"a {architecture} model" if kind == "model" else f"of the type {kind!r}"
+        raise InputError(f"{path} is {what}, not a causal language model. Choose a text-generation model.")
+    if not header.parameters:
+        raise InputError(f"{path} holds no weights. Choose a text-generation model.")
+    return header
+
+
+def _precision_of(path: Path, header: Header) -> str:
+    """The header's, unless the name gives a publisher's mix, which the header has no number for."""
+    named = precisions.in_file_name(path.name)
+    if named and not next(p for p in precisions.PRECISIONS if p.name == named).recipe:
+        return named
+    commonest = next(iter(header.type_shares()))
+    stated = precisions.of_file_type(header.values.get("general.file_type"))
+    if precision := stated or named or precisions.in_file_name(commonest) or precisions.in_file_name(f"{commonest}_m"):
+        return precision
+    raise InputError(f"{path} has weights of {commonest}, which Tokenpace does not know. Choose another precision.")

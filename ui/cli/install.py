@@ -1,0 +1,32 @@
+"""`tokenpace install`"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tokenpace.engine.core.errors import NotInstalled
+from tokenpace.ui.cli.options import EngineOptions
+from tokenpace.ui.cli.output import follow, say
+
+
+def install(backend: Annotated[str, typer.Argument(help="Its name, such as llamacpp.")]) -> None:
+    """Install an optional backend, once for this machine."""
+    with EngineOptions().open() as engine:
+        follow(engine.models.install(backend))
+    say(f"{backend} is installed. Name it in a target, as in MODEL@{backend}.")
+
+
+def offer_install(error: NotInstalled) -> bool:
+    """Asks only a person at a terminal. True if the command can now be run again."""
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    with EngineOptions().open() as engine:
+        say(engine.models.installable().get(error.backend, ""))
+        try:
+            if not typer.confirm("Install it now?", default=True, err=True):
+                return False
+        except typer.Abort:
+            return False
+        follow(engine.models.install(error.backend))
+    return True
