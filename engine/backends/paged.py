@@ -11,6 +11,14 @@ SMALLEST_POOL_BLOCKS = 64
 KEPT_POOL_BLOCKS = 256  # a larger pool shrinks when most of it is free
 
 
+class NotPageable(Exception):
+    """Why a model must keep its KV cache in its own way, in words that follow a colon."""
+
+
+def unpaged_warning(reason: NotPageable) -> str:
+    return f"This model runs without paged attention, so replies take turns and every prompt is read whole: {reason}."
+
+
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -17,6 +18,8 @@ import psutil
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import format_size
+
+log = logging.getLogger(__name__)
 
 WATCH_INTERVAL_S = 0.1
 
@@ -35,18 +38,18 @@ def run_in_child(
     time_cap_s: float | None = None,
 ) -> None:
     """Calls `function(report, **arguments)`. What it reports is shown after the label."""
-    task = {"function": f"{function.__module__}:{function.__qualname__}", "arguments": arguments}
+    task = {"function": f"{function.__module__}:{function.__qualname__}", "arguments": arguments, "parent": os.getpid()}
     outcome: dict[str, Any] = {}
     # The child finds this same copy of Tokenpace, installed or not, and nothing from the current folder.
     package_parent = str(Path(sys.modules["tokenpace"].__path__[0]).parent)
     start = f"import sys; sys.path.append({package_parent!r}); import tokenpace.engine.models.child_main as t; t.main()"
     with (
-        tempfile.TemporaryFile() as log,
+        tempfile.TemporaryFile() as printed,
         subprocess.Popen(
             [sys.executable, "-P", "-c", start],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=log,
+            stderr=printed,
             start_new_session=os.name == "posix",  # Ctrl-C reaches only the parent, which cancels in order
         ) as child,
     ):
@@ -54,20 +57,22 @@ def run_in_child(
         reader = threading.Thread(target=_relay, args=(child.stdout, job, stage, label, outcome))
         reader.start()
         try:
-            child.stdin.write(json.dumps(task).encode() + b"\n")
-            child.stdin.flush()
+            child.stdin.write(json.dumps(task).encode())
+            child.stdin.close()
             _watch(child, job, memory_cap, time_cap_s)
         finally:
             child.kill()
             reader.join()
         if "error" in outcome:
+            log.info("The %s process failed:\n%s", stage, outcome["traceback"])
             raise {"input": InputError, "model": ModelError}.get(outcome["kind"], TaskFailed)(outcome["error"])
         if "done" not in outcome:
-            log.seek(0)
-            last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]
+            printed.seek(0)
+            lines = printed.read().decode(errors="replace").strip().splitlines()
+            log.info("The %s process ended with status %s:\n%s", stage, child.returncode, "\n".join(lines[-50:]))
             raise ModelError(
                 f"The {stage} process ended with status {child.returncode}, often a sign of too little memory. "
-                f"Close other programs and try again. {''.join(last_words)[-300:]}".strip()
+                f"Close other programs and try again. {''.join(lines[-1:])[-300:]}".strip()
             )
 
 

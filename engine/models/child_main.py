@@ -7,10 +7,16 @@ import os
 import pkgutil
 import sys
 import threading
+import time
+import traceback
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from tokenpace.engine.core.errors import InputError, TokenpaceError, brief
+
+PARENT_POLL_S = 0.1
 
 
 def main() -> None:
@@ -20,8 +26,8 @@ def main() -> None:
     def send(**message: Any) -> None:
         print(json.dumps(message), file=channel, flush=True)
 
-    task = json.loads(sys.stdin.readline())
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    task = json.loads(sys.stdin.read())
+    threading.Thread(target=_exit_with_parent, args=(task["parent"],), daemon=True).start()
     with contextlib.suppress(OSError):  # if memory runs out, Linux should end this process and no other
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
@@ -29,15 +35,18 @@ def main() -> None:
         function(lambda text, fraction=None: send(progress=text, fraction=fraction), **task["arguments"])
     except Exception as error:
         kind, message = _explain(error)
-        send(kind=kind, error=message)
+        send(kind=kind, error=message, traceback=traceback.format_exc())
     else:
         send(done=True)
     os._exit(0)
 
 
-def _exit_with_parent() -> None:
-    while os.read(0, 1024):
-        pass
+def _exit_with_parent(pid: int) -> None:
+    """Polls: on Windows, a thread that waits on standard input keeps NumPy and SciPy from loading."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(PARENT_POLL_S)
     os._exit(1)
 
 

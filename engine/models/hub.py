@@ -25,8 +25,9 @@ HUB_TIMEOUT_S = 15
 
 def _repository_folder(name: str) -> Path:
     from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
 
-    return Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name, repo_type="model")
 
 
 def snapshot_folder(name: str, revision: str) -> Path:
@@ -46,27 +47,27 @@ def hub_errors(name: str) -> Iterator[None]:
         yield
     except errors.LocalEntryNotFoundError as error:  # wraps whatever kept the file from being fetched
         if error.__cause__ is None:
-            raise _unreachable(name, error) from None
+            raise _unreachable(name, error) from error
         with hub_errors(name):
             raise error.__cause__ from None
-    except errors.HFValidationError:
+    except errors.HFValidationError as error:
         raise InputError(
             f"{name!r} is not a preset, an existing folder or a Hub id. An id looks like OWNER/NAME."
-        ) from None
-    except errors.GatedRepoError:
+        ) from error
+    except errors.GatedRepoError as error:
         raise ModelError(
             f"{name} is gated. Accept its terms on its Hugging Face page, then run `hf auth login` or set HF_TOKEN."
-        ) from None
+        ) from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status in (401, 403, 404):
             raise InputError(
                 f"{name} is not a preset or a folder, and the Hub has no such model for you (HTTP {status}). "
                 "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
-            ) from None
-        raise ModelError(f"The Hub answered HTTP {status} for {name}. Try again later.") from None
+            ) from error
+        raise ModelError(f"The Hub answered HTTP {status} for {name}. Try again later.") from error
     except (httpx.TransportError, ConnectionError) as error:
-        raise _unreachable(name, error) from None
+        raise _unreachable(name, error) from error
 
 
 def _unreachable(name: str, error: Exception) -> ModelError:
@@ -139,9 +140,11 @@ def delete_download(source: Source) -> None:
 
 
 def _cached_revision(name: str) -> str | None:
+    from huggingface_hub import errors, snapshot_download
+
     try:
-        return (_repository_folder(name) / "refs" / "main").read_text().strip()
-    except OSError:
+        return Path(str(snapshot_download(name, local_files_only=True))).name
+    except errors.LocalEntryNotFoundError:
         return None
 
 

@@ -1,5 +1,6 @@
 """Compiling a graph for a device, and describing what came out."""
 
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,11 @@ from filelock import FileLock
 
 from tokenpace.engine.backends.files import RECIPE_FILE, ModelFiles
 from tokenpace.engine.backends.openvino.exports import EXACT_CONFIG, MODEL_XML, describe_weights
+from tokenpace.engine.backends.openvino.private import KEYS_SCALED_BY_TOKEN
 from tokenpace.engine.core.files import flush_to_disk, read_json
 from tokenpace.engine.core.run import Runtime
+
+log = logging.getLogger(__name__)
 
 _TYPE_NAMES = {"f32": "fp32", "f16": "fp16", "u8": "int8", "i8": "int8", "u4": "int4"}
 # Read back from the compile cache, such weights decode more slowly and take more memory (docs/performance.md).
@@ -23,7 +27,7 @@ def device_of(files: ModelFiles) -> str:
     return files.target.device.partition(":")[2] or "CPU"
 
 
-def compile_graph(model: Any, files: ModelFiles, state: str) -> tuple[Any, Runtime]:
+def compile_graph(model: Any, files: ModelFiles, state: str, int8_cache: bool = False) -> tuple[Any, Runtime]:
     """`state` says how the graph keeps its KV cache: paged, stateful or stateless."""
     core, device = ov.Core(), device_of(files)
     config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})
@@ -31,8 +35,9 @@ def compile_graph(model: Any, files: ModelFiles, state: str) -> tuple[Any, Runti
         config["INFERENCE_NUM_THREADS"] = str(files.threads)
     if files.precision.exact:
         config |= EXACT_CONFIG
-    if state == "paged" and not files.precision.exact:
-        # An int8 cache scales a block's keys together, so a rejected guess would leave its mark on the others.
+    if int8_cache:
+        config |= {"KV_CACHE_PRECISION": "u8", **KEYS_SCALED_BY_TOKEN}
+    elif state == "paged" and not files.precision.exact:
         uses_bf16 = core.get_property(device, "INFERENCE_PRECISION_HINT") == ov.Type.bf16
         config["KV_CACHE_PRECISION"] = "bf16" if uses_bf16 else "f16"
     if device == "CPU" and files.precision.bits == _BITS_SLOWER_FROM_CACHE:
@@ -59,6 +64,7 @@ def _compile_cached(core: Any, model: Any, device: str, config: dict[str, str], 
                 marker.touch()
             return compiled
     except OSError:  # a cache that cannot be written only costs time
+        log.info("The compile cache %s cannot be used", cache, exc_info=True)
         return core.compile_model(model, device, config)
 
 

@@ -5,30 +5,16 @@ from typing import Any
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from openvino._offline_transformations import paged_attention_transformation
 
-from tokenpace.engine.backends.windows import attention_windows
+from tokenpace.engine.backends.openvino import private
+from tokenpace.engine.backends.paged import NotPageable
 
 KEPT = "kept_positions"
-_PAGED_INPUTS = {
-    "input_ids",
-    "position_ids",
-    "past_lens",
-    "subsequence_begins",
-    "block_indices",
-    "block_indices_begins",
-    "max_context_len",
-}
 _NARROW = 1024  # outputs
-_KEY_CACHE_PORT, _WINDOW_PORT = 3, 10  # of PagedAttentionExtension
 
 
 def input_names(model: Any) -> set[str]:
     return {name for port in model.inputs for name in port.get_names()}
-
-
-def is_cache(name: str) -> bool:
-    return name.startswith(("key_cache.", "value_cache."))
 
 
 def has_plain_attention(model: Any) -> bool:
@@ -42,22 +28,14 @@ def vocabulary_size(model: Any) -> int | None:
     return width.get_length() if width.is_static else None
 
 
-def page_attention(model: Any, config: dict[str, Any]) -> bool:
-    """Moves the KV cache out into blocks. False, with the model spoilt, if its attention does not allow that."""
-    if (windows := attention_windows(config)) is None:
-        return False
-    try:
-        paged_attention_transformation(model)
-    except RuntimeError:
-        return False
-    layers = [node for node in model.get_ops() if node.get_type_name() == "PagedAttentionExtension"]
-    known = all(port.get_names() & _PAGED_INPUTS or is_cache(port.get_any_name()) for port in model.inputs)
-    if not known or model.get_sinks() or len(layers) != len(windows):
-        return False
+def page_attention(model: Any, windows: list[int | None]) -> None:
+    """Moves the KV cache out into blocks. If that fails, the model is spoilt."""
+    layers = private.to_paged_attention(model)
+    known = (port.get_names() & private.PAGED_INPUTS or private.is_cache(port.get_any_name()) for port in model.inputs)
+    if not all(known) or model.get_sinks() or len(layers) != len(windows):
+        raise NotPageable("OpenVINO does not recognise the attention of all its layers")
     for node in layers:  # the transformation drops the mask, and with it most models' windows
-        layer = int(node.input_value(_KEY_CACHE_PORT).get_any_name().rpartition(".")[2])
-        node.input(_WINDOW_PORT).replace_source_output(ops.constant(np.int32(windows[layer] or 0)).output(0))
-    return True
+        private.set_window(node, windows[private.layer_of(node)])
 
 
 def project_kept_positions_only(model: Any, axis: int) -> bool:

@@ -14,21 +14,21 @@ from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.openvino.compile import compile_graph
 from tokenpace.engine.backends.openvino.graph import (
     KEPT,
-    is_cache,
     join_narrow_projections,
     project_kept_positions_only,
     vocabulary_size,
 )
+from tokenpace.engine.backends.openvino.private import is_cache
 from tokenpace.engine.backends.paged import PagedBackend, flatten
 
 
 class PagedOpenVINO(PagedBackend):
-    def __init__(self, model: Any, files: ModelFiles) -> None:
+    def __init__(self, model: Any, files: ModelFiles, int8_cache: bool = False) -> None:
         super().__init__()
         self.vocab_size = vocabulary_size(model)
         self._projects_kept = project_kept_positions_only(model, axis=0)
         join_narrow_projections(model)
-        self._compiled, self.runtime = compile_graph(model, files, "paged")
+        self._compiled, self.runtime = compile_graph(model, files, "paged", int8_cache)
         self._request = self._compiled.create_infer_request()
         self._ports = {name: port for port in self._compiled.inputs for name in port.get_names()}
         self._logits = self._compiled.output("logits")

@@ -10,7 +10,7 @@ NAME = "tokenpace"
 
 
 @dataclass
-class Group:
+class AttentionGroup:
     """Neighbouring feeds of equal length, attended together."""
 
     places: Any
@@ -22,17 +22,19 @@ class Group:
 
 
 @dataclass
-class Plan:
+class AttentionPlan:
     pool: dict[int, list[Any]]
     """Layer → keys and values, each [tokens, KV heads, head size]."""
     pool_tokens: int
     windows: list[int | None]
     written: Any
     """[new]: where the step's tokens go."""
-    groups: list[Group]
+    groups: list[AttentionGroup]
 
 
-def attend(module: Any, query: Any, key: Any, value: Any, mask: Any, *, plan: Plan, **options: Any) -> tuple[Any, None]:
+def attend(
+    module: Any, query: Any, key: Any, value: Any, mask: Any, *, plan: AttentionPlan, **options: Any
+) -> tuple[Any, None]:
     """query [1, heads, new, size], key and value [1, KV heads, new, size] → [1, new, heads, size]."""
     if mask is not None:
         raise ValueError("this model makes a mask of its own")

@@ -1,5 +1,6 @@
 """A transformers model on its device. CUDA and CPU differ only in where the tensors live."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ import transformers.modeling_utils  # now, so that its memory is not counted as 
 
 from tokenpace.engine.backends.base import Backend, Logits
 from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.pytorch import private
+from tokenpace.engine.backends.pytorch.provider import FIRST_GPU_WITH_BF16
 from tokenpace.engine.core.machine import cpu_name
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.run import Runtime
@@ -20,9 +23,10 @@ _DEFAULT_THREADS = torch.get_num_threads()
 
 def load_model(files: ModelFiles) -> Any:
     device = torch.device(files.target.device)
-    options = _precision_options(files.precision)
+    options = precision_options(files.precision, device)
+    torch.ones(1, device=device).add_(1).item()  # a GPU that cannot compute fails now, and not in the first reply
     model = load_weights(files.folder, files.trust_remote_code, device_map={"": device}, **options)
-    if device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    if device.type == "cpu" and model.dtype == torch.float32 and private.has_onednn_linear():
         for module in model.modules():
             if type(module) is torch.nn.Linear:
                 module.__class__ = _DecodingLinear
@@ -34,7 +38,7 @@ class _DecodingLinear(torch.nn.Linear):
 
     def forward(self, rows: Any) -> Any:
         if 0 < rows.numel() <= _FEW_ROWS * self.in_features:
-            return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
+            return private.onednn_linear(rows, self.weight, self.bias)
         return super().forward(rows)
 
 
@@ -49,6 +53,7 @@ class TorchBackend(Backend):
         self._threads = files.threads or _DEFAULT_THREADS
         self.vocab_size = model.get_input_embeddings().weight.shape[0]
         self.runtime = self._describe(has_kv_cache)
+        self.warnings = tuple(_caveats(model, files.precision))
         if self._on_cuda:
             self.device_memory_bytes = model.get_memory_footprint()
             self.chunk_tokens, self.proposal_cost = 512, 0.05
@@ -70,7 +75,7 @@ class TorchBackend(Backend):
     def _describe(self, has_kv_cache: bool) -> Runtime:
         model = self._model
         compute = _DTYPE_NAMES.get(model.dtype, str(model.dtype))
-        weights, details = compute, {"attention": model.config._attn_implementation, "paged": self.rewinds}
+        weights, details = compute, {"attention": private.attention_of(model.config), "paged": self.rewinds}
         if getattr(model, "is_loaded_in_8bit", False):
             weights, details["quantization"] = "int8", "bitsandbytes LLM.int8"
         elif getattr(model, "is_loaded_in_4bit", False):
@@ -110,9 +115,20 @@ def load_weights(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
     return model.eval()
 
 
-def _precision_options(precision: Precision) -> dict[str, Any]:
-    dtype = getattr(torch, precision.recipe.get("dtype", "float16"))
-    if quantization := precision.recipe.get("bitsandbytes"):
-        config = transformers.BitsAndBytesConfig(**quantization, bnb_4bit_compute_dtype=dtype)
-        return {"dtype": dtype, "quantization_config": config}
-    return {"dtype": dtype}
+def precision_options(precision: Precision, device: Any) -> dict[str, Any]:
+    if not precision.quantised:
+        return {"dtype": getattr(torch, precision.recipe["dtype"])}
+    # Some models' activations overflow fp16.
+    has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= FIRST_GPU_WITH_BF16
+    dtype = torch.bfloat16 if has_bf16 else torch.float16
+    private.quieten_int8_casts()
+    config = transformers.BitsAndBytesConfig(**precision.recipe["bitsandbytes"], bnb_4bit_compute_dtype=dtype)
+    return {"dtype": dtype, "quantization_config": config}
+
+
+def _caveats(model: Any, precision: Precision) -> Iterator[str]:
+    if model.dtype == torch.float16 and model.config.model_type.startswith("gemma"):
+        yield "Gemma's activations can overflow fp16, which gives empty or garbled replies. Prefer bf16 or fp32."
+    stacked = (weights for weights in model.parameters() if weights.ndim == 3 and weights.is_floating_point())
+    if precision.quantised and (share := sum(weights.numel() for weights in stacked) / model.num_parameters()) > 0.1:
+        yield f"bitsandbytes does not quantise a mixture's experts, so {share:.0%} of the weights stay in 16 bits."

@@ -1,6 +1,7 @@
 """A transformers model whose attention can be replaced, with its KV state in a static pool."""
 
 import itertools
+import logging
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +11,16 @@ import torch
 
 from tokenpace.engine.backends.base import Feed, Logits
 from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.paged import BLOCK_TOKENS, PagedBackend, flatten
+from tokenpace.engine.backends.paged import BLOCK_TOKENS, NotPageable, PagedBackend, flatten
 from tokenpace.engine.backends.pytorch import attention as pytorch_attention
-from tokenpace.engine.backends.pytorch.attention import Group, Plan
+from tokenpace.engine.backends.pytorch import private
+from tokenpace.engine.backends.pytorch.attention import AttentionGroup, AttentionPlan
 from tokenpace.engine.backends.pytorch.model import TorchBackend, to_host
 from tokenpace.engine.backends.pytorch.plain import has_plain_attention
 from tokenpace.engine.backends.windows import attention_windows
-from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import brief
+
+log = logging.getLogger(__name__)
 
 SMALLEST_COMPILED_CONTEXT = 512  # then four times as long, and so on: each size is compiled once
 _PROBE = (3, 1, 4, 2)
@@ -58,31 +61,33 @@ class PagedPyTorch(TorchBackend, PagedBackend):
         written = np.concatenate([row[feed.start :] for feed, row in zip(feeds, places, strict=True)])
         alike = itertools.groupby(zip(feeds, places, strict=True), lambda pair: len(pair[0].ids))
         groups = [self._group([row for _, row in pairs], new, bool(static)) for new, pairs in alike]
-        plan = Plan(self._pool, self._capacity * BLOCK_TOKENS, self._windows, self._tensor(written), groups)
+        plan = AttentionPlan(self._pool, self._capacity * BLOCK_TOKENS, self._windows, self._tensor(written), groups)
         arguments = (self._model, self._tensor([ids]), self._tensor([positions]), self._tensor(kept), plan)
         if static:
             try:
                 return self._step_compiled(plan, arguments)
             except Exception as error:
+                log.info("The decode step could not be compiled", exc_info=True)
                 self._compiled = None
+                self.warnings += (f"The decode step could not be compiled, so it runs eagerly ({brief(error)}).",)
                 self._set_detail(compiled=False)
-                self._delays.append(f"The decode step could not be compiled, so it runs eagerly ({brief(error)}).")
+                self._delays.append("This run includes a failed attempt at compiling.")
         return to_host(_forward(*arguments))
 
-    def _step_compiled(self, plan: Plan, arguments: tuple[Any, ...]) -> Logits:
+    def _step_compiled(self, plan: AttentionPlan, arguments: tuple[Any, ...]) -> Logits:
         size = (plan.pool_tokens, plan.groups[0].places.shape[1])
         if not self._pool_is_marked:
             for cache in itertools.chain.from_iterable(self._pool.values()):
-                torch._dynamo.mark_static_address(cache, guard=False)
+                private.mark_static(cache)
             self._pool_is_marked = True
-        with torch._dynamo.config.patch(recompile_limit=64):
+        with private.recompile_limit(64):
             logits = to_host(self._compiled(*arguments))
         if size not in self._compiled_sizes:
             self._compiled_sizes.add(size)
             self._delays.append(f"The decode step was compiled for {size[1]:,} tokens during this run.")
         return logits
 
-    def _group(self, places: list[np.ndarray], new: int, static: bool) -> Group:
+    def _group(self, places: list[np.ndarray], new: int, static: bool) -> AttentionGroup:
         longest = max(map(len, places))
         width = SMALLEST_COMPILED_CONTEXT if static else longest
         while width < longest:
@@ -98,7 +103,7 @@ class PagedPyTorch(TorchBackend, PagedBackend):
             for window in set(self._windows)
         }
         unbroken = not static and len(places) == 1 and (np.diff(padded) == 1).all()
-        return Group(self._tensor(padded), masks, slice(padded[0, 0], padded[0, -1] + 1) if unbroken else None)
+        return AttentionGroup(self._tensor(padded), masks, slice(padded[0, 0], padded[0, -1] + 1) if unbroken else None)
 
     @torch.inference_mode()
     def _copy_blocks(self, sources: list[int], destinations: list[int]) -> None:
@@ -119,34 +124,33 @@ class PagedPyTorch(TorchBackend, PagedBackend):
         self.runtime = self.runtime.model_copy(update={"details": {**self.runtime.details, **details}})
 
 
-def open_paged(model: Any, files: ModelFiles) -> PagedPyTorch | None:
-    """None, with the model unchanged, unless it gives the same logits with the attention replaced."""
+def open_paged(model: Any, files: ModelFiles) -> PagedPyTorch:
+    """Refuses, with the model unchanged, unless it gives the same logits with the attention replaced."""
     config = model.config.get_text_config()
     windows = attention_windows({**config.to_dict(), "num_hidden_layers": getattr(config, "num_hidden_layers", None)})
-    replaceable = config._attn_implementation == "sdpa" and getattr(model, "_supports_attention_backend", False)
-    if windows is None or files.rope_switch or not (replaceable and has_plain_attention(model)):
-        return None
+    if files.rope_switch:
+        raise NotPageable("LongRoPE encodes every position anew past a certain length")
+    if windows is None or not has_plain_attention(model):
+        raise NotPageable("its layers keep more than a plain KV cache")
+    if private.attention_of(config) != "sdpa" or not private.takes_other_attention(model):
+        raise NotPageable("its attention cannot be replaced")
     backend = PagedPyTorch(model, files, windows)
     try:
         with torch.inference_mode():
             expected = to_host(model(torch.tensor([_PROBE], device=model.device), use_cache=True).logits[0, -2:])
-        config._attn_implementation = pytorch_attention.NAME
+        private.set_attention(config, pytorch_attention.NAME)
         backend.step([Feed(0, 0, _PROBE[:2])])
         found = backend.step([Feed(0, 2, _PROBE[2:], keep=2)])
         backend.release(0)
-        agrees = np.linalg.norm(found - expected) <= _PROBE_TOLERANCE * np.linalg.norm(expected - expected.mean())
-    except Exception:  # it does not pass the plan on, or its attention has parts that ours lacks
-        agrees = False
-    if not agrees:
-        config._attn_implementation = "sdpa"
-        return None
-    wanted = model.device.type == "cuda" and environment().compile
-    if wanted and getattr(model, "_can_compile_fullgraph", False) and not getattr(model, "is_quantized", False):
-        backend.compile(mode="reduce-overhead")
+        if not np.linalg.norm(found - expected) <= _PROBE_TOLERANCE * np.linalg.norm(expected - expected.mean()):
+            raise ValueError("the logits differ from its own")
+    except Exception as error:  # it does not pass the plan on, or its attention has parts that ours lacks
+        private.set_attention(config, "sdpa")
+        raise NotPageable(f"it failed a trial ({brief(error, 160)})") from error
     return backend
 
 
-def _forward(model: Any, ids: Any, positions: Any, kept: Any, plan: Plan) -> Any:
+def _forward(model: Any, ids: Any, positions: Any, kept: Any, plan: AttentionPlan) -> Any:
     return model(input_ids=ids, position_ids=positions, logits_to_keep=kept, use_cache=False, plan=plan).logits[0]
 
 

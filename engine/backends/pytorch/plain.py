@@ -8,6 +8,7 @@ import torch
 
 from tokenpace.engine.backends.base import Feed, Logits
 from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.pytorch import private
 from tokenpace.engine.backends.pytorch.model import TorchBackend, to_host
 
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
@@ -19,7 +20,7 @@ def has_plain_attention(model: Any) -> bool:
     layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return (
         "past_key_values" in inspect.signature(model.forward).parameters
-        and not getattr(model, "_is_stateful", False)
+        and not private.is_recurrent(model)
         and set(layers) <= _ATTENTION_LAYERS
     )
 

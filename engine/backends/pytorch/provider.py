@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+FIRST_GPU_WITH_BF16 = 8
+"""The major number of its compute capability."""
 _CUDA = re.compile(r"cuda(:(0|[1-9]\d{0,2}))?", re.ASCII)
 _GPU_SPEED_UP = 10
 _HALF_PRECISION_PREFILL_TOKEN_S = 0.1
@@ -75,6 +77,14 @@ class PyTorchProvider(Provider):
     def problems(self) -> list[str]:
         return [] if installed_version("torch") else ["torch is not installed. Install requirements.txt."]
 
+    def weight_bytes(self, source: Source, precision: Precision) -> int | None:
+        if not (precision.quantised and source.parameters):
+            return super().weight_bytes(source, precision)
+        # bitsandbytes replaces linear layers, and transformers keeps a mixture's experts in stacked tensors.
+        width = source.size("moe_intermediate_size", "intermediate_size") * source.size("hidden_size")
+        experts = min(source.parameters, 3 * width * source.experts * source.size("num_hidden_layers"))
+        return int(experts * BF16.bytes_per_parameter + (source.parameters - experts) * precision.bytes_per_parameter)
+
     def effort(self, source: Source, device: str, precision: Precision) -> Effort:
         usual = Effort()
         if device != "cpu":
@@ -91,7 +101,8 @@ class PyTorchProvider(Provider):
 
     def write_script(self, ready: ReadyModel, fallback_template: str | None) -> str:
         source, files = ready.source, ready.files
-        dtype = f"torch.{files.precision.recipe.get('dtype', 'float16')}"
+        half = "(torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)"
+        dtype = half if files.precision.quantised else f"torch.{files.precision.recipe['dtype']}"
         classes, options = "AutoModelForCausalLM", f"dtype={dtype}, device_map={files.target.device!r}"
         if quantization := files.precision.recipe.get("bitsandbytes"):
             arguments = ", ".join(f"{name}={value!r}" for name, value in quantization.items())
@@ -128,8 +139,18 @@ def _cuda_devices() -> list[Device]:
     devices = []
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
-        lacking = {} if gpu.major >= 8 else {"bf16": "this GPU predates bf16"}
+        unusable = _why_no_kernels(gpu.major * 10 + gpu.minor, torch.cuda.get_arch_list())
+        lacking = {} if gpu.major >= FIRST_GPU_WITH_BF16 else {"bf16": "this GPU predates bf16"}
         if not find_spec("bitsandbytes"):
             lacking |= dict.fromkeys(("int8", "int4"), "bitsandbytes is not installed")
-        devices.append(Device(f"cuda:{index}", f"PyTorch on {gpu.name}", None, lacking, gpu.total_memory))
+        devices.append(Device(f"cuda:{index}", f"PyTorch on {gpu.name}", unusable, lacking, gpu.total_memory))
     return devices
+
+
+def _why_no_kernels(capability: int, built_for: list[str]) -> str | None:
+    """Machine code (sm_86) runs on later GPUs of its own generation, and PTX (compute_86) on any later GPU."""
+    builds = [(match[1], int(match[2])) for name in built_for if (match := re.match(r"(sm|compute)_(\d+)", name))]
+    runs = (number <= capability and (kind == "compute" or number // 10 == capability // 10) for kind, number in builds)
+    if not builds or any(runs):
+        return None
+    return f"this torch has no kernels for its compute capability, {capability / 10}, so install a build that has"

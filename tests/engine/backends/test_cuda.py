@@ -1,12 +1,20 @@
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 
 from tests.support import tiny
-from tokenpace import Batch, ModelError, Request, Settings
+from tokenpace import Batch, InputError, ModelError, Request, Settings
 from tokenpace.engine.backends.base import Feed
 from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.pytorch.model import precision_options
 from tokenpace.engine.backends.pytorch.open import open_backend
-from tokenpace.engine.core.target import PRECISIONS, Target
+from tokenpace.engine.backends.registry import provider_of
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.precision import COMMON
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.models.folders import read_folder
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 GREEDY = Settings(temperature=0, max_tokens=16)
@@ -20,7 +28,7 @@ def test_fp32_equals_transformers(engine, llama):
 
 
 @needs_gpu
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", COMMON)
 def test_each_precision_runs_and_unloads(engine, llama, precision):
     if precision not in engine.devices()[0].precisions:
         pytest.skip(engine.devices()[0].missing_precisions[precision])
@@ -40,12 +48,86 @@ def test_cuda_is_refused_and_not_replaced(engine, llama):
         engine.generate(Request(target=f"{llama}@cuda", prompt="Hi"))
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_the_quantised_path_loads_and_computes_on_the_cpu_too(llama, tmp_path, precision):
-    import numpy as np
-
+@pytest.fixture
+def bitsandbytes_as_on_a_gpu(monkeypatch):
+    """On a processor with bf16 it has a kernel of its own, which Tokenpace never uses and few widths suit."""
     pytest.importorskip("bitsandbytes")
-    backends = [open_backend(ModelFiles(Target("m", "cpu", p), llama, tmp_path, False)) for p in ("fp32", precision)]
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+
+
+def open_on_cpu(folder, precision):
+    return open_backend(ModelFiles(Target("m", "cpu", precision), folder, folder, False))
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_the_quantised_path_loads_and_computes_on_the_cpu_too(bitsandbytes_as_on_a_gpu, llama, precision, caplog):
+    backends = [open_on_cpu(llama, name) for name in ("fp32", precision)]
     exact, rough = (backend.step([Feed(1, 0, [1, 40, 41])])[0] for backend in backends)
-    assert backends[1].runtime.weights == precision
+    assert (backends[1].runtime.weights, backends[1].runtime.compute, backends[1].warnings) == (precision, "bf16", ())
     assert 0.8 < np.corrcoef(exact, rough)[0, 1] < 1
+    assert "will be cast" not in caplog.text
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
+def test_quantised_weights_compute_in_bf16_where_the_gpu_has_it(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    for precision in ("int8", "int4"):
+        options = precision_options(Target("m", "cuda", precision).precision_record, torch.device("cuda"))
+        assert options["dtype"] == options["quantization_config"].bnb_4bit_compute_dtype == dtype
+
+
+def test_the_loader_refuses_a_precision_that_it_does_not_know(llama):
+    for precision in ("auto", "int3"):
+        with pytest.raises(InputError, match="has no precision"):
+            open_backend(ModelFiles(Target.recorded(f"m@cpu/{precision}"), llama, llama, False))
+
+
+def test_experts_are_counted_as_unquantised(bitsandbytes_as_on_a_gpu, engine, tmp_path):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    folder = tiny.save_model(tmp_path / "experts", "qwen3_moe", **sizes)
+    backend, int4 = open_on_cpu(folder, "int4"), Target("m", "cuda", "int4").precision_record
+    estimate = provider_of("cuda").weight_bytes(read_folder(folder), int4)
+    assert estimate == pytest.approx(backend._model.get_memory_footprint(), rel=0.1)
+    assert "does not quantise a mixture's experts" in backend.warnings[0]
+    qwen3_30b = {"num_experts": 128, "num_hidden_layers": 48, "hidden_size": 2048, "moe_intermediate_size": 768}
+    source = Source("m", "r", True, {}, qwen3_30b, 30_532_122_624)
+    assert provider_of("cuda").weight_bytes(source, int4) == pytest.approx(59e9, rel=0.01)
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """As torch describes one, though nothing can run on it."""
+
+    def install(major, minor, built_for=("sm_75", "sm_80", "sm_86", "sm_90a")):
+        gpu = SimpleNamespace(name="GPU", major=major, minor=minor, total_memory=10**10)
+        answers = {"is_available": True, "device_count": 1, "get_device_properties": gpu, "get_arch_list": built_for}
+        fake = SimpleNamespace(**{name: lambda *_, answer=answer: answer for name, answer in answers.items()})
+        with monkeypatch.context() as patch:
+            patch.setattr("ctypes.CDLL", lambda name: None)
+            patch.setattr(torch, "cuda", fake)
+            devices = provider_of("cuda").find_devices()
+        monkeypatch.setattr(type(provider_of("cuda")), "find_devices", lambda self: devices)
+        monkeypatch.setattr(type(provider_of("cuda")), "free_memory", lambda self, device: 10**10)
+        return devices[0]
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("gpu", "usable"),
+    [((6, 1), False), ((7, 0), False), ((8, 9), True), ((12, 0), False), ((12, 0, ["sm_90", "compute_90"]), True)],
+)
+def test_auto_passes_over_a_gpu_that_torch_has_no_kernels_for(pretend_gpu, engine, llama, gpu, usable):
+    assert (pretend_gpu(*gpu).unavailable is None) == usable
+    assert (engine.models.check(str(llama)).choose().target.device == "cuda:0") == usable
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without an NVIDIA GPU")
+def test_auto_falls_back_from_a_gpu_that_cannot_load_and_says_so(pretend_gpu, engine, llama):
+    pretend_gpu(8, 6)
+    request = Request(target=f"{llama}@auto/bf16", prompt="Hi", settings=GREEDY)
+    for _ in range(2):
+        run = engine.generate(request)
+        assert (run.target, "could not be loaded on cuda:0" in run.warnings[0]) == (f"{llama}@cpu/bf16", True)
+    with pytest.raises(ModelError, match="could not be loaded"):
+        engine.generate(Request(target=f"{llama}@cuda", prompt="Hi"))

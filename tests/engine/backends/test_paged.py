@@ -112,4 +112,5 @@ def test_a_step_that_cannot_be_compiled_runs_eagerly_with_a_warning(engine, llam
     compile_with(lambda graph, inputs: 1 / 0)
     run = engine.generate(across_two_sizes(llama))
     assert (run.token_ids, run.runtime.details["compiled"]) == (eager.token_ids, False)
-    assert "runs eagerly" in run.warnings[-1]
+    assert "runs eagerly" in run.warnings[0]
+    assert engine.generate(across_two_sizes(llama)).warnings == run.warnings[:1]

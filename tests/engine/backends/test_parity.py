@@ -59,6 +59,7 @@ def test_other_architectures(engine, tmp_path, kind, options):
         alone = engine.generate(Request(target=f"{folder}@cpu/fp32", prompt=prompt, raw=True, settings=GREEDY))
         assert (alone.prompt_tokens, alone.token_ids) == (record.run.prompt_tokens, record.run.token_ids) == expected
     assert alone.runtime.details["paged"] == (kind not in ("gemma3n_text", "mamba", "bloom"))
+    assert alone.runtime.details["paged"] != any("without paged attention" in warning for warning in alone.warnings)
 
 
 def test_a_sliding_window_holds_on_openvino(engine, tmp_path):

@@ -93,7 +93,8 @@ def test_a_damaged_or_outdated_conversion_is_not_used(seeded_engine, llama, tmp_
     assert seeded_engine.models.check(str(tiny.save_model(folder, seed=1))).revision != revision
 
 
-def test_auto_falls_back_to_pytorch_and_says_so(engine, tmp_path):
+def test_auto_falls_back_to_pytorch_and_says_so(engine, tmp_path, caplog):
+    caplog.set_level("INFO", "tokenpace")
     folder = tiny.save_model(tmp_path / "unusual", "helium", head_dim=24)
     request = Request(target=str(folder), prompt="Hi", settings=Settings(max_tokens=2))
     if engine.devices()[0].unavailable is None:
@@ -101,6 +102,7 @@ def test_auto_falls_back_to_pytorch_and_says_so(engine, tmp_path):
     run = engine.generate(request)
     assert run.target == f"{folder}@cpu/fp32"
     assert "could not be converted" in run.warnings[0]
+    assert "in main_export" in caplog.text  # the child's traceback
     assert "convert" not in stages(engine.stream(request))
 
 

@@ -17,7 +17,8 @@ def copy(llama, tmp_path):
 
 
 def reply(engine, target, **fields):
-    return engine.generate(Request(target=str(target), prompt="Hello", settings=SHORT, **fields))
+    """Reuses no prefix: below fp32, a prompt that is read in other pieces rounds differently."""
+    return engine.generate(Request(target=str(target), prompt="Hello", settings=SHORT, reuse_key=None, **fields))
 
 
 def edit_config(folder, **changes):

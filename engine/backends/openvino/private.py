@@ -1,0 +1,40 @@
+"""Every reach into what OpenVINO does not promise to keep. All of it serves paged attention, so no more can be lost."""
+
+from typing import Any
+
+import numpy as np
+import openvino.opset13 as ops
+
+CHECKED_VERSION = "2026.4"
+# By default a block's keys share their scales, so a rejected token would leave its mark on the others.
+KEYS_SCALED_BY_TOKEN = {"KEY_CACHE_QUANT_MODE": "BY_TOKEN"}
+PAGED_INPUTS = {
+    "input_ids",
+    "position_ids",
+    "past_lens",
+    "subsequence_begins",
+    "block_indices",
+    "block_indices_begins",
+    "max_context_len",
+}
+_KEY_CACHE_PORT, _WINDOW_PORT = 3, 10
+
+
+def to_paged_attention(model: Any) -> list[Any]:
+    """Rewrites the model, and returns its attention nodes."""
+    from openvino._offline_transformations import paged_attention_transformation
+
+    paged_attention_transformation(model)
+    return [node for node in model.get_ops() if node.get_type_name() == "PagedAttentionExtension"]
+
+
+def is_cache(name: str) -> bool:
+    return name.startswith(("key_cache.", "value_cache."))
+
+
+def layer_of(attention: Any) -> int:
+    return int(attention.input_value(_KEY_CACHE_PORT).get_any_name().removeprefix("key_cache."))
+
+
+def set_window(attention: Any, tokens: int | None) -> None:
+    attention.input(_WINDOW_PORT).replace_source_output(ops.constant(np.int32(tokens or 0)).output(0))
