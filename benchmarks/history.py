@@ -23,9 +23,9 @@ from tokenpace.engine.history.transfer import save_runs
 
 SESSION_RUNS = 100
 TARGETS = [f"{MODEL}@{place}" for place in ("cpu/fp32", "openvino/fp16", "openvino/int8", "openvino/int4")]
-# Clicks, waits until the table and all three plots are there and the trend is a new one, and lets a frame be painted.
+# Clicks, waits until the table and both plots are there and the trend is a new one, and lets a frame be painted.
 TIME_CLICK = """async (button) => {
-  const parts = ["#tp-runs td", "#tp-throughput .point", "#tp-distribution path.box", "#tp-ttft .point"];
+  const parts = ["#tp-runs td", "#tp-throughput .point", "#tp-ttft .point"];
   const trend = () => document.querySelector("#tp-throughput .js-plotly-plot")?.data;
   const [old, began] = [trend(), performance.now()];
   button.click();
@@ -95,7 +95,7 @@ def fill(home: Path, number: int) -> None:
 
 def visit(page: Page, url: str, engine: Engine) -> dict[str, float]:
     page.goto(url)
-    page.get_by_text("Runs as").first.wait_for()
+    page.locator(".tp-face .tp-note").first.wait_for()
     page.wait_for_timeout(2000)  # the page's own start is not the tab's
     tab = page.get_by_role("tab", name="History")
     tables, whole = tab.evaluate(TIME_CLICK)
@@ -107,11 +107,8 @@ def visit(page: Page, url: str, engine: Engine) -> dict[str, float]:
     page.wait_for_timeout(1000)
     times["opening after a new run"] = tab.evaluate(TIME_CLICK)[1]
     engine.history.delete(["new"])
-    page.get_by_text("Filter, group and choose").click()
     page.wait_for_timeout(1000)
-    times["another figure"] = page.get_by_label("First-token time", exact=True).evaluate(TIME_CLICK)[1]
-    page.wait_for_timeout(500)
-    times["grouping by date"] = page.get_by_label("By date", exact=True).evaluate(TIME_CLICK)[1]
+    times["leaving busy runs out"] = page.get_by_label("Busy", exact=True).evaluate(TIME_CLICK)[1]
     return times
 
 

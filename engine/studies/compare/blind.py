@@ -67,7 +67,7 @@ def release_runs(result: ComparisonResult, history: History, owner: str | None) 
 
 
 def _anonymous(turn: ComparedTurn) -> ComparedTurn:
-    replies = tuple(ComparedReply(text=reply.text, answered=reply.answered) for reply in turn.replies)
+    replies = tuple(ComparedReply(text=r.text, reasoning=r.reasoning, answered=r.answered) for r in turn.replies)
     warnings = sorted({warning for run in turn.runs.values() for warning in run.warnings})
     return ComparedTurn(turn.prompt, replies, turn.raw, withheld_warnings=tuple(warnings))
 

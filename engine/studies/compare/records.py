@@ -12,6 +12,8 @@ from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.history.votes import Vote
 from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS
 
+VARIANT_LENGTH = 500
+
 
 class ComparisonRequest(Validated):
     requests: tuple[Request, ...]
@@ -23,7 +25,9 @@ class ComparisonRequest(Validated):
     """Which turn this answers. In one that exists, the columns that did not finish are written again."""
     only: int | None = Field(default=None, ge=0)
     """The one column of the last turn to write again."""
-    variants: tuple[Annotated[Text, Field(max_length=500)], ...] = Field(default=(), max_length=MAX_COLUMNS)
+    pause_s: float = Field(default=0, ge=0, le=5)
+    """Before the first column, which would else be the only one to share the processor with a page that redraws."""
+    variants: tuple[Annotated[Text, Field(max_length=VARIANT_LENGTH)], ...] = Field(default=(), max_length=MAX_COLUMNS)
     """What sets each column apart besides its target, such as `temperature 0`. Votes go to both together."""
 
     @model_validator(mode="after")
@@ -48,6 +52,7 @@ class ComparedReply:
     progress: Progress | None = None
     started: Started | None = None
     text: str = ""
+    reasoning: str = ""
     times_s: tuple[float, ...] = ()
     run: Run | None = None
     problem: str | None = None
@@ -97,7 +102,8 @@ class ComparisonResult:
         messages = []
         for turn in self.turns[:turns]:
             if column < len(turn.replies) and (reply := turn.replies[column]).answered:
-                messages += [Message(role="user", content=turn.prompt), Message(role="assistant", content=reply.text)]
+                messages.append(Message(role="user", content=turn.prompt))
+                messages.append(Message(role="assistant", content=reply.text, reasoning=reply.reasoning))
         return messages
 
     def with_last_turn(self, turn: ComparedTurn) -> "ComparisonResult":

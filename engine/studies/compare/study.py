@@ -39,6 +39,7 @@ class TurnWriter:
         request, context = self._request, self._context
         job = context.job.part(lambda event: self._note(replace(event, index=self._columns[event.index])))
         try:
+            job.cancelled.wait(request.pause_s)
             comparison = Comparison(context.router, job, BLIND_KIND if self._result.hidden else KIND)
             comparison.run([self._seeded(column) for column in self._columns], request.together, mark_partings=False)
             if any(run.finish_reason == "cancelled" for run in map(self._turn.runs.get, self._columns) if run):
@@ -93,9 +94,11 @@ def _after(reply: ComparedReply, event: Event) -> ComparedReply:
         case Started():
             return replace(reply, started=event)
         case Delta():
-            return replace(reply, text=reply.text + event.text, times_s=reply.times_s + event.times_s)
+            text, reasoning = reply.text + event.text, reply.reasoning + event.reasoning
+            return replace(reply, text=text, reasoning=reasoning, times_s=reply.times_s + event.times_s)
         case Finished(run):
-            return replace(reply, run=run, text=run.text, answered=bool(run.text) or run.finish_reason != "error")
+            answered = bool(run.text) or run.finish_reason not in ("error", "cancelled")
+            return replace(reply, run=run, text=run.text, reasoning=run.reasoning, answered=answered)
         case Refused():
             return replace(reply, problem=str(event.error))
     return reply

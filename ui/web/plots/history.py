@@ -75,7 +75,7 @@ def _traces(
 
     def size(point: TimelinePoint) -> float:
         if figure == "ttft_s" and when:  # a longer prompt takes longer to read
-            return round(min(20, 5 + math.sqrt(point.prompt_tokens) / 3), 1)
+            return round(min(22, 6 + math.sqrt(point.prompt_tokens) / 3), 1)
         return 9 if len(everywhere) < 100 else 7
 
     def placed(chosen: Sequence[TimelinePoint]) -> Spec:

@@ -143,7 +143,9 @@ class StudyView:
         except TokenpaceError as error:
             return self._drawn(None, visitor) | self.refusal(error)
         if not (latest and self._reopens(latest[0])):
-            return self._drawn(None, visitor) | ({} if event.reloaded else self._fresh(visitor))
+            return self._drawn(None, visitor) | ({} if event.reloaded or item else self._fresh(visitor))
+        if item:  # it is that of another view in this tab
+            return self._drawn(latest[0], visitor)
         # Views that share a tab would contend for its address.
         return self._reopened(latest[0], visitor, event.reloaded) | (
             {} if self._reveal else {self._address: latest[0].id}

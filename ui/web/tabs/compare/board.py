@@ -76,11 +76,12 @@ class Board:
         if not (run or reply.answered):
             return markup.note("Not every reply was finished." if self.result.hidden else "Did not answer.")
         offsets = [p.offset for p in turn.partings if column in (p.other, p.index) and p.offset is not None]
+        parts_at = None if reply.reasoning else min(offsets, default=None)  # an offset counts the thoughts too
         message = ChatMessage(
             role="assistant",
             content=reply.text,
         )
-        return render_message(message, run, turn.raw, self.palette, parts_at=min(offsets, default=None))
+        return render_message(message, run, turn.raw, self.palette, parts_at=parts_at)
 
     def _cell(self, number: int, column: int, body: str, button: str = "") -> str:
         result, reply = self.result, self.result.turns[number].replies[column]

@@ -9,7 +9,7 @@ from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS
-from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
+from tokenpace.engine.studies.compare.records import VARIANT_LENGTH, ComparisonRequest, ComparisonResult
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.compare.defaults import default_targets, named_targets
 from tokenpace.ui.web.widgets.markup import QUIET
@@ -18,7 +18,7 @@ from tokenpace.ui.web.widgets.prompt_controls import PromptControls
 from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
 from tokenpace.ui.wording.common import LETTERS
 
-VARIANT_LENGTH = 500
+PAUSE_S = 1.0
 
 
 class ColumnControls:
@@ -55,7 +55,7 @@ class CompareForm:
 
     def lay_out_options(self) -> None:
         counts = [(f"{count} columns", count) for count in range(MIN_COLUMNS, MAX_COLUMNS + 1)]
-        plain: dict[str, Any] = {"container": False, "scale": 0}
+        plain: dict[str, Any] = {"container": False, "elem_classes": "tp-option"}
         self._count = gr.Radio(counts, value=MIN_COLUMNS, label="Columns", elem_id="tp-count", **plain)
         self.blind = gr.Checkbox(label="Blind vote", elem_id="tp-blind", **plain)
         self._together = gr.Checkbox(label="Run together", **plain)
@@ -86,6 +86,16 @@ class CompareForm:
         shared = [self._count, self.blind, self._together, self._raw, *self._prompting.inputs, *self._sampling.inputs]
         return [*shared, *(control for column in self._columns for control in column.inputs)]
 
+    def describe_targets_after(self, event: Any) -> None:
+        """A comparison loads them."""
+        pickers = [column.picker for column in self._columns]
+        event.then(
+            lambda *texts: [picker.explain(text) for picker, text in zip(pickers, texts, strict=True)],
+            [box for picker in pickers for box in picker.inputs],
+            [picker.note for picker in pickers],
+            **QUIET,
+        )
+
     def defaults(self) -> dict[Any, Any]:
         pairs = zip(self._columns, default_targets(self._site), strict=True)
         return {box: value for column, target in pairs for box, value in column.picker.show(target).items()}
@@ -106,6 +116,7 @@ class CompareForm:
             variants=[variant for _, variant in read],
             together=values[self._together],
             blind=values[self.blind],
+            pause_s=PAUSE_S,
             turn=turn,
             only=only,
         )

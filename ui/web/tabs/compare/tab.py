@@ -20,6 +20,7 @@ from tokenpace.ui.web.widgets.studies import StudyView, Updates
 
 log = logging.getLogger(__name__)
 _WRITING = "Replies are being written. Wait for them, or press Stop all."
+_REVEAL = "() => tokenpaceRevealTurn()"
 
 
 class CompareTab:
@@ -27,7 +28,7 @@ class CompareTab:
         self._site, self._form = site, CompareForm(site, [tab.select])
         with gr.Row(elem_classes="tp-toolbar", elem_id="tp-compare-options"):
             self._form.lay_out_options()
-            new = gr.Button("New comparison", size="sm", scale=0)
+            new = gr.Button("New comparison", size="sm", elem_classes="tp-option")
         with gr.Column(elem_classes="tp-main"):
             with gr.Column(elem_id="tp-board"):
                 with gr.Row(elem_id="tp-heads"):
@@ -62,7 +63,8 @@ class CompareTab:
         )
         inputs = {view.current, *self._form.inputs}
         asked = {*inputs, self._message}, [*view.outputs, self._message]
-        gr.on([self._message.submit, send.click], self._send, *asked, **QUIET)
+        gr.on([self._message.submit, send.click], self._send, *asked, **QUIET).then(None, js=_REVEAL, **QUIET)
+        self._form.describe_targets_after(view.ended)
         self._turns.action(self._retry, inputs, view.outputs, **QUIET)
         voted = self._ballot.action(self._vote, view.current, view.outputs, **QUIET)
         self._stop.click(self._stop_replies, view.current, **QUIET)
