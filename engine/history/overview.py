@@ -45,8 +45,8 @@ class RunGroup:
 
     def marked(self, mark: str) -> int:
         """How many of its runs had that condition."""
-        sizes = np.bincount(self.values("series"))
-        return sum(int(sizes[place]) for place in np.flatnonzero(sizes).tolist() if mark in self._series[place].marks)
+        places, sizes = (each.tolist() for each in np.unique(self.values("series"), return_counts=True))
+        return sum(size for place, size in zip(places, sizes, strict=True) if mark in self._series[place].condition)
 
     @cached_property
     def _members(self) -> list[RunSeries]:

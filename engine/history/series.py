@@ -39,10 +39,6 @@ class RunSeries(NamedTuple):
     """As JSON."""
     condition: str
 
-    @property
-    def marks(self) -> list[str]:
-        return marks_in(self.condition)
-
 
 def marks_in(condition: str) -> list[str]:
     return [] if condition == WARM else condition.split(", ")

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenpace.engine.history.changes import PAUSE
 from tokenpace.engine.history.overview import Overview, build_overview
-from tokenpace.engine.history.series import RunSeries
+from tokenpace.engine.history.series import RunSeries, marks_in
 from tokenpace.engine.history.timings import FIGURES, Figure, as_datetime, numbered, percentiles_by, split_by
 
 MAX_LINES = 8
@@ -135,8 +135,9 @@ def _length_steps(lengths: np.ndarray) -> np.ndarray:
 
 def _conditions(series: Sequence[RunSeries]) -> dict[str, np.ndarray]:
     """For each condition, whether each series has it."""
-    names = {name for one in series for name in one.marks}
-    return {name: np.array([name in one.marks for one in series]) for name in sorted(names)}
+    texts, places = np.unique([one.condition for one in series], return_inverse=True)
+    marks = [marks_in(text) for text in texts.tolist()]
+    return {name: np.array([name in each for each in marks])[places] for name in sorted(set().union(*marks))}
 
 
 def _points(
