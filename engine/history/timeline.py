@@ -13,7 +13,7 @@ from tokenpace.engine.history.timings import FIGURES, Figure, as_datetime, numbe
 
 MAX_LINES = 8
 SEPARATE_VISITS = 20  # the newest; those before them share one band
-SEPARATE_STEPS, EARLIER_STEPS = 80, 40  # places along the axis, at most
+SEPARATE_STEPS, EARLIER_STEPS = 80, 30  # places along the axis, at most
 LENGTH_STEPS = 20
 SPREAD = (10, 50, 90)
 

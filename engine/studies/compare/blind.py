@@ -16,15 +16,17 @@ NO_VOTE = "no vote"
 
 
 def shown(result: ComparisonResult) -> ComparisonResult:
-    """Until the vote: no runs, and no text of a turn before all of it is written."""
+    """Until the vote: the replies in their shown order, no runs, and no text of a turn that is not whole."""
     if not result.hidden:
         return result
     whole = len(result.turns) - (not result.ready_for_vote)
     turns = (
-        _anonymous(turn) if number < whole else ComparedTurn(turn.prompt, (ComparedReply(),) * len(turn.replies))
+        _anonymous(turn, result.order)
+        if number < whole
+        else ComparedTurn(turn.prompt, (ComparedReply(),) * len(turn.replies))
         for number, turn in enumerate(result.turns)
     )
-    return replace(result, turns=tuple(turns))
+    return replace(result, turns=tuple(turns), order=tuple(sorted(result.order)))
 
 
 def outcome(result: ComparisonResult) -> str:
@@ -66,8 +68,9 @@ def release_runs(result: ComparisonResult, history: History, owner: str | None) 
             history.add(run.model_copy(update={"kind": KIND, "owner": owner}))
 
 
-def _anonymous(turn: ComparedTurn) -> ComparedTurn:
-    replies = tuple(ComparedReply(text=r.text, reasoning=r.reasoning, answered=r.answered) for r in turn.replies)
+def _anonymous(turn: ComparedTurn, order: tuple[int, ...]) -> ComparedTurn:
+    shuffled = (turn.replies[column] for column in order)
+    replies = tuple(ComparedReply(text=r.text, reasoning=r.reasoning, answered=r.answered) for r in shuffled)
     warnings = sorted({warning for run in turn.runs.values() for warning in run.warnings})
     return ComparedTurn(turn.prompt, replies, turn.raw, withheld_warnings=tuple(warnings))
 

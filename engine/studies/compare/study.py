@@ -55,10 +55,19 @@ class TurnWriter:
 
     def _seeded(self, column: int) -> Request:
         """A resumed column shares the seed of those that finished. A retried one draws its own."""
-        request, runs = self._request.requests[column], list(self._turn.runs.values())
+        request, runs = self._with_own_turns(column), list(self._turn.runs.values())
         if request.settings.seed is not None or self._request.only is not None or not runs:
             return request
         return request.model_copy(update={"settings": request.settings.replace(seed=runs[0].settings.seed)})
+
+    def _with_own_turns(self, column: int) -> Request:
+        """Whoever asks in a blind round cannot know which earlier replies were this column's."""
+        request, turn = self._request.requests[column], self._request.turn
+        if not (self._result.blind and turn):
+            return request
+        system = [message for message in request.messages[:1] if message.role == "system"]
+        messages = (*system, *self._result.conversation(column, turn), request.conversation()[-1])
+        return request.model_copy(update={"prompt": None, "messages": messages})
 
     def _note(self, event: Event) -> None:
         with self._lock:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 
-from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.appearance import SHAPES, Palette
 from tokenpace.engine.core.units import count
 from tokenpace.engine.history.timeline import Line, Timeline, TimelinePoint
 from tokenpace.engine.history.timings import Figure
@@ -13,6 +13,7 @@ from tokenpace.ui.wording import history as phrases
 
 MAX_TICKS = 5  # as many as fit on a phone
 LOGARITHMIC_FROM = 30  # times the least first-token time
+CROWDED_POINTS = 100  # with more, marks are smaller, and the bars of several lines would hide them
 _AXES = {"decode_tps": ("Tokens/s", 1), "ttft_s": ("Milliseconds", 1000)}
 _SHADE = "rgba(128, 138, 150, 0.12)"
 # Drawn around or over a point where most of its runs had the condition: the symbol, and how much larger it is.
@@ -21,7 +22,7 @@ _UNUSUAL = ("threads=", "no-kv-cache", "branch", "estimated", "failed")
 
 
 def line_name(line: Line, palette: Palette) -> str:
-    return palette.name(line.target) + (f" on {line.machine[:12]}" if line.machine else "")
+    return palette.name(line.target) + (f" on {line.machine[:6]}" if line.machine else "")
 
 
 def trend_figure(timeline: Timeline, figure: Figure, palette: Palette, zone: tzinfo | None) -> Spec:
@@ -31,11 +32,11 @@ def trend_figure(timeline: Timeline, figure: Figure, palette: Palette, zone: tzi
         timeline.lines, points, figure, palette, lambda p: p.place, lambda p: f"{moments[p.place]:%Y-%m-%d %H:%M}"
     )
     ticks = _ticks(timeline)
-    day = "%b %d" if moments[0].year == moments[-1].year else "%Y-%m-%d"
+    margin = 0.5 + len(moments) / 50
     x_axis = {
-        "range": [-0.6, len(moments) - 0.4],
+        "range": [-margin, len(moments) - 1 + margin],
         "tickvals": ticks,
-        "ticktext": [f"{moments[step]:{day}<br>%H:%M}" for step in ticks],
+        "ticktext": [_tick_text(moments[step], moments[-1].year) for step in ticks],
         "tickangle": 0,
         "ticks": "outside",
         "tickcolor": GREY,
@@ -73,10 +74,11 @@ def _traces(
     """With `when`, the points follow one another in time, and are joined."""
     scale, everywhere, traces = _AXES[figure][1], [point for each in points for point in each], []
 
+    crowded = len(everywhere) > CROWDED_POINTS
+
     def size(point: TimelinePoint) -> float:
-        if figure == "ttft_s" and when:  # a longer prompt takes longer to read
-            return round(min(22, 6 + math.sqrt(point.prompt_tokens) / 3), 1)
-        return 9 if len(everywhere) < 100 else 7
+        by_length = figure == "ttft_s" and when  # a longer prompt takes longer to read
+        return round((min(22, 6 + math.sqrt(point.prompt_tokens) / 3) if by_length else 9) / (1 + crowded), 1)
 
     def placed(chosen: Sequence[TimelinePoint]) -> Spec:
         return {"type": "scatter", "x": [x_of(p) for p in chosen], "y": [p.median * scale for p in chosen]}
@@ -86,9 +88,10 @@ def _traces(
             continue
         name, colour, shape = as_text(line_name(line, palette)), palette.colour(line.target), palette.shape(line.target)
         twins = sum(other.target == line.target for other in lines[:number])
+        shape = SHAPES[(SHAPES.index(shape) + 2 * twins) % len(SHAPES)]
         look = {
             "mode": "lines+markers" if when else "markers",
-            "line": {"color": colour, "width": 2, "dash": DASHES[twins % len(DASHES)]},
+            "line": {"color": colour, "width": 1.2 if crowded else 2, "dash": DASHES[twins % len(DASHES)]},
             "legendgroup": name,
         }
         marker = {"symbol": shape, "color": colour, "size": 9, "opacity": 1, "line": {"width": 1.5, "color": colour}}
@@ -104,6 +107,7 @@ def _traces(
                 "error_y": {
                     "array": [(p.high - p.median) * scale for p in own],
                     "arrayminus": [(p.median - p.low) * scale for p in own],
+                    "visible": not crowded or len(lines) <= 2,
                     "width": 0,
                     "thickness": 1,
                     "color": colour,
@@ -114,7 +118,7 @@ def _traces(
         )
         for mark, (symbol, more) in _OVERLAYS.items():
             if marked := [point for point in own if _mostly(point, mark)]:
-                over = _grey(symbol) | {"size": [size(point) + more for point in marked]}
+                over = _grey(symbol) | {"size": [size(point) + more / (1 + crowded) for point in marked]}
                 quiet = {"mode": "markers", "hoverinfo": "skip", "showlegend": False, "legendgroup": name}
                 traces.append(placed(marked) | quiet | {"marker": over, "meta": mark})
     symbols = {"cached": ("circle-open", 0)} | _OVERLAYS
@@ -167,6 +171,10 @@ def _ticks(timeline: Timeline) -> list[int]:
         if all(abs(step - tick) >= len(steps) / MAX_TICKS for tick in ticks):
             ticks.append(step)
     return sorted(ticks)
+
+
+def _tick_text(moment: datetime, last_year: int) -> str:
+    return f"{moment:%b %d<br>{'%H:%M' if moment.year == last_year else '%Y'}}"
 
 
 def _visit_marks(timeline: Timeline) -> Spec:

@@ -23,23 +23,30 @@ def ask(llama):
     return ask
 
 
+def texts(result):
+    return tuple(reply.text for reply in result.turns[-1].replies)
+
+
 def test_blind_columns_are_shuffled_and_a_vote_counts_once(scripts, engine, ask):
     rounds = [engine.studies.start(ask(blind=True, variants=["", "top_k 1"], mark_partings=False)) for _ in range(25)]
-    assert {study.result().order for study in rounds} == {(0, 1), (1, 0)}
-    study, (turn,) = rounds[0], rounds[0].latest.turns
-    assert ([reply.text for reply in turn.replies], turn.runs) == (["It is 1", "It is 2"], {})
+    assert {texts(study.result()) for study in rounds} == {("It is 1", "It is 2"), ("It is 2", "It is 1")}
+    assert {(study.latest.order, len(study.latest.turns[0].runs)) for study in rounds} == {((0, 1), 0)}
+    study = next(study for study in rounds if texts(study.latest)[0] == "It is 2")
+    study = engine.studies.resume(study.id, ask(blind=True, turn=1, variants=["", "top_k 1"]))
+    assert texts(study.result()) == ("It is 2", "It is 1")
     assert engine.history.count() == 0
     with pytest.raises(InputError, match="Vote for one"):
         engine.vote(study.id, 2)
-    voted = engine.vote(study.id, study.latest.order.index(1))
+    voted = engine.vote(study.id, 0)
+    assert all(run.text in run.prompt for run in voted.latest.turns[1].runs.values())
     assert voted.status.outcome.endswith("bf16")
     with pytest.raises(InputError, match="nothing to vote on"):
         engine.vote(study.id, 0)
     with pytest.raises(InputError, match="ended with your vote"):
-        engine.studies.resume(study.id, ask(blind=True, turn=1))
+        engine.studies.resume(study.id, ask(blind=True, turn=2))
     (vote,) = engine.votes.list()
     assert vote.contenders[vote.winner].endswith("bf16 (top_k 1)")
-    assert engine.history.count(kind="compare") == engine.history.count() == 2
+    assert engine.history.count(kind="compare") == engine.history.count() == 4
 
 
 def test_a_stopped_blind_turn_shows_nothing_until_it_is_resumed(scripts, engine, ask):

@@ -24,6 +24,7 @@ from tokenpace.ui.web.widgets.live_reply import LiveReply
 from tokenpace.ui.web.widgets.markup import FOLLOW_UP, QUIET, escape
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording import history as phrases
+from tokenpace.ui.wording.problems import LABELS
 
 log = logging.getLogger(__name__)
 Updates = dict[Any, Any]
@@ -157,6 +158,7 @@ def _render_top(run: Run, repeating: bool, palette: Palette) -> str:
 
 def _render(run: Run) -> str:
     machine = str(run.machine.get("id") or "")
+    used = run.settings.model_dump(exclude_defaults=True)
     facts = {
         "Target": run.target,
         "When": markup.moment(run.created_at),
@@ -165,19 +167,20 @@ def _render(run: Run) -> str:
         "Figures": ", ".join(wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)),
         "Prompt": f"{count(run.prompt_tokens, 'token')}, {run.cached_tokens:,} reused, {format_rate(run.prefill_tps)}",
         "Time": f"{format_seconds(run.total_s)}, {wording.ENDINGS[run.finish_reason]}",
-        "Before that": f"{format_seconds(run.queue_s)} waiting, {format_seconds(run.load_s)} loading",
+        "Before that": f"{format_seconds(run.queue_s)} waiting, {format_seconds(run.load_s or 0)} loading",
         "Peak memory": format_size(run.peak_memory_bytes),
-        "Settings": ", ".join(f"{k} {v}" for k, v in run.settings.model_dump(exclude_defaults=True).items()),
+        "Settings": ", ".join(f"{LABELS.get(name, name)} {value}" for name, value in used.items()),
         "Runtime": run.runtime.summary() or run.runtime.backend,
         "Machine": phrases.machine_name(machine, {machine: str(run.machine.get("cpu") or "")}),
         "Versions": ", ".join(f"{name} {version}" for name, version in run.versions.items()),
         "Id": f"{run.id}, in session {run.session}",
     }
+    thoughts = _text("Thinking", run.reasoning) if run.reasoning else ""
     rows = "".join(f"<dt>{name}</dt><dd>{escape(value)}</dd>" for name, value in facts.items() if value)
     return (
         (markup.error(run.error) if run.error else "")
         + markup.warnings(run.warnings)
-        + f'<div class="tp-sent">{_text("Prompt", run.prompt)}{_text("Reply", run.text)}<dl>{rows}</dl></div>'
+        + f'<div class="tp-sent">{_text("Prompt", run.prompt)}{thoughts}{_text("Reply", run.text)}<dl>{rows}</dl></div>'
     )
 
 

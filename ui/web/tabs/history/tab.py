@@ -43,14 +43,16 @@ class HistoryTab:
         with gr.Column(visible=False, elem_classes="tp-main") as self._figures:
             with gr.Row():
                 self._first_token = _plot(
-                    "ttft", "First-token time", "Lower is better. A larger mark had more prompt to read."
+                    "ttft", "First-token time", "Lower is better. A larger mark had a longer prompt."
                 )
                 self._throughput = _plot(
                     "throughput", "Throughput", "Higher is better. The speed after the first token."
                 )
             self._groups = markup.panel(elem_id="tp-groups")
             with gr.Accordion("More rows and plots", open=False) as self._more:
-                self._by = gr.CheckboxGroup(list(GROUPINGS), value=["target"], label="A row of the table for each")
+                self._by = gr.CheckboxGroup(
+                    list(GROUPINGS), value=["target", "machine"], label="A row of the table for each"
+                )
                 with gr.Row():
                     self._by_length = _plot("length", "First token by prompt length", "Compare targets at one length.")
                     self._spread = _plot(

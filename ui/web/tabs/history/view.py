@@ -32,7 +32,9 @@ def render_summary(timeline: Timeline, total: int, filters: str, public: bool) -
     left_out = timeline.lines_left_out
     notes = [filters, _SHARED * public]
     if left_out:
-        notes.append(f"The {len(timeline.lines)} targets that ran last are plotted; filter to see {left_out:,} more.")
+        notes.append(
+            f"The {len(timeline.lines)} lines with the newest runs are plotted; filter to see {left_out:,} more."
+        )
     about = " ".join(filter(None, notes))
     return markup.heading(f"{shown} in {count(timeline.visits, 'visit')}{where}") + markup.note(about) * bool(about)
 
@@ -52,6 +54,8 @@ def render_changes(overview: Overview, palette: Palette, zone: tzinfo | None) ->
 
 
 def render_groups(overview: Overview, by: Sequence[str], palette: Palette) -> str:
+    by = [name for name in by if name != "machine" or len(overview.machines) > 1 or len(by) == 1]
+
     def key(group: RunGroup, name: str) -> str:
         return markup.target(group.key[name], palette) if name == "target" else group.key[name] or UNKNOWN
 
