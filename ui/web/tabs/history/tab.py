@@ -49,7 +49,7 @@ class HistoryTab:
                     "throughput", "Throughput", "Higher is better. The speed after the first token."
                 )
             self._groups = markup.panel(elem_id="tp-groups")
-            with gr.Accordion("More rows and plots", open=False) as self._more:
+            with gr.Accordion("More rows and plots", open=False):
                 self._by = gr.CheckboxGroup(
                     list(GROUPINGS), value=["target", "machine"], label="A row of the table for each"
                 )
