@@ -2,12 +2,15 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
 MAX_SCHEMA_CHARACTERS = 100_000
 MAX_SCHEMA_DEPTH = 64
+_NAMING_KEYS = {"properties", "patternProperties"}
+_TABLES_OF_SCHEMAS = {*_NAMING_KEYS, "$defs", "definitions", "dependentSchemas"}
+_VALUES = {"const", "enum", "default", "examples"}
 # With white space left free, a small model can write nothing else. A schema cannot ask for leniency.
 _OPTIONS: Any = {
     "whitespace_flexible": False,
@@ -48,16 +51,52 @@ def read_schema(value: Any) -> Any:
     return value
 
 
-def nest_schema(schema: Any, place: str) -> Any:
+def nest_schema(schema: dict[str, Any], place: str) -> dict[str, Any]:
     """With its references leading to the same parts, once it stands at that place in a larger schema."""
-    if isinstance(schema, list):
-        return [nest_schema(item, place) for item in schema]
-    if not isinstance(schema, dict):
+
+    def moved(part: dict[str, Any]) -> dict[str, Any]:
+        part = {key: value for key, value in part.items() if key not in ("$id", "$schema")}
+        is_inner = isinstance(reference := part.get("$ref"), str) and reference.startswith("#")
+        return part | {"$ref": place + part["$ref"][1:]} if is_inner else part
+
+    return _rewritten(schema, moved)
+
+
+def without_unique_items(schema: Any) -> Any:
+    """No grammar can keep an item from coming twice. For a set, which drops the second, that does not matter."""
+    return _rewritten(schema, lambda part: {key: value for key, value in part.items() if key != "uniqueItems"})
+
+
+def _with_named_keys(schema: dict[str, Any]) -> dict[str, Any]:
+    """The same schema, with a fixed choice of keys spelt as properties, which is how llguidance can enforce it."""
+
+    def spelt_out(part: dict[str, Any]) -> dict[str, Any]:
+        names = part.get("propertyNames")
+        if isinstance(names, dict) and isinstance(names.get("$ref"), str) and isinstance(schema.get("$defs"), dict):
+            names = schema["$defs"].get(names["$ref"].removeprefix("#/$defs/"))
+        keys = names.get("enum", [names.get("const")]) if isinstance(names, dict) else None
+        if not (isinstance(keys, list) and all(isinstance(key, str) for key in keys)) or part.keys() & _NAMING_KEYS:
+            return part
+        rest = {key: value for key, value in part.items() if key != "propertyNames"}
+        properties = dict.fromkeys(keys, part.get("additionalProperties", True))
+        return rest | {"properties": properties, "additionalProperties": False}
+
+    return _rewritten(schema, spelt_out)
+
+
+def _rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]], depth: int = 0) -> Any:
+    """With each schema in it changed. A property's name or a constant's content is not taken for a keyword."""
+    if isinstance(schema, list) and depth <= MAX_SCHEMA_DEPTH:
+        return [_rewritten(item, change, depth + 1) for item in schema]
+    if not isinstance(schema, dict) or depth > MAX_SCHEMA_DEPTH:
         return schema
-    nested = {key: nest_schema(item, place) for key, item in schema.items() if key not in ("$id", "$schema")}
-    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-        nested["$ref"] = place + reference[1:]
-    return nested
+
+    def inner(key: str, value: Any) -> Any:
+        if key in _TABLES_OF_SCHEMAS and isinstance(value, dict):
+            return {name: _rewritten(each, change, depth + 1) for name, each in value.items()}
+        return value if key in _VALUES else _rewritten(value, change, depth + 1)
+
+    return change({key: inner(key, value) for key, value in schema.items()})
 
 
 def depth_of(value: Any) -> int:
@@ -82,7 +121,7 @@ def _needs_distinct_keys(part: Any) -> bool:
 def grammar_of(schema: str) -> str:
     from llguidance import LLMatcher
 
-    grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_OPTIONS)
+    grammar = LLMatcher.grammar_from_json_schema(_with_named_keys(json.loads(schema)), overrides=_OPTIONS)
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
         cause = messages[0].partition("\n")[0][:300].rstrip(".")

@@ -1,6 +1,7 @@
 """How a reply is sampled and when it ends."""
 
 import json
+import re
 import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -13,6 +14,8 @@ from tokenpace.engine.core.validation import Text, Validated
 
 DEFAULT_MAX_TOKENS = 512
 SEED_LIMIT = 2**63
+ENDS_WITH_ITS_JSON = "With a JSON schema, the reply ends where its JSON does. Leave out stops and end tokens"
+_SPECIAL_TOKEN = re.compile(r"<\S+>")
 
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 0.0, "min_p": 0.0, "repetition_penalty": 1.0}
 SAMPLING_FIELDS = tuple(_NEUTRAL)
@@ -78,9 +81,11 @@ class Settings(Validated):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        ends_otherwise = self.stop or self.stop_tokens or self.ignore_eos or self.eos_token is not None
+        # A stop that is spelt like a special token may be the model's own end token, which only the model can say.
+        stops = [stop for stop in self.stop if not _SPECIAL_TOKEN.fullmatch(stop)]
+        ends_otherwise = stops or self.stop_tokens or self.ignore_eos or self.eos_token is not None
         if self.json_schema is not None and ends_otherwise:
-            raise ValueError("With a JSON schema, the reply ends where its JSON does. Leave out stops and end tokens")
+            raise ValueError(ENDS_WITH_ITS_JSON)
         return self
 
     def replace(self, **changes: Any) -> "Settings":

@@ -46,3 +46,7 @@ class ToolCall(Validated):
     @classmethod
     def _as_text(cls, value: Any) -> Any:
         return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value or "{}"
+
+    def as_function(self) -> dict[str, Any]:
+        """As OpenAI's protocol has it."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}

@@ -9,7 +9,7 @@ from tokenpace.engine.core.events import Delta
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.settings import ENDS_WITH_ITS_JSON, Settings
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.reply import Reply
@@ -67,6 +67,10 @@ def open_reply(
     _check_token_ids(settings, model.tokenizer)
     if resolved.forced and model.backend.vocab_size and max(resolved.forced) >= model.backend.vocab_size:
         raise InputError(f"This model has no token with id {max(resolved.forced)}. Choose one of its alternatives.")
+    if settings.json_schema is not None and settings.stop:
+        if not set(map(model.tokenizer.token_id, settings.stop)) <= model.end_tokens(settings):
+            raise InputError(f"{ENDS_WITH_ITS_JSON}.")
+        settings = settings.replace(stop=())
     preset = resolved.template or (None if model.tokenizer.chat_template else resolved.fallback_template)
     if preset and not (request.raw or settings.ignore_eos or settings.json_schema is not None or request.must_call):
         settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))

@@ -8,7 +8,7 @@ import numpy as np
 from tokenpace.engine.backends.base import Logits
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.reply_format import ReplyFormat
-from tokenpace.engine.core.schemas import nest_schema, read_schema
+from tokenpace.engine.core.schemas import nest_schema, read_schema, without_unique_items
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.tools import Tool
 from tokenpace.engine.decoding.constraint import Constraint
@@ -92,7 +92,9 @@ def call_schema(tools: Iterable[Tool]) -> dict[str, Any]:
     for number, tool in enumerate(tools):
         place = f"#/$defs/{number}"
         closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
-        parameters[str(number)] = nest_schema({"type": "object", **closed, **tool.parameters}, place)
+        parameters[str(number)] = nest_schema(
+            {"type": "object", **closed, **without_unique_items(tool.parameters)}, place
+        )
         properties = {"name": {"const": tool.name}, "arguments": {"$ref": place}}
         calls.append({"properties": properties, "required": [*properties], "additionalProperties": False})
     try:

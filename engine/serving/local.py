@@ -79,7 +79,7 @@ class LocalServer:
                 job.check_cancelled()
             yield [SequenceGroup(self._storing(job, chores), lease, context, prepared.requests)]
 
-        demand = _demand(prepared) if kind in SHARED_KINDS and not warm_up else None
+        demand = _demand(job, prepared) if kind in SHARED_KINDS and not warm_up else None
         work = Work(stages(), job.activity or ("other replies" if demand else "a timed run"), demand)
         wait_for(job, scheduler, scheduler.submit(work), chores)
 
@@ -191,7 +191,7 @@ class LocalServer:
         return job.part(emit)
 
 
-def _demand(prepared: Prepared) -> Demand:
+def _demand(job: Job, prepared: Prepared) -> Demand:
     """Before the prompts are tokenised, so from their length."""
     placed, total = prepared.placed, 0
     for request in (resolved.request for resolved in prepared.requests):
@@ -199,4 +199,4 @@ def _demand(prepared: Prepared) -> Demand:
         tokens += len(request.prompt_ids)
         tokens += request.settings.max_tokens or DEFAULT_MAX_TOKENS
         total += kv_cache_bytes(placed.ready.source, placed.ready.files.precision, tokens)
-    return Demand(placed, len(prepared.requests), total)
+    return Demand(job, placed, len(prepared.requests), total)

@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from tokenpace.engine.backends.devices import free_memory, release_memory
 from tokenpace.engine.backends.failures import LoadFailed
@@ -31,7 +32,7 @@ class Resident:
 
 
 class ModelPool:
-    """Only its scheduler's thread loads and unloads. Any thread may ask what is here."""
+    """Only its scheduler's thread unloads. Any thread may ask what is here."""
 
     def __init__(self, memory: str, budget_bytes: int, clock: Callable[[], float]) -> None:
         self.memory = memory
@@ -39,6 +40,8 @@ class ModelPool:
         self._clock = clock
         self._models: dict[tuple[object, ...], LoadedModel] = {}  # least recently used first
         self._lock = threading.Lock()
+        self._loading = threading.RLock()
+        self._loaded_beside_s: WeakKeyDictionary[LoadedModel, float] = WeakKeyDictionary()
 
     def residents(self) -> list[Resident]:
         with self._lock:
@@ -57,6 +60,23 @@ class ModelPool:
         targets = {target for target, _ in needs.values()}
         return len(targets) == len(needs) and sum(size for _, size in needs.values()) <= self.budget_bytes
 
+    def fits_beside(self, placed: Placed) -> bool:
+        """Whether loading it would unload nothing."""
+        loaded = {model.target for model in list(self._models.values())}
+        missing = [(ready.files.target, size or 0) for ready, size in placed.needs if _key(ready) not in self._models]
+        room = min(self.spare_bytes(), free_memory(self.memory))
+        return not any(target in loaded for target, _ in missing) and sum(size for _, size in missing) <= room
+
+    def load_beside(self, job: Job, placed: Placed) -> None:
+        """From another thread, while replies are being written. It unloads nothing."""
+        with self._loading:
+            for ready, memory_bytes in placed.needs:
+                began = self._clock()
+                model, was_loaded = self._acquire(job, ready, memory_bytes, spared=list(self._models.values()))
+                if was_loaded:
+                    model.growth_bytes = None  # the others' growth is in it
+                    self._loaded_beside_s[model] = self._clock() - began
+
     def spare_bytes(self) -> int:
         return self.budget_bytes - self._used_bytes()
 
@@ -65,20 +85,23 @@ class ModelPool:
         began, any_loaded = self._clock(), False
         models: list[LoadedModel] = []
         for ready, memory_bytes in placed.needs:
-            model, was_loaded = self._acquire(job, ready, memory_bytes, spared=models)
+            with self._loading:
+                model, was_loaded = self._acquire(job, ready, memory_bytes, spared=models)
             models.append(model)
             any_loaded |= was_loaded
             job.check_cancelled()
         if placed.draft:
             models[0].check_draft(models[1])
-        return Lease(models[0], self._clock() - began if any_loaded else 0.0, queue_s, *models[1:])
+        beside_s = sum(self._loaded_beside_s.pop(model, 0.0) for model in models)
+        load_s = beside_s + (self._clock() - began if any_loaded else 0.0)
+        return Lease(models[0], load_s, max(0.0, queue_s - beside_s), *models[1:])
 
     def holds(self, lease: Lease) -> bool:
         """False once a later lease has pushed this one's models out."""
         return all(model in self._models.values() for model in lease.models)
 
     def unload(self, matches: Callable[[Target], bool]) -> list[Target]:
-        with self._lock:
+        with self._loading, self._lock:
             dropped = [self._models.pop(key) for key, model in list(self._models.items()) if matches(model.target)]
         targets = [model.target for model in dropped]
         while dropped:
@@ -89,7 +112,7 @@ class ModelPool:
         return targets
 
     def _used_bytes(self) -> int:
-        return sum(model.memory_bytes or 0 for model in self._models.values())
+        return sum(model.memory_bytes or 0 for model in list(self._models.values()))
 
     def _acquire(
         self, job: Job, ready: ReadyModel, memory_bytes: int | None, spared: Sequence[LoadedModel]

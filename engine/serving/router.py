@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -69,7 +70,8 @@ class Router:
         for name, (program, url) in KNOWN_SERVERS.items():
             endpoint = self.endpoints.get(name) or replace(make_endpoint(name, {"url": url}), key="")
             try:
-                models = self._connect(endpoint).models()
+                with closing(self._connect(endpoint)) as server:
+                    models = server.models()
             except TokenpaceError:
                 log.info("%s was not found", program, exc_info=True)
                 continue
@@ -78,6 +80,8 @@ class Router:
         return found
 
     def close(self) -> None:
+        while self._servers:
+            self._servers.popitem()[1].close()
         self._redactor.guard_logs(False)
         self._endpoint_names.release()
         self.local.close()

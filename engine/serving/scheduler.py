@@ -13,6 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tokenpace.engine.core.devices import SYSTEM_MEMORY
+from tokenpace.engine.core.stream import Job
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.step import step
 from tokenpace.engine.models.placer import Placed
@@ -32,6 +34,7 @@ Stages = Generator[list[SequenceGroup], None, Any]
 class Demand:
     """What work asks of a batch that it joins."""
 
+    job: Job
     placed: Placed
     sequences: int
     kv_cache_bytes: int
@@ -47,6 +50,7 @@ class Work:
     """None has the device to itself."""
     future: "Future[Any]" = field(default_factory=Future)
     groups: list[SequenceGroup] = field(default_factory=list)
+    loading: "Future[None] | None" = None
     admitted_at: float | None = None
 
 
@@ -65,6 +69,7 @@ class Scheduler:
     def __init__(self, pool: ModelPool) -> None:
         self.pool = pool
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"tokenpace-{pool.memory}")
+        self._loader = ThreadPoolExecutor(1, thread_name_prefix="tokenpace-loader")
         self._lock = threading.Lock()
         self._waiting: deque[Work] = deque()
         self._running: list[Work] = []
@@ -97,7 +102,7 @@ class Scheduler:
             queued = [other for other in earlier if not other.future.cancelled()]
             running = list(self._running)
         ahead = running + queued
-        if not ahead or (all(each.demand for each in (work, *ahead)) and not self._batch_is_full):
+        if not ahead or work.loading or (all(each.demand for each in (work, *ahead)) and not self._batch_is_full):
             return None
         estimates = [self._remaining_s(other) for other in ahead]
         known = [seconds for seconds in estimates if seconds is not None]
@@ -106,6 +111,7 @@ class Scheduler:
         return QueuePosition(len(queued) + 1, behind, wait_s)
 
     def close(self) -> None:
+        self._loader.shutdown()
         self.call(lambda: self.pool.unload(lambda target: True), "the server to stop").future.result()
         self._thread.shutdown()
 
@@ -153,9 +159,23 @@ class Scheduler:
             decoding + work.demand.sequences <= MAX_BATCHED_SEQUENCES
             # A KV pool that grows is there twice for a moment.
             and 2 * sum(demand.kv_cache_bytes for demand in demands) <= self.pool.spare_bytes()
-            # Loading a model would freeze the running replies.
-            and self.pool.has(work.demand.placed)
+            and self._has_its_model(work, work.demand)
         )
+
+    def _has_its_model(self, work: Work, demand: Demand) -> bool:
+        """One that fits beside the others is loaded on another thread, so that the running replies go on."""
+        if work.loading:
+            return work.loading.done() and self.pool.has(demand.placed)  # a failed load is tried again alone
+        if self.pool.has(demand.placed):
+            return True
+        if not self.pool.fits_beside(demand.placed):
+            return False
+        if self.pool.memory != SYSTEM_MEMORY:  # a GPU's compiled steps belong to the thread that loaded the model
+            return True
+        work.loading = self._loader.submit(self.pool.load_beside, demand.job, demand.placed)
+        for group in (group for each in self._running for group in each.groups):
+            group.contended = True
+        return False
 
     def _step(self) -> None:
         by_model: dict[LoadedModel, list[SequenceGroup]] = {}

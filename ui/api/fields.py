@@ -6,16 +6,15 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 # These leave the reply as it is, whatever their value.
 _IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
-    *("prompt_cache_options", "prompt_cache_retention", "parsed"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id", "priority"),
+    *("prompt_cache_options", "prompt_cache_retention", "parsed", "cache_prompt", "cache_control", "keep_alive"),
 }
-# Tokenpace lacks these, but clients send them unasked, with a value that means "off".
+# Where a route lacks one of these: clients send them unasked, with a value that means "off".
 _NEUTRAL: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
     "tool_calls": [[]],
     "annotations": [[]],
-    "stop_token_ids": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
@@ -28,7 +27,12 @@ _NEUTRAL: dict[str, list[Any]] = {
     "length_penalty": [1],
     "use_beam_search": [False],
     "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True],
+    "include_stop_str_in_output": [False],
     "add_generation_prompt": [True],
+    "parallel_tool_calls": [True, False],
+    "background": [False],
+    "truncation": ["disabled"],
 }
 
 
@@ -43,5 +47,7 @@ class Fields(BaseModel):
         return {
             name: value
             for name, value in given.items()
-            if value is not None and name not in _IGNORED and value not in _NEUTRAL.get(name, ())
+            if value is not None
+            and name not in _IGNORED
+            and (name in cls.model_fields or value not in _NEUTRAL.get(name, ()))
         }

@@ -2,9 +2,12 @@
 
 import codecs
 import math
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tokenpace.engine.core.choices import Candidate, Choice
+from tokenpace.engine.core.events import Delta
 from tokenpace.ui.api.shapes import Alternative, ChatLogprobs, TextLogprobs, TokenLogprob
 
 FLOOR = -9999.0  # the protocol's stand-in for minus infinity, which JSON lacks
@@ -28,15 +31,17 @@ def for_chat(choices: Sequence[Choice]) -> ChatLogprobs:
 class TextPosition:
     """Follows one reply. Offsets count characters from the start of its prompt."""
 
-    def __init__(self, prompt: str) -> None:
-        self._offset = len(prompt)
+    def __init__(self, offset: int) -> None:
+        self._offset = offset
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def logprobs(self, choices: Sequence[Choice]) -> TextLogprobs:
+        """A prompt's first token has none."""
+        known = [None if math.isnan(choice.token.probability) else choice for choice in choices]
         return TextLogprobs(
             tokens=[choice.token.text for choice in choices],
-            token_logprobs=[_logprob(choice.token) for choice in choices],
-            top_logprobs=[{c.text: _logprob(c) for c in (*choice.alternatives, choice.token)} for choice in choices],
+            token_logprobs=[_logprob(choice.token) if choice else None for choice in known],
+            top_logprobs=[_top(choice) if choice else None for choice in known],
             text_offset=[self._pass(choice.token) for choice in choices],
         )
 
@@ -44,3 +49,56 @@ class TextPosition:
         start = self._offset
         self._offset += len(self._decoder.decode(token.utf8))
         return start
+
+
+def _top(choice: Choice) -> dict[str, float]:
+    """Of two tokens that read the same, the likelier."""
+    top: dict[str, float] = {}
+    for candidate in (*choice.alternatives, choice.token):
+        top.setdefault(candidate.text, _logprob(candidate))
+    return top
+
+
+def cut(choice: Choice, text: str) -> Choice:
+    """The same token, of which only this text is shown."""
+    return replace(choice, token=replace(choice.token, text=text, utf8=text.encode()))
+
+
+def spelling(prompt: str, choices: Sequence[Choice]) -> list[Choice]:
+    """A prompt's tokens, without the text of a start token or a space that the tokenizer put before it."""
+    added = sum(len(choice.token.utf8) for choice in choices) - len(prompt.encode())
+    spelt = list(choices)
+    for place, choice in enumerate(choices):
+        if added <= 0:
+            break
+        spelt[place] = cut(choice, choice.token.utf8[added:].decode(errors="replace"))
+        added -= len(choice.token.utf8)
+    return spelt
+
+
+class ShownTokens:
+    """Lets a token out once its text is out, so that the tokens join up to the answer, without thoughts or a stop."""
+
+    def __init__(self) -> None:
+        self._held: deque[tuple[Choice, str]] = deque()
+        self._uncovered = 0  # characters that are out, and whose tokens are not
+
+    def push(self, delta: Delta) -> list[Choice]:
+        if delta.written is not None:
+            self._held += [(choice, delta.written) for choice in delta.choices]
+        self._uncovered += len(delta.text)
+        shown = []
+        while self._held and len(self._held[0][1]) <= self._uncovered:
+            choice, text = self._held.popleft()
+            self._uncovered -= len(text)
+            # A token that is part of a character keeps its bytes.
+            is_whole = choice.token.text.encode() == choice.token.utf8
+            shown.append(cut(choice, text) if is_whole and text != choice.token.text else choice)
+        return shown
+
+    def finish(self) -> list[Choice]:
+        """The token in which a stop text began."""
+        if not (self._held and self._uncovered):
+            return []
+        choice, text = self._held[0]
+        return [cut(choice, text[: self._uncovered])]

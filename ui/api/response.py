@@ -1,7 +1,6 @@
 """One request for text, from its body to its last byte."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 
 from starlette.responses import Response
@@ -12,12 +11,13 @@ from tokenpace.engine.core.events import Delta, Finished
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.front import Front
 from tokenpace.engine.hosting.served import ServedTargets
-from tokenpace.ui.api.answer import Answer
+from tokenpace.ui.api.answer import Answer, ServerEvent
 from tokenpace.ui.api.async_stream import AsyncStream
-from tokenpace.ui.api.bodies import Body
+from tokenpace.ui.api.bodies import ChoicesBody
+from tokenpace.ui.api.completions import ChoicesAnswer
 from tokenpace.ui.api.errors import ApiError, from_engine
-
-log = logging.getLogger(__name__)
+from tokenpace.ui.api.responses.answer import ResponseAnswer
+from tokenpace.ui.api.responses.body import ResponsesBody
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -29,7 +29,7 @@ _STREAM_HEADERS = [
 class GenerationResponse(Response):
     """Sends nothing before the first token, so that whatever fails until then has a status of its own."""
 
-    def __init__(self, engine: Front, served: ServedTargets, asked: Body) -> None:
+    def __init__(self, engine: Front, served: ServedTargets, asked: ChoicesBody | ResponsesBody) -> None:
         super().__init__()
         self._engine, self._served, self._asked = engine, served, asked
         self._streaming = False
@@ -42,25 +42,21 @@ class GenerationResponse(Response):
             watching.add_done_callback(lambda _: answering.cancel())
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        failure = None
         try:
             answer, stream = await asyncio.to_thread(self._start)
             with AsyncStream(stream) as events:
                 async for event in _output(events, answer):
-                    if self._asked.stream:
-                        for data in (*answer.openings(), answer.chunk(event)):
-                            await self._send_event(send, data)
+                    await self._send_events(send, answer.add(event))
             if not self._asked.stream:
                 whole = Response(await asyncio.to_thread(answer.whole), media_type="application/json")
                 return await whole(scope, receive, send)
-            if self._asked.stream_options.include_usage:
-                await self._send_event(send, answer.usage_chunk())
         except Exception as error:
-            log.info("An API request was not answered", exc_info=True)
             failure = from_engine(error, self._served.folders())
             if not self._streaming:
                 return await failure.response()(scope, receive, send)
-            await self._send_event(send, failure.json())
-        await self._send_event(send, "[DONE]", last=True)
+        await self._send_events(send, answer.ending(failure))
+        await send({"type": "http.response.body", "body": b""})
 
     def _start(self) -> tuple[Answer, Stream]:
         target = self._served.spelling(self._asked.model)
@@ -69,14 +65,21 @@ class GenerationResponse(Response):
             raise ApiError(
                 400, "A remote target gives no `logprobs`. Leave it out.", "logprobs", "unsupported_parameter"
             )
-        return Answer(requests, self._asked.n, self._served), self._engine.stream_batch(requests, kind="api")
+        asked, served = self._asked, self._served
+        answer = (
+            ResponseAnswer(asked, requests, served)
+            if isinstance(asked, ResponsesBody)
+            else ChoicesAnswer(asked, requests, served)
+        )
+        return answer, self._engine.stream_batch(requests, kind="api")
 
-    async def _send_event(self, send: Send, data: str, last: bool = False) -> None:
-        if not self._streaming:
-            self._streaming = True
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        body = f"data: {_on_one_line(data)}\n\n".encode()
-        await send({"type": "http.response.body", "body": body, "more_body": not last})
+    async def _send_events(self, send: Send, events: list[ServerEvent]) -> None:
+        for data, name in events:
+            if not self._streaming:
+                self._streaming = True
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            lines = (f"event: {name}\n" if name else "") + f"data: {_on_one_line(data)}\n\n"
+            await send({"type": "http.response.body", "body": lines.encode(), "more_body": True})
 
 
 async def _output(events: AsyncStream, answer: Answer) -> AsyncIterator[Delta | Finished]:

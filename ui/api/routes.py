@@ -18,20 +18,23 @@ from tokenpace.engine.hosting.policy import Policy
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api import shapes
-from tokenpace.ui.api.bodies import Body, ChatBody, CompletionBody
+from tokenpace.ui.api.bodies import ChatBody, ChoicesBody, CompletionBody
 from tokenpace.ui.api.errors import ApiError, from_engine, from_validation
 from tokenpace.ui.api.metrics import Metrics
 from tokenpace.ui.api.response import GenerationResponse
+from tokenpace.ui.api.responses.body import ResponsesBody
 
 log = logging.getLogger(__name__)
 
 _STREAMED: dict[int | str, dict[str, Any]] = {
     200: {
-        "description": "The reply; with `stream`, server-sent events that each hold a chunk, and then `[DONE]`.",
+        "description": "The reply; with `stream`, server-sent events that each hold a part of it.",
         "content": {"text/event-stream": {}},
     }
 }
-_NO_ROUTE = "There is no such route. This server has /v1/chat/completions, /v1/completions and /v1/models."
+_NO_ROUTE = (
+    "There is no such route. This server has /v1/chat/completions, /v1/completions, /v1/responses and /v1/models."
+)
 
 
 def add_api(
@@ -70,7 +73,7 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Poli
     )
     started = int(time.time())
 
-    def respond(body: Body, request: Request) -> GenerationResponse:
+    def respond(body: ChoicesBody | ResponsesBody, request: Request) -> GenerationResponse:
         if policy is None:
             return GenerationResponse(engine, served, body)
         caller = request.state.caller
@@ -84,6 +87,10 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Poli
 
     @v1.post("/completions", response_model=shapes.Completion, responses=_STREAMED)
     async def create_completion(body: CompletionBody, request: Request) -> Response:
+        return respond(body, request)
+
+    @v1.post("/responses", response_model=shapes.ResponseObject, responses=_STREAMED)
+    async def create_response(body: ResponsesBody, request: Request) -> Response:
         return respond(body, request)
 
     @v1.get("/models")

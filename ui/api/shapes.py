@@ -1,10 +1,10 @@
 """What callers get back. `warnings` and a choice's `completion_tokens` are additions to OpenAI's protocol."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Alternative(BaseModel):
@@ -24,14 +24,28 @@ class ChatLogprobs(BaseModel):
 
 class TextLogprobs(BaseModel):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str
+
+
+class SaidCall(BaseModel):
+    index: int | None = None
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
 
 
 class Said(BaseModel):
     role: Literal["assistant"] = "assistant"
-    content: str = ""
+    content: str | None = ""
+    reasoning_content: str = ""
+    tool_calls: list[SaidCall] = []
 
 
 class ReplyChoice(BaseModel):
@@ -59,11 +73,16 @@ class PromptDetails(BaseModel):
     cached_tokens: int | None
 
 
+class ReplyDetails(BaseModel):
+    reasoning_tokens: int
+
+
 class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: ReplyDetails
 
 
 class Envelope(BaseModel):
@@ -87,6 +106,16 @@ class ChatCompletion(Envelope):
 class ChatChunk(Envelope):
     object: Literal["chat.completion.chunk"]
     choices: list[ChunkChoice]
+
+
+class ResponseObject(BaseModel):
+    """The main fields. The rest repeat the request's."""
+
+    id: str
+    object: Literal["response"]
+    status: Literal["completed", "incomplete"]
+    output: list[dict[str, Any]]
+    usage: dict[str, Any]
 
 
 class Model(BaseModel):

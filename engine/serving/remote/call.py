@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.reply_format import ReplyFormat
+from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, Settings, new_seed
 from tokenpace.engine.core.target import Target
@@ -19,11 +20,12 @@ _STANDARD = (
     "presence_penalty",
     "frequency_penalty",
     "logit_bias",
+    "reasoning_effort",
 )
 _EXTENSIONS = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
 _LLAMA_CPP = "llamacpp"
 _KNOW_THE_EXTENSIONS = (_LLAMA_CPP, "vllm", "tokenpace")
-_LOCAL_REQUEST_FIELDS = ("template", "tokenizer", "threads", "logprobs")
+_LOCAL_REQUEST_FIELDS = ("template", "tokenizer", "threads", "logprobs", "score_prompt")
 _MAY_REUSE = ("chat", "generate", "api", "batch", "evaluate")
 
 
@@ -42,17 +44,28 @@ class RemoteCall:
         self._sent = {"max_tokens": DEFAULT_MAX_TOKENS, "seed": new_seed(), **sendable}
         # The reply would not be what was asked for without these, and a program does not read warnings.
         self._kept = set(sendable) if kind == "api" else set(sendable) & {"json_schema", "max_tokens"}
-        if asked.get("think") is False:  # it is sent as an effort of none
-            del asked["think"]
+        self._think = asked.pop("think", None)
+        given = request.model_dump(include=set(_LOCAL_REQUEST_FIELDS), exclude_defaults=True)
         if asked.get("speculate") is False:  # nothing is guessed here
             del asked["speculate"]
-        self._unsent = [*asked, *(name for name in _LOCAL_REQUEST_FIELDS if getattr(request, name) is not None)]
+        self._unsent = [*asked, *(name for name in _LOCAL_REQUEST_FIELDS if name in given)]
         if self._unsent and kind == "api":
             raise InputError(f"A remote target cannot use {', '.join(self._unsent)}. Leave that out.")
         messages = [message.model_dump() for message in request.conversation()]
         self.plain_prompt = "".join(message["content"] for message in messages)
         self.prompt = self.plain_prompt if request.raw else json.dumps(messages, ensure_ascii=False, indent=1)
-        self._input = {"prompt": self.prompt} if request.raw else {"messages": messages}
+        self._input = (
+            {"prompt": list(request.prompt_ids) or self.prompt} if request.raw else _chat(request, self._think)
+        )
+
+    @property
+    def reply_format(self) -> ReplyFormat | None:
+        """What a repeat needs of the tools."""
+        request = self.request
+        tools = tuple(tool for tool in request.tools if request.forced_tool in (None, tool.name))
+        if not tools or request.tool_choice == "none":
+            return None
+        return ReplyFormat(tools=tools, must_call=request.must_call, one_call=not request.parallel_tool_calls)
 
     @property
     def depends_on_server(self) -> bool:
@@ -74,7 +87,7 @@ class RemoteCall:
         if "json_schema" in body:
             schema = {"name": "reply", "schema": body.pop("json_schema")}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        if self.request.settings.think is False:
+        if self._think is False:
             body["reasoning_effort"] = "none"
         if self._ask_for_usage:
             body["stream_options"] = {"include_usage": True}
@@ -121,12 +134,38 @@ class RemoteCall:
         return self._limit_field if name == "max_tokens" else name
 
 
+def _chat(request: Request, think: bool | None) -> dict[str, Any]:
+    fields: dict[str, Any] = {"messages": [_message(message) for message in request.conversation()]}
+    if request.tools:
+        forced = request.forced_tool and {"type": "function", "function": {"name": request.forced_tool}}
+        fields |= {
+            "tools": [tool.as_function() for tool in request.tools],
+            "tool_choice": forced or request.tool_choice,
+        }
+        fields |= {} if request.parallel_tool_calls else {"parallel_tool_calls": False}
+    if request.continue_final_message:
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
+    # The protocol can only switch thinking off.
+    if arguments := request.template_arguments | ({"enable_thinking": True} if think else {}):
+        fields["chat_template_kwargs"] = arguments
+    return fields
+
+
+def _message(message: Message) -> dict[str, Any]:
+    calls = [call.as_function() for call in message.tool_calls]
+    extras = {"reasoning_content": message.reasoning, "tool_calls": calls, "tool_call_id": message.tool_call_id}
+    return {"role": message.role, "content": message.content} | {name: v for name, v in extras.items() if v}
+
+
 def request_again(run: Run) -> Request:
     chat = run.runtime.details.get("path") != "/completions"
     try:
         given = {"messages": json.loads(run.prompt)} if chat else {"prompt": run.prompt, "raw": True}
     except ValueError:  # an imported run can hold anything
         given = {"prompt": run.prompt}
+    if asked := run.reply_format:
+        choice = "required" if asked.must_call else "auto"
+        given |= {"tools": asked.tools, "tool_choice": choice, "parallel_tool_calls": not asked.one_call}
     return Request(
         target=run.target, settings=run.settings, workload=run.workload, reuse_key=None, owner=run.owner, **given
     )

@@ -1,6 +1,7 @@
 """What servers send, read with few assumptions about its shape."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,16 @@ class TokenCounts:
 
 
 @dataclass(frozen=True)
+class CallPiece:
+    """Pieces with one index add up to one tool call."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Chunk:
     text: str = ""
     reasoning: str = ""
@@ -24,6 +35,11 @@ class Chunk:
     model: str = ""
     error: str | None = None
     done: bool = False
+    calls: tuple[CallPiece, ...] = ()
+
+    @property
+    def written(self) -> str:
+        return self.reasoning + self.text + "".join(call.name + call.arguments for call in self.calls)
 
 
 def read_chunk(data: str) -> Chunk:
@@ -45,7 +61,18 @@ def read_chunk(data: str) -> Chunk:
         matched_no_stop=choice.get("stop_reason", "") is None,
         usage=_usage(value),
         model=_text(value.get("model")),
+        calls=tuple(_call_pieces(delta.get("tool_calls"))),
     )
+
+
+def _call_pieces(calls: object) -> Iterator[CallPiece]:
+    for place, call in enumerate(map(_table, calls if isinstance(calls, list) else ())):
+        function, index = _table(call.get("function")), call.get("index")
+        given = function.get("arguments")
+        arguments = json.dumps(given) if isinstance(given, dict) else _text(given)
+        yield CallPiece(
+            index if type(index) is int else place, _text(call.get("id")), _text(function.get("name")), arguments
+        )
 
 
 def error_message(body: str) -> str:

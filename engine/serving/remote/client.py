@@ -1,6 +1,7 @@
 """HTTP to one endpoint. It is asynchronous because only then can a wait on a silent server be cut short."""
 
 import asyncio
+import logging
 import re
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -10,7 +11,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from tokenpace.engine.core.errors import ModelError, brief
+from tokenpace.engine.core.errors import ModelError, TokenpaceError, brief
 from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import Chunk, error_message, read_chunk, read_models
 from tokenpace.engine.serving.remote.endpoints import Endpoint
@@ -18,7 +19,10 @@ from tokenpace.engine.serving.remote.failures import BUSY_STATUSES, Unavailable,
 from tokenpace.engine.serving.remote.redaction import Redactor
 from tokenpace.engine.serving.remote.sse import MAX_EVENT_CHARACTERS, EventReader
 
+log = logging.getLogger(__name__)
+
 CONNECT_TIMEOUT_S = 10.0
+KEPT_OPEN_S = 4.0  # under the 5 s after which most servers hang up, so that no request meets a closing connection
 LISTING_TIMEOUT_S = 5.0
 BACK_OFF_S = (1.0, 2.0, 4.0, 8.0)
 QUOTED_CHARACTERS = 400
@@ -28,21 +32,38 @@ _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 class Client:
     def __init__(self, endpoint: Endpoint, redactor: Redactor, tls: ssl.SSLContext | None) -> None:
         self.endpoint = endpoint
+        self._url = endpoint.url
         self._redactor = redactor
         self.http = httpx.AsyncClient(
             headers={"Accept-Encoding": "identity"}
             | ({"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}),
             timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
-            limits=httpx.Limits(max_connections=None),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=256, keepalive_expiry=KEPT_OPEN_S),
             follow_redirects=False,
             verify=tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             trust_env=not _LOOPBACK.fullmatch(urlsplit(endpoint.url).hostname or ""),  # no proxy leads here
         )
 
     async def models(self) -> dict[str, str]:
+        """OpenVINO Model Server speaks the protocol under /v3, which is tried if /v1 was only a guess."""
+        try:
+            return await self._models_at(self._url)
+        except TokenpaceError as error:
+            if not self.endpoint.path_is_guessed:
+                raise
+            log.info("%s lists no models under /v1", self.endpoint.name, exc_info=True)
+            elsewhere = self.endpoint.url.removesuffix("/v1") + "/v3"
+            try:
+                models = await self._models_at(elsewhere)
+            except TokenpaceError:
+                raise error from None
+            self._url = elsewhere
+            return models
+
+    async def _models_at(self, url: str) -> dict[str, str]:
         seconds = min(LISTING_TIMEOUT_S, self.endpoint.timeout_s)
         with self.explained(seconds):
-            async with asyncio.timeout(seconds), self.http.stream("GET", self.endpoint.url + "/models") as response:
+            async with asyncio.timeout(seconds), self.http.stream("GET", url + "/models") as response:
                 body = await _read(response)
             if not response.is_success:
                 raise refusal(self.endpoint, "/models", response.status_code, self.quote(error_message(body)))
@@ -60,7 +81,7 @@ class Client:
 
         while True:
             with self.explained(endpoint.timeout_s):
-                url = endpoint.url + call.path
+                url = self._url + call.path
                 request = self.http.build_request("POST", url, json=call.body(), extensions={"trace": trace})
                 async with asyncio.timeout(endpoint.timeout_s):
                     response = await self.http.send(request, stream=True)

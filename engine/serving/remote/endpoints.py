@@ -32,6 +32,8 @@ class Endpoint:
     key: str = field(repr=False)
     needs_key: bool
     timeout_s: float
+    path_is_guessed: bool = False
+    """Its URL was given without a path, so /v1 was added."""
 
     @property
     def problem(self) -> str | None:
@@ -77,7 +79,8 @@ def make_endpoint(name: str, fields: object) -> Endpoint:
         url = _base_url(entry.url, key_env)
     except InputError as error:
         raise InputError(f"Endpoint {name}: {error}") from None
-    return Endpoint(name, url, key_env, Environment.secret(key_env), bool(entry.key_env), entry.timeout_s)
+    guessed = not urlsplit(entry.url.strip()).path.strip("/")
+    return Endpoint(name, url, key_env, Environment.secret(key_env), bool(entry.key_env), entry.timeout_s, guessed)
 
 
 def _base_url(text: str, key_env: str) -> str:

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 
+import httpx
+
 from tokenpace.engine.core.errors import ModelError, TokenpaceError
-from tokenpace.engine.core.events import Delta, Event, Progress, Started
+from tokenpace.engine.core.events import Event, Progress, Started
 from tokenpace.engine.core.run import FinishReason, Run, Runtime
 from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.call import RemoteCall
@@ -18,6 +21,8 @@ from tokenpace.engine.serving.remote.redaction import Redactor
 from tokenpace.engine.serving.remote.reply import RemoteReply, estimate_tokens
 
 log = logging.getLogger(__name__)
+
+_LAST_BYTES_S = 0.1
 
 
 class RemoteExchange:
@@ -44,13 +49,14 @@ class RemoteExchange:
         )
         guess = estimate_tokens(call.plain_prompt)
         self._emit(Started(str(call.target), call.prompt, guess, False, tuple(call.warnings()), index))
-        reply = RemoteReply(call, redactor, lambda text: self._emit(Delta(text, (), (), index)))
+        reply = RemoteReply(call, redactor, lambda delta: self._emit(replace(delta, index=index)))
         interruption: FinishReason | None = None
         error, timeout_s = None, client.endpoint.timeout_s
+        arriving = client.chunks(response)
         try:
             with client.explained(timeout_s):
                 async with asyncio.timeout(timeout_s) as patience:
-                    async for chunks in client.chunks(response):
+                    async for chunks in arriving:
                         time_s = self._clock() - self._sent
                         for chunk in chunks:
                             if chunk.error is not None or chunk.finish_reason in ("error", "abort"):
@@ -58,10 +64,12 @@ class RemoteExchange:
                                 raise ModelError(f"The endpoint {call.target.device} failed in mid-reply: {said}")
                             if not reply.over:
                                 reply.accept(chunk, time_s)
-                            if chunk.text or chunk.reasoning:  # empty chunks could go on for ever
+                            if chunk.written:  # empty chunks could go on for ever
                                 patience.reschedule(asyncio.get_running_loop().time() + timeout_s)
                         if reply.over:
                             break
+            if reply.was_closed:
+                await _read_to_the_end(arriving)
             if not reply.complete:
                 raise ModelError(f"The endpoint {call.target.device} closed the stream early: the reply is cut short.")
         except asyncio.CancelledError:
@@ -120,3 +128,11 @@ class RemoteExchange:
             remote=True,
             **fields,
         )
+
+
+async def _read_to_the_end(arriving: AsyncIterator[object]) -> None:
+    """A connection can be used again only if its last bytes were read. The reply stands whatever they are."""
+    with contextlib.suppress(TimeoutError, httpx.HTTPError, ValueError):
+        async with asyncio.timeout(_LAST_BYTES_S):
+            async for _ in arriving:
+                pass

@@ -3,12 +3,10 @@
 import asyncio
 import contextlib
 import logging
-import ssl
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from collections.abc import Coroutine, Iterator, Sequence
+from typing import Any, TypeVar
 
 import httpx
 
@@ -28,6 +26,8 @@ log = logging.getLogger(__name__)
 
 LISTING_KEPT_S = 30.0
 
+Result = TypeVar("Result")
+
 
 class RemoteServer:
     def __init__(self, endpoint: Endpoint, redactor: Redactor, recorder: Recorder) -> None:
@@ -38,16 +38,11 @@ class RemoteServer:
         self._running: set[RemoteExchange] = set()
         self._owners: dict[str, str] | None = None
         self._listed_at: float | None = None
+        self._connection: tuple[Client, asyncio.AbstractEventLoop, threading.Thread] | None = None
 
     def models(self) -> list[str]:
-        async def ask() -> None:
-            client = self._client()
-            async with client.http:
-                await self._list(client)
-
         if self._listed_at is None or time.monotonic() - self._listed_at > LISTING_KEPT_S:
-            with ThreadPoolExecutor(1) as thread:  # the caller's may have a loop of its own, as in a notebook
-                thread.submit(asyncio.run, ask()).result()
+            self._call(self._list(self._client()))
         return list(self._owners or ())
 
     def generate(self, job: Job, requests: Sequence[Request], kind: str) -> None:
@@ -58,20 +53,31 @@ class RemoteServer:
             RemoteExchange(RemoteCall(request, kind), index, kind, self._recorder, job.emit)
             for index, request in enumerate(requests)
         ]
-        if not asyncio.run(self._run_all(job, exchanges)):
+        if not self._call(self._run_all(self._client(), job, exchanges)):
             job.check_cancelled()
 
-    async def _run_all(self, job: Job, exchanges: list[RemoteExchange]) -> bool:
+    def close(self) -> None:
+        if self._connection:
+            client, loop, thread = self._connection
+            self._call(client.http.aclose())
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            loop.close()
+
+    def _call(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        assert self._connection
+        return asyncio.run_coroutine_threadsafe(coroutine, self._connection[1]).result()
+
+    async def _run_all(self, client: Client, job: Job, exchanges: list[RemoteExchange]) -> bool:
         """Whether each of them came to an end."""
-        client = self._client()
-        async with client.http:
-            if self._owners is None and any(exchange.call.depends_on_server for exchange in exchanges):
-                await _until_cancelled(job, [asyncio.create_task(self._identify(client))])
-                job.check_cancelled()
-            tasks = [asyncio.create_task(self._run(client, exchange)) for exchange in exchanges]
-            reports = [asyncio.create_task(self._report(job, task)) for task in tasks]
-            await _until_cancelled(job, tasks)
-            return all(await asyncio.gather(*reports))
+        must_ask = self._endpoint.path_is_guessed or any(exchange.call.depends_on_server for exchange in exchanges)
+        if self._owners is None and must_ask:
+            await _until_cancelled(job, [asyncio.create_task(self._identify(client))])
+            job.check_cancelled()
+        tasks = [asyncio.create_task(self._run(client, exchange)) for exchange in exchanges]
+        reports = [asyncio.create_task(self._report(job, task)) for task in tasks]
+        await _until_cancelled(job, tasks)
+        return all(await asyncio.gather(*reports))
 
     async def _run(self, client: Client, exchange: RemoteExchange) -> Finished | Refused:
         owners = self._owners or {}
@@ -117,20 +123,26 @@ class RemoteServer:
                 self._running.remove(exchange)
 
     def _client(self) -> Client:
+        """One for all requests, so that they reuse its connections. Those belong to one event loop."""
+        with self._lock:
+            if self._connection is None:
+                client, loop = self._new_client(), asyncio.new_event_loop()
+                thread = threading.Thread(target=loop.run_forever, name="tokenpace-remote", daemon=True)
+                thread.start()
+                self._connection = client, loop, thread
+            return self._connection[0]
+
+    def _new_client(self) -> Client:
         if self._endpoint.problem:
             raise Unavailable(self._endpoint.problem)
         try:
-            return Client(self._endpoint, self._redactor, self._tls)
+            tls = httpx.create_ssl_context() if self._endpoint.url.startswith("https") else None
+            return Client(self._endpoint, self._redactor, tls)
         except (ImportError, ValueError):  # not quoted, as a proxy's URL can hold a password
             raise Unavailable(
                 f"The proxy in the environment cannot be used for {self._endpoint.name}. Give an http:// one in "
                 "HTTPS_PROXY and unset ALL_PROXY, or add the endpoint's host to NO_PROXY."
             ) from None
-
-    @cached_property
-    def _tls(self) -> ssl.SSLContext | None:
-        """Made once: reading the certificates takes longer than a fast server's first token."""
-        return httpx.create_ssl_context() if self._endpoint.url.startswith("https") else None
 
 
 async def _until_cancelled(job: Job, tasks: Sequence[asyncio.Task]) -> None:

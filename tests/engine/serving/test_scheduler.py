@@ -1,7 +1,10 @@
+import time
+
 import pytest
 
 from tests.support import tiny, wait_until
-from tokenpace import Engine, Progress, Request, Settings
+from tests.support.scripted import use_backend
+from tokenpace import Delta, Engine, Progress, Request, Settings
 
 
 def ask(target, tokens):
@@ -51,7 +54,7 @@ def test_a_timed_run_has_the_device_to_itself_and_keeps_its_place(script, llama)
     assert [(run.queue_s, run.total_s, run.batch_size) for run in runs] == [(0, 1, 1), (0.5, 1, 1), (1.5, 1, 1)]
 
 
-@pytest.mark.parametrize("limit", ["replies", "memory", "loading"])
+@pytest.mark.parametrize("limit", ["replies", "memory"])
 def test_a_request_that_would_harm_the_others_waits(script, llama, monkeypatch, limit):
     script.reply = [40]
     reached, resume = script.pause_at(1)
@@ -62,7 +65,7 @@ def test_a_request_that_would_harm_the_others_waits(script, llama, monkeypatch, 
     with Engine(clock=lambda: script.now, memory_budget=weights_alone if limit == "memory" else None) as engine:
         first = engine.stream(ask(f"{llama}@cpu/fp32", 5))
         assert reached.wait(60)
-        second = engine.stream(ask(f"{llama}@cpu/{'bf16' if limit == 'loading' else 'fp32'}", 5))
+        second = engine.stream(ask(f"{llama}@cpu/fp32", 5))
         queued(engine, 2)
         resume.set()
         first, second = last_run(first), last_run(second)
@@ -78,3 +81,20 @@ def test_replies_that_share_steps_are_those_written_alone(shared_engine, llama, 
         for prompt in prompts
     ]
     assert [last_run(stream).token_ids for stream in streams] == [tiny.reference_ids(llama, p, 24)[1] for p in prompts]
+
+
+def test_a_model_is_loaded_beside_a_running_reply_without_stopping_it(script, engine, roomy_llama, monkeypatch):
+    script.reply = [40]
+    script.before_step = lambda position: time.sleep(0.005)
+    long = engine.stream(ask(f"{roomy_llama}@cpu/fp32", 16000))
+    next(event for event in long if isinstance(event, Delta))
+
+    def load_while_it_writes(files):
+        steps = script.steps
+        wait_until(lambda: script.steps > steps + 3)
+        return script
+
+    use_backend(monkeypatch, load_while_it_writes)
+    short = engine.generate(ask(f"{roomy_llama}@cpu/bf16", 2))
+    long.cancel()
+    assert (short.completion_tokens, short.load_s > 0, last_run(long).finish_reason) == (2, True, "cancelled")

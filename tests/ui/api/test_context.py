@@ -31,6 +31,5 @@ def test_reasoning_effort_none_switches_thinking_off(serve, script, engine, tmp_
     client = openai.OpenAI(base_url=serve(*(f"{model}@cpu" for model in models)) + "/v1", api_key="none")
     client.chat.completions.create(**chat(0) | {"model": "a"}, reasoning_effort="none")
     assert engine.history.list()[0].prompt.endswith("<think></think>")
-    for model, effort in (("a", "high"),):
-        with pytest.raises(openai.BadRequestError, match=r"always thinks|reasoning_effort"):
-            client.chat.completions.create(**chat(0) | {"model": model}, reasoning_effort=effort)
+    client.chat.completions.create(**chat(0) | {"model": "b"}, reasoning_effort="none")
+    assert engine.history.list()[0].prompt.rstrip().endswith("</think>")

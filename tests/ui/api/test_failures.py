@@ -37,7 +37,9 @@ def connect(url, **fields):
 def test_what_is_wrong_or_lacking_is_refused_by_name(script, http):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     chat = [
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"tools": [{"type": "web_search"}]},
+        {"tools": [{"type": "function", "function": {"name": "two words"}}]},
+        {"add_generation_prompt": False},
         {"tool_choice": "required"},
         {"mirostat": 2},
         {"min_tokens": 5},
@@ -53,7 +55,7 @@ def test_what_is_wrong_or_lacking_is_refused_by_name(script, http):
         {"messages": []},
         {"model": None},
     ]
-    text = [{"echo": True}, {"suffix": "."}, {"best_of": 2}, {"prompt": [1, 2]}, {"prompt": [[1]]}, {"n": 33}]
+    text = [{"max_tokens": 0}, {"suffix": "."}, {"best_of": 2}, {"prompt": [-1]}, {"prompt": [[]]}, {"n": 33}]
     for route, base, cases in [("chat/", HELLO, chat), ("", {"model": "llama", "prompt": ["a", "b"]}, text)]:
         for case in cases:
             response = http.post(f"/v1/{route}completions", json=base | case | {"stream": True})

@@ -79,7 +79,10 @@ def test_without_usage_counts_are_estimates_and_not_chunks(engine, mock, counts)
 def test_reasoning_is_folded(engine, mock, name):
     thought = [delta(**{name: "Hm"}), delta(**{name: "m."})]
     mock.answers = [[*thought, *saying("Yes")], [*thought, delta(finish="length"), DONE]]
-    assert [engine.generate(ask()).text for _ in "ab"] == ["<think>Hmm.</think>Yes", "<think>Hmm.</think>"]
+    assert [(run.reasoning, run.text) for run in map(engine.generate, [ask(), ask()])] == [
+        ("Hmm.", "Yes"),
+        ("Hmm.", ""),
+    ]
 
 
 @pytest.mark.parametrize(
