@@ -91,8 +91,8 @@ class ShownTokens:
         while self._held and len(self._held[0][1]) <= self._uncovered:
             choice, text = self._held.popleft()
             self._uncovered -= len(text)
-            # A token that is part of a character keeps its bytes.
-            is_whole = choice.token.text.encode() == choice.token.utf8
+            # A token that is part of a character, or follows a broken one, keeps its bytes.
+            is_whole = choice.token.text.encode() == choice.token.utf8 and "\ufffd" not in text
             shown.append(cut(choice, text) if is_whole and text != choice.token.text else choice)
         return shown
 

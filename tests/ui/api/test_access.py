@@ -96,7 +96,7 @@ def test_the_command_serves_page_and_api_and_leaves_the_hub_alone(llama, tmp_pat
                 with pytest.raises(openai.NotFoundError):
                     client.completions.create(model=name, **HI)
             paths = client.get("/openapi.json", cast_to=object)["paths"]
-            assert set(paths) == {"/chat/completions", "/completions", "/models", "/models/{model}"}
+            assert set(paths) == {"/chat/completions", "/responses", "/completions", "/models", "/models/{model}"}
         finally:
             process.send_signal(signal.SIGINT)
             log = process.communicate(timeout=60)[1]
