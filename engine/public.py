@@ -1,7 +1,14 @@
 """The names that `tokenpace` exports."""
 
 from tokenpace.engine.core.choices import Candidate, Choice
-from tokenpace.engine.core.errors import Cancelled, InputError, ModelError, StorageError, TokenpaceError
+from tokenpace.engine.core.errors import (
+    Cancelled,
+    ContextLengthError,
+    InputError,
+    ModelError,
+    StorageError,
+    TokenpaceError,
+)
 from tokenpace.engine.core.events import Delta, Event, Finished, Measured, Parted, Progress, Refused, Started
 from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.request import Message, Request
@@ -9,6 +16,7 @@ from tokenpace.engine.core.run import Run, Runtime, Speculation
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.tools import Tool, ToolCall
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.votes import Vote
@@ -44,6 +52,7 @@ __all__ = [
     "Choice",
     "ComparisonRequest",
     "ComparisonResult",
+    "ContextLengthError",
     "Delta",
     "Engine",
     "EvalCase",
@@ -77,5 +86,7 @@ __all__ = [
     "Target",
     "Task",
     "TokenpaceError",
+    "Tool",
+    "ToolCall",
     "Vote",
 ]

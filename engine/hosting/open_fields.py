@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.tools import Tool, ToolCall
 from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare.records import ComparisonRequest
@@ -16,11 +17,16 @@ from tokenpace.engine.studies.quality.spec import QualityRequest
 _PROMPTING = {"system", "raw", "template"}
 _PROMPT_SET = {"prompts", "file", "column"}
 OPEN_FIELDS: dict[type[BaseModel], set[str]] = {
-    Message: {"role", "content"},
+    Message: {"role", "content", "reasoning", "tool_calls", "tool_call_id"},
+    Tool: {"name", "description", "parameters"},
+    ToolCall: {"name", "arguments", "id"},
     Settings: {"max_tokens", "temperature", "top_k", "top_p", "min_p", "seed"}
     | {"repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"}
-    | {"stop", "stop_tokens", "eos_token", "ignore_eos", "json_schema", "draft", "speculate"},
-    Request: {"target", "prompt", "messages", "settings", "reuse_key", "logprobs", "think", *_PROMPTING},
+    | {"stop", "stop_tokens", "eos_token", "ignore_eos", "json_schema", "draft", "speculate"}
+    | {"think", "reasoning_effort", "thinking_tokens"},
+    Request: {"target", "prompt", "messages", "settings", "reuse_key", "logprobs", *_PROMPTING}
+    | {"tools", "tool_choice", "forced_tool", "parallel_tool_calls"}
+    | {"continue_final_message", "template_arguments", "prompt_ids", "score_prompt"},
     ComparisonRequest: {"requests", "together", "mark_partings", "blind", "turn", "only", "variants"},
     Batch: {"target", "output", "resume", "batch_size", "samples", "chat", "settings", "brief"}
     | {*_PROMPT_SET, *_PROMPTING},

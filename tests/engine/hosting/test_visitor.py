@@ -84,7 +84,33 @@ def test_a_setting_or_a_messages_field_is_closed_until_it_is_listed(visit, monke
     with pytest.raises(InputError, match=f"cannot set {name}"):
         visit().stream(Request(target=HIGH, messages=[Message(role="user", content="Hi")], settings={"seed": 1}))
     with pytest.raises(InputError, match=f"Prompt 1: .*cannot set {name}"):
-        visit().studies.start(Batch(target=HIGH, prompts=[{"prompt": "Hi", "seed": 1}]))
+        visit().studies.start(
+            Batch(target=HIGH, prompts=[{"messages": [{"role": "user", "content": "Hi"}], "seed": 1}])
+        )
+
+
+LONG = "x" * 600
+DEEP = {"type": "array", "items": {"type": "array", "items": {"type": "array", "items": {}}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tools": [{"name": "look", "description": LONG}]}, "The prompt has"),
+        ({"tools": [{"name": "look", "parameters": DEEP}]}, "nested 4 deep"),
+        ({"template_arguments": {"note": LONG}}, "The prompt has"),
+        ({"template_arguments": {"notes": [1]}}, "a text, a number"),
+        ({"prompt": "", "raw": True, "prompt_ids": [5] * 150}, "The prompt has"),
+        ({"prompt": "x" * 400, "score_prompt": "only", "logprobs": 20}, "Scoring this prompt"),
+        ({"prompt": None, "messages": [{"role": "assistant", "content": "", "reasoning": LONG}]}, "The prompt has"),
+    ],
+)
+def test_all_that_a_model_reads_counts_towards_the_limits(engine, served, fields, words):
+    request = Request(**{"target": HIGH, "prompt": "Hi"} | fields)
+    with pytest.raises(InputError, match=words):
+        Policy(engine, served, Limits(prompt_characters=500, schema_depth=3, bench_tokens=2000)).request(request)
+    if "a text" not in words:
+        assert Policy(engine, served, Limits()).request(request).settings.max_tokens == 512
 
 
 def test_the_reference_is_never_of_a_lower_precision(engine, served):
