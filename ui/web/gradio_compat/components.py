@@ -8,8 +8,3 @@ import gradio as gr
 def inputs_of(page: gr.Blocks) -> set[Any]:
     """Every component that some listener reads."""
     return {control for listener in page.fns.values() for control in listener.inputs}
-
-
-def element_id(control: Any) -> str:
-    """Of the element that holds a component in the browser."""
-    return control.elem_id or f"component-{control._id}"

@@ -7,7 +7,7 @@ from typing import Any
 
 import gradio as gr
 
-from tokenpace.ui.web.gradio_compat.components import element_id, inputs_of
+from tokenpace.ui.web.gradio_compat.components import inputs_of
 from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.markup import QUIET
 
@@ -23,7 +23,7 @@ def keep_form(page: gr.Blocks, tab: gr.Tab) -> None:
     used = inputs_of(page)
     named, address = named_fields(c for c in _within(tab) if c in used), address_of(tab)
     controls = list(named.values())
-    fields = [[name, choices_of(c), element_id(c) if isinstance(c, gr.Textbox) else None] for name, c in named.items()]
+    fields = [[name, choices_of(c), _marked(c, f"tp-box-{tab.id}-{n}")] for n, (name, c) in enumerate(named.items())]
     restore = f"(...values) => tokenpace.restoreForm({json.dumps(tab.id)}, {json.dumps(fields)}, values)"
     restored = address.mounted(None, controls, controls, js=restore, **QUIET)
     restored.then(None, js=f"() => tokenpace.restored({json.dumps(address.elem_id)})", **QUIET)
@@ -44,6 +44,14 @@ def named_fields(controls: Iterable[Any]) -> dict[str, Any]:
 def _is_kept(control: Any) -> bool:
     classes = control.elem_classes or ()
     return KEPT in classes or (isinstance(control, _KINDS) and UNKEPT not in classes)
+
+
+def _marked(control: Any, mark: str) -> str | None:
+    """Gives a text box a class, by which the page's script knows it."""
+    if not isinstance(control, gr.Textbox):
+        return None
+    control.elem_classes = [*(control.elem_classes or ()), mark]
+    return mark
 
 
 def _within(block: Any) -> Iterator[Any]:

@@ -37,7 +37,7 @@
   // Once a call has failed, Gradio runs no listener until it reloads, so typing is also followed without it.
   addEventListener("input", ({ target }) => {
     for (const [tab, fields] of forms) {
-      const [name] = fields.find(([, , box]) => box && document.getElementById(box)?.contains(target)) ?? [];
+      const [name] = fields.find(([, , box]) => box && target.closest(`.${box}`)) ?? [];
       const key = `tokenpace-form-${tab}`;
       if (name) tokenpace.keep(key, { ...tokenpace.kept(key), [name]: target.value });
     }
