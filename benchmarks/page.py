@@ -1,6 +1,7 @@
-"""A long reply in Chromium: its speed beside the same reply with no page, and how smoothly the page follows.
+"""The page in Chromium: the time from the start to a usable page, and what watching a reply costs the model.
 
-Also the time from start to a usable page, and the server's peak memory.
+A watched reply is sent from the page. Its pair is the same reply from the same server's API, with no page open.
+Also how smoothly the page follows a long reply, and the server's peak memory.
 """
 
 import argparse
@@ -13,15 +14,17 @@ import statistics
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
-from playwright.sync_api import Page, sync_playwright
+import httpx
+import psutil
+from playwright.sync_api import Browser, Page, sync_playwright
 
-from benchmarks.common import MODEL, STORY, TOKENPACE, peak_memory, print_setup, ratio, verdict
-from tokenpace import Engine, Request, Run
+from benchmarks.common import MODEL, STORY, TOKENPACE, peak_memory, print_setup, ratio
+from tokenpace import Engine, Run
 from tokenpace.engine.core.units import format_seconds, format_size
 
-TARGET = 0.95
+SETTINGS = {"temperature": 0.8, "seed": 1}  # with a seed, no tokens are guessed ahead
 WATCH = """() => {
   Object.assign(window, { updates: [], stalls: [] });
   const live = document.getElementById("tp-live");
@@ -30,6 +33,7 @@ WATCH = """() => {
   new PerformanceObserver((list) => stalls.push(...list.getEntries().map((task) => task.startTime)))
     .observe({ type: "longtask" });
 }"""
+BYTES_SENT = "performance.getEntries().reduce((sum, entry) => sum + (entry.transferSize ?? 0), 0)"
 
 
 def address(server: "subprocess.Popen[str]") -> str:
@@ -42,38 +46,88 @@ def address(server: "subprocess.Popen[str]") -> str:
 
 
 @contextmanager
-def chromium() -> Iterator[Page]:
+def serve(target: str) -> Iterator["subprocess.Popen[str]"]:
+    command = [*TOKENPACE, "serve", "--port", "0", "--no-browser", "-m", target]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield server
+        finally:
+            server.send_signal(signal.SIGINT)
+
+
+@contextmanager
+def chromium() -> Iterator[Browser]:
     with sync_playwright() as playwright:
         path = os.environ.get("TOKENPACE_TEST_BROWSER") or shutil.which("chromium")
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"]).new_page()
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
 
 
 def visit(page: Page, url: str) -> None:
-    page.goto(url)
-    page.get_by_text("Runs as").first.wait_for()
+    """Usable: a message has been typed, and the page's scripts have run, so that Enter would send it."""
+    page.goto(url, wait_until="commit")
     page.get_by_placeholder("Type a message").fill(STORY)
+    page.wait_for_function("location.hash")
 
 
-def watch_reply(url: str, tokens: int) -> tuple[list[float], list[float]]:
+def processor_s(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
+
+
+def browser_s() -> float:
+    return sum(processor_s(child) for child in psutil.Process().children(recursive=True) if "chrom" in child.name())
+
+
+def time_starts(browser: Browser, target: str, starts: int) -> None:
+    """The browser is open already, as a person's is, with an empty cache."""
+    times = []
+    for _ in range(starts):
+        with browser.new_page() as page:
+            before_s, began = browser_s(), time.perf_counter()
+            with serve(target) as server:
+                url = address(server)
+                listening = time.perf_counter() - began
+                visit(page, url)
+                times.append(time.perf_counter() - began)
+                print(
+                    f"usable after {times[-1]:.2f} s, listening after {listening:.2f} s; processor time: server "
+                    f"{processor_s(psutil.Process(server.pid)):.2f} s, browser {browser_s() - before_s:.2f} s; "
+                    f"{format_size(page.evaluate(BYTES_SENT))} sent",
+                    flush=True,
+                )
+    print(f"start to a usable page: {format_seconds(statistics.median(times))}, the median of {starts}\n")
+
+
+def watch_reply(browser: Browser, url: str, tokens: int) -> tuple[list[float], list[float]]:
     """When the reply was redrawn, and when the page was blocked for over 50 ms."""
-    with chromium() as page:
+    with browser.new_page() as page:
         visit(page, url)
-        page.get_by_text("Sampling", exact=True).first.click()
+        page.get_by_text("More settings").first.click()
         for label, value in {"Max tokens": tokens, "Temperature": 0.8, "Seed": 1}.items():
-            page.get_by_label(label).first.fill(str(value))
+            page.get_by_label(label, exact=True).first.fill(str(value))
         page.get_by_label("Ignore the end token").first.check()
-        for box in page.get_by_label("Guess tokens ahead").all()[:1]:
-            box.uncheck()
         page.evaluate(WATCH)
+        page.wait_for_timeout(1500)  # for the page to settle, as it would while a person types
         page.get_by_placeholder("Type a message").press("Enter")
-        page.wait_for_function("document.querySelector('#tp-transcript .tp-assistant')", polling=1000, timeout=0)
+        page.wait_for_function("document.querySelector('#tp-transcript .tp-assistant')", polling=500, timeout=0)
         return page.evaluate("updates"), page.evaluate("stalls")
 
 
-def rate(run: Run, tokens: int) -> float:
+def ask_api(url: str, tokens: int) -> None:
+    model = httpx.get(f"{url}/v1/models", timeout=None).json()["data"][0]["id"]
+    body = {"model": model, "messages": [{"role": "user", "content": STORY}], "max_tokens": tokens, **SETTINGS}
+    while True:
+        answer = httpx.post(f"{url}/v1/chat/completions", json=body | {"ignore_eos": True}, timeout=None)
+        if "retry-after" not in answer.headers:  # else it is still being converted
+            answer.raise_for_status()
+            return
+        time.sleep(5)
+
+
+def last_run(engine: Engine, tokens: int) -> Run:
+    (run,) = engine.history.list(1)
     if run.completion_tokens != tokens or run.speculation or not run.decode_tps:
         raise SystemExit(f"Expected {tokens} tokens without guesses; got {run.completion_tokens}. {run.error or ''}")
-    return run.decode_tps
+    return run
 
 
 def print_smoothness(run: Run, updates: list[float], stalls: list[float]) -> None:
@@ -93,47 +147,41 @@ def print_smoothness(run: Run, updates: list[float], stalls: list[float]) -> Non
         )
 
 
-def compare(url: str, tokens: int, rounds: int) -> None:
-    """The browser is closed while this process writes the same reply."""
-    watched: list[float] = []
-    alone: list[float] = []
-    with Engine() as engine:
-        for number in range(rounds):
-            for attached in (False, True) if number % 2 else (True, False):  # so that drift cancels
-                if attached:
-                    updates, stalls = watch_reply(url, tokens)
-                    (run,) = engine.history.list(1)
-                    watched.append(rate(run, tokens))
-                else:
-                    request = Request(target=run.target, prompt=STORY, settings=run.settings, reuse_key=None)
-                    alone.append(rate(engine.generate(request), tokens))
-            print(f"{tokens:,} tokens: {watched[-1]:.1f} tokens/s with a browser, {alone[-1]:.1f} without", flush=True)
-    if rounds > 1:
-        decided = verdict([a / b for a, b in zip(watched, alone, strict=True)], TARGET)
-        print(f"with a browser: {ratio(watched, alone)} of the speed without; target {TARGET}: {decided}")
-    print_smoothness(run, updates, stalls)
+def compare(browser: Browser, url: str, engine: Engine, tokens: int, pairs: int) -> None:
+    rates: dict[bool, list[float]] = {True: [], False: []}
+    for number in range(pairs):
+        for watched in (False, True) if number % 2 else (True, False):  # so that drift cancels
+            if watched:
+                watch_reply(browser, url, tokens)
+            else:
+                time.sleep(1)  # for the last page to have closed
+                ask_api(url, tokens)
+            rates[watched].append(last_run(engine, tokens).decode_tps or 0.0)
+        print(f"{rates[True][-1]:.1f} tokens/s watched, {rates[False][-1]:.1f} unwatched", flush=True)
+    print(f"a watched reply of {tokens:,} tokens: {ratio(rates[True], rates[False])} of an unwatched one's speed\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", nargs="?", default=f"{MODEL}@openvino/int8")
-    parser.add_argument("--tokens", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--starts", type=int, default=5)
+    parser.add_argument("--pairs", type=int, default=14)
+    parser.add_argument("--tokens", type=int, default=200, help="of each reply in a pair")
+    parser.add_argument("--long", type=int, default=1500, help="tokens of the reply that shows smoothness; 0 for none")
     options = parser.parse_args()
-    if options.tokens < 2 or options.rounds < 1:
-        parser.error("give 2 tokens or more, and 1 round or more")
+    if options.tokens < 2 or options.pairs < 2 or options.starts < 1 or options.long < 0 or options.long == 1:
+        parser.error("give 2 tokens or more, 2 pairs or more, and 1 start or more")
     print_setup()
-    with ExitStack() as stack:
-        with chromium() as page:
-            began = time.perf_counter()
-            command = [*TOKENPACE, "serve", "--port", "0", "--no-browser", "-m", options.target]
-            server = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
-            stack.callback(server.send_signal, signal.SIGINT)
+    with chromium() as browser, Engine() as engine:
+        with serve(options.target) as server:
             url = address(server)
-            visit(page, url)
-            print(f"start to a usable page: {format_seconds(time.perf_counter() - began)}")
-        compare(url, options.tokens, options.rounds)
-        print(f"server's peak memory: {format_size(peak_memory(server))}")
+            ask_api(url, options.tokens)  # converts, loads and warms up
+            compare(browser, url, engine, options.tokens, options.pairs)
+            if options.long:
+                updates, stalls = watch_reply(browser, url, options.long)
+                print_smoothness(last_run(engine, options.long), updates, stalls)
+            print(f"server's peak memory: {format_size(peak_memory(server))}\n")
+        time_starts(browser, options.target, options.starts)
 
 
 if __name__ == "__main__":
