@@ -28,6 +28,7 @@ from tokenpace.ui.web.gradio_compat import building, leftovers
 from tokenpace.ui.web.gradio_compat.routes import upload_folder
 from tokenpace.ui.web.page import build_page
 from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.tabs.batch.download import add_download_route
 from tokenpace.ui.web.theme import THEME
 
 MAX_UPLOAD = "200mb"
@@ -59,6 +60,7 @@ def _add_page(app: FastAPI, site: Site) -> gr.Blocks:
         return str(page.app_id)
 
     site.live.add_route(app)
+    add_download_route(app, site)
     # Gradio's folders can lie inside the data folder. The gate still serves nothing but what is in its cache.
     holds_downloads = any(folder.resolve().is_relative_to(site.home) for folder in (site.scratch, upload_folder()))
     scripts = (path.read_text(encoding="utf-8") for path in sorted(_STATIC.glob("head/*.js")))

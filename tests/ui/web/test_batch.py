@@ -1,0 +1,122 @@
+import csv
+import json
+import re
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.page import PageClient, serving
+from tokenpace import Engine
+from tokenpace.ui.web.site import Site
+
+
+def download(visitor):
+    with visitor.page.expect_download() as downloading:
+        visitor.text("Download ").click()
+    return downloading.value
+
+
+def rows(visitor):
+    return visitor.page.locator("#tp-batch-results tbody tr")
+
+
+@pytest.fixture
+def pause_after(script):
+    """Holds the model in its first step after that many replies."""
+
+    def pause_after(replies):
+        reached, resume = script.pause_at(0)
+        pause, first = script.before_step, script.steps + replies * len(script.ids())
+        script.before_step = lambda position: script.steps >= first and pause(position)
+        return reached, resume
+
+    return pause_after
+
+
+def test_a_file_comes_back_as_a_table_with_its_own_columns(script, url, visit, tmp_path, engine):
+    script.reply = "=<b>sum</b>"
+    (tmp_path / "in.csv").write_text("ticket;Prompt\r\n7;Café\r\n8;\r\n9;<i>c</i>\r\n", encoding="utf-16")
+    visitor = visit(f"{url}/#batch")
+    visitor.button("Run batch").click()
+    expect(visitor.text("Type some prompts or choose a file")).to_be_visible()
+    visitor.page.locator("#tp-batch-file input[type=file]").set_input_files(tmp_path / "in.csv")
+    visitor.page.wait_for_function("sessionStorage['tokenpace-form-Batch']?.includes('in.csv')")
+    visitor.page.reload()
+    expect(visitor.page.locator("#tp-batch-file .file-preview")).to_contain_text("in")
+    visitor.button("Run batch").click()
+    expect(visitor.text("Finished: 3 of 3 results, 1 failed")).to_be_visible()
+    expect(rows(visitor)).to_contain_text(["Café=<b>sum</b>", "Line 3", "<i>c</i>"])
+    assert all(run.prompt not in ("Café", "<i>c</i>") for run in engine.history.list())  # the template is on
+    visitor.button("Only the failed").click()
+    expect(rows(visitor)).to_contain_text(["Line 3"])
+    expect(rows(visitor)).to_have_count(1)
+
+    file = download(visitor)
+    with file.path().open(encoding="utf-8-sig", newline="") as text:
+        table = list(csv.DictReader(text))
+    assert [(row["ticket"], row["text"]) for row in table] == [("7", "'=<b>sum</b>"), ("8", ""), ("9", "'=<b>sum</b>")]
+    assert (file.suggested_filename, len(table[0]) < 15) == ("in.results.csv", True)
+
+    visitor.unfold("Options")
+    visitor.field("Batch size").fill("many")
+    visitor.button("Run batch").click()
+    expect(visitor.page.locator(".tp-error:visible")).to_contain_text("Batch size:")
+    expect(visitor.text("Finished: 3 of 3")).to_be_visible()
+
+
+def test_a_batch_outlives_a_reload_a_second_tab_and_a_restart(script, pause_after, visit, engine, targets):
+    prompts = "\n".join(f"Prompt {number}" for number in range(30))
+    with serving(Site(engine, targets)) as url:
+        visitor = visit(f"{url}/#batch")
+        visitor.field("Prompts").fill(prompts)
+        visitor.unfold("Options")
+        visitor.field("Batch size").fill("1")
+        visitor.field("JSONL").check()
+        reached, resume = pause_after(4)
+        visitor.button("Run batch").click()
+        assert reached.wait(60)
+        expect(visitor.page).to_have_url(re.compile(r"#batch/\w+"))
+        visitor.page.reload()
+        second = visit(visitor.page.url)
+        for each in (visitor, second):
+            expect(rows(each)).to_have_count(4)
+            expect(each.button("Cancel")).to_be_visible()
+        with second.page.expect_response(lambda response: "predict" in response.url):
+            second.button("Cancel").click()
+        resume.set()
+        for each in (visitor, second):
+            expect(each.text("Stopped: 4 of 30")).to_be_visible()
+        stopped = visitor.page.url.partition("#")[2]
+        visitor.field("Prompts").fill("Another")
+        visitor.button("Run batch").click()
+        expect(visitor.text("Finished: 1 of 1")).to_be_visible()
+        expect(visitor.page.locator("#tp-batch-others")).to_contain_text("Stopped: 4 of 30")
+        visitor.page.close(), second.page.close()
+    engine.close()
+
+    with Engine() as restarted, serving(Site(restarted, targets)) as url:
+        visitor = visit(f"{url}/#{stopped}")
+        expect(visitor.field("Prompts")).to_have_value(prompts)
+        expect(rows(visitor)).to_have_count(4)
+        visitor.button("Resume").click()
+        expect(visitor.text("Finished: 30 of 30")).to_be_visible()
+        visitor.button("Next").click()
+        expect(rows(visitor)).to_contain_text([f"Prompt {number}" for number in range(25, 30)])
+        lines = download(visitor).path().read_text().splitlines()
+        assert [json.loads(line)["index"] for line in lines] == list(range(30))
+        visitor.page.close()
+
+
+def test_in_public_only_its_owner_gets_a_batch(script, engine, targets):
+    with serving(Site(engine, targets, public=True)) as url:
+        owner, other = PageClient(url), PageClient(url)
+        started = owner.fire("Run batch", values={"file": owner.upload("zebra7.txt", "Hi")})
+        owner.watch(started)
+        shown = owner.fire("tp-address-batch", "opened", item="", reloaded=False)
+        address = re.search(r"tokenpace/batches/(\w+)", shown)
+        assert "zebra7" in shown and str(engine.home) not in shown
+        assert "Hello world." in owner.http.get(f"/{address[0]}").text
+        assert [client.get(f"{url}/{address[0]}").status_code for client in (other.http, httpx)] == [404, 403]
+        for item in ("", address[1]):
+            assert "zebra7" not in other.fire("tp-address-batch", "opened", item=item, reloaded=False)
