@@ -87,7 +87,9 @@ class Speeds:
 
     def _from_memory(self, parameters: int, target: Target) -> Speed | None:
         precision = target.traits.precision(target.precision)
-        if not (precision and target.traits.is_cpu and target.precision in target.traits.preferred):
+        # Weights that are cast as they load may have no fast kernel, and memory is then not what sets the speed.
+        has_kernels = target.traits.converts or target.precision in target.traits.preferred[:1]
+        if not (precision and target.traits.is_cpu and has_kernels):
             return None
         measured = self._bandwidth()
         bandwidth = measured or BYTES_PER_S_OF_A_CORE * min(usable_cores(), MOST_CORES)

@@ -32,7 +32,7 @@ class BatchForm:
     def __init__(self, site: Site, opened: list[Any]) -> None:
         limits = site.hosting.limits
         upload = format_size(limits.upload_bytes) if site.public else "200 MB"
-        self._picker = target_picker(site, opened)
+        self.picker = target_picker(site, opened)
         self._prompts = gr.Textbox(
             label=LABELS["prompts"],
             info="One on each line" + (f". Up to {limits.batch_replies:,} results in all" if site.public else ""),
@@ -66,10 +66,10 @@ class BatchForm:
         with gr.Accordion("System prompt and template", open=False):
             self._prompting = PromptControls(site, opened)
         with gr.Accordion("Sampling", open=False):
-            self._sampling = SamplingControls(site, opened, DEFAULT_BATCH_TOKENS, picker=self._picker)
+            self._sampling = SamplingControls(site, opened, DEFAULT_BATCH_TOKENS, picker=self.picker)
         self.inputs = [self._prompts, self.file, self._chat, self._format, self._column, self._samples, self._size]
         self.inputs += [self._concurrency, self._unprompted]
-        self.inputs += [*self._picker.inputs, *self._prompting.inputs, *self._sampling.inputs]
+        self.inputs += [*self.picker.inputs, *self._prompting.inputs, *self._sampling.inputs]
 
     def read(self, values: Values) -> Batch:
         def typed(box: gr.Textbox) -> str | None:
@@ -86,7 +86,7 @@ class BatchForm:
         chat, shape = _CHAT.get(values[self._chat], "auto"), values[self._format]
         name = Path(file).name.partition(".")[0][:100] if file else "prompts" if lines else "samples"
         return Batch(
-            target=self._picker.read(values),
+            target=self.picker.read(values),
             prompts=lines or None,
             file=file,
             column=typed(self._column),

@@ -46,6 +46,7 @@ class BatchTab:
         self._view.connect(form.inputs, outputs, self._show, redraw=_milestone)
         started = self._view.start_on([form.start.click], lambda values, visitor: form.read(values), keep_files=True)
         started.then(None, js=_BRING_INTO_VIEW, **QUIET)
+        self._view.ended.then(form.picker.explain, form.picker.inputs, form.picker.note, **FOLLOW_UP)
         self._rows.action(self._turn_page, self._view.current, self._rows, **FOLLOW_UP)
         form.file.change(None, form.file, upload, js="(file) => file?.path ?? ''", **FOLLOW_UP)
         address_of(tab).opened(self._file_to_show, upload, form.file, **FOLLOW_UP)
