@@ -55,10 +55,9 @@ class CompareForm:
 
     def lay_out_options(self) -> None:
         counts = [(f"{count} columns", count) for count in range(MIN_COLUMNS, MAX_COLUMNS + 1)]
-        plain: dict[str, Any] = {"container": False, "elem_classes": "tp-option"}
-        self._count = gr.Radio(counts, value=MIN_COLUMNS, label="Columns", elem_id="tp-count", **plain)
-        self.blind = gr.Checkbox(label="Blind vote", elem_id="tp-blind", **plain)
-        self._together = gr.Checkbox(label="Run together", **plain)
+        self._count = gr.Radio(counts, value=MIN_COLUMNS, label="Columns", elem_id="tp-count", container=False)
+        self.blind = gr.Checkbox(label="Blind vote", elem_id="tp-blind", container=False)
+        self._together = gr.Checkbox(label="Run together", container=False)
 
     def lay_out_headers(self) -> None:
         self._columns = [

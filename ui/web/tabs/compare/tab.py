@@ -28,7 +28,7 @@ class CompareTab:
         self._site, self._form = site, CompareForm(site, [tab.select])
         with gr.Row(elem_classes="tp-toolbar", elem_id="tp-compare-options"):
             self._form.lay_out_options()
-            new = gr.Button("New comparison", size="sm", elem_classes="tp-option")
+            new = gr.Button("New comparison", size="sm")
         with gr.Column(elem_classes="tp-main"):
             with gr.Column(elem_id="tp-board"):
                 with gr.Row(elem_id="tp-heads"):
@@ -39,12 +39,12 @@ class CompareTab:
             with gr.Column(elem_id="tp-ask"):
                 self._ballot = markup.panel(elem_id="tp-ballot")
                 problem.render()
-                with gr.Row(elem_classes="tp-compose"):
+                with gr.Row():
                     self._message = gr.Textbox(
                         label="Message to all", placeholder="One message for every column", container=False, max_lines=8
                     )
-                    self._stop = gr.Button("Stop all", variant="stop", scale=0, min_width=90, visible=False)
-                    send = gr.Button("Compare", variant="primary", scale=0, min_width=100)
+                    self._stop = gr.Button("Stop all", variant="stop", visible=False)
+                    send = gr.Button("Compare", variant="primary")
         Inspector(site, page, [self._turns])
         self._results = markup.panel(elem_id="tp-comparison")
         self._race = gr.Plot(label="Race", show_label=False, container=False, visible=False, elem_id="tp-race")
