@@ -91,8 +91,10 @@ class Engine:
         self.session = recorder.session
         self.watchers = recorder.watchers
         self._supervisor = Supervisor(self.home)
-        tools = StudyTools(self.home, self.router, self.models, self.presets, self.history, self.votes, self._jobs)
-        self.studies = Studies(KINDS, tools, self._database, self._supervisor, Scope())
+        self._tools = StudyTools(
+            self.home, self.router, self.models, self.presets, self.history, self.votes, self._jobs
+        )
+        self.studies = Studies(KINDS, self._tools, self._database, self._supervisor, Scope())
 
     @property
     def storage(self) -> StorageStatus:
@@ -158,7 +160,7 @@ class Engine:
 
     def plan_advice(self, request: AdviceRequest) -> Advice:
         """The options, what is known of them, and what the rest will take. Nothing is downloaded or measured."""
-        return Advisor(self.router, self.models, self.home, request).advice()
+        return Advisor(self._tools, request).advice()
 
     def start_advice(self, request: AdviceRequest) -> Study[Advice]:
         return self.studies.start(request)

@@ -58,3 +58,10 @@ def parse_counts(text: str, name: str) -> list[int]:
     if not all(part.isdecimal() and len(part) < 10 for part in parts):
         raise InputError(f"{name} takes a whole number, or several such as 1,2,4, not {text[:80]!r}.")
     return [int(part) for part in parts]
+
+
+def parse_share(text: str) -> float:
+    match = re.fullmatch(r"\s*(\d{1,3}\.?\d*|\.\d+)\s*(%?)\s*", text)
+    if not match or (share := float(match[1]) / (100 if match[2] else 1)) > 1:
+        raise InputError(f"{text[:80]!r} is not an accuracy. Write a share such as 0.8, or 80%.")
+    return share

@@ -77,8 +77,10 @@ def known_footprint(router: Router, target: str) -> Footprint:
     return kept_footprint(local, source, option.target) or Footprint(option.process_bytes)
 
 
-def kept_footprint(local: LocalServer, source: Source, target: Target, tokens: int = 0) -> Footprint | None:
-    peak = _kept(local).find(Peak, _key(local, source, target, tokens))
+def kept_footprint(
+    local: LocalServer, source: Source, target: Target, tokens: int = 0, users: int = 1
+) -> Footprint | None:
+    peak = _kept(local).find(Peak, _key(local, source, target, tokens, users))
     return Footprint(peak.bytes, measured=True) if peak else None
 
 
@@ -114,9 +116,9 @@ def measure_local_footprint(
     try:
         placed = local.placer.place(job, target, tokenizer)
         placed = local.placer.with_draft(job, placed, draft) if draft else placed
-        key = _key(local, placed.ready.source, placed.option.target, tokens) | {"users": users}
+        key = _key(local, placed.ready.source, placed.option.target, tokens, users)
         if placed.draft:
-            key["draft"] = _key(local, placed.draft.ready.source, placed.draft.option.target, tokens)
+            key["draft"] = _key(local, placed.draft.ready.source, placed.draft.option.target, tokens, users)
         if fresh or not (peak := _kept(local).find(Peak, key)):
             tokenizer = tokenizer or local.presets.load().model(Target.parse(target).model).tokenizer
             requests = [_request(placed, key["tokens"], tokenizer)] * users
@@ -142,12 +144,12 @@ def _kept(local: LocalServer) -> KeptMeasurements:
     return KeptMeasurements(_home(local))
 
 
-def _key(local: LocalServer, source: Source, target: Target, tokens: int) -> dict[str, Any]:
+def _key(local: LocalServer, source: Source, target: Target, tokens: int, users: int) -> dict[str, Any]:
     length = STANDARD_TOKENS
     while length < tokens:
         length += max(length // 4 // STANDARD_TOKENS, 1) * STANDARD_TOKENS  # at most a quarter more, once it is long
     length = min(length, source.context_length or length)
-    return conditions(local, source) | {"target": identity(local, source, target), "tokens": length, "users": 1}
+    return conditions(local, source) | {"target": identity(local, source, target), "tokens": length, "users": users}
 
 
 def _request(placed: Placed, tokens: int, tokenizer: str | None) -> Request:

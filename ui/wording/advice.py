@@ -1,18 +1,27 @@
 """The advisor's phrases, which the page and the command share."""
 
+import math
+from collections.abc import Callable
+
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import UNKNOWN, count, format_duration, format_rate, format_seconds, format_size
-from tokenpace.engine.studies.advice.spec import Advice, AdviceCandidate
+from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, Advice, AdviceCandidate, AdviceRequest
+from tokenpace.engine.studies.evaluate.tables import notes
 from tokenpace.engine.studies.footprint import MEMORY_MEANING
-from tokenpace.engine.studies.quality.drift import format_kl
+from tokenpace.engine.studies.quality.drift import drift_words, format_kl
 
 PLAN_COLUMNS = ("Option", "To do")
-COLUMNS = ("Option", "Decode", "First token", "Quality loss, KL", "Top-1", "Memory", "Disk", "Verdict")
 KEY = (
-    "Quality loss is the mean KL divergence, in nats, from each model's own reference: it says what a precision "
+    "Drift is the mean KL divergence, in nats, from each model's own reference: it says what a precision "
     "costs, not which model is better. An option is unbeaten if no other of its model is as good in speed, loss "
     f"and memory, and better in one. Memory is {MEMORY_MEANING}."
 )
-_STEPS = {"speed": "measure speed and memory", "quality": "measure quality", "memory": "measure memory"}
+_STEPS = {
+    "speed": "measure speed and memory",
+    "quality": "measure quality",
+    "memory": "measure memory",
+    "threads": "try thread counts",
+}
 
 
 def plan(advice: Advice) -> str:
@@ -32,16 +41,25 @@ def plan_rows(advice: Advice) -> list[list[str]]:
     def work(candidate: AdviceCandidate) -> str:
         if candidate.todo:
             return ", ".join(_STEPS.get(step, step) for step in candidate.todo)
-        return "nothing: measured before" if candidate.measured else f"nothing: {_excluded(candidate)}"
+        return (
+            "nothing: measured before"
+            if candidate.reused or not candidate.excluded_by
+            else f"nothing: {_excluded(candidate)}"
+        )
 
     return [[candidate.target, work(candidate)] for candidate in advice.candidates]
 
 
-def rows(advice: Advice) -> list[list[str]]:
+def table(advice: Advice) -> tuple[list[str], list[list[str]]]:
+    """The columns, and a row for each option with the fastest first."""
+
     def verdict(candidate: AdviceCandidate) -> str:
+        several = len({Target.recorded(each.target).model for each in advice.candidates}) > 1
         marks = {
-            "recommended": candidate.target == advice.recommended,
+            "recommended": candidate.target == advice.recommended and not (several and advice.best_of_each),
+            "best of its model": several and candidate.target in advice.best_of_each.values(),
             "unbeaten": candidate.unbeaten,
+            f"with {count(candidate.threads or 0, 'thread')}": bool(candidate.threads),
             "reference": candidate.target == candidate.reference,
             "measured before": candidate.reused,
             "not fully measured": bool(candidate.todo),
@@ -49,24 +67,48 @@ def rows(advice: Advice) -> list[list[str]]:
         }
         return ", ".join(mark for mark, applies in marks.items() if applies)
 
-    return [
-        [
-            candidate.target,
-            format_rate(candidate.decode_tps),
-            format_seconds(candidate.ttft_s),
-            UNKNOWN if candidate.kl_mean is None else format_kl(candidate.kl_mean),
-            UNKNOWN if candidate.top1_agreement is None else f"{candidate.top1_agreement:.1%}",
-            format_size(candidate.memory_bytes),
-            format_size(candidate.disk_bytes),
-            verdict(candidate),
-        ]
-        for candidate in sorted(advice.candidates, key=lambda candidate: -(candidate.decode_tps or 0))
-    ]
+    def drift(candidate: AdviceCandidate) -> str:
+        kl = candidate.kl_mean
+        return UNKNOWN if kl is None else f"{drift_words(kl, candidate.kl_ci95)} ({format_kl(kl)})"
+
+    def share(value: float | None, layout: str) -> str:
+        return UNKNOWN if value is None else format(value, layout)
+
+    cells: dict[str, Callable[[AdviceCandidate], str]] = {
+        "Option": lambda candidate: candidate.target,
+        "Right": lambda candidate: share(candidate.accuracy, ".0%"),
+        "Whole reply": lambda candidate: format_seconds(candidate.reply_s),
+        "First token": lambda candidate: format_seconds(candidate.ttft_s),
+        "Decode": lambda candidate: format_rate(candidate.decode_tps),
+        "Drift (KL)": drift,
+        "Top-1": lambda candidate: share(candidate.top1_agreement, ".1%"),
+        "Memory": lambda candidate: format_size(candidate.memory_bytes),
+        "Disk": lambda candidate: format_size(candidate.disk_bytes),
+        "Verdict": verdict,
+    }
+    if advice.evaluation is None:
+        del cells["Right"]
+    ranked = sorted(advice.candidates, key=lambda candidate: candidate.reply_s or math.inf)
+    return list(cells), [[cell(candidate) for cell in cells.values()] for candidate in ranked]
+
+
+def mix(request: AdviceRequest) -> str:
+    own = request.prompts is not None or request.file is not None
+    prompt = "your prompts" if own else f"a prompt of {count(request.prompt_tokens or PROMPT_TOKENS, 'token')}"
+    users = "one user" if request.users == 1 else f"{request.users} users at once"
+    return f"Times are for {prompt}, a reply of {count(request.reply_tokens, 'token')} and {users}."
+
+
+def automatic(advice: Advice) -> list[str]:
+    return [f"From now on, {model} runs as {target} unless you choose." for model, target in advice.automatic.items()]
+
+
+def references(advice: Advice) -> list[str]:
+    return list(dict.fromkeys(candidate.reference for candidate in advice.candidates if candidate.reference))
 
 
 def key(advice: Advice) -> str:
-    references = dict.fromkeys(candidate.reference for candidate in advice.candidates if candidate.reference)
-    return KEY + (f" Measured against {', '.join(references)}." if references else "")
+    return KEY + (f" Measured against {', '.join(names)}." if (names := references(advice)) else "")
 
 
 def warnings(advice: Advice) -> list[str]:
@@ -74,7 +116,8 @@ def warnings(advice: Advice) -> list[str]:
     for candidate in advice.candidates:
         for warning in candidate.warnings:
             whose.setdefault(warning, []).append(candidate.target)
-    return [*advice.warnings, *(f"{', '.join(targets)}: {warning}" for warning, targets in whose.items())]
+    of_cases = notes(advice.evaluation) if advice.evaluation else []
+    return [*advice.warnings, *of_cases, *(f"{', '.join(targets)}: {warning}" for warning, targets in whose.items())]
 
 
 def _excluded(candidate: AdviceCandidate) -> str:

@@ -12,23 +12,27 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.models.library import preparation_of
 from tokenpace.engine.presets import built_in_texts
-from tokenpace.engine.studies.advice.options import PROMPT_TOKENS, REPLY_TOKENS, Prospect, characters, timed_prompts
+from tokenpace.engine.studies.advice.options import Prospect, characters, timed_prompts
+from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, AdviceRequest
 from tokenpace.engine.studies.bench.bandwidth import usable_cores
+from tokenpace.engine.studies.footprint import STANDARD_TOKENS
 from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.quality.measurement import ROUND_BYTES
 from tokenpace.engine.studies.quality.passages import PROMPTS_TOGETHER
 from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS
 
 _CHARACTERS_PER_TOKEN = 3
-_LOAD_S, _EXPORT_S, _COMPARE_TOKEN_S = 3.0, 15.0, 0.001
+_START_S, _LOAD_S, _EXPORT_S, _COMPARE_TOKEN_S = 3.0, 3.0, 15.0, 0.001
 
 
-def seconds_needed(prospects: Sequence[Prospect], items: Sequence[Item], repeats: int) -> float | None:
+def seconds_needed(prospects: Sequence[Prospect], items: Sequence[Item], request: AdviceRequest) -> float | None:
     """Without downloads. None if a model's size is not known."""
     prospects = [prospect for prospect in prospects if prospect.todo]
     if any(prospect.source.parameters is None for prospect in prospects):
         return None
-    timed = [characters(item) / _CHARACTERS_PER_TOKEN for item in timed_prompts(items)] or [PROMPT_TOKENS]
+    timed = [characters(item) / _CHARACTERS_PER_TOKEN for item in timed_prompts(items)] or [
+        request.prompt_tokens or PROMPT_TOKENS
+    ]
     text = sum(map(characters, items)) or sum(map(len, built_in_texts("quality").values()))
     written = len(items) * DEFAULT_REPLY_TOKENS
     scored = text / _CHARACTERS_PER_TOKEN + written
@@ -38,7 +42,12 @@ def seconds_needed(prospects: Sequence[Prospect], items: Sequence[Item], repeats
         if "convert" in prospect.todo:
             total += _EXPORT_S + _effort(source, target).convert_s * (source.parameters or 0) / 1e9
         if "speed" in prospect.todo:
-            total += _LOAD_S + (repeats + 1) * _work_s(source, target, sum(timed), len(timed) * REPLY_TOKENS)
+            step_s = _work_s(source, target, sum(timed) * request.users, len(timed) * request.reply_tokens)
+            total += _LOAD_S + (request.repeats + 1) * step_s
+        if prospect.footprint is None:
+            total += _START_S + _LOAD_S + _work_s(source, target, STANDARD_TOKENS * request.users, 0)
+        if "threads" in prospect.todo and prospect.speed:
+            total += len(prospect.threads_to_try) * (_LOAD_S + (request.repeats + 1) * prospect.speed.mean_s)
         if "quality" in prospect.todo and prospect.reference:
             total += _work_s(source, target, scored, 0) + scored * _COMPARE_TOKEN_S
             references[prospect.reference] = _work_s(source, prospect.reference, scored, written / PROMPTS_TOGETHER)

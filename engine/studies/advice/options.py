@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import psutil
+
 from tokenpace.engine.backends.files import precision_of
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.target import AUTO, Target
@@ -12,16 +14,15 @@ from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.placement import Option, choose, matches_device
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.serving.local import LocalServer
-from tokenpace.engine.serving.router import Router
-from tokenpace.engine.studies.advice.records import Loss, Speed
-from tokenpace.engine.studies.advice.spec import AdviceRequest
+from tokenpace.engine.studies.advice.records import Loss, Speed, ThreadSweep
+from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, REPLY_TOKENS, AdviceRequest
 from tokenpace.engine.studies.bench.bandwidth import usable_cores
 from tokenpace.engine.studies.footprint import Footprint, kept_footprint
 from tokenpace.engine.studies.measurements import KeptMeasurements, conditions, fingerprint, identity
 from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.quality.measurement import default_reference, rounded_reference_warning
 
-PROMPT_TOKENS, REPLY_TOKENS = 128, 64
+_WORTH_SETTING = 1.05
 _TEMPLATE_TOKENS, _CHARACTERS_PER_TOKEN = 64, 3
 
 
@@ -43,6 +44,14 @@ class Prospect:
     converts: bool = False
     reused: bool = False
     ruled_out: dict[str, str] = field(default_factory=dict)
+    named: bool = False
+    """It was asked for by device and precision, so it is measured however slow it is."""
+    glanced: bool = False
+    """Its speed has too few repeats, and only tells whether it is worth more."""
+    dropped: str | None = None
+    """Why it is not."""
+    threads_to_try: tuple[int, ...] = ()
+    sweep: ThreadSweep | None = None
 
     @property
     def name(self) -> str:
@@ -50,18 +59,38 @@ class Prospect:
 
     @property
     def todo(self) -> list[str]:
-        missing = [name for name, known in (("speed", self.speed), ("quality", self.loss)) if known is None]
-        if self.speed and self.footprint is None:  # otherwise it is part of measuring the speed
-            missing.append("memory")
-        if self.ruled_out or not missing:
+        needs = {
+            "speed": self.speed is None or self.glanced,
+            "quality": self.loss is None,
+            "memory": self.speed is not None and self.footprint is None,  # at first it counts as part of the speed
+            "threads": bool(self.threads_to_try) and self.sweep is None,
+        }
+        missing = [step for step, needed in needs.items() if needed]
+        if self.ruled_out or self.dropped or not missing:
             return []
         return missing if self.stored else ["convert" if self.converts else "download", *missing]
 
+    @property
+    def threads(self) -> int | None:
+        """The count that is clearly faster than the backend's own, if there is one."""
+        if not (self.sweep and self.speed and (own := self.sweep.speeds.get(own_threads(self.speed)))):
+            return None
+        threads, best = min(self.sweep.speeds.items(), key=lambda entry: entry[1].mean_s)
+        return threads if best.clearly_faster(own) and own.mean_s > _WORTH_SETTING * best.mean_s else None
 
-def fitting(items: Sequence[Item], prospects: Sequence[Prospect]) -> list[Item]:
+    @property
+    def best_speed(self) -> Speed | None:
+        return self.sweep.speeds[threads] if self.sweep and (threads := self.threads) else self.speed
+
+
+def own_threads(speed: Speed) -> int:
+    return speed.threads or usable_cores()
+
+
+def fitting(items: Sequence[Item], prospects: Sequence[Prospect], reply_tokens: int) -> list[Item]:
     """Those that should leave room for the reply in every model's context, going by their length; else the shortest."""
     context = min((prospect.source.context_length or math.inf for prospect in prospects), default=math.inf)
-    room = (context - _TEMPLATE_TOKENS - REPLY_TOKENS) * _CHARACTERS_PER_TOKEN
+    room = (context - _TEMPLATE_TOKENS - reply_tokens) * _CHARACTERS_PER_TOKEN
     return [item for item in items if characters(item) <= room] or sorted(items, key=characters)[:1]
 
 
@@ -71,29 +100,28 @@ def timed_prompts(items: Sequence[Item]) -> list[Item]:
     return [ranked[place] for place in sorted({0, len(ranked) // 2, len(ranked) - 1}) if ranked]
 
 
-def memory_tokens(speed: Speed, items: Sequence[Item]) -> int:
+def memory_tokens(prospect: Prospect, items: Sequence[Item]) -> int:
     """The length that an option's memory is measured for. An older record does not have it."""
-    longest = max(map(characters, items), default=0) // _CHARACTERS_PER_TOKEN
-    return speed.longest_tokens or longest + _TEMPLATE_TOKENS + REPLY_TOKENS
+    if prospect.speed and prospect.speed.longest_tokens:
+        return prospect.speed.longest_tokens
+    longest = max(map(characters, fitting(items, [prospect], REPLY_TOKENS)), default=0) // _CHARACTERS_PER_TOKEN
+    return longest + _TEMPLATE_TOKENS + REPLY_TOKENS
 
 
 def characters(item: Item) -> int:
     return len(item.prompt or "") + sum(len(message.content) for message in item.messages)
 
 
-def list_targets(router: Router, names: Sequence[str]) -> list[str]:
-    """Each way that fits to run these models here. A whole target, or a remote one, stands for itself."""
-    local, found = router.local, []
-    for name in names:
-        wanted = router.check(name)
-        if wanted.remote or AUTO not in (wanted.device, wanted.precision):
-            found.append(name)
-            continue
-        source = local.placer.library.find(local.presets.load().model(wanted.model).model)
-        choose(wanted, local.placer.options(source))  # says why, if none fits
-        usable = (option for option in _options_for(local, source, wanted) if option.problem is None)
-        found += [str(replace(option.target, model=wanted.model)) for option in usable]
-    return list(dict.fromkeys(found))
+def thread_counts(request: AdviceRequest) -> tuple[int, ...]:
+    if request.threads is not None:
+        return tuple(sorted(set(request.threads)))
+    usable = usable_cores()
+    physical = min(psutil.cpu_count(logical=False) or usable, usable)
+    return tuple(sorted({max(physical // 2, 1), physical, usable}))
+
+
+def sweep_key(prospect: Prospect, request: AdviceRequest) -> dict[str, Any]:
+    return prospect.speed_key | {"threads": thread_counts(request), "repeats": request.repeats}
 
 
 def _options_for(local: LocalServer, source: Source, wanted: Target) -> list[Option]:
@@ -126,7 +154,9 @@ class Survey:
         for option in _options_for(self._local, source, wanted):
             device, precision = option.target.device, option.target.precision
             if not option.unavailable:
-                yield self._prospect(wanted.model, source, option)
+                prospect = self._prospect(wanted.model, source, option)
+                prospect.named = AUTO not in (wanted.device, wanted.precision)
+                yield prospect
                 continue
             reason = f"{device}{f'/{precision}' if option.budget_bytes else ''}: {option.unavailable}"
             if reason not in self.unavailable:
@@ -142,23 +172,20 @@ class Survey:
             return prospect
         prospect.reference = Target.parse(default_reference(self._local, str(target)))
         common = self._conditions(model, source) | {"target": identity(self._local, source, target)}
-        timed = _texts(timed_prompts(self._items)) or PROMPT_TOKENS
-        prospect.speed_key = common | {"prompts": fingerprint([timed, REPLY_TOKENS]), "cores": usable_cores()}
+        timed = _texts(timed_prompts(self._items)) or request.prompt_tokens or PROMPT_TOKENS
+        prospect.speed_key = common | {"prompts": fingerprint([timed, request.reply_tokens]), "cores": usable_cores()}
+        if request.users > 1:
+            prospect.speed_key["users"] = request.users
         prospect.loss_key = common | {
             "prompts": fingerprint(_texts(self._items) or built_in_texts("quality")),
             "reference": identity(self._local, source, prospect.reference),
         }
         if not request.fresh:
-            speed = self._records.find(Speed, prospect.speed_key)
-            prospect.speed = speed if speed and len(speed.decode_tps) >= request.repeats else None
-            prospect.loss = self._records.find(Loss, prospect.loss_key)
-            if prospect.speed:
-                tokens = memory_tokens(prospect.speed, fitting(self._items, [prospect]))
-                prospect.footprint = kept_footprint(self._local, source, target, tokens)
+            self._recall(prospect)
         if target == prospect.reference:
             rounded = [] if precision_of(target).exact else [rounded_reference_warning(target)]
             prospect.loss = Loss(kl_mean=0, top1_agreement=1, warnings=rounded)
-        prospect.reused = bool(prospect.speed and prospect.loss and prospect.footprint)
+        prospect.reused = bool(prospect.speed and not prospect.glanced and prospect.loss and prospect.footprint)
         weights = int((source.parameters or 0) * precision_of(target).bits / 8)  # the least that they can take
         if not prospect.reused and request.max_memory and weights and weights > request.max_memory:
             prospect.ruled_out["memory"] = (
@@ -166,6 +193,16 @@ class Survey:
                 f"{format_size(request.max_memory)}"
             )
         return prospect
+
+    def _recall(self, prospect: Prospect) -> None:
+        request = self._request
+        prospect.loss = self._records.find(Loss, prospect.loss_key)
+        prospect.speed = speed = self._records.find(Speed, prospect.speed_key)
+        if speed:
+            prospect.glanced = len(speed.decode_tps) < request.repeats
+            tokens = memory_tokens(prospect, self._items)
+            prospect.footprint = kept_footprint(self._local, prospect.source, prospect.target, tokens, request.users)
+            prospect.sweep = self._records.find(ThreadSweep, sweep_key(prospect, request))
 
     def _conditions(self, model: str, source: Source) -> dict[str, Any]:
         preset = self._presets.model(model)

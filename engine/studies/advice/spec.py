@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -11,10 +11,13 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_size
 from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.studies.bench.spec import check_own_prompts
+from tokenpace.engine.studies.evaluate.results import EvalReport
+from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.prompts.items import Prompts
 from tokenpace.engine.studies.quality.spec import LocalTarget
 
 DEFAULT_REPEATS = 5
+PROMPT_TOKENS, REPLY_TOKENS = 128, 64
 
 
 class AdviceRequest(Validated):
@@ -34,11 +37,22 @@ class AdviceRequest(Validated):
     """Measures again what is already known."""
     pause_s: float = Field(default=0.0, ge=0, le=3600)
     """As in a Benchmark."""
+    prompt_tokens: int | None = Field(default=None, ge=1, le=500_000)
+    """128, unless there are prompts of your own."""
+    reply_tokens: int = Field(default=REPLY_TOKENS, ge=2, le=100_000)
+    users: int = Field(default=1, ge=1, le=256)
+    """Options are ranked by the wait for a whole reply, with these lengths and so many asking at once."""
+    threads: tuple[Annotated[int, Field(ge=1, le=1024)], ...] | None = Field(default=None, max_length=16)
+    """Counts to try beside the backend's own. By default half the cores, all of them, and all their threads."""
+    every_option: bool = False
+    """Measures in full even those that a first run shows to be far too slow."""
+    evaluation: EvalRequest | None = None
+    """Cases, on which the options within the limits are then tried, and the recommendation is made."""
 
-    @field_validator("models", mode="before")
+    @field_validator("models", "threads", mode="before")
     @classmethod
     def _one_is_a_list(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str | Target) else value
+        return (value,) if isinstance(value, str | int | Target) else value
 
     @field_validator("max_memory", mode="before")
     @classmethod
@@ -50,6 +64,10 @@ class AdviceRequest(Validated):
         if not self.models:
             raise ValueError("Name at least one model")
         check_own_prompts(self.prompts, self.file, self.raw)
+        if self.prompt_tokens and (self.prompts is not None or self.file is not None):
+            raise ValueError("Your own prompts have their own lengths. Leave the prompt length out")
+        if self.evaluation and self.evaluation.targets != EvalRequest.model_fields["targets"].default:
+            raise ValueError("The advisor chooses what to evaluate. Leave the evaluation's targets out")
         return self
 
 
@@ -71,8 +89,13 @@ class AdviceCandidate:
     top1_agreement: float | None = None
     unbeaten: bool = False
     excluded_by: dict[str, str] = field(default_factory=dict)
-    """memory, ttft, kl or error → the reason."""
+    """memory, ttft, kl, speed or error → the reason."""
     warnings: list[str] = field(default_factory=list)
+    reply_s: float | None = None
+    reply_ci95: Interval | None = None
+    threads: int | None = None
+    """If a count is clearly faster than the backend's own. The speeds are then those with it."""
+    accuracy: float | None = None
 
     @property
     def measured(self) -> bool:
@@ -95,7 +118,11 @@ class Advice:
     """Runs the recommended target without Tokenpace."""
     best_of_each: dict[str, str] = field(default_factory=dict)
     """Model → its best option within the limits."""
+    evaluation: EvalReport | None = None
+    automatic: dict[str, str] = field(default_factory=dict)
+    """Model → the option that `auto` now takes for it."""
 
     @property
     def complete(self) -> bool:
-        return not any(candidate.todo for candidate in self.candidates)
+        waiting = any(candidate.todo for candidate in self.candidates)
+        return not waiting and (self.evaluation is None or self.evaluation.complete)

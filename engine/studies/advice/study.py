@@ -7,9 +7,9 @@ from tokenpace.engine.studies.kind import StudyContext, StudyKind, Work
 
 
 def _prepare(request: AdviceRequest, context: StudyContext[Advice]) -> Work:
-    Advisor(context.router, context.models, context.home, request)  # refuses a wrong name or file
-    # The advisor is made again when its turn has come, so that it finds what an earlier one has measured.
-    return lambda: Advisor(context.router, context.models, context.home, request).run(context.job, context.publish)
+    Advisor(context, request)
+    # It is made again when its turn has come, so that it finds what an earlier one has measured.
+    return lambda: Advisor(context, request).run(context)
 
 
 ADVICE = StudyKind(

@@ -25,7 +25,7 @@ class _Earlier(BaseModel, allow_inf_nan=False):
 
 
 @dataclass(frozen=True)
-class BaselineChange:
+class SpeedChange:
     label: str
     case: str
     figure: str
@@ -64,7 +64,7 @@ class Baseline:
         """The results that it has nothing to compare with."""
         return [result for result in findings.results if _identity(result) not in self._samples]
 
-    def changes(self, findings: BenchFindings) -> list[BaselineChange]:
+    def changes(self, findings: BenchFindings) -> list[SpeedChange]:
         compared = [
             (result, figure, earlier)
             for result in findings.results
@@ -76,15 +76,13 @@ class Baseline:
             raise InputError(f"{self._path} has none of these targets and workloads. It has {held}.")
         return [self._change(*entry, comparisons=len(compared)) for entry in compared]
 
-    def _change(
-        self, result: BenchResult, figure: str, earlier: list[float | None], comparisons: int
-    ) -> BaselineChange:
+    def _change(self, result: BenchResult, figure: str, earlier: list[float | None], comparisons: int) -> SpeedChange:
         now = result.samples[figure]
         above, below = (now, earlier) if figure.endswith("_s") else (earlier, now)
         found = compare_samples(above, below, paired=False, pairs=comparisons)
         regressed = found.supported and found.value > 1 + self._tolerance / 100
         busy = bool(result.busy_repeats)
-        return BaselineChange(result.label, result.case, figure, found.value, found.interval, regressed, busy)
+        return SpeedChange(result.label, result.case, figure, found.value, found.interval, regressed, busy)
 
 
 def _identity(result: BenchResult | _Earlier) -> tuple[str, str, int | None, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenpace.engine.core.appearance import Palette
-from tokenpace.engine.studies.bench.baseline import DEFAULT_TOLERANCE, Baseline, BaselineChange
+from tokenpace.engine.studies.bench.baseline import DEFAULT_TOLERANCE, Baseline, SpeedChange
 from tokenpace.engine.studies.bench.export import export
 from tokenpace.engine.studies.bench.findings import BenchFindings, BenchResult
 
@@ -18,6 +18,6 @@ class BenchReport(BenchFindings):
         """By extension: every run as .csv or .jsonl, or the whole as .md or .html."""
         export(self, Path(path), palette)
 
-    def against(self, baseline: str | os.PathLike[str], tolerance: float = DEFAULT_TOLERANCE) -> list[BaselineChange]:
+    def against(self, baseline: str | os.PathLike[str], tolerance: float = DEFAULT_TOLERANCE) -> list[SpeedChange]:
         """How each figure has changed since an earlier `bench --json`. `tolerance` is in percent."""
         return Baseline(Path(baseline), tolerance).changes(self)

@@ -9,6 +9,7 @@ from tokenpace.engine.core.units import UNKNOWN, format_rate, format_seconds, fo
 from tokenpace.engine.studies.bench.findings import FIGURES, BenchFindings, BenchResult, SpeedVerdict
 from tokenpace.engine.studies.footprint import MEMORY_MEANING
 
+COMPARISONS, WARNINGS = "Which is faster", "Warnings"
 _CLAIMS = {
     "decode_tps": "decodes",
     "throughput_tps": "serves",
@@ -31,8 +32,8 @@ def sections(report: BenchFindings, palette: Palette | None = None) -> list[Sect
     short = {r.label: r.named(palette) for r in report.results} if palette else _short_labels(report)
     every = [
         overview(report, palette),
-        Section("Which is faster", lines=[_sentence(verdict, short) for verdict in report.verdicts()]),
-        Section("Warnings", lines=_warnings(report, short)),
+        Section(COMPARISONS, lines=[_sentence(verdict, short) for verdict in report.verdicts()]),
+        Section(WARNINGS, lines=_warnings(report, short)),
         _cold_starts(report, palette),
         Section(
             "Every figure",
@@ -41,6 +42,19 @@ def sections(report: BenchFindings, palette: Palette | None = None) -> list[Sect
         ),
     ]
     return [section for section in every if section.rows or section.lines]
+
+
+def headline(report: BenchFindings, palette: Palette) -> list[str]:
+    """The main finding first: a clear difference if there is one. Then the rest on the same workload."""
+    verdicts, short = report.verdicts(), {result.label: result.named(palette) for result in report.results}
+    if verdicts:
+        lead = next((verdict for verdict in verdicts if verdict.faster), verdicts[0])
+        others = [verdict for verdict in verdicts if verdict is not lead and verdict.case == lead.case]
+        return [f"On {_sentence(verdict, short)}" for verdict in (lead, *others[:3])]
+    if timed := next((result for result in report.results if result.repeats), None):
+        speed, first = format_rate(timed.decode_tps.median), format_seconds(timed.ttft_s.median)
+        return [f"On {timed.case}: {short[timed.label]} decodes {speed}, with the first token after {first}."]
+    return ["Nothing has been timed yet."]
 
 
 def setup(report: BenchFindings) -> list[str]:

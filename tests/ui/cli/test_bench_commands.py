@@ -58,7 +58,18 @@ def test_advise(call, llama):
     assert "AutoModelForCausalLM" in Path("run.py").read_text(encoding="utf-8")
     status, out, _ = call(*flags, "--max-ttft", "0.000001ms")
     assert status == 0 and "No option fits" in out and "first-token limit" in out and "own reference" in out
-    assert call(*flags, "--max-memory", "4")[:2] == (2, "")
+    for bad in (["--max-memory", "4"], ["--check", "exact"], ["--cases", "absent.csv"], ["--threads", "many"]):
+        assert call(*flags, *bad)[:2] == (2, "")
+
+
+def test_advise_on_cases(call, script, llama):
+    flags, script.reply = ["advise", f"{llama}@cpu/fp32", "--repeats", 2, "--threads", "none"], "billing"
+    assert "--tasks" in call(*flags)[2]
+    Path("cases.csv").write_text("text,team\nCharged twice,billing\nNo parcel,delivery\n")
+    status, out, _ = call(*flags, "--cases", "cases.csv", "--prompt", "Team? {{text}}", "--expected", "team", "--json")
+    assert (status, json.loads(out)["candidates"][0]["accuracy"]) == (0, 0.5)
+    status, out, err = call(*flags, "--tasks")
+    assert status == 0 and "Right" in out and "--tasks" not in err
 
 
 @given(st.text("0123456789.,e- ms²", max_size=12))

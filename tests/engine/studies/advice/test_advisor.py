@@ -21,7 +21,6 @@ GB = 10**9
 @pytest.fixture(autouse=True)
 def steady(monkeypatch):
     steady_machine(monkeypatch)
-    monkeypatch.setattr("tokenpace.engine.studies.advice.advisor.REPLY_TOKENS", 4)
 
 
 def option(precision, speeds, ttft_s, memory, kl, model="m"):
@@ -81,14 +80,17 @@ def test_options_are_beaten_only_within_their_model():
 
 def test_models_are_not_ranked_without_cases():
     small = option("fp32", [90, 91, 92], 0.1, 1, 0, model="small")
-    candidates, _, reason = judge([*OPTIONS, small], AdviceRequest(models="m"))
+    _, _, reason = judge([*OPTIONS, small], AdviceRequest(models="m"))
     assert reason.startswith("What these models can do has not been compared")
-    assert best_of_each(candidates, [*OPTIONS, small]) == {"m": "m@openvino/int8", "small": "small@openvino/fp32"}
+    assert best_of_each([*OPTIONS, small], AdviceRequest(models="m")) == {
+        "m": "m@openvino/int8",
+        "small": "small@openvino/fp32",
+    }
     assert "No answers were checked" in judge(OPTIONS, AdviceRequest(models="m"))[2]
 
 
 def test_a_released_record_gives_its_speed_but_not_its_memory(engine, script, llama):
-    request = AdviceRequest(models=f"{llama}@cpu/fp32", repeats=2, max_memory="100MB")
+    request = AdviceRequest(models=f"{llama}@cpu/fp32", repeats=2, max_memory="100MB", threads=())
     engine.advise(request)
     next((engine.home / "advice").glob("peak-*")).unlink()
     file = next((engine.home / "advice").glob("speed-*"))
@@ -103,7 +105,7 @@ def test_a_released_record_gives_its_speed_but_not_its_memory(engine, script, ll
 
 def test_it_measures_once_while_measurements_are_valid(engine, llama, tmp_path, monkeypatch):
     model = shutil.copytree(llama, tmp_path / "model")
-    request = AdviceRequest(models=[f"{model}@cpu/fp32", f"{model}@cpu/bf16"], repeats=2, max_kl=0)
+    request = AdviceRequest(models=[f"{model}@cpu/fp32", f"{model}@cpu/bf16"], repeats=2, max_kl=0, reply_tokens=4)
 
     def todo(engine=engine, **changes):
         return [c.todo for c in engine.plan_advice(request.model_copy(update=changes)).candidates]
@@ -152,7 +154,11 @@ def test_the_scripts_write_what_tokenpace_does(shared_engine, converted, llama, 
     converted("fp32")
     programs, replies = [], []
     for target in (f"{llama}@cpu/fp32", f"{llama}@openvino/fp32"):
-        programs.append(shared_engine.advise(AdviceRequest(models=target, prompts=["Hi"], repeats=2)).script)
+        programs.append(
+            shared_engine.advise(
+                AdviceRequest(models=target, prompts=["Hi"], repeats=2, reply_tokens=4, threads=())
+            ).script
+        )
         settings = Settings(temperature=0, max_tokens=scripts.MAX_TOKENS)
         replies.append(shared_engine.generate(Request(target=target, prompt=scripts.PROMPT, settings=settings)).text)
     # One process for both, since importing the libraries is most of the time.
