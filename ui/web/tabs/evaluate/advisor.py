@@ -1,7 +1,6 @@
-"""The Advisor tab."""
+"""The part that finds what to run on this machine."""
 
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,210 +8,176 @@ from typing import Any
 
 import gradio as gr
 
-from tokenpace.engine.core.errors import Cancelled, TokenpaceError
-from tokenpace.engine.core.target import DEFAULT_MODEL, Target
-from tokenpace.engine.core.units import parse_seconds
-from tokenpace.engine.studies.advice.spec import Advice, AdviceRequest
+from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.units import parse_counts, parse_seconds, parse_size
+from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, REPLY_TOKENS, Advice, AdviceRequest
+from tokenpace.engine.studies.bench.tables import Section
+from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.plots.bench import advice_figure
+from tokenpace.ui.web.plots.runs import as_plot
 from tokenpace.ui.web.site import Site
-from tokenpace.ui.web.visitor_tasks import DRAWING_PAUSE_S, VisitorTasks
+from tokenpace.ui.web.tabs.evaluate.fields import FileBox, TargetList, lines, parsed, small_box, typed
+from tokenpace.ui.web.tabs.evaluate.part import Part, download_buttons, folded
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.markup import FOLLOW_UP, QUIET
+from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values
-from tokenpace.ui.wording import advice as advice_wording
-from tokenpace.ui.wording import common as wording
+from tokenpace.ui.web.widgets.studies import DRAWING_PAUSE_S, Updates
+from tokenpace.ui.wording import advice as wording
 
-Updates = dict[Any, Any]
-_INTRODUCTION = (
-    "What should you run here? The advisor tries each device and precision, and recommends the fastest within your "
-    "limits. It goes on if you reload or close this page."
-)
-_PLOT_KEY = "Up and left is better. Larger marks take more memory, filled ones are unbeaten, faint ones excluded."
+_LABELS = {
+    "models": "Models to consider",
+    "prompt_tokens": "Prompt length",
+    "reply_tokens": "Reply length, tokens",
+    "users": "People at once",
+    "max_memory": "Memory limit",
+    "max_ttft_s": "First-token limit",
+    "max_kl": "Drift limit, KL",
+    "threads": "Thread counts",
+    "--column": "Prompt column",
+    "--cases": "Your task",
+}
+_TASKS = "Check answers on the built-in tasks"
+_TASKS_OFFER = f"To check answers, bring cases of your own to “Your task”, or tick “{_TASKS}”."
+_PLOT_KEY = "Down and left is better. Larger marks take more memory, filled ones are unbeaten, faint ones excluded."
 
 
-class AdvisorTab:
-    def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
-        self._site = site
-        self._tasks = VisitorTasks[Advice]()
-        self._lay_out()
-        inputs = {self._models, self._prompts, self._file, self._fresh, *self._limits}
-        tab.select(self._list_models, None, self._models, **QUIET)
-        self._plan_button.click(self._show_plan, inputs, self._plan, **QUIET)
-        started = self._start.click(self._begin, inputs, self._plan, **QUIET)
-        view = [self._start, self._cancel, self._status, self._answer, self._plot, self._table, self._winner]
-        view += [self._plan, self._script, self._export, self._export_status, self._archive]
-        for trigger in (started.then, tab.select):
-            trigger(self._follow, None, view, **FOLLOW_UP)
-        self._cancel.click(self._tasks.cancel, **QUIET)
-        self._open.click(self._open_in_chat, None, [site.tab_bar, *site.tabs["Chat"].picker.inputs], **QUIET)
-        self._export.click(self._pack, None, [self._export_status, self._archive], **QUIET)
+class AdvisorPart(Part):
+    title, kind, start_label = "Advisor", "advice", "Measure and advise"
+    labels = _LABELS
+    empty = (
+        "How should a model run here?",
+        "The advisor tries each runtime, precision and thread count of a model, and recommends the fastest for your "
+        "kind of work, within your limits. Ask first what it will take.",
+    )
 
-    def _lay_out(self) -> None:
-        def limit(label: str, info: str) -> gr.Textbox:
-            return gr.Textbox(label=label, info=info, placeholder="no limit", max_lines=1, min_width=200)
+    @classmethod
+    def is_offered(cls, site: Site) -> bool:
+        return not site.public
 
-        self._first = next((target.model for target in self._site.targets if not target.remote), DEFAULT_MODEL)
-        self._offered = dict.fromkeys([self._first])
-        gr.HTML(markup.note(_INTRODUCTION))
-        self._models = gr.Dropdown(
-            [self._first],
-            value=[self._first],
-            multiselect=True,
-            allow_custom_value=True,
-            label="Models to consider",
-            info="Choose, or type a Hub id or a folder and press Enter. MODEL@openvino tries that device only",
-        )
-        with gr.Row():
-            self._limits = [
-                limit("Most memory", "Such as 4GB"),
-                limit("Longest wait for the first token", "Such as 500ms or 2s"),
-                limit("Most quality loss", "Mean KL; int8 is often under 0.01"),
-            ]
-        with gr.Accordion("Your own prompts, and measuring again", open=False):
-            with gr.Row(equal_height=True):
-                self._prompts = gr.Textbox(label="Prompts like yours", info="One on each line", lines=4, scale=2)
-                self._file = gr.File(label="Or a file of them: text, JSONL or CSV", min_width=260)
-            self._fresh = gr.Checkbox(label="Measure everything again", info="Otherwise valid measurements are reused")
-        with gr.Row():
-            self._plan_button = gr.Button("What will it take?")
-            self._start = gr.Button("Measure and advise", variant="primary")
-            self._cancel = gr.Button("Cancel advising", variant="stop", visible=False)
-        self._status = markup.panel(elem_id="tp-advice-status")
+    def _lay_out_form(self) -> None:
+        self._plan_button = gr.Button("What will it take?", size="md")
         self._plan = markup.panel(elem_id="tp-advice-plan")
-        self._answer = markup.panel(elem_id="tp-advice")
-        self._plot = gr.Plot(show_label=False, visible=False, elem_classes="tp-charts")
-        self._table = markup.panel(elem_id="tp-advice-table")
-        with gr.Column(visible=False) as self._winner:
-            gr.HTML(markup.heading("Use the winner"))
+        self._models = TargetList(self._site, self._opened, _LABELS["models"], remote=False)
+        with gr.Row():
+            self._boxes = {
+                name: small_box(_LABELS[name], placeholder)
+                for name, placeholder in {
+                    "prompt_tokens": f"{PROMPT_TOKENS} tokens",
+                    "reply_tokens": str(REPLY_TOKENS),
+                    "users": "1",
+                    "max_memory": "such as 4GB",
+                    "max_ttft_s": "such as 500ms",
+                    "max_kl": "such as 0.01",
+                }.items()
+            }
+        self._tasks = gr.Checkbox(label=_TASKS)
+        with gr.Accordion("Your own prompts, and what to measure", open=False):
+            self._prompts = gr.Textbox(label="Prompts like yours", info="One on each line", lines=3, max_lines=8)
+            self._file = FileBox(self._site, "Or a file of them")
             with gr.Row():
-                self._open = gr.Button("Open in Chat", variant="primary", size="md")
-                self._export = gr.Button("Export the converted folder", size="md")
-            self._export_status = markup.panel()
-            self._archive = gr.File(label="The converted folder", visible=False, interactive=False)
-            self._script = markup.panel(elem_id="tp-advice-script")
+                self._column = small_box(_LABELS["--column"], "found by its name")
+                self._threads = small_box(_LABELS["threads"], "half the cores, and all")
+            self._every = gr.Checkbox(label="Measure slow options in full too")
+            self._fresh = gr.Checkbox(label="Measure everything again")
+        self._form = [*self._models.inputs, *self._boxes.values(), self._tasks, self._prompts, self._column]
+        self._form += [self._threads, self._every, self._fresh]
+        self._unstored = self._file.inputs
 
-    def _list_models(self) -> Any:
-        """The list only grows: Gradio fails if an open one shrinks."""
-        engine = self._site.engine
-        presets = [preset.model for preset in engine.presets.load().models.values()]
-        self._offered = self._offered | dict.fromkeys([*presets, *(stored.model for stored in engine.models.stored())])
-        return gr.update(choices=list(self._offered))
+    def _lay_out_result(self) -> list[Any]:
+        site = self._site
+        self._plot = gr.Plot(show_label=False, visible=False, elem_classes="tp-charts")
+        self._details = markup.panel(elem_id="tp-advice-details")
+        self._use = gr.Button("Open in Chat", variant="primary", size="md", visible=False)
+        self._plan_button.click(self._show_plan, {self.view.current, *self._form, *self._unstored}, self._plan, **QUIET)
+        self._use.click(
+            self._open_in_chat, self.view.current, [site.tab_bar, *site.tabs["Chat"].picker.inputs], **QUIET
+        )
+        return [self._plot, self._details, self._use, self._plan]
 
-    def _read(self, values: Values) -> AdviceRequest:
-        memory, wait, loss = ((values[box] or "").strip() or None for box in self._limits)
+    def _read(self, values: Values, visitor: gr.Request) -> AdviceRequest:
+        boxes = self._boxes
+        numbers = {name: typed(values, boxes[name]) for name in ("prompt_tokens", "reply_tokens", "users", "max_kl")}
         return AdviceRequest(
-            models=values[self._models] or (),
-            prompts=[line.strip() for line in (values[self._prompts] or "").split("\n") if line.strip()] or None,
-            file=values[self._file],
-            max_memory=memory,
-            max_ttft_s=wait and parse_seconds(wait),
-            max_kl=loss,
+            models=self._models.read(values),
+            prompts=lines(values[self._prompts]) or None,
+            file=self._file.read(values, self.view.study(values, visitor), visitor),
+            column=typed(values, self._column),
+            max_memory=parsed(values, boxes["max_memory"], parse_size, "max_memory"),
+            max_ttft_s=parsed(values, boxes["max_ttft_s"], parse_seconds, "max_ttft_s"),
+            threads=parsed(values, self._threads, lambda text: parse_counts(text, "It"), "threads"),
+            evaluation=EvalRequest() if values[self._tasks] else None,
+            every_option=values[self._every],
             fresh=values[self._fresh],
             pause_s=DRAWING_PAUSE_S,
+            **{name: text for name, text in numbers.items() if text},
         )
 
-    def _show_plan(self, values: Values) -> Iterator[str]:
+    def _show_plan(self, values: Values, visitor: gr.Request) -> Iterator[str]:
         yield markup.waiting("Looking the models up")
         try:
-            yield self._render_plan(self._site.engine.plan_advice(self._read(values)))
+            advice = self._site.engine.plan_advice(self._read(values, visitor))
         except TokenpaceError as error:
-            yield markup.error(error)
-
-    def _begin(self, values: Values, visitor: gr.Request) -> str:
-        try:
-            request = self._read(values)
-            plan = self._site.engine.plan_advice(request)
-            self._tasks.adopt(visitor, self._site.engine.start_advice(request))
-        except TokenpaceError as error:
-            return markup.error(error)
-        return "" if plan.complete else self._render_plan(plan)
-
-    def _follow(self, visitor: gr.Request) -> Iterator[Updates]:
-        if (task := self._tasks.of(visitor)) is None:
-            yield {self._status: ""}
+            yield self.view.refusal(error)[self.view.problem]
             return
-        if watched := not task.done:
-            yield self._cleared(running=True)
-        for progress in self._tasks.watch(visitor, task):
-            yield {self._status: markup.progress(progress.message, progress.fraction or 0.0)}
-        if task.done:
-            updates = self._cleared(running=False)
-            try:
-                advice = task.result()
-                updates[self._status] = "" if advice.complete else markup.note("Cancelled. What was measured is kept.")
-                updates |= self._outcome(advice) | ({self._plan: ""} if watched else {})
-            except Cancelled:
-                updates[self._status] = markup.note("Cancelled.")
-            except TokenpaceError as error:
-                updates[self._status] = markup.error(error)
-            yield updates
-
-    def _cleared(self, running: bool) -> Updates:
-        hidden = dict.fromkeys((self._plot, self._winner, self._archive), False)
-        emptied = dict.fromkeys((self._answer, self._table, self._export_status), "")
-        return markup.shown(hidden | {self._start: not running, self._cancel: running}) | emptied
-
-    def _outcome(self, advice: Advice) -> Updates:
-        table = self._labelled(advice_wording.COLUMNS, advice_wording.rows(advice))
-        updates: Updates = {
-            self._answer: f'<p class="tp-answer">{markup.escape(advice.reason)}</p>',
-            self._table: table
-            + markup.note(advice_wording.key(advice))
-            + markup.warnings(advice_wording.warnings(advice)),
-        }
-        if any(candidate.measured for candidate in advice.candidates):
-            updates[self._plot] = gr.update(value=advice_figure(advice, self._site.palette), visible=True)
-            updates[self._table] = markup.note(_PLOT_KEY) + updates[self._table]
-        if advice.recommended and advice.script:
-            converted = Target.parse(advice.recommended).traits.converts
-            updates |= markup.shown({self._winner: True, self._export: converted})
-            updates[self._script] = markup.note("This script runs it without Tokenpace.") + (
-                f'<div class="tp-body"><div class="tp-code">{markup.button("Copy script", "copy-code")}'
-                f"<pre><code>{markup.escape(advice.script)}</code></pre></div></div>"
-            )
-        return updates
-
-    def _render_plan(self, advice: Advice) -> str:
-        return (
-            f'<p class="tp-answer">{markup.escape(advice_wording.plan(advice))}</p>'
-            + self._labelled(advice_wording.PLAN_COLUMNS, advice_wording.plan_rows(advice))
+        steps = [self._shortened(f"{target}: {work}", [target]) for target, work in wording.plan_rows(advice)]
+        yield (
+            f"<p>{markup.escape(wording.plan(advice))}</p>"
+            + markup.folded("What there is to do", steps)
             + markup.folded("What is unavailable here", advice.unavailable)
         )
 
-    def _labelled(self, columns: tuple[str, ...], rows: list[list[str]]) -> str:
-        short, colour = wording.short_names({row[0] for row in rows}), self._site.palette.colour
-        cells = ([markup.target_label(short[target], colour(target)), *rest] for target, *rest in rows)
-        return markup.table(columns, cells, "tp-last-wraps tp-named")
+    def _about_form(self, study: Study[Any] | None, visitor: gr.Request) -> Updates:
+        return self._file.show(study, visitor)
 
-    def _recommended(self, visitor: gr.Request) -> str | None:
-        task = self._tasks.of(visitor)
-        return task.latest.recommended if task and task.latest else None
+    def _so_far(self, result: Advice) -> str:
+        return self._options(result)
 
-    def _open_in_chat(self, visitor: gr.Request) -> Updates:
-        if (target := self._recommended(visitor)) is None:
+    def _draw(self, study: Study[Any], visitor: gr.Request) -> Updates:
+        advice: Advice = self._latest(study)
+        targets = [candidate.target for candidate in advice.candidates]
+        said = [*wording.automatic(advice), *([_TASKS_OFFER] if advice.best_of_each else [])]
+        html = self._verdict(advice.reason, targets) + "".join(markup.note(self._shortened(s, targets)) for s in said)
+        details = self._options(advice) + markup.note(wording.mix(study.request))
+        details += markup.note(self._shortened(wording.key(advice), [*targets, *wording.references(advice)]))
+        details += markup.warnings((self._shortened(text, targets) for text in wording.warnings(advice)), self.labels)
+        updates: Updates = {}
+        if any(candidate.measured for candidate in advice.candidates):
+            updates[self._plot] = gr.update(value=as_plot(advice_figure(advice, self._site.palette)), visible=True)
+            details = markup.note(_PLOT_KEY) + details
+        if advice.recommended:
+            updates[self._use] = gr.update(visible=True)
+            if Target.recorded(advice.recommended).traits.converts:
+                html += download_buttons({"folder": "Export the converted folder"})
+        if advice.script:
+            code = f"{markup.button('Copy script', 'copy-code')}<pre><code>{markup.escape(advice.script)}</code></pre>"
+            script = f'<div class="tp-body"><div class="tp-code">{code}</div></div>'
+            details += folded("A script that runs it without Tokenpace", script)
+        return updates | {self._result: html, self._details: details}
+
+    def _options(self, advice: Advice) -> str:
+        columns, rows = wording.table(advice)
+        targets = [candidate.target for candidate in advice.candidates]
+        short = [[self._shortened(cell, targets) for cell in row] for row in rows]
+        return self._table(Section("", tuple(columns), short), {self._site.palette.name(t): t for t in targets})
+
+    def _open_in_chat(self, study_id: str, visitor: gr.Request) -> Updates:
+        study = self.view.study(study_id, visitor)
+        if not (study and study.latest and study.latest.recommended):
             return gr.skip()
-        return {
-            self._site.tab_bar: gr.Tabs(selected="Chat"),
-            **self._site.tabs["Chat"].picker.show(Target.parse(target)),
-        }
+        chosen = self._site.tabs["Chat"].picker.show(Target.recorded(study.latest.recommended))
+        return {self._site.tab_bar: gr.Tabs(selected="Chat"), **chosen}
 
-    def _pack(self, visitor: gr.Request) -> Iterator[tuple[str, Any]]:
-        """As a download, so that a visitor names no path on the server."""
-        if (target := self._recommended(visitor)) is None:
-            yield markup.error("This advice is no longer here. Ask again."), gr.skip()
-            return
-        yield markup.waiting("Packing the folder"), gr.update(visible=False)
+    def _write(self, study: Study[Any], what: str, folder: Path) -> Path:
+        """As a download, so that nobody names a path on the server."""
+        if (target := self._latest(study).recommended) is None:
+            raise InputError("No option is recommended, so there is nothing to export.")
         winner = Target.parse(target)
-        with tempfile.TemporaryDirectory(dir=self._site.scratch) as scratch:
-            name = f"{Path(winner.model).name}-{winner.precision}"
-            folder, archive = Path(scratch, name), Path(scratch, f"{name}.zip")
-            try:
-                list(self._site.engine.models.export(target, folder))
-                with zipfile.ZipFile(archive, "w") as packed:  # weights do not compress
-                    for path in sorted(folder.rglob("*")):
-                        packed.write(path, path.relative_to(scratch))
-                shutil.rmtree(folder)
-            except (TokenpaceError, OSError) as error:
-                yield markup.error(getattr(error, "strerror", error)), gr.skip()
-            else:
-                yield "", gr.update(value=str(archive), visible=True)  # Gradio copies it before going on
+        name = f"{Path(winner.model).name}-{winner.precision}"
+        list(self._site.engine.models.export(target, folder / name))
+        with zipfile.ZipFile(archive := folder / f"{name}.zip", "w") as packed:  # weights do not compress
+            for path in sorted((folder / name).rglob("*")):
+                packed.write(path, path.relative_to(folder))
+        shutil.rmtree(folder / name)
+        return archive
