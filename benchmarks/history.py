@@ -3,20 +3,17 @@
 import argparse
 import os
 import random
-import re
-import shutil
-import signal
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Page
 
-from benchmarks.common import MODEL, TOKENPACE, print_setup
+from benchmarks.common import MODEL, print_setup
+from benchmarks.page import address, chromium, serve
 from tokenpace import Engine, Run, Runtime, Settings
 from tokenpace.engine.core.machine import library_versions
 from tokenpace.engine.history.transfer import save_runs
@@ -119,22 +116,15 @@ def main() -> None:
     parser.add_argument("--home", type=Path, help="Keep the invented history in this folder, for the next time.")
     options = parser.parse_args()
     print_setup()
-    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+    with tempfile.TemporaryDirectory() as scratch:
         fill(home := options.home or Path(scratch), options.runs)
-        command, environment = [*TOKENPACE, "serve", "--port", "0"], os.environ | {"TOKENPACE_HOME": str(home)}
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
-            assert server.stderr
-            try:
-                url = next(match[0] for line in server.stderr if (match := re.search(r"http://[\d.:]+", line)))
-                path = os.environ.get("TOKENPACE_TEST_BROWSER") or shutil.which("chromium")
-                browser = playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
-                visits = []
-                for _ in range(options.visits):
-                    window = browser.new_context(viewport={"width": 1400, "height": 1000})  # with an empty cache
-                    with window, Engine(home) as engine:
-                        visits.append(visit(window.new_page(), url, engine))
-            finally:
-                server.send_signal(signal.SIGINT)
+        os.environ["TOKENPACE_HOME"], visits = str(home), []
+        with serve() as server, chromium() as browser:
+            url = address(server)
+            for _ in range(options.visits):
+                window = browser.new_context(viewport={"width": 1400, "height": 1000})  # with an empty cache
+                with window, Engine(home) as engine:
+                    visits.append(visit(window.new_page(), url, engine))
     for name in visits[0]:
         times = [each[name] for each in visits]
         print(f"{name}: median {statistics.median(times):.2f} s ({', '.join(f'{t:.2f}' for t in times)})")

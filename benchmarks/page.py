@@ -46,8 +46,8 @@ def address(server: "subprocess.Popen[str]") -> str:
 
 
 @contextmanager
-def serve(target: str) -> Iterator["subprocess.Popen[str]"]:
-    command = [*TOKENPACE, "serve", "--port", "0", "--no-browser", "-m", target]
+def serve(*targets: str) -> Iterator["subprocess.Popen[str]"]:
+    command = [*TOKENPACE, "serve", "--port", "0", "--no-browser", *(f"--model={target}" for target in targets)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             yield server

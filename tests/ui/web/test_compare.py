@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import tiny
+from tests.support import tiny, wait_until
 from tests.support.page import serving
 from tests.support.scripted import Script, use_backend
 from tokenpace import Engine, Target
@@ -185,3 +185,19 @@ def test_branching_from_a_token(url, visit, engine):
     assert len(engine.conversations.list()) == 2
     visitor.button("Close").click()
     expect(tokens).to_have_count(0)
+
+
+def test_an_address_opens_only_for_its_owner(scripts, engine, targets, visit):
+    with serving(site := Site(engine, targets, public=True)) as url:
+        site.served.start()
+        wait_until(lambda: all(offer.ready for offer in site.served.offers))
+        owner = open_compare(visit, url)
+        compare(owner, "A secret")
+        expect(owner.page.locator("#tp-comparison")).to_contain_text("PyTorch bf16")
+        assert targets[0].model not in owner.page.content()
+        other = visit(owner.page.url)
+        expect(other.text("no such result")).to_be_visible()
+        other.open_tab("History")
+        expect(other.text("2 runs in 1 visit")).to_be_visible()
+        expect(other.text("is listed here")).to_be_visible()
+        assert "A secret" not in other.page.content()

@@ -8,6 +8,7 @@ import gradio as gr
 from pydantic import BaseModel
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.events import Progress
 from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.site import Site
@@ -199,12 +200,11 @@ class StudyView:
 
 
 def _render_progress(status: StudyStatus) -> str:
-    message, fraction = "Starting", 0.0
-    if progress := status.progress:
-        message, fraction = progress.message, progress.fraction
-        if fraction is None and progress.stage not in _ANIMATED:  # an animation takes the model's processor
-            fraction = 0.0
-    line = _status_line(markup.progress(message, fraction), markup.button("Cancel", "cancel"))
+    progress = status.progress or Progress("wait", "Starting")
+    still = progress.fraction is None and progress.stage not in _ANIMATED  # an animation takes the model's processor
+    line = _status_line(
+        markup.progress(progress.message, 0 if still else progress.fraction), markup.button("Cancel", "cancel")
+    )
     return line + markup.warnings(filter(None, [status.unsaved]))
 
 

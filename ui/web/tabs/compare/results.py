@@ -1,10 +1,12 @@
 """What stands below a comparison's replies: the ballot, the figures and the ranking."""
 
+import logging
 from collections.abc import Sequence
 
 from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.core.units import format_rate, format_seconds, format_size
+from tokenpace.engine.core.units import UNKNOWN, format_rate, format_seconds, format_size
 from tokenpace.engine.front import Front
 from tokenpace.engine.studies.compare.blind import NO_VOTE
 from tokenpace.engine.studies.compare.ranking import MIN_VOTES, Standing
@@ -12,6 +14,7 @@ from tokenpace.ui.web.tabs.compare.board import Board
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.wording import common as wording
 
+log = logging.getLogger(__name__)
 _COLUMNS = ("Target", "First token", "Throughput", "Total time", "Tokens", "Prompt read at", "Memory", "Disk", "Marks")
 _REMOTE = "A remote target's timings include the network. It gives no token times, so it is not in the race."
 
@@ -47,7 +50,7 @@ def render_figures(board: Board, engine: Front) -> str:
             format_seconds(run.total_s),
             f"{run.completion_tokens:,}",
             format_rate(run.prefill_tps),
-            str(engine.footprint(run.target)),
+            _memory(engine, run.target),
             format_size(run.model_disk_bytes),
             markup.marks(wording.marks_and_ending(run)),
         ]
@@ -89,6 +92,14 @@ def render_ranking(standings: Sequence[Standing], palette: Palette) -> str:
             "not settled. Ratings compare only within a group, whose members are connected by votes."
         )
     )
+
+
+def _memory(engine: Front, target: str) -> str:
+    try:
+        return str(engine.footprint(target))
+    except TokenpaceError:  # a public server may no longer offer it, or not yet
+        log.info("A compared target has no memory figure", exc_info=True)
+        return UNKNOWN
 
 
 def _contender(name: str, palette: Palette) -> str:

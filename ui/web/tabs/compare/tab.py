@@ -1,6 +1,7 @@
 """The Compare tab."""
 
 import logging
+from collections.abc import Callable
 
 import gradio as gr
 
@@ -56,7 +57,7 @@ class CompareTab:
             self._form.inputs,
             [self._turns, self._ballot, self._results, self._race, self._stop],
             self._show,
-            live=lambda study: Board(study.latest, site.palette).live(study),
+            live=self._live,
             progress=False,
             reopens=lambda study: not study.done or bool(study.latest and study.latest.hidden),
             fresh=lambda visitor: self._form.defaults(),
@@ -84,6 +85,10 @@ class CompareTab:
             self._race: gr.update(value=as_plot(race_figure(racing)) if racing else None, visible=bool(racing)),
             self._stop: gr.update(visible=running),
         }
+
+    def _live(self, study: Study[ComparisonResult]) -> Callable[[], str]:
+        assert study.latest  # a turn is published before it begins
+        return Board(study.latest, self._site.palette).live(study)
 
     def _send(self, values: Values, visitor: gr.Request) -> Updates:
         view, studies, prompt = self._view, self._site.engine_for(visitor).studies, values[self._message] or ""
@@ -126,8 +131,11 @@ class CompareTab:
         return view.updates(study, visitor)
 
     def _stop_replies(self, study_id: str, visitor: gr.Request) -> None:
-        if study := self._view.study(study_id, visitor):
-            study.cancel()
+        try:
+            if study := self._view.study(study_id, visitor):
+                study.cancel()
+        except StorageError:  # one that runs here needs no database to be stopped
+            log.info("A comparison could not be looked up", exc_info=True)
 
     def _start_afresh(self, study_id: str, visitor: gr.Request) -> Updates:
         self._stop_replies(study_id, visitor)

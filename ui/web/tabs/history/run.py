@@ -122,7 +122,8 @@ class OpenedRun:
             top = _header("Run", [markup.button("Close", "close", run=run_id)]) + markup.error(error)
             return shown | {self._top: top, self._details: "", self._timeline: gr.update(visible=False)}
         repeat, runs, outcome = self._repeats.get(_key(visitor, run_id)), [("This run", run)], ""
-        if going := bool(repeat and repeat.going):
+        going = bool(repeat and repeat.going)
+        if repeat and going:
             outcome = self._site.live.open(repeat.draw, lambda: repeat.going)
         elif repeat and repeat.live.run:
             runs.append(("Repeat", repeat.live.run))
