@@ -7,13 +7,14 @@ import tomllib
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import tomli_w
 from pydantic import Field, model_validator
 
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import read_text, write_atomically
+from tokenpace.engine.core.precision import RECIPE_NAME
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.settings import Settings, StopText
 from tokenpace.engine.core.validation import Text, Validated
@@ -70,12 +71,27 @@ class WorkloadPreset(Validated):
         return self
 
 
-Preset = ModelPreset | SamplingPreset | TemplatePreset | WorkloadPreset
+class RecipePreset(Validated):
+    """How to quantise. What is left out is as in the precision that its name starts with."""
+
+    description: Text = ""
+    symmetric: bool | None = None
+    group_size: Literal[0, 16, 32, 64, 128, 256] | None = None
+    """0 for one scale in each channel."""
+    int8_share: float | None = Field(default=None, ge=0, lt=1)
+    all_layers: bool | None = None
+    """The embeddings and the last layer too."""
+    awq: bool | None = None
+    calibration: bool | None = None
+
+
+Preset = ModelPreset | SamplingPreset | TemplatePreset | WorkloadPreset | RecipePreset
 _TABLES: dict[str, type[Preset]] = {
     "models": ModelPreset,
     "sampling": SamplingPreset,
     "templates": TemplatePreset,
     "workloads": WorkloadPreset,
+    "recipes": RecipePreset,
 }
 
 
@@ -86,6 +102,7 @@ class Presets:
     templates: dict[str, TemplatePreset] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     workloads: dict[str, WorkloadPreset] = field(default_factory=dict)
+    recipes: dict[str, RecipePreset] = field(default_factory=dict)
 
     def model(self, name: str) -> ModelPreset:
         """A model named by its id gets its preset's template and tokenizer too."""
@@ -108,6 +125,11 @@ class Presets:
         if name not in self.workloads:
             raise InputError(self._unknown("workload", name, self.workloads))
         return self.workloads[name]
+
+    def recipe(self, name: str) -> RecipePreset:
+        if name not in self.recipes:
+            raise InputError(self._unknown("recipe", name, self.recipes))
+        return self.recipes[name]
 
     def add(self, text: str, origin: str) -> None:
         """A bad entry is set aside with its reason, so that one typing error does not cost the rest."""
@@ -149,7 +171,18 @@ def _build(table: str, name: str, fields: object) -> Preset:
         raise InputError(f"it should be a table, headed [{table}.NAME].")
     if any(isinstance(value, dict) and key not in _TABLES[table].model_fields for key, value in fields.items()):
         raise InputError(f'a name with a dot needs quotes, as in [{table}."my-1.5b"].')
-    return _TABLES[table](**fields)
+    preset = _TABLES[table](**fields)
+    if isinstance(preset, RecipePreset):
+        _check_recipe(name, preset)
+    return preset
+
+
+def _check_recipe(name: str, recipe: RecipePreset) -> None:
+    if not RECIPE_NAME.fullmatch(name):
+        raise InputError("a recipe's name is int8- or int4-, then lower-case letters, digits, . or -, as in int4-mine.")
+    of_int4 = recipe.model_dump(exclude_none=True, exclude={"description", "symmetric"})
+    if name.startswith("int8") and of_int4:
+        raise InputError(f"{next(iter(of_int4))} applies only to int4. An int8 recipe can only be symmetric or not.")
 
 
 def _check_name(name: str) -> None:
@@ -189,6 +222,8 @@ class PresetStore:
         """Each goes in a file of its own, so that no file of the user's is rewritten."""
         _check_name(name)
         table = next(table for table, kind in _TABLES.items() if isinstance(preset, kind))
+        if isinstance(preset, RecipePreset):
+            _check_recipe(name, preset)
         if not replace and name in getattr(self.load(), table):
             raise InputError(f"A preset named {name!r} exists. Choose another name, or choose to replace it.")
         # Escaping capitals keeps two names apart on file systems that ignore case.

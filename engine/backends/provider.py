@@ -14,6 +14,7 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.machine import available_memory, cpu_name
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.presets import RecipePreset
 
 if TYPE_CHECKING:  # NumPy can wait for the first model
     from tokenpace.engine.backends.base import Backend
@@ -153,6 +154,10 @@ class Provider(ABC):
     def offered(self, source: Source, device: Device) -> Sequence[Precision]:
         """Those to list for a model, whether or not it can run so."""
         return device.traits.precisions
+
+    def follow_recipe(self, precision: Precision, recipe: RecipePreset) -> Precision:
+        """The precision with its recipe changed as the preset says. Asked only of a device that takes recipes."""
+        raise NotImplementedError
 
     def find_exports(self, files: Collection[str], fetch: Fetch) -> dict[str, str]:
         """Precision → where the model holds it in this backend's own format."""

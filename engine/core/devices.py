@@ -1,10 +1,10 @@
 """What a device's name means. Only the backends know, so they are asked: `tokenpace.engine` connects them."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from tokenpace.engine.core.precision import Precision
+from tokenpace.engine.core.precision import RECIPE_NAME, Precision
 
 SYSTEM_MEMORY = "system"
 
@@ -32,12 +32,17 @@ class DeviceTraits:
     """It runs a conversion or an export, and not the model's own weights."""
     hosted_gpu: bool = False
     """It is the GPU that a Space has, or that ZeroGPU lends."""
+    takes_recipes: bool = False
+    """Its int8 and int4 can be made by a recipe preset."""
 
     @property
     def memory_pool(self) -> str:
         return self.name if self.own_memory else SYSTEM_MEMORY
 
     def precision(self, name: str) -> Precision | None:
+        """For a recipe's name, the precision that it varies, under that name. Only the presets know the rest."""
+        if self.takes_recipes and (match := RECIPE_NAME.fullmatch(name)) and (base := self.precision(match[1])):
+            return replace(base, name=name, base=base.name)
         return next((precision for precision in self.precisions if precision.name == name), None)
 
 
@@ -107,7 +112,8 @@ def traits_of(device: str) -> DeviceTraits:
 
 def precision_named(name: str) -> Precision | None:
     """From the first backend that has one of this name."""
-    return next((p for backend in registered() for p in backend.precisions if p.name == name), None)
+    devices = (backend.traits(backend.device_names[0]) for backend in registered())
+    return next(filter(None, (traits and traits.precision(name) for traits in devices)), None)
 
 
 def precision_names() -> list[str]:

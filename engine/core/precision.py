@@ -1,8 +1,11 @@
 """How a model's weights are stored. These five are shared; a backend adds its recipes, or has precisions of its own."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+RECIPE_NAME = re.compile(r"(int8|int4)-[a-z0-9][a-z0-9.-]{0,39}")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class Precision:
     """0 for quantised weights."""
     recipe: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """What the backend needs to know to make such weights, as JSON."""
+    base: str | None = None
+    """For a recipe preset, the precision that it varies."""
 
     @property
     def quantised(self) -> bool:

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 
 from tokenpace.engine.core.devices import DeviceTraits, precision_named, precision_names, registered, traits_of
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.precision import COMMON, Precision
+from tokenpace.engine.core.precision import Precision
 
 AUTO = "auto"
-PRECISIONS = tuple(COMMON)
-HIGHEST_FIRST = ("fp32", "bf16", "fp16", "int8", "int4")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ENDPOINT = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 # These read as something on this machine, so none may send a prompt elsewhere.
@@ -64,7 +62,8 @@ class Target:
         # A plug-in that did not load has no precisions. Placing the target says what is wrong with it.
         if self.precision != AUTO and (traits.precisions or self.device == AUTO) and not self.precision_record:
             names = [precision.name for precision in traits.precisions] or precision_names()
-            raise InputError(f"Unknown precision {self.precision!r}. Use auto, {', '.join(names)}.")
+            recipes = ", or a recipe such as int4-sym" if traits.takes_recipes else ""
+            raise InputError(f"Unknown precision {self.precision!r}. Use auto, {', '.join(names)}{recipes}.")
 
     @classmethod
     def parse(cls, text: str) -> "Target":

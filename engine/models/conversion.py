@@ -26,12 +26,6 @@ def conversion_for(source: Source, provider: Provider, precision: Precision) -> 
     return Conversion(source.name, source.revision, precision.name, recipe, provider.name)
 
 
-def conversion_of(source: Source, precision: str) -> Conversion:  # until the advisor asks the library
-    from tokenpace.engine.backends.registry import BUILT_IN
-
-    return conversion_for(source, BUILT_IN[1], next(p for p in BUILT_IN[1].precisions if p.name == precision))
-
-
 class Converter:
     def __init__(self, store: ModelStore, trust_remote_code: bool) -> None:
         self._store = store

@@ -11,6 +11,7 @@ from tokenpace.engine.backends.registry import provider_of, providers
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.files import read_json
+from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_size
@@ -19,19 +20,18 @@ from tokenpace.engine.models.conversion import Converter, conversion_for
 from tokenpace.engine.models.download import download
 from tokenpace.engine.models.folders import check_runnable, first_name, only_export, read_folder
 from tokenpace.engine.models.hub import HubCatalog, folder_of
+from tokenpace.engine.models.recipes import with_recipe
 from tokenpace.engine.models.repair import TokenizerRepair
 from tokenpace.engine.models.store import ModelStore
+from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.text.tokenizer import PIPELINE, TEMPLATE, TOKENIZER_FILES, has_tokenizer, read_chat_template
-
-
-def preparation_of(source: Source, target: Target) -> Preparation:
-    return provider_of(target.device).preparation(source, precision_of(target))
 
 
 class ModelLibrary:
     def __init__(self, home: Path, trust_remote_code: bool, offline: bool = False) -> None:
         """Offline, it takes the steps of a real load, and fails wherever that would fetch something."""
         self._offline = offline
+        self._presets = PresetStore(home / "presets")
         self.store = ModelStore(home)
         self.catalog = HubCatalog(home / "hub", offline)
         self.converter = Converter(self.store, trust_remote_code)
@@ -52,15 +52,18 @@ class ModelLibrary:
         check_runnable(source, self.trust_remote_code)
         return source
 
+    def preparation_of(self, source: Source, target: Target) -> Preparation:
+        return provider_of(target.device).preparation(source, self._precision(target))
+
     def is_stored(self, source: Source, target: Target) -> bool:
         """Whether the target needs no download and no conversion."""
-        if preparation_of(source, target).converts:
+        if self.preparation_of(source, target).converts:
             return self._converted(source, target) is not None
         return not self._missing(source, self._files_for(source, target))
 
     def prepare(self, job: Job, source: Source, target: Target, tokenizer: str | None) -> ReadyModel:
         named_tokenizer = self._fetch_tokenizer(job, tokenizer) if tokenizer else None
-        provider, preparation = provider_of(target.device), preparation_of(source, target)
+        provider, preparation = provider_of(target.device), self.preparation_of(source, target)
         folder = self._converted(source, target) if preparation.converts else None
         if folder is None:
             self._download(job, source, self._files_for(source, target))
@@ -68,7 +71,7 @@ class ModelLibrary:
             if preparation.converts:
                 if not named_tokenizer and not has_tokenizer(folder):  # found out before minutes of work
                     self._base_tokenizer(job, source)
-                folder = self.converter.convert(job, source, folder, provider, precision_of(target))
+                folder = self.converter.convert(job, source, folder, provider, self._precision(target))
         # An export's tokenizer is often kept once, above the precisions' folders.
         places = [folder, folder_of(source), *([] if source.weight_files else [folder.parent])]
         own_tokenizer = next((place for place in places if has_tokenizer(place)), None)
@@ -116,14 +119,18 @@ class ModelLibrary:
 
     def downloads(self, source: Source, target: Target) -> list[str]:
         """The model's own files that the target runs from; none, if it runs from a conversion."""
-        return [] if preparation_of(source, target).converts else self._files_for(source, target)
+        return [] if self.preparation_of(source, target).converts else self._files_for(source, target)
+
+    def _precision(self, target: Target) -> Precision:
+        precision = precision_of(target)
+        return with_recipe(target, self._presets.load()) if precision.base else precision
 
     def _converted(self, source: Source, target: Target) -> Path | None:
-        return self.store.find(conversion_for(source, provider_of(target.device), precision_of(target)))
+        return self.store.find(conversion_for(source, provider_of(target.device), self._precision(target)))
 
     def _files_for(self, source: Source, target: Target) -> list[str]:
         """Weights come last, so that a model whose weights are there is whole."""
-        preparation = preparation_of(source, target)
+        preparation = self.preparation_of(source, target)
         small = [] if preparation.holds_tokenizer else source.small_files(preparation.subfolder, self.trust_remote_code)
         return small + preparation.downloads
 

@@ -1,7 +1,7 @@
 """Where a model can run, and what `auto` means for it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenpace.engine.backends.registry import provider_of, providers
@@ -11,6 +11,8 @@ from tokenpace.engine.core.errors import InputError, ModelError, NotInstalled, b
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.core.units import format_size
+from tokenpace.engine.models.recipes import recipe_precisions
+from tokenpace.engine.presets import RecipePreset
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,10 @@ class Option:
     """An estimate for a whole process that runs only this. On a device with memory of its own, of that memory."""
     install: str | None = None
     """The backend to install, where that is all that the option lacks."""
+    reason: str | None = None
+    """Why `auto` takes it before all others, once the model has been measured."""
+    threads: int | None = None
+    """The count that `auto` then runs it with."""
 
     @property
     def fits(self) -> bool | None:
@@ -46,15 +52,23 @@ class Option:
         return f"it needs about {needed} of memory, and the budget is {budget}"
 
 
-def list_options(source: Source, devices: Sequence[Device], budget: Callable[[Device], int]) -> list[Option]:
-    return [option for device in devices for option in _options_on(device, source, budget)]
+def list_options(
+    source: Source,
+    devices: Sequence[Device],
+    budget: Callable[[Device], int],
+    recipes: Mapping[str, RecipePreset] | None = None,
+) -> list[Option]:
+    return [option for device in devices for option in _options_on(device, source, budget, recipes or {})]
 
 
-def _options_on(device: Device, source: Source, budget: Callable[[Device], int]) -> list[Option]:
+def _options_on(
+    device: Device, source: Source, budget: Callable[[Device], int], recipes: Mapping[str, RecipePreset]
+) -> list[Option]:
     provider, room = provider_of(device.name), None if device.unavailable and not device.installable else budget(device)
     beside = 0 if device.traits.own_memory else provider.library_bytes
     try:
-        needs = {precision: provider.memory_needed(source, precision) for precision in provider.offered(source, device)}
+        offered = [*provider.offered(source, device), *recipe_precisions(device.traits, recipes)]
+        needs = {precision: provider.memory_needed(source, precision) for precision in offered}
         faults = {p: None if room is None else _why_not(source, device, p) for p in needs}
         options = [
             Option(
@@ -86,6 +100,9 @@ def _why_not(source: Source, device: Device, precision: Precision) -> str | None
 
 def choose(target: Target, options: Sequence[Option]) -> Option:
     """Fills in what the target leaves to `auto`, and never changes what it names."""
+    measured = next((option for option in options if option.reason and option.problem is None), None)
+    if measured and target.device == target.precision == AUTO:
+        return measured
     on_device = [option for option in options if matches_device(target.device, option.target.device)]
     if not on_device:
         kin = [option for option in options if option.target.device_kind == target.device_kind]

@@ -21,6 +21,7 @@ from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.models.child import TaskFailed
 from tokenpace.engine.models.library import ModelLibrary
 from tokenpace.engine.models.placement import Option, choose, list_options
+from tokenpace.engine.models.recommendations import Recommendation, Recommendations
 from tokenpace.engine.presets import Presets, PresetStore
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ class Placed:
     draft: "Placed | None" = None
     automatic: "tuple[str, str | None] | None" = None
     """If `auto` chose the device: the target and tokenizer that were asked for."""
+    reason: str | None = None
+    """Why `auto` chose it, if it went by measurement."""
 
     @property
     def needs(self) -> list[tuple[ReadyModel, int | None]]:
@@ -55,6 +58,7 @@ class Placer:
         self.offline_library = ModelLibrary(home, trust_remote_code, offline=True)
         self.memory_budget = memory_budget
         self._presets = presets
+        self._recommendations = Recommendations(home)
         self._lock = threading.Lock()
         self._devices: list[Device] | None = None
         # Remembered only to spare `auto` the wait; naming the device always tries again.
@@ -72,8 +76,28 @@ class Placer:
     def budget(self, device: Device) -> int:
         return int(device.memory_bytes * GPU_BUDGET_SHARE) if device.memory_bytes else self.memory_budget
 
-    def options(self, source: Source) -> list[Option]:
-        return list_options(source, self.devices(), self.budget)
+    def options(self, source: Source, presets: Presets | None = None) -> list[Option]:
+        options = list_options(source, self.devices(), self.budget, (presets or self._presets.load()).recipes)
+        measured = self._recommendations.find(source)
+        return [self._marked(source, option, measured) for option in options] if measured else options
+
+    def recommend(self, source: Source, target: Target, threads: int | None, reason: str) -> None:
+        """From now on `auto` takes this, for as long as it is stored and fits."""
+        recipe, name = self.library.preparation_of(source, target).recipe, str(replace(target, model=source.name))
+        measured = Recommendation(target=name, revision=source.revision, recipe=recipe, threads=threads, reason=reason)
+        self._recommendations.save(source, measured)
+
+    def forget(self, source: Source) -> None:
+        self._recommendations.save(source, None)
+
+    def _marked(self, source: Source, option: Option, measured: Recommendation) -> Option:
+        holds = (
+            str(option.target) == measured.target
+            and option.problem is None
+            and self.library.preparation_of(source, option.target).recipe == measured.recipe
+            and self.library.is_stored(source, option.target)
+        )
+        return replace(option, reason=measured.reason, threads=measured.threads) if holds else option
 
     def place(
         self, job: Job, target: str, tokenizer: str | None = None, threads: int | None = None, update: bool = False
@@ -81,7 +105,12 @@ class Placer:
         """Downloads and converts, if need be. `update` asks the Hub for a newer revision first."""
         presets = self._presets.load()
         wanted = Target.parse_local(target)
+        if (precision := wanted.precision_record) and precision.base:
+            presets.recipe(precision.name)  # its refusal names the recipes that there are
         placed = self._prepare(job, wanted, presets, tokenizer, update)
+        if placed.option.reason and wanted.device == wanted.precision == AUTO:
+            log.info("auto chose %s: %s", placed.option.target, placed.option.reason)
+            placed, threads = replace(placed, reason=placed.option.reason), threads or placed.option.threads
         if threads and not placed.option.target.traits.is_cpu:
             raise InputError(f"A thread count applies only to the CPU, not to {placed.option.target}. Leave it out.")
         ready = replace(placed.ready, files=replace(placed.ready.files, threads=threads))
@@ -120,7 +149,7 @@ class Placer:
         preset = presets.model(target.model)
         job.report("resolve", f"Looking up {preset.model}")
         source = self.library.find(preset.model, update)
-        options, tokenizer = self.options(source), tokenizer or preset.tokenizer
+        options, tokenizer = self.options(source, presets), tokenizer or preset.tokenizer
         option = choose(target, options)
         if target.device != AUTO:
             return Placed(self.library.prepare(job, source, option.target, tokenizer), option)

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from tokenpace.engine.backends.registry import DEFAULT_CONVERTER
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.units import count
 from tokenpace.engine.models.hub import HUB_TIMEOUT_S
@@ -13,7 +14,7 @@ log = logging.getLogger(__name__)
 MAX_HITS = 20
 MAX_CHARACTERS = 200
 _ASKED = 100  # most that match are in formats that cannot run here
-_READABLE = {"safetensors", "pytorch", "openvino"}
+_READABLE = {"safetensors", "pytorch", DEFAULT_CONVERTER}
 _PACKED = {"awq", "gptq", "mlx", "bitsandbytes", "compressed-tensors", "exl2", "fp8"}
 _WEIGHT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 

@@ -36,6 +36,7 @@ class RunContext:
     warnings: tuple[str, ...]
     clock: Callable[[], float]
     converting: Callable[[], bool]
+    chosen_because: str | None = None
 
 
 class SequenceGroup:
@@ -160,6 +161,7 @@ class SequenceGroup:
             peak_memory_bytes=self._peak_memory,
             machine=context.machine,
             versions=context.versions,
+            chosen_because=context.chosen_because,
             warnings=[
                 *context.warnings,
                 *model.backend.warnings,

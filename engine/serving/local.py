@@ -173,7 +173,9 @@ class LocalServer:
 
     def _context(self, kind: str, placed: Placed) -> RunContext:
         recorder, converting = self.recorder, self.placer.library.converter.busy.is_set
-        return RunContext(recorder.session, kind, *recorder.provenance, placed.warnings, recorder.clock, converting)
+        return RunContext(
+            recorder.session, kind, *recorder.provenance, placed.warnings, recorder.clock, converting, placed.reason
+        )
 
     def _storing(self, job: Job, chores: Chores) -> Job:
         """The same job, but a run is stored, on the request's thread, before anyone hears that it has finished."""

@@ -12,7 +12,6 @@ from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.files import read_json, write_atomically
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.models.library import preparation_of
 from tokenpace.engine.serving.local import LocalServer
 
 log = logging.getLogger(__name__)
@@ -36,7 +35,7 @@ def identity(local: LocalServer, source: Source, target: Target) -> dict[str, An
     return {
         "name": str(target),
         "device": next(device.label for device in local.placer.devices() if device.name == target.device),
-        "recipe": preparation_of(source, target).recipe,
+        "recipe": local.placer.library.preparation_of(source, target).recipe,
     }
 
 

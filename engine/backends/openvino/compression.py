@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from tokenpace.engine.backends.files import RECIPE_FILE
-from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML, PER_CHANNEL
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.text.tokenizer import has_tokenizer, load_tokenizer
 
-PER_CHANNEL = -1
 _SMALLEST_GROUP = 16
 
 

@@ -13,6 +13,8 @@ from tokenpace.engine.core.errors import InputError
 
 MODEL_XML = "openvino_model.xml"
 MODEL_BIN = "openvino_model.bin"
+PER_CHANNEL = -1
+"""As a group size."""
 # By default OpenVINO may compute in bf16 and quantise activations and the KV cache.
 EXACT_CONFIG = {
     "INFERENCE_PRECISION_HINT": "f32",

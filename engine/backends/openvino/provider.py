@@ -13,6 +13,7 @@ from tokenpace.engine.backends.openvino.exports import (
     EXACT_CONFIG,
     MODEL_BIN,
     MODEL_XML,
+    PER_CHANNEL,
     describe_weights,
     precision_folders,
 )
@@ -22,6 +23,7 @@ from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, DeviceTraits
 from tokenpace.engine.core.machine import cpu_name, installed_version
 from tokenpace.engine.core.precision import BF16, FP16, FP32, INT4, INT8, Precision
+from tokenpace.engine.presets import RecipePreset
 
 if TYPE_CHECKING:
     from tokenpace.engine.backends.base import Backend
@@ -31,6 +33,7 @@ CALIBRATION = {"calibration": "calibration", "scale_estimation": True}
 MAX_CALIBRATED_PARAMETERS = 10**9
 FIRST_TORCH_WITHOUT_TRACE = (2, 16)
 
+_CALIBRATE = "calibrate"  # in a recipe, it overrides the rule above
 _DEVICE = re.compile(r"openvino(:CPU|:(?P<unit>(GPU|NPU)(\.\d{1,3})?))?", re.ASCII)
 # The fastest precision that loses little, then a smaller one, then whatever an export offers.
 _PREFERRED = ("int8", "int4", "fp16", "bf16", "fp32")
@@ -60,7 +63,8 @@ class OpenVINOProvider(Provider):
     def traits(self, device: str) -> DeviceTraits | None:
         if not (match := _DEVICE.fullmatch(device)):
             return None
-        own = DeviceTraits(device, f"OpenVINO {match['unit']}", self.name, self.precisions, _PREFERRED, converts=True)
+        own = DeviceTraits(device, f"OpenVINO {match['unit']}", self.name, self.precisions, _PREFERRED)
+        own = replace(own, converts=True, takes_recipes=True)
         return own if match["unit"] else replace(own, name="openvino", label=self.label, auto_rank=20, is_cpu=True)
 
     def find_devices(self) -> list[Device]:
@@ -87,6 +91,20 @@ class OpenVINOProvider(Provider):
         if torch and tuple(int(part) for part in torch.split(".")[:2]) >= FIRST_TORCH_WITHOUT_TRACE:
             problems.append(f"torch {torch} cannot export to OpenVINO. Install the version in requirements.txt.")
         return problems
+
+    def follow_recipe(self, precision: Precision, recipe: RecipePreset) -> Precision:
+        options = dict(precision.recipe) | recipe.model_dump(include={"awq", "all_layers"}, exclude_none=True)
+        if recipe.symmetric:
+            options["mode"] = f"{precision.base}_sym"
+        if recipe.group_size is not None:
+            options["group_size"] = recipe.group_size or PER_CHANNEL
+        if recipe.calibration is not None:
+            options[_CALIBRATE] = recipe.calibration
+        size = precision.bytes_per_parameter
+        if recipe.int8_share is not None:
+            options["ratio"] = round(1 - recipe.int8_share, 6)
+            size += (precision.recipe["ratio"] - options["ratio"]) * (INT8.bits - INT4.bits) / 8
+        return replace(precision, recipe=options, bytes_per_parameter=size)
 
     def find_exports(self, files: Collection[str], fetch: Fetch) -> dict[str, str]:
         at_the_top = {describe_weights(fetch(MODEL_XML)).precision: ""} if MODEL_XML in files else {}
@@ -117,8 +135,10 @@ class OpenVINOProvider(Provider):
         if self.has_export(source, precision.name):
             place = source.exports[precision.name]
             return Preparation([_within(place, name) for name in weights], weights, place)
-        calibrated = "awq" in precision.recipe and 0 < (source.parameters or 0) <= MAX_CALIBRATED_PARAMETERS
-        recipe = {**precision.recipe, **(CALIBRATION if calibrated else {})}
+        recipe = dict(precision.recipe)
+        by_default = precision.bits == INT4.bits and 0 < (source.parameters or 0) <= MAX_CALIBRATED_PARAMETERS
+        if recipe.pop(_CALIBRATE, by_default):
+            recipe |= CALIBRATION
         return Preparation(source.weight_files, weights, recipe=recipe)
 
     def convert(self, job: ConversionJob) -> Path:

@@ -120,7 +120,7 @@ class Contents:
             if local_folder(name):
                 raise InputError(f"{name} is a folder on this machine. Upload it to the Hub, and name it by its id.")
         source = self._library.find(preset.model)
-        options = list_options(source, self._devices(), self._budget)
+        options = list_options(source, self._devices(), self._budget, self._presets.recipes)
         target = choose(wanted, options).target
         downloads = self._library.downloads(source, target)
         if target.traits.hosted_gpu:  # what suits that GPU is known only there
@@ -142,7 +142,7 @@ class Contents:
         return int(BASIC_MEMORY_BYTES * DEFAULT_BUDGET_SHARE) if self._hardware.name == BASIC else _ANY_SIZE
 
     def _own_presets(self) -> dict[str, dict[str, Any]]:
-        """Only what these targets need of the user's presets: a template or a tokenizer."""
+        """Only what these targets need of the user's presets: a template, a tokenizer or a recipe."""
         built_in = PresetStore(Path(__file__)).load()  # no folder, so nothing of the user's
         models, templates = {}, {}
         for number, preset in enumerate(each.preset for each in self.hosted):
@@ -152,7 +152,13 @@ class Contents:
             template = self._presets.templates.get(name := preset.template or "")
             if template and template != built_in.templates.get(name):
                 templates[name] = template.model_dump(exclude={"description"})
-        return {table: entries for table, entries in (("models", models), ("templates", templates)) if entries}
+        recipes = {
+            name: recipe.model_dump(exclude={"description"}, exclude_none=True)
+            for name, recipe in self._presets.recipes.items()
+            if recipe != built_in.recipes.get(name) and any(each.target.precision == name for each in self.hosted)
+        }
+        tables = {"models": models, "templates": templates, "recipes": recipes}
+        return {table: entries for table, entries in tables.items() if entries}
 
 
 def _anyone_can_fetch(source: Source, file: str) -> bool:

@@ -10,7 +10,6 @@ from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.precision import FP16
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.models.hub import folder_of
-from tokenpace.engine.models.library import preparation_of
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.studies.advice.options import Prospect, characters, timed_prompts
 from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, AdviceRequest
@@ -59,7 +58,7 @@ def download_needed(prospects: Sequence[Prospect]) -> int | None:
     for prospect in prospects:
         source, target = prospect.source, prospect.target
         if prospect.todo and source.on_hub:
-            files = preparation_of(source, target).downloads
+            files = provider_of(target.device).preparation(source, precision_of(target)).downloads
             guess = weight_bytes(source, FP16 if files == source.weight_files else precision_of(target))
             for name in dict.fromkeys([*files, *source.weight_files]):  # the reference needs the weights too
                 if not (folder_of(source) / name).is_file():
