@@ -40,7 +40,6 @@ class ChatSetup(BaseModel):
     template: str | None = None
     tokenizer: str | None = None
     settings: Settings = Field(default_factory=Settings)
-    think: bool | None = None
 
     def request(self, messages: list[ChatMessage]) -> Request:
         return Request(
@@ -51,7 +50,6 @@ class ChatSetup(BaseModel):
             template=None if self.raw else self.template,
             tokenizer=self.tokenizer,
             settings=self.settings,
-            think=None if self.raw else self.think,
         )
 
 

@@ -15,7 +15,6 @@ from tokenpace.ui.web.widgets.picker import Values, target_picker
 from tokenpace.ui.web.widgets.prompt_controls import PromptControls
 from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
 
-_THINKING = {"Default": None, "On": True, "Off": False}
 _SWITCHES = (
     '<button type="button" class="tp-action" data-panel="chats">Chats</button>'
     '<button type="button" class="tp-action" data-panel="settings">Settings</button>'
@@ -38,11 +37,8 @@ class ChatLayout:
                 self._sampling = SamplingControls(
                     site, opened, DEFAULT_MAX_TOKENS, guesses_unasked=True, picker=self.picker, saveable=True
                 )
-                self._think = gr.Radio(
-                    list(_THINKING), value="Default", label="Thinking", info="For models that reason"
-                )
                 self._raw = gr.Checkbox(label="Raw mode", info="Continue the text, with no template or system prompt")
-        self.setup = [*self.picker.inputs, self._raw, self._think, *self._prompting.inputs, *self._sampling.inputs]
+        self.setup = [*self.picker.inputs, self._raw, *self._prompting.inputs, *self._sampling.inputs]
 
     def _lay_out_conversation(self) -> None:
         with gr.Column(elem_id="tp-log"):
@@ -63,7 +59,6 @@ class ChatLayout:
         return ChatSetup(
             target=str(self.picker.read(values)),
             raw=values[self._raw],
-            think=_THINKING.get(values[self._think]),
             settings=self._sampling.read(values),
             **self._prompting.read(values),
         )
@@ -74,5 +69,4 @@ class ChatLayout:
             **self._prompting.show(setup.system, setup.template, setup.tokenizer),
             **self._sampling.show(setup.settings),
             self._raw: setup.raw,
-            self._think: next(choice for choice, think in _THINKING.items() if think is setup.think),
         }
