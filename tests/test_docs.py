@@ -8,14 +8,20 @@ from tokenpace.engine.presets import Presets
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def example(language):
-    (code,) = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/using.md").read_text(encoding="utf-8"), re.S)
+def example(language, page="using.md"):
+    (code,) = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
     return code
 
 
 def test_the_python_example_runs(capsys):
     exec(example("python"), {})
     assert float(capsys.readouterr().out.split()[-1]) > 0
+
+
+def test_the_tools_example_runs():
+    names = {}
+    exec(example("python", "thinking.md"), names)
+    assert names["run"].tool_calls[0].name == "weather"
 
 
 def test_the_preset_example_loads():

@@ -78,7 +78,7 @@ class Parted:
     position: int | None
     """In tokens, from 0; None if they never part."""
     offset: int | None = None
-    """The same place, in characters."""
+    """The same place in the answer, in characters; None within a thought."""
     tokens: tuple[str | None, ...] = ()
     """None where the reply ended instead."""
     probabilities: tuple[tuple[float, ...], ...] = ()

@@ -9,13 +9,16 @@ import numpy as np
 
 from tokenpace.engine.core.errors import Cancelled, TokenpaceError
 from tokenpace.engine.core.events import Parted, Progress
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.scoring import log_probabilities, replay
 from tokenpace.engine.serving.local import LocalServer
-from tokenpace.engine.text.detokenizer import Detokenizer, token_text
+from tokenpace.engine.text.detokenizer import token_text
+from tokenpace.engine.text.prompt import Prompt
+from tokenpace.engine.text.reply_text import ReplyText
 
 log = logging.getLogger(__name__)
 
@@ -59,17 +62,21 @@ def find_partings(local: LocalServer, job: Job, runs: Mapping[int, Run]) -> None
 
 def _weigh(
     local: LocalServer, job: Job, run: Run, both: tuple[Run, Run], position: int
-) -> tuple[tuple[str | None, ...], int, tuple[float, ...]]:
-    """The two tokens' texts, the characters before them, and the probability that this run's target gave each."""
+) -> tuple[tuple[str | None, ...], int | None, tuple[float, ...]]:
+    """The two tokens' texts, the answer's characters before them, and the probability that this run's target gave each."""
 
-    def work(lease: Lease) -> tuple[tuple[str | None, ...], int, tuple[float, ...]]:
+    def work(lease: Lease) -> tuple[tuple[str | None, ...], int | None, tuple[float, ...]]:
         model, shared = lease.model, run.token_ids[:position]
         (logits,) = deque(replay(model, run.prompt_token_ids, shared, job.cancelled), maxlen=1)
         probabilities = np.exp(log_probabilities(logits))
         written = [side.token_ids[position : position + 1] for side in both]
         texts = tuple(token_text(model.tokenizer, ids[0]) if ids else None for ids in written)
         tokens = [ids or list(model.end_tokens(side.settings)) for ids, side in zip(written, both, strict=True)]
-        before = "".join(map(Detokenizer(model.tokenizer, run.prompt_token_ids).push, shared))
-        return texts, len(before), tuple(float(probabilities[ids].sum()) for ids in tokens)
+        prompt = Prompt(run.prompt, run.prompt_token_ids, [], run.reply_format or ReplyFormat())
+        before = ReplyText(model.tokenizer, prompt, ())
+        for token in shared:
+            before.push(token)
+        offset = None if before.parser.thinking else len(before.answer)
+        return texts, offset, tuple(float(probabilities[ids].sum()) for ids in tokens)
 
     return local.use(job, local.placer.place_again(job, run), work)
