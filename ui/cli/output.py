@@ -18,7 +18,7 @@ from rich.text import Text
 if TYPE_CHECKING:
     from tokenpace.engine.core.events import Delta, Event
     from tokenpace.engine.core.stream import Stream
-    from tokenpace.engine.studies.task import Task
+    from tokenpace.engine.studies.study import Study
 
 Result = TypeVar("Result")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -132,7 +132,7 @@ def follow(stream: "Stream") -> list["Event"]:
     return others
 
 
-def follow_task(task: "Task[Result]") -> Result:
+def follow_task(task: "Study[Result]") -> Result:
     """Shows the progress. After Ctrl-C, the result is what had been done."""
     with Status() as status, cancel_on_interrupt(task.cancel):
         for progress in task.progress():

@@ -15,7 +15,7 @@ from tokenpace.ui.cli.options import AsJson, EngineOptions
 from tokenpace.ui.cli.output import follow, print_json, say
 
 if TYPE_CHECKING:
-    from tokenpace.engine.hosting.space.contents import Contents
+    from tokenpace.engine.hosting.space.contents import SpaceContents
     from tokenpace.engine.hosting.space.publish import Existing, Space
 
 app = typer.Typer(help="Host it as a Hugging Face Space.", no_args_is_help=True, rich_markup_mode=None)
@@ -55,7 +55,7 @@ def create(
     """Publish Tokenpace as a Space, with its models converted ahead."""
     from tokenpace.engine.core.stream import Jobs
     from tokenpace.engine.hosting.space import publish
-    from tokenpace.engine.hosting.space.contents import OWN_PRESETS, Contents, size_of, write_out
+    from tokenpace.engine.hosting.space.contents import OWN_PRESETS, SpaceContents, size_of, write_out
     from tokenpace.engine.hosting.space.hardware import BASIC, Hardware
     from tokenpace.engine.models.inventory import check_destination
 
@@ -87,7 +87,7 @@ def create(
         existing = replace(existing, files=[path for path in existing.files if path != OWN_PRESETS])
 
     with EngineOptions().open() as engine:
-        contents = Contents(engine.router.local, model or [], machine, not no_supply, config, hidden)
+        contents = SpaceContents(engine, model or [], machine, not no_supply, config, hidden)
         for line in _plan(space, contents, existing):
             say(line)
         if machine.billed and not (yes or dry_run):
@@ -109,7 +109,7 @@ def create(
         print(f"It is being built at {url}" if url else f"Wrote {amount} to {dry_run}. Nothing was published.")
 
 
-def _plan(space: "Space", contents: "Contents", existing: "Existing | None") -> Iterator[str]:
+def _plan(space: "Space", contents: "SpaceContents", existing: "Existing | None") -> Iterator[str]:
     from tokenpace.engine.hosting.space.publish import BUCKET_PATH
 
     yield f"{space.name}: a {'private' if space.private else 'public'} Space on {space.hardware}."

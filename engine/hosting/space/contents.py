@@ -19,7 +19,7 @@ from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.engine import DEFAULT_BUDGET_SHARE
+from tokenpace.engine.engine import DEFAULT_BUDGET_SHARE, Engine
 from tokenpace.engine.hosting.space.hardware import BASIC, BASIC_MEMORY_BYTES, Hardware
 from tokenpace.engine.hosting.space.program import Files, program_files
 from tokenpace.engine.models.hub import HUB_TIMEOUT_S, record_name
@@ -28,7 +28,6 @@ from tokenpace.engine.models.library import local_folder
 from tokenpace.engine.models.placement import choose, list_options
 from tokenpace.engine.models.store import MANIFEST
 from tokenpace.engine.presets import ModelPreset, PresetStore
-from tokenpace.engine.serving.local import LocalServer
 
 log = logging.getLogger(__name__)
 
@@ -46,18 +45,19 @@ class HostedTarget:
     """The model's own files that it runs from; none, if it runs from a conversion."""
 
 
-class Contents:
+class SpaceContents:
     """Making one checks the targets, and fetches no weights. Of the Space's `config`, only the targets change."""
 
     def __init__(
         self,
-        local: LocalServer,
+        engine: Engine,
         targets: Sequence[str],
         hardware: Hardware,
         supply: bool,
         config: dict[str, Any],
         private: bool = False,
     ) -> None:
+        local = engine.router.local
         self._local, self._library, self._hardware = local, local.placer.library, hardware
         self._presets = local.presets.load()
         self._config = config

@@ -16,7 +16,7 @@ from huggingface_hub import metadata_load
 from tests.support import run_command, wait_until
 from tests.support.space_hub import TOKEN, SpaceHub
 from tokenpace import Engine, InputError, ModelError
-from tokenpace.engine.hosting.space.contents import OWN_PRESETS, Contents
+from tokenpace.engine.hosting.space.contents import OWN_PRESETS, SpaceContents
 from tokenpace.engine.hosting.space.hardware import Hardware
 from tokenpace.engine.models.store import Conversion, ModelStore
 from tokenpace.ui.cli.main import main
@@ -162,7 +162,7 @@ def test_what_the_space_cannot_hold_or_run_is_refused(engine, llama, monkeypatch
     monkeypatch.setattr(engine.router.local.placer.library, "find", lambda name: large)
 
     def contents(target, supply=True, hardware="cpu-basic"):
-        return Contents(engine.router.local, [target], Hardware(hardware), supply, {}, private=True)
+        return SpaceContents(engine, [target], Hardware(hardware), supply, {}, private=True)
 
     assert not contents("org/large", supply=False).supplied
     with pytest.raises(InputError, match="--no-supply"):
