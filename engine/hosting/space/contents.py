@@ -13,6 +13,8 @@ import tomli_w
 from tokenpace.engine.backends.devices import Device, hosted_gpu
 from tokenpace.engine.backends.files import precision_of
 from tokenpace.engine.backends.memory import weight_bytes
+from tokenpace.engine.backends.provider import Provider
+from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import read_json
@@ -119,6 +121,8 @@ class SpaceContents:
         for name in filter(None, (preset.model, preset.tokenizer)):
             if local_folder(name):
                 raise InputError(f"{name} is a folder on this machine. Upload it to the Hub, and name it by its id.")
+        if wanted.traits.backend and not any(device.kind == wanted.device_kind for device in self._devices()):
+            raise InputError(f"A Space cannot run {wanted}: it would have to build that runtime. Choose another.")
         source = self._library.find(preset.model)
         options = list_options(source, self._devices(), self._budget, self._presets.recipes)
         target = choose(wanted, options).target
@@ -131,7 +135,7 @@ class SpaceContents:
         on_cpu = [
             device
             for device in self._local.placer.devices()
-            if device.traits.is_cpu and device.traits.auto_rank is not None
+            if device.traits.is_cpu and device.traits.auto_rank is not None and not _is_optional(device)
         ]
         return [
             Device(f"{hosted_gpu()}:0", "", None if self._hardware.has_gpu else f"{self._hardware} has no GPU"),
@@ -159,6 +163,10 @@ class SpaceContents:
         }
         tables = {"models": models, "templates": templates, "recipes": recipes}
         return {table: entries for table, entries in tables.items() if entries}
+
+
+def _is_optional(device: Device) -> bool:
+    return type(provider_of(device.name)).install is not Provider.install
 
 
 def _anyone_can_fetch(source: Source, file: str) -> bool:

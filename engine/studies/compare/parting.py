@@ -63,7 +63,7 @@ def find_partings(local: LocalServer, job: Job, runs: Mapping[int, Run]) -> None
 def _weigh(
     local: LocalServer, job: Job, run: Run, both: tuple[Run, Run], position: int
 ) -> tuple[tuple[str | None, ...], int | None, tuple[float, ...]]:
-    """The two tokens' texts, the answer's characters before them, and the probability that this run's target gave each."""
+    """The two tokens' texts, the answer's characters before them, and what this run's target gave each."""
 
     def work(lease: Lease) -> tuple[tuple[str | None, ...], int | None, tuple[float, ...]]:
         model, shared = lease.model, run.token_ids[:position]
