@@ -27,7 +27,7 @@ OPEN_FIELDS: dict[type[BaseModel], set[str]] = {
     Request: {"target", "prompt", "messages", "settings", "reuse_key", "logprobs", *_PROMPTING}
     | {"tools", "tool_choice", "forced_tool", "parallel_tool_calls"}
     | {"continue_final_message", "template_arguments", "prompt_ids", "score_prompt"},
-    ComparisonRequest: {"requests", "together", "mark_partings", "blind", "turn", "only", "variants"},
+    ComparisonRequest: {"requests", "together", "mark_partings", "blind", "turn", "only", "variants", "pause_s"},
     Batch: {"target", "output", "resume", "batch_size", "samples", "chat", "settings", "brief"}
     | {*_PROMPT_SET, *_PROMPTING},
     QualityRequest: {"target", "reference", "conversation", "max_tokens", *_PROMPT_SET, *_PROMPTING},

@@ -55,11 +55,10 @@ class Site:
     ) -> None:
         """With `prepare`, and always in public, the targets are downloaded and converted in the background."""
         self._engine, self.public, self.hosting = engine, public, hosting or Hosting()
-        self.home, self.watchers = engine.home, engine.watchers
+        self.home = engine.home
         presets = engine.presets.load()
         self.targets = [engine.check_target(str(t)) if t.remote else _by_id(t, presets) for t in targets]
         self.served = ServedTargets(engine, self.targets, public=public, prepare=prepare, announce=announce)
-        self.menu = self.served if public or (prepare and targets) else None
         self.policy = Policy(engine, self.served, self.hosting.limits) if public else None
         if public:
             self.targets = [Target.parse(offer.name) for offer in self.served.offers]

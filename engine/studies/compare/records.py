@@ -25,7 +25,7 @@ class ComparisonRequest(Validated):
     """Which turn this answers. In one that exists, the columns that did not finish are written again."""
     only: int | None = Field(default=None, ge=0)
     """The one column of the last turn to write again."""
-    pause_s: float = Field(default=0, ge=0, le=5)
+    pause_s: float = Field(default=0, ge=0, le=2)
     """Before the first column, which would else be the only one to share the processor with a page that redraws."""
     variants: tuple[Annotated[Text, Field(max_length=VARIANT_LENGTH)], ...] = Field(default=(), max_length=MAX_COLUMNS)
     """What sets each column apart besides its target, such as `temperature 0`. Votes go to both together."""

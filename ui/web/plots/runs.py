@@ -3,41 +3,34 @@
 import html
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenpace.engine.core.run import Run
 from tokenpace.ui.web.gradio_compat.plots import plot_value
-
-if TYPE_CHECKING:
-    import plotly.graph_objects as go
 
 # Plotly's own objects check every field, which takes longer than working the figures out. The tests check these.
 Spec = dict[str, Any]
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 GREY = "#8a94a0"
 _GRID = "rgba(128, 138, 150, 0.25)"
-_LAYOUT: Spec = {
-    "font": {"family": "system-ui, sans-serif"},
-    "margin": {"l": 60, "r": 10, "t": 30, "b": 50},
-    "paper_bgcolor": "rgba(0,0,0,0)",
-    "plot_bgcolor": "rgba(0,0,0,0)",
-    "showlegend": True,
-    "legend": {"orientation": "h", "y": -0.25, "yanchor": "top", "x": 0, "traceorder": "normal"},
-    "xaxis": {"showgrid": False, "zeroline": False},
-    "yaxis": {"gridcolor": _GRID, "zerolinecolor": _GRID, "rangemode": "tozero"},
-}
-
-
-def styled(figure: "go.Figure", height: int) -> "go.Figure":
-    return figure.update_layout(_LAYOUT, template="none", height=height)
+# Along the frame's lower edge, where Plotly makes room for it however many rows it needs.
+_LEGEND = {"orientation": "h", "traceorder": "normal", "xref": "container", "x": 0, "yref": "container", "y": 0}
+_LEGEND |= {"yanchor": "bottom"}
 
 
 def figure_of(traces: list[Spec], x_axis: Spec, y_axis: Spec, height: int, **layout: Any) -> Spec:
-    axes = {"xaxis": _LAYOUT["xaxis"] | {"automargin": True} | x_axis, "yaxis": _LAYOUT["yaxis"] | y_axis}
-    # Along the frame's lower edge, where Plotly makes room for it however many rows it needs.
-    legend = _LAYOUT["legend"] | {"yref": "container", "y": 0, "yanchor": "bottom", "xref": "container"}
-    margin = _LAYOUT["margin"] | {"t": 24}
-    return {"data": traces, "layout": _LAYOUT | axes | {"height": height, "legend": legend, "margin": margin} | layout}
+    style = {
+        "height": height,
+        "font": {"family": "system-ui, sans-serif"},
+        "margin": {"l": 60, "r": 10, "t": 24, "b": 50},
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "showlegend": True,
+        "legend": _LEGEND,
+        "xaxis": {"showgrid": False, "zeroline": False, "automargin": True} | x_axis,
+        "yaxis": {"gridcolor": _GRID, "zerolinecolor": _GRID, "rangemode": "tozero"} | y_axis,
+    }
+    return {"data": traces, "layout": style | layout}
 
 
 def titled(text: str) -> Spec:
