@@ -171,7 +171,8 @@ class CaseSet(CaseReader):
         self.checked, answers = counts.total(), list(self._spellings.values())
         if not self.count:
             raise InputError(f"There are no cases in {self.name}. Add some.")
-        if not self.checked and (request.expected or request.check or request.min_accuracy or request.baseline):
+        gated = request.min_accuracy is not None
+        if not self.checked and (request.expected or request.check or request.baseline or gated):
             column = (
                 f"The column {request.expected!r} is absent or empty" if request.expected else "No column holds one"
             )
