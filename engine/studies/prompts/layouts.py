@@ -4,6 +4,7 @@ import ast
 import json
 import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -177,7 +178,7 @@ def _settings(row: Mapping[str, Any]) -> dict[str, Any]:
     given = {}
     for key, value in row.items():
         if key in _SETTINGS and value not in (None, ""):
-            value = structured(value)
+            value = _as_typed(key, structured(value))
             given[_SETTINGS[key]] = _schema_of(value) if key == "response_format" else value
     if not given:
         return {}
@@ -185,6 +186,15 @@ def _settings(row: Mapping[str, Any]) -> dict[str, Any]:
         return Settings(**given).model_dump(mode="json", include=set(given), exclude_none=True)
     except InputError as error:
         raise InputError(f"{error} If that column is not a setting, rename it.") from error
+
+
+def _as_typed(key: str, value: Any) -> Any:
+    """A number from a spreadsheet in any locale. No setting with a fraction reaches 1,000, so its comma is decimal."""
+    if not isinstance(value, str) or not re.fullmatch(r"-?\d+[.,]\d+", value) or key == "stop":
+        return value
+    if _SETTINGS[key] not in ("max_tokens", "top_k", "seed"):
+        return value.replace(",", ".")
+    return re.sub(r"[.,](?=\d{3}$)", "", value)
 
 
 def _schema_of(response_format: Any) -> Any:

@@ -179,3 +179,11 @@ def test_a_limit_holds_for_what_a_file_unpacks_to(tmp_path, suffix):
     with pytest.raises(InputError, match="over the limit of 100 kB"):
         list(read_items(None, path, max_bytes=100_000))
     assert read_items(None, path, max_bytes=10**6).survey().total == 200
+
+
+@pytest.mark.parametrize(
+    ("length", "temperature"), [("2000", "0.5"), ("2,000", "0,5"), ("2.000", "0,500"), ("2000.0", ".5")]
+)
+def test_settings_as_spreadsheets_write_them(length, temperature):
+    item = to_item({"prompt": "Hi", "max_tokens": length, "temperature": temperature}, 1)
+    assert item.settings == {"max_tokens": 2000, "temperature": 0.5}
