@@ -98,15 +98,10 @@ def evaluate(
         report = follow_task(study)
         if as_json or output:
             report = report.with_cases(study.items.each())
-        page = output and to_html(report, Palette(engine.history.targets()))
+        if output:
+            _save(output, to_html(report, Palette(engine.history.targets())))
     _show(report, as_json)
-    if output and page:
-        try:
-            write_atomically(output, page)
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write {output}: {error.strerror}. The replies are kept: run it again."
-            ) from error
+    if output:
         say(f"The report is in {output}.")
     if not report.complete:
         say(f"Stopped. Run the same command{' without --fresh' * fresh} to go on.")
@@ -151,3 +146,10 @@ def _check_output(path: Path, cases: Path | None) -> None:
         raise InputError(f"Cannot write {path}. Name a file in a folder that exists and can be written.")
     if cases and path.resolve() == cases.resolve():
         raise InputError(f"{path} is the input. Choose another file for the report.")
+
+
+def _save(path: Path, page: str) -> None:
+    try:
+        write_atomically(path, page)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}. The replies are kept: run it again.") from error

@@ -21,7 +21,7 @@ _HEAD = """<!doctype html>
 <title>Tokenpace evaluation</title>
 <style>
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif; }
-body { max-width: 1100px; margin: 0 auto; padding: 16px 20px 48px; overflow-wrap: break-word; }
+body { max-width: 1240px; margin: 0 auto; padding: 16px 20px 48px; overflow-wrap: break-word; }
 h1, .quiet, figcaption p { font-size: 14px; font-weight: 400; opacity: .75; margin: 4px 0; }
 h2 { font-size: 18px; margin: 32px 0 6px; } h3 { font-size: 15px; margin: 12px 0 4px; }
 .verdict { font-size: 20px; line-height: 1.4; margin: 12px 0; }
@@ -30,7 +30,7 @@ figure { display: flex; flex-wrap: wrap; gap: 0 24px; align-items: center; margi
 svg { flex: 0 1 600px; } figcaption { flex: 1 1 280px; font-size: 14px; }
 .table { overflow-x: auto; } table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { padding: 5px 16px 5px 0; border-bottom: 1px solid #8884; text-align: left; vertical-align: top; }
-th { vertical-align: bottom; }
+th { vertical-align: bottom; } .cards td:not(:last-child) { white-space: nowrap; }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: 4px 0; padding: 8px; background: #8881; font-size: 13px; }
 summary, label { cursor: pointer; } label { margin-right: 16px; }
 .grid table { width: 100%; } .grid :is(th, td) { padding: 5px 8px; } .grid td:has(details) { min-width: 130px; }
@@ -39,7 +39,9 @@ summary, label { cursor: pointer; } label { margin-right: 16px; }
 @media (max-width: 600px) {
   .verdict { font-size: 17px; }
   .cards thead { display: none; } .cards :is(table, tbody, tr, td) { display: block; }
-  .cards tr { padding: 6px 0; border-bottom: 1px solid #8884; } .cards td { border: 0; padding: 0; }
+  .cards tr { padding: 6px 0; border-bottom: 1px solid #8884; } .cards tr td:nth-child(n) {
+    border: 0; padding: 0; white-space: normal;
+  }
   .cards td:first-child { font-weight: 600; } .cards td + td::before { content: attr(data-label) ": "; opacity: .75; }
 }
 </style>
@@ -50,11 +52,12 @@ def to_html(report: EvalReport, palette: Palette | None = None) -> str:
     """The grid is there if the rows have their cases."""
     palette = palette or Palette(row.target for row in report.rows)
     when = f", {report.created_at:%Y-%m-%d %H:%M} UTC" if report.created_at else ""
-    lead, colon, rest = report.reason.partition(": ")
+    verdict, stop, evidence = report.reason.partition(". ")
+    lead, colon, rest = (verdict + stop).partition(": ")
     warnings = notes(report, palette)
     parts = [
         f"<h1>Tokenpace evaluation of {escape(report.source)}: {count(report.case_count, 'case')}{when}</h1>",
-        f'<p class="verdict"><b>{escape(lead + colon)}</b>{escape(rest)}</p>',
+        f'<p class="verdict"><b>{escape(lead + colon)}</b>{escape(rest)}</p><p>{escape(evidence)}</p>',
         *(f'<p class="missed">Missed. {escape(line)}</p>' for line in report.missed),
         plot(report, palette),
         *map(_section, sections(report, palette)),

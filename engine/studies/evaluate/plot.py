@@ -22,8 +22,8 @@ def plot(report: EvalReport, palette: Palette | None = None) -> str:
     if not points:
         return ""
     slowest, limit = max(seconds for _, _, seconds, _ in points), report.requirements.get("max_p95_s")
-    limit = limit if limit and limit < 3 * slowest else None  # a far one would squeeze the points together
-    times = ticks(1.08 * max(slowest, limit or 0))
+    limit = limit if limit and limit < 1.5 * slowest else None  # a far one would squeeze the points together
+    times = ticks(1.2 * max(slowest, limit or 0))
     most_memory = max(row.process_memory_bytes or 1 for row, *_ in points)
 
     def across(seconds: float) -> float:
@@ -32,9 +32,8 @@ def plot(report: EvalReport, palette: Palette | None = None) -> str:
     def up(share: float) -> float:
         return round(_BOTTOM - share * (_BOTTOM - _TOP), 1)
 
-    def level(share: float, label: str, at_end: bool) -> str:
-        x, anchor = (_RIGHT, "end") if at_end else (_LEFT + 4, "start")
-        text = f'<text x="{x}" y="{up(share) - 4}" text-anchor="{anchor}" opacity=".75">{label}</text>'
+    def level(share: float, label: str, is_above: bool) -> str:
+        text = f'<text x="{_RIGHT}" y="{up(share) + (-4 if is_above else 13)}" text-anchor="end">{label}</text>'
         return f'<path d="M{_LEFT} {up(share)}H{_RIGHT}" {_GUIDE}/>{text}'
 
     parts = [f'<text x="{across(seconds)}" y="{_BOTTOM + 18}">{seconds:g}</text>' for seconds in times]
@@ -55,13 +54,15 @@ def plot(report: EvalReport, palette: Palette | None = None) -> str:
         x, y, colour = across(seconds), up(row.accuracy or 0), palette.colour(row.target)
         radius = max(_LARGEST_RADIUS * math.sqrt((row.process_memory_bytes or 0) / most_memory), _LEAST_RADIUS)
         memory = format_size(row.process_memory_bytes) if row.process_memory_bytes else "memory unknown"
-        said = escape(f"{name}: {row.accuracy:.0%}, {format_seconds(seconds)}, {memory}")
+        figures = f"{row.accuracy:.0%}, {format_seconds(seconds)}, {memory}"
+        said = escape(f"{name}: {figures}")
         parts.append(
             f'<g><title>{said}</title><path d="M{x} {up(low)}V{up(high)}" stroke="{colour}" stroke-width="2"/>'
             f'<circle cx="{x}" cy="{y}" r="{radius:.1f}" fill="{colour}" fill-opacity=".8" stroke="{colour}"/>'
             f'<text x="{x}" y="{y + 4}" fill="#fff" font-weight="700">{number}</text></g>'
         )
-        legend.append(f'<span style="color:{colour}">●</span> <b>{number}</b> {said}')
+        unbroken = figures.replace(" ", "&nbsp;")
+        legend.append(f'<span style="color:{colour}">●</span> <b>{number}</b> {escape(name)}: {unbroken}')
     return (
         '<figure class="tp-accuracy-plot"><svg viewBox="0 0 520 310" role="img" aria-label="Accuracy against latency" '
         f'font-size="12" fill="currentcolor" text-anchor="middle">{"".join(parts)}</svg><figcaption>'

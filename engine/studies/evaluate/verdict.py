@@ -79,15 +79,15 @@ class _Judge:
         runner_up = next((i for i in (*rivals, *ranked) if i != pick), None)
         report = replace(self._report, leader=pick, runner_up=runner_up, missed=missed)
         if not rivals:
-            reason = f"Run {self._names[pick]}: {self._described(pick)}{self._against(pick, runner_up)}."
+            reason = f"Run {self._names[pick]}: it {self._described(pick)}{self._against(pick, runner_up)}."
             return replace(report, recommended=rows[pick].target, reason=reason + self._caveats(pick))
         rival = rivals[0]
         if not rows[pick].total:
             reason = f"No winner: {self._names[pick]} and {self._names[rival]} cost about the same"
-            return replace(report, reason=f"{reason}. The first {self._described(pick)[3:]}.{self._caveats(pick)}")
+            return replace(report, reason=f"{reason}. The first {self._described(pick)}.{self._caveats(pick)}")
         more = more_cases(self._test(pick, rival), len(self._tests))
         reason = (
-            f"No winner yet: {self._names[pick]} got {self._score(pick)} right and {self._names[rival]} got "
+            f"No winner yet: {self._names[pick]} got {self._score(pick)} and {self._names[rival]} got "
             f"{rows[rival].passed:,}, which these cases cannot tell apart; "
             f"about {more:,} more cases would settle it. Until then the first is the safest choice: "
             f"it {self._costs(pick)}."
@@ -104,11 +104,8 @@ class _Judge:
         return bool(self._tests) and (test := self._test(row, other)).significant and test.gained > test.lost
 
     def _as_good(self, row: int, other: int) -> bool:
-        """Whatever it may lose is shown to be negligible."""
-        if not self._tests or row == other:
-            return False
-        low, high = self._test(row, other).ci95
-        return low >= -NEGLIGIBLE and (high <= NEGLIGIBLE or self._cost(row) <= self._cost(other))
+        """Any difference between them is shown to be negligible."""
+        return bool(self._tests) and row != other and max(map(abs, self._test(row, other).ci95)) <= NEGLIGIBLE
 
     def _cost(self, index: int) -> tuple[int, float, float]:
         row = self._rows[index]
@@ -122,7 +119,7 @@ class _Judge:
     def _score(self, index: int) -> str:
         row = self._rows[index]
         low, high = row.ci95 or (0, 1)
-        return f"{row.passed:,} of {row.total:,} ({row.accuracy:.0%}; likely {low:.0%} to {high:.0%})"
+        return f"{row.passed:,} of {row.total:,} right ({row.accuracy:.0%}; likely {low:.0%} to {high:.0%})"
 
     def _costs(self, index: int) -> str:
         row = self._rows[index]
@@ -132,8 +129,8 @@ class _Judge:
         return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
     def _described(self, index: int) -> str:
-        score = f"gets {self._score(index)} right, " if self._rows[index].total else ""
-        return f"it {score}{self._costs(index)}"
+        score = f"gets {self._score(index)}, " if self._rows[index].total else ""
+        return f"{score}{self._costs(index)}"
 
     def _against(self, pick: int, other: int | None) -> str:
         if other is None:
@@ -151,7 +148,7 @@ class _Judge:
         either = "either prompt will do" if rival.target == row.target else "the choice is by cost"
         loss = max(0, math.ceil(-100 * self._test(pick, other).ci95[0]))
         test = self._test(pick, other)
-        unsettled = max(map(abs, test.ci95)) > NEGLIGIBLE
+        unsettled = not self._as_good(pick, other)
         settling = f" (about {more_cases(test, len(self._tests)):,} more cases would settle it)" if unsettled else ""
         return (
             f"{said} and gets {rival.passed:,} right, which these cases cannot tell apart{settling}, so {either}, "
