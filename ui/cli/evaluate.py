@@ -10,7 +10,7 @@ from typer import Option
 
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import write_atomically
-from tokenpace.engine.core.units import parse_counts, parse_seconds
+from tokenpace.engine.core.units import parse_counts, parse_seconds, parse_share
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, RawOption, SamplingOptions, with_groups
 from tokenpace.ui.cli.output import follow_task, print_json, print_table, print_text, say
 from tokenpace.ui.cli.stdin import read_saved_text
@@ -44,11 +44,13 @@ def evaluate(
         str | None, Option(metavar="COLUMN", help="The right answers. Default: expected, answer, label or output.")
     ] = None,
     check: Annotated[
-        str | None, Option(help="exact (the default), contains, regex, regex:PATTERN, number, choice or json:PATH.")
+        str | None,
+        Option(help="exact (the default), contains, regex, regex:PATTERN, number, choice, json:PATH or tool."),
     ] = None,
     choices: Annotated[
         str | None, Option(metavar="A,B…", help="The answers for choice to rank. Default: the expected ones.")
     ] = None,
+    tools: Annotated[Path | None, Option(metavar="FILE", help="A JSON list of tools that the model may call.")] = None,
     raw: RawOption = False,
     min_accuracy: Annotated[str | None, Option(metavar="SHARE", help="Such as 0.8, or 80%.")] = None,
     max_p95: Annotated[str | None, Option(metavar="SECONDS", help="The time that 95% of replies must keep to.")] = None,
@@ -79,13 +81,14 @@ def evaluate(
             **({"targets": model} if model else {}),
             file=cases,
             column=column,
-            prompts=[_template(text) for text in prompt or ()],
+            prompts=[read_template(text) for text in prompt or ()],
             expected=expected,
             check=check,
             choices=[choice.strip() for choice in choices.split("|" if "|" in choices else ",")] if choices else (),
+            tools=read_saved_text(tools) if tools else (),
             raw=raw,
             settings=sampling.settings(engine),
-            min_accuracy=None if min_accuracy is None else _share(min_accuracy),
+            min_accuracy=None if min_accuracy is None else parse_share(min_accuracy),
             max_p95_s=None if max_p95 is None else parse_seconds(max_p95),
             max_memory=max_memory,
             users=parse_counts(" ".join(users or ()), "--users"),
@@ -127,16 +130,12 @@ def _show(report: "EvalReport", as_json: bool) -> None:
         say(f"Warning: {warning}")
 
 
-def _template(text: str) -> str:
+def read_template(text: str) -> str:
     names_a_file = "{{" not in text and (os.path.isfile(text) or re.fullmatch(r"\S+\.\w{1,6}", text))  # noqa: PTH113
     return read_saved_text(Path(text)) if names_a_file else text
 
 
-def _share(text: str) -> float:
-    match = re.fullmatch(r"\s*(\d{1,3}\.?\d*|\.\d+)\s*(%?)\s*", text)
-    if not match or (share := float(match[1]) / (100 if match[2] else 1)) > 1:
-        raise InputError(f"{text[:80]!r} is not an accuracy. Write a share such as 0.8, or 80%.")
-    return share
+_template = read_template
 
 
 def _check_output(path: Path, cases: Path | None) -> None:

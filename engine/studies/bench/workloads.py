@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.request import Message, Request
+from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import SAMPLING_FIELDS, Settings
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.presets import Presets, WorkloadPreset
@@ -104,7 +104,7 @@ def never_seen(request: Request) -> Request:
     if request.prompt is not None:
         return request.model_copy(update={"prompt": mark + request.prompt})
     first, *rest = request.messages
-    return request.model_copy(update={"messages": (Message(role=first.role, content=mark + first.content), *rest)})
+    return request.model_copy(update={"messages": (first.model_copy(update={"content": mark + first.content}), *rest)})
 
 
 def _named(name: str, spec: Benchmark, presets: Presets) -> list[Workload]:
@@ -130,7 +130,8 @@ def _own(spec: Benchmark, presets: Presets) -> Workload:
 
     def request(item: Item) -> Request:
         preset = WorkloadPreset(prompt=item.prompt, messages=item.messages, raw=spec.raw and not item.messages)
-        return _request(name, preset, spec.model_copy(update={"settings": item.settings_over(spec.settings)}), presets)
+        own = _request(name, preset, spec.model_copy(update={"settings": item.settings_over(spec.settings)}), presets)
+        return Request(**dict(own) | dict(item.tool_use)) if item.tool_use else own
 
     follow_ups = tuple(item.follow_ups for item in items)
     return Workload(name, tuple(map(request, items)), None, tuple(warnings), follow_ups if any(follow_ups) else ())

@@ -17,17 +17,10 @@ from tokenpace.engine.studies.evaluate.results import Commonest
 from tokenpace.engine.studies.evaluate.spec import MAX_CHOICES, EvalRequest
 from tokenpace.engine.studies.evaluate.variants import Variant, variable_name
 from tokenpace.engine.studies.measurements import fingerprint
+from tokenpace.engine.studies.prompts.cells import is_blank, normal, structured
 from tokenpace.engine.studies.prompts.formats import Row
 from tokenpace.engine.studies.prompts.items import Item
-from tokenpace.engine.studies.prompts.layouts import (
-    EXPECTED_COLUMNS,
-    ID_COLUMNS,
-    is_blank,
-    normal,
-    structured,
-    to_item,
-    with_prompt,
-)
+from tokenpace.engine.studies.prompts.layouts import EXPECTED_COLUMNS, ID_COLUMNS, to_item, with_prompt
 from tokenpace.engine.studies.prompts.reader import read_items
 
 BUILT_IN = "the built-in tasks"
@@ -90,6 +83,7 @@ class CaseReader:
             system=asked.system,
             template=asked.template,
             tokenizer=asked.tokenizer,
+            tools=asked.tools,
             **fields,
         )
         own = request.settings
@@ -195,7 +189,10 @@ class CaseSet(CaseReader):
         first, numbers = not self.shared_start, dict[str, int]()
         for case in self.under(variant):
             try:
-                text = self.request(case.item).conversation()[-1].content
+                request = self.request(case.item)
+                text = request.conversation()[-1].content
+                if self.check.of_calls and not request.tools:
+                    raise InputError("The check `tool` needs tools. Give them with --tools, or in the row.")
                 label = None if case.expected is None else self._label(case)
                 if self._request.ranks:
                     self._check_ranked(case, case.choices or self._request.choices)

@@ -10,7 +10,6 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.events import Event, Progress, Refused
 from tokenpace.engine.core.machine import CpuWatch
 from tokenpace.engine.core.request import Request
-from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import Lease
@@ -21,10 +20,11 @@ from tokenpace.engine.serving.router import Router
 from tokenpace.engine.studies.evaluate.choice import rank_answers
 from tokenpace.engine.studies.measurements import conditions, fingerprint, identity
 from tokenpace.engine.studies.prompts.dialogue import Dialogue, converse
+from tokenpace.engine.studies.prompts.messages import plain_calls
 
 log = logging.getLogger(__name__)
 KIND = "evaluate"
-_CELL_FORMAT = 1
+_CELL_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class MeasuredReply:
     error: str | None = None
     run: str | None = None
     log_likelihoods: dict[str, float] | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
@@ -86,9 +87,8 @@ class Respondent:
         if self._placed:
             first = request.conversation()[0]
             start = {"system": first.content if first.role == "system" else None, "prompt": f"{shared_start}…"}
-            short = Settings(temperature=0, max_tokens=2, ignore_eos=True, draft=request.settings.draft)
-            if request.settings.json_schema is not None:  # its vocabulary is built at the first use
-                short = short.replace(ignore_eos=False, json_schema=request.settings.json_schema)
+            # All else is kept: a template can depend on it, and a grammar's vocabulary is built at its first use.
+            short = request.settings.model_copy(update={"max_tokens": 2})
             warming = self.own(request).model_copy(update={**start, "messages": (), "settings": short})
             self._generate(self._job.part(self._progress), [warming], "warm-up")
 
@@ -102,7 +102,7 @@ class Respondent:
         run = outcome.run
         return MeasuredReply(
             reply=run.text,
-            ttft_s=run.ttft_s,
+            ttft_s=run.total_s if run.answer_ttft_s is None else run.answer_ttft_s,
             total_s=run.total_s,
             prompt_tokens=run.prompt_tokens,
             cached_tokens=run.cached_tokens,
@@ -112,6 +112,7 @@ class Respondent:
             busy=run.contended,
             error=run.error,
             run=run.id,
+            tool_calls=plain_calls(run.tool_calls),
             warnings=run.warnings,
         )
 

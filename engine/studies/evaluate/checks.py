@@ -13,7 +13,8 @@ import regex  # type: ignore[import-untyped]
 
 from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.studies.evaluate.spec import CHECKS, EvalRequest
-from tokenpace.engine.studies.prompts.layouts import structured
+from tokenpace.engine.studies.prompts.cells import structured
+from tokenpace.engine.studies.prompts.messages import plain_calls, to_calls
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ class Check:
     matches: Callable[[Any, Any], object]
     has_labels: bool = True
     """Whether the answer can be set beside the expected ones, in a confusion table."""
+    of_calls: bool = False
+    """It is given the reply's tool calls, as JSON, in place of its text."""
 
     def judge(self, reply: str, expected: Any) -> tuple[bool, str | None]:
         if (answer := self.answer(reply)) is None:
@@ -63,6 +66,8 @@ def make_check(request: EvalRequest) -> Check:
             return Check(lambda reply: _captured(pattern, reply), _plain, _same)
         case "number", False:
             return Check(_last_number, _one_number, Decimal.__eq__)
+        case "tool", False:
+            return Check(json.loads, _expected_calls, _same_calls, has_labels=False, of_calls=True)
         case "json", _:
             path = re.findall(r"[^.\[\]]+", argument.strip().removeprefix("$"))
             return Check(
@@ -83,7 +88,9 @@ def _guarded(function: Callable[[str, Any], object]) -> Callable[[str, Any], obj
 
 def _plain(expected: Any) -> str:
     if isinstance(expected, list | tuple | dict):
-        raise InputError("The expected answer is a list or an object. Give one text, or use the check json:PATH.")
+        raise InputError(
+            "The expected answer is a list or an object. Give one text, or use the check json:PATH or tool."
+        )
     return folded(expected)
 
 
@@ -170,3 +177,25 @@ def _same_json(answer: Any, wanted: Any) -> bool:
     if type(answer) in (int, float) and _NUMBER.fullmatch(folded(wanted)):  # 3.0 is the 3 of a table's cell
         return Decimal(str(answer)) == _one_number(wanted)
     return folded(answer) == folded(wanted)
+
+
+def _expected_calls(expected: Any) -> list[dict[str, Any]]:
+    """A tool's name, which allows any arguments; one call or several; or `none`."""
+    given = structured(expected)
+    if isinstance(given, str):
+        return [] if folded(given) == "none" else [{"name": to_calls({"name": given.strip()})[0].name}]
+    calls = plain_calls(to_calls(given))
+    if not all(isinstance(call["arguments"], dict) for call in calls):
+        raise InputError("The arguments of an expected call must be a JSON object.")
+    return calls
+
+
+def _same_calls(made: list[dict[str, Any]], wanted: list[dict[str, Any]]) -> bool:
+    """In any order."""
+    left = list(made)
+    for call in wanted:
+        alike = (each for each in left if each["name"] == call["name"])
+        if not (found := next((each for each in alike if _same_json(each, each | call)), None)):
+            return False
+        left.remove(found)
+    return not left

@@ -126,6 +126,7 @@ def _cell(cell: EvalCase | None) -> str:
     summary = _short(cell.error or cell.answer or cell.reply or "(no text)", _SUMMARY_CHARACTERS)
     ranked = sorted((cell.log_likelihoods or {}).items(), key=lambda pair: -pair[1])[:10]
     reply = "\n".join(f"{answer}: log-likelihood {value:.2f}" for answer, value in ranked) or cell.error or cell.reply
+    reply = "\n".join(filter(None, [reply, *map(as_text, cell.tool_calls)]))
     return (
         f'<td class="{kind}"><details><summary>{sign}{summary}</summary>Prompt<pre>{escape(cell.prompt)}</pre>'
         f"Reply, in {format_seconds(cell.total_s)}<pre>{_short(reply, _LONGEST_TEXT)}</pre></details></td>"
@@ -140,6 +141,7 @@ def _setup(report: EvalReport) -> list[str]:
     texts = {f"Prompt {row.variant_name}": row.variant for row in report.rows if row.variant}
     texts |= {"System prompt": report.system} if report.system else {}
     texts |= {"Settings": json.dumps(report.settings, ensure_ascii=False)} if report.settings else {}
+    texts |= {"Tools": json.dumps(report.tools, ensure_ascii=False, indent=1)} if report.tools else {}
     machine, memory = report.machine, format_size(report.machine.get("memory_bytes"))
     lines = [
         f"{machine.get('cpu')}, {machine.get('cores')} cores, {memory}, {machine.get('os')}",

@@ -34,6 +34,7 @@ class EvalCase:
     run: str | None = None
     """Its id in the history."""
     log_likelihoods: dict[str, float] | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def of(cls, item: StudyItem) -> "EvalCase":
@@ -143,6 +144,7 @@ class EvalReport:
     check: str = "exact"
     system: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    tools: list[dict[str, Any]] = field(default_factory=list)
     requirements: dict[str, float] = field(default_factory=dict)
     commonest: Commonest | None = None
     comparisons: list[RowComparison] = field(default_factory=list)

@@ -19,7 +19,7 @@ from tokenpace.engine.studies.evaluate import findings
 from tokenpace.engine.studies.evaluate.baseline import EvalBaseline
 from tokenpace.engine.studies.evaluate.cases import Case, CaseSet
 from tokenpace.engine.studies.evaluate.cells import MeasuredReply, Respondent
-from tokenpace.engine.studies.evaluate.checks import folded
+from tokenpace.engine.studies.evaluate.checks import as_text, folded
 from tokenpace.engine.studies.evaluate.results import FAILED, OTHER, PASSED, EvalReport
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.evaluate.tally import RowTally
@@ -69,6 +69,7 @@ class EvalRunner:
             check=request.check_name,
             system=request.system,
             settings=request.settings.model_dump(mode="json", exclude_defaults=True),
+            tools=[tool.model_dump() for tool in request.tools],
             requirements=request.model_dump(include={"min_accuracy", "max_p95_s", "max_memory"}, exclude_none=True),
             commonest=cases.commonest,
             warnings=warnings,
@@ -185,10 +186,10 @@ class EvalRunner:
     ) -> None:
         passed, answer = None, None
         if case.expected is not None:
+            check = self._cases.check
+            said = as_text(measured.tool_calls) if check.of_calls else measured.reply
             try:
-                passed, answer = (
-                    (False, None) if measured.error else self._cases.check.judge(measured.reply, case.expected)
-                )
+                passed, answer = (False, None) if measured.error else check.judge(said, case.expected)
             except InputError as error:
                 raise self._cases.at(case.item.line, case.number, error) from error
             if labels := self._cases.labels:

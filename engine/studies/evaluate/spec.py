@@ -9,11 +9,13 @@ from pydantic import Field, field_validator, model_validator
 from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
+from tokenpace.engine.core.tools import Tool
 from tokenpace.engine.core.units import parse_size
 from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.studies.prompts.items import Prompts
+from tokenpace.engine.studies.prompts.messages import to_tools
 
-CHECKS = ("exact", "contains", "regex", "number", "choice", "json:PATH")
+CHECKS = ("exact", "contains", "regex", "number", "choice", "json:PATH", "tool")
 MAX_VARIANTS = 26
 MAX_CHOICES = 200
 
@@ -41,6 +43,8 @@ class EvalRequest(Validated):
     tokenizer: Text | None = None
     settings: Settings = Field(default_factory=Settings)
     """Greedy, unless they say how to sample."""
+    tools: tuple[Tool, ...] = ()
+    """Offered with every case that has none of its own. Also as OpenAI's JSON, or its text."""
     min_accuracy: float | None = Field(default=None, ge=0, le=1)
     max_p95_s: float | None = Field(default=None, gt=0)
     max_memory: int | None = Field(default=None, gt=0)
@@ -57,6 +61,11 @@ class EvalRequest(Validated):
     @classmethod
     def _one_is_a_list(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str | int | Target) else value
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _as_published(cls, value: Any) -> Any:
+        return to_tools(value)
 
     @field_validator("max_memory", mode="before")
     @classmethod
@@ -79,6 +88,8 @@ class EvalRequest(Validated):
             raise ValueError("Listed answers are for the check `choice`. Choose that, or leave them out")
         if self.ranks and (given := self.settings.model_dump(exclude_defaults=True)).keys() - {"temperature"}:
             raise ValueError(f"The check `choice` writes no reply, so it cannot obey {', '.join(given)}")
+        if self.ranks and self.tools:
+            raise ValueError("The check `choice` writes no reply, so it can call no tool. Use the check `tool`")
         if self.ranks and self.settings.temperature:
             raise ValueError("The check `choice` takes the likeliest answer, so it cannot obey a temperature")
         return self

@@ -28,7 +28,7 @@ class Dialogue:
         if not self.follow_ups or isinstance(outcome, Refused) or outcome.run.error:
             return False
         so_far = self.request.conversation()
-        turns = Message(role="assistant", content=outcome.run.text), Message(role="user", content=self.follow_ups[0])
+        turns = outcome.run.as_message(), Message(role="user", content=self.follow_ups[0])
         self.request = self.request.model_copy(update={"prompt": None, "system": None, "messages": (*so_far, *turns)})
         self.earlier.append((so_far[-1].content, outcome.run))
         self.follow_ups = self.follow_ups[1:]

@@ -24,6 +24,8 @@ class Item:
     follow_ups: tuple[str, ...] = ()
     """What the user says next, each after the model's reply to the one before."""
     settings: Mapping[str, Any] = field(default_factory=dict)
+    tool_use: Mapping[str, Any] = field(default_factory=dict)
+    """Its tools, and how they are to be chosen, as fields of a request."""
     id: Any = None
     expected: Any = None
     columns: Mapping[str, Any] = field(default_factory=dict)
@@ -62,13 +64,14 @@ class Item:
             system=None if self.has_system else system,
             raw=raw and not self.messages,
             settings=self.settings_over(settings),
-            **fields,
+            **fields | dict(self.tool_use),
         )
 
     def identity(self) -> Any:
         """All that the replies depend on, as JSON. Stored measurements are found by it."""
-        asked = self.prompt or [{"role": message.role, "content": message.content} for message in self.messages]
-        return [asked, list(self.follow_ups), dict(self.settings)] if self.follow_ups or self.settings else asked
+        asked = self.prompt or [message.model_dump(mode="json") for message in self.messages]
+        more = [list(self.follow_ups), {**self.settings, **self.tool_use}]
+        return [asked, *more] if any(more) else asked
 
     def place(self, number: int) -> str:
         return f"line {self.line}" if self.line else f"prompt {number}"

@@ -1,8 +1,5 @@
 """From a row, in any of the layouts that prompt sets are published in, to what the model is asked."""
 
-import ast
-import json
-import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -12,9 +9,9 @@ from typing import Any
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.studies.prompts.cells import is_blank, normal, structured
 from tokenpace.engine.studies.prompts.items import Item
-
-log = logging.getLogger(__name__)
+from tokenpace.engine.studies.prompts.messages import plain_calls, to_message, tool_use
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "turns")
 TEXT_COLUMNS = ("instruction", "context", "text", "question", "input", "prompts")
@@ -28,26 +25,12 @@ _SETTINGS = {
     name: name
     for name in (
         *("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty"),
-        *("frequency_penalty", "seed", "stop", "ignore_eos", "logit_bias", "json_schema"),
+        *("frequency_penalty", "seed", "stop", "ignore_eos", "logit_bias", "json_schema", "reasoning_effort"),
     )
 } | {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens", "response_format": "json_schema"}
-_BODY_KEYS = {*_SETTINGS, "messages", "prompt", "model", "stream", "user", "metadata", "store"}
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "developer": "system"}
+_TOOL_KEYS = ("tools", "tool_choice", "parallel_tool_calls")
+_BODY_KEYS = {*_SETTINGS, "messages", "prompt", "model", "stream", "user", "metadata", "store", *_TOOL_KEYS}
 _CHOOSE = "Name the one that holds the prompt with --column."
-
-
-def normal(name: object) -> str:
-    """A column's name, whatever its case and spacing."""
-    return "_".join(str(name).replace("\ufeff", "").split()).casefold()
-
-
-def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-def is_message(value: Any) -> bool:
-    names = set(map(normal, value)) if isinstance(value, Mapping) else set()
-    return isinstance(value, Message) or names >= {"role", "content"} or names >= {"from", "value"}
 
 
 def to_item(value: Any, line: int | None, column: str | None = None) -> Item:
@@ -119,17 +102,6 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:12]) or "(none)"
 
 
-def structured(value: Any) -> Any:
-    """A table holds a list or an object as JSON, or as Python prints it."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                log.debug("A cell is not in %s's syntax", parse.__module__)  # the traceback would quote the cell
-    return value
-
-
 def _checked(item: Item, row: Mapping[str, Any], sources: tuple[str, ...]) -> Item:
     try:
         return _read(item, row, sources)
@@ -146,9 +118,7 @@ def _read(item: Item, row: Mapping[str, Any], sources: tuple[str, ...]) -> Item:
     row = {name: value for name, value in row.items() if name not in sources}
     if isinstance(asked, Mapping):
         row, asked = row | _request_body(asked), asked.get("messages", asked.get("prompt"))
-    if isinstance(tools := structured(row.get("tools")), list) and tools:
-        raise InputError("The row has tools, and a model cannot be given tools here. Remove them.")
-    item = replace(item, settings=_settings(row))
+    item = replace(item, settings=_settings(row), tool_use=tool_use(row))
     if isinstance(asked, list | tuple) and asked:
         item = _turns(item, asked) if all(isinstance(turn, str) for turn in asked) else _chat(item, asked)
     elif is_blank(asked):
@@ -157,7 +127,7 @@ def _read(item: Item, row: Mapping[str, Any], sources: tuple[str, ...]) -> Item:
         item = replace(item, prompt=asked)
     else:
         raise InputError("A prompt must be a string, a list of messages, or a list of the user's turns.")
-    if all(row.get(name) is None for name in _SYSTEM_COLUMNS):
+    if not item.tool_use and all(row.get(name) is None for name in _SYSTEM_COLUMNS):
         return item
     messages = item.messages or (Message(role="user", content=item.prompt),)
     if (system := _first(row, _SYSTEM_COLUMNS)) is not None:
@@ -180,6 +150,8 @@ def _settings(row: Mapping[str, Any]) -> dict[str, Any]:
         if key in _SETTINGS and value not in (None, ""):
             value = _as_typed(key, structured(value))
             given[_SETTINGS[key]] = _schema_of(value) if key == "response_format" else value
+    if given.get("reasoning_effort") == "none":
+        given |= {"reasoning_effort": None, "think": False}
     if not given:
         return {}
     try:
@@ -217,31 +189,17 @@ def _turns(item: Item, turns: Sequence[str]) -> Item:
 
 def _chat(item: Item, values: Sequence[Any]) -> Item:
     try:
-        messages = [_message(value) for value in values]
+        messages = [to_message(value) for value in values]
     except InputError as error:
         raise InputError(f"Bad message: {error}") from error
-    answers: list[str] = []
+    answers: list[Message] = []
     while messages and messages[-1].role == "assistant":
-        answers.insert(0, messages.pop().content)
+        answers.insert(0, messages.pop())
     if not any(message.role == "user" for message in messages):
         raise InputError("The chat has no turn of the user's to answer.")
-    return replace(item, messages=tuple(messages), expected="\n\n".join(answers) if answers else item.expected)
-
-
-def _message(value: Any) -> Message:
-    if isinstance(value, Message):
-        return value
-    if not is_message(value):
-        raise InputError('expected an object with "role" and "content", or with "from" and "value".')
-    fields = {normal(key): field for key, field in value.items()}
-    if fields.get("tool_calls"):
-        raise InputError("it calls a tool, and only text can be sent.")
-    role, content = normal(fields.get("role") or fields.get("from")), fields.get("content", fields.get("value"))
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise InputError("it has a part that is not text.")
-        content = "".join(part["text"] for part in content)
-    return Message(role=_ROLES.get(role, role), content=content)
+    calls = plain_calls([call for answer in answers for call in answer.tool_calls])
+    expected = calls or "\n\n".join(answer.content for answer in answers) if answers else item.expected
+    return replace(item, messages=tuple(messages), expected=expected)
 
 
 def _text(value: Any) -> str:

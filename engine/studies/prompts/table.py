@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS
-from tokenpace.engine.studies.prompts.layouts import CHAT_COLUMNS, TEXT_COLUMNS, normal
+from tokenpace.engine.studies.prompts.cells import normal
+from tokenpace.engine.studies.prompts.layouts import CHAT_COLUMNS, TEXT_COLUMNS
 
 HEADER_SEARCH_LINES = 50
 _HEADER_NAMES = ("prompt", *TEXT_COLUMNS, *CHAT_COLUMNS, "custom_id")

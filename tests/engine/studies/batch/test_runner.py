@@ -29,7 +29,7 @@ def test_records(engine, batch, tmp_path):
     result = engine.batch(batch(prompts=prompts, output=tmp_path / "o.jsonl", settings=Settings(ignore_eos=True)))
     plain, too_long, empty, half, chat, broken = found = rows(result.output)
     assert [row["index"] for row in found] == list(range(6))
-    assert (plain["context"], plain["prompt"], plain["length"], plain["finished"]) == ("Hello", "Hello", 64, False)
+    assert (plain["context"], plain["prompt"], plain["length"], plain["finished"]) == ("Hello", "<s>Hello", 64, False)
     assert (plain["message"], plain["duration_seconds"], len(plain["token_ids"])) == (None, plain["total_s"], 64)
     assert chat["prompt"] == "<s>user: Hi\nassistant:"
     for row, message in (

@@ -7,6 +7,8 @@ from tokenpace.engine.studies.evaluate.cases import CaseSet, built_in_cases
 from tokenpace.engine.studies.evaluate.checks import make_check
 from tokenpace.engine.studies.evaluate.variants import Variant, only_names_columns
 
+RING = '[{"name": "ring", "arguments": {"who": "Ada"}}]'
+
 
 def passes(check, reply, expected):
     return make_check(EvalRequest(cases=[], check=check)).judge(reply, expected)[0]
@@ -37,6 +39,14 @@ def passes(check, reply, expected):
         ("json:ok", "FALSE", ['{"ok": false}'], ['{"ok": 0}', "{}"]),
         ("json:tag", '{"tag": "a", "why": "x"}', ['{"tag": "A"}'], ['{"tag": "x"}']),
         ("json", {"a": [1], "b": None}, ['{"b": null, "a": [1]}'], ['{"a": [1]}']),
+        ("tool", "none", ["[]"], [RING]),
+        ("tool", "ring", [RING], ["[]", RING.replace("ring", "Ring"), f"[{RING[1:-1]}, {RING[1:-1]}]"]),
+        (
+            "tool",
+            '{"name": "ring", "arguments": {"who": "ada"}}',
+            [RING],
+            [RING.replace("Ada", "Bo"), RING.replace("who", "to")],
+        ),
         (lambda reply, expected: len(reply) == expected, 2, ["ab"], ["abc"]),
     ],
 )
@@ -98,6 +108,8 @@ ROWS = "id,text,label\n1,Hi,a\n2,Bye,b\n"
         (ROWS + "3,So,(\n", {"check": "regex"}, "line 4: .* not a regular expression"),
         (ROWS, {"check": "choice", "choices": ["a", "c"]}, "line 3: .* not among the listed"),
         (ROWS, {"check": "choice", "settings": {"max_tokens": 3}}, "cannot obey max_tokens"),
+        (ROWS, {"check": "tool"}, "line 2: The check `tool` needs tools"),
+        (ROWS, {"tools": "[{"}, "tools: a tool, or a call of one, is a JSON object"),
         ("text,label,answer\nHi,a,b\n", {}, "could be 'answer' or 'label'"),
         ("text\nHi\n", {"min_accuracy": 0}, "No case has an expected answer"),
         ("text,label\n", {}, "no cases"),

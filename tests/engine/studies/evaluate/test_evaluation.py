@@ -213,3 +213,22 @@ def test_flips_are_counted_against_the_highest_precision(engine, llama, monkeypa
         None,
         {"reference": highest.target, "right_to_wrong": 3, "wrong_to_right": 2},
     )
+
+
+def test_the_right_tool_and_arguments_are_checked(engine, script, llama):
+    script.reply = '<tool_call>{"name": "ring", "arguments": {"who": "Ada"}}</tool_call>'
+    template = (
+        "{% for t in tools %}[{{ t.function.name }}]{% endfor %}{% for m in messages %}{{ m.content }}"
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
+    )
+    calls = [{"name": "ring", "arguments": {"who": who}} for who in ("Ada", "Bo")]
+    request = EvalRequest(
+        targets=f"{llama}@cpu",
+        cases=[{"prompt": f"Call {n}", "expected": expected} for n, expected in enumerate([*calls, "ring", "none"])],
+        tools='[{"type": "function", "function": {"name": "ring"}}]',
+        check="tool",
+        template=template,
+        prefix_cache=False,
+    )
+    (row,) = engine.evaluate(request).rows
+    assert ([case.passed for case in row.cases], row.cases[0].tool_calls) == ([True, False, True, False], calls[:1])

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from tokenpace import InputError
+from tokenpace import InputError, Settings
 from tokenpace.engine.studies.prompts.layouts import to_item
 from tokenpace.engine.studies.prompts.reader import read_items
 
@@ -122,7 +122,7 @@ def test_what_is_ambiguous_is_refused_until_a_column_is_named(tmp_path, suffix):
         ({"prompt": "a", "messages": chat("b")}, "any of 'messages', 'prompt'"),
         ({"prompt": "a", "max_tokens": "many"}, "max_tokens: .* rename it"),
         ({"body": {"messages": chat("a"), "n": 3}}, "'n', which cannot be obeyed"),
-        ({"messages": chat("a"), "tools": [{}]}, "tools"),
+        ({"messages": chat("a"), "tools": [{}]}, "name: field required"),
         ({"messages": chat("a", "b")[1:]}, "no turn of the user's"),
         ({"messages": chat([{"type": "image_url"}])}, "not text"),
         ({"system": "a", "messages": chat("b", "c", names=("system", "user"))}, "two system prompts"),
@@ -147,6 +147,10 @@ KEYS = st.sampled_from(
         "input",
         "instruction",
         "response_format",
+        "tools",
+        "tool_calls",
+        "function",
+        "name",
     ]
 )
 LEAVES = st.none() | st.floats() | st.sampled_from(["", "a", "user", "assistant", "[", "[1]", "{1: 2}", "\udc80"])
@@ -187,3 +191,15 @@ def test_a_limit_holds_for_what_a_file_unpacks_to(tmp_path, suffix):
 def test_settings_as_spreadsheets_write_them(length, temperature):
     item = to_item({"prompt": "Hi", "max_tokens": length, "temperature": temperature}, 1)
     assert item.settings == {"max_tokens": 2000, "temperature": 0.5}
+
+
+def test_a_fine_tuning_row_with_tools():
+    call = {"type": "function", "function": {"name": "ring", "arguments": '{"who": "Ada"}'}}
+    calling, answered = {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Busy"}
+    tool = {"type": "function", "function": {"name": "ring", "strict": True}}
+    row = {"messages": [*chat("Ring Ada"), calling, answered, calling], "tools": [tool], "tool_choice": tool}
+    item = to_item(row, 1)
+    request = item.request(Settings())
+    assert (request.tools[0].name, request.forced_tool, request.messages[1].tool_calls[0].name) == ("ring",) * 3
+    assert (item.expected, request.messages[-1].role) == ([{"name": "ring", "arguments": {"who": "Ada"}}], "tool")
+    assert json.dumps(item.identity()) == json.dumps(to_item(row, 2).identity())

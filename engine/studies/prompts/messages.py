@@ -1,0 +1,87 @@
+"""Messages, tools and calls as OpenAI's files and ShareGPT write them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.request import Message
+from tokenpace.engine.core.tools import Tool, ToolCall
+from tokenpace.engine.studies.prompts.cells import normal, structured
+
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "developer": "system"}
+
+
+def is_message(value: Any) -> bool:
+    names = set(map(normal, value)) if isinstance(value, Mapping) else set()
+    has_role = "role" in names and not names.isdisjoint({"content", "tool_calls"})
+    return isinstance(value, Message) or has_role or names >= {"from", "value"}
+
+
+def to_message(value: Any) -> Message:
+    if isinstance(value, Message):
+        return value
+    if not is_message(value):
+        raise InputError('expected an object with "role" and "content", or with "from" and "value".')
+    fields = {normal(key): field for key, field in value.items()}
+    role, content = normal(fields.get("role") or fields.get("from")), fields.get("content", fields.get("value"))
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise InputError("it has a part that is not text.")
+        content = "".join(part["text"] for part in content)
+    calls = to_calls(fields.get("tool_calls") or [])
+    return Message(
+        role=_ROLES.get(role, role),
+        content="" if content is None and calls else content,
+        reasoning=fields.get("reasoning_content") or fields.get("reasoning") or "",
+        tool_calls=calls,
+        tool_call_id=fields.get("tool_call_id"),
+    )
+
+
+def to_tools(value: Any) -> tuple[Tool, ...]:
+    def tool(given: Mapping[str, Any]) -> Tool:
+        return Tool(**{name: given[name] for name in ("name", "description", "parameters") if given.get(name)})
+
+    return tuple(each if isinstance(each, Tool) else tool(_function(each)) for each in _listed(value))
+
+
+def to_calls(value: Any) -> tuple[ToolCall, ...]:
+    """One without an id is given the same one each time, so that its prompt stays the same."""
+    return tuple(
+        ToolCall(
+            name=function.get("name"), arguments=function.get("arguments"), id=call.get("id") or f"call{number:05}"
+        )
+        for number, call in enumerate(_listed(value))
+        for function in [_function(call)]
+    )
+
+
+def plain_calls(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
+    return [{"name": call.name, "arguments": structured(call.arguments)} for call in calls]
+
+
+def tool_use(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a request that a row's `tools`, `tool_choice` and `parallel_tool_calls` stand for, as JSON."""
+    if not isinstance(listed := structured(row.get("tools")), list | tuple) or not listed:
+        return {}
+    fields: dict[str, Any] = {"tools": [tool.model_dump() for tool in to_tools(listed)]}
+    if isinstance(choice := structured(row.get("tool_choice")), Mapping):
+        fields |= {"tool_choice": "required", "forced_tool": _function(choice).get("name")}
+    elif choice:
+        fields["tool_choice"] = choice
+    if row.get("parallel_tool_calls") not in (None, ""):
+        fields["parallel_tool_calls"] = row["parallel_tool_calls"]
+    return json.loads(json.dumps(fields, default=str))
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    value = structured(value)
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _function(value: Any) -> Mapping[str, Any]:
+    inner = value.get("function") or value if isinstance(value, Mapping) else None
+    if not isinstance(inner, Mapping):
+        raise InputError('A tool, or a call of one, is a JSON object with a "name".')
+    return inner
