@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import operator
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,10 @@ from pydantic import BaseModel, Field
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Message, Request
+from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import DEFAULT_MODEL
+from tokenpace.engine.core.tools import Tool, ToolCall
 from tokenpace.engine.history.database import Database, to_stored_time
 from tokenpace.engine.history.schema import conversations
 from tokenpace.engine.history.veil import Veil
@@ -26,9 +29,19 @@ _GONE = "That chat no longer exists. Choose another, or start a new one."
 
 
 class ChatMessage(BaseModel):
-    role: Literal["user", "assistant"]
+    role: Literal["user", "assistant", "tool"]
     content: str
     run_id: str | None = None
+    reasoning: str = Field(default="", exclude_if=operator.not_)
+    tool_calls: tuple[ToolCall, ...] = Field(default=(), exclude_if=operator.not_)
+    tool_call_id: str | None = Field(default=None, exclude_if=operator.not_)
+
+    @classmethod
+    def of(cls, run: Run) -> "ChatMessage":
+        return cls(run_id=run.id, **dict(run.as_message()))
+
+    def as_message(self) -> Message:
+        return Message(**self.model_dump(exclude={"run_id"}))
 
 
 class ChatSetup(BaseModel):
@@ -40,16 +53,18 @@ class ChatSetup(BaseModel):
     template: str | None = None
     tokenizer: str | None = None
     settings: Settings = Field(default_factory=Settings)
+    tools: tuple[Tool, ...] = Field(default=(), exclude_if=operator.not_)
 
     def request(self, messages: list[ChatMessage]) -> Request:
         return Request(
             target=self.target,
-            messages=[Message(role=message.role, content=message.content) for message in messages],
+            messages=[message.as_message() for message in messages],
             raw=self.raw,
             system=None if self.raw else self.system,
             template=None if self.raw else self.template,
             tokenizer=self.tokenizer,
             settings=self.settings,
+            tools=self.tools,
         )
 
 

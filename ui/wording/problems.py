@@ -31,11 +31,15 @@ LABELS = {
     "tokenizer": "Tokenizer",
     "raw": "Raw mode",
     "think": "Thinking",
+    "reasoning_effort": "Thinking effort",
+    "thinking_tokens": "Thinking budget",
+    "tools": "Tools",
     "target": "Model",
     "messages": "Message",
     "--tokenizer": "Tokenizer",
     "--template": "Chat template",
     "--max-tokens": "Max tokens",
+    "--thinking-tokens": "Thinking budget",
 }
 """By field or flag. A tab adds its own."""
 # What only whoever starts Tokenpace can change has no control on the page.

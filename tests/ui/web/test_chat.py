@@ -7,8 +7,13 @@ from playwright.sync_api import expect
 from tests.support import wait_until
 from tokenpace import Settings
 from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation
-from tokenpace.engine.presets import ModelPreset, SamplingPreset
+from tokenpace.engine.presets import ModelPreset, SamplingPreset, TemplatePreset
 
+CALLING = (
+    "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}{% for m in messages %}{{ m.content }}"
+    "{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}</tool_call>{% endfor %}{% endfor %}"
+)
 HOSTILE = (
     "List<int> <script>alert(1)</script> <img src=x onerror=alert(2)> $5 and $6 ![cat](http://127.0.0.1:9/cat.png) "
     "${alert(3)} {{value}} @children 今天下雨 👩🏽‍🚀🌧️ a != b , isn 't  end"
@@ -208,11 +213,38 @@ def test_the_inspector_shows_characters_and_its_branch_is_a_saved_chat(script, u
     visitor = visit(url)
     inspector = visitor.inspect(visitor.ask("Weather?"))
     expect(inspector.locator(".tp-tokens")).to_have_text("今天下雨")
-    inspector.locator(".tp-token").last.click()
-    inspector.locator(".tp-alternatives button").nth(1).click()
+    inspector.locator(".tp-token").first.focus()
+    for key in ("ArrowRight", "Enter", "Tab", "Enter"):
+        visitor.page.keyboard.press(key)
     expect(visitor.page.locator("#tp-saved li")).to_have_text([re.compile("Weather.*branch"), re.compile("Weather")])
+    branch, first = engine.history.list()
+    second_best = list(engine.inspect(first))[-1].choices[1].alternatives[1].token_id
+    assert branch.token_ids[:2] == [first.token_ids[0], second_best]
     visitor.page.go_back()
     expect(inspector).to_have_count(0)
+
+
+def test_a_tool_is_called_and_its_typed_result_goes_on_with_the_thoughts(script, url, visit, engine):
+    engine.presets.save("calling", TemplatePreset(jinja=CALLING))
+    script.reply = '<think>Ask it</think><tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+    visitor = visit(url)
+    visitor.unfold("Template")
+    visitor.choose("Chat template", "calling")
+    visitor.unfold("Tool calls")
+    visitor.field("Tools").fill("weather")
+    visitor.send("Rain?")
+    expect(visitor.page.locator("#tp-problem")).to_contain_text("Tools: write them as JSON")
+    visitor.field("Tools").fill('{"type": "function", "function": {"name": "weather"}}')
+    reply = visitor.ask("Rain?")
+    expect(reply.locator(".tp-call")).to_have_text('Calls weather{"city": "Oslo"}')
+    expect(reply).to_contain_text(re.compile(r"thought for \d+ tokens"))
+    visitor.reload()
+    script.reply = "No rain"
+    visitor.field("Result of weather").fill("Sunny")
+    visitor.button("Send results").click()
+    expect(visitor.replies.last).to_contain_text("No rain")
+    assert engine.history.list()[0].prompt.endswith("[weather]Rain?(Ask it)<tool_call>weather</tool_call>Sunny")
+    expect(visitor.button("Send results")).to_have_count(0)
 
 
 def test_saved_chats_are_searched_renamed_and_exported(script, url, visit, engine, targets):

@@ -7,11 +7,8 @@ from tests.support import tiny, wait_until
 from tests.support.page import serving
 from tests.support.scripted import Script, use_backend
 from tokenpace import Engine, Target
-from tokenpace.engine.core.appearance import Palette
-from tokenpace.engine.history.conversations import ChatMessage
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.compare.defaults import default_targets
-from tokenpace.ui.web.widgets.transcript import render_transcript
 
 
 @pytest.fixture
@@ -151,40 +148,6 @@ def test_the_default_columns_need_no_conversion(engine, llama):
         defaults = default_targets(site)
     converting = {option.target for option in engine.models.check(str(llama)).options if option.converts}
     assert defaults[0] == named != defaults[1] and converting and converting.isdisjoint(defaults)
-
-
-@pytest.mark.parametrize("text", ["a **b** c", "[a](http://x.invalid 'title')", "```python\nif a: b\n```", "# a\n- b"])
-def test_the_parting_mark_fits_anywhere_in_markdown(text):
-    for offset in range(len(text) + 1):
-        html = render_transcript([ChatMessage(role="assistant", content=text)], {}, False, Palette(), parts_at=offset)
-        before, _, _ = html.partition("<mark")
-        assert (html.count("<mark"), before.rfind("<") < before.rfind(">"), "\ue000" in html) == (1, True, False)
-
-
-def test_branching_from_a_token(url, visit, engine):
-    visitor = visit(url)
-    visitor.unfold("Sampling")
-    visitor.field("Max tokens").fill("12")
-    visitor.ask("Hello")
-    visitor.button("Inspect tokens").click()
-    tokens, alternatives = visitor.page.locator(".tp-token"), visitor.page.locator(".tp-alternatives button")
-    expect(tokens).to_have_count(12)
-    tokens.nth(2).hover()
-    expect(visitor.text("Token 3,")).to_be_visible()
-    expect(alternatives).to_have_count(10)
-    shade = tokens.nth(2).evaluate("token => getComputedStyle(token).backgroundColor")
-    visitor.button("By time").click()
-    expect(tokens.nth(2)).not_to_have_css("background-color", shade)
-    tokens.nth(2).focus()
-    for key in ("ArrowRight", "Enter", "Tab", "Enter"):
-        visitor.page.keyboard.press(key)
-    expect(visitor.replies).to_contain_text("branch")
-    branch, first = engine.history.list()
-    second_best = list(engine.inspect(first))[-1].choices[3].alternatives[1].token_id
-    assert branch.token_ids[:4] == [*first.token_ids[:3], second_best]
-    assert len(engine.conversations.list()) == 2
-    visitor.button("Close").click()
-    expect(tokens).to_have_count(0)
 
 
 def test_an_address_opens_only_for_its_owner(scripts, engine, targets, visit):

@@ -4,8 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.history.conversations import ChatMessage
 from tokenpace.ui.web.widgets.markdown import GrowingMarkdown, render_markdown, split_thinking
 from tokenpace.ui.web.widgets.sampling_form import read_stop_texts, write_stop_texts
+from tokenpace.ui.web.widgets.transcript import render_message
 
 PIECES = [
     "\n",
@@ -150,3 +153,16 @@ def test_one_long_list_is_not_parsed_at_every_frame(monkeypatch):
         text += f"- item {number}\n"
         assert f"item {number}" in growing.render(text)
     assert sum(length > len(text) / 2 for length in parses) < 20
+
+
+@pytest.mark.parametrize("text", ["a **b** c", "[a](http://x.invalid 'title')", "```python\nif a: b\n```", "# a\n- b"])
+def test_the_parting_mark_fits_anywhere_in_markdown(text):
+    for offset in range(len(text) + 1):
+        html = render_message(ChatMessage(role="assistant", content=text), None, False, Palette(), parts_at=offset)
+        before, _, _ = html.partition("<mark")
+        assert (html.count("<mark"), before.rfind("<") < before.rfind(">"), "\ue000" in html) == (1, True, False)
+
+
+def test_thoughts_that_an_older_chat_has_in_its_text_are_folded():
+    html = render_message(ChatMessage(role="assistant", content="<think>Hm</think>Four"), None, False, Palette())
+    assert "<summary>Thinking</summary><p>Hm</p>\n</details><p>Four</p>" in html

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,8 +71,14 @@ def test_the_page_names_no_flag_or_field_and_leaves_other_words_alone(message, w
         logit_bias=st.none() | st.just({13: -5.0}),
         speculate=st.sampled_from([None, False]),
         kv_cache=st.booleans(),
+        think=st.none() | st.booleans(),
+        reasoning_effort=st.sampled_from([None, "low"]),
     )
 )
 def test_settings_survive_their_form(settings):
     form = SamplingForm(None, guesses_unasked=True)
     assert form.read(form.write(settings)) == settings
+
+
+def test_the_form_has_every_setting():
+    assert set(re.findall(r'name="(\w+)"', SamplingForm(None, True).markup())) == set(Settings.model_fields)

@@ -43,7 +43,7 @@ new ResizeObserver(() => requestAnimationFrame(fit)).observe(chat.closest("#tp-t
   if (!log?.querySelector("#tp-live")) return setTimeout(follow, 20);
   let following = true;
   let lastTop = 0;
-  const toEnd = () => following && !log.querySelector("form") && (log.scrollTop = log.scrollHeight);
+  const toEnd = () => following && !log.querySelector(".tp-user form") && (log.scrollTop = log.scrollHeight);
   log.addEventListener("scroll", () => {
     const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
     following = atEnd || (following && log.scrollTop >= lastTop);

@@ -27,7 +27,7 @@ function apply(change) {
   while (messages.children.length > change.keep) messages.lastChild.remove();
   messages.insertAdjacentHTML("beforeend", change.html);
   version = change.version;
-  if (change.accepted !== undefined) messages.children[change.accepted]?.querySelector("form")?.remove();
+  messages.children[change.accepted]?.querySelector("form")?.remove();
   if (change.refused) openEditor(...change.refused);
   if (change.toEnd) element.dispatchEvent(new Event("tp-to-end", { bubbles: true }));
 }
@@ -38,6 +38,11 @@ element.addEventListener("click", (event) => {
   if (event.target.dataset.action !== "edit") return;
   event.preventDefault();
   openEditor(Number(event.target.dataset.index));
+});
+element.addEventListener("submit", (event) => {
+  if (!event.target.matches(".tp-results")) return;
+  event.preventDefault();
+  trigger("action", { action: "results", results: [...event.target.querySelectorAll("textarea")].map((area) => area.value) });
 });
 watch("value", () => apply(props.value));
 apply(props.value);

@@ -14,6 +14,7 @@ class LiveReply:
     progress: Progress = field(default_factory=lambda: Progress("resolve", "Starting"))
     started: Started | None = None
     text: str = ""
+    reasoning: str = ""
     times_s: tuple[float, ...] = ()
     run: Run | None = None
     problem: str | None = None
@@ -27,6 +28,7 @@ class LiveReply:
                     self.started = event
                 case Delta():
                     self.text += event.text
+                    self.reasoning += event.reasoning
                     self.times_s += event.times_s
                 case Finished():
                     self.run = event.run

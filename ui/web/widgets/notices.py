@@ -53,6 +53,7 @@ def _limit_lines(limits: Limits) -> list[str]:
         f"You can make {limits.requests_per_minute:,} requests a minute, and {limits.requests_at_once:,} at once. "
         f"The queue holds {limits.queue_length:,}.",
         f"A batch has at most {limits.batch_replies:,} replies, and it or a benchmark {limits.bench_tokens:,} tokens.",
+        f"An evaluation has at most {limits.evaluation_replies:,} replies.",
         f"You can run {count(limits.measurements_each, 'measurement')} at a time, "
         f"and the server keeps the last {limits.kept_studies:,} results of all its visitors.",
         f"A file has at most {format_size(limits.upload_bytes)}, and a JSON schema {limits.schema_depth} levels.",

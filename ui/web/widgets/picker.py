@@ -15,6 +15,7 @@ from tokenpace.engine.models.placement import Option
 from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
+from tokenpace.ui.web.widgets.address import link
 from tokenpace.ui.web.widgets.markup import QUIET, escape
 
 log = logging.getLogger(__name__)
@@ -128,7 +129,9 @@ class TargetPicker(Picker):
     def _models(self, chosen: set[str]) -> str:
         engine = self._site.engine
         presets = engine.presets.load()
-        models = dict.fromkeys([*self._named, *(stored.model for stored in engine.models.stored())], "")
+        models = dict.fromkeys(
+            [*self._named, *(stored.model for stored in engine.models.stored()), *engine.models.elsewhere()], ""
+        )
         for name, preset in presets.models.items():  # an id says more than a name, unless two presets share it
             shared = sum(other.model == preset.model for other in presets.models.values()) > 1
             about = f"{name}: {preset.description}" if preset.description else f"Preset {name}"
@@ -148,16 +151,21 @@ class TargetPicker(Picker):
     def _ways(self, target: Target) -> str:
         check = self._site.engine.models.check(target.model)
         automatic = (target.device, target.precision) == (AUTO, AUTO)
-        html = _entry(str(Target(target.model)), "Automatic", "The fastest that loses little", automatic)
-        missing = {}
+        reason = next((option.reason for option in check.options if option.reason), "The fastest that loses little")
+        html = _entry(str(Target(target.model)), "Automatic", reason, automatic)
+        missing: dict[str, str] = {}
+        installable: dict[str, None] = {}
         for option in check.options:
             device, precision = option.target.device, option.target.precision
             name = placement_name(device, precision if option.budget_bytes else AUTO)
-            if option.problem:
+            if option.install:
+                installable[placement_name(device)] = None
+            elif option.problem:
                 missing[name] = f"{name}: {option.problem}"
             else:
                 chosen = (device, precision) == (target.device, target.precision)
                 html += _entry(str(Target(target.model, device, precision)), name, self._state(check, option), chosen)
+        html += "".join(markup.link(f"Install {name}, under Models", link("Models")) for name in installable)
         return html + markup.folded("What is unavailable, and why", list(missing.values()))
 
     def _served(self, endpoint: str) -> tuple[list[str], str]:

@@ -40,17 +40,16 @@ class SamplingControls:
         self._typed = gr.HTML(
             "{}",
             label=LABEL,
-            html_template="",
+            html_template=self._form.markup(),
             js_on_load=markup.behaviour("Sampling"),
             apply_default_css=False,
             elem_classes=["tp-sampling", KEPT],
-            form=self._form.markup(),
             presets=self._presets(),
             defaults=self._defaults,
         )
         self.inputs = [self._typed]
         chosen = picker.inputs if picker else []
-        triggers = [*opened, *(control.change for control in chosen)]
+        triggers = [*opened, self._typed.select, *(control.change for control in chosen)]
         gr.on(triggers, self._refresh, {self._typed, *chosen}, self._typed, trigger_mode="always_last", **QUIET)
         if saveable and not site.public:
             saved = preset_form(

@@ -25,6 +25,8 @@ class FormField:
     lines: int = 1
     ticked: bool | None = None
     """For a checkbox: how it starts."""
+    choices: Mapping[str, str] | None = None
+    """For a list: each value's name."""
 
 
 _COMMON = (
@@ -36,6 +38,9 @@ _COMMON = (
     FormField("repetition_penalty", "Above 1 discourages repeating", (1, 2, 0.01)),
 )
 _MORE = (
+    FormField("think", "For a model that can think before it answers", choices={"true": "On", "false": "Off"}),
+    FormField("reasoning_effort", "For a model that has levels", choices={e: e for e in ("low", "medium", "high")}),
+    FormField("thinking_tokens", "The most tokens that it may think for"),
     FormField("seed", "The same seed repeats a reply; random if empty"),
     FormField("json_schema", "The reply is then JSON that is valid under it", lines=3),
     FormField("stop", r"One on each line; \n is a newline", lines=2),
@@ -92,7 +97,7 @@ class SamplingForm:
         if settings.stop_tokens:
             given["stop_tokens"] = "\n".join(",".join(map(str, ids)) for ids in settings.stop_tokens)
         return {
-            name: _as_typed(given[name])
+            name: given[name] if field.ticked is not None else _as_typed(given[name])
             for name, field in self._fields.items()
             if name in given and given[name] is not field.ticked
         }
@@ -114,8 +119,8 @@ def _read_stop_tokens(text: str) -> list[tuple[int, ...]]:
         raise InputError(f"stop_tokens: {error}") from error
 
 
-def _as_typed(value: object) -> str | bool:
-    if isinstance(value, bool | str):
+def _as_typed(value: object) -> str:
+    if isinstance(value, str):
         return value
     return json.dumps(value, ensure_ascii=False).removesuffix(".0")
 
@@ -123,9 +128,14 @@ def _as_typed(value: object) -> str | bool:
 def _row(field: FormField) -> str:
     label = escape(LABELS[field.name])
     named = f'name="{field.name}" aria-label="{label}"'
+    hint = escape(field.hint).replace("\\", "&#92;")  # Gradio reads the form as a JavaScript template
     title = f"<span>{label}</span>"
     if field.ticked is not None:
         control = f'<label><input type="checkbox" {named}{" checked" * field.ticked}>{title}</label>'
+    elif field.choices:
+        choices = {"": "The model's own", **field.choices}
+        options = "".join(f'<option value="{value}">{name}</option>' for value, name in choices.items())
+        control = f"{title}<select {named}>{options}</select>"
     elif field.slider:
         least, most, step = field.slider
         # The box is what a keyboard or a screen reader uses.
@@ -136,4 +146,4 @@ def _row(field: FormField) -> str:
         control = f'{title}<textarea {named} rows="{field.lines}"></textarea>'
     else:
         control = f'{title}<input {named} autocomplete="off">'
-    return f'<div class="tp-field">{control}<small>{escape(field.hint)}</small></div>'
+    return f'<div class="tp-field">{control}<small>{hint}</small></div>'

@@ -1,10 +1,11 @@
 """A conversation as HTML."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.run import Run, decode_rate
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.tools import ToolCall
 from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
 from tokenpace.engine.history.conversations import ChatMessage
 from tokenpace.ui.web.widgets import markup
@@ -30,11 +31,13 @@ def render_message(
 ) -> str:
     """With its `index` it can be edited or regenerated. `parts_at` is a place to mark in a reply."""
     actions, figures, details = [markup.button("Copy", "copy")], "", ""
-    if message.role == "user":
+    if message.role == "tool":
+        body = markup.note("The tool's result") + _plain(message.content)
+    elif message.role == "user":
         body = _plain(message.content)
         actions += [] if index is None else [markup.button("Edit", "edit", index=index)]
     else:
-        body = _marked_body(message.content, run.prompt if run else "", raw, parts_at)
+        body = _reply_body(message, run, raw, parts_at) + _calls(message.tool_calls, answerable=index is not None)
         actions += [] if raw else [markup.button("Plain text", "plain")]
         actions += [] if index is None else [markup.button("Regenerate", "regenerate")]
         if run and not anonymous:
@@ -43,30 +46,6 @@ def render_message(
     return (
         f'<article class="tp-message tp-{message.role}" data-text="{escape(message.content)}">'
         f'{body}{figures}<div class="tp-actions">{"".join(actions)}</div>{details}</article>'
-    )
-
-
-def render_transcript(
-    messages: Sequence[ChatMessage],
-    runs: Mapping[str, Run],
-    raw: bool,
-    palette: Palette,
-    editable: bool = False,
-    parts_at: int | None = None,
-    anonymous: bool = False,
-) -> str:
-    """`parts_at` is a place to mark in the last reply."""
-    return "".join(
-        render_message(
-            message,
-            runs.get(message.run_id or ""),
-            raw,
-            palette,
-            index=index if editable else None,
-            parts_at=parts_at if index == len(messages) - 1 else None,
-            anonymous=anonymous,
-        )
-        for index, message in enumerate(messages)
     )
 
 
@@ -85,15 +64,13 @@ class LiveView:
             return markup.progress(live.progress.message, live.progress.fraction)
         started, text, times = live.started, live.text, live.times_s
         remote = Target.parse(started.target).remote
-        if not (times or text):
+        if not (times or text or live.reasoning):
             reading = f"Reading the prompt: {count(started.prompt_tokens, 'token')}"
             body = markup.waiting("Waiting for the server" if remote else reading)
         elif self._raw:
-            body = _plain(text)
+            body = _plain(live.reasoning + text)
         else:
-            thinking, answer = split_thinking(text, started.prompt)
-            thinking_html = None if thinking is None else self._thinking.render(thinking)
-            body = _folded(thinking_html, self._answer.render(answer), has_answer=bool(answer.strip()))
+            body = _folded(self._thinking.render(live.reasoning), self._answer.render(text), bool(text.strip()))
         rate = decode_rate(len(times), times[0], times[-1]) if times else None
         figures = [] if remote else wording.figures(times[0] if times else None, rate, len(times))
         line = _figures_line(started.target, figures, ["cold"] if started.cold else [], self._palette)
@@ -104,34 +81,49 @@ def _plain(text: str) -> str:
     return f'<div class="tp-body tp-plain">{escape(text)}</div>'
 
 
-def _marked_body(text: str, prompt: str, raw: bool, offset: int | None) -> str:
-    body = _reply_body(text, prompt, raw)
-    if offset is None:
-        return body
-    # The mark goes through the renderer as a character. If that changes the Markdown, show plain text.
-    marked = _reply_body(text[:offset] + _MARKER + text[offset:], prompt, raw)
-    before, found, after = marked.partition(_MARKER)
-    if _MARKER not in text and found and before + after == body and before.rfind("<") < before.rfind(">"):
-        return before + _PARTING_MARK + after
-    return _plain(markup.Html(escape(text[:offset]) + _PARTING_MARK + escape(text[offset:])))
-
-
-def _reply_body(text: str, prompt: str, raw: bool) -> str:
-    if not text.strip():
-        return markup.note("No text was written.")
+def _reply_body(message: ChatMessage, run: Run | None, raw: bool, parts_at: int | None) -> str:
+    thinking, answer = message.reasoning or (run.reasoning if run else ""), message.content
+    if not (thinking or raw or (run and run.reply_format)):  # an older chat has its thoughts in its text
+        found, answer = split_thinking(answer, run.prompt if run else "")
+        thinking, parts_at = found or "", parts_at if found is None else None
+    if not (thinking + answer).strip():
+        return "" if message.tool_calls else markup.note("No text was written.")
     if raw:
-        return _plain(text)
-    thinking, answer = split_thinking(text, prompt)
-    if thinking is not None and not (thinking + answer).strip():
-        return _plain(text)
-    thinking_html = None if thinking is None else render_markdown(thinking)
-    return _folded(thinking_html, render_markdown(answer), has_answer=bool(answer.strip()))
+        return _plain(answer if parts_at is None else _marked_text(answer, parts_at))
+    has_answer = bool(answer.strip() or message.tool_calls)
+    return _folded(render_markdown(thinking), _marked_markdown(answer, parts_at), has_answer)
 
 
-def _folded(thinking_html: str | None, answer_html: str, has_answer: bool) -> str:
+def _marked_text(text: str, offset: int) -> markup.Html:
+    return markup.Html(escape(text[:offset]) + _PARTING_MARK + escape(text[offset:]))
+
+
+def _marked_markdown(text: str, offset: int | None) -> str:
+    html = render_markdown(text)
+    if offset is None:
+        return html
+    # The mark goes through the renderer as a character. If that changes the Markdown, show plain text.
+    before, found, after = render_markdown(text[:offset] + _MARKER + text[offset:]).partition(_MARKER)
+    if _MARKER not in text and found and before + after == html and before.rfind("<") < before.rfind(">"):
+        return before + _PARTING_MARK + after
+    return f'<p class="tp-plain">{_marked_text(text, offset)}</p>'
+
+
+def _calls(calls: Sequence[ToolCall], answerable: bool) -> str:
+    shown = "".join(
+        f'<div class="tp-call"><b>Calls {escape(call.name)}</b><pre>{escape(call.arguments)}</pre></div>'
+        for call in calls
+    )
+    if not (calls and answerable):
+        return shown
+    boxes = "".join(f'<label>Result of {escape(call.name)}<textarea rows="2"></textarea></label>' for call in calls)
+    return f'{shown}<form class="tp-results">{boxes}<button class="tp-action">Send results</button></form>'
+
+
+def _folded(thinking_html: str, answer_html: str, has_answer: bool) -> str:
     """Reasoning stays open until there is an answer, so that a reply is never blank."""
     fold = ""
-    if thinking_html is not None:
+    if thinking_html:
         state = "" if has_answer else " open"
         fold = f'<details class="tp-think"{state}><summary>Thinking</summary>{thinking_html}</details>'
     return f'<div class="tp-body">{fold}{answer_html}</div>'
@@ -145,6 +137,9 @@ def _figures_line(target: str, figures: Sequence[str], marks: Sequence[str], pal
 def run_line(run: Run, palette: Palette) -> str:
     """Its name, first token and speed, and whatever changes how they or the text should be read."""
     speeds = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)[:-1]
+    if run.reasoning_tokens:
+        answered = "" if run.answer_ttft_s is None else f", answer after {format_seconds(run.answer_ttft_s)}"
+        speeds.append(f"thought for {count(run.reasoning_tokens, 'token')}{answered}")
     ending = [] if run.finish_reason == "eos" else [wording.ENDINGS[run.finish_reason]]
     problems = (markup.error(run.error) if run.error else "") + markup.warnings(run.warnings)
     return _figures_line(run.target, speeds, wording.marks(run) + ending, palette) + problems
@@ -155,6 +150,7 @@ def _details(run: Run) -> str:
     used = run.settings.model_dump(exclude_defaults=True)
     facts = {
         "Model": run.target,
+        "Chosen because": run.chosen_because,
         "Prompt": f"{count(run.prompt_tokens - run.cached_tokens, 'token')} read at {format_rate(run.prefill_tps)}",
         "Reply": f"{count(run.completion_tokens, 'token')} in {format_seconds(run.total_s)}",
         "Shortcuts": ", ".join(wording.shortcuts(run)),

@@ -28,6 +28,7 @@ window.tokenpacePicker = ({ element, trigger, watch }) => {
   picker.addEventListener("click", ({ target, detail }) => {
     const entry = target.closest("[data-target]");
     const button = target.closest(".tp-pick");
+    if (target.closest(".tp-menu a")) menu.hidePopover();
     if (entry) choose(entry.dataset.target, "stay" in entry.dataset);
     if (!button || (wasOpen && detail)) return;
     if (search) search.value = "";

@@ -3,8 +3,7 @@
   const CHANGED = "(changed)";
   const canonical = (typed) => JSON.stringify(Object.entries(typed).sort());
 
-  window.tokenpaceSampling = ({ element, props, watch }) => {
-    element.innerHTML = props.form;
+  window.tokenpaceSampling = ({ element, trigger, props, watch }) => {
     const select = element.querySelector("select");
     const boxes = [...element.querySelectorAll("[name]")];
     const read = () => JSON.parse(props.value || "{}");
@@ -43,6 +42,8 @@
     }
 
     function draw() {
+      // Gradio drops these from a component that is updated before it is first shown.
+      if (!props.presets || !props.defaults) return trigger("select");
       const typed = read();
       for (const box of boxes) {
         const slider = box.parentElement.querySelector("[type=range]");

@@ -10,6 +10,7 @@ from tokenpace.engine.history.conversations import ChatSetup
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.chat.log import transcript_area
 from tokenpace.ui.web.tabs.chat.saved import SavedChats
+from tokenpace.ui.web.tabs.chat.tools import EXAMPLE, read_tools, write_tools
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.picker import Values, target_picker
 from tokenpace.ui.web.widgets.prompt_controls import PromptControls
@@ -37,8 +38,11 @@ class ChatLayout:
                 self._sampling = SamplingControls(
                     site, opened, DEFAULT_MAX_TOKENS, guesses_unasked=True, picker=self.picker, saveable=True
                 )
+                with gr.Accordion("Tool calls", open=False):
+                    about = "The model may ask for these. Nothing is run: you type each result"
+                    self._tools = gr.Textbox(label="Tools", info=about, placeholder=EXAMPLE, lines=5)
                 self._raw = gr.Checkbox(label="Raw mode", info="Continue the text, with no template or system prompt")
-        self.setup = [*self.picker.inputs, self._raw, *self._prompting.inputs, *self._sampling.inputs]
+        self.setup = [*self.picker.inputs, self._raw, self._tools, *self._prompting.inputs, *self._sampling.inputs]
 
     def _lay_out_conversation(self) -> None:
         with gr.Column(elem_id="tp-log"):
@@ -59,6 +63,7 @@ class ChatLayout:
         return ChatSetup(
             target=str(self.picker.read(values)),
             raw=values[self._raw],
+            tools=tuple(read_tools(values[self._tools] or "")),
             settings=self._sampling.read(values),
             **self._prompting.read(values),
         )
@@ -69,4 +74,5 @@ class ChatLayout:
             **self._prompting.show(setup.system, setup.template, setup.tokenizer),
             **self._sampling.show(setup.settings),
             self._raw: setup.raw,
+            self._tools: write_tools(setup.tools),
         }

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import textwrap
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import gradio as gr
 
 from tokenpace.engine.core.errors import StorageError, TokenpaceError
+from tokenpace.engine.core.request import Message
 from tokenpace.engine.history.conversations import Conversation, ConversationTitle
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
@@ -65,20 +67,28 @@ class SavedChats:
 
 
 def as_markdown(chat: Conversation) -> str:
-    turns = [f"## {turn['role'].capitalize()}\n\n{turn['content']}" for turn in _turns(chat)]
-    return "\n\n".join([f"# {chat.title}", f"Last answered by `{chat.setup.target}`.", *turns]) + "\n"
+    parts = [f"# {chat.title}", f"Last answered by `{chat.setup.target}`."]
+    for message in _turns(chat):
+        parts += [f"## {message.role.capitalize()}", textwrap.indent(message.reasoning, "> ", lambda line: True)]
+        parts += [message.content, *(f"Calls `{call.name}` with `{call.arguments}`" for call in message.tool_calls)]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def as_json(chat: Conversation) -> str:
-    """With `messages` as the OpenAI API takes them."""
+    """With `messages` and `tools` as the OpenAI API takes them."""
+    messages = []
+    for message in _turns(chat):
+        calls = [call.as_function() for call in message.tool_calls]
+        messages.append(message.model_dump() | ({"tool_calls": calls} if calls else {}))
     settings = chat.setup.settings.model_dump(mode="json", exclude_defaults=True)
-    exported = {"title": chat.title, "model": chat.setup.target, "settings": settings, "messages": _turns(chat)}
-    return json.dumps(exported, ensure_ascii=False, indent=2) + "\n"
+    exported = {"title": chat.title, "model": chat.setup.target, "settings": settings, "messages": messages}
+    tools = {"tools": [tool.as_function() for tool in chat.setup.tools]} if chat.setup.tools else {}
+    return json.dumps(exported | tools, ensure_ascii=False, indent=2) + "\n"
 
 
-def _turns(chat: Conversation) -> list[dict[str, str]]:
-    system = [{"role": "system", "content": chat.setup.system}] if chat.setup.system and not chat.setup.raw else []
-    return [*system, *({"role": message.role, "content": message.content} for message in chat.messages)]
+def _turns(chat: Conversation) -> list[Message]:
+    system = [Message(role="system", content=chat.setup.system)] if chat.setup.system and not chat.setup.raw else []
+    return [*system, *(message.as_message() for message in chat.messages)]
 
 
 def _list(chats: Sequence[ConversationTitle], current: str | None) -> str:

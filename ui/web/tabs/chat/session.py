@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tokenpace.engine.core.errors import Cancelled, InputError, StorageError, brief
@@ -82,13 +83,25 @@ class ChatSession:
                 raise InputError("There is no reply to regenerate. Send a message first.")
             self._start(self.conversation.messages[:-1], setup, "", None)
 
+    def answer_calls(self, results: Sequence[str], setup: ChatSetup) -> None:
+        """Goes on with what the tools returned: one result for each call of the last reply."""
+        with self._lock:
+            self.settle()
+            messages = self.conversation.messages
+            calls = messages[-1].tool_calls if messages else ()
+            if not calls or len(calls) != len(results):
+                raise InputError("These results are not for the last reply's calls. Reload the page.")
+            answers = zip(calls, results, strict=True)
+            added = [ChatMessage(role="tool", content=result, tool_call_id=call.id) for call, result in answers]
+            self._start([*messages, *added], setup, "", None)
+
     def fork(self, run_id: str, branch: Run) -> Conversation:
         """A new conversation in which the branch takes that run's place. This one is kept as it is."""
         original = self.conversation
         place = next((i for i, message in enumerate(original.messages) if message.run_id == run_id), None)
         if place is None:
             raise InputError("That reply is no longer in this chat. The branch is kept in History.")
-        messages = [*original.messages[:place], ChatMessage(role="assistant", content=branch.text, run_id=branch.id)]
+        messages = [*original.messages[:place], ChatMessage.of(branch)]
         return self._engine.conversations.save(
             Conversation(setup=original.setup, messages=messages, branch_of=original.id)
         )
@@ -133,9 +146,8 @@ class ChatSession:
     def _keep(self, live: ChatReply, stored: list[ChatMessage]) -> None:
         if not (run := live.run):
             return
-        if not (run.token_ids or run.text) and run.finish_reason in ("error", "cancelled"):
+        if not (run.token_ids or run.text or run.reasoning) and run.finish_reason in ("error", "cancelled"):
             live.problem, live.run = run.error, None
             return
-        reply = ChatMessage(role="assistant", content=run.text, run_id=run.id)
-        live.outcome = live.draft.model_copy(update={"messages": [*live.draft.messages, reply]})
+        live.outcome = live.draft.model_copy(update={"messages": [*live.draft.messages, ChatMessage.of(run)]})
         live.outcome, live.saved = self._engine.conversations.save(live.outcome, over=stored), True

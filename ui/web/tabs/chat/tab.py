@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.history.conversations import Conversation
+from tokenpace.engine.history.conversations import ChatSetup, Conversation
 from tokenpace.ui.web.recent import Recent
 from tokenpace.ui.web.site import Site, caller_of
 from tokenpace.ui.web.tabs.chat.layout import ChatLayout
@@ -71,27 +72,30 @@ class ChatTab:
         inspector.branched.then(self._adopt_branch, {*state, branch}, [*view, branch], **QUIET)
 
     def _send(self, values: Values, visitor: gr.Request) -> Updates:
-        updates = self._begin(values, visitor, values[self._ui.message] or "")
+        text, chat = values[self._ui.message] or "", self._pages.get(visitor.session_hash)
+        if chat and chat.session.busy and not text.strip():  # Enter, pressed twice
+            return {self._ui.problem: ""}
+        updates = self._begin(values, visitor, lambda session, setup: session.send(text, setup))
         return updates | ({self._ui.message: ""} if self._ui.live in updates else {})
 
     def _act(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
-        if event.action == "regenerate":
-            return self._begin(values, visitor, None)
-        return self._begin(values, visitor, str(event.text), int(event.index) if event.action == "resend" else None)
+        def start(session: ChatSession, setup: ChatSetup) -> None:
+            if event.action == "regenerate":
+                session.regenerate(setup)
+            elif event.action == "results":
+                session.answer_calls([str(result) for result in event.results], setup)
+            else:
+                session.send(str(event.text), setup, int(event.index) if event.action == "resend" else None)
 
-    def _begin(self, values: Values, visitor: gr.Request, text: str | None, replacing: int | None = None) -> Updates:
-        """Without a text, the last reply is written again."""
+        return self._begin(values, visitor, start)
+
+    def _begin(self, values: Values, visitor: gr.Request, start: Callable[[ChatSession, ChatSetup], None]) -> Updates:
         try:
-            chat, setup = self._current(values, visitor), self._ui.read_setup(values)
-            if text is None:
-                chat.session.regenerate(setup)
-            elif text.strip() or not chat.session.busy:
-                chat.session.send(text, setup, replacing)
-            else:  # Enter, pressed twice
-                return {self._ui.problem: ""}
+            chat = self._current(values, visitor)
+            start(chat.session, self._ui.read_setup(values))
         except TokenpaceError as error:
             return self._refusal(error)
-        return self._show(chat, toEnd=True, **({} if replacing is None else {"accepted": replacing}))
+        return self._show(chat, toEnd=True, accepted=chat.session.live and chat.session.live.replacing)
 
     def _stop(self, visitor: gr.Request) -> None:
         if chat := self._pages.get(visitor.session_hash):
