@@ -14,7 +14,7 @@ def read_tools(text: str) -> list[Tool]:
     try:
         typed = json.loads(text) if text.strip() else []
         entries = typed if isinstance(typed, list) else [typed]
-        return [Tool(**(entry["function"] if "function" in entry else entry)) for entry in entries]
+        return [Tool(**entry.get("function", entry)) for entry in map(dict, entries)]
     except InputError as error:
         raise _refusal(f"a tool's {error}") from error
     except (ValueError, TypeError, RecursionError) as error:
