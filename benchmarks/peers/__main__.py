@@ -71,7 +71,7 @@ def parse() -> argparse.Namespace:
         "--openvino", type=assignment, nargs="+", default=[], metavar="NAME=VALUE", help="properties for OpenVINO peers"
     )
     add("--before", type=Path, metavar="FOLDER", help="another checkout of Tokenpace, for the row `before`")
-    add("--llama", metavar="FOLDER", help="where llama-server and llama-quantize are (on PATH)")
+    add("--llama", metavar="FOLDER", help="where llama-server is (on PATH)")
     add(
         "--cache",
         type=Path,

@@ -12,11 +12,14 @@ from typing import Any
 
 from benchmarks.peers.caller import Earlier
 from benchmarks.peers.libraries import GenAI, Optimum, Transformers
-from benchmarks.peers.llama import KINDS, Llama
+from benchmarks.peers.llama import KINDS, LOOKUPS, Llama
 from benchmarks.peers.ours import Tokenpace
 from benchmarks.peers.process import Contender
 from benchmarks.peers.task import Task
 from tokenpace import Engine, Request, Target
+from tokenpace.engine.backends.llamacpp.precisions import WRITTEN
+from tokenpace.engine.backends.llamacpp.sources import CONVERTED_FILE
+from tokenpace.engine.core.errors import NotInstalled
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.models.library import ModelLibrary
 from tokenpace.engine.models.loading import read_tokenizer
@@ -78,16 +81,29 @@ class Lineup:
         return self._get(GenAI, self.folder(f"openvino/{precision}"), self.options.cache, self._properties(), mode)
 
     def llamas(self, precision: str) -> dict[str, Contender]:
-        if precision not in KINDS:
-            return {}
-        kind, options = KINDS[precision], self.options
-        file = options.cache / f"{Path(self._source.name).name}-{self._source.revision[:12]}-{kind}.gguf"
+        """For one of llama.cpp's precisions, or its nearest to int8 or int4."""
         return {
-            f"llama.cpp, {kind}, flash attention {flash}": self._get(
-                Llama, self._weights, file, kind, options.llama, options.threads, flash
-            )
+            f"llama.cpp, {KINDS.get(precision, precision).upper()}, flash attention {flash}": llama
             for flash in ("on", "off")
+            if (llama := self._llama(precision, flash))
         }
+
+    def llama_lookups(self, precision: str) -> dict[str, Contender]:
+        return {
+            f"llama.cpp's lookup, {lookup}": llama
+            for lookup in LOOKUPS
+            if (llama := self._llama(precision, "on", lookup))
+        }
+
+    def _llama(self, precision: str, flash_attention: str, lookup: str | None = None) -> Contender | None:
+        kind, options = KINDS.get(precision, precision), self.options
+        if kind not in (written.name for written in WRITTEN):
+            return None
+        try:
+            file = self.folder(f"llamacpp/{kind}") / CONVERTED_FILE
+        except NotInstalled:
+            file = None
+        return self._get(Llama, file, options.llama, options.threads, flash_attention, lookup)
 
     def start(self, contenders: Iterable[Contender]) -> None:
         """Loading is not timed, so they load side by side."""

@@ -1,4 +1,4 @@
-"""llama.cpp, through its server."""
+"""llama.cpp's own program, llama-server, on the GGUF file that Tokenpace runs."""
 
 import re
 import shutil
@@ -10,32 +10,32 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from filelock import FileLock
 
-from benchmarks.peers.gguf_file import quantized
-from benchmarks.peers.libraries import require
 from benchmarks.peers.task import Task, Timing, Unavailable
+from tokenpace.engine.backends.llamacpp.processor import unused_by
 
-KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
+KINDS = {"int8": "q8_0", "int4": "q4_0"}
 MIN_AGREEMENT = 0.6  # a sound Q4_0 file of a small model can be as low as 0.8
+LOOKUPS = {
+    "default": "--spec-type ngram-simple",
+    "short": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15",
+}
+"""Its prompt lookup, as it comes, and set to begin as early as ours. Neither keeps anything between requests."""
 
 
 class Llama:
     def __init__(
-        self, source: Path, file: Path, kind: str, programs: str | None, threads: int, flash_attention: str
+        self, file: Path | None, programs: str | None, threads: int, flash_attention: str, lookup: str | None = None
     ) -> None:
-        server, quantizer = (shutil.which(name, path=programs) for name in ("llama-server", "llama-quantize"))
-        if not server or not quantizer:
-            raise Unavailable(
-                "missing: build it, or `micromamba create -p FOLDER -c conda-forge 'llama.cpp=*=cpu*'`; "
-                "then give `--llama FOLDER/bin`"
-            )
-        require("gguf", "benchmarks/requirements.txt")
-        with FileLock(f"{file}.lock"):
-            quantized(source, file, kind, quantizer)
+        """`file` is the very one that Tokenpace runs, or None if it could not be made."""
+        if file is None:
+            raise Unavailable("missing its GGUF file: run `tokenpace install llamacpp`")
+        if not (server := shutil.which("llama-server", path=programs)):
+            raise Unavailable("missing: build llama-server as docs/llamacpp.md says, and give `--llama FOLDER`")
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         flags = f"--port {port} -t {threads} -fa {flash_attention} -c 2048 -np 1 -ngl 0 --cache-ram 0 --host 127.0.0.1"
+        flags += f" {LOOKUPS[lookup]}" if lookup else ""
         self._client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
         with tempfile.TemporaryFile() as log:
             process = subprocess.Popen([server, "-m", file, *flags.split()], stdout=log, stderr=log)
@@ -50,8 +50,8 @@ class Llama:
             "build": self._client.get("/props").json().get("build_info"),
             "features": re.findall(r"(\w+) = 1", features[0]) if features else None,
         }
-        if features and _cpu_has_avx2() and "AVX2" not in self._facts["features"]:
-            self._facts["handicap"] = "built without this processor's AVX2; build it from source for a fair test"
+        if features and (unused := ", ".join(unused_by(self._facts["features"]))):
+            self._facts["handicap"] = f"built without this processor's {unused}; build it from source for a fair test"
 
     def run(self, task: Task) -> Timing:
         """Timed by the server, from first token to last: streaming would charge it for HTTP, which no other pays."""
@@ -59,8 +59,10 @@ class Llama:
         timings = answer["timings"]
         if timings["prompt_n"] != len(task.prompt_ids):
             raise RuntimeError("it did not read the whole prompt")
-        rate = 1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"]
-        return Timing(timings["prompt_ms"] / 1000, rate, answer["tokens"], self._facts)
+        later = timings["predicted_n"] - 1
+        rate = 1000 * later / timings["predicted_ms"] if later else None
+        proposals = {name: timings[name] for name in ("draft_n", "draft_n_accepted") if name in timings}
+        return Timing(timings["prompt_ms"] / 1000, rate, answer["tokens"], self._facts | proposals)
 
     def agreement(self, prompt_ids: list[int], reference: list[int]) -> float:
         """How often it picks the reference's next token, given those before. A badly written file rarely does."""
@@ -80,9 +82,3 @@ class Llama:
             return self._client.get("/health").is_success
         except httpx.TransportError:
             return False
-
-
-def _cpu_has_avx2() -> bool:
-    """conda-forge builds for any x86 processor, which makes llama.cpp several times slower."""
-    info = Path("/proc/cpuinfo")
-    return info.exists() and "avx2" in info.read_text().split()
