@@ -22,7 +22,7 @@ class Room(NamedTuple):
 class Context:
     """Its size is fixed, and all of it takes memory at once."""
 
-    def __init__(self, model: int, room: Room, threads: ThreadPool, vocab_size: int, kv_type: int) -> None:
+    def __init__(self, model: int, threads: ThreadPool, vocab_size: int, kv_type: int, room: Room) -> None:
         self._llama = llama = library()
         self.room, self._vocab_size = room, vocab_size
         parameters = llama.llama_context_default_params()
@@ -76,10 +76,11 @@ class Context:
         """False if the model's state cannot be taken back to that position."""
         return self._llama.llama_memory_seq_rm(self._memory, sequence, start, -1)
 
-    def share(self, source: int, sequence: int, length: int) -> None:
-        self._llama.llama_memory_seq_cp(self._memory, source, sequence, 0, length)
+    def share(self, source: int, sequence: int, start: int, end: int) -> None:
+        self._llama.llama_memory_seq_cp(self._memory, source, sequence, start, end)
 
     def move_to(self, other: "Context") -> None:
+        """With no holes between its cells. The other may be this one."""
         size = self._llama.llama_state_get_size(self._context)
         state = (ctypes.c_uint8 * size)()
         size = self._llama.llama_state_get_data(self._context, state, size)

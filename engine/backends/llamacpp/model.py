@@ -1,16 +1,16 @@
 """A GGUF file, open in llama.cpp."""
 
-import itertools
-import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 from tokenpace.engine.backends.base import Backend, Feed, Logits
-from tokenpace.engine.backends.llamacpp.context import MAX_STEP_TOKENS, PASS_TOKENS, Context, Room
+from tokenpace.engine.backends.llamacpp.context import PASS_TOKENS, Context
 from tokenpace.engine.backends.llamacpp.header import damaged, read_header
+from tokenpace.engine.backends.llamacpp.kv_cache import KvCache
 from tokenpace.engine.backends.llamacpp.library import ThreadPool, build_features, gpus, library, take_error
 from tokenpace.engine.backends.llamacpp.part import VERSION
 from tokenpace.engine.backends.llamacpp.processor import shortfalls
@@ -18,13 +18,10 @@ from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.machine import cpu_name
 from tokenpace.engine.core.run import Runtime
 
-log = logging.getLogger(__name__)
-
-SMALLEST_ROOM = Room(MAX_STEP_TOKENS, 32)
-SMALLEST_RECURRENT_ROOM = Room(MAX_STEP_TOKENS, 1)  # each sequence has a large state, used or not
-KEPT_TOKENS = 8192  # a larger cache shrinks when most of it is free
-MAX_SEQUENCES = 256  # llama.cpp's limit
-MAX_THREADS = 512  # likewise
+MAX_THREADS = 512  # llama.cpp's limit
+# For these types, the processor's kernels take four tokens at once and the rest singly: three take longer than four.
+_REPACKED = ("q4_0", "q4_k", "iq4_nl", "mxfp4")
+_ROWS_AT_ONCE = 4
 
 
 def default_threads() -> int:
@@ -35,15 +32,12 @@ def default_threads() -> int:
 
 class LlamaCpp(Backend):
     shares_steps = True
-    proposal_cost = 0.2
 
     def __init__(self, path: Path, precision: str, threads: int | None = None, use_gpu: bool = True) -> None:
         self._llama, self._path = library(), path
         self._model: int | None = None
-        self._context: Context | None = None
+        self._cache: KvCache | None = None
         self._pool: ThreadPool | None = None
-        self._sequences: dict[int, int] = {}  # slot → llama.cpp's number for it
-        self._lengths: dict[int, int] = {}
         if (threads or 0) > MAX_THREADS:
             raise InputError(f"llama.cpp takes at most {MAX_THREADS} threads. Ask for fewer.")
         try:
@@ -64,17 +58,18 @@ class LlamaCpp(Backend):
             raise explain_failure(self._path, take_error())
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
             raise InputError(f"{self._path} is not a causal language model. Choose a text-generation model.")
-        self.vocab_size = self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+        self.vocab_size = size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self.rewinds = not (llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model))
         self.chunk_tokens = PASS_TOKENS if gpu_names else Backend.chunk_tokens
-        self._smallest = SMALLEST_ROOM if self.rewinds else SMALLEST_RECURRENT_ROOM
-        kv_cache, self._kv_type = ("f32", llama.GGML_TYPE_F32) if precision == "f32" else ("f16", llama.GGML_TYPE_F16)
+        features, types = build_features(), header.type_shares()
+        repacked = not gpu_names and "REPACK" in features and next(iter(types), None) in _REPACKED
+        self._pads = repacked and self.rewinds
+        kv_cache, kv_type = ("f32", llama.GGML_TYPE_F32) if precision == "f32" else ("f16", llama.GGML_TYPE_F16)
         self._pool = ThreadPool(threads)
-        self._resize(self._smallest)
+        self._cache = KvCache(partial(Context, model, self._pool, size, kv_type), self.rewinds)
         if not np.isfinite(self.step([Feed(0, 0, [0])]).max()):
             raise damaged(self._path, "its weights give no numbers")
         self.release(0)
-        features = build_features()
         self.warnings = () if gpu_names else tuple(shortfalls(features))
         self.runtime = Runtime(
             backend="llama.cpp",
@@ -82,84 +77,34 @@ class LlamaCpp(Backend):
             weights=precision,
             kv_cache=kv_cache,
             threads=threads,
-            details={"llama-cpp-python": VERSION, "build": features, "tensor_types": header.type_shares()},
+            details={"llama-cpp-python": VERSION, "build": features, "tensor_types": types},
         )
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
-        for feed in feeds:
-            self._rewind(feed.slot, feed.start)
-        context = self._with_room(sum(len(feed.ids) for feed in feeds))
-        sequences = [self._sequences[feed.slot] for feed in feeds]
-        try:
-            return context.decode(feeds, sequences)
-        finally:  # a step that failed may have written some, which the next rewinding then removes
-            self._lengths.update((feed.slot, feed.end) for feed in feeds)
+        assert self._cache
+        if not self._pads or sum(len(feed.ids) for feed in feeds) % _ROWS_AT_ONCE != _ROWS_AT_ONCE - 1:
+            return self._cache.step(feeds)
+        *others, last = feeds
+        logits = self._cache.step([*others, last._replace(ids=[*last.ids, 0], keep=last.keep + 1)])
+        self._cache.rewind(last.slot, last.end)
+        return logits[:-1]
 
     def copy(self, source: int, slot: int, length: int) -> None:
-        self._rewind(slot, 0)
-        self._with_room(length).share(self._sequences[source], self._sequences[slot], length)
-        self._lengths[slot] = length
+        assert self._cache
+        self._cache.copy(source, slot, length)
 
     def release(self, slot: int) -> None:
-        if slot not in self._sequences or self._context is None:
-            return
-        self._rewind(slot, 0)
-        del self._sequences[slot], self._lengths[slot]
-        used, room = sum(self._lengths.values()), self._context.room
-        if room.tokens > max(KEPT_TOKENS, 4 * used) or (room.sequences > self._smallest.sequences and not used):
-            try:
-                self._resize(self._room_for(used))
-            except TokenpaceError:
-                log.info("The KV cache keeps its size", exc_info=True)
+        if self._cache:
+            self._cache.release(slot)
 
     def close(self) -> None:
-        if self._context:
-            self._context.close()
+        if self._cache:
+            self._cache.context.close()
         if self._pool:
             self._pool.close()
         if self._model:
             self._llama.llama_model_free(self._model)
-        self._context = self._pool = self._model = None
-
-    def _rewind(self, slot: int, length: int) -> None:
-        if slot not in self._sequences:
-            if len(self._sequences) == MAX_SEQUENCES:
-                raise ModelError(f"llama.cpp holds at most {MAX_SEQUENCES} sequences. Send fewer at once.")
-            taken = set(self._sequences.values())
-            self._sequences[slot] = next(number for number in itertools.count() if number not in taken)
-            self._lengths[slot] = 0
-        if length < self._lengths[slot]:
-            assert self._context
-            if not self._context.forget(self._sequences[slot], length):
-                raise ValueError("this model's state cannot be rewound")
-            self._lengths[slot] = length
-
-    def _with_room(self, more_tokens: int) -> Context:
-        """Tokens that sequences share are counted for each, so the cache is never found full."""
-        assert self._context
-        tokens, room = sum(self._lengths.values()) + more_tokens, self._context.room
-        if tokens > room.tokens or len(self._sequences) > room.sequences:
-            self._resize(Room(*map(max, room, self._room_for(tokens))))
-        return self._context
-
-    def _room_for(self, tokens: int) -> Room:
-        needed = Room(tokens, max(self._sequences.values(), default=0) + 1)
-        return Room(*(max(least, 1 << (n - 1).bit_length()) for n, least in zip(needed, self._smallest, strict=True)))
-
-    def _resize(self, room: Room) -> None:
-        """If it fails, the old context stands."""
-        assert self._model and self._pool
-        old = self._context
-        new = Context(self._model, room, self._pool, self._vocab_size, self._kv_type)
-        try:
-            if old and any(self._lengths.values()):
-                old.move_to(new)
-        except BaseException:
-            new.close()
-            raise
-        self._context = new
-        if old:
-            old.close()
+        self._cache = self._pool = self._model = None
 
 
 def explain_failure(path: Path, cause: str) -> TokenpaceError:

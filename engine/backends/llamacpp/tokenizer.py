@@ -53,9 +53,7 @@ class GgufTokenizer(Tokenizer):
         special = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
         self.special_ids = frozenset(token for token, kind in enumerate(kinds) if kind & special)
         self.decoder_steps = _DECODER_STEPS.get(str(header.values.get("tokenizer.ggml.model")), ())
-        plain = llama.LLAMA_TOKEN_ATTR_NORMAL
-        candidates = (token for token, kind in enumerate(kinds) if kind != plain or token == named["eos"])
-        ends = [token for token in candidates if llama.llama_vocab_is_eog(vocab, token)]
+        ends = [token for token in range(self._size) if llama.llama_vocab_is_eog(vocab, token)]
         self.generation_config = {**sampling_of(header), "eos_token_id": ends}
         if context_length := header.size("context_length"):
             self.generation_config["max_position_embeddings"] = context_length
