@@ -40,9 +40,9 @@ class Part(ABC):
         """What is stored with a study."""
         self._unstored: list[Any] = []
         """The other inputs, which the study's drawing may set too."""
-        with gr.Row(visible=switch.value == self.title, elem_classes="tp-part") as self.frame:
-            main = gr.Column(elem_classes=["tp-main", "tp-part-result"])
-            side = gr.Column(elem_classes=["tp-side", "tp-part-form"])
+        with gr.Row(visible=switch.value == self.title, elem_classes="tp-evaluate-part") as self.frame:
+            main = gr.Column(elem_classes=["tp-main", "tp-outcome"])
+            side = gr.Column(elem_classes=["tp-side", "tp-form"])
         with side:
             self._start = gr.Button(self.start_label, variant="primary")
             problem = markup.panel(elem_id=f"tp-{self.kind}-problem")
