@@ -32,6 +32,8 @@ class DeviceTraits:
     """It runs a conversion or an export, and not the model's own weights."""
     hosted_gpu: bool = False
     """It is the GPU that a Space has, or that ZeroGPU lends."""
+    advised: tuple[str, ...] = ()
+    """Where it has too many precisions to prepare them all, those that the advisor does."""
     takes_recipes: bool = False
     """Its int8 and int4 can be made by a recipe preset."""
 

@@ -100,7 +100,10 @@ def mix(request: AdviceRequest) -> str:
 
 
 def automatic(advice: Advice) -> list[str]:
-    return [f"From now on, {model} runs as {target} unless you choose." for model, target in advice.automatic.items()]
+    return [
+        f"Where you leave the choice to Tokenpace, it now runs {target}, the fastest that loses no more than int8."
+        for target in advice.automatic.values()
+    ]
 
 
 def references(advice: Advice) -> list[str]:

@@ -37,7 +37,9 @@ class LlamaCppProvider(Provider):
     def traits(self, device: str) -> DeviceTraits | None:
         traits = super().traits(device)
         # The last that `auto` tries, unless a measurement has shown better.
-        return traits and replace(traits, preferred=PREFERRED, auto_rank=90)
+        return traits and replace(
+            traits, preferred=PREFERRED, auto_rank=90, advised=("q8_0", "q4_k_m", "iq4_nl", "q4_0")
+        )
 
     def find_devices(self) -> list[Device]:
         return [Device(self.name, f"{self.label} on {cpu_name()}, or a GPU that its build can use")]

@@ -1,11 +1,14 @@
 """Measures whatever is not known yet, cheapest first, so that little time goes on options that cannot win."""
 
+import logging
 from dataclasses import replace
 
+from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.events import Event, Progress
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import count
 from tokenpace.engine.studies.advice import estimates
+from tokenpace.engine.studies.advice.automatic import settle_auto
 from tokenpace.engine.studies.advice.judgement import best_of_each, eligible, judge
 from tokenpace.engine.studies.advice.measuring import Measurer
 from tokenpace.engine.studies.advice.options import Prospect, Survey, fitting
@@ -19,6 +22,8 @@ from tokenpace.engine.studies.evaluate.runner import EvalRunner
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.kind import StudyContext, StudyTools
 from tokenpace.engine.studies.measurements import KeptMeasurements
+
+log = logging.getLogger(__name__)
 
 UNUSED_ANSWERS = "These prompts have expected answers, which were not checked. Give the file as --cases for that."
 
@@ -75,6 +80,7 @@ class Advisor:
         finally:
             for target in {resident.target for resident in models.loaded()} - before:
                 models.unload(str(target))
+        context.publish(advice := self._with_auto(advice))
         context.publish(self._with_script(context.job, advice))
 
     def _take_a_step(self, job: Job) -> None:
@@ -114,6 +120,15 @@ class Advisor:
         }
         EvalRunner(replace(context, job=_stage(context.job, "Cases")), cases.model_copy(update=own), note).run()
         return latest[0]
+
+    def _with_auto(self, advice: Advice) -> Advice:
+        placer, groups = self._tools.router.local.placer, by_model(self._prospects)
+        try:
+            chosen = {model: str(best.target) for model, kin in groups.items() if (best := settle_auto(placer, kin))}
+        except StorageError as error:
+            log.info("The choice for auto could not be kept", exc_info=True)
+            return replace(advice, warnings=[*advice.warnings, str(error)])
+        return replace(advice, automatic=chosen)
 
     def _with_script(self, job: Job, advice: Advice) -> Advice:
         winner = next((p for p in self._prospects if str(p.target) == advice.recommended), None)

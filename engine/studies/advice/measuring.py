@@ -65,6 +65,8 @@ class Measurer:
         prospect.sweep = ThreadSweep(speeds={result.threads or 0: _speed(result) for result in results})
         if all(map(_is_worth_keeping, results)):
             self._records.save(prospect.sweep, sweep_key(prospect, self._request))
+        else:
+            prospect.disturbed = True
 
     def weigh(self, job: Job, prospect: Prospect) -> None:
         prospect.footprint = measure_footprint(
@@ -123,7 +125,8 @@ class Measurer:
             prospect.ruled_out["error"] = result.error or "It wrote too little to be timed."
             return
         prospect.speed, prospect.glanced = _speed(result), result.repeats < self._request.repeats
-        if _is_worth_keeping(result):
+        prospect.disturbed = not _is_worth_keeping(result)
+        if not prospect.disturbed:
             prospect.speed.warnings += self._records.save(prospect.speed, prospect.speed_key)
 
 

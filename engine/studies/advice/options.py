@@ -52,6 +52,8 @@ class Prospect:
     """Why it is not."""
     threads_to_try: tuple[int, ...] = ()
     sweep: ThreadSweep | None = None
+    disturbed: bool = False
+    """It was timed on a busy machine."""
 
     @property
     def name(self) -> str:
@@ -151,16 +153,36 @@ class Survey:
 
     def _of_model(self, wanted: Target) -> Iterator[Prospect]:
         source = self._placer.library.find(self._presets.model(wanted.model).model)
-        for option in _options_for(self._local, source, wanted):
+        options = _options_for(self._local, source, wanted)
+        if wanted.precision == AUTO and not self._request.every_option:
+            options = self._worth_preparing(source, options)
+        for option in options:
             device, precision = option.target.device, option.target.precision
             if not option.unavailable:
                 prospect = self._prospect(wanted.model, source, option)
                 prospect.named = AUTO not in (wanted.device, wanted.precision)
                 yield prospect
                 continue
-            reason = f"{device}{f'/{precision}' if option.budget_bytes else ''}: {option.unavailable}"
+            reason = (
+                f"{device}{f'/{precision}' if option.budget_bytes and not option.install else ''}: {option.unavailable}"
+            )
             if reason not in self.unavailable:
                 self.unavailable.append(reason)
+
+    def _worth_preparing(self, source: Source, options: list[Option]) -> list[Option]:
+        """Those that their backend advises, and any others that are stored already."""
+
+        def is_advised(option: Option) -> bool:
+            return not (advised := option.target.traits.advised) or option.target.precision in advised
+
+        covered = {option.target.device for option in options if is_advised(option)}
+        return [
+            option
+            for option in options
+            if is_advised(option)
+            or option.target.device not in covered
+            or (not option.unavailable and self._placer.library.is_stored(source, option.target))
+        ]
 
     def _prospect(self, model: str, source: Source, option: Option) -> Prospect:
         target, request = option.target, self._request

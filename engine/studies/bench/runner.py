@@ -23,7 +23,7 @@ from tokenpace.engine.studies.bench.series import BenchSeries, BenchStep
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.bench.workloads import never_seen, resolve_workloads, with_later_turns
 from tokenpace.engine.studies.footprint import longest_tokens, measure_footprint
-from tokenpace.engine.studies.task import Publish
+from tokenpace.engine.studies.kind import Publish
 
 log = logging.getLogger(__name__)
 

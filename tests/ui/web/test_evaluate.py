@@ -127,6 +127,8 @@ def test_advice_leads_to_chat_and_to_an_export(script, open_part, converted, lla
     visitor = open_part("Advisor")
     visitor.pick("Models to consider", f"{llama}@openvino/fp32")
     expect(visitor.picker("Models to consider")).to_contain_text("OpenVINO fp32")
+    visitor.button("Add to the list").click()
+    expect(visitor.button("Remove")).to_be_visible()
     visitor.button("What will it take?").click()
     expect(visitor.text("Measuring 1 of 1 option will take roughly")).to_be_visible()
     visitor.button("Measure and advise").click()

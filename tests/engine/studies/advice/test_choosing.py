@@ -5,7 +5,8 @@ import pytest
 from tests.support import tiny
 from tests.support.scripted import Script, use_backend
 from tests.support.timing import steady_machine
-from tokenpace import AdviceRequest, Engine, EvalRequest, InputError, Runtime
+from tokenpace import AdviceRequest, Engine, EvalRequest, InputError, Request, Runtime
+from tokenpace.engine.core.machine import CpuWatch
 
 
 class Machine:
@@ -107,3 +108,28 @@ def test_nothing_that_was_asked_for_is_ignored(advise, llama):
             advise(**fields)
     advice, _ = advise(models=f"{llama}@cpu/fp32", prompts=[{"prompt": "Hi", "expected": "Hello"}])
     assert "were not checked" in advice.warnings[0]
+
+
+@pytest.fixture
+def auto(engine, llama, monkeypatch):
+    """The precision that `auto` takes, on a machine that has only PyTorch."""
+    devices = [device for device in engine.devices() if device.name == "cpu"]
+    monkeypatch.setattr(engine.router.local.placer, "devices", lambda: devices)
+    return lambda: engine.models.check(str(llama)).choose().target.precision
+
+
+def test_auto_takes_the_fastest_that_loses_little_and_says_why(machine, advise, auto, engine, llama):
+    machine.paces |= {"fp16": (0.8, 0.08), "bf16": (0.1, 0.01)}
+    machine.replies["bf16"], machine.by_threads[2] = "Something else", 0.5
+    assert auto() == "fp32"
+    advice, _ = advise(threads=[2])
+    assert (advice.recommended[-4:], advice.automatic, auto()) == ("bf16", {str(llama): f"{llama}@cpu/fp16"}, "fp16")
+    run = engine.generate(Request(target=str(llama), prompt="Hi"))
+    assert run.runtime.threads == 2 and "clearly faster than PyTorch fp16 with 2 threads" in run.chosen_because
+
+
+def test_auto_stays_without_a_fair_comparison(machine, advise, auto, llama, monkeypatch):
+    machine.paces["fp16"] = (0.8, 0.08)
+    assert advise(models=[f"{llama}@cpu/fp16", f"{llama}@cpu/bf16"])[0].automatic == {}
+    monkeypatch.setattr(CpuWatch, "others_were_busy", lambda self: True)
+    assert (advise()[0].automatic, auto()) == ({}, "fp32")

@@ -59,7 +59,9 @@ class AdvisorPart(Part):
     def _lay_out_form(self) -> None:
         self._plan_button = gr.Button("What will it take?", size="md")
         self._plan = markup.panel(elem_id="tp-advice-plan")
-        self._models = TargetList(self._site, self._opened, _LABELS["models"], remote=False)
+        self._models = TargetList(
+            self._site, self._opened, _LABELS["models"], remote=False, options=True, whole_by_default=True
+        )
         with gr.Row():
             self._boxes = {
                 name: small_box(_LABELS[name], placeholder)
@@ -77,7 +79,7 @@ class AdvisorPart(Part):
             self._prompts = gr.Textbox(label="Prompts like yours", info="One on each line", lines=3, max_lines=8)
             self._file = FileBox(self._site, "Or a file of them")
             with gr.Row():
-                self._column = small_box(_LABELS["--column"], "found by its name")
+                self._column = small_box(_LABELS["--column"], "automatic")
                 self._threads = small_box(_LABELS["threads"], "half the cores, and all")
             self._every = gr.Checkbox(label="Measure slow options in full too")
             self._fresh = gr.Checkbox(label="Measure everything again")

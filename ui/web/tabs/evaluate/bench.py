@@ -59,7 +59,7 @@ class BenchPart(Part):
         with gr.Accordion(f"{'Your own prompts, reply' if private else 'Reply'} length and speculation", open=False):
             self._file = FileBox(site, "A file of prompts, as one more workload") if private else None
             with gr.Row():
-                self._column = small_box(_LABELS["--column"], "found by its name", visible=private)
+                self._column = small_box(_LABELS["--column"], "automatic", visible=private)
                 self._length = small_box(_LABELS["max_tokens"], "the workload's own")
             self._speculate = gr.Checkbox(label="Time with speculative decoding")
             self._draft = small_box(_LABELS["draft"], "a smaller model that guesses ahead")

@@ -52,22 +52,32 @@ class TargetList:
     """A picker, and the targets that were added from it. While there are none, the picker's own counts."""
 
     def __init__(
-        self, site: Site, opened: list[Any], label: str, remote: bool = True, whole_models: bool = False
+        self,
+        site: Site,
+        opened: list[Any],
+        label: str,
+        remote: bool = True,
+        options: bool = False,
+        whole_by_default: bool = False,
     ) -> None:
-        self._site = site
+        """With `options`, a model can be added with every way to run it."""
+        self._site, self._whole_by_default = site, whole_by_default
         gr.HTML(markup.heading(label), js_on_load=None, apply_default_css=False)
         self._picker = target_picker(site, opened, label=label, remote=remote)
         self._chosen = gr.Textbox(label=f"{label} chosen", container=False, elem_classes="tp-hidden")
         self._buttons = markup.button("Add to the list", "add")
-        if whole_models and not site.public:
-            self._buttons += markup.button("Add all ways to run it", "add-model")
+        if options and not site.public:
+            self._buttons += markup.button("Add all its options", "add-model")
         panel = markup.panel(self._render(""), elem_classes="tp-targets")
         self.inputs = [*self._picker.inputs, self._chosen]
         panel.action(self._change, set(self.inputs), [self._chosen, panel], trigger_mode="multiple", **QUIET)
         self._chosen.change(self._render, self._chosen, panel, trigger_mode="always_last", **QUIET)
 
     def read(self, values: Values) -> list[str]:
-        return lines(values[self._chosen]) or [str(self._picker.read(values))]
+        return lines(values[self._chosen]) or [self._entry(self._picker.read(values), self._whole_by_default)]
+
+    def _entry(self, target: Target, whole: bool) -> str:
+        return target.model if whole and not target.remote and "@" not in target.model else str(target)
 
     def _change(self, values: Values, event: gr.EventData) -> tuple[str, str]:
         chosen, problem = lines(values[self._chosen]), ""
@@ -76,8 +86,7 @@ class TargetList:
                 chosen = [name for name in chosen if name != event.name]
             else:
                 target = self._picker.read(values)
-                is_whole = event.action == "add-model" and not target.remote and "@" not in target.model
-                chosen.append(target.model if is_whole else str(target))
+                chosen.append(self._entry(target, whole=event.action == "add-model"))
         except TokenpaceError as error:
             log.info("A target could not be added", exc_info=True)
             problem = markup.error(error)
@@ -88,13 +97,25 @@ class TargetList:
         entries = "".join(
             f"<li>{self._name(name)}{markup.button('Remove', 'remove', name=name)}</li>" for name in lines(text)
         )
-        listed = f"<ul>{entries}</ul>" if entries else markup.note("Only this one runs, until you add some.")
+        alone = "All options of this model are tried" if self._whole_by_default else "Only this one runs"
+        listed = f"<ul>{entries}</ul>" if entries else markup.note(f"{alone}, until you add some.")
         return f'<div class="tp-actions">{self._buttons}</div>{listed}'
 
     def _name(self, name: str) -> str:
-        if "@" in name and Target.recorded(name).precision_record:
-            return markup.target(name, self._site.palette)
-        return f"<span>{markup.escape(short_name(name) + ('' if '@' in name else ', all ways to run it'))}</span>"
+        """As its results will be named, which a preset's name or `auto` does not tell."""
+        try:
+            target = Target.parse(name)
+            if self._site.public:
+                target = self._site.hide(self._site.served.find(name).target)
+            elif not target.remote:
+                check = self._site.engine.models.check(target.model)
+                if "@" not in name:
+                    return f"<span>{markup.escape(short_name(check.model))}, all its options</span>"
+                target = check.choose(target.device, target.precision).target
+        except TokenpaceError:
+            log.info("A listed target cannot run", exc_info=True)  # starting says why
+            return f"<span>{markup.escape(short_name(name))}</span>"
+        return markup.target(str(target), self._site.palette)
 
 
 class FileBox:
@@ -103,7 +124,9 @@ class FileBox:
     def __init__(self, site: Site, label: str) -> None:
         self._site = site
         self._upload = gr.File(label=label, height=96, elem_classes="tp-upload")
-        self._again = gr.Checkbox(False, label="Use the same file again", visible=False, elem_classes=UNKEPT)
+        self._again = gr.Checkbox(
+            False, label="Use the same file again", visible=False, elem_classes=[UNKEPT, "tp-again"]
+        )
         self.inputs = [self._upload, self._again]
 
     def read(self, values: Values, study: Study[Any] | None, visitor: gr.Request) -> Path | None:
@@ -113,7 +136,7 @@ class FileBox:
 
     def show(self, study: Study[Any] | None, visitor: gr.Request) -> Updates:
         file = self._kept(study, visitor)
-        label = f"Use {file.name} again, unless another is chosen" if file else "Use the same file again"
+        label = f"Use {file.name} again" if file else "Use the same file again"
         return {self._again: gr.update(value=bool(file), visible=bool(file), label=label)}
 
     def _kept(self, study: Study[Any] | None, visitor: gr.Request) -> Path | None:

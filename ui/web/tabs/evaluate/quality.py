@@ -62,7 +62,7 @@ class QualityPart(Part):
         with gr.Column(visible=False, elem_classes="tp-side") as prompts_box:
             self._prompts = gr.Textbox(label=_LABELS["prompts"], info="One on each line", lines=3, max_lines=8)
             self._file = FileBox(site, "Or a file of prompts")
-            self._column = small_box(_LABELS["--column"], "found by its name")
+            self._column = small_box(_LABELS["--column"], "automatic")
         self._chat = gr.Dropdown([], value=None, label=_LABELS["conversation"], visible=False, filterable=False)
         self._length = small_box(_LABELS["max_tokens"], f"{DEFAULT_REPLY_TOKENS} tokens at most", visible=False)
         self._form = [*self._target.inputs, *self._reference.inputs, self._automatic, self._source, self._prompts]

@@ -72,8 +72,8 @@ class TaskForm:
         with gr.Column(visible=False, elem_classes="tp-side") as file_box:
             self.file = FileBox(site, LABELS["file"])
             with gr.Row():
-                self._column = small_box(LABELS["column"], "found by its name")
-                self._expected = small_box(LABELS["expected"], "found by its name")
+                self._column = small_box(LABELS["column"], "automatic")
+                self._expected = small_box(LABELS["expected"], "automatic")
         with gr.Column(elem_classes="tp-side") as own_box:
             self._prompts = gr.Textbox(
                 label=LABELS["prompts"],
@@ -85,7 +85,7 @@ class TaskForm:
             checks = [(words, name) for name, words in _CHECKS.items() if not (site.public and name == "regex")]
             self._check = gr.Dropdown(checks, value="exact", label=LABELS["check"], filterable=False)
             self._detail = small_box(LABELS["choices"], "", visible=False)
-        self._targets = TargetList(site, opened, LABELS["targets"], whole_models=True)
+        self._targets = TargetList(site, opened, LABELS["targets"], options=True)
         with gr.Accordion("Limits", open=False), gr.Row():
             self._accuracy = small_box(LABELS["min_accuracy"], "such as 80%")
             self._p95 = small_box(LABELS["max_p95_s"], "such as 1.5s")
