@@ -44,7 +44,8 @@ def tasks() -> list[SharedTask]:
     ]
 
 
-def run_harness(python: str, model: str, task: SharedTask, folder: Path) -> list[dict[str, Any]]:
+def run_harness(python: str, backend: tuple[str, str], task: SharedTask, folder: Path) -> list[dict[str, Any]]:
+    """`backend` is the harness's kind of model, and its arguments."""
     data = folder / "cases.jsonl"
     data.write_text("\n".join(map(json.dumps, task.cases)), encoding="utf-8")
     config: dict[str, Any] = {
@@ -64,7 +65,7 @@ def run_harness(python: str, model: str, task: SharedTask, folder: Path) -> list
             "metric_list": [{"metric": "exact_match", "ignore_case": True, "regexes_to_ignore": [r"^\s+", r"\s+$"]}],
         }
     (folder / "task.yaml").write_text(json.dumps(config), encoding="utf-8")
-    command = [python, "-m", "lm_eval", "--model", "hf", "--model_args", f"pretrained={model},dtype=float32"]
+    command = [python, "-m", "lm_eval", "--model", backend[0], "--model_args", backend[1]]
     command += ["--device", "cpu", "--tasks", task.name, "--include_path", str(folder), "--log_samples"]
     command += ["--output_path", str(folder / "out"), *["--apply_chat_template"] * task.chat]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -76,7 +77,7 @@ def run_harness(python: str, model: str, task: SharedTask, folder: Path) -> list
 
 def compare(python: str, model: str, task: SharedTask) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        theirs = run_harness(python, model, task, Path(folder))
+        theirs = run_harness(python, ("hf", f"pretrained={model},dtype=float32"), task, Path(folder))
     ranks = task.check == "choice"
     request = EvalRequest(
         targets=f"{model}@cpu/fp32",

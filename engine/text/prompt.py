@@ -1,6 +1,8 @@
 """From a request to the exact tokens that the model reads."""
 
+import itertools
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tokenpace.engine.core.errors import ContextLengthError, InputError
@@ -11,6 +13,14 @@ from tokenpace.engine.text.chat_format import ChatFormat
 from tokenpace.engine.text.tokenizer import Tokenizer
 
 _NO_TEMPLATE = "This model has no chat template, so it continues the text as it is. Choose a template to chat."
+_BLOCK_SHARE = 0.25
+_SAMPLE_CHARACTERS, _TOKENS_AROUND_A_MESSAGE = 2000, 4
+_ALWAYS_COUNTED_CHARACTERS, _CHARACTERS_PER_TOKEN = 100_000, 5
+_TOKENS_AT_A_CUT = 64  # cutting a text can split its last word differently
+
+
+class _Start(list[int]):
+    """The ids of only the start of a text."""
 
 
 @dataclass
@@ -41,7 +51,7 @@ class PromptBuilder:
             prompt = self._drop_oldest_turns(messages, chat, room) or prompt
         if len(prompt.ids) >= self.context_length:
             raise ContextLengthError(
-                f"The prompt has {len(prompt.ids):,} tokens, and the model's context holds "
+                f"The prompt has {'over ' * isinstance(prompt.ids, _Start)}{len(prompt.ids):,} tokens, and the model's context holds "
                 f"{self.context_length:,} including the reply. Shorten it, or choose a model with a longer context."
             )
         if 2 * len(prompt.ids) >= self.context_length:
@@ -63,6 +73,7 @@ class PromptBuilder:
         return self._prompt(list(ids), [])
 
     def _drop_oldest_turns(self, messages: list[Message], chat: ChatFormat | None, room: int) -> Prompt | None:
+        """A block at a time, so that the next turns begin the same way and the prefix cache serves them."""
         starts = [i for i, message in enumerate(messages) if message.role == "user"][1:]
         if not starts:
             return None
@@ -71,14 +82,33 @@ class PromptBuilder:
             system = [message for message in messages[:start] if message.role == "system"]
             return self._render(system + messages[start:], False, chat)
 
-        first_fit = bisect_left(starts, True, key=lambda start: len(starting_at(start).ids) <= room)
-        turns = min(first_fit + 1, len(starts))
-        prompt = starting_at(starts[turns - 1])
+        cuts = [*self._block_starts(messages, starts), starts[-1]]
+        start = cuts[bisect_left(cuts[:-1], True, key=lambda start: len(starting_at(start).ids) <= room)]
+        prompt = starting_at(start)
         prompt.warnings.append(
             f"The chat is too long for the model's context of {self.context_length:,} tokens, "
-            f"so the oldest {count(turns, 'turn')} had to be left out."
+            f"so the oldest {count(starts.index(start) + 1, 'turn')} had to be left out."
         )
         return prompt
+
+    def _block_starts(self, messages: list[Message], starts: list[int]) -> Iterator[int]:
+        """The turns that begin a new share of the context. They depend only on what came before them."""
+        sample = "".join(message.content for message in messages[: starts[0]])[:_SAMPLE_CHARACTERS] or "a"
+        per_character = len(self.tokenizer.encode(sample, False)) / len(sample)
+        sizes = (message.characters * per_character + _TOKENS_AROUND_A_MESSAGE for message in messages)
+        block_tokens = (self.context_length or 1) * _BLOCK_SHARE
+        blocks = [int(tokens // block_tokens) for tokens in itertools.accumulate(sizes, initial=0.0)]
+        return (start for before, start in itertools.pairwise([0, *starts]) if blocks[start] > blocks[before])
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Of a very long text that cannot fit, only a start that shows as much: tokenising holds everyone up."""
+        length = max(_ALWAYS_COUNTED_CHARACTERS, _CHARACTERS_PER_TOKEN * (self.context_length or len(text)))
+        while length < len(text):
+            ids = self.tokenizer.encode(text[:length], add_special_tokens)
+            if self.context_length and len(ids) > self.context_length + _TOKENS_AT_A_CUT:
+                return _Start(ids)
+            length *= 2
+        return self.tokenizer.encode(text, add_special_tokens)
 
     def _render(self, messages: list[Message], raw: bool, chat: ChatFormat | None) -> Prompt:
         if raw:
@@ -88,7 +118,7 @@ class PromptBuilder:
             return self._prompt(ids, [_NO_TEMPLATE])
         text, reply_format, warnings = chat.render(messages)
         # A template writes its own special tokens, so the tokenizer must add none.
-        ids = self._single_bos(self.tokenizer.encode(text, False))
+        ids = self._single_bos(self._encode(text, False))
         prompt = self._prompt(ids, warnings + self._typed_control_tokens(messages, ids))
         return replace(prompt, reply_format=reply_format)
 
@@ -103,7 +133,7 @@ class PromptBuilder:
         return [f"The model reads {', '.join(typed[:5])} in the messages as a control token, and not as text."]
 
     def _plain(self, text: str) -> list[int]:
-        if ids := self._single_bos(self.tokenizer.encode(text, True)) if text else []:
+        if ids := self._single_bos(self._encode(text, True)) if text else []:
             return ids
         if self.start_token is None:
             raise InputError("This model has no start or end-of-text token to sample from. Give it a prompt.")
@@ -111,4 +141,4 @@ class PromptBuilder:
 
     def _single_bos(self, ids: list[int]) -> list[int]:
         bos = self.tokenizer.named_id("bos_token")
-        return ids[1:] if ids[:2] == [bos, bos] else ids
+        return type(ids)(ids[1:]) if ids[:2] == [bos, bos] else ids

@@ -32,6 +32,8 @@ _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 class Client:
     def __init__(self, endpoint: Endpoint, redactor: Redactor, tls: ssl.SSLContext | None) -> None:
         self.endpoint = endpoint
+        self.renamings: set[tuple[str, str]] = set()
+        """The names under which the server has answered for other names, once that has been said."""
         self._url = endpoint.url
         self._redactor = redactor
         self.http = httpx.AsyncClient(

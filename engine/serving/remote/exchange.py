@@ -91,7 +91,9 @@ class RemoteExchange:
     def _record(self, reply: RemoteReply, client: Client, interruption: FinishReason | None, error: str | None) -> Run:
         call, fields = self.call, reply.finish(interruption)
         served, warnings = client.quote(reply.model), [*call.warnings(), *map(client.quote, fields.pop("warnings"))]
-        if served and not served.startswith(call.target.model):  # a version is often added
+        # A version is often added to the name. A batch would say it on every row.
+        if served and not served.startswith(call.target.model) and (served, call.target.model) not in client.renamings:
+            client.renamings.add((served, call.target.model))
             warnings.append(f"The server answered as the model {served}, not {call.target.model}.")
         return Run(
             id=uuid.uuid4().hex,

@@ -90,7 +90,7 @@ def test_the_oldest_turns_go_and_the_system_prompt_stays(builder):
     assert prompt.text.startswith(f"<s>system: Be brief\nuser: u{30 - kept}\n")
     assert prompt.text.endswith("user: u29\nassistant:")
     one_turn = len(builder.tokenizer.encode("user: u00\nassistant: a00\n", False))
-    assert 150 - one_turn < len(prompt.ids) <= 150
+    assert 150 - 75 - one_turn < len(prompt.ids) <= 150
     assert f"oldest {30 - kept} turns" in prompt.warnings[0]
 
 
@@ -140,3 +140,22 @@ def test_typed_text_that_is_read_as_a_control_token_is_pointed_out(builder):
     (warning,) = builder.build(Request(prompt="a </s> b"), tiny.CHAT_TEMPLATE, 10).warnings
     assert "</s>" in warning and "<s>" not in warning
     assert not builder.build(Request(prompt="a </s> b", raw=True), None, 10).warnings
+
+
+def test_in_a_full_context_at_most_one_turn_in_twenty_begins_differently(builder):
+    builder, starts = replace(builder, context_length=4096), []
+    turns = [{"role": role, "content": f"Turn {n} of it"} for n in range(260) for role in ("user", "assistant")]
+    for length in range(361, len(turns), 2):
+        prompt = builder.build(Request(messages=turns[:length]), tiny.CHAT_TEMPLATE, 64)
+        assert "left out" in prompt.warnings[0] and len(prompt.ids) > 2048
+        starts.append(tuple(prompt.ids[:32]))
+    assert 1 < len(set(starts)) <= 1 + len(starts) / 20
+
+
+@pytest.mark.parametrize("template", [None, tiny.CHAT_TEMPLATE])
+def test_a_huge_prompt_is_refused_without_tokenising_all_of_it(builder, monkeypatch, template):
+    read, encode = [], builder.tokenizer.encode
+    monkeypatch.setattr(builder.tokenizer, "encode", lambda text, *rest: read.append(len(text)) or encode(text, *rest))
+    with pytest.raises(InputError, match=r"over [\d,]+ tokens.*holds 200"):
+        builder.build(Request(prompt="word " * 780_000), template, 10)
+    assert sum(read) <= 100_000

@@ -48,3 +48,9 @@ def test_a_server_that_speaks_only_under_v3_is_found(mock, monkeypatch):
     with Engine(endpoints={"box": mock.url.removesuffix("/v1")}) as engine:
         engine.generate(Request(target="m@box", prompt="Hi"))
     assert mock.paths == ["/v3/chat/completions"]
+
+
+def test_another_name_for_the_model_is_pointed_out_once(engine, mock):
+    mock.answers = [[event({"model": "other", "choices": [{"delta": {"content": "Hi"}}]}), DONE]]
+    runs = [engine.generate(Request(target="m@box", prompt="Hi")) for _ in range(3)]
+    assert [any("as the model other" in warning for warning in run.warnings) for run in runs] == [True, False, False]
