@@ -50,8 +50,9 @@ class PromptBuilder:
             room = self.context_length - min(max_tokens, self.context_length // 2)
             prompt = self._drop_oldest_turns(messages, chat, room) or prompt
         if len(prompt.ids) >= self.context_length:
+            over = "over " if isinstance(prompt.ids, _Start) else ""
             raise ContextLengthError(
-                f"The prompt has {'over ' * isinstance(prompt.ids, _Start)}{len(prompt.ids):,} tokens, and the model's context holds "
+                f"The prompt has {over}{len(prompt.ids):,} tokens, and the model's context holds "
                 f"{self.context_length:,} including the reply. Shorten it, or choose a model with a longer context."
             )
         if 2 * len(prompt.ids) >= self.context_length:
