@@ -14,9 +14,9 @@ from pathlib import Path
 import platformdirs
 import psutil
 
-OPENVINO_ONLY = ("decode", "first-token")
+CPU_ONLY = ("decode", "first-token", "gguf", "gguf-lookup", "whole-reply")
 ROWS: tuple[str, ...] = (
-    *OPENVINO_ONLY,
+    *CPU_ONLY,
     "next-turn",
     "shared-prompt",
     "speculation",
@@ -26,7 +26,7 @@ ROWS: tuple[str, ...] = (
     "pytorch",
 )
 ROWS += ("before",)
-GUESSING_TARGETS = {"edit": 1.7, "extract": 1.7, "story": 0.97}
+SPECULATION_TARGETS = {"edit": 1.7, "extract": 1.7, "story": 0.97}
 
 
 def two_or_more(text: str) -> int:
@@ -55,7 +55,11 @@ def parse() -> argparse.Namespace:
     add("--device", default="cpu", help="for PyTorch; with cuda, every row that is run uses it (%(default)s)")
     add("--torch-precision", choices=("fp32", "fp16", "bf16"), help="(fp32; on CUDA, bf16)")
     add(
-        "--workloads", nargs="+", choices=GUESSING_TARGETS, default=list(GUESSING_TARGETS), help="for speculation (all)"
+        "--workloads",
+        nargs="+",
+        choices=SPECULATION_TARGETS,
+        default=list(SPECULATION_TARGETS),
+        help="for speculation (all)",
     )
     add("--draft", metavar="MODEL", help="also speculate with this draft model")
     add("--tokens", type=two_or_more, default=32, help="in a reply; doubled for speculation and visitors (%(default)s)")
@@ -80,7 +84,7 @@ def parse() -> argparse.Namespace:
     )
     add("--json", type=Path, metavar="FILE", help="save every round")
     options = parser.parse_args()
-    options.workloads = {name: GUESSING_TARGETS[name] for name in options.workloads}
+    options.workloads = {name: SPECULATION_TARGETS[name] for name in options.workloads}
     on_cpu = options.device == "cpu"
     options.rows = options.rows or (
         [row for row in ROWS if options.before or row != "before"] if on_cpu else ["pytorch"]
@@ -88,8 +92,8 @@ def parse() -> argparse.Namespace:
     if "before" in options.rows and not options.before:
         parser.error("the row `before` needs --before")
     options.torch_precision = options.torch_precision or ("fp32" if on_cpu else "bf16")
-    if not on_cpu and set(options.rows) & set(OPENVINO_ONLY):
-        parser.error(f"{' and '.join(OPENVINO_ONLY)} compare OpenVINO on the CPU: leave them out, or --device")
+    if not on_cpu and set(options.rows) & set(CPU_ONLY):
+        parser.error(f"{', '.join(CPU_ONLY)} compare runtimes on the CPU: leave them out, or --device")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"there is no folder {options.json.parent} for --json")
     return options
@@ -112,9 +116,9 @@ def plan(options: argparse.Namespace) -> dict[tuple[str, str], list[str]]:
 def main() -> None:
     options = parse()
     from benchmarks.common import print_setup
+    from benchmarks.peers.gguf_rows import AllRows
     from benchmarks.peers.lineup import Lineup
     from benchmarks.peers.rounds import Table
-    from benchmarks.peers.rows import Rows
     from tokenpace import TokenpaceError
     from tokenpace.engine.core.machine import describe_machine, installed_version, library_versions
 
@@ -127,7 +131,7 @@ def main() -> None:
         for (device, precision), rows in plan(options).items():
             try:
                 for row in rows:
-                    getattr(Rows(lineup, table, device, precision), row.replace("-", "_"))()
+                    getattr(AllRows(lineup, table, device, precision), row.replace("-", "_"))()
             finally:
                 lineup.close()
     except (TokenpaceError, KeyboardInterrupt) as error:

@@ -154,7 +154,7 @@ class Rows:
             if "openvino-genai, lookup" in turns:
                 self._table.compare(trial, OURS, ["openvino-genai"], 1)
             if draft:
-                self._table.compare(trial, "draft", ["plain decode"], target, f", {draft} as draft")
+                self._table.compare(trial, "draft", ["plain decode"], 1.3, f", {draft} as draft")
         if peer:
             lineup.close([peer])
 
@@ -180,8 +180,10 @@ class Rows:
         self._table.cost(trial, OURS, 0.3)
         self._lineup.close([instant])
 
-    def _trial(self, title: str, turns: dict[str, Turn], measure: str = RATE, weight: int = 1) -> Trial:
-        trial = Trial(f"{title}, `{self._placement}`", measure)
+    def _trial(
+        self, title: str, turns: dict[str, Turn], measure: str = RATE, weight: int = 1, placement: str = ""
+    ) -> Trial:
+        trial = Trial(f"{title}, `{placement or self._placement}`", measure)
         self._table.trials.append(trial)
         return trial.run(turns, self._options.rounds, weight * self._options.seconds)
 

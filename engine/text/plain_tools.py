@@ -19,13 +19,15 @@ To use one, reply with:
 def in_plain_words(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     """The same chat, with only text, and only from the system, the user and the assistant."""
     plain: list[Message] = []
+    names = {call.id: call.name for message in messages for call in message.tool_calls}
     for before, message in zip([None, *messages], messages, strict=False):
         if message.role != "tool":
             plain.append(message.model_copy(update={"content": _with_calls(message), "tool_calls": ()}))
             continue
         # Many templates insist that the user and the assistant take turns.
         earlier = f"{plain.pop().content}\n" if before and before.role == "tool" else ""
-        plain.append(Message(role="user", content=f"{earlier}<tool_response>\n{message.content}\n</tool_response>"))
+        result = f"The tool {names.get(message.tool_call_id or '', 'that you called')} returned: {message.content}"
+        plain.append(Message(role="user", content=f"{earlier}{result}"))
     if not tools:
         return plain
     listed = "\n".join(json.dumps(tool.model_dump(), ensure_ascii=False) for tool in tools)

@@ -115,7 +115,7 @@ def test_calls_and_results_go_back_in_the_template_s_own_way_or_in_plain_words()
     messages = [Message(role="user", content="Go"), Message(role="assistant", content="", tool_calls=calls), *results]
     own, plain = (prompt_of(template, messages=messages, tools=TOOLS).text for template in (CALLING, TURNS))
     assert own.startswith('[weather][ring]Go<tool_call>{"name": "ring", "arguments": {"n": 1}}</tool_call>')
-    assert plain.count("user:") == 2 and "rang 1\n</tool_response>\n<tool_response>\nrang 2" in plain
+    assert plain.count("user:") == 2 and "rang 1\nThe tool ring returned: rang 2" in plain
 
 
 @pytest.mark.parametrize(("scoring", "tokens"), [("only", 0), ("and reply", 2)])

@@ -48,7 +48,7 @@ def test_calls_come_back_and_their_results_go_in(script, client, engine, stream)
     results = [{"role": "tool", "tool_call_id": call.id, "content": "done"} for call in message.tool_calls]
     choice = chat(client, stream, messages=[*ASK, message, *results], tools=TOOLS)
     assert (choice.message.content, choice.finish_reason) == ("Three", "stop")
-    assert engine.history.list()[0].prompt.count("<tool_response>\ndone") == 2
+    assert engine.history.list()[0].prompt.count("add returned: done") == 2
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "add"}}])
