@@ -26,9 +26,9 @@ _CONDITION_WORDS = {
     "cancelled": "stopped",
 }
 PLOT_MARKS = {
-    "cold": "cold: first after loading",
-    "cached": "cached: prompt partly reused",
-    "contended": "busy: shared the machine",
+    "cold": "first after loading (cold)",
+    "cached": "prompt partly reused (cached)",
+    "contended": "machine was busy",
     "unusual": "unusual settings, or failed",
 }
 

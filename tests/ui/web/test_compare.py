@@ -6,8 +6,10 @@ from playwright.sync_api import expect
 from tests.support import tiny, wait_until
 from tests.support.page import serving
 from tests.support.scripted import Script, use_backend
-from tokenpace import Engine, Target
+from tokenpace import ComparisonRequest, Engine, Request, Target
+from tokenpace.engine.core.appearance import Palette
 from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.tabs.compare.board import Board
 from tokenpace.ui.web.tabs.compare.defaults import default_targets
 
 
@@ -58,6 +60,8 @@ def test_a_comparison_goes_on_through_a_reload_and_in_a_second_tab(scripts, url,
     page.keyboard.press("Escape")
     page.locator("#tp-setup-B").get_by_text("Own prompt and settings").click()
     visitor.field("Own system prompt").fill("Be brief")
+    visitor.field("Own sampling settings").check()
+    visitor.field("Max tokens").fill("77")
     compare(visitor, "Two")
     expect(page.locator("#tp-compared .tp-column")).to_have_count(6)
     expect(columns.nth(4)).to_contain_text("It did not see turn 1")
@@ -75,15 +79,23 @@ def test_a_comparison_goes_on_through_a_reload_and_in_a_second_tab(scripts, url,
     expect(second.page.locator("#tp-compared .tp-column").nth(3)).to_contain_text("Again")
     (retried, *_) = runs = engine.history.list()
     assert (len(runs), retried.prompt.count("user:"), "Be brief" in retried.prompt) == (6, 2, True)
+    assert [run.settings.max_tokens for run in runs].count(77) == 2
     page.evaluate("dispatchEvent(new Event('focus'))")
     expect(columns.nth(3)).to_contain_text("Again")
 
 
-def test_four_replies_begin_on_the_first_screen_under_their_pickers(scripts, url, visit):
+def test_four_replies_stop_resume_and_begin_on_the_first_screen(scripts, url, visit, engine):
     visitor = open_compare(visit, url, viewport={"width": 1280, "height": 800})
     visitor.page.get_by_role("radio", name="4 columns").check()
+    reached, resume = scripts["bf16"].pause_at(5)
     compare(visitor, "One")
-    expect(visitor.button("Retry")).to_have_count(4)
+    assert reached.wait(60)
+    with visitor.page.expect_response(lambda answer: "predict" in answer.url and answer.json()["data"] == []):
+        visitor.button("Stop all").click()
+    resume.set()
+    visitor.button("Resume").click()
+    expect(visitor.page.locator("#tp-compared .tp-body")).to_have_count(4)
+    assert [run.finish_reason for run in engine.history.list()] == ["eos", "eos", "eos", "cancelled", "eos"]
     for width, height in ((1280, 800), (390, 720)):
         visitor.page.set_viewport_size({"width": width, "height": height})
         for place, letter in enumerate("ABCD"):
@@ -91,6 +103,9 @@ def test_four_replies_begin_on_the_first_screen_under_their_pickers(scripts, url
             assert reply["x"] == pytest.approx(visitor.picker(f"Model {letter}").bounding_box()["x"], abs=2)
             assert reply["y"] < height / 2
         assert visitor.page.evaluate("document.documentElement.scrollWidth") <= width
+    visitor.button("New comparison").click()
+    expect(visitor.page).to_have_url(re.compile("#compare$"))
+    expect(visitor.page.locator(".tp-column")).to_have_count(0)
 
 
 def test_a_blind_round_outlives_a_restart_and_leaks_nothing(scripts, home, targets, visit):
@@ -126,22 +141,6 @@ def test_a_blind_round_outlives_a_restart_and_leaks_nothing(scripts, home, targe
         assert set(engine.history.ids(kind="compare")) == set(vote.run_ids)
 
 
-def test_a_stopped_comparison_resumes(scripts, url, visit, engine):
-    visitor = open_compare(visit, url)
-    reached, resume = scripts["bf16"].pause_at(5)
-    compare(visitor, "One")
-    assert reached.wait(60)
-    with visitor.page.expect_response(lambda answer: "predict" in answer.url and answer.json()["data"] == []):
-        visitor.button("Stop all").click()
-    resume.set()
-    visitor.button("Resume").click()
-    expect(visitor.page.locator("#tp-compared .tp-body")).to_have_text(["The <b> is 1", "The <b> is 2"])
-    assert [run.finish_reason for run in engine.history.list()] == ["eos", "cancelled", "eos"]
-    visitor.button("New comparison").click()
-    expect(visitor.page).to_have_url(re.compile("#compare$"))
-    expect(visitor.page.locator(".tp-column")).to_have_count(0)
-
-
 def test_the_default_columns_need_no_conversion(engine, llama):
     named = Target(str(llama), "cpu", "bf16")
     with Site(engine, [named]) as site:
@@ -164,3 +163,11 @@ def test_an_address_opens_only_for_its_owner(scripts, engine, targets, visit):
         expect(other.text("2 runs in 1 visit")).to_be_visible()
         expect(other.text("is listed here")).to_be_visible()
         assert "A secret" not in other.page.content()
+
+
+def test_thoughts_are_folded_and_sent_back_with_the_next_turn(scripts, engine, targets):
+    scripts["fp32"].reply = "<think>Hmm</think>Yes"
+    requests = [Request(target=target, prompt="Well?") for target in targets]
+    result = engine.studies.start(ComparisonRequest(requests=requests, blind=True)).result()
+    assert re.search("tp-think.*Hmm.*</details>.*Yes", Board(result, Palette()).written(running=False), re.S)
+    assert ("Hmm", "Yes") in [(m.reasoning, m.content) for column in (0, 1) for m in result.conversation(column, 1)]

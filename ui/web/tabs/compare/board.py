@@ -13,7 +13,7 @@ from tokenpace.ui.web.widgets.markup import escape
 from tokenpace.ui.web.widgets.transcript import LiveView, render_message
 from tokenpace.ui.wording import common as wording
 
-EMPTY = markup.empty("One message, several targets", "Each column answers it in turn. Timings and a race follow.")
+EMPTY = markup.empty("One message, several models", "Each column answers it in turn. Timings and a race follow.")
 
 
 class Board:
@@ -76,12 +76,8 @@ class Board:
         if not (run or reply.answered):
             return markup.note("Not every reply was finished." if self.result.hidden else "Did not answer.")
         offsets = [p.offset for p in turn.partings if column in (p.other, p.index) and p.offset is not None]
-        parts_at = None if reply.reasoning else min(offsets, default=None)  # an offset counts the thoughts too
-        message = ChatMessage(
-            role="assistant",
-            content=reply.text,
-        )
-        return render_message(message, run, turn.raw, self.palette, parts_at=parts_at)
+        message = ChatMessage(role="assistant", content=reply.text, reasoning=reply.reasoning)
+        return render_message(message, run, turn.raw, self.palette, parts_at=min(offsets, default=None))
 
     def _cell(self, number: int, column: int, body: str, button: str = "") -> str:
         result, reply = self.result, self.result.turns[number].replies[column]
@@ -114,6 +110,8 @@ class Board:
 def _growing(view: LiveView, reply: ComparedReply) -> str:
     if reply.problem:
         return markup.error(reply.problem)
-    live = LiveReply(started=reply.started, text=reply.text, times_s=reply.times_s, run=reply.run)
+    live = LiveReply(
+        started=reply.started, text=reply.text, reasoning=reply.reasoning, times_s=reply.times_s, run=reply.run
+    )
     live.progress = reply.progress or live.progress
     return view.render(live)

@@ -72,7 +72,7 @@ def racing(board: Board) -> list[tuple[str, str, Run]]:
 def render_ranking(standings: Sequence[Standing], palette: Palette) -> str:
     heading = markup.heading("Ranking from blind votes")
     if not standings:
-        return heading + markup.note("No votes yet. Tick “Blind vote”, compare two different targets and vote.")
+        return heading + markup.note("No votes yet. Tick “Blind vote”, compare two models and vote.")
     rows = [
         [
             _contender(standing.contender, palette),

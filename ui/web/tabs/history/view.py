@@ -21,7 +21,7 @@ from tokenpace.ui.wording import history as phrases
 
 LISTED_GROUPS, LISTED_RUNS, LISTED_STUDIES = 30, 15, 8
 OPEN_CHANGES, LISTED_CHANGES = 3, 50
-_COUNTED_MARKS = {"cold": "cold", "cached": "cached", "contended": "busy"}
+_COUNTED_MARKS = ("cold", "cached", "contended")
 _SHARED = "The figures are all visitors' together. Only you can open your own runs."
 
 
@@ -66,7 +66,7 @@ def render_groups(overview: Overview, by: Sequence[str], palette: Palette) -> st
             _spread(group, "ttft_s"),
             _spread(group, "prompt_tokens"),
             _spread(group, "decode_tps"),
-            markup.marks(f"{n:,} {word}" for mark, word in _COUNTED_MARKS.items() if (n := group.marked(mark))),
+            markup.marks(f"{phrases.condition_word(m)}: {n:,}" for m in _COUNTED_MARKS if (n := group.marked(m))),
         ]
         for group in overview.groups[:LISTED_GROUPS]
     ]
