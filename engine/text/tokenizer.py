@@ -176,11 +176,11 @@ def _read_pipeline(folder: Path) -> FastTokenizer:
         options = {name: token[name] for name in _ADDED_TOKEN_OPTIONS if name in token}
         backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
     named = _named_tokens(config)
-    model_config = read_json(folder / "config.json")
+    by_id, model_config = backend.get_added_tokens_decoder(), read_json(folder / "config.json")
     for name in {"bos_token", "eos_token"} - set(config):  # as in GPT-2, whose class knows them
-        if isinstance(number := model_config.get(f"{name}_id"), int) and 0 <= number < backend.get_vocab_size():
-            named[name] = backend.id_to_token(number)
-    added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+        if isinstance(number := model_config.get(f"{name}_id"), int) and number in by_id:
+            named[name] = by_id[number].content
+    added = {token.content: token for token in by_id.values()}
     extra = config.get("additional_special_tokens") or config.get("extra_special_tokens")
     unmarked = (
         [token for token in extra if isinstance(token, str) and token not in added] if isinstance(extra, list) else []

@@ -44,7 +44,7 @@ def test_each_precision_runs_and_unloads(engine, llama, precision):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without an NVIDIA GPU")
 def test_cuda_is_refused_and_not_replaced(engine, llama):
-    with pytest.raises(ModelError, match=r"cuda/\w+ cannot run here: .*(driver|CUDA).* It can run on openvino"):
+    with pytest.raises(ModelError, match=r"cuda/\w+ cannot run here: .*(driver|CUDA).* It can run on .*cpu"):
         engine.generate(Request(target=f"{llama}@cuda", prompt="Hi"))
 
 

@@ -97,6 +97,12 @@ def test_what_only_the_config_knows_is_kept(llama, tmp_path):
     assert (tokenizer.decode([320, 321]), tokenizer.chat_template) == ("<tool>", "A")
 
 
+def test_a_configs_default_ids_make_no_word_special(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer_config.json"))
+    edit(folder / "config.json", bos_token_id=tiny.byte_level_bpe().token_to_id("e"))
+    assert load_tokenizer(folder).encode(TEXT, True) == own_ids(folder)
+
+
 def test_every_device_feeds_the_same_ids(shared_engine, misnamed, conversion):
     from transformers import AutoTokenizer
 
