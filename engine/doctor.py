@@ -1,5 +1,6 @@
 """What this installation has, and what is wrong with it."""
 
+import logging
 import os
 import shutil
 from dataclasses import asdict
@@ -11,6 +12,8 @@ from tokenpace.engine.core.machine import available_memory, describe_machine, in
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.engine import Engine
 
+log = logging.getLogger(__name__)
+
 LOW_DISK_BYTES = 2 * 10**9
 
 
@@ -21,6 +24,7 @@ def diagnose(engine: Engine) -> dict[str, Any]:
     try:
         runs = engine.history.count()
     except StorageError as error:
+        log.info("The history cannot be read", exc_info=True)
         runs = None
         problems.append(str(error))
     else:
@@ -36,6 +40,7 @@ def diagnose(engine: Engine) -> dict[str, Any]:
         try:
             models = engine.router.models(name)
         except TokenpaceError as error:
+            log.info("The endpoint %s did not list its models", name, exc_info=True)
             models = None
             problems.append(str(error))
         key_env = endpoint.key_env if endpoint.key else None

@@ -91,7 +91,7 @@ def count_parameters(folder: Path, files: dict[str, int | None], config: dict[st
             with safe_open(folder / name, framework="numpy") as file:
                 total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
         except (SafetensorError, OSError) as error:
-            raise InputError(f"{folder / name} is damaged ({brief(error)}). Download or save it again.") from None
+            raise InputError(f"{folder / name} is damaged ({brief(error)}). Download or save it again.") from error
     return total
 
 

@@ -153,7 +153,7 @@ def _from_cache(name: str, revision: str | None) -> Source | None:
     if revision is None:
         return None
     folder = snapshot_folder(name, revision)
-    with contextlib.suppress(InputError):
+    try:
         source = read_folder(folder)
         shards = {
             shard for index in folder.glob("*.index.json") for shard in read_json(index).get("weight_map", {}).values()
@@ -163,6 +163,8 @@ def _from_cache(name: str, revision: str | None) -> Source | None:
         whole = not sharded or {shard for shard in shards if shard.endswith(suffix)} == set(source.weight_files)
         if (source.weight_files or source.exports) and whole and has_tokenizer(folder):
             return replace(source, name=name, revision=revision, on_hub=True)
+    except InputError:
+        log.debug("The cache does not hold the whole of %s", name, exc_info=True)
     return None
 
 

@@ -80,7 +80,7 @@ def remove_stored(library: ModelLibrary, stored: StoredModel) -> None:
             delete_download(source)
             caches = _export_caches(library, source)
     except OSError as error:
-        raise StorageError(f"Cannot remove {stored.folder}: {error.strerror}.") from None
+        raise StorageError(f"Cannot remove {stored.folder}: {error.strerror}.") from error
     for cache in caches:
         shutil.rmtree(cache, ignore_errors=True)
 
@@ -117,6 +117,6 @@ def copy_out(ready: ReadyModel, destination: Path) -> None:
             destination.rmdir()
         partial.rename(destination)
     except OSError as error:
-        raise StorageError(f"Cannot write {destination}: {error.strerror or 'the disk may be full'}.") from None
+        raise StorageError(f"Cannot write {destination}: {error.strerror or 'the disk may be full'}.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)

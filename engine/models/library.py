@@ -1,5 +1,6 @@
 """Models on disk: finding one by name, and getting its files ready to load."""
 
+import logging
 import shutil
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,8 @@ from tokenpace.engine.models.repair import TokenizerRepair
 from tokenpace.engine.models.store import ModelStore
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.text.tokenizer import PIPELINE, TEMPLATE, TOKENIZER_FILES, has_tokenizer, read_chat_template
+
+log = logging.getLogger(__name__)
 
 
 class ModelLibrary:
@@ -168,6 +171,7 @@ class ModelLibrary:
                 try:
                     return self._fetch_tokenizer(job, name)
                 except (InputError, ModelError) as error:
+                    log.info("The tokenizer of %s cannot be used", name, exc_info=True)
                     failure = f" Its base model's could not be used: {error}"
         raise InputError(
             f"{source.name} has no tokenizer. Name the model that it was made from with --tokenizer, "
@@ -191,7 +195,7 @@ def local_folder(name: str) -> Path | None:
             return path.resolve()
         is_file = path.is_file()
     except (OSError, RuntimeError, ValueError) as error:
-        raise InputError(f"Cannot open {name[:200]!r} as a folder: {getattr(error, 'strerror', error)}.") from None
+        raise InputError(f"Cannot open {name[:200]!r} as a folder: {getattr(error, 'strerror', error)}.") from error
     if is_file:
         raise InputError(f"{name} is a file. Name a .gguf file, or the folder that holds the model's config.json.")
     if path.is_absolute() or name.startswith((".", "~")):

@@ -124,6 +124,7 @@ class Placer:
         target = placed.option.target
         if not placed.automatic or not target.traits.own_memory:
             raise error
+        log.info("auto passes over %s", target, exc_info=error)
         self._failures[target, placed.ready.source.revision] = LoadFailed(str(error))
         return self.place(job, *placed.automatic)
 

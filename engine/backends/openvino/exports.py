@@ -56,7 +56,7 @@ def _read_weights(xml: Path, size: int, modified_ns: int) -> Weights:
             elif node.tag == "layer":
                 node.clear()
     except (ElementTree.ParseError, ValueError, KeyError) as error:
-        raise InputError(f"{xml} is damaged ({error}). Export or download the model again.") from None
+        raise InputError(f"{xml} is damaged ({error}). Export or download the model again.") from error
     total = elements.total()
     if not total:
         raise InputError(f"{xml} holds no weights. Export or download the model again.")

@@ -51,7 +51,7 @@ class OpenVINOProvider(Provider):
         FP16,
         BF16,
         replace(INT8, recipe={"mode": "int8_asym"}),
-        # Measured in docs/comparing.md.
+        # Measured in docs/quality.md.
         replace(INT4, recipe={"mode": "int4_asym", "group_size": 64, "ratio": 0.8, "awq": True}),
     )
     libraries = ("openvino", "optimum-intel", "nncf")
