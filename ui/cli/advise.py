@@ -11,7 +11,7 @@ from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import read_text, write_atomically
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_counts, parse_seconds
-from tokenpace.ui.cli.evaluate import _template as read_template
+from tokenpace.ui.cli.evaluate import read_template
 from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
 from tokenpace.ui.cli.output import follow, follow_task, print_json, print_table, print_text, say
 

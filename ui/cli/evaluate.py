@@ -135,9 +135,6 @@ def read_template(text: str) -> str:
     return read_saved_text(Path(text)) if names_a_file else text
 
 
-_template = read_template
-
-
 def _check_output(path: Path, cases: Path | None) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is HTML, so end {path.name} in .html. For JSON, use --json > FILE.")

@@ -62,11 +62,11 @@ class Measurer:
             prospect.sweep = ThreadSweep(speeds={})
             return
         results = [result for result in reports[-1].results if not result.error]
+        if not all(map(_is_worth_keeping, results)):  # beside other work, fewer threads always win
+            prospect.sweep, prospect.disturbed = ThreadSweep(speeds={}), True
+            return
         prospect.sweep = ThreadSweep(speeds={result.threads or 0: _speed(result) for result in results})
-        if all(map(_is_worth_keeping, results)):
-            self._records.save(prospect.sweep, sweep_key(prospect, self._request))
-        else:
-            prospect.disturbed = True
+        self._records.save(prospect.sweep, sweep_key(prospect, self._request))
 
     def weigh(self, job: Job, prospect: Prospect) -> None:
         prospect.footprint = measure_footprint(

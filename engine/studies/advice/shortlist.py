@@ -87,6 +87,12 @@ def _choose_for_tuning(kin: Sequence[Prospect], request: AdviceRequest) -> None:
     for rivals in (within, [prospect for prospect in faithful(kin) if prospect in live]):
         for prospect in rivals:
             close = seconds(prospect) <= WORTH_TUNING * min(map(seconds, rivals))
-            if close and prospect.speed and prospect.stored and prospect.target.traits.is_cpu:
+            if (
+                close
+                and prospect.speed
+                and prospect.stored
+                and not prospect.disturbed
+                and prospect.target.traits.is_cpu
+            ):
                 counts = {*thread_counts(request), own_threads(prospect.speed)}
                 prospect.threads_to_try = tuple(sorted(counts)) if len(counts) > 1 else ()

@@ -29,7 +29,7 @@ class Benchmark(Validated):
     """Whether your own prompts go without a chat template."""
     repeats: int = Field(default=DEFAULT_REPEATS, ge=1, le=1000)
     threads: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = Field(default=(), max_length=64)
-    concurrency: tuple[Annotated[int, Field(ge=1, le=256)], ...] = Field(default=(1,), min_length=1, max_length=64)
+    concurrency: tuple[Annotated[int, Field(ge=1, le=256)], ...] = Field(default=(1,), max_length=64)
     settings: Settings = Field(default_factory=Settings)
     """What is set here overrides the workload, except for an exact length."""
     system: Text | None = None
@@ -48,6 +48,8 @@ class Benchmark(Validated):
     def _consistent(self) -> Self:
         if not self.targets:
             raise ValueError("Name at least one target")
+        if not self.concurrency:
+            raise ValueError("Name at least one concurrency, such as 1")
         check_own_prompts(self.prompts, self.file, self.raw)
         return self
 

@@ -132,4 +132,6 @@ def test_auto_stays_without_a_fair_comparison(machine, advise, auto, llama, monk
     machine.paces["fp16"] = (0.8, 0.08)
     assert advise(models=[f"{llama}@cpu/fp16", f"{llama}@cpu/bf16"])[0].automatic == {}
     monkeypatch.setattr(CpuWatch, "others_were_busy", lambda self: True)
-    assert (advise()[0].automatic, auto()) == ({}, "fp32")
+    machine.by_threads[2] = 0.5
+    advice, options = advise(threads=[2])
+    assert (advice.automatic, auto(), options["fp16"].threads) == ({}, "fp32", None)

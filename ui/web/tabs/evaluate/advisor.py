@@ -28,8 +28,8 @@ from tokenpace.ui.wording import advice as wording
 
 _LABELS = {
     "models": "Models to consider",
-    "prompt_tokens": "Prompt length",
-    "reply_tokens": "Reply length, tokens",
+    "prompt_tokens": "Tokens in",
+    "reply_tokens": "Tokens out",
     "users": "People at once",
     "max_memory": "Memory limit",
     "max_ttft_s": "First-token limit",
@@ -66,7 +66,7 @@ class AdvisorPart(Part):
             self._boxes = {
                 name: small_box(_LABELS[name], placeholder)
                 for name, placeholder in {
-                    "prompt_tokens": f"{PROMPT_TOKENS} tokens",
+                    "prompt_tokens": str(PROMPT_TOKENS),
                     "reply_tokens": str(REPLY_TOKENS),
                     "users": "1",
                     "max_memory": "such as 4GB",
@@ -89,9 +89,9 @@ class AdvisorPart(Part):
 
     def _lay_out_result(self) -> list[Any]:
         site = self._site
+        self._use = gr.Button("Open in Chat", variant="primary", size="sm", visible=False, elem_id="tp-use-advice")
         self._plot = gr.Plot(show_label=False, visible=False, elem_classes="tp-charts")
         self._details = markup.panel(elem_id="tp-advice-details")
-        self._use = gr.Button("Open in Chat", variant="primary", size="md", visible=False)
         self._plan_button.click(self._show_plan, {self.view.current, *self._form, *self._unstored}, self._plan, **QUIET)
         self._use.click(
             self._open_in_chat, self.view.current, [site.tab_bar, *site.tabs["Chat"].picker.inputs], **QUIET
@@ -140,7 +140,9 @@ class AdvisorPart(Part):
         advice: Advice = self._latest(study)
         targets = [candidate.target for candidate in advice.candidates]
         said = [*wording.automatic(advice), *([_TASKS_OFFER] if advice.best_of_each else [])]
-        html = self._verdict(advice.reason, targets) + "".join(markup.note(self._shortened(s, targets)) for s in said)
+        html = self._verdict(advice.reason.replace(", at ", ". It runs at ", 1), targets) + "".join(
+            markup.note(self._shortened(s, targets)) for s in said
+        )
         details = self._options(advice) + markup.note(wording.mix(study.request))
         details += markup.note(self._shortened(wording.key(advice), [*targets, *wording.references(advice)]))
         details += markup.warnings((self._shortened(text, targets) for text in wording.warnings(advice)), self.labels)

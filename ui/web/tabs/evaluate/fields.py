@@ -65,7 +65,7 @@ class TargetList:
         gr.HTML(markup.heading(label), js_on_load=None, apply_default_css=False)
         self._picker = target_picker(site, opened, label=label, remote=remote)
         self._chosen = gr.Textbox(label=f"{label} chosen", container=False, elem_classes="tp-hidden")
-        self._buttons = markup.button("Add to the list", "add")
+        self._buttons: str = markup.button("Add to the list", "add")
         if options and not site.public:
             self._buttons += markup.button("Add all its options", "add-model")
         panel = markup.panel(self._render(""), elem_classes="tp-targets")

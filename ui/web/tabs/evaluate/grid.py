@@ -47,6 +47,7 @@ def render_cell(item: StudyItem, name: Html) -> str:
     facts = {
         "Prompt": case.prompt,
         "Reply": case.reply,
+        "Tool calls": "\n".join(map(as_text, case.tool_calls)),
         "Error": case.error,
         "Read as": case.answer if case.answer != case.reply else None,
         "Expected": None if case.expected is None else as_text(case.expected),

@@ -26,12 +26,13 @@ LABELS = {
     "column": "Prompt column",
     "check": "A reply is right if",
     "choices": "Field, pattern or answers",
+    "tools": "Tools",
     "min_accuracy": "Least accuracy",
     "max_p95_s": "Longest wait, p95",
     "max_memory": "Most memory",
     "users": "Users at once",
 }
-LABELS |= {f"--{field}": LABELS[field] for field in ("expected", "column", "check", "choices", "users")}
+LABELS |= {f"--{field}": LABELS[field] for field in ("expected", "column", "check", "choices", "tools", "users")}
 LABELS |= {"--prompt": LABELS["prompts"], "--raw": "Raw mode", "--fresh": "Ask again what was asked before"}
 _CHECKS = {
     "exact": "it is the answer",
@@ -40,6 +41,7 @@ _CHECKS = {
     "choice": "the answer is the likeliest choice",
     "json": "a field of its JSON is the answer",
     "regex": "it matches a pattern",
+    "tool": "it calls the right tool",
 }
 _DETAILS = {
     "choice": "billing, delivery… (else all the answers)",
@@ -93,12 +95,13 @@ class TaskForm:
             self._users = small_box(LABELS["users"], "such as 1, 2, 4", visible=not site.public)
         with gr.Accordion("System prompt and settings", open=False):
             self._prompting = PromptControls(site, opened, folded=True)
+            self._tools = gr.Textbox(label=LABELS["tools"], info="A JSON list, in OpenAI's form", max_lines=8)
             self._raw = gr.Checkbox(label=LABELS["--raw"], info="No chat template")
             self._fresh = gr.Checkbox(label=LABELS["--fresh"])
             self._sampling = SamplingControls(site, opened, DEFAULT_MAX_TOKENS)
         self.inputs = [
             *(self._source, self._cases, self._column, self._expected, self._prompts, self._check, self._detail),
-            *(self._accuracy, self._p95, self._memory, self._users, self._raw, self._fresh),
+            *(self._accuracy, self._p95, self._memory, self._users, self._tools, self._raw, self._fresh),
             *(*self._targets.inputs, *self._prompting.inputs, *self._sampling.inputs),
         ]
         self._source.change(_boxes_for_source, self._source, [self._cases, file_box, own_box], **QUIET)
@@ -112,6 +115,7 @@ class TaskForm:
             max_p95_s=parsed(values, self._p95, parse_seconds, "max_p95_s"),
             max_memory=parsed(values, self._memory, parse_size, "max_memory"),
             users=parsed(values, self._users, lambda text: parse_counts(text, "It"), "users") or (),
+            tools=typed(values, self._tools) or (),
             raw=values[self._raw],
             fresh=values[self._fresh],
             settings=self._sampling.read(values),
