@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from tokenpace.engine.core.environment import environment
-from tokenpace.engine.models import supplied
 from tokenpace.ui.cli.main import main
 
 
@@ -13,7 +12,7 @@ def start(root: Path) -> None:
     variables = environment()
     if not variables.on_a_space:
         return main(["serve", *sys.argv[1:]])
-    for variable, name in (("TOKENPACE_CONFIG", "config.toml"), (supplied.VARIABLE, "supplied")):
+    for variable, name in (("TOKENPACE_CONFIG", "config.toml"), ("TOKENPACE_SUPPLIED", "supplied")):
         if (root / name).exists():
             os.environ.setdefault(variable, str(root / name))
     if variables.zero_gpu:
