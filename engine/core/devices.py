@@ -115,7 +115,7 @@ def traits_of(device: str) -> DeviceTraits:
 def precision_named(name: str) -> Precision | None:
     """From the first backend that has one of this name."""
     devices = (backend.traits(backend.device_names[0]) for backend in registered())
-    return next(filter(None, (traits and traits.precision(name) for traits in devices)), None)
+    return next(filter(None, (traits.precision(name) for traits in devices if traits)), None)
 
 
 def precision_names() -> list[str]:

@@ -151,7 +151,7 @@ def save_tokenizer(original: Path, folder: Path, fill_from: Path | None = None) 
         write_atomically(folder / TEMPLATE, template)
     # Those that a class made up would be added to the vocabulary.
     named = _named_tokens(read_json(saved / CONFIG)) | tokenizer.named_tokens
-    config = {name: token for name, token in named.items() if tokenizer.token_id(token) is not None}
+    config: dict[str, Any] = {name: token for name, token in named.items() if tokenizer.token_id(token) is not None}
     config |= {"tokenizer_class": VERBATIM_CLASS, "clean_up_tokenization_spaces": False}
     if length := read_json(original / CONFIG).get("model_max_length"):
         config["model_max_length"] = length
