@@ -19,7 +19,7 @@ from tokenpace.engine.studies.prompts.table import allow_long_cells
 
 log = logging.getLogger(__name__)
 
-_BRIEF = ("context", "text", "turns", "expected", "finish_reason", "message", "length", "duration_seconds")
+_BRIEF = ("text", "turns", "expected", "finish_reason", "message", "length", "duration_seconds")
 _FOR_RESUMING = ("index", "context", "seed", "job", "length", "finish_reason")
 _FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*[-=+@＝＋－＠]")
 # Some readers split lines at these, though JSON allows them in a string.
@@ -54,26 +54,26 @@ def _columns_of(header: bytes) -> tuple[str, ...] | None:
     return columns if set(_FOR_RESUMING) <= set(columns) and header == _csv_header(columns) else None
 
 
-def _headings(names: Iterable[str]) -> dict[str, str]:
+def _headings(names: Iterable[str], brief: bool) -> dict[str, str]:
     """For each of the input's columns, a heading on one line that no other column has."""
     headings: dict[str, str] = {}
+    ours = (*_BRIEF, *_FOR_RESUMING) if brief else FIELDS
     for name in names:
         heading = spreadsheet_safe(" ".join(name.encode(errors="replace").decode().split()))
-        while heading in FIELDS or heading in headings.values():
+        while heading in ours or heading in headings.values():
             heading = f"input_{heading}"
         headings[name] = heading
     return headings
 
 
 def csv_columns(contents: PromptSurvey, brief: bool) -> tuple[str, ...]:
-    own = tuple(_headings(contents.columns).values())
+    own = tuple(_headings(contents.columns, brief).values())
     if not brief:
         return (*FIELDS, *own)
-    unused = {
-        "turns": contents.replies <= contents.total,
-        "expected": not contents.chats,
-    }  # else it is among the input's own
-    return tuple(dict.fromkeys([*own, *(name for name in _BRIEF if not unused.get(name)), *_FOR_RESUMING]))
+    # A plain row's prompt and expected answer are among its own columns.
+    unused = {"turns": contents.replies <= contents.total, "expected": not contents.chats}
+    asked = ["context"] if contents.chats or not own else []
+    return tuple(dict.fromkeys([*own, *asked, *(name for name in _BRIEF if not unused.get(name)), *_FOR_RESUMING]))
 
 
 def check_output(batch: Batch) -> None:
@@ -109,7 +109,7 @@ class OutputFile:
         self._file: IO[bytes] | None = None
         self._whole_bytes = 0
         contents = contents or PromptSurvey()
-        self._columns, self._headings = csv_columns(contents, brief), _headings(contents.columns)
+        self._columns, self._headings = csv_columns(contents, brief), _headings(contents.columns, brief)
 
     def as_written(self, text: str) -> str:
         return spreadsheet_safe(text) if self._is_csv else text

@@ -24,7 +24,7 @@ class BatchRecord:
     row_id: Any = None
     expected: Any = None
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """The input row's other columns."""
+    """The input row's own columns, less its messages."""
     earlier: tuple[tuple[str, Run], ...] = ()
     """Of a row with several turns, what was asked and answered before the last."""
 

@@ -29,7 +29,7 @@ class Item:
     id: Any = None
     expected: Any = None
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """The row under its own names, less a column that is the whole prompt."""
+    """The row under its own names, less its messages."""
     sources: tuple[str, ...] = ()
     """The columns that the prompt was read from."""
 

@@ -51,7 +51,8 @@ def to_item(value: Any, line: int | None, column: str | None = None) -> Item:
         sources = _sources(row, column)
     except InputError as error:
         return replace(described, problem=str(error))
-    others = {name: field for name, field in described.columns.items() if (normal(name),) != sources}
+    is_chat = sources[0] in (*CHAT_COLUMNS, "body") or not isinstance(row[sources[0]], str)
+    others = {name: field for name, field in value.items() if not (is_chat and (normal(name),) == sources)}
     return _checked(replace(described, columns=others, sources=sources), row, sources)
 
 

@@ -149,21 +149,12 @@ def test_a_rows_own_settings_are_used_and_its_columns_are_written(engine, batch,
     assert (int(first["length"]), int(first["seed"]), first["expected"]) == (2, 11, "Yo")
     if name == "o.jsonl":
         assert first["prompt"] == "<s>system: Be kind.\nuser: Hi\nassistant:"
-        assert (first["row_id"], first["columns"] | {"prompt": "Hi"}) == ("q7", own)
+        assert (first["row_id"], first["columns"]) == ("q7", own)
+    elif name == "brief.csv":
+        assert ",".join(first).startswith("id,'=note,system,prompt,max_tokens,input_seed,answer,context,text,")
+        assert (len(first), first["id"]) == (17, "q7")
     else:
         assert (first["input_id"], first["'=note"], first["answer"]) == ("q7", "'=1", "Yo")
-    if name == "brief.csv":
-        assert list(first)[:8] == [
-            "input_id",
-            "'=note",
-            "system",
-            "max_tokens",
-            "input_seed",
-            "answer",
-            "context",
-            "text",
-        ]
-        assert len(first) == 16
     path.write_bytes(path.read_bytes()[:-5])
     assert engine.batch(batch(**fields, resume=True)).resumed == 2
     assert [rows(path)[2][key] for key in ("text", "seed")] == [third["text"], third["seed"]]

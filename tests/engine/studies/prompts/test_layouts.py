@@ -111,7 +111,7 @@ def test_what_is_ambiguous_is_refused_until_a_column_is_named(tmp_path, suffix):
     with pytest.raises(InputError, match=r"any of 'text', 'question'.*--column"):
         read_items(None, path).survey()
     (item,) = read_items(None, path, "my words")
-    assert (item.prompt, item.columns) == ("C", {"text": "A", "question": "B"})
+    assert (item.prompt, item.columns) == ("C", {"text": "A", "question": "B", "My words": "C"})
     with pytest.raises(InputError, match="'nothing'"):
         read_items(None, path, "nothing").survey()
 
