@@ -13,8 +13,6 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from tokenpace.engine.core.errors import InputError
 
 MAX_JSON_CHARACTERS = 2**26
@@ -28,6 +26,8 @@ class TextFile:
     """UTF-8, UTF-16, UTF-32 or Windows-1252, gzipped if the name says so. It is read in flat memory."""
 
     def __init__(self, path: Path) -> None:
+        import chardet  # spares `--help` the wait
+
         self.path = path
         with self.open() as file:
             head = block = file.read(_BLOCK)

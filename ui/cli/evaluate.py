@@ -98,12 +98,15 @@ def evaluate(
             **prompting.fields(),
         )
         study = engine.studies.start(request)
+        said = study.latest.warnings if study.latest else []
+        for warning in said:
+            say(f"Warning: {warning}")
         report = follow_task(study)
         if as_json or output:
             report = report.with_cases(study.items.each())
         if output:
             _save(output, to_html(report, Palette(engine.history.targets())))
-    _show(report, as_json)
+    _show(report, as_json, said)
     if output:
         say(f"The report is in {output}.")
     if not report.complete:
@@ -115,7 +118,7 @@ def evaluate(
         raise typer.Exit(REQUIREMENT_MISSED)
 
 
-def _show(report: "EvalReport", as_json: bool) -> None:
+def _show(report: "EvalReport", as_json: bool, said: list[str]) -> None:
     from tokenpace.engine.studies.evaluate.tables import notes, sections
 
     if as_json:
@@ -126,7 +129,7 @@ def _show(report: "EvalReport", as_json: bool) -> None:
             print_text(f"\n{section.title}\n")
             print_table(section.columns, section.rows)
             print_text("".join(f"{line}\n" for line in section.lines))
-    for warning in notes(report):
+    for warning in notes(report)[len(said) :]:
         say(f"Warning: {warning}")
 
 

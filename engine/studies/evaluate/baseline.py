@@ -42,7 +42,7 @@ class EvalBaseline:
         except ValidationError as error:
             raise InputError(
                 f"{path.name} is not what `tokenpace eval --json` printed: {explain(error)[:200]}"
-            ) from error
+            ) from None  # its traceback would quote the replies
         places = {key: number for number, key in enumerate(_keys(cases))}
         self._rows: dict[tuple[str, str], Outcomes] = {}
         for row in report.rows:

@@ -176,7 +176,7 @@ class CaseSet(CaseReader):
             ((top, times),) = counts.most_common(1)
             self.commonest = Commonest(answers[top], times, self.checked)
             self.has_commonest = [number == top for number in self._label_numbers]
-        few = 2 <= len(answers) <= min(MAX_LABELS, self.checked - 1)
+        few = 2 <= len(answers) <= min(MAX_LABELS, self.checked - 1) and max(map(len, answers)) < _LABEL_CHARACTERS
         self.labels = sorted(answers, key=folded) if few and self.check.has_labels else []
         self.choices = request.choices or tuple(sorted(answers, key=folded))
         if self._needs_common_choices and not 2 <= len(set(map(folded, self.choices))) <= MAX_CHOICES:
@@ -186,7 +186,7 @@ class CaseSet(CaseReader):
             )
 
     def _survey(self, variant: str) -> None:
-        first, numbers = not self.shared_start, dict[str, int]()
+        first, numbers, longest = not self.shared_start, dict[str, int](), 0
         for case in self.under(variant):
             try:
                 request = self.request(case.item)
@@ -198,6 +198,7 @@ class CaseSet(CaseReader):
                     self._check_ranked(case, case.choices or self._request.choices)
             except InputError as error:
                 raise self.at(case.item.line, case.number, error) from error
+            longest = max(longest, len(text))
             so_far = self.shared_start.get(variant, text)
             self.shared_start[variant] = os.path.commonprefix([so_far, text])  # noqa: RUF071
             if first and label is not None:
@@ -206,6 +207,8 @@ class CaseSet(CaseReader):
                 self._label_numbers.append(numbers.setdefault(key, len(numbers)))
             elif first:
                 self._label_numbers.append(-1)
+        if len(self.shared_start.get(variant, "")) == longest:  # a lone prompt must not be read before it is timed
+            self.shared_start[variant] = ""
 
     def _label(self, case: Case) -> str:
         """The expected answer as people wrote it, or the part of it that counts."""

@@ -13,6 +13,8 @@ from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import count
 from tokenpace.engine.history.study_items import StudyItem
+from tokenpace.engine.models.placement import Option
+from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.engine.serving.remote.failures import EndpointFault
 from tokenpace.engine.studies.bench.capacity import measure_capacity
 from tokenpace.engine.studies.evaluate import findings
@@ -78,11 +80,11 @@ class EvalRunner:
             created_at=datetime.now(UTC),
             id=context.folder.name,
         )
+        self._show_progress()
 
     def run(self) -> None:
         models, failures = self._context.models, list[TokenpaceError]()
         loaded = {resident.target for resident in models.loaded()}
-        self._show_progress()
         try:
             for target, name in self._names.items():
                 own = {column: tally for column, tally in enumerate(self._tallies) if tally.target == target}
@@ -116,10 +118,7 @@ class EvalRunner:
             check = self._context.models.check(asked.model)
             options = [check.choose(asked.device, asked.precision)]
             if "@" not in text:
-                options = [option for option in check.options if not option.problem]
-                warnings += [
-                    f"{o.target} was left out: {o.problem}." for o in check.options if o.problem and not o.unavailable
-                ]
+                options = _advised(check, warnings) or options
             for option in options:
                 names.setdefault(option.target, text if "@" in text else str(replace(option.target, model=asked.model)))
         return names
@@ -237,3 +236,20 @@ class EvalRunner:
     def _show_progress(self) -> None:
         self._publish(findings.so_far(self._report, self._tallies, self._cases))
         self._published_at = time.monotonic()
+
+
+def _advised(check: ModelCheck, warnings: list[str]) -> list[Option]:
+    """The options that their backend advises, and any others that are stored already."""
+    options = []
+    for option in (option for option in check.options if not option.unavailable):
+        advised = option.target.traits.advised
+        if option.problem:
+            warnings.append(f"{option.target} was left out: {option.problem}.")
+        elif not advised or option.target.precision in advised or option.target in check.stored:
+            options.append(option)
+    if new := sum(option.target not in check.stored for option in options):
+        warnings.append(
+            f"{check.model} stands for {count(len(options), 'option')}, with {new} to download or convert first. "
+            "To run only the usual one, end its name with @auto."
+        )
+    return options

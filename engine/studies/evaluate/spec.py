@@ -24,7 +24,7 @@ class EvalRequest(Validated):
     """Every case goes to every target under every prompt. With no cases and no file, the built-in tasks do."""
 
     targets: tuple[TargetText, ...] = Field(default=(f"{DEFAULT_MODEL}@{AUTO}",), min_length=1, max_length=64)
-    """A model with no @ stands for each device and precision that can run it here."""
+    """A model with no @ stands for the devices and precisions that the advisor would try."""
     cases: Prompts | None = None
     """Each is what a row of the file may be."""
     file: Path | None = None

@@ -158,3 +158,17 @@ def test_a_rows_own_settings_are_used_and_its_columns_are_written(engine, batch,
     path.write_bytes(path.read_bytes()[:-5])
     assert engine.batch(batch(**fields, resume=True)).resumed == 2
     assert [rows(path)[2][key] for key in ("text", "seed")] == [third["text"], third["seed"]]
+
+
+def test_raw_text_to_an_instruct_model_is_meant_or_warned_of(engine, batch, script):
+    def outcome(**fields):
+        result = engine.batch(batch(**{"prompts": "Hi", **fields}))
+        return "user:" in result.records[0].run.prompt, any("--chat" in warning for warning in result.warnings)
+
+    assert [outcome(), outcome(raw=True), outcome(chat="auto")] == [(False, True), (False, False), (True, False)]
+    assert outcome(prompts=[{"turns": ["Hi"]}]) == (True, False)
+
+
+def test_what_the_rows_share_is_read_once(engine, batch):
+    records = engine.batch(batch(prompts=["a", "b", "c"], chat=True, system="Be brief. " * 30, batch_size=1)).records
+    assert [record.run.cached_tokens > 100 for record in records] == [False, True, True]

@@ -2,6 +2,7 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.support.timing import PROCESS_BYTES, steady_machine
 from tokenpace import Engine, EvalRequest, EvalRow, InputError, ModelError
 from tokenpace.engine.studies.evaluate.document import to_html
 from tokenpace.engine.studies.evaluate.results import EvalReport
+from tokenpace.engine.studies.evaluate.runner import EvalRunner
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
 from tokenpace.ui.cli.main import main
 
@@ -232,3 +234,13 @@ def test_the_right_tool_and_arguments_are_checked(engine, script, llama):
     )
     (row,) = engine.evaluate(request).rows
     assert ([case.passed for case in row.cases], row.cases[0].tool_calls) == ([True, False, True, False], calls[:1])
+
+
+def test_a_model_stands_for_its_options_and_a_lone_case_is_read_when_it_is_timed(engine, llama):
+    context = SimpleNamespace(router=engine.router, models=engine.models, job=None, folder=engine.home)
+    published = []
+    EvalRunner(context, EvalRequest(targets=str(llama), cases=CASES), published.append)
+    assert {f"{llama}@cpu/fp32", f"{llama}@openvino/int8"} < {row.target for row in published[0].rows}
+    lone = EvalRequest(targets=f"{llama}@cpu", cases=["Once upon a time " * 20], settings={"max_tokens": 1})
+    (row,) = engine.evaluate(lone).rows
+    assert row.cached_tokens < 10 < row.prompt_tokens
