@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600, help="0 leaves the clients out")
     parser.add_argument("--write-kills", type=int, default=100)
     parser.add_argument("--conversion-kills", type=int, default=10)
+    parser.add_argument("--study-kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
@@ -32,9 +33,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="tokenpace-stress-") as folder:
         if options.seconds:
             faults += many_clients(Path(folder, "load"), options.model, options.clients, options.seconds, options.seed)
-        if options.write_kills or options.conversion_kills:
+        if options.write_kills or options.conversion_kills or options.study_kills:
             kills = Kills(Path(folder, "kills"), random.Random(options.seed))
             faults += kills.in_writes(options.write_kills) + kills.in_conversions(options.conversion_kills)
+            faults += kills.in_studies(options.study_kills)  # last: its victims report runs before they are stored
     print(f"\n{len(faults)} faults", *faults[:20], sep="\n")
     sys.exit(bool(faults))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import json
 import multiprocessing
 import os
 import random
@@ -20,8 +21,9 @@ from unittest import mock
 import httpx
 
 from benchmarks.stress_server import public_server
-from tokenpace import Engine, Request, Settings
+from tokenpace import Batch, Engine, Request, Settings
 from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
+from tokenpace.engine.core.errors import NOT_STORED
 from tokenpace.engine.models import conversion
 from tokenpace.engine.models.store import MANIFEST
 
@@ -33,6 +35,7 @@ PRELOADED = [
 HOT_JOURNAL = bytes.fromhex("d9d505f920a163d7")
 CONVERSION_STEPS = ("config.json", "tokenizer.json", MODEL_BIN, MODEL_XML, MANIFEST)
 PATIENCE_S = 300
+STUDY_ROWS_PER_KILL = 64  # more than a victim lives to write
 TRIES = 5  # for each kill that must land
 
 
@@ -85,6 +88,33 @@ class Kills:
         print(f"{tries} kills, {landed.total()} of them inside a conversion, once these had appeared: {dict(landed)}")
         return faults + ([f"Only {landed.total()} kills landed in a conversion"] if landed.total() < wanted else [])
 
+    def in_studies(self, wanted: int) -> list[str]:
+        """One batch is killed again and again, and each time found and resumed by its id alone."""
+        if not wanted:
+            return []
+        faults: list[str] = []
+        prompts = [f"Prompt {number}" for number in range((wanted + 1) * STUDY_ROWS_PER_KILL)]
+        output, study_id = self._home / "killed.jsonl", None
+        batch = Batch(target=f"{self._model}@cpu", prompts=prompts, output=output, settings=Settings(max_tokens=2))
+        with Engine(self._home) as engine:
+            for kill in range(1, wanted + 1):
+                with self._victim(_run_study, study_id or batch) as (_, reports):
+                    for _ in range(self._chance.randint(1, 12)):
+                        reports.recv()
+                    study_id = engine.studies.list(limit=1)[0].id
+                    if engine.studies.status(study_id).ended:
+                        faults.append(f"Before study kill {kill}, the running study was taken for ended")
+                    time.sleep(self._chance.uniform(0, 0.02))
+                if (state := engine.studies.status(study_id).state) != "interrupted":
+                    return [*faults, f"After study kill {kill}, the study is {state}"]
+            assert study_id
+            (study := engine.studies.resume(study_id)).result()
+            listed = [item.content["context"] for item in study.items.each()]
+        written = [json.loads(line)["context"] for line in output.read_text(encoding="utf-8").splitlines()]
+        print(f"{wanted} kills of one batch of {len(prompts)}; {len(written)} results written, {len(listed)} listed")
+        faults += ["The batch's output is not its prompts, each once and in order"] if written != prompts else []
+        return faults + (["The study does not list every row"] if listed != prompts else [])
+
     @contextlib.contextmanager
     def _victim(self, work: Callable[..., None], *arguments: object) -> Iterator[tuple[int, Connection]]:
         reports, sender = self._forks.Pipe(duplex=False)
@@ -122,7 +152,7 @@ class Kills:
             body = {"model": server.model, "prompt": "Hello", "max_tokens": 4}
             with httpx.Client(base_url=server.url, timeout=PATIENCE_S, trust_env=False) as http:
                 answers = [http.get("/"), http.post("/v1/completions", json=body)]
-        failed = [each for each in answers if each.is_error or "This run was not stored" in each.text]
+        failed = [each for each in answers if each.is_error or NOT_STORED in each.text]
         return [f"After the kills, {each.url.path} gave {each.text[:300]}" for each in failed]
 
 
@@ -164,6 +194,13 @@ def _generate(home: Path, model: Path, reports: Connection, place: dict[str, str
     with Engine() as engine:
         while True:
             reports.send(engine.generate(request).id)
+
+
+def _run_study(home: Path, model: Path, reports: Connection, study: Batch | str) -> None:
+    _hush()
+    engine = Engine(home)
+    engine.watchers.append(lambda run: reports.send(run.id))
+    (engine.studies.resume(study) if isinstance(study, str) else engine.studies.start(study)).result()
 
 
 def _convert(home: Path, model: Path, reports: Connection) -> None:

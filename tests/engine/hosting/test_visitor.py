@@ -200,7 +200,7 @@ def test_a_visitors_studies_are_their_own_and_show_no_folder(engine, visit, scri
 def test_a_resume_meets_todays_limits_and_takes_a_place_in_the_queue(visit, script):
     reached, go_on = script.pause_at(1)
     ann = visit(requests_at_once=1)
-    batch = Batch(target=HIGH, prompts=["a", "b"], batch_size=1, output="out.jsonl", settings=SHORT)
+    batch = Batch(target=HIGH, prompts=["a", "/usr/bin"], batch_size=1, output="out.jsonl", settings=SHORT)
     study = ann.studies.start(batch, keep_files=True)
     assert reached.wait(60)
     with pytest.raises(Busy):
@@ -209,7 +209,18 @@ def test_a_resume_meets_todays_limits_and_takes_a_place_in_the_queue(visit, scri
     assert study.result().cancelled
     with pytest.raises(InputError, match="A reply can have 4 tokens"):
         visit(reply_tokens=4).studies.resume(study.id)
-    assert ann.studies.resume(study.id).result().done == 2
+    (resumed := ann.studies.resume(study.id)).result()
+    assert [item.content["context"] for item in resumed.items.each()] == ["a", "/usr/bin"]
+
+
+def test_a_resumed_comparison_is_asked_in_the_visitors_own_words(visit, script):
+    reached, go_on = script.pause_at(1)
+    asked = Request(target=HIGH, system="See /etc", messages=[Message(role="user", content="Is /usr/bin a folder?")])
+    study = visit().studies.start(ComparisonRequest(requests=[asked, asked], mark_partings=False))
+    assert reached.wait(60)
+    study.cancel(), go_on.set(), study.result()
+    runs = visit().studies.resume(study.id).result().turns[0].runs.values()
+    assert ["See /etc" in run.prompt and "Is /usr/bin a" in run.prompt for run in runs] == [True, True]
 
 
 def test_a_blind_round_is_voted_on_after_a_restart_by_its_owner_alone(engine, served, visit):
