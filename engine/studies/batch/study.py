@@ -1,12 +1,16 @@
 """A batch as a study. Each record is also an item, in short; a resumed batch goes on where its output file ends."""
 
+import itertools
 import logging
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.errors import Cancelled, StorageError
 from tokenpace.engine.core.events import Progress
 from tokenpace.engine.history.study_items import StudyItem
+from tokenpace.engine.studies.batch.output import read_rows
 from tokenpace.engine.studies.batch.records import BatchRecord
 from tokenpace.engine.studies.batch.result import BatchResult
 from tokenpace.engine.studies.batch.runner import BatchRunner
@@ -27,17 +31,17 @@ def _prepare(batch: Batch, context: StudyContext[BatchResult]) -> Work:
     context.publish(context.earlier or _copy(result))
 
     def work() -> None:
+        if context.earlier and batch.resume and batch.output and batch.output.exists():
+            _catch_up_with(batch.output, context)
         try:
             for event in runner:
                 if isinstance(event, Progress):
                     context.job.emit(event)
                     continue
                 records.extend([] if batch.output else [event])
-                context.items.put(_item(event))
+                context.items.put(_item(event.index, event.to_dict()))
                 context.publish(_copy(result))
                 context.job.report("batch", _outcome(result), result.done / result.total)
-                if result.done % batch.batch_size == 0:
-                    _keep_up_with_the_file(context)
         finally:
             context.publish(replace(_copy(result), records=records))
         if result.cancelled:
@@ -46,28 +50,33 @@ def _prepare(batch: Batch, context: StudyContext[BatchResult]) -> Work:
     return work
 
 
-def _keep_up_with_the_file(context: StudyContext[BatchResult]) -> None:
+def _catch_up_with(output: Path, context: StudyContext[BatchResult]) -> None:
+    """Items are saved every few seconds, so a kill can leave records in the file that have none."""
     try:
-        context.items.flush()
+        saved = context.stored_items.count()
     except StorageError:
-        log.info("A batch's rows wait for the database", exc_info=True)
+        log.info("A batch's saved rows cannot be counted", exc_info=True)
+        return
+    for index, row in itertools.islice(enumerate(read_rows(output)), saved, None):
+        context.items.put(_item(index, row))
 
 
 def _copy(result: BatchResult) -> BatchResult:
     return replace(result, warnings=list(result.warnings), by_concurrency=list(result.by_concurrency))
 
 
-def _item(record: BatchRecord) -> StudyItem:
-    """Marked "failed", or "noted" if it has any other message."""
+def _item(index: int, row: dict[str, Any]) -> StudyItem:
+    """From a record as its file has it, where a CSV's values are text. Marked "failed", or "noted" for a message."""
+    seconds, message, ending = row.get("duration_seconds"), row.get("message") or None, row.get("finish_reason")
     content = {
-        "context": _clipped(record.context),
-        "text": _clipped(record.text),
-        "length": record.length,
-        "finish_reason": record.run.finish_reason if record.run else None,
-        "duration_seconds": record.duration_seconds,
-        "message": record.message,
+        "context": _clipped(row.get("context") or ""),
+        "text": _clipped(row.get("text") or ""),
+        "length": int(row.get("length") or 0),
+        "finish_reason": ending,
+        "duration_seconds": None if seconds in (None, "") else float(seconds),
+        "message": message,
     }
-    return StudyItem(record.index, 0, content, mark="failed" if record.failed else "noted" if record.message else "")
+    return StudyItem(index, 0, content, mark="failed" if ending == "error" else "noted" if message else "")
 
 
 def _clipped(text: str) -> str:

@@ -31,6 +31,7 @@ from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.study_items import ItemWriter, StudyItem
 from tokenpace.engine.studies import kinds
+from tokenpace.engine.studies.batch.output import read_rows
 from tokenpace.engine.studies.estimate import Estimate
 from tokenpace.engine.studies.kind import StudyKind
 from tokenpace.engine.studies.scope import Scope
@@ -194,7 +195,7 @@ engine = Engine()
 engine.watchers.append(lambda run: run.prompt.endswith("p4") and os._exit(0))
 prompts = [f"p{{n}}" for n in range(6)]
 settings = Settings(max_tokens=2, ignore_eos=True)
-engine.batch(Batch(target={f"{llama}@cpu"!r}, prompts=prompts, output="out.jsonl", batch_size=2, settings=settings))
+engine.batch(Batch(target={f"{llama}@cpu"!r}, prompts=prompts, output="out.csv", batch_size=2, settings=settings))
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     (status,) = engine.studies.list()
@@ -202,7 +203,8 @@ engine.batch(Batch(target={f"{llama}@cpu"!r}, prompts=prompts, output="out.jsonl
     study = engine.studies.resume(status.id)
     assert (study.result().resumed, study.result().done) == (4, 6)
     assert [item.content["context"] for item in study.items.each()] == [f"p{n}" for n in range(6)]
-    assert len(Path("out.jsonl").read_text().splitlines()) == 6
+    assert [row["context"] for row in read_rows(Path("out.csv"))] == [f"p{n}" for n in range(6)]
+    assert {item.content["length"] for item in study.items.each()} == {2}
 
 
 def test_only_its_owner_has_a_study(engine):
