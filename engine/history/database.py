@@ -17,6 +17,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.history.discreet import log_without_message
 from tokenpace.engine.history.place import Place, StorageStatus, Trouble
+from tokenpace.engine.history.schema import REVISION
 from tokenpace.engine.history.sqlite_file import SqliteFile
 
 log = logging.getLogger(__name__)
@@ -165,20 +166,22 @@ class Database:
             self._migrate()
 
     def _migrate(self) -> None:
-        from alembic import command, config, script, util
-        from alembic.migration import MigrationContext
-
         with self._connection() as connection:
-            settings = config.Config(attributes={"connection": connection})
-            settings.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
-            newest = tuple(script.ScriptDirectory.from_config(settings).get_heads())
-            if MigrationContext.configure(connection).get_current_heads() != newest:
-                self._lock(connection)  # it also starts the transaction, without which a kill could leave half a schema
-                log.info("Upgrading the database to revision %s", *newest)
-                try:
-                    with _ALEMBIC:
-                        command.upgrade(settings, "head")
-                except util.CommandError as error:
-                    newer = Trouble("it was written by a newer Tokenpace", "Upgrade, or keep history elsewhere.")
-                    raise self._failed(newer, writing=True) from error
+            has_version = sa.inspect(connection).has_table("alembic_version")
+            if not has_version or connection.scalar(sa.text("SELECT version_num FROM alembic_version")) != REVISION:
+                self._upgrade(connection)
         self._migrated = True
+
+    def _upgrade(self, connection: sa.Connection) -> None:
+        from alembic import command, config, util  # slow to import, and most starts need none of it
+
+        settings = config.Config(attributes={"connection": connection})
+        settings.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
+        self._lock(connection)  # it also starts the transaction, without which a kill could leave half a schema
+        log.info("Upgrading the database to revision %s", REVISION)
+        try:
+            with _ALEMBIC:
+                command.upgrade(settings, "head")
+        except util.CommandError as error:
+            newer = Trouble("it was written by a newer Tokenpace", "Upgrade, or keep history elsewhere.")
+            raise self._failed(newer, writing=True) from error

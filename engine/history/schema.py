@@ -15,6 +15,9 @@ from sqlalchemy import (
     Text,
 )
 
+REVISION = "0003"
+"""Of the newest migration."""
+
 metadata = MetaData()
 
 runs = Table(

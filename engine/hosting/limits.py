@@ -103,7 +103,6 @@ class Admission:
         self,
         client: str,
         start: Callable[[], tuple[Work, Callable[[], bool]]],
-        charged: bool = True,
         measurement: bool = False,
         owner: str | None = None,
     ) -> Work:
@@ -117,8 +116,7 @@ class Admission:
                 raise Busy(f"The queue is full: its limit is {limits.queue_length:,}.", self.RETRY_S)
             if measurement:
                 self._check_measurements(client, owner)
-            if charged:
-                self.rate.charge(client)
+            self.rate.charge(client)
             work, is_over = start()
             self._open.append(_Admitted(client, owner, is_over, measurement))
         return work

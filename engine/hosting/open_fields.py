@@ -33,7 +33,7 @@ OPEN_FIELDS: dict[type[BaseModel], set[str]] = {
     QualityRequest: {"target", "reference", "conversation", "max_tokens", *_PROMPT_SET, *_PROMPTING},
     Benchmark: {"targets", "workloads", "repeats", "settings", "pause_s"},
     EvalRequest: {"targets", "cases", "expected", "check", "choices", "settings", *_PROMPT_SET, *_PROMPTING}
-    | {"min_accuracy", "max_p95_s", "max_memory", "fresh"},
+    | {"tools", "min_accuracy", "max_p95_s", "max_memory", "fresh"},
 }
 _WHY = {"kv_cache": "On this server the KV cache stays on, since a reply without it holds up the others."}
 

@@ -37,7 +37,7 @@ UNPACKED_TIMES = 8  # a packed upload may unpack to this many times the limit on
 class Policy:
     def __init__(self, engine: Engine, served: ServedTargets, limits: Limits) -> None:
         self.served, self.limits, self.admission = served, limits, Admission(limits)
-        self.menu, self._sizes = served, Sizes(limits)
+        self._sizes = Sizes(limits)
         self._presets, self._studies = engine.presets, engine.studies
 
     def request(self, request: Request) -> Request:

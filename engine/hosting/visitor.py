@@ -1,7 +1,7 @@
 """The engine as one visitor of a public server has it. What is not here, they cannot reach."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.events import Delta, Event
@@ -16,30 +16,24 @@ from tokenpace.engine.hosting.policy import Policy
 from tokenpace.engine.hosting.redaction import FolderNames
 from tokenpace.engine.hosting.scope import VisitorScope
 from tokenpace.engine.hosting.views import OwnRuns, SharedFigures, SharedVotes
-from tokenpace.engine.studies.batch.runner import BatchRunner
-from tokenpace.engine.studies.batch.spec import Batch
-from tokenpace.engine.studies.bench.results import BenchReport
-from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.ranking import Standing, rank
 from tokenpace.engine.studies.compare.records import ComparisonResult
 from tokenpace.engine.studies.footprint import Footprint
-from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.study import Study
 
 
 class Visitor:
-    """Its methods are the Engine's of the same names. Requests go in through the policy, and no path comes out."""
+    """A Front. Requests go in through the policy, and no path comes out."""
 
     def __init__(self, engine: Engine, policy: Policy, caller: Caller) -> None:
         self._engine, self._policy, self._caller = engine, policy, caller
-        self.owner = caller.owner
         self._names = names = policy.served.names
         self.history = OwnRuns(engine.history, names, caller.owner, lambda: policy.admission.rate.charge(caller.client))
         self.studies = engine.studies.within(VisitorScope(policy, caller))
         self.shared_history = SharedFigures(engine.history, names)
         self.conversations = engine.conversations.of(caller.owner, names)
-        self.votes = SharedVotes(engine.votes, names, [policy.served.name_of(o.target) for o in policy.served.offers])
+        self._votes = SharedVotes(engine.votes, names, [policy.served.name_of(o.target) for o in policy.served.offers])
 
     def stream(self, request: Request, *, kind: str = "generate") -> Stream:
         with self._names.hidden():
@@ -47,17 +41,9 @@ class Visitor:
             return self._admit(lambda: self._engine.stream(own, kind=kind))
 
     def stream_batch(self, requests: Sequence[Request], *, kind: str = "batch") -> Stream:
-        return self._stream_batch(requests, kind, True)
-
-    def _stream_batch(self, requests: Sequence[Request], kind: str, charged: bool) -> Stream:
         with self._names.hidden():
             own = [self._own(request, kind) for request in self._policy.requests(requests)]
-            return self._admit(lambda: self._engine.stream_batch(own, kind=kind), charged)
-
-    def compare(self, requests: Sequence[Request], *, together: bool = False) -> Stream:
-        with self._names.hidden():
-            own = [self._own(self._policy.request(request), "compare") for request in requests]
-            return self._admit(lambda: self._engine.compare(own, together=together))
+            return self._admit(lambda: self._engine.stream_batch(own, kind=kind))
 
     def inspect(self, run: Run) -> Stream:
         return self._replay(run, self._engine.inspect)
@@ -68,38 +54,12 @@ class Visitor:
     def repeat(self, run: Run) -> Stream:
         return self._replay(run, self._engine.repeat)
 
-    def stream_quality(self, request: QualityRequest) -> Stream:
-        with self._names.hidden():
-            own = self._policy.study(request).model_copy(update={"owner": self._caller.owner})
-            return self._admit(lambda: self._engine.stream_quality(own), measurement=True)
-
-    def start_bench(self, benchmark: Benchmark) -> Study[BenchReport]:
-        return self.studies.start(benchmark)
-
-    def batch_runner(self, batch: Batch) -> BatchRunner:
-        """The batch counts as one request. Its file and output are the page's to choose, not the visitor's."""
-        with self._names.hidden():
-            target = self._policy.served.resolve(batch.target)
-            allowed = self._policy.study(batch)
-            assert isinstance(allowed, Batch)
-            batch = allowed.model_copy(
-                update={"target": batch.target, "settings": allowed.settings.replace(draft=batch.settings.draft)}
-            )
-            self._policy.admission.rate.charge(self._caller.client)
-
-            def send(requests: Sequence[Request]) -> Stream:
-                named = [request.model_copy(update={"target": batch.target}) for request in requests]
-                return self._stream_batch(named, "batch", False)
-
-            engine = cast(Engine, _Sending(self._engine, send))
-            return BatchRunner(engine, batch.model_copy(update={"target": str(target)}))
-
     def vote(self, study_id: str, choice: int | str) -> Study[ComparisonResult]:
         with self._names.hidden():
-            return blind.vote(self.studies, self._engine.history, self.votes.add, study_id, choice, self.owner)
+            return blind.vote(self.studies, self._engine.history, self._votes.add, study_id, choice, self._caller.owner)
 
     def ranking(self) -> list[Standing]:
-        return rank(self.votes.list())
+        return rank(self._votes.list())
 
     def footprint(self, target: str) -> Footprint:
         with self._names.hidden():
@@ -124,12 +84,12 @@ class Visitor:
             allowed = self._policy.run(stored)
             return self._admit(lambda: start(allowed))
 
-    def _admit(self, start: Callable[[], Stream], charged: bool = True, measurement: bool = False) -> Stream:
+    def _admit(self, start: Callable[[], Stream]) -> Stream:
         def shown() -> tuple[Stream, Callable[[], bool]]:
             stream = _ShownStream(start(), self._names)
             return stream, stream.is_over
 
-        return self._policy.admission.admit(self._caller.client, shown, charged, measurement, self.owner)
+        return self._policy.admission.admit(self._caller.client, shown)
 
 
 class _ShownStream(Stream):
@@ -147,13 +107,3 @@ class _ShownStream(Stream):
             self.cancel()
             raise
         return event if isinstance(event, Delta) else self._names.hide(event)
-
-
-class _Sending:
-    """The engine for a BatchRunner, whose requests take the visitor's way in."""
-
-    def __init__(self, engine: Engine, send: Callable[[Sequence[Request]], Stream]) -> None:
-        self._engine, self.stream_batch = engine, send
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)

@@ -9,7 +9,7 @@ from alembic.migration import MigrationContext
 from tests.support.runs import make_run, store
 from tokenpace import Engine, InputError, Request, Settings, StorageError
 from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation
-from tokenpace.engine.history.schema import metadata
+from tokenpace.engine.history.schema import REVISION, metadata
 
 AWKWARD = "'); DROP TABLE runs; -- \0 今天 %_"
 
@@ -18,6 +18,7 @@ def test_migrations_arrive_at_the_schema(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENPACE_HOME", str(tmp_path / "a b%?#"))
     with Engine() as engine, engine._database.transaction() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        assert MigrationContext.configure(connection).get_current_heads() == (REVISION,)
 
 
 def test_runs_and_conversations_outlive_the_engine(script, llama):

@@ -29,7 +29,7 @@ def host(engine, llama, monkeypatch):
         def host(**limits):
             targets = [Target(str(llama), "cpu"), Target(str(llama), "cpu", "bf16")]
             site = Site(engine, targets, public=True, hosting=Hosting(limits=Limits(**ROOMY | limits)))
-            wait_until(lambda: all(offer.ready for offer in site.policy.menu.offers))
+            wait_until(lambda: all(offer.ready for offer in site.served.offers))
             return stack.enter_context(serving(site))
 
         yield host
