@@ -22,6 +22,7 @@ from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Jobs, Stream
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_size
+from tokenpace.engine.history.backlog import Backlog
 from tokenpace.engine.history.conversations import Conversations
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.history import History
@@ -82,7 +83,8 @@ class Engine:
         self.conversations = Conversations(self._database)
         self.votes = Votes(self._database)
         self.logins = Logins(self._database)
-        recorder = Recorder(self.history.add, clock)
+        self._backlog = Backlog(self._database)
+        recorder = Recorder(self._backlog.add, clock)
         placer = Placer(self.home, self.presets, _budget_bytes(memory_budget), trust_remote_code)
         self._local = open_local_server(self.home, placer, self.presets, recorder)
         self.models = ModelManager(self._local, self._jobs)
@@ -212,10 +214,16 @@ class Engine:
         """Refuses a device that is neither one of this machine's kinds nor an endpoint. Looks nothing up."""
         return self.router.check(target)
 
-    def close(self) -> None:
-        self._supervisor.close()
+    def stop(self) -> None:
+        """Ends all work and takes no more. Replies keep their text, studies can be resumed, and both are stored."""
+        self._supervisor.interrupt()  # first, or a study would take its replies' end for a cancel
         self._jobs.close()
+        self._supervisor.close()
+
+    def close(self) -> None:
+        self.stop()
         self.router.close()
+        self._backlog.close()
         self._database.close()
 
     def __enter__(self) -> Self:

@@ -53,6 +53,7 @@ class Database:
         self._unwritable: str | None = None
         self._unreadable: str | None = None
         self._set_aside: str | None = None
+        self.damaged_runs: frozenset[str] = frozenset()
         driver = self._place.engine.dialect.loaded_dbapi
         self._failures = (sa.exc.DBAPIError, sa.exc.TimeoutError, driver.Error, OSError, *_GARBLED)
         sa.event.listen(self._place.engine, "before_cursor_execute", self._before_statement)
@@ -66,11 +67,23 @@ class Database:
             notices.append(f"The database cannot be read, so runs and chats may not be saved: {self._unreadable}.")
         if self._set_aside:
             notices.append(f"The history was damaged, so a new one was begun. The old is kept as {self._set_aside}.")
+        if damaged := sorted(self.damaged_runs):
+            named = ", ".join(run[:8] for run in damaged[:5]) + (", …" if len(damaged) > 5 else "")
+            notices.append(f"Damaged runs are left out of lists, exports and chats: {named}.")
         return StorageStatus(self._place.location, self._place.temporary, " ".join(notices) or None)
 
     @property
     def path(self) -> Path | None:
         return self._place.path
+
+    @property
+    def failing(self) -> bool:
+        return bool(self._unwritable or self._unreadable or self._set_aside)
+
+    def note_damaged(self, run_id: str) -> None:
+        if run_id not in self.damaged_runs:
+            self.damaged_runs |= {run_id}
+            log.warning("Run %r is damaged, and is left out. `tokenpace history delete ID` removes it.", run_id)
 
     def is_at(self, path: Path) -> bool:
         return self.path is not None and self.path.exists() and path.exists() and path.samefile(self.path)

@@ -17,7 +17,7 @@ from tokenpace.engine.history.choices import Choices, read_choices
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.filters import RunFilter
 from tokenpace.engine.history.overview import Overview, build_overview
-from tokenpace.engine.history.rows import chunked, insert_runs, place_older_runs, to_run
+from tokenpace.engine.history.rows import chunked, insert_runs, place_older_runs, select_runs, to_runs
 from tokenpace.engine.history.schema import runs, series
 from tokenpace.engine.history.series import WARM, RunSeries
 from tokenpace.engine.history.timeline import Timeline, build_timeline
@@ -74,12 +74,12 @@ class History:
 
     def list(self, limit: int | None = None, target: str | None = None, **filters: Any) -> builtins.list[Run]:
         """Newest first. `target` is any part of a target's name."""
-        query = sa.select(runs).where(*self._clauses(RunFilter(target=target, **filters)))
-        return [to_run(row) for row in self._rows(_newest(query, limit))]
+        query = select_runs().where(*self._clauses(RunFilter(target=target, **filters)))
+        return builtins.list(to_runs(self._database, self._rows(_newest(query, limit))))
 
     def find(self, ids: Iterable[str]) -> dict[str, Run]:
-        queries = (_newest(sa.select(runs).where(runs.c.id.in_(chunk))) for chunk in chunked(set(ids)))
-        return {row["id"]: to_run(row) for query in queries for row in self._rows(query)}
+        queries = (_newest(select_runs().where(runs.c.id.in_(chunk))) for chunk in chunked(set(ids)))
+        return {run.id: run for query in queries for run in to_runs(self._database, self._rows(query))}
 
     def figures(
         self, limit: int | None = None, with_batches: bool = True, *, offset: int = 0, **filters: Any
@@ -160,6 +160,7 @@ class History:
                 deleted += connection.execute(runs.delete().where(runs.c.id.in_(chunk))).rowcount
                 in_use = sa.exists().where(runs.c.series == series.c.id)
                 connection.execute(series.delete().where(series.c.id.in_(touched), ~in_use))
+            self._database.damaged_runs -= set(chunk)
         return deleted
 
     def each(self, ids: Sequence[str]) -> Iterator[Run]:

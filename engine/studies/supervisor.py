@@ -50,12 +50,15 @@ class Supervisor:
                 self._keeper.start()
         return attempt
 
-    def close(self) -> None:
+    def interrupt(self) -> None:
         with self.changing:
             self._closed.set()
-            attempts, keeper = dict(self._attempts), self._keeper
-        for attempt in attempts:
+        for attempt in list(self._attempts):
             attempt.cancel(interrupted=True)
+
+    def close(self) -> None:
+        self.interrupt()
+        attempts, keeper = dict(self._attempts), self._keeper
         for thread in filter(None, [*attempts.values(), keeper]):
             thread.join()
         for attempt in attempts:

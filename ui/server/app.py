@@ -24,6 +24,7 @@ from tokenpace.engine.hosting.configuration import read_hosting
 from tokenpace.ui.api.routes import add_api
 from tokenpace.ui.server.gate import Access, Gate
 from tokenpace.ui.server.login import Login
+from tokenpace.ui.server.stopping import StoppingServer
 from tokenpace.ui.web.gradio_compat import building, leftovers
 from tokenpace.ui.web.gradio_compat.routes import upload_folder
 from tokenpace.ui.web.page import build_page
@@ -116,7 +117,7 @@ def run_server(
             webbrowser.open(url)
         # An open page holds a connection for ever, so shutting down cuts it, and need not report that.
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
-        server = uvicorn.Server(config)
+        server = StoppingServer(config, engine)
         logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
         # The gate starts this sooner, at the first call of a page that has been drawn, or of a program.
         preload = threading.Timer(FIRST_PAINT_S, site.served.start)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support import wait_until
 from tests.support.runs import make_run, store
 from tokenpace import Engine, Request, StorageError
 from tokenpace.engine.history import database
@@ -48,9 +49,31 @@ def test_on_a_full_disk_chat_goes_on_and_nothing_stored_is_lost(engine, ask, lla
             assert "not saved" in chat.live.problem and len(chat.conversation.messages) == 2 * turn
         assert engine.history.list() == [first]
         assert "disk is full" in engine.storage.notice
-    assert engine.history.list() == [first]
-    assert [ask(), first] == engine.history.list()
+    last, (newest, *held, oldest) = ask(), engine.history.list()
+    assert (newest, oldest, [run.warnings for run in held]) == (last, first, [[]] * 3)
     assert engine.storage.notice is None
+
+
+def test_a_run_that_waits_is_stored_with_no_further_request(engine, ask, monkeypatch):
+    monkeypatch.setattr("tokenpace.engine.history.backlog.RETRY_S", 0.02)
+    engine.history.count()
+    with files_limited_to(PAGE):
+        run = ask()
+    assert "stored once the database works" in run.warnings[0]
+    assert wait_until(engine.history.ids) == [run.id]
+
+
+@pytest.mark.places("disk")
+@pytest.mark.parametrize("garbage", ['{"text": "cut', b"\xff\xfe\xfd", "[]", '{"text": 5}'])
+def test_one_garbled_row_is_named_and_the_rest_are_kept(home, engine, caplog, garbage):
+    newest, garbled, oldest = store(engine.history, [make_run(2), make_run(1), make_run(0)])
+    with contextlib.closing(sqlite3.connect(home / "tokenpace.db")) as other, other:
+        other.execute("UPDATE runs SET details = ?, series = NULL WHERE id = ?", (garbage, garbled.id))
+    assert engine.history.list() == [newest, oldest]
+    assert engine.history.find([garbled.id, oldest.id]) == {oldest.id: oldest}
+    assert engine.history.export("all.jsonl") == 2
+    assert garbled.id[:8] in engine.storage.notice and caplog.text.count(garbled.id) == 1
+    assert (engine.history.delete([garbled.id]), engine.storage.notice) == (1, None)
 
 
 def test_a_database_that_could_not_be_made_is_made_later(engine):
@@ -70,7 +93,7 @@ def test_only_the_first_reply_waits_for_a_lock(home, engine, ask, monkeypatch, l
         monkeypatch.setattr(database, "LOCK_TIMEOUT_S", 3600)
         assert "holds its lock" in ask().warnings[0]
         assert "holds its lock" in engine.storage.notice and str(home) not in engine.storage.notice
-    assert [ask(), first] == engine.history.list()
+    assert [ask(), first] == engine.history.list()[::3]
     assert engine.storage.notice is None
     assert not list(home.glob("*damaged*"))
 

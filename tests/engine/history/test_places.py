@@ -88,7 +88,7 @@ def test_chat_outlives_a_restart_of_the_server(engine, postgres, script, llama):
         postgres.start()
     assert lost.text == "Hello world." and "not stored" in lost.warnings[0]
     assert "no connection" in engine.storage.notice and "127.0.0.1" not in engine.storage.notice
-    assert [engine.generate(request), second, first] == engine.history.list()
+    assert [run.id for run in (engine.generate(request), lost, second, first)] == engine.history.ids()
     assert engine.storage.notice is None
 
 
