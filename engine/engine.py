@@ -28,6 +28,7 @@ from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.history import History
 from tokenpace.engine.history.logins import Logins
 from tokenpace.engine.history.place import StorageStatus
+from tokenpace.engine.history.trimming import trim_visitors_history
 from tokenpace.engine.history.votes import Votes
 from tokenpace.engine.history.whereabouts import FILE_NAME, choose_place
 from tokenpace.engine.models.placer import Placer
@@ -213,6 +214,10 @@ class Engine:
     def check_target(self, target: str) -> Target:
         """Refuses a device that is neither one of this machine's kinds nor an endpoint. Looks nothing up."""
         return self.router.check(target)
+
+    def trim_visitors_history(self, kept_runs: int, kept_chats: int) -> None:
+        """Deletes the oldest runs and chats of a public server's visitors, beyond this many."""
+        trim_visitors_history(self._database, kept_runs, kept_chats)
 
     def stop(self) -> None:
         """Ends all work and takes no more. Replies keep their text, studies can be resumed, and both are stored."""

@@ -35,6 +35,10 @@ class Limits(Validated):
     measurements: Count = 3  # each takes minutes, and one of quality a gigabyte of disk
     measurements_each: Count = 1
     kept_studies: Count = 1_000
+    kept_studies_each: Count = 100
+    kept_runs: Count = 200_000
+    kept_chats: Count = 50_000
+    history_views_per_minute: Count = 120
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,7 @@ class Admission:
 
     def __init__(self, limits: Limits) -> None:
         self.rate = Rate(limits.requests_per_minute, "requests")
+        self.history_rate = Rate(limits.history_views_per_minute, "views of the history")
         self._limits = limits
         self._open: list[_Admitted] = []
         self._lock = threading.Lock()

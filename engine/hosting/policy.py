@@ -1,13 +1,12 @@
 """What visitors may ask for. Each check gives back the request that will really run, or refuses it."""
 
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
-from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, Settings
@@ -15,6 +14,7 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.limits import Admission, Limits
 from tokenpace.engine.hosting.open_fields import refuse_closed_fields
+from tokenpace.engine.hosting.retention import Retention
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.sizes import CHARACTERS_PER_TOKEN, Sizes
 from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_TOKENS, Batch
@@ -29,7 +29,6 @@ from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.prompts.reader import read_items
 from tokenpace.engine.studies.quality.spec import QualityRequest
 
-log = logging.getLogger(__name__)
 MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run
 UNPACKED_TIMES = 8  # a packed upload may unpack to this many times the limit on uploads
 
@@ -38,7 +37,7 @@ class Policy:
     def __init__(self, engine: Engine, served: ServedTargets, limits: Limits) -> None:
         self.served, self.limits, self.admission = served, limits, Admission(limits)
         self._sizes = Sizes(limits)
-        self._presets, self._studies = engine.presets, engine.studies
+        self._presets, self.retention = engine.presets, Retention(engine, limits)
 
     def request(self, request: Request) -> Request:
         refuse_closed_fields(request)
@@ -73,12 +72,6 @@ class Policy:
             raise InputError("This server does not do that for visitors. Run Tokenpace on your own machine.")
         refuse_closed_fields(request)
         return checks[type(request)](request)
-
-    def delete_oldest_studies(self) -> None:
-        try:
-            self._studies.trim_visitors(self.limits.kept_studies)
-        except TokenpaceError:
-            log.info("Visitors' oldest studies could not be deleted", exc_info=True)
 
     def _comparison(self, comparison: ComparisonRequest) -> ComparisonRequest:
         return comparison.model_copy(update={"requests": tuple(map(self.request, comparison.requests))})

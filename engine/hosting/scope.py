@@ -31,7 +31,7 @@ class VisitorScope(Scope):
 
         measurement = kind.name not in _NOT_MEASUREMENTS
         attempt = self._policy.admission.admit(self._caller.client, started, measurement=measurement, owner=self.owner)
-        self._policy.delete_oldest_studies()
+        self._policy.retention.note_study(self._caller, attempt.status.id)
         return attempt
 
 

@@ -1,7 +1,7 @@
 """What is stored, as a visitor of a public server has it: everyone's figures, and only their own texts."""
 
 import builtins
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from tokenpace.engine.history.overview import Overview
 from tokenpace.engine.history.timeline import Timeline
 from tokenpace.engine.history.transfer import save_runs
 from tokenpace.engine.history.votes import Vote, Votes
+from tokenpace.engine.hosting.limits import Admission, Caller
 from tokenpace.engine.hosting.redaction import FolderNames
 
 _OWN_SETTINGS = " (own settings)"
@@ -20,15 +21,18 @@ _OWN_SETTINGS = " (own settings)"
 class SharedFigures:
     """Of all visitors' runs. The operator's own are left out."""
 
-    def __init__(self, history: History, names: FolderNames) -> None:
+    def __init__(self, history: History, names: FolderNames, admission: Admission, caller: Caller) -> None:
         self._history, self._names = history, names
+        self._admission, self._client = admission, caller.client
         self._scope: dict[str, Any] = {"of_visitors": True}
 
     def overview(self, by: Sequence[str], **filters: Any) -> Overview:
+        self._admission.history_rate.charge(self._client)
         with self._names.hidden():
             return self._names.hide(self._history.overview(by, **self._scoped(filters)))
 
     def timeline(self, by: Sequence[str], **filters: Any) -> Timeline:
+        self._admission.history_rate.charge(self._client)
         with self._names.hidden():
             return self._names.hide(self._history.timeline(by, **self._scoped(filters)))
 
@@ -50,10 +54,9 @@ class SharedFigures:
 
 
 class OwnRuns(SharedFigures):
-    def __init__(self, history: History, names: FolderNames, owner: str, charge: Callable[[], None]) -> None:
-        super().__init__(history, names)
-        self._charge = charge
-        self._scope = {"owner": owner}
+    def __init__(self, history: History, names: FolderNames, admission: Admission, caller: Caller) -> None:
+        super().__init__(history, names, admission, caller)
+        self._scope = {"owner": caller.owner}
 
     def find(self, ids: Iterable[str]) -> dict[str, Run]:
         with self._names.hidden():
@@ -65,7 +68,7 @@ class OwnRuns(SharedFigures):
             return self._history.ids(**self._scoped(filters))
 
     def export(self, file: Path, **filters: Any) -> int:
-        self._charge()
+        self._admission.rate.charge(self._client)
         with self._names.hidden():
             return save_runs(file, map(self._names.hide, self._history.each(self.ids(**filters))))
 

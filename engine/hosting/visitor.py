@@ -29,9 +29,9 @@ class Visitor:
     def __init__(self, engine: Engine, policy: Policy, caller: Caller) -> None:
         self._engine, self._policy, self._caller = engine, policy, caller
         self._names = names = policy.served.names
-        self.history = OwnRuns(engine.history, names, caller.owner, lambda: policy.admission.rate.charge(caller.client))
+        self.history = OwnRuns(engine.history, names, policy.admission, caller)
         self.studies = engine.studies.within(VisitorScope(policy, caller))
-        self.shared_history = SharedFigures(engine.history, names)
+        self.shared_history = SharedFigures(engine.history, names, policy.admission, caller)
         self.conversations = engine.conversations.of(caller.owner, names)
         self._votes = SharedVotes(engine.votes, names, [policy.served.name_of(o.target) for o in policy.served.offers])
 
@@ -89,6 +89,7 @@ class Visitor:
             stream = _ShownStream(start(), self._names)
             return stream, stream.is_over
 
+        self._policy.retention.note_work()
         return self._policy.admission.admit(self._caller.client, shown)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.runs import make_run, store
 from tests.support.timing import no_memory_child
 from tokenpace import (
     AdviceRequest,
@@ -23,6 +24,7 @@ from tokenpace import (
     Target,
 )
 from tokenpace.engine.front import Front
+from tokenpace.engine.history.conversations import Conversation
 from tokenpace.engine.hosting.limits import Busy, Caller, Limits
 from tokenpace.engine.hosting.open_fields import OPEN_FIELDS
 from tokenpace.engine.hosting.policy import Policy
@@ -239,3 +241,27 @@ def test_the_server_keeps_a_bounded_number_of_visitors_studies(visit):
     for owner in ("ann", "bob", "cy"):
         visit(owner, kept_studies=2).studies.start(Batch(target=HIGH, prompts="a", settings=SHORT)).result()
     assert [len(visit(owner).studies.list()) for owner in ("ann", "bob", "cy")] == [0, 1, 1]
+
+
+def test_one_client_pushes_out_only_its_own_studies(engine, served):
+    policy = Policy(engine, served, Limits(kept_studies=3, kept_studies_each=2))
+    callers = [Caller("ann", "home"), *(Caller(f"cookie {number}", "flood") for number in range(4))]
+    visitors = [Visitor(engine, policy, caller) for caller in callers]
+    for visitor in visitors:
+        visitor.studies.start(Batch(target=HIGH, prompts="a", settings=SHORT)).result()
+    assert [len(visitor.studies.list()) for visitor in visitors] == [1, 0, 0, 1, 1]
+
+
+def test_visitors_oldest_runs_and_chats_go_and_the_operators_stay(engine, visit):
+    own, _, newer, newest = store(engine.history, [make_run(n, owner="bob" if n else None) for n in range(4)])
+    chats = [front.conversations.save(Conversation()).id for front in (engine, visit(), visit())]
+    *_, finished = visit(kept_runs=2, kept_chats=1).stream(Request(target=HIGH, prompt="Hi"))
+    assert set(engine.history.ids()) == {own.id, newer.id, newest.id, finished.run.id}
+    assert {title.id for title in engine.conversations.list()} == {chats[0], chats[2]}
+
+
+def test_the_historys_plots_are_rationed(visit):
+    visitor = visit(history_views_per_minute=2)
+    visitor.shared_history.overview(["target"]), visitor.history.timeline(["target"])
+    with pytest.raises(Busy, match="2 views of the history"):
+        visitor.shared_history.timeline(["target"])
