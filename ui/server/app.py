@@ -64,13 +64,12 @@ def _add_page(app: FastAPI, site: Site) -> gr.Blocks:
     add_download_route(app, site)
     # Gradio's folders can lie inside the data folder. The gate still serves nothing but what is in its cache.
     holds_downloads = any(folder.resolve().is_relative_to(site.home) for folder in (site.scratch, upload_folder()))
-    scripts = (path.read_text(encoding="utf-8") for path in sorted(_STATIC.glob("head/*.js")))
     page = building.mount(
         app,
         lambda: build_page(site),
+        scripts=sorted(_STATIC.glob("head/*.js")),
         theme=THEME,
         css_paths=sorted(_STATIC.glob("*.css")),
-        head="".join(f"<script>{script}</script>" for script in scripts),
         favicon_path=str(_STATIC / "icon.svg"),
         footer_links=[],
         max_file_size=site.hosting.limits.upload_bytes if site.public else MAX_UPLOAD,

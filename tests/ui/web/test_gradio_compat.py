@@ -37,7 +37,7 @@ assert gradio.caching.pd.DataFrame.__name__ == "DataFrame"
 
 
 def test_the_pin_is_the_version_whose_scripts_were_checked():
-    """Before changing it, see in a browser that idling.js still stops the timers, and that connection.js works."""
+    """Before changing it, see in a browser that idling.js still stops the timers, and drawing.js saves time."""
     assert gr.__version__ == patches.CHECKED_VERSION
     assert f"gradio=={patches.CHECKED_VERSION}" in (ROOT / "requirements.txt").read_text().split()
 

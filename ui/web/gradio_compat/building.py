@@ -1,6 +1,7 @@
 """Building the page once, where Gradio would describe it six times and build four servers for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -10,14 +11,17 @@ from gradio.routes import App
 from tokenpace.ui.web.gradio_compat import idling
 from tokenpace.ui.web.gradio_compat.patches import patch, patched
 
+_DRAWING = Path(__file__).parent / "drawing.js"
 
-def mount(app: FastAPI, build: Callable[[], gr.Blocks], **options: Any) -> gr.Blocks:
-    """Serves the page at /. The options are those of `gr.mount_gradio_app`."""
+
+def mount(app: FastAPI, build: Callable[[], gr.Blocks], scripts: Sequence[Path] = (), **options: Any) -> gr.Blocks:
+    """Serves the page at /. The `scripts` run before it is drawn. The options are those of `gr.mount_gradio_app`."""
+    head = "".join(f"<script>{path.read_text(encoding='utf-8')}</script>" for path in (_DRAWING, *scripts))
     with patched(gr.Blocks, "get_config_file", lambda page: {}):
         with patched(App, "create_app", lambda *arguments, **keywords: None):
             page = build()
             _queue_only_generators(page)
-        gr.mount_gradio_app(app, page, path="/", **options)
+        gr.mount_gradio_app(app, page, path="/", head=head, **options)
     page.config = page.get_config_file()
     return page
 

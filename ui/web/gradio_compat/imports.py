@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from tokenpace.ui.web.gradio_compat.patches import CHECKED_VERSION, patch
+from tokenpace.ui.web.gradio_compat.patches import CHECKED_VERSION, patch, patched
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,20 @@ def quickly() -> Iterator[None]:
     """Around the server's start. What it makes lasts as long as the process, so the collector need never read it."""
     gc.disable()
     try:
+        _import_fastapi()
         _import_gradio()
         yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _import_fastapi() -> None:
+    """Its many models of OpenAPI are then built when that document is asked for."""
+    from pydantic import BaseModel
+
+    with patched(BaseModel, "model_config", {"defer_build": True}):
+        importlib.import_module("fastapi")
 
 
 def _import_gradio() -> None:

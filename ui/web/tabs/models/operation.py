@@ -1,19 +1,20 @@
-"""A download or a load. It belongs to the server, so it goes on through a reload and shows in every tab."""
+"""A download, a load or an installation. It belongs to the server, so it goes on through a reload and shows in every tab."""
 
 import logging
 import threading
+from typing import Literal
 
 from tokenpace.engine.core.errors import Cancelled, TokenpaceError, brief
 from tokenpace.engine.core.events import Progress
 from tokenpace.engine.core.stream import Stream
-from tokenpace.engine.core.target import Target
 
 log = logging.getLogger(__name__)
 
 
 class ModelOperation:
-    def __init__(self, target: Target, loads: bool, stream: Stream) -> None:
-        self.target, self.loads = target, loads
+    def __init__(self, action: Literal["load", "store", "install"], subject: str, stream: Stream) -> None:
+        """The subject is a target, or the backend to install."""
+        self.action, self.subject = action, subject
         self.progress = Progress("resolve", "Starting")
         self.problem: TokenpaceError | None = None
         self.cancelled = False
@@ -34,7 +35,7 @@ class ModelOperation:
                 if isinstance(event, Progress):
                     self.progress = event
         except Cancelled:
-            log.debug("The preparation of %s was cancelled", self.target)
+            log.debug("The preparation of %s was cancelled", self.subject)
         except Exception as error:
-            log.info("%s could not be prepared", self.target, exc_info=True)
+            log.info("%s could not be prepared", self.subject, exc_info=True)
             self.problem = error if isinstance(error, TokenpaceError) else TokenpaceError(brief(error))

@@ -2,13 +2,14 @@
 
 import logging
 import os
+import re
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import gradio as gr
 
-from tokenpace.engine.core.appearance import short_name
+from tokenpace.engine.core.appearance import placement_name, short_name
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.presets import ModelPreset
@@ -23,6 +24,7 @@ from tokenpace.ui.web.widgets.preset_form import preset_form
 
 log = logging.getLogger(__name__)
 Updates = dict[Any, Any]
+_REACHED = {"load": "loaded", "store": "ready", "install": "installed"}
 _TO_THE_TOP = "() => scrollTo({ top: 0 })"  # where a model's details open
 
 
@@ -86,6 +88,7 @@ class ModelsTab:
         models, site = self._models, self._site
         status = self._operation_status()  # first, so that what follows is no older than it
         inventory = view.inventory(models.loaded(), models.stored(), models.memory_budget, site.palette)
+        inventory += view.additions(models.installable(), models.elsewhere())
         problems = markup.warnings(site.presets().problems)
         details = {self._details: self._describe(opened)} if opened else {}
         return {self._status: status, self._inventory: inventory + problems} | details
@@ -124,7 +127,7 @@ class ModelsTab:
 
     def _is_a_model(self, words: str) -> bool:
         """A folder's name is never sent to the Hub."""
-        return "/" in words or "\\" in words or words in self._site.presets().models or os.path.isdir(words)  # noqa: PTH112
+        return bool(re.search(r"[/\\:]|\.gguf$", words)) or words in self._site.presets().models or os.path.isdir(words)  # noqa: PTH112
 
     def _hits(self, words: str) -> str:
         try:
@@ -153,9 +156,9 @@ class ModelsTab:
                     return
                 case "cancel" if self._operation:
                     self._operation.cancel()
-                case "load" | "store":
-                    yield {self._status: markup.waiting("Looking the model up")}
-                    self._start(event.name, event.action == "load", tokenizer.strip() or None)
+                case "load" | "store" | "install":
+                    yield {self._status: markup.waiting("Starting")}
+                    self._start(event.action, event.name, tokenizer.strip() or None)
                 case "unload" | "remove":
                     yield {self._status: markup.waiting("Waiting for any reply that is being written")}
                     said = markup.note(
@@ -170,14 +173,19 @@ class ModelsTab:
         if event.action == "remove":
             yield self._recommend()
 
-    def _start(self, name: str, loads: bool, tokenizer: str | None) -> None:
-        wanted = Target.parse_local(name)
-        target = self._models.check(wanted.model).choose(wanted.device, wanted.precision).target
+    def _start(self, action: Literal["load", "store", "install"], subject: str, tokenizer: str | None) -> None:
+        models = self._models
+        if action != "install":
+            wanted = Target.parse_local(subject)
+            subject = str(models.check(wanted.model).choose(wanted.device, wanted.precision).target)
         with self._starting:
             if (earlier := self._operation) and earlier.is_going():
-                raise InputError(f"{short_name(str(earlier.target))} is still being prepared. Wait, or cancel it.")
-            start = self._models.load if loads else self._models.convert
-            self._operation = ModelOperation(target, loads, start(str(target), tokenizer=tokenizer))
+                raise InputError(f"{_name(earlier)} is still being prepared. Wait, or cancel it.")
+            if action == "install":
+                stream = models.install(subject)
+            else:
+                stream = (models.load if action == "load" else models.convert)(subject, tokenizer=tokenizer)
+            self._operation = ModelOperation(action, subject, stream)
 
     def _unload(self, target: str) -> str:
         self._forget_ended()
@@ -204,18 +212,19 @@ class ModelsTab:
             return self._site.live.open(lambda: _progress(operation), operation.is_going)
         if operation.problem:
             return markup.error(operation.problem)
-        target, name = operation.target, short_name(str(operation.target))
-        if any(resident.target == target for resident in self._models.loaded()):
-            return _line(markup.note(f"{name} is loaded."), markup.button("Chat with it", "chat", name=target))
-        if not operation.loads and any(
-            o.target == target for o, ready in self._models.ready(target.model).items() if ready
-        ):
-            return markup.note(f"{name} is on disk.")
-        return (
-            markup.note(f"Cancelled: {name} is not {'loaded' if operation.loads else 'ready'}.")
-            if operation.cancelled
-            else ""
-        )
+        subject, name, state = operation.subject, _name(operation), _REACHED[operation.action]
+        if not self._has_reached(operation):
+            return markup.note(f"Cancelled: {name} is not {state}.") if operation.cancelled else ""
+        chat = markup.button("Chat with it", "chat", name=subject) if operation.action == "load" else ""
+        return _line(markup.note(f"{name} is {state}."), chat)
+
+    def _has_reached(self, operation: ModelOperation) -> bool:
+        if operation.action == "install":
+            return operation.subject not in self._models.installable()
+        target = Target.recorded(operation.subject)
+        if operation.action == "load":
+            return any(resident.target == target for resident in self._models.loaded())
+        return any(ready and option.target == target for option, ready in self._models.ready(target.model).items())
 
     def _preset(self, values: Values) -> ModelPreset:
         if not values[self._address]:
@@ -225,11 +234,15 @@ class ModelsTab:
         return ModelPreset(model=self._models.full_name(known.model), template=known.template, tokenizer=tokenizer)
 
 
+def _name(operation: ModelOperation) -> str:
+    return (placement_name if operation.action == "install" else short_name)(operation.subject)
+
+
 def _progress(operation: ModelOperation) -> str:
     if operation.cancelled:
-        return markup.waiting("Cancelling. A load that has begun cannot be stopped.")
+        return markup.waiting("Cancelling, once the step under way has ended")
     progress = operation.progress
-    message = progress.message.replace(str(operation.target), short_name(str(operation.target)))
+    message = progress.message.replace(operation.subject, _name(operation))
     return _line(markup.progress(message, progress.fraction or 0.0), markup.button("Cancel", "cancel"))
 
 

@@ -16,6 +16,7 @@ from tokenpace.engine.studies.advice.speeds import Speed
 from tokenpace.ui.web.widgets import address, markup
 from tokenpace.ui.web.widgets.markup import Html, escape
 from tokenpace.ui.wording import common as wording
+from tokenpace.ui.wording.problems import in_page_words
 
 _BASES = {
     "own runs": "A measured speed is the median of your recent replies.",
@@ -52,7 +53,7 @@ def details(check: ModelCheck, speeds: Mapping[Target, Speed], loaded: Collectio
     for option in check.options:
         target = option.target
         if option.unavailable:
-            name = placement_name(target.device, target.precision if option.budget_bytes else "")
+            name = placement_name(target.device, target.precision if option.budget_bytes and not option.install else "")
             missing[name] = f"{name}: {option.unavailable}"
             continue
         state = "loaded" if target in loaded else "on disk" if target in check.stored else ""
@@ -83,6 +84,17 @@ def inventory(residents: Sequence[Resident], stored: Sequence[StoredModel], budg
     return markup.card(loaded + markup.note(memory), "Loaded") + markup.card(on_disk, "On disk")
 
 
+def additions(installable: Mapping[str, str], elsewhere: Sequence[str]) -> str:
+    """Runtimes that can be installed, and models that other programs have stored."""
+    runtimes = "".join(
+        markup.note(in_page_words(about)) + markup.button(f"Install {placement_name(name)}", "install", name=name)
+        for name, about in installable.items()
+    )
+    models = "".join(_item(markup.link(short_name(name), address.link("Models", name)), [], []) for name in elsewhere)
+    cards = {"Stored by other programs": models, "More runtimes": runtimes}
+    return "".join(markup.card(html, title) for title, html in cards.items() if html)
+
+
 def servers(found: Sequence[FoundServer] | None) -> str:
     """None until they have been looked for."""
     html = markup.note("Neither answers on this machine. Start its server, and look again.") if found == [] else ""
@@ -90,7 +102,7 @@ def servers(found: Sequence[FoundServer] | None) -> str:
         html += "" if server.targets else markup.note(f"{server.program} answers, but has no models.")
         for target in server.targets:
             html += _item(short_name(target), [server.program], [markup.button("Chat", "chat", name=target)])
-    return markup.card(html + markup.button("Look for Ollama and LM Studio", "servers"), "In other programs")
+    return markup.card(html + markup.button("Look for Ollama and LM Studio", "servers"), "Other servers")
 
 
 def _resident(resident: Resident, palette: Palette) -> str:
