@@ -32,7 +32,6 @@ from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.batch.download import add_download_route
 from tokenpace.ui.web.theme import THEME
 
-MAX_UPLOAD = "200mb"
 FIRST_PAINT_S = 3  # how long the models wait for a page, whose drawing their loading would slow
 _OPEN_TO_ALL = "Warning: there is no login. Anyone who can reach this address can read chats and manage models."
 _PUBLIC = "Public mode: visitors are kept apart, within limits, and manage no models. --private gives them everything."
@@ -72,7 +71,7 @@ def _add_page(app: FastAPI, site: Site) -> gr.Blocks:
         css_paths=sorted(_STATIC.glob("*.css")),
         favicon_path=str(_STATIC / "icon.svg"),
         footer_links=[],
-        max_file_size=site.hosting.limits.upload_bytes if site.public else MAX_UPLOAD,
+        max_file_size=site.hosting.limits.upload_bytes if site.public else None,
         blocked_paths=[] if holds_downloads else [str(site.home)],
         show_error=not site.public,
         enable_monitoring=False,

@@ -21,7 +21,7 @@ from tokenpace.ui.api.errors import ApiError, from_engine
 from tokenpace.ui.api.metrics import Metrics
 from tokenpace.ui.server import callers, origins
 from tokenpace.ui.server.body_limit import at_most
-from tokenpace.ui.server.login import Login
+from tokenpace.ui.server.login import FAILURES_PER_MINUTE, Login
 from tokenpace.ui.web.gradio_compat import leftovers
 from tokenpace.ui.web.gradio_compat import routes as gradio_routes
 from tokenpace.ui.web.gradio_compat.sessions import rename_session
@@ -54,6 +54,7 @@ class Gate:
         hosting = site.hosting
         self._framable = hosting.proxy or (site.public and access.hosts is None)
         self._calls = Rate(max(MIN_CALLS_PER_MINUTE, CALLS_PER_REQUEST * hosting.limits.requests_per_minute), "calls")
+        self._wrong_keys = Rate(FAILURES_PER_MINUTE, "wrong keys")
         self._connections: Counter[tuple[str, bool]] = Counter()
         self._open_api_requests = 0
         self._next_sweep = 0.0
@@ -160,9 +161,13 @@ class Gate:
 
     def _admit_to_api(self, request: HTTPConnection, receive: Receive, caller: Caller) -> Receive:
         if self._access.api_key and not caller.name:
+            if self._site.public:
+                self._wrong_keys.check(caller.client)
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             is_right = secrets.compare_digest(given.strip().encode(), self._access.api_key.encode())
             if scheme.lower() != "bearer" or not is_right:
+                if self._site.public:
+                    self._wrong_keys.charge(caller.client)
                 raise HTTPException(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
         elif origins.may_be_from_another_site(request):
             raise HTTPException(403, origins.FOREIGN)

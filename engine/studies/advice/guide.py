@@ -12,7 +12,7 @@ from tokenpace.engine.models.placement import Option, choose
 from tokenpace.engine.models.placer import Placer
 from tokenpace.engine.models.recommended import Listing, recommended
 from tokenpace.engine.models.search import search_hub
-from tokenpace.engine.studies.advice.speeds import MemoryBandwidth, Speed, Speeds
+from tokenpace.engine.studies.advice.speeds import ExpectedSpeed, MemoryBandwidth, Speeds
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Outlook:
     download_bytes: int | None
     option: Option | None
     """What `auto` would choose, or else the smallest that is too large. None if it cannot run here at all."""
-    speed: Speed | None
+    speed: ExpectedSpeed | None
 
 
 class ModelGuide:
@@ -40,7 +40,7 @@ class ModelGuide:
     def search(self, words: str) -> list[Outlook]:
         return self._outlooks(search_hub(words))
 
-    def speeds(self, model: str) -> dict[Target, Speed]:
+    def speeds(self, model: str) -> dict[Target, ExpectedSpeed]:
         """For each way in which a model that has been checked can run here."""
         if (source := self._known(model)) is None:
             return {}

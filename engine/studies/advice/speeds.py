@@ -30,7 +30,7 @@ BYTES_PER_S_OF_A_CORE, MOST_CORES = 12e9, 5  # a guess, for when bandwidth canno
 
 
 @dataclass(frozen=True)
-class Speed:
+class ExpectedSpeed:
     """In tokens a second."""
 
     low: float
@@ -65,14 +65,14 @@ class Speeds:
         self._medians = _median_rates(history)
         self._parameters_of, self._bandwidth = parameters_of, bandwidth
 
-    def of(self, source: Source, target: Target) -> Speed | None:
+    def of(self, source: Source, target: Target) -> ExpectedSpeed | None:
         if rate := self._medians.get(target):
-            return Speed(rate, rate, "own runs")
+            return ExpectedSpeed(rate, rate, "own runs")
         if not source.parameters or source.experts:  # a mixture of experts reads only some of its weights
             return None
         return self._from_other_runs(source.parameters, target) or self._from_memory(source.parameters, target)
 
-    def _from_other_runs(self, parameters: int, target: Target) -> Speed | None:
+    def _from_other_runs(self, parameters: int, target: Target) -> ExpectedSpeed | None:
         alike = [
             (size / parameters, rate)
             for other, rate in self._medians.items()
@@ -83,9 +83,9 @@ class Speeds:
             return None
         ratio, rate = min(alike, key=lambda pair: max(pair[0], 1 / pair[0]))
         low, high = sorted(rate * ratio**exponent for exponent in SIZE_EXPONENTS)
-        return Speed(low / MARGIN, high * MARGIN, "other runs")
+        return ExpectedSpeed(low / MARGIN, high * MARGIN, "other runs")
 
-    def _from_memory(self, parameters: int, target: Target) -> Speed | None:
+    def _from_memory(self, parameters: int, target: Target) -> ExpectedSpeed | None:
         precision = target.traits.precision(target.precision)
         # Weights that are cast as they load may have no fast kernel, and memory is then not what sets the speed.
         has_kernels = target.traits.converts or target.precision in target.traits.preferred[:1]
@@ -94,7 +94,7 @@ class Speeds:
         measured = self._bandwidth()
         bandwidth = measured or BYTES_PER_S_OF_A_CORE * min(usable_cores(), MOST_CORES)
         low, high = (share * bandwidth / (parameters * precision.bytes_per_parameter) for share in BANDWIDTH_SHARES)
-        return Speed(low, high, "bandwidth" if measured else "cores")
+        return ExpectedSpeed(low, high, "bandwidth" if measured else "cores")
 
 
 def _median_rates(history: History) -> dict[Target, float]:

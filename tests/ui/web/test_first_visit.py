@@ -28,37 +28,29 @@ def test_chat_on_both_backends_then_restart_and_find_both_runs(visit):
     with app("-m", "smollm2-135m@openvino/int8") as url:
         assert httpx.get(url, headers={"Host": "other.invalid"}, timeout=60).status_code == 400
         visitor = visit(url)
-        visitor.unfold("Sampling")
         visitor.field("Max tokens").fill("400")
+        visitor.unfold("More settings")
         visitor.field("Ignore the end token").check()
         visitor.send("What is the capital of France?")
         expect(visitor.live).to_contain_text(re.compile("conver", re.I), timeout=300_000)
-        expect(visitor.live).to_contain_text(
-            re.compile(r"Paris.*first token.*tokens/s\d+ tokens", re.S), timeout=300_000
-        )
+        expect(visitor.live).to_contain_text(re.compile(r"Paris.*tokens/s", re.S), timeout=300_000)
         visitor.button("Stop").click()
-        expect(visitor.replies.last).to_contain_text(re.compile(rf"{SMOL}@openvino/int8.*tokens/s.*cold.*stopped"))
+        expect(visitor.replies.last).to_contain_text(re.compile(r"SmolLM2-135M · OpenVINO int8.*tokens/s", re.S))
+        expect(visitor.replies.last).to_contain_text("stopped")
 
-        visitor.choose("Device", "PyTorch, CPU")
-        expect(visitor.text("int8 and int4 run through OpenVINO")).to_be_visible()
-        expect(visitor.page.get_by_label("Precision", exact=True).first).to_have_value("int8 (n/a)")
-        visitor.choose("Precision", "fp32")
+        visitor.pick("Model", f"{SMOL}@cpu/fp32")
         visitor.field("Max tokens").fill("12")
-        expect(visitor.ask("And of Italy?")).to_contain_text(f"{SMOL}@cpu/fp32")
+        expect(visitor.ask("And of Italy?")).to_contain_text("SmolLM2-135M · PyTorch fp32")
         visitor.page.close()
 
     with app() as url:
         visitor = visit(url)
-        expect(visitor.page.get_by_label("Model", exact=True).first).to_have_value(
-            "HuggingFaceTB/SmolLM2-360M-Instruct"
-        )
-        visitor.button("What is the capital of France?").click()
+        expect(visitor.picker()).to_contain_text("SmolLM2-360M")
+        visitor.page.locator("#tp-saved").get_by_text("What is the capital of France?").click()
         expect(visitor.replies).to_have_count(2)
         visitor.open_tab("History")
         for plot in ("#tp-ttft", "#tp-throughput"):
-            expect(visitor.page.locator(f"{plot} .scatterlayer .point")).to_have_count(2)
-            expect(visitor.page.locator(f"{plot} .legend")).to_contain_text(
-                re.compile(r"cpu/fp32 \(cold.*openvino/int8 \(cold")
-            )
+            for name in ("SmolLM2-135M · OpenVINO int8", "SmolLM2-135M · PyTorch fp32"):
+                expect(visitor.page.locator(f"{plot} .legend")).to_contain_text(name)
         expect(visitor.page.locator("#tp-runs tbody tr")).to_have_count(2)
         # Stopped with the page still open, as people do.

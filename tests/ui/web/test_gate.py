@@ -72,6 +72,8 @@ def test_a_login_guards_every_route_and_is_the_same_visitor_anywhere(engine, tar
             assert answer.status_code == status
         by_key, by_login, in_chat = (run.owner for run in engine.history.list())
         assert by_key != by_login == in_chat
+        wrong = {"Authorization": "Bearer wrong"}
+        assert {http.get("/v1/models", headers=wrong).status_code for _ in range(20)} == {401, 429}
         assert 429 in {log_in("ann", "guess").status_code for _ in range(20)}
 
 
@@ -89,7 +91,8 @@ def test_the_command_is_public_on_a_space_and_prepares_the_configured_targets(ll
             loads = [each for each in client.listeners if "load" in [kind for _, kind in each["targets"]]]
             shown = "".join(client.call(listener, {}, {}) for listener in loads)
             assert all(words in shown for words in ("disk is temporary", "reply 7 tokens", "could not be prepared"))
-            assert "Finished: 1 of 1" in client.fire("Run batch", values={"file": client.upload("a.txt", "Hi")})
+            client.watch(client.fire("Run batch", values={"file": client.upload("a.txt", "Hi")}))
+            assert "Finished: 1 of 1" in client.fire("tp-address-batch", "opened", item="", reloaded=False)
             framed = client.http.get("/", headers=CROSS_SITE | {"Sec-Fetch-Dest": "iframe"})
             assert framed.is_success and "content-security-policy" not in framed.headers
         finally:

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from tests.support import tiny
 from tests.support.hub import Hub
 from tests.support.scripted import Script, use_backend
+from tokenpace.engine.backends.llamacpp.provider import LlamaCppProvider
 from tokenpace.engine.serving.remote import discovery
 
 
@@ -90,3 +91,14 @@ def test_another_programs_models_are_found_and_can_be_chatted_with(url, visit, s
     visitor.button("Look for Ollama and LM Studio").click()
     visitor.page.locator("#tp-servers").get_by_role("button", name="Chat").first.click()
     expect(visitor.ask("Hi")).to_contain_text(re.compile("Hello world.*ollama", re.S))
+
+
+def test_a_missing_runtime_is_installed_from_the_page(url, visit, monkeypatch):
+    def install(provider, job):
+        monkeypatch.setattr(LlamaCppProvider, "installation", lambda provider: None)
+
+    monkeypatch.setattr(LlamaCppProvider, "install", install)
+    visitor = visit(f"{url}/#models")
+    visitor.button("Install llama.cpp").click()
+    expect(visitor.text("llama.cpp is installed.")).to_be_visible()
+    expect(visitor.button("Install llama.cpp")).to_have_count(0)

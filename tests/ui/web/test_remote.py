@@ -11,24 +11,22 @@ def engine(home):
         yield engine
 
 
-def choose_the_endpoint(visitor):
-    visitor.choose("Device", "box, remote")
-    expect(visitor.page.get_by_label("Model", exact=True).locator("visible=true")).to_have_value("m")
-    expect(visitor.text("Runs as a request to box")).to_be_visible()
-
-
-def test_an_endpoint_is_a_device_in_chat_and_batch(url, visit):
+def test_an_endpoints_models_are_offered_in_chat_and_batch(url, visit):
     visitor = visit(url)
-    choose_the_endpoint(visitor)
-    visitor.choose("Model", "<b>")
+    visitor.picker().click()
+    visitor.page.locator(".tp-menu:popover-open").get_by_text("<b> · box").click()
+    expect(visitor.text("Runs on box")).to_be_visible()
     reply = visitor.ask("Hi")
     expect(reply).to_contain_text("Hello world")
-    expect(reply).to_contain_text("<b>@box")
-    expect(visitor.button("Inspect tokens")).to_have_count(0)
+    expect(reply).to_contain_text("<b> · box")
+    expect(reply.get_by_text("Inspect tokens")).to_have_count(0)
 
     visitor.open_tab("Batch")
-    choose_the_endpoint(visitor)
-    visitor.field("Concurrency").fill("1, 4")
+    expect(visitor.text("of memory")).to_be_visible()
+    visitor.pick("Model", "m@box")
+    visitor.unfold("Options")
+    visitor.field("Requests at once").fill("1, 4")
+    visitor.field("Sample from no prompt").check()
     visitor.button("Run batch").click()
     expect(visitor.text("Finished: 10 of 10")).to_be_visible()
     expect(visitor.page.locator("#tp-batch-curve .textpoint")).to_have_text(["1 at once", "4 at once"])

@@ -31,7 +31,7 @@ _NO_INPUT = (
 class BatchForm:
     def __init__(self, site: Site, opened: list[Any]) -> None:
         limits = site.hosting.limits
-        upload = format_size(limits.upload_bytes) if site.public else "200 MB"
+        upload = f"; up to {format_size(limits.upload_bytes)}" if site.public else ""
         self.picker = target_picker(site, opened)
         self._prompts = gr.Textbox(
             label=LABELS["prompts"],
@@ -39,7 +39,7 @@ class BatchForm:
             lines=4,
             max_lines=8,
         )
-        self.file = gr.File(label=f"Or a file: text, CSV, Excel, JSON; up to {upload}", elem_id="tp-batch-file")
+        self.file = gr.File(label=f"Or a file: text, CSV, Excel, JSON{upload}", elem_id="tp-batch-file")
         self.start = gr.Button("Run batch", variant="primary")
         with gr.Accordion("Options", open=False):
             self._chat = gr.Radio(

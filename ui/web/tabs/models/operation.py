@@ -1,4 +1,4 @@
-"""A download, a load or an installation. It belongs to the server, so it goes on through a reload and shows in every tab."""
+"""A download, a load or an installation. It is the server's, so it outlives a reload and shows in every tab."""
 
 import logging
 import threading

@@ -12,7 +12,7 @@ from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.engine.serving.pool import Resident
 from tokenpace.engine.serving.remote.discovery import FoundServer
 from tokenpace.engine.studies.advice.guide import Outlook
-from tokenpace.engine.studies.advice.speeds import Speed
+from tokenpace.engine.studies.advice.speeds import ExpectedSpeed
 from tokenpace.ui.web.widgets import address, markup
 from tokenpace.ui.web.widgets.markup import Html, escape
 from tokenpace.ui.wording import common as wording
@@ -48,7 +48,7 @@ def outlooks(title: str, found: Sequence[Outlook], stored: Collection[str]) -> s
     return markup.card(table + markup.note(key + _speed_key(each.speed for each in found)), title)
 
 
-def details(check: ModelCheck, speeds: Mapping[Target, Speed], loaded: Collection[Target]) -> str:
+def details(check: ModelCheck, speeds: Mapping[Target, ExpectedSpeed], loaded: Collection[Target]) -> str:
     rows, missing = [], {}
     for option in check.options:
         target = option.target
@@ -147,7 +147,7 @@ def _fit(option: Option | None, named: bool = True) -> Html:
     return _two_lines("Yes", f"about {format_size(option.process_bytes or option.memory_bytes)}{way}")
 
 
-def _speed(speed: Speed | None) -> str:
+def _speed(speed: ExpectedSpeed | None) -> str:
     if speed is None:
         return UNKNOWN
     if speed.measured:
@@ -156,7 +156,7 @@ def _speed(speed: Speed | None) -> str:
     return _two_lines(f"{low} to {high} tokens/s", "estimate")
 
 
-def _speed_key(speeds: Iterable[Speed | None]) -> str:
+def _speed_key(speeds: Iterable[ExpectedSpeed | None]) -> str:
     used = {speed.basis for speed in speeds if speed}
     sentences = [sentence for basis, sentence in _BASES.items() if basis in used]
     return " ".join([*sentences, "People read about 5 tokens a second."]) if used else ""
