@@ -67,5 +67,6 @@ window.tokenpaceInspector = ({ element, trigger, props, watch }) => {
     if (dismissing) return;
     dialog.innerHTML = props.value;
     if (!dialog.open) dialog.showModal();
+    dialog.querySelector(".tp-token")?.focus();
   });
 };
