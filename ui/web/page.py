@@ -38,7 +38,8 @@ def build_page(site: Site) -> gr.Blocks:
             for title, build in TABS.items():
                 if site.public and title in PRIVATE_TABS:
                     continue
-                with gr.Tab(title, id=title) as tab:
+                # Chat is drawn even when hidden, since a reply that no page shows is stopped.
+                with gr.Tab(title, id=title, render_children=title == "Chat") as tab:
                     address_of(tab)
                     site.tabs[title] = build(site, page, tab)
                     keep_form(page, tab)

@@ -110,8 +110,9 @@ def test_a_reload_loses_nothing_and_a_second_tab_shows_the_same(script, url, vis
     visitor.open_tab("History")
     visitor.reload()
     expect(visitor.page.get_by_role("tab", name="History")).to_have_attribute("aria-selected", "true")
+    expect(visitor.replies).to_have_count(1)  # hidden, but there: a reply under way would be watched
     visitor.open_tab("Chat")
-    expect(visitor.replies).to_have_count(1)
+    expect(visitor.replies).to_be_visible()
 
 
 def test_errors_stand_beside_their_cause_and_keep_what_was_typed(script, url, visit):

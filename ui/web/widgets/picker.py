@@ -155,7 +155,7 @@ class TargetPicker(Picker):
         html = _entry(str(Target(target.model)), "Automatic", reason, automatic)
         missing: dict[str, str] = {}
         installable: dict[str, None] = {}
-        for option in check.options:
+        for option in sorted(check.options, key=lambda option: option.target not in check.stored):
             device, precision = option.target.device, option.target.precision
             name = placement_name(device, precision if option.budget_bytes else AUTO)
             if option.install:
