@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support import gguf, tiny
+from tests.support import SMOL, gguf, tiny
 from tests.support.timing import steady_machine
 from tokenpace import InputError, QualityRequest, Request, Settings
 from tokenpace.engine.backends.base import Feed
@@ -16,7 +16,10 @@ from tokenpace.engine.backends.llamacpp import kv_cache
 from tokenpace.engine.backends.llamacpp import open as llamacpp_open
 from tokenpace.engine.backends.llamacpp.architectures import why_not_writable
 from tokenpace.engine.backends.llamacpp.model import LlamaCpp
+from tokenpace.engine.backends.llamacpp.tokenizer import GgufTokenizer
 from tokenpace.engine.core.errors import ModelError
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.text.tokenizer import load_tokenizer
 
 LLAMA_3 = {
     "rope_type": "llama3",
@@ -44,7 +47,8 @@ def tokens(count, seed=0):
 
 def expected(folder, ids):
     with torch.no_grad():
-        return transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits[0].numpy()
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return model(torch.tensor([ids])).logits[0].numpy()
 
 
 def assert_agrees(logits, reference):
@@ -203,3 +207,13 @@ def test_an_architecture_that_cannot_be_written_is_refused_before_any_work(insta
     folder = tiny.save_model(tmp_path / "gemma", "gemma")
     with pytest.raises(InputError, match=r"not gemma\. Name a GGUF repository"):
         engine.generate(Request(target=f"{folder}@llamacpp", prompt="Hello"))
+
+
+def test_a_real_model_in_f16_agrees_with_transformers_from_the_file_alone(installed, engine, tmp_path):
+    folder = engine.router.local.placer.place(Job(), f"{SMOL}@cpu/fp32").ready.files.folder
+    path, text = gguf.write(folder, tmp_path / "smol.gguf"), "In 2026, 1234567 isn't  prime.\n\tdef naïve(今天): 👩🏽‍🚀"
+    ids = GgufTokenizer(path).encode(f"<|im_start|>{text}", add_special_tokens=True)
+    assert ids == load_tokenizer(folder).encode(f"<|im_start|>{text}", add_special_tokens=True)
+    with opened(path) as backend:
+        assert_agrees(backend.step([Feed(0, 0, ids, keep=len(ids))]), expected(folder, ids))
+    path.unlink()
