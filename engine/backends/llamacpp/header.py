@@ -27,7 +27,7 @@ _TENSOR_TYPES = {
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     values: dict[str, Any]
     parameters_by_type: Counter[str]
 
@@ -69,7 +69,7 @@ def parts_of(name: str) -> list[str]:
     ]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     """The values of the first part, and the tensors of all."""
     parts = [path.with_name(name) for name in parts_of(path.name)]
     try:
@@ -77,11 +77,11 @@ def read_header(path: Path) -> Header:
     except OSError as error:
         advice = f"Put all {len(parts)} parts in one folder" if len(parts) > 1 else "Check the path"
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}. {advice}.") from None
-    return Header(headers[0].values, sum((header.parameters_by_type for header in headers), Counter()))
+    return GgufHeader(headers[0].values, sum((header.parameters_by_type for header in headers), Counter()))
 
 
 @lru_cache(maxsize=64)
-def _read_part(path: Path, size: int, modified_ns: int) -> Header:
+def _read_part(path: Path, size: int, modified_ns: int) -> GgufHeader:
     with path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
             raise InputError(f"{path} is not a GGUF file, or its start is damaged. Download or copy it again.")
@@ -95,7 +95,7 @@ class _Reader:
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file, self._size = file, size
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         version, tensors, keys = self._unpack("IQQ")
         if version not in _VERSIONS:
             raise ValueError(f"its format has version {version}, not 2 or 3")
@@ -110,7 +110,7 @@ class _Reader:
             if offset > self._size:
                 raise ValueError("it is cut short")
             parameters[_TENSOR_TYPES.get(kind, f"type {kind}")] += math.prod(shape)
-        return Header(values, parameters)
+        return GgufHeader(values, parameters)
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:

@@ -11,7 +11,6 @@ import tarfile
 from pathlib import Path
 
 import psutil
-from filelock import FileLock, Timeout
 
 from tokenpace.engine.backends.llamacpp.library import features_in
 from tokenpace.engine.backends.llamacpp.part import (
@@ -34,8 +33,9 @@ from tokenpace.engine.backends.llamacpp.processor import (
 )
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import ModelError, StorageError
+from tokenpace.engine.core.locks import locked
 from tokenpace.engine.core.machine import available_memory
-from tokenpace.engine.core.stream import POLL_S, Job
+from tokenpace.engine.core.stream import Job
 
 log = logging.getLogger(__name__)
 
@@ -66,32 +66,14 @@ def describe() -> str:
     return f"llama.cpp runs GGUF files, and is often the fastest at 4 bits. {how}, once."
 
 
-def install(job: Job, keep_build: bool = False) -> None:
+def install(job: Job) -> None:
     """The part appears by one rename. A build that was stopped goes on where it was."""
     try:
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        lock = _acquire(job)
-        try:
+        with locked(job, cache_folder() / ".lock", "Waiting for another installation of llama.cpp to end"):
             if not _is_as_asked():
-                _install(job, cache_folder() / "build", keep_build)
-        finally:
-            lock.release()
+                _install(job, cache_folder() / "build")
     except OSError as error:
         raise StorageError(f"Cannot write to {cache_folder()}: {error.strerror}. Free some space there.") from error
-
-
-def _acquire(job: Job) -> FileLock:
-    lock = FileLock(cache_folder() / ".lock")
-    announced = False
-    while not lock.is_locked:
-        job.check_cancelled()
-        try:
-            lock.acquire(timeout=POLL_S)
-        except Timeout:
-            if not announced:
-                job.report("wait", "Waiting for another installation of llama.cpp to end")
-            announced = True
-    return lock
 
 
 def _asked() -> dict[str, str]:
@@ -114,7 +96,7 @@ def _could_be_better(features: list[str], asked: object) -> bool:
     return bool(unused_by(features)) and has_compiler() and not asked and not is_apple_silicon()
 
 
-def _install(job: Job, work: Path, keep_build: bool) -> None:
+def _install(job: Job, work: Path) -> None:
     _prepare(work)
     staged, pip = work / "part", Pip(job, work)
     try:
@@ -133,8 +115,7 @@ def _install(job: Job, work: Path, keep_build: bool) -> None:
     if part_folder().exists():
         part_folder().rename(work / "replaced")
     staged.rename(part_folder())
-    if not keep_build:
-        shutil.rmtree(work, ignore_errors=True)
+    shutil.rmtree(work, ignore_errors=True)
 
 
 def _prepare(work: Path) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.llamacpp import precisions
-from tokenpace.engine.backends.llamacpp.header import SPLIT, Header, parts_of, read_header
+from tokenpace.engine.backends.llamacpp.header import SPLIT, GgufHeader, parts_of, read_header
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError
 
@@ -99,20 +99,20 @@ def of_files(name: str, folder: Path, models: list[str]) -> Source:
     return Source(name, revision, False, files, config_of(header), header.parameters, exports, folder=str(folder))
 
 
-def config_of(header: Header) -> dict[str, Any]:
+def config_of(header: GgufHeader) -> dict[str, Any]:
     """In transformers' words, as far as Tokenpace reads a config."""
     config: dict[str, Any] = {ours: header.size(theirs) for ours, theirs in _CONFIG_KEYS.items()}
     config |= {"model_type": header.architecture, "chat_template": header.values.get("tokenizer.chat_template")}
     return {key: value for key, value in config.items() if value}
 
 
-def sampling_of(header: Header) -> dict[str, Any]:
+def sampling_of(header: GgufHeader) -> dict[str, Any]:
     values = {ours: header.values.get(f"general.sampling.{theirs}") for ours, theirs in _SAMPLING_KEYS.items()}
     sampling = {key: round(value, 6) for key, value in values.items() if isinstance(value, int | float)}
     return sampling | {"do_sample": True} if sampling.get("temperature") else sampling
 
 
-def _language_model(path: Path) -> Header:
+def _language_model(path: Path) -> GgufHeader:
     header = read_header(path)
     values, architecture = header.values, header.architecture
     if values.get("split.count", 1) not in (0, 1) and not SPLIT.search(path.name):
@@ -126,7 +126,7 @@ def _language_model(path: Path) -> Header:
     return header
 
 
-def _precision_of(path: Path, header: Header) -> str:
+def _precision_of(path: Path, header: GgufHeader) -> str:
     """The header's, unless the name gives a publisher's mix, which the header has no number for."""
     named = precisions.in_file_name(path.name)
     if named and not next(p for p in precisions.PRECISIONS if p.name == named).recipe:

@@ -17,7 +17,7 @@ from tokenpace.engine.text.tokenizer import Tokenizer
 
 _DECODER_STEPS = {"gpt2": ("ByteLevel",), "llama": ("ByteFallback",), "gemma4": ("ByteFallback",)}
 # llama.cpp splits some families' text with a recursive matcher, whose stack a longer run would overflow.
-_LONG_RUN = re.compile(r"(?<!\S)\S{4000}|(?<!\s)\s{4000}|[^\w]{4000}")
+_LONG_RUN = re.compile(r"(?<!\S)\S{4000}|(?<!\W)\W{4000}")
 _PIECE_BYTES = 256
 
 
