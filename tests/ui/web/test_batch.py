@@ -119,4 +119,6 @@ def test_in_public_only_its_owner_gets_a_batch(script, engine, targets):
         assert "Hello world." in owner.http.get(f"/{address[0]}").text
         assert [client.get(f"{url}/{address[0]}").status_code for client in (other.http, httpx)] == [404, 403]
         for item in ("", address[1]):
-            assert "zebra7" not in other.fire("tp-address-batch", "opened", item=item, reloaded=False)
+            assert "zebra7" not in other.fire(
+                "tp-address-batch", "opened", {"tp-address-batch": item}, item=item, reloaded=False
+            )

@@ -16,12 +16,13 @@ from tokenpace.engine.hosting.limits import Limits
 from tokenpace.ui.web.site import Site
 
 SECRET, OPERATORS = "zebra7", "walrus9"
+READ_THEIR_EVENT = ("action", "inspect", "branch", "opened", "manage", "browse")
 ROOMY = {"requests_per_minute": 10_000}
 
 
 @pytest.fixture
 def host(engine, llama, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.session.SETTLE_S", 0)
+    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.form.PAUSE_S", 0)
     monkeypatch.setattr("tokenpace.ui.web.tabs.evaluate.bench.DRAWING_PAUSE_S", 0)
     monkeypatch.setattr("tokenpace.engine.studies.bench.bandwidth.measure_bandwidth", lambda: 1e9)
     with contextlib.ExitStack() as stack:
@@ -29,6 +30,7 @@ def host(engine, llama, monkeypatch):
         def host(**limits):
             targets = [Target(str(llama), "cpu"), Target(str(llama), "cpu", "bf16")]
             site = Site(engine, targets, public=True, hosting=Hosting(limits=Limits(**ROOMY | limits)))
+            site.served.start()
             wait_until(lambda: all(offer.ready for offer in site.served.offers))
             return stack.enter_context(serving(site))
 
@@ -39,6 +41,13 @@ def download(client, answer):
     return client.http.get(re.findall(r'"url": "([^"]+)"', answer)[-1]).text
 
 
+def study(client, button, status, values):
+    """Runs one to its end, and gives all that was shown, and the values of a page that has it open."""
+    started = client.fire(button, values=values)
+    shown = {"Study": re.search(r'"([0-9a-f]{32})"', started.partition('"data"')[2])[1]}
+    return started + client.watch(started) + client.fire(status, "ended", shown), shown
+
+
 def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, llama, roomy_llama, monkeypatch):
     own = engine.generate(Request(target=f"{llama}@cpu", prompt=OPERATORS, workload=OPERATORS))
     own_chat = engine.conversations.save(Conversation(messages=[ChatMessage(role="user", content=OPERATORS)]))
@@ -46,11 +55,13 @@ def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, lla
     url = host()
     ann, bob = PageClient(url), PageClient(url)
     seen = ann.ask(SECRET, **{"Stop texts": SECRET, "System prompt": SECRET})
-    blind = {"Message to all": SECRET, "Blind": True, "Use these for A": True, "Stop texts": SECRET}
-    seen += ann.watch(ann.fire("Compare", values=blind)) + ann.fire("tp-compared", "action", choice="0")
-    assert "llama@cpu/fp32 (own settings)" in seen
-    seen += (batch := ann.fire("Run batch", values={"file": ann.upload(f"{SECRET}.txt", SECRET)}))
-    seen += download(ann, batch) + download(ann, ann.fire("Export runs")) + ann.fire("Refresh")
+    blind = {"Message to all": SECRET, "tp-blind": True, "Own sampling settings": True, "Stop texts": SECRET}
+    compared, comparison = study(ann, "Compare", "tp-writing", blind)
+    seen += compared + ann.fire("tp-ballot", "action", comparison, choice="0")
+    assert "own settings" in seen
+    answered, batch = study(ann, "Run batch", "tp-batch-status", {"file": ann.upload(f"{SECRET}.txt", SECRET)})
+    seen += answered + ann.http.get(f"/tokenpace/batches/{batch['Study']}").text
+    seen += download(ann, ann.fire("Export runs")) + ann.fire("Refresh")
     assert seen.count(SECRET) > 5 and "Your runs" in seen
     runs, chats = engine.history.list(), engine.conversations.list()
     assert (len(runs), len(chats)) == (5, 2)
@@ -61,24 +72,23 @@ def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, lla
     other = f"{roomy_llama}@cpu"
     words = {"Message": "Hi", "Message to all": "Hi", "Prompts": "Hi", "Prompts to answer": "Hi"}
     words |= {"Measure on": "My prompts", "Repeats": "1", "Workloads": [], "Exact lengths": "8x2"}
-    forgeries, sent = [(words, {"action": "page", "offset": 0})], []
-    for run, chat in ((runs[-2], chats[0]), (own, own_chat)):
-        ids = {"run": run.id, "id": chat.id, "position": 0, "token": 5, "offset": 0, "index": 0, "choice": "0"}
-        forgeries += [
-            (
-                {None: chat.id, "Saved chat": chat.id, "Measure on": "A saved chat", "Workloads": []},
-                ids | {"action": action},
-            )
-            for action in ("open", "delete")
-        ]
+    forgeries, sent = [(words, {"action": "page", "offset": 0, "item": "", "reloaded": False})], []
+    addresses = [f"tp-address-{tab}" for tab in ("chat", "compare", "evaluate", "batch", "history")]
+    for theirs in (runs[-2].id, own.id, chats[0].id, own_chat.id, comparison["Study"], batch["Study"]):
+        named = dict.fromkeys([*addresses, "Study", "Saved chat"], theirs)
+        ids = dict.fromkeys(["run", "id", "item", "study"], theirs) | {"reloaded": False, "only": "", "choice": "0"}
+        ids |= dict.fromkeys(["position", "token", "offset", "index", "turn", "column"], "0")
+        values = named | {"Measure on": "A saved chat", "Workloads": []}
+        forgeries += [(values, ids | {"action": action}) for action in ("json", "delete")]
+    pickers = ["Model", "Model A", "Target model", "Models to try", "Models to time"]
     forgeries += [
-        (words | {"Draft model": other, "Draft target": other}, {"action": "regenerate"}),
-        (words | {"dropdown": other, "Targets": other}, {"action": "regenerate"}),
-        ({"file": as_file(private), "Measure on": "My prompts", "Workloads": []}, {}),
+        (words | {"Draft model": other}, {"action": "regenerate"}),
+        (words | dict.fromkeys(pickers, other), {"action": "regenerate", "target_text": other}),
+        ({"file": as_file(private), "Upload": str(private), "Workloads": []}, {"item": "", "reloaded": True}),
     ]
     for values, event in forgeries:
         for listener in bob.listeners:
-            reads_event = any(kind in ("action", "inspect", "branch") for _, kind in listener["targets"])
+            reads_event = any(kind in READ_THEIR_EVENT for _, kind in listener["targets"])
             if (call := (listener["id"], bob.fill(listener, values), reads_event and event)) not in sent:
                 sent.append(call)
                 answers += (answer := bob.call(listener, values, event)) + bob.watch(answer)
@@ -91,7 +101,7 @@ def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, lla
     assert looked_up == {str(llama)} and not engine.presets.folder.exists()
     assert engine.history.find(run.id for run in runs).keys() == {run.id for run in runs}
     assert set(chats) <= set(engine.conversations.list())
-    assert SECRET in ann.fire("tp-live", "ended")
+    assert SECRET in ann.fire("New chat") and SECRET in ann.fire("tp-batch-status", "ended", batch)
     # Whatever a visitor starts, in any tab, is theirs.
     assert {run.kind for run in engine.history.list() if run.owner is None} == {own.kind}
 
@@ -99,8 +109,8 @@ def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, lla
 def test_the_public_page_has_nothing_that_manages_the_machine(script, host):
     client = PageClient(host())
     names = " | ".join(str(client.name(number)) for number in client.components)
-    assert all(tab in names for tab in ("Chat", "Compare", "Quality", "Batch", "Benchmark", "History"))
-    assert re.findall("Models|Advisor|Save |Import|tp-import|Jinja|Tokenizer|Threads|KV cache", names) == []
+    assert all(tab in names for tab in ("Chat", "Compare", "Evaluate", "Batch", "History"))
+    assert re.findall("tp-inventory|tp-advice|Save |Import|tp-import|Jinja|Tokenizer", names) == []
 
 
 def test_each_limit_is_refused_with_its_figure_before_any_work(host, script, roomy_llama):
@@ -115,19 +125,19 @@ def test_each_limit_is_refused_with_its_figure_before_any_work(host, script, roo
         ("Send", hi | {"JSON schema": deep}, "limit is 3"),
         ("Send", hi | {"Chat template": "{{ messages }}"}, "only its own templates"),
         ("Send", hi | {"Draft model": str(roomy_llama)}, "does not offer"),
+        ("Compare", hi | {"Max tokens": "21"}, "20 tokens"),
         ("Run batch", {"Prompts": "a\nb\nc"}, "at most 2"),
         ("Send", hi | {"Stop texts": "a" * 200}, "limit is 200"),
-        ("Run batch", {"Prompts": "a" * 190, "Samples": "2"}, "limit is 99"),
-        ("Run batch", {"Samples": "3"}, "at most 2"),
+        ("Run batch", {"Prompts": "a" * 190, "Replies to each prompt": "2"}, "limit is 99"),
+        ("Run batch", {"Sample from no prompt": True, "Replies to each prompt": "3"}, "at most 2"),
         ("Run batch", {"file": client.upload("long.txt", "a" * 201)}, "limit is 200"),
         ("Measure", mine | {"Prompts to answer": "a\nb\nc"}, "at most 2"),
+        ("Run benchmark", {"Workloads": [], "Exact lengths": "1x2", "Threads": "1"}, "hreads"),
         ("Measure", mine | {"Reply length": "21"}, "20 tokens"),
         ("Run benchmark", {"Workloads": [], "Exact lengths": "8x8"}, "limit is 99"),
         ("Run benchmark", {"Workloads": [], "Exact lengths": "1x21", "Repeats": "1"}, "20 tokens"),
     ]:
         assert words in html.unescape(client.fire(button, values=values)), (button, values)
-    client.watch(client.fire("Compare", values=hi | {"Max tokens": "21"}))
-    assert "20 tokens" in client.fire("tp-compared", "ended")
     assert client.http.post("/gradio_api/upload", files={"files": ("a", b"a" * 1_000_001)}).status_code == 413
     for body, status in [({"max_tokens": 21}, 400), ({"n": 3}, 400), ({"model": f"{roomy_llama}@cpu"}, 404)]:
         assert client.http.post("/v1/completions", json={"model": "llama", "prompt": "a"} | body).status_code == status
@@ -140,12 +150,16 @@ def test_a_visitors_measurements_and_replays_are_their_own(script, host, engine)
     client = PageClient(host())
     client.ask("Hi")
     (run,) = engine.history.list()
-    seen = client.fire("tp-runs", "action", action="open", run=run.id) + client.fire("Repeat with its settings")
+    seen = client.watch(client.fire("tp-repeat", "action", action="repeat", run=run.id))
+    seen += client.fire("tp-repeat", "ended", {"tp-address-history": run.id})
     seen += client.fire("tp-transcript", "inspect", run=run.id)
-    seen += client.fire("Measure", values={"Measure on": "My prompts", "Prompts to answer": "Hi"})
-    seen += client.fire("Run benchmark", values={"Workloads": [], "Exact lengths": "8x4", "Repeats": "2"})
-    assert all(words in seen for words in ("the same reply", "tp-token", "llama@cpu/bf16", "p90"))
-    assert run.target not in seen + download(client, seen)
+    seen += study(client, "Measure", "tp-quality-status", {"Measure on": "My prompts", "Prompts to answer": "Hi"})[0]
+    timed, shown = study(
+        client, "Run benchmark", "tp-bench-status", {"Workloads": [], "Exact lengths": "8x4", "Repeats": "2"}
+    )
+    seen += timed + download(client, client.fire("tp-bench", "action", shown, action="download", what="json"))
+    assert [words for words in ("the same reply", "tp-token", "llama@cpu/bf16", "p90") if words not in seen] == []
+    assert run.target not in seen
     kinds = {(each.kind, each.owner) for each in engine.history.list()}
     assert kinds == {(kind, run.owner) for kind in ("chat", "repeat", "quality", "bench")}
     assert len(run.owner) == 64 and client.http.cookies["tokenpace-id"] not in run.owner
@@ -203,14 +217,14 @@ def test_a_chat_survives_a_reload_and_another_browser_does_not_see_it(script, ho
     url = host()
     ann = visit(url)
     expect(ann.text("A shared server")).to_be_visible()
-    ann.choose("Model", "llama@cpu/bf16")
+    ann.pick("Model", "llama@cpu/bf16")
     ann.ask(SECRET)
     ann.page.reload()
     expect(ann.replies).to_contain_text("Hello world.")
-    expect(ann.field("Model")).to_have_value("llama@cpu/bf16")
+    expect(ann.picker()).to_contain_text("llama · PyTorch bf16")
     assert ann.page.evaluate("document.cookie") == ""
     bob = visit(url)
     expect(bob.text("Chats are saved here")).to_be_visible()
     bob.open_tab("History")
-    expect(bob.text("1 run, from")).to_be_visible()
-    assert SECRET not in bob.page.content() and bob.button("Open").count() == 0
+    expect(bob.text("all visitors' together")).to_be_visible()
+    assert SECRET not in bob.page.content() and bob.page.locator("#tp-runs a").count() == 0

@@ -17,7 +17,7 @@ from tokenpace.ui.wording import history as phrases
 
 log = logging.getLogger(__name__)
 _HELP = "Export and Delete take {whose} runs that match the filters. An export holds their prompts and replies."
-_IMPORT_HELP = " Import skips the runs that are here already, and takes files of up to 200 MB."
+_IMPORT_HELP = " Import skips the runs that are here already."
 
 
 class TransferControls:
