@@ -8,9 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from tokenpace.engine.core.errors import ContextLengthError, InputError, TokenpaceError
-from tokenpace.engine.hosting.limits import Busy
-from tokenpace.engine.hosting.redaction import hide_paths
-from tokenpace.engine.hosting.served import NotOffered, NotReady
+from tokenpace.engine.exports.hosting import Busy, NotOffered, NotReady, hide_paths
 
 log = logging.getLogger(__name__)
 

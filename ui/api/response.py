@@ -9,8 +9,8 @@ from starlette.types import Receive, Scope, Send
 from tokenpace.engine.core.errors import Cancelled
 from tokenpace.engine.core.events import Delta, Finished
 from tokenpace.engine.core.stream import Stream
+from tokenpace.engine.exports.hosting import ServedTargets
 from tokenpace.engine.front import Front
-from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.ui.api.answer import Answer, ServerEvent
 from tokenpace.ui.api.async_stream import AsyncStream
 from tokenpace.ui.api.bodies import ChoicesBody

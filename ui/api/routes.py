@@ -14,9 +14,7 @@ from starlette.exceptions import HTTPException
 import tokenpace
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.hosting.policy import Policy
-from tokenpace.engine.hosting.served import ServedTargets
-from tokenpace.engine.hosting.visitor import Visitor
+from tokenpace.engine.exports.hosting import Policy, ServedTargets, Visitor
 from tokenpace.ui.api import shapes
 from tokenpace.ui.api.bodies import ChatBody, ChoicesBody, CompletionBody
 from tokenpace.ui.api.errors import ApiError, from_engine, from_validation

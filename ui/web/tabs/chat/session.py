@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from tokenpace.engine.core.errors import Cancelled, InputError, StorageError, brief
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
+from tokenpace.engine.exports.history import ChatMessage, ChatSetup, Conversation
 from tokenpace.engine.front import Front
-from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation
 from tokenpace.ui.web.widgets.frames import FRAME_S
 from tokenpace.ui.web.widgets.live_reply import LiveReply
 
