@@ -14,7 +14,7 @@ from tokenpace.engine.core.machine import process_memory, release_freed_memory
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.prefix_cache import PrefixCache
-from tokenpace.engine.decoding.speculation.costs import ProposalCost
+from tokenpace.engine.decoding.proposal_cost import ProposalCost
 from tokenpace.engine.models.loading import import_backend, open_backend, read_tokenizer
 from tokenpace.engine.text.prompt import PromptBuilder
 from tokenpace.engine.text.tokenizer import Tokenizer

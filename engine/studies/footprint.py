@@ -33,7 +33,7 @@ from tokenpace.engine.serving.local import LocalServer
 from tokenpace.engine.serving.pool import ModelPool
 from tokenpace.engine.serving.router import Router
 from tokenpace.engine.serving.waiting import wait_for
-from tokenpace.engine.studies.bench.workloads import exact_prompt
+from tokenpace.engine.studies.filler import exact_prompt
 from tokenpace.engine.studies.measurements import KeptMeasurements, conditions, identity
 
 log = logging.getLogger(__name__)

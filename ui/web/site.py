@@ -20,7 +20,7 @@ from tokenpace.engine.exports.history import StorageStatus
 from tokenpace.engine.exports.hosting import Caller, Hosting, Policy, ServedTargets, Visitor
 from tokenpace.engine.exports.models import Presets
 from tokenpace.engine.front import Front
-from tokenpace.ui.web.widgets.live import LiveAreas
+from tokenpace.ui.web.live import LiveAreas
 
 log = logging.getLogger(__name__)
 Shown = TypeVar("Shown")

@@ -10,8 +10,7 @@ import transformers.modeling_utils  # now, so that its memory is not counted as 
 
 from tokenpace.engine.backends.base import Backend, Logits
 from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.pytorch import private
-from tokenpace.engine.backends.pytorch.provider import FIRST_GPU_WITH_BF16
+from tokenpace.engine.backends.pytorch import FIRST_GPU_WITH_BF16, private
 from tokenpace.engine.core.machine import cpu_name
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.run import Runtime

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from tokenpace.engine.backends.files import ModelFiles, ReadyModel
 from tokenpace.engine.backends.provider import Effort, Provider
+from tokenpace.engine.backends.pytorch import FIRST_GPU_WITH_BF16
 from tokenpace.engine.backends.script import generate_script
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, DeviceTraits
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FIRST_GPU_WITH_BF16 = 8
-"""The major number of its compute capability."""
 _CUDA = re.compile(r"cuda(:(0|[1-9]\d{0,2}))?", re.ASCII)
 _GPU_SPEED_UP = 10
 _HALF_PRECISION_PREFILL_TOKEN_S = 0.1

@@ -12,7 +12,8 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.models.loading import read_tokenizer
 from tokenpace.engine.models.placer import Placed
 from tokenpace.engine.serving.local import LocalServer
-from tokenpace.engine.studies.bench.workloads import Workload, exact_prompt
+from tokenpace.engine.studies.bench.workloads import Workload
+from tokenpace.engine.studies.filler import exact_prompt
 from tokenpace.engine.text.tokenizer import Tokenizer
 
 

@@ -3,7 +3,6 @@
 import itertools
 import re
 import secrets
-from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -20,16 +19,10 @@ from tokenpace.engine.studies.bench.spec import DEFAULT_WORKLOAD, Benchmark
 from tokenpace.engine.studies.prompts.dialogue import Dialogue, converse
 from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.prompts.reader import read_items
-from tokenpace.engine.text.tokenizer import Tokenizer
 
 MAX_PROMPTS = 1000
 MAX_EXACT_TOKENS = 500_000
 _LENGTHS = re.compile(r"(\d{1,9}(?:,\d{1,9}){0,63})[x×](\d{1,9})", re.IGNORECASE | re.ASCII)
-# Common words, each one token in nearly every vocabulary.
-_FILLER = (
-    "the old man went down to the sea at first light and saw that the boat was gone so he sat on a rock to think "
-    "about what he would tell his son who had come home from the city for the summer and how "
-)
 
 
 @dataclass(frozen=True)
@@ -78,22 +71,6 @@ def with_later_turns(router: Router, job: Job, workload: Workload, requests: lis
         asked = converse(job, partial(router.generate, kind="warm-up"), [Dialogue(request, follow_ups)])
         turns += [turn for _, turn, _ in asked] if follow_ups else [request]
     return turns
-
-
-def exact_prompt(tokens: int, tokenizer: Tokenizer | None) -> str:
-    """Text that is this many tokens long, start token included. With no tokenizer, this many words."""
-    words = list(itertools.islice(itertools.cycle(_FILLER.split()), tokens))
-    if tokenizer is None:
-        return " ".join(words)
-
-    def length(text: str) -> int:
-        return len(tokenizer.encode(text, True))
-
-    text = " ".join(words[: bisect_right(range(1, tokens + 1), tokens, key=lambda n: length(" ".join(words[:n])))])
-    for piece in (" a", ".", "a", "1"):  # the next word was several tokens long
-        while length(text) < length(text + piece) <= tokens:
-            text += piece
-    return text
 
 
 def never_seen(request: Request) -> Request:

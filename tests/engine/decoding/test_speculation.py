@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support import tiny
 from tokenpace import Delta, InputError, Request, Settings
-from tokenpace.engine.decoding.speculation.costs import ProposalCost
+from tokenpace.engine.decoding.proposal_cost import ProposalCost
 from tokenpace.engine.decoding.speculation.lookup import PromptLookup
 from tokenpace.engine.decoding.speculation.proposer import Proposer
 

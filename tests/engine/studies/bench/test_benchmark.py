@@ -16,7 +16,7 @@ from tokenpace.engine.studies.bench import bandwidth
 from tokenpace.engine.studies.bench.charts import charts
 from tokenpace.engine.studies.bench.export import markdown_text
 from tokenpace.engine.studies.bench.tables import sections
-from tokenpace.engine.studies.bench.workloads import exact_prompt
+from tokenpace.engine.studies.filler import exact_prompt
 
 
 def pace(script, step_times):

@@ -11,7 +11,7 @@ from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.exports.history import ChatMessage, ChatSetup, Conversation
 from tokenpace.engine.front import Front
-from tokenpace.ui.web.widgets.frames import FRAME_S
+from tokenpace.ui.web.frames import FRAME_S
 from tokenpace.ui.web.widgets.live_reply import LiveReply
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable
 from fastapi import FastAPI, Response
 from fastapi.responses import StreamingResponse
 
-from tokenpace.ui.web.widgets.frames import frames
+from tokenpace.ui.web.frames import frames
 
 
 class LiveAreas:
