@@ -10,6 +10,7 @@ from tokenpace.engine.core.errors import (
     TokenpaceError,
 )
 from tokenpace.engine.core.events import Delta, Event, Finished, Measured, Parted, Progress, Refused, Started
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run, Runtime, Speculation
@@ -63,6 +64,7 @@ __all__ = [
     "Finished",
     "Footprint",
     "FoundServer",
+    "Image",
     "InputError",
     "Measured",
     "Message",

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tokenpace.engine.core.images import MAX_IMAGES, Image
 from tokenpace.engine.core.settings import Settings, TokenId
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.core.tools import MAX_TOOLS, Tool, ToolCall
@@ -32,6 +33,8 @@ class Message(Validated):
     tool_calls: tuple[ToolCall, ...] = Field(default=(), max_length=MAX_TOOLS, exclude_if=operator.not_)
     tool_call_id: Text | None = Field(default=None, max_length=200, exclude_if=operator.not_)
     """The call that a tool's message answers."""
+    images: tuple[Image, ...] = Field(default=(), max_length=MAX_IMAGES, exclude_if=operator.not_)
+    """They stand before the text."""
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
@@ -39,6 +42,8 @@ class Message(Validated):
             raise ValueError("Only the assistant's messages have reasoning or tool calls")
         if self.tool_call_id and self.role != "tool":
             raise ValueError("Only a tool's message answers a tool call")
+        if self.images and self.role not in ("user", "tool"):
+            raise ValueError("Only the user's messages and a tool's results have pictures")
         return self
 
     @property
@@ -80,6 +85,8 @@ class Request(Validated):
     """In place of a raw prompt, which is then empty: the very tokens to read."""
     score_prompt: Literal[False, "and reply", "only"] = False
     """Asks for the probability of each of the prompt's tokens, with `logprobs` alternatives."""
+    images: tuple[Image, ...] = Field(default=(), max_length=MAX_IMAGES, exclude_if=operator.not_)
+    """Those of the `prompt`. Messages hold their own."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -89,10 +96,11 @@ class Request(Validated):
             raise ValueError("Raw mode sends the text as it is: leave out the system prompt and the template")
         if self.system and self.messages and self.messages[0].role == "system":
             raise ValueError("There are two system prompts: keep the one in the messages or the separate one")
-        if self.prompt is not None and not self.prompt.strip() and not self.raw:
+        if self.prompt is not None and not self.prompt.strip() and not self.raw and not self.images:
             raise ValueError("The prompt is empty. Type one, or use raw mode to sample from no prompt")
         self._check_tools()
         self._check_raw()
+        self._check_images()
         if self.continue_final_message and self.conversation()[-1].role != "assistant":
             raise ValueError("Only a last message of the assistant's can be continued")
         size = sum(message.characters for message in self.conversation())
@@ -119,11 +127,26 @@ class Request(Validated):
         if reserved := sorted(self.template_arguments.keys() & {"messages", "tools", "add_generation_prompt"}):
             raise ValueError(f"The template's {reserved[0]} cannot be set as one of its arguments")
 
+    def _check_images(self) -> None:
+        if self.images and self.messages:
+            raise ValueError("With messages, a picture belongs in the message that it goes with")
+        if self.raw and self.all_images:
+            raise ValueError("Pictures need the chat template. Leave raw mode out")
+        if (count := len(self.all_images)) > MAX_IMAGES:
+            raise ValueError(f"The conversation has {count} pictures; the limit is {MAX_IMAGES}. Start a new one")
+
+    @property
+    def all_images(self) -> list[Image]:
+        """In the order of the conversation."""
+        return [*self.images, *(image for message in self.messages for image in message.images)]
+
     @property
     def must_call(self) -> bool:
         return self.tool_choice == "required" or self.forced_tool is not None
 
     def conversation(self) -> list[Message]:
         system = [Message(role="system", content=self.system)] if self.system else []
-        turns = self.messages if self.prompt is None else [Message(role="user", content=self.prompt)]
+        turns = (
+            self.messages if self.prompt is None else [Message(role="user", content=self.prompt, images=self.images)]
+        )
         return [*system, *turns]

@@ -25,6 +25,9 @@ class Limits(Validated):
     prompt_characters: Count = 16_000
     reply_tokens: Count = 512
     upload_bytes: Count = 1_000_000
+    pictures: Count = 4
+    picture_bytes: Count = 5_000_000
+    picture_pixels: Count = 16_000_000
     schema_depth: Count = 16
     queue_length: Count = 32
     requests_at_once: Count = 4
@@ -38,6 +41,8 @@ class Limits(Validated):
     kept_studies_each: Count = 100
     kept_runs: Count = 200_000
     kept_chats: Count = 50_000
+    kept_picture_bytes: Count = 1_000_000_000
+    kept_picture_bytes_each: Count = 50_000_000
     history_views_per_minute: Count = 120
 
 

@@ -1,0 +1,161 @@
+"""Picture files, read by Pillow: any common kind in, a JPEG or PNG file without metadata out."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from tokenpace.engine.core.errors import InputError
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+ORIENTATION = 0x0112  # the EXIF tag; from 5 on, width and height change places
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+_JPEG_END = 0xD9
+_JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # E0 and EE say how the colours are coded
+
+
+class ImageLimits(NamedTuple):
+    bytes: int = 20_000_000
+    pixels: int = 64_000_000
+
+    def check_bytes(self, size: int) -> None:
+        if size > self.bytes:
+            raise InputError(f"The picture has {size:,} bytes; the limit is {self.bytes:,}. Send a smaller one.")
+
+    def check_pixels(self, width: int, height: int) -> None:
+        if width * height > self.pixels:
+            raise InputError(f"The picture has {width:,} by {height:,} pixels; {self.too_many()}")
+
+    def too_many(self) -> str:
+        return f"the limit is {self.pixels:,} pixels in all. Scale it down."
+
+
+IMAGE_LIMITS = ImageLimits()
+
+
+def is_pil(value: object) -> bool:
+    import PIL.Image
+
+    return isinstance(value, PIL.Image.Image)
+
+
+@contextmanager
+def _opened(
+    data: bytes, limits: ImageLimits = IMAGE_LIMITS, formats: tuple[str, ...] = FORMATS
+) -> Iterator["PIL.Image.Image"]:
+    """Within the limits, and not yet decoded."""
+    import PIL.Image
+
+    limits.check_bytes(len(data))
+    try:
+        with PIL.Image.open(io.BytesIO(data), formats=formats) as picture:
+            limits.check_pixels(*picture.size)
+            yield picture
+    except InputError:
+        raise
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
+        raise InputError(f"The picture is too large; {limits.too_many()}") from None
+    except PIL.UnidentifiedImageError:
+        raise InputError("That is no picture that Tokenpace reads: JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF.") from None
+    except Exception as error:  # each of Pillow's decoders has errors of its own
+        raise InputError(f"The picture is damaged ({error}). Save it again.") from None
+
+
+def cleaned(data: bytes, limits: ImageLimits) -> bytes:
+    """A JPEG keeps its compressed pixels, so that it loses nothing and does not grow."""
+    with _opened(data, limits) as picture:
+        picture.load()
+        if picture.format not in ("JPEG", "MPO") or picture.mode == "CMYK":
+            return encoded(picture, limits)
+        return b"".join([data[:2], _orientation_segment(_orientation(picture)), *_jpeg_parts(data), b"\xff\xd9"])
+
+
+def encoded(picture: "PIL.Image.Image", limits: ImageLimits) -> bytes:
+    """As a PNG, unless only a JPEG keeps within the limit."""
+    if not is_pil(picture):
+        raise InputError("A picture is made from a file's path, its bytes, a data URL or a PIL image.")
+    limits.check_pixels(*picture.size)
+    plain = _plain(picture)
+    if len(data := _saved(plain, "PNG", compress_level=3)) > limits.bytes:
+        data = _saved(plain, "JPEG", quality=90)
+    limits.check_bytes(len(data))
+    return data
+
+
+def header(data: bytes) -> tuple[str, int, int]:
+    """Of a cleaned file: its media type, and its width and height when upright."""
+    with _opened(data, formats=("JPEG", "PNG")) as picture:
+        if picture.format == "PNG":  # asking a PNG for its EXIF would decode it
+            return "image/png", *picture.size
+        width, height = picture.size
+        return ("image/jpeg", height, width) if _orientation(picture) >= 5 else ("image/jpeg", width, height)
+
+
+def pixels(data: bytes) -> "PIL.Image.Image":
+    with _opened(data) as picture:
+        return _plain(picture)
+
+
+def upright(data: bytes) -> bytes:
+    with _opened(data) as picture:
+        turned = picture.format == "JPEG" and _orientation(picture) != 1
+        return _saved(_plain(picture), "JPEG", quality=95) if turned else data
+
+
+def _plain(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Its first frame, upright, in RGB, on white where it is transparent."""
+    import PIL.Image
+
+    turn = PIL.Image.Transpose
+    turns = {2: turn.FLIP_LEFT_RIGHT, 3: turn.ROTATE_180, 4: turn.FLIP_TOP_BOTTOM, 5: turn.TRANSPOSE}
+    turns |= {6: turn.ROTATE_270, 7: turn.TRANSVERSE, 8: turn.ROTATE_90}
+    picture.load()
+    if (orientation := _orientation(picture)) in turns:
+        picture = picture.transpose(turns[orientation])
+    if picture.mode[0] in "IF":  # Pillow would cut these off at 255
+        deep, picture = picture.mode.startswith("I;16"), picture.convert("F")
+        brightest = 65535 if deep else picture.getextrema()[1] or 1
+        picture = picture.point(lambda value: value * (255 / brightest) + 0.5)  # type: ignore[operator]
+    elif picture.has_transparency_data:
+        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    plain = picture.convert("RGB")
+    plain.info = {}
+    return plain
+
+
+def _saved(picture: "PIL.Image.Image", kind: str, **options: int) -> bytes:
+    picture.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def _orientation(picture: "PIL.Image.Image") -> int:
+    value = picture.getexif().get(ORIENTATION)
+    return int(value) if value in range(1, 9) else 1
+
+
+def _orientation_segment(orientation: int) -> bytes:
+    import PIL.Image
+
+    if orientation == 1:
+        return b""
+    exif = PIL.Image.Exif()
+    exif[ORIENTATION] = orientation
+    body = exif.tobytes()
+    return b"\xff\xe1" + (len(body) + 2).to_bytes(2) + body
+
+
+def _jpeg_parts(data: bytes) -> Iterator[bytes]:
+    """All but its metadata, and whatever follows its end, such as a second picture or a film."""
+    at = 2
+    while marker := _JPEG_MARKER.search(data, at):
+        yield data[at : marker.start()]
+        if marker[0][1] == _JPEG_END:
+            return
+        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+        if marker[0][1] not in _JPEG_METADATA:
+            yield data[marker.start() : at]
+    yield data[at:]
