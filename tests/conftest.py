@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
+from platformdirs import user_cache_path
 
 from tests.support import tiny
 from tests.support.scripted import Script, use_backend
@@ -14,8 +15,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Optional backends are missing, whatever this machine has, except in the tests that ask for them.
+# The exporter's libraries are installed in this folder, once for the machine.
 os.environ.setdefault("TOKENPACE_TEST_PARTS", os.environ.get("TOKENPACE_PARTS", ""))
-os.environ["TOKENPACE_PARTS"] = os.path.join(os.devnull, "parts")  # noqa: PTH118
+os.environ["TOKENPACE_PARTS"] = str(user_cache_path("tokenpace-tests", appauthor=False))
 os.environ["OLLAMA_MODELS"] = os.devnull
 
 

@@ -10,6 +10,8 @@ import numpy as np
 from filelock import FileLock
 
 from benchmarks.peers.task import Arrivals, Task, Timing, Unavailable
+from tokenpace.engine.backends.openvino.exporter.libraries import install_libraries, use_libraries
+from tokenpace.engine.core.stream import Job
 
 # The lookup of openvino-genai's own sample.
 LOOKUP = {"num_assistant_tokens": 5, "max_ngram_size": 3}
@@ -81,9 +83,9 @@ class Transformers:
 
 class Optimum:
     def __init__(self, folder: Path, properties: dict[str, str]) -> None:
-        require("torch").set_num_threads(
-            1
-        )  # it only picks the token, and its idle threads would spin beside OpenVINO's
+        use_libraries(install_libraries(Job()))
+        # It only picks the token, and its idle threads would spin beside OpenVINO's.
+        require("torch").set_num_threads(1)
         config = {"PERFORMANCE_HINT": "LATENCY", "NUM_STREAMS": "1", "CACHE_DIR": ""} | properties
         self._model = require("optimum.intel").OVModelForCausalLM.from_pretrained(folder, ov_config=config)
 

@@ -63,6 +63,8 @@ class ConversionJob:
     """This backend's earlier conversion of the model to another precision."""
     check_disk: Callable[[int], None]
     """Refuses, unless that many bytes are free."""
+    job: Job
+    """For a step in this process: it shows progress, and says when to stop."""
 
 
 @dataclass(frozen=True)

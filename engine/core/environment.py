@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
+from platformdirs import user_cache_path
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
@@ -64,6 +65,11 @@ class Environment(BaseSettings):
     @property
     def on_a_space(self) -> bool:
         return bool(self.space_id)
+
+    @property
+    def parts_folder(self) -> Path:
+        """For what is installed on demand: outside the virtual environment, so that every checkout shares it."""
+        return self.parts or user_cache_path("tokenpace", appauthor=False)
 
     @staticmethod
     def secret(variable: str) -> str:

@@ -1,5 +1,7 @@
 """Having a backend convert a model, once: one at a time, in child processes, and into the store."""
 
+import contextlib
+import json
 import shutil
 import threading
 from collections.abc import Callable
@@ -9,8 +11,10 @@ from typing import Any
 from tokenpace.engine.backends.provider import ConversionJob, Provider
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.environment import environment
-from tokenpace.engine.core.errors import ModelError, StorageError
-from tokenpace.engine.core.machine import available_memory
+from tokenpace.engine.core.errors import ModelError, StorageError, TokenpaceError
+from tokenpace.engine.core.files import read_json, write_atomically
+from tokenpace.engine.core.machine import available_memory, library_versions
+from tokenpace.engine.core.pip import PipFailed
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import format_size
@@ -50,20 +54,37 @@ class Converter:
                 inputs = (source, weights, precision, conversion.options, workspace, self._trust_remote_code)
                 self.busy.set()
                 try:
-                    built = provider.convert(ConversionJob(*inputs, run, stored, self._check_disk))
+                    built = provider.convert(ConversionJob(*inputs, run, stored, self._check_disk, job))
                 finally:
                     self.busy.clear()
                 if is_read_directly(weights, self._trust_remote_code):
                     save_tokenizer(weights, built)
+                self._store.failure_record(conversion).unlink(missing_ok=True)
                 return self._store.publish(conversion, built, provider.preparation(source, precision).weights)
+        except PipFailed as error:  # `auto` passes over it, but only until the next start
+            raise TaskFailed(str(error)) from error
         except TaskFailed as error:
-            raise TaskFailed(
-                f"{source.name} could not be converted for {provider.label} ({error}). Try it on PyTorch, with @cpu."
-            ) from error
+            text = f"{source.name} could not be converted for {provider.label} ({error}). Try it on PyTorch, with @cpu."
+            with contextlib.suppress(OSError):
+                record = json.dumps({"circumstances": self._circumstances(), "error": text})
+                write_atomically(self._store.failure_record(conversion), record)
+            raise TaskFailed(text) from error
         except OSError as error:
             raise StorageError(
                 f"Cannot write to {self._store.folder}: {error.strerror}. Free some space, or move TOKENPACE_HOME."
             ) from error
+
+    def earlier_failure(self, source: Source, provider: Provider, precision: Precision) -> TaskFailed | None:
+        """How this conversion ended with these very libraries, in any process. `convert` tries again regardless."""
+        try:
+            record = read_json(self._store.failure_record(conversion_for(source, provider, precision)))
+        except TokenpaceError:  # damaged
+            return None
+        return TaskFailed(str(record.get("error"))) if record.get("circumstances") == self._circumstances() else None
+
+    def _circumstances(self) -> dict[str, object]:
+        """The exporter's own libraries are pinned by Tokenpace's version."""
+        return {**library_versions(), "trust_remote_code": self._trust_remote_code}
 
     def _check_disk(self, needed: int) -> None:
         free = shutil.disk_usage(self._store.folder).free

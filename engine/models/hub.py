@@ -8,7 +8,9 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from tokenpace.engine.backends.registry import providers
 from tokenpace.engine.backends.source import Source, weight_files
@@ -38,9 +40,13 @@ def folder_of(source: Source) -> Path:
     return snapshot_folder(source.repository, source.revision) if source.on_hub else Path(source.folder or source.name)
 
 
+def hub_httpx() -> Any:
+    """The library whose errors the Hub's client raises: httpx2 from huggingface-hub 2 on."""
+    return getattr(import_module("huggingface_hub.utils"), "httpx", None) or import_module("httpx")
+
+
 @contextlib.contextmanager
 def hub_errors(name: str) -> Iterator[None]:
-    import httpx
     from huggingface_hub import errors
 
     try:
@@ -66,7 +72,7 @@ def hub_errors(name: str) -> Iterator[None]:
                 "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
             ) from error
         raise ModelError(f"The Hub answered HTTP {status} for {name}. Try again later.") from error
-    except (httpx.TransportError, ConnectionError) as error:
+    except (hub_httpx().TransportError, ConnectionError) as error:
         raise _unreachable(name, error) from error
 
 

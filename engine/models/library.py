@@ -64,6 +64,9 @@ class ModelLibrary:
             return self._converted(source, target) is not None
         return not self._missing(source, self._files_for(source, target))
 
+    def earlier_failure(self, source: Source, target: Target) -> TaskFailed | None:
+        return self.converter.earlier_failure(source, provider_of(target.device), self._precision(target))
+
     def prepare(self, job: Job, source: Source, target: Target, tokenizer: str | None) -> ReadyModel:
         named_tokenizer = self._fetch_tokenizer(job, tokenizer) if tokenizer else None
         provider, preparation = provider_of(target.device), self.preparation_of(source, target)

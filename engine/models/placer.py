@@ -171,7 +171,7 @@ class Placer:
                 raise ModelError(str(next(iter(passed_over.values())))) from None
 
     def _known_failure(self, source: Source, target: Target) -> ModelError | None:
-        failure = self._failures.get((target, source.revision))
+        failure = self._failures.get((target, source.revision)) or self.library.earlier_failure(source, target)
         converted_since = isinstance(failure, TaskFailed) and self.library.is_stored(source, target)
         return None if converted_since else failure
 
@@ -182,5 +182,5 @@ def _fallback_warnings(passed_over: dict[Target, ModelError], chosen: Target) ->
         what = f"converted for {backend}" if isinstance(failure, TaskFailed) else f"loaded on {target.device}"
         yield (
             f"This model could not be {what}, so auto chose {provider_of(chosen.device).label} ({chosen.device}). "
-            f"Name @{target.device} to see why."
+            f"Name @{target.device} to try again, and to see why."
         )

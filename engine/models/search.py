@@ -6,7 +6,7 @@ from typing import Any
 from tokenpace.engine.backends.registry import DEFAULT_CONVERTER
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.units import count
-from tokenpace.engine.models.hub import HUB_TIMEOUT_S
+from tokenpace.engine.models.hub import HUB_TIMEOUT_S, hub_httpx
 from tokenpace.engine.models.recommended import Listing, listing
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,6 @@ _WEIGHT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 def search_hub(words: str) -> list[Listing]:
     """Text models whose ids hold the words, the most downloaded first."""
-    import httpx
     from huggingface_hub import constants, errors, get_session
     from huggingface_hub.utils import build_hf_headers
 
@@ -36,10 +35,10 @@ def search_hub(words: str) -> list[Listing]:
             timeout=HUB_TIMEOUT_S,
         )
         return [_listing(hit) for hit in answer.raise_for_status().json() if _can_run(hit)][:MAX_HITS]
-    except httpx.HTTPStatusError as error:
+    except hub_httpx().HTTPStatusError as error:
         log.info("The Hub refused a search", exc_info=True)
         cause = f"it answered HTTP {error.response.status_code}"
-    except (httpx.TransportError, errors.OfflineModeIsEnabled):
+    except (hub_httpx().TransportError, errors.OfflineModeIsEnabled):
         log.info("The Hub cannot be reached", exc_info=True)
         cause = "it cannot be reached, or this machine is set to work offline"
     except (ValueError, TypeError, KeyError, AttributeError):

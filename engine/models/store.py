@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from tokenpace.engine.backends.registry import DEFAULT_CONVERTER
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.files import flush_to_disk, read_json
+from tokenpace.engine.core.locks import locked
 from tokenpace.engine.core.machine import library_versions
-from tokenpace.engine.core.stream import POLL_S, Job
+from tokenpace.engine.core.stream import Job
 from tokenpace.engine.models.folders import is_export_file
 from tokenpace.engine.models.supplied import VARIABLE, with_supplied
 
@@ -76,25 +75,17 @@ class ModelStore:
     @contextlib.contextmanager
     def workspace(self, job: Job) -> Iterator[Path]:
         """An empty folder, under the lock that lets one conversion run at a time across processes."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / ".lock")
-        announced = False
-        while not lock.is_locked:
-            job.check_cancelled()
+        with locked(job, self.folder / ".lock", "Waiting for another conversion to end"):
             try:
-                lock.acquire(timeout=POLL_S)
-            except Timeout:
-                if not announced:
-                    job.report("wait", "Waiting for another conversion to end")
-                announced = True
-        try:
-            shutil.rmtree(self._scratch, ignore_errors=True)  # left by a conversion that was killed
-            workspace = self._scratch / uuid.uuid4().hex
-            workspace.mkdir(parents=True)
-            yield workspace
-        finally:
-            shutil.rmtree(self._scratch, ignore_errors=True)
-            lock.release()
+                shutil.rmtree(self._scratch, ignore_errors=True)  # left by a conversion that was killed
+                workspace = self._scratch / uuid.uuid4().hex
+                workspace.mkdir(parents=True)
+                yield workspace
+            finally:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def failure_record(self, conversion: Conversion) -> Path:
+        return self.folder / ".failed" / f"{conversion.folder_name}.json"
 
     def publish(self, conversion: Conversion, built: Path, weights: list[str]) -> Path:
         if not all((built / name).is_file() and (built / name).stat().st_size for name in weights):

@@ -21,6 +21,17 @@ def run_command(*arguments, stdin="", **options):
     return subprocess.CompletedProcess(arguments, process.returncode, out, err)
 
 
+def run_with_optimum(program):
+    """What it prints, in the environment that `pip install optimum-intel` would give."""
+    from tokenpace.engine.backends.openvino.exporter.libraries import install_libraries
+    from tokenpace.engine.core.stream import Job
+
+    start = f"import sys; sys.path.insert(0, {str(install_libraries(Job()))!r}); sys.modules['kernels'] = None\n"
+    ran = subprocess.run([sys.executable, "-X", "utf8", "-c", start + program], capture_output=True)
+    assert ran.returncode == 0, ran.stderr.decode()
+    return ran.stdout.decode()
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -22,7 +22,6 @@ from tokenpace.engine.backends.llamacpp.part import (
     part_folder,
     part_record,
 )
-from tokenpace.engine.backends.llamacpp.pip import Pip, PipFailed
 from tokenpace.engine.backends.llamacpp.processor import (
     GET_A_COMPILER,
     has_compiler,
@@ -35,6 +34,7 @@ from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import ModelError, StorageError
 from tokenpace.engine.core.locks import locked
 from tokenpace.engine.core.machine import available_memory
+from tokenpace.engine.core.pip import Pip, PipFailed
 from tokenpace.engine.core.stream import Job
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,6 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
 from tokenpace.engine.backends.llamacpp.processor import vector_flags
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.files import read_json
@@ -21,7 +19,7 @@ RECORD = "installed.json"
 
 
 def cache_folder() -> Path:
-    return (environment().parts or user_cache_path("tokenpace", appauthor=False)) / "llamacpp"
+    return environment().parts_folder / "llamacpp"
 
 
 def part_folder() -> Path:

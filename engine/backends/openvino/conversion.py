@@ -1,11 +1,12 @@
 """From a model's weights to an OpenVINO model: an export in 16 or 32 bits, then compression."""
 
-from collections.abc import Callable
 from pathlib import Path
 
-from tokenpace.engine.backends.failures import explain_load_failure
 from tokenpace.engine.backends.memory import weight_bytes
+from tokenpace.engine.backends.openvino.architectures import exporter_transformers, is_multi_part
 from tokenpace.engine.backends.openvino.compression import compress
+from tokenpace.engine.backends.openvino.exporter.export import export
+from tokenpace.engine.backends.openvino.exporter.libraries import install_libraries
 from tokenpace.engine.backends.provider import ConversionJob
 from tokenpace.engine.core.precision import FP16, FP32
 from tokenpace.engine.text.tokenizer import PIPELINE
@@ -21,9 +22,11 @@ def convert(job: ConversionJob) -> Path:
         exported = job.workspace / "exported"
         job.run(
             export,
+            libraries=str(install_libraries(job.job, exporter_transformers(job.source.config))),
             source=str(job.weights),
             output=str(exported),
             dtype=dtype.name,
+            multi_part=is_multi_part(job.source.config),
             trust_remote_code=job.trust_remote_code,
         )
     if not job.recipe:
@@ -33,27 +36,3 @@ def convert(job: ConversionJob) -> Path:
     tokenizer = job.weights if (job.weights / PIPELINE).is_file() else exported
     job.run(compress, source=str(exported), output=str(compressed), options=job.recipe, tokenizer=str(tokenizer))
     return compressed
-
-
-def export(report: Callable[[str], None], source: str, output: str, dtype: str, trust_remote_code: bool) -> None:
-    report("starting the exporter")
-    from optimum.exporters.openvino import main_export
-    from optimum.intel import OVConfig
-
-    from tokenpace.engine.backends.pytorch.model import load_weights
-
-    try:  # the exporter accepts a checkpoint with weights missing
-        load_weights(Path(source), trust_remote_code, dtype="auto")
-    except Exception as error:
-        raise explain_load_failure(source, error) from error
-    report("tracing the model")
-    main_export(
-        source,
-        output,
-        task="text-generation-with-past",
-        library_name="transformers",
-        ov_config=OVConfig(dtype=dtype),  # without this, a large model is quantised unasked
-        trust_remote_code=trust_remote_code,
-        local_files_only=True,
-        model_loading_kwargs={"weights_only": True},
-    )

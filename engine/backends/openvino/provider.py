@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tokenpace.engine.backends.files import ModelFiles, ReadyModel
 from tokenpace.engine.backends.memory import typical_memory
+from tokenpace.engine.backends.openvino.exporter.libraries import EXPORTER_TRANSFORMERS, install_libraries
 from tokenpace.engine.backends.openvino.exports import (
     EXACT_CONFIG,
     MODEL_BIN,
@@ -23,6 +24,7 @@ from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, DeviceTraits
 from tokenpace.engine.core.machine import cpu_name, installed_version
 from tokenpace.engine.core.precision import BF16, FP16, FP32, INT4, INT8, Precision
+from tokenpace.engine.core.stream import Job
 from tokenpace.engine.presets import RecipePreset
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ class OpenVINOProvider(Provider):
         # Measured in docs/quality.md.
         replace(INT4, recipe={"mode": "int4_asym", "group_size": 64, "ratio": 0.8, "awq": True}),
     )
-    libraries = ("openvino", "optimum-intel", "nncf")
+    libraries = ("openvino", "nncf")
     converts = True
     export_patterns = ("openvino_model.*",)
     reserved_names = "openvino"
@@ -91,6 +93,11 @@ class OpenVINOProvider(Provider):
         if torch and tuple(int(part) for part in torch.split(".")[:2]) >= FIRST_TORCH_WITHOUT_TRACE:
             problems.append(f"torch {torch} cannot export to OpenVINO. Install the version in requirements.txt.")
         return problems
+
+    def install(self, job: Job) -> None:
+        """Ahead of need, for a machine that will have no network."""
+        for transformers in EXPORTER_TRANSFORMERS:
+            install_libraries(job, transformers)
 
     def follow_recipe(self, precision: Precision, recipe: RecipePreset) -> Precision:
         options = dict(precision.recipe) | recipe.model_dump(include={"awq", "all_layers"}, exclude_none=True)
@@ -160,7 +167,7 @@ class OpenVINOProvider(Provider):
         return generate_script(
             ready,
             fallback_template,
-            imports=["from optimum.intel import OVModelForCausalLM"],
+            imports=["from optimum.intel import OVModelForCausalLM  # pip install optimum-intel"],
             name=f"{str(files.folder)!r}  # or an exported copy",
             loader="OVModelForCausalLM",
             options=options + (f", ov_config={EXACT_CONFIG}" if files.precision.exact else ""),

@@ -24,7 +24,7 @@ from tokenpace.engine.core.units import format_size
 from tokenpace.engine.engine import DEFAULT_BUDGET_SHARE, Engine
 from tokenpace.engine.hosting.space.hardware import BASIC, BASIC_MEMORY_BYTES, Hardware
 from tokenpace.engine.hosting.space.program import Files, program_files
-from tokenpace.engine.models.hub import HUB_TIMEOUT_S, record_name
+from tokenpace.engine.models.hub import HUB_TIMEOUT_S, hub_httpx, record_name
 from tokenpace.engine.models.inventory import check_destination
 from tokenpace.engine.models.library import local_folder
 from tokenpace.engine.models.placement import choose, list_options
@@ -166,16 +166,15 @@ class SpaceContents:
 
 
 def _is_optional(device: Device) -> bool:
-    return type(provider_of(device.name)).install is not Provider.install
+    return type(provider_of(device.name)).installation is not Provider.installation
 
 
 def _anyone_can_fetch(source: Source, file: str) -> bool:
-    import httpx
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
         get_hf_file_metadata(hf_hub_url(source.name, file), token=False, timeout=HUB_TIMEOUT_S)
-    except (httpx.HTTPError, OSError):
+    except (hub_httpx().HTTPError, OSError):
         log.info("%s cannot be fetched without a login", source.name, exc_info=True)
         return False
     return True

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, SpaceHardware, Volume, errors, get_token
 from huggingface_hub.utils import validate_repo_id
 
@@ -16,6 +15,7 @@ from tokenpace.engine.core.errors import InputError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_text
 from tokenpace.engine.hosting.space.hardware import BASIC, Hardware
 from tokenpace.engine.hosting.space.program import Files
+from tokenpace.engine.models.hub import hub_httpx
 
 BUCKET_PATH = "/data"
 _OUR_FOLDERS = ("tokenpace/", "supplied/")
@@ -127,5 +127,5 @@ def _explained(step: str, then: str = "") -> Iterator[None]:
         said = " ".join((error.server_message or "no reason given").split()).rstrip(".")[:400]
         message = f"The Hub refused to {step} (HTTP {status}: {said}). {way_out} {then}"
         raise TokenpaceError(" ".join(message.split())) from None
-    except (httpx.HTTPError, OSError, RuntimeError, ValueError) as error:
+    except (hub_httpx().HTTPError, OSError, RuntimeError, ValueError) as error:
         raise TokenpaceError(f"Could not {step} ({brief(error)}). {then or 'Check the network.'}") from None

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import run_command, start_command, tiny, wait_until
+from tests.support import run_command, run_with_optimum, start_command, tiny, wait_until
 from tokenpace import Cancelled, Engine, ModelError, Progress, Request, Settings
 from tokenpace.engine.backends.openvino.compression import fitting_group_size
 from tokenpace.engine.models.store import Conversion
@@ -112,10 +112,11 @@ def test_group_sizes(widths, size):
 
 
 def test_export_opens_in_optimum_and_remove_frees_the_disk(seeded_engine, llama, tmp_path):
-    from optimum.intel import OVModelForCausalLM
-
     list(seeded_engine.models.export(f"{llama}@openvino/fp16", tmp_path / "out"))
-    assert OVModelForCausalLM.from_pretrained(tmp_path / "out", compile=False).config.hidden_size == 96
+    opened = "OVModelForCausalLM.from_pretrained('out', compile=False)"
+    assert (
+        run_with_optimum(f"from optimum.intel import OVModelForCausalLM; print({opened}.config.hidden_size)") == "96\n"
+    )
     (stored,) = seeded_engine.models.stored()
     seeded_engine.models.remove(stored)
     assert not stored.folder.exists()

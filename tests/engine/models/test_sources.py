@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import tiny
+from tests.support import run_with_optimum, tiny
 from tokenpace import Engine, InputError, ModelError, Request, Settings
 
 SHORT = Settings(temperature=0, max_tokens=8)
@@ -91,19 +91,14 @@ def test_each_fault_has_its_message_and_the_loaded_model_keeps_working(engine, l
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory, converted, llama):
     """A folder per precision, as Intel's examples leave them, with no tokenizer."""
-    from optimum.exporters.openvino import main_export
-    from optimum.intel import OVConfig
-
     root = tmp_path_factory.mktemp("exports")
     for precision in ("fp16", "int8"):
         shutil.copytree(converted(precision), root / precision.upper())
     shutil.copytree(converted("int4"), root / "INT4")
-    main_export(
-        str(llama),
-        root / "FP32_stateless",
-        task="text-generation-with-past",
-        stateful=False,
-        ov_config=OVConfig(dtype="fp32"),
+    run_with_optimum(
+        "from optimum.exporters.openvino import main_export; from optimum.intel import OVConfig\n"
+        f"main_export({str(llama)!r}, {str(root / 'FP32_stateless')!r}, task='text-generation-with-past', "
+        "stateful=False, ov_config=OVConfig(dtype='fp32'))"
     )
     for file in [*root.glob("*/token*"), *root.glob("*/*.jinja")]:
         file.unlink()

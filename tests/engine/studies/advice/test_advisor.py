@@ -1,11 +1,10 @@
 import json
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 
+from tests.support import run_with_optimum
 from tests.support.timing import PROCESS_BYTES, steady_machine
 from tokenpace import AdviceRequest, Engine, InputError, Request, Settings, Target
 from tokenpace.engine.core.machine import CpuWatch
@@ -150,7 +149,7 @@ def test_the_plan(engine, llama):
         engine.plan_advice(AdviceRequest(models=f"{llama}@cpu/int8"))
 
 
-def test_the_scripts_write_what_tokenpace_does(shared_engine, converted, llama, tmp_path):
+def test_the_scripts_write_what_tokenpace_does(shared_engine, converted, llama):
     converted("fp32")
     programs, replies = [], []
     for target in (f"{llama}@cpu/fp32", f"{llama}@openvino/fp32"):
@@ -162,7 +161,5 @@ def test_the_scripts_write_what_tokenpace_does(shared_engine, converted, llama, 
         settings = Settings(temperature=0, max_tokens=scripts.MAX_TOKENS)
         replies.append(shared_engine.generate(Request(target=target, prompt=scripts.PROMPT, settings=settings)).text)
     # One process for both, since importing the libraries is most of the time.
-    (tmp_path / "run.py").write_text("".join(programs) + "import sys; assert 'tokenpace' not in sys.modules")
-    ran = subprocess.run([sys.executable, "-X", "utf8", "run.py"], capture_output=True, check=False)
-    assert ran.returncode == 0, ran.stderr.decode()
-    assert all(replies) and ran.stdout.decode() == "".join(f"{reply}\n" for reply in replies)
+    printed = run_with_optimum("".join(programs) + "import sys; assert 'tokenpace' not in sys.modules")
+    assert all(replies) and printed == "".join(f"{reply}\n" for reply in replies)

@@ -1,0 +1,61 @@
+"""Tracing a model into OpenVINO's format. Runs only in a child process."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenpace.engine.backends.failures import LoadFailed, explain_load_failure
+from tokenpace.engine.backends.openvino.exporter.libraries import use_libraries
+
+
+def export(
+    report: Callable[[str], None],
+    libraries: str,
+    source: str,
+    output: str,
+    dtype: str,
+    multi_part: bool,
+    trust_remote_code: bool,
+) -> None:
+    report("starting the exporter")
+    use_libraries(libraries)
+    import transformers
+    from optimum.exporters.openvino import main_export
+    from optimum.intel import OVConfig
+
+    trust = {"trust_remote_code": trust_remote_code, "local_files_only": True}
+    loader = transformers.AutoModelForImageTextToText if multi_part else transformers.AutoModelForCausalLM
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, **trust)
+        loading: dict[str, Any] = {"weights_only": True}
+        if transformers.__version__.startswith("4.") and _restate_rope(config):
+            loading["config"] = config
+        # The exporter would fill missing weights with random numbers.
+        found = loader.from_pretrained(source, dtype="auto", output_loading_info=True, **loading, **trust)[1]
+        if missing := sorted(found["missing_keys"]):
+            raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
+    except Exception as error:
+        if isinstance(explained := explain_load_failure(source, error), LoadFailed):
+            raise  # as the exporter's failure: Tokenpace's newer transformers may load it
+        raise explained from error
+    report("tracing the model")
+    main_export(
+        source,
+        output,
+        task="image-text-to-text" if multi_part else "text-generation-with-past",
+        library_name="transformers",
+        ov_config=OVConfig(dtype=dtype),  # without this, a large model is quantised unasked
+        model_loading_kwargs=loading,
+        **trust,
+    )
+
+
+def _restate_rope(config: Any) -> bool:
+    """transformers 5 saves positions' settings under a name that 4 would ignore in silence. True if it had to."""
+    text = config.get_text_config()
+    if not (rope := dict(getattr(text, "rope_parameters", None) or {})):
+        return False
+    for name in ("rope_theta", "partial_rotary_factor"):
+        if name in rope:
+            setattr(text, name, rope.pop(name))
+    text.rope_scaling = None if rope.get("rope_type", "default") == "default" else rope
+    return True
