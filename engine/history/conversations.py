@@ -2,9 +2,10 @@
 
 import builtins
 import contextlib
+import json
 import operator
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
@@ -19,13 +20,19 @@ from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.engine.core.tools import Tool, ToolCall
+from tokenpace.engine.history.chunks import chunked
+from tokenpace.engine.history.damage import NO_TIME
 from tokenpace.engine.history.database import Database, to_stored_time
+from tokenpace.engine.history.documents import read_whole, select_with, without_parts
+from tokenpace.engine.history.parts import Cuttings, Holder, release
 from tokenpace.engine.history.schema import conversations
 from tokenpace.engine.history.veil import Veil
 
 TITLE_LENGTH = 60
 MAX_NAME_LENGTH = 200
+_DAMAGED = "This chat is damaged, and cannot be opened. Its replies are still in History. Delete it, or start a new one."
 _GONE = "That chat no longer exists. Choose another, or start a new one."
+_Row = dict[str, Any]
 
 
 class ChatMessage(BaseModel):
@@ -106,39 +113,33 @@ class Conversations:
     def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
         """If what is stored is no longer `over`, another tab has gone on with it, and this is saved as a branch."""
         with self._transaction(exclusive=True) as connection:
-            stored = self._read(connection, conversation.id)
+            row, stored = self._read(connection, conversation.id)
             if stored and over is not None and stored.messages != over:
                 branch = {"id": uuid.uuid4().hex, "branch_of": stored.id, "name": None}
-                conversation, stored = conversation.model_copy(update=branch), None
+                conversation, row = conversation.model_copy(update=branch), None
             elif stored:  # it may have been renamed since it was opened
                 conversation = conversation.model_copy(update={"name": stored.name})
-            row = _row(conversation) | {"updated_at": to_stored_time(datetime.now(UTC))}
-            if stored:
-                connection.execute(conversations.update().filter_by(id=conversation.id), row)
-            else:
-                connection.execute(conversations.insert(), {"id": conversation.id, **row, **self._own})
+            self._write(connection, conversation, row, updated_at=to_stored_time(datetime.now(UTC)))
+        self._database.damage.forget("chat", [conversation.id])
         return conversation
 
     def open(self, conversation_id: str) -> Conversation:
         with self._transaction() as connection:
-            if conversation := self._read(connection, conversation_id):
-                return conversation
-        raise InputError(_GONE)
+            row, conversation = self._read(connection, conversation_id)
+        if conversation is None:
+            raise _not_there(row)
+        return conversation
 
     def list(self, search: str = "", limit: int | None = None) -> builtins.list[ConversationTitle]:
         """Newest first. Each word of `search` must be in a chat's name or messages, in any case."""
         words = set(search.casefold().split())
-        query = sa.select(conversations).filter_by(**self._own).order_by(conversations.c.updated_at.desc())
+        query = select_with(conversations, "content").filter_by(**self._own).order_by(conversations.c.updated_at.desc())
         # Searched here, since the databases fold the case of different alphabets, and store the text escaped.
         with (
             self._transaction() as connection,
             connection.execute(query.limit(None if words else limit)) as rows,
         ):
-            found = islice((row for row in rows if not words or _has_words(row.content, words)), limit)
-            return [
-                ConversationTitle(row.id, row.title, row.updated_at.replace(tzinfo=UTC), "branch_of" in row.content)
-                for row in found
-            ]
+            return builtins.list(islice(filter(None, (self._listed(row, words) for row in rows)), limit))
 
     def rename(self, conversation_id: str, name: str) -> None:
         """With an empty name, it goes by its first words again."""
@@ -146,31 +147,60 @@ class Conversations:
         if len(name) > MAX_NAME_LENGTH:
             raise InputError(f"A chat's name has at most {MAX_NAME_LENGTH} characters, and this has {len(name):,}.")
         with self._transaction(exclusive=True) as connection:
-            if stored := self._read(connection, conversation_id):
-                row = _row(stored.model_copy(update={"name": name or None}))
-                connection.execute(conversations.update().filter_by(id=stored.id), row)
-                return
-        raise InputError(_GONE)
+            row, stored = self._read(connection, conversation_id)
+            if stored is None:
+                raise _not_there(row)
+            self._write(connection, stored.model_copy(update={"name": name or None}), row)
 
     def delete(self, conversation_id: str) -> None:
-        with self._transaction() as connection:
-            connection.execute(conversations.delete().filter_by(id=conversation_id, **self._own))
+        with self._veil.hidden():
+            delete_conversations(self._database, [conversation_id], **self._own)
 
     @contextlib.contextmanager
     def _transaction(self, exclusive: bool = False) -> Iterator[sa.Connection]:
         with self._veil.hidden(), self._database.transaction(exclusive=exclusive) as connection:
             yield connection
 
-    def _read(self, connection: sa.Connection, conversation_id: str) -> Conversation | None:
-        content = connection.scalar(sa.select(conversations.c.content).filter_by(id=conversation_id, **self._own))
-        return None if content is None else Conversation(id=conversation_id, **content)
+    def _read(self, connection: sa.Connection, conversation_id: str) -> tuple[_Row | None, Conversation | None]:
+        """A row with no conversation is damaged."""
+        query = select_with(conversations, "content").filter_by(id=conversation_id, **self._own)
+        if (row := next(iter(read_whole(connection, query, ["content"])), None)) is not None:
+            with self._database.damage.skipped("chat", conversation_id):
+                return row, Conversation(id=conversation_id, **json.loads(row["content"]))
+        return row, None
+
+    def _write(self, connection: sa.Connection, conversation: Conversation, row: _Row | None, **values: Any) -> None:
+        fields = conversation.model_dump(mode="json", exclude={"id"})
+        content = {key: value for key, value in fields.items() if value is not None}
+        cuttings, holder = Cuttings(), Holder("chat", conversation.id, (row or self._own).get("owner"))
+        values |= {"title": conversation.title, "content": cuttings.of_value(holder, content, prompts=False)}
+        if row:
+            connection.execute(conversations.update().filter_by(id=conversation.id), values)
+        else:
+            connection.execute(conversations.insert(), {"id": conversation.id, **values, **self._own})
+        cuttings.store(connection, replacing=True)
+
+    def _listed(self, row: sa.Row, words: set[str]) -> ConversationTitle | None:
+        """A damaged chat is listed by its title, so that it can be deleted."""
+        text, is_branch = str(row.title), False
+        with self._database.damage.skipped("chat", row.id):
+            content = json.loads(without_parts(row.content))
+            text = "\n".join([content.get("name", ""), *(message["content"] for message in content["messages"])])
+            is_branch = "branch_of" in content
+        if words and not all(word in text.casefold() for word in words):
+            return None
+        return ConversationTitle(row.id, str(row.title), (row.updated_at or NO_TIME).replace(tzinfo=UTC), is_branch)
 
 
-def _row(conversation: Conversation) -> dict[str, Any]:
-    content = conversation.model_dump(mode="json", exclude={"id"})
-    return {"title": conversation.title, "content": {key: value for key, value in content.items() if value is not None}}
+def delete_conversations(database: Database, ids: Iterable[str], **own: str) -> None:
+    for chunk in chunked(ids):
+        with database.transaction(exclusive=True) as connection:
+            chosen = sa.select(conversations.c.id).filter_by(**own).where(conversations.c.id.in_(chunk))
+            found = list(connection.scalars(chosen))
+            connection.execute(conversations.delete().where(conversations.c.id.in_(found)))
+            release(connection, ["chat"], found)
+        database.damage.forget("chat", found)
 
 
-def _has_words(content: dict[str, Any], words: set[str]) -> bool:
-    text = "\n".join([content.get("name", ""), *(message["content"] for message in content["messages"])]).casefold()
-    return all(word in text for word in words)
+def _not_there(row: _Row | None) -> InputError:
+    return InputError(_DAMAGED if row else _GONE)

@@ -15,8 +15,9 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.history.damage import Damage
 from tokenpace.engine.history.discreet import log_without_message
-from tokenpace.engine.history.place import Place, StorageStatus, Trouble
+from tokenpace.engine.history.place import MIGRATING, Place, StorageStatus, Trouble
 from tokenpace.engine.history.schema import REVISION
 from tokenpace.engine.history.sqlite_file import SqliteFile
 
@@ -34,8 +35,19 @@ def to_stored_time(moment: datetime) -> datetime:
 
 def insert_new(connection: sa.Connection, table: sa.Table) -> sa.Insert:
     """An INSERT that skips rows whose key is taken, even by another process at the same moment."""
-    dialect = postgresql if connection.dialect.name == "postgresql" else sqlite
-    return dialect.insert(table).on_conflict_do_nothing()
+    return _insert(connection, table).on_conflict_do_nothing()
+
+
+def insert_or_mend(connection: sa.Connection, table: sa.Table) -> sa.Insert:
+    """An INSERT that also rewrites a row whose key is taken, if that differs."""
+    insert = _insert(connection, table)
+    new = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
+    differs = sa.or_(*(table.c[name].is_distinct_from(value) for name, value in new.items()))
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=new, where=differs)
+
+
+def _insert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    return postgresql.insert(table) if connection.dialect.name == "postgresql" else sqlite.insert(table)
 
 
 @dataclass
@@ -53,7 +65,7 @@ class Database:
         self._unwritable: str | None = None
         self._unreadable: str | None = None
         self._set_aside: str | None = None
-        self.damaged_runs: frozenset[str] = frozenset()
+        self.damage = Damage()
         driver = self._place.engine.dialect.loaded_dbapi
         self._failures = (sa.exc.DBAPIError, sa.exc.TimeoutError, driver.Error, OSError, *_GARBLED)
         sa.event.listen(self._place.engine, "before_cursor_execute", self._before_statement)
@@ -67,9 +79,8 @@ class Database:
             notices.append(f"The database cannot be read, so runs and chats may not be saved: {self._unreadable}.")
         if self._set_aside:
             notices.append(f"The history was damaged, so a new one was begun. The old is kept as {self._set_aside}.")
-        if damaged := sorted(self.damaged_runs):
-            named = ", ".join(run[:8] for run in damaged[:5]) + (", …" if len(damaged) > 5 else "")
-            notices.append(f"Damaged runs are left out of lists, exports and chats: {named}.")
+        if self.damage.notice:
+            notices.append(self.damage.notice)
         return StorageStatus(self._place.location, self._place.temporary, " ".join(notices) or None)
 
     @property
@@ -79,11 +90,6 @@ class Database:
     @property
     def failing(self) -> bool:
         return bool(self._unwritable or self._unreadable or self._set_aside)
-
-    def note_damaged(self, run_id: str) -> None:
-        if run_id not in self.damaged_runs:
-            self.damaged_runs |= {run_id}
-            log.warning("Run %r is damaged, and is left out. `tokenpace history delete ID` removes it.", run_id)
 
     def is_at(self, path: Path) -> bool:
         return self.path is not None and self.path.exists() and path.exists() and path.samefile(self.path)
@@ -188,7 +194,7 @@ class Database:
     def _upgrade(self, connection: sa.Connection) -> None:
         from alembic import command, config, util  # slow to import, and most starts need none of it
 
-        settings = config.Config(attributes={"connection": connection})
+        settings = config.Config(attributes={"connection": connection.execution_options(**{MIGRATING: True})})
         settings.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
         self._lock(connection)  # it also starts the transaction, without which a kill could leave half a schema
         log.info("Upgrading the database to revision %s", REVISION)

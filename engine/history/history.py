@@ -10,14 +10,17 @@ from typing import Any, TextIO
 
 import numpy as np
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.history.choices import Choices, read_choices
+from tokenpace.engine.history.chunks import HEAVY_CHUNK, chunked
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.filters import RunFilter
 from tokenpace.engine.history.overview import Overview, build_overview
-from tokenpace.engine.history.rows import chunked, insert_runs, place_older_runs, select_runs, to_runs
+from tokenpace.engine.history.parts import release
+from tokenpace.engine.history.rows import insert_runs, place_older_runs, read_stored_runs, select_runs
 from tokenpace.engine.history.schema import runs, series
 from tokenpace.engine.history.series import WARM, RunSeries
 from tokenpace.engine.history.timeline import Timeline, build_timeline
@@ -56,6 +59,9 @@ class RunFigures:
         return "estimated" in self.condition
 
 
+_FIGURES = TypeAdapter(RunFigures)
+
+
 @dataclass(frozen=True)
 class Imported:
     added: int
@@ -75,11 +81,11 @@ class History:
     def list(self, limit: int | None = None, target: str | None = None, **filters: Any) -> builtins.list[Run]:
         """Newest first. `target` is any part of a target's name."""
         query = select_runs().where(*self._clauses(RunFilter(target=target, **filters)))
-        return builtins.list(to_runs(self._database, self._rows(_newest(query, limit))))
+        return read_stored_runs(self._database, _newest(query, limit))
 
     def find(self, ids: Iterable[str]) -> dict[str, Run]:
         queries = (_newest(select_runs().where(runs.c.id.in_(chunk))) for chunk in chunked(set(ids)))
-        return {run.id: run for query in queries for run in to_runs(self._database, self._rows(query))}
+        return {run.id: run for query in queries for run in read_stored_runs(self._database, query)}
 
     def figures(
         self, limit: int | None = None, with_batches: bool = True, *, offset: int = 0, **filters: Any
@@ -90,10 +96,11 @@ class History:
         page = _newest(sa.select(runs.c.id).where(*clauses), limit).order_by(runs.c.id).offset(offset)
         columns = ((runs if field.name in runs.c else series).c[field.name] for field in fields(RunFigures))
         query = sa.select(*columns).join_from(runs, series, runs.c.series == series.c.id).where(runs.c.id.in_(page))
-        return [
-            RunFigures(**{**row, "created_at": row["created_at"].replace(tzinfo=UTC)})
-            for row in self._rows(_newest(query).order_by(runs.c.id))
-        ]
+        found = []
+        for row in self._rows(_newest(query).order_by(runs.c.id)):
+            with self._database.damage.skipped("run", row["id"]):
+                found.append(_FIGURES.validate_python({**row, "created_at": row["created_at"].replace(tzinfo=UTC)}))
+        return found
 
     def ids(self, **filters: Any) -> builtins.list[str]:
         query = _newest(sa.select(runs.c.id).where(*self._clauses(RunFilter(**filters))))
@@ -142,7 +149,7 @@ class History:
         """Imports the runs whose ids are new. If any file has a fault, nothing is imported."""
         paths = [Path(file) for file in files]
         total, added = sum(1 for path in paths for _ in read_runs(path)), 0
-        for chunk in chunked(run for path in paths for run in read_runs(path)):
+        for chunk in chunked((run for path in paths for run in read_runs(path)), HEAVY_CHUNK):
             first_of_each = {run.id: run for run in reversed(chunk)}
             with self._database.transaction() as connection:
                 known = set(connection.scalars(sa.select(runs.c.id).where(runs.c.id.in_(first_of_each))))
@@ -158,19 +165,20 @@ class History:
             with self._database.transaction() as connection:
                 touched = set(connection.scalars(sa.select(runs.c.series).where(runs.c.id.in_(chunk))))
                 deleted += connection.execute(runs.delete().where(runs.c.id.in_(chunk))).rowcount
+                release(connection, ["run"], chunk)
                 in_use = sa.exists().where(runs.c.series == series.c.id)
                 connection.execute(series.delete().where(series.c.id.in_(touched), ~in_use))
-            self._database.damaged_runs -= set(chunk)
+            self._database.damage.forget("run", chunk)
         return deleted
 
     def each(self, ids: Sequence[str]) -> Iterator[Run]:
-        for chunk in chunked(ids):
+        for chunk in chunked(ids, HEAVY_CHUNK):
             yield from self.find(chunk).values()
 
     def _timings(self, wanted: RunFilter) -> tuple[np.ndarray, builtins.list[RunSeries]]:
         place_older_runs(self._database)
         with self._database.transaction() as connection:
-            return read_timings(connection, wanted)
+            return read_timings(connection, wanted, self._database.damage)
 
     def _clauses(self, wanted: RunFilter) -> builtins.list[sa.ColumnElement[bool]]:
         place_older_runs(self._database)

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+MIGRATING = "tokenpace_migrating"
+"""An execution option: the statement may take long."""
+
 
 @dataclass(frozen=True)
 class StorageStatus:

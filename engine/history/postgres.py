@@ -12,7 +12,7 @@ from psycopg.types.string import StrDumperUnknown
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.history.discreet import log_without_message
-from tokenpace.engine.history.place import Place, Trouble
+from tokenpace.engine.history.place import MIGRATING, Place, Trouble
 
 log = logging.getLogger(__name__)
 WRITERS_LOCK = int.from_bytes(b"tokenpac")
@@ -137,7 +137,7 @@ class _WithoutNul(StrDumperUnknown):
 
 
 def _before_statement(_: object, cursor: Any, statement: str, values: object, context: Any, many: bool) -> None:
-    cursor.connection.patience_s = MIGRATION_SILENCE_S if context.isddl else SILENCE_S
+    cursor.connection.patience_s = MIGRATION_SILENCE_S if context.execution_options.get(MIGRATING) else SILENCE_S
 
 
 def _on_idle(connection: Any, record: object) -> None:

@@ -1,5 +1,9 @@
 """The tables as they are today. Any change needs a migration."""
 
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
 from sqlalchemy import (
     JSON,
     BigInteger,
@@ -9,14 +13,32 @@ from sqlalchemy import (
     Float,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     String,
     Table,
     Text,
 )
+from sqlalchemy.dialects import sqlite
 
-REVISION = "0003"
+REVISION = "0004"
 """Of the newest migration."""
+
+
+class _TimeAsText(sqlite.DATETIME):
+    """A garbled time reads as None, so that it fails its own row and not the query."""
+
+    def result_processor(self, dialect: Any, coltype: Any) -> Callable[[Any], datetime | None]:
+        def read(text: Any) -> datetime | None:
+            try:
+                return datetime.fromisoformat(text)
+            except (ValueError, TypeError):
+                return None
+
+        return read
+
+
+_TIME = DateTime().with_variant(_TimeAsText(), "sqlite")
 
 metadata = MetaData()
 
@@ -24,7 +46,7 @@ runs = Table(
     "runs",
     metadata,
     Column("id", String(32), primary_key=True),
-    Column("created_at", DateTime, nullable=False, index=True),  # UTC
+    Column("created_at", _TIME, nullable=False, index=True),  # UTC
     Column("session", String(32), nullable=False),
     Column("kind", String(32), nullable=False),
     Column("target", Text, nullable=False),
@@ -71,7 +93,7 @@ votes = Table(
     "votes",
     metadata,
     Column("id", String(32), primary_key=True),
-    Column("created_at", DateTime, nullable=False),  # UTC
+    Column("created_at", _TIME, nullable=False),  # UTC
     Column("content", JSON, nullable=False),
 )
 
@@ -79,7 +101,7 @@ conversations = Table(
     "conversations",
     metadata,
     Column("id", String(32), primary_key=True),
-    Column("updated_at", DateTime, nullable=False, index=True),  # UTC
+    Column("updated_at", _TIME, nullable=False, index=True),  # UTC
     Column("title", Text, nullable=False),
     Column("content", JSON, nullable=False),
     Column("owner", String(64), index=True),
@@ -91,9 +113,9 @@ studies = Table(
     Column("id", String(32), primary_key=True),
     Column("owner", String(64)),
     Column("kind", String(32), nullable=False),
-    Column("created_at", DateTime, nullable=False),  # UTC, as are the next two
-    Column("updated_at", DateTime, nullable=False),
-    Column("heard_at", DateTime, nullable=False),  # the runner's last sign of life
+    Column("created_at", _TIME, nullable=False),  # UTC, as are the next two
+    Column("updated_at", _TIME, nullable=False),
+    Column("heard_at", _TIME, nullable=False),  # the runner's last sign of life
     Column("state", String(16), nullable=False),
     Column("runner", String(64), nullable=False),
     Column("cancel_asked", Boolean, nullable=False),
@@ -119,9 +141,28 @@ study_items = Table(
     Column("content", Text, nullable=False),
 )
 
+parts = Table(
+    "parts",
+    metadata,
+    Column("id", String(32), primary_key=True),  # a hash of the other two
+    Column("parent", String(32), index=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+holdings = Table(
+    "holdings",
+    metadata,
+    Column("holder", String(32), primary_key=True),
+    Column("kind", String(8), primary_key=True),
+    Column("part", String(32), primary_key=True, index=True),
+    Column("owner", String(64)),
+    Column("picture_bytes", Integer, nullable=False, index=True),  # 0 for a prompt
+    Column("since", _TIME, nullable=False),  # UTC
+)
+
 logins = Table(
     "logins",
     metadata,
     Column("id", String(64), primary_key=True),
-    Column("expires_at", DateTime, nullable=False),  # UTC
+    Column("expires_at", _TIME, nullable=False),  # UTC
 )

@@ -42,6 +42,7 @@ class SqliteFile(Place):
             connect_args={"check_same_thread": False},
             poolclass=sa.StaticPool if on_bucket else sa.NullPool,
         )
+        sa.event.listen(self.engine, "connect", _read_garbled_text)
 
     @contextlib.contextmanager
     def turn(self, wait_s: float) -> Iterator[None]:
@@ -107,6 +108,11 @@ class SqliteFile(Place):
         except UnicodeDecodeError as error:  # SQLite's message quoted a garbled schema
             log_without_message(log, "The integrity check failed", error)
             return True
+
+
+def _read_garbled_text(connection: sqlite3.Connection, record: object) -> None:
+    """Else a title with one bad byte would fail every query that meets it."""
+    connection.text_factory = lambda data: data.decode(errors="replace")
 
 
 def _code(error: BaseException) -> int:

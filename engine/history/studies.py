@@ -1,16 +1,20 @@
 """Studies as the database holds them."""
 
 import builtins
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import sqlalchemy as sa
 
 from tokenpace.engine.core.errors import InputError, ModelError, StorageError, TokenpaceError
 from tokenpace.engine.core.events import Progress
+from tokenpace.engine.history.damage import NO_TIME
 from tokenpace.engine.history.database import Database, to_stored_time
+from tokenpace.engine.history.documents import read_whole, select_with, undecoded
+from tokenpace.engine.history.parts import Cuttings, Holder, release
 from tokenpace.engine.history.schema import studies, study_items
 
 StudyState = Literal["waiting", "running", "done", "cancelled", "failed", "interrupted"]
@@ -18,7 +22,9 @@ UNDER_WAY = ("waiting", "running")
 MAX_ROWS = 2**31 - 1  # what an integer column, or a limit, can hold
 _ERRORS = {kind.__name__: kind for kind in (InputError, ModelError, StorageError, TokenpaceError)}
 _TEXTS = ("form", "request", "result")
-_BRIEF = [column for column in studies.columns if column.name not in _TEXTS]
+_NOTES = ("progress", "failure")
+_BRIEF = [undecoded(c) if c.name in _NOTES else c for c in studies.columns if c.name not in _TEXTS]
+DAMAGED = "This study is damaged, or from a newer Tokenpace. Upgrade, or delete it."
 
 
 @dataclass(frozen=True)
@@ -67,8 +73,8 @@ class StudyTable:
         self._database, self._owner = database, owner
 
     def find(self, study_id: str, whole: bool = False) -> StudyRow | None:
-        query = sa.select(*(studies.columns if whole else _BRIEF)).filter_by(id=study_id, owner=self._owner)
-        return next(iter(self._rows(query)), None)
+        query = select_with(studies, *_TEXTS, *_NOTES) if whole else sa.select(*_BRIEF)
+        return next(iter(self._rows(query.filter_by(id=study_id, owner=self._owner))), None)
 
     def list(self, kinds: Sequence[str], limit: int, outcome: str | None) -> builtins.list[StudyRow]:
         query = sa.select(*_BRIEF).filter_by(owner=self._owner).order_by(studies.c.created_at.desc()).limit(limit)
@@ -77,22 +83,27 @@ class StudyTable:
 
     def save(self, status: StudyStatus, runner: str, texts: dict[str, str | None]) -> bool:
         """Also a sign of life. Says whether to go on: another process may have cancelled it, or taken it over."""
-        values = _values(status) | texts
+        cuttings = Cuttings()
+        values = _values(status) | self._cut(cuttings, status.id, texts)
         with self._database.transaction(exclusive=True) as connection:
             stored = connection.execute(sa.select(*_BRIEF).filter_by(id=status.id)).one_or_none()
             if stored is None:
                 if texts.keys() != set(_TEXTS):
                     raise StorageError("The database no longer has this study.")
                 connection.execute(studies.insert(), values | self._running(runner) | {"id": status.id})
+                cuttings.store(connection)
                 return True
             if stored.runner == runner:
                 connection.execute(studies.update().filter_by(id=status.id), values)
+                cuttings.store(connection, replacing=True)
             return stored.runner == runner and not stored.cancel_asked
 
     def replace(self, seen: StudyStatus, status: StudyStatus, runner: str, texts: dict[str, str | None]) -> bool:
         """Only if nobody has changed the study since it was `seen`."""
         unchanged = {"id": seen.id, "state": seen.state, "updated_at": to_stored_time(seen.updated_at)}
-        return self._update(unchanged, _values(status) | texts | self._running(runner))
+        cuttings = Cuttings()
+        values = _values(status) | self._cut(cuttings, seen.id, texts) | self._running(runner)
+        return self._update(unchanged, values, cuttings)
 
     def interrupt(self, row: StudyRow) -> None:
         """Unless its runner has been heard from since."""
@@ -106,17 +117,34 @@ class StudyTable:
         with self._database.transaction() as connection:
             if connection.execute(studies.delete().filter_by(id=study_id, owner=self._owner)).rowcount:
                 connection.execute(study_items.delete().filter_by(study=study_id))
+                release(connection, [*_TEXTS, "items"], [study_id])
+        self._database.damage.forget("study", [study_id])
+
+    def _cut(self, cuttings: Cuttings, study_id: str, texts: dict[str, str | None]) -> dict[str, str | None]:
+        return {name: cuttings.of_text(Holder(name, study_id, self._owner), text) for name, text in texts.items()}
 
     def _running(self, runner: str) -> dict[str, Any]:
         return {"owner": self._owner, "runner": runner, "cancel_asked": False}
 
-    def _update(self, where: dict[str, Any], values: dict[str, Any]) -> bool:
+    def _update(self, where: dict[str, Any], values: dict[str, Any], cuttings: Cuttings | None = None) -> bool:
         with self._database.transaction() as connection:
-            return bool(connection.execute(studies.update().filter_by(owner=self._owner, **where), values).rowcount)
+            done = bool(connection.execute(studies.update().filter_by(owner=self._owner, **where), values).rowcount)
+            if done and cuttings:
+                cuttings.store(connection, replacing=True)
+            return done
 
     def _rows(self, query: sa.Select) -> builtins.list[StudyRow]:
         with self._database.transaction() as connection:
-            return [_to_row(row) for row in connection.execute(query).mappings().all()]
+            return [self._to_row(row) for row in read_whole(connection, query, _TEXTS)]
+
+    def _to_row(self, row: dict[str, Any]) -> StudyRow:
+        """A damaged study is listed as failed, so that it can be deleted."""
+        with self._database.damage.skipped("study", row["id"]):
+            return _sound_row(row)
+        at = (row["created_at"] or NO_TIME).replace(tzinfo=UTC)
+        named = (row["id"], str(row["kind"]), str(row["title"]))
+        status = StudyStatus(*named, at, at, "failed", failure=StorageError(DAMAGED))
+        return StudyRow(status, "", at, {name: "" for name in _TEXTS if name in row})
 
 
 def visitors_studies_beyond(database: Database, kept: int) -> list[tuple[str, str]]:
@@ -147,13 +175,16 @@ def _values(status: StudyStatus) -> dict[str, Any]:
     }
 
 
-def _to_row(row: sa.RowMapping) -> StudyRow:
+def _sound_row(row: dict[str, Any]) -> StudyRow:
+    if row["state"] not in get_args(StudyState):
+        raise ValueError("No such state")
+    progress, failure = (row[name] and json.loads(row[name]) for name in _NOTES)
     status = StudyStatus(
         **{name: row[name] for name in ("id", "kind", "title", "state", "outcome")},
         created_at=row["created_at"].replace(tzinfo=UTC),
         updated_at=row["updated_at"].replace(tzinfo=UTC),
-        progress=row["progress"] and Progress(**row["progress"]),
-        failure=row["failure"] and _ERRORS[row["failure"][0]](row["failure"][1]),
+        progress=Progress(**progress) if progress else None,
+        failure=_ERRORS[failure[0]](failure[1]) if failure else None,
     )
     texts = {name: row[name] for name in _TEXTS if name in row}
     return StudyRow(status, row["runner"], row["heard_at"].replace(tzinfo=UTC), texts)

@@ -10,8 +10,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.history.chunks import CHUNK, HEAVY_CHUNK, chunked
 from tokenpace.engine.history.database import Database
-from tokenpace.engine.history.rows import CHUNK, chunked
+from tokenpace.engine.history.documents import read_whole, select_with, undecoded
+from tokenpace.engine.history.parts import Cuttings, Holder
 from tokenpace.engine.history.schema import studies, study_items
 from tokenpace.engine.history.studies import MAX_ROWS, storable
 from tokenpace.engine.history.veil import Veil
@@ -46,7 +48,7 @@ class ItemWriter:
     def find(self, keys: Iterable[str]) -> dict[str, dict[str, Any]]:
         """The newest content for each key, from any of this owner's studies. A failing database has none."""
         query = (
-            sa.select(study_items.c.key, study_items.c.content)
+            sa.select(study_items.c.study, study_items.c.key, undecoded(study_items.c.content))
             .join_from(study_items, studies, study_items.c.study == studies.c.id)
             .where(studies.c.owner == self._owner)
             .order_by(studies.c.updated_at)
@@ -56,8 +58,10 @@ class ItemWriter:
             self.flush()
             for chunk in chunked(keys):
                 with self._database.transaction() as connection:
-                    rows = connection.execute(query.where(study_items.c.key.in_(chunk)))
-                    found |= {row.key: json.loads(row.content) for row in rows}
+                    rows = read_whole(connection, query.where(study_items.c.key.in_(chunk)), ["content"])
+                for row in rows:
+                    with self._database.damage.skipped("study", row["study"]):
+                        found[row["key"]] = dict(json.loads(row["content"]))
         except StorageError:
             log.info("Earlier items could not be looked up", exc_info=True)
         return found
@@ -66,14 +70,17 @@ class ItemWriter:
         place = sa.and_(sa.bindparam("row") == _ROW, sa.bindparam("column") == _COLUMN)
         with self._flushing:
             while chunk := self._waiting[:CHUNK]:
-                rows = list({(item.row, item.column): self._values(item) for item in chunk}.values())
+                cuttings = Cuttings()
+                rows = list({(item.row, item.column): self._values(item, cuttings) for item in chunk}.values())
                 with self._database.transaction() as connection:
                     connection.execute(study_items.delete().where(study_items.c.study == self._study, place), rows)
                     connection.execute(study_items.insert(), rows)
+                    cuttings.store(connection)
                 del self._waiting[: len(chunk)]
 
-    def _values(self, item: StudyItem) -> dict[str, Any]:
-        content = json.dumps(item.content, default=str)  # a spreadsheet's cell can be a date
+    def _values(self, item: StudyItem, cuttings: Cuttings) -> dict[str, Any]:
+        text = json.dumps(item.content, default=str)  # a spreadsheet's cell can be a date
+        content = cuttings.of_text(Holder("items", self._study, self._owner), text)
         return vars(item) | {"study": self._study, "mark": storable(item.mark), "content": content}
 
 
@@ -82,32 +89,33 @@ class StudyItems:
 
     def __init__(self, database: Database, study_id: str, veil: Veil, writer: ItemWriter | None) -> None:
         self._database, self._veil, self._writer = database, veil, writer
-        self._own = study_items.c.study == study_id
+        self._study, self._own = study_id, study_items.c.study == study_id
 
     def count(self, *, marks: Sequence[str] = (), differing: bool = False) -> int:
         """Of rows."""
-        return self._read(sa.select(sa.func.count()).select_from(self._rows(marks, differing).subquery()))[0][0]
+        query = sa.select(sa.func.count().label("rows")).select_from(self._rows(marks, differing).subquery())
+        return self._read(query)[0]["rows"]
 
     def page(
         self, offset: int, limit: int, *, marks: Sequence[str] = (), differing: bool = False
     ) -> list[list[StudyItem]]:
         chosen = self._rows(marks, differing).order_by(_ROW).offset(_bounded(offset)).limit(_bounded(limit))
         rows: dict[int, list[StudyItem]] = {}
-        for item in self._items(_ROW.in_(chosen)):
+        for item in self._items(self._stored(_ROW.in_(chosen))):
             rows.setdefault(item.row, []).append(item)
         return list(rows.values())
 
     def get(self, row: int, column: int) -> StudyItem | None:
         if (place := (row, column)) != (_bounded(row), _bounded(column)):
             return None
-        return next(iter(self._items(sa.tuple_(_ROW, _COLUMN) == place)), None)
+        return next(iter(self._items(self._stored(sa.tuple_(_ROW, _COLUMN) == place))), None)
 
     def each(self) -> Iterator[StudyItem]:
         """By row, then by column. Memory stays flat."""
         last = (-1, -1)
-        while chunk := self._items(sa.tuple_(_ROW, _COLUMN) > last, CHUNK):
-            yield from chunk
-            last = chunk[-1].row, chunk[-1].column
+        while chunk := self._stored(sa.tuple_(_ROW, _COLUMN) > last, HEAVY_CHUNK):
+            yield from self._items(chunk)
+            last = chunk[-1]["row"], chunk[-1]["column"]
 
     def _rows(self, marks: Sequence[str], differing: bool) -> sa.Select:
         query = sa.select(_ROW).where(self._own).group_by(_ROW).correlate(None)
@@ -115,16 +123,24 @@ class StudyItems:
             query = query.having(sa.func.count(sa.case((_MARK.in_(marks), 1))) > 0)
         return query.having(sa.func.min(_MARK) != sa.func.max(_MARK)) if differing else query
 
-    def _items(self, where: sa.ColumnElement[bool], limit: int | None = None) -> list[StudyItem]:
-        rows = self._read(sa.select(study_items).where(self._own, where).order_by(_ROW, _COLUMN).limit(limit))
-        return [StudyItem(r.row, r.column, self._veil.hide(json.loads(r.content)), r.key, r.mark) for r in rows]
+    def _stored(self, where: sa.ColumnElement[bool], limit: int | None = None) -> list[dict[str, Any]]:
+        query = select_with(study_items, "content").where(self._own, where)
+        return self._read(query.order_by(_ROW, _COLUMN).limit(limit))
 
-    def _read(self, query: sa.Select) -> Sequence[sa.Row]:
+    def _items(self, rows: list[dict[str, Any]]) -> list[StudyItem]:
+        items = []
+        for row in rows:
+            with self._database.damage.skipped("study", self._study):
+                content = self._veil.hide(dict(json.loads(row["content"])))
+                items.append(StudyItem(row["row"], row["column"], content, row["key"], row["mark"]))
+        return items
+
+    def _read(self, query: sa.Select) -> list[dict[str, Any]]:
         with self._veil.hidden():
             if self._writer:
                 self._writer.flush()
             with self._database.transaction() as connection:
-                return connection.execute(query).all()
+                return read_whole(connection, query, ["content"])
 
 
 def _bounded(number: int) -> int:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import sqlalchemy as sa
 
+from tokenpace.engine.history.damage import GARBLED, Damage
 from tokenpace.engine.history.filters import RunFilter
 from tokenpace.engine.history.schema import runs, series
 from tokenpace.engine.history.series import RunSeries
@@ -26,13 +27,16 @@ _ROW = np.dtype(
 )
 
 
-def read_timings(connection: sa.Connection, wanted: RunFilter) -> tuple[np.ndarray, list[RunSeries]]:
+def read_timings(connection: sa.Connection, wanted: RunFilter, damage: Damage) -> tuple[np.ndarray, list[RunSeries]]:
     """The runs, oldest first, and their series. A run's `series` is a position in that list."""
     alike = wanted.of_series(connection)
     chosen = runs.c.series.in_(sa.select(series.c.id).where(*alike))
     query = sa.select(*(runs.c[name] for name in _ROW.names or ())).where(chosen, *wanted.of_runs())
-    with connection.execute(query) as result:  # the driver's own rows, since SQLAlchemy's would double the time
-        table = np.fromiter(result.cursor, _ROW)  # type: ignore[call-overload]
+    try:
+        with connection.execute(query) as result:  # the driver's own rows, since SQLAlchemy's would double the time
+            table = np.fromiter(result.cursor, _ROW)  # type: ignore[call-overload]
+    except GARBLED:
+        table = _sound_rows(connection, query, damage)
     with connection.execute(sa.select(series).where(*alike)) as result:
         known = {row[0]: row for row in result.cursor.fetchall()}
     table = table.compress(np.isin(table["series"], np.fromiter(known, "i8")))  # some may have just been deleted
@@ -40,6 +44,15 @@ def read_timings(connection: sa.Connection, wanted: RunFilter) -> tuple[np.ndarr
     return table.take(np.argsort(table["created_at"].astype("i8"))), [
         RunSeries._make(known[each]) for each in ids.tolist()
     ]
+
+
+def _sound_rows(connection: sa.Connection, query: sa.Select, damage: Damage) -> np.ndarray:
+    sound = []
+    with connection.execute(query.add_columns(runs.c.id)) as result:
+        for *figures, run_id in result.cursor.fetchall():
+            with damage.skipped("run", run_id):
+                sound.append(np.array(tuple(figures), _ROW).item())
+    return np.array(sound, _ROW)
 
 
 def numbered(keys: Sequence[object]) -> np.ndarray:

@@ -1,18 +1,44 @@
 """Keeping what visitors store within bounds. The operator's own is never touched."""
 
+from collections import Counter
+
 import sqlalchemy as sa
 
+from tokenpace.engine.history.conversations import delete_conversations
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.history import History
-from tokenpace.engine.history.rows import chunked
-from tokenpace.engine.history.schema import conversations, runs
+from tokenpace.engine.history.parts import Holder
+from tokenpace.engine.history.schema import conversations, holdings, runs
 
 
 def trim_visitors_history(database: Database, kept_runs: int, kept_chats: int) -> None:
     History(database).delete(_beyond(database, runs.c.created_at, runs, kept_runs))
-    for chunk in chunked(_beyond(database, conversations.c.updated_at, conversations, kept_chats)):
-        with database.transaction() as connection:
-            connection.execute(conversations.delete().where(conversations.c.id.in_(chunk)))
+    delete_conversations(database, _beyond(database, conversations.c.updated_at, conversations, kept_chats))
+
+
+def trim_visitors_pictures(database: Database, kept_bytes: int, kept_bytes_each: int) -> set[tuple[str, str]]:
+    """Deletes the runs and chats with the pictures that were used longest ago. Gives such studies' owners and ids."""
+    holders = _holders_beyond(database, kept_bytes, kept_bytes_each)
+    History(database).delete(holder.id for holder in holders if holder.kind == "run")
+    delete_conversations(database, [holder.id for holder in holders if holder.kind == "chat"])
+    return {(str(holder.owner), holder.id) for holder in holders if holder.kind not in ("run", "chat")}
+
+
+def _holders_beyond(database: Database, kept_bytes: int, kept_bytes_each: int) -> set[Holder]:
+    """A picture counts once for each visitor who holds it, however often."""
+    held = holdings.c
+    pictures = sa.select(held.owner, held.part, held.picture_bytes).where(held.picture_bytes > 0)
+    pictures = pictures.where(held.owner.is_not(None)).group_by(held.owner, held.part, held.picture_bytes)
+    used: Counter[str] = Counter()
+    total, found = 0, set[Holder]()
+    with database.transaction() as connection:
+        for owner, part, size in connection.execute(pictures.order_by(sa.func.max(held.since).desc())).all():
+            used[owner] += size
+            total += size if used[owner] <= kept_bytes_each else 0  # what one loses pushes out nobody else's
+            if used[owner] > kept_bytes_each or total > kept_bytes:
+                holders = sa.select(held.kind, held.holder, held.owner).filter_by(owner=owner, part=part)
+                found.update(map(Holder._make, connection.execute(holders)))
+    return found
 
 
 def _beyond(database: Database, time: sa.Column, table: sa.Table, kept: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Blind votes."""
 
 import builtins
+import json
 import uuid
 from datetime import UTC, datetime
 from typing import Literal, Self
@@ -10,6 +11,7 @@ from pydantic import model_validator
 
 from tokenpace.engine.core.validation import Validated
 from tokenpace.engine.history.database import Database, to_stored_time
+from tokenpace.engine.history.documents import undecoded
 from tokenpace.engine.history.schema import votes
 
 
@@ -39,8 +41,9 @@ class Votes:
             connection.execute(votes.insert(), {**row, "content": vote.model_dump(mode="json")})
 
     def list(self) -> builtins.list[Vote]:
+        query, found = sa.select(votes.c.id, undecoded(votes.c.content)).order_by(votes.c.created_at), []
         with self._database.transaction() as connection:
-            return [
-                Vote(**content)
-                for content in connection.scalars(sa.select(votes.c.content).order_by(votes.c.created_at))
-            ]
+            for vote_id, content in connection.execute(query).all():
+                with self._database.damage.skipped("vote", vote_id):
+                    found.append(Vote(**json.loads(content)))
+        return found

@@ -10,6 +10,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.history.discreet import log_without_message
+from tokenpace.engine.history.studies import DAMAGED
 
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -46,4 +47,4 @@ def decode(kind: type[Value], text: str | None) -> Value | None:
         return None if text is None else _adapter(kind).validate_python(json.loads(text))
     except ValueError as error:
         log_without_message(log, "A stored study cannot be read", error)
-        raise StorageError("This study is damaged, or from a newer Tokenpace. Upgrade, or delete it.") from None
+        raise StorageError(DAMAGED) from None

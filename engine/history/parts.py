@@ -1,0 +1,158 @@
+"""What many rows have in common, stored once: pictures, and the start of a long prompt.
+
+A document is JSON text. What is cut from it goes into `parts`, named by its hash, and the row keeps a list of pieces
+that join to the very same text. A picture is one part. A prompt is a chain of blocks, each named by all before it, so
+a turn of a chat adds only the blocks that are new. `holdings` has the last part of each, for every row that needs it.
+"""
+
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Collection, Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from tokenpace.engine.history.chunks import chunked
+from tokenpace.engine.history.database import insert_new, insert_or_mend, to_stored_time
+from tokenpace.engine.history.schema import holdings, parts
+
+BLOCK = 896  # four rows fill one of SQLite's pages
+_PICTURE = r'"data:image/[\w.+-]{1,20};base64,(?P<picture>[A-Za-z0-9+/]{4,}+)'
+_PROMPT = r'"prompt": "(?P<text>(?:[^"\\]++|\\.)*+)|"prompt_token_ids": \[(?P<ids>[\d, ]*+)'
+_PICTURES, _PICTURES_AND_PROMPTS = re.compile(_PICTURE), re.compile(f"{_PICTURE}|{_PROMPT}")
+
+Pieces = list[str | dict[str, str]]
+"""Text as it is, {"picture": id} and {"chain": id}."""
+
+
+class Holder(NamedTuple):
+    kind: str
+    """A run, a chat, or a study's form, request, result or items."""
+    id: str
+    owner: str | None
+
+
+class Part(NamedTuple):
+    parent: str | None
+    data: bytes
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(f"{self.parent}:".encode() + self.data).hexdigest()[:32]
+
+
+class Cuttings:
+    """The parts of some documents, to be stored in the transaction that writes their rows."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, Part] = {}
+        self._held: dict[Holder, dict[str, int]] = {}
+
+    def cut(self, holder: Holder, text: str, prompts: bool = True) -> Pieces | None:
+        """None if the text has nothing to share, and is stored as it is."""
+        held, done = self._held.setdefault(holder, {}), 0
+        pieces: Pieces = []
+        for found in (_PICTURES_AND_PROMPTS if prompts else _PICTURES).finditer(text):
+            is_picture, (start, end) = found.lastgroup == "picture", found.span(found.lastgroup or 0)
+            if (end := end - (end - start) % (4 if is_picture else BLOCK)) == start:
+                continue
+            if is_picture:
+                last = self._add(Part(None, data := base64.b64decode(text[start:end])))
+                held[last] = len(data)
+            else:
+                last = self._add(Part(None, text[start : start + BLOCK].encode()))
+                for at in range(start + BLOCK, end, BLOCK):
+                    last = self._add(Part(last, text[at : at + BLOCK].encode()))
+                held.setdefault(last, 0)
+            pieces += [text[done:start], {"picture" if is_picture else "chain": last}]
+            done = end
+        return [*pieces, text[done:]] if pieces else None
+
+    def of_value(self, holder: Holder, value: dict[str, Any], prompts: bool = True) -> Pieces | dict[str, Any]:
+        """For a JSON column."""
+        return self.cut(holder, json.dumps(value), prompts) or value
+
+    def of_text(self, holder: Holder, text: str | None) -> str | None:
+        """For a text column."""
+        return json.dumps(pieces) if (pieces := self.cut(holder, text or "")) else text
+
+    def store(self, connection: sa.Connection, replacing: bool = False) -> None:
+        """With `replacing`, each holder lets go of what it held before and no longer needs."""
+        if self._parts:
+            rows = [{"id": name, **part._asdict()} for name, part in self._parts.items()]
+            connection.execute(insert_or_mend(connection, parts), rows)  # or a garbled part would spoil new rows too
+            now = to_stored_time(datetime.now(UTC))
+            rows = [
+                {"holder": holder.id, "kind": holder.kind, "part": part, "owner": holder.owner}
+                | {"picture_bytes": size, "since": now}
+                for holder, held in self._held.items()
+                for part, size in held.items()
+            ]
+            connection.execute(insert_new(connection, holdings), rows)
+        if replacing:
+            for holder, held in self._held.items():
+                own = sa.and_(holdings.c.holder == holder.id, holdings.c.kind == holder.kind)
+                for stale in chunked(set(connection.scalars(sa.select(holdings.c.part).where(own))) - held.keys()):
+                    _let_go(connection, own & holdings.c.part.in_(stale))
+
+    def _add(self, part: Part) -> str:
+        self._parts[name := part.id] = part
+        return name
+
+
+def release(connection: sa.Connection, kinds: Sequence[str], ids: Collection[str]) -> None:
+    """In the transaction that deletes these rows. What only they held goes with them."""
+    _let_go(connection, holdings.c.holder.in_(ids) & holdings.c.kind.in_(kinds))
+
+
+def _let_go(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+    loose = set(connection.scalars(sa.select(holdings.c.part).where(which)))
+    if not loose:
+        return
+    connection.execute(holdings.delete().where(which))
+    parent_of = {row.id: row.parent for row in _chains(connection, loose, with_data=False)}
+    needed: set[str] = set()
+    for chunk in chunked(parent_of):
+        needed.update(connection.scalars(sa.select(holdings.c.part).where(holdings.c.part.in_(chunk)).distinct()))
+        children = connection.execute(sa.select(parts.c.id, parts.c.parent).where(parts.c.parent.in_(chunk)))
+        needed.update(child.parent for child in children if child.id not in parent_of)
+    for name in needed:
+        while name in parent_of:
+            name = parent_of.pop(name)
+    for chunk in chunked(parent_of):
+        connection.execute(parts.delete().where(parts.c.id.in_(chunk)))
+
+
+def read_parts(connection: sa.Connection, documents: Iterable[Pieces]) -> dict[str, Part]:
+    """All that the documents are made of, but for parts that are not what their names say."""
+    last = {name for pieces in documents for piece in pieces if isinstance(piece, dict) for name in piece.values()}
+    found = ((row.id, Part(row.parent, bytes(row.data))) for row in _chains(connection, last, with_data=True))
+    return {name: part for name, part in found if part.id == name}
+
+
+def join(pieces: Pieces, known: dict[str, Part]) -> str:
+    """Raises KeyError if a part is missing."""
+    texts = []
+    for piece in pieces:
+        if isinstance(piece, str):
+            texts.append(piece)
+        elif "picture" in piece:
+            texts.append(base64.b64encode(known[piece["picture"]].data).decode())
+        else:
+            chain = [known[piece["chain"]]]
+            while parent := chain[-1].parent:
+                chain.append(known[parent])
+            texts.append(b"".join(part.data for part in reversed(chain)).decode())
+    return "".join(texts)
+
+
+def _chains(connection: sa.Connection, last: Iterable[str], with_data: bool) -> Iterable[sa.Row]:
+    """These parts, and all before them."""
+    columns = [parts.c.id, parts.c.parent, *([sa.cast(parts.c.data, sa.LargeBinary).label("data")] * with_data)]
+    for chunk in chunked(last):
+        chain = sa.select(parts.c.id, parts.c.parent).where(parts.c.id.in_(chunk)).cte(recursive=True)
+        chain = chain.union(sa.select(parts.c.id, parts.c.parent).join(chain, parts.c.id == chain.c.parent))
+        yield from connection.execute(sa.select(*columns).where(parts.c.id.in_(sa.select(chain.c.id)))).all()
