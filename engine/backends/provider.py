@@ -97,6 +97,8 @@ class Provider(ABC):
     """It runs conversions or exports, and not a model's own weights."""
     export_patterns: tuple[str, ...] = ()
     """The names of the files in a model that was converted elsewhere, as globs."""
+    reads_quantised: tuple[str, ...] = ()
+    """The `quant_method`s of the quantised checkpoints that it can run or convert."""
     reserved_names = ""
     """A pattern of names that no endpoint may have. Otherwise an endpoint wins over a device of its name."""
 

@@ -1,12 +1,17 @@
 """What is known about a model before any of its weights are read."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
+
+from tokenpace.engine.backends.quantised import Quantisation, quantisation_of
 
 _WEIGHTS = (re.compile(r"model([-.]\w+)*\.safetensors"), re.compile(r"pytorch_model([-.]\w+)*\.bin"))
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32)\b")
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 
 
@@ -25,10 +30,26 @@ class Source:
     base_model: str | None = None
     folder: str | None = None
     """Where its files are, if its name is neither a Hub id nor that folder."""
+    merged_from: "tuple[Source, Source] | None" = None
+    """A base and an adapter, if it is the two merged."""
 
     @property
     def weight_files(self) -> list[str]:
         return weight_files(self.files)
+
+    @property
+    def adapter_files(self) -> list[str]:
+        return [name for name in _ADAPTER_WEIGHTS if name in self.files][:1]
+
+    @property
+    def origins(self) -> tuple["Source", ...]:
+        """What is published, and so downloaded."""
+        return self.merged_from or (self,)
+
+    @property
+    def quantisation(self) -> Quantisation | None:
+        """Of its own weights, and not of an export."""
+        return quantisation_of(self.config, self.files) if self.weight_files else None
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -43,13 +64,26 @@ class Source:
     def kv_values_per_token(self) -> int:
         heads = self.size("num_attention_heads", "n_head")
         head_size = self.size("head_dim") or self.size("hidden_size", "n_embd") // max(heads, 1)
-        return 2 * self.size("num_hidden_layers", "n_layer") * (self.size("num_key_value_heads") or heads) * head_size
+        return 2 * self._layers_with_keys * (self.size("num_key_value_heads") or heads) * head_size
+
+    @property
+    def _layers_with_keys(self) -> int:
+        """A hybrid's other layers have a state of fixed size, and some layers read an earlier one's keys."""
+        layers = self.size("num_hidden_layers", "n_layer") - self.size("num_kv_shared_layers")
+        if isinstance(kinds := self.text_config.get("layer_types"), list):
+            return layers - sum(kind in ("linear_attention", "mamba", "conv") for kind in kinds[:layers])
+        return len(self.text_config.get("full_attn_idxs") or ()) or layers
 
     @property
     def experts(self) -> int:
         """In each layer of a mixture of experts, and else 0."""
         count = self.size("num_experts", "num_local_experts", "n_routed_experts")
         return count if count > 1 else 0
+
+    @property
+    def expert_parameters(self) -> int:
+        width = self.size("moe_intermediate_size", "intermediate_size") * self.size("hidden_size")
+        return 3 * width * self.experts * self.size("num_hidden_layers")
 
     @property
     def rope_switch(self) -> int | None:
@@ -74,7 +108,12 @@ class Source:
         return [n for n in self.files if n.endswith(suffixes) and n.rpartition("/")[0] in ("", subfolder)]
 
 
-def weight_files(files: dict[str, int | None]) -> list[str]:
+def is_adapter(files: Collection[str]) -> bool:
+    """Some repositories hold a merged model beside the adapter that it was made from."""
+    return ADAPTER_CONFIG in files and not ("config.json" in files and weight_files(files))
+
+
+def weight_files(files: Collection[str]) -> list[str]:
     """Safetensors if there are any: repositories often hold the same weights in several formats."""
     for pattern in _WEIGHTS:
         if names := [name for name in files if pattern.fullmatch(name) and not _VARIANT.search(name)]:

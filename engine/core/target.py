@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tokenpace.engine.core.devices import DeviceTraits, precision_named, precision_names, registered, traits_of
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.hub_url import without_url
 from tokenpace.engine.core.precision import Precision
 
 AUTO = "auto"
@@ -53,6 +54,8 @@ class Target:
     def __post_init__(self) -> None:
         if not self.model.strip() or not self.model.isprintable():
             raise InputError(f"Name a model on one line: a Hub id such as {DEFAULT_MODEL}, a preset or a folder.")
+        if not self.remote:  # an endpoint has names of its own, such as Ollama's hf.co/OWNER/NAME
+            object.__setattr__(self, "model", without_url(self.model))
         traits = self.traits
         if self.device != AUTO and (not traits.backend or traits.name != self.device):
             if not is_endpoint_name(self.device):

@@ -4,7 +4,8 @@ import contextlib
 import json
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,10 @@ from tokenpace.engine.core.pip import PipFailed
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import format_size
+from tokenpace.engine.models.adapters import MERGED_WEIGHTS, kept_files, merge_of
 from tokenpace.engine.models.child import TaskFailed, run_in_child
+from tokenpace.engine.models.hub import folder_of
+from tokenpace.engine.models.merge import merge
 from tokenpace.engine.models.store import Conversion, ModelStore
 from tokenpace.engine.text.tokenizer import is_read_directly, save_tokenizer
 
@@ -38,25 +42,17 @@ class Converter:
 
     def convert(self, job: Job, source: Source, weights: Path, provider: Provider, precision: Precision) -> Path:
         conversion = conversion_for(source, provider, precision)
-        label = f"Converting {Path(source.name).name} to {provider.label} {precision.name}, once: "
-
-        def run(function: Callable[..., None], **arguments: Any) -> None:
-            cap = int(available_memory() * MEMORY_CAP_SHARE)
-            run_in_child(job, "convert", function, arguments, label, cap, environment().convert_timeout)
+        run = partial(_run, job, f"Converting {Path(source.name).name} to {provider.label} {precision.name}, once: ")
 
         def stored(other: Precision) -> Path | None:
             return self._store.find(conversion_for(source, provider, other))
 
         try:
-            with self._store.workspace(job) as workspace:
+            with self._workspace(job) as workspace:
                 if folder := self._store.find(conversion):  # made while this one waited
                     return folder
                 inputs = (source, weights, precision, conversion.options, workspace, self._trust_remote_code)
-                self.busy.set()
-                try:
-                    built = provider.convert(ConversionJob(*inputs, run, stored, self._check_disk, job))
-                finally:
-                    self.busy.clear()
+                built = provider.convert(ConversionJob(*inputs, run, stored, self._check_disk, job))
                 if is_read_directly(weights, self._trust_remote_code):
                     save_tokenizer(weights, built)
                 self._store.failure_record(conversion).unlink(missing_ok=True)
@@ -69,10 +65,29 @@ class Converter:
                 record = json.dumps({"circumstances": self._circumstances(), "error": text})
                 write_atomically(self._store.failure_record(conversion), record)
             raise TaskFailed(text) from error
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write to {self._store.folder}: {error.strerror}. Free some space, or move TOKENPACE_HOME."
-            ) from error
+
+    def merge(self, job: Job, source: Source, base: Source, adapter: Source) -> None:
+        """`source` is what the two become."""
+        try:
+            with self._workspace(job) as workspace:
+                if self._store.find(merge_of(source)):
+                    return
+                self._check_disk(source.files[MERGED_WEIGHTS] or 0)
+                _run(
+                    job,
+                    f"Merging {Path(source.name).name} into its base, once: ",
+                    merge,
+                    name=source.name,
+                    base=str(folder_of(base)),
+                    adapter=str(folder_of(adapter)),
+                    files={name: str(folder_of(p)) for p in (base, adapter) for name in kept_files(p, adapter)},
+                    output=str(built := workspace / "merged"),
+                    dtype=source.config["dtype"],
+                    trust_remote_code=self._trust_remote_code,
+                )
+                self._store.publish(merge_of(source), built, [MERGED_WEIGHTS])
+        except TaskFailed as error:
+            raise ModelError(f"{source.name} could not be merged into {base.name} ({error}). Try again.") from error
 
     def earlier_failure(self, source: Source, provider: Provider, precision: Precision) -> TaskFailed | None:
         """How this conversion ended with these very libraries, in any process. `convert` tries again regardless."""
@@ -81,6 +96,20 @@ class Converter:
         except TokenpaceError:  # damaged
             return None
         return TaskFailed(str(record.get("error"))) if record.get("circumstances") == self._circumstances() else None
+
+    @contextlib.contextmanager
+    def _workspace(self, job: Job) -> Iterator[Path]:
+        try:
+            with self._store.workspace(job) as workspace:
+                self.busy.set()
+                try:
+                    yield workspace
+                finally:
+                    self.busy.clear()
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write to {self._store.folder}: {error.strerror}. Free some space, or move TOKENPACE_HOME."
+            ) from error
 
     def _circumstances(self) -> dict[str, object]:
         """The exporter's own libraries are pinned by Tokenpace's version."""
@@ -93,3 +122,8 @@ class Converter:
                 f"The conversion needs about {format_size(needed)} of disk, and {self._store.folder} has "
                 f"{format_size(free)} free. Free some space, or move TOKENPACE_HOME."
             )
+
+
+def _run(job: Job, label: str, function: Callable[..., None], **arguments: Any) -> None:
+    cap = int(available_memory() * MEMORY_CAP_SHARE)
+    run_in_child(job, "convert", function, arguments, label, cap, environment().convert_timeout)

@@ -11,9 +11,10 @@ from typing import Any
 
 from tokenpace.engine.backends.provider import Fetch
 from tokenpace.engine.backends.registry import providers
-from tokenpace.engine.backends.source import SMALL_SUFFIXES, Source, weight_files
+from tokenpace.engine.backends.source import ADAPTER_CONFIG, SMALL_SUFFIXES, Source, is_adapter, weight_files
 from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.files import read_json
+from tokenpace.engine.models.sizes import completed
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +48,14 @@ def only_export(source: Source, subfolder: str, fetch: Fetch) -> Source:
 
 
 def config_file(name: str, files: Collection[str]) -> str:
+    if is_adapter(files):
+        return ADAPTER_CONFIG
     beside_exports = sorted(f"{file.rpartition('/')[0]}/config.json" for file in files if is_export_file(file))
     found = next((candidate for candidate in ("config.json", *beside_exports) if candidate in files), None)
     if found is None:
         raise InputError(
             f"{name} has no config.json, so it is not a model that Tokenpace can run. "
-            "Name one saved by transformers or optimum-intel, or in GGUF; ONNX files and adapters are not read."
+            "Name one saved by transformers or optimum-intel, a GGUF file or a LoRA adapter; ONNX files are not read."
         )
     return found
 
@@ -76,7 +79,8 @@ def read_folder(folder: Path) -> Source:
         if name.endswith((*SMALL_SUFFIXES, ".py", ".safetensors", ".bin", ".xml")) or is_export_file(name)
     )
     revision = hashlib.sha256(repr(saved).encode()).hexdigest()[:40]
-    return Source(str(folder), revision, False, files, config, parameters, exports, _base_model([folder, *above]))
+    base_model = _base_model([folder, *above])
+    return completed(Source(str(folder), revision, False, files, config, parameters, exports, base_model))
 
 
 def count_parameters(folder: Path, files: dict[str, int | None], config: dict[str, Any]) -> int | None:
@@ -117,29 +121,3 @@ def _base_model(folders: list[Path]) -> str | None:
 def first_name(value: object) -> str | None:
     value = value[0] if isinstance(value, list) and value else value
     return value if isinstance(value, str) and value else None
-
-
-def check_runnable(source: Source, trust_remote_code: bool) -> None:
-    config = source.config
-    architectures = [str(name) for name in config.get("architectures") or []]
-    remote_classes = config.get("auto_map") or {}
-    causal = (
-        not architectures
-        or "AutoModelForCausalLM" in remote_classes
-        or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
-        or ("text_config" in config and architectures[0].endswith("ForConditionalGeneration"))
-    )
-    if config.get("is_encoder_decoder") or not causal:
-        kind = first_name(architectures) or "sequence-to-sequence model"
-        raise InputError(f"{source.name} is a {kind}, not a causal language model. Choose a text-generation model.")
-    if not source.weight_files and not source.exports:
-        names = " or ".join(("pytorch_model.bin", *export_patterns()))
-        raise InputError(f"{source.name} has no weights that Tokenpace reads: model.safetensors, {names}.")
-    if remote_classes and source.weight_files and not trust_remote_code:
-        from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-
-        if config.get("model_type") not in CONFIG_MAPPING_NAMES:
-            raise InputError(
-                f"{source.name} runs Python code of its own. Read that code, and if you trust it, "
-                "start Tokenpace with --trust-remote-code."
-            )

@@ -17,6 +17,7 @@ from tokenpace.engine.backends.source import Source, weight_files
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_json, write_atomically
 from tokenpace.engine.models.folders import config_file, find_exports, first_name, parameters_from_sizes, read_folder
+from tokenpace.engine.models.sizes import completed
 from tokenpace.engine.models.supplied import with_supplied
 from tokenpace.engine.text.tokenizer import CONFIG, has_tokenizer
 
@@ -167,7 +168,7 @@ def _from_cache(name: str, revision: str | None) -> Source | None:
         sharded = any("-of-" in file for file in source.weight_files)
         suffix = Path(source.weight_files[0]).suffix if source.weight_files else ""
         whole = not sharded or {shard for shard in shards if shard.endswith(suffix)} == set(source.weight_files)
-        if (source.weight_files or source.exports) and whole and has_tokenizer(folder):
+        if source.adapter_files or ((source.weight_files or source.exports) and whole and has_tokenizer(folder)):
             return replace(source, name=name, revision=revision, on_hub=True)
     except InputError:
         log.debug("The cache does not hold the whole of %s", name, exc_info=True)
@@ -197,4 +198,4 @@ def _ask_hub(name: str) -> Source:
         exports, parameters = find_exports(
             files, lambda file: Path(hf_hub_download(name, file, revision=revision)), parameters
         )
-    return Source(name, revision, True, files, config, parameters, exports, base_model)
+    return completed(Source(name, revision, True, files, config, parameters, exports, base_model))

@@ -9,10 +9,11 @@ from typing import Any, Literal
 from tokenpace.engine.backends.files import RECIPE_FILE, ReadyModel
 from tokenpace.engine.backends.provider import Provider
 from tokenpace.engine.backends.registry import providers
-from tokenpace.engine.backends.source import Source
+from tokenpace.engine.backends.source import Source, is_adapter
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import folder_size, read_json
 from tokenpace.engine.core.precision import Precision
+from tokenpace.engine.models.adapters import MERGED
 from tokenpace.engine.models.hub import delete_download, folder_of
 from tokenpace.engine.models.library import ModelLibrary
 from tokenpace.engine.text.tokenizer import PIPELINE, save_tokenizer
@@ -20,7 +21,7 @@ from tokenpace.engine.text.tokenizer import PIPELINE, save_tokenizer
 
 @dataclass(frozen=True)
 class StoredModel:
-    kind: Literal["converted", "download"]
+    kind: Literal["converted", "merged", "download"]
     model: str
     revision: str
     precision: str | None
@@ -51,6 +52,12 @@ def list_stored(library: ModelLibrary) -> list[StoredModel]:
             conversion.backend,
         )
         for conversion, folder in store.entries()
+        if conversion.precision != MERGED
+    ]
+    merged = [
+        StoredModel("merged", conversion.model, conversion.revision, None, {}, folder_size(folder), 0, folder)
+        for conversion, folder in store.entries()
+        if conversion.precision == MERGED
     ]
     downloads = [
         StoredModel(
@@ -66,17 +73,18 @@ def list_stored(library: ModelLibrary) -> list[StoredModel]:
         for source in library.catalog.known()
         if any((folder_of(source) / name).is_file() for name in _weights(source))
     ]
-    return sorted(converted + downloads, key=lambda stored: stored.name)
+    return sorted(converted + merged + downloads, key=lambda stored: stored.name)
 
 
 def remove_stored(library: ModelLibrary, stored: StoredModel) -> None:
     try:
-        if stored.kind == "converted":
+        if stored.kind != "download":
             library.store.remove(stored.folder)
             caches = [library.store.compile_cache(stored.model, str(stored.precision), str(stored.backend))]
         else:
             source = library.catalog.find(stored.model)
-            library.tokenizers.mend_stored(source.name)
+            if not is_adapter(source.files):
+                library.tokenizers.mend_stored(source.name)
             delete_download(source)
             caches = _export_caches(library, source)
     except OSError as error:
@@ -92,7 +100,7 @@ def _exports(source: Source) -> list[tuple[Provider, Precision]]:
 def _weights(source: Source) -> list[str]:
     """Of an export, only the file that comes last: the others may have been fetched just to describe it."""
     exported = [provider.preparation(source, precision).downloads[-1] for provider, precision in _exports(source)]
-    return source.weight_files + exported
+    return source.weight_files + source.adapter_files + exported
 
 
 def _export_caches(library: ModelLibrary, source: Source) -> list[Path]:

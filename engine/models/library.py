@@ -9,20 +9,23 @@ from typing import Any
 from tokenpace.engine.backends.files import ModelFiles, ReadyModel, precision_of
 from tokenpace.engine.backends.provider import Preparation
 from tokenpace.engine.backends.registry import provider_of, providers
-from tokenpace.engine.backends.source import Source
+from tokenpace.engine.backends.source import ADAPTER_CONFIG, Source, is_adapter
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.files import read_json
+from tokenpace.engine.core.hub_url import without_url
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_size
+from tokenpace.engine.models import adapters
 from tokenpace.engine.models.child import TaskFailed, run_in_child
 from tokenpace.engine.models.conversion import Converter, conversion_for
 from tokenpace.engine.models.download import download
-from tokenpace.engine.models.folders import check_runnable, first_name, only_export, read_folder
+from tokenpace.engine.models.folders import first_name, only_export, read_folder
 from tokenpace.engine.models.hub import HubCatalog, folder_of
 from tokenpace.engine.models.recipes import with_recipe
 from tokenpace.engine.models.repair import TokenizerRepair
+from tokenpace.engine.models.runnable import check_runnable
 from tokenpace.engine.models.store import ModelStore
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.text.tokenizer import PIPELINE, TEMPLATE, TOKENIZER_FILES, has_tokenizer, read_chat_template
@@ -42,6 +45,7 @@ class ModelLibrary:
         self.trust_remote_code = trust_remote_code
 
     def find(self, name: str, update: bool = False) -> Source:
+        name = without_url(name)
         if own := next(filter(None, (provider.find_source(name) for provider in providers())), None):
             return own
         if folder := local_folder(name):
@@ -52,8 +56,33 @@ class ModelLibrary:
             source = only_export(whole, subfolder, folder_of(whole).joinpath)
         else:
             source = self.catalog.find(name, update)
+        if is_adapter(source.files):
+            adapters.check_mergeable(source)
+            return adapters.merged_source(self._base_of(source, update), source, self.store)
         check_runnable(source, self.trust_remote_code)
         return source
+
+    def _base_of(self, adapter: Source, update: bool) -> Source:
+        failures = []
+        for name in adapters.base_names(adapter):
+            try:
+                # What a repository says never leads to a folder of this machine.
+                folder = None if adapter.on_hub else local_folder(name)
+                base = read_folder(folder) if folder else self.catalog.find(name, update)
+            except InputError as error:
+                log.info("The base of %s is not %s", adapter.name, name, exc_info=True)
+                failures.append(str(error))
+                continue
+            except ModelError as error:
+                raise ModelError(f"{adapter.name} is an adapter, and needs its base model. {error}") from error
+            if is_adapter(base.files):
+                raise InputError(f"The base of {adapter.name}, {name}, is an adapter too. Merge that with peft first.")
+            check_runnable(base, self.trust_remote_code)
+            return base
+        raise InputError(
+            f"{adapter.name} is an adapter, and its base model was not found. {' '.join(failures[:1])} "
+            f"Put the base's Hub id or folder in base_model_name_or_path, in its {ADAPTER_CONFIG}."
+        )
 
     def preparation_of(self, source: Source, target: Target) -> Preparation:
         return provider_of(target.device).preparation(source, self._precision(target))
@@ -62,6 +91,8 @@ class ModelLibrary:
         """Whether the target needs no download and no conversion."""
         if self.preparation_of(source, target).converts:
             return self._converted(source, target) is not None
+        if source.merged_from:
+            return self.store.find(adapters.merge_of(source)) is not None
         return not self._missing(source, self._files_for(source, target))
 
     def earlier_failure(self, source: Source, target: Target) -> TaskFailed | None:
@@ -72,7 +103,12 @@ class ModelLibrary:
         provider, preparation = provider_of(target.device), self.preparation_of(source, target)
         folder = self._converted(source, target) if preparation.converts else None
         if folder is None:
-            self._download(job, source, self._files_for(source, target))
+            if source.merged_from:
+                self._merge(job, source, *source.merged_from)
+            else:
+                if not (named_tokenizer or preparation.holds_tokenizer or self._may_have_tokenizer(job, source)):
+                    self._base_tokenizer(job, source)  # found out before the download
+                self._download(job, source, self._files_for(source, target))
             folder = folder_of(source) / preparation.subfolder
             if preparation.converts:
                 if not named_tokenizer and not has_tokenizer(folder):  # found out before minutes of work
@@ -86,7 +122,8 @@ class ModelLibrary:
         tokenizer_folder = named_tokenizer or own_tokenizer or self._base_tokenizer(job, source)
         warnings: list[str] = []
         # Where the model has no tokenizer.json, the exporter made the conversion's as `load_tokenizer` would.
-        if not self._offline and (PIPELINE in source.files or tokenizer_folder != folder or not preparation.converts):
+        may_be_altered = PIPELINE in source.files or tokenizer_folder != folder or not preparation.converts
+        if may_be_altered and not self._offline and not (source.merged_from and tokenizer_folder == own_tokenizer):
             tokenizer_folder, warnings = self.tokenizers.mend(tokenizer_folder, partial(_fetch, job))
         cache = self.store.compile_cache(source.name, target.precision, provider.name)
         return ReadyModel(
@@ -96,8 +133,21 @@ class ModelLibrary:
             ),
             tokenizer_folder,
             sum((folder / name).stat().st_size for name in preparation.weights),
-            tuple(warnings),
+            (*warnings, *adapters.revision_warnings(source)),
         )
+
+    def _may_have_tokenizer(self, job: Job, source: Source) -> bool:
+        listed = any(Path(name).name in TOKENIZER_FILES for name in source.files)
+        return listed or not source.on_hub or self.own_tokenizer(job, source) is not None
+
+    def _merge(self, job: Job, source: Source, base: Source, adapter: Source) -> None:
+        if self.store.find(adapters.merge_of(source)):
+            return
+        if self._offline:
+            raise ModelError(f"{source.name} is not stored.")
+        self._download(job, adapter, adapter.small_files() + adapter.adapter_files)
+        self._download(job, base, base.small_files(with_code=self.trust_remote_code) + base.weight_files)
+        self.converter.merge(job, source, base, adapter)
 
     def generation_config(self, source: Source) -> dict[str, Any]:
         configs = (read_json(folder / "generation_config.json") for folder in self._folders_of(source))
@@ -117,6 +167,7 @@ class ModelLibrary:
 
     def _folders_of(self, source: Source) -> list[Path]:
         own = [folder_of(source) / place for place in ("", *source.exports.values())]
+        own += [folder_of(part) for part in reversed(source.merged_from or ())]
         return own + self.store.folders_of(source.name, source.revision)
 
     def own_tokenizer(self, job: Job, source: Source) -> Path | None:
@@ -162,6 +213,7 @@ class ModelLibrary:
         _fetch(job, source.repository, source.revision, missing)
 
     def _fetch_tokenizer(self, job: Job, name: str) -> Path:
+        name = without_url(name)
         folder = local_folder(name) or self.own_tokenizer(job, self.catalog.find(name))
         if folder is None or not has_tokenizer(folder):
             raise InputError(f"{name} has no tokenizer files. Name a model or folder that has.")

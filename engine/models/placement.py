@@ -12,6 +12,7 @@ from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.recipes import recipe_precisions
+from tokenpace.engine.models.runnable import original_of, why_unknown
 from tokenpace.engine.presets import RecipePreset
 
 log = logging.getLogger(__name__)
@@ -95,7 +96,9 @@ def _why_not(source: Source, device: Device, precision: Precision) -> str | None
     if not source.weight_files:
         makers = (other.label for other in providers() if any(other.has_export(source, p) for p in source.exports))
         return f"this model is an export for {' and '.join(makers)}, in {' and '.join(source.exports)} only"
-    return provider.why_not(source, device, precision)
+    if (packed := source.quantisation) and packed.method not in provider.reads_quantised:
+        return f"{provider.label} cannot read weights quantised with {packed.label}, so name {original_of(source)}"
+    return why_unknown(source) or provider.why_not(source, device, precision)
 
 
 def choose(target: Target, options: Sequence[Option]) -> Option:

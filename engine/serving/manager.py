@@ -9,8 +9,10 @@ from typing import Any
 from tokenpace.engine.backends.failures import LoadFailed
 from tokenpace.engine.backends.memory import weight_bytes
 from tokenpace.engine.backends.registry import DEFAULT_CONVERTER, provider_named, providers
+from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import traits_of
 from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.hub_url import without_url
 from tokenpace.engine.core.precision import FP16, FP32
 from tokenpace.engine.core.stream import Job, Jobs, Stream
 from tokenpace.engine.core.target import AUTO, Target, covers_placement
@@ -46,6 +48,10 @@ class ModelCheck:
     """Its generation_config.json, if it has one."""
     has_chat_template: bool = False
     """Its own, or one that its preset names."""
+    base: str | None = None
+    """The model that it is merged into, if it is an adapter."""
+    quantised_with: str | None = None
+    """The method, if its weights were published quantised."""
 
     def choose(self, device: str = AUTO, precision: str = AUTO) -> Option:
         return choose(Target.parse_local(str(Target(self.model, device, precision))), self.options)
@@ -69,22 +75,19 @@ class ModelManager:
         source = self._library.find(preset.model)
         options = self._placer.options(source)
         stored = [o.target for o in options if not o.unavailable and self._library.is_stored(source, o.target)]
-        size = None
-        if source.on_hub and source.weight_files:
-            full = (source.config.get("dtype") or source.config.get("torch_dtype") or "float32") == "float32"
-            listed = sum(source.files[name] or 0 for name in source.weight_files)
-            size = listed or weight_bytes(source, FP32 if full else FP16)
         return ModelCheck(
             source.name,
             source.revision,
             source.parameters,
             source.context_length,
-            size,
+            sum(_download_bytes(origin) for origin in source.origins if origin.on_hub) or None,
             bool(source.weight_files),
             options,
             stored,
             self._library.generation_config(source),
             bool(preset.template) or self._library.has_chat_template(source, preset.tokenizer),
+            source.merged_from[0].name if source.merged_from else None,
+            source.quantisation.label if source.quantisation else None,
         )
 
     def known(self) -> list[str]:
@@ -203,7 +206,7 @@ class ModelManager:
 
     def full_name(self, model: str) -> str:
         """The Hub id or absolute path, also of a folder that is no longer there."""
-        model = self._presets.load().model(model).model
+        model = without_url(self._presets.load().model(model).model)
         if os.path.isfile(file := os.path.expanduser(model)):  # noqa: PTH111, PTH113
             return str(Path(file).parent.resolve() / Path(file).name)
         is_path = model.startswith((".", "~")) or os.path.isdir(model)  # noqa: PTH112 (pathlib's can raise)
@@ -212,6 +215,13 @@ class ModelManager:
     def _named(self, text: str) -> Target:
         target = Target.parse_local(text)
         return replace(target, model=self.full_name(target.model))
+
+
+def _download_bytes(source: Source) -> int:
+    names = source.weight_files or source.adapter_files
+    full = (source.config.get("dtype") or source.config.get("torch_dtype") or "float32") == "float32"
+    listed = sum(source.files[name] or 0 for name in names)
+    return listed or (weight_bytes(source, FP32 if full else FP16) if names else 0) or 0
 
 
 def _covers(wanted: Target, actual: Target) -> bool:

@@ -43,7 +43,7 @@ def list_models(as_json: AsJson = False) -> None:
 @with_groups
 def check(
     options: EngineOptions,
-    model: Annotated[str, typer.Argument(help="A Hub id, preset, folder or GGUF file.")],
+    model: Annotated[str, typer.Argument(help="A Hub id or address, preset, folder or GGUF file.")],
     as_json: AsJson = False,
 ) -> None:
     """Say where a model can run and whether it fits, without downloading its weights."""
@@ -102,7 +102,7 @@ def remove(
     """Remove a model's conversions: one precision, or all. A folder of your own is never touched."""
     wanted = Target.parse_local(target)
     with EngineOptions().open() as engine:
-        doomed = [stored for stored in engine.models.stored(target) if stored.kind == "converted"]
+        doomed = [stored for stored in engine.models.stored(target) if stored.kind != "download"]
         downloads = [s for s in engine.models.stored(f"{wanted.model}@{AUTO}") if s.kind == "download"]
         doomed += downloads if download else []
         if not doomed:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from tokenpace.engine.backends.files import ModelFiles, ReadyModel
 from tokenpace.engine.backends.provider import Effort, Provider
 from tokenpace.engine.backends.pytorch import FIRST_GPU_WITH_BF16
+from tokenpace.engine.backends.quantised import BITSANDBYTES, FP8, MXFP4
 from tokenpace.engine.backends.script import generate_script
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, DeviceTraits
@@ -42,13 +43,14 @@ class PyTorchProvider(Provider):
     )
     libraries = ("torch", "bitsandbytes")
     library_bytes = 900 * 10**6
+    reads_quantised = (BITSANDBYTES, FP8, MXFP4)
     reserved_names = r"cuda\d*"
     device_names = ("cpu", "cuda", "cuda:N")
 
     def traits(self, device: str) -> DeviceTraits | None:
         own = DeviceTraits(device, f"PyTorch {device.upper().replace(':', ' ')}", self.name, self.precisions)
         if device == "cpu":
-            return replace(own, label=self.label, preferred=("fp32", "bf16"), auto_rank=30, is_cpu=True)
+            return replace(own, label=self.label, preferred=("fp32", "bf16", "int8", "int4"), auto_rank=30, is_cpu=True)
         if _CUDA.fullmatch(device):
             preferred = ("bf16", "fp16", "int8", "int4")
             return replace(own, preferred=preferred, auto_rank=10, own_memory=True, hosted_gpu=True)
@@ -76,12 +78,21 @@ class PyTorchProvider(Provider):
     def problems(self) -> list[str]:
         return [] if installed_version("torch") else ["torch is not installed. Install requirements.txt."]
 
+    def why_not(self, source: Source, device: Device, precision: Precision) -> str | None:
+        if packed := source.quantisation:
+            if packed.precision:
+                if precision.name != packed.precision:
+                    return f"this checkpoint is in {packed.precision} already, by {packed.label}"
+                return None if find_spec("bitsandbytes") else "bitsandbytes is not installed"
+            if precision.quantised:
+                return f"its {packed.label} weights are expanded as they load, and cannot be quantised again"
+        return super().why_not(source, device, precision)
+
     def weight_bytes(self, source: Source, precision: Precision) -> int | None:
         if not (precision.quantised and source.parameters):
             return super().weight_bytes(source, precision)
         # bitsandbytes replaces linear layers, and transformers keeps a mixture's experts in stacked tensors.
-        width = source.size("moe_intermediate_size", "intermediate_size") * source.size("hidden_size")
-        experts = min(source.parameters, 3 * width * source.experts * source.size("num_hidden_layers"))
+        experts = min(source.parameters, source.expert_parameters)
         return int(experts * BF16.bytes_per_parameter + (source.parameters - experts) * precision.bytes_per_parameter)
 
     def effort(self, source: Source, device: str, precision: Precision) -> Effort:
@@ -111,7 +122,7 @@ class PyTorchProvider(Provider):
             ready,
             fallback_template,
             imports=["import torch", f"from transformers import {classes}"],
-            name=repr(source.name),
+            name=repr(source.folder or source.name),
             loader="AutoModelForCausalLM",
             options=options,
             place=f"name, revision={source.revision!r}" if source.on_hub else "name",

@@ -1,0 +1,31 @@
+"""The architectures that the installed transformers can load.
+
+Its tables are read from its source, since importing them takes seconds and brings in torch.
+"""
+
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+
+def causal_types() -> frozenset[str]:
+    return _table("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES")
+
+
+def vision_types() -> frozenset[str]:
+    return _table("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
+
+
+def known_types() -> frozenset[str]:
+    """For any task."""
+    return _table(r"MODEL_\w*MAPPING_NAMES")
+
+
+@cache
+def _table(name: str) -> frozenset[str]:
+    package = find_spec("transformers")
+    assert package and package.origin
+    text = (Path(package.origin).parent / "models/auto/modeling_auto.py").read_text(encoding="utf-8")
+    tables = re.findall(rf"^{name} = OrderedDict\(.*?^\)", text, re.MULTILINE | re.DOTALL)
+    return frozenset(re.findall(r'^ {8}\(\s*"([^"]+)",', "\n".join(tables), re.MULTILINE))
