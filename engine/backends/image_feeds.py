@@ -1,0 +1,59 @@
+"""What pictures change in a step: some tokens' embeddings, and for some families positions and masks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenpace.engine.backends.base import Feed
+from tokenpace.engine.text.image_tokens import Features
+
+
+class ImageRows(NamedTuple):
+    rows: np.ndarray
+    """Of the pictures' tokens, with the feeds as one row."""
+    features: Features
+
+
+def image_rows(feeds: Sequence[Feed]) -> ImageRows | None:
+    """None if the step reads no token of a picture."""
+    rows, features, first = [], [], 0
+    for feed in feeds:
+        for span in feed.spans:
+            if span.start < feed.end and feed.start < span.end:
+                assert span.tile.features is not None
+                low, high = np.searchsorted(span.places, (feed.start, feed.end))
+                rows.append(span.places[low:high] - feed.start + first)
+                features.append(span.tile.features[:, low:high])
+        first += len(feed.ids)
+    return ImageRows(np.concatenate(rows), np.concatenate(features, axis=1)) if rows else None
+
+
+def has_grids(feeds: Sequence[Feed]) -> bool:
+    return any(feed.spans and feed.spans[0].tile.grid for feed in feeds)
+
+
+def grid_positions(feeds: Sequence[Feed]) -> np.ndarray:
+    """[time, row and column, tokens]. Text has all three alike, and goes on after a picture's longer side."""
+    return np.concatenate([_grid_positions(feed) for feed in feeds], axis=1)
+
+
+def _grid_positions(feed: Feed) -> np.ndarray:
+    places = np.arange(feed.start, feed.end, dtype=np.int64)
+    positions = np.tile(places, (3, 1))
+    for span in feed.spans:
+        if grid := span.tile.grid:
+            within = (span.start <= places) & (places < span.end)
+            number = places[within] - span.start
+            positions[:, within] += np.stack([0 * number, *np.divmod(number, grid[1])]) - number
+            positions[:, places >= span.end] -= span.tile.tokens - max(grid)
+    return positions
+
+
+def last_visible(feed: Feed) -> np.ndarray:
+    """For each token, the last that it attends to."""
+    last = np.arange(feed.start, feed.end)
+    for span in feed.spans:
+        if span.tile.bidirectional:
+            last[(span.start <= last) & (last < span.end)] = span.end - 1
+    return last

@@ -1,0 +1,34 @@
+"""Which models take pictures. A family is listed once a test holds its tokens to transformers'."""
+
+from collections.abc import Mapping
+from typing import Any
+
+FAMILIES = {
+    "idefics3": "idefics3",
+    "smolvlm": "idefics3",
+    "gemma3": "gemma3",
+    "mistral3": "mistral3",
+    "qwen3_vl": "qwen",
+    "qwen3_5": "qwen",
+    "qwen3_5_moe": "qwen",
+}
+"""A config's `model_type` → how its pictures are laid out and encoded."""
+_NAMES = "SmolVLM, Idefics3, Gemma 3, Mistral 3, Qwen3-VL or Qwen3.5"
+
+
+def family_of(config: Mapping[str, Any]) -> str | None:
+    return FAMILIES.get(str(config.get("model_type")))
+
+
+def takes_images(config: Mapping[str, Any]) -> bool:
+    return family_of(config) is not None
+
+
+def why_no_images(config: Mapping[str, Any]) -> str | None:
+    """Whatever the runtime, in a sentence that follows the model's name."""
+    if takes_images(config):
+        return None
+    if "vision_config" not in config:
+        return "is a text model, and cannot see pictures. Leave them out, or choose a vision model such as SmolVLM."
+    kind = str(config.get("model_type"))[:60]
+    return f"runs here for text only: pictures are not built for {kind}. Leave them out, or choose {_NAMES}."
