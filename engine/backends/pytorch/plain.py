@@ -8,28 +8,38 @@ import torch
 
 from tokenpace.engine.backends.base import Feed, Logits
 from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.pytorch import private
 from tokenpace.engine.backends.pytorch.model import TorchBackend, to_host
 
-_CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
+# transformers renamed the second and third to the first, and a model's own code may use any.
+_KV_CACHE_ARGUMENTS = ("cache", "past_key_values")
+_CACHE_ARGUMENTS = (*_KV_CACHE_ARGUMENTS, "cache_params", "state")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "conv"}
+
+
+def _cache_argument(model: Any) -> str | None:
+    arguments = inspect.signature(model.forward).parameters
+    return next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
+
+
+def _layer_types(model: Any) -> set[str]:
+    return set(getattr(model.config.get_text_config(), "layer_types", None) or ["full_attention"])
+
+
+def _has_kv_cache(model: Any) -> bool:
+    return _cache_argument(model) in _KV_CACHE_ARGUMENTS and not _layer_types(model) <= _RECURRENT_LAYERS
 
 
 def has_plain_attention(model: Any) -> bool:
     """Whether the state is a KV cache alone, so that a prompt can be read in chunks."""
-    layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return (
-        "past_key_values" in inspect.signature(model.forward).parameters
-        and not private.is_recurrent(model)
-        and set(layers) <= _ATTENTION_LAYERS
-    )
+    return _has_kv_cache(model) and _layer_types(model) <= _ATTENTION_LAYERS
 
 
 class PlainPyTorch(TorchBackend):
     def __init__(self, model: Any, files: ModelFiles) -> None:
         self._arguments = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
-        super().__init__(model, files, has_kv_cache=self._cache_name == "past_key_values")
+        self._cache_name = _cache_argument(model)
+        super().__init__(model, files, has_kv_cache=_has_kv_cache(model))
         self._caches: dict[int, Any] = {}
         self.has_cache = self._cache_name is not None
         self.rope_switch = files.rope_switch
@@ -45,7 +55,7 @@ class PlainPyTorch(TorchBackend):
             "logits_to_keep": feed.keep,
             "use_cache": self.has_cache,
         }
-        if self._cache_name == "past_key_values":
+        if self.runtime.kv_cache:
             offered["attention_mask"] = torch.ones((1, feed.end), dtype=torch.int64, device=self._device)
         if self._cache_name:
             offered[self._cache_name] = self._caches[feed.slot] if feed.start else None

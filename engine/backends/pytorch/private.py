@@ -40,10 +40,6 @@ def compiles_whole(model: Any) -> bool:
     return getattr(model, "_can_compile_fullgraph", False)
 
 
-def is_recurrent(model: Any) -> bool:
-    return getattr(model, "_is_stateful", False)
-
-
 INT8_LOGGER = "bitsandbytes.autograd._functions"
 
 
