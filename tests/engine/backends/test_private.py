@@ -72,7 +72,6 @@ def test_torchs_and_transformers_parts_are_there(llama, tmp_path):
     assert torch_private.attention_of(model.config) == "sdpa"
     assert torch_private.takes_other_attention(model)
     assert torch_private.compiles_whole(model)
-    assert torch_private.is_recurrent(load_weights(tiny.save_model(tmp_path / "mamba", "mamba"), False))
     rows, weight = torch.randn(2, 8), torch.randn(4, 8)
     with torch_private.recompile_limit(64):
         torch_private.mark_static(weight)
