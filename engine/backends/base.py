@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenpace.engine.core.run import Runtime
+from tokenpace.engine.text.image_tokens import Features, ImageSpan, Tile
 
 Logits = NDArray[np.float32]
 
@@ -20,6 +21,8 @@ class Feed(NamedTuple):
     ids: Sequence[int]
     keep: int = 1
     """How many of the last positions need logits."""
+    spans: tuple[ImageSpan, ...] = ()
+    """All the pictures' tiles in the sequence. Those among these tokens have been encoded."""
 
     @property
     def end(self) -> int:
@@ -45,6 +48,8 @@ class Backend(ABC):
     """Whether a step can take more than one feed."""
     rewinds = False
     """Whether a feed can start anywhere in what its slot holds, and not just at its start or end."""
+    takes_images = False
+    """Whether it can encode a tile, and heeds a feed's spans."""
     proposal_cost = 0.25
     """What each further token adds to a step, as a share of a one-token step."""
 
@@ -64,6 +69,10 @@ class Backend(ABC):
 
     def copy(self, source: int, slot: int, length: int) -> None:
         """Begin a slot with another's first tokens. Only for a backend that rewinds."""
+        raise NotImplementedError
+
+    def encode_tile(self, tile: Tile) -> Features:
+        """Only for a backend that takes images."""
         raise NotImplementedError
 
     def peak_device_memory(self) -> int | None:

@@ -57,3 +57,11 @@ def last_visible(feed: Feed) -> np.ndarray:
         if span.tile.bidirectional:
             last[(span.start <= last) & (last < span.end)] = span.end - 1
     return last
+
+
+def bidirectional_tokens(feed: Feed) -> np.ndarray:
+    """1 for each token up to the feed's end that attends to its whole tile, and else 0."""
+    types = np.zeros(feed.end, np.int64)
+    for span in feed.spans:
+        types[span.start : span.end] = span.tile.bidirectional
+    return types

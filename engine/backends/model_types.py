@@ -4,9 +4,20 @@ Its tables are read from its source, since importing them takes seconds and brin
 """
 
 import re
+from collections.abc import Mapping
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+
+from tokenpace.engine.backends.vision import takes_images
+
+
+def loader_name(config: Mapping[str, Any]) -> str:
+    """The class of transformers that loads it, with its vision encoder if that is of use."""
+    kind = str(config.get("model_type"))
+    as_vision = takes_images(config) or (kind not in causal_types() and kind in vision_types())
+    return "AutoModelForImageTextToText" if as_vision else "AutoModelForCausalLM"
 
 
 def causal_types() -> frozenset[str]:

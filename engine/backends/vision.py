@@ -14,6 +14,7 @@ FAMILIES = {
 }
 """A config's `model_type` → how its pictures are laid out and encoded."""
 _NAMES = "SmolVLM, Idefics3, Gemma 3, Mistral 3, Qwen3-VL or Qwen3.5"
+NOT_ON_THIS_RUNTIME = "reads only text on this runtime. For pictures, choose PyTorch or OpenVINO."
 
 
 def family_of(config: Mapping[str, Any]) -> str | None:
@@ -24,11 +25,16 @@ def takes_images(config: Mapping[str, Any]) -> bool:
     return family_of(config) is not None
 
 
+def is_multimodal(config: Mapping[str, Any]) -> bool:
+    """Whether or not pictures are built for it."""
+    return "vision_config" in config
+
+
 def why_no_images(config: Mapping[str, Any]) -> str | None:
     """Whatever the runtime, in a sentence that follows the model's name."""
     if takes_images(config):
         return None
-    if "vision_config" not in config:
-        return "is a text model, and cannot see pictures. Leave them out, or choose a vision model such as SmolVLM."
+    if not is_multimodal(config):
+        return "reads only text, and cannot see pictures. Leave them out, or choose a vision model such as SmolVLM."
     kind = str(config.get("model_type"))[:60]
     return f"runs here for text only: pictures are not built for {kind}. Leave them out, or choose {_NAMES}."

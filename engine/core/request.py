@@ -132,6 +132,8 @@ class Request(Validated):
             raise ValueError("With messages, a picture belongs in the message that it goes with")
         if self.raw and self.all_images:
             raise ValueError("Pictures need the chat template. Leave raw mode out")
+        if self.score_prompt and self.all_images:
+            raise ValueError("A picture's tokens have no probabilities, so a prompt with one cannot be scored")
         if (count := len(self.all_images)) > MAX_IMAGES:
             raise ValueError(f"The conversation has {count} pictures; the limit is {MAX_IMAGES}. Start a new one")
 

@@ -1,10 +1,12 @@
 """The record of one reply. docs/metrics.md defines every field."""
 
+import operator
 from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.settings import Settings
@@ -100,6 +102,8 @@ class Run(BaseModel):
     tool_calls: tuple[ToolCall, ...] = ()
     reply_format: ReplyFormat | None = None
     chosen_because: str | None = None
+    images: tuple[Image, ...] = Field(default=(), exclude_if=operator.not_)
+    image_s: float | None = None
 
     def as_message(self) -> Message:
         """To send back in the next turn."""

@@ -1,28 +1,55 @@
 """A loaded model's means of seeing, and the pictures that it has seen lately."""
 
-from functools import partial
+import logging
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.text.image_tokens import ImageTokens, PreparedImage
+from tokenpace.engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenpace.engine.backends.image_processor import ImageProcessor
 
+log = logging.getLogger(__name__)
+
 KEPT_IMAGE_BYTES = 128 * 2**20  # the newest picture is kept however large it is
 
 
-class ImageCache:
+class Sight:
     """A chat about a picture encodes it once, also where the prompt has to be read again."""
 
-    def __init__(self, processor: "ImageProcessor") -> None:
-        self._processor = processor
+    def __init__(self, name: str, why_not: str | None, folders: Sequence[Path], tokenizer: Tokenizer) -> None:
+        """`why_not` is a sentence that follows the model's name."""
+        self._name, self._why_not, self._folders, self._tokenizer = name, why_not, folders, tokenizer
         self._kept: dict[tuple[str, str], PreparedImage] = {}  # least recently used first
+        self._delays: list[str] = []
 
     def for_request(self, reuse_key: str | None) -> ImageTokens:
         """As with a prompt's start, only requests with the same key share, and None shares nothing."""
         prepare = self._processor.prepare if reuse_key is None else partial(self._prepare, reuse_key)
         return ImageTokens(self._processor.marker, self._processor.token_id, prepare)
+
+    def take_delays(self) -> list[str]:
+        delays, self._delays = self._delays, []
+        return delays
+
+    @cached_property
+    def _processor(self) -> "ImageProcessor":
+        if self._why_not:
+            raise InputError(f"{self._name} {self._why_not}")
+        from tokenpace.engine.backends.image_processor import ImageProcessor
+
+        try:
+            processor = ImageProcessor(self._folders, self._tokenizer)
+        except (OSError, ValueError) as error:
+            log.info("%s has no usable image processor", self._name, exc_info=True)
+            raise InputError(f"{self._name} cannot read pictures: {brief(error)}. Download it again.") from error
+        self._delays.append("This run includes loading what the model needs to see pictures.")
+        return processor
 
     def _prepare(self, reuse_key: str, image: Image) -> PreparedImage:
         key = reuse_key, image.digest

@@ -1,6 +1,6 @@
 """A model in memory, with all that is needed to turn requests into replies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,14 +8,19 @@ from typing import Any
 
 from tokenpace.engine.backends.base import Backend
 from tokenpace.engine.backends.files import ReadyModel
+from tokenpace.engine.backends.vision import NOT_ON_THIS_RUNTIME, is_multimodal, why_no_images
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_json
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.machine import process_memory, release_freed_memory
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.decoding.images import Sight
 from tokenpace.engine.decoding.prefix_cache import PrefixCache
 from tokenpace.engine.decoding.proposal_cost import ProposalCost
+from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.models.loading import import_backend, open_backend, read_tokenizer
+from tokenpace.engine.text.image_tokens import ImageSpan
 from tokenpace.engine.text.prompt import PromptBuilder
 from tokenpace.engine.text.tokenizer import Tokenizer
 
@@ -31,6 +36,8 @@ class LoadedModel:
     disk_bytes: int
     growth_bytes: int | None
     """What loading, and then the first run, added to the process."""
+    sight: Sight
+    multimodal: bool = False
     memory_bytes: int | None = None
     """The estimate that the budget counts."""
     cold: bool = True
@@ -104,9 +111,13 @@ class LoadedModel:
             return frozenset({settings.eos_token})
         return frozenset(self._special_ids("eos_token"))
 
-    def prompt_builder(self) -> PromptBuilder:
+    def locate_images(self, ids: Sequence[int], images: Sequence[Image]) -> tuple[ImageSpan, ...]:
+        return self.sight.for_request(None).locate(ids, images) if images else ()
+
+    def prompt_builder(self, reuse_key: str | None = None, with_images: bool = False) -> PromptBuilder:
         starts = self._special_ids("bos_token") + self._special_ids("eos_token")
-        return PromptBuilder(self.tokenizer, self.context_length, starts[0] if starts else None)
+        images = self.sight.for_request(reuse_key) if with_images else None
+        return PromptBuilder(self.tokenizer, self.context_length, next(iter(starts), None), self.multimodal, images)
 
     def _special_ids(self, name: str) -> list[int]:
         configured = self.generation_config.get(f"{name}_id")
@@ -145,6 +156,7 @@ def load_model(ready: ReadyModel) -> LoadedModel:
         or read_json(ready.tokenizer_folder / "generation_config.json")
         or source.text_config
     )
+    why_blind = why_no_images(source.config) or (None if backend.takes_images else NOT_ON_THIS_RUNTIME)
     return LoadedModel(
         files.target,
         source.revision,
@@ -154,4 +166,6 @@ def load_model(ready: ReadyModel) -> LoadedModel:
         tokenizer.generation_config.get("max_position_embeddings") or source.context_length,
         ready.disk_bytes,
         process_memory() - before,
+        Sight(str(files.target), why_blind, (files.folder, folder_of(source), ready.tokenizer_folder), tokenizer),
+        is_multimodal(source.config),
     )

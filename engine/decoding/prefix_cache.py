@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 
 from tokenpace.engine.backends.base import Backend, Feed, Logits
 from tokenpace.engine.core.errors import Cancelled
+from tokenpace.engine.text.image_tokens import ImageSpan, Tile
 
 KEPT_SEQUENCES = 16
 KEPT_TOKENS = 4096  # in all; the newest sequence is kept however long it is
@@ -27,6 +29,9 @@ class Slot:
     read: int = 0
     exact: int = 0
     """How many were read in whole chunks and alone, as a repeatable run reads them."""
+    spans: tuple[ImageSpan, ...] = ()
+    encoding_s: float = 0.0
+    """What its pictures have taken to encode."""
 
     @property
     def unread(self) -> int:
@@ -40,7 +45,22 @@ class Slot:
         if switch and self.read <= switch < len(self.tokens):
             self.read = 0
         end = self.read + min(chunk, room or chunk) if chunk else len(self.tokens)
-        return Feed(self.number, self.read, self.tokens[self.read : end])
+        if tiles := [span for span in self.spans if self.read < span.end and span.start < end]:
+            if chunk:  # one tile at a time, so that Stop is seen and others get their turn
+                end = tiles[1].start if tiles[1:] else max(end, tiles[0].end) if tiles[0].tile.bidirectional else end
+            self._encode([span.tile for span in tiles if span.start < end])
+        return Feed(self.number, self.read, self.tokens[self.read : end], spans=self.spans)
+
+    def known_feed(self, start: int, ids: Sequence[int]) -> Feed:
+        """Tokens after those that it has read, each with its logits."""
+        return Feed(self.number, start, ids, len(ids), self.spans)
+
+    def _encode(self, tiles: list[Tile]) -> None:
+        began = time.perf_counter()
+        for tile in tiles:
+            if tile.features is None:
+                tile.features, tile.inputs = self.backend.encode_tile(tile), {}
+        self.encoding_s += time.perf_counter() - began
 
     def fed(self, feed: Feed, alone: bool) -> None:
         if alone and feed.start == self.exact and len(feed.ids) == self.backend.chunk_tokens:
@@ -77,15 +97,20 @@ class PrefixCache:
         self._leaders: dict[Slot, tuple[Slot, int]] = {}  # whose start a slot waits for, and its length
 
     def open(
-        self, tokens: Sequence[int], reuse_key: str | None = None, repeatable: bool = False, use_cache: bool = True
+        self,
+        tokens: Sequence[int],
+        reuse_key: str | None = None,
+        repeatable: bool = False,
+        use_cache: bool = True,
+        spans: tuple[ImageSpan, ...] = (),
     ) -> Slot:
         """A slot that has already read as much of `tokens` as an ended sequence with this key shares."""
 
         def usable(ended: Slot) -> int:
-            length = _reusable_length(ended, tokens)
+            length = _reusable_length(ended, slot)
             return ended.exact_within(length) if repeatable else length
 
-        slot = Slot(self._backend, uuid.uuid4().int, list(tokens), use_cache)
+        slot = Slot(self._backend, uuid.uuid4().int, list(tokens), use_cache, spans=spans)
         lengths = {ended: usable(ended) for ended, key in self._ended.items() if key == reuse_key and use_cache}
         best = max(lengths, key=lengths.__getitem__, default=None)
         if best is None or not (length := lengths[best]):
@@ -124,7 +149,7 @@ class PrefixCache:
         """Only among those that came before it, so that no two wait for each other."""
         earlier = itertools.takewhile(lambda entry: entry[0] is not slot, self._running.items())
         others = [other for other, key in (*self._ended.items(), *earlier) if key == self._running[slot]]
-        lengths = [_reusable_length(other, slot.tokens) for other in others]
+        lengths = [_reusable_length(other, slot) for other in others]
         self._leaders.pop(slot, None)
         if (length := max(lengths, default=0)) - slot.read >= WORTH_WAITING_TOKENS:
             self._leaders[slot] = others[lengths.index(length)], length
@@ -144,9 +169,12 @@ class PrefixCache:
             self._backend.release(oldest.number)
 
 
-def _reusable_length(source: Slot, tokens: Sequence[int]) -> int:
-    """The last token is always read, for its logits."""
-    return min(shared_length(source.tokens, tokens), len(tokens) - 1)
+def _reusable_length(source: Slot, slot: Slot) -> int:
+    """The last token is always read, for its logits. Two pictures have the same tokens, and differ in their digests."""
+    length = min(shared_length(source.tokens, slot.tokens), len(slot.tokens) - 1)
+    differing = {(s.start, s.digest) for s in source.spans} ^ {(s.start, s.digest) for s in slot.spans}
+    split = (span.start for span in slot.spans if span.tile.bidirectional and length < span.end)
+    return min([length, *(start for start, _ in differing), *split])
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

@@ -55,7 +55,7 @@ def resolve_again(run: Run, forced: tuple[int, ...], **fields: Any) -> ResolvedR
         owner=run.owner,
         **fields,
     )
-    prompt = Prompt(run.prompt, list(run.prompt_token_ids), [], run.reply_format or ReplyFormat())
+    prompt = Prompt(run.prompt, list(run.prompt_token_ids), [], run.reply_format or ReplyFormat(), run.images)
     return ResolvedRequest(request, None, None, prompt, forced)
 
 
@@ -77,9 +77,12 @@ def open_reply(
     settings = _with_special_stops(settings, model.tokenizer)
     limit = 0 if request.score_prompt == "only" else settings.max_tokens or 0
     # A person reads the warning that turns were left out, and a program does not.
-    prompt = resolved.prompt or model.prompt_builder().build(
-        request, preset.jinja if preset else model.tokenizer.chat_template, limit, may_drop_turns=kind != "api"
-    )
+    template = preset.jinja if preset else model.tokenizer.chat_template
+    if prompt := resolved.prompt:
+        prompt = prompt.with_images(model.sight.for_request(None), prompt.images) if prompt.images else prompt
+    else:
+        builder = model.prompt_builder(_reuse_key(request, kind), bool(request.all_images))
+        prompt = builder.build(request, template, limit, may_drop_turns=kind != "api")
     if model.backend.vocab_size and max(prompt.ids) >= model.backend.vocab_size:
         raise InputError(
             f"The prompt has token id {max(prompt.ids)}, and the model knows only {model.backend.vocab_size:,} "
@@ -107,10 +110,13 @@ def shortcuts_for(request: Request, reply: Reply, kind: str, model: LoadedModel)
     if wanted and not (can_speculate or reply.forced):
         reply.prompt.warnings.append("Speculative decoding was not used: it needs a KV cache which can be rewound.")
     by_default = asked.speculate is None and live and not repeatable
-    reuse_key = request.reuse_key if live else request.reuse_key or None
     if request.score_prompt:  # every token of the prompt has to be read
         return Shortcuts(repeatable=True, scores_prompt=True)
-    return Shortcuts(reuse_key, can_speculate and (wanted or by_default), repeatable)
+    return Shortcuts(_reuse_key(request, kind), can_speculate and (wanted or by_default), repeatable)
+
+
+def _reuse_key(request: Request, kind: str) -> str | None:
+    return request.reuse_key if kind in LIVE_KINDS else request.reuse_key or None
 
 
 def _check_token_ids(settings: Settings, tokenizer: Tokenizer) -> None:

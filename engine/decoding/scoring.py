@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tokenpace.engine.backends.base import Feed, Logits
+from tokenpace.engine.backends.base import Logits
 from tokenpace.engine.core.errors import Cancelled, ModelError
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.sampler import Weights
 
@@ -24,10 +25,14 @@ def log_probabilities(logits: Logits) -> Weights:
 
 
 def replay(
-    model: LoadedModel, prompt: Sequence[int], reply: Sequence[int], cancelled: threading.Event
+    model: LoadedModel,
+    prompt: Sequence[int],
+    reply: Sequence[int],
+    cancelled: threading.Event,
+    images: Sequence[Image] = (),
 ) -> Iterator[Logits]:
     """The logits before each token of the reply, and after its last, by the steps of a run that took no shortcut."""
-    slot = model.prefix_cache.open(prompt)
+    slot = model.prefix_cache.open(prompt, spans=model.locate_images(prompt, images))
     try:
         yield slot.next_logits(cancelled)
         for token in reply:
@@ -38,19 +43,23 @@ def replay(
 
 
 def score(
-    model: LoadedModel, prompt: Sequence[int], reply: Sequence[int], cancelled: threading.Event
+    model: LoadedModel,
+    prompt: Sequence[int],
+    reply: Sequence[int],
+    cancelled: threading.Event,
+    images: Sequence[Image] = (),
 ) -> Iterator[Logits]:
     """The logits before each token of the reply, [tokens, vocabulary], a chunk at a time. Quicker than `replay`."""
     if not model.backend.chunk_tokens:
-        yield from (logits[None] for logits in replay(model, prompt, reply[:-1], cancelled))
+        yield from (logits[None] for logits in replay(model, prompt, reply[:-1], cancelled, images))
         return
-    slot = model.prefix_cache.open(prompt)
+    slot = model.prefix_cache.open(prompt, spans=model.locate_images(prompt, images))
     try:
         yield slot.next_logits(cancelled)[None]
         for start in range(0, len(reply) - 1, SCORING_CHUNK_TOKENS):
             if cancelled.is_set():
                 raise Cancelled
             ids = reply[start : min(start + SCORING_CHUNK_TOKENS, len(reply) - 1)]
-            yield model.backend.step([Feed(slot.number, len(prompt) + start, ids, keep=len(ids))])
+            yield model.backend.step([slot.known_feed(len(prompt) + start, ids)])
     finally:
         model.prefix_cache.close(slot)

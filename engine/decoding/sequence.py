@@ -45,7 +45,8 @@ class Sequence:
         self._model = model
         self._elapsed_s = elapsed_s
         key = shortcuts.reuse_key
-        self.slot = model.prefix_cache.open(reply.prompt.ids, key, shortcuts.repeatable, reply.settings.kv_cache)
+        prompt = reply.prompt
+        self.slot = model.prefix_cache.open(prompt.ids, key, shortcuts.repeatable, reply.settings.kv_cache, prompt.spans)
         self.shares_steps = model.backend.shares_steps and reply.settings.kv_cache and not shortcuts.repeatable
         self.cached_tokens = self.slot.read
         self._has_begun = False
@@ -61,6 +62,11 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return self.reply.first_token_s is not None and self.slot.unread == 1
+
+    @property
+    def image_s(self) -> float | None:
+        prompt = self.reply.prompt
+        return prompt.preparing_s + self.slot.encoding_s if prompt.images else None
 
     @property
     def _is_scoring(self) -> bool:

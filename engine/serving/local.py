@@ -129,7 +129,7 @@ class LocalServer:
     def inspect(self, job: Job, run: Run) -> None:
         def work(lease: Lease) -> Finished:
             model, choices = lease.model, []
-            steps = replay(model, run.prompt_token_ids, run.token_ids, job.cancelled)
+            steps = replay(model, run.prompt_token_ids, run.token_ids, job.cancelled, run.images)
             for token, logits in zip(run.token_ids, steps, strict=False):
                 choices.append(describe_choice(logits, token, model.tokenizer))
                 job.report("score", "Replaying the reply", len(choices) / len(run.token_ids))

@@ -27,11 +27,12 @@ _FOLDED = "This template has no system role, so the system prompt was put in the
 class ChatFormat:
     """Making one refuses what the template would ignore."""
 
-    def __init__(self, template: str, tokenizer: Tokenizer, request: Request) -> None:
+    def __init__(self, template: str, tokenizer: Tokenizer, request: Request, multimodal: bool = False) -> None:
         self._template, self._request = template, request
         self._variables: dict[str, Any] = {**tokenizer.named_tokens, **request.template_arguments}
         self._thoughts = thoughts_of(template)
         self._warnings: list[str] = []
+        self._in_parts = multimodal and self._reads_parts()
         self._set_thinking()
         self._set_effort()
         self._tools = () if request.tool_choice == "none" else request.tools
@@ -110,6 +111,15 @@ class ChatFormat:
         calls = calls_of(self._template)
         return calls if calls and self._heeds(*({"tools": [Tool(name=name).as_function()]} for name in "ab")) else None
 
+    def _reads_parts(self) -> bool:
+        """A vision model's own template takes a message as a list of parts, and some take nothing else."""
+        parts = [{"type": "text", "text": _CUT}]
+        try:
+            return _CUT in render_template(self._template, [{"role": "user", "content": parts}], self._variables)
+        except InputError:  # a list that is printed whole has the probe escaped, and one that is added to text fails
+            log.debug("The template refuses a message in parts", exc_info=True)
+            return False
+
     def _heeds(self, one: dict[str, Any], other: dict[str, Any]) -> bool:
         """Whether the difference between two sets of variables reaches the prompt."""
         return self._render([_QUESTION], one) != self._render([_QUESTION], other)
@@ -136,6 +146,8 @@ class ChatFormat:
     def _turn(self, message: Message, called: dict[str, str]) -> dict[str, Any]:
         """As transformers gives it to a template. The template decides whether an earlier thought is shown."""
         turn: dict[str, Any] = {"role": message.role, "content": message.content}
+        if self._in_parts and (message.images or message.role != "tool"):
+            turn["content"] = [*({"type": "image"} for _ in message.images), {"type": "text", "text": message.content}]
         if message.reasoning:
             turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
         if message.tool_calls:

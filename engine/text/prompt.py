@@ -2,14 +2,16 @@
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tokenpace.engine.core.errors import ContextLengthError, InputError
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.units import count
 from tokenpace.engine.text.chat_format import ChatFormat
+from tokenpace.engine.text.image_tokens import ImageSpan, ImageTokens
 from tokenpace.engine.text.tokenizer import Tokenizer
 
 _NO_TEMPLATE = "This model has no chat template, so it continues the text as it is. Choose a template to chat."
@@ -20,7 +22,7 @@ _TOKENS_AT_A_CUT = 64  # cutting a text can split its last word differently
 
 
 class _Start(list[int]):
-    """The ids of only the start of a text."""
+    """The ids of only a part of a text."""
 
 
 @dataclass
@@ -30,6 +32,14 @@ class Prompt:
     ids: list[int]
     warnings: list[str] = field(default_factory=list)
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+    images: tuple[Image, ...] = ()
+    spans: tuple[ImageSpan, ...] = ()
+    preparing_s: float = 0.0
+    """What its pictures took to resize and cut."""
+
+    def with_images(self, tokens: ImageTokens, images: Sequence[Image]) -> "Prompt":
+        spans, warnings = tokens.locate(self.ids, images), self.warnings + tokens.warnings(images)
+        return replace(self, spans=spans, warnings=warnings, preparing_s=tokens.preparing_s)
 
 
 @dataclass(frozen=True)
@@ -37,15 +47,24 @@ class PromptBuilder:
     tokenizer: Tokenizer
     context_length: int | None
     start_token: int | None
+    multimodal: bool = False
+    image_tokens: ImageTokens | None = None
+    """For a request that has pictures."""
 
     def build(self, request: Request, template: str | None, max_tokens: int, may_drop_turns: bool = True) -> Prompt:
         """A chat that fits is sent whole, however little room that leaves for the reply."""
         messages = request.conversation()
         chat = self._chat_format(request, template)
         prompt = self._given(request.prompt_ids) if request.prompt_ids else self._render(messages, request.raw, chat)
-        if self.context_length is None:
-            return prompt
-        if len(prompt.ids) >= self.context_length and may_drop_turns and not request.raw:
+        if self.context_length is not None:
+            prompt = self._fitted(prompt, messages, chat, max_tokens, may_drop_turns and not request.raw)
+        return prompt.with_images(self.image_tokens, prompt.images) if self.image_tokens and prompt.images else prompt
+
+    def _fitted(
+        self, prompt: Prompt, messages: list[Message], chat: ChatFormat | None, max_tokens: int, may_drop_turns: bool
+    ) -> Prompt:
+        assert self.context_length is not None
+        if len(prompt.ids) >= self.context_length and may_drop_turns:
             # Leave room for the reply, but never give it more than half of the context at the chat's cost.
             room = self.context_length - min(max_tokens, self.context_length // 2)
             prompt = self._drop_oldest_turns(messages, chat, room) or prompt
@@ -66,7 +85,9 @@ class PromptBuilder:
             return None
         if template is None and (request.tools or request.settings.think or request.template_arguments):
             raise InputError("Tools and thinking need a chat template, and this model has none. Choose one.")
-        return None if template is None else ChatFormat(template, self.tokenizer, request)
+        if template is None and request.all_images:
+            raise InputError("Pictures need a chat template, and this model has none. Choose its instruct version.")
+        return None if template is None else ChatFormat(template, self.tokenizer, request, self.multimodal)
 
     def _given(self, ids: tuple[int, ...]) -> Prompt:
         if (unknown := next((token for token in set(ids) if self.tokenizer.token(token) is None), None)) is not None:
@@ -118,10 +139,14 @@ class PromptBuilder:
             ids = self._plain("\n\n".join(message.content for message in messages))
             return self._prompt(ids, [_NO_TEMPLATE])
         text, reply_format, warnings = chat.render(messages)
+        images, whole = tuple(image for message in messages for image in message.images), True
+        if self.image_tokens:
+            text, whole = self.image_tokens.expand(text, images, self.context_length)
         # A template writes its own special tokens, so the tokenizer must add none.
         ids = self._single_bos(self._encode(text, False))
+        ids = ids if whole else _Start(ids)
         prompt = self._prompt(ids, warnings + self._typed_control_tokens(messages, ids))
-        return replace(prompt, reply_format=reply_format)
+        return replace(prompt, reply_format=reply_format, images=images)
 
     def _prompt(self, ids: list[int], warnings: list[str]) -> Prompt:
         return Prompt(self.tokenizer.decode(ids, with_special=True), ids, warnings)

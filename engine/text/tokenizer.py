@@ -161,7 +161,8 @@ def save_tokenizer(original: Path, folder: Path, fill_from: Path | None = None) 
 def read_chat_template(folder: Path) -> str | None:
     if (folder / TEMPLATE).is_file():
         return read_text(folder / TEMPLATE)
-    return _default_template(read_json(folder / CONFIG).get("chat_template"))
+    configs = (read_json(folder / name) for name in ("chat_template.json", CONFIG))  # the first is a processor's
+    return _default_template(next(filter(None, (config.get("chat_template") for config in configs)), None))
 
 
 def _read_pipeline(folder: Path) -> FastTokenizer:

@@ -10,10 +10,13 @@ import transformers.modeling_utils  # now, so that its memory is not counted as 
 
 from tokenpace.engine.backends.base import Backend, Logits
 from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.pytorch import FIRST_GPU_WITH_BF16, private
+from tokenpace.engine.backends.model_types import loader_name
+from tokenpace.engine.backends.pytorch import FIRST_GPU_WITH_BF16, private, vision
+from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.machine import cpu_name
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.run import Runtime
+from tokenpace.engine.text.image_tokens import Features, Tile
 
 _DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _FEW_ROWS = 32
@@ -44,6 +47,8 @@ class _DecodingLinear(torch.nn.Linear):
 class TorchBackend(Backend):
     """What does not depend on how the KV state is kept."""
 
+    takes_images = True
+
     def __init__(self, model: Any, files: ModelFiles, has_kv_cache: bool) -> None:
         super().__init__()
         self._model = model
@@ -56,6 +61,10 @@ class TorchBackend(Backend):
         if self._on_cuda:
             self.device_memory_bytes = model.get_memory_footprint()
             self.chunk_tokens, self.proposal_cost = 512, 0.05
+
+    def encode_tile(self, tile: Tile) -> Features:
+        self._use_own_threads()
+        return vision.encode_tile(self._model, tile)
 
     def peak_device_memory(self) -> int | None:
         if not self._on_cuda:
@@ -100,7 +109,7 @@ def to_host(logits: Any) -> Logits:
 
 def load_weights(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = getattr(transformers, loader_name(read_json(folder / "config.json"))).from_pretrained(
         folder,
         weights_only=True,
         local_files_only=True,

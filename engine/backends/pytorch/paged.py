@@ -11,12 +11,14 @@ import torch
 
 from tokenpace.engine.backends.base import Feed, Logits
 from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.image_feeds import last_visible
 from tokenpace.engine.backends.paged import BLOCK_TOKENS, NotPageable, PagedBackend, flatten
 from tokenpace.engine.backends.pytorch import attention as pytorch_attention
 from tokenpace.engine.backends.pytorch import private
 from tokenpace.engine.backends.pytorch.attention import AttentionGroup, AttentionPlan
 from tokenpace.engine.backends.pytorch.model import TorchBackend, to_host
 from tokenpace.engine.backends.pytorch.plain import has_plain_attention
+from tokenpace.engine.backends.pytorch.vision import token_inputs
 from tokenpace.engine.backends.windows import attention_windows
 from tokenpace.engine.core.errors import brief
 
@@ -34,7 +36,7 @@ class PagedPyTorch(TorchBackend, PagedBackend):
         self._pool: dict[int, list[Any]] = {}
         self._pool_is_marked = False
         self._compiled: Any = None
-        self._compiled_sizes: set[tuple[int, int]] = set()
+        self._compiled_sizes: set[tuple[int, ...]] = set()
         self._thread = threading.get_ident()
         self._delays: list[str] = []
 
@@ -56,14 +58,17 @@ class PagedPyTorch(TorchBackend, PagedBackend):
         self._use_own_threads()
         # A CUDA graph belongs to the thread that recorded it.
         static = self._compiled and len(feeds) == len(feeds[0].ids) == 1 and threading.get_ident() == self._thread
-        ids, positions, kept = flatten(feeds)
         places = [_token_places(row)[: feed.end] for feed, row in zip(feeds, blocks, strict=True)]
         written = np.concatenate([row[feed.start :] for feed, row in zip(feeds, places, strict=True)])
         alike = itertools.groupby(zip(feeds, places, strict=True), lambda pair: len(pair[0].ids))
-        groups = [self._group([row for _, row in pairs], new, bool(static)) for new, pairs in alike]
+        groups = [self._group(list(pairs), new, bool(static)) for new, pairs in alike]
         plan = AttentionPlan(self._pool, self._capacity * BLOCK_TOKENS, self._windows, self._tensor(written), groups)
-        arguments = (self._model, self._tensor([ids]), self._tensor([positions]), self._tensor(kept), plan)
-        if static:
+        with token_inputs(self._model, feeds) as inputs:
+            arguments = (self._model, inputs, self._tensor(flatten(feeds)[2]), plan)
+            return self._run(plan, arguments, bool(static) and "input_ids" in inputs)
+
+    def _run(self, plan: AttentionPlan, arguments: tuple[Any, ...], compiled: bool) -> Logits:
+        if compiled:
             try:
                 return self._step_compiled(plan, arguments)
             except Exception as error:
@@ -75,7 +80,7 @@ class PagedPyTorch(TorchBackend, PagedBackend):
         return to_host(_forward(*arguments))
 
     def _step_compiled(self, plan: AttentionPlan, arguments: tuple[Any, ...]) -> Logits:
-        size = (plan.pool_tokens, plan.groups[0].places.shape[1])
+        size = (plan.pool_tokens, plan.groups[0].places.shape[1], arguments[1]["position_ids"].ndim)
         if not self._pool_is_marked:
             for cache in itertools.chain.from_iterable(self._pool.values()):
                 private.mark_static(cache)
@@ -87,7 +92,8 @@ class PagedPyTorch(TorchBackend, PagedBackend):
             self._delays.append(f"The decode step was compiled for {size[1]:,} tokens during this run.")
         return logits
 
-    def _group(self, places: list[np.ndarray], new: int, static: bool) -> AttentionGroup:
+    def _group(self, feeds: list[tuple[Feed, np.ndarray]], new: int, static: bool) -> AttentionGroup:
+        places = [row for _, row in feeds]
         longest = max(map(len, places))
         width = SMALLEST_COMPILED_CONTEXT if static else longest
         while width < longest:
@@ -95,10 +101,14 @@ class PagedPyTorch(TorchBackend, PagedBackend):
         # Padded with a token of the same sequence: memory that was never written may hold NaN.
         padded = np.stack([np.pad(row, (0, width - len(row)), mode="edge") for row in places])
         positions = self._tensor([range(len(row) - new, len(row)) for row in places])
-        distance = positions[:, None, :, None] - torch.arange(width, device=self._device)
+        context = torch.arange(width, device=self._device)
+        distance = positions[:, None, :, None] - context
+        unseen = distance < 0
+        if new > 1 and any(feed.spans for feed, _ in feeds):
+            unseen = self._tensor(np.stack([last_visible(feed) for feed, _ in feeds]))[:, None, :, None] < context
         masks = {
             window: torch.zeros_like(distance, dtype=self._model.dtype).masked_fill_(
-                (distance < 0) | (distance >= (window or width)), -torch.inf
+                unseen | (distance >= (window or width)), -torch.inf
             )
             for window in set(self._windows)
         }
@@ -150,8 +160,8 @@ def open_paged(model: Any, files: ModelFiles) -> PagedPyTorch:
     return backend
 
 
-def _forward(model: Any, ids: Any, positions: Any, kept: Any, plan: AttentionPlan) -> Any:
-    return model(input_ids=ids, position_ids=positions, logits_to_keep=kept, use_cache=False, plan=plan).logits[0]
+def _forward(model: Any, inputs: dict[str, Any], kept: Any, plan: AttentionPlan) -> Any:
+    return model(**inputs, logits_to_keep=kept, use_cache=False, plan=plan).logits[0]
 
 
 def _token_places(blocks: list[int]) -> np.ndarray:

@@ -8,7 +8,9 @@ import torch
 
 from tokenpace.engine.backends.base import Feed, Logits
 from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.image_feeds import bidirectional_tokens
 from tokenpace.engine.backends.pytorch.model import TorchBackend, to_host
+from tokenpace.engine.backends.pytorch.vision import token_inputs
 
 # transformers renamed the second and third to the first, and a model's own code may use any.
 _KV_CACHE_ARGUMENTS = ("cache", "past_key_values")
@@ -50,17 +52,15 @@ class PlainPyTorch(TorchBackend):
     def step(self, feeds: Sequence[Feed]) -> Logits:
         (feed,) = feeds
         self._use_own_threads()
-        offered = {
-            "position_ids": self._tensor([range(feed.start, feed.end)]),
-            "logits_to_keep": feed.keep,
-            "use_cache": self.has_cache,
-        }
+        offered: dict[str, Any] = {"logits_to_keep": feed.keep, "use_cache": self.has_cache}
         if self.runtime.kv_cache:
             offered["attention_mask"] = torch.ones((1, feed.end), dtype=torch.int64, device=self._device)
         if self._cache_name:
             offered[self._cache_name] = self._caches[feed.slot] if feed.start else None
-        accepted = {name: value for name, value in offered.items() if name in self._arguments}
-        output = self._model(input_ids=self._tensor([feed.ids]), **accepted)
+        if any(span.tile.bidirectional and feed.start < span.end for span in feed.spans):
+            offered["token_type_ids"] = self._tensor(bidirectional_tokens(feed)[None])
+        with token_inputs(self._model, feeds) as inputs:
+            output = self._model(**{name: value for name, value in (inputs | offered).items() if name in self._arguments})
         if self._cache_name:
             self._caches[feed.slot] = output[self._cache_name]
         return to_host(output.logits[0, -feed.keep :])

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tokenpace.engine.backends.files import ModelFiles, ReadyModel
+from tokenpace.engine.backends.model_types import loader_name
 from tokenpace.engine.backends.provider import Effort, Provider
 from tokenpace.engine.backends.pytorch import FIRST_GPU_WITH_BF16
 from tokenpace.engine.backends.quantised import BITSANDBYTES, FP8, MXFP4
@@ -113,7 +114,8 @@ class PyTorchProvider(Provider):
         source, files = ready.source, ready.files
         half = "(torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)"
         dtype = half if files.precision.quantised else f"torch.{files.precision.recipe['dtype']}"
-        classes, options = "AutoModelForCausalLM", f"dtype={dtype}, device_map={files.target.device!r}"
+        loader = loader_name(source.config)
+        classes, options = loader, f"dtype={dtype}, device_map={files.target.device!r}"
         if quantization := files.precision.recipe.get("bitsandbytes"):
             arguments = ", ".join(f"{name}={value!r}" for name, value in quantization.items())
             classes += ", BitsAndBytesConfig"
@@ -123,7 +125,7 @@ class PyTorchProvider(Provider):
             fallback_template,
             imports=["import torch", f"from transformers import {classes}"],
             name=repr(source.folder or source.name),
-            loader="AutoModelForCausalLM",
+            loader=loader,
             options=options,
             place=f"name, revision={source.revision!r}" if source.on_hub else "name",
             to_device=".to(model.device)",

@@ -39,7 +39,7 @@ def find_partings(local: LocalServer, job: Job, runs: Mapping[int, Run]) -> None
     with_tokens = sorted((index, run) for index, run in runs.items() if not run.remote)
     for (first, a), (second, b) in itertools.combinations(with_tokens, 2):
         same_model = Target.parse(a.target).model == Target.parse(b.target).model
-        if second in paired or not same_model or a.prompt_token_ids != b.prompt_token_ids:
+        if second in paired or not same_model or (a.prompt_token_ids, a.images) != (b.prompt_token_ids, b.images):
             continue
         paired.add(second)
         position = parting_position(a, b)
@@ -67,7 +67,7 @@ def _weigh(
 
     def work(lease: Lease) -> tuple[tuple[str | None, ...], int | None, tuple[float, ...]]:
         model, shared = lease.model, run.token_ids[:position]
-        (logits,) = deque(replay(model, run.prompt_token_ids, shared, job.cancelled), maxlen=1)
+        (logits,) = deque(replay(model, run.prompt_token_ids, shared, job.cancelled, run.images), maxlen=1)
         probabilities = np.exp(log_probabilities(logits))
         written = [side.token_ids[position : position + 1] for side in both]
         texts = tuple(token_text(model.tokenizer, ids[0]) if ids else None for ids in written)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenpace.engine.backends.base import Feed, Logits
+from tokenpace.engine.backends.base import Logits
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.prefix_cache import Slot, shared_length
@@ -49,10 +49,11 @@ def rank_answers(
         not (backend.rewinds and backend.chunk_tokens)
         or len(context) <= (backend.rope_switch or 0) < len(context) + longest
     ):
-        totals = [_summed(np.concatenate(list(score(model, context, ids, cancelled))), ids) for ids in endings]
+        scores = (score(model, context, ids, cancelled, prompt.images) for ids in endings)
+        totals = [_summed(np.concatenate(list(logits)), ids) for logits, ids in zip(scores, endings, strict=True)]
         cached, read_s = 0, clock() - began
     else:
-        slot = model.prefix_cache.open(context, request.reuse_key)
+        slot = model.prefix_cache.open(context, request.reuse_key, spans=prompt.spans)
         try:
             cached, first = slot.read, log_probabilities(slot.next_logits(cancelled))
             read_s = clock() - began
@@ -67,7 +68,7 @@ def _after_the_first(slot: Slot, ids: Sequence[int]) -> float:
     total = 0.0
     for start in range(0, len(ids) - 1, SCORING_CHUNK_TOKENS):
         *fed, _ = part = ids[start : start + SCORING_CHUNK_TOKENS + 1]
-        total += _summed(slot.backend.step([Feed(slot.number, slot.read + start, fed, keep=len(fed))]), part[1:])
+        total += _summed(slot.backend.step([slot.known_feed(slot.read + start, fed)]), part[1:])
     return total
 
 
