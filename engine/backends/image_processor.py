@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from tokenpace.engine.backends.vision import FAMILIES
+from tokenpace.engine.backends.vision import FAMILIES, IMAGE_CONFIGS
 from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.text.image_tokens import PreparedImage, Tile
@@ -15,7 +15,6 @@ from tokenpace.engine.text.tokenizer import Tokenizer
 
 # Qwen's own limit is 16,384, and its encoder's time grows with the square: a phone's photo would take many minutes.
 MAX_QWEN_TOKENS = 2048
-_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 
 
 class ImageProcessor:
@@ -23,7 +22,7 @@ class ImageProcessor:
         """Each of its files is taken from the first folder that has it."""
         self.config = transformers.AutoConfig.from_pretrained(_holding(folders, "config.json"), trust_remote_code=False)
         self._pixels = transformers.AutoImageProcessor.from_pretrained(
-            _holding(folders, *_CONFIGS), trust_remote_code=False
+            _holding(folders, *IMAGE_CONFIGS), trust_remote_code=False
         )
         self._tokenizer = tokenizer
         self.token_id: int = self.config.image_token_id

@@ -167,7 +167,7 @@ class Provider(ABC):
         """Precision → where the model holds it in this backend's own format."""
         return {}
 
-    def count_export_parameters(self, place: str, fetch: Fetch) -> int | None:
+    def count_export_parameters(self, files: Collection[str], place: str, fetch: Fetch) -> int | None:
         return None
 
     def has_export(self, source: Source, precision: str) -> bool:

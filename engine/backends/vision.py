@@ -13,6 +13,7 @@ FAMILIES = {
     "qwen3_5_moe": "qwen",
 }
 """A config's `model_type` → how its pictures are laid out and encoded."""
+IMAGE_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _NAMES = "SmolVLM, Idefics3, Gemma 3, Mistral 3, Qwen3-VL or Qwen3.5"
 NOT_ON_THIS_RUNTIME = "reads only text on this runtime. For pictures, choose PyTorch or OpenVINO."
 

@@ -46,7 +46,9 @@ class Sequence:
         self._elapsed_s = elapsed_s
         key = shortcuts.reuse_key
         prompt = reply.prompt
-        self.slot = model.prefix_cache.open(prompt.ids, key, shortcuts.repeatable, reply.settings.kv_cache, prompt.spans)
+        self.slot = model.prefix_cache.open(
+            prompt.ids, key, shortcuts.repeatable, reply.settings.kv_cache, prompt.spans
+        )
         self.shares_steps = model.backend.shares_steps and reply.settings.kv_cache and not shortcuts.repeatable
         self.cached_tokens = self.slot.read
         self._has_begun = False

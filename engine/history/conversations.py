@@ -30,7 +30,9 @@ from tokenpace.engine.history.veil import Veil
 
 TITLE_LENGTH = 60
 MAX_NAME_LENGTH = 200
-_DAMAGED = "This chat is damaged, and cannot be opened. Its replies are still in History. Delete it, or start a new one."
+_DAMAGED = (
+    "This chat is damaged, and cannot be opened. Its replies are still in History. Delete it, or start a new one."
+)
 _GONE = "That chat no longer exists. Choose another, or start a new one."
 _Row = dict[str, Any]
 

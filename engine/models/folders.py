@@ -35,7 +35,7 @@ def find_exports(files: Collection[str], fetch: Fetch, parameters: int | None) -
             found = provider.find_exports(files, fetch)
             exports = found | exports
             if found and not parameters:
-                parameters = provider.count_export_parameters(min(found.values(), key=bool), fetch)
+                parameters = provider.count_export_parameters(files, min(found.values(), key=bool), fetch)
     return exports, parameters
 
 

@@ -132,7 +132,9 @@ def _as_published(folder, kind):
 
     if kind == "gemma3":
         weights = load_file(folder / "model.safetensors")
-        renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): w.clone() for name, w in weights.items()}
+        renamed = {
+            name.replace("vision_tower.", "vision_tower.vision_model."): w.clone() for name, w in weights.items()
+        }
         save_file(renamed, folder / "model.safetensors", {"format": "pt"})
     elif kind == "mistral3":
         config = json.loads((folder / "config.json").read_text())

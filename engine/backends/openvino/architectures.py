@@ -3,6 +3,8 @@
 from typing import Any
 
 from tokenpace.engine.backends.openvino.exporter.libraries import USUAL_TRANSFORMERS
+from tokenpace.engine.backends.openvino.exports import EMBEDDINGS_XML, LANGUAGE_XML, MODEL_XML, part_xml
+from tokenpace.engine.backends.vision import family_of
 
 _TEXT = {
     USUAL_TRANSFORMERS: """
@@ -20,6 +22,12 @@ _MULTI_PART = {
     "5.2.0": "qwen3_5 qwen3_5_moe",
     "5.0.0": "gemma3 qwen3_vl",
     "4.57.6": "idefics3 smolvlm",
+}
+_VISION_PARTS = {
+    "idefics3": ("vision_embeddings",),
+    "gemma3": ("vision_embeddings",),
+    "mistral3": ("vision_embeddings", "multi_modal_projector"),
+    "qwen": ("vision_embeddings", "vision_embeddings_pos", "vision_embeddings_merger"),
 }
 
 
@@ -42,6 +50,15 @@ def why_not_exportable(config: dict[str, Any]) -> str | None:
 def is_multi_part(config: dict[str, Any]) -> bool:
     """Whether its export is a language model with separate parts for embedding text and pictures."""
     return str(config.get("model_type")) in MULTI_PART
+
+
+def vision_graphs(config: dict[str, Any]) -> list[str]:
+    """Those that encode a picture, in their order."""
+    return [part_xml(part) for part in _VISION_PARTS.get(family_of(config) or "", ())]
+
+
+def exported_graphs(config: dict[str, Any]) -> list[str]:
+    return [LANGUAGE_XML, EMBEDDINGS_XML, *vision_graphs(config)] if is_multi_part(config) else [MODEL_XML]
 
 
 def exporter_transformers(config: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ import openvino as ov
 from filelock import FileLock
 
 from tokenpace.engine.backends.files import RECIPE_FILE, ModelFiles
-from tokenpace.engine.backends.openvino.exports import EXACT_CONFIG, MODEL_XML, describe_weights
+from tokenpace.engine.backends.openvino.exports import EXACT_CONFIG, describe_weights, main_graph
 from tokenpace.engine.backends.openvino.private import KEYS_SCALED_BY_TOKEN
 from tokenpace.engine.core.files import flush_to_disk, read_json
 from tokenpace.engine.core.run import Runtime
@@ -30,11 +30,7 @@ def device_of(files: ModelFiles) -> str:
 def compile_graph(model: Any, files: ModelFiles, state: str, int8_cache: bool = False) -> tuple[Any, Runtime]:
     """`state` says how the graph keeps its KV cache: paged, stateful or stateless."""
     core, device = ov.Core(), device_of(files)
-    config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})
-    if files.threads and device == "CPU":
-        config["INFERENCE_NUM_THREADS"] = str(files.threads)
-    if files.precision.exact:
-        config |= EXACT_CONFIG
+    config = _config(files)
     if int8_cache:
         config |= {"KV_CACHE_PRECISION": "u8", **KEYS_SCALED_BY_TOKEN}
     elif state == "paged" and not files.precision.exact:
@@ -45,6 +41,19 @@ def compile_graph(model: Any, files: ModelFiles, state: str, int8_cache: bool = 
     else:
         compiled = _compile_cached(core, model, device, config, files.compile_cache)
     return compiled, _describe(compiled, core.get_property(device, "FULL_DEVICE_NAME"), files, state)
+
+
+def compile_part(files: ModelFiles, xml: str) -> Any:
+    """One of a multimodal model's smaller graphs."""
+    return ov.Core().compile_model(files.folder / xml, device_of(files), _config(files))
+
+
+def _config(files: ModelFiles) -> dict[str, str]:
+    device = device_of(files)
+    config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})
+    if files.threads and device == "CPU":
+        config["INFERENCE_NUM_THREADS"] = str(files.threads)
+    return config | EXACT_CONFIG if files.precision.exact else config
 
 
 def _compile_cached(core: Any, model: Any, device: str, config: dict[str, str], cache: Path) -> Any:
@@ -78,7 +87,7 @@ def _describe(compiled: Any, device_name: str, files: ModelFiles, state: str) ->
         value = reported(name)
         return None if value is None else _TYPE_NAMES.get(value.get_type_name(), value.get_type_name())
 
-    weights = describe_weights(files.folder / MODEL_XML)
+    weights = describe_weights(main_graph(files.folder))
     compute = type_name("INFERENCE_PRECISION_HINT")
     details = {
         "stateful": state != "stateless",

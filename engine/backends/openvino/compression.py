@@ -7,10 +7,17 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from tokenpace.engine.backends.base import Feed
 from tokenpace.engine.backends.files import RECIPE_FILE
-from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML, PER_CHANNEL
+from tokenpace.engine.backends.openvino.exports import (
+    EMBEDDINGS_XML,
+    LAYER_EMBEDDINGS_XML,
+    PER_CHANNEL,
+    main_graph,
+    with_weights,
+)
+from tokenpace.engine.backends.openvino.inputs import TokenInputs
+from tokenpace.engine.core.files import read_json
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.text.tokenizer import has_tokenizer, load_tokenizer
 
@@ -31,14 +38,22 @@ def compress(
     report: Callable[[str], None], source: str, output: str, options: dict[str, Any], tokenizer: str | None = None
 ) -> None:
     """`tokenizer` is the folder of the one that reads the calibration texts, if not the source."""
-    shutil.copytree(source, output, ignore=shutil.ignore_patterns(MODEL_XML, MODEL_BIN))
+    main = main_graph(Path(source))
+    tables = [xml for xml in (EMBEDDINGS_XML, LAYER_EMBEDDINGS_XML) if Path(source, xml).is_file()]
+    # A vision encoder stays in 16 bits: it runs once for a picture, and no quality figure would show its loss.
+    shutil.copytree(source, output, ignore=shutil.ignore_patterns(*with_weights([main.name, *tables])))
     tokenizer_folder = Path(tokenizer or source)
     # Plain NumPy on one core. By default NNCF compiles native kernels and takes every core from a running chat.
     os.environ["NNCF_DISABLE_OPTIMIZED_COMPRESSION"] = "1"
     import nncf
     import openvino as ov
 
-    model = ov.Core().read_model(Path(source, MODEL_XML))
+    core = ov.Core()
+    for xml in tables:  # in int8, as NNCF keeps the embeddings of a model in one part
+        ov.save_model(
+            nncf.compress_weights(core.read_model(Path(source, xml))), Path(output, xml), compress_to_fp16=False
+        )
+    model = core.read_model(main)
     recipe = dict(options)
     if not has_tokenizer(tokenizer_folder):  # the texts cannot be read
         recipe = {name: value for name, value in recipe.items() if name not in ("calibration", "scale_estimation")}
@@ -51,24 +66,20 @@ def compress(
     report(f"compressing the weights{note}")
     arguments = {**recipe, "mode": nncf.CompressWeightsMode(recipe["mode"])}
     if texts := arguments.pop("calibration", None):
-        arguments["dataset"] = nncf.Dataset(list(_calibration_inputs(model, tokenizer_folder, texts)))
+        config = read_json(Path(source, "config.json"))
+        inputs = TokenInputs(model, config, lambda xml: core.compile_model(Path(source, xml), "CPU"))
+        arguments["dataset"] = nncf.Dataset(list(_calibration_inputs(model, inputs, tokenizer_folder, texts)))
     model = nncf.compress_weights(model, **arguments)
     report("saving")
-    ov.save_model(model, Path(output, MODEL_XML), compress_to_fp16=False)
+    ov.save_model(model, Path(output, main.name), compress_to_fp16=False)
     Path(output, RECIPE_FILE).write_text(json.dumps(recipe))
 
 
-def _calibration_inputs(model: Any, folder: Path, texts: str) -> Iterable[dict[str, Any]]:
+def _calibration_inputs(model: Any, inputs: TokenInputs, folder: Path, texts: str) -> Iterable[dict[str, Any]]:
     tokenizer = load_tokenizer(folder)
     wanted = {port.get_any_name() for port in model.inputs}
     for text in built_in_texts(texts).values():
-        ids = np.array([tokenizer.encode(text, True)])
-        offered = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "position_ids": np.arange(ids.shape[1])[None],
-            "beam_idx": np.zeros(1, dtype=np.int32),
-        }
+        offered = inputs.batch_of_one(Feed(0, 0, tokenizer.encode(text, True)))
         yield {name: offered[name] for name in wanted}
 
 

@@ -1,5 +1,6 @@
 """From a model's weights to an OpenVINO model: an export in 16 or 32 bits, then compression."""
 
+import shutil
 from pathlib import Path
 
 from tokenpace.engine.backends.memory import weight_bytes
@@ -8,6 +9,7 @@ from tokenpace.engine.backends.openvino.compression import compress
 from tokenpace.engine.backends.openvino.exporter.export import export
 from tokenpace.engine.backends.openvino.exporter.libraries import install_libraries
 from tokenpace.engine.backends.provider import ConversionJob
+from tokenpace.engine.backends.vision import IMAGE_CONFIGS
 from tokenpace.engine.core.precision import FP16, FP32
 from tokenpace.engine.text.tokenizer import PIPELINE
 
@@ -29,6 +31,10 @@ def convert(job: ConversionJob) -> Path:
             multi_part=is_multi_part(job.source.config),
             trust_remote_code=job.trust_remote_code,
         )
+        for name in IMAGE_CONFIGS:  # the exporter's transformers writes its own reading of them
+            (exported / name).unlink(missing_ok=True)
+            if (job.weights / name).is_file():
+                shutil.copyfile(job.weights / name, exported / name)
     if not job.recipe:
         return exported
     compressed = job.workspace / "compressed"

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
@@ -13,6 +14,10 @@ from tokenpace.engine.core.errors import InputError
 
 MODEL_XML = "openvino_model.xml"
 MODEL_BIN = "openvino_model.bin"
+# A multimodal model is exported in parts.
+LANGUAGE_XML = "openvino_language_model.xml"
+EMBEDDINGS_XML = "openvino_text_embeddings_model.xml"
+LAYER_EMBEDDINGS_XML = "openvino_text_embeddings_per_layer_model.xml"
 PER_CHANNEL = -1
 """As a group size."""
 # By default OpenVINO may compute in bf16 and quantise activations and the KV cache.
@@ -33,6 +38,26 @@ class Weights:
     precision: str
     shares: dict[str, float]
     parameters: int
+
+
+def main_graph(folder: Path) -> Path:
+    return folder / (LANGUAGE_XML if (folder / LANGUAGE_XML).is_file() else MODEL_XML)
+
+
+def part_xml(part: str) -> str:
+    return f"openvino_{part}_model.xml"
+
+
+def with_weights(graphs: Iterable[str]) -> list[str]:
+    return [name for xml in graphs for name in (xml, xml.removesuffix(".xml") + ".bin")]
+
+
+def graphs_in(files: Iterable[str], place: str) -> list[str]:
+    """Of the export in a subfolder, or at the top for "". The main one is first."""
+    names = {name for folder, _, name in (file.rpartition("/") for file in files) if folder == place}
+    if LANGUAGE_XML not in names:
+        return [MODEL_XML] if MODEL_XML in names else []
+    return [LANGUAGE_XML, *sorted(name for name in names - {LANGUAGE_XML} if fnmatch(name, part_xml("*")))]
 
 
 def describe_weights(xml: Path) -> Weights:
@@ -68,7 +93,7 @@ def _read_weights(xml: Path, size: int, modified_ns: int) -> Weights:
 
 def precision_folders(files: Iterable[str]) -> dict[str, str]:
     """Precision → subfolder, for layouts such as FP16, INT8, INT4 and INT4_stateless."""
-    folders = [str(PurePosixPath(name).parent) for name in files if PurePosixPath(name).name == MODEL_XML]
+    folders = [str(path.parent) for path in map(PurePosixPath, files) if path.name in (MODEL_XML, LANGUAGE_XML)]
     found: dict[str, str] = {}
     for folder in sorted(folders, key=lambda name: ("stateless" in name.lower(), len(name), name)):
         if "/" not in folder and (match := _PRECISION_FOLDER.fullmatch(folder)):

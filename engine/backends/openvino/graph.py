@@ -7,6 +7,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from tokenpace.engine.backends.openvino import private
+from tokenpace.engine.backends.openvino.inputs import TOKEN_INPUTS
 from tokenpace.engine.backends.paged import NotPageable
 
 KEPT = "kept_positions"
@@ -31,7 +32,8 @@ def vocabulary_size(model: Any) -> int | None:
 def page_attention(model: Any, windows: list[int | None]) -> None:
     """Moves the KV cache out into blocks. If that fails, the model is spoilt."""
     layers = private.to_paged_attention(model)
-    known = (port.get_names() & private.PAGED_INPUTS or private.is_cache(port.get_any_name()) for port in model.inputs)
+    fed = private.PAGED_INPUTS | TOKEN_INPUTS
+    known = (port.get_names() & fed or private.is_cache(port.get_any_name()) for port in model.inputs)
     if not all(known) or model.get_sinks() or len(layers) != len(windows):
         raise NotPageable("OpenVINO does not recognise the attention of all its layers")
     for node in layers:  # the transformation drops the mask, and with it most models' windows

@@ -9,7 +9,7 @@ import openvino as ov
 from tokenpace.engine.backends.base import Backend
 from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.openvino.compile import device_of
-from tokenpace.engine.backends.openvino.exports import MODEL_XML
+from tokenpace.engine.backends.openvino.exports import main_graph
 from tokenpace.engine.backends.openvino.graph import has_plain_attention, page_attention
 from tokenpace.engine.backends.openvino.paged import PagedOpenVINO
 from tokenpace.engine.backends.openvino.plain import PlainOpenVINO
@@ -36,7 +36,7 @@ def open_backend(files: ModelFiles) -> Backend:
 
 
 def _read(files: ModelFiles) -> Any:
-    return ov.Core().read_model(files.folder / MODEL_XML)
+    return ov.Core().read_model(main_graph(files.folder))
 
 
 def _open_paged(files: ModelFiles) -> PagedOpenVINO:
@@ -47,7 +47,8 @@ def _open_paged(files: ModelFiles) -> PagedOpenVINO:
     model = _read(files)
     if not model.get_sinks():
         raise NotPageable("it was exported without state")
-    windows = attention_windows(read_json(files.folder / "config.json"))
+    config = read_json(files.folder / "config.json")
+    windows = attention_windows(config.get("text_config") or config)
     if windows is None or not has_plain_attention(model):
         raise NotPageable("its layers keep more than a plain KV cache")
     try:

@@ -16,16 +16,15 @@ from tokenpace.engine.backends.openvino.graph import (
     KEPT,
     join_narrow_projections,
     project_kept_positions_only,
-    vocabulary_size,
 )
-from tokenpace.engine.backends.openvino.private import is_cache
+from tokenpace.engine.backends.openvino.model import OpenVINOBackend
+from tokenpace.engine.backends.openvino.private import as_paged, is_cache
 from tokenpace.engine.backends.paged import PagedBackend, flatten
 
 
-class PagedOpenVINO(PagedBackend):
+class PagedOpenVINO(OpenVINOBackend, PagedBackend):
     def __init__(self, model: Any, files: ModelFiles, int8_cache: bool = False) -> None:
-        super().__init__()
-        self.vocab_size = vocabulary_size(model)
+        super().__init__(model, files)
         self._projects_kept = project_kept_positions_only(model, axis=0)
         join_narrow_projections(model)
         self._compiled, self.runtime = compile_graph(model, files, "paged", int8_cache)
@@ -37,16 +36,13 @@ class PagedOpenVINO(PagedBackend):
         self.release(0)
 
     def close(self) -> None:
-        # OpenVINO's kernel cache outlives the model, and would keep its working buffers alive too.
         self._request, self._pool, self._ports, self._logits = None, {}, {}, None
-        self._compiled.release_memory()
-        self._compiled = None
+        super().close()
 
     def _step(self, feeds: Sequence[Feed], blocks: list[list[int]]) -> Logits:
-        ids, positions, kept = flatten(feeds)
+        kept = flatten(feeds)[2]
         inputs = {
-            "input_ids": np.array(ids, np.int64),
-            "position_ids": np.array(positions, np.int64),
+            **{name: as_paged(name, array) for name, array in self._tokens.of(feeds).items()},
             "past_lens": np.array([feed.start for feed in feeds], np.int32),
             "subsequence_begins": np.array([0, *itertools.accumulate(len(feed.ids) for feed in feeds)], np.int32),
             "block_indices": np.array([block for row in blocks for block in row], np.int32),

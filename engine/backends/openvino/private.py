@@ -9,8 +9,6 @@ CHECKED_VERSION = "2026.4"
 # By default a block's keys share their scales, so a rejected token would leave its mark on the others.
 KEYS_SCALED_BY_TOKEN = {"KEY_CACHE_QUANT_MODE": "BY_TOKEN"}
 PAGED_INPUTS = {
-    "input_ids",
-    "position_ids",
     "past_lens",
     "subsequence_begins",
     "block_indices",
@@ -26,6 +24,13 @@ def to_paged_attention(model: Any) -> list[Any]:
 
     paged_attention_transformation(model)
     return [node for node in model.get_ops() if node.get_type_name() == "PagedAttentionExtension"]
+
+
+def as_paged(name: str, array: np.ndarray) -> np.ndarray:
+    """An input for a batch of one row, as the rewritten graph wants it, in which each token is a row."""
+    if name in ("input_ids", "inputs_embeds", "position_ids"):
+        return array[..., 0, :] if name == "position_ids" else array[0]
+    return array.swapaxes(0, 1) if name in ("visual_pos_masks", "per_layer_inputs") else array
 
 
 def is_cache(name: str) -> bool:

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING
 
 from tokenpace.engine.backends.files import ModelFiles, ReadyModel
 from tokenpace.engine.backends.memory import typical_memory
+from tokenpace.engine.backends.openvino.architectures import exported_graphs, why_not_exportable
 from tokenpace.engine.backends.openvino.exporter.libraries import EXPORTER_TRANSFORMERS, install_libraries
 from tokenpace.engine.backends.openvino.exports import (
     EXACT_CONFIG,
-    MODEL_BIN,
     MODEL_XML,
     PER_CHANNEL,
     describe_weights,
+    graphs_in,
     precision_folders,
+    with_weights,
 )
 from tokenpace.engine.backends.provider import ConversionJob, Effort, Fetch, Preparation, Provider
 from tokenpace.engine.backends.script import generate_script
@@ -58,7 +60,7 @@ class OpenVINOProvider(Provider):
     )
     libraries = ("openvino", "nncf")
     converts = True
-    export_patterns = ("openvino_model.*",)
+    export_patterns = ("openvino_model.*", "openvino_*_model.*")
     reserved_names = "openvino"
     device_names = ("openvino", "openvino:GPU", "openvino:NPU")
 
@@ -114,14 +116,17 @@ class OpenVINOProvider(Provider):
         return replace(precision, recipe=options, bytes_per_parameter=size)
 
     def find_exports(self, files: Collection[str], fetch: Fetch) -> dict[str, str]:
-        at_the_top = {describe_weights(fetch(MODEL_XML)).precision: ""} if MODEL_XML in files else {}
+        at_the_top = {describe_weights(fetch(xml)).precision: "" for xml in graphs_in(files, "")[:1]}
         return precision_folders(files) | at_the_top
 
-    def count_export_parameters(self, place: str, fetch: Fetch) -> int:
-        return describe_weights(fetch(_within(place, MODEL_XML))).parameters
+    def count_export_parameters(self, files: Collection[str], place: str, fetch: Fetch) -> int:
+        return sum(describe_weights(fetch(_within(place, xml))).parameters for xml in graphs_in(files, place))
 
     def has_export(self, source: Source, precision: str) -> bool:
-        return precision in source.exports and _within(source.exports[precision], MODEL_XML) in source.files
+        return precision in source.exports and bool(graphs_in(source.files, source.exports[precision]))
+
+    def why_not(self, source: Source, device: Device, precision: Precision) -> str | None:
+        return super().why_not(source, device, precision) or why_not_exportable(source.config)
 
     def memory_needed(self, source: Source, precision: Precision) -> int | None:
         copies = _EXACT_COPIES if precision.exact else _COPIES
@@ -138,15 +143,15 @@ class OpenVINOProvider(Provider):
         )
 
     def preparation(self, source: Source, precision: Precision) -> Preparation:
-        weights = [MODEL_XML, MODEL_BIN]
         if self.has_export(source, precision.name):
             place = source.exports[precision.name]
+            weights = with_weights(graphs_in(source.files, place))
             return Preparation([_within(place, name) for name in weights], weights, place)
         recipe = dict(precision.recipe)
         by_default = precision.bits == INT4.bits and 0 < (source.parameters or 0) <= MAX_CALIBRATED_PARAMETERS
         if recipe.pop(_CALIBRATE, by_default):
             recipe |= CALIBRATION
-        return Preparation(source.weight_files, weights, recipe=recipe)
+        return Preparation(source.weight_files, with_weights(exported_graphs(source.config)), recipe=recipe)
 
     def convert(self, job: ConversionJob) -> Path:
         from tokenpace.engine.backends.openvino.conversion import convert
@@ -164,12 +169,13 @@ class OpenVINOProvider(Provider):
     def write_script(self, ready: ReadyModel, fallback_template: str | None) -> str:
         files = ready.files
         options = f"device={files.target.device.partition(':')[2] or 'CPU'!r}"
+        loader = "OVModelForCausalLM" if MODEL_XML in files.weights else "OVModelForVisualCausalLM"
         return generate_script(
             ready,
             fallback_template,
-            imports=["from optimum.intel import OVModelForCausalLM  # pip install optimum-intel"],
+            imports=[f"from optimum.intel import {loader}  # pip install optimum-intel"],
             name=f"{str(files.folder)!r}  # or an exported copy",
-            loader="OVModelForCausalLM",
+            loader=loader,
             options=options + (f", ov_config={EXACT_CONFIG}" if files.precision.exact else ""),
         )
 

@@ -60,7 +60,9 @@ class PlainPyTorch(TorchBackend):
         if any(span.tile.bidirectional and feed.start < span.end for span in feed.spans):
             offered["token_type_ids"] = self._tensor(bidirectional_tokens(feed)[None])
         with token_inputs(self._model, feeds) as inputs:
-            output = self._model(**{name: value for name, value in (inputs | offered).items() if name in self._arguments})
+            output = self._model(
+                **{name: value for name, value in (inputs | offered).items() if name in self._arguments}
+            )
         if self._cache_name:
             self._caches[feed.slot] = output[self._cache_name]
         return to_host(output.logits[0, -feed.keep :])

@@ -37,3 +37,4 @@ def test_a_chat_with_pictures_gets_the_tokens_of_transformers(shared_engine, vis
         assert (run.prompt_token_ids, run.token_ids) == reference(model, messages, GREEDY.max_tokens)
     assert run.images == (ONE, TALL, OTHER)
     assert 0 < run.image_s < run.ttft_s
+    assert run.runtime.details["paged"] == (kind != "qwen3_5")

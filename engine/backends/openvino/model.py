@@ -1,0 +1,33 @@
+"""What does not depend on how an OpenVINO graph keeps its KV state."""
+
+from functools import partial
+from typing import Any
+
+from tokenpace.engine.backends.base import Backend
+from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.openvino.compile import compile_part
+from tokenpace.engine.backends.openvino.graph import vocabulary_size
+from tokenpace.engine.backends.openvino.inputs import TokenInputs
+from tokenpace.engine.backends.openvino.vision import VisionEncoder
+from tokenpace.engine.core.files import read_json
+from tokenpace.engine.text.image_tokens import Features, Tile
+
+
+class OpenVINOBackend(Backend):
+    _compiled: Any
+
+    def __init__(self, model: Any, files: ModelFiles) -> None:
+        super().__init__()
+        config = read_json(files.folder / "config.json") or read_json(files.folder.parent / "config.json")
+        self.vocab_size = vocabulary_size(model)
+        self._tokens = TokenInputs(model, config, partial(compile_part, files))
+        self._vision = VisionEncoder(files, config)
+        self.takes_images = self._vision.is_whole
+
+    def encode_tile(self, tile: Tile) -> Features:
+        return self._vision.encode(tile)
+
+    def close(self) -> None:
+        # OpenVINO's kernel cache outlives the model, and would keep its working buffers alive too.
+        self._compiled.release_memory()
+        del self._compiled, self._tokens, self._vision
