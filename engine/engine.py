@@ -28,7 +28,7 @@ from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.history import History
 from tokenpace.engine.history.logins import Logins
 from tokenpace.engine.history.place import StorageStatus
-from tokenpace.engine.history.trimming import trim_visitors_history
+from tokenpace.engine.history.trimming import trim_visitors_history, trim_visitors_pictures
 from tokenpace.engine.history.votes import Votes
 from tokenpace.engine.history.whereabouts import FILE_NAME, choose_place
 from tokenpace.engine.models.placer import Placer
@@ -218,6 +218,12 @@ class Engine:
     def trim_visitors_history(self, kept_runs: int, kept_chats: int) -> None:
         """Deletes the oldest runs and chats of a public server's visitors, beyond this many."""
         trim_visitors_history(self._database, kept_runs, kept_chats)
+
+    def trim_visitors_pictures(self, kept_bytes: int, kept_bytes_each: int) -> None:
+        """Deletes the runs, chats and ended studies that hold visitors' oldest pictures, beyond these sizes."""
+        for owner, study_id in trim_visitors_pictures(self._database, kept_bytes, kept_bytes_each):
+            if (theirs := self.studies.within(Scope(owner))).status(study_id).ended:
+                theirs.delete(study_id)
 
     def stop(self) -> None:
         """Ends all work and takes no more. Replies keep their text, studies can be resumed, and both are stored."""

@@ -68,6 +68,14 @@ class TextFile:
                     "middle of a character. Save it whole, as UTF-8 text."
                 ) from error
 
+    def line_starts(self, longest: int) -> Iterator[str]:
+        """Each line, cut to this length."""
+        is_rest = False
+        for piece in self.lines(longest):
+            if not is_rest:
+                yield piece
+            is_rest = not piece.endswith("\n")
+
     def json_values(self) -> Iterator["JsonValue"]:
         return read_json_values(self.lines(_BLOCK))
 
@@ -109,7 +117,7 @@ def read_json_values(pieces: Iterable[str]) -> Iterator[JsonValue]:
                 problem = f"an entry can have {MAX_JSON_CHARACTERS:,} characters at most"
                 yield JsonValue(line, "", in_list, problem, fatal=True)
                 return
-            added = _take(pieces, len(text) - at)
+            added = _take(pieces, min(len(text) - at, MAX_JSON_CHARACTERS - (len(text) - at)))
             text, at, more = text[at:] + added, 0, bool(added)
             continue
         line += gap.count("\n")

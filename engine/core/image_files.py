@@ -21,6 +21,12 @@ _JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # E0 and EE say how the colou
 class ImageLimits(NamedTuple):
     bytes: int = 20_000_000
     pixels: int = 64_000_000
+    pictures: int = 64
+    """In one request, with its earlier turns."""
+
+    @property
+    def data_url_bytes(self) -> int:
+        return self.bytes * 4 // 3
 
     def check_bytes(self, size: int) -> None:
         if size > self.bytes:
@@ -104,6 +110,13 @@ def upright(data: bytes) -> bytes:
     with _opened(data) as picture:
         turned = picture.format == "JPEG" and _orientation(picture) != 1
         return _saved(_plain(picture), "JPEG", quality=95) if turned else data
+
+
+def thumbnail(data: bytes, side: int) -> bytes:
+    with _opened(data) as picture:
+        picture.draft("RGB", (side, side))  # a JPEG is then decoded small
+        (small := _plain(picture)).thumbnail((side, side))
+        return _saved(small, "JPEG", quality=80)
 
 
 def _plain(picture: "PIL.Image.Image") -> "PIL.Image.Image":

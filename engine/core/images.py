@@ -18,8 +18,7 @@ from tokenpace.engine.core.image_files import IMAGE_LIMITS, ImageLimits
 if TYPE_CHECKING:
     import PIL.Image
 
-MAX_IMAGES = 64
-"""In one request, with its earlier turns."""
+MAX_IMAGES = IMAGE_LIMITS.pictures
 
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 NOT_FETCHED = "Tokenpace fetches no URL. Send the picture itself, as a data URL: data:image/png;base64,…"
@@ -39,7 +38,7 @@ class Image:
     def __init__(
         self, source: "str | os.PathLike[str] | bytes | PIL.Image.Image", limits: ImageLimits = IMAGE_LIMITS
     ) -> None:
-        if isinstance(source, str) and (is_data_url(source) or _URL.match(source)):
+        if isinstance(source, str) and is_url(source):
             source = _payload(source, limits)
         if isinstance(source, str | os.PathLike):
             data = _from_file(Path(source).expanduser(), limits)
@@ -72,6 +71,9 @@ class Image:
     def data_url(self) -> str:
         """For another program, which may not know how a phone marks a turned picture."""
         return self._url(image_files.upright(self.data))
+
+    def thumbnail_url(self, side: int) -> str:
+        return f"data:image/jpeg;base64,{base64.b64encode(image_files.thumbnail(self.data, side)).decode()}"
 
     def _url(self, data: bytes) -> str:
         return f"data:{self.media_type};base64,{base64.b64encode(data).decode()}"
@@ -108,20 +110,24 @@ class Image:
             return value
         if isinstance(value, dict) and isinstance(value.get("url"), str):
             return cls.restore(_payload(value["url"], IMAGE_LIMITS))
-        if isinstance(value, str) and (is_data_url(value) or _URL.match(value)):
+        if isinstance(value, str) and is_url(value):
             return cls.from_url(value)
         if isinstance(value, bytes | os.PathLike) or image_files.is_pil(value):
             return cls(value)
         raise InputError('A picture is a data URL, or in Python an Image("photo.jpg").')
 
 
-def is_data_url(text: str) -> bool:
+def is_url(text: str) -> bool:
+    return _is_data_url(text) or bool(_URL.match(text))
+
+
+def _is_data_url(text: str) -> bool:
     return text[:64].lstrip().lower().startswith("data:")
 
 
 def _payload(url: str, limits: ImageLimits) -> bytes:
     head, _, body = url.partition(",")
-    if not is_data_url(head):
+    if not _is_data_url(head):
         raise InputError(NOT_FETCHED)
     body = "".join(unquote(body).split()).rstrip("=")
     limits.check_bytes(len(body) * 3 // 4)

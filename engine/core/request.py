@@ -46,6 +46,10 @@ class Message(Validated):
             raise ValueError("Only the user's messages and a tool's results have pictures")
         return self
 
+    def openai_content(self) -> str | list[dict[str, Any]]:
+        pictures = [{"type": "image_url", "image_url": {"url": image.data_url()}} for image in self.images]
+        return [*pictures, {"type": "text", "text": self.content}] if pictures else self.content
+
     @property
     def characters(self) -> int:
         return len(self.content) + len(self.reasoning) + sum(len(c.name + c.arguments) for c in self.tool_calls)

@@ -2,7 +2,13 @@
 
 from tokenpace.engine.history.changes import Change
 from tokenpace.engine.history.choices import Choices
-from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation, ConversationTitle
+from tokenpace.engine.history.conversations import (
+    ChatMessage,
+    ChatSetup,
+    Conversation,
+    Conversations,
+    ConversationTitle,
+)
 from tokenpace.engine.history.history import History, Imported, RunFigures
 from tokenpace.engine.history.logins import Logins
 from tokenpace.engine.history.overview import GROUPINGS, Overview, RunGroup

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import Settings
@@ -44,6 +45,7 @@ class ChatMessage(BaseModel):
     reasoning: str = Field(default="", exclude_if=operator.not_)
     tool_calls: tuple[ToolCall, ...] = Field(default=(), exclude_if=operator.not_)
     tool_call_id: str | None = Field(default=None, exclude_if=operator.not_)
+    images: tuple[Image, ...] = Field(default=(), exclude_if=operator.not_)
 
     @classmethod
     def of(cls, run: Run) -> "ChatMessage":
@@ -91,7 +93,7 @@ class Conversation(BaseModel):
         if self.name:
             return self.name
         words = self.messages[0].content[: 10 * TITLE_LENGTH].replace("\0", "").split() if self.messages else []
-        title = " ".join(words) or "No prompt"
+        title = " ".join(words) or ("A picture" if self.messages and self.messages[0].images else "No prompt")
         return title if len(title) <= TITLE_LENGTH else title[: TITLE_LENGTH - 1] + "…"
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple, TypeVar
 from pydantic import Field
 
 from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.image_files import ImageLimits
 from tokenpace.engine.core.units import count
 from tokenpace.engine.core.validation import Validated
 
@@ -44,6 +45,10 @@ class Limits(Validated):
     kept_picture_bytes: Count = 1_000_000_000
     kept_picture_bytes_each: Count = 50_000_000
     history_views_per_minute: Count = 120
+
+    @property
+    def for_a_picture(self) -> ImageLimits:
+        return ImageLimits(self.picture_bytes, self.picture_pixels, self.pictures)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from tokenpace.engine.studies.evaluate.checks import as_text
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.evaluate.variants import only_names_columns
 from tokenpace.engine.studies.prompts.items import Item
+from tokenpace.engine.studies.prompts.pictures import Pictures
 from tokenpace.engine.studies.prompts.reader import read_items
 from tokenpace.engine.studies.quality.spec import QualityRequest
 
@@ -121,7 +122,8 @@ class Policy:
         settings = request.settings if request.ranks else self._settings(request.settings, length)
         targets = tuple(dict.fromkeys(map(self._target, request.targets)))
         request = request.model_copy(update={"targets": targets, "settings": settings})
-        reader, tokens = CaseReader(request, UNPACKED_TIMES * self.limits.upload_bytes), list[int]()
+        pictures = Pictures(limits=self.limits.for_a_picture)  # no folder, so a cell names no file of the server's
+        reader, tokens = CaseReader(request, UNPACKED_TIMES * self.limits.upload_bytes, pictures), list[int]()
         for variant in reader.variants:
             cases = list(itertools.islice(reader.under(variant), self.limits.evaluation_replies + 1))
             answers = request.choices or {as_text(case.expected) for case in cases}

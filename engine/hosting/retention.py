@@ -28,6 +28,7 @@ class Retention:
             self._trim_due = time.monotonic() + TRIM_EVERY_S
         try:
             self._engine.trim_visitors_history(self._limits.kept_runs, self._limits.kept_chats)
+            self._engine.trim_visitors_pictures(self._limits.kept_picture_bytes, self._limits.kept_picture_bytes_each)
         except TokenpaceError:
             log.info("Visitors' oldest runs and chats could not be deleted", exc_info=True)
 

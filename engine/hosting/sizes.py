@@ -10,6 +10,7 @@ from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.hosting.limits import Limits
 
 CHARACTERS_PER_TOKEN = 4
+PICTURE_TOKENS = 1_000
 MIN_TURN_CHARACTERS = 16  # an empty turn still costs its template's tokens
 
 
@@ -37,7 +38,19 @@ class Sizes:
         # A template may write an argument in every turn.
         size += sum(len(name) + len(str(value)) * len(turns) for name, value in request.template_arguments.items())
         self.characters(size)
-        return size // CHARACTERS_PER_TOKEN
+        return size // CHARACTERS_PER_TOKEN + self._pictures(request)
+
+    def _pictures(self, request: Request) -> int:
+        limits, images = self._limits, request.all_images
+        if len(images) > limits.pictures:
+            raise InputError(
+                f"The prompt has {len(images)} pictures, with any earlier turns; this server's limit is "
+                f"{limits.pictures}. Send fewer, or start a new chat."
+            )
+        for image in images:
+            limits.for_a_picture.check_bytes(len(image.data))
+            limits.for_a_picture.check_pixels(image.width, image.height)
+        return len(images) * PICTURE_TOKENS
 
     def replies(self, request: Request, follow_ups: Sequence[str] = ()) -> list[int]:
         """About how many tokens each turn reads and writes. A scored prompt counts once for each alternative."""

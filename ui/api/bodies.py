@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.image_files import ImageLimits
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.schemas import without_unique_items
 from tokenpace.engine.core.settings import SEED_LIMIT, Settings
@@ -15,7 +16,7 @@ from tokenpace.engine.core.tools import MAX_TOOLS
 from tokenpace.engine.core.validation import Text
 from tokenpace.ui.api.errors import ApiError
 from tokenpace.ui.api.fields import Fields
-from tokenpace.ui.api.messages import MAX_MESSAGES, MessageBody, NamedToolChoice, ToolDefinition
+from tokenpace.ui.api.messages import MAX_MESSAGES, MessageBody, NamedToolChoice, ToolDefinition, check_picture_count
 
 MAX_CHOICES = 64
 COMPLETION_MAX_TOKENS = 16
@@ -97,7 +98,7 @@ class Body(Fields):
     ignore_eos: bool = False
     prompt_cache_key: Text = Field(default="", max_length=200, description="Prompts are reused within one key.")
 
-    def requests(self, target: str) -> list[Request]:
+    def requests(self, target: str, limits: ImageLimits) -> list[Request]:
         """One for each choice, in their order."""
         raise NotImplementedError
 
@@ -174,14 +175,15 @@ class ChatBody(ChoicesBody):
     add_generation_prompt: bool | None = Field(default=None, description="The opposite of `continue_final_message`.")
     chat_template_kwargs: dict[str, Any] = Field(default={}, max_length=64)
 
-    def requests(self, target: str) -> list[Request]:
+    def requests(self, target: str, limits: ImageLimits) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs", "invalid_value")
         if self.add_generation_prompt == self.continue_final_message:
             message = "`add_generation_prompt` must be the opposite of `continue_final_message`. Leave it out."
             raise ApiError(400, message, "add_generation_prompt", "invalid_value")
         with refused_as("messages"):
-            messages = tuple(message.message() for message in self.messages)
+            check_picture_count((message.content for message in self.messages), limits)
+            messages = tuple(message.message(limits) for message in self.messages)
         with refused_as("tools"):
             tools = tuple(tool.function.tool() for tool in self.tools)
         choice = self.tool_choice
@@ -221,7 +223,7 @@ class CompletionBody(ChoicesBody):
     def _null_prompt_is_empty(cls, given: Any) -> Any:
         return {**given, "prompt": ""} if isinstance(given, dict) and given.get("prompt", "") is None else given
 
-    def requests(self, target: str) -> list[Request]:
+    def requests(self, target: str, limits: ImageLimits) -> list[Request]:
         if (choices := self.n * len(self.prompt)) > MAX_CHOICES:
             message = f"`n` times the number of prompts is {choices}; the limit is {MAX_CHOICES}. Send fewer at once."
             raise ApiError(400, message, "n", "invalid_value")

@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenpace.engine.core.errors import Cancelled
 from tokenpace.engine.core.events import Delta, Finished
+from tokenpace.engine.core.image_files import ImageLimits
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.exports.hosting import ServedTargets
 from tokenpace.engine.front import Front
@@ -29,9 +30,11 @@ _STREAM_HEADERS = [
 class GenerationResponse(Response):
     """Sends nothing before the first token, so that whatever fails until then has a status of its own."""
 
-    def __init__(self, engine: Front, served: ServedTargets, asked: ChoicesBody | ResponsesBody) -> None:
+    def __init__(
+        self, engine: Front, served: ServedTargets, asked: ChoicesBody | ResponsesBody, limits: ImageLimits
+    ) -> None:
         super().__init__()
-        self._engine, self._served, self._asked = engine, served, asked
+        self._engine, self._served, self._asked, self._limits = engine, served, asked, limits
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -60,7 +63,7 @@ class GenerationResponse(Response):
 
     def _start(self) -> tuple[Answer, Stream]:
         target = self._served.spelling(self._asked.model)
-        requests = self._asked.requests(str(target))
+        requests = self._asked.requests(str(target), self._limits)
         if target.remote and requests[0].logprobs is not None:
             raise ApiError(
                 400, "A remote target gives no `logprobs`. Leave it out.", "logprobs", "unsupported_parameter"

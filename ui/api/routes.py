@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 import tokenpace
 from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.image_files import IMAGE_LIMITS
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.exports.hosting import Policy, ServedTargets, Visitor
 from tokenpace.ui.api import shapes
@@ -73,11 +74,11 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Poli
 
     def respond(body: ChoicesBody | ResponsesBody, request: Request) -> GenerationResponse:
         if policy is None:
-            return GenerationResponse(engine, served, body)
+            return GenerationResponse(engine, served, body, IMAGE_LIMITS)
         caller = request.state.caller
         if not (caller.name or body.prompt_cache_key):  # strangers can share an address
             body = body.model_copy(update={"prompt_cache_key": uuid.uuid4().hex})
-        return GenerationResponse(Visitor(engine, policy, caller), served, body)
+        return GenerationResponse(Visitor(engine, policy, caller), served, body, policy.limits.for_a_picture)
 
     @v1.post("/chat/completions", response_model=shapes.ChatCompletion, responses=_STREAMED)
     async def create_chat_completion(body: ChatBody, request: Request) -> Response:

@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
-from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, RawOption, SamplingOptions, with_groups
+from tokenpace.ui.cli.options import (
+    AsJson,
+    EngineOptions,
+    ImageOption,
+    PromptOptions,
+    RawOption,
+    SamplingOptions,
+    with_groups,
+)
 from tokenpace.ui.cli.output import ReplyPrinter, Status, cancel_on_interrupt, print_json, print_table, print_text, say
 from tokenpace.ui.cli.stdin import read_prompt
 from tokenpace.ui.wording import common as wording
@@ -28,13 +36,16 @@ def compare(
         bool, typer.Option("--together", help="Run at the same time; the timings are then contended.")
     ] = False,
     as_json: AsJson = False,
+    image: ImageOption = None,
 ) -> None:
     """Send one prompt to several targets, timed in turns. A PROMPT of - reads standard input."""
+    from tokenpace.engine.core.images import Image
     from tokenpace.engine.core.request import Request
 
     with options.open() as engine:
         shared = {
             "prompt": read_prompt(prompt),
+            "images": [Image(path) for path in image or ()],
             "raw": raw,
             "settings": sampling.settings(engine),
             **prompting.fields(),

@@ -9,6 +9,7 @@ from tokenpace.engine.core.units import format_seconds
 from tokenpace.ui.cli.options import (
     AsJson,
     EngineOptions,
+    ImageOption,
     PromptOptions,
     RawOption,
     SamplingOptions,
@@ -33,21 +34,22 @@ def generate(
     model: TargetOption = DEFAULT_MODEL,
     raw: RawOption = False,
     as_json: AsJson = False,
+    image: ImageOption = None,
 ) -> None:
     """Stream one reply. A PROMPT of - reads standard input."""
+    from tokenpace.engine.core.images import Image
     from tokenpace.engine.core.request import Request
 
-    prompt = read_prompt(prompt)
+    asked = {"prompt": read_prompt(prompt), "images": [Image(path) for path in image or ()], "raw": raw}
     with options.open() as engine:
-        request = Request(
-            target=model, prompt=prompt, raw=raw, settings=sampling.settings(engine), **prompting.fields()
-        )
+        request = Request(target=model, settings=sampling.settings(engine), **asked, **prompting.fields())
         run = _show(engine.stream(request), echo=not as_json)
     if as_json:
         print_json(run)
     else:
         print(flush=True)
         figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
+        figures += wording.pictures(run)
         if run.reasoning_tokens:
             figures.append(f"{run.reasoning_tokens:,} of thought, answer after {format_seconds(run.answer_ttft_s)}")
         say(

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 RawOption = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
+ImageOption = Annotated[
+    list[Path] | None, Option("--image", metavar="FILE", help="A picture, for a vision model. Repeatable.")
+]
 TargetOption = Annotated[
     str, Option("--model", "-m", metavar="TARGET", help="MODEL[@DEVICE[/PRECISION]], or MODEL@ENDPOINT.")
 ]

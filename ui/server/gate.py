@@ -178,7 +178,8 @@ class Gate:
         # A form or a plain fetch on another website cannot send this type, and no preflight is ever granted.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise HTTPException(415, "Send the body as JSON, with the header `Content-Type: application/json`.")
-        return at_most(request, receive, MAX_API_BODY_BYTES)
+        pictures = 0 if request.scope["path"] == "/v1/completions" else self._site.image_limits.data_url_bytes
+        return at_most(request, receive, MAX_API_BODY_BYTES + pictures)
 
     async def _admit_to_page(
         self, request: HTTPConnection, receive: Receive, caller: Caller
@@ -189,7 +190,8 @@ class Gate:
                 policy.admission.rate.charge(caller.client)
                 receive = at_most(request, receive, policy.limits.upload_bytes, _FORM_BYTES)
             else:
-                receive = at_most(request, receive, 8 * policy.limits.prompt_characters + 4 * _FORM_BYTES)
+                typed = 8 * policy.limits.prompt_characters + 4 * _FORM_BYTES
+                receive = at_most(request, receive, typed + self._site.image_limits.data_url_bytes)
         gradio_routes.check_route(scope)
 
         def own_session(named: str) -> str:

@@ -14,6 +14,7 @@ import gradio as gr
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.core.image_files import IMAGE_LIMITS
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.exports.history import StorageStatus
@@ -56,6 +57,7 @@ class Site:
         self.targets = [engine.check_target(str(t)) if t.remote else _by_id(t, presets) for t in targets]
         self.served = ServedTargets(engine, self.targets, public=public, prepare=prepare, announce=announce)
         self.policy = Policy(engine, self.served, self.hosting.limits) if public else None
+        self.image_limits = self.hosting.limits.for_a_picture if public else IMAGE_LIMITS
         if public:
             self.targets = [Target.parse(offer.name) for offer in self.served.offers]
         self.default_target = self.targets[0] if self.targets else Target(DEFAULT_MODEL)

@@ -44,6 +44,11 @@ def figures(ttft_s: float | None, decode_tps: float | None, tokens: int) -> list
     return [*parts, *([] if decode_tps is None else [format_rate(decode_tps)]), count(tokens, "token")]
 
 
+def pictures(run: "Run") -> list[str]:
+    """Their share of the first token's time."""
+    return [] if run.image_s is None else [f"{format_seconds(run.image_s)} on {count(len(run.images), 'picture')}"]
+
+
 def marks(run: "Run | RunFigures") -> list[str]:
     shared = f"batch of {run.batch_size}" if run.batch_size > 1 else "contended"
     applying = {

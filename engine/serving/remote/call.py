@@ -51,7 +51,7 @@ class RemoteCall:
         self._unsent = [*asked, *(name for name in _LOCAL_REQUEST_FIELDS if name in given)]
         if self._unsent and kind == "api":
             raise InputError(f"A remote target cannot use {', '.join(self._unsent)}. Leave that out.")
-        messages = [message.model_dump() for message in request.conversation()]
+        messages = [message.model_dump(mode="json", context={"images": {}}) for message in request.conversation()]
         self.plain_prompt = "".join(message["content"] for message in messages)
         self.prompt = self.plain_prompt if request.raw else json.dumps(messages, ensure_ascii=False, indent=1)
         self._input = (
@@ -154,13 +154,20 @@ def _chat(request: Request, think: bool | None) -> dict[str, Any]:
 def _message(message: Message) -> dict[str, Any]:
     calls = [call.as_function() for call in message.tool_calls]
     extras = {"reasoning_content": message.reasoning, "tool_calls": calls, "tool_call_id": message.tool_call_id}
-    return {"role": message.role, "content": message.content} | {name: v for name, v in extras.items() if v}
+    return {"role": message.role, "content": message.openai_content()} | {name: v for name, v in extras.items() if v}
 
 
 def request_again(run: Run) -> Request:
+    def with_picture(value: dict[str, Any]) -> Any:
+        return next((image for image in run.images if image.digest == value.get("digest")), value)
+
     chat = run.runtime.details.get("path") != "/completions"
     try:
-        given = {"messages": json.loads(run.prompt)} if chat else {"prompt": run.prompt, "raw": True}
+        given = (
+            {"messages": json.loads(run.prompt, object_hook=with_picture)}
+            if chat
+            else {"prompt": run.prompt, "raw": True}
+        )
     except ValueError:  # an imported run can hold anything
         given = {"prompt": run.prompt}
     if asked := run.reply_format:

@@ -128,6 +128,7 @@ class RemoteExchange:
             workload=call.request.workload,
             owner=call.request.owner,
             remote=True,
+            images=tuple(call.request.all_images),
             **fields,
         )
 

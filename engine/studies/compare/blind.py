@@ -23,7 +23,7 @@ def shown(result: ComparisonResult) -> ComparisonResult:
     turns = (
         _anonymous(turn, result.order)
         if number < whole
-        else ComparedTurn(turn.prompt, (ComparedReply(),) * len(turn.replies))
+        else ComparedTurn(turn.prompt, (ComparedReply(),) * len(turn.replies), images=turn.images)
         for number, turn in enumerate(result.turns)
     )
     return replace(result, turns=tuple(turns), order=tuple(sorted(result.order)))
@@ -72,7 +72,7 @@ def _anonymous(turn: ComparedTurn, order: tuple[int, ...]) -> ComparedTurn:
     shuffled = (turn.replies[column] for column in order)
     replies = tuple(ComparedReply(text=r.text, reasoning=r.reasoning, answered=r.answered) for r in shuffled)
     warnings = sorted({warning for run in turn.runs.values() for warning in run.warnings})
-    return ComparedTurn(turn.prompt, replies, turn.raw, withheld_warnings=tuple(warnings))
+    return ComparedTurn(turn.prompt, replies, turn.raw, withheld_warnings=tuple(warnings), images=turn.images)
 
 
 def _vote_on(result: ComparisonResult, choice: int | str) -> Vote:

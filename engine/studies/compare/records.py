@@ -6,6 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from tokenpace.engine.core.events import Parted, Progress, Started
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.validation import Text, Validated
@@ -42,6 +43,10 @@ class ComparisonRequest(Validated):
     def prompt(self) -> str:
         return self.requests[0].conversation()[-1].content
 
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return self.requests[0].conversation()[-1].images
+
     def variant(self, column: int) -> str:
         return self.variants[column] if column < len(self.variants) else ""
 
@@ -77,6 +82,7 @@ class ComparedTurn:
     partings: tuple[Parted, ...] = ()
     withheld_warnings: tuple[str, ...] = ()
     """Those of a blind round's runs, without saying whose."""
+    images: tuple[Image, ...] = ()
 
     @property
     def runs(self) -> dict[int, Run]:
@@ -102,7 +108,7 @@ class ComparisonResult:
         messages = []
         for turn in self.turns[:turns]:
             if column < len(turn.replies) and (reply := turn.replies[column]).answered:
-                messages.append(Message(role="user", content=turn.prompt))
+                messages.append(Message(role="user", content=turn.prompt, images=turn.images))
                 messages.append(Message(role="assistant", content=reply.text, reasoning=reply.reasoning))
         return messages
 

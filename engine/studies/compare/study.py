@@ -29,7 +29,7 @@ class TurnWriter:
         self._columns = unfinished if request.only is None else [request.only]
         kept |= {column: ComparedReply(request.variant(column)) for column in self._columns}
         replies = tuple(kept.get(column, ComparedReply()) for column in range(max(kept) + 1))
-        turn = ComparedTurn(request.prompt, replies, request.requests[0].raw)
+        turn = ComparedTurn(request.prompt, replies, request.requests[0].raw, images=request.images)
         self._result = replace(earlier, turns=(*earlier.turns[: request.turn], turn), ready_for_vote=False)
         self._writing = False
         self._lock = threading.Lock()  # columns that run together report from several threads

@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
@@ -21,6 +22,7 @@ from tokenpace.engine.studies.prompts.cells import is_blank, normal, structured
 from tokenpace.engine.studies.prompts.formats import Row
 from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.prompts.layouts import EXPECTED_COLUMNS, ID_COLUMNS, to_item, with_prompt
+from tokenpace.engine.studies.prompts.pictures import PICTURE_COLUMNS, Pictures
 from tokenpace.engine.studies.prompts.reader import read_items
 
 BUILT_IN = "the built-in tasks"
@@ -46,8 +48,9 @@ def built_in_cases() -> list[dict[str, Any]]:
 
 
 class CaseReader:
-    def __init__(self, request: EvalRequest, max_bytes: int | None = None) -> None:
+    def __init__(self, request: EvalRequest, max_bytes: int | None = None, pictures: Pictures | None = None) -> None:
         self._request, file = request, request.file
+        self._pictures = pictures or Pictures(file.parent if file else Path())
         several = len(request.prompts) > 1
         self.variants = dict(zip(request.prompts, string.ascii_uppercase if several else [""], strict=False)) or {
             "": ""
@@ -104,7 +107,7 @@ class CaseReader:
         used = set(map(variable_name, template.variables)) if template else {normal(self._request.column)}
         if not column and len(found := [name for name in EXPECTED_COLUMNS if name in named.keys() - used]) > 1:
             raise InputError(f"The expected answer could be {' or '.join(map(repr, found))}. Name it with --expected.")
-        rest = {name: value for name, value in (cells or {}).items() if normal(name) != column}
+        rest = {name: value for name, value in (cells or {}).items() if normal(name) not in (column, *PICTURE_COLUMNS)}
         text = ""
         if template:
             if cells is None and not isinstance(row.value, str):
@@ -119,6 +122,7 @@ class CaseReader:
             item = to_item(row.value if cells is None else rest, row.line, self._request.column)
         if item.problem:
             raise InputError(item.problem)
+        item = self._pictures.added_to(item, {name: cell for name, cell in named.items() if name != column})
         expected = named.get(column) if column else item.expected
         own_id = next((named[name] for name in ID_COLUMNS if not is_blank(named.get(name))), number + 1)
         case = Case(number, own_id, item, None if is_blank(expected) else expected, text=text[:_LABEL_CHARACTERS])

@@ -5,6 +5,8 @@ import json
 import logging
 from typing import Any
 
+from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS
+
 log = logging.getLogger(__name__)
 
 
@@ -15,6 +17,11 @@ def normal(name: object) -> str:
 
 def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def shortened(value: Any) -> Any:
+    """A text that no prompt could hold is known by its start, and is not copied whole into an output."""
+    return f"{value[:200]}…" if isinstance(value, str) and len(value) > MAX_PROMPT_CHARACTERS else value
 
 
 def structured(value: Any) -> Any:

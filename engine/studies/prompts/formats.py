@@ -64,8 +64,10 @@ def open_rows(
     if file_format == "jsonl":
         return lambda: _json_rows(file), list(file.notes)
     if file_format == "csv":
-        header = table.csv_header(file.lines(), column, path.name)
-        rows, notes = _table(lambda: table.csv_cells(file.lines(), header, path.name), header, path.name)
+        header = table.csv_header(file.line_starts(table.LONGEST_LINE), column, path.name)
+        rows, notes = _table(
+            lambda: table.csv_cells(file.line_starts(table.LONGEST_LINE), header, path.name), header, path.name
+        )
         return rows, file.notes + notes
     if column:
         raise InputError(f"{path.name} is read as plain text, which has no columns.")
@@ -78,8 +80,9 @@ def _check_size(path: Path, size: int, max_bytes: int | None) -> None:
 
 
 def _text_rows(file: TextFile) -> Iterator[Row]:
-    lines = (line.strip().strip(_INVISIBLE).strip() for line in file.lines())
-    return (Row(number, line) for number, line in enumerate(lines, 1) if line)
+    for number, line in enumerate(file.line_starts(table.LONGEST_LINE), 1):
+        if text := line.strip().strip(_INVISIBLE).strip():
+            yield Row(number, text)
 
 
 def _json_rows(file: TextFile) -> Iterator[Row]:

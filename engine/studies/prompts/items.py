@@ -9,6 +9,7 @@ from pydantic import BeforeValidator
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.studies.prompts.cells import shortened
 
 Prompts = Annotated[tuple[Any, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 
@@ -45,7 +46,7 @@ class Item:
     def context(self) -> str:
         """The last thing that the model is asked."""
         text = self.follow_ups[-1] if self.follow_ups else self.messages[-1].content if self.messages else self.prompt
-        return (text or "").encode(errors="replace").decode()  # a refused prompt is still written out
+        return shortened(text or "").encode(errors="replace").decode()  # a refused prompt is still written out
 
     def conversation(self) -> list[Message]:
         """What the first reply answers."""

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.request import Message
+from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS, Message
 from tokenpace.engine.core.settings import Settings
-from tokenpace.engine.studies.prompts.cells import is_blank, normal, structured
+from tokenpace.engine.studies.prompts.cells import is_blank, normal, shortened, structured
 from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.prompts.messages import plain_calls, to_message, tool_use
 
@@ -108,7 +108,10 @@ def _checked(item: Item, row: Mapping[str, Any], sources: tuple[str, ...]) -> It
         return _read(item, row, sources)
     except InputError as error:
         text = row[sources[-1]]
-        return replace(item, prompt=text if isinstance(text, str) else None, problem=str(error))
+        columns = {name: shortened(cell) for name, cell in item.columns.items()}
+        return replace(
+            item, prompt=shortened(text) if isinstance(text, str) else None, columns=columns, problem=str(error)
+        )
 
 
 def _read(item: Item, row: Mapping[str, Any], sources: tuple[str, ...]) -> Item:
@@ -122,6 +125,8 @@ def _read(item: Item, row: Mapping[str, Any], sources: tuple[str, ...]) -> Item:
     item = replace(item, settings=_settings(row), tool_use=tool_use(row))
     if isinstance(asked, list | tuple) and asked:
         item = _turns(item, asked) if all(isinstance(turn, str) for turn in asked) else _chat(item, asked)
+    elif isinstance(asked, str) and len(asked) > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
     elif is_blank(asked):
         raise InputError("The prompt is empty.")
     elif isinstance(asked, str):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.tools import Tool, ToolCall
 from tokenpace.engine.studies.prompts.cells import normal, structured
@@ -25,10 +26,10 @@ def to_message(value: Any) -> Message:
         raise InputError('expected an object with "role" and "content", or with "from" and "value".')
     fields = {normal(key): field for key, field in value.items()}
     role, content = normal(fields.get("role") or fields.get("from")), fields.get("content", fields.get("value"))
+    images = []
     if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise InputError("it has a part that is not text.")
-        content = "".join(part["text"] for part in content)
+        images = [_picture(part) for part in content if not _is_text(part)]
+        content = "".join(part["text"] for part in content if _is_text(part))
     calls = to_calls(fields.get("tool_calls") or [])
     return Message(
         role=_ROLES.get(role, role),
@@ -36,7 +37,19 @@ def to_message(value: Any) -> Message:
         reasoning=fields.get("reasoning_content") or fields.get("reasoning") or "",
         tool_calls=calls,
         tool_call_id=fields.get("tool_call_id"),
+        images=images or fields.get("images") or (),
     )
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+def _picture(part: Any) -> Image:
+    match part:
+        case {"image_url": {"url": str(url)}} | {"image_url": str(url)}:
+            return Image.from_url(url)
+    raise InputError("it has a part that is neither text nor an image_url.")
 
 
 def to_tools(value: Any) -> tuple[Tool, ...]:

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.studies.prompts.cells import normal, shortened
 from tokenpace.engine.studies.prompts.formats import InputFormat, Row, Rows, open_rows
 from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.prompts.layouts import CHAT_COLUMNS, to_item
+from tokenpace.engine.studies.prompts.pictures import PICTURE_COLUMNS
 
 
 @dataclass
@@ -38,7 +40,7 @@ class PromptSet:
 
     def item(self, row: Row) -> Item:
         if row.problem:
-            return Item(row.line, prompt=row.value, problem=row.problem)
+            return Item(row.line, prompt=shortened(row.value), problem=row.problem)
         return to_item(row.value, row.line, self.column)
 
     def survey(self) -> PromptSurvey:
@@ -66,6 +68,8 @@ class PromptSet:
         if guessed and not self.column:
             named = ", or ".join(" and ".join(map(repr, names)) for names in guessed)
             found.notes.append(f"Prompts were read from the column {named}. --column chooses another.")
+        if pictured := [name for name in found.columns if normal(name) in PICTURE_COLUMNS]:
+            found.notes.append(f"The column {pictured[0]!r} is not shown to the model. Put pictures in `messages`.")
         if settings:
             found.notes.append(f"Rows that set their own {', '.join(settings)} use that, not the common setting.")
         return found

@@ -12,6 +12,7 @@ from tokenpace.engine.studies.prompts.cells import normal
 from tokenpace.engine.studies.prompts.layouts import CHAT_COLUMNS, TEXT_COLUMNS
 
 HEADER_SEARCH_LINES = 50
+LONGEST_LINE = 8 * MAX_PROMPT_CHARACTERS  # also room for a picture, as a data URL
 _HEADER_NAMES = ("prompt", *TEXT_COLUMNS, *CHAT_COLUMNS, "custom_id")
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # a file with one column: commas and semicolons are part of the prompt
@@ -116,14 +117,24 @@ def csv_cells(lines: Iterable[str], header: Header, file_name: str) -> Iterator[
             except csv.Error:  # spaces after a closing quote are invisible in an editor, and strict CSV forbids them
                 cells = parse([*taken[:-1], taken[-1].rstrip("\n").rstrip(" ")])
         except csv.Error as error:
+            if sum(map(len, taken)) >= LONGEST_LINE:
+                raise _too_long(file_name, line) from error
             raise InputError(
                 f"{file_name}, line {line}: a quoted cell is not closed properly. "
                 'Put the whole cell in quotes, and write each " inside it as "".'
             ) from error
         if cells is None:
             return
+        if any(len(text) >= LONGEST_LINE for text in taken):
+            raise _too_long(file_name, line)
         yield line, cells
         line += len(taken)
+
+
+def _too_long(file_name: str, line: int) -> InputError:
+    return InputError(
+        f"{file_name}, line {line}: a row can have {LONGEST_LINE:,} characters at most. Shorten it, or close its quotes."
+    )
 
 
 def named_rows(rows: Iterable[Cells], header: Header, file_name: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -144,7 +155,7 @@ def named_rows(rows: Iterable[Cells], header: Header, file_name: str) -> Iterato
 
 
 def allow_long_cells() -> None:
-    csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_PROMPT_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
 
 
 def _noting(lines: Iterable[str], note: Callable[[str], None]) -> Iterator[str]:

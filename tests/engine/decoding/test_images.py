@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.tiny_vision import KINDS, noise, reference, save_vision_model
-from tokenpace import Image, InputError, Message, Request, Settings
+from tokenpace import Image, Message, Request, Settings
 
 GREEDY = Settings(temperature=0, max_tokens=8)
 ONE, OTHER, TALL = Image(noise(1)), Image(noise(2)), Image(noise(3, (40, 90)))

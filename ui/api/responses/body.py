@@ -6,13 +6,21 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.image_files import ImageLimits
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.tools import MAX_TOOLS, ToolCall
 from tokenpace.engine.core.validation import Text
 from tokenpace.ui.api.bodies import ANY_OBJECT, Body, Effort, JsonSchema, Length, refused_as, thinking_at
 from tokenpace.ui.api.errors import ApiError
 from tokenpace.ui.api.fields import Fields
-from tokenpace.ui.api.messages import MAX_MESSAGES, Content, FunctionDefinition, FunctionName, text_of
+from tokenpace.ui.api.messages import (
+    MAX_MESSAGES,
+    Content,
+    FunctionDefinition,
+    FunctionName,
+    check_picture_count,
+    said_in,
+)
 
 LOGPROBS = "message.output_text.logprobs"
 _STATEFUL = ("previous_response_id", "conversation")
@@ -97,12 +105,13 @@ class ResponsesBody(Body):
     previous_response_id: str | None = Field(default=None, description="Refused, since no response is kept.")
     conversation: Any = Field(default=None, description="Refused likewise.")
 
-    def requests(self, target: str) -> list[Request]:
+    def requests(self, target: str, limits: ImageLimits) -> list[Request]:
         if stateful := next((name for name in _STATEFUL if getattr(self, name) is not None), None):
             message = f"Tokenpace keeps no responses, so `{stateful}` cannot be used. Send all the turns in `input`."
             raise ApiError(400, message, stateful, "unsupported_parameter")
         with refused_as("input"):
-            messages = _conversation(self.instructions, self.input)
+            check_picture_count(map(_content_of, self.input), limits)
+            messages = _conversation(self.instructions, self.input, limits)
         with refused_as("tools"):
             tools = tuple(tool.tool() for tool in self.tools)
         forced = None if isinstance(self.tool_choice, str) else self.tool_choice.name
@@ -123,7 +132,11 @@ class ResponsesBody(Body):
         return "text.format", {"text": None, "json_object": ANY_OBJECT, "json_schema": asked.definition}[asked.type]
 
 
-def _conversation(instructions: str, items: Iterable[InputItem]) -> tuple[Message, ...]:
+def _content_of(item: InputItem) -> Content:
+    return item.content if isinstance(item, MessageItem) else item.output if isinstance(item, CallOutputItem) else []
+
+
+def _conversation(instructions: str, items: Iterable[InputItem], limits: ImageLimits) -> tuple[Message, ...]:
     """The assistant's thought, text and calls are items of their own here, and one message for a chat template."""
     turns: list[dict[str, Any]] = [{"role": "system", "content": instructions}] if instructions else []
 
@@ -133,20 +146,23 @@ def _conversation(instructions: str, items: Iterable[InputItem]) -> tuple[Messag
         return turns[-1]
 
     for item in items:
+        said = said_in(_content_of(item), limits)
+        if said["images"] and isinstance(item, MessageItem) and item.role != "user":
+            raise InputError("only the user's messages and a tool's results have pictures.")
         match item:
             case ReasoningItem():
                 assistant()["reasoning"] += "\n".join(part.text for part in item.content or item.summary)
             case CallItem():
                 assistant()["tool_calls"].append(ToolCall(id=item.call_id, name=item.name, arguments=item.arguments))
             case CallOutputItem():
-                turns.append({"role": "tool", "content": text_of(item.output), "tool_call_id": item.call_id})
+                turns.append({"role": "tool", **said, "tool_call_id": item.call_id})
             case MessageItem(role="assistant"):
                 turn = assistant()
-                turn["content"] = "\n".join(filter(None, [turn["content"], text_of(item.content)]))
+                turn["content"] = "\n".join(filter(None, [turn["content"], said["content"]]))
             case MessageItem(role="system" | "developer") if [turn["role"] for turn in turns] == ["system"]:
-                turns[0]["content"] += f"\n\n{text_of(item.content)}"  # many templates take only one
+                turns[0]["content"] += f"\n\n{said['content']}"  # many templates take only one
             case MessageItem():
-                turns.append({"role": "user" if item.role == "user" else "system", "content": text_of(item.content)})
+                turns.append({"role": "user" if item.role == "user" else "system", **said})
     if all(turn["role"] == "assistant" and not turn["content"] for turn in turns):
         raise InputError("it holds no message.")
     return tuple(Message(**turn) for turn in turns)

@@ -12,9 +12,11 @@ from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.live_reply import LiveReply
 from tokenpace.ui.web.widgets.markdown import GrowingMarkdown, render_markdown, split_thinking
 from tokenpace.ui.web.widgets.markup import escape
+from tokenpace.ui.web.widgets.pictures import thumbnails
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording.problems import LABELS
 
+_ASK_AGAIN = markup.button("Ask again", "regenerate")  # shown only for a last message that has no reply
 _MARKER = "\ue000"
 _PARTING_MARK = '<mark class="tp-part" title="The replies part here"></mark>'
 
@@ -34,8 +36,8 @@ def render_message(
     if message.role == "tool":
         body = markup.note("The tool's result") + _plain(message.content)
     elif message.role == "user":
-        body = _plain(message.content)
-        actions += [] if index is None else [markup.button("Edit", "edit", index=index)]
+        body = thumbnails(message.images) + (_plain(message.content) if message.content or not message.images else "")
+        actions += [] if index is None else [markup.button("Edit", "edit", index=index), _ASK_AGAIN]
     else:
         body = _reply_body(message, run, raw, parts_at) + _calls(message.tool_calls, answerable=index is not None)
         actions += [] if raw else [markup.button("Plain text", "plain")]
@@ -136,7 +138,7 @@ def _figures_line(target: str, figures: Sequence[str], marks: Sequence[str], pal
 
 def run_line(run: Run, palette: Palette) -> str:
     """Its name, first token and speed, and whatever changes how they or the text should be read."""
-    speeds = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)[:-1]
+    speeds = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)[:-1] + wording.pictures(run)
     if run.reasoning_tokens:
         answered = "" if run.answer_ttft_s is None else f", answer after {format_seconds(run.answer_ttft_s)}"
         speeds.append(f"thought for {count(run.reasoning_tokens, 'token')}{answered}")

@@ -13,6 +13,7 @@ from tokenpace.ui.web.tabs.chat.saved import SavedChats
 from tokenpace.ui.web.tabs.chat.tools import EXAMPLE, read_tools, write_tools
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.picker import Values, target_picker
+from tokenpace.ui.web.widgets.pictures import attachments
 from tokenpace.ui.web.widgets.prompt_controls import PromptControls
 from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
 
@@ -29,7 +30,7 @@ class ChatLayout:
                 self.picker = target_picker(site, opened)
                 gr.HTML(_SWITCHES, js_on_load=markup.script("chat.js"), apply_default_css=False, elem_id="tp-switches")
             with gr.Column(elem_id="tp-middle"):
-                self._lay_out_conversation()
+                self._lay_out_conversation(site)
             with gr.Column(elem_id="tp-chats"):
                 self.new = gr.Button("New chat", size="md", elem_id="tp-new")
                 self.saved = SavedChats(site, address)
@@ -44,12 +45,13 @@ class ChatLayout:
                 self._raw = gr.Checkbox(label="Raw mode", info="Continue the text, with no template or system prompt")
         self.setup = [*self.picker.inputs, self._raw, self._tools, *self._prompting.inputs, *self._sampling.inputs]
 
-    def _lay_out_conversation(self) -> None:
+    def _lay_out_conversation(self, site: Site) -> None:
         with gr.Column(elem_id="tp-log"):
             self.transcript = transcript_area()
             self.live = markup.live_panel(elem_id="tp-live")
         self.problem = markup.panel(elem_id="tp-problem")
         with gr.Row(elem_id="tp-compose"):
+            self.pictures = attachments(site.image_limits)
             self.message = gr.Textbox(
                 label="Message", placeholder="Type a message", container=False, max_lines=8, autofocus=True
             )

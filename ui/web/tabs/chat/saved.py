@@ -57,19 +57,20 @@ class SavedChats:
             if event.action == "rename":
                 conversations.rename(str(event.id), str(event.name))
                 return self.render(search, current, visitor)
-            chat = conversations.open(str(event.id))
+            chat = self._site.hide(conversations.open(str(event.id)))
         except TokenpaceError as error:
             log.info("A saved chat could not be renamed or exported", exc_info=True)
             return markup.error(error) + self.render(search, current, visitor)
         suffix, text = ("json", as_json(chat)) if event.action == "json" else ("md", as_markdown(chat))
         name = "-".join(re.findall(r"\w+", chat.title)) or "chat"
-        return gr.update(file={"id": uuid.uuid4().hex, "name": f"{name}.{suffix}", "text": self._site.hide(text)})
+        return gr.update(file={"id": uuid.uuid4().hex, "name": f"{name}.{suffix}", "text": text})
 
 
 def as_markdown(chat: Conversation) -> str:
     parts = [f"# {chat.title}", f"Last answered by `{chat.setup.target}`."]
     for message in _turns(chat):
         parts += [f"## {message.role.capitalize()}", textwrap.indent(message.reasoning, "> ", lambda line: True)]
+        parts += [f"![A picture]({image.data_url()})" for image in message.images]
         parts += [message.content, *(f"Calls `{call.name}` with `{call.arguments}`" for call in message.tool_calls)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -79,7 +80,8 @@ def as_json(chat: Conversation) -> str:
     messages = []
     for message in _turns(chat):
         calls = [call.as_function() for call in message.tool_calls]
-        messages.append(message.model_dump() | ({"tool_calls": calls} if calls else {}))
+        said = message.model_dump(exclude={"images"}) | {"content": message.openai_content()}
+        messages.append(said | ({"tool_calls": calls} if calls else {}))
     settings = chat.setup.settings.model_dump(mode="json", exclude_defaults=True)
     exported = {"title": chat.title, "model": chat.setup.target, "settings": settings, "messages": messages}
     tools = {"tools": [tool.as_function() for tool in chat.setup.tools]} if chat.setup.tools else {}

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tokenpace.engine.core.errors import Cancelled, InputError, StorageError, brief
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.exports.history import ChatMessage, ChatSetup, Conversation
 from tokenpace.engine.front import Front
 from tokenpace.ui.web.frames import FRAME_S
+from tokenpace.ui.web.tabs.chat.saving import ChatSaving
 from tokenpace.ui.web.widgets.live_reply import LiveReply
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,9 @@ class ChatReply(LiveReply):
     typed: str
     replacing: int | None
     """The place of the message that `typed` is an edit of."""
+    attached: tuple[Image, ...] = ()
     outcome: Conversation | None = None
+    stopped_by_hand: bool = False
     saved: bool = False
     watched_at: float = field(default_factory=time.monotonic)
     done: threading.Event = field(default_factory=threading.Event)
@@ -60,28 +64,37 @@ class ChatSession:
         with self._lock:
             if (live := self.live) is None or self.busy:
                 return None
-            if live.outcome and live.run:
-                self.conversation, self.runs[live.run.id] = live.outcome, live.run
+            if live.run:
+                self.runs[live.run.id] = live.run
+            if live.outcome:
+                self.conversation = live.outcome
                 self._saved = live.outcome.messages if live.saved else self._saved
             self.live = None
             return live
 
-    def send(self, text: str, setup: ChatSetup, replacing: int | None = None) -> None:
-        """With `replacing`, the text takes that message's place and the later ones go."""
-        if not text.strip() and not setup.raw:
-            raise InputError("Type a message first.")
+    def send(self, text: str, setup: ChatSetup, replacing: int | None = None, images: tuple[Image, ...] = ()) -> None:
+        """With `replacing`, the text takes that message's place, beside its pictures, and the later ones go."""
         with self._lock:
             self.settle()
-            earlier = self.conversation.messages[:replacing]
-            messages = [*earlier, ChatMessage(role="user", content=text)] if text or not earlier else earlier
-            self._start(messages, setup, text, replacing)
+            messages = self.conversation.messages[:replacing]
+            edited = self.conversation.messages[len(messages) :][:1]
+            asked = ChatMessage(role="user", content=text, images=edited[0].images if edited else images)
+            if not (text.strip() or asked.images or setup.raw):
+                raise InputError("Type a message first.")
+            if messages and messages[-1].role == "user":  # it got no reply, and templates want the roles in turn
+                before = messages.pop()
+                joined = "\n\n".join(filter(None, [before.content, text]))
+                asked = ChatMessage(role="user", content=joined, images=before.images + asked.images)
+            if asked.content or asked.images or not messages:
+                messages.append(asked)
+            self._start(messages, setup, text, replacing, images)
 
     def regenerate(self, setup: ChatSetup) -> None:
         with self._lock:
             self.settle()
-            if len(self.conversation.messages) < 2:
+            if not (messages := self.conversation.messages):
                 raise InputError("There is no reply to regenerate. Send a message first.")
-            self._start(self.conversation.messages[:-1], setup, "", None)
+            self._start(messages[:-1] if messages[-1].role == "assistant" else messages, setup, "", None)
 
     def answer_calls(self, results: Sequence[str], setup: ChatSetup) -> None:
         """Goes on with what the tools returned: one result for each call of the last reply."""
@@ -108,46 +121,66 @@ class ChatSession:
 
     def stop(self) -> None:
         if live := self.live:
+            live.stopped_by_hand = True
             live.stream.cancel()
 
     def finish(self) -> None:
         """Stop, and give what was written the time to be saved."""
-        if live := self.live:
-            live.stream.cancel()
-            if live.started:
-                live.done.wait(SAVE_WAIT_S)
+        self.stop()
+        if (live := self.live) and live.started:
+            live.done.wait(SAVE_WAIT_S)
 
-    def _start(self, messages: list[ChatMessage], setup: ChatSetup, typed: str, replacing: int | None) -> None:
+    def _start(
+        self,
+        messages: list[ChatMessage],
+        setup: ChatSetup,
+        typed: str,
+        replacing: int | None,
+        attached: tuple[Image, ...] = (),
+    ) -> None:
         if self.busy:
             raise InputError("A reply is being written. Wait for it, or press Stop.")
         draft = self.conversation.model_copy(update={"setup": setup, "messages": messages})
-        self.live = ChatReply(self._engine.stream(setup.request(messages), kind="chat"), draft, typed, replacing)
+        stream = self._engine.stream(setup.request(messages), kind="chat")
+        self.live = ChatReply(stream, draft, typed, replacing, attached)
+        saving = ChatSaving(self._engine.conversations, self.conversation, self._saved)
         # A thread of its own, so that the reply is saved even if the tab is closed.
-        threading.Thread(target=self._follow, args=(self.live, self._saved), name="tokenpace-chat").start()
+        threading.Thread(target=self._follow, args=(self.live, saving), name="tokenpace-chat").start()
 
-    def _follow(self, live: ChatReply, stored: list[ChatMessage]) -> None:
+    def _follow(self, live: ChatReply, saving: ChatSaving) -> None:
         try:
-            for events in live.stream.chunks(FRAME_S / 2):
-                if not live.started:  # a download may well outlast a visit
-                    live.watched_at = time.monotonic()
-                live.absorb(events)
-                if time.monotonic() - live.watched_at > UNWATCHED_S:
-                    live.stream.cancel()
-            self._keep(live, stored)
-        except Cancelled:
-            pass  # asked for, and no failure
+            saving.keep_question(live.draft)
+            _end(live, saving, cancelled=_follow_stream(live))
         except Exception as error:
             log.info("A chat's reply failed, or was not saved", exc_info=True)
             unsaved = isinstance(error, StorageError) and live.run
             live.problem = f"This chat was not saved. {error}" if unsaved else brief(error)
         finally:
+            if not live.outcome:
+                saving.take_back()
             live.done.set()
 
-    def _keep(self, live: ChatReply, stored: list[ChatMessage]) -> None:
-        if not (run := live.run):
-            return
-        if not (run.token_ids or run.text or run.reasoning) and run.finish_reason in ("error", "cancelled"):
-            live.problem, live.run = run.error, None
-            return
+
+def _follow_stream(live: ChatReply) -> bool:
+    """Whether it was cancelled."""
+    try:
+        for events in live.stream.chunks(FRAME_S / 2):
+            if not live.started:  # a download may well outlast a visit
+                live.watched_at = time.monotonic()
+            live.absorb(events)
+            if time.monotonic() - live.watched_at > UNWATCHED_S:
+                live.stream.cancel()
+    except Cancelled:
+        return True
+    return bool(live.run and live.run.finish_reason == "cancelled")
+
+
+def _end(live: ChatReply, saving: ChatSaving, cancelled: bool) -> None:
+    run = live.run
+    if run and (run.token_ids or run.text or run.reasoning or run.finish_reason not in ("error", "cancelled")):
         live.outcome = live.draft.model_copy(update={"messages": [*live.draft.messages, ChatMessage.of(run)]})
-        live.outcome, live.saved = self._engine.conversations.save(live.outcome, over=stored), True
+        live.outcome, live.saved = saving.keep_reply(live.outcome), True
+        return
+    live.problem, live.run = run.error if run else None, None
+    if cancelled and not live.stopped_by_hand:  # the server is stopping, or the page is gone: no box can take it back
+        live.outcome, live.saved = saving.question, saving.question is not None

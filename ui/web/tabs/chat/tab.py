@@ -21,6 +21,7 @@ from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.inspector import Inspector
 from tokenpace.ui.web.widgets.markup import FOLLOW_UP, QUIET
 from tokenpace.ui.web.widgets.picker import Values
+from tokenpace.ui.web.widgets.pictures import read_attached
 from tokenpace.ui.web.widgets.transcript import LiveView
 
 log = logging.getLogger(__name__)
@@ -54,12 +55,13 @@ class ChatTab:
             ui.live,
             ui.problem,
             ui.message,
+            ui.pictures,
             ui.unanswered,
             ui.send,
             ui.stop,
             ui.saved.panel,
         ]
-        gr.on([ui.message.submit, ui.send.click], self._send, {*state, *ui.setup}, view, **QUIET)
+        gr.on([ui.message.submit, ui.send.click], self._send, {*state, *ui.setup, ui.pictures}, view, **QUIET)
         ui.transcript.action(self._act, {*state, *ui.setup}, view, **QUIET)
         ui.transcript.stale(self._send_again, state, view, **QUIET)
         ui.stop.click(self._stop, **QUIET)
@@ -75,8 +77,12 @@ class ChatTab:
         text, chat = values[self._ui.message] or "", self._pages.get(visitor.session_hash)
         if chat and chat.session.busy and not text.strip():  # Enter, pressed twice
             return {self._ui.problem: ""}
-        updates = self._begin(values, visitor, lambda session, setup: session.send(text, setup))
-        return updates | ({self._ui.message: ""} if self._ui.live in updates else {})
+
+        def start(session: ChatSession, setup: ChatSetup) -> None:
+            session.send(text, setup, images=read_attached(values[self._ui.pictures], self._site.image_limits))
+
+        updates = self._begin(values, visitor, start)
+        return updates | ({self._ui.message: "", self._ui.pictures: []} if self._ui.live in updates else {})
 
     def _act(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
         def start(session: ChatSession, setup: ChatSetup) -> None:
@@ -119,7 +125,7 @@ class ChatTab:
             chat = self._switch(visitor, self._find(visitor, str(event.item)))
         except TokenpaceError as error:
             chat = self._switch(visitor, self._new_session(visitor))
-            if not (event.reloaded and isinstance(error, InputError)):  # a chat with no reply yet was never saved
+            if not (event.reloaded and isinstance(error, InputError)):  # its only message was taken back
                 problem = self._refusal(error)
         session = chat.session
         conversation = session.live.draft if session.live else session.conversation
@@ -159,16 +165,18 @@ class ChatTab:
         """Also gives back what was sent and never answered: to its editor, or else to the message box."""
         ui, reply = self._ui, chat.session.settle()
         ended, chat.left = reply or chat.left, None
-        if reply and not reply.run and reply.replacing is not None:
+        if reply and not reply.outcome and reply.replacing is not None:
             extras["refused"], unanswered = [reply.replacing, reply.typed], ""
         elif ended:
-            unanswered = "" if ended.run else ended.typed
+            unanswered = "" if ended.outcome else ended.typed
         else:  # after a reload or a restart, only the browser knows what was sent
-            asked = [message.content for message in chat.session.conversation.messages[-2:-1]]
+            asked = [message.content for message in chat.session.conversation.messages[-2:] if message.role == "user"]
             unanswered = "" if chat.session.live or values[ui.unanswered] in asked else values[ui.unanswered]
         updates = self._show(chat, **extras)
         if unanswered and unanswered != values[ui.message]:
             updates[ui.message] = "\n".join(filter(None, [unanswered, values[ui.message]]))
+        if ended and ended.attached and not ended.outcome:
+            updates[ui.pictures] = [image.data_url() for image in ended.attached]
         if reply and reply.problem:
             updates[ui.problem] = markup.error(reply.problem)
         return updates | self._saved_list(values, updates[self._address], visitor)

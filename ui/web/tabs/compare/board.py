@@ -10,6 +10,7 @@ from tokenpace.engine.exports.studies import Study
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.live_reply import LiveReply
 from tokenpace.ui.web.widgets.markup import escape
+from tokenpace.ui.web.widgets.pictures import thumbnails
 from tokenpace.ui.web.widgets.transcript import LiveView, render_message
 from tokenpace.ui.wording import common as wording
 
@@ -103,7 +104,9 @@ class Board:
         return f"It did not see {which}, so it has less of the conversation."
 
     def _row(self, turn: ComparedTurn, cells: Sequence[str], below: str) -> str:
-        question = f'<p class="tp-question">{escape(turn.prompt)}</p>'
+        question = thumbnails(turn.images) + (
+            f'<p class="tp-question">{escape(turn.prompt)}</p>' if turn.prompt else ""
+        )
         return f'<div class="tp-turn">{question}<div class="tp-replies">{"".join(cells)}</div>{below}</div>'
 
 

@@ -105,12 +105,11 @@ class CompareForm:
         return {box: value for column, target in pairs for box, value in column.picker.show(target).items()}
 
     def read(
-        self, values: Values, prompt: str, earlier: ComparisonResult, turn: int, only: int | None = None
+        self, values: Values, question: Message, earlier: ComparisonResult, turn: int, only: int | None = None
     ) -> ComparisonRequest:
         shared = self._prompting.read(values) | {"settings": self._sampling.read(values)}
         if values[self._raw]:
             shared |= {"raw": True, "system": None, "template": None}
-        question = Message(role="user", content=prompt)
         read = [
             column.read(values, shared, [*earlier.conversation(index, turn), question])
             for index, column in enumerate(self._columns[: values[self._count]])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import gradio as gr
 
 from tokenpace.engine.core.errors import InputError, StorageError, TokenpaceError
+from tokenpace.engine.core.request import Message
 from tokenpace.engine.exports.compare import ComparisonRequest, ComparisonResult
 from tokenpace.engine.exports.studies import Study
 from tokenpace.ui.web.plots.runs import as_plot, race_figure
@@ -17,6 +18,7 @@ from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.inspector import Inspector
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values
+from tokenpace.ui.web.widgets.pictures import attachments, read_attached
 from tokenpace.ui.web.widgets.studies import StudyView, Updates
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ class CompareTab:
                 self._ballot = markup.panel(elem_id="tp-ballot")
                 problem.render()
                 with gr.Row():
+                    self._pictures = attachments(site.image_limits)
                     self._message = gr.Textbox(
                         label="Message to all", placeholder="One message for every column", container=False, max_lines=8
                     )
@@ -63,7 +66,7 @@ class CompareTab:
             fresh=lambda visitor: self._form.defaults(),
         )
         inputs = {view.current, *self._form.inputs}
-        asked = {*inputs, self._message}, [*view.outputs, self._message]
+        asked = {*inputs, self._message, self._pictures}, [*view.outputs, self._message, self._pictures]
         gr.on([self._message.submit, send.click], self._send, *asked, **QUIET).then(None, js=_REVEAL, **QUIET)
         self._form.describe_targets_after(view.ended)
         self._turns.action(self._retry, inputs, view.outputs, **QUIET)
@@ -96,19 +99,21 @@ class CompareTab:
             study = view.study(values, visitor)
             if study and not study.done:
                 return view.updates(study, visitor) | view.refusal(InputError(_WRITING))
-            if not prompt.strip():
+            images = read_attached(values[self._pictures], self._site.image_limits)
+            if not (prompt.strip() or images):
                 raise InputError("Type a message first.")
+            question = Message(role="user", content=prompt, images=images)
             earlier, form = study and study.latest, view.form_of(values)
             if study and earlier and earlier.blind == earlier.hidden == values[self._form.blind]:
-                request = self._form.read(values, prompt, earlier, len(earlier.turns))
+                request = self._form.read(values, question, earlier, len(earlier.turns))
                 if earlier.hidden and _contenders(request) != _contenders(study.request):
                     raise InputError("The columns have changed since this blind round began. Vote, or start a new one.")
                 study = studies.resume(study.id, request, form=form)
             else:
-                study = studies.start(self._form.read(values, prompt, ComparisonResult(), 0), form=form)
+                study = studies.start(self._form.read(values, question, ComparisonResult(), 0), form=form)
         except TokenpaceError as error:
             return view.refusal(error)
-        return view.updates(study, visitor) | {self._message: ""}
+        return view.updates(study, visitor) | {self._message: "", self._pictures: []}
 
     def _retry(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
         view, studies = self._view, self._site.engine_for(visitor).studies
@@ -116,7 +121,8 @@ class CompareTab:
             study = studies.open(str(values[view.current]))
             if not study.done or not (earlier := study.latest) or int(event.turn) != len(earlier.turns) - 1:
                 return view.updates(study, visitor)  # another window has gone on with it
-            request = self._form.read(values, earlier.turns[-1].prompt, earlier, int(event.turn), int(event.column))
+            question = Message(role="user", content=earlier.turns[-1].prompt, images=earlier.turns[-1].images)
+            request = self._form.read(values, question, earlier, int(event.turn), int(event.column))
             request = request.model_copy(update={"blind": earlier.blind})
             return view.updates(studies.resume(study.id, request, form=view.form_of(values)), visitor)
         except TokenpaceError as error:
