@@ -6,8 +6,10 @@ python3 run.py test            the tests; further arguments go to pytest
 """
 
 import contextlib
+import ctypes
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +24,8 @@ OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 14)
 UV = "uv==0.13.15"
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
+PIP_TO_UV = {"index-url": "UV_DEFAULT_INDEX", "extra-index-url": "UV_EXTRA_INDEX_URL", "find-links": "UV_FIND_LINKS"}
+
 
 def step(*command: object) -> None:
     words = [str(word) for word in command]
@@ -29,19 +33,86 @@ def step(*command: object) -> None:
         sys.exit(f"This step failed: {' '.join(words)}\nPut right what it printed above, and run this again.")
 
 
+def uv_indexes() -> list[str]:
+    """Those that the user has given uv, the main one first if there is one."""
+    import tomllib
+
+    variables = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL")
+    found = [re.sub(r"^[\w-]+=", "", url) for name in variables for url in os.environ.get(name, "").split()]
+    own = Path(os.environ.get("APPDATA" if os.name == "nt" else "XDG_CONFIG_HOME") or Path.home() / ".config")
+    for file in (Path(os.environ.get("UV_CONFIG_FILE") or own / "uv/uv.toml"), Path("/etc/uv/uv.toml")):
+        settings = tomllib.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+        listed = sorted(settings.get("index", ()), key=lambda index: not index.get("default"))
+        found += [settings.get("index-url"), settings.get("pip", {}).get("index-url"), *(i["url"] for i in listed)]
+    return list(filter(None, found))
+
+
+def share_index() -> bool:
+    """pip and uv do not read each other's settings, and both are used. Says whether the user has set an index."""
+    listed = subprocess.run([PYTHON, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
+    lines = sorted(listed.splitlines(), key=lambda line: line.startswith(":env:"))  # the later one wins
+    pip = dict(re.findall(r"^(?:global|install|:env:)\.([\w-]+)='(.*)'$", "\n".join(lines), re.MULTILINE))
+    if indexes := uv_indexes():
+        if "index-url" not in pip:
+            os.environ["PIP_INDEX_URL"] = indexes[0]
+        return True
+    for name in PIP_TO_UV.keys() & pip.keys():
+        separator = "," if name == "find-links" else " "
+        os.environ.setdefault(PIP_TO_UV[name], separator.join(pip[name].replace("\\n", " ").split()))
+    if "extra-index-url" in pip:
+        os.environ.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")  # as pip does
+    return bool(pip.keys() & {"index-url", "extra-index-url"})
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def torch_build() -> str:
+    """As uv names it, or "" for the usual one: that has CUDA on Linux, 4 GB of it, and lacks it on Windows."""
+    if os.environ.get("UV_TORCH_BACKEND"):  # uv obeys it
+        return ""
+    return {("linux", False): "cpu", ("win32", True): "auto"}.get((sys.platform, has_nvidia_driver()), "")
+
+
+def install_torch(build: str, own_index: bool) -> None:
+    """Ahead of the rest, which then finds it there. An index of the user's own is the only one that is asked."""
+    pins = re.findall(r"^torch(?:vision)?==\S+", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
+    if own_index:
+        wanted = [f"{pin}+cpu" for pin in pins] if build == "cpu" else []
+    else:
+        wanted = [*pins, f"--torch-backend={build}"]
+    command = [str(PYTHON), "-m", "uv", "pip", "install", "--python", str(PYTHON), "--no-deps", "--compile-bytecode"]
+    if not wanted or subprocess.run([*command, "--reinstall", *wanted], capture_output=True).returncode:
+        kind = "CPU" if build == "cpu" else "CUDA"
+        print(f"The {kind} build of torch is not to be had here, so the usual one is installed.", file=sys.stderr)
+
+
 def install(name: str, *arguments: str) -> None:
-    """Skipped, and so needing no network, while the lists of dependencies stay the same."""
+    """Skipped, and so needing no network, while the lists of dependencies and the machine's GPU stay the same."""
     lists = b"".join(
         (ROOT / file).read_bytes() for file in ("pyproject.toml", "requirements.txt", "requirements-dev.txt")
     )
-    wanted = hashlib.sha256(lists + os.fsencode(ROOT)).hexdigest()
+    build = torch_build()
+    wanted = f"{hashlib.sha256(lists + os.fsencode(ROOT)).hexdigest()} {build}"
     stamp = ENVIRONMENT / f"installed-{name}"
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing {name} into {ENVIRONMENT}", file=sys.stderr)
-    if not shutil.which("uv", path=SCRIPTS):
+    if is_new := not shutil.which("uv", path=SCRIPTS):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    own_index = share_index()
+    if is_new:
         step(PYTHON, "-m", "pip", "install", "--quiet", UV)
+    if name == "tokenpace" and build:
+        print("Installing the build of torch that suits this machine", file=sys.stderr)
+        install_torch(build, own_index)
+    elif name == "tokenpace" and stamp.exists() and stamp.read_text().endswith(" cpu"):  # it has a GPU now
+        arguments += ("--reinstall-package=torch", "--reinstall-package=torchvision")
     # Compiled now, or the first reply would wait while Python compiles torch and transformers.
     step(PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, "--compile-bytecode", *arguments)
     stamp.write_text(wanted)

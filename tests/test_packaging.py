@@ -98,7 +98,7 @@ def test_it_installs_and_runs_outside_the_checkout(route, llama, tmp_path):
     if route == "git":  # the same files, so once is enough to load a model from them
         assert "generate" in run(environment / "bin/tokenpace", "--help", env=env)
         return
-    arguments = ("generate", "Hi", "-m", f"{llama}@cpu", "--max-tokens", "2", "--json")
+    arguments = ("generate", "Hi", "-m", f"{llama}@openvino/fp16", "--max-tokens", "2", "--json")
     assert json.loads(run(environment / "bin/tokenpace", *arguments, env=env))["completion_tokens"] == 2
 
     listing = (

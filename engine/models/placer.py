@@ -12,6 +12,7 @@ from tokenpace.engine.backends.failures import LoadFailed
 from tokenpace.engine.backends.files import RECIPE_FILE, ReadyModel
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.backends.source import Source
+from tokenpace.engine.backends.vision import why_no_images
 from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.files import read_json
@@ -118,6 +119,12 @@ class Placer:
         return replace(
             placed, ready=ready, warnings=(*placed.warnings, *ready.warnings, *presets.problems), automatic=automatic
         )
+
+    def check_sees(self, target: str) -> None:
+        """From its config, so before any download."""
+        source = self.library.find(self._presets.load().model(Target.parse_local(target).model).model)
+        if why_not := why_no_images(source.config):
+            raise InputError(f"{source.name} {why_not}")
 
     def fall_back(self, job: Job, placed: Placed, error: LoadFailed) -> Placed:
         """The next choice, after a GPU that `auto` chose could not load the model. Anything else is an error."""

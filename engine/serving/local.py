@@ -58,6 +58,8 @@ class LocalServer:
             raise InputError("The requests of a batch must name the same draft model and thread count, or none.")
         if first.settings.draft and any(request.settings.speculate is False for request in requests):
             raise InputError("A draft model needs speculative decoding. Turn that on, or leave the draft out.")
+        if all(request.all_images for request in requests):
+            self.placer.check_sees(first.target)
         return self._with_draft(job, self.placer.place(job, first.target, first.tokenizer, first.threads), resolved)
 
     def generate(self, job: Job, prepared: Prepared, kind: str, warm_up: bool = False) -> None:

@@ -68,11 +68,12 @@ def wrap(backend, template=None):
     return FastTokenizer(backend, NAMED_TOKENS, template)
 
 
-def save_model(folder, kind="llama", template=CHAT_TEMPLATE, seed=0, **overrides):
+def save_model(folder, kind="llama", template=CHAT_TEMPLATE, seed=0, backend=None, around=None, **overrides):
+    """With `around`, the options are those of the `text_config` within it."""
     import torch
     import transformers
 
-    backend = byte_level_bpe()
+    backend = backend or byte_level_bpe()
     options = {
         "vocab_size": backend.get_vocab_size(),
         "hidden_size": 96,  # 128 and 64 do not divide it
@@ -88,7 +89,8 @@ def save_model(folder, kind="llama", template=CHAT_TEMPLATE, seed=0, **overrides
         "pad_token_id": 0,
     }
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **{**options, **overrides})
+    options |= overrides
+    config = transformers.AutoConfig.for_model(kind, **{"text_config": options, **around} if around else options)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **NAMED_TOKENS)
     tokenizer.save_pretrained(folder)

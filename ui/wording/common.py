@@ -87,6 +87,8 @@ def run_row(run: "Run | RunFigures") -> list[str]:
 
 def check_summary(check: "ModelCheck") -> str:
     facts = [
+        f"an adapter, merged into {check.base}" if check.base else "",
+        f"quantised with {check.quantised_with}" if check.quantised_with else "",
         f"about {check.parameters / 1e6:,.0f} million parameters" if check.parameters else "size unknown",
         f"a context of {check.context_length:,} tokens" if check.context_length else "",
         f"a download of about {format_size(check.download_bytes)}" if check.download_bytes else "",

@@ -1,4 +1,4 @@
-"""Which architectures the exporter takes, and with which transformers. A test holds this to optimum-intel's registry."""
+"""Which architectures the exporter takes, and with which transformers, as optimum-intel's registry has them."""
 
 from typing import Any
 

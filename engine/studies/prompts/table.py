@@ -133,7 +133,7 @@ def csv_cells(lines: Iterable[str], header: Header, file_name: str) -> Iterator[
 
 def _too_long(file_name: str, line: int) -> InputError:
     return InputError(
-        f"{file_name}, line {line}: a row can have {LONGEST_LINE:,} characters at most. Shorten it, or close its quotes."
+        f"{file_name}, line {line}: a row can have {LONGEST_LINE:,} characters at most. Shorten it, or check quotes."
     )
 
 

@@ -1,4 +1,4 @@
-"""Pictures in the page. They travel inside the call that sends them, so no file is left where others could ask for it."""
+"""Pictures in the page. They travel inside the call that sends them, so others can ask for no file of one."""
 
 import json
 from collections.abc import Sequence
