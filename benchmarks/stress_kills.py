@@ -15,21 +15,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import httpx
+import psutil
 
 from benchmarks.stress_server import public_server
 from tokenpace import Batch, Engine, Request, Settings
 from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
 from tokenpace.engine.core.errors import NOT_STORED
-from tokenpace.engine.models import conversion
+from tokenpace.engine.core.pip import kill_with_children
 from tokenpace.engine.models.store import MANIFEST
 
 PRELOADED = [
     *(__name__, "alembic.command", "tokenpace.engine.backends.pytorch.model", "tokenpace.engine.backends.pytorch.open"),
-    *("transformers.models.llama.modeling_llama", "optimum.exporters.openvino", "optimum.intel.openvino"),
+    "transformers.models.llama.modeling_llama",
 ]
 # A journal starts with this only while its commit is changing the database itself.
 HOT_JOURNAL = bytes.fromhex("d9d505f920a163d7")
@@ -124,7 +124,7 @@ class Kills:
         try:
             yield process.pid or 0, reports
         finally:
-            process.kill()
+            kill_with_children(process.pid or 0)  # the exporter too, as when a container ends
             process.join()
             with reports, contextlib.suppress(EOFError):
                 while run_id := reports.recv():
@@ -162,13 +162,20 @@ def _stop_when(pid: int, now: Callable[[], bool], delay_s: Callable[[], float] =
     while time.monotonic() < deadline:
         if now():
             time.sleep(delay_s())
-            os.kill(pid, signal.SIGSTOP)
+            family = [parent := psutil.Process(pid), *parent.children(recursive=True)]
+            _signal(family, signal.SIGSTOP)
             time.sleep(0.01)
             if now():
                 return
-            os.kill(pid, signal.SIGCONT)
+            _signal(family, signal.SIGCONT)
         time.sleep(0.0002)
     raise SystemExit("The moment for a kill never came.")
+
+
+def _signal(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def _hush() -> None:
@@ -204,12 +211,8 @@ def _run_study(home: Path, model: Path, reports: Connection, study: Batch | str)
 
 
 def _convert(home: Path, model: Path, reports: Connection) -> None:
-    def here(job: object, stage: str, task: Any, arguments: dict[str, Any], *caps: object) -> None:
-        """One kill then ends both the exporter and its parent, as the end of a container does."""
-        task(lambda *progress: None, **arguments)
-
     _hush()
-    with mock.patch.object(conversion, "run_in_child", here), Engine(home) as engine:
+    with Engine(home) as engine:
         list(engine.models.convert(f"{model}@openvino/fp16"))
     reports.send(None)
     signal.pause()

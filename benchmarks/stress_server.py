@@ -32,7 +32,7 @@ def public_server(home: Path, target: str, **limits: int) -> Iterator[Server]:
     command = [*TOKENPACE, "serve", "--public", "--host", "127.0.0.1", "--port", "0", "--no-browser", "-m", target]
     settings = {f"TOKENPACE_LIMIT_{name.upper()}": str(value) for name, value in limits.items()}
     settings["TOKENPACE_PROXY"] = "1"  # so that clients on one address can be told apart
-    log, deadline = home / "server.log", time.monotonic() + START_S
+    log, deadline = home / f"server-{time.time_ns()}.log", time.monotonic() + START_S
     with (
         log.open("w") as output,
         subprocess.Popen(command, env=os.environ | settings | {"TOKENPACE_HOME": str(home)}, stderr=output) as process,

@@ -87,6 +87,15 @@ def roomy_llama(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("models") / "roomy", max_position_embeddings=16384)
 
 
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Kind → the folder of a tiny one."""
+    from tests.support.tiny_vision import save_vision_model
+
+    root = tmp_path_factory.mktemp("vision")
+    return lambda kind="idefics3": root / kind if (root / kind).exists() else save_vision_model(root / kind, kind)
+
+
 @pytest.fixture
 def script(monkeypatch):
     script = Script(tiny.byte_level_bpe())

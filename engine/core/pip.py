@@ -88,7 +88,7 @@ def _run(job: Job, name: str, command: Sequence[object], on_line: Callable[[str]
                 job.check_cancelled()
         finally:
             if process.poll() is None:
-                _kill_with_children(process.pid)
+                kill_with_children(process.pid)
             reader.join()
     if process.returncode:
         log.info("%s ended with:\n%s", name, "\n".join(last_lines))
@@ -96,7 +96,7 @@ def _run(job: Job, name: str, command: Sequence[object], on_line: Callable[[str]
         raise PipFailed(next(causes, f"{name} ended with status {process.returncode}")[:300])
 
 
-def _kill_with_children(pid: int) -> None:
+def kill_with_children(pid: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         for process in [parent, *parent.children(recursive=True)]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.pictures import square
 from tests.support.runs import make_run, store
 from tests.support.timing import no_memory_child
 from tokenpace import (
@@ -265,3 +266,13 @@ def test_the_historys_plots_are_rationed(visit):
     visitor.shared_history.overview(["target"]), visitor.history.timeline(["target"])
     with pytest.raises(Busy, match="2 views of the history"):
         visitor.shared_history.timeline(["target"])
+
+
+def test_pictures_are_limited_and_name_no_file_of_the_servers(visit, tmp_path):
+    (tmp_path / "theirs.png").write_bytes(picture := square())
+    for limit, message in (("pictures", "2 pictures"), ("picture_bytes", "bytes"), ("picture_pixels", "pixels")):
+        with pytest.raises(InputError, match=message):
+            visit(**{limit: 1}).stream(Request(target=HIGH, prompt="Hi", images=[picture] * 2))
+    for cell in ("theirs.png", {"path": str(tmp_path / "theirs.png")}):
+        with pytest.raises(InputError, match="cannot be a file's name"):
+            visit().studies.start(EvalRequest(targets=HIGH, cases=[{"prompt": "Hi", "image": cell}]))

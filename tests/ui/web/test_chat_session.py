@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import wait_until
 from tests.support.page import PageClient
-from tokenpace.engine.history.conversations import ChatSetup
+from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation
 from tokenpace.ui.web.tabs.chat.session import ChatSession
 
 
@@ -62,3 +62,29 @@ def test_a_chat_that_outgrows_the_context_says_that_it_lost_turns(script, url):
     client = PageClient(url)
     assert "left out" not in client.ask("#" * 9000)
     assert "the oldest 1 turn had to be left out" in client.ask("%" * 9000)
+
+
+def test_a_message_is_stored_while_its_reply_is_written_and_an_edit_waits_beside_the_chat(engine, script, say, llama):
+    chat = ChatSession(engine)
+    say(chat, "One")
+    steps = [("Two", None, [["One", "Two"]], [["One", "Two"]]), ("Uno", 0, [["One", "Two"], ["Uno"]], [["Uno"]])]
+    for text, replacing, meanwhile, afterwards in steps:
+        reached, resume = script.pause_at(0)
+        chat.send(text, ChatSetup(target=f"{llama}@cpu"), replacing)
+        assert reached.wait(60)
+        wait_until(lambda: saved_questions(engine) == meanwhile)  # noqa: B023
+        resume.set()
+        wait_until(lambda: not chat.busy)
+        assert saved_questions(engine) == afterwards
+
+
+def test_a_message_that_a_kill_left_unanswered_is_asked_again_or_joined_by_the_next(engine, say, llama):
+    def reopened():
+        left = Conversation(messages=[ChatMessage(role="user", content="One")])
+        return ChatSession(engine, engine.conversations.save(left))
+
+    say(reopened(), "Two")
+    (chat := reopened()).regenerate(ChatSetup(target=f"{llama}@cpu"))
+    wait_until(lambda: not chat.busy)
+    assert saved_questions(engine) == [["One"], ["One\n\nTwo"]]
+    assert len(engine.conversations.open(chat.conversation.id).messages) == 2

@@ -128,3 +128,18 @@ def test_a_bad_line_of_jsonl_is_its_own_problem(tmp_path):
 def test_options_settle_a_file(tmp_path):
     assert prompts(tmp_path, "a.csv", "id,Words\n1,Hi\n", column="words") == ["Hi"]
     assert prompts(tmp_path, "a.csv", "one, two\u2028three\n", file_format="text") == ["one, two\u2028three"]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("a.txt", "{}\nHi\n"), ("a.jsonl", '{{"prompt": "{}"}}\n{{"prompt": "Hi"}}\n')]
+)
+def test_a_huge_line_is_refused_alone_and_is_not_copied(tmp_path, name, layout):
+    (tmp_path / name).write_text(layout.format("x" * 40_000_000))
+    huge, short = read_items(None, tmp_path / name)
+    assert ("over the limit" in huge.problem, len(repr(huge)) < 1000, short.prompt, short.line) == (True, True, "Hi", 2)
+
+
+def test_a_huge_row_of_a_table_names_its_line(tmp_path):
+    (tmp_path / "a.csv").write_text(f"id,prompt\n1,Hi\n2,{'x' * 40_000_000}\n")
+    with pytest.raises(InputError, match="line 3: a row can have"):
+        list(read_items(None, tmp_path / "a.csv"))
