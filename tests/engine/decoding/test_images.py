@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import run_command
 from tests.support.tiny_vision import KINDS, noise, reference
-from tokenpace import EvalRequest, Image, Message, Request, Settings
+from tokenpace import EvalRequest, Finished, Image, InputError, Message, Request, Settings
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GREEDY = Settings(temperature=0, max_tokens=8)
@@ -62,7 +62,8 @@ def test_the_prefix_cache_tells_two_pictures_apart(engine, vision_model, kind):
 def test_replies_that_share_steps_keep_their_own_pictures(engine, vision_model):
     target = f"{vision_model('qwen3_vl')}@cpu/fp32"
     requests = [Request(target=target, messages=[about(image)], settings=GREEDY) for image in (ONE, OTHER, TALL)]
-    together = sorted(engine.stream_many(requests).runs(), key=lambda run: (ONE, OTHER, TALL).index(run.images[0]))
+    together = sorted((e for e in engine.stream_batch(requests) if isinstance(e, Finished)), key=lambda e: e.index)
+    together = [event.run for event in together]
     alone = [engine.generate(request.model_copy(update={"reuse_key": None})) for request in requests]
     assert [run.token_ids for run in together] == [run.token_ids for run in alone]
     assert together[0].batch_size > 1
