@@ -50,7 +50,7 @@ def place_older_runs(database: Database) -> None:
             if connection.scalar(sa.select(runs.c.id).where(unplaced).limit(1)) is None:
                 return
         with database.transaction(exclusive=True) as connection:  # or a run deleted meanwhile would leave parts
-            rows = read_whole(connection, select_runs().where(unplaced).limit(CHUNK // 5), ["details"])
+            rows = read_whole(connection, select_runs().where(unplaced).limit(1 + CHUNK // 5), ["details"])
             if not (older := list(_to_runs(database, rows))):
                 continue
             cuttings, texts = Cuttings(), {row["id"]: row["details"] for row in rows}
