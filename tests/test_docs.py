@@ -32,8 +32,10 @@ def test_the_preset_example_loads():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text(encoding="utf-8")):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", re.sub("`.*?`", "", page.read_text(encoding="utf-8"))):
         linked = page.parent / path if path else page
         assert linked.exists()
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in linked.read_text(encoding="utf-8").lower()
+            assert f"# {anchor.replace('-', ' ')}\n" in re.sub(
+                "[,']", "", linked.read_text("utf-8").lower().replace("-", " ")
+            )

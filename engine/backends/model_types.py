@@ -6,8 +6,7 @@ Its tables are read from its source, since importing them takes seconds and brin
 import re
 from collections.abc import Mapping
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
+from importlib.metadata import distribution
 from typing import Any
 
 from tokenpace.engine.backends.vision import takes_images
@@ -35,8 +34,6 @@ def known_types() -> frozenset[str]:
 
 @cache
 def _table(name: str) -> frozenset[str]:
-    package = find_spec("transformers")
-    assert package and package.origin
-    text = (Path(package.origin).parent / "models/auto/modeling_auto.py").read_text(encoding="utf-8")
+    text = distribution("transformers").locate_file("transformers/models/auto/modeling_auto.py").read_text("utf-8")
     tables = re.findall(rf"^{name} = OrderedDict\(.*?^\)", text, re.MULTILINE | re.DOTALL)
     return frozenset(re.findall(r'^ {8}\(\s*"([^"]+)",', "\n".join(tables), re.MULTILINE))

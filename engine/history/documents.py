@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from tokenpace.engine.history.damage import GARBLED
-from tokenpace.engine.history.parts import Part, Pieces, join, read_parts
+from tokenpace.engine.history.parts import Pieces, SharedPart, join, read_parts
 
 _AS_PIECES = '["'
 
@@ -54,7 +54,7 @@ def _as_stored(stored: str | bytes) -> str | Pieces:
     return pieces if sound else ""
 
 
-def _joined(stored: str | Pieces, known: dict[str, Part]) -> str:
+def _joined(stored: str | Pieces, known: dict[str, SharedPart]) -> str:
     try:
         return stored if isinstance(stored, str) else join(stored, known)
     except GARBLED:

@@ -35,7 +35,7 @@ class Holder(NamedTuple):
     owner: str | None
 
 
-class Part(NamedTuple):
+class SharedPart(NamedTuple):
     parent: str | None
     data: bytes
 
@@ -48,7 +48,7 @@ class Cuttings:
     """The parts of some documents, to be stored in the transaction that writes their rows."""
 
     def __init__(self) -> None:
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[str, SharedPart] = {}
         self._held: dict[Holder, dict[str, int]] = {}
 
     def cut(self, holder: Holder, text: str, prompts: bool = True) -> Pieces | None:
@@ -60,12 +60,12 @@ class Cuttings:
             if (end := end - (end - start) % (4 if is_picture else BLOCK)) == start:
                 continue
             if is_picture:
-                last = self._add(Part(None, data := base64.b64decode(text[start:end])))
+                last = self._add(SharedPart(None, data := base64.b64decode(text[start:end])))
                 held[last] = len(data)
             else:
-                last = self._add(Part(None, text[start : start + BLOCK].encode()))
+                last = self._add(SharedPart(None, text[start : start + BLOCK].encode()))
                 for at in range(start + BLOCK, end, BLOCK):
-                    last = self._add(Part(last, text[at : at + BLOCK].encode()))
+                    last = self._add(SharedPart(last, text[at : at + BLOCK].encode()))
                 held.setdefault(last, 0)
             pieces += [text[done:start], {"picture" if is_picture else "chain": last}]
             done = end
@@ -98,7 +98,7 @@ class Cuttings:
                 for stale in chunked(set(connection.scalars(sa.select(holdings.c.part).where(own))) - held.keys()):
                     _let_go(connection, own & holdings.c.part.in_(stale))
 
-    def _add(self, part: Part) -> str:
+    def _add(self, part: SharedPart) -> str:
         self._parts[name := part.id] = part
         return name
 
@@ -126,14 +126,14 @@ def _let_go(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
         connection.execute(parts.delete().where(parts.c.id.in_(chunk)))
 
 
-def read_parts(connection: sa.Connection, documents: Iterable[Pieces]) -> dict[str, Part]:
+def read_parts(connection: sa.Connection, documents: Iterable[Pieces]) -> dict[str, SharedPart]:
     """All that the documents are made of, but for parts that are not what their names say."""
     last = {name for pieces in documents for piece in pieces if isinstance(piece, dict) for name in piece.values()}
-    found = ((row.id, Part(row.parent, bytes(row.data))) for row in _chains(connection, last, with_data=True))
+    found = ((row.id, SharedPart(row.parent, bytes(row.data))) for row in _chains(connection, last, with_data=True))
     return {name: part for name, part in found if part.id == name}
 
 
-def join(pieces: Pieces, known: dict[str, Part]) -> str:
+def join(pieces: Pieces, known: dict[str, SharedPart]) -> str:
     """Raises KeyError if a part is missing."""
     texts = []
     for piece in pieces:

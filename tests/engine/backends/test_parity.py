@@ -10,7 +10,7 @@ from tokenpace import Batch, Request, Settings
 GREEDY = Settings(temperature=0, max_tokens=24)
 LONG = "The quick brown fox jumps over the lazy dog. Once upon a time, 今天下雨 # " * 16
 PROMPTS = ["Hello", LONG, "Once upon a time there was", "a", "The lazy dog, 今天"]
-GEMMA3N = {  # its last layer borrows the keys of the first, through transformers' own cache
+GEMMA3N = {  # its last layer borrows the keys of the first
     "num_kv_shared_layers": 1,
     "layer_types": ["full_attention"] * 2,
     "activation_sparsity_pattern": [0.0] * 2,
@@ -58,7 +58,7 @@ def test_other_architectures(engine, tmp_path, kind, options):
         expected = tiny.reference_ids(folder, prompt, 24)
         alone = engine.generate(Request(target=f"{folder}@cpu/fp32", prompt=prompt, raw=True, settings=GREEDY))
         assert (alone.prompt_tokens, alone.token_ids) == (record.run.prompt_tokens, record.run.token_ids) == expected
-    assert alone.runtime.details["paged"] == (kind not in ("gemma3n_text", "mamba", "bloom"))
+    assert alone.runtime.details["paged"] == (kind not in ("gemma2", "mamba", "bloom"))
     assert alone.runtime.details["paged"] != any("without paged attention" in warning for warning in alone.warnings)
 
 

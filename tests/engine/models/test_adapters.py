@@ -40,6 +40,7 @@ def test_an_adapter_runs_and_converts_beside_its_base(engine, llama, tuned):
     [({"peft_type": "PREFIX_TUNING"}, "merges only LoRA"), ({"base_model_name_or_path": "/gone"}, "was not found")],
 )
 def test_one_that_cannot_be_merged_is_refused(engine, tuned, change, message):
+    (tuned[0] / "README.md").unlink()  # the card names the base too
     config = tuned[0] / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(InputError, match=message):

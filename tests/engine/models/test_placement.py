@@ -7,7 +7,7 @@ from tokenpace.engine.backends.devices import Device
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.models.placement import choose, list_options
 
-SEVEN_B = Source("m", "r", True, {"model.safetensors": None}, {}, 7 * 10**9)
+SEVEN_B = Source("m", "r", True, {"model.safetensors": None}, {"model_type": "llama"}, 7 * 10**9)
 CPUS = [
     Device("openvino", "", None, {"bf16": "no bf16"}),
     Device("cpu", "", None, {"int8": "no int8", "int4": "no int4"}),

@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import GPT2, SMOL, run_command, tiny
+from tests.support import GPT2, SMOL, run_command, run_with_optimum, tiny
 from tests.support.hub import Hub
 from tokenpace import Cancelled, Engine, Request, Settings
 from tokenpace.engine.backends.openvino import compression
@@ -39,10 +41,17 @@ def hub_folder(name):
     return Path(hf_hub_download(name, "tokenizer.json")).parent
 
 
-def save_as_the_exporter_did(original, folder):
-    from transformers import AutoTokenizer
+@cache
+def _saved_by_the_exporter(original):
+    folder = tempfile.mkdtemp()
+    load = f"from transformers import AutoTokenizer as T; T.from_pretrained({str(original)!r})"
+    run_with_optimum(f"{load}.save_pretrained({folder!r})")
+    return folder
 
-    AutoTokenizer.from_pretrained(original).save_pretrained(folder)
+
+def save_as_the_exporter_did(original, folder):
+    """With the release's transformers, which is still the exporter's."""
+    shutil.copytree(_saved_by_the_exporter(original), folder, dirs_exist_ok=True)
     assert own_ids(folder) != own_ids(original)
 
 

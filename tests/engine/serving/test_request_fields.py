@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support import tiny
+from tests.support.pictures import square
 from tokenpace import Delta, Engine, Finished, InputError, Refused, Request, Settings
 
 PATHS = {
@@ -118,8 +119,8 @@ def test_each_field_shows_in_the_run(engine, llama, other, path):
         "reasoning_effort": ("low", lambda run: run.prompt == "Hilow<think>"),
         "thinking_tokens": (1, lambda run: "budget" in " ".join(run.warnings)),
     }
-    # Those that are named here have tests of their own, below.
-    assert fields.keys() | {"settings", "reuse_key", "logprobs"} == Request.model_fields.keys()
+    # Those that are named here have tests of their own.
+    assert fields.keys() | {"settings", "reuse_key", "logprobs", "images"} == Request.model_fields.keys()
     assert settings.keys() | thinking.keys() | {"kv_cache"} == Settings.model_fields.keys()
     requests = {name: (ask(llama, **given), check) for name, (given, check) in fields.items()}
     requests |= {name: (ask(llama, given), check) for name, (given, check) in settings.items()}
@@ -155,3 +156,9 @@ def test_what_cannot_be_obeyed_is_refused(engine, llama, other):
         list(engine.stream_batch([ask(llama, {"draft": str(other)}), ask(llama)]))
     with pytest.raises(InputError, match="needs speculative decoding"):
         engine.generate(ask(llama, {"draft": str(other), "speculate": False}))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_picture_is_seen(engine, vision_model, path):
+    runs = runs_of(PATHS[path](engine, ask(vision_model(), images=[square()])))
+    assert all(len(run.images) == 1 and "<image>" in run.prompt for run in runs)

@@ -113,7 +113,7 @@ def test_a_port_in_use_is_explained(call):
 
 def test_standard_input(quick):
     result = run_command("generate", "-", "-m", quick, "--raw", "--max-tokens", "2", "--json", stdin="\ufeff今天\r\n")
-    assert json.loads(result.stdout)["prompt"] == "今天"
+    assert json.loads(result.stdout)["prompt"] == "<s>今天"
     result = run_command("batch", "-", "-m", quick, "--max-tokens", "2", "--json", stdin="a\n\nb\n")
     assert json.loads(result.stdout)["done"] == 2
 

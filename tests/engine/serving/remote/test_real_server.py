@@ -1,6 +1,9 @@
 """Against `transformers serve`, with a tiny model."""
 
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,17 +13,22 @@ from tokenpace import Batch, Engine, InputError, Request, Settings
 
 @pytest.fixture
 def url(llama):
-    from transformers.cli.serve import Serve
-
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    serve = Serve(str(llama), device="cpu", dtype="float32", host="127.0.0.1", port=port, non_blocking=True)
-    try:
-        wait_until(lambda: serve.server.started)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        serve.kill_server()
+    options = ["--device", "cpu", "--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)]
+
+    def listening():
+        assert server.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen([Path(sys.executable).with_name("transformers"), "serve", llama, *options]) as server:
+        try:
+            wait_until(listening)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
 
 
 def test_text_and_counts_equal_those_of_the_same_model_run_here(url, llama):

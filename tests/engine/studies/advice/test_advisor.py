@@ -7,8 +7,8 @@ import pytest
 from tests.support import run_with_optimum
 from tests.support.timing import PROCESS_BYTES, steady_machine
 from tokenpace import AdviceRequest, Engine, InputError, Request, Settings, Target
+from tokenpace.engine.backends import script as scripts
 from tokenpace.engine.core.machine import CpuWatch
-from tokenpace.engine.studies.advice import script as scripts
 from tokenpace.engine.studies.advice.judgement import best_of_each, judge
 from tokenpace.engine.studies.advice.options import Prospect
 from tokenpace.engine.studies.advice.records import Loss, Speed
