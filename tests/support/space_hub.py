@@ -62,7 +62,7 @@ class _SpaceHandler(_Handler):
                 self._json({"url": f"{hub.url}/spaces/me/{asked['name']}"})
             case ["api", "buckets", _, name]:
                 status = 409 if name in hub.buckets else 200
-                hub.buckets.setdefault(name, json.loads(body))
+                hub.buckets.setdefault(name, {"private": json.loads(body).get("visibility") == "private"})
                 self._json({"url": f"{hub.url}/buckets/me/{name}"}, status)
             case ["api", "spaces", _, _, "preupload", _]:
                 self._json({"files": [_upload_mode(file["path"]) for file in json.loads(body)["files"]]})

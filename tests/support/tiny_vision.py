@@ -1,7 +1,5 @@
 """Randomly initialised vision models, each with its family's picture tokens, image processor and kind of template."""
 
-import json
-
 import numpy as np
 import PIL.Image
 
@@ -122,24 +120,7 @@ def save_vision_model(folder, kind="idefics3", seed=0, **text_overrides):
             torch.nn.init.normal_(weights, std=0.5)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    _as_published(folder, kind)
     return folder
-
-
-def _as_published(folder, kind):
-    """The real checkpoints are older than our transformers, which names some things differently when it saves."""
-    from safetensors.torch import load_file, save_file
-
-    if kind == "gemma3":
-        weights = load_file(folder / "model.safetensors")
-        renamed = {
-            name.replace("vision_tower.", "vision_tower.vision_model."): w.clone() for name, w in weights.items()
-        }
-        save_file(renamed, folder / "model.safetensors", {"format": "pt"})
-    elif kind == "mistral3":
-        config = json.loads((folder / "config.json").read_text())
-        config["vision_config"]["rope_theta"] = config["vision_config"].pop("rope_parameters")["rope_theta"]
-        (folder / "config.json").write_text(json.dumps(config))
 
 
 def noise(seed=0, size=(80, 48)):

@@ -1,10 +1,12 @@
 """Tracing a model into OpenVINO's format. Runs only in a child process."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.failures import LoadFailed, explain_load_failure
 from tokenpace.engine.backends.openvino.exporter.libraries import use_libraries
+from tokenpace.engine.backends.openvino.exporter.restating import restated
 
 
 def export(
@@ -22,6 +24,7 @@ def export(
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig
 
+    source = str(restated(Path(source), Path(output).with_name("restated")))
     trust = {"trust_remote_code": trust_remote_code, "local_files_only": True}
     loader = transformers.AutoModelForImageTextToText if multi_part else transformers.AutoModelForCausalLM
     try:

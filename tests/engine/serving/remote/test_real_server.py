@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import wait_until
-from tokenpace import Batch, Engine, InputError, Request, Settings
+from tokenpace import Batch, Engine, Request, Settings
 
 
 @pytest.fixture
@@ -44,5 +44,4 @@ def test_text_and_counts_equal_those_of_the_same_model_run_here(url, llama):
         assert "rejected top_k" in far.warnings[0]
         batch = {"target": f"{llama}@hf", "prompts": ["Hello"] * 2, "settings": settings, "concurrency": 2}
         assert [record.text for record in engine.batch(Batch(chat=True, **batch)).records] == [far.text] * 2
-        with pytest.raises(InputError, match="no raw prompts"):
-            engine.batch(Batch(**batch))
+        assert all(record.text for record in engine.batch(Batch(**batch)).records)
