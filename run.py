@@ -38,7 +38,8 @@ def uv_indexes() -> list[str]:
     import tomllib
 
     variables = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL")
-    found = [re.sub(r"^[\w-]+=", "", url) for name in variables for url in os.environ.get(name, "").split()]
+    named = (url for name in variables for url in os.environ.get(name, "").split())
+    found: list[str | None] = [re.sub(r"^[\w-]+=", "", url) for url in named]
     own = Path(os.environ.get("APPDATA" if os.name == "nt" else "XDG_CONFIG_HOME") or Path.home() / ".config")
     for file in (Path(os.environ.get("UV_CONFIG_FILE") or own / "uv/uv.toml"), Path("/etc/uv/uv.toml")):
         settings = tomllib.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}

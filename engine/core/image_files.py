@@ -146,7 +146,7 @@ def _saved(picture: "PIL.Image.Image", kind: str, **options: int) -> bytes:
 
 
 def _orientation(picture: "PIL.Image.Image") -> int:
-    value = picture.getexif().get(ORIENTATION)
+    value = picture.getexif().get(ORIENTATION, 1)
     return int(value) if value in range(1, 9) else 1
 
 

@@ -151,12 +151,12 @@ class Policy:
         """Against a lower precision, the reference's own loss would be laid at the target's door."""
         target = self.served.find(name).target
         fidelity = {
-            offer.name: offer.target.precision_record.fidelity
+            offer.name: offer.target.fidelity
             for offer in self.served.offers
             if offer.ready and offer.target.model == target.model and offer.target != target and not offer.target.remote
         }
         best = max(fidelity, key=lambda other: fidelity[other], default=None)
-        if best is None or fidelity[best] < target.precision_record.fidelity:
+        if best is None or fidelity[best] < target.fidelity:
             raise InputError(
                 f"This server has no higher precision of that model than {target.precision}, to measure it against. "
                 "Choose a lower precision to measure, or name a reference yourself."

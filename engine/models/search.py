@@ -26,7 +26,7 @@ def search_hub(words: str) -> list[Listing]:
 
     if len(words) > MAX_CHARACTERS:
         raise InputError(f"A search has at most {MAX_CHARACTERS} characters.")
-    query = {"search": words, "pipeline_tag": "text-generation", "sort": "downloads", "limit": _ASKED}
+    query: dict[str, Any] = {"search": words, "pipeline_tag": "text-generation", "sort": "downloads", "limit": _ASKED}
     try:  # `list_models` would wait for ever on a Hub that does not answer
         answer = get_session().get(
             f"{constants.ENDPOINT}/api/models",

@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, TypeAdapter
 
@@ -28,7 +28,7 @@ def encode_form(form: dict[str, Any] | None) -> str | None:
         raise InputError(f"A study's form must be JSON: {error}.") from error
 
 
-def encode_result(kind: type[Value], result: Value | None) -> str | None:
+def encode_result(kind: type, result: object) -> str | None:
     return None if result is None else json.dumps(_adapter(kind).dump_python(result, mode="json"))
 
 
@@ -44,7 +44,7 @@ def encode_request(request: BaseModel) -> str | None:
 
 def decode(kind: type[Value], text: str | None) -> Value | None:
     try:
-        return None if text is None else _adapter(kind).validate_python(json.loads(text))
+        return None if text is None else _adapter(cast(type, kind)).validate_python(json.loads(text))
     except ValueError as error:
         log_without_message(log, "A stored study cannot be read", error)
         raise StorageError(DAMAGED) from None

@@ -52,7 +52,8 @@ class StoredStudy:
     def _take(self, row: StudyRow) -> None:
         if (text := row.texts["result"]) != self._result_text:
             self.latest, self._result_text, self.version = decode(self.kind.result, text), text, self.version + 1
-        self._status, self._read_at = row.status, time.monotonic()
+        self._status = row.status
+        self._read_at: float = time.monotonic()
 
 
 class Study(Generic[Result]):

@@ -69,7 +69,7 @@ class Context:
         address = ctypes.addressof(self._llama.llama_get_logits(self._context).contents)  # it waits for a GPU
         if self._logits[0] != (address, rows):
             buffer = (ctypes.c_float * (rows * self._vocab_size)).from_address(address)
-            self._logits = (address, rows), np.frombuffer(buffer, np.float32).reshape(rows, -1)
+            self._logits = (address, rows), np.ctypeslib.as_array(buffer).reshape(rows, -1)
         return self._logits[1]
 
     def forget(self, sequence: int, start: int = 0) -> bool:

@@ -51,7 +51,7 @@ def write_f16(report: Report, source: str, weights: list[str], output: str, trus
     writer = gguf.GGUFWriter(built / CONVERTED_FILE, architecture.name)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     architecture.describe(writer)
-    ends = (read_json(folder / "generation_config.json") or read_json(folder / "config.json")).get("eos_token_id")
+    ends: Any = (read_json(folder / "generation_config.json") or read_json(folder / "config.json")).get("eos_token_id")
     add_tokenizer(writer, tokenizer, architecture.config.vocab_size, ends if isinstance(ends, list) else [ends])
 
     def tensors() -> Iterator[tuple[str, Any]]:

@@ -48,7 +48,7 @@ class VisionEncoder:
         (embedder, table, merger), vision = self._graphs, self._config["vision_config"]
         size, merge = inputs["image_grid_thw"][0, 1:], vision["spatial_merge_size"]
         # Each patch's row and column, with those that will be merged next to each other.
-        places = np.indices(size).reshape(2, size[0] // merge, merge, -1, merge).swapaxes(2, 3).reshape(2, -1)
+        places = np.indices(tuple(size)).reshape(2, size[0] // merge, merge, -1, merge).swapaxes(2, 3).reshape(2, -1)
         corners, weights = _bilinear(places, size, int(vision["num_position_embeddings"] ** 0.5))
         hidden = embedder(inputs["pixel_values"])[0] + (table(corners)[0] * weights[..., None]).sum(0, np.float32)
         width = vision["hidden_size"] // vision["num_heads"] // 2

@@ -20,6 +20,7 @@ def restated(source: Path, scratch: Path) -> Path:
     change: Callable[[Weights], Weights] | None = None
     if (rope := config.get("vision_config", {}).get("rope_parameters") or {}).get("rope_type") == "axial":
         rope["rope_type"] = "default"  # which for a vision encoder was the same
+        _name_global_heads(config.get("text_config", {}))
     elif shards and _is_dense_granite(config):  # the exporter fails on a hybrid that has no recurrent layer
         config |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"], "layer_types": None}
         config["intermediate_size"], change = config["shared_intermediate_size"], _split_granites_mlp
@@ -40,12 +41,19 @@ def restated(source: Path, scratch: Path) -> Path:
 def _rewrite(shards: list[Path], folder: Path, change: Callable[[Weights], Weights]) -> None:
     from safetensors.torch import load_file, save_file
 
-    places = {}
+    places: dict[str, str] = {}
     for shard in shards:
         save_file(weights := change(load_file(shard)), folder / shard.name, {"format": "pt"})
         places |= dict.fromkeys(weights, shard.name)
     (folder / _INDEX).unlink(missing_ok=True)
     (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}))
+
+
+def _name_global_heads(text: dict[str, Any]) -> None:
+    """Gemma 4's full-attention layers have sizes of their own, which were once named for all of them."""
+    if own := next(iter((text.pop("per_layer_config", None) or {}).values()), None):
+        text["global_head_dim"] = own.get("head_dim", text["head_dim"])
+        text["num_global_key_value_heads"] = own.get("num_key_value_heads")
 
 
 def _is_dense_granite(config: dict[str, Any]) -> bool:

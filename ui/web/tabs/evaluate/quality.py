@@ -48,7 +48,10 @@ class QualityPart(Part):
     def _lay_out_form(self) -> None:
         site, opened = self._site, self._opened
         gr.HTML(markup.heading(_LABELS["target"]), js_on_load=None, apply_default_css=False)
-        self._target = target_picker(site, opened, label=_LABELS["target"], remote=False)
+        # The highest precision on offer has nothing to be measured against.
+        local = [target for target in site.targets if site.public and not target.remote]
+        lowest = min(local, key=lambda target: target.fidelity, default=None)
+        self._target = target_picker(site, opened, lowest, _LABELS["target"], remote=False)
         best = "on offer" if site.public else "that fits"
         self._automatic = gr.Checkbox(
             True, label="Choose the reference for me", info=f"The same model, at the highest precision {best}"
