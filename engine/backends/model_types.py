@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import distribution
+from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.vision import takes_images
@@ -34,6 +35,7 @@ def known_types() -> frozenset[str]:
 
 @cache
 def _table(name: str) -> frozenset[str]:
-    text = distribution("transformers").locate_file("transformers/models/auto/modeling_auto.py").read_text("utf-8")
+    file = distribution("transformers").locate_file("transformers/models/auto/modeling_auto.py")
+    text = Path(str(file)).read_text(encoding="utf-8")
     tables = re.findall(rf"^{name} = OrderedDict\(.*?^\)", text, re.MULTILINE | re.DOTALL)
     return frozenset(re.findall(r'^ {8}\(\s*"([^"]+)",', "\n".join(tables), re.MULTILINE))

@@ -112,9 +112,9 @@ class Target:
         return precision_named(self.precision) if self.device == AUTO else self.traits.precision(self.precision)
 
     @property
-    def fidelity(self) -> float:
-        """Higher for a precision that loses less, and 0 for `auto`."""
-        return precision.fidelity if (precision := self.precision_record) else 0
+    def fidelity(self) -> tuple[float, int]:
+        """Greater for a precision that keeps more, and least for `auto`."""
+        return precision.fidelity if (precision := self.precision_record) else (0, 0)
 
     def __str__(self) -> str:
         return f"{self.model}@{self.device}" + ("" if self.remote else f"/{self.precision}")

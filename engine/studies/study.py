@@ -30,6 +30,7 @@ class StoredStudy:
         self.version = 0
         self._result_text: str | None = None
         self.latest: Any = None
+        self._read_at = 0.0
         self._take(row)
 
     @property
@@ -52,8 +53,7 @@ class StoredStudy:
     def _take(self, row: StudyRow) -> None:
         if (text := row.texts["result"]) != self._result_text:
             self.latest, self._result_text, self.version = decode(self.kind.result, text), text, self.version + 1
-        self._status = row.status
-        self._read_at: float = time.monotonic()
+        self._status, self._read_at = row.status, time.monotonic()
 
 
 class Study(Generic[Result]):

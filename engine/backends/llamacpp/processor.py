@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Collection
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 GET_A_COMPILER = (
@@ -28,8 +29,7 @@ def vector_flags() -> frozenset[str]:
     if _CPU_INFO.exists():
         words = _CPU_INFO.read_text().split()
     else:
-        from numpy._core._multiarray_umath import __cpu_features__ as features
-
+        features = import_module("numpy._core._multiarray_umath").__cpu_features__
         words = [name.lower().replace("512vnni", "512_vnni") for name, present in features.items() if present]
     return frozenset(filter(_VECTOR_FLAG.fullmatch, words))
 
