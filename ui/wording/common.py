@@ -45,8 +45,8 @@ def figures(ttft_s: float | None, decode_tps: float | None, tokens: int) -> list
 
 
 def pictures(run: "Run") -> list[str]:
-    """Their share of the first token's time."""
-    return [] if run.image_s is None else [f"{format_seconds(run.image_s)} on {count(len(run.images), 'picture')}"]
+    """Their share of the first token's time, unless they had been read before."""
+    return [] if not run.image_s else [f"{format_seconds(run.image_s)} on {count(len(run.images), 'picture')}"]
 
 
 def marks(run: "Run | RunFigures") -> list[str]:
