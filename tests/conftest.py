@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -31,6 +32,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "shared_engine" in item.fixturenames or item.path.name in ("test_conversion.py", "test_first_visit.py"):
             item.add_marker(pytest.mark.xdist_group("converting"))
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Each load and unload collects garbage, and would walk through all the objects of torch and Gradio each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -54,7 +54,10 @@ class SqliteFile(Place):
             yield
 
     def exists(self) -> bool:
-        return self.path.is_file() and self.path.stat().st_size > 0
+        try:
+            return self.path.is_file() and self.path.stat().st_size > 0
+        except FileNotFoundError:  # another thread has just set it aside
+            return False
 
     def connect(self, wait_s: float) -> sa.Connection:
         if self._only_connection and not self.exists():

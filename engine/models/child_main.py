@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import json
 import os
 import pkgutil
@@ -20,6 +21,7 @@ PARENT_POLL_S = 0.1
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # by default, collecting takes a fifth of the time of importing torch and transformers
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print to standard output
 

@@ -8,7 +8,7 @@ from tokenpace.engine.core.run import Run
 
 OWN_FIELDS = ("index", "line", "context", "text", "length", "finished", "message", "duration_seconds", "seed", "job")
 ROW_FIELDS = ("row_id", "expected", "turns")
-FIELDS = (*OWN_FIELDS, *(name for name in Run.model_fields if name not in OWN_FIELDS), *ROW_FIELDS)
+FIELDS = (*OWN_FIELDS, *(name for name in Run.model_fields if name not in (*OWN_FIELDS, "images")), *ROW_FIELDS)
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,9 @@ def _to_jsonl(report: BenchFindings) -> str:
 def _to_csv(report: BenchFindings) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
-    writer.writerow([*_OWN_FIELDS, *(name for name, field in Run.model_fields.items() if not field.exclude)])
-    writer.writerows(map(csv_cell, record.values()) for record in _records(report))
+    of_a_run = (name for name, field in Run.model_fields.items() if not field.exclude and name != "images")
+    writer.writerow(columns := [*_OWN_FIELDS, *of_a_run])
+    writer.writerows([csv_cell(record[name]) for name in columns] for record in _records(report))
     return "\ufeff" + text.getvalue()  # the mark makes Excel read UTF-8
 
 

@@ -114,7 +114,7 @@ class Measurement:
         return waiting
 
     def _write(self, passage: Passage, file: IO[bytes], lease: Lease) -> None:
-        for logits in score(lease.model, passage.prompt, passage.reply, self._job.cancelled):
+        for logits in score(lease.model, passage.prompt, passage.reply, self._job.cancelled, passage.images):
             self._width = logits.shape[1]
             file.write(logits.tobytes())
 
@@ -126,7 +126,7 @@ class Measurement:
                 f"The text of {passage.source} has {length:,} tokens, and the target's context holds "
                 f"{model.context_length:,}. Shorten the prompt or the reply."
             )
-        for logits in score(model, passage.prompt, passage.reply, self._job.cancelled):
+        for logits in score(model, passage.prompt, passage.reply, self._job.cancelled, passage.images):
             stored = np.frombuffer(file.read(len(logits) * self._width * 4), dtype=np.float32)
             tally.add(passage, start, stored.reshape(len(logits), -1), logits, model.tokenizer)
             start += len(logits)

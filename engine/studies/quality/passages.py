@@ -75,7 +75,7 @@ class Passages:
             elif outcome.run.error:
                 raise ModelError(f"The reference failed on {name}. {outcome.run.error}")
             elif outcome.run.token_ids:
-                yield Passage(name, outcome.run.prompt_token_ids, outcome.run.token_ids)
+                yield Passage(name, outcome.run.prompt_token_ids, outcome.run.token_ids, outcome.run.images)
             else:
                 self._skip(name, "The reference wrote nothing.")
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenpace.engine.backends.base import Logits
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.quality import QualityReport, WorstToken
 from tokenpace.engine.core.statistics import Interval
 from tokenpace.engine.decoding.scoring import log_probabilities
@@ -31,6 +32,7 @@ class Passage:
     source: str
     prompt: Sequence[int]
     reply: Sequence[int]
+    images: Sequence[Image] = ()
 
 
 class Tally:

@@ -21,7 +21,8 @@ reference_ids = cache(tiny.reference_ids)
 
 @pytest.mark.parametrize("device", ["cpu", "openvino"])
 @pytest.mark.parametrize(("model", "chat"), [(SMOL, True), (GPT2, False)])
-def test_real_models(engine, model, chat, device):
+def test_real_models(shared_engine, model, chat, device):
+    engine = shared_engine
     target, prompt = f"{model}@{device}/fp32", "Why is the sky blue? Explain it to a child, naïvely:"
     run = engine.generate(Request(target=target, prompt=prompt, raw=not chat, settings=GREEDY))
     assert (run.prompt_tokens, run.token_ids) == reference_ids(model, prompt, 24, chat)
@@ -34,6 +35,7 @@ def test_real_models(engine, model, chat, device):
         for size in (1, 3)
     )
     assert [record.run.token_ids for record in alone] == [record.run.token_ids for record in together]
+    engine.models.unload()
 
 
 @pytest.mark.parametrize(

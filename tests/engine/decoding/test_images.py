@@ -1,6 +1,7 @@
 """Vision models, held to transformers."""
 
 import json
+import math
 
 import PIL.Image
 import PIL.ImageDraw
@@ -8,7 +9,7 @@ import pytest
 
 from tests.support import run_command
 from tests.support.tiny_vision import KINDS, noise, reference
-from tokenpace import EvalRequest, Finished, Image, InputError, Message, Request, Settings
+from tokenpace import EvalRequest, Finished, Image, InputError, Message, QualityRequest, Request, Settings
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GREEDY = Settings(temperature=0, max_tokens=8)
@@ -93,6 +94,15 @@ def test_an_evaluations_cases_have_pictures(engine, vision_model, tmp_path):
     report = engine.evaluate(EvalRequest(targets=target, file=folder / "cases.jsonl", settings=GREEDY))
     expected = [ask(engine, target, about(image), reuse_key=None).text for image in (ONE, OTHER)]
     assert [case.reply for case in report.rows[0].cases] == expected
+
+
+def test_quality_is_measured_with_the_picture(engine, vision_model):
+    report = engine.quality(
+        QualityRequest(target=f"{vision_model()}@cpu/bf16", conversation=[about(ONE)], max_tokens=8)
+    )
+    choices = list(engine.inspect(engine.history.list(1)[0]))[-1].choices
+    expected = math.prod(choice.probability for choice in choices) ** (-1 / len(choices))
+    assert report.reference_perplexity == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_command_takes_a_file(engine, vision_model, tmp_path):

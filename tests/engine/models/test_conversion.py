@@ -95,7 +95,9 @@ def test_a_damaged_or_outdated_conversion_is_not_used(seeded_engine, llama, tmp_
 
 def test_auto_falls_back_to_pytorch_and_says_so(engine, tmp_path, caplog):
     caplog.set_level("INFO", "tokenpace")
-    folder = tiny.save_model(tmp_path / "unusual", "helium", head_dim=24)
+    # The exporter lists this architecture, and fails on one without positions or a recurrent layer.
+    unusual = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 4}
+    folder = tiny.save_model(tmp_path / "unusual", "granitemoehybrid", position_embedding_type="nope", **unusual)
     request = Request(target=str(folder), prompt="Hi", settings=Settings(max_tokens=2))
     if engine.devices()[0].unavailable is None:
         pytest.skip("auto chooses the GPU here")

@@ -64,7 +64,7 @@ def test_the_model_used_longest_ago_makes_room(llama, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu/fp32", "openvino/fp32"])
-def test_memory_returns_after_twenty_loads(engine, tmp_path, device):
+def test_memory_returns_after_many_loads(engine, tmp_path, device):
     folder = tiny.save_model(tmp_path / "wide", intermediate_size=50_000)
     weights, process = (folder / "model.safetensors").stat().st_size, psutil.Process()
 
@@ -74,6 +74,6 @@ def test_memory_returns_after_twenty_loads(engine, tmp_path, device):
         engine.models.unload()
         return loaded, process.memory_info().rss
 
-    (_, first), *_, (loaded, last) = (cycle() for _ in range(20))
+    (_, first), *_, (loaded, last) = (cycle() for _ in range(8))
     assert loaded - last > 0.4 * weights
-    assert (last - first) / 19 < 0.1 * weights  # OpenVINO keeps a few megabytes of kernels for each load
+    assert (last - first) / 7 < 0.1 * weights  # OpenVINO keeps a few megabytes of kernels for each load

@@ -1,13 +1,16 @@
 import csv
 import json
 import re
+import threading
 
 import httpx
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import wait_until
 from tests.support.page import PageClient, serving
 from tokenpace import Engine
+from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.site import Site
 
 
@@ -65,7 +68,9 @@ def test_a_file_comes_back_as_a_table_with_its_own_columns(script, url, visit, t
     expect(visitor.text("Finished: 3 of 3")).to_be_visible()
 
 
-def test_a_batch_outlives_a_reload_a_second_tab_and_a_restart(script, pause_after, visit, engine, targets):
+def test_a_batch_outlives_a_reload_a_second_tab_and_a_restart(script, pause_after, visit, engine, targets, monkeypatch):
+    cancel, cancelled = Study.cancel, threading.Event()
+    monkeypatch.setattr(Study, "cancel", lambda study: (cancel(study), cancelled.set()))
     prompts = "\n".join(f"Prompt {number}" for number in range(30))
     with serving(Site(engine, targets)) as url:
         visitor = visit(f"{url}/#batch")
@@ -82,8 +87,8 @@ def test_a_batch_outlives_a_reload_a_second_tab_and_a_restart(script, pause_afte
         for each in (visitor, second):
             expect(rows(each)).to_have_count(4)
             expect(each.button("Cancel")).to_be_visible()
-        with second.page.expect_response(lambda response: "predict" in response.url):
-            second.button("Cancel").click()
+        second.button("Cancel").click()
+        wait_until(lambda: second.page.wait_for_timeout(10) or cancelled.is_set())
         resume.set()
         for each in (visitor, second):
             expect(each.text("Stopped: 4 of 30")).to_be_visible()

@@ -205,7 +205,8 @@ def test_stop_and_a_closed_tab_end_only_their_own_reply(script, url, visit, engi
     expect(second.live).to_contain_text(re.compile(r"\d+ tokens"))
     second.page.close()
     monkeypatch.setattr("tokenpace.ui.web.tabs.chat.session.UNWATCHED_S", 1)
-    wait_until(lambda: len(engine.conversations.list()) == 3)
+    wait_until(lambda: engine.history.count() == 3)
+    assert len(engine.conversations.list()) == 3
     assert [run.finish_reason for run in engine.history.list()] == ["cancelled", "cancelled", "eos"]
 
 

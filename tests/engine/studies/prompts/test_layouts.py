@@ -124,7 +124,7 @@ def test_what_is_ambiguous_is_refused_until_a_column_is_named(tmp_path, suffix):
         ({"body": {"messages": chat("a"), "n": 3}}, "'n', which cannot be obeyed"),
         ({"messages": chat("a"), "tools": [{}]}, "name: field required"),
         ({"messages": chat("a", "b")[1:]}, "no turn of the user's"),
-        ({"messages": chat([{"type": "image_url"}])}, "not text"),
+        ({"messages": chat([{"type": "image_url"}])}, "neither text nor"),
         ({"system": "a", "messages": chat("b", "c", names=("system", "user"))}, "two system prompts"),
     ],
 )

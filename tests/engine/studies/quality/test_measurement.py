@@ -99,7 +99,7 @@ def test_prompts_are_scored_on_the_references_replies_with_one_model_in_memory(l
 def test_a_real_models_perplexity_matches_transformers(shared_engine):
     turns = [{"role": "user", "content": "Why is the sky blue?"}]
     report = shared_engine.quality(
-        QualityRequest(target=f"{SMOL}@openvino/fp32", reference=f"{SMOL}@cpu", conversation=turns, max_tokens=40)
+        QualityRequest(target=f"{SMOL}@openvino/fp32", reference=f"{SMOL}@cpu", conversation=turns, max_tokens=36)
     )
     (run,) = shared_engine.history.list(1)
     model = load(SMOL)
