@@ -113,8 +113,11 @@ class Target:
 
     @property
     def fidelity(self) -> tuple[float, int]:
-        """Greater for a precision that keeps more, and least for `auto`."""
-        return precision.fidelity if (precision := self.precision_record) else (0, 0)
+        """Greater for a precision that keeps more. `auto` counts as its device's first choice, or else as least."""
+        precision = self.precision_record
+        if precision is None and self.device != AUTO:
+            precision = self.traits.precision(self.traits.preferred[0])
+        return precision.fidelity if precision else (0, 0)
 
     def __str__(self) -> str:
         return f"{self.model}@{self.device}" + ("" if self.remote else f"/{self.precision}")

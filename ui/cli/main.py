@@ -1,5 +1,6 @@
 """The `tokenpace` command. Commands import the engine when they run, so that --help is instant."""
 
+import gc
 import io
 import logging
 import os
@@ -79,6 +80,7 @@ def _run(arguments: Sequence[str] | None) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(10_000)  # by default, collecting takes a fifth of the time of importing a backend
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")  # a pipe gets the text exactly, in any locale
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

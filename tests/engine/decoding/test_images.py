@@ -8,6 +8,7 @@ import PIL.ImageDraw
 import pytest
 
 from tests.support import run_command
+from tests.support.timing import no_memory_child
 from tests.support.tiny_vision import KINDS, noise, reference
 from tokenpace import EvalRequest, Finished, Image, InputError, Message, QualityRequest, Request, Settings
 
@@ -85,7 +86,8 @@ def test_a_text_model_refuses_a_picture_before_it_is_loaded(engine, llama):
     assert (engine.models.loaded(), engine.models.stored()) == ([], [])
 
 
-def test_an_evaluations_cases_have_pictures(engine, vision_model, tmp_path):
+def test_an_evaluations_cases_have_pictures(engine, vision_model, tmp_path, monkeypatch):
+    no_memory_child(monkeypatch)
     (folder := tmp_path / "cases").mkdir()
     target = f"{vision_model()}@cpu/fp32"
     (folder / "one.png").write_bytes(ONE.data)
@@ -96,12 +98,13 @@ def test_an_evaluations_cases_have_pictures(engine, vision_model, tmp_path):
     assert [case.reply for case in report.rows[0].cases] == expected
 
 
-def test_quality_is_measured_with_the_picture(engine, vision_model):
+def test_quality_is_measured_with_the_picture(engine, vision_model, monkeypatch):
+    no_memory_child(monkeypatch)
     report = engine.quality(
         QualityRequest(target=f"{vision_model()}@cpu/bf16", conversation=[about(ONE)], max_tokens=8)
     )
     choices = list(engine.inspect(engine.history.list(1)[0]))[-1].choices
-    expected = math.prod(choice.probability for choice in choices) ** (-1 / len(choices))
+    expected = math.prod(choice.token.probability for choice in choices) ** (-1 / len(choices))
     assert report.reference_perplexity == pytest.approx(expected, rel=1e-3)
 
 
