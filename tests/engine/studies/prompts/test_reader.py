@@ -97,7 +97,7 @@ def test_any_file_gives_items_or_a_message(tmp_path, content, name):
         ("a.xlsx", b"PK", "cannot be read as a workbook"),
         ("a.parquet", b"PAR1", "cannot be read as Parquet"),
         ("a.xls", b"", "Save it as CSV"),
-        ("a.txt.gz", gzip.compress(b"Hello\n" * 99)[:-9], "cut short"),
+        ("a.txt.gz", gzip.compress(b"Hello\n" * 99, mtime=0)[:-9], "cut short"),
         ("a.txt", "Hello\n今天下雨".encode()[:-1], "line 2: .*cut in the middle of a character"),
     ],
 )
