@@ -37,6 +37,8 @@ class _OpenChat:
     shown: ShownMessages
     left: ChatReply | None = None
     """The reply that was stopped when the page turned to this chat."""
+    settled: str = ""
+    """What was typed for the last reply that ended. A call that was already on its way names it as unanswered."""
 
 
 class ChatTab:
@@ -165,13 +167,16 @@ class ChatTab:
         """Also gives back what was sent and never answered: to its editor, or else to the message box."""
         ui, reply = self._ui, chat.session.settle()
         ended, chat.left = reply or chat.left, None
+        chat.settled = ended.typed if ended else chat.settled
         if reply and not reply.outcome and reply.replacing is not None:
             extras["refused"], unanswered = [reply.replacing, reply.typed], ""
         elif ended:
             unanswered = "" if ended.outcome else ended.typed
         else:  # after a reload or a restart, only the browser knows what was sent
             asked = [message.content for message in chat.session.conversation.messages[-2:] if message.role == "user"]
-            unanswered = "" if chat.session.live or values[ui.unanswered] in asked else values[ui.unanswered]
+            unanswered = (
+                "" if chat.session.live or values[ui.unanswered] in (*asked, chat.settled) else values[ui.unanswered]
+            )
         updates = self._show(chat, **extras)
         if unanswered and unanswered != values[ui.message]:
             updates[ui.message] = "\n".join(filter(None, [unanswered, values[ui.message]]))
@@ -247,4 +252,6 @@ class ChatTab:
         if before and left:
             before.session.finish()
         shown = before.shown if before else ShownMessages(self._site.palette)
-        return self._pages.put(visitor.session_hash, _OpenChat(self._owner(visitor), session, shown, left))
+        return self._pages.put(
+            visitor.session_hash, _OpenChat(self._owner(visitor), session, shown, left, left.typed if left else "")
+        )
