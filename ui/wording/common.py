@@ -1,15 +1,12 @@
 """Phrases that the page and the commands share."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
-from pathlib import PurePath
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
 
 if TYPE_CHECKING:
     from tokenpace.engine.core.events import Parted
-    from tokenpace.engine.core.quality import QualityReport
     from tokenpace.engine.core.run import Run
     from tokenpace.engine.exports.batch import BatchResult
     from tokenpace.engine.exports.history import RunFigures
@@ -31,9 +28,6 @@ MARK_HELP = {
 }
 LETTERS = "ABCD"
 COMPARISON_COLUMNS = ("Target", "First token", "Prefill", "Decode", "Tokens", "Memory", "Disk", "Marks")
-QUALITY_COLUMNS = ("Figure", "Value", "95% interval", "Meaning")
-WORST_TOKEN_COLUMNS = ("KL, nats", "From", "After", "Reference's token", "Target's token")
-WORST_TOKEN_KEY = "The worst tokens. Each side's likeliest token has its probability under the reference → the target."
 RUN_COLUMNS = ("When", "Target", "First token", "Decode", "Prompt tokens", "Reply tokens", "Ending", "Marks")
 OPTION_COLUMNS = ("Device", "Precision", "Memory, estimated", "Fits", "Note")
 STORED_COLUMNS = ("Model", "Kind", "Size", "Compile cache", "Revision")
@@ -131,17 +125,6 @@ def batch_summary(result: "BatchResult") -> str:
     return " · ".join([*parts, f"seed {result.seed}"])
 
 
-def short_names(targets: Collection[str]) -> dict[str, str]:
-    """Each target without its owner or parent folders, unless two would then read the same."""
-
-    def shorten(target: str) -> str:
-        model, _, placement = target.rpartition("@")
-        return f"{PurePath(model).name}@{placement}"
-
-    taken = Counter(map(shorten, targets))
-    return {target: shorten(target) if taken[shorten(target)] == 1 else target for target in targets}
-
-
 def visible(token: str) -> str:
     """A token with its white space and control characters in sight."""
     marked = token.translate({ord(" "): "·", ord("\n"): "↵", ord("\t"): "→"})
@@ -174,43 +157,3 @@ def parting(parted: "Parted", labels: Sequence[str]) -> str:
     x, y = ("the end of the reply" if token is None else f"“{visible(token)}”" for token in parted.tokens)
     (a_x, a_y), (b_x, b_y) = ([percent(p) for p in side] for side in parted.probabilities)
     return f"{where}. {a} chose {x} at {a_x}, and gave {y} {a_y}. {b} chose {y} at {b_y}, and gave {x} {b_x}."
-
-
-def quality_summary(report: "QualityReport") -> str:
-    size = f"{count(report.tokens, 'token')} in {count(report.texts, 'text')}"
-    return f"{report.target} against {report.reference}, on {size}."
-
-
-def quality_rows(report: "QualityReport") -> list[list[str]]:
-    layouts = {
-        "kl_mean": ("Mean KL divergence", "{:.4g}", " nats", "0 is no loss"),
-        "kl_p99": ("99th-percentile KL", "{:.4g}", " nats", "one token in a hundred is worse"),
-        "top1_agreement": ("Top-1 agreement", "{:.1%}", "", "how often the likeliest token is the same"),
-        "perplexity": ("Perplexity", "{:.3f}", "", "lower is better"),
-        "reference_perplexity": ("Reference's perplexity", "{:.3f}", "", "on the same tokens"),
-    }
-    return [
-        [
-            label,
-            layout.format(getattr(report, name)) + unit,
-            " to ".join(map(layout.format, report.ci95.get(name) or ())),
-            hint,
-        ]
-        for name, (label, layout, unit, hint) in layouts.items()
-    ]
-
-
-def worst_token_rows(report: "QualityReport") -> list[list[str]]:
-    def side(token: str, by_reference: float, by_target: float) -> str:
-        return f"{visible(token)}  {percent(by_reference)} → {percent(by_target)}"
-
-    return [
-        [
-            f"{worst.kl:.3g}",
-            worst.source,
-            "…" + worst.context[-60:].replace("\n", "↵"),
-            side(worst.reference_token, worst.reference_probabilities[0], worst.target_probabilities[0]),
-            side(worst.target_token, worst.reference_probabilities[1], worst.target_probabilities[1]),
-        ]
-        for worst in report.worst_tokens
-    ]
