@@ -56,6 +56,7 @@ def stopped_by(number: signal.Signals, home: Path, target: str) -> list[str]:
     """With two chats and three API requests in flight."""
     with public_server(home, target, **ROOMY) as server, _http(server) as http, ThreadPoolExecutor(8) as pool:
         body = {"model": server.model, "prompt": "Count: 1, 2,", "max_tokens": 2_000, "ignore_eos": True}
+        http.post("/v1/completions", json=body | {"max_tokens": 1}).raise_for_status()  # waits for the load
         for page in (_page(server), _page(server)):
             sent = page.fire(
                 "Send", values={"Message": "Count to 900.", **_sampling(max_tokens=2_000, ignore_eos=True)}
@@ -69,7 +70,7 @@ def stopped_by(number: signal.Signals, home: Path, target: str) -> list[str]:
             time.sleep(0.02)
         took = time.perf_counter() - began
     with Engine(home) as engine:
-        runs = engine.history.count(kind="chat") + engine.history.count(kind="api")
+        runs = engine.history.count(kind="chat") + engine.history.count(kind="api") - 1
         chats = [len(engine.conversations.open(title.id).messages) for title in engine.conversations.list()]
     print(f"{number.name}: ended in {took:.1f} s, with {runs} of 5 runs stored, and chats of {chats} messages")
     if number == signal.SIGKILL:
