@@ -47,8 +47,7 @@ def _open_paged(files: ModelFiles) -> PagedOpenVINO:
     model = _read(files)
     if not model.get_sinks():
         raise NotPageable("it was exported without state")
-    config = read_json(files.folder / "config.json")
-    windows = attention_windows(config.get("text_config") or config)
+    windows = attention_windows(read_json(files.folder / "config.json"))
     if windows is None or not has_plain_attention(model):
         raise NotPageable("its layers keep more than a plain KV cache")
     try:
