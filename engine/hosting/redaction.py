@@ -22,7 +22,7 @@ _ANY_PATH = r"(?<![^\s'\"(\[=`])(?!(?:/v1)?(?:/chat)?/completions\b(?!/))(?:~?/|
 _VERBATIM = {"prompt", "text", "stop", "json_schema", "choices", "tokens", "worst_tokens"}
 _VERBATIM |= {"title", "prompts", "system", "context", "columns", "reply", "answer", "expected"}
 _VERBATIM |= {"variant", "check", "confusion", "log_likelihoods"}
-_VERBATIM |= {"reasoning", "tool_calls", "reply_format", "written", "prompt_choices", "content"}
+_VERBATIM |= {"reasoning", "tool_calls", "reply_format", "written", "prompt_choices"}
 # All else in a request is the visitor's own words.
 _TARGETS = {"target", "targets", "reference", "draft", "contenders", "requests", "settings"}
 _NUMBERS = {"token_ids", "prompt_token_ids", "token_times_s", "times_s", "samples", "logit_bias"}
