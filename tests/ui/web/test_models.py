@@ -10,6 +10,8 @@ from tests.support.scripted import Script, use_backend
 from tokenpace.engine.backends.llamacpp.provider import LlamaCppProvider
 from tokenpace.engine.serving.remote import discovery
 
+LATE_FRAMES = "requestAnimationFrame = (draw) => setTimeout(() => draw(performance.now()), 200)"  # as on a busy machine
+
 
 @pytest.fixture
 def hub(monkeypatch):
@@ -48,6 +50,7 @@ def test_a_load_goes_on_through_a_reload_and_the_status_stays_true(url, visit, e
     way = visitor.page.locator("#tp-model-details tr", has_text="PyTorch fp32")
     way.get_by_role("button", name="Load").click()
     expect(status).to_contain_text("Loading")
+    visitor.page.add_init_script(LATE_FRAMES)
     visitor.page.reload()
     visitor.button("Cancel").click()
     expect(status).to_contain_text("Cancelling")
@@ -70,6 +73,7 @@ def test_a_load_goes_on_through_a_reload_and_the_status_stays_true(url, visit, e
     assert engine.presets.load().model("mine").model == str(llama)
 
 
+@pytest.mark.cold_exporter
 def test_a_cancelled_conversion_stores_nothing(url, visit, engine, llama):
     visitor = visit(f"{url}/#models")
     visitor.field("Search for a model").fill(str(llama))

@@ -20,7 +20,6 @@ def address_of(tab: gr.Tab) -> gr.HTML:
     Its `opened` event comes when the tab is first shown, after its form was restored, and when a link or Back leads
     to another item. The event has `item`, and `reloaded`, which says that the restored form belongs to that item.
     Its `select` event comes with the first of these, for the tab that the page starts on and that nobody selects.
-    A listener that sets it must also have it among its inputs, or Gradio puts an older value back.
     """
     if tab not in _ADDRESSES:
         _ADDRESSES[tab] = gr.HTML(

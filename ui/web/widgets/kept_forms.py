@@ -25,7 +25,8 @@ def keep_form(page: gr.Blocks, tab: gr.Tab) -> None:
     controls = list(named.values())
     fields = [[name, choices_of(c), _marked(c, f"tp-box-{tab.id}-{n}")] for n, (name, c) in enumerate(named.items())]
     restore = f"(...values) => tokenpace.restoreForm({json.dumps(tab.id)}, {json.dumps(fields)}, values)"
-    restored = address.mounted(None, controls, controls, js=restore, **QUIET)
+    # The address is an output too: a frame after a tab is first drawn, Gradio undoes what only a script has set.
+    restored = address.mounted(None, controls, [*controls, address], js=restore, **QUIET)
     restored.then(None, js=f"() => tokenpace.restored({json.dumps(address.elem_id)})", **QUIET)
     if controls:
         save = f"(...values) => tokenpace.saveForm({json.dumps(tab.id)}, values)"

@@ -4,8 +4,8 @@
 window.tokenpaceAddress = ({ element, trigger, props, watch }) => {
   const tab = props.tab;
   const key = `tokenpace-item-${tab}`;
-  const isOpen = () => (location.hash.slice(1).split("/")[0] || "chat") === tab;
-  const named = () => (isOpen() && decodeURIComponent(location.hash.split("/")[1] ?? "")) || "";
+  const isOpen = () => tokenpace.isOpen(tab);
+  const named = () => tokenpace.namedItem(tab);
   let item = null;
 
   function keep(next) {
@@ -27,9 +27,8 @@ window.tokenpaceAddress = ({ element, trigger, props, watch }) => {
     else keep(item);
   });
   element.addEventListener("tp-restored", () => {
-    const before = tokenpace.kept(key);
-    const next = named() || before || "";
-    open(next, next === before);
+    const next = tokenpace.startingItem(tab);
+    open(next, next === tokenpace.kept(key));
     if (isOpen()) trigger("select");
   });
   trigger("mounted");

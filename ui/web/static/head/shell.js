@@ -16,6 +16,11 @@
         return null;
       }
     },
+    isOpen: (tab) => wanted() === tab,
+    namedItem: (tab) => (wanted() === tab && decodeURIComponent(location.hash.split("/")[1] ?? "")) || "",
+    startingItem(tab) {
+      return this.namedItem(tab) || this.kept(`tokenpace-item-${tab}`) || "";
+    },
     restoreForm(tab, fields, values) {
       const kept = this.kept(`tokenpace-form-${tab}`) ?? {};
       const offered = (value, choices) => !choices || [value].flat().every((one) => choices.includes(one));
@@ -23,7 +28,8 @@
       const restored = fields.map(([name, choices], place) =>
         name in kept && offered(kept[name], choices) ? kept[name] : values[place],
       );
-      return restored.length === 1 ? restored[0] : restored;
+      const item = this.startingItem(tab.toLowerCase());
+      return restored.length ? [...restored, item] : item;
     },
     saveForm(tab, values) {
       const named = forms.get(tab)?.map(([name], place) => [name, values[place]]);
