@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import shutil
@@ -8,7 +9,9 @@ from platformdirs import user_cache_path
 
 from tests.support import tiny
 from tests.support.scripted import Script, use_backend
+from tests.support.warm_exporter import WarmExporter
 from tokenpace import Engine
+from tokenpace.engine.models import conversion
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
@@ -24,6 +27,7 @@ os.environ["OLLAMA_MODELS"] = os.devnull
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "places(*names): where a storage test keeps its database")
+    config.addinivalue_line("markers", "cold_exporter: exports in the product's own child process")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,6 +53,26 @@ def home(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def warm_exporter():
+    with contextlib.closing(WarmExporter()) as exporter:
+        yield exporter
+
+
+@pytest.fixture(autouse=True)
+def quick_exports(request, warm_exporter, monkeypatch):
+    """An export that fails is repeated in the product's own child, so that every error is the real one."""
+    if request.node.get_closest_marker("cold_exporter") or not hasattr(os, "fork"):
+        return
+    real = conversion.run_in_child
+
+    def run(job, stage, function, arguments, *limits):
+        if not (warm_exporter.serves(function, arguments) and warm_exporter.run(arguments)):
+            real(job, stage, function, arguments, *limits)
+
+    monkeypatch.setattr(conversion, "run_in_child", run)
 
 
 @pytest.fixture

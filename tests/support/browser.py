@@ -11,7 +11,8 @@ class Visitor:
         context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
         self.page = page = context.new_page()
         self.faults = []
-        page.route(lambda address: not address.startswith(url.partition("#")[0]), self._refuse)
+        self._own = url.partition("#")[0]
+        page.on("request", self._check)
         page.on("pageerror", lambda error: self.faults.append(error.stack))
         page.on(
             "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else self.faults.append(dialog.message)
@@ -24,9 +25,9 @@ class Visitor:
         self.live = page.locator("#tp-live")
         self.message = page.get_by_placeholder("Type a message")
 
-    def _refuse(self, route):
-        self.faults.append(f"fetched {route.request.url}")
-        route.abort()
+    def _check(self, request):
+        if not request.url.startswith((self._own, "blob:", "data:")):
+            self.faults.append(f"fetched {request.url}")
 
     def record_server_messages(self):
         """Returns a function that gives all that the server has sent since, streams included."""

@@ -11,6 +11,8 @@ from tokenpace import Cancelled, Engine, ModelError, Progress, Request, Settings
 from tokenpace.engine.backends.openvino.compression import fitting_group_size
 from tokenpace.engine.models.store import Conversion
 
+pytestmark = pytest.mark.cold_exporter
+
 
 @pytest.fixture
 def seeded_engine(engine, converted):

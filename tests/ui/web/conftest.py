@@ -10,6 +10,14 @@ from tokenpace import Target
 from tokenpace.ui.web.site import Site
 
 expect.set_options(timeout=30_000)
+# No name resolves, so nothing leaves the machine. Playwright's routes would do that too, but switch the cache off.
+BROWSER_FLAGS = [
+    "--disable-background-networking",
+    "--disable-gpu",
+    # Each window would draw its own toolbar as a web page, for a quarter of all the browser's work.
+    "--disable-features=SpareRendererForSitePerProcess,WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+]
 
 
 @pytest.fixture(scope="package")
@@ -17,7 +25,7 @@ def browser():
     found = (shutil.which(name) for name in ("chromium", "chromium-browser", "google-chrome"))
     path = os.environ.get("TOKENPACE_TEST_BROWSER") or next(filter(None, found), None)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+        yield playwright.chromium.launch(executable_path=path, args=BROWSER_FLAGS)
 
 
 @pytest.fixture
