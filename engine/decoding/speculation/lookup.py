@@ -1,5 +1,6 @@
 """Proposes tokens by copying what followed the same words earlier in the prompt or the reply."""
 
+import itertools
 from collections.abc import Iterator
 
 # For a match of at least this many tokens, how often the copy is right until this reply shows otherwise.
@@ -25,7 +26,7 @@ class PromptLookup:
         self._catch_up()
         if self._length:
             period = len(self._tokens) - self._place  # a copy that reaches its own start goes round again
-            for ahead in range(4 * _LONGEST):
+            for ahead in itertools.count():
                 yield self._tokens[self._place + ahead % period], self._rates[_band(self._length + ahead)]
 
     def _catch_up(self) -> None:

@@ -11,7 +11,7 @@ from tokenpace.engine.core.run import Speculation
 from tokenpace.engine.decoding.speculation.draft import DraftModel
 from tokenpace.engine.decoding.speculation.lookup import PromptLookup
 
-MAX_PROPOSALS = 11
+MAX_PROPOSALS = 31
 _MARGIN = 1.02  # a proposal must promise a gain, as the chances are rough
 
 
