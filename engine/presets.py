@@ -5,6 +5,7 @@ import logging
 import re
 import tomllib
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -196,18 +197,23 @@ def built_in_texts(name: str) -> dict[str, str]:
     return tomllib.loads((resources.files("tokenpace.presets") / "texts" / f"{name}.toml").read_text(encoding="utf-8"))
 
 
+@cache
+def _built_in() -> Presets:
+    presets = Presets()
+    for file in sorted(resources.files("tokenpace.presets").iterdir(), key=lambda file: file.name):
+        if file.name.endswith(".toml"):
+            presets.add(file.read_text(encoding="utf-8"), file.name)
+    return presets
+
+
 class PresetStore:
-    """Reads the files at each use, so that an edit needs no restart."""
+    """Reads the user's files at each use, so that an edit needs no restart."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        built_in = resources.files("tokenpace.presets").iterdir()
-        self._built_in = {f.name: f.read_text(encoding="utf-8") for f in built_in if f.name.endswith(".toml")}
 
     def load(self) -> Presets:
-        presets = Presets()
-        for name, text in sorted(self._built_in.items()):
-            presets.add(text, name)
+        presets = Presets(**{table: entries.copy() for table, entries in vars(_built_in()).items()})
         # The page's file goes last, so that what was just saved is what is used.
         paths = [path for path in self.folder.glob("[!.]*") if path.suffix.lower() == ".toml"]
         for path in sorted(paths, key=lambda path: (path.name.startswith("saved-"), path.name)):

@@ -1,6 +1,7 @@
 """Every environment variable that Tokenpace reads. docs/using.md lists them."""
 
 import os
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -79,6 +80,12 @@ class Environment(BaseSettings):
 
 def environment() -> Environment:
     """As it is now, since a program may set a variable after it has imported Tokenpace."""
+    return _environment_under(frozenset(os.environ.items()))
+
+
+@lru_cache(maxsize=1)
+def _environment_under(variables: frozenset[tuple[str, str]]) -> Environment:
+    """Reading takes milliseconds, and each request asks several times."""
     try:
         return Environment()
     except ValidationError as error:
