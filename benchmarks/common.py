@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import psutil
 from scipy import stats
 
+from tokenpace.engine.backends.llamacpp.processor import vector_flags
 from tokenpace.engine.core.machine import describe_machine, library_versions
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -17,7 +18,7 @@ TOKENPACE = (sys.executable, "-m", "tokenpace")
 
 
 def print_setup() -> None:
-    print(describe_machine(), library_versions(), sep="\n", end="\n\n")
+    print(describe_machine(), " ".join(sorted(vector_flags())), library_versions(), sep="\n", end="\n\n")
 
 
 def interval(values: Sequence[float]) -> tuple[float, float, float]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import platformdirs
 import psutil
 
-CPU_ONLY = ("decode", "first-token", "gguf", "gguf-lookup", "whole-reply")
+CPU_ONLY = ("decode", "first-token", "gguf", "gguf-lookup", "gguf-concurrent", "whole-reply")
 ROWS: tuple[str, ...] = (
     *CPU_ONLY,
     "next-turn",

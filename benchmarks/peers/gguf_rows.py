@@ -37,6 +37,11 @@ class AllRows(Rows):
         self._table.compare(trial, OURS, ["llama.cpp's lookup"], 1)
         lineup.close([ours, *peers.values()])
 
+    def gguf_concurrent(self) -> None:
+        for placement in ("llamacpp/q8_0", f"llamacpp/{FOUR_BITS[0]}"):
+            self._concurrent(placement)
+            self._lineup.close([self._lineup.ours(placement)])
+
     def whole_reply(self) -> None:
         """Our best against each peer's best, among 8-bit weights and then among all. Equal bits lose about as much."""
         lineup, four = self._lineup, FOUR_BITS[0]

@@ -9,6 +9,7 @@ from benchmarks.peers.ours import WithoutModel
 from benchmarks.peers.process import Contender
 from benchmarks.peers.rounds import FIRST, RATE, Table, Trial, Turn
 from benchmarks.peers.task import Task, Unavailable
+from tokenpace.engine.backends.llamacpp.processor import vector_flags
 
 OURS = "Tokenpace"
 WARM_UP_TOKENS = 4
@@ -159,14 +160,19 @@ class Rows:
             lineup.close([peer])
 
     def concurrent(self) -> None:
+        self._concurrent(self._placement)
+
+    def _concurrent(self, placement: str) -> None:
+        ours = self._lineup.ours(placement)
         prompts = [f"Write a long story about {subject}." for subject in SUBJECTS]
         tasks = [self._lineup.task(prompt, tokens=2 * self._options.tokens) for prompt in prompts]
         short = [replace(task, tokens=WARM_UP_TOKENS) for task in tasks]
         turns: dict[str, Turn] = {
-            OURS: lambda number: self._ours.call("together", tasks if number else short),
-            "one visitor": lambda number: self._ours.call("together", [(tasks if number else short)[number % 8]]),
+            OURS: lambda number: ours.call("together", tasks if number else short),
+            "one visitor": lambda number: ours.call("together", [(tasks if number else short)[number % 8]]),
         }
-        self._table.compare(self._trial("8 visitors at once, in total", turns), OURS, ["one visitor"], 2.5)
+        trial = self._trial("8 visitors at once, in total", turns, placement=placement)
+        self._table.compare(trial, OURS, ["one visitor"], 5 if any("vnni" in flag for flag in vector_flags()) else 3)
 
     def json_schema(self) -> None:
         task = self._lineup.task(PEOPLE, ignore_eos=False)
