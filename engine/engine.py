@@ -233,8 +233,8 @@ class Engine:
 
     def close(self) -> None:
         self.stop()
+        self._backlog.close()  # before the router, which waits for a load that is under way
         self.router.close()
-        self._backlog.close()
         self._database.close()
 
     def __enter__(self) -> Self:

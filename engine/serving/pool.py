@@ -37,6 +37,8 @@ class ModelPool:
     def __init__(self, memory: str, budget_bytes: int, clock: Callable[[], float]) -> None:
         self.memory = memory
         self.budget_bytes = budget_bytes
+        self.leasing_for: Job | None = None
+        """The job whose models are being loaded for a lease."""
         self._clock = clock
         self._models: dict[tuple[object, ...], LoadedModel] = {}  # least recently used first
         self._lock = threading.Lock()
@@ -85,8 +87,12 @@ class ModelPool:
         began, any_loaded = self._clock(), False
         models: list[LoadedModel] = []
         for ready, memory_bytes in placed.needs:
-            with self._loading:
-                model, was_loaded = self._acquire(job, ready, memory_bytes, spared=models)
+            self.leasing_for = job
+            try:
+                with self._loading:
+                    model, was_loaded = self._acquire(job, ready, memory_bytes, spared=models)
+            finally:
+                self.leasing_for = None
             models.append(model)
             any_loaded |= was_loaded
             job.check_cancelled()

@@ -11,13 +11,17 @@ from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.serving.scheduler import QueuePosition, Scheduler, Work
 
 _REPORT_EVERY_S = 1.0
+_ADMITTED_POLL_S = 0.5
 
 Chores = SimpleQueue[Callable[[], None] | None]
 """What the scheduler leaves to the request's thread, so that it never waits for a disk."""
 
 
 def wait_for(job: Job, scheduler: Scheduler, work: Work, chores: Chores | None = None) -> Any:
-    """The work's result. Until it is admitted, the job hears what it waits for, and a cancel ends it at once."""
+    """The work's result. Until it is admitted, the job hears what it waits for, and a cancel ends it at once.
+
+    Nor does a cancel wait for a load, which cannot be cut short: the work ends by itself when its model is there.
+    """
     inbox = chores or Chores()
     work.future.add_done_callback(lambda _: inbox.put(None))
     said, due = None, 0.0
@@ -29,8 +33,10 @@ def wait_for(job: Job, scheduler: Scheduler, work: Work, chores: Chores | None =
                 due = time.monotonic() + _REPORT_EVERY_S
                 if said != (said := _describe(position)):
                     job.report("wait", said)
+        elif job.cancelled.is_set() and (leasing := scheduler.pool.leasing_for) and leasing.cancelled is job.cancelled:
+            raise Cancelled
         try:
-            chore = inbox.get(timeout=POLL_S if work.admitted_at is None else None)
+            chore = inbox.get(timeout=POLL_S if work.admitted_at is None else _ADMITTED_POLL_S)
         except Empty:
             continue
         if chore is None:

@@ -44,7 +44,7 @@ class Answer(ABC):
             self._prompts[event.index] = event.prompt
         elif isinstance(event, Finished):
             if event.run.finish_reason == "cancelled":
-                raise Cancelled("The server is shutting down.")
+                raise Cancelled
             if event.run.finish_reason == "error":
                 message = hide_paths(event.run.error or "The model failed.", self._served.folders())
                 raise ApiError(502 if event.run.remote else 500, message)

@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from tokenpace.engine.core.errors import ContextLengthError, InputError, TokenpaceError
+from tokenpace.engine.core.errors import Cancelled, ContextLengthError, InputError, TokenpaceError
 from tokenpace.engine.exports.hosting import Busy, NotOffered, NotReady, hide_paths
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,8 @@ def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
         log.error("An API request failed", exc_info=error)
         return ApiError(500, "The server failed. Its log has the cause.")
     log.info("An API request was not answered", exc_info=error)
+    if isinstance(error, Cancelled):  # a caller who cancels has hung up, and reads no answer
+        return ApiError(503, "The server is shutting down.")
     if isinstance(error, NotOffered):
         return ApiError(404, _NO_MODEL, "model", "model_not_found")
     message = hide_paths(str(error), folders)

@@ -91,7 +91,7 @@ async def _output(events: AsyncStream, answer: Answer) -> AsyncIterator[Delta | 
         if isinstance(event, Delta | Finished):
             yield event
     if not answer.complete:
-        raise Cancelled("The server is shutting down.")
+        raise Cancelled
 
 
 async def _disconnection(receive: Receive) -> None:

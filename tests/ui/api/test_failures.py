@@ -2,6 +2,7 @@ import contextlib
 import json
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import wait_until
+from tests.support.scripted import use_backend
 from tokenpace import Request, Settings
 from tokenpace.engine.hosting.redaction import hide_paths
 from tokenpace.ui.server import gate
@@ -162,3 +164,23 @@ def test_no_message_shows_a_path(steps):
         assert hide_paths(f"Cannot read {path}. See ('{path}').", folders) == "Cannot read …. See ('…')."
     kept = f"org/{tail}@cpu/fp32 lacks #/{tail}, in 3 / 4 tokens/s at /completions and /chat/completions."
     assert hide_paths(f"/srv/my models/llama@cpu: {kept}", folders) == f"llama@cpu: {kept}"
+
+
+def test_stopping_tells_a_caller_whose_model_is_still_loading(script, engine, http, monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+
+    def load(files):
+        began.set()
+        may_end.wait()
+        return script
+
+    use_backend(monkeypatch, load)
+    with ThreadPoolExecutor() as pool:
+        try:
+            asked = pool.submit(http.post, "/v1/chat/completions", json=HELLO)
+            assert began.wait(60)
+            pool.submit(engine.stop).result(60)
+            answer = asked.result(60)
+        finally:
+            may_end.set()
+    assert (answer.status_code, answer.json()["error"]["message"]) == (503, "The server is shutting down.")
