@@ -37,8 +37,7 @@ class ModelPool:
     def __init__(self, memory: str, budget_bytes: int, clock: Callable[[], float]) -> None:
         self.memory = memory
         self.budget_bytes = budget_bytes
-        self.leasing_for: Job | None = None
-        """The job whose models are being loaded for a lease."""
+        self._leasing_for: Job | None = None
         self._clock = clock
         self._models: dict[tuple[object, ...], LoadedModel] = {}  # least recently used first
         self._lock = threading.Lock()
@@ -87,12 +86,12 @@ class ModelPool:
         began, any_loaded = self._clock(), False
         models: list[LoadedModel] = []
         for ready, memory_bytes in placed.needs:
-            self.leasing_for = job
+            self._leasing_for = job
             try:
                 with self._loading:
                     model, was_loaded = self._acquire(job, ready, memory_bytes, spared=models)
             finally:
-                self.leasing_for = None
+                self._leasing_for = None
             models.append(model)
             any_loaded |= was_loaded
             job.check_cancelled()
@@ -101,6 +100,10 @@ class ModelPool:
         beside_s = sum(self._loaded_beside_s.pop(model, 0.0) for model in models)
         load_s = beside_s + (self._clock() - began if any_loaded else 0.0)
         return Lease(models[0], load_s, max(0.0, queue_s - beside_s), *models[1:])
+
+    def is_loading_for(self, job: Job) -> bool:
+        """Or for one of its parts, which share its `cancelled`."""
+        return (leasing := self._leasing_for) is not None and leasing.cancelled is job.cancelled
 
     def holds(self, lease: Lease) -> bool:
         """False once a later lease has pushed this one's models out."""

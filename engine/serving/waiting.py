@@ -20,7 +20,8 @@ Chores = SimpleQueue[Callable[[], None] | None]
 def wait_for(job: Job, scheduler: Scheduler, work: Work, chores: Chores | None = None) -> Any:
     """The work's result. Until it is admitted, the job hears what it waits for, and a cancel ends it at once.
 
-    Nor does a cancel wait for a load, which cannot be cut short: the work ends by itself when its model is there.
+    A load cannot be cut short. A reply, which has `chores`, does not wait for it once cancelled. Other work does,
+    since its caller goes on to ask what is loaded.
     """
     inbox = chores or Chores()
     work.future.add_done_callback(lambda _: inbox.put(None))
@@ -33,7 +34,7 @@ def wait_for(job: Job, scheduler: Scheduler, work: Work, chores: Chores | None =
                 due = time.monotonic() + _REPORT_EVERY_S
                 if said != (said := _describe(position)):
                     job.report("wait", said)
-        elif job.cancelled.is_set() and (leasing := scheduler.pool.leasing_for) and leasing.cancelled is job.cancelled:
+        elif chores and job.cancelled.is_set() and scheduler.pool.is_loading_for(job):
             raise Cancelled
         try:
             chore = inbox.get(timeout=POLL_S if work.admitted_at is None else _ADMITTED_POLL_S)
