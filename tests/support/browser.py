@@ -58,7 +58,10 @@ class Visitor:
         return self.page.get_by_role("button", name=name, exact=True)
 
     def field(self, label):
-        return self.page.get_by_label(label).locator("visible=true").first
+        """Once it can be typed in: a frame after Gradio first draws a field, it sets its value again."""
+        field = self.page.get_by_label(label).locator("visible=true").first
+        field.evaluate("() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        return field
 
     def unfold(self, title):
         accordions = self.page.locator("button.label-wrap:visible", has=self.page.get_by_text(title, exact=True))

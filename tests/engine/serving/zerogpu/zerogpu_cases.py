@@ -1,10 +1,10 @@
 """Run by test_zerogpu.py in a process of their own, since `spaces` patches torch for good."""
 
 import os
-import signal
 import socket
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.support import wait_until
@@ -108,8 +108,10 @@ def test_each_failure_is_explained_and_the_next_reply_comes(space, scheduler, as
         patch.setattr(scheduler, "has_quota", False)
         space.generate(ask())
     stream = under_way(space.stream(ask(16000)))
-    fork = int(scheduler.asked("allow")[-1]["pid"])
-    os.kill(fork, signal.SIGKILL)
+    forks = {int(allowed["pid"]) for allowed in scheduler.asked("allow")}  # any of them may have been reused
+    for child in psutil.Process().children():
+        if child.pid in forks:
+            child.kill()
     with pytest.raises(ModelError, match="aborted"):
         list(stream)
     assert space.generate(ask()).finish_reason == "length"
