@@ -10,7 +10,7 @@ import uvicorn
 
 from tokenpace.engine.engine import Engine
 
-WORK_ENDS_S = 3  # longer only while one step of a model cannot be cut short
+WORK_ENDS_S = 3  # longer only while one step of a model, or a load that is not for a reply, cannot be cut short
 
 
 class StoppingServer(uvicorn.Server):
