@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 
 from benchmarks.common import MODEL, print_setup
 from tokenpace import Delta, Engine, Finished, Request, Settings
+from tokenpace.engine.core.policy import BENCH
 
 FIGURES = ("ttft_s", "total_s", "prefill_tps", "decode_tps")
 TOLERANCE = 0.05
@@ -19,7 +20,7 @@ def answer(pipe: Connection, target: str, workload: str, tokens: int) -> None:
         settings = Settings(temperature=0, max_tokens=tokens, ignore_eos=True)
         request = Request(target=target, prompt=preset.prompt, messages=preset.messages, settings=settings)
         while pipe.recv():
-            for event in engine.stream(request, kind="bench"):
+            for event in engine.stream(request, policy=BENCH):
                 if isinstance(event, Delta):
                     for token in event.token_ids:
                         pipe.send(token)

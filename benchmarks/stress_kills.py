@@ -23,7 +23,6 @@ import psutil
 from benchmarks.stress_server import public_server
 from tokenpace import Batch, Engine, Request, Settings
 from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
-from tokenpace.engine.core.errors import NOT_STORED
 from tokenpace.engine.core.pip import kill_with_children
 from tokenpace.engine.models.store import MANIFEST
 
@@ -152,7 +151,7 @@ class Kills:
             body = {"model": server.model, "prompt": "Hello", "max_tokens": 4}
             with httpx.Client(base_url=server.url, timeout=PATIENCE_S, trust_env=False) as http:
                 answers = [http.get("/"), http.post("/v1/completions", json=body)]
-        failed = [each for each in answers if each.is_error or NOT_STORED in each.text]
+        failed = [each for each in answers if each.is_error or "was not stored" in each.text]
         return [f"After the kills, {each.url.path} gave {each.text[:300]}" for each in failed]
 
 

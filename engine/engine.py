@@ -16,6 +16,7 @@ from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.events import Finished
 from tokenpace.engine.core.log import start_logging
 from tokenpace.engine.core.machine import total_memory
+from tokenpace.engine.core.policy import BATCH, GENERATE, RunPolicy
 from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
@@ -104,16 +105,16 @@ class Engine:
         """Where history is kept, and how that last went. It asks nothing of the database."""
         return self._database.status
 
-    def stream(self, request: Request, *, kind: str = "generate") -> Stream:
+    def stream(self, request: Request, *, policy: RunPolicy = GENERATE) -> Stream:
         """Yields Progress, then Started, Deltas and Finished; or raises, if the reply cannot start."""
-        return self._jobs.start(lambda job: self.router.generate(job, [request], kind), raise_refusals=True)
+        return self._jobs.start(lambda job: self.router.generate(job, [request], policy), raise_refusals=True)
 
-    def stream_batch(self, requests: Sequence[Request], *, kind: str = "batch") -> Stream:
+    def stream_batch(self, requests: Sequence[Request], *, policy: RunPolicy = BATCH) -> Stream:
         """Decodes requests for one target together. Each ends with its own Finished or Refused."""
         requests = list(requests)
         if len({(request.target, request.tokenizer) for request in requests}) != 1:
             raise InputError("A batch needs at least one request, and all must name the same target and tokenizer.")
-        return self._jobs.start(lambda job: self.router.generate(job, requests, kind))
+        return self._jobs.start(lambda job: self.router.generate(job, requests, policy))
 
     def generate(self, request: Request) -> Run:
         with self.stream(request) as stream:

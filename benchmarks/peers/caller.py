@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.task import Arrivals, Task, Timing
+from tokenpace.engine.core.policy import GENERATE, LOAD, RunPolicy
 
 
 class Caller:
@@ -20,7 +21,7 @@ class Caller:
         self._target, self._threads = target, threads
         self._last: tokenpace.Run | None = None
 
-    def run(self, task: Task, reuse_key: str | None = None, kind: str = "generate", **settings: Any) -> Timing:
+    def run(self, task: Task, reuse_key: str | None = None, policy: RunPolicy = GENERATE, **settings: Any) -> Timing:
         plain = {"temperature": 0, "repetition_penalty": 1, "speculate": False}
         request = self._api.Request(
             target=self._target,
@@ -30,7 +31,7 @@ class Caller:
             reuse_key=reuse_key,
         )
         arrivals = Arrivals()
-        with self._engine.stream(request, kind=kind) as stream:
+        with self._engine.stream(request, policy=policy) as stream:
             for event in stream:
                 if isinstance(event, self._api.Delta):
                     arrivals.add(list(event.token_ids))
@@ -56,7 +57,7 @@ class Caller:
         """All tokens over all the time, the reading of the prompts included."""
         began = time.perf_counter()
         with ThreadPoolExecutor(len(tasks)) as pool:
-            timings = list(pool.map(lambda task: self.run(task, kind="load"), tasks))
+            timings = list(pool.map(lambda task: self.run(task, policy=LOAD), tasks))
         tokens = sum(len(timing.token_ids) for timing in timings)
         return Timing(max(timing.first_s or 0 for timing in timings), tokens / (time.perf_counter() - began))
 

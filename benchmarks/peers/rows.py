@@ -10,6 +10,7 @@ from benchmarks.peers.process import Contender
 from benchmarks.peers.rounds import FIRST, RATE, Table, Trial, Turn
 from benchmarks.peers.task import Task, Unavailable
 from tokenpace.engine.backends.llamacpp.processor import vector_flags
+from tokenpace.engine.core.policy import API
 
 OURS = "Tokenpace"
 WARM_UP_TOKENS = 4
@@ -101,8 +102,8 @@ class Rows:
             return [lineup.task(f"{number}. Is it about {subject}?", tokens=1, system=system) for subject in SUBJECTS]
 
         turns: dict[str, Turn] = {
-            OURS: lambda number: self._ours.call("run", tasks(number)[0], reuse_key="api", kind="api"),
-            "without reuse": lambda number: self._ours.call("run", tasks(number)[0], kind="api"),
+            OURS: lambda number: self._ours.call("run", tasks(number)[0], reuse_key="api", policy=API),
+            "without reuse": lambda number: self._ours.call("run", tasks(number)[0], policy=API),
         }
         trial = self._trial("first token, an API request under a 500-token system prompt", turns, FIRST)
         self._table.compare(trial, OURS, ["without reuse"], 5)

@@ -1,16 +1,29 @@
 """Errors whose message is fit to show: each names the cause and the way out."""
 
-NOT_STORED = "This run was not stored."
-"""How a warning begins whose rest is a StorageError, and so for the operator alone."""
+from tokenpace.engine.core.notices import Notice
 
 
 class TokenpaceError(Exception):
-    """The base of every error that Tokenpace raises on purpose."""
+    """The base of every error that Tokenpace raises on purpose. Code decides by `code` and `field`, never by text."""
+
+    code = "error"
+    field: str | None = None
+    """The request's field that is at fault, as a dotted path such as `settings.max_tokens`."""
+
+    def __init__(self, message: str, code: str | None = None, *, field: str | None = None) -> None:
+        super().__init__(message)
+        self.code, self.field = code or self.code, field or self.field
+
+    @property
+    def notice(self) -> Notice:
+        """The error as a serious notice, for a result that is reported in spite of it."""
+        return Notice(str(self), self.code, field=self.field, severity="serious")
 
 
 class InputError(TokenpaceError, ValueError):
     """The request is wrong, and will fail again until it is changed."""
 
+    code = "invalid_input"
     problems: tuple[tuple[str, str], ...] = ()
     """Where it is known which fields are wrong: each one's dotted path, and what is wrong with it."""
 
@@ -18,13 +31,19 @@ class InputError(TokenpaceError, ValueError):
 class ContextLengthError(InputError):
     """The prompt leaves no room for its reply in the model's context."""
 
+    code = "context_length_exceeded"
+
 
 class ModelError(TokenpaceError):
     """The request is fine, but the model could not be fetched, converted or run here."""
 
+    code = "model_failed"
+
 
 class NotInstalled(ModelError):
     """The target needs an optional backend, which one step installs."""
+
+    code = "not_installed"
 
     def __init__(self, backend: str, label: str = "") -> None:
         super().__init__(f"{label or backend} is not installed yet. Run `tokenpace install {backend}`, once.")
@@ -34,9 +53,13 @@ class NotInstalled(ModelError):
 class StorageError(TokenpaceError):
     """The data folder or the database could not be read or written."""
 
+    code = "storage_failed"
+
 
 class Cancelled(TokenpaceError):
     """The work was cancelled before it had a result."""
+
+    code = "cancelled"
 
     def __init__(self, message: str = "Cancelled.") -> None:
         super().__init__(message)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokenpace.engine.core.images import Image
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.settings import Settings
@@ -89,7 +90,7 @@ class Run(BaseModel):
     model_disk_bytes: int | None
     machine: dict[str, Any]
     versions: dict[str, str]
-    warnings: list[str]
+    warnings: list[Notice]
     workload: str | None = None
     speculation: Speculation | None = None
     remote: bool = False

@@ -47,4 +47,5 @@ class Validated(BaseModel):
         except ValidationError as error:
             refusal = InputError(explain(error))
             refusal.problems = tuple(_problems(error))
+            refusal.field = refusal.problems[0][0] or None
             raise refusal from None

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.events import Delta
+from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
@@ -17,9 +18,6 @@ from tokenpace.engine.decoding.sequence import Shortcuts
 from tokenpace.engine.presets import Presets, TemplatePreset
 from tokenpace.engine.text.prompt import Prompt
 from tokenpace.engine.text.tokenizer import Tokenizer
-
-LIVE_KINDS = ("chat", "generate", "api")
-SHARED_KINDS = (*LIVE_KINDS, "load")  # any other kind of run has the device to itself
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ def resolve_again(run: Run, forced: tuple[int, ...], **fields: Any) -> ResolvedR
 
 
 def open_reply(
-    model: LoadedModel, resolved: ResolvedRequest, kind: str, index: int, emit: Callable[[Delta], None]
+    model: LoadedModel, resolved: ResolvedRequest, policy: RunPolicy, index: int, emit: Callable[[Delta], None]
 ) -> Reply:
     request = resolved.request
     settings = request.settings.resolve(model.generation_config)
@@ -76,13 +74,12 @@ def open_reply(
         settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
     settings = _with_special_stops(settings, model.tokenizer)
     limit = 0 if request.score_prompt == "only" else settings.max_tokens or 0
-    # A person reads the warning that turns were left out, and a program does not.
     template = preset.jinja if preset else model.tokenizer.chat_template
     if prompt := resolved.prompt:
         prompt = prompt.with_images(model.sight.for_request(None), prompt.images) if prompt.images else prompt
     else:
-        builder = model.prompt_builder(_reuse_key(request, kind), bool(request.all_images))
-        prompt = builder.build(request, template, limit, may_drop_turns=kind != "api")
+        builder = model.prompt_builder(_reuse_key(request, policy), bool(request.all_images))
+        prompt = builder.build(request, template, limit, may_drop_turns=policy.drops_turns)
     if model.backend.vocab_size and max(prompt.ids) >= model.backend.vocab_size:
         raise InputError(
             f"The prompt has token id {max(prompt.ids)}, and the model knows only {model.backend.vocab_size:,} "
@@ -101,10 +98,10 @@ def open_reply(
     return Reply(index, model, prompt, settings, min(limit, room), emit, resolved.forced, request.logprobs)
 
 
-def shortcuts_for(request: Request, reply: Reply, kind: str, model: LoadedModel) -> Shortcuts:
+def shortcuts_for(request: Request, reply: Reply, policy: RunPolicy, model: LoadedModel) -> Shortcuts:
     """Replies that someone is waiting for take them; runs that are made to be compared take them only if asked."""
-    asked, live = request.settings, kind in LIVE_KINDS
-    repeatable = kind in SHARED_KINDS and asked.seed is not None
+    asked, live = request.settings, policy.live
+    repeatable = policy.shared and asked.seed is not None
     can_speculate = model.backend.rewinds and asked.kv_cache and not reply.forced
     wanted = bool(asked.draft) if asked.speculate is None else asked.speculate
     if wanted and not (can_speculate or reply.forced):
@@ -112,11 +109,11 @@ def shortcuts_for(request: Request, reply: Reply, kind: str, model: LoadedModel)
     by_default = asked.speculate is None and live and not repeatable
     if request.score_prompt:  # every token of the prompt has to be read
         return Shortcuts(repeatable=True, scores_prompt=True)
-    return Shortcuts(_reuse_key(request, kind), can_speculate and (wanted or by_default), repeatable)
+    return Shortcuts(_reuse_key(request, policy), can_speculate and (wanted or by_default), repeatable)
 
 
-def _reuse_key(request: Request, kind: str) -> str | None:
-    return request.reuse_key if kind in LIVE_KINDS else request.reuse_key or None
+def _reuse_key(request: Request, policy: RunPolicy) -> str | None:
+    return request.reuse_key if policy.live else request.reuse_key or None
 
 
 def _check_token_ids(settings: Settings, tokenizer: Tokenizer) -> None:

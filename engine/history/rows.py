@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from tokenpace.engine.core.notices import WITH_CODES
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.history.chunks import CHUNK
 from tokenpace.engine.history.database import Database, insert_new, to_stored_time
@@ -32,7 +33,10 @@ def read_stored_runs(database: Database, query: sa.Select) -> list[Run]:
 def insert_runs(connection: sa.Connection, new: Sequence[Run], statement: sa.Insert | None = None) -> None:
     """Unless another `statement` is given, a run that is there already is skipped."""
     cuttings = Cuttings()
-    details = [cuttings.of_value(_holder(run), run.model_dump(mode="json", exclude=_COLUMNS)) for run in new]
+    details = [
+        cuttings.of_value(_holder(run), run.model_dump(mode="json", exclude=_COLUMNS, context=WITH_CODES))
+        for run in new
+    ]
     rows = [
         run.model_dump(include=_COLUMNS)
         | {"created_at": to_stored_time(run.created_at), "details": its_details, "owner": run.owner, **place}

@@ -11,6 +11,9 @@ from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, Settings
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.datasets.pictures import Pictures
+from tokenpace.engine.datasets.reader import read_items
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.limits import Admission, Limits
 from tokenpace.engine.hosting.open_fields import refuse_closed_fields
@@ -25,9 +28,6 @@ from tokenpace.engine.studies.evaluate.cases import BUILT_IN_TOKENS, Case, CaseR
 from tokenpace.engine.studies.evaluate.checks import as_text
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.evaluate.variants import only_names_columns
-from tokenpace.engine.studies.prompts.items import Item
-from tokenpace.engine.studies.prompts.pictures import Pictures
-from tokenpace.engine.studies.prompts.reader import read_items
 from tokenpace.engine.studies.quality.spec import QualityRequest
 
 MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run

@@ -12,9 +12,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tokenpace.engine.core.errors import NOT_STORED, StorageError, TokenpaceError
+from tokenpace.engine.core.errors import StorageError, TokenpaceError
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.validation import Validated
 from tokenpace.engine.history.veil import Shown, Veil
+from tokenpace.engine.serving.recorder import NOT_STORED
 
 _PATH_TAIL = r"""[^\s'"()]*?(?=[.,:;]?(?:[\s'"()]|$))"""
 _ANY_PATH = r"(?<![^\s'\"(\[=`])(?!(?:/v1)?(?:/chat)?/completions\b(?!/))(?:~?/|[A-Za-z]:\\|\\\\)(?=[\w.])"
@@ -70,7 +72,7 @@ class FolderNames(Veil):
         return self._hide(value, {})
 
     def _hide(self, value: Any, done: dict[object, Any]) -> Any:
-        key = value if isinstance(value, str) else id(value)
+        key = value if type(value) is str else id(value)
         if key not in done:
             done[key] = value, self._copy(value, done)  # holding the original keeps its id unique
         return done[key][1]
@@ -80,8 +82,10 @@ class FolderNames(Veil):
             return {name: self._hide(getattr(value, name), done) for name in set(fields) - _VERBATIM - _NUMBERS}
 
         match value:
-            case str() if NOT_STORED in value:  # the rest can name the database's host
-                return self._hide(value.partition(NOT_STORED)[0], done) + NOT_STORED
+            case Notice() if value.code == NOT_STORED:  # its reason can name the database's host
+                return value.reworded("This run was not stored.")
+            case Notice():
+                return value.reworded(hide_paths(value, self.replacements()))
             case str():
                 return hide_paths(value, self.replacements()) if "/" in value or "\\" in value else value
             case TokenpaceError():

@@ -5,11 +5,11 @@ from typing import Any
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.events import Delta, Event
+from tokenpace.engine.core.policy import BATCH, GENERATE, RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.decoding.preparation import LIVE_KINDS
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.limits import Caller
 from tokenpace.engine.hosting.policy import Policy
@@ -35,15 +35,15 @@ class Visitor:
         self.conversations = engine.conversations.of(caller.owner, names)
         self._votes = SharedVotes(engine.votes, names, [policy.served.name_of(o.target) for o in policy.served.offers])
 
-    def stream(self, request: Request, *, kind: str = "generate") -> Stream:
+    def stream(self, request: Request, *, policy: RunPolicy = GENERATE) -> Stream:
         with self._names.hidden():
-            own = self._own(self._policy.request(request), kind)
-            return self._admit(lambda: self._engine.stream(own, kind=kind))
+            own = self._own(self._policy.request(request), policy)
+            return self._admit(lambda: self._engine.stream(own, policy=policy))
 
-    def stream_batch(self, requests: Sequence[Request], *, kind: str = "batch") -> Stream:
+    def stream_batch(self, requests: Sequence[Request], *, policy: RunPolicy = BATCH) -> Stream:
         with self._names.hidden():
-            own = [self._own(request, kind) for request in self._policy.requests(requests)]
-            return self._admit(lambda: self._engine.stream_batch(own, kind=kind))
+            own = [self._own(request, policy) for request in self._policy.requests(requests)]
+            return self._admit(lambda: self._engine.stream_batch(own, policy=policy))
 
     def inspect(self, run: Run) -> Stream:
         return self._replay(run, self._engine.inspect)
@@ -69,8 +69,8 @@ class Visitor:
         with self._names.hidden():
             return self._names.hide(self._engine.own_sampling(str(self._policy.served.resolve(target))))
 
-    def _own(self, request: Request, kind: str) -> Request:
-        reuses = kind in LIVE_KINDS and request.reuse_key is not None and not Target.parse(request.target).remote
+    def _own(self, request: Request, policy: RunPolicy) -> Request:
+        reuses = policy.live and request.reuse_key is not None and not Target.parse(request.target).remote
         owner = self._caller.owner
         return request.model_copy(
             update={"owner": owner, "reuse_key": f"{owner}:{request.reuse_key}" if reuses else None}

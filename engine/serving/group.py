@@ -12,6 +12,7 @@ import psutil
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.events import Finished, Refused, Started
 from tokenpace.engine.core.machine import CpuWatch
+from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.run import Run, decode_rate
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.decoding.model import Lease
@@ -30,7 +31,7 @@ class RunContext:
     """What the runs of one group have in common."""
 
     session: str
-    kind: str
+    policy: RunPolicy
     machine: dict[str, Any]
     versions: dict[str, str]
     warnings: tuple[str, ...]
@@ -102,14 +103,14 @@ class SequenceGroup:
             self.sequences.pop().close()
 
     def _open(self, index: int, resolved: ResolvedRequest) -> None:
-        model, kind = self._model, self._context.kind
+        model, policy = self._model, self._context.policy
         try:
-            reply = open_reply(model, resolved, kind, index, self._job.emit)
+            reply = open_reply(model, resolved, policy, index, self._job.emit)
         except InputError as error:
             log.info("A request for %s was refused", model.target, exc_info=True)
             self._job.emit(Refused(error, index))
             return
-        shortcuts = shortcuts_for(resolved.request, reply, kind, model)
+        shortcuts = shortcuts_for(resolved.request, reply, policy, model)
         self.sequences.append(Sequence(model, self.lease.draft, reply, shortcuts, self._job.cancelled, self._elapsed_s))
 
     def _elapsed_s(self) -> float:
@@ -122,7 +123,7 @@ class SequenceGroup:
             id=uuid.uuid4().hex,
             created_at=self._created_at,
             session=context.session,
-            kind=context.kind,
+            kind=context.policy.kind,
             target=str(model.target),
             revision=model.revision,
             tokenizer=request.tokenizer,

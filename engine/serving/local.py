@@ -11,6 +11,7 @@ from tokenpace.engine.backends.failures import LoadFailed
 from tokenpace.engine.backends.memory import kv_cache_bytes
 from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
 from tokenpace.engine.core.events import Event, Finished, Refused
+from tokenpace.engine.core.policy import BRANCH, REPEAT, RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
@@ -18,7 +19,7 @@ from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.alternatives import ALTERNATIVES, describe_choice
 from tokenpace.engine.decoding.model import Lease
-from tokenpace.engine.decoding.preparation import SHARED_KINDS, ResolvedRequest, resolve_again, resolve_requests
+from tokenpace.engine.decoding.preparation import ResolvedRequest, resolve_again, resolve_requests
 from tokenpace.engine.decoding.scoring import replay
 from tokenpace.engine.models.placer import Placed, Placer
 from tokenpace.engine.presets import PresetStore
@@ -62,30 +63,30 @@ class LocalServer:
             self.placer.check_sees(first.target)
         return self._with_draft(job, self.placer.place(job, first.target, first.tokenizer, first.threads), resolved)
 
-    def generate(self, job: Job, prepared: Prepared, kind: str, warm_up: bool = False) -> None:
+    def generate(self, job: Job, prepared: Prepared, policy: RunPolicy, warm_up: bool = False) -> None:
         """Emits the requests' events, stores their runs, and returns when all have ended."""
         try:
-            self._generate(job, prepared, kind, warm_up)
+            self._generate(job, prepared, policy, warm_up)
         except LoadFailed as error:
             placed = self.placer.fall_back(job, prepared.placed, error)
-            self.generate(job, self._with_draft(job, placed, prepared.requests), kind, warm_up)
+            self.generate(job, self._with_draft(job, placed, prepared.requests), policy, warm_up)
 
-    def _generate(self, job: Job, prepared: Prepared, kind: str, warm_up: bool) -> None:
+    def _generate(self, job: Job, prepared: Prepared, policy: RunPolicy, warm_up: bool) -> None:
         scheduler, chores, queued = self.scheduler(prepared.placed), Chores(), self.recorder.clock()
-        context = self._context(kind, prepared.placed)
+        context = self._context(policy, prepared.placed)
 
         def stages() -> Stages:
             lease = scheduler.pool.lease(job, prepared.placed, self.recorder.clock() - queued)
             if warm_up and lease.model.cold:
                 yield [warm_up_group(job, lease, context, prepared.requests[0])]
                 job.check_cancelled()
-            yield [SequenceGroup(self._storing(job, chores), lease, context, prepared.requests)]
+            yield [SequenceGroup(self._storing(job, chores, policy), lease, context, prepared.requests)]
 
-        demand = _demand(job, prepared) if kind in SHARED_KINDS and not warm_up else None
+        demand = _demand(job, prepared) if policy.shared and not warm_up else None
         work = Work(stages(), job.activity or ("other replies" if demand else "a timed run"), demand)
         wait_for(job, scheduler, scheduler.submit(work), chores)
 
-    def generate_together(self, job: Job, parts: Sequence[tuple[Job, Prepared]], kind: str) -> None:
+    def generate_together(self, job: Job, parts: Sequence[tuple[Job, Prepared]], policy: RunPolicy) -> None:
         """Several targets of one scheduler in one batch, each with a job of its own for its events.
 
         One that cannot be loaded is Refused. If they do not fit in memory together, none runs.
@@ -103,10 +104,10 @@ class LocalServer:
                     log.info("%s could not be loaded", prepared.placed.option.target, exc_info=True)
                     part.emit(Refused(error))
                     continue
-                context = self._context(kind, prepared.placed)
+                context = self._context(policy, prepared.placed)
                 if lease.model.cold:
                     yield [warm_up_group(part, lease, context, prepared.requests[0])]
-                ready.append((self._storing(part, chores), lease, context, prepared.requests))
+                ready.append((self._storing(part, chores, policy), lease, context, prepared.requests))
             job.check_cancelled()
             if all(scheduler.pool.holds(lease) for _, lease, _, _ in ready):
                 groups = [SequenceGroup(*arguments) for arguments in ready]
@@ -141,12 +142,12 @@ class LocalServer:
 
     def branch(self, job: Job, run: Run, forced: tuple[int, ...]) -> None:
         again = resolve_again(run, forced, logprobs=ALTERNATIVES)
-        self.generate(job, self._with_draft(job, self.placer.place_again(job, run), [again]), "branch")
+        self.generate(job, self._with_draft(job, self.placer.place_again(job, run), [again]), BRANCH)
 
     def repeat(self, job: Job, run: Run) -> None:
         again = resolve_again(run, tuple(run.token_ids[: run.forced_tokens]), workload=run.workload)
         placed = self.placer.place(job, run.target, run.tokenizer, run.runtime.details.get("threads_asked"))
-        self.generate(job, self._with_draft(job, placed, [again]), "repeat", warm_up=True)
+        self.generate(job, self._with_draft(job, placed, [again]), REPEAT, warm_up=True)
 
     def scheduler(self, placed: Placed) -> Scheduler:
         device = self.placer.device_of(placed)
@@ -173,17 +174,17 @@ class LocalServer:
         draft = requests[0].request.settings.draft
         return Prepared(self.placer.with_draft(job, placed, draft) if draft else placed, requests)
 
-    def _context(self, kind: str, placed: Placed) -> RunContext:
+    def _context(self, policy: RunPolicy, placed: Placed) -> RunContext:
         recorder, converting = self.recorder, self.placer.library.converter.busy.is_set
         return RunContext(
-            recorder.session, kind, *recorder.provenance, placed.warnings, recorder.clock, converting, placed.reason
+            recorder.session, policy, *recorder.provenance, placed.warnings, recorder.clock, converting, placed.reason
         )
 
-    def _storing(self, job: Job, chores: Chores) -> Job:
+    def _storing(self, job: Job, chores: Chores, policy: RunPolicy) -> Job:
         """The same job, but a run is stored, on the request's thread, before anyone hears that it has finished."""
 
         def store(event: Finished) -> None:
-            self.recorder.store(event.run)
+            self.recorder.store(event.run, policy)
             job.emit(event)
 
         def emit(event: Event) -> None:

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from tokenpace.engine.core.errors import NOT_STORED, StorageError
+from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.machine import describe_machine, library_versions
+from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.run import Run
 
 log = logging.getLogger(__name__)
 
-BLIND_KIND = "blind"
-"""Such a run would give away a blind round, so its comparison keeps it until the vote."""
+NOT_STORED = "not_stored"
 
 
 class Recorder:
@@ -29,14 +30,14 @@ class Recorder:
         """The machine, and the libraries' versions."""
         return describe_machine(), library_versions()
 
-    def store(self, run: Run) -> None:
+    def store(self, run: Run, policy: RunPolicy) -> None:
         log.debug("Run %s of %s: %d tokens, %s", run.id, run.target, run.completion_tokens, run.finish_reason)
         for watcher in self.watchers:
             watcher(run)
-        if run.kind == BLIND_KIND:
+        if not policy.stored:
             return
         try:
             self._save(run)
         except StorageError as error:
             log.info("Run %s was not stored", run.id, exc_info=True)
-            run.warnings.append(f"{NOT_STORED} {error}")
+            run.warnings.append(Notice(f"This run was not stored. {error}", NOT_STORED, severity="serious"))

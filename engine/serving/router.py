@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.policy import REPEAT, RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
@@ -47,16 +48,16 @@ class Router:
             raise unknown_device(parsed.device, named or "A remote server is named first, with --endpoint NAME=URL. ")
         return parsed
 
-    def generate(self, job: Job, requests: Sequence[Request], kind: str) -> None:
+    def generate(self, job: Job, requests: Sequence[Request], policy: RunPolicy) -> None:
         """The requests share a target. Emits their events, stores their runs, and returns when all have ended."""
         target = self.check(requests[0].target)
         if target.remote:
-            return self._server(target.device).generate(job, requests, kind)
-        self.local.generate(job, self.local.prepare(job, requests), kind)
+            return self._server(target.device).generate(job, requests, policy)
+        self.local.generate(job, self.local.prepare(job, requests), policy)
 
     def repeat(self, job: Job, run: Run) -> None:
         if self.check(run.target).remote:
-            self.generate(job, [request_again(run)], "repeat")
+            self.generate(job, [request_again(run)], REPEAT)
         else:
             self.local.repeat(job, run)
 

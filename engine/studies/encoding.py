@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from pydantic import BaseModel, TypeAdapter
 
 from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.core.notices import WITH_CODES
 from tokenpace.engine.history.discreet import log_without_message
 from tokenpace.engine.history.studies import DAMAGED
 
@@ -29,7 +30,7 @@ def encode_form(form: dict[str, Any] | None) -> str | None:
 
 
 def encode_result(kind: type, result: object) -> str | None:
-    return None if result is None else json.dumps(_adapter(kind).dump_python(result, mode="json"))
+    return None if result is None else json.dumps(_adapter(kind).dump_python(result, mode="json", context=WITH_CODES))
 
 
 def encode_request(request: BaseModel) -> str | None:

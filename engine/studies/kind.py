@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from pydantic import BaseModel
 
+from tokenpace.engine.core.policy import BATCH, RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.stream import Job, Jobs, Stream
 from tokenpace.engine.history.history import History
@@ -59,13 +60,13 @@ class StudyContext(StudyTools, Generic[Result]):
     on_cancel: list[Callable[[], None]] = field(default_factory=list)
     """For work that does not look at `job.cancelled`."""
 
-    def stream_batch(self, requests: Sequence[Request], *, kind: str = "batch") -> Stream:
+    def stream_batch(self, requests: Sequence[Request], *, policy: RunPolicy = BATCH) -> Stream:
         """Requests for one target, decoded together, whose runs belong to the study's owner."""
         own = [owned_by(self.owner, request) for request in requests]
 
         def generate(job: Job) -> None:
             job.activity = self.job.activity
-            self.router.generate(job, own, kind)
+            self.router.generate(job, own, policy)
 
         return self.jobs.start(generate)
 

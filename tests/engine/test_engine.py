@@ -18,6 +18,7 @@ from tokenpace import (
     Started,
     TokenpaceError,
 )
+from tokenpace.engine.core.policy import BENCH
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_loading_and_waiting_are_in_no_other_figure(script, ask, monkeypatch):
     with Engine(clock=lambda: script.now) as engine:
         ahead = engine.stream(ask())
         assert reached.wait(60)
-        behind = engine.stream(ask(), kind="bench")
+        behind = engine.stream(ask(), policy=BENCH)
         next(event for event in behind if isinstance(event, Progress) and event.stage == "wait")
         resume.set()
         first, second = (list(stream)[-1].run for stream in (ahead, behind))
@@ -163,7 +164,7 @@ def test_a_waiting_request_leaves_the_queue_at_once(engine, script, ask):
     reached, resume = script.pause_at(1)
     with engine.stream(ask()):
         assert reached.wait(60)
-        waiting = engine.stream(ask(), kind="bench")
+        waiting = engine.stream(ask(), policy=BENCH)
         waiting.cancel()
         with pytest.raises(Cancelled):
             list(waiting)

@@ -9,7 +9,8 @@ from tokenpace.engine.core.errors import Cancelled
 from tokenpace.engine.core.events import Delta, Event, Finished, Refused, Started
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.exports.hosting import ServedTargets, hide_paths
+from tokenpace.engine.hosting.redaction import hide_paths
+from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.ui.api.bodies import Body
 from tokenpace.ui.api.errors import ApiError
 

@@ -10,7 +10,7 @@ from tokenpace.engine.core.events import Delta, Finished
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.tools import ToolCall
-from tokenpace.engine.exports.hosting import ServedTargets
+from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.ui.api import logprobs, shapes
 from tokenpace.ui.api.answer import Answer, ServerEvent
 from tokenpace.ui.api.bodies import ChoicesBody, CompletionBody

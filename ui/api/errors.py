@@ -8,7 +8,9 @@ from typing import Any
 from starlette.responses import Response
 
 from tokenpace.engine.core.errors import Cancelled, ContextLengthError, InputError, TokenpaceError
-from tokenpace.engine.exports.hosting import Busy, NotOffered, NotReady, hide_paths
+from tokenpace.engine.hosting.limits import Busy
+from tokenpace.engine.hosting.redaction import hide_paths
+from tokenpace.engine.hosting.served import NotOffered, NotReady
 
 log = logging.getLogger(__name__)
 

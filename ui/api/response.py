@@ -9,9 +9,10 @@ from starlette.types import Receive, Scope, Send
 from tokenpace.engine.core.errors import Cancelled
 from tokenpace.engine.core.events import Delta, Finished
 from tokenpace.engine.core.image_files import ImageLimits
+from tokenpace.engine.core.policy import API
 from tokenpace.engine.core.stream import Stream
-from tokenpace.engine.exports.hosting import ServedTargets
 from tokenpace.engine.front import Front
+from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.ui.api.answer import Answer, ServerEvent
 from tokenpace.ui.api.async_stream import AsyncStream
 from tokenpace.ui.api.bodies import ChoicesBody
@@ -74,7 +75,7 @@ class GenerationResponse(Response):
             if isinstance(asked, ResponsesBody)
             else ChoicesAnswer(asked, requests, served)
         )
-        return answer, self._engine.stream_batch(requests, kind="api")
+        return answer, self._engine.stream_batch(requests, policy=API)
 
     async def _send_events(self, send: Send, events: list[ServerEvent]) -> None:
         for data, name in events:

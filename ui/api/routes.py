@@ -15,7 +15,9 @@ import tokenpace
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.image_files import IMAGE_LIMITS
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.exports.hosting import Policy, ServedTargets, Visitor
+from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.served import ServedTargets
+from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api import shapes
 from tokenpace.ui.api.bodies import ChatBody, ChoicesBody, CompletionBody
 from tokenpace.ui.api.errors import ApiError, from_engine, from_validation

@@ -16,7 +16,7 @@ from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
 from tokenpace.ui.cli.output import follow, follow_task, print_json, print_table, print_text, say
 
 if TYPE_CHECKING:
-    from tokenpace.engine.exports.evaluate import EvalRequest
+    from tokenpace.engine.studies.evaluate.spec import EvalRequest
 
 
 TASKS_OFFER = "To check answers, add --cases FILE, or --tasks for a small built-in set."
@@ -36,7 +36,7 @@ class CaseOptions:
 
     def evaluation(self, column: str | None, raw: bool) -> "EvalRequest | None":
         from tokenpace.engine.core.settings import Settings
-        from tokenpace.engine.exports.evaluate import EvalRequest
+        from tokenpace.engine.studies.evaluate.spec import EvalRequest
 
         if self.cases and self.tasks:
             raise InputError("Give either --cases or --tasks.")
@@ -86,8 +86,8 @@ def advise(
     as_json: AsJson = False,
 ) -> None:
     """Measure each runtime, precision and thread count for some models, and recommend one."""
-    from tokenpace.engine.exports.advice import AdviceRequest
-    from tokenpace.engine.exports.models import check_destination
+    from tokenpace.engine.models.inventory import check_destination
+    from tokenpace.engine.studies.advice.spec import AdviceRequest
     from tokenpace.ui.wording import advice as wording
 
     request = AdviceRequest(

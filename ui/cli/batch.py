@@ -17,8 +17,8 @@ from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording import remote as remote_wording
 
 if TYPE_CHECKING:
-    from tokenpace.engine.exports.batch import BatchResult
-    from tokenpace.engine.exports.studies import Study
+    from tokenpace.engine.studies.batch.result import BatchResult
+    from tokenpace.engine.studies.study import Study
 
 log = logging.getLogger(__name__)
 MESSAGES_SHOWN = 10
@@ -62,7 +62,7 @@ def batch(
 
     FILE is text with a prompt on each line, JSONL, CSV (each also as .gz), .xlsx or Parquet; - reads standard input.
     """
-    from tokenpace.engine.exports.batch import Batch
+    from tokenpace.engine.studies.batch.spec import Batch
 
     if raw and chat:
         raise InputError("Choose either --raw or --chat.")

@@ -17,7 +17,8 @@ from tokenpace.ui.cli.output import follow_task, print_json, print_table, print_
 
 if TYPE_CHECKING:
     from tokenpace.engine.engine import Engine
-    from tokenpace.engine.exports.bench import Baseline, BenchReport
+    from tokenpace.engine.studies.bench.baseline import Baseline
+    from tokenpace.engine.studies.bench.results import BenchReport
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,9 @@ def bench(
 
     Replies are greedy and as long as the workload says, and speculation is off, unless flags say otherwise.
     """
-    from tokenpace.engine.exports.bench import Benchmark, check_destination, names_a_workload
+    from tokenpace.engine.studies.bench.export import check_destination
+    from tokenpace.engine.studies.bench.spec import Benchmark
+    from tokenpace.engine.studies.bench.workloads import names_a_workload
 
     earlier = _read_baseline(baseline, tolerance, repeats)
     with options.open() as engine:
@@ -108,7 +111,7 @@ def _pages_palette(engine: "Engine") -> Palette | None:
 
 def _read_baseline(path: Path | None, tolerance: float | None, repeats: int) -> "Baseline | None":
     from tokenpace.engine.core.statistics import MIN_REPEATS
-    from tokenpace.engine.exports.bench import DEFAULT_TOLERANCE, Baseline
+    from tokenpace.engine.studies.bench.baseline import DEFAULT_TOLERANCE, Baseline
 
     if path is None:
         if tolerance is not None:
@@ -129,7 +132,7 @@ def _has_regressed(report: "BenchReport", baseline: "Baseline") -> bool:
 
 
 def _print(report: "BenchReport", as_json: bool) -> None:
-    from tokenpace.engine.exports.bench import sections
+    from tokenpace.engine.studies.bench.tables import sections
 
     if as_json:
         print_json(report.results)

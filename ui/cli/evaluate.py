@@ -16,7 +16,7 @@ from tokenpace.ui.cli.output import follow_task, print_json, print_table, print_
 from tokenpace.ui.cli.stdin import read_saved_text
 
 if TYPE_CHECKING:
-    from tokenpace.engine.exports.evaluate import EvalReport
+    from tokenpace.engine.studies.evaluate.results import EvalReport
 
 REQUIREMENT_MISSED = 3
 
@@ -71,7 +71,8 @@ def evaluate(
     Exits with 3 if no row meets the requirements, or if one has regressed from the baseline.
     """
     from tokenpace.engine.core.appearance import Palette
-    from tokenpace.engine.exports.evaluate import EvalRequest, to_html
+    from tokenpace.engine.studies.evaluate.document import to_html
+    from tokenpace.engine.studies.evaluate.spec import EvalRequest
 
     if output:
         _check_output(output, cases)
@@ -118,7 +119,7 @@ def evaluate(
 
 
 def _show(report: "EvalReport", as_json: bool, said: list[str]) -> None:
-    from tokenpace.engine.exports.evaluate import notes, sections
+    from tokenpace.engine.studies.evaluate.tables import notes, sections
 
     if as_json:
         print_json(report)

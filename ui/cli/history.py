@@ -17,7 +17,7 @@ from tokenpace.ui.cli.stdin import standard_input_as_file
 from tokenpace.ui.wording import history as phrases
 
 if TYPE_CHECKING:
-    from tokenpace.engine.exports.history import History
+    from tokenpace.engine.history.history import History
 
 app = typer.Typer(help="Stored runs.", no_args_is_help=True, rich_markup_mode=None)
 TABLE_ROWS = 20
@@ -49,7 +49,7 @@ def list_runs(
     as_json: AsJson = False,
 ) -> None:
     """Runs, newest first."""
-    from tokenpace.engine.exports.history import condition_of
+    from tokenpace.engine.history.series import condition_of
 
     with EngineOptions().open() as engine:
         runs = engine.history.list(TABLE_ROWS if limit is None and not as_json else limit, **filters.given())

@@ -13,7 +13,7 @@ from tokenpace.ui.cli.output import follow, print_json, print_table, say
 from tokenpace.ui.wording import common as wording
 
 if TYPE_CHECKING:
-    from tokenpace.engine.exports.models import StoredModel
+    from tokenpace.engine.models.inventory import StoredModel
 
 app = typer.Typer(help="The model store.", no_args_is_help=True, rich_markup_mode=None)
 TargetArgument = Annotated[str, typer.Argument(help="MODEL[@DEVICE[/PRECISION]].")]

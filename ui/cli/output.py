@@ -18,7 +18,7 @@ from rich.text import Text
 if TYPE_CHECKING:
     from tokenpace.engine.core.events import Delta, Event
     from tokenpace.engine.core.stream import Stream
-    from tokenpace.engine.exports.studies import Study
+    from tokenpace.engine.studies.study import Study
 
 Result = TypeVar("Result")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

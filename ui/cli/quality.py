@@ -28,7 +28,7 @@ def quality(
 ) -> None:
     """Measure what a target loses against a reference, on the same tokens."""
     from tokenpace.engine.core.events import Measured
-    from tokenpace.engine.exports.quality import QualityRequest
+    from tokenpace.engine.studies.quality.spec import QualityRequest
     from tokenpace.ui.wording import quality as wording
 
     request = QualityRequest(

@@ -15,7 +15,8 @@ from tokenpace.ui.cli.options import AsJson, EngineOptions
 from tokenpace.ui.cli.output import follow, print_json, say
 
 if TYPE_CHECKING:
-    from tokenpace.engine.exports.space import Existing, Space, SpaceContents
+    from tokenpace.engine.hosting.space.contents import SpaceContents
+    from tokenpace.engine.hosting.space.publish import Existing, Space
 
 app = typer.Typer(help="Host it as a Hugging Face Space.", no_args_is_help=True, rich_markup_mode=None)
 DEFAULT_SLEEP_MINUTES = 60
@@ -53,8 +54,10 @@ def create(
 ) -> None:
     """Publish Tokenpace as a Space, with its models converted ahead."""
     from tokenpace.engine.core.stream import Jobs
-    from tokenpace.engine.exports.models import check_destination
-    from tokenpace.engine.exports.space import BASIC, OWN_PRESETS, Hardware, SpaceContents, publish, size_of, write_out
+    from tokenpace.engine.hosting.space import publish
+    from tokenpace.engine.hosting.space.contents import OWN_PRESETS, SpaceContents, size_of, write_out
+    from tokenpace.engine.hosting.space.hardware import BASIC, Hardware
+    from tokenpace.engine.models.inventory import check_destination
 
     publish.check_name(name, "Space")
     if bucket is not None:
@@ -107,7 +110,7 @@ def create(
 
 
 def _plan(space: "Space", contents: "SpaceContents", existing: "Existing | None") -> Iterator[str]:
-    from tokenpace.engine.exports.space import BUCKET_PATH
+    from tokenpace.engine.hosting.space.publish import BUCKET_PATH
 
     yield f"{space.name}: a {'private' if space.private else 'public'} Space on {space.hardware}."
     for offer in contents.hosted:

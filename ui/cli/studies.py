@@ -13,7 +13,9 @@ from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
 from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from tokenpace.engine.exports.studies import Studies, Study, StudyStatus
+    from tokenpace.engine.history.studies import StudyStatus
+    from tokenpace.engine.studies.studies import Studies
+    from tokenpace.engine.studies.study import Study
 
 app = typer.Typer(
     help="Stored comparisons, batches, measurements and evaluations.", no_args_is_help=True, rich_markup_mode=None

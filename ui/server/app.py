@@ -20,7 +20,7 @@ from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.exports.hosting import read_hosting
+from tokenpace.engine.hosting.configuration import read_hosting
 from tokenpace.ui.api.routes import add_api
 from tokenpace.ui.server.gate import Access, Gate
 from tokenpace.ui.server.login import Login

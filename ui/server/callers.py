@@ -8,7 +8,7 @@ import secrets
 from starlette.requests import HTTPConnection
 
 from tokenpace.engine.core.environment import environment
-from tokenpace.engine.exports.hosting import Caller
+from tokenpace.engine.hosting.limits import Caller
 
 COOKIE = "tokenpace-id"
 COOKIE_DAYS = 365

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenpace.engine.exports.hosting import Busy, Caller, Rate
+from tokenpace.engine.hosting.limits import Busy, Caller, Rate
 from tokenpace.ui.api.errors import ApiError, from_engine
 from tokenpace.ui.api.metrics import Metrics
 from tokenpace.ui.server import callers, origins

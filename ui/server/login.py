@@ -16,8 +16,8 @@ from starlette.requests import HTTPConnection
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from tokenpace.engine.core.errors import StorageError
-from tokenpace.engine.exports.history import Logins
-from tokenpace.engine.exports.hosting import Busy, Rate
+from tokenpace.engine.history.logins import Logins
+from tokenpace.engine.hosting.limits import Busy, Rate
 from tokenpace.ui.server.callers import cookie_header, digest, new_token
 from tokenpace.ui.web.widgets.markup import escape
 

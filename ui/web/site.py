@@ -17,10 +17,14 @@ from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.image_files import IMAGE_LIMITS
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.exports.history import StorageStatus
-from tokenpace.engine.exports.hosting import Caller, Hosting, Policy, ServedTargets, Visitor
-from tokenpace.engine.exports.models import Presets
 from tokenpace.engine.front import Front
+from tokenpace.engine.history.place import StorageStatus
+from tokenpace.engine.hosting.configuration import Hosting
+from tokenpace.engine.hosting.limits import Caller
+from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.served import ServedTargets
+from tokenpace.engine.hosting.visitor import Visitor
+from tokenpace.engine.presets import Presets
 from tokenpace.ui.web.live import LiveAreas
 
 log = logging.getLogger(__name__)

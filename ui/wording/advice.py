@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import UNKNOWN, count, format_duration, format_rate, format_seconds, format_size
-from tokenpace.engine.exports.advice import PROMPT_TOKENS, Advice, AdviceCandidate, AdviceRequest
-from tokenpace.engine.exports.evaluate import notes
-from tokenpace.engine.exports.quality import drift_words, format_kl
-from tokenpace.engine.exports.studies import MEMORY_MEANING
+from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, Advice, AdviceCandidate, AdviceRequest
+from tokenpace.engine.studies.evaluate.tables import notes
+from tokenpace.engine.studies.footprint import MEMORY_MEANING
+from tokenpace.engine.studies.quality.drift import drift_words, format_kl
 
 PLAN_COLUMNS = ("Option", "To do")
 KEY = (

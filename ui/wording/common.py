@@ -8,9 +8,10 @@ from tokenpace.engine.core.units import count, format_rate, format_seconds, form
 if TYPE_CHECKING:
     from tokenpace.engine.core.events import Parted
     from tokenpace.engine.core.run import Run
-    from tokenpace.engine.exports.batch import BatchResult
-    from tokenpace.engine.exports.history import RunFigures
-    from tokenpace.engine.exports.models import ModelCheck, StoredModel
+    from tokenpace.engine.history.history import RunFigures
+    from tokenpace.engine.models.inventory import StoredModel
+    from tokenpace.engine.serving.manager import ModelCheck
+    from tokenpace.engine.studies.batch.result import BatchResult
 
 ENDINGS = {"eos": "ended", "stop": "stop matched", "length": "length limit", "cancelled": "stopped", "error": "error"}
 MARK_WORDS = {

@@ -9,7 +9,9 @@ from tokenpace.ui.wording import common as wording
 
 if TYPE_CHECKING:
     from tokenpace.engine.core.run import Run
-    from tokenpace.engine.exports.history import Change, Imported, Overview, RunFigures, RunGroup
+    from tokenpace.engine.history.changes import Change
+    from tokenpace.engine.history.history import Imported, RunFigures
+    from tokenpace.engine.history.overview import Overview, RunGroup
 
 FIGURE_NAMES = {"decode_tps": "Decode speed", "ttft_s": "First-token time"}
 FORMATS = {"decode_tps": format_rate, "ttft_s": format_seconds}

@@ -2,8 +2,8 @@
 
 from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.units import count, format_size
-from tokenpace.engine.exports.quality import SCALE, SOURCE, drift_words
-from tokenpace.engine.exports.studies import MEMORY_MEANING
+from tokenpace.engine.studies.footprint import MEMORY_MEANING
+from tokenpace.engine.studies.quality.drift import SCALE, SOURCE, drift_words
 from tokenpace.ui.wording.common import percent, visible
 
 QUALITY_COLUMNS = ("Figure", "Value", "95% interval", "Meaning")

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run
@@ -26,15 +27,14 @@ _EXTENSIONS = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
 _LLAMA_CPP = "llamacpp"
 _KNOW_THE_EXTENSIONS = (_LLAMA_CPP, "vllm", "tokenpace")
 _LOCAL_REQUEST_FIELDS = ("template", "tokenizer", "threads", "logprobs", "score_prompt")
-_MAY_REUSE = ("chat", "generate", "api", "batch", "evaluate")
 
 
 class RemoteCall:
-    def __init__(self, request: Request, kind: str) -> None:
+    def __init__(self, request: Request, policy: RunPolicy) -> None:
         self.request = request
         self.target = Target.parse(request.target)
         self.path = "/completions" if request.raw else "/chat/completions"
-        self._fresh = kind not in _MAY_REUSE or request.reuse_key is None
+        self._fresh = not policy.remote_reuse or request.reuse_key is None
         self._server = ""
         self._limit_field = "max_tokens"
         self._ask_for_usage = True
@@ -43,13 +43,13 @@ class RemoteCall:
         sendable = {name: asked.pop(name) for name in (*_STANDARD, *_EXTENSIONS, "json_schema") if name in asked}
         self._sent = {"max_tokens": DEFAULT_MAX_TOKENS, "seed": new_seed(), **sendable}
         # The reply would not be what was asked for without these, and a program does not read warnings.
-        self._kept = set(sendable) if kind == "api" else set(sendable) & {"json_schema", "max_tokens"}
+        self._kept = set(sendable) if policy.strict else set(sendable) & {"json_schema", "max_tokens"}
         self._think = asked.pop("think", None)
         given = request.model_dump(include=set(_LOCAL_REQUEST_FIELDS), exclude_defaults=True)
         if asked.get("speculate") is False:  # nothing is guessed here
             del asked["speculate"]
         self._unsent = [*asked, *(name for name in _LOCAL_REQUEST_FIELDS if name in given)]
-        if self._unsent and kind == "api":
+        if self._unsent and policy.strict:
             raise InputError(f"A remote target cannot use {', '.join(self._unsent)}. Leave that out.")
         messages = [message.model_dump(mode="json", context={"images": {}}) for message in request.conversation()]
         self.plain_prompt = "".join(message["content"] for message in messages)

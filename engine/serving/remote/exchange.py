@@ -12,6 +12,7 @@ import httpx
 
 from tokenpace.engine.core.errors import ModelError, TokenpaceError
 from tokenpace.engine.core.events import Event, Progress, Started
+from tokenpace.engine.core.policy import BATCH, RunPolicy
 from tokenpace.engine.core.run import FinishReason, Run, Runtime
 from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.call import RemoteCall
@@ -27,12 +28,12 @@ _LAST_BYTES_S = 0.1
 
 class RemoteExchange:
     def __init__(
-        self, call: RemoteCall, index: int, kind: str, recorder: Recorder, emit: Callable[[Event], None]
+        self, call: RemoteCall, index: int, policy: RunPolicy, recorder: Recorder, emit: Callable[[Event], None]
     ) -> None:
         self.call = call
         self.index = index
         self.contended = False
-        self._kind = kind
+        self.policy = policy
         self._session = recorder.session
         self._clock = recorder.clock
         self._emit = emit
@@ -76,7 +77,7 @@ class RemoteExchange:
             interruption = None if reply.complete else "cancelled"
         except TokenpaceError as failure:
             log.info("A reply from %s broke off", call.target.device, exc_info=True)
-            if not reply.complete and self._kind == "batch" and isinstance(failure, EndpointFault):
+            if not reply.complete and self.policy is BATCH and isinstance(failure, EndpointFault):
                 raise  # a record would count as done, and resuming would pass it by
             if not reply.complete:
                 interruption, error = "error", str(failure)
@@ -99,7 +100,7 @@ class RemoteExchange:
             id=uuid.uuid4().hex,
             created_at=self._created_at,
             session=self._session,
-            kind=self._kind,
+            kind=self.policy.kind,
             target=str(call.target),
             revision=None,
             tokenizer=None,

@@ -12,6 +12,7 @@ import httpx
 
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.events import Finished, Refused
+from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.stream import POLL_S, Job
 from tokenpace.engine.serving.recorder import Recorder
@@ -45,12 +46,12 @@ class RemoteServer:
             self._call(self._list(self._client()))
         return list(self._owners or ())
 
-    def generate(self, job: Job, requests: Sequence[Request], kind: str) -> None:
+    def generate(self, job: Job, requests: Sequence[Request], policy: RunPolicy) -> None:
         """All are sent at once. Each ends with Finished or Refused, unless it is cancelled before it starts."""
         job.check_cancelled()
         job.report("resolve", f"Waiting for {self._endpoint.name}")
         exchanges = [
-            RemoteExchange(RemoteCall(request, kind), index, kind, self._recorder, job.emit)
+            RemoteExchange(RemoteCall(request, policy), index, policy, self._recorder, job.emit)
             for index, request in enumerate(requests)
         ]
         if not self._call(self._run_all(self._client(), job, exchanges)):
@@ -75,7 +76,7 @@ class RemoteServer:
             await _until_cancelled(job, [asyncio.create_task(self._identify(client))])
             job.check_cancelled()
         tasks = [asyncio.create_task(self._run(client, exchange)) for exchange in exchanges]
-        reports = [asyncio.create_task(self._report(job, task)) for task in tasks]
+        reports = [asyncio.create_task(self._report(job, task, exchanges[0].policy)) for task in tasks]
         await _until_cancelled(job, tasks)
         return all(await asyncio.gather(*reports))
 
@@ -89,13 +90,13 @@ class RemoteServer:
             log.info("A request to %s failed", self._endpoint.name, exc_info=True)
             return Refused(error, exchange.index)
 
-    async def _report(self, job: Job, task: "asyncio.Task[Finished | Refused]") -> bool:
+    async def _report(self, job: Job, task: "asyncio.Task[Finished | Refused]", policy: RunPolicy) -> bool:
         """A task of its own, so that a cancellation cannot fall between a run and its storing."""
         await asyncio.wait([task])
         if task.cancelled():
             return False
         if isinstance(event := task.result(), Finished):
-            await asyncio.to_thread(self._recorder.store, event.run)  # other replies are still being timed
+            await asyncio.to_thread(self._recorder.store, event.run, policy)  # other replies are still being timed
         job.emit(event)
         return True
 

@@ -14,7 +14,8 @@ from tokenpace.engine.backends.devices import hosted_gpu
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import Cancelled, ModelError, TokenpaceError, brief
-from tokenpace.engine.core.events import Finished
+from tokenpace.engine.core.events import Event, Finished
+from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import POLL_S, Job
 from tokenpace.engine.core.target import Target
@@ -48,10 +49,16 @@ class ZeroGpuServer(LocalServer):
         # The Hub stops a Space that does not report in. `spaces` does so in Blocks.launch, which a mounted page skips.
         spaces.zero.startup()
 
-    def generate(self, job: Job, prepared: Prepared, kind: str, warm_up: bool = False) -> None:
+    def generate(self, job: Job, prepared: Prepared, policy: RunPolicy, warm_up: bool = False) -> None:
         if not is_lent(prepared.placed.option.target):
-            return super().generate(job, prepared, kind, warm_up)
-        self._borrow(job, "generate", prepared, kind, warm_up)
+            return super().generate(job, prepared, policy, warm_up)
+
+        def store(event: Event) -> None:
+            if isinstance(event, Finished):
+                self.recorder.store(event.run, policy)
+            job.emit(event)
+
+        self._borrow(job.part(store), "generate", prepared, policy, warm_up)
 
     def inspect(self, job: Job, run: Run) -> None:
         if not is_lent(Target.parse(run.target)):
@@ -86,8 +93,6 @@ class ZeroGpuServer(LocalServer):
                     return
                 if isinstance(item, TokenpaceError):
                     raise item
-                if isinstance(item, Finished) and method == "generate":
-                    self.recorder.store(item.run)
                 job.emit(item)
 
     def _read(self, call: fork.ForkCall, inbox: "queue.SimpleQueue[Any]") -> None:

@@ -9,13 +9,13 @@ from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.precision import FP16
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.studies.advice.options import Prospect, characters, timed_prompts
 from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, AdviceRequest
 from tokenpace.engine.studies.bench.bandwidth import usable_cores
 from tokenpace.engine.studies.footprint import STANDARD_TOKENS
-from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.quality.measurement import ROUND_BYTES
 from tokenpace.engine.studies.quality.passages import PROMPTS_TOGETHER
 from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS

@@ -10,6 +10,7 @@ from tokenpace.engine.backends.files import precision_of
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.studies.advice.options import Prospect, memory_tokens, sweep_key, timed_prompts
 from tokenpace.engine.studies.advice.records import Loss, Speed, ThreadSweep
 from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, AdviceRequest
@@ -20,7 +21,6 @@ from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.footprint import longest_tokens, measure_footprint
 from tokenpace.engine.studies.kind import Publish, StudyTools
 from tokenpace.engine.studies.measurements import KeptMeasurements
-from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.quality.measurement import Measurement
 from tokenpace.engine.studies.quality.spec import QualityRequest
 

@@ -11,6 +11,7 @@ from tokenpace.engine.backends.files import precision_of
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.core.units import format_size
+from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.models.placement import Option, choose, matches_device
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.serving.local import LocalServer
@@ -19,7 +20,6 @@ from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, REPLY_TOKENS, Ad
 from tokenpace.engine.studies.bench.bandwidth import usable_cores
 from tokenpace.engine.studies.footprint import Footprint, kept_footprint
 from tokenpace.engine.studies.measurements import KeptMeasurements, conditions, fingerprint, identity
-from tokenpace.engine.studies.prompts.items import Item
 from tokenpace.engine.studies.quality.measurement import default_reference, rounded_reference_warning
 
 _WORTH_SETTING = 1.05

@@ -10,10 +10,10 @@ from tokenpace.engine.core.statistics import Interval
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_size
 from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.datasets.items import Prompts
 from tokenpace.engine.studies.bench.spec import check_own_prompts
 from tokenpace.engine.studies.evaluate.results import EvalReport
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.prompts.items import Prompts
 from tokenpace.engine.studies.quality.spec import LocalTarget
 
 DEFAULT_REPEATS = 5

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.datasets.reader import PromptSurvey
+from tokenpace.engine.datasets.table import allow_long_cells
 from tokenpace.engine.studies.batch.records import FIELDS, BatchRecord
 from tokenpace.engine.studies.batch.spec import Batch
-from tokenpace.engine.studies.prompts.reader import PromptSurvey
-from tokenpace.engine.studies.prompts.table import allow_long_cells
 
 log = logging.getLogger(__name__)
 

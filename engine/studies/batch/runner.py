@@ -17,6 +17,9 @@ from tokenpace.engine.core.events import Finished, Progress, Refused
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import SEED_LIMIT, new_seed
 from tokenpace.engine.core.stream import Stream
+from tokenpace.engine.datasets.dialogue import Dialogue, Outcome
+from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.datasets.reader import PromptSurvey, read_items
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.manager import ModelManager
 from tokenpace.engine.serving.router import Router
@@ -26,9 +29,6 @@ from tokenpace.engine.studies.batch.records import BatchRecord
 from tokenpace.engine.studies.batch.result import BatchResult
 from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_TOKENS, Batch
 from tokenpace.engine.studies.batch.window import SendWindow, share_out
-from tokenpace.engine.studies.prompts.dialogue import Dialogue, Outcome
-from tokenpace.engine.studies.prompts.items import Item
-from tokenpace.engine.studies.prompts.reader import PromptSurvey, read_items
 
 SEED_STRIDE = 1_000_003  # so that batches with seeds 0, 1, 2… share no samples
 _NETWORK = "The target is remote, so timings include the network."

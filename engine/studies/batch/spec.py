@@ -9,8 +9,8 @@ from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.core.validation import Text, Validated
-from tokenpace.engine.studies.prompts.formats import InputFormat
-from tokenpace.engine.studies.prompts.items import Prompts
+from tokenpace.engine.datasets.formats import InputFormat
+from tokenpace.engine.datasets.items import Prompts
 
 DEFAULT_BATCH_TOKENS = 64
 DEFAULT_BATCH_SIZE = 8

@@ -15,8 +15,8 @@ from tokenpace.engine.core.errors import Cancelled, InputError
 from tokenpace.engine.core.events import Finished, Progress, Refused
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.stream import POLL_S, Stream
+from tokenpace.engine.datasets.dialogue import Dialogue, Outcome
 from tokenpace.engine.serving.remote.failures import EndpointFault
-from tokenpace.engine.studies.prompts.dialogue import Dialogue, Outcome
 
 # Results leave in order, so later ones wait in memory for a slow one. This many rounds may, before sending pauses.
 ROUNDS_AHEAD = 32

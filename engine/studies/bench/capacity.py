@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tokenpace.engine.core.policy import LOAD
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.statistics import percentile
 from tokenpace.engine.core.stream import Job
@@ -40,9 +41,9 @@ def measure_capacity(router: Router, job: Job, requests: Sequence[Request], user
     endless, clock, levels = _unrepeated(requests), router.local.recorder.clock, []
     for level in sorted(set(users)):
         job.report("bench", f"Serving {count(level, 'user')} at once on {requests[0].target}")
-        send_all(router, job, list(itertools.islice(endless, level)), level, "load")
+        send_all(router, job, list(itertools.islice(endless, level)), level, LOAD)
         counted, began = list(itertools.islice(endless, _counted(level))), clock()
-        runs = send_all(router, job, counted, level, "load")
+        runs = send_all(router, job, counted, level, LOAD)
         seconds, waits = clock() - began, [latency_s(run) for run in runs]
         firsts = [run.queue_s + run.ttft_s for run in runs if run.ttft_s is not None]
         rate = len(runs) / seconds if seconds else None

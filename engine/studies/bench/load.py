@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tokenpace.engine.core.errors import ModelError, TokenpaceError
 from tokenpace.engine.core.events import Event, Finished, Progress, Refused
+from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
@@ -16,7 +17,7 @@ def send_all(
     job: Job,
     requests: Sequence[Request],
     users: int,
-    kind: str,
+    policy: RunPolicy,
     on_run: Callable[[Run], None] = lambda run: None,
 ) -> list[Run]:
     """The runs, as they ended. The first failure stops the rest, and is raised."""
@@ -36,7 +37,7 @@ def send_all(
 
     def send(request: Request) -> None:
         if not failures and not job.cancelled.is_set():
-            router.generate(job.part(note), [request], kind)
+            router.generate(job.part(note), [request], policy)
 
     with ThreadPoolExecutor(users) as threads:
         list(threads.map(send, requests))

@@ -9,6 +9,7 @@ from statistics import fmean
 
 from tokenpace.engine.core.errors import Cancelled, InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.machine import CpuWatch
+from tokenpace.engine.core.policy import BENCH, LOAD
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_duration
@@ -145,8 +146,8 @@ class BenchRunner:
         requests = list(itertools.islice(itertools.cycle(series.requests), size))
         if series.contender.target.remote:
             requests = [never_seen(request) for request in requests]
-        kind, cpu, began = "bench" if concurrency == 1 else "load", CpuWatch(), self._clock()
-        runs = send_all(self._router, self._job, requests, concurrency, kind, series.uncounted.append)
+        policy, cpu, began = BENCH if concurrency == 1 else LOAD, CpuWatch(), self._clock()
+        runs = send_all(self._router, self._job, requests, concurrency, policy, series.uncounted.append)
         seconds, others_busy = self._clock() - began, cpu.others_were_busy()
         series.request_s = (seconds - max(run.load_s or 0 for run in runs)) / size
         shared = (others_busy and series.contender.on_cpu) or (concurrency == 1 and any(run.contended for run in runs))

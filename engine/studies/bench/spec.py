@@ -9,7 +9,7 @@ from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.validation import Text, Validated
-from tokenpace.engine.studies.prompts.items import Prompts
+from tokenpace.engine.datasets.items import Prompts
 
 DEFAULT_WORKLOAD = "chat"
 DEFAULT_REPEATS = 10

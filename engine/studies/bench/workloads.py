@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.policy import WARM_UP
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import SAMPLING_FIELDS, Settings
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.datasets.dialogue import Dialogue, converse
+from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.datasets.reader import read_items
 from tokenpace.engine.presets import Presets, WorkloadPreset
 from tokenpace.engine.serving.router import Router
 from tokenpace.engine.studies.bench.spec import DEFAULT_WORKLOAD, Benchmark
-from tokenpace.engine.studies.prompts.dialogue import Dialogue, converse
-from tokenpace.engine.studies.prompts.items import Item
-from tokenpace.engine.studies.prompts.reader import read_items
 
 MAX_PROMPTS = 1000
 MAX_EXACT_TOKENS = 500_000
@@ -68,7 +69,7 @@ def with_later_turns(router: Router, job: Job, workload: Workload, requests: lis
     job.report("score", f"Letting {requests[0].target} answer the chats' earlier turns")
     turns: list[Request] = []
     for request, follow_ups in zip(requests, workload.follow_ups, strict=True):
-        asked = converse(job, partial(router.generate, kind="warm-up"), [Dialogue(request, follow_ups)])
+        asked = converse(job, partial(router.generate, policy=WARM_UP), [Dialogue(request, follow_ups)])
         turns += [turn for _, turn, _ in asked] if follow_ups else [request]
     return turns
 

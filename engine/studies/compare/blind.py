@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.policy import COMPARE
 from tokenpace.engine.history.history import History
 from tokenpace.engine.history.votes import Vote
-from tokenpace.engine.studies.compare.comparison import KIND
 from tokenpace.engine.studies.compare.records import ComparedReply, ComparedTurn, ComparisonResult
 from tokenpace.engine.studies.studies import Studies
 from tokenpace.engine.studies.study import Study
@@ -65,7 +65,7 @@ def vote(
 def release_runs(result: ComparisonResult, history: History, owner: str | None) -> None:
     for turn in result.turns:
         for run in turn.runs.values():
-            history.add(run.model_copy(update={"kind": KIND, "owner": owner}))
+            history.add(run.model_copy(update={"kind": COMPARE.kind, "owner": owner}))
 
 
 def _anonymous(turn: ComparedTurn, order: tuple[int, ...]) -> ComparedTurn:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tokenpace.engine.core.errors import Cancelled, TokenpaceError
 from tokenpace.engine.core.events import Event, Finished, Progress, Refused
+from tokenpace.engine.core.policy import COMPARE, RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import new_seed
@@ -20,14 +21,13 @@ from tokenpace.engine.studies.compare.parting import find_partings
 log = logging.getLogger(__name__)
 
 MIN_COLUMNS, MAX_COLUMNS = 2, 4
-KIND = "compare"
 _WAITING = "Waiting for its turn"
 _NO_ROOM = "These targets cannot be in memory together, so they took turns."
 
 
 class Comparison:
-    def __init__(self, router: Router, job: Job, kind: str = KIND) -> None:
-        self._kind = kind
+    def __init__(self, router: Router, job: Job, policy: RunPolicy = COMPARE) -> None:
+        self._policy = policy
         self._router = router
         self._local = router.local
         self._runs: dict[int, Run] = {}
@@ -66,13 +66,13 @@ class Comparison:
             if together:
                 column = replace(column, placed=replace(column.placed, warnings=(*column.placed.warnings, _NO_ROOM)))
             with self._alone(index) as job:
-                self._local.generate(job, column, self._kind, warm_up=True)
+                self._local.generate(job, column, self._policy, warm_up=True)
         if mark_partings:
             find_partings(self._local, self._job, self._runs)
 
     def _send(self, index: int, request: Request) -> None:
         with self._alone(index) as job:
-            self._router.generate(job, [request], self._kind)
+            self._router.generate(job, [request], self._policy)
 
     def _prepare(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Prepared]]:
         """Every download and conversion is over before anything is timed."""
@@ -105,6 +105,8 @@ class Comparison:
         with ThreadPoolExecutor(MAX_COLUMNS) as threads:
             sent = threads.map(self._send, remote, remote.values())
             list(
-                threads.map(lambda parts: self._local.generate_together(self._job, parts, self._kind), batches.values())
+                threads.map(
+                    lambda parts: self._local.generate_together(self._job, parts, self._policy), batches.values()
+                )
             )
             list(sent)

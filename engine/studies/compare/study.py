@@ -4,13 +4,13 @@ import random
 import threading
 from dataclasses import replace
 
+from tokenpace.engine.core import policy
 from tokenpace.engine.core.errors import Cancelled, InputError
 from tokenpace.engine.core.events import Delta, Event, Finished, Parted, Progress, Refused, Started
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.units import count
-from tokenpace.engine.serving.recorder import BLIND_KIND
 from tokenpace.engine.studies.compare import blind
-from tokenpace.engine.studies.compare.comparison import KIND, Comparison
+from tokenpace.engine.studies.compare.comparison import Comparison
 from tokenpace.engine.studies.compare.parting import find_partings
 from tokenpace.engine.studies.compare.records import ComparedReply, ComparedTurn, ComparisonRequest, ComparisonResult
 from tokenpace.engine.studies.kind import StudyContext, StudyKind
@@ -40,7 +40,7 @@ class TurnWriter:
         job = context.job.part(lambda event: self._note(replace(event, index=self._columns[event.index])))
         try:
             job.cancelled.wait(request.pause_s)
-            comparison = Comparison(context.router, job, BLIND_KIND if self._result.hidden else KIND)
+            comparison = Comparison(context.router, job, policy.BLIND if self._result.hidden else policy.COMPARE)
             comparison.run([self._seeded(column) for column in self._columns], request.together, mark_partings=False)
             if any(run.finish_reason == "cancelled" for run in map(self._turn.runs.get, self._columns) if run):
                 raise Cancelled

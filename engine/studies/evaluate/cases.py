@@ -12,18 +12,18 @@ from typing import Any
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import SAMPLING_FIELDS, SEED_LIMIT
+from tokenpace.engine.datasets.cells import is_blank, normal, structured
+from tokenpace.engine.datasets.formats import Row
+from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.datasets.layouts import EXPECTED_COLUMNS, ID_COLUMNS, to_item, with_prompt
+from tokenpace.engine.datasets.pictures import PICTURE_COLUMNS, Pictures
+from tokenpace.engine.datasets.reader import read_items
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.studies.evaluate.checks import as_text, folded, make_check
 from tokenpace.engine.studies.evaluate.results import Commonest
 from tokenpace.engine.studies.evaluate.spec import MAX_CHOICES, EvalRequest
 from tokenpace.engine.studies.evaluate.variants import Variant, variable_name
 from tokenpace.engine.studies.measurements import fingerprint
-from tokenpace.engine.studies.prompts.cells import is_blank, normal, structured
-from tokenpace.engine.studies.prompts.formats import Row
-from tokenpace.engine.studies.prompts.items import Item
-from tokenpace.engine.studies.prompts.layouts import EXPECTED_COLUMNS, ID_COLUMNS, to_item, with_prompt
-from tokenpace.engine.studies.prompts.pictures import PICTURE_COLUMNS, Pictures
-from tokenpace.engine.studies.prompts.reader import read_items
 
 BUILT_IN = "the built-in tasks"
 BUILT_IN_TOKENS = 32

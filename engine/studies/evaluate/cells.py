@@ -9,9 +9,12 @@ from typing import Any
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.events import Event, Progress, Refused
 from tokenpace.engine.core.machine import CpuWatch
+from tokenpace.engine.core.policy import EVALUATE, WARM_UP, RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.datasets.dialogue import Dialogue, converse
+from tokenpace.engine.datasets.messages import plain_calls
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.preparation import resolve_requests
 from tokenpace.engine.serving.local import Prepared
@@ -19,11 +22,8 @@ from tokenpace.engine.serving.remote.failures import EndpointFault
 from tokenpace.engine.serving.router import Router
 from tokenpace.engine.studies.evaluate.choice import rank_answers
 from tokenpace.engine.studies.measurements import conditions, fingerprint, identity
-from tokenpace.engine.studies.prompts.dialogue import Dialogue, converse
-from tokenpace.engine.studies.prompts.messages import plain_calls
 
 log = logging.getLogger(__name__)
-KIND = "evaluate"
 _CELL_FORMAT = 2
 
 
@@ -73,7 +73,7 @@ class Respondent:
 
     def begin_row(self) -> None:
         """Nothing that an earlier row read may make this one look faster."""
-        self._own["reuse_key"] = f"{KIND}:{uuid.uuid4().hex}" if self._prefix_cache else None
+        self._own["reuse_key"] = f"{EVALUATE.kind}:{uuid.uuid4().hex}" if self._prefix_cache else None
 
     def own(self, request: Request) -> Request:
         return request.model_copy(update=self._own)
@@ -90,7 +90,7 @@ class Respondent:
             # All else is kept: a template can depend on it, and a grammar's vocabulary is built at its first use.
             short = request.settings.model_copy(update={"max_tokens": 2})
             warming = self.own(request).model_copy(update={**start, "messages": (), "settings": short})
-            self._generate(self._job.part(self._progress), [warming], "warm-up")
+            self._generate(self._job.part(self._progress), [warming], WARM_UP)
 
     def write(self, request: Request, follow_ups: Sequence[str]) -> MeasuredReply:
         """The last turn's reply."""
@@ -113,7 +113,7 @@ class Respondent:
             error=run.error,
             run=run.id,
             tool_calls=plain_calls(run.tool_calls),
-            warnings=run.warnings,
+            warnings=list(run.warnings),
         )
 
     def choose(self, request: Request, choices: Sequence[str]) -> MeasuredReply:
@@ -143,10 +143,12 @@ class Respondent:
             log.info("A case could not be ranked", exc_info=True)
             return MeasuredReply(error=str(error))
 
-    def _generate(self, job: Job, requests: Sequence[Request], kind: str = KIND) -> None:
+    def _generate(self, job: Job, requests: Sequence[Request], policy: RunPolicy = EVALUATE) -> None:
         if self._placed is None:
-            return self._router.generate(job, requests, kind)
-        self._local.generate(job, Prepared(self._placed, resolve_requests(requests, self._local.presets.load())), kind)
+            return self._router.generate(job, requests, policy)
+        self._local.generate(
+            job, Prepared(self._placed, resolve_requests(requests, self._local.presets.load())), policy
+        )
 
     def _progress(self, event: Event) -> None:
         if isinstance(event, Progress):

@@ -12,9 +12,9 @@ from typing import Any
 import regex  # type: ignore[import-untyped]
 
 from tokenpace.engine.core.errors import InputError, brief
+from tokenpace.engine.datasets.cells import structured
+from tokenpace.engine.datasets.messages import plain_calls, to_calls
 from tokenpace.engine.studies.evaluate.spec import CHECKS, EvalRequest
-from tokenpace.engine.studies.prompts.cells import structured
-from tokenpace.engine.studies.prompts.messages import plain_calls, to_calls
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenpace.engine.backends.base import Logits
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.policy import EVALUATE
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.prefix_cache import Slot, shared_length
 from tokenpace.engine.decoding.preparation import ResolvedRequest, open_reply
@@ -34,7 +35,7 @@ def rank_answers(
 ) -> Ranking:
     """The prompt is read once, and each answer's tokens then take its end in turn."""
     began, request, backend = clock(), resolved.request, model.backend
-    prompt = open_reply(model, resolved, "evaluate", 0, lambda delta: None).prompt
+    prompt = open_reply(model, resolved, EVALUATE, 0, lambda delta: None).prompt
     templated = not request.raw and (resolved.template or resolved.fallback_template or model.tokenizer.chat_template)
     space = "" if templated or prompt.text[-1:].isspace() else " "
     # An answer is tokenised with the prompt, since the prompt's last space may belong to its first token.

@@ -12,8 +12,8 @@ from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
 from tokenpace.engine.core.tools import Tool
 from tokenpace.engine.core.units import parse_size
 from tokenpace.engine.core.validation import Text, Validated
-from tokenpace.engine.studies.prompts.items import Prompts
-from tokenpace.engine.studies.prompts.messages import to_tools
+from tokenpace.engine.datasets.items import Prompts
+from tokenpace.engine.datasets.messages import to_tools
 
 CHECKS = ("exact", "contains", "regex", "number", "choice", "json:PATH", "tool")
 MAX_VARIANTS = 26

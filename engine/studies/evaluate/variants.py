@@ -8,7 +8,7 @@ import jinja2
 from jinja2 import meta
 
 from tokenpace.engine.core.errors import InputError, brief
-from tokenpace.engine.studies.prompts.cells import normal
+from tokenpace.engine.datasets.cells import normal
 from tokenpace.engine.text.templates import render_limited, sandbox
 
 _PLACE = re.compile(r"\{\{\s*\w+\s*\}\}")

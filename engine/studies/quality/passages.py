@@ -5,17 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.events import Refused
+from tokenpace.engine.core.policy import QUALITY
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.datasets.dialogue import Dialogue, converse
+from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.datasets.reader import read_items
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.preparation import resolve_requests
 from tokenpace.engine.models.placer import Placed
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.serving.local import LocalServer, Prepared
-from tokenpace.engine.studies.prompts.dialogue import Dialogue, converse
-from tokenpace.engine.studies.prompts.items import Item
-from tokenpace.engine.studies.prompts.reader import read_items
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.quality.tally import Passage
 
@@ -65,7 +66,7 @@ class Passages:
                 self._skip(item.place(number), str(error))
 
         def generate(part: Job, requests: Sequence[Request]) -> None:
-            local.generate(part, Prepared(reference, resolve_requests(requests, local.presets.load())), "quality")
+            local.generate(part, Prepared(reference, resolve_requests(requests, local.presets.load())), QUALITY)
 
         for position, _, outcome in converse(job, generate, dialogues):
             earlier = len(dialogues[position].earlier)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 from tokenpace.engine.core.request import Message, TargetText
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.validation import Text, Validated
-from tokenpace.engine.studies.prompts.items import Prompts
+from tokenpace.engine.datasets.items import Prompts
 
 DEFAULT_REPLY_TOKENS = 128
 

@@ -3,6 +3,7 @@ import threading
 import pytest
 
 from tokenpace import Engine, Finished, Message, Request, Settings, Started
+from tokenpace.engine.core.policy import API, BATCH, BENCH, CHAT, COMPARE, LOAD
 from tokenpace.engine.serving import scheduler
 
 GREEDY = Settings(temperature=0, max_tokens=8, ignore_eos=True, speculate=False)
@@ -33,12 +34,12 @@ def test_next_turns_regenerations_and_edits_reuse_their_start_and_change_nothing
 
 
 def test_nothing_is_reused_across_keys_or_in_a_timed_run(engine, llama):
-    def cached(kind="chat", **fields):
+    def cached(policy=CHAT, **fields):
         request = Request(target=f"{llama}@cpu", prompt=STORY, settings=GREEDY, **fields)
-        return list(engine.stream(request, kind=kind))[-1].run.cached_tokens
+        return list(engine.stream(request, policy=policy))[-1].run.cached_tokens
 
     assert [cached(), cached(reuse_key="other"), cached(reuse_key=None), cached(reuse_key=None)] == [0] * 4
-    assert [cached(kind) for kind in ("bench", "compare", "batch", "load", "bench")] == [0] * 5
+    assert [cached(policy) for policy in (BENCH, COMPARE, BATCH, LOAD, BENCH)] == [0] * 5
     assert cached() == cached(reuse_key="other") > 0
 
 
@@ -47,7 +48,7 @@ def test_a_seeded_sample_has_the_very_same_logits_whatever_ran_before(llama):
     request = Request(target=f"{llama}@cpu/bf16", prompt="q#" * 150, raw=True, settings=settings, logprobs=0)
     with Engine() as engine:
         first, second = (list(engine.stream(request))[-1] for _ in range(2))
-        among_others = list(engine.stream_batch([request, request.model_copy(update={"prompt": "a"})], kind="api"))
+        among_others = list(engine.stream_batch([request, request.model_copy(update={"prompt": "a"})], policy=API))
     third = next(event for event in among_others if hasattr(event, "run") and event.index == 0)
     assert (first.run.cached_tokens, second.run.cached_tokens, third.run.batch_size) == (0, 256, 1)
     assert first.choices == second.choices == third.choices

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support import tiny
 from tokenpace import Delta, InputError, Request, Settings
+from tokenpace.engine.core.policy import BENCH, CHAT, COMPARE
 from tokenpace.engine.decoding.proposal_cost import ProposalCost
 from tokenpace.engine.decoding.speculation.lookup import PromptLookup
 from tokenpace.engine.decoding.speculation.proposer import Proposer
@@ -64,11 +65,11 @@ def test_a_reply_ends_in_the_middle_of_its_guesses(engine, llama, ending):
 
 
 def test_only_a_reply_that_someone_waits_for_guesses_unasked(engine, llama):
-    def guesses(kind, **settings):
-        return list(engine.stream(ask(f"{llama}@cpu", max_tokens=2, **settings), kind=kind))[-1].run.speculation
+    def guesses(policy, **settings):
+        return list(engine.stream(ask(f"{llama}@cpu", max_tokens=2, **settings), policy=policy))[-1].run.speculation
 
-    assert guesses("chat", seed=None) and guesses("bench", speculate=True)
-    assert not (guesses("bench", seed=None) or guesses("compare", seed=None) or guesses("chat"))
+    assert guesses(CHAT, seed=None) and guesses(BENCH, speculate=True)
+    assert not (guesses(BENCH, seed=None) or guesses(COMPARE, seed=None) or guesses(CHAT))
 
 
 def play(prompt, reply, cost):

@@ -5,6 +5,7 @@ import pytest
 from tests.support import tiny, wait_until
 from tests.support.scripted import use_backend
 from tokenpace import Delta, Engine, Progress, Request, Settings
+from tokenpace.engine.core.policy import BENCH, CHAT
 
 
 def ask(target, tokens):
@@ -40,8 +41,8 @@ def test_a_timed_run_has_the_device_to_itself_and_keeps_its_place(script, llama)
     reached, resume = script.pause_at(1)
     with Engine(clock=lambda: script.now) as engine:
         streams = []
-        for kind in ("chat", "bench", "chat"):
-            streams.append(engine.stream(ask(f"{llama}@cpu", 5), kind=kind))
+        for policy in (CHAT, BENCH, CHAT):
+            streams.append(engine.stream(ask(f"{llama}@cpu", 5), policy=policy))
             assert reached.wait(60)
             queued(engine, len(streams))
         places = [next(e.message for e in s if isinstance(e, Progress) and e.stage == "wait") for s in streams[1:]]

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import wait_until
 from tests.support.scripted import use_backend
 from tokenpace import Request, Settings
+from tokenpace.engine.core.policy import API, BENCH, CHAT
 from tokenpace.engine.hosting.redaction import hide_paths
 from tokenpace.ui.server import gate
 
@@ -129,7 +130,7 @@ def test_many_can_wait_and_leave_while_the_server_still_answers(script, url, htt
         return sum(thread.name == "tokenpace-api-stream" for thread in threading.enumerate())
 
     reached, resume = script.pause_at(1)
-    ahead = engine.stream(Request(target=f"{llama}@cpu", prompt="Hi"), kind="bench")
+    ahead = engine.stream(Request(target=f"{llama}@cpu", prompt="Hi"), policy=BENCH)
     assert reached.wait(60)
     with contextlib.ExitStack() as stack:
         for number in range(50):
@@ -148,10 +149,10 @@ def test_many_can_wait_and_leave_while_the_server_still_answers(script, url, htt
 
 def test_metrics_count_every_kind_of_run(script, client, http, engine, llama):
     usage = client.chat.completions.create(**HELLO).usage
-    list(engine.stream(Request(target=f"{llama}@cpu", prompt="Hi", settings=Settings(max_tokens=2)), kind="chat"))
-    assert metric(http, "tokenpace_prompt_tokens_total", kind="api", target="llama@cpu/fp32") == usage.prompt_tokens
+    list(engine.stream(Request(target=f"{llama}@cpu", prompt="Hi", settings=Settings(max_tokens=2)), policy=CHAT))
+    assert metric(http, "tokenpace_prompt_tokens_total", policy=API, target="llama@cpu/fp32") == usage.prompt_tokens
     assert metric(http, "tokenpace_completion_tokens_total") == usage.completion_tokens + 2
-    assert metric(http, "tokenpace_runs_total", kind="chat", finish_reason="length") == 1
+    assert metric(http, "tokenpace_runs_total", policy=CHAT, finish_reason="length") == 1
     total = sum(run.ttft_s for run in engine.history.list())
     assert metric(http, "tokenpace_time_to_first_token_seconds_sum") == pytest.approx(total)
 

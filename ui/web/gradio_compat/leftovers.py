@@ -8,7 +8,7 @@ from pathlib import Path
 import gradio as gr
 from gradio.state_holder import SessionState
 
-from tokenpace.engine.exports.hosting import Busy
+from tokenpace.engine.hosting.limits import Busy
 from tokenpace.ui.web.gradio_compat.patches import patch
 
 log = logging.getLogger(__name__)

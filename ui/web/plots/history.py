@@ -6,7 +6,8 @@ from datetime import datetime, tzinfo
 
 from tokenpace.engine.core.appearance import SHAPES, Palette
 from tokenpace.engine.core.units import count
-from tokenpace.engine.exports.history import Figure, Line, Timeline, TimelinePoint
+from tokenpace.engine.history.timeline import Line, Timeline, TimelinePoint
+from tokenpace.engine.history.timings import Figure
 from tokenpace.ui.web.plots.runs import DASHES, GREY, Spec, as_text, figure_of, titled
 from tokenpace.ui.wording import history as phrases
 

@@ -5,7 +5,7 @@ from typing import Any
 import gradio as gr
 
 from tokenpace.engine.core.units import count, format_size
-from tokenpace.engine.exports.hosting import Limits
+from tokenpace.engine.hosting.limits import Limits
 from tokenpace.ui.web.site import Site, caller_of
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import QUIET, escape

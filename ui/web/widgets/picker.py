@@ -11,7 +11,8 @@ import gradio as gr
 from tokenpace.engine.core.appearance import placement_name, short_name
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
-from tokenpace.engine.exports.models import ModelCheck, Option
+from tokenpace.engine.models.placement import Option
+from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import link

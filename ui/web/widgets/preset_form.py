@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 
 from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.exports.models import Preset
+from tokenpace.engine.presets import Preset
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.picker import Values

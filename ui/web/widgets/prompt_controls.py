@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.exports.models import TemplatePreset
+from tokenpace.engine.presets import TemplatePreset
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values

@@ -8,7 +8,7 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.settings import SAMPLING_FIELDS, Settings
-from tokenpace.engine.exports.models import SamplingPreset
+from tokenpace.engine.presets import SamplingPreset
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.kept_forms import KEPT

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.events import Progress
-from tokenpace.engine.exports.studies import Study, StudyStatus
+from tokenpace.engine.history.studies import StudyStatus
+from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import address_of, link

@@ -7,7 +7,7 @@ from tokenpace.engine.core.run import Run, decode_rate
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.tools import ToolCall
 from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
-from tokenpace.engine.exports.history import ChatMessage
+from tokenpace.engine.history.conversations import ChatMessage
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.live_reply import LiveReply
 from tokenpace.ui.web.widgets.markdown import GrowingMarkdown, render_markdown, split_thinking

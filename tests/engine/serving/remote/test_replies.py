@@ -20,6 +20,7 @@ from tokenpace import (
     Settings,
     Started,
 )
+from tokenpace.engine.core.policy import API, CHAT, GENERATE
 from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import read_chunk
 from tokenpace.engine.serving.remote.redaction import Redactor
@@ -60,7 +61,7 @@ def test_counts_come_from_usage_and_nothing_is_invented(mock):
 
 @pytest.mark.parametrize(("tokens", "total_s", "rate"), [(2, 2, 1), (3, 3, 1), (20, 2, 10)])
 def test_the_rate_allows_for_a_counted_end_token_and_for_bundles(tokens, total_s, rate):
-    reply = RemoteReply(RemoteCall(ask(), "chat"), Redactor([]), lambda text: None)
+    reply = RemoteReply(RemoteCall(ask(), CHAT), Redactor([]), lambda text: None)
     for time_s, step in enumerate([delta("a"), delta("b"), delta(finish="stop"), usage(7, tokens)], 1):
         reply.accept(read_chunk(step.decode().removeprefix("data:")), time_s)
     fields = reply.finish(None)
@@ -266,17 +267,17 @@ def test_what_needs_the_model_refuses_a_remote_target(engine):
 
 
 @pytest.mark.parametrize(
-    ("kind", "fields", "complaint"),
+    ("policy", "fields", "complaint"),
     [
-        ("generate", {"raw": True}, "'max_tokens' or 'max_completion_tokens' is too large"),
-        ("api", {}, "top_k is not supported"),
+        (GENERATE, {"raw": True}, "'max_tokens' or 'max_completion_tokens' is too large"),
+        (API, {}, "top_k is not supported"),
     ],
 )
-def test_what_the_caller_relies_on_is_never_dropped(engine, mock, kind, fields, complaint):
+def test_what_the_caller_relies_on_is_never_dropped(engine, mock, policy, fields, complaint):
     mock.answers = [Status(400, {"error": {"message": complaint}}), saying("Hi")]
     request = Request(target="m@box", prompt="Hi", settings=Settings(max_tokens=9, top_k=2), **fields)
     with pytest.raises(InputError, match=complaint):
-        list(engine.stream(request, kind=kind))
+        list(engine.stream(request, policy=policy))
 
 
 def test_reasoning_stays_out_of_json(engine, mock):

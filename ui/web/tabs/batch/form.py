@@ -7,7 +7,7 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.exports.batch import DEFAULT_BATCH_SIZE, DEFAULT_BATCH_TOKENS, UNCONDITIONAL_SAMPLES, Batch
+from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_SIZE, DEFAULT_BATCH_TOKENS, UNCONDITIONAL_SAMPLES, Batch
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets.picker import Values, target_picker
 from tokenpace.ui.web.widgets.prompt_controls import PromptControls

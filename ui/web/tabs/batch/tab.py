@@ -7,8 +7,8 @@ from typing import Any
 import gradio as gr
 
 from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.exports.batch import BatchResult
-from tokenpace.engine.exports.studies import Study
+from tokenpace.engine.studies.batch.result import BatchResult
+from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.gradio_compat.routes import is_cached
 from tokenpace.ui.web.plots.concurrency import concurrency_figure
 from tokenpace.ui.web.plots.runs import as_plot

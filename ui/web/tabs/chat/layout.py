@@ -6,7 +6,7 @@ import gradio as gr
 
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.exports.history import ChatSetup
+from tokenpace.engine.history.conversations import ChatSetup
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.chat.log import transcript_area
 from tokenpace.ui.web.tabs.chat.saved import SavedChats

@@ -9,7 +9,7 @@ import gradio as gr
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.exports.history import ChatMessage
+from tokenpace.engine.history.conversations import ChatMessage
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import escape
 from tokenpace.ui.web.widgets.transcript import render_message

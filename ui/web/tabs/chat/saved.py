@@ -12,7 +12,7 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import StorageError, TokenpaceError
 from tokenpace.engine.core.request import Message
-from tokenpace.engine.exports.history import Conversation, ConversationTitle
+from tokenpace.engine.history.conversations import Conversation, ConversationTitle
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import link

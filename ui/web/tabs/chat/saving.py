@@ -4,7 +4,7 @@ import logging
 import uuid
 
 from tokenpace.engine.core.errors import StorageError
-from tokenpace.engine.exports.history import ChatMessage, Conversation, Conversations
+from tokenpace.engine.history.conversations import ChatMessage, Conversation, Conversations
 
 log = logging.getLogger(__name__)
 

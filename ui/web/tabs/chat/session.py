@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from tokenpace.engine.core.errors import Cancelled, InputError, StorageError, brief
 from tokenpace.engine.core.images import Image
+from tokenpace.engine.core.policy import CHAT
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
-from tokenpace.engine.exports.history import ChatMessage, ChatSetup, Conversation
 from tokenpace.engine.front import Front
+from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation
 from tokenpace.ui.web.frames import FRAME_S
 from tokenpace.ui.web.tabs.chat.saving import ChatSaving
 from tokenpace.ui.web.widgets.live_reply import LiveReply
@@ -141,7 +142,7 @@ class ChatSession:
         if self.busy:
             raise InputError("A reply is being written. Wait for it, or press Stop.")
         draft = self.conversation.model_copy(update={"setup": setup, "messages": messages})
-        stream = self._engine.stream(setup.request(messages), kind="chat")
+        stream = self._engine.stream(setup.request(messages), policy=CHAT)
         self.live = ChatReply(stream, draft, typed, replacing, attached)
         saving = ChatSaving(self._engine.conversations, self.conversation, self._saved)
         # A thread of its own, so that the reply is saved even if the tab is closed.

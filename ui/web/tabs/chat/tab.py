@@ -10,7 +10,7 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.exports.history import ChatSetup, Conversation
+from tokenpace.engine.history.conversations import ChatSetup, Conversation
 from tokenpace.ui.web.recent import Recent
 from tokenpace.ui.web.site import Site, caller_of
 from tokenpace.ui.web.tabs.chat.layout import ChatLayout

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.exports.compare import ComparedReply, ComparedTurn, ComparisonResult
-from tokenpace.engine.exports.history import ChatMessage
-from tokenpace.engine.exports.studies import Study
+from tokenpace.engine.history.conversations import ChatMessage
+from tokenpace.engine.studies.compare.records import ComparedReply, ComparedTurn, ComparisonResult
+from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.live_reply import LiveReply
 from tokenpace.ui.web.widgets.markup import escape

@@ -4,7 +4,7 @@ import logging
 
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.exports.compare import MAX_COLUMNS
+from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS
 from tokenpace.ui.web.site import Site
 
 log = logging.getLogger(__name__)

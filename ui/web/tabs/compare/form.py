@@ -8,13 +8,8 @@ import gradio as gr
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.exports.compare import (
-    MAX_COLUMNS,
-    MIN_COLUMNS,
-    VARIANT_LENGTH,
-    ComparisonRequest,
-    ComparisonResult,
-)
+from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS
+from tokenpace.engine.studies.compare.records import VARIANT_LENGTH, ComparisonRequest, ComparisonResult
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.compare.defaults import default_targets, named_targets
 from tokenpace.ui.web.widgets.markup import QUIET

@@ -7,8 +7,9 @@ from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.units import UNKNOWN, format_rate, format_seconds, format_size
-from tokenpace.engine.exports.compare import MIN_VOTES, NO_VOTE, Standing
 from tokenpace.engine.front import Front
+from tokenpace.engine.studies.compare.blind import NO_VOTE
+from tokenpace.engine.studies.compare.ranking import MIN_VOTES, Standing
 from tokenpace.ui.web.tabs.compare.board import Board
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.wording import common as wording

@@ -7,8 +7,8 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import InputError, StorageError, TokenpaceError
 from tokenpace.engine.core.request import Message
-from tokenpace.engine.exports.compare import ComparisonRequest, ComparisonResult
-from tokenpace.engine.exports.studies import Study
+from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
+from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.plots.runs import as_plot, race_figure
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.compare import results

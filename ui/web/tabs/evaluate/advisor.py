@@ -11,10 +11,10 @@ import gradio as gr
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_counts, parse_seconds, parse_size
-from tokenpace.engine.exports.advice import PROMPT_TOKENS, REPLY_TOKENS, Advice, AdviceRequest
-from tokenpace.engine.exports.bench import Section
-from tokenpace.engine.exports.evaluate import EvalRequest
-from tokenpace.engine.exports.studies import Study
+from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, REPLY_TOKENS, Advice, AdviceRequest
+from tokenpace.engine.studies.bench.tables import Section
+from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.plots.bench import advice_figure
 from tokenpace.ui.web.plots.runs import as_plot
 from tokenpace.ui.web.site import Site

@@ -10,7 +10,7 @@ import gradio as gr
 from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.exports.studies import Study
+from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.kept_forms import UNKEPT

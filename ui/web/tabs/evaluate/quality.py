@@ -8,8 +8,8 @@ import gradio as gr
 from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.target import AUTO, Target
-from tokenpace.engine.exports.quality import DEFAULT_REPLY_TOKENS, QualityRequest
-from tokenpace.engine.exports.studies import Study
+from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS, QualityRequest
+from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.evaluate.fields import FileBox, at_field, lines, small_box, typed
 from tokenpace.ui.web.tabs.evaluate.part import Part

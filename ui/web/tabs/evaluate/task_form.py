@@ -7,8 +7,8 @@ import gradio as gr
 
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.core.units import parse_counts, parse_seconds, parse_share, parse_size
-from tokenpace.engine.exports.evaluate import EvalRequest
-from tokenpace.engine.exports.studies import Study
+from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.evaluate.fields import FileBox, TargetList, at_field, lines, parsed, small_box, typed
 from tokenpace.ui.web.widgets.markup import QUIET

@@ -8,7 +8,8 @@ import gradio as gr
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.exports.history import CONDITIONS, Choices
+from tokenpace.engine.history.choices import Choices
+from tokenpace.engine.history.series import CONDITIONS
 from tokenpace.ui.web.widgets.kept_forms import UNKEPT
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values

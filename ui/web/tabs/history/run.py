@@ -12,7 +12,7 @@ from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
-from tokenpace.engine.exports.history import condition_of
+from tokenpace.engine.history.series import condition_of
 from tokenpace.ui.web.plots.runs import as_plot, race_figure
 from tokenpace.ui.web.recent import Recent
 from tokenpace.ui.web.site import Site, caller_of

@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 
 from tokenpace.engine.core.errors import StorageError, TokenpaceError
-from tokenpace.engine.exports.history import GROUPINGS
+from tokenpace.engine.history.overview import GROUPINGS
 from tokenpace.ui.web.plots.history import distribution_figure, prompt_length_figure, trend_figure
 from tokenpace.ui.web.plots.runs import as_plot
 from tokenpace.ui.web.site import Site

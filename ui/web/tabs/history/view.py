@@ -8,8 +8,12 @@ import numpy as np
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import UNKNOWN, count, format_rate, format_seconds
-from tokenpace.engine.exports.history import SPREAD, Figure, Overview, RunFigures, RunGroup, Timeline, marks_in
-from tokenpace.engine.exports.studies import StudyStatus
+from tokenpace.engine.history.history import RunFigures
+from tokenpace.engine.history.overview import Overview, RunGroup
+from tokenpace.engine.history.series import marks_in
+from tokenpace.engine.history.studies import StudyStatus
+from tokenpace.engine.history.timeline import SPREAD, Timeline
+from tokenpace.engine.history.timings import Figure
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import link
 from tokenpace.ui.web.widgets.studies import KIND_WORDS, STATE_WORDS, study_link

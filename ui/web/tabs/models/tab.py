@@ -12,7 +12,7 @@ import gradio as gr
 from tokenpace.engine.core.appearance import placement_name, short_name
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.exports.models import ModelPreset
+from tokenpace.engine.presets import ModelPreset
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.models import view
 from tokenpace.ui.web.tabs.models.operation import ModelOperation

@@ -6,8 +6,13 @@ from tokenpace.engine.core.appearance import Palette, placement_name, short_name
 from tokenpace.engine.core.machine import process_memory
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import UNKNOWN, format_size
-from tokenpace.engine.exports.advice import ExpectedSpeed, Outlook
-from tokenpace.engine.exports.models import FoundServer, ModelCheck, Option, Resident, StoredModel
+from tokenpace.engine.models.inventory import StoredModel
+from tokenpace.engine.models.placement import Option
+from tokenpace.engine.serving.manager import ModelCheck
+from tokenpace.engine.serving.pool import Resident
+from tokenpace.engine.serving.remote.discovery import FoundServer
+from tokenpace.engine.studies.advice.guide import Outlook
+from tokenpace.engine.studies.advice.speeds import ExpectedSpeed
 from tokenpace.ui.web.widgets import address, markup
 from tokenpace.ui.web.widgets.markup import Html, escape
 from tokenpace.ui.wording import common as wording

@@ -8,7 +8,7 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.tools import Tool, ToolCall
-from tokenpace.engine.studies.prompts.cells import normal, structured
+from tokenpace.engine.datasets.cells import normal, structured
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "developer": "system"}
 

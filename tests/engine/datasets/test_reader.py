@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenpace import InputError
-from tokenpace.engine.studies.prompts.reader import read_items
+from tokenpace.engine.datasets.reader import read_items
 
 PROMPTS = ["Café, s’il vous plaît", 'Say "hi"; then stop', "3 € a\tday"]
 

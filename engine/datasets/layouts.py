@@ -9,9 +9,9 @@ from typing import Any
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS, Message
 from tokenpace.engine.core.settings import Settings
-from tokenpace.engine.studies.prompts.cells import is_blank, normal, shortened, structured
-from tokenpace.engine.studies.prompts.items import Item
-from tokenpace.engine.studies.prompts.messages import plain_calls, to_message, tool_use
+from tokenpace.engine.datasets.cells import is_blank, normal, shortened, structured
+from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.datasets.messages import plain_calls, to_message, tool_use
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "turns")
 TEXT_COLUMNS = ("instruction", "context", "text", "question", "input", "prompts")

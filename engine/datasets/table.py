@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS
-from tokenpace.engine.studies.prompts.cells import normal
-from tokenpace.engine.studies.prompts.layouts import CHAT_COLUMNS, TEXT_COLUMNS
+from tokenpace.engine.datasets.cells import normal
+from tokenpace.engine.datasets.layouts import CHAT_COLUMNS, TEXT_COLUMNS
 
 HEADER_SEARCH_LINES = 50
 LONGEST_LINE = 8 * MAX_PROMPT_CHARACTERS  # also room for a picture, as a data URL

@@ -8,8 +8,8 @@ from typing import Any
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.image_files import IMAGE_LIMITS, ImageLimits
 from tokenpace.engine.core.images import Image, is_url
-from tokenpace.engine.studies.prompts.cells import is_blank, structured
-from tokenpace.engine.studies.prompts.items import Item
+from tokenpace.engine.datasets.cells import is_blank, structured
+from tokenpace.engine.datasets.items import Item
 
 PICTURE_COLUMNS = ("image", "images")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.studies.prompts.cells import normal, shortened
-from tokenpace.engine.studies.prompts.formats import InputFormat, Row, Rows, open_rows
-from tokenpace.engine.studies.prompts.items import Item
-from tokenpace.engine.studies.prompts.layouts import CHAT_COLUMNS, to_item
-from tokenpace.engine.studies.prompts.pictures import PICTURE_COLUMNS
+from tokenpace.engine.datasets.cells import normal, shortened
+from tokenpace.engine.datasets.formats import InputFormat, Row, Rows, open_rows
+from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.datasets.layouts import CHAT_COLUMNS, to_item
+from tokenpace.engine.datasets.pictures import PICTURE_COLUMNS
 
 
 @dataclass

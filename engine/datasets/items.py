@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import Settings
-from tokenpace.engine.studies.prompts.cells import shortened
+from tokenpace.engine.datasets.cells import shortened
 
 Prompts = Annotated[tuple[Any, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 

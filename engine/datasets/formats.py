@@ -14,8 +14,8 @@ from pydantic_core import to_jsonable_python
 from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.files import TextFile
 from tokenpace.engine.core.units import count, format_size
-from tokenpace.engine.studies.prompts import table
-from tokenpace.engine.studies.prompts.messages import is_message
+from tokenpace.engine.datasets import table
+from tokenpace.engine.datasets.messages import is_message
 
 InputFormat = Literal["text", "jsonl", "csv", "xlsx", "parquet"]
 _FORMATS: dict[str, InputFormat] = {

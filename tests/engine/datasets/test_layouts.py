@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from tokenpace import InputError, Settings
-from tokenpace.engine.studies.prompts.layouts import to_item
-from tokenpace.engine.studies.prompts.reader import read_items
+from tokenpace.engine.datasets.layouts import to_item
+from tokenpace.engine.datasets.reader import read_items
 
 
 def chat(*texts, role="role", content="content", names=("user", "assistant")):

@@ -1,0 +1,41 @@
+"""How a request runs, which depends on who waits for it: a person, a program or a measurement."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RunPolicy:
+    """The rules under which a request runs. The defaults suit a measurement."""
+
+    kind: str
+    """The label that History shows for the run. No behaviour depends on it."""
+    shared: bool = False
+    """The request may share decode steps with others. Otherwise it has the device to itself."""
+    live: bool = False
+    """Someone is waiting for the reply, so the prefix cache and speculative decoding are on unless refused."""
+    remote_reuse: bool = False
+    """A remote server may answer from its own prompt cache."""
+    drops_turns: bool = False
+    """The oldest turns of a conversation that does not fit are left out. Otherwise it is refused."""
+    strict: bool = True
+    """A setting that a remote server cannot take is refused. Otherwise it is left out, with a notice."""
+    stored: bool = True
+    """The run goes into History when it ends."""
+
+
+CHAT = RunPolicy("chat", shared=True, live=True, remote_reuse=True, drops_turns=True, strict=False)
+GENERATE = RunPolicy("generate", shared=True, live=True, remote_reuse=True, strict=False)
+API = RunPolicy("api", shared=True, live=True, remote_reuse=True)
+
+COMPARE = RunPolicy("compare", strict=False)
+BLIND = RunPolicy("blind", strict=False, stored=False)
+"""History would give away which target wrote a reply, so the comparison keeps its runs until the vote."""
+BRANCH = RunPolicy("branch")
+REPEAT = RunPolicy("repeat", strict=False)
+
+BATCH = RunPolicy("batch", remote_reuse=True)
+EVALUATE = RunPolicy("evaluate", remote_reuse=True)
+BENCH = RunPolicy("bench")
+LOAD = RunPolicy("load", shared=True)
+QUALITY = RunPolicy("quality")
+WARM_UP = RunPolicy("warm-up")
