@@ -88,7 +88,7 @@ def advise(
     """Measure each runtime, precision and thread count for some models, and recommend one."""
     from tokenpace.engine.models.inventory import check_destination
     from tokenpace.engine.studies.advice.spec import AdviceRequest
-    from tokenpace.ui.wording import advice as wording
+    from tokenpace.ui.report import advice as wording
 
     request = AdviceRequest(
         models=models,

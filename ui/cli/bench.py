@@ -58,9 +58,9 @@ def bench(
 
     Replies are greedy and as long as the workload says, and speculation is off, unless flags say otherwise.
     """
-    from tokenpace.engine.studies.bench.export import check_destination
     from tokenpace.engine.studies.bench.spec import Benchmark
     from tokenpace.engine.studies.bench.workloads import names_a_workload
+    from tokenpace.ui.report.bench_export import check_destination
 
     earlier = _read_baseline(baseline, tolerance, repeats)
     with options.open() as engine:
@@ -132,7 +132,7 @@ def _has_regressed(report: "BenchReport", baseline: "Baseline") -> bool:
 
 
 def _print(report: "BenchReport", as_json: bool) -> None:
-    from tokenpace.engine.studies.bench.tables import sections
+    from tokenpace.ui.report.bench_tables import sections
 
     if as_json:
         print_json(report.results)

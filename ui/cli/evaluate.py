@@ -71,8 +71,8 @@ def evaluate(
     Exits with 3 if no row meets the requirements, or if one has regressed from the baseline.
     """
     from tokenpace.engine.core.appearance import Palette
-    from tokenpace.engine.studies.evaluate.document import to_html
     from tokenpace.engine.studies.evaluate.spec import EvalRequest
+    from tokenpace.ui.report.evaluate_document import to_html
 
     if output:
         _check_output(output, cases)
@@ -119,7 +119,7 @@ def evaluate(
 
 
 def _show(report: "EvalReport", as_json: bool, said: list[str]) -> None:
-    from tokenpace.engine.studies.evaluate.tables import notes, sections
+    from tokenpace.ui.report.evaluate_tables import notes, sections
 
     if as_json:
         print_json(report)

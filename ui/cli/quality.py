@@ -29,7 +29,7 @@ def quality(
     """Measure what a target loses against a reference, on the same tokens."""
     from tokenpace.engine.core.events import Measured
     from tokenpace.engine.studies.quality.spec import QualityRequest
-    from tokenpace.ui.wording import quality as wording
+    from tokenpace.ui.report import quality as wording
 
     request = QualityRequest(
         target=model,

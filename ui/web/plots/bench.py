@@ -6,8 +6,8 @@ from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.statistics import Interval
 from tokenpace.engine.core.units import format_rate, format_seconds, format_size
 from tokenpace.engine.studies.advice.spec import Advice, AdviceCandidate
-from tokenpace.engine.studies.bench.charts import Chart
 from tokenpace.engine.studies.quality.drift import NEGLIGIBLE_KL, format_kl
+from tokenpace.ui.report.bench_charts import Chart
 from tokenpace.ui.web.plots.runs import Spec, as_text, figure_of, titled
 
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")

@@ -13,10 +13,10 @@ from tests.support.timing import BANDWIDTH, steady_machine
 from tokenpace import Benchmark, Engine, InputError, Runtime, Settings
 from tokenpace.engine.core.machine import CpuWatch
 from tokenpace.engine.studies.bench import bandwidth
-from tokenpace.engine.studies.bench.charts import charts
-from tokenpace.engine.studies.bench.export import markdown_text
-from tokenpace.engine.studies.bench.tables import sections
 from tokenpace.engine.studies.filler import exact_prompt
+from tokenpace.ui.report.bench_charts import charts
+from tokenpace.ui.report.bench_export import markdown_text
+from tokenpace.ui.report.bench_tables import sections
 
 
 def pace(script, step_times):

@@ -13,11 +13,11 @@ from tests.support import tiny
 from tests.support.scripted import Script, use_backend
 from tests.support.timing import PROCESS_BYTES, steady_machine
 from tokenpace import Engine, EvalRequest, EvalRow, InputError, ModelError
-from tokenpace.engine.studies.evaluate.document import to_html
 from tokenpace.engine.studies.evaluate.results import EvalReport
 from tokenpace.engine.studies.evaluate.runner import EvalRunner
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
 from tokenpace.ui.cli.main import main
+from tokenpace.ui.report.evaluate_document import to_html
 
 LABELS = ("odd", "even")
 CASES = [{"id": f"t{n}", "text": str(n), "label": LABELS[n % 2 - 1]} for n in range(1, 25)]

@@ -12,9 +12,10 @@ from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_counts, parse_seconds, parse_size
 from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, REPLY_TOKENS, Advice, AdviceRequest
-from tokenpace.engine.studies.bench.tables import Section
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.study import Study
+from tokenpace.ui.report import advice as wording
+from tokenpace.ui.report.bench_tables import Section
 from tokenpace.ui.web.plots.bench import advice_figure
 from tokenpace.ui.web.plots.runs import as_plot
 from tokenpace.ui.web.site import Site
@@ -24,7 +25,6 @@ from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.web.widgets.studies import DRAWING_PAUSE_S, Updates
-from tokenpace.ui.wording import advice as wording
 
 _LABELS = {
     "models": "Models to consider",

@@ -8,11 +8,11 @@ import gradio as gr
 
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.units import parse_counts
-from tokenpace.engine.studies.bench.charts import MAX_CHARTS, charts
 from tokenpace.engine.studies.bench.results import BenchReport
 from tokenpace.engine.studies.bench.spec import DEFAULT_REPEATS, DEFAULT_WORKLOAD, Benchmark
-from tokenpace.engine.studies.bench.tables import COMPARISONS, WARNINGS, headline, overview, sections
 from tokenpace.engine.studies.study import Study
+from tokenpace.ui.report.bench_charts import MAX_CHARTS, charts
+from tokenpace.ui.report.bench_tables import COMPARISONS, WARNINGS, headline, overview, sections
 from tokenpace.ui.web.plots.bench import chart_figure
 from tokenpace.ui.web.plots.runs import as_plot
 from tokenpace.ui.web.tabs.evaluate.fields import FileBox, TargetList, at_field, parsed, small_box, typed

@@ -10,8 +10,8 @@ import gradio as gr
 from pydantic import BaseModel
 
 from tokenpace.engine.core.errors import InputError, StorageError, TokenpaceError
-from tokenpace.engine.studies.bench.tables import Section
 from tokenpace.engine.studies.study import Study
+from tokenpace.ui.report.bench_tables import Section
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import address_of

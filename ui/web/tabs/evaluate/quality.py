@@ -10,6 +10,7 @@ from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS, QualityRequest
 from tokenpace.engine.studies.study import Study
+from tokenpace.ui.report import quality as wording
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.evaluate.fields import FileBox, at_field, lines, small_box, typed
 from tokenpace.ui.web.tabs.evaluate.part import Part
@@ -17,7 +18,6 @@ from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values, target_picker
 from tokenpace.ui.web.widgets.studies import Updates
-from tokenpace.ui.wording import quality as wording
 
 log = logging.getLogger(__name__)
 BUILT_IN, PROMPTS, CHAT = "Built-in texts", "My prompts", "A saved chat"

@@ -8,13 +8,13 @@ import gradio as gr
 from pydantic import TypeAdapter
 
 from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.studies.evaluate.document import to_html
-from tokenpace.engine.studies.evaluate.plot import plot
 from tokenpace.engine.studies.evaluate.results import EvalReport
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.evaluate.tables import notes, sections
 from tokenpace.engine.studies.evaluate.verdict import row_names
 from tokenpace.engine.studies.study import Study
+from tokenpace.ui.report.evaluate_document import to_html
+from tokenpace.ui.report.evaluate_plot import plot
+from tokenpace.ui.report.evaluate_tables import notes, sections
 from tokenpace.ui.web.tabs.evaluate import task_form
 from tokenpace.ui.web.tabs.evaluate.grid import render_cell, render_grid
 from tokenpace.ui.web.tabs.evaluate.part import Part, download_buttons

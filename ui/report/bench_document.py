@@ -4,9 +4,9 @@ import math
 from html import escape
 
 from tokenpace.engine.core.appearance import Palette
-from tokenpace.engine.studies.bench.charts import Chart, ChartPoint, charts
 from tokenpace.engine.studies.bench.findings import BenchFindings
-from tokenpace.engine.studies.bench.tables import Section, sections, setup
+from tokenpace.ui.report.bench_charts import Chart, ChartPoint, charts
+from tokenpace.ui.report.bench_tables import Section, sections, setup
 
 _SHAPES = "●■◆▲★▼✚"
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 520, 20, 250

@@ -15,9 +15,9 @@ from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import write_atomically
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.studies.batch.output import csv_cell
-from tokenpace.engine.studies.bench.document import to_html
 from tokenpace.engine.studies.bench.findings import BenchFindings
-from tokenpace.engine.studies.bench.tables import sections, setup
+from tokenpace.ui.report.bench_document import to_html
+from tokenpace.ui.report.bench_tables import sections, setup
 
 SUFFIXES = (".csv", ".jsonl", ".md", ".html")
 _OWN_FIELDS = ("phase", "repeat", "threads", "concurrency")

@@ -2,10 +2,10 @@
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import UNKNOWN, count, format_seconds, format_size
-from tokenpace.engine.studies.bench.tables import Section
 from tokenpace.engine.studies.evaluate.results import OTHER, EvalReport, EvalRow, PairedTest
 from tokenpace.engine.studies.evaluate.verdict import row_names
 from tokenpace.engine.studies.footprint import MEMORY_MEANING
+from tokenpace.ui.report.bench_tables import Section
 
 
 def sections(report: EvalReport, palette: Palette | None = None) -> list[Section]:

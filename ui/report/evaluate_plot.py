@@ -5,9 +5,9 @@ from html import escape
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import format_seconds, format_size
-from tokenpace.engine.studies.bench.document import ticks
 from tokenpace.engine.studies.evaluate.results import EvalReport
 from tokenpace.engine.studies.evaluate.verdict import row_names
+from tokenpace.ui.report.bench_document import ticks
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 500, 24, 264
 _LARGEST_RADIUS, _LEAST_RADIUS = 19, 9

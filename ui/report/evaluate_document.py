@@ -6,12 +6,12 @@ from html import escape
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import count, format_seconds, format_size
-from tokenpace.engine.studies.bench.tables import Section
 from tokenpace.engine.studies.evaluate.checks import as_text
-from tokenpace.engine.studies.evaluate.plot import plot
 from tokenpace.engine.studies.evaluate.results import EvalCase, EvalReport
-from tokenpace.engine.studies.evaluate.tables import notes, sections
 from tokenpace.engine.studies.evaluate.verdict import row_names
+from tokenpace.ui.report.bench_tables import Section
+from tokenpace.ui.report.evaluate_plot import plot
+from tokenpace.ui.report.evaluate_tables import notes, sections
 
 MAX_CELLS = 2000
 _LONGEST_TEXT, _SUMMARY_CHARACTERS = 2000, 70
