@@ -25,13 +25,12 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_size
 from tokenpace.engine.history.backlog import Backlog
 from tokenpace.engine.history.conversations import Conversations
-from tokenpace.engine.history.database import Database
+from tokenpace.engine.history.database import FILE_NAME, Database, choose_storage
 from tokenpace.engine.history.history import History
 from tokenpace.engine.history.logins import Logins
-from tokenpace.engine.history.place import StorageStatus
-from tokenpace.engine.history.trimming import trim_visitors_history, trim_visitors_pictures
+from tokenpace.engine.history.retention import trim_visitors_history, trim_visitors_pictures
+from tokenpace.engine.history.storage import StorageStatus
 from tokenpace.engine.history.votes import Votes
-from tokenpace.engine.history.whereabouts import FILE_NAME, choose_place
 from tokenpace.engine.models.placer import Placer
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.manager import ModelManager
@@ -79,7 +78,7 @@ class Engine:
         folder = home or environment().home or platformdirs.user_data_dir("tokenpace", appauthor=False)
         self.home = Path(folder).expanduser().resolve()
         self._jobs = Jobs()
-        self._database = Database(self.home / FILE_NAME if home else choose_place(self.home))
+        self._database = Database(self.home / FILE_NAME if home else choose_storage(self.home))
         self.presets = PresetStore(self.home / "presets")
         self.history = self.shared_history = History(self._database)
         self.conversations = Conversations(self._database)

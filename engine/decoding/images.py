@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 KEPT_IMAGE_BYTES = 128 * 2**20  # the newest picture is kept however large it is
 
 
-class Sight:
+class ImageCache:
     """A chat about a picture encodes it once, also where the prompt has to be read again."""
 
     def __init__(self, name: str, why_not: str | None, folders: Sequence[Path], tokenizer: Tokenizer) -> None:

@@ -15,7 +15,7 @@ from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.machine import process_memory, release_freed_memory
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.decoding.images import Sight
+from tokenpace.engine.decoding.images import ImageCache
 from tokenpace.engine.decoding.prefix_cache import PrefixCache
 from tokenpace.engine.decoding.proposal_cost import ProposalCost
 from tokenpace.engine.models.hub import folder_of
@@ -36,7 +36,7 @@ class LoadedModel:
     disk_bytes: int
     growth_bytes: int | None
     """What loading, and then the first run, added to the process."""
-    sight: Sight
+    images: ImageCache
     multimodal: bool = False
     memory_bytes: int | None = None
     """The estimate that the budget counts."""
@@ -112,11 +112,11 @@ class LoadedModel:
         return frozenset(self._special_ids("eos_token"))
 
     def locate_images(self, ids: Sequence[int], images: Sequence[Image]) -> tuple[ImageSpan, ...]:
-        return self.sight.for_request(None).locate(ids, images) if images else ()
+        return self.images.for_request(None).locate(ids, images) if images else ()
 
     def prompt_builder(self, reuse_key: str | None = None, with_images: bool = False) -> PromptBuilder:
         starts = self._special_ids("bos_token") + self._special_ids("eos_token")
-        images = self.sight.for_request(reuse_key) if with_images else None
+        images = self.images.for_request(reuse_key) if with_images else None
         return PromptBuilder(self.tokenizer, self.context_length, next(iter(starts), None), self.multimodal, images)
 
     def _special_ids(self, name: str) -> list[int]:
@@ -166,6 +166,6 @@ def load_model(ready: ReadyModel) -> LoadedModel:
         tokenizer.generation_config.get("max_position_embeddings") or source.context_length,
         ready.disk_bytes,
         process_memory() - before,
-        Sight(str(files.target), why_blind, (files.folder, folder_of(source), ready.tokenizer_folder), tokenizer),
+        ImageCache(str(files.target), why_blind, (files.folder, folder_of(source), ready.tokenizer_folder), tokenizer),
         is_multimodal(source.config),
     )

@@ -76,7 +76,7 @@ def open_reply(
     limit = 0 if request.score_prompt == "only" else settings.max_tokens or 0
     template = preset.jinja if preset else model.tokenizer.chat_template
     if prompt := resolved.prompt:
-        prompt = prompt.with_images(model.sight.for_request(None), prompt.images) if prompt.images else prompt
+        prompt = prompt.with_images(model.images.for_request(None), prompt.images) if prompt.images else prompt
     else:
         builder = model.prompt_builder(_reuse_key(request, policy), bool(request.all_images))
         prompt = builder.build(request, template, limit, may_drop_turns=policy.drops_turns)

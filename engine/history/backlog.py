@@ -6,8 +6,7 @@ from collections import deque
 
 from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.history.chunks import chunked
-from tokenpace.engine.history.database import Database
+from tokenpace.engine.history.database import Database, chunked
 from tokenpace.engine.history.rows import insert_runs
 from tokenpace.engine.history.schema import runs
 

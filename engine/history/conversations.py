@@ -21,13 +21,12 @@ from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.engine.core.tools import Tool, ToolCall
-from tokenpace.engine.history.chunks import chunked
 from tokenpace.engine.history.damage import NO_TIME
-from tokenpace.engine.history.database import Database, to_stored_time
+from tokenpace.engine.history.database import Database, chunked, to_stored_time
 from tokenpace.engine.history.documents import read_whole, select_with, without_parts
-from tokenpace.engine.history.parts import Cuttings, Holder, release
+from tokenpace.engine.history.parts import Holder, PartWriter, release
+from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.schema import conversations
-from tokenpace.engine.history.veil import Veil
 
 TITLE_LENGTH = 60
 MAX_NAME_LENGTH = 200
@@ -106,13 +105,13 @@ class ConversationTitle:
 
 
 class Conversations:
-    def __init__(self, database: Database, owner: str | None = None, veil: Veil | None = None) -> None:
-        self._database, self._veil = database, veil or Veil()
+    def __init__(self, database: Database, owner: str | None = None, redactor: Redactor | None = None) -> None:
+        self._database, self._redactor = database, redactor or Redactor()
         self._own = {} if owner is None else {"owner": owner}
 
-    def of(self, owner: str, veil: Veil | None = None) -> "Conversations":
+    def of(self, owner: str, redactor: Redactor | None = None) -> "Conversations":
         """Only that visitor's."""
-        return Conversations(self._database, owner, veil)
+        return Conversations(self._database, owner, redactor)
 
     def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
         """If what is stored is no longer `over`, another tab has gone on with it, and this is saved as a branch."""
@@ -157,12 +156,12 @@ class Conversations:
             self._write(connection, stored.model_copy(update={"name": name or None}), row)
 
     def delete(self, conversation_id: str) -> None:
-        with self._veil.hidden():
+        with self._redactor.redacting_errors():
             delete_conversations(self._database, [conversation_id], **self._own)
 
     @contextlib.contextmanager
     def _transaction(self, exclusive: bool = False) -> Iterator[sa.Connection]:
-        with self._veil.hidden(), self._database.transaction(exclusive=exclusive) as connection:
+        with self._redactor.redacting_errors(), self._database.transaction(exclusive=exclusive) as connection:
             yield connection
 
     def _read(self, connection: sa.Connection, conversation_id: str) -> tuple[_Row | None, Conversation | None]:
@@ -176,13 +175,13 @@ class Conversations:
     def _write(self, connection: sa.Connection, conversation: Conversation, row: _Row | None, **values: Any) -> None:
         fields = conversation.model_dump(mode="json", exclude={"id"})
         content = {key: value for key, value in fields.items() if value is not None}
-        cuttings, holder = Cuttings(), Holder("chat", conversation.id, (row or self._own).get("owner"))
-        values |= {"title": conversation.title, "content": cuttings.of_value(holder, content, prompts=False)}
+        part_writer, holder = PartWriter(), Holder("chat", conversation.id, (row or self._own).get("owner"))
+        values |= {"title": conversation.title, "content": part_writer.of_value(holder, content, prompts=False)}
         if row:
             connection.execute(conversations.update().filter_by(id=conversation.id), values)
         else:
             connection.execute(conversations.insert(), {"id": conversation.id, **values, **self._own})
-        cuttings.store(connection, replacing=True)
+        part_writer.store(connection, replacing=True)
 
     def _listed(self, row: sa.Row, words: set[str]) -> ConversationTitle | None:
         """A damaged chat is listed by its title, so that it can be deleted."""

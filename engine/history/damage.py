@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 
-from tokenpace.engine.history.discreet import log_without_message
+from tokenpace.engine.history.storage import log_without_message
 
 log = logging.getLogger(__name__)
 GARBLED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)

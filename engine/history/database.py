@@ -1,30 +1,37 @@
 """The database: opened at first use, migrated to today's schema, and never waited on for long."""
 
+import itertools
 import json
 import logging
+import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.core.environment import environment
+from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.history.damage import Damage
-from tokenpace.engine.history.discreet import log_without_message
-from tokenpace.engine.history.place import MIGRATING, Place, StorageStatus, Trouble
 from tokenpace.engine.history.schema import REVISION
-from tokenpace.engine.history.sqlite_file import SqliteFile
+from tokenpace.engine.history.sqlite import SqliteStorage
+from tokenpace.engine.history.storage import MIGRATING, Storage, StorageFailure, StorageStatus, log_without_message
 
 log = logging.getLogger(__name__)
 LOCK_TIMEOUT_S = 3
 BRIEF_TIMEOUT_S = 0.25  # after a failure, so that only one chat waits long for a lock that stays
 QUEUE_TIMEOUT_S = 30
+CHUNK = 500  # runs in one transaction, so that a reply that ends meanwhile can still be stored
+HEAVY_CHUNK = 50  # rows that are in memory whole, as each can hold pictures
+FILE_NAME = "tokenpace.db"
+SPACE_BUCKET = Path("/data")
+T = TypeVar("T")
 _GARBLED = (json.JSONDecodeError, UnicodeDecodeError)
 _ALEMBIC = threading.Lock()  # it keeps the running migration in a global
 
@@ -58,17 +65,17 @@ class _Use:
 
 
 class Database:
-    def __init__(self, place: Place | Path) -> None:
-        self._place = SqliteFile(place) if isinstance(place, Path) else place
+    def __init__(self, storage: Storage | Path) -> None:
+        self._storage = SqliteStorage(storage) if isinstance(storage, Path) else storage
         self._migrated = False
         self._writer = threading.Lock()
         self._unwritable: str | None = None
         self._unreadable: str | None = None
         self._set_aside: str | None = None
         self.damage = Damage()
-        driver = self._place.engine.dialect.loaded_dbapi
+        driver = self._storage.engine.dialect.loaded_dbapi
         self._failures = (sa.exc.DBAPIError, sa.exc.TimeoutError, driver.Error, OSError, *_GARBLED)
-        sa.event.listen(self._place.engine, "before_cursor_execute", self._before_statement)
+        sa.event.listen(self._storage.engine, "before_cursor_execute", self._before_statement)
 
     @property
     def status(self) -> StorageStatus:
@@ -81,11 +88,11 @@ class Database:
             notices.append(f"The history was damaged, so a new one was begun. The old is kept as {self._set_aside}.")
         if self.damage.notice:
             notices.append(self.damage.notice)
-        return StorageStatus(self._place.location, self._place.temporary, " ".join(notices) or None)
+        return StorageStatus(self._storage.location, self._storage.temporary, " ".join(notices) or None)
 
     @property
     def path(self) -> Path | None:
-        return self._place.path
+        return self._storage.path
 
     @property
     def failing(self) -> bool:
@@ -98,7 +105,7 @@ class Database:
     def transaction(self, exclusive: bool = False) -> Iterator[sa.Connection]:
         """Other writers wait from its first write on or, if it is `exclusive`, from its start. Never nest two."""
         try:
-            with self._place.turn(self._wait_s):
+            with self._storage.turn(self._wait_s):
                 self._prepare()
                 with self._connection() as connection:
                     if exclusive:
@@ -106,10 +113,10 @@ class Database:
                     yield connection
         except TimeoutError as error:
             self._unwritable = str(error)
-            raise self._error(Trouble(str(error), "Try again soon.")) from error
+            raise self._error(StorageFailure(str(error), "Try again soon.")) from error
 
     def close(self) -> None:
-        self._place.close()
+        self._storage.close()
 
     @property
     def _wait_s(self) -> float:
@@ -119,16 +126,16 @@ class Database:
     def _connection(self) -> Iterator[sa.Connection]:
         use = _Use()
         try:
-            with self._place.connect(self._wait_s) as connection:
+            with self._storage.connect(self._wait_s) as connection:
                 yield connection.execution_options(use=use)
                 connection.commit()
         except (sa.exc.IntegrityError, sa.exc.DataError) as error:
             log_without_message(log, "The database refused a record", error)
-            refusal = type(error.orig).__name__
-            raise self._error(Trouble(f"it refused this record ({refusal})", "Others are still saved.")) from None
+            refused = StorageFailure(f"it refused this record ({type(error.orig).__name__})", "Others are still saved.")
+            raise self._error(refused) from None
         except self._failures as error:
             log_without_message(log, "The database failed", error)
-            raise self._failed(self._place.recover(getattr(error, "orig", None) or error), use.writes) from None
+            raise self._failed(self._storage.recover(getattr(error, "orig", None) or error), use.writes) from None
         else:
             self._unreadable = None
             if use.writes:
@@ -137,20 +144,20 @@ class Database:
             if use.writes:
                 self._writer.release()
 
-    def _failed(self, trouble: Trouble, writing: bool) -> StorageError:
+    def _failed(self, failure: StorageFailure, writing: bool) -> StorageError:
         self._migrated = False  # it may be a new database that answers next
-        error = self._error(trouble)
-        if trouble.set_aside:
-            self._set_aside, self._unwritable, self._unreadable = trouble.set_aside, None, None
+        error = self._error(failure)
+        if failure.set_aside:
+            self._set_aside, self._unwritable, self._unreadable = failure.set_aside, None, None
             log.warning("%s", error)
         elif writing:
-            self._unwritable = trouble.cause
+            self._unwritable = failure.cause
         else:
-            self._unreadable = trouble.cause
+            self._unreadable = failure.cause
         return error
 
-    def _error(self, trouble: Trouble) -> StorageError:
-        return StorageError(f"The database {self._place.location} cannot be used: {trouble.cause}. {trouble.way_out}")
+    def _error(self, failure: StorageFailure) -> StorageError:
+        return StorageError(f"The database {self._storage.location} cannot be used: {failure.cause}. {failure.way_out}")
 
     def _before_statement(self, connection: sa.Connection, *details: Any) -> None:
         context = details[3]
@@ -162,7 +169,7 @@ class Database:
         if not use.writes:
             self._wait_for_own_writers()
             use.writes = True
-            self._place.lock(connection, self._wait_s)
+            self._storage.lock(connection, self._wait_s)
 
     def _wait_for_own_writers(self) -> None:
         """Many replies can end at once. Their queue moves, so it is given longer than a stranger's lock."""
@@ -170,10 +177,10 @@ class Database:
         while not self._writer.acquire(timeout=BRIEF_TIMEOUT_S):
             if self._unwritable or time.monotonic() > deadline:
                 self._unwritable = cause = self._unwritable or "it is too slow"
-                raise self._error(Trouble(cause, "Try again soon."))
+                raise self._error(StorageFailure(cause, "Try again soon."))
 
     def _prepare(self) -> None:
-        if self._migrated and self._place.exists():
+        if self._migrated and self._storage.exists():
             return
         set_aside = self._set_aside
         try:
@@ -202,5 +209,30 @@ class Database:
             with _ALEMBIC:
                 command.upgrade(settings, "head")
         except util.CommandError as error:
-            newer = Trouble("it was written by a newer Tokenpace", "Upgrade, or keep history elsewhere.")
+            newer = StorageFailure("it was written by a newer Tokenpace", "Upgrade, or keep history elsewhere.")
             raise self._failed(newer, writing=True) from error
+
+
+def chunked(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
+    rest = iter(items)
+    while chunk := list(itertools.islice(rest, size)):
+        yield chunk
+
+
+def choose_storage(home: Path) -> Storage:
+    variables = environment()
+    if url := variables.database_url:
+        from tokenpace.engine.history.postgres import PostgresStorage  # spares SQLite's users the driver
+
+        return PostgresStorage(url)
+    on_space = variables.on_a_space
+    if variables.bucket:
+        bucket = variables.bucket.resolve()
+        if not bucket.is_dir():
+            raise InputError(f"TOKENPACE_BUCKET names {bucket}, which is not a folder. Mount the bucket there first.")
+    elif on_space and os.path.ismount(SPACE_BUCKET) and os.access(SPACE_BUCKET, os.W_OK):
+        bucket = SPACE_BUCKET
+    else:
+        return SqliteStorage(home / FILE_NAME, temporary=on_space)
+    folder = home if home.is_relative_to(bucket) else bucket / "tokenpace"
+    return SqliteStorage(folder / FILE_NAME, on_bucket=True)

@@ -15,8 +15,7 @@ from pydantic import TypeAdapter
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.history.choices import Choices, read_choices
-from tokenpace.engine.history.chunks import HEAVY_CHUNK, chunked
-from tokenpace.engine.history.database import Database
+from tokenpace.engine.history.database import HEAVY_CHUNK, Database, chunked
 from tokenpace.engine.history.filters import RunFilter
 from tokenpace.engine.history.overview import Overview, build_overview
 from tokenpace.engine.history.parts import release

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from tokenpace.engine.history.chunks import chunked
-from tokenpace.engine.history.database import insert_new, insert_or_mend, to_stored_time
+from tokenpace.engine.history.database import chunked, insert_new, insert_or_mend, to_stored_time
 from tokenpace.engine.history.schema import holdings, parts
 
 BLOCK = 896  # four rows fill one of SQLite's pages
@@ -44,7 +43,7 @@ class SharedPart(NamedTuple):
         return hashlib.sha256(f"{self.parent}:".encode() + self.data).hexdigest()[:32]
 
 
-class Cuttings:
+class PartWriter:
     """The parts of some documents, to be stored in the transaction that writes their rows."""
 
     def __init__(self) -> None:

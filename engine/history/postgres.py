@@ -11,8 +11,7 @@ from psycopg.abc import RV, Buffer, PQGen
 from psycopg.types.string import StrDumperUnknown
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.history.discreet import log_without_message
-from tokenpace.engine.history.place import MIGRATING, Place, Trouble
+from tokenpace.engine.history.storage import MIGRATING, Storage, StorageFailure, log_without_message
 
 log = logging.getLogger(__name__)
 WRITERS_LOCK = int.from_bytes(b"tokenpac")
@@ -27,7 +26,7 @@ _BAD_URL = (
 )
 
 
-class PostgresServer(Place):
+class PostgresStorage(Storage):
     def __init__(self, url: str) -> None:
         parsed = _parse(url)
         self.location = sa.URL.create(
@@ -59,15 +58,15 @@ class PostgresServer(Place):
             f"SELECT pg_advisory_xact_lock({WRITERS_LOCK})"
         )
 
-    def recover(self, error: BaseException) -> Trouble:
+    def recover(self, error: BaseException) -> StorageFailure:
         if isinstance(error, psycopg.errors.LockNotAvailable):
-            return Trouble("another program holds its lock", "Close that program, or let it finish.")
+            return StorageFailure("another program holds its lock", "Close that program, or let it finish.")
         said = str(error)
         for secret in self._secrets:
             said = said.replace(secret, "…")
         said = said.partition("\n")[0].rstrip(".")[:300]  # later lines can quote a row
         cause = "the server refused" if getattr(error, "sqlstate", None) else "there is no connection to the server"
-        return Trouble(cause, f"Check the server and TOKENPACE_DATABASE_URL ({said}).")
+        return StorageFailure(cause, f"Check the server and TOKENPACE_DATABASE_URL ({said}).")
 
     def close(self) -> None:
         self._closed.set()

@@ -9,10 +9,9 @@ import sqlalchemy as sa
 
 from tokenpace.engine.core.notices import WITH_CODES
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.history.chunks import CHUNK
-from tokenpace.engine.history.database import Database, insert_new, to_stored_time
+from tokenpace.engine.history.database import CHUNK, Database, insert_new, to_stored_time
 from tokenpace.engine.history.documents import read_whole, select_with
-from tokenpace.engine.history.parts import Cuttings, Holder
+from tokenpace.engine.history.parts import Holder, PartWriter
 from tokenpace.engine.history.schema import runs, series
 from tokenpace.engine.history.series import series_of, work_of
 
@@ -32,9 +31,9 @@ def read_stored_runs(database: Database, query: sa.Select) -> list[Run]:
 
 def insert_runs(connection: sa.Connection, new: Sequence[Run], statement: sa.Insert | None = None) -> None:
     """Unless another `statement` is given, a run that is there already is skipped."""
-    cuttings = Cuttings()
+    part_writer = PartWriter()
     details = [
-        cuttings.of_value(_holder(run), run.model_dump(mode="json", exclude=_COLUMNS, context=WITH_CODES))
+        part_writer.of_value(_holder(run), run.model_dump(mode="json", exclude=_COLUMNS, context=WITH_CODES))
         for run in new
     ]
     rows = [
@@ -43,7 +42,7 @@ def insert_runs(connection: sa.Connection, new: Sequence[Run], statement: sa.Ins
         for run, its_details, place in zip(new, details, _place(connection, new), strict=True)
     ]
     connection.execute(insert_new(connection, runs) if statement is None else statement, rows)
-    cuttings.store(connection)
+    part_writer.store(connection)
 
 
 def place_older_runs(database: Database) -> None:
@@ -57,13 +56,13 @@ def place_older_runs(database: Database) -> None:
             rows = read_whole(connection, select_runs().where(unplaced).limit(1 + CHUNK // 5), ["details"])
             if not (older := list(_to_runs(database, rows))):
                 continue
-            cuttings, texts = Cuttings(), {row["id"]: row["details"] for row in rows}
+            part_writer, texts = PartWriter(), {row["id"]: row["details"] for row in rows}
             changes = [
-                {"run": run.id, "details": cuttings.of_value(_holder(run), json.loads(texts[run.id])), **place}
+                {"run": run.id, "details": part_writer.of_value(_holder(run), json.loads(texts[run.id])), **place}
                 for run, place in zip(older, _place(connection, older), strict=True)
             ]
             connection.execute(runs.update().where(runs.c.id == sa.bindparam("run")), changes)
-            cuttings.store(connection)
+            part_writer.store(connection)
 
 
 def _to_runs(database: Database, rows: Iterable[dict[str, Any]]) -> Iterator[Run]:

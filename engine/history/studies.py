@@ -14,7 +14,7 @@ from tokenpace.engine.core.events import Progress
 from tokenpace.engine.history.damage import NO_TIME
 from tokenpace.engine.history.database import Database, to_stored_time
 from tokenpace.engine.history.documents import read_whole, select_with, undecoded
-from tokenpace.engine.history.parts import Cuttings, Holder, release
+from tokenpace.engine.history.parts import Holder, PartWriter, release
 from tokenpace.engine.history.schema import studies, study_items
 
 StudyState = Literal["waiting", "running", "done", "cancelled", "failed", "interrupted"]
@@ -83,27 +83,27 @@ class StudyTable:
 
     def save(self, status: StudyStatus, runner: str, texts: dict[str, str | None]) -> bool:
         """Also a sign of life. Says whether to go on: another process may have cancelled it, or taken it over."""
-        cuttings = Cuttings()
-        values = _values(status) | self._cut(cuttings, status.id, texts)
+        part_writer = PartWriter()
+        values = _values(status) | self._cut(part_writer, status.id, texts)
         with self._database.transaction(exclusive=True) as connection:
             stored = connection.execute(sa.select(*_BRIEF).filter_by(id=status.id)).one_or_none()
             if stored is None:
                 if texts.keys() != set(_TEXTS):
                     raise StorageError("The database no longer has this study.")
                 connection.execute(studies.insert(), values | self._running(runner) | {"id": status.id})
-                cuttings.store(connection)
+                part_writer.store(connection)
                 return True
             if stored.runner == runner:
                 connection.execute(studies.update().filter_by(id=status.id), values)
-                cuttings.store(connection, replacing=True)
+                part_writer.store(connection, replacing=True)
             return stored.runner == runner and not stored.cancel_asked
 
     def replace(self, seen: StudyStatus, status: StudyStatus, runner: str, texts: dict[str, str | None]) -> bool:
         """Only if nobody has changed the study since it was `seen`."""
         unchanged = {"id": seen.id, "state": seen.state, "updated_at": to_stored_time(seen.updated_at)}
-        cuttings = Cuttings()
-        values = _values(status) | self._cut(cuttings, seen.id, texts) | self._running(runner)
-        return self._update(unchanged, values, cuttings)
+        part_writer = PartWriter()
+        values = _values(status) | self._cut(part_writer, seen.id, texts) | self._running(runner)
+        return self._update(unchanged, values, part_writer)
 
     def interrupt(self, row: StudyRow) -> None:
         """Unless its runner has been heard from since."""
@@ -120,17 +120,17 @@ class StudyTable:
                 release(connection, [*_TEXTS, "items"], [study_id])
         self._database.damage.forget("study", [study_id])
 
-    def _cut(self, cuttings: Cuttings, study_id: str, texts: dict[str, str | None]) -> dict[str, str | None]:
-        return {name: cuttings.of_text(Holder(name, study_id, self._owner), text) for name, text in texts.items()}
+    def _cut(self, part_writer: PartWriter, study_id: str, texts: dict[str, str | None]) -> dict[str, str | None]:
+        return {name: part_writer.of_text(Holder(name, study_id, self._owner), text) for name, text in texts.items()}
 
     def _running(self, runner: str) -> dict[str, Any]:
         return {"owner": self._owner, "runner": runner, "cancel_asked": False}
 
-    def _update(self, where: dict[str, Any], values: dict[str, Any], cuttings: Cuttings | None = None) -> bool:
+    def _update(self, where: dict[str, Any], values: dict[str, Any], part_writer: PartWriter | None = None) -> bool:
         with self._database.transaction() as connection:
             done = bool(connection.execute(studies.update().filter_by(owner=self._owner, **where), values).rowcount)
-            if done and cuttings:
-                cuttings.store(connection, replacing=True)
+            if done and part_writer:
+                part_writer.store(connection, replacing=True)
             return done
 
     def _rows(self, query: sa.Select) -> builtins.list[StudyRow]:

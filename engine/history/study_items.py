@@ -10,13 +10,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from tokenpace.engine.core.errors import StorageError
-from tokenpace.engine.history.chunks import CHUNK, HEAVY_CHUNK, chunked
-from tokenpace.engine.history.database import Database
+from tokenpace.engine.history.database import CHUNK, HEAVY_CHUNK, Database, chunked
 from tokenpace.engine.history.documents import read_whole, select_with, undecoded
-from tokenpace.engine.history.parts import Cuttings, Holder
+from tokenpace.engine.history.parts import Holder, PartWriter
+from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.schema import studies, study_items
 from tokenpace.engine.history.studies import MAX_ROWS, storable
-from tokenpace.engine.history.veil import Veil
 
 log = logging.getLogger(__name__)
 _ROW, _COLUMN, _MARK = study_items.c.row, study_items.c.column, study_items.c.mark
@@ -70,25 +69,25 @@ class ItemWriter:
         place = sa.and_(sa.bindparam("row") == _ROW, sa.bindparam("column") == _COLUMN)
         with self._flushing:
             while chunk := self._waiting[:CHUNK]:
-                cuttings = Cuttings()
-                rows = list({(item.row, item.column): self._values(item, cuttings) for item in chunk}.values())
+                part_writer = PartWriter()
+                rows = list({(item.row, item.column): self._values(item, part_writer) for item in chunk}.values())
                 with self._database.transaction() as connection:
                     connection.execute(study_items.delete().where(study_items.c.study == self._study, place), rows)
                     connection.execute(study_items.insert(), rows)
-                    cuttings.store(connection)
+                    part_writer.store(connection)
                 del self._waiting[: len(chunk)]
 
-    def _values(self, item: StudyItem, cuttings: Cuttings) -> dict[str, Any]:
+    def _values(self, item: StudyItem, part_writer: PartWriter) -> dict[str, Any]:
         text = json.dumps(item.content, default=str)  # a spreadsheet's cell can be a date
-        content = cuttings.of_text(Holder("items", self._study, self._owner), text)
+        content = part_writer.of_text(Holder("items", self._study, self._owner), text)
         return vars(item) | {"study": self._study, "mark": storable(item.mark), "content": content}
 
 
 class StudyItems:
     """The reader's end. A row is chosen if it has one of `marks`, and if `differing`, when its marks differ."""
 
-    def __init__(self, database: Database, study_id: str, veil: Veil, writer: ItemWriter | None) -> None:
-        self._database, self._veil, self._writer = database, veil, writer
+    def __init__(self, database: Database, study_id: str, redactor: Redactor, writer: ItemWriter | None) -> None:
+        self._database, self._redactor, self._writer = database, redactor, writer
         self._study, self._own = study_id, study_items.c.study == study_id
 
     def count(self, *, marks: Sequence[str] = (), differing: bool = False) -> int:
@@ -131,12 +130,12 @@ class StudyItems:
         items = []
         for row in rows:
             with self._database.damage.skipped("study", self._study):
-                content = self._veil.hide(dict(json.loads(row["content"])))
+                content = self._redactor.redact(dict(json.loads(row["content"])))
                 items.append(StudyItem(row["row"], row["column"], content, row["key"], row["mark"]))
         return items
 
     def _read(self, query: sa.Select) -> list[dict[str, Any]]:
-        with self._veil.hidden():
+        with self._redactor.redacting_errors():
             if self._writer:
                 self._writer.flush()
             with self._database.transaction() as connection:

@@ -34,7 +34,7 @@ MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its store
 UNPACKED_TIMES = 8  # a packed upload may unpack to this many times the limit on uploads
 
 
-class Policy:
+class VisitorPolicy:
     def __init__(self, engine: Engine, served: ServedTargets, limits: Limits) -> None:
         self.served, self.limits, self.admission = served, limits, Admission(limits)
         self._sizes = Sizes(limits)
@@ -56,7 +56,7 @@ class Policy:
     def run(self, run: Run) -> Run:
         """An earlier run, to be replayed: the operator may since have withdrawn its target or lowered a limit."""
         target = self._target(self.served.name_of(Target.recorded(run.target)))
-        settings = self.served.names.hide(run.settings)  # a draft is stored by its real name
+        settings = self.served.names.redact(run.settings)  # a draft is stored by its real name
         refuse_closed_fields(settings)
         return run.model_copy(update={"target": target, "settings": self._settings(settings, DEFAULT_MAX_TOKENS)})
 
@@ -152,7 +152,7 @@ class Policy:
         target = self.served.find(name).target
         fidelity = {
             offer.name: offer.target.fidelity
-            for offer in self.served.offers
+            for offer in self.served.named
             if offer.ready and offer.target.model == target.model and offer.target != target and not offer.target.remote
         }
         best = max(fidelity, key=lambda other: fidelity[other], default=None)

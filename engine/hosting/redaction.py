@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from tokenpace.engine.core.errors import StorageError, TokenpaceError
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.validation import Validated
-from tokenpace.engine.history.veil import Shown, Veil
+from tokenpace.engine.history.redactor import Redactor, Shown
 from tokenpace.engine.serving.recorder import NOT_STORED
 
 _PATH_TAIL = r"""[^\s'"()]*?(?=[.,:;]?(?:[\s'"()]|$))"""
@@ -31,7 +31,7 @@ _NUMBERS = {"token_ids", "prompt_token_ids", "token_times_s", "times_s", "sample
 _NO_STORAGE = "This server's storage cannot be used just now. Try again later."
 
 
-def hide_paths(text: str, folders: Mapping[str, str]) -> str:
+def redact_paths(text: str, folders: Mapping[str, str]) -> str:
     """`folders` gives what to say for each. They are sought by name, as no pattern finds one with spaces."""
     names = {sys.prefix: "…", str(Path.home()): "…", **folders}
     for folder in sorted((folder for folder in names if Path(folder).name), key=len, reverse=True):
@@ -39,7 +39,7 @@ def hide_paths(text: str, folders: Mapping[str, str]) -> str:
     return re.sub(rf"(?:{_ANY_PATH}|…[/\\]|\bhttps?://){_PATH_TAIL}", "…", text)
 
 
-class FolderNames(Veil):
+class PathRedactor(Redactor):
     """A model's folder goes by its last part."""
 
     def __init__(self, home: Path) -> None:
@@ -67,7 +67,7 @@ class FolderNames(Veil):
 
         return {str(self._home): "…", constants.HF_HUB_CACHE: "…", **self._names}
 
-    def hide(self, value: Shown) -> Shown:
+    def redact(self, value: Shown) -> Shown:
         """A copy of an event, run, report or error, with no path anywhere in it."""
         return self._hide(value, {})
 
@@ -85,9 +85,9 @@ class FolderNames(Veil):
             case Notice() if value.code == NOT_STORED:  # its reason can name the database's host
                 return value.reworded("This run was not stored.")
             case Notice():
-                return value.reworded(hide_paths(value, self.replacements()))
+                return value.reworded(redact_paths(value, self.replacements()))
             case str():
-                return hide_paths(value, self.replacements()) if "/" in value or "\\" in value else value
+                return redact_paths(value, self.replacements()) if "/" in value or "\\" in value else value
             case TokenpaceError():
                 error = type(value).__new__(type(value))
                 vars(error).update(vars(value))

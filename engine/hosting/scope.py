@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tokenpace.engine.hosting.limits import Caller
-from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.studies.attempt import Attempt
 from tokenpace.engine.studies.kind import StudyKind
 from tokenpace.engine.studies.scope import Scope
@@ -15,13 +15,13 @@ _NOT_MEASUREMENTS = ("compare", "batch")
 
 
 class VisitorScope(Scope):
-    def __init__(self, policy: Policy, caller: Caller) -> None:
+    def __init__(self, policy: VisitorPolicy, caller: Caller) -> None:
         super().__init__(caller.owner, policy.served.names)
         self._policy, self._caller = policy, caller
 
     def allowed(self, request: BaseModel, again: bool = False) -> BaseModel:
         if again:  # the operator may since have withdrawn its target, or lowered a limit
-            request = _owned(self.veil.hide(request), None)
+            request = _owned(self.redactor.redact(request), None)
         return _owned(self._policy.study(request), self.owner)
 
     def admitted(self, kind: StudyKind[Any, Any], start: Callable[[], Attempt]) -> Attempt:

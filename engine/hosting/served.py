@@ -14,7 +14,7 @@ from tokenpace.engine.core.events import Event, Progress
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target, covers_placement
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.hosting.redaction import FolderNames
+from tokenpace.engine.hosting.redaction import PathRedactor
 from tokenpace.engine.models.placement import choose
 
 log = logging.getLogger(__name__)
@@ -77,23 +77,23 @@ class ServedTargets:
         self._thread: threading.Thread | None = None
         typed = dict.fromkeys(targets or ([Target(DEFAULT_MODEL)] if public else []))
         full = {t: t if t.remote else replace(t, model=engine.models.full_name(t.model)) for t in typed}
-        self.names = FolderNames(engine.home)
+        self.names = PathRedactor(engine.home)
         self.names.add(target.model for target in full.values())
         if public:
             self._name_earlier_folders()
         presets = engine.presets.load().models
-        self.offers: list[NamedTarget] = []
+        self.named: list[NamedTarget] = []
         for named, target in full.items():
             preset = named.model if named.model in presets and not named.remote else None
             ready = target.remote or not self._prepares
-            self.offers.append(NamedTarget(self.name_of(named if preset else target), named, target, preset, ready))
+            self.named.append(NamedTarget(self.name_of(named if preset else target), named, target, preset, ready))
 
     def start(self) -> None:
         """In the background, and once: prepares the named targets and loads the first, or else the default model."""
         if self._thread is None and self._prepares:
             with self._starting:
                 if self._thread is None and not self._job.cancelled.is_set():
-                    work = self._prepare_all if self.offers else lambda: self.preload(Target(DEFAULT_MODEL))
+                    work = self._prepare_all if self.named else lambda: self.preload(Target(DEFAULT_MODEL))
                     self._thread = threading.Thread(target=work, name="tokenpace-served")
                     self._thread.start()
 
@@ -120,8 +120,8 @@ class ServedTargets:
         """Those that were named come first."""
         if self._public:
             self.start()
-            return [offer.name for offer in self.offers if offer.ready]
-        named = [replace(offer.typed, model=offer.target.model) for offer in self.offers]
+            return [offer.name for offer in self.named if offer.ready]
+        named = [replace(offer.typed, model=offer.target.model) for offer in self.named]
         options = (self._engine.models.ready(model) for model in self._stored_models())
         stored = [option.target for each in options for option, ready in each.items() if ready]
         return list(dict.fromkeys(self.public_name(str(target)) for target in named + stored))
@@ -129,11 +129,11 @@ class ServedTargets:
     def find(self, name: str) -> NamedTarget:
         """Among those that were named."""
         wanted = self._parse(name)
-        if exact := next((offer for offer in self.offers if Target.parse(offer.name) == wanted), None):
+        if exact := next((offer for offer in self.named if Target.parse(offer.name) == wanted), None):
             return exact
         is_preset = wanted.model in self._engine.presets.load().models
         models = {wanted.model, *([self.names.of(self._engine.models.full_name(wanted.model))] if is_preset else [])}
-        for offer in self.offers:
+        for offer in self.named:
             if self.names.of(offer.target.model) in models and covers_placement(wanted, offer.target):
                 return offer
         raise self._not_offered()
@@ -163,7 +163,7 @@ class ServedTargets:
             raise self._not_offered() from error
 
     def _not_offered(self) -> NotOffered:
-        listed = f" It has {', '.join(offer.name for offer in self.offers)}." if self._public else ""
+        listed = f" It has {', '.join(offer.name for offer in self.named)}." if self._public else ""
         return NotOffered(f"This server does not offer that model.{listed}")
 
     def _when_ready(self, offer: NamedTarget) -> Target:
@@ -182,7 +182,7 @@ class ServedTargets:
             return (is_preset and preset.model == model) or wanted.model == self.names.of(model)
 
         # What the operator typed works too, even if it is a path.
-        named = [offer for offer in self.offers if offer.typed.model == preset.model or is_wanted(offer.target.model)]
+        named = [offer for offer in self.named if offer.typed.model == preset.model or is_wanted(offer.target.model)]
         for offer in named:
             if covers_placement(wanted, offer.typed):
                 self._when_ready(offer)
@@ -216,14 +216,14 @@ class ServedTargets:
             log.info("The history's targets cannot be read", exc_info=True)
 
     def _prepare_all(self) -> None:
-        while waiting := [offer for offer in self.offers if not offer.ready]:
+        while waiting := [offer for offer in self.named if not offer.ready]:
             for offer in waiting:
                 if self._job.cancelled.is_set():
                     break
                 self._prepare(offer)
             if any(not offer.ready for offer in waiting) and self._job.cancelled.wait(RETRY_S):
                 break
-        for offer in self.offers:
+        for offer in self.named:
             offer.looked_up.set()
 
     def _prepare(self, offer: NamedTarget) -> None:
@@ -232,7 +232,7 @@ class ServedTargets:
                 if offer.progress is None:
                     self._announce(f"Preparing {offer.target}")
                 offer.progress = event
-                for other in self.offers:  # those behind it will take long too
+                for other in self.named:  # those behind it will take long too
                     other.looked_up.set()
 
         offer.failed = False
@@ -246,5 +246,5 @@ class ServedTargets:
             offer.failed = True
             self._announce(f"Warning: {offer.target} could not be prepared, and is tried again later. {brief(error)}")
         offer.looked_up.set()
-        if offer.ready and offer is self.offers[0]:
+        if offer.ready and offer is self.named[0]:
             self.preload(offer.spelled)

@@ -13,7 +13,7 @@ from tokenpace.engine.history.timeline import Timeline
 from tokenpace.engine.history.transfer import save_runs
 from tokenpace.engine.history.votes import Vote, Votes
 from tokenpace.engine.hosting.limits import Admission, Caller
-from tokenpace.engine.hosting.redaction import FolderNames
+from tokenpace.engine.hosting.redaction import PathRedactor
 
 _OWN_SETTINGS = " (own settings)"
 
@@ -21,32 +21,32 @@ _OWN_SETTINGS = " (own settings)"
 class SharedFigures:
     """Of all visitors' runs. The operator's own are left out."""
 
-    def __init__(self, history: History, names: FolderNames, admission: Admission, caller: Caller) -> None:
+    def __init__(self, history: History, names: PathRedactor, admission: Admission, caller: Caller) -> None:
         self._history, self._names = history, names
         self._admission, self._client = admission, caller.client
         self._scope: dict[str, Any] = {"of_visitors": True}
 
     def overview(self, by: Sequence[str], **filters: Any) -> Overview:
         self._admission.history_rate.charge(self._client)
-        with self._names.hidden():
-            return self._names.hide(self._history.overview(by, **self._scoped(filters)))
+        with self._names.redacting_errors():
+            return self._names.redact(self._history.overview(by, **self._scoped(filters)))
 
     def timeline(self, by: Sequence[str], **filters: Any) -> Timeline:
         self._admission.history_rate.charge(self._client)
-        with self._names.hidden():
-            return self._names.hide(self._history.timeline(by, **self._scoped(filters)))
+        with self._names.redacting_errors():
+            return self._names.redact(self._history.timeline(by, **self._scoped(filters)))
 
     def figures(self, limit: int, *, offset: int = 0, **filters: Any) -> list[RunFigures]:
-        with self._names.hidden():
-            return self._names.hide(self._history.figures(limit, offset=offset, **self._scoped(filters)))
+        with self._names.redacting_errors():
+            return self._names.redact(self._history.figures(limit, offset=offset, **self._scoped(filters)))
 
     def count(self, **filters: Any) -> int:
-        with self._names.hidden():
+        with self._names.redacting_errors():
             return self._history.count(**self._scoped(filters))
 
     def choices(self, without: Iterable[str] = ()) -> Choices:
-        with self._names.hidden():
-            return self._names.hide(self._history.choices(without, **self._scope))
+        with self._names.redacting_errors():
+            return self._names.redact(self._history.choices(without, **self._scope))
 
     def _scoped(self, filters: dict[str, Any]) -> dict[str, Any]:
         targets = [self._names.real(target) for target in filters.get("targets", ())]
@@ -54,42 +54,42 @@ class SharedFigures:
 
 
 class OwnRuns(SharedFigures):
-    def __init__(self, history: History, names: FolderNames, admission: Admission, caller: Caller) -> None:
+    def __init__(self, history: History, names: PathRedactor, admission: Admission, caller: Caller) -> None:
         super().__init__(history, names, admission, caller)
         self._scope = {"owner": caller.owner}
 
     def find(self, ids: Iterable[str]) -> dict[str, Run]:
-        with self._names.hidden():
+        with self._names.redacting_errors():
             found = self._history.find(ids).values()
-        return {run.id: self._names.hide(run) for run in found if run.owner == self._scope["owner"]}
+        return {run.id: self._names.redact(run) for run in found if run.owner == self._scope["owner"]}
 
     def ids(self, **filters: Any) -> list[str]:
-        with self._names.hidden():
+        with self._names.redacting_errors():
             return self._history.ids(**self._scoped(filters))
 
     def export(self, file: Path, **filters: Any) -> int:
         self._admission.rate.charge(self._client)
-        with self._names.hidden():
-            return save_runs(file, map(self._names.hide, self._history.each(self.ids(**filters))))
+        with self._names.redacting_errors():
+            return save_runs(file, map(self._names.redact, self._history.each(self.ids(**filters))))
 
     def delete(self, ids: Iterable[str]) -> int:
-        with self._names.hidden():
+        with self._names.redacting_errors():
             return self._history.delete(set(ids) & set(self.ids()))
 
 
 class SharedVotes:
     """A contender's name spells out its settings, which can hold text. Here it says only that it had some."""
 
-    def __init__(self, votes: Votes, names: FolderNames, targets: Sequence[str]) -> None:
+    def __init__(self, votes: Votes, names: PathRedactor, targets: Sequence[str]) -> None:
         self._votes, self._names, self._targets = votes, names, targets
 
     def add(self, vote: Vote) -> None:
-        with self._names.hidden():
-            if plain := self._plain(self._names.hide(vote)):
+        with self._names.redacting_errors():
+            if plain := self._plain(self._names.redact(vote)):
                 self._votes.add(plain)
 
     def list(self) -> builtins.list[Vote]:
-        with self._names.hidden():
+        with self._names.redacting_errors():
             return [plain for vote in self._votes.list() if (plain := self._plain(vote))]
 
     def _plain(self, vote: Vote) -> Vote | None:

@@ -188,7 +188,7 @@ def warm_up_group(job: Job, lease: Lease, context: RunContext, resolved: Resolve
 def settle(groups: list[SequenceGroup]) -> None:
     """After a step that these shared. What a backend reports is reported once, and is true of them all."""
     models = {model for group in groups for model in group.lease.models}
-    delays = [delay for model in models for delay in (*model.backend.take_delays(), *model.sight.take_delays())]
+    delays = [delay for model in models for delay in (*model.backend.take_delays(), *model.images.take_delays())]
     device_peak = groups[0].lease.model.backend.peak_device_memory()
     for group in groups:
         group.after_step(delays, device_peak)

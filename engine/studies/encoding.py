@@ -10,7 +10,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.notices import WITH_CODES
-from tokenpace.engine.history.discreet import log_without_message
+from tokenpace.engine.history.storage import log_without_message
 from tokenpace.engine.history.studies import DAMAGED
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tokenpace.engine.history.veil import Veil
+from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.studies.attempt import Attempt
 from tokenpace.engine.studies.kind import StudyKind
 
@@ -13,8 +13,8 @@ from tokenpace.engine.studies.kind import StudyKind
 class Scope:
     """This one is the operator's, who may ask for anything. A public server has another for each visitor."""
 
-    def __init__(self, owner: str | None = None, veil: Veil | None = None) -> None:
-        self.owner, self.veil = owner, veil or Veil()
+    def __init__(self, owner: str | None = None, redactor: Redactor | None = None) -> None:
+        self.owner, self.redactor = owner, redactor or Redactor()
 
     def allowed(self, request: BaseModel, again: bool = False) -> BaseModel:
         """The request that will really run. With `again`, it is one that this gave earlier."""

@@ -19,9 +19,9 @@ from pydantic import BaseModel
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.history.database import Database
+from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.studies import MAX_ROWS, StudyRow, StudyStatus, StudyTable, visitors_studies_beyond
 from tokenpace.engine.history.study_items import ItemWriter, StudyItems
-from tokenpace.engine.history.veil import Veil
 from tokenpace.engine.studies.attempt import Attempt
 from tokenpace.engine.studies.encoding import encode_result
 from tokenpace.engine.studies.kind import StudyContext, StudyKind, StudyTools, Work
@@ -49,7 +49,7 @@ class Studies:
         scope: Scope,
     ) -> None:
         self._kinds, self._tools, self._database, self._supervisor = kinds, tools, database, supervisor
-        self._scope, self._owner, self._veil = scope, scope.owner, scope.veil
+        self._scope, self._owner, self._redactor = scope, scope.owner, scope.redactor
         self._table = StudyTable(database, scope.owner)
 
     @property
@@ -61,21 +61,21 @@ class Studies:
 
     def start(self, request: BaseModel, *, form: Form | None = None, keep_files: bool = False) -> Study[Any]:
         """With `keep_files`, the request's input is copied into the study's folder, and its output goes there."""
-        with self._veil.hidden():
+        with self._redactor.redacting_errors():
             return self._shown(self._start(request, form, keep_files, streamed=False))
 
     def stream(self, request: BaseModel) -> Stream:
         """Starts a study whose every event is streamed. Closing or dropping the stream cancels it."""
-        with self._veil.hidden():
+        with self._redactor.redacting_errors():
             return Stream(self._start(request, None, keep_files=False, streamed=True).outer_job)
 
     def open(self, study_id: str) -> Study[Any]:
-        with self._veil.hidden():
+        with self._redactor.redacting_errors():
             return self._shown(self._source(study_id))
 
     def status(self, study_id: str) -> StudyStatus:
-        with self._veil.hidden():
-            return self._veil.hide((self._attempts().get(study_id) or self._row(study_id, whole=False)).status)
+        with self._redactor.redacting_errors():
+            return self._redactor.redact((self._attempts().get(study_id) or self._row(study_id, whole=False)).status)
 
     def list(
         self, kinds: Sequence[str] = (), *, limit: int = 50, offset: int = 0, outcome: str | None = None
@@ -86,7 +86,7 @@ class Studies:
         kinds = [kinds] if isinstance(kinds, str) else kinds
         statuses = (attempt.status for attempt in self._attempts().values())
         here = {s.id: s for s in statuses if (not kinds or s.kind in kinds) and outcome in (None, s.outcome)}
-        with self._veil.hidden():
+        with self._redactor.redacting_errors():
             try:
                 rows = self._table.list(kinds, min(offset + limit, MAX_ROWS), outcome)
             except StorageError:
@@ -95,14 +95,14 @@ class Studies:
                 log.info("Only the studies of this process can be listed", exc_info=True)
                 rows = []
         found = {row.status.id: self._checked(row).status for row in rows} | here
-        return self._veil.hide(sorted(found.values(), key=lambda s: s.created_at, reverse=True)[offset:][:limit])
+        return self._redactor.redact(sorted(found.values(), key=lambda s: s.created_at, reverse=True)[offset:][:limit])
 
     def latest(self, kind: str) -> Study[Any] | None:
         return next((self.open(status.id) for status in self.list([kind], limit=1)), None)
 
     def resume(self, study_id: str, request: BaseModel | None = None, *, form: Form | None = None) -> Study[Any]:
         """Goes on under the same id: where it was cut short or, given a request, with more."""
-        with self._veil.hidden():
+        with self._redactor.redacting_errors():
             earlier = self._ended(study_id)
             if request is None and not earlier.status.resumable:
                 raise InputError("This has finished, so there is nothing to resume.")
@@ -118,7 +118,7 @@ class Studies:
 
     def amend(self, study_id: str, change: Callable[[Any], Any]) -> Study[Any]:
         """Replaces the result of a study that has ended. Of two that try at once, the second sees the first's."""
-        with self._veil.hidden(), self._supervisor.changing:
+        with self._redactor.redacting_errors(), self._supervisor.changing:
             if unsaved := self._attempts().get(study_id):
                 unsaved.keep()
             source = self._ended(study_id)
@@ -137,7 +137,7 @@ class Studies:
             (study := self.open(study_id)).cancel()
             if not next(s for s in study.watch() if s.ended or time.monotonic() > deadline).ended:
                 raise InputError("This is still stopping. Delete it when it has stopped.")
-        with self._veil.hidden(), self._supervisor.changing:
+        with self._redactor.redacting_errors(), self._supervisor.changing:
             if not self.status(study_id).ended:
                 raise InputError(_RUNNING)
             with unsaved.abandoned() if (unsaved := self._attempts().get(study_id)) else nullcontext():
@@ -192,7 +192,7 @@ class Studies:
             publish=attempt.publish,
             earlier=attempt.latest,
             items=items,
-            stored_items=StudyItems(self._database, status.id, Veil(), items),
+            stored_items=StudyItems(self._database, status.id, Redactor(), items),
             on_cancel=attempt.on_cancel,
         )
         return attempt, kind.prepare(request, context)
@@ -239,7 +239,7 @@ class Studies:
 
     def _shown(self, source: Attempt | StoredStudy) -> Study[Any]:
         writer = source.items if isinstance(source, Attempt) else None
-        return Study(source, StudyItems(self._database, source.status.id, self._veil, writer), self._veil)
+        return Study(source, StudyItems(self._database, source.status.id, self._redactor, writer), self._redactor)
 
     def _attempts(self) -> dict[str, Attempt]:
         return self._supervisor.attempts(self._owner)

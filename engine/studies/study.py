@@ -7,9 +7,9 @@ from typing import Any, Generic
 
 from tokenpace.engine.core.errors import Cancelled, StorageError, TokenpaceError
 from tokenpace.engine.core.events import Progress
+from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.studies import StudyRow, StudyStatus
 from tokenpace.engine.history.study_items import StudyItems
-from tokenpace.engine.history.veil import Veil
 from tokenpace.engine.studies.attempt import Attempt
 from tokenpace.engine.studies.encoding import decode
 from tokenpace.engine.studies.kind import Result, StudyKind
@@ -59,19 +59,19 @@ class StoredStudy:
 class Study(Generic[Result]):
     """Any number of threads may follow a study, and dropping it does not end it. After a resume, open it again."""
 
-    def __init__(self, source: Attempt | StoredStudy, items: StudyItems, veil: Veil) -> None:
-        self._source, self._veil, self.items = source, veil, items
+    def __init__(self, source: Attempt | StoredStudy, items: StudyItems, redactor: Redactor) -> None:
+        self._source, self._redactor, self.items = source, redactor, items
         self.id, self.kind, self.form = source.status.id, source.kind.name, source.form
         self._shown: tuple[int | None, Result | None] = None, None
 
     @property
     def request(self) -> Any:
         """None if it could not be stored, as when it held a function."""
-        return self._veil.hide(self._source.request)
+        return self._redactor.redact(self._source.request)
 
     @property
     def status(self) -> StudyStatus:
-        return self._veil.hide(self._current())
+        return self._redactor.redact(self._current())
 
     @property
     def done(self) -> bool:
@@ -84,24 +84,24 @@ class Study(Generic[Result]):
         self._current()
         version, result = self._source.version, self._source.latest
         if result is not None and self._shown[0] != version:
-            self._shown = version, self._veil.hide(self._source.kind.shown(result))
+            self._shown = version, self._redactor.redact(self._source.kind.shown(result))
         return self._shown[1]
 
     def cancel(self) -> None:
         if not self.done:
-            with self._veil.hidden():
+            with self._redactor.redacting_errors():
                 self._source.cancel()
 
     def watch(self, interval_s: float = 0.1) -> Iterator[StudyStatus]:
         """The status at once, then at most once an interval and at least once a second, and last at the end."""
-        return map(self._veil.hide, self._statuses(interval_s))
+        return map(self._redactor.redact, self._statuses(interval_s))
 
     def progress(self) -> Iterator[Progress]:
         """The newest progress, each time that there is some, until the study ends."""
         shown = None
         for status in self._statuses(0):
             if status.progress and status.progress != shown and not status.ended:
-                yield self._veil.hide(shown := status.progress)
+                yield self._redactor.redact(shown := status.progress)
 
     def result(self) -> Result:
         """Waits for the end. A study that was cut short gives what it has, if it has anything."""
@@ -112,13 +112,13 @@ class Study(Generic[Result]):
             self.cancel()
             raise
         latest, error = self.latest, self._source.error
-        with self._veil.hidden():
+        with self._redactor.redacting_errors():
             if latest is None or not isinstance(error, Cancelled | None):
                 raise error or Cancelled
         return latest
 
     def _current(self) -> StudyStatus:
-        with self._veil.hidden():
+        with self._redactor.redacting_errors():
             return self._source.status
 
     def _statuses(self, interval_s: float) -> Iterator[StudyStatus]:

@@ -9,7 +9,7 @@ from tokenpace.engine.core.errors import Cancelled
 from tokenpace.engine.core.events import Delta, Event, Finished, Refused, Started
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.hosting.redaction import hide_paths
+from tokenpace.engine.hosting.redaction import redact_paths
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.ui.api.bodies import Body
 from tokenpace.ui.api.errors import ApiError
@@ -47,7 +47,7 @@ class Answer(ABC):
             if event.run.finish_reason == "cancelled":
                 raise Cancelled
             if event.run.finish_reason == "error":
-                message = hide_paths(event.run.error or "The model failed.", self._served.folders())
+                message = redact_paths(event.run.error or "The model failed.", self._served.folders())
                 raise ApiError(502 if event.run.remote else 500, message)
             self._runs[event.index] = event.run
 
@@ -66,4 +66,4 @@ class Answer(ABC):
         if not runs:
             return []
         warnings = dict.fromkeys([*self._asked.warnings(), *(warning for run in runs for warning in run.warnings)])
-        return [hide_paths(warning, self._served.folders()) for warning in warnings]
+        return [redact_paths(warning, self._served.folders()) for warning in warnings]

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from tokenpace.engine.core.errors import Cancelled, ContextLengthError, InputError, TokenpaceError
 from tokenpace.engine.hosting.limits import Busy
-from tokenpace.engine.hosting.redaction import hide_paths
+from tokenpace.engine.hosting.redaction import redact_paths
 from tokenpace.engine.hosting.served import NotOffered, NotReady
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
         return ApiError(503, "The server is shutting down.")
     if isinstance(error, NotOffered):
         return ApiError(404, _NO_MODEL, "model", "model_not_found")
-    message = hide_paths(str(error), folders)
+    message = redact_paths(str(error), folders)
     if isinstance(error, Busy | NotReady):
         refusal = (
             ApiError(429, message, code="rate_limit_exceeded") if isinstance(error, Busy) else ApiError(503, message)

@@ -15,7 +15,7 @@ import tokenpace
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.image_files import IMAGE_LIMITS
 from tokenpace.engine.engine import Engine
-from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api import shapes
@@ -39,7 +39,7 @@ _NO_ROUTE = (
 
 
 def add_api(
-    app: FastAPI, engine: Engine, served: ServedTargets, has_key: bool, policy: Policy | None = None
+    app: FastAPI, engine: Engine, served: ServedTargets, has_key: bool, policy: VisitorPolicy | None = None
 ) -> Metrics:
     metrics = Metrics(served.public_name)
     engine.watchers.append(metrics.record)
@@ -59,7 +59,7 @@ def add_api(
     return metrics
 
 
-def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Policy | None) -> FastAPI:
+def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: VisitorPolicy | None) -> FastAPI:
     failure = {"model": shapes.Failure, "description": "An error"}
     v1 = FastAPI(
         title="Tokenpace",

@@ -18,10 +18,10 @@ from tokenpace.engine.core.image_files import IMAGE_LIMITS
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.front import Front
-from tokenpace.engine.history.place import StorageStatus
+from tokenpace.engine.history.storage import StorageStatus
 from tokenpace.engine.hosting.configuration import Hosting
 from tokenpace.engine.hosting.limits import Caller
-from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.engine.presets import Presets
@@ -60,14 +60,14 @@ class Site:
         presets = engine.presets.load()
         self.targets = [engine.check_target(str(t)) if t.remote else _by_id(t, presets) for t in targets]
         self.served = ServedTargets(engine, self.targets, public=public, prepare=prepare, announce=announce)
-        self.policy = Policy(engine, self.served, self.hosting.limits) if public else None
+        self.policy = VisitorPolicy(engine, self.served, self.hosting.limits) if public else None
         self.image_limits = self.hosting.limits.for_a_picture if public else IMAGE_LIMITS
         if public:
-            self.targets = [Target.parse(offer.name) for offer in self.served.offers]
+            self.targets = [Target.parse(offer.name) for offer in self.served.named]
         self.default_target = self.targets[0] if self.targets else Target(DEFAULT_MODEL)
         self.palette = Palette()
         try:
-            self.palette = Palette(self.hide(engine.history.targets()))
+            self.palette = Palette(self.redact(engine.history.targets()))
         except StorageError:  # the History tab reports it
             log.info("The history's targets could not be read", exc_info=True)
         self.live = LiveAreas()
@@ -102,9 +102,9 @@ class Site:
         presets = self._engine.presets.load()
         return replace(presets, problems=[]) if self.public else presets
 
-    def hide(self, value: Shown) -> Shown:
+    def redact(self, value: Shown) -> Shown:
         """In public, without the server's paths."""
-        return self.served.names.hide(value) if self.public else value
+        return self.served.names.redact(value) if self.public else value
 
     def folder_for_download(self) -> Path:
         """Gradio copies the file as soon as the handler returns, so only the latest folders are kept."""

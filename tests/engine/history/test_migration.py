@@ -7,14 +7,14 @@ from alembic import command, config
 
 from tokenpace import Batch, Engine
 from tokenpace.engine.history import migrations
-from tokenpace.engine.history.whereabouts import choose_place
+from tokenpace.engine.history.database import choose_storage
 
 # One row of each table, as release 0.1.0 wrote it.
 ROWS = json.loads(Path(__file__).with_name("released_rows.json").read_text(encoding="utf-8"))
 
 
 def test_a_database_of_the_release_opens_whole_and_takes_studies(home, script, llama):
-    place = choose_place(home)
+    place = choose_storage(home)
     with place.connect(1) as connection:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(Path(migrations.__file__).parent))

@@ -48,7 +48,7 @@ def test_a_late_turn_takes_no_more_room_than_an_early_one(engine):
 def test_runs_of_the_release_are_made_flat_and_keep_their_prompts(home, monkeypatch):
     chat = turns(60)
     with monkeypatch.context() as patch, Engine() as engine:
-        patch.setattr("tokenpace.engine.history.parts.Cuttings.cut", lambda *arguments: None)
+        patch.setattr("tokenpace.engine.history.parts.PartWriter.cut", lambda *arguments: None)
         store(engine.history, chat)
         before = size(engine)
         with engine._database.transaction(exclusive=True) as connection:

@@ -12,7 +12,7 @@ from tests.support import wait_until
 from tests.support.postgres import PASSWORD
 from tests.support.runs import make_run, store
 from tokenpace import Engine, InputError, Request, StorageError
-from tokenpace.engine.history import database, whereabouts
+from tokenpace.engine.history import database
 from tokenpace.engine.history import postgres as driver
 
 pytestmark = pytest.mark.places("postgres")
@@ -27,7 +27,7 @@ def url(place):
 def test_a_space_uses_a_mounted_bucket_and_else_says_that_it_is_temporary(home, tmp_path, monkeypatch):
     bucket = tmp_path / "data"
     bucket.mkdir()
-    monkeypatch.setattr(whereabouts, "SPACE_BUCKET", bucket)
+    monkeypatch.setattr(database, "SPACE_BUCKET", bucket)
     with Engine() as laptop:
         assert not laptop.storage.temporary
     monkeypatch.setenv("SPACE_ID", "someone/tokenpace")
@@ -105,7 +105,7 @@ def test_a_frozen_server_is_waited_for_once(engine, postgres, monkeypatch):
             with pytest.raises(StorageError, match="no connection"):
                 engine.history.add(make_run())
     assert callers.count(threading.current_thread()) == 1
-    wait_until(lambda: engine._database._place._outage is None)
+    wait_until(lambda: engine._database._storage._outage is None)
     assert [*store(engine.history, [make_run(1)]), first] == engine.history.list()
 
 
@@ -145,7 +145,7 @@ def test_no_message_has_the_password(url, monkeypatch, caplog, spoil):
 )
 def test_a_mistyped_url_shows_no_part_of_its_password(scheme, password, rest):
     try:
-        shown = driver.PostgresServer(f"{scheme}user:{password}{rest}").location  # connects to nothing
+        shown = driver.PostgresStorage(f"{scheme}user:{password}{rest}").location  # connects to nothing
     except InputError as error:
         shown = str(error)
     assert "SECRET" not in shown

@@ -4,7 +4,7 @@ from tokenpace import InputError, StorageError, Target
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.hosting.configuration import read_hosting
 from tokenpace.engine.hosting.limits import Admission, Busy, Limits, Rate
-from tokenpace.engine.hosting.redaction import FolderNames
+from tokenpace.engine.hosting.redaction import PathRedactor
 from tokenpace.engine.serving.recorder import NOT_STORED
 
 CONFIG = '[serve]\r\ntargets = ["a@cpu"]\r\n[limits]\r\nreply_tokens = 9\r\nqueue_length = 3\r\n[users]\r\nann = "é"'
@@ -68,5 +68,5 @@ def test_a_refused_measurement_says_whose_is_in_the_way():
 
 def test_the_databases_host_is_not_shown(tmp_path):
     said = "The database at db.internal:5432 cannot be used."
-    shown = FolderNames(tmp_path).hide([StorageError(said), Notice(f"This run was not stored. {said}", NOT_STORED)])
+    shown = PathRedactor(tmp_path).redact([StorageError(said), Notice(f"This run was not stored. {said}", NOT_STORED)])
     assert isinstance(shown[0], StorageError) and "db.internal" not in str(shown)

@@ -28,7 +28,7 @@ from tokenpace.engine.front import Front
 from tokenpace.engine.history.conversations import Conversation
 from tokenpace.engine.hosting.limits import Busy, Caller, Limits
 from tokenpace.engine.hosting.open_fields import OPEN_FIELDS
-from tokenpace.engine.hosting.policy import Policy
+from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 
@@ -50,7 +50,7 @@ def served(engine, script, llama, monkeypatch):
 @pytest.fixture
 def visit(engine, served):
     def visit(owner="ann", **limits):
-        return Visitor(engine, Policy(engine, served, Limits(**limits)), Caller(owner, f"{owner}'s address"))
+        return Visitor(engine, VisitorPolicy(engine, served, Limits(**limits)), Caller(owner, f"{owner}'s address"))
 
     return visit
 
@@ -111,13 +111,13 @@ DEEP = {"type": "array", "items": {"type": "array", "items": {"type": "array", "
 def test_all_that_a_model_reads_counts_towards_the_limits(engine, served, fields, words):
     request = Request(**{"target": HIGH, "prompt": "Hi"} | fields)
     with pytest.raises(InputError, match=words):
-        Policy(engine, served, Limits(prompt_characters=500, schema_depth=3, bench_tokens=2000)).request(request)
+        VisitorPolicy(engine, served, Limits(prompt_characters=500, schema_depth=3, bench_tokens=2000)).request(request)
     if "a text" not in words:
-        assert Policy(engine, served, Limits()).request(request).settings.max_tokens == 512
+        assert VisitorPolicy(engine, served, Limits()).request(request).settings.max_tokens == 512
 
 
 def test_the_reference_is_never_of_a_lower_precision(engine, served):
-    policy = Policy(engine, served, Limits())
+    policy = VisitorPolicy(engine, served, Limits())
     assert policy.study(QualityRequest(target=LOW)).reference.endswith("@cpu/fp32")
     with pytest.raises(InputError, match="no higher precision"):
         policy.study(QualityRequest(target=HIGH))
@@ -166,7 +166,7 @@ def test_an_evaluation_is_held_to_the_limits(visit, words):
 
 
 def test_the_default_limits_allow_the_built_in_tasks_on_two_targets_and_a_ranking(engine, served):
-    policy = Policy(engine, served, Limits())
+    policy = VisitorPolicy(engine, served, Limits())
     assert policy.study(EvalRequest(targets=[HIGH, LOW])).settings.max_tokens == 32
     assert (
         policy.study(EvalRequest(targets=HIGH, cases=CASES, prompts="{{text}}", check="choice")).settings == Settings()
@@ -231,7 +231,9 @@ def test_a_blind_round_is_voted_on_after_a_restart_by_its_owner_alone(engine, se
     study = visit().studies.start(ComparisonRequest(requests=columns, blind=True, mark_partings=False))
     assert study.result().turns[0].runs == {} and engine.history.count() == 0
     with Engine() as later:
-        ann, bob = (Visitor(later, Policy(later, served, Limits()), Caller(name, name)) for name in ("ann", "bob"))
+        ann, bob = (
+            Visitor(later, VisitorPolicy(later, served, Limits()), Caller(name, name)) for name in ("ann", "bob")
+        )
         with pytest.raises(InputError, match="no such result"):
             bob.vote(study.id, 0)
         assert {run.target for run in ann.vote(study.id, 0).latest.turns[0].runs.values()} == {HIGH, LOW}
@@ -245,7 +247,7 @@ def test_the_server_keeps_a_bounded_number_of_visitors_studies(visit):
 
 
 def test_one_client_pushes_out_only_its_own_studies(engine, served):
-    policy = Policy(engine, served, Limits(kept_studies=3, kept_studies_each=2))
+    policy = VisitorPolicy(engine, served, Limits(kept_studies=3, kept_studies_each=2))
     callers = [Caller("ann", "home"), *(Caller(f"cookie {number}", "flood") for number in range(4))]
     visitors = [Visitor(engine, policy, caller) for caller in callers]
     for visitor in visitors:

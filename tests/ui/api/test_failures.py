@@ -15,7 +15,7 @@ from tests.support import wait_until
 from tests.support.scripted import use_backend
 from tokenpace import Request, Settings
 from tokenpace.engine.core.policy import API, BENCH, CHAT
-from tokenpace.engine.hosting.redaction import hide_paths
+from tokenpace.engine.hosting.redaction import redact_paths
 from tokenpace.ui.server import gate
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
@@ -162,9 +162,9 @@ def test_metrics_count_every_kind_of_run(script, client, http, engine, llama):
 def test_no_message_shows_a_path(steps):
     tail, folders = "/".join(steps), {"/srv/my models/llama": "llama", "/srv/my data": "…"}
     for path in (f"/{tail}", f"~/{tail}", f"/srv/my data/{tail}", "C:\\" + "\\".join(steps), f"http://{tail}"):
-        assert hide_paths(f"Cannot read {path}. See ('{path}').", folders) == "Cannot read …. See ('…')."
+        assert redact_paths(f"Cannot read {path}. See ('{path}').", folders) == "Cannot read …. See ('…')."
     kept = f"org/{tail}@cpu/fp32 lacks #/{tail}, in 3 / 4 tokens/s at /completions and /chat/completions."
-    assert hide_paths(f"/srv/my models/llama@cpu: {kept}", folders) == f"llama@cpu: {kept}"
+    assert redact_paths(f"/srv/my models/llama@cpu: {kept}", folders) == f"llama@cpu: {kept}"
 
 
 def test_stopping_tells_a_caller_whose_model_is_still_loading(script, engine, http, monkeypatch):

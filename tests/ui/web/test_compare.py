@@ -152,7 +152,7 @@ def test_the_default_columns_need_no_conversion(engine, llama):
 def test_an_address_opens_only_for_its_owner(scripts, engine, targets, visit):
     with serving(site := Site(engine, targets, public=True)) as url:
         site.served.start()
-        wait_until(lambda: all(offer.ready for offer in site.served.offers))
+        wait_until(lambda: all(offer.ready for offer in site.served.named))
         owner = open_compare(visit, url)
         compare(owner, "A secret")
         expect(owner.page.locator("#tp-comparison")).to_contain_text("PyTorch bf16")

@@ -31,7 +31,7 @@ def host(engine, llama, monkeypatch):
             targets = [Target(str(llama), "cpu"), Target(str(llama), "cpu", "bf16")]
             site = Site(engine, targets, public=True, hosting=Hosting(limits=Limits(**ROOMY | limits)))
             site.served.start()
-            wait_until(lambda: all(offer.ready for offer in site.served.offers))
+            wait_until(lambda: all(offer.ready for offer in site.served.named))
             return stack.enter_context(serving(site))
 
         yield host

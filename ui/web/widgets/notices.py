@@ -27,7 +27,7 @@ class Notices:
 
     def refresh(self) -> tuple[str, Any]:
         site = self._site
-        waiting = [offer for offer in site.served.offers if not offer.ready]
+        waiting = [offer for offer in site.served.named if not offer.ready]
         notice = site.storage.notice
         html = markup.warnings([*([notice] if notice else []), *(offer.state for offer in waiting if offer.failed)])
         html += "".join(markup.waiting(offer.state) for offer in waiting if not offer.failed)

@@ -181,7 +181,7 @@ class OfferPicker(Picker):
 
     def __init__(self, site: Site, opened: list[Any], start: Target | None, label: str, remote: bool) -> None:
         self._offers = offers = site.served
-        self._names = [offer.name for offer in offers.offers if remote or not offer.target.remote]
+        self._names = [offer.name for offer in offers.named if remote or not offer.target.remote]
         first = next((name for name in self._names if Target.parse(name) == start), self._names[0])
         super().__init__(site, opened, first, label, searchable=False)
 
@@ -201,7 +201,7 @@ class OfferPicker(Picker):
         offer = self._offers.find(str(target))
         if not offer.ready:  # the notice above the tabs says how far it is
             return self._face(escape(short_name(offer.name)), markup.note("Not ready"))
-        resolved = self._site.hide(self._offers.resolve(offer.name))
+        resolved = self._site.redact(self._offers.resolve(offer.name))
         return self._runs_as(resolved, _REMOTE.format(target.device) if target.remote else "Runs on this server")
 
     def _menu(self, text: str) -> str:

@@ -72,7 +72,7 @@ class SamplingControls:
 
     def _presets(self) -> list[dict[str, Any]]:
         return [
-            {"name": name, "about": preset.description, "typed": self._form.write(self._site.hide(preset.settings()))}
+            {"name": name, "about": preset.description, "typed": self._form.write(self._site.redact(preset.settings()))}
             for name, preset in self._site.presets().sampling.items()
         ]
 

@@ -61,7 +61,7 @@ class SavedChats:
         except TokenpaceError as error:
             log.info("A saved chat could not be renamed or exported", exc_info=True)
             return markup.error(error) + self.render(search, current, visitor)
-        chat = chat.model_copy(update={"setup": self._site.hide(chat.setup)})  # the messages are the visitor's own
+        chat = chat.model_copy(update={"setup": self._site.redact(chat.setup)})  # the messages are the visitor's own
         suffix, text = ("json", as_json(chat)) if event.action == "json" else ("md", as_markdown(chat))
         name = "-".join(re.findall(r"\w+", chat.title)) or "chat"
         return gr.update(file={"id": uuid.uuid4().hex, "name": f"{name}.{suffix}", "text": text})

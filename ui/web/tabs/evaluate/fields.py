@@ -106,7 +106,7 @@ class TargetList:
         try:
             target = Target.parse(name)
             if self._site.public:
-                target = self._site.hide(self._site.served.find(name).target)
+                target = self._site.redact(self._site.served.find(name).target)
             elif not target.remote:
                 check = self._site.engine.models.check(target.model)
                 if "@" not in name:

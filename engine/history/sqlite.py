@@ -12,8 +12,7 @@ from pathlib import Path
 import sqlalchemy as sa
 from filelock import FileLock
 
-from tokenpace.engine.history.discreet import log_without_message
-from tokenpace.engine.history.place import Place, Trouble
+from tokenpace.engine.history.storage import Storage, StorageFailure, log_without_message
 
 log = logging.getLogger(__name__)
 # A bucket has neither shared memory nor dependable locks between connections.
@@ -23,15 +22,15 @@ _SET_ASIDE_WAIT_S = 5
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _CHECK_DISK = "Check that the disk has room, and that the folder can be written."
 _TROUBLES = {
-    sqlite3.SQLITE_BUSY: Trouble("another program holds its lock", "Close that program, or let it finish."),
-    sqlite3.SQLITE_FULL: Trouble("the disk is full", "Free some space."),
-    sqlite3.SQLITE_IOERR: Trouble("the disk is full or failing", _CHECK_DISK),
-    sqlite3.SQLITE_READONLY: Trouble("it is read-only", "Change its permissions, or set TOKENPACE_HOME."),
-    sqlite3.SQLITE_CANTOPEN: Trouble("it cannot be opened", _CHECK_DISK),
+    sqlite3.SQLITE_BUSY: StorageFailure("another program holds its lock", "Close that program, or let it finish."),
+    sqlite3.SQLITE_FULL: StorageFailure("the disk is full", "Free some space."),
+    sqlite3.SQLITE_IOERR: StorageFailure("the disk is full or failing", _CHECK_DISK),
+    sqlite3.SQLITE_READONLY: StorageFailure("it is read-only", "Change its permissions, or set TOKENPACE_HOME."),
+    sqlite3.SQLITE_CANTOPEN: StorageFailure("it cannot be opened", _CHECK_DISK),
 }
 
 
-class SqliteFile(Place):
+class SqliteStorage(Storage):
     path: Path
 
     def __init__(self, path: Path, *, on_bucket: bool = False, temporary: bool = False) -> None:
@@ -74,30 +73,30 @@ class SqliteFile(Place):
         connection.exec_driver_sql(f"PRAGMA busy_timeout = {wait_s * 1000:.0f}").close()
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
-    def recover(self, error: BaseException) -> Trouble:
+    def recover(self, error: BaseException) -> StorageFailure:
         if self._only_connection:
             self.engine.dispose()
         if isinstance(error, OSError):
-            return Trouble(error.strerror or "it cannot be opened", _CHECK_DISK)
+            return StorageFailure(error.strerror or "it cannot be opened", _CHECK_DISK)
         if _code(error) in _TROUBLES:
             return _TROUBLES[_code(error)]
         try:
             return self._set_aside()
         except OSError:
             log.info("A damaged database could not be set aside", exc_info=True)
-            return Trouble("it is damaged", "Move the file away, and a new one is made.")
+            return StorageFailure("it is damaged", "Move the file away, and a new one is made.")
 
-    def _set_aside(self) -> Trouble:
+    def _set_aside(self) -> StorageFailure:
         # Checked again under the lock, since another thread or process may have just put a new file here.
         with contextlib.nullcontext() if self._only_connection else FileLock(f"{self.path}.lock", _SET_ASIDE_WAIT_S):
             if not (self.exists() and self._is_damaged()):
-                return Trouble("its contents were not as expected", "If that goes on, move the file away.")
+                return StorageFailure("its contents were not as expected", "If that goes on, move the file away.")
             mark = f"damaged-{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
             kept = self.path.with_name(f"{self.path.stem}.{mark}{self.path.suffix}")
             for ending in ("-journal", "-wal", "-shm", ""):  # the file last, so that no new one meets the old journal
                 with contextlib.suppress(FileNotFoundError):
                     Path(f"{self.path}{ending}").rename(f"{kept}{ending}")
-        return Trouble("it was damaged", f"It is kept as {kept.name}, and a new one takes its place.", kept.name)
+        return StorageFailure("it was damaged", f"It is kept as {kept.name}, and a new one takes its place.", kept.name)
 
     def _is_damaged(self) -> bool:
         try:

@@ -1,6 +1,8 @@
 """What a database needs from the place where it is kept."""
 
 import contextlib
+import logging
+import traceback
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +24,7 @@ class StorageStatus:
 
 
 @dataclass(frozen=True)
-class Trouble:
+class StorageFailure:
     cause: str
     """Fit for a visitor, so without a path or a host."""
     way_out: str
@@ -30,7 +32,7 @@ class Trouble:
     """The name under which a damaged file is now kept."""
 
 
-class Place(ABC):
+class Storage(ABC):
     engine: sa.Engine
     location: str
     path: Path | None = None
@@ -51,8 +53,14 @@ class Place(ABC):
         """Keeps out every other writer, in any process, until the transaction ends."""
 
     @abstractmethod
-    def recover(self, error: BaseException) -> Trouble:
+    def recover(self, error: BaseException) -> StorageFailure:
         """Explains the driver's error, and does what can be done about it."""
 
     def close(self) -> None:
         self.engine.dispose()
+
+
+def log_without_message(logger: logging.Logger, what: str, error: BaseException) -> None:
+    """The traceback of an error whose message can quote a prompt or a password."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.info("%s\nTraceback (most recent call last):\n%s%s", what, frames, type(error).__name__)

@@ -11,19 +11,19 @@ log = logging.getLogger(__name__)
 Shown = TypeVar("Shown")
 
 
-class Veil:
+class Redactor:
     """This one is the operator's, and hides nothing. A public server's hides its paths."""
 
-    def hide(self, value: Shown) -> Shown:
+    def redact(self, value: Shown) -> Shown:
         return value
 
     @contextlib.contextmanager
-    def hidden(self) -> Iterator[None]:
+    def redacting_errors(self) -> Iterator[None]:
         """Around whatever can fail."""
         try:
             yield
         except TokenpaceError as error:
-            if (shown := self.hide(error)) is error:
+            if (shown := self.redact(error)) is error:
                 raise
             log.info("A visitor's call failed", exc_info=True)
             raise shown from None
