@@ -78,10 +78,10 @@ class RecipePreset(Validated):
     description: Text = ""
     symmetric: bool | None = None
     group_size: Literal[0, 16, 32, 64, 128, 256] | None = None
-    """0 for one scale in each channel."""
+    """How many weights share a scale. 0 means one scale for each channel."""
     int8_share: float | None = Field(default=None, ge=0, lt=1)
     all_layers: bool | None = None
-    """The embeddings and the last layer too."""
+    """Whether the embeddings and the last layer are quantised too."""
     awq: bool | None = None
     calibration: bool | None = None
 
@@ -106,7 +106,7 @@ class Presets:
     recipes: dict[str, RecipePreset] = field(default_factory=dict)
 
     def model(self, name: str) -> ModelPreset:
-        """A model named by its id gets its preset's template and tokenizer too."""
+        """Finds a model's preset by name or by Hub id, so that either gets its template and tokenizer."""
         by_id = (preset for preset in reversed(self.models.values()) if preset.model == name)
         return self.models.get(name) or next(by_id, None) or ModelPreset(model=name)
 
@@ -133,7 +133,7 @@ class Presets:
         return self.recipes[name]
 
     def add(self, text: str, origin: str) -> None:
-        """A bad entry is set aside with its reason, so that one typing error does not cost the rest."""
+        """Adds a file's presets. A bad entry goes into `problems`, so that one typing error does not cost the rest."""
         try:
             document = tomllib.loads(text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -225,7 +225,7 @@ class PresetStore:
         return presets
 
     def save(self, name: str, preset: Preset, replace: bool = False) -> Path:
-        """Each goes in a file of its own, so that no file of the user's is rewritten."""
+        """Saves a preset in a file of its own, so that no file of the user's is rewritten."""
         _check_name(name)
         table = next(table for table, kind in _TABLES.items() if isinstance(preset, kind))
         if isinstance(preset, RecipePreset):

@@ -13,17 +13,17 @@ SHAPES = ("circle", "square", "diamond", "triangle-up", "star", "triangle-down",
 
 
 def placement_name(device: str, precision: str = AUTO) -> str:
-    """Such as `OpenVINO GPU int8`. What is left to `auto` is left out."""
+    """Names a device and precision, such as `OpenVINO GPU int8`, leaving out whichever is `auto`."""
     return " ".join(word for word in (traits_of(device).label, precision) if word not in ("", AUTO))
 
 
 def short_name(target: str) -> str:
-    """Such as `SmolLM2-360M · OpenVINO int8`."""
+    """Names a target for display, such as `SmolLM2-360M · OpenVINO int8`."""
     return _names(target)[0]
 
 
 def _names(target: str) -> list[str]:
-    """From the shortest to the whole. Any text will do: the history may hold what this version cannot run."""
+    """Lists a target's names, shortest first. The text is not checked, since History may hold unknown backends."""
     model, _, placement = target.rpartition("@") if "@" in target else (target, "", "")
     device, _, precision = placement.partition("/")
     last = re.split(r"[/\\]", model.rstrip("/\\"))[-1] or model
@@ -32,7 +32,7 @@ def _names(target: str) -> list[str]:
 
 
 class Palette:
-    """Colours go by first appearance, so two palettes that start from the same targets agree."""
+    """Gives each target a colour, a shape and a name, in order of first appearance."""
 
     def __init__(self, targets: Iterable[str] = ()) -> None:
         self._places = {target: place for place, target in enumerate(dict.fromkeys(targets))}
@@ -46,7 +46,7 @@ class Palette:
         return SHAPES[self._place(target) % len(SHAPES)]
 
     def name(self, target: str) -> str:
-        """The short name, lengthened only where another target of this palette would read the same."""
+        """Returns the short name, lengthened only if another target of this palette would read the same."""
         with self._lock:
             others = [names for other, names in self._names.items() if other != target]
         names = enumerate(_names(target))

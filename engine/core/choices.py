@@ -8,7 +8,7 @@ class Candidate:
     token_id: int
     text: str
     probability: float
-    """The model's own, before temperature, penalty and cut-offs."""
+    """The model's own probability, before temperature, penalties and cut-offs."""
     utf8: bytes = b""
     """The token's bytes, which may be part of a character."""
 

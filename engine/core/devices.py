@@ -14,9 +14,9 @@ class DeviceTraits:
     """What follows from a device's name, on any machine."""
 
     name: str
-    """As it is spelt in a stored run."""
+    """The device's name as stored runs spell it."""
     label: str
-    """To follow a model's name, such as `OpenVINO GPU`."""
+    """The name that people see, such as `OpenVINO GPU`."""
     backend: str = ""
     """The name of its backend. Empty for `auto`, an endpoint, or a backend that is not installed."""
     precisions: tuple[Precision, ...] = ()
@@ -25,7 +25,7 @@ class DeviceTraits:
     auto_rank: int | None = None
     """`auto` tries the devices from the lowest rank up, and never one without."""
     is_cpu: bool = False
-    """It is this machine's processor."""
+    """The device is this machine's CPU."""
     own_memory: bool = False
     """Its models take none of the system's memory."""
     converts: bool = False
@@ -33,7 +33,7 @@ class DeviceTraits:
     hosted_gpu: bool = False
     """It is the GPU that a Space has, or that ZeroGPU lends."""
     advised: tuple[str, ...] = ()
-    """Where it has too many precisions to prepare them all, those that the advisor does."""
+    """The precisions that the advisor tries, if there are too many to try them all."""
     takes_recipes: bool = False
     """Its int8 and int4 can be made by a recipe preset."""
 
@@ -42,7 +42,7 @@ class DeviceTraits:
         return self.name if self.own_memory else SYSTEM_MEMORY
 
     def precision(self, name: str) -> Precision | None:
-        """For a recipe's name, the precision that it varies, under that name. Only the presets know the rest."""
+        """Looks up a precision. A recipe such as `int4-sym` gives its base precision under the recipe's name."""
         if self.takes_recipes and (match := RECIPE_NAME.fullmatch(name)) and (base := self.precision(match[1])):
             return replace(base, name=name, base=base.name)
         return next((precision for precision in self.precisions if precision.name == name), None)
@@ -50,16 +50,16 @@ class DeviceTraits:
 
 @dataclass(frozen=True)
 class Device:
-    """One that a backend has looked for on this machine."""
+    """A device that a backend has looked for on this machine."""
 
     name: str
     label: str
     unavailable: str | None = None
-    """The reason, if it is."""
+    """Why the device cannot be used, or `None` if it can."""
     missing_precisions: dict[str, str] = field(default_factory=dict)
-    """Precision → the reason."""
+    """Maps each precision that the device cannot run to the reason."""
     memory_bytes: int | None = None
-    """For a device with memory of its own."""
+    """The size of the device's own memory, if it has any."""
     installable: bool = False
     """It is unavailable only until its backend is installed."""
 
@@ -103,7 +103,7 @@ def use_registry(registry: Callable[[], Iterable[Registration]]) -> None:
 
 
 def registered() -> Iterable[Registration]:
-    """The built-in backends come first, and plug-ins are loaded only for a caller that reads on past them."""
+    """Yields the backends, built-in ones first. Plug-ins are imported only if the caller reads that far."""
     return _registry()
 
 
@@ -113,7 +113,7 @@ def traits_of(device: str) -> DeviceTraits:
 
 
 def precision_named(name: str) -> Precision | None:
-    """From the first backend that has one of this name."""
+    """Returns the precision of this name from the first backend that has one."""
     devices = (backend.traits(backend.device_names[0]) for backend in registered())
     return next(filter(None, (traits.precision(name) for traits in devices if traits)), None)
 

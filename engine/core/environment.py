@@ -1,4 +1,4 @@
-"""Every environment variable that Tokenpace reads. docs/using.md lists them."""
+"""The environment variables that Tokenpace reads. docs/reference.md is generated from their docstrings."""
 
 import os
 from functools import lru_cache
@@ -17,12 +17,12 @@ UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
 def _is_on(text: Any) -> bool:
-    """As the `spaces` package reads it."""
+    """Reads a flag the way the `spaces` package does."""
     return str(text).lower() in ("1", "t", "true")
 
 
 class Environment(BaseSettings):
-    """A field is the variable of its name, after TOKENPACE_. An empty variable is not set."""
+    """Each field is read from TOKENPACE_ and its name. An empty variable counts as not set."""
 
     model_config = SettingsConfigDict(
         env_prefix=PREFIX,
@@ -34,34 +34,55 @@ class Environment(BaseSettings):
     )
 
     home: UserPath | None = None
+    """The data folder, with history, presets, tasks, `config.toml` and converted models. `doctor` shows it."""
     config: UserPath | None = None
+    """A file to read instead of the data folder's `config.toml`."""
     supplied: UserPath | None = None
+    """A folder of converted models that is only read, such as another data folder."""
     memory_budget: str | None = None
+    """The memory that loaded models share, such as `8GB`. By default it is 80% of the machine's."""
     convert_timeout: int = Field(default=7200, ge=0, description="a whole number of seconds")
+    """Each step of a conversion may take this many seconds."""
     compile: bool = Field(default=True, description="0 or 1")
+    """`0` keeps CUDA from compiling its decode step."""
     machine: str | None = None
+    """A lasting name for this machine in History, for containers whose host name changes."""
     log: str | None = None
+    """Logs to standard error at this level: `debug`, `info`, `warning` or `error`."""
 
     parts: UserPath | None = None
+    """Where llama.cpp and the OpenVINO exporter are installed. By default it is the user's cache folder."""
     wheel_index: str | None = Field(default=None, repr=False)
+    """llama.cpp's wheel comes from this package index, such as its makers' for your CUDA version."""
     cmake_args: str | None = Field(default=None, validation_alias="CMAKE_ARGS")
+    """llama.cpp is built from source with these options, such as `-DGGML_CUDA=ON`."""
     ollama_models: UserPath | None = Field(default=None, validation_alias="OLLAMA_MODELS")
+    """Where Ollama keeps its models, if not in the usual folder."""
 
     database_url: str | None = Field(default=None, repr=False)
+    """History is kept in this PostgreSQL database instead of SQLite."""
     bucket: UserPath | None = None
+    """The SQLite file is kept in this mounted bucket."""
 
     targets: str | None = None
+    """The targets that the server prepares and offers, with commas between them."""
     proxy: str | None = None
+    """`1` says that requests come through a proxy that sets `X-Forwarded-For`."""
     users: str | None = Field(default=None, repr=False)
+    """The page and the API need one of these logins, written `ann:password,bob:password`."""
     limit: dict[str, Any] = {}
-    """TOKENPACE_LIMIT_NAME, by name."""
+    """Sets one of public mode's limits, as in `TOKENPACE_LIMIT_REPLY_TOKENS=256`."""
     gpu_seconds: int = Field(default=60, ge=1, le=9999, description="a whole number from 1 to 9999")
+    """One call to ZeroGPU lasts at most this many seconds."""
 
     space_id: str | None = Field(default=None, validation_alias="SPACE_ID")
+    """Hugging Face sets this on a Space."""
     zero_gpu: Annotated[bool, BeforeValidator(_is_on)] = Field(default=False, validation_alias="SPACES_ZERO_GPU")
-    """On such a Space, the GPU can be used only in a process that is forked for it."""
+    """Hugging Face sets this on a ZeroGPU Space, where only a forked process can use the GPU."""
     space_host: str = Field(default="0.0.0.0", validation_alias="GRADIO_SERVER_NAME")
+    """A Space listens on this address."""
     space_port: str = Field(default="7860", validation_alias="GRADIO_SERVER_PORT")
+    """A Space listens on this port."""
 
     @property
     def on_a_space(self) -> bool:
@@ -69,23 +90,23 @@ class Environment(BaseSettings):
 
     @property
     def parts_folder(self) -> Path:
-        """For what is installed on demand: outside the virtual environment, so that every checkout shares it."""
+        """Parts that are installed on demand live here, outside the virtual environment, so checkouts share them."""
         return self.parts or user_cache_path("tokenpace", appauthor=False)
 
     @staticmethod
     def secret(variable: str) -> str:
-        """From a variable that the user names, such as an endpoint's key."""
+        """Reads a variable that the user names, such as the one with an endpoint's key."""
         return os.environ.get(variable, "").strip()
 
 
 def environment() -> Environment:
-    """As it is now, since a program may set a variable after it has imported Tokenpace."""
+    """Returns the current values, since a program may set a variable after it has imported Tokenpace."""
     return _environment_under(frozenset(os.environ.items()))
 
 
 @lru_cache(maxsize=1)
 def _environment_under(variables: frozenset[tuple[str, str]]) -> Environment:
-    """Reading takes milliseconds, and each request asks several times."""
+    """Parses the environment once for each state of it, since that takes milliseconds."""
     try:
         return Environment()
     except ValidationError as error:

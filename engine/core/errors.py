@@ -25,7 +25,7 @@ class InputError(TokenpaceError, ValueError):
 
     code = "invalid_input"
     problems: tuple[tuple[str, str], ...] = ()
-    """Where it is known which fields are wrong: each one's dotted path, and what is wrong with it."""
+    """The fields that are wrong, if known: each one's dotted path, and what is wrong with it."""
 
 
 class ContextLengthError(InputError):
@@ -66,7 +66,7 @@ class Cancelled(TokenpaceError):
 
 
 def brief(error: BaseException, limit: int = 400) -> str:
-    """A library's error on one line, to quote inside a message of our own."""
+    """Puts a library's error on one line, to quote inside a message of our own."""
     text = " ".join(str(error).split())
     if isinstance(error, TokenpaceError):
         return text

@@ -40,15 +40,15 @@ class Delta:
     times_s: tuple[float, ...]
     index: int = 0
     choices: tuple[Choice, ...] = ()
-    """One for each token, if the request asked for `logprobs`."""
+    """Each token's probability and alternatives, if the request asked for `logprobs`."""
     reasoning: str = ""
-    """New thoughts. `text` is the answer alone."""
+    """New reasoning text. `text` holds only the answer."""
     tool_calls: tuple[ToolCall, ...] = ()
-    """Each comes when it is whole."""
+    """The tool calls that this token completed."""
     written: str | None = None
     """What the token adds to the answer, before any stop is looked for. None for a thought's or a call's token."""
     prompt_choices: tuple[Choice, ...] = ()
-    """For `score_prompt`: one for each of the prompt's tokens, in the first Delta. The first's probability is NaN."""
+    """With `score_prompt`, the first Delta has each prompt token's probability. The first token's is NaN."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +56,9 @@ class Finished:
     run: Run
     index: int = 0
     choices: tuple[Choice, ...] = ()
-    """One for each token, from `Engine.inspect` and `Engine.branch`."""
+    """Each token's probability and alternatives, from `Engine.inspect` and `Engine.branch`."""
     end_choice: Choice | None = None
-    """For the end token, if one was drawn and the request asked for `logprobs`."""
+    """The end token's probability, if one was drawn and the request asked for `logprobs`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,13 +76,13 @@ class Parted:
     other: int
     index: int
     position: int | None
-    """In tokens, from 0; None if they never part."""
+    """The index of the first token that differs, or `None` if the replies are the same."""
     offset: int | None = None
-    """The same place in the answer, in characters; None within a thought."""
+    """The same place as a character offset into the answer, or `None` within a thought."""
     tokens: tuple[str | None, ...] = ()
-    """None where the reply ended instead."""
+    """Each reply's token at that position, or `None` if the reply ended there."""
     probabilities: tuple[tuple[float, ...], ...] = ()
-    """For each of the two targets, what it gave each of the two tokens."""
+    """The probability that each of the two targets gave to each of the two tokens."""
 
 
 @dataclass(frozen=True, slots=True)

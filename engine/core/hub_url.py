@@ -1,4 +1,4 @@
-"""A pasted address of a model's page on the Hugging Face Hub, as the id that it means."""
+"""Turns a pasted address of a model's page on the Hugging Face Hub into the model's id."""
 
 import re
 from urllib.parse import unquote
@@ -11,7 +11,7 @@ _OTHER_PAGES = ("", "datasets", "spaces", "collections", "papers", "docs", "blog
 
 
 def without_url(name: str) -> str:
-    """OWNER/NAME, and then the subfolder or GGUF file that the address points to. Any other name stays as it is."""
+    """Returns OWNER/NAME, with the subfolder or GGUF file if the address has one. Other names are unchanged."""
     if not (match := _URL.fullmatch(name)):
         return name
     steps = unquote(match[1]).strip("/").split("/")

@@ -22,7 +22,7 @@ class ImageLimits(NamedTuple):
     bytes: int = 20_000_000
     pixels: int = 64_000_000
     pictures: int = 64
-    """In one request, with its earlier turns."""
+    """The most pictures in one request, counting its earlier turns."""
 
     @property
     def data_url_bytes(self) -> int:
@@ -53,7 +53,7 @@ def is_pil(value: object) -> bool:
 def _opened(
     data: bytes, limits: ImageLimits = IMAGE_LIMITS, formats: tuple[str, ...] = FORMATS
 ) -> Iterator["PIL.Image.Image"]:
-    """Within the limits, and not yet decoded."""
+    """Opens a picture and checks it against the limits, without decoding it."""
     import PIL.Image
 
     limits.check_bytes(len(data))
@@ -72,7 +72,7 @@ def _opened(
 
 
 def cleaned(data: bytes, limits: ImageLimits) -> bytes:
-    """A JPEG keeps its compressed pixels, so that it loses nothing and does not grow."""
+    """Strips a picture's metadata. A JPEG is not compressed again, so it loses nothing and does not grow."""
     with _opened(data, limits) as picture:
         picture.load()
         if picture.format not in ("JPEG", "MPO") or picture.mode == "CMYK":
@@ -81,7 +81,7 @@ def cleaned(data: bytes, limits: ImageLimits) -> bytes:
 
 
 def encoded(picture: "PIL.Image.Image", limits: ImageLimits) -> bytes:
-    """As a PNG, unless only a JPEG keeps within the limit."""
+    """Encodes a picture as PNG, or as JPEG if only that fits the size limit."""
     if not is_pil(picture):
         raise InputError("A picture is made from a file's path, its bytes, a data URL or a PIL image.")
     limits.check_pixels(*picture.size)
@@ -93,7 +93,7 @@ def encoded(picture: "PIL.Image.Image", limits: ImageLimits) -> bytes:
 
 
 def header(data: bytes) -> tuple[str, int, int]:
-    """Of a cleaned file: its media type, and its width and height when upright."""
+    """Returns a cleaned file's media type, and its width and height when upright."""
     with _opened(data, formats=("JPEG", "PNG")) as picture:
         if picture.format == "PNG":  # asking a PNG for its EXIF would decode it
             return "image/png", *picture.size
@@ -120,7 +120,7 @@ def thumbnail(data: bytes, side: int) -> bytes:
 
 
 def _plain(picture: "PIL.Image.Image") -> "PIL.Image.Image":
-    """Its first frame, upright, in RGB, on white where it is transparent."""
+    """Returns the first frame, upright and in RGB, with white behind any transparency."""
     import PIL.Image
 
     turn = PIL.Image.Transpose
@@ -162,7 +162,7 @@ def _orientation_segment(orientation: int) -> bytes:
 
 
 def _jpeg_parts(data: bytes) -> Iterator[bytes]:
-    """All but its metadata, and whatever follows its end, such as a second picture or a film."""
+    """Yields a JPEG's segments, without metadata or trailing data such as a phone's video."""
     at = 2
     while marker := _JPEG_MARKER.search(data, at):
         yield data[at : marker.start()]

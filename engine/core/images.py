@@ -50,12 +50,12 @@ class Image:
 
     @classmethod
     def from_url(cls, url: str, limits: ImageLimits = IMAGE_LIMITS) -> Self:
-        """For text from outside, which must not be taken for a path."""
+        """Reads a data URL. Use this for untrusted text, which must never be taken for a path."""
         return cls(_payload(url, limits), limits)
 
     @classmethod
     def restore(cls, data: bytes) -> Self:
-        """From an earlier image's `data`, of which only the header is read."""
+        """Rebuilds a stored image from its `data`, reading only the header."""
         image = cls.__new__(cls)
         image._hold(data)
         return image
@@ -65,11 +65,11 @@ class Image:
         self.data, self.digest = data, hashlib.sha256(data).hexdigest()
 
     def pil(self) -> "PIL.Image.Image":
-        """Upright, in RGB, and decoded anew at each call."""
+        """Decodes the picture, upright and in RGB."""
         return image_files.pixels(self.data)
 
     def data_url(self) -> str:
-        """For another program, which may not know how a phone marks a turned picture."""
+        """Returns a data URL of the upright picture, since other programs may ignore EXIF orientation."""
         return self._url(image_files.upright(self.data))
 
     def thumbnail_url(self, side: int) -> str:

@@ -10,7 +10,7 @@ _HANDLER = "tokenpace-stderr"
 
 
 def start_logging(verbose: bool = False) -> None:
-    """To standard error, if `verbose` or TOKENPACE_LOG asks for it. A program's own logging set-up is left alone."""
+    """Logs to standard error if `verbose` or TOKENPACE_LOG asks. A program's own logging set-up is left alone."""
     level = "debug" if verbose else (environment().log or "0").lower()
     level = {"1": "debug", "true": "debug", "false": "0"}.get(level, level)
     if level == "0":

@@ -31,7 +31,7 @@ def cpu_name() -> str:
 
 
 def describe_machine() -> dict[str, Any]:
-    """The host name is hashed: runs get shared, and it only has to tell machines apart."""
+    """Describes this machine for a run. The host name is hashed, because runs get shared."""
     variables = environment()
     # A container has a new host name at each start.
     name = variables.machine or variables.space_id or platform.node()
@@ -59,7 +59,7 @@ def library_versions() -> dict[str, str]:
 
 
 def total_memory() -> int:
-    """In a container, the host's memory is visible but only the limit can be used."""
+    """Returns the memory that can be used, which in a container is its limit and not the host's."""
     total = psutil.virtual_memory().total
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
@@ -76,7 +76,7 @@ def process_memory() -> int:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed memory for reuse unless it is asked to hand it back."""
+    """Hands freed memory back to the system, which glibc does only when asked."""
     with contextlib.suppress(OSError, AttributeError):  # another C library
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 

@@ -27,7 +27,7 @@ _INDEX_SETTING = re.compile(r"^[\w:]+\.(index-url|extra-index-url|no-index)=", r
 
 
 class PipFailed(ModelError):
-    """Its text is the line of the installer's output that best tells why."""
+    """An installation failed. The message is the line of the installer's output that best tells why."""
 
 
 class Pip:
@@ -49,7 +49,7 @@ class Pip:
 
 
 def install_into(job: Job, folder: Path, requirements: Sequence[str], scratch: Path) -> None:
-    """Exactly these wheels. uv and pip do not read each other's settings, so it takes the one that is set up."""
+    """Installs exactly these wheels into a folder, with uv or pip, whichever the user has set up."""
     options = ["--target", folder, "--only-binary", ":all:", *requirements]
     uv = shutil.which("uv", path=sysconfig.get_path("scripts")) or shutil.which("uv")
     if uv and _was_installed_by_uv() and not (find_spec("pip") and Pip(job, scratch).has_own_index()):

@@ -12,15 +12,15 @@ RECIPE_NAME = re.compile(r"(int8|int4)-[a-z0-9][a-z0-9.-]{0,39}")
 class Precision:
     name: str
     bits: float
-    """For one weight, without scales: the least that the weights can take."""
+    """The bits of one weight, not counting scales."""
     bytes_per_parameter: float
-    """Over a whole model, with scales and the layers that stay wider."""
+    """The average over a whole model, counting scales and the layers that stay wider."""
     exponent_bits: int = 0
-    """0 for quantised weights."""
+    """The bits of a float's exponent, or 0 for quantised weights."""
     recipe: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """What the backend needs to know to make such weights, as JSON."""
     base: str | None = None
-    """For a recipe preset, the precision that it varies."""
+    """The name of the precision that a recipe preset varies."""
 
     @property
     def quantised(self) -> bool:
@@ -28,12 +28,12 @@ class Precision:
 
     @property
     def exact(self) -> bool:
-        """It loses nothing, so it can be the reference for the others."""
+        """Whether the precision loses nothing, and so can be the reference for others."""
         return self.bits >= 32
 
     @property
     def fidelity(self) -> tuple[float, int]:
-        """Orders precisions: the greater keeps more of the model."""
+        """A sort key that is greater for a precision that keeps more of the model."""
         return self.bits, self.exponent_bits
 
 

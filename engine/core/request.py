@@ -24,17 +24,17 @@ TargetText = Annotated[str, BeforeValidator(_well_formed)]
 
 
 class Message(Validated):
-    """The fields after `content` are left out of its JSON unless they are set, so that stored keys stay the same."""
+    """One turn of a conversation. Unset fields after `content` stay out of its JSON, so stored keys never change."""
 
     role: Literal["system", "user", "assistant", "tool"]
     content: Text
     reasoning: Text = Field(default="", exclude_if=operator.not_)
-    """An assistant's thoughts before it."""
+    """What the assistant thought before it answered."""
     tool_calls: tuple[ToolCall, ...] = Field(default=(), max_length=MAX_TOOLS, exclude_if=operator.not_)
     tool_call_id: Text | None = Field(default=None, max_length=200, exclude_if=operator.not_)
     """The call that a tool's message answers."""
     images: tuple[Image, ...] = Field(default=(), max_length=MAX_IMAGES, exclude_if=operator.not_)
-    """They stand before the text."""
+    """The pictures, which the model sees before the text."""
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
@@ -59,38 +59,49 @@ class Request(Validated):
     """One prompt or one conversation for one target. An empty raw prompt samples unconditionally."""
 
     target: TargetText = DEFAULT_MODEL
+    """What runs it: `MODEL[@DEVICE[/PRECISION]]`, `MODEL@ENDPOINT` or `task:NAME`."""
     prompt: Text | None = None
+    """One message from the user. Give this or `messages`."""
     messages: tuple[Message, ...] = ()
+    """A conversation, as `Message`s."""
     system: Text | None = None
+    """The system prompt."""
     raw: bool = False
+    """The model continues the text as it is, with no chat template."""
     template: Text | None = None
+    """A chat template to use instead of the model's: a preset's name, or Jinja."""
     tokenizer: Text | None = None
+    """The tokenizer comes from this model, for an export that has none."""
     settings: Settings = Field(default_factory=Settings)
+    """How the reply is sampled and when it ends."""
     threads: int | None = Field(default=None, ge=1, le=1024)
-    """On the CPU. None is the backend's own choice."""
+    """The number of CPU threads. It is refused on other devices, and the requests of one batch must agree."""
     reuse_key: Text | None = ""
-    """A prompt's start is reused only among requests with the same key; None reuses nothing."""
+    """The prefix cache serves only requests with the same key. `None` reuses nothing."""
     logprobs: int | None = Field(default=None, ge=0, le=20)
-    """Asks for each token's probability, with this many alternatives."""
+    """Each `Delta` then has `choices`: every token's probability, with this many alternatives."""
     workload: Text | None = Field(default=None, max_length=200)
-    """A name under which the history groups runs of the same work."""
+    """History groups runs of the same work under this name."""
     owner: Text | None = Field(default=None, max_length=64)
     """The visitor of a public server to whom the run belongs."""
     tools: tuple[Tool, ...] = Field(default=(), max_length=MAX_TOOLS)
+    """The `Tool`s that the model may ask to have called."""
     tool_choice: Literal["auto", "none", "required"] = "auto"
+    """Whether the model may, must not or must call a tool."""
     forced_tool: Text | None = None
     """The name of the one tool that must be called."""
     parallel_tool_calls: bool = True
+    """Whether one reply may make several calls."""
     continue_final_message: bool = False
     """The reply goes on from the last message, which is the assistant's."""
     template_arguments: dict[str, Any] = Field(default_factory=dict)
     """Further variables for the chat template."""
     prompt_ids: tuple[TokenId, ...] = Field(default=(), max_length=MAX_PROMPT_CHARACTERS)
-    """In place of a raw prompt, which is then empty: the very tokens to read."""
+    """The model reads exactly these token ids. The request must be raw, with an empty prompt."""
     score_prompt: Literal[False, "and reply", "only"] = False
-    """Asks for the probability of each of the prompt's tokens, with `logprobs` alternatives."""
+    """The first `Delta` then has `prompt_choices`: the probability of each of the prompt's tokens."""
     images: tuple[Image, ...] = Field(default=(), max_length=MAX_IMAGES, exclude_if=operator.not_)
-    """Those of the `prompt`. Messages hold their own."""
+    """The pictures that go with `prompt`. Messages hold their own."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -143,7 +154,7 @@ class Request(Validated):
 
     @property
     def all_images(self) -> list[Image]:
-        """In the order of the conversation."""
+        """Every picture of the request, in the order of the conversation."""
         return [*self.images, *(image for message in self.messages for image in message.images)]
 
     @property

@@ -96,7 +96,7 @@ class Run(BaseModel):
     remote: bool = False
     counts_estimated: bool = False
     owner: str | None = Field(default=None, exclude=True)
-    """Stored beside the run, and left out of its JSON."""
+    """The visitor to whom the run belongs. It is stored beside the run, and left out of its JSON."""
     reasoning: str = ""
     reasoning_tokens: int = 0
     answer_ttft_s: float | None = None
@@ -107,10 +107,10 @@ class Run(BaseModel):
     image_s: float | None = None
 
     def as_message(self) -> Message:
-        """To send back in the next turn."""
+        """Returns the reply as the assistant's message, to send back in the next turn."""
         return Message(role="assistant", content=self.text, reasoning=self.reasoning, tool_calls=self.tool_calls)
 
 
 def decode_rate(tokens: int, first_s: float, last_s: float) -> float | None:
-    """The first token belongs to the prefill, so it starts the clock and is not counted."""
+    """Returns tokens per second. The first token belongs to the prefill, so it starts the clock and is not counted."""
     return (tokens - 1) / (last_s - first_s) if tokens > 1 and last_s > first_s else None

@@ -22,7 +22,7 @@ _OPTIONS: Any = {
 
 
 def read_json_object(value: Any) -> dict[str, Any]:
-    """A schema from itself or from its JSON text, within the limits. Raises ValueError."""
+    """Reads a schema from a dict or from JSON text. Raises ValueError if it is too large or too deep."""
     try:
         if isinstance(value, str):
             value = json.loads(value)
@@ -41,7 +41,7 @@ def read_json_object(value: Any) -> dict[str, Any]:
 
 
 def read_schema(value: Any) -> Any:
-    """As `read_json_object`, but also raises ValueError if it cannot be enforced."""
+    """Reads a schema as `read_json_object` does, and raises ValueError if it cannot be enforced."""
     value = read_json_object(value)
     if "x-guidance" in value:
         raise ValueError("x-guidance options are not taken. Remove them")
@@ -52,7 +52,7 @@ def read_schema(value: Any) -> Any:
 
 
 def nest_schema(schema: dict[str, Any], place: str) -> dict[str, Any]:
-    """With its references leading to the same parts, once it stands at that place in a larger schema."""
+    """Rewrites a schema's `$ref`s so that it can stand at `place` within a larger schema."""
 
     def moved(part: dict[str, Any]) -> dict[str, Any]:
         part = {key: value for key, value in part.items() if key not in ("$id", "$schema")}
@@ -63,12 +63,12 @@ def nest_schema(schema: dict[str, Any], place: str) -> dict[str, Any]:
 
 
 def without_unique_items(schema: Any) -> Any:
-    """No grammar can keep an item from coming twice. For a set, which drops the second, that does not matter."""
+    """Removes `uniqueItems`, which no grammar can enforce. A caller that reads the list as a set loses nothing."""
     return _rewritten(schema, lambda part: {key: value for key, value in part.items() if key != "uniqueItems"})
 
 
 def _with_named_keys(schema: dict[str, Any]) -> dict[str, Any]:
-    """The same schema, with a fixed choice of keys spelt as properties, which is how llguidance can enforce it."""
+    """Rewrites a fixed `propertyNames` as `properties`, which llguidance can enforce."""
 
     def spelt_out(part: dict[str, Any]) -> dict[str, Any]:
         names = part.get("propertyNames")
@@ -85,7 +85,7 @@ def _with_named_keys(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]], depth: int = 0) -> Any:
-    """With each schema in it changed. A property's name or a constant's content is not taken for a keyword."""
+    """Applies `change` to every subschema. Property names and constants are not taken for keywords."""
     if isinstance(schema, list) and depth <= MAX_SCHEMA_DEPTH:
         return [_rewritten(item, change, depth + 1) for item in schema]
     if not isinstance(schema, dict) or depth > MAX_SCHEMA_DEPTH:
@@ -104,7 +104,7 @@ def depth_of(value: Any) -> int:
 
 
 def _levels(value: Any) -> Iterator[list[Any]]:
-    """The objects and arrays at each depth."""
+    """Yields the objects and arrays at each depth of a JSON value."""
     level = [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
         yield level

@@ -29,30 +29,47 @@ class Settings(Validated):
     """A sampling value left as None is the model's own, from its generation_config.json."""
 
     max_tokens: int | None = Field(default=None, ge=1, le=10_000_000)
+    """The longest reply, in tokens. The model's context can end a reply sooner."""
     temperature: float | None = Field(default=None, ge=0, le=100)
+    """How random sampling is. 0 always takes the likeliest token."""
     top_k: int | None = Field(default=None, ge=0)
+    """Only this many of the likeliest tokens are kept. 0 is off."""
     top_p: float | None = Field(default=None, ge=0, le=1)
+    """Only the likeliest tokens that add up to this probability are kept. 0 is off."""
     min_p: float | None = Field(default=None, ge=0, le=1)
+    """Tokens under this share of the likeliest one's probability are dropped. 0 is off."""
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    """Above 1, tokens already in the prompt or the reply become less likely."""
     seed: int | None = Field(default=None, ge=0, lt=SEED_LIMIT)
+    """Makes the reply repeatable. By default it is random, and recorded in the run."""
     stop: tuple[StopText, ...] = Field(default=(), max_length=100)
+    """The reply ends before any of these texts, each of up to 1,000 characters."""
     stop_tokens: tuple[StopTokens, ...] = Field(default=(), max_length=100)
+    """The reply ends before any of these token ids, or sequences of up to 100 ids."""
     eos_token: TokenId | None = None
+    """This token id replaces the model's own end tokens."""
     ignore_eos: bool = False
+    """The reply has exactly `max_tokens` tokens, unless a stop that you set matches."""
     kv_cache: bool = True
+    """If false, every step reads the whole sequence again."""
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    """This is subtracted once from the logit of each token that the reply has used."""
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    """This is subtracted from a token's logit for each time that the reply has used it."""
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(default=None, max_length=1000)
+    """Maps token ids to a number from -100 to 100 that is added to their logits."""
     json_schema: dict[str, Any] | None = None
+    """The model can write only JSON that is valid under this schema."""
     draft: Text | None = Field(default=None, min_length=1)
-    """A smaller target with the same tokenizer, to propose tokens ahead. Naming one asks for speculation."""
+    """A smaller target with the same tokenizer proposes tokens. Naming one turns speculative decoding on."""
     speculate: bool | None = None
-    """None is on for a lone reply, and off wherever targets are being compared."""
+    """Turns speculative decoding on or off. By default it is on in chat, `generate` and the API, and off in studies."""
     think: bool | None = None
-    """Whether the model thinks before it answers. None leaves that to the model."""
+    """Whether the model thinks before it answers. By default that is left to the model."""
     reasoning_effort: Literal["low", "medium", "high"] | None = None
+    """How long a model that has such levels thinks."""
     thinking_tokens: int | None = Field(default=None, ge=0, le=10_000_000)
-    """After this many, the thought is ended for the model. They count towards `max_tokens`."""
+    """The model's thought is ended after this many tokens. They count towards `max_tokens`."""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -92,7 +109,7 @@ class Settings(Validated):
         return Settings(**{**self.model_dump(), **changes})
 
     def resolve(self, generation_config: Mapping[str, Any]) -> "Settings":
-        """These settings with every gap filled, so that a run records what it really used."""
+        """Returns these settings with every default filled in, so that a run records what it really used."""
         own = {name: value for name in _NEUTRAL if (value := generation_config.get(name)) is not None}
         # Asking for top-k, top-p or min-p is asking to sample: under greedy they would do nothing.
         if not (generation_config.get("do_sample") or self.top_k or self.top_p or self.min_p):

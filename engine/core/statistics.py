@@ -1,4 +1,4 @@
-"""What repeated measurements say, and how surely."""
+"""Summaries and confidence intervals of repeated measurements."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ Interval = tuple[float, float]
 CONFIDENCE = 0.95
 UNSTEADY_VARIATION = 0.2
 MIN_REPEATS = 3
-"""With two, a 95% interval is 25 standard errors wide, and says nothing."""
+"""With two repeats a 95% interval is 25 standard errors wide, which says nothing."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Summary:
     mean: float | None = None
     p90: float | None = None
     ci95: Interval | None = None
-    """Student's t, for the mean. None under two values, as is `variation`."""
+    """The mean's 95% interval by Student's t, or `None` with fewer than two values."""
     variation: float | None = None
     """The sample standard deviation as a share of the mean."""
     p95: float | None = None
@@ -33,7 +33,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Ratio:
-    """Of two geometric means."""
+    """The ratio of two geometric means."""
 
     value: float
     interval: Interval | None
@@ -46,13 +46,13 @@ class Ratio:
 
 
 def percentile(values: Iterable[float | None], rank: float) -> float | None:
-    """Interpolated between the two nearest values. Unknown ones are left out."""
+    """Returns the interpolated percentile of the values that are not `None`."""
     known = [value for value in values if value is not None]
     return float(np.percentile(known, rank)) if known else None
 
 
 def summarize(values: Iterable[float | None], requests: Sequence[float | None] | None = None) -> Summary:
-    """Unknown values are left out. Where each value is a mean over some `requests`, the percentiles are theirs."""
+    """Summarises the values that are not `None`. If each is a mean over `requests`, percentiles come from those."""
     known = [value for value in values if value is not None]
     if not known:
         return Summary(0)
@@ -67,7 +67,7 @@ def summarize(values: Iterable[float | None], requests: Sequence[float | None] |
 
 
 def ratio(a: Sequence[float], b: Sequence[float], *, paired: bool = False, confidence: float = CONFIDENCE) -> Ratio:
-    """How many times b the positive values of a are: a paired t interval on their logarithms, or else Welch's."""
+    """Estimates a / b for positive values, by a paired t interval on their logarithms or by Welch's."""
     samples = [np.log(a) - np.log(b)] if paired else [np.log(a), -np.log(b)]
     centre = float(sum(sample.mean() for sample in samples))
     if min(map(len, samples)) < 2:

@@ -17,17 +17,17 @@ POLL_S = 0.05
 
 
 class Job:
-    """The working end. Emitting never blocks, so a slow reader cannot slow the model."""
+    """The worker's end of a stream of events. Emitting never blocks, so a slow reader cannot slow the model."""
 
     def __init__(self) -> None:
         self.outbox: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()
         self.cancelled = threading.Event()
         self.emit: Callable[[Event], None] = self.outbox.put
         self.activity: str | None = None
-        """What those who wait behind this job are told that they wait for, such as "a benchmark"."""
+        """Requests queued behind this job are told that they wait for this, such as "a benchmark"."""
 
     def part(self, emit: Callable[[Event], None]) -> "Job":
-        """A step of this job: cancelled with it, but with its events going elsewhere."""
+        """Returns a job that is cancelled with this one, but sends its events to `emit`."""
         part = Job()
         part.cancelled, part.emit, part.activity = self.cancelled, emit, self.activity
         return part
@@ -51,7 +51,7 @@ class Job:
 
 
 class Stream:
-    """The reader's end: iterate over it. Closing it, or dropping it, cancels the work."""
+    """The events of a running job, to iterate over. Closing or dropping the stream cancels the job."""
 
     def __init__(self, job: Job, raise_refusals: bool = False) -> None:
         self._job = job
@@ -59,7 +59,7 @@ class Stream:
         self._ended = False
 
     def cancel(self) -> None:
-        """Safe from any thread. A reply under way still ends with Finished, and keeps its text."""
+        """Cancels the job, from any thread. A reply under way still ends with Finished, and keeps its text."""
         self._job.cancelled.set()
 
     close = __del__ = cancel
@@ -83,7 +83,7 @@ class Stream:
         return item
 
     def chunks(self, interval_s: float = POLL_S) -> Generator[list[Event], None, None]:
-        """Whatever has arrived, at most once an interval, for readers that redraw a screen."""
+        """Yields the events that have arrived, at most once an interval, for readers that redraw a screen."""
         with self:
             for first in self:
                 due = time.monotonic() + interval_s

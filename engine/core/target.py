@@ -18,7 +18,7 @@ _HARDWARE = re.compile(r"auto|(cpu|gpu|npu|tpu|xpu|mps|rocm|fp|bf|int)\d*")
 
 
 class EndpointNames:
-    """Until this is released or dropped, MODEL@NAME means the endpoint, even if a backend has a device of that name."""
+    """Reserves endpoints' names: while it lives, MODEL@NAME means the endpoint even if a device has that name."""
 
     def __init__(self, names: Iterable[str]) -> None:
         _endpoint_names[self] = frozenset(names)
@@ -31,7 +31,7 @@ _endpoint_names: "weakref.WeakKeyDictionary[EndpointNames, frozenset[str]]" = we
 
 
 def is_endpoint_name(name: str) -> bool:
-    """Whether an endpoint may have it."""
+    """Whether an endpoint may have this name."""
     if not _ENDPOINT.fullmatch(name) or _HARDWARE.fullmatch(name):
         return False
     return not any(re.fullmatch(backend.reserved_names, name) for backend in registered())
@@ -74,7 +74,7 @@ class Target:
 
     @classmethod
     def parse_local(cls, text: str) -> "Target":
-        """For work that needs the model itself."""
+        """Parses a target, and refuses a remote one."""
         target = cls.parse(text)
         if target.remote:
             raise unknown_device(
@@ -84,14 +84,14 @@ class Target:
 
     @classmethod
     def recorded(cls, text: str) -> "Target":
-        """A stored run's, to show it. It is not checked, since its backend may no longer be installed."""
+        """Parses a stored run's target without checking it, since its backend may no longer be installed."""
         target = object.__new__(cls)
         vars(target).update(zip(("model", "device", "precision"), _split(text), strict=True))
         return target
 
     @property
     def remote(self) -> bool:
-        """The device is an endpoint's name. Only an Engine knows whether there is such an endpoint."""
+        """Whether the device names an endpoint. Only an Engine knows whether that endpoint exists."""
         if self.device == AUTO or self.precision != AUTO:
             return False
         return not self.traits.backend or any(self.device in names for names in _endpoint_names.copy().values())
@@ -106,14 +106,14 @@ class Target:
 
     @property
     def precision_record(self) -> Precision | None:
-        """None for `auto`."""
+        """The precision's properties, or `None` for `auto`."""
         if self.precision == AUTO:
             return None
         return precision_named(self.precision) if self.device == AUTO else self.traits.precision(self.precision)
 
     @property
     def fidelity(self) -> tuple[float, int]:
-        """Greater for a precision that keeps more. `auto` counts as its device's first choice, or else as least."""
+        """A sort key for how much the precision keeps. `auto` counts as its device's first choice, or else as least."""
         precision = self.precision_record
         if precision is None and self.device != AUTO:
             precision = self.traits.precision(self.traits.preferred[0])
@@ -135,5 +135,5 @@ def _split(text: str) -> tuple[str, str, str]:
 
 
 def covers_placement(wanted: Target, actual: Target) -> bool:
-    """In device and precision, with `auto` standing for any."""
+    """Whether `actual` has the device and precision of `wanted`, where `auto` matches any."""
     return wanted.device in (AUTO, actual.device, actual.device_kind) and wanted.precision in (AUTO, actual.precision)

@@ -32,7 +32,7 @@ class Tool(Validated):
         return read_json_object(value)
 
     def as_function(self) -> dict[str, Any]:
-        """As chat templates and OpenAI's protocol have it."""
+        """Returns the tool in the form that chat templates and OpenAI's protocol take."""
         return {"type": "function", "function": self.model_dump()}
 
 
@@ -48,5 +48,5 @@ class ToolCall(Validated):
         return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value or "{}"
 
     def as_function(self) -> dict[str, Any]:
-        """As OpenAI's protocol has it."""
+        """Returns the call in the form of OpenAI's protocol."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}

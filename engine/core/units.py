@@ -40,7 +40,7 @@ def count(number: int, noun: str) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """For an estimate."""
+    """Formats a rough duration, such as the time left."""
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
