@@ -3,6 +3,7 @@
 python3 run.py                 serve the page
 python3 run.py generate Hello  any tokenpace command
 python3 run.py test            the tests; further arguments go to pytest
+python3 run.py test --quick    only those that need no download, browser, server or compiler
 """
 
 import contextlib
@@ -34,7 +35,7 @@ def step(*command: object) -> None:
 
 
 def uv_indexes() -> list[str]:
-    """Those that the user has given uv, the main one first if there is one."""
+    """Lists the package indexes that the user has given uv, the main one first."""
     import tomllib
 
     variables = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL")
@@ -49,7 +50,7 @@ def uv_indexes() -> list[str]:
 
 
 def share_index() -> bool:
-    """pip and uv do not read each other's settings, and both are used. Says whether the user has set an index."""
+    """Gives pip and uv each other's index settings. Returns whether the user has set an index."""
     listed = subprocess.run([PYTHON, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
     lines = sorted(listed.splitlines(), key=lambda line: line.startswith(":env:"))  # the later one wins
     pip = dict(re.findall(r"^(?:global|install|:env:)\.([\w-]+)='(.*)'$", "\n".join(lines), re.MULTILINE))
@@ -74,14 +75,14 @@ def has_nvidia_driver() -> bool:
 
 
 def torch_build() -> str:
-    """As uv names it, or "" for the usual one: that has CUDA on Linux, 4 GB of it, and lacks it on Windows."""
+    """Returns the build of torch as uv names it, or "" for the usual one, which has CUDA on Linux only."""
     if os.environ.get("UV_TORCH_BACKEND"):  # uv obeys it
         return ""
     return {("linux", False): "cpu", ("win32", True): "auto"}.get((sys.platform, has_nvidia_driver()), "")
 
 
 def install_torch(build: str, own_index: bool) -> None:
-    """Ahead of the rest, which then finds it there. An index of the user's own is the only one that is asked."""
+    """Installs that build of torch before the rest. If the user has an index, no other is asked."""
     pins = re.findall(r"^torch(?:vision)?==\S+", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
     if own_index:
         wanted = [f"{pin}+cpu" for pin in pins] if build == "cpu" else []
@@ -94,7 +95,7 @@ def install_torch(build: str, own_index: bool) -> None:
 
 
 def install(name: str, *arguments: str) -> None:
-    """Skipped, and so needing no network, while the lists of dependencies and the machine's GPU stay the same."""
+    """Installs packages, unless the dependency lists and the GPU are unchanged, so a later start needs no network."""
     lists = b"".join(
         (ROOT / file).read_bytes() for file in ("pyproject.toml", "requirements.txt", "requirements-dev.txt")
     )
@@ -148,7 +149,7 @@ def install_from_debian(package: str) -> bool:
 
 
 def find_postgres() -> Path | None:
-    """The folder of the server's programs, which Debian keeps off the PATH."""
+    """Finds the folder of PostgreSQL's programs, which Debian keeps off the PATH."""
     found = [*Path("/usr/lib/postgresql").glob("*/bin/initdb"), shutil.which("initdb")]
     return next((Path(program).resolve().parent for program in found if program), None)
 
@@ -165,9 +166,10 @@ def main() -> None:
     command = [str(SCRIPTS / "tokenpace"), *sys.argv[1:]]
     if sys.argv[1:2] == ["test"]:
         install("test-tools", "--requirement", "requirements-dev.txt")
-        install_browser()
-        if not find_postgres():
-            install_from_debian("postgresql")
+        if "--quick" not in sys.argv:
+            install_browser()
+            if not find_postgres():
+                install_from_debian("postgresql")
         os.chdir(ROOT)
         command = [str(PYTHON), "-m", "pytest", *sys.argv[2:]]
     if os.name == "nt":

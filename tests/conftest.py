@@ -25,17 +25,28 @@ os.environ["TOKENPACE_PARTS"] = str(user_cache_path("tokenpace-tests", appauthor
 os.environ["OLLAMA_MODELS"] = os.devnull
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Leave out the tests that are marked slow.")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "places(*names): where a storage test keeps its database")
     config.addinivalue_line("markers", "cold_exporter: exports in the product's own child process")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Of several processes, one has the shared conversions and all compression: none twice, and never two at once."""
     for item in items:
         if "shared_engine" in item.fixturenames or item.path.name in ("test_conversion.py", "test_first_visit.py"):
             item.add_marker(pytest.mark.xdist_group("converting"))
+    if config.option.quick:
+        config.hook.pytest_deselected(items=[item for item in items if is_slow(item)])
+        items[:] = [item for item in items if not is_slow(item)]
+
+
+def is_slow(item):
+    return bool(item.get_closest_marker("slow") or {"shared_engine", "postgres", "browser"} & set(item.fixturenames))
 
 
 @pytest.fixture(autouse=True)

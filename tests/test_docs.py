@@ -13,11 +13,13 @@ def example(language, page="using.md"):
     return code
 
 
+@pytest.mark.slow
 def test_the_python_example_runs(capsys):
     exec(example("python"), {})
     assert float(capsys.readouterr().out.split()[-1]) > 0
 
 
+@pytest.mark.slow
 def test_the_tools_example_runs():
     names = {}
     exec(example("python", "thinking.md"), names)

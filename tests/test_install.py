@@ -96,6 +96,7 @@ def test_the_build_suits_the_machine(monkeypatch, platform, gpu, build):
         assert run.torch_build() == build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["PIP_INDEX_URL", "UV_DEFAULT_INDEX", "pip.conf", "uv/uv.toml"])
 def test_the_users_index_gives_the_cpu_build_and_no_other_is_contacted(index, tmp_path, way):
     url = f"{index.url}/simple"
@@ -111,6 +112,7 @@ def test_the_users_index_gives_the_cpu_build_and_no_other_is_contacted(index, tm
     assert way == "pip.conf" or os.environ["PIP_INDEX_URL"] == url  # for pip, which installs uv
 
 
+@pytest.mark.slow
 def test_an_index_without_a_cpu_build_is_still_the_only_one(index, capsys):
     index.builds, os.environ["PIP_INDEX_URL"] = [""], f"{index.url}/simple"
     run.install_torch("cpu", run.share_index())

@@ -55,6 +55,7 @@ def test_the_repository_is_the_space_that_the_command_makes(tmp_path):
         assert {path for name, path in files.items() if name.startswith(f"tokenpace/{folder}/")} == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_it_installs_and_runs_outside_the_checkout(route, llama, tmp_path):
     def run(*command, **options):
