@@ -13,10 +13,10 @@ from typing import Any
 from benchmarks.common import MODEL, STORY, print_setup
 from tokenpace import Engine, QualityRequest, Request, Settings
 from tokenpace.engine.backends.openvino.compression import compress
+from tokenpace.engine.core.child import run_in_child
 from tokenpace.engine.core.machine import available_memory
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.models.child import run_in_child
 
 TIME_CAP_S = 1800
 _PLAIN = {"mode": "int4_asym", "group_size": 64, "ratio": 1.0}

@@ -44,12 +44,12 @@ class ItemWriter:
         """It takes the place of an earlier item in its row and column."""
         self._waiting.append(item)
 
-    def find(self, keys: Iterable[str]) -> dict[str, dict[str, Any]]:
-        """The newest content for each key, from any of this owner's studies. A failing database has none."""
+    def find(self, keys: Iterable[str], own: bool) -> dict[str, dict[str, Any]]:
+        """Returns the newest content for each key, from this study or else from the owner's other studies."""
         query = (
             sa.select(study_items.c.study, study_items.c.key, undecoded(study_items.c.content))
             .join_from(study_items, studies, study_items.c.study == studies.c.id)
-            .where(studies.c.owner == self._owner)
+            .where(studies.c.owner == self._owner, studies.c.id == self._study if own else studies.c.id != self._study)
             .order_by(studies.c.updated_at)
         )
         found: dict[str, dict[str, Any]] = {}
@@ -64,6 +64,9 @@ class ItemWriter:
         except StorageError:
             log.info("Earlier items could not be looked up", exc_info=True)
         return found
+
+    def unsaved(self) -> list[StudyItem]:
+        return list(self._waiting)
 
     def flush(self) -> None:
         place = sa.and_(sa.bindparam("row") == _ROW, sa.bindparam("column") == _COLUMN)
@@ -115,6 +118,10 @@ class StudyItems:
         while chunk := self._stored(sa.tuple_(_ROW, _COLUMN) > last, HEAVY_CHUNK):
             yield from self._items(chunk)
             last = chunk[-1]["row"], chunk[-1]["column"]
+
+    def unsaved(self) -> list[StudyItem]:
+        """Returns the items that are only in memory, which is all of them if the database has never worked."""
+        return self._veil.hide(self._writer.unsaved()) if self._writer else []
 
     def _rows(self, marks: Sequence[str], differing: bool) -> sa.Select:
         query = sa.select(_ROW).where(self._own).group_by(_ROW).correlate(None)

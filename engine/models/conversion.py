@@ -11,6 +11,7 @@ from typing import Any
 
 from tokenpace.engine.backends.provider import ConversionJob, Provider
 from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.child import ChildFailed, ChildTimedOut, run_in_child
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import ModelError, StorageError, TokenpaceError
 from tokenpace.engine.core.files import read_json, write_atomically
@@ -20,7 +21,6 @@ from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.adapters import MERGED_WEIGHTS, kept_files, merge_of
-from tokenpace.engine.models.child import TaskFailed, run_in_child
 from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.models.merge import merge
 from tokenpace.engine.models.store import Conversion, ModelStore
@@ -58,13 +58,13 @@ class Converter:
                 self._store.failure_record(conversion).unlink(missing_ok=True)
                 return self._store.publish(conversion, built, provider.preparation(source, precision).weights)
         except PipFailed as error:  # `auto` passes over it, but only until the next start
-            raise TaskFailed(str(error)) from error
-        except TaskFailed as error:
+            raise ChildFailed(str(error)) from error
+        except ChildFailed as error:
             text = f"{source.name} could not be converted for {provider.label} ({error}). Try it on PyTorch, with @cpu."
             with contextlib.suppress(OSError):
                 record = json.dumps({"circumstances": self._circumstances(), "error": text})
                 write_atomically(self._store.failure_record(conversion), record)
-            raise TaskFailed(text) from error
+            raise ChildFailed(text) from error
 
     def merge(self, job: Job, source: Source, base: Source, adapter: Source) -> None:
         """`source` is what the two become."""
@@ -86,16 +86,16 @@ class Converter:
                     trust_remote_code=self._trust_remote_code,
                 )
                 self._store.publish(merge_of(source), built, [MERGED_WEIGHTS])
-        except TaskFailed as error:
+        except ChildFailed as error:
             raise ModelError(f"{source.name} could not be merged into {base.name} ({error}). Try again.") from error
 
-    def earlier_failure(self, source: Source, provider: Provider, precision: Precision) -> TaskFailed | None:
+    def earlier_failure(self, source: Source, provider: Provider, precision: Precision) -> ChildFailed | None:
         """How this conversion ended with these very libraries, in any process. `convert` tries again regardless."""
         try:
             record = read_json(self._store.failure_record(conversion_for(source, provider, precision)))
         except TokenpaceError:  # damaged
             return None
-        return TaskFailed(str(record.get("error"))) if record.get("circumstances") == self._circumstances() else None
+        return ChildFailed(str(record.get("error"))) if record.get("circumstances") == self._circumstances() else None
 
     @contextlib.contextmanager
     def _workspace(self, job: Job) -> Iterator[Path]:
@@ -126,4 +126,7 @@ class Converter:
 
 def _run(job: Job, label: str, function: Callable[..., None], **arguments: Any) -> None:
     cap = int(available_memory() * MEMORY_CAP_SHARE)
-    run_in_child(job, "convert", function, arguments, label, cap, environment().convert_timeout)
+    try:
+        run_in_child(job, "convert", function, arguments, label, cap, environment().convert_timeout)
+    except ChildTimedOut as error:
+        raise ModelError(f"{error} Raise TOKENPACE_CONVERT_TIMEOUT to allow more.") from None

@@ -10,6 +10,7 @@ from tokenpace.engine.backends.files import ModelFiles, ReadyModel, precision_of
 from tokenpace.engine.backends.provider import Preparation
 from tokenpace.engine.backends.registry import provider_of, providers
 from tokenpace.engine.backends.source import ADAPTER_CONFIG, Source, is_adapter
+from tokenpace.engine.core.child import ChildFailed, run_in_child
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.hub_url import without_url
@@ -18,7 +19,6 @@ from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models import adapters
-from tokenpace.engine.models.child import TaskFailed, run_in_child
 from tokenpace.engine.models.conversion import Converter, conversion_for
 from tokenpace.engine.models.download import download
 from tokenpace.engine.models.folders import first_name, only_export, read_folder
@@ -95,7 +95,7 @@ class ModelLibrary:
             return self.store.find(adapters.merge_of(source)) is not None
         return not self._missing(source, self._files_for(source, target))
 
-    def earlier_failure(self, source: Source, target: Target) -> TaskFailed | None:
+    def earlier_failure(self, source: Source, target: Target) -> ChildFailed | None:
         return self.converter.earlier_failure(source, provider_of(target.device), self._precision(target))
 
     def prepare(self, job: Job, source: Source, target: Target, tokenizer: str | None) -> ReadyModel:
@@ -238,7 +238,7 @@ def _fetch(job: Job, name: str, revision: str, files: list[str]) -> None:
     job.report("download", f"Downloading {name}")
     try:
         run_in_child(job, "download", download, {"name": name, "revision": revision, "files": files})
-    except TaskFailed as error:
+    except ChildFailed as error:
         raise ModelError(f"The download of {name} failed ({error}). Try again.") from error
 
 

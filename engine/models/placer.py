@@ -13,13 +13,13 @@ from tokenpace.engine.backends.files import RECIPE_FILE, ReadyModel
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.backends.vision import why_no_images
+from tokenpace.engine.core.child import ChildFailed
 from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import AUTO, Target
-from tokenpace.engine.models.child import TaskFailed
 from tokenpace.engine.models.library import ModelLibrary
 from tokenpace.engine.models.placement import Option, choose, list_options
 from tokenpace.engine.models.recommendations import Recommendation, Recommendations
@@ -167,9 +167,9 @@ class Placer:
                 try:
                     ready = self.library.prepare(job, source, option.target, tokenizer)
                     return Placed(ready, option, tuple(_fallback_warnings(passed_over, option.target)))
-                except TaskFailed as error:
+                except ChildFailed as error:
                     log.info("auto passes over %s", option.target, exc_info=True)
-                    failure = self._failures[option.target, source.revision] = TaskFailed(str(error))
+                    failure = self._failures[option.target, source.revision] = ChildFailed(str(error))
             passed_over[option.target] = failure
             options = [other for other in options if other.target.device != option.target.device]
             try:
@@ -179,14 +179,14 @@ class Placer:
 
     def _known_failure(self, source: Source, target: Target) -> ModelError | None:
         failure = self._failures.get((target, source.revision)) or self.library.earlier_failure(source, target)
-        converted_since = isinstance(failure, TaskFailed) and self.library.is_stored(source, target)
+        converted_since = isinstance(failure, ChildFailed) and self.library.is_stored(source, target)
         return None if converted_since else failure
 
 
 def _fallback_warnings(passed_over: dict[Target, ModelError], chosen: Target) -> Iterator[str]:
     for target, failure in passed_over.items():
         backend = provider_of(target.device).label
-        what = f"converted for {backend}" if isinstance(failure, TaskFailed) else f"loaded on {target.device}"
+        what = f"converted for {backend}" if isinstance(failure, ChildFailed) else f"loaded on {target.device}"
         yield (
             f"This model could not be {what}, so auto chose {provider_of(chosen.device).label} ({chosen.device}). "
             f"Name @{target.device} to try again, and to see why."

@@ -174,7 +174,7 @@ class EvalRunner:
     def _measured_before(self, keys: Sequence[str], first_case: int, target: Target) -> dict[str, dict[str, Any]]:
         # The model behind an endpoint can change unseen, and that is what a baseline is there to catch.
         if not (self._request.fresh or (target.remote and self._baseline)):
-            return self._context.items.find(keys)
+            return self._context.items.find(keys, False) | self._context.items.find(keys, True)
         if self._context.earlier is None:
             return {}
         own = itertools.chain.from_iterable(self._context.stored_items.page(first_case, len(keys)))

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import tiny
 from tokenpace import Engine, InputError, Request, Settings, TokenpaceError
+from tokenpace.engine.core.child import ChildFailed
 from tokenpace.engine.models import conversion
-from tokenpace.engine.models.child import TaskFailed
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_what_the_exporter_lacks_is_offered_on_pytorch_alone(engine, tmp_path):
 def test_auto_remembers_a_failed_export_in_the_next_process(llama, monkeypatch):
     def fail(*arguments):
         tries.append(arguments)
-        raise TaskFailed("it broke")
+        raise ChildFailed("it broke")
 
     tries = []
     monkeypatch.setattr(conversion, "run_in_child", fail)

@@ -1,0 +1,1 @@
+"""What measurements mean: statistics, limits, baselines and the verdict."""
