@@ -1,5 +1,6 @@
 """The names that `tokenpace` exports."""
 
+from tokenpace.engine.core.attachments import Attachment
 from tokenpace.engine.core.choices import Candidate, Choice
 from tokenpace.engine.core.errors import (
     Cancelled,
@@ -42,6 +43,7 @@ __all__ = [
     "Advice",
     "AdviceCandidate",
     "AdviceRequest",
+    "Attachment",
     "Batch",
     "BatchRecord",
     "BatchResult",

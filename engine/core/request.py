@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tokenpace.engine.core.attachments import MAX_FILES, Attachment
 from tokenpace.engine.core.images import MAX_IMAGES, Image
 from tokenpace.engine.core.settings import Settings, TokenId
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
@@ -35,6 +36,8 @@ class Message(Validated):
     """The call that a tool's message answers."""
     images: tuple[Image, ...] = Field(default=(), max_length=MAX_IMAGES, exclude_if=operator.not_)
     """The pictures, which the model sees before the text."""
+    files: tuple[Attachment, ...] = Field(default=(), max_length=MAX_FILES, exclude_if=operator.not_)
+    """The attached files, whose text the model reads before the message's own."""
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
@@ -42,17 +45,26 @@ class Message(Validated):
             raise ValueError("Only the assistant's messages have reasoning or tool calls")
         if self.tool_call_id and self.role != "tool":
             raise ValueError("Only a tool's message answers a tool call")
-        if self.images and self.role not in ("user", "tool"):
-            raise ValueError("Only the user's messages and a tool's results have pictures")
+        if (self.images or self.files) and self.role not in ("user", "tool"):
+            raise ValueError("Only the user's messages and a tool's results have pictures or files")
         return self
+
+    def with_files_as_text(self) -> Self:
+        """Returns the message as a model reads it, with its files written into its content."""
+        if not self.files:
+            return self
+        content = "\n\n".join(filter(None, [*(file.for_prompt() for file in self.files), self.content]))
+        return self.model_copy(update={"content": content, "files": ()})
 
     def openai_content(self) -> str | list[dict[str, Any]]:
         pictures = [{"type": "image_url", "image_url": {"url": image.data_url()}} for image in self.images]
-        return [*pictures, {"type": "text", "text": self.content}] if pictures else self.content
+        text = self.with_files_as_text().content
+        return [*pictures, {"type": "text", "text": text}] if pictures else text
 
     @property
     def characters(self) -> int:
-        return len(self.content) + len(self.reasoning) + sum(len(c.name + c.arguments) for c in self.tool_calls)
+        calls = sum(len(call.name + call.arguments) for call in self.tool_calls)
+        return len(self.content) + len(self.reasoning) + calls + sum(len(file.for_prompt()) for file in self.files)
 
 
 class Request(Validated):
@@ -102,6 +114,8 @@ class Request(Validated):
     """The first `Delta` then has `prompt_choices`: the probability of each of the prompt's tokens."""
     images: tuple[Image, ...] = Field(default=(), max_length=MAX_IMAGES, exclude_if=operator.not_)
     """The pictures that go with `prompt`. Messages hold their own."""
+    files: tuple[Attachment, ...] = Field(default=(), max_length=MAX_FILES, exclude_if=operator.not_)
+    """The files that go with `prompt`, such as `Attachment.from_path("report.pdf")`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -111,7 +125,7 @@ class Request(Validated):
             raise ValueError("Raw mode sends the text as it is: leave out the system prompt and the template")
         if self.system and self.messages and self.messages[0].role == "system":
             raise ValueError("There are two system prompts: keep the one in the messages or the separate one")
-        if self.prompt is not None and not self.prompt.strip() and not self.raw and not self.images:
+        if self.prompt is not None and not self.prompt.strip() and not (self.raw or self.images or self.files):
             raise ValueError("The prompt is empty. Type one, or use raw mode to sample from no prompt")
         self._check_tools()
         self._check_raw()
@@ -143,8 +157,8 @@ class Request(Validated):
             raise ValueError(f"The template's {reserved[0]} cannot be set as one of its arguments")
 
     def _check_images(self) -> None:
-        if self.images and self.messages:
-            raise ValueError("With messages, a picture belongs in the message that it goes with")
+        if (self.images or self.files) and self.messages:
+            raise ValueError("With messages, a picture or a file belongs in the message that it goes with")
         if self.raw and self.all_images:
             raise ValueError("Pictures need the chat template. Leave raw mode out")
         if self.score_prompt and self.all_images:
@@ -161,9 +175,13 @@ class Request(Validated):
     def must_call(self) -> bool:
         return self.tool_choice == "required" or self.forced_tool is not None
 
+    def turns(self) -> list[Message]:
+        """Returns the messages, or the prompt as one, each with its files still apart from its text."""
+        if self.prompt is None:
+            return list(self.messages)
+        return [Message(role="user", content=self.prompt, images=self.images, files=self.files)]
+
     def conversation(self) -> list[Message]:
+        """Returns what the model reads: the system prompt, then the turns with their files as text."""
         system = [Message(role="system", content=self.system)] if self.system else []
-        turns = (
-            self.messages if self.prompt is None else [Message(role="user", content=self.prompt, images=self.images)]
-        )
-        return [*system, *turns]
+        return [*system, *(turn.with_files_as_text() for turn in self.turns())]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
+from tokenpace.engine.core.attachments import Attachment
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import Settings
@@ -17,7 +18,8 @@ from tokenpace.engine.studies.quality.spec import QualityRequest
 _PROMPTING = {"system", "raw", "template"}
 _PROMPT_SET = {"prompts", "file", "column"}
 OPEN_FIELDS: dict[type[BaseModel], set[str]] = {
-    Message: {"role", "content", "reasoning", "tool_calls", "tool_call_id", "images"},
+    Message: {"role", "content", "reasoning", "tool_calls", "tool_call_id", "images", "files"},
+    Attachment: {"name", "text", "pages_without_text"},
     Tool: {"name", "description", "parameters"},
     ToolCall: {"name", "arguments", "id"},
     Settings: {"max_tokens", "temperature", "top_k", "top_p", "min_p", "seed"}
@@ -26,7 +28,7 @@ OPEN_FIELDS: dict[type[BaseModel], set[str]] = {
     | {"think", "reasoning_effort", "thinking_tokens"},
     Request: {"target", "prompt", "messages", "settings", "reuse_key", "logprobs", *_PROMPTING}
     | {"tools", "tool_choice", "forced_tool", "parallel_tool_calls"}
-    | {"continue_final_message", "template_arguments", "prompt_ids", "score_prompt", "images"},
+    | {"continue_final_message", "template_arguments", "prompt_ids", "score_prompt", "images", "files"},
     ComparisonRequest: {"requests", "together", "mark_partings", "blind", "turn", "only", "variants", "pause_s"},
     Batch: {"target", "output", "resume", "batch_size", "samples", "chat", "settings", "brief"}
     | {*_PROMPT_SET, *_PROMPTING},

@@ -35,12 +35,18 @@ def generate(
     raw: RawOption = False,
     as_json: AsJson = False,
     image: ImageOption = None,
+    file: Annotated[
+        list[str] | None,
+        typer.Option("--file", metavar="FILE", help="A text, code, PDF or Word file to read first. Repeatable."),
+    ] = None,
 ) -> None:
     """Stream one reply. A PROMPT of - reads standard input."""
+    from tokenpace.engine.core.attachments import Attachment
     from tokenpace.engine.core.images import Image
     from tokenpace.engine.core.request import Request
 
     asked = {"prompt": read_prompt(prompt), "images": [Image(path) for path in image or ()], "raw": raw}
+    asked["files"] = files = [Attachment.from_path(path) for path in file or ()]
     with options.open() as engine:
         request = Request(target=model, settings=sampling.settings(engine), **asked, **prompting.fields())
         run = _show(engine.stream(request), echo=not as_json)
@@ -59,7 +65,7 @@ def generate(
         )
     if run.chosen_because:
         say(f"Why this target: {run.chosen_because}")
-    for warning in run.warnings:
+    for warning in [*(warning for each in files for warning in each.warnings), *run.warnings]:
         say(f"Warning: {warning}")
     if run.error:
         say(f"Error: {run.error}")
