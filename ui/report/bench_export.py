@@ -14,7 +14,7 @@ from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import write_atomically
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.studies.batch.output import csv_cell
+from tokenpace.engine.studies.batch.spreadsheet import csv_cell
 from tokenpace.engine.studies.bench.findings import BenchFindings
 from tokenpace.ui.report.bench_document import to_html
 from tokenpace.ui.report.bench_tables import sections, setup

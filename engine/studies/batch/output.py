@@ -1,93 +1,58 @@
-"""The results file: appended a record at a time, and read back to resume."""
+"""A batch's output: a file that grows by one record at a time, and is read back to resume.
+
+A workbook or a brief CSV cannot grow like that, since its columns depend on the replies. Its records go to a JSONL
+file beside it, such as `routed.xlsx.jsonl`, and the table is written from those when the batch ends or is stopped.
+"""
 
 import csv
 import io
 import json
-import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.core.files import flush_to_disk
 from tokenpace.engine.datasets.reader import PromptSurvey
 from tokenpace.engine.datasets.table import allow_long_cells
 from tokenpace.engine.studies.batch.records import FIELDS, BatchRecord
 from tokenpace.engine.studies.batch.spec import Batch
+from tokenpace.engine.studies.batch.spreadsheet import BYTE_ORDER_MARK, EXCEL_ROWS, ResultTable, column_types, csv_cell
 
-log = logging.getLogger(__name__)
-
-_BRIEF = ("text", "turns", "expected", "finish_reason", "message", "length", "duration_seconds")
-_FOR_RESUMING = ("index", "context", "seed", "job", "length", "finish_reason")
-_FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*[-=+@＝＋－＠]")
+_FOR_RESUMING = {"index", "context", "seed", "job", "length", "finish_reason"}
 # Some readers split lines at these, though JSON allows them in a string.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
-
-
-def spreadsheet_safe(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
-def csv_cell(value: Any) -> str:
-    if isinstance(value, str):
-        return spreadsheet_safe(value)
-    return "" if value is None else json.dumps(value, ensure_ascii=False)
-
-
-def _csv_line(values: Any) -> bytes:
-    buffer = io.StringIO()
-    csv.writer(buffer, quoting=csv.QUOTE_ALL).writerow(map(csv_cell, values))
-    return buffer.getvalue().encode(errors="replace")
-
-
-def _csv_header(columns: Sequence[str]) -> bytes:
-    return "\ufeff".encode() + _csv_line(columns)  # the mark makes Excel read UTF-8
-
-
-def _columns_of(header: bytes) -> tuple[str, ...] | None:
-    """Runs gain fields, so a file that an earlier release began has fewer columns, and keeps them."""
-    columns = tuple(
-        name.replace('""', '"') for name in re.findall(r'"((?:[^"]|"")*)"', header.decode(errors="replace"))
-    )
-    return columns if set(_FOR_RESUMING) <= set(columns) and header == _csv_header(columns) else None
-
-
-def _headings(names: Iterable[str], brief: bool) -> dict[str, str]:
-    """For each of the input's columns, a heading on one line that no other column has."""
-    headings: dict[str, str] = {}
-    ours = (*_BRIEF, *_FOR_RESUMING) if brief else FIELDS
-    for name in names:
-        heading = spreadsheet_safe(" ".join(name.encode(errors="replace").decode().split()))
-        while heading in ours or heading in headings.values():
-            heading = f"input_{heading}"
-        headings[name] = heading
-    return headings
-
-
-def csv_columns(contents: PromptSurvey, brief: bool) -> tuple[str, ...]:
-    own = tuple(_headings(contents.columns, brief).values())
-    if not brief:
-        return (*FIELDS, *own)
-    # A plain row's prompt and expected answer are among its own columns.
-    unused = {"turns": contents.replies <= contents.total, "expected": not contents.chats}
-    asked = ["context"] if contents.chats or not own else []
-    return tuple(dict.fromkeys([*own, *asked, *(name for name in _BRIEF if not unused.get(name)), *_FOR_RESUMING]))
+_CLOCK_SLACK_S = 2  # some file systems keep times no more exactly
 
 
 def check_output(batch: Batch) -> None:
+    """Refuses an output that cannot be written, or whose writing would destroy something unasked."""
     path = batch.output
     if path is None:
         return
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}. Name a file in a folder that exists and can be written.")
-    if path.suffix.lower() in (".xlsx", ".xls", ".tsv", ".gz", ".parquet"):
-        raise InputError(f"Results are written as JSONL or CSV. End {path.name} in .jsonl or .csv.")
-    if path.exists() and batch.file and path.samefile(batch.file):
-        raise InputError(f"{path} is the input. Choose another file for the output.")
-    if path.exists() and not (batch.resume or batch.overwrite):
-        raise InputError(f"{path} exists. Go on with --resume, replace it with --overwrite, or name another.")
+        raise InputError(
+            f"Cannot write {path}. Name a file in a folder that exists and can be written.", field="output"
+        )
+    if path.suffix.lower() in (".xls", ".xlsm", ".ods", ".tsv", ".gz", ".parquet"):
+        raise InputError(f"Results cannot be written as {path.suffix}. Use .xlsx, .csv or .jsonl.", field="output")
+    records = _records_beside(path) if _is_table(batch) else path
+    for existing in filter(Path.exists, (path, records)):
+        if batch.file and existing.samefile(batch.file):
+            raise InputError(f"{existing} is the input. Choose another file for the output.", field="output")
+        if not (batch.resume or batch.overwrite):
+            raise InputError(f"{existing} exists. Resume it, overwrite it, or name another file.", "output_exists")
+    if batch.resume and records != path and path.exists() and not _holds_records(path):
+        if not records.exists():
+            raise InputError(f"{path} cannot be resumed without {records.name}. Put that back, or name another file.")
+        if path.stat().st_mtime > records.stat().st_mtime + _CLOCK_SLACK_S:
+            raise InputError(f"{path} was edited, and resuming would write it anew. Rename it first, to keep it.")
 
 
 @dataclass(frozen=True)
@@ -103,89 +68,218 @@ class Written:
 
 
 class OutputFile:
-    def __init__(self, path: Path, contents: PromptSurvey | None = None, brief: bool = False) -> None:
-        self.path = path
-        self._is_csv = path.suffix.lower() == ".csv"
-        self._file: IO[bytes] | None = None
-        self._whole_bytes = 0
-        contents = contents or PromptSurvey()
-        self._columns, self._headings = csv_columns(contents, brief), _headings(contents.columns, brief)
+    """The output of one run of a batch. Close it to put replaced records in place and to write the table."""
+
+    def __init__(self, batch: Batch, contents: PromptSurvey) -> None:
+        assert batch.output
+        self.path, self._batch, self._contents = batch.output, batch, contents
+        self._is_table = _is_table(batch) and not (batch.resume and _holds_records(self.path))
+        self._records = _RecordFile(_records_beside(self.path) if self._is_table else self.path, contents.columns)
+        if self.path.suffix.lower() == ".xlsx" and contents.total * batch.samples_per_prompt >= EXCEL_ROWS:
+            raise InputError(f"A sheet holds {EXCEL_ROWS - 1:,} results at most. Use .csv or .jsonl.", field="output")
 
     def as_written(self, text: str) -> str:
-        return spreadsheet_safe(text) if self._is_csv else text
+        """Returns a prompt as `read_back` gives it. In a CSV, an apostrophe in front may or may not be ours."""
+        return text.lstrip("'") if self._records.is_csv else text
 
     def read_back(self) -> Iterator[Written]:
-        for number, row in enumerate(self.rows(), 1):
+        """Yields the records that are there already, if any. Read them all before writing."""
+        for number, row in enumerate(self._records.rows() if self._records.path.exists() else (), 1):
             try:
                 index, seed, length = (int(row[name]) for name in ("index", "seed", "length"))
-                written = Written(index, row["context"], seed, row["job"], length, row["finish_reason"] == "error")
-            except (ValueError, KeyError, TypeError) as error:
-                raise self._foreign(number) from error
+                context, failed = self.as_written(row["context"]), row["finish_reason"] == "error"
+                written = Written(index, context, seed, row["job"], length, failed)
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                raise self._records.foreign(number) from error
             yield written
 
+    def write(self, record: BatchRecord) -> None:
+        """Adds a record, or replaces the one with its index. Records must come in the order of their indexes."""
+        with _storing(self._records.path):
+            if self._is_table:
+                self.path.unlink(missing_ok=True)  # if the batch is killed, no stale table is taken for its result
+            self._records.write(record)
+
+    def close(self) -> None:
+        with _storing(self.path):
+            self._records.close()
+            if self._is_table and self._records.count and not self.path.exists():
+                self._write_table()
+
+    def _write_table(self) -> None:
+        file, contents = self._batch.file, self._contents
+        suffixes = {suffix.lower() for suffix in file.suffixes[-2:]} if file else set()
+        untyped = self._batch.format == "csv" or bool(suffixes & {".csv", ".tsv"})
+        table = ResultTable(self._records.rows, list(contents.columns), bool(contents.chats), untyped)
+        _replace(self.path, table.write_xlsx if self.path.suffix.lower() == ".xlsx" else table.write_csv)
+        self._records.path.touch()  # so a table that is newer than its records has been edited
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields the whole records of an output, which a batch may still be writing. A CSV's values are all text."""
+    has_own = path.exists() and (_holds_records(path) or not _records_beside(path).exists())
+    source = path if has_own else _records_beside(path)
+    return _RecordFile(source).rows() if source.exists() else iter(())
+
+
+class _RecordFile:
+    """A JSONL or CSV file with every field of each record."""
+
+    def __init__(self, path: Path, own_columns: Iterable[str] = ()) -> None:
+        self.path, self.is_csv = path, path.suffix.lower() == ".csv"
+        self.count = 0
+        self._headings = _csv_headings(own_columns)
+        self._columns = (*FIELDS, *self._headings.values())
+        self._whole_bytes = 0
+        self._file: IO[bytes] | None = None
+        self._replaced: list[tuple[int, int]] = []
+        """The index and the size of each record in `_replacements`."""
+        self._replacements: IO[bytes] | None = None
+
     def rows(self) -> Iterator[dict[str, Any]]:
-        """The whole records. One that a kill cut short is dropped when writing goes on."""
+        """Yields the whole records. One that a kill cut short is dropped when writing goes on."""
         allow_long_cells()
-        with self.path.open("rb") as file:
-            if self._is_csv:
-                header = file.readline()
-                if columns := _columns_of(header):
-                    self._columns, self._whole_bytes = columns, len(header)
-                elif not _csv_header(self._columns).startswith(header.removesuffix(b"\r")):
-                    raise self._foreign(1)
-            pending, quotes, records = b"", 0, 0
-            for line in file:
-                pending, quotes = pending + line, quotes + line.count(b'"')
-                if line.endswith(b"\n") and not (self._is_csv and quotes % 2):
-                    records += 1
-                    yield self._parse(pending, records)
-                    self._whole_bytes += len(pending)
-                    pending = b""
-            in_csv = f'"{records}",' if self._columns[0] == "index" else '"'
-            beginning = (in_csv if self._is_csv else f'{{"index": {records},').encode()
-            if not beginning.startswith(pending[: len(beginning)]):
-                raise self._foreign(records + 1)
+        for number, data in enumerate(self._raw_records(), 1):
+            try:
+                if self.is_csv:
+                    cells = next(csv.reader(io.StringIO(data.decode(), newline="")))
+                    yield dict(zip(self._columns, cells, strict=True))
+                else:
+                    yield dict(json.loads(data))
+            except (ValueError, TypeError, csv.Error) as error:
+                raise self.foreign(number) from error
 
     def write(self, record: BatchRecord) -> None:
-        fields = record.to_dict()
-        if self._is_csv:
-            fields |= {heading: record.columns.get(name) for name, heading in self._headings.items()}
-            line = _csv_line(map(fields.get, self._columns))
-        else:
-            line = (json.dumps(fields, ensure_ascii=False).translate(_LINE_BREAKS) + "\n").encode(errors="replace")
-        try:
-            # Opened only now, so that a model that fails to load costs no existing file.
-            if self._file is None:
-                self._file = self.path.open("ab")
-                self._file.truncate(self._whole_bytes)
-                line = _csv_header(self._columns) + line if self._is_csv and not self._whole_bytes else line
-            self._file.write(line)
-            self._file.flush()
-        except OSError as error:
-            raise StorageError(f"Cannot write {self.path}: {error.strerror}. Put that right, then resume.") from error
+        line = self._line(record)
+        if record.index < self.count:
+            self._replacements = self._replacements or tempfile.TemporaryFile(dir=self.path.parent)  # noqa: SIM115
+            self._replacements.write(line)
+            self._replaced.append((record.index, len(line)))
+            return
+        if self._file is None:  # opened only now, so that a model that fails to load costs no existing file
+            self._file = self.path.open("ab")
+            self._file.truncate(self._whole_bytes)
+            line = self._header() + line if not self._whole_bytes else line
+        self._file.write(line)
+        self._file.flush()
+        self.count += 1
 
     def close(self) -> None:
         if self._file:
-            try:
-                self._file.close()
-            except OSError:  # each record was flushed, or its failure reported
-                log.info("Closing %s failed", self.path, exc_info=True)
+            self._file.close()
+        if replacements := self._replacements:
+            self._replacements = None
+            with closing(replacements):
+                _replace(self.path, lambda merged: self._merge(replacements, merged))
 
-    def _parse(self, data: bytes, number: int) -> dict[str, Any]:
-        try:
-            if not self._is_csv:
-                return dict(json.loads(data))
-            return dict(zip(self._columns, next(csv.reader(io.StringIO(data.decode(), newline=""))), strict=True))
-        except (ValueError, TypeError, csv.Error) as error:
-            raise self._foreign(number) from error
-
-    def _foreign(self, number: int) -> InputError:
+    def foreign(self, number: int) -> InputError:
         return InputError(
             f"{self.path}, record {number}: this is not as Tokenpace wrote it, so it cannot be resumed. "
             "Choose another output file."
         )
 
+    def _merge(self, replacements: IO[bytes], merged: Path) -> None:
+        sizes = dict(self._replaced)
+        replacements.seek(0)
+        with merged.open("wb") as file:
+            file.write(self._header())
+            for index, data in enumerate(self._raw_records()):
+                file.write(replacements.read(sizes[index]) if index in sizes else data)
 
-def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole records of a results file, which a batch may still be writing. A CSV's values are all text."""
-    return OutputFile(path).rows()
+    def _raw_records(self) -> Iterator[bytes]:
+        self.count = self._whole_bytes = 0
+        with self.path.open("rb") as file:
+            if self.is_csv:
+                header = file.readline()
+                if columns := _columns_of(header):
+                    self._columns, self._whole_bytes = columns, len(header)
+                elif not self._header().startswith(header.removesuffix(b"\r")):
+                    raise self.foreign(1)
+            pending, quotes = b"", 0
+            for line in file:
+                pending, quotes = pending + line, quotes + line.count(b'"')
+                if line.endswith(b"\n") and not (self.is_csv and quotes % 2):
+                    yield pending
+                    self.count, self._whole_bytes, pending = self.count + 1, self._whole_bytes + len(pending), b""
+            in_csv = f'"{self.count}",' if self._columns[0] == "index" else '"'
+            beginning = (in_csv if self.is_csv else f'{{"index": {self.count},').encode()
+            if not beginning.startswith(pending[: len(beginning)]):
+                raise self.foreign(self.count + 1)
+
+    def _header(self) -> bytes:
+        return _csv_header(self._columns) if self.is_csv else b""
+
+    def _line(self, record: BatchRecord) -> bytes:
+        fields = record.to_dict()
+        if self.is_csv:
+            own = {heading: record.columns.get(name) for name, heading in self._headings.items()}
+            # A file with fewer of our fields has the input's columns of those names under their own.
+            own |= {name: cell for name, cell in record.columns.items() if f"input_{name}" not in self._columns}
+            return _csv_line(map((fields | own).get, self._columns))
+        if types := column_types(fields["columns"]):
+            fields["column_types"] = types
+        line = json.dumps(fields, ensure_ascii=False, default=str).translate(_LINE_BREAKS)
+        return (line + "\n").encode(errors="replace")
+
+
+def _is_table(batch: Batch) -> bool:
+    return batch.brief or bool(batch.output and batch.output.suffix.lower() == ".xlsx")
+
+
+def _records_beside(table: Path) -> Path:
+    return table.with_name(f"{table.name}.jsonl")
+
+
+def _holds_records(path: Path) -> bool:
+    """Says whether a file is a CSV with the fields that resuming needs, as a stored brief one may be."""
+    if path.suffix.lower() != ".csv" or not path.exists():
+        return False
+    with path.open("rb") as file:
+        return _columns_of(file.readline()) is not None
+
+
+def _csv_line(values: Iterable[Any]) -> bytes:
+    buffer = io.StringIO()
+    csv.writer(buffer, quoting=csv.QUOTE_ALL).writerow(map(csv_cell, values))
+    return buffer.getvalue().encode(errors="replace")
+
+
+def _csv_header(columns: Sequence[str]) -> bytes:
+    return BYTE_ORDER_MARK.encode() + _csv_line(columns)
+
+
+def _columns_of(header: bytes) -> tuple[str, ...] | None:
+    """Returns the columns of a header that Tokenpace wrote. Runs gain fields, and a resumed file keeps its own."""
+    quoted = re.findall(r'"((?:[^"]|"")*)"', header.decode(errors="replace"))
+    columns = tuple(name.replace('""', '"') for name in quoted)
+    return columns if set(columns) >= _FOR_RESUMING and header == _csv_header(columns) else None
+
+
+def _csv_headings(names: Iterable[str]) -> dict[str, str]:
+    """Gives each of the input's columns a heading on one line that no field of a record has."""
+    headings: dict[str, str] = {}
+    for name in names:
+        heading = csv_cell(" ".join(name.encode(errors="replace").decode().split()))
+        while heading in FIELDS or heading in headings.values():
+            heading = f"input_{heading}"
+        headings[name] = heading
+    return headings
+
+
+def _replace(path: Path, write: Callable[[Path], None]) -> None:
+    """Has a file written under another name and then moved into place, so that a kill leaves no half of it."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        write(partial)
+        flush_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _storing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}. Put that right, then resume.") from error

@@ -1,4 +1,4 @@
-"""One line of a batch's output."""
+"""The record that a batch writes for each result."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ FIELDS = (*OWN_FIELDS, *(name for name in Run.model_fields if name not in (*OWN_
 
 @dataclass(frozen=True)
 class BatchRecord:
+    """One result of a batch. `run` is None if the row was refused, and `problem` then says why."""
+
     index: int
     line: int | None
     context: str
@@ -24,9 +26,9 @@ class BatchRecord:
     row_id: Any = None
     expected: Any = None
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """The input row's own columns, less its messages."""
+    """The input row's own columns, apart from its messages."""
     earlier: tuple[tuple[str, Run], ...] = ()
-    """Of a row with several turns, what was asked and answered before the last."""
+    """The prompt and the run of each earlier turn, if the row has several."""
 
     @property
     def text(self) -> str:
@@ -35,6 +37,10 @@ class BatchRecord:
     @property
     def length(self) -> int:
         return sum(run.completion_tokens for _, run in self._exchanges)
+
+    @property
+    def confidence(self) -> float | None:
+        return getattr(self.run, "confidence", None)
 
     @property
     def finished(self) -> bool:

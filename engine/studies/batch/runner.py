@@ -231,9 +231,9 @@ class BatchRunner:
         except Timeout as error:
             raise InputError(f"Another batch is writing {path}. Wait for it, or name another file.") from error
         check_output(self._batch)  # again, now that no other batch can create it
-        output = OutputFile(path, self._contents, self._batch.brief)
+        output = OutputFile(self._batch, self._contents)
         stack.callback(output.close)
-        if self._batch.resume and path.exists():
+        if self._batch.resume:
             self._skip_written(output, todo)
         return output
 

@@ -43,7 +43,7 @@ class Batch(Validated):
     tokenizer: Text | None = None
     settings: Settings = Field(default_factory=Settings)
     brief: bool = False
-    """A CSV for people: the input's own columns, then the reply, and none of the run's details."""
+    """Writes a CSV as a workbook is written: the input's own columns, then the reply, and no details of the run."""
 
     @field_validator("concurrency", mode="before")
     @classmethod
@@ -62,8 +62,8 @@ class Batch(Validated):
             raise ValueError("Name the output file to resume")
         if self.chat and self.raw:
             raise ValueError("Choose either raw text or chat")
-        if self.brief and not (self.output and self.output.suffix.lower() == ".csv"):
-            raise ValueError("Brief results are a table: end the output's name in .csv")
+        if self.brief and not (self.output and self.output.suffix.lower() in (".csv", ".xlsx")):
+            raise ValueError("Brief results are a table: end the output's name in .csv or .xlsx")
         if (self.format and self.file is None) or (self.column and self.unconditional):
             raise ValueError("A format or a column needs a file. Give one, or leave that out")
         if self.chat is True and self.unconditional:

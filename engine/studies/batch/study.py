@@ -31,7 +31,7 @@ def _prepare(batch: Batch, context: StudyContext[BatchResult]) -> Work:
     context.publish(context.earlier or _copy(result))
 
     def work() -> None:
-        if context.earlier and batch.resume and batch.output and batch.output.exists():
+        if context.earlier and batch.resume and batch.output:
             _catch_up_with(batch.output, context)
         try:
             for event in runner:

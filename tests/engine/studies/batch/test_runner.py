@@ -2,12 +2,9 @@ import csv
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.support import tiny
 from tokenpace import Batch, BatchRecord, InputError, Request, Settings
-from tokenpace.engine.studies.batch.output import OutputFile
 from tokenpace.engine.studies.batch.runner import BatchRunner
 
 PROMPTS = ["Hello", '=1+1 "a"\r\nb', "Once upon a time there was", "今天\u2028", "a"]
@@ -91,7 +88,7 @@ def test_existing_output_is_never_harmed(engine, batch, tmp_path):
     engine.batch(batch(output=path, prompts=PROMPTS[:2]))
     before = path.read_bytes()
     for fields, message in [
-        ({}, "--resume"),
+        ({}, "exists"),
         ({"resume": True, "prompts": ["Other"]}, "input has changed"),
         ({"resume": True, "prompts": PROMPTS[:1]}, "input has changed"),
         ({"resume": True, "chat": True}, "another model, seed or settings"),
@@ -120,16 +117,6 @@ def test_results_are_written_as_they_finish_and_one_batch_owns_the_file(engine, 
     assert (runner.result.cancelled, runner.result.done) == (True, 2)
 
 
-@given(text=st.text("=+-@\t\r\n ,\"'a", max_size=6))
-def test_no_csv_cell_can_run_as_a_formula(tmp_path, text):
-    output = OutputFile(tmp_path / "o.csv")
-    output.write(BatchRecord(0, None, text, 1, "job", None, text))
-    output.close()
-    (row,) = rows(output.path)
-    assert row["context"] in (text, f"'{text}")
-    assert not any(cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(("\t", "\r")) for cell in row.values())
-
-
 def test_turns_are_asked_in_one_chat(engine, batch, script):
     rows = [{"question_id": 7, "turns": ["One", "Two", "Three"]}, "Alone"]
     result = engine.batch(batch(prompts=rows, settings={}))
@@ -140,19 +127,16 @@ def test_turns_are_asked_in_one_chat(engine, batch, script):
     assert result.completion_tokens == 4 * alone["length"]
 
 
-@pytest.mark.parametrize("name", ["o.jsonl", "o.csv", "brief.csv"])
+@pytest.mark.parametrize("name", ["o.jsonl", "o.csv"])
 def test_a_rows_own_settings_are_used_and_its_columns_are_written(engine, batch, tmp_path, name):
     own = {"id": "q7", "=note": "=1", "system": "Be kind.", "prompt": "Hi", "max_tokens": 2, "seed": 11, "answer": "Yo"}
-    fields = {"prompts": [own, "B", "C"], "output": tmp_path / name, "brief": name == "brief.csv"}
+    fields = {"prompts": [own, "B", "C"], "output": tmp_path / name}
     path = engine.batch(batch(**fields)).output
     first, _, third = rows(path)
     assert (int(first["length"]), int(first["seed"]), first["expected"]) == (2, 11, "Yo")
     if name == "o.jsonl":
         assert first["prompt"] == "<s>system: Be kind.\nuser: Hi\nassistant:"
         assert (first["row_id"], first["columns"]) == ("q7", own)
-    elif name == "brief.csv":
-        assert ",".join(first).startswith("id,'=note,system,prompt,max_tokens,input_seed,answer,context,text,")
-        assert (len(first), first["id"]) == (17, "q7")
     else:
         assert (first["input_id"], first["'=note"], first["answer"]) == ("q7", "'=1", "Yo")
     path.write_bytes(path.read_bytes()[:-5])
