@@ -5,6 +5,8 @@ import contextlib
 
 from playwright.sync_api import Error, expect
 
+WIDE, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 720}
+
 
 class Visitor:
     def __init__(self, browser, url, **options):
@@ -105,3 +107,36 @@ class Visitor:
 
     def text(self, text):
         return self.page.get_by_text(text).locator("visible=true").first
+
+
+class Stage:
+    """A server on scripted models, and a page that stays loaded from test to test. Its forms keep what was typed."""
+
+    def __init__(self, browser, engine, scripts, url):
+        self.engine, self.scripts, self.script, self.url = engine, scripts, scripts["fp32"], url
+        self._browser, self._visitor = browser, None
+
+    def open(self, address="#chat"):
+        if self._visitor is None:
+            self._visitor = Visitor(self._browser, f"{self.url}/{address}", viewport=WIDE)
+        else:
+            self._visitor.page.evaluate("address => { location.hash = address }", address)
+        return self._visitor
+
+    def reset(self):
+        engine = self.engine
+        for script in self.scripts.values():
+            script.reply, script.before_step = "Hello world.", lambda position: None
+        for status in engine.studies.list():
+            engine.studies.delete(status.id)
+        for chat in engine.conversations.list():
+            engine.conversations.delete(chat.id)
+        engine.history.delete(engine.history.ids())
+        if self._visitor:
+            self._visitor.page.set_viewport_size(WIDE)
+            faults, self._visitor.faults[:] = list(self._visitor.faults), []
+            assert faults == [], "the page raised an error, or fetched from elsewhere"
+
+    def close(self):
+        if self._visitor:
+            self._visitor.page.context.close()

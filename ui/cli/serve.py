@@ -1,5 +1,6 @@
 """`tokenpace serve`"""
 
+import gc
 import re
 import sys
 from typing import Annotated
@@ -10,7 +11,6 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.target import Target
 from tokenpace.ui.cli.options import EngineOptions, with_groups
 from tokenpace.ui.cli.output import say
-from tokenpace.ui.web.gradio_compat import imports
 
 
 @with_groups
@@ -40,8 +40,10 @@ def serve(
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
         raise InputError("The API key must be ASCII letters, digits or signs, with no spaces, and not empty.")
     targets = [Target.parse(text) for text in model or []]
-    with imports.quickly():
-        from tokenpace.ui.server.app import run_server
+    gc.disable()  # what these imports make lasts as long as the process, so collecting would only slow the start
+    from tokenpace.ui.server.app import run_server
 
+    gc.freeze()
+    gc.enable()
     with options.open() as engine:
         run_server(engine, targets, host, port, not no_browser and sys.stderr.isatty(), say, api_key, public)

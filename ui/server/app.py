@@ -9,12 +9,9 @@ import socket
 import threading
 import webbrowser
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 
-import gradio as gr
 import uvicorn
 from fastapi import FastAPI
-from starlette.responses import PlainTextResponse
 
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import TokenpaceError
@@ -25,17 +22,13 @@ from tokenpace.ui.api.routes import add_api
 from tokenpace.ui.server.gate import Access, Gate
 from tokenpace.ui.server.login import Login
 from tokenpace.ui.server.stopping import StoppingServer
-from tokenpace.ui.web.gradio_compat import building, leftovers
-from tokenpace.ui.web.gradio_compat.routes import upload_folder
-from tokenpace.ui.web.page import build_page
+from tokenpace.ui.web.gradio_compat import leftovers
+from tokenpace.ui.web.page import mount_page
 from tokenpace.ui.web.site import Site
-from tokenpace.ui.web.tabs.batch.download import add_download_route
-from tokenpace.ui.web.theme import THEME
 
 FIRST_PAINT_S = 3  # how long the models wait for a page, whose drawing their loading would slow
 _OPEN_TO_ALL = "Warning: there is no login. Anyone who can reach this address can read chats and manage models."
 _PUBLIC = "Public mode: visitors are kept apart, within limits, and manage no models. --private gives them everything."
-_STATIC = Path(__file__).parents[1] / "web/static"
 
 
 def create_app(
@@ -47,39 +40,10 @@ def create_app(
 ) -> FastAPI:
     app, engine, policy = FastAPI(openapi_url=None), site.operator, site.policy
     metrics = add_api(app, engine, site.served, api_key is not None, policy)
-    page = _add_page(app, site) if with_page else None
+    page = mount_page(app, site) if with_page else None
     login = Login(site.hosting.users, engine.logins) if site.hosting.users else None
     app.add_middleware(Gate, site, Access(api_key, hosts, login), metrics, page)
     return app
-
-
-def _add_page(app: FastAPI, site: Site) -> gr.Blocks:
-    @app.get("/tokenpace/status", response_class=PlainTextResponse)
-    async def status() -> str:
-        """For static/head/connection.js. It differs after a restart."""
-        return str(page.app_id)
-
-    site.live.add_route(app)
-    add_download_route(app, site)
-    # Gradio's folders can lie inside the data folder. The gate still serves nothing but what is in its cache.
-    holds_downloads = any(folder.resolve().is_relative_to(site.home) for folder in (site.scratch, upload_folder()))
-    page = building.mount(
-        app,
-        lambda: build_page(site),
-        scripts=sorted(_STATIC.glob("head/*.js")),
-        theme=THEME,
-        css_paths=sorted(_STATIC.glob("*.css")),
-        favicon_path=str(_STATIC / "icon.svg"),
-        footer_links=[],
-        max_file_size=site.hosting.limits.upload_bytes if site.public else None,
-        blocked_paths=[] if holds_downloads else [str(site.home)],
-        show_error=not site.public,
-        enable_monitoring=False,
-        mcp_server=False,
-        ssr_mode=False,
-        run_history=False,
-    )
-    return page
 
 
 def run_server(

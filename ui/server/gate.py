@@ -24,7 +24,6 @@ from tokenpace.ui.server.body_limit import at_most
 from tokenpace.ui.server.login import FAILURES_PER_MINUTE, Login
 from tokenpace.ui.web.gradio_compat import leftovers
 from tokenpace.ui.web.gradio_compat import routes as gradio_routes
-from tokenpace.ui.web.gradio_compat.sessions import rename_session
 from tokenpace.ui.web.site import Site
 
 log = logging.getLogger(__name__)
@@ -200,7 +199,7 @@ class Gate:
             caller = replace(caller, owner=caller.owner or callers.digest("session", named))
             return callers.digest(caller.owner, named)[:32]
 
-        scope, receive = await rename_session(scope, receive, own_session, self._page if policy else None)
+        scope, receive = await gradio_routes.rename_session(scope, receive, own_session, self._page if policy else None)
         return scope, receive, caller
 
     def _with_headers(self, request: HTTPConnection, send: Send) -> Send:

@@ -1,10 +1,13 @@
-"""The page: a slim header and its tabs."""
+"""The page: its theme, its header, its tabs, and the routes that it adds to the server."""
 
 import gradio as gr
+from fastapi import FastAPI, Request
 
-from tokenpace.ui.web.gradio_compat import idling
+from tokenpace.ui.web.gradio_compat import building
+from tokenpace.ui.web.gradio_compat.routes import upload_folder
 from tokenpace.ui.web.recent import MAX_SESSIONS
 from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.tabs.batch.download import add_download_route
 from tokenpace.ui.web.tabs.batch.tab import BatchTab
 from tokenpace.ui.web.tabs.chat.tab import ChatTab
 from tokenpace.ui.web.tabs.compare.tab import CompareTab
@@ -26,9 +29,78 @@ TABS = {
     "Models": ModelsTab,
 }
 PRIVATE_TABS = ("Models",)
+# Gradio's default fonts come from Google, which would break offline use and tell it of each visit.
+_THEME = gr.themes.Default(
+    primary_hue="teal",
+    neutral_hue="slate",
+    radius_size="md",
+    font=["system-ui", "sans-serif"],
+    font_mono=["ui-monospace", "Menlo", "Consolas", "monospace"],
+).set(
+    background_fill_primary_dark="#0f141c",
+    body_background_fill_dark="#0f141c",
+    block_background_fill_dark="#151c27",
+    input_background_fill_dark="#0f141c",
+    block_info_text_color="*neutral_500",
+    block_info_text_color_dark="*neutral_400",
+    block_title_text_color="*body_text_color",
+    block_title_text_color_dark="*body_text_color",
+    block_title_text_weight="550",
+    block_radius="10px",
+    input_radius="8px",
+    input_shadow="none",
+    checkbox_border_color="*neutral_400",
+    checkbox_border_color_dark="*neutral_400",
+    color_accent="*primary_600",
+    button_border_width="1px",
+    button_large_radius="8px",
+    button_medium_radius="8px",
+    button_large_text_size="*text_md",
+    button_primary_background_fill="*primary_700",
+    button_primary_background_fill_dark="*primary_700",
+    button_primary_border_color="*primary_700",
+    button_primary_border_color_dark="*primary_700",
+    button_secondary_background_fill="*background_fill_primary",
+    button_secondary_background_fill_dark="*block_background_fill",
+    button_secondary_background_fill_hover="*neutral_100",
+    button_secondary_border_color="*neutral_300",
+    button_secondary_border_color_dark="*neutral_700",
+    layout_gap="12px",
+)
 
 
-def build_page(site: Site) -> gr.Blocks:
+def mount_page(app: FastAPI, site: Site) -> gr.Blocks:
+    """Adds the page and its own routes to the app."""
+
+    @app.get("/tokenpace/status")
+    async def status(request: Request) -> dict[str, str]:
+        """Tells static/head/connection.js whether the server has restarted, or another person has logged in."""
+        return {"server": str(page.app_id), "user": request.state.caller.name or ""}
+
+    site.live.add_route(app)
+    add_download_route(app, site)
+    # Gradio's folders can lie inside the data folder. The gate still serves nothing but what is in its cache.
+    holds_downloads = any(folder.resolve().is_relative_to(site.home) for folder in (site.scratch, upload_folder()))
+    page = building.mount(
+        app,
+        lambda: _build_page(site),
+        scripts=sorted(markup.STATIC.glob("head/*.js")),
+        theme=_THEME,
+        css_paths=sorted(markup.STATIC.glob("*.css")),
+        favicon_path=str(markup.STATIC / "icon.svg"),
+        footer_links=[],
+        max_file_size=site.hosting.limits.upload_bytes if site.public else None,
+        blocked_paths=[] if holds_downloads else [str(site.home)],
+        show_error=not site.public,
+        enable_monitoring=False,
+        mcp_server=False,
+        ssr_mode=False,
+        run_history=False,
+    )
+    return page
+
+
+def _build_page(site: Site) -> gr.Blocks:
     kept_files = (600, 3600) if site.public else (3600, 86400)  # how often to look, and the age, in seconds
     with gr.Blocks(title="Tokenpace", analytics_enabled=False, delete_cache=kept_files) as page:
         heading = f"<h1>{markup.script('icon.svg')}<span>Tokenpace</span></h1>"
@@ -44,7 +116,6 @@ def build_page(site: Site) -> gr.Blocks:
                     site.tabs[title] = build(site, page, tab)
                     keep_form(page, tab)
         site.tabs["Chat"].ended.then(notices.refresh, None, notices.outputs, **QUIET)
-        page.load(None, js=idling.SCRIPT)
     if site.public:
         page.state_session_capacity = MAX_SESSIONS  # each holds a copy of the page's description
         page.max_threads = 40 + 2 * site.hosting.limits.queue_length  # a handler that waits for the engine holds one

@@ -1,12 +1,15 @@
+import contextlib
 import os
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.browser import Visitor
+from tests.support import tiny
+from tests.support.browser import Stage, Visitor
 from tests.support.page import serving
-from tokenpace import Target
+from tests.support.scripted import Script, use_backend
+from tokenpace import Engine, Target
 from tokenpace.ui.web.site import Site
 
 expect.set_options(timeout=30_000)
@@ -52,3 +55,26 @@ def targets(roomy_llama):
 def url(engine, targets):
     with serving(Site(engine, targets)) as url:
         yield url
+
+
+@pytest.fixture(scope="module")
+def stage_targets(roomy_llama):
+    """The targets that a module's shared server starts with."""
+    return [Target(str(roomy_llama), "cpu", precision) for precision in ("fp32", "bf16")]
+
+
+@pytest.fixture(scope="module")
+def shared_stage(browser, stage_targets, tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        scripts = {precision: Script(tiny.byte_level_bpe()) for precision in ("fp32", "bf16", "fp16")}
+        use_backend(stack.enter_context(pytest.MonkeyPatch.context()), lambda files: scripts[files.target.precision])
+        engine = stack.enter_context(Engine(tmp_path_factory.mktemp("stage")))
+        url = stack.enter_context(serving(Site(engine, stage_targets)))
+        yield stack.enter_context(contextlib.closing(Stage(browser, engine, scripts, url)))
+
+
+@pytest.fixture
+def stage(shared_stage):
+    """One server and one loaded page for a whole module, since each takes seconds. A test finds the database empty."""
+    yield shared_stage
+    shared_stage.reset()

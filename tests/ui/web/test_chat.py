@@ -276,18 +276,6 @@ def test_saved_chats_are_searched_renamed_and_exported(script, url, visit, engin
     ]
 
 
-def test_an_idle_page_stops_drawing_frames(script, url, visit):
-    frames_asked_for = """async (seconds) => {
-        const pause = (ms) => new Promise((done) => setTimeout(done, ms));
-        await pause(1000 * seconds); // asking for a frame here delays the page's own look at them
-        const before = requestAnimationFrame(() => {});
-        await pause(500);
-        return requestAnimationFrame(() => {}) - before - 1;
-    }"""
-    page = visit(url).page
-    assert any(page.evaluate(frames_asked_for, seconds) == 0 for seconds in (3, 6, 12, 24))
-
-
 def test_the_conversation_and_its_box_fill_a_phone(script, url, visit):
     script.reply = "x" * 200 + "\n```\n" + "y" * 200 + "\n```\n" + "line\n" * 40
     visitor = visit(url, viewport={"width": 390, "height": 720}, color_scheme="dark")

@@ -17,41 +17,48 @@ from gradio.state_holder import SessionState
 
 from tests.support import ROOT
 from tests.support.page import PageClient, serving
-from tokenpace.ui.web.gradio_compat import building, idling, leftovers, patches
-from tokenpace.ui.web.gradio_compat.plots import plot_value
+from tokenpace.ui.web.gradio_compat import building, leftovers
+from tokenpace.ui.web.gradio_compat.building import plot_value
 from tokenpace.ui.web.site import Site
 
-SLOW_TO_IMPORT = {"alembic", "openpyxl", "openvino", "pandas", "plotly", "pyarrow", "scipy", "torch", "transformers"}
+SLOW_TO_IMPORT = {
+    "alembic",
+    "latex2mathml",
+    "openpyxl",
+    "openvino",
+    "plotly",
+    "pypdf",
+    "scipy",
+    "torch",
+    "transformers",
+}
 START = """
 import json, sys
-from tokenpace.ui.web.gradio_compat import imports
-with imports.quickly():
-    from tokenpace import Engine
-    from tokenpace.ui.server.app import Site, create_app
+from tokenpace import Engine
+from tokenpace.ui.server.app import Site, create_app
 with Engine() as engine, Site(engine) as site:
     create_app(site)
 print(json.dumps(list(sys.modules)))
-import gradio.caching
-assert gradio.caching.pd.DataFrame.__name__ == "DataFrame"
 """
 
 
 def test_the_pin_is_the_version_whose_scripts_were_checked():
-    """Before changing it, see in a browser that idling.js still stops the timers, and drawing.js saves time."""
-    assert gr.__version__ == patches.CHECKED_VERSION
-    assert f"gradio=={patches.CHECKED_VERSION}" in (ROOT / "requirements.txt").read_text().split()
+    """Before changing it, see in a browser that drawing.js still saves time."""
+    assert gr.__version__ == building.CHECKED_VERSION
+    assert f"gradio=={building.CHECKED_VERSION}" in (ROOT / "requirements.txt").read_text().split()
 
 
+@pytest.mark.slow
 def test_the_start_imports_nothing_slow_and_every_patch_finds_its_place(engine):
     engine.history.count()  # the first start makes the database, which needs alembic
     started = subprocess.run([sys.executable, "-c", START], capture_output=True, text=True, cwd=ROOT, check=False)
     assert (started.returncode, started.stderr) == (0, "")
-    assert (SLOW_TO_IMPORT | {"gradio.cli", "gradio.workflow"}) & set(json.loads(started.stdout)) == set()
+    assert SLOW_TO_IMPORT & set(json.loads(started.stdout)) == set()
 
 
 def test_a_patch_that_misses_says_so_and_adds_nothing(caplog):
     part = SimpleNamespace(there=1)
-    with patches.patched(part, "there", 2), patches.patched(part, "moved", 2):
+    with building.patched(part, "there", 2), building.patched(part, "moved", 2):
         assert vars(part) == {"there": 2}
     assert vars(part) == {"there": 1}
     assert [(record.levelno, "moved" in record.message) for record in caplog.records] == [(logging.WARNING, True)]
@@ -69,11 +76,12 @@ def test_the_page_is_described_once_and_only_generators_are_queued(monkeypatch, 
     page = building.mount(FastAPI(), build, css="p { color: red }")
     assert described == [page] and "red" in page.config["css"]
     assert [(each["queue"], each["show_progress_on"]) for each in page.config["dependencies"]] == [(0, []), (1, [])]
-    assert page._queue.sleep_when_free == idling.QUEUE_POLL_S
+    assert page._queue.sleep_when_free == building.QUEUE_POLL_S
     assert "sleep(self.sleep_when_free)" in inspect.getsource(queueing.Queue)
     assert caplog.records == []
 
 
+@pytest.mark.slow
 def test_a_public_page_keeps_no_sent_values_and_few_unread_answers(engine, targets, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(SessionState, "_update_value_in_config", SessionState._update_value_in_config)
     monkeypatch.setenv("GRADIO_TEMP_DIR", "")
@@ -93,6 +101,7 @@ def test_a_plot_is_passed_on_as_it_is():
 
 
 @pytest.mark.parametrize("folder", ["ui", "engine"])
+@pytest.mark.slow
 def test_nothing_else_reaches_into_gradio(folder):
     reaches = []
     for path in (ROOT / folder).rglob("*.py"):

@@ -1,4 +1,4 @@
-"""What Gradio would keep for ever, on a server where strangers decide how much there is."""
+"""Limits the files, values and answers that Gradio would keep for ever on a public server."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ import gradio as gr
 from gradio.state_holder import SessionState
 
 from tokenpace.engine.hosting.limits import Busy
-from tokenpace.ui.web.gradio_compat.patches import patch
+from tokenpace.ui.web.gradio_compat.building import patch
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ FILE_AGE_S, SWEEP_EVERY_S = 3600, 600
 
 
 def keep_less(cache: Path) -> None:
-    """For the whole process, before the page is built. Gradio's default folder is shared, so it cannot be swept."""
+    """Gives Gradio a folder that can be swept, since its default is shared. Call it before the page is built."""
     cache.mkdir()
     os.environ["GRADIO_TEMP_DIR"] = str(cache.resolve())
     # Each session would hold whatever was sent for each box, for deep links, which are closed.
@@ -26,7 +26,7 @@ def keep_less(cache: Path) -> None:
 
 
 def sweep(cache: Path) -> None:
-    """Gradio's own clearing misses broken uploads and folders."""
+    """Deletes old uploads. Gradio's own clearing misses broken ones, and folders."""
     oldest = time.time() - FILE_AGE_S
     for path in sorted(cache.rglob("*"), reverse=True):
         try:
@@ -37,7 +37,7 @@ def sweep(cache: Path) -> None:
 
 
 def limit_unread(page: gr.Blocks, session: str) -> None:
-    """Gradio keeps each answer until it is read, and a note of each session for ever."""
+    """Refuses a session that has too many unread answers, since Gradio keeps each until it is read."""
     queue = page._queue
     for forgotten in queue.pending_event_ids_session.keys() - queue.pending_messages_per_session.keys():
         del queue.pending_event_ids_session[forgotten]

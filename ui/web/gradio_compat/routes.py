@@ -1,23 +1,30 @@
-"""The few of Gradio's routes that the page uses. The rest, such as its proxy, are closed."""
+"""Opens the few of Gradio's routes that the page uses, and ties each of its sessions to an owner."""
 
 import json
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+import gradio as gr
 from gradio.utils import get_upload_folder
 from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
-from starlette.types import Scope
+from starlette.requests import Request
+from starlette.types import Message, Receive, Scope
+
+from tokenpace.ui.web.gradio_compat import leftovers
 
 log = logging.getLogger(__name__)
 
 PREFIX = "/gradio_api"
 STATIC = re.compile(r"/(assets/|static/|svelte/|favicon\.ico$|manifest\.json$)")
 UPLOAD = "/gradio_api/upload"
+READ_FILE = "/tokenpace/read-file"
+"""The one route of the page's own that takes a POST."""
 JOIN = "/gradio_api/queue/join"
 _CALL = re.compile(rf"{JOIN}|/gradio_api/run/\w+")
 _HEARTBEAT, _EVENTS, _FILE = "/gradio_api/heartbeat/", "/gradio_api/queue/data", "/gradio_api/file="
@@ -36,7 +43,7 @@ def is_call(scope: Scope) -> bool:
 def check_route(scope: Scope) -> None:
     path = scope["path"]
     if scope["method"] not in ("GET", "HEAD"):
-        allowed = is_call(scope) or path == UPLOAD
+        allowed = is_call(scope) or path in (UPLOAD, READ_FILE)
     elif path.startswith(_FILE):  # Gradio would also fetch a URL given here
         allowed = is_cached(path.removeprefix(_FILE))
     elif path.startswith(PREFIX):
@@ -47,7 +54,28 @@ def check_route(scope: Scope) -> None:
         raise HTTPException(403, "The page does not use this route or file.")
 
 
-def read_call(body: bytes) -> dict[str, Any]:
+async def rename_session(
+    scope: Scope, receive: Receive, rename: Callable[[str], str], bounded: gr.Blocks | None
+) -> tuple[Scope, Receive]:
+    """Returns the request with its session renamed. If the page is given as `bounded`, its queue is limited too."""
+    if not is_call(scope):
+        named = _session_in(scope)
+        return scope if named is None else _with_session(scope, rename(named)), receive
+    call = _read_call(await Request(scope, receive).body())
+    call["session_hash"] = rename(call["session_hash"])
+    if bounded and scope["path"] == JOIN:
+        if not any(listener.queue and number == call.get("fn_index") for number, listener in bounded.fns.items()):
+            raise HTTPException(403, "The page does not queue this call.")
+        leftovers.limit_unread(bounded, call["session_hash"])
+    unread = [{"type": "http.request", "body": json.dumps(call).encode()}]
+
+    async def again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return scope, again
+
+
+def _read_call(body: bytes) -> dict[str, Any]:
     try:
         call = json.loads(body)
     except (ValueError, RecursionError):
@@ -63,20 +91,20 @@ def read_call(body: bytes) -> dict[str, Any]:
     return {name: call[name] for name in _CALL_FIELDS if name in call}
 
 
-def session_in(scope: Scope) -> str | None:
+def _session_in(scope: Scope) -> str | None:
     if scope["path"].startswith(_HEARTBEAT):
         return scope["path"].removeprefix(_HEARTBEAT)
     return QueryParams(scope["query_string"]).get("session_hash", "") if scope["path"] == _EVENTS else None
 
 
-def with_session(scope: Scope, session: str) -> Scope:
+def _with_session(scope: Scope, session: str) -> Scope:
     if scope["path"] == _EVENTS:
         return {**scope, "query_string": urlencode({"session_hash": session}).encode()}
     return {**scope, "path": _HEARTBEAT + session, "raw_path": (_HEARTBEAT + session).encode()}
 
 
 def is_cached(path: object) -> bool:
-    """Uploads and downloads lie there, each under a hash of its content."""
+    """Returns whether the path is a file in Gradio's folder of uploads and downloads."""
     if not isinstance(path, str) or "\0" in path or not Path(path).is_absolute():
         return False
     folder = upload_folder()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenpace.engine.core.run import Run
-from tokenpace.ui.web.gradio_compat.plots import plot_value
+from tokenpace.ui.web.gradio_compat.building import plot_value
 
 # Plotly's own objects check every field, which takes longer than working the figures out. The tests check these.
 Spec = dict[str, Any]

@@ -7,7 +7,7 @@ from typing import Any
 
 import gradio as gr
 
-from tokenpace.ui.web.gradio_compat.components import inputs_of
+from tokenpace.ui.web.gradio_compat.building import inputs_of
 from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.markup import QUIET
 

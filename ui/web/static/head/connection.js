@@ -33,7 +33,7 @@
     const options = { cache: "no-store", signal: AbortSignal.timeout(10000) };
     const answer = await plainFetch("tokenpace/status", options).catch(() => null);
     asking = false;
-    if (answer?.ok && (await answer.text()) !== String(window.gradio_config.app_id)) {
+    if (answer?.ok && (await answer.json()).server !== String(window.gradio_config.app_id)) {
       // A restarted server knows nothing of this page. The forms come back with the reload.
       return location.reload();
     }
