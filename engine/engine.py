@@ -57,6 +57,9 @@ from tokenpace.engine.studies.scope import Scope
 from tokenpace.engine.studies.studies import Studies
 from tokenpace.engine.studies.study import Study
 from tokenpace.engine.studies.supervisor import Supervisor
+from tokenpace.engine.tasks.encoders import EmbeddingRequest, Encoders
+from tokenpace.engine.tasks.server import TaskServer
+from tokenpace.engine.tasks.store import Tasks
 
 log = logging.getLogger(__name__)
 DEFAULT_BUDGET_SHARE = 0.8
@@ -90,6 +93,9 @@ class Engine:
         self._local = open_local_server(self.home, placer, self.presets, recorder)
         self.models = ModelManager(self._local, self._jobs)
         self.router = Router(self._local, self.home, endpoints or {})
+        self.tasks = Tasks(self.home, self.models)
+        self._encoders = Encoders(placer)
+        self.router.tasks = TaskServer(self.router, self.tasks, self._encoders)
         self.guide = ModelGuide(placer, self.history)
         self.session = recorder.session
         self.watchers = recorder.watchers
@@ -118,6 +124,10 @@ class Engine:
     def generate(self, request: Request) -> Run:
         with self.stream(request) as stream:
             return next(event.run for event in stream if isinstance(event, Finished))
+
+    def stream_embeddings(self, request: EmbeddingRequest) -> Stream:
+        """Yields Progress while the encoder is prepared, and then Embedded."""
+        return self._jobs.start(lambda job: job.emit(self._encoders.embed(job, request)))
 
     def batch(self, batch: Batch) -> BatchResult:
         """Runs to the end. Records go to the output file, or into the result if there is none."""
@@ -209,7 +219,7 @@ class Engine:
     def own_sampling(self, target: str) -> dict[str, Any]:
         """The model's generation_config.json, which fills in what a request leaves out. Empty if it is not known."""
         parsed = self.router.check(target)
-        return {} if parsed.remote else self.models.check(parsed.model).sampling
+        return {} if parsed.remote or parsed.task else self.models.check(parsed.model).sampling
 
     def check_target(self, target: str) -> Target:
         """Refuses a device that is neither one of this machine's kinds nor an endpoint. Looks nothing up."""
@@ -235,6 +245,7 @@ class Engine:
         self.stop()
         self._backlog.close()  # before the router, which waits for a load that is under way
         self.router.close()
+        self._encoders.close()
         self._database.close()
 
     def __enter__(self) -> Self:

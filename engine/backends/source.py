@@ -11,6 +11,7 @@ _WEIGHTS = (re.compile(r"model([-.]\w+)*\.safetensors"), re.compile(r"pytorch_mo
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32)\b")
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 ADAPTER_CONFIG = "adapter_config.json"
+ENCODER_MODULES, ENCODER_POOLING = "modules.json", "1_Pooling"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 
@@ -40,6 +41,11 @@ class Source:
     @property
     def adapter_files(self) -> list[str]:
         return [name for name in _ADAPTER_WEIGHTS if name in self.files][:1]
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether it is a sentence-transformers model, which gives vectors and writes no text."""
+        return ENCODER_MODULES in self.files
 
     @property
     def origins(self) -> tuple["Source", ...]:
@@ -105,7 +111,9 @@ class Source:
 
     def small_files(self, subfolder: str = "", with_code: bool = False) -> list[str]:
         suffixes = (*SMALL_SUFFIXES, ".py") if with_code else SMALL_SUFFIXES
-        return [n for n in self.files if n.endswith(suffixes) and n.rpartition("/")[0] in ("", subfolder)]
+        return [
+            n for n in self.files if n.endswith(suffixes) and n.rpartition("/")[0] in ("", subfolder, ENCODER_POOLING)
+        ]
 
 
 def is_adapter(files: Collection[str]) -> bool:

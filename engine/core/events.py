@@ -91,4 +91,13 @@ class Measured:
     index: int = 0
 
 
-Event = Progress | Started | Delta | Finished | Refused | Parted | Measured
+@dataclass(frozen=True, slots=True)
+class Embedded:
+    """A sentence encoder's vectors, one for each text."""
+
+    vectors: list[list[float]]
+    tokens: int
+    index: int = 0
+
+
+Event = Embedded | Progress | Started | Delta | Finished | Refused | Parted | Measured

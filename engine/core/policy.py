@@ -21,6 +21,8 @@ class RunPolicy:
     """A setting that a remote server cannot take is refused. Otherwise it is left out, with a notice."""
     stored: bool = True
     """The run goes into History when it ends."""
+    recorded: bool = True
+    """Otherwise the run is neither stored nor counted, because a task makes a run of its own from it."""
 
 
 CHAT = RunPolicy("chat", shared=True, live=True, remote_reuse=True, drops_turns=True, strict=False)

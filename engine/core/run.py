@@ -105,6 +105,8 @@ class Run(BaseModel):
     chosen_because: str | None = None
     images: tuple[Image, ...] = Field(default=(), exclude_if=operator.not_)
     image_s: float | None = None
+    confidence: float | None = None
+    """For a task's answer: the chance that it is right, from 0 to 1."""
 
     def as_message(self) -> Message:
         """Returns the reply as the assistant's message, to send back in the next turn."""

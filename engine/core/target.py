@@ -1,4 +1,4 @@
-"""A target names what runs: MODEL[@DEVICE[/PRECISION]], or MODEL@ENDPOINT."""
+"""A target names what runs: MODEL[@DEVICE[/PRECISION]], MODEL@ENDPOINT or task:NAME."""
 
 import re
 import weakref
@@ -11,6 +11,7 @@ from tokenpace.engine.core.hub_url import without_url
 from tokenpace.engine.core.precision import Precision
 
 AUTO = "auto"
+TASK_PREFIX = "task:"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ENDPOINT = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 # These read as something on this machine, so none may send a prompt elsewhere.
@@ -56,6 +57,8 @@ class Target:
             raise InputError(f"Name a model on one line: a Hub id such as {DEFAULT_MODEL}, a preset or a folder.")
         if not self.remote:  # an endpoint has names of its own, such as Ollama's hf.co/OWNER/NAME
             object.__setattr__(self, "model", without_url(self.model))
+        if self.task is not None and (self.device, self.precision) != (AUTO, AUTO):
+            raise InputError(f"A task has its own device and precision. Name it as {self.model}, with no @.")
         traits = self.traits
         if self.device != AUTO and (not traits.backend or traits.name != self.device):
             if not is_endpoint_name(self.device):
@@ -74,8 +77,10 @@ class Target:
 
     @classmethod
     def parse_local(cls, text: str) -> "Target":
-        """Parses a target, and refuses a remote one."""
+        """Parses a target, and refuses a remote one or a task."""
         target = cls.parse(text)
+        if target.task is not None:
+            raise InputError(f"{target} is a task, and this needs a model. Name the model that the task runs on.")
         if target.remote:
             raise unknown_device(
                 target.device, "A remote endpoint will not do here: this needs the model's weights or logits. "
@@ -95,6 +100,11 @@ class Target:
         if self.device == AUTO or self.precision != AUTO:
             return False
         return not self.traits.backend or any(self.device in names for names in _endpoint_names.copy().values())
+
+    @property
+    def task(self) -> str | None:
+        """The name or folder of the task that this target is, or `None` if it is a model."""
+        return self.model.removeprefix(TASK_PREFIX) if self.model.startswith(TASK_PREFIX) and not self.remote else None
 
     @property
     def device_kind(self) -> str:
@@ -120,6 +130,8 @@ class Target:
         return precision.fidelity if precision else (0, 0)
 
     def __str__(self) -> str:
+        if self.task is not None and "@" not in self.model:
+            return self.model
         return f"{self.model}@{self.device}" + ("" if self.remote else f"/{self.precision}")
 
 

@@ -9,7 +9,8 @@ from tokenpace.engine.backends.base import Backend
 from tokenpace.engine.backends.failures import explain_load_failure
 from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.registry import provider_of, providers
-from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.backends.source import ENCODER_MODULES
+from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -24,6 +25,11 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
 
 
 def open_backend(files: ModelFiles) -> Backend:
+    if (files.folder / ENCODER_MODULES).is_file():
+        raise InputError(
+            f"{files.target.model} is a sentence encoder, not a causal language model: it gives embeddings, and "
+            "writes no text. Choose a text-generation model."
+        )
     with _explained(str(files.target)):
         return provider_of(files.target.device).open(files)
 

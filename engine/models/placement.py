@@ -91,6 +91,9 @@ def _options_on(
 
 def _why_not(source: Source, device: Device, precision: Precision) -> str | None:
     provider = provider_of(device.name)
+    if source.is_encoder:
+        runs = (device.name, precision.name) == ("openvino", "fp32")
+        return None if runs else "a sentence encoder runs only on OpenVINO, in fp32"
     if provider.has_export(source, precision.name):
         return None
     if not source.weight_files:

@@ -120,9 +120,13 @@ class Placer:
             placed, ready=ready, warnings=(*placed.warnings, *ready.warnings, *presets.problems), automatic=automatic
         )
 
+    def source_of(self, model: str) -> Source:
+        """Looks up a model or a preset, without downloading its weights."""
+        return self.library.find(self._presets.load().model(model).model)
+
     def check_sees(self, target: str) -> None:
         """From its config, so before any download."""
-        source = self.library.find(self._presets.load().model(Target.parse_local(target).model).model)
+        source = self.source_of(Target.parse_local(target).model)
         if why_not := why_no_images(source.config):
             raise InputError(f"{source.name} {why_not}")
 

@@ -9,6 +9,8 @@ from tokenpace.engine.models.folders import export_patterns, first_name
 
 
 def check_runnable(source: Source, trust_remote_code: bool) -> None:
+    if source.is_encoder and source.weight_files:
+        return
     _check_causal(source)
     if not source.weight_files and not source.exports:
         names = " or ".join(("pytorch_model.bin", *export_patterns()))

@@ -32,6 +32,8 @@ class Recorder:
 
     def store(self, run: Run, policy: RunPolicy) -> None:
         log.debug("Run %s of %s: %d tokens, %s", run.id, run.target, run.completion_tokens, run.finish_reason)
+        if not policy.recorded:
+            return
         for watcher in self.watchers:
             watcher(run)
         if not policy.stored:

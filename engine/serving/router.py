@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import TokenpaceError
@@ -30,7 +30,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class TaskAnswers(Protocol):
+    """What the router needs of `tasks.server.TaskServer`, which lies in a higher layer."""
+
+    def method(self, target: str | Target) -> Any: ...
+    def prepare(self, job: Job, target: str | Target) -> None: ...
+    def generate(self, job: Job, requests: Sequence[Request], policy: RunPolicy) -> None: ...
+
+
 class Router:
+    tasks: TaskAnswers
+
     def __init__(self, local: LocalServer, home: Path, endpoints: Mapping[str, str]) -> None:
         self.local = local
         self.endpoints = load_endpoints(home, endpoints)
@@ -51,12 +61,17 @@ class Router:
     def generate(self, job: Job, requests: Sequence[Request], policy: RunPolicy) -> None:
         """The requests share a target. Emits their events, stores their runs, and returns when all have ended."""
         target = self.check(requests[0].target)
+        if target.task is not None:
+            return self.tasks.generate(job, requests, policy)
         if target.remote:
             return self._server(target.device).generate(job, requests, policy)
         self.local.generate(job, self.local.prepare(job, requests), policy)
 
     def repeat(self, job: Job, run: Run) -> None:
-        if self.check(run.target).remote:
+        if (target := self.check(run.target)).task is not None:
+            again = Request(target=run.target, prompt=run.prompt, images=run.images, owner=run.owner, reuse_key=None)
+            self.generate(job, [again], REPEAT)
+        elif target.remote:
             self.generate(job, [request_again(run)], REPEAT)
         else:
             self.local.repeat(job, run)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from tokenpace.engine.backends.encoder_config import ENCODER_FILES, read_encoder_config
 from tokenpace.engine.backends.memory import weight_bytes
 from tokenpace.engine.backends.openvino.architectures import exporter_transformers, is_multi_part
 from tokenpace.engine.backends.openvino.compression import compress
@@ -15,6 +16,8 @@ from tokenpace.engine.text.tokenizer import PIPELINE
 
 
 def convert(job: ConversionJob) -> Path:
+    if job.source.is_encoder:  # an encoder that cannot be run is refused before the work
+        read_encoder_config(job.source.name, job.weights)
     dtype = FP32 if job.precision.exact else FP16
     exported = job.stored(dtype)
     written = {job.precision} if exported else {job.precision, dtype}
@@ -30,10 +33,12 @@ def convert(job: ConversionJob) -> Path:
             dtype=dtype.name,
             multi_part=is_multi_part(job.source.config),
             trust_remote_code=job.trust_remote_code,
+            encoder=job.source.is_encoder,
         )
-        for name in IMAGE_CONFIGS:  # the exporter's transformers writes its own reading of them
+        for name in (*IMAGE_CONFIGS, *ENCODER_FILES):  # the exporter writes its own reading of these, or none
             (exported / name).unlink(missing_ok=True)
             if (job.weights / name).is_file():
+                (exported / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(job.weights / name, exported / name)
     if not job.recipe:
         return exported

@@ -17,6 +17,7 @@ def export(
     dtype: str,
     multi_part: bool,
     trust_remote_code: bool,
+    encoder: bool = False,
 ) -> None:
     report("starting the exporter")
     use_libraries(libraries)
@@ -27,6 +28,9 @@ def export(
     source = str(restated(Path(source), Path(output).with_name("restated")))
     trust = {"trust_remote_code": trust_remote_code, "local_files_only": True}
     loader = transformers.AutoModelForImageTextToText if multi_part else transformers.AutoModelForCausalLM
+    task = "image-text-to-text" if multi_part else "text-generation-with-past"
+    if encoder:
+        loader, task = transformers.AutoModel, "feature-extraction"
     try:
         config = transformers.AutoConfig.from_pretrained(source, **trust)
         loading: dict[str, Any] = {"weights_only": True}
@@ -34,7 +38,7 @@ def export(
             loading["config"] = config
         # The exporter would fill missing weights with random numbers.
         found = loader.from_pretrained(source, dtype="auto", output_loading_info=True, **loading, **trust)[1]
-        if missing := sorted(found["missing_keys"]):
+        if missing := sorted(key for key in found["missing_keys"] if not key.startswith("pooler.")):
             raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
     except Exception as error:
         if isinstance(explained := explain_load_failure(source, error), LoadFailed):
@@ -44,7 +48,7 @@ def export(
     main_export(
         source,
         output,
-        task="image-text-to-text" if multi_part else "text-generation-with-past",
+        task=task,
         library_name="transformers",
         ov_config=OVConfig(dtype=dtype),  # without this, a large model is quantised unasked
         model_loading_kwargs=loading,
