@@ -2,6 +2,8 @@
 
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 
+OUT_OF_MEMORY = "out_of_memory"
+
 
 class LoadFailed(ModelError):
     """The model could not be loaded on this device. It may run on another."""

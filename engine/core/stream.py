@@ -14,6 +14,7 @@ from tokenpace.engine.core.events import Event, Progress, Refused
 log = logging.getLogger(__name__)
 
 POLL_S = 0.05
+_ABANDONED = "tokenpace-abandoned"
 
 
 class Job:
@@ -135,3 +136,13 @@ class Jobs:
             job.cancelled.set()
         for thread in running.values():
             thread.join()
+
+
+def abandon(thread: threading.Thread) -> None:
+    """Marks a thread whose work cannot be cut short and is no longer wanted, such as a model's load."""
+    thread.name = _ABANDONED
+
+
+def has_abandoned_threads() -> bool:
+    """Says whether Python would wait at exit for work that nobody wants."""
+    return any(thread.name == _ABANDONED for thread in threading.enumerate())

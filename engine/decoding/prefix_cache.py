@@ -130,16 +130,18 @@ class PrefixCache:
             if may_follow:
                 self._choose_leader(slot)
 
-    def catch_up(self, slot: Slot) -> bool:
-        """Copies the start that the slot waits for. False while its leader is still reading that."""
+    def catch_up(self, slot: Slot, may_wait: bool = True) -> bool:
+        """Copies the prefix that the slot shares with its leader. Returns False while the leader still reads it."""
         if slot in self._leaders and self._leaders[slot][0] not in self._running:  # it may have been cut short
             self._choose_leader(slot)
         if slot not in self._leaders:
             return True
         leader, length = self._leaders[slot]
-        if leader.read < length:
+        if leader.read < length and may_wait:
             return False
         del self._leaders[slot]
+        if (length := min(length, leader.read)) <= slot.read:
+            return True
         self._backend.release(slot.number)
         self._backend.copy(leader.number, slot.number, length)
         slot.read, slot.exact = length, leader.exact_within(length)

@@ -74,10 +74,10 @@ class Sequence:
     def _is_scoring(self) -> bool:
         return self.shortcuts.scores_prompt and self.reply.first_token_s is None
 
-    def begin(self) -> bool:
-        """False while it waits for another sequence to read the start of its prompt."""
+    def begin(self, may_wait: bool = True) -> bool:
+        """Returns False while this waits for another sequence to read the prefix that their prompts share."""
         if not self._has_begun:
-            self._has_begun = self._model.prefix_cache.catch_up(self.slot)
+            self._has_begun = self._model.prefix_cache.catch_up(self.slot, may_wait)
             self.cached_tokens = self.slot.read
         return self._has_begun
 

@@ -19,7 +19,10 @@ def step(model: LoadedModel, sequences: list[Sequence]) -> None:
     for sequence in sequences:
         if sequence.cancelled.is_set():
             sequence.reply.finish("cancelled")
-    going = [sequence for sequence in sequences if not sequence.reply.finish_reason and sequence.begin()]
+    unfinished = [sequence for sequence in sequences if not sequence.reply.finish_reason]
+    going = [sequence for sequence in unfinished if sequence.begin()]
+    # If all of them wait for a prefix, the sequence that should read it is paused.
+    going = going or [sequence for sequence in unfinished[:1] if sequence.begin(may_wait=False)]
     together = [sequence for sequence in going if sequence.shares_steps]
     for sequence in together:
         sequence.batch_size = max(sequence.batch_size, len(together))

@@ -72,6 +72,10 @@ class SequenceGroup:
                 Started(str(model.target), reply.prompt.text, len(reply.prompt.ids), self._cold, warnings, reply.index)
             )
 
+    @property
+    def cancelled(self) -> bool:
+        return self._job.cancelled.is_set()
+
     def remaining_s(self) -> float | None:
         """Until the longest reply would reach its limit, at its pace so far. Safe from any thread."""
         replies = [sequence.reply for sequence in list(self.sequences)]
@@ -185,8 +189,8 @@ def warm_up_group(job: Job, lease: Lease, context: RunContext, resolved: Resolve
     return SequenceGroup(job.part(lambda event: None), lease, context, [replace(resolved, request=short)])
 
 
-def settle(groups: list[SequenceGroup]) -> None:
-    """After a step that these shared. What a backend reports is reported once, and is true of them all."""
+def record_step(groups: list[SequenceGroup]) -> None:
+    """Tells the groups that shared a step about its delays and peak memory, which a backend reports only once."""
     models = {model for group in groups for model in group.lease.models}
     delays = [delay for model in models for delay in (*model.backend.take_delays(), *model.images.take_delays())]
     device_peak = groups[0].lease.model.backend.peak_device_memory()

@@ -1,13 +1,14 @@
-"""This machine as the router sees it: a scheduler for each memory, and the work that requests make for them."""
+"""The local server turns requests for this machine's devices into work for schedulers, one for each memory."""
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from tokenpace.engine.backends.failures import LoadFailed
+from tokenpace.engine.backends.failures import OUT_OF_MEMORY, LoadFailed
 from tokenpace.engine.backends.memory import kv_cache_bytes
 from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
 from tokenpace.engine.core.events import Event, Finished, Refused
@@ -24,21 +25,22 @@ from tokenpace.engine.decoding.scoring import replay
 from tokenpace.engine.models.placer import Placed, Placer
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.group import RunContext, SequenceGroup, warm_up_group
-from tokenpace.engine.serving.pool import ModelPool, Resident
+from tokenpace.engine.serving.pool import ModelPool, Resident, keys_of
 from tokenpace.engine.serving.recorder import Recorder
-from tokenpace.engine.serving.scheduler import Demand, Scheduler, Stages, Work
-from tokenpace.engine.serving.waiting import Chores, wait_for
+from tokenpace.engine.serving.scheduler import Scheduler
+from tokenpace.engine.serving.work import Callbacks, ModelRequest, Stages, Work, as_stages
 
 log = logging.getLogger(__name__)
 
 _BYTES_PER_TOKEN = 3
+_RELEASE_WAIT_S = 2
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """Requests for one target, with its files on disk."""
+    """Requests for one target whose files are on disk, so that they can run with no download."""
 
     placed: Placed
     requests: list[ResolvedRequest]
@@ -53,7 +55,7 @@ class LocalServer:
         self._lock = threading.Lock()
 
     def prepare(self, job: Job, requests: Sequence[Request]) -> Prepared:
-        """The requests share a target. Every download and conversion that they need happens here."""
+        """Downloads and converts all that these requests need. They must share a target."""
         first, resolved = requests[0], resolve_requests(requests, self.presets.load())
         if len({(request.threads, request.settings.draft) for request in requests}) > 1:
             raise InputError("The requests of a batch must name the same draft model and thread count, or none.")
@@ -72,32 +74,36 @@ class LocalServer:
             self.generate(job, self._with_draft(job, placed, prepared.requests), policy, warm_up)
 
     def _generate(self, job: Job, prepared: Prepared, policy: RunPolicy, warm_up: bool) -> None:
-        scheduler, chores, queued = self.scheduler(prepared.placed), Chores(), self.recorder.clock()
-        context = self._context(policy, prepared.placed)
+        scheduler, callbacks, queued = self.scheduler(prepared.placed), Callbacks(), self.recorder.clock()
+        wanted, context = ModelRequest(job, prepared.placed, policy.live), self._context(policy, prepared.placed)
 
         def stages() -> Stages:
-            lease = scheduler.pool.lease(job, prepared.placed, self.recorder.clock() - queued)
+            lease = scheduler.lease(wanted, self.recorder.clock() - queued)
             if warm_up and lease.model.cold:
                 yield [warm_up_group(job, lease, context, prepared.requests[0])]
                 job.check_cancelled()
-            yield [SequenceGroup(self._storing(job, chores, policy), lease, context, prepared.requests)]
+            yield [SequenceGroup(self._storing(job, callbacks, policy), lease, context, prepared.requests)]
 
-        demand = _demand(job, prepared) if policy.shared and not warm_up else None
-        work = Work(stages(), job.activity or ("other replies" if demand else "a timed run"), demand)
-        wait_for(job, scheduler, scheduler.submit(work), chores)
+        shared = policy.shared and not warm_up
+        activity = job.activity or ("other replies" if shared else "a timed run")
+        work = Work(stages(), activity, [wanted], shared, len(prepared.requests), _kv_cache_estimate(prepared))
+        scheduler.run(job, work, callbacks)
 
     def generate_together(self, job: Job, parts: Sequence[tuple[Job, Prepared]], policy: RunPolicy) -> None:
-        """Several targets of one scheduler in one batch, each with a job of its own for its events.
+        """Decodes several targets of one scheduler at the same time, each with a job of its own for its events.
 
-        One that cannot be loaded is Refused. If they do not fit in memory together, none runs.
+        A target that cannot be loaded is Refused. If they do not fit in memory together, none runs.
         """
-        scheduler, chores, queued = self.scheduler(parts[0][1].placed), Chores(), self.recorder.clock()
+        scheduler, callbacks, queued = self.scheduler(parts[0][1].placed), Callbacks(), self.recorder.clock()
+        models = [ModelRequest(part, prepared.placed) for part, prepared in parts]
 
         def stages() -> Stages:
-            queue_s, ready = self.recorder.clock() - queued, []
-            for part, prepared in parts:
+            if any(isinstance(each.error, LoadFailed) and each.error.code == OUT_OF_MEMORY for each in models):
+                return
+            queue_s, ready = self.recorder.clock() - queued - sum(each.load_s for each in models), []
+            for wanted, (part, prepared) in zip(models, parts, strict=True):
                 try:
-                    lease = scheduler.pool.lease(part, prepared.placed, queue_s)
+                    lease = scheduler.lease(wanted, queue_s + wanted.load_s)
                 except Cancelled:
                     raise
                 except TokenpaceError as error:
@@ -107,27 +113,64 @@ class LocalServer:
                 context = self._context(policy, prepared.placed)
                 if lease.model.cold:
                     yield [warm_up_group(part, lease, context, prepared.requests[0])]
-                ready.append((self._storing(part, chores, policy), lease, context, prepared.requests))
+                ready.append((self._storing(part, callbacks, policy), lease, context, prepared.requests))
             job.check_cancelled()
-            if all(scheduler.pool.holds(lease) for _, lease, _, _ in ready):
-                groups = [SequenceGroup(*arguments) for arguments in ready]
-                for group in groups:
-                    group.contended = True
-                yield groups
+            groups = [SequenceGroup(*arguments) for arguments in ready]
+            for group in groups:
+                group.contended = True
+            yield groups
 
-        if scheduler.pool.has_room_for(prepared.placed for _, prepared in parts):
-            wait_for(job, scheduler, scheduler.submit(Work(stages(), job.activity or "a comparison")), chores)
+        if scheduler.pool.fits_budget(each.placed for each in models):
+            scheduler.run(job, Work(stages(), job.activity or "a comparison", models), callbacks)
 
     def use(self, job: Job, placed: Placed, work: Callable[[Lease], Result]) -> Result:
-        """The model to itself, for work that is not a run."""
-        scheduler = self.scheduler(placed)
+        """Calls `work` with the model, alone on the device. It is for scoring and other uses that make no run."""
+        scheduler, wanted = self.scheduler(placed), ModelRequest(job, placed)
 
         def with_model() -> Result:
-            lease = scheduler.pool.lease(job, placed, 0.0)
+            lease = scheduler.lease(wanted)
             with lease.model.scoring():
                 return work(lease)
 
-        return wait_for(job, scheduler, scheduler.call(with_model, job.activity or "other work on a model"))
+        return scheduler.run(job, Work(as_stages(with_model), job.activity or "other work on a model", [wanted]))
+
+    def load(self, job: Job, placed: Placed) -> None:
+        """Loads a model while replies go on. If this is cancelled, the model is dropped as soon as it has loaded."""
+        scheduler, wanted = self.scheduler(placed), ModelRequest(job, placed, serves=True)
+        try:
+            scheduler.run(job, Work(as_stages(partial(scheduler.lease, wanted)), "a load", [wanted], shared=True))
+        except Cancelled:
+            _submit_release(scheduler, placed.option.target.__eq__)
+            raise
+
+    def fit_together(self, placements: Iterable[Placed]) -> bool:
+        """Says whether these models can all stay loaded at once, within the budget and the memory that is free."""
+        by_pool: dict[ModelPool, list[Placed]] = {}
+        for placed in placements:
+            by_pool.setdefault(self.scheduler(placed).pool, []).append(placed)
+        return all(pool.fits_budget(sharing) and pool.fits_memory(sharing) for pool, sharing in by_pool.items())
+
+    def make_room(self, job: Job, placed: Placed) -> None:
+        """Makes room for a study's model without unloading one that is in use, or raises a ModelError."""
+        pool = (scheduler := self.scheduler(placed)).pool
+
+        def free() -> None:
+            if needed := sum(size for _, size in pool.missing(placed)):
+                pool.make_room_for_study(job, str(placed.option.target), needed, keys_of(placed), budgeted=True)
+
+        scheduler.run(job, Work(as_stages(free), "a model to be unloaded", shared=True, needs_loader=True))
+
+    def run_in_background(self, job: Job, placed: Placed, function: Callable[[], Result], memory_bytes: int) -> Result:
+        """Calls a function that starts a process of this size. Replies go on, but nothing is timed or loaded."""
+        scheduler = self.scheduler(placed)
+
+        def stages() -> Stages:
+            what = f"A separate process for {placed.option.target}"
+            scheduler.pool.make_room_for_study(job, what, memory_bytes, own=(), budgeted=False)
+            return (yield from scheduler.in_background(function))
+
+        activity = job.activity or "a memory measurement"
+        return scheduler.run(job, Work(stages(), activity, shared=True, needs_loader=True))
 
     def inspect(self, job: Job, run: Run) -> None:
         def work(lease: Lease) -> Finished:
@@ -153,18 +196,26 @@ class LocalServer:
         device = self.placer.device_of(placed)
         with self._lock:
             if device.memory_pool not in self._schedulers:
-                pool = ModelPool(device.memory_pool, self.placer.budget(device), self.recorder.clock)
-                self._schedulers[device.memory_pool] = Scheduler(pool)
+                pool = ModelPool(device.memory_pool, self.placer.budget(device))
+                self._schedulers[device.memory_pool] = Scheduler(pool, self.recorder.clock)
             return self._schedulers[device.memory_pool]
 
     def residents(self) -> list[Resident]:
         return [resident for scheduler in list(self._schedulers.values()) for resident in scheduler.pool.residents()]
 
     def unload(self, matches: Callable[[Target], bool]) -> list[Target]:
-        """Waits for the work that is ahead of it."""
-        schedulers = list(self._schedulers.values())
-        calls = [each.call(partial(each.pool.unload, matches), "a model to be unloaded") for each in schedulers]
-        return [target for call in calls for target in call.future.result()]
+        """Unloads the matching models, once the work that already needs them has ended."""
+        works = []
+        for scheduler in list(self._schedulers.values()):
+            stages = as_stages(partial(scheduler.pool.unload, matches))
+            work = Work(stages, "a model to be unloaded", shared=True, blocked_by=matches, needs_loader=True)
+            works.append(scheduler.submit(work))
+        return [target for work in works for target in work.future.result()]
+
+    def release(self, matches: Callable[[Target], bool]) -> None:
+        """Unloads the matching models that only studies have used. Behind other work, that is done later."""
+        works = [_submit_release(scheduler, matches) for scheduler in list(self._schedulers.values())]
+        futures.wait([work.future for work in works], _RELEASE_WAIT_S)
 
     def close(self) -> None:
         while self._schedulers:
@@ -180,8 +231,8 @@ class LocalServer:
             recorder.session, policy, *recorder.provenance, placed.warnings, recorder.clock, converting, placed.reason
         )
 
-    def _storing(self, job: Job, chores: Chores, policy: RunPolicy) -> Job:
-        """The same job, but a run is stored, on the request's thread, before anyone hears that it has finished."""
+    def _storing(self, job: Job, callbacks: Callbacks, policy: RunPolicy) -> Job:
+        """Returns a job that stores each run, on the request's thread, before it emits the run's Finished."""
 
         def store(event: Finished) -> None:
             self.recorder.store(event.run, policy)
@@ -189,19 +240,23 @@ class LocalServer:
 
         def emit(event: Event) -> None:
             if isinstance(event, Finished):
-                chores.put(partial(store, event))
+                callbacks.put(partial(store, event))
             else:
                 job.emit(event)
 
         return job.part(emit)
 
 
-def _demand(job: Job, prepared: Prepared) -> Demand:
-    """Before the prompts are tokenised, so from their length."""
-    placed, total = prepared.placed, 0
+def _submit_release(scheduler: Scheduler, matches: Callable[[Target], bool]) -> Work:
+    stages = as_stages(partial(scheduler.pool.release, matches))
+    return scheduler.submit(Work(stages, "a model to be unloaded", shared=True, needs_loader=True))
+
+
+def _kv_cache_estimate(prepared: Prepared) -> int:
+    """Estimates from the prompts' length in bytes, since they are not tokenised yet."""
+    ready, total = prepared.placed.ready, 0
     for request in (resolved.request for resolved in prepared.requests):
         tokens = sum(len(message.content.encode()) for message in request.conversation()) // _BYTES_PER_TOKEN
-        tokens += len(request.prompt_ids)
-        tokens += request.settings.max_tokens or DEFAULT_MAX_TOKENS
-        total += kv_cache_bytes(placed.ready.source, placed.ready.files.precision, tokens)
-    return Demand(job, placed, len(prepared.requests), total)
+        tokens += len(request.prompt_ids) + (request.settings.max_tokens or DEFAULT_MAX_TOKENS)
+        total += kv_cache_bytes(ready.source, ready.files.precision, tokens)
+    return total

@@ -156,7 +156,7 @@ class ModelManager:
 
         def load(job: Job, placed: Placed) -> None:
             try:
-                self._local.use(job, placed, lambda lease: None)
+                self._local.load(job, placed)
             except LoadFailed as error:
                 load(job, self._placer.fall_back(job, placed, error))
 
@@ -185,6 +185,11 @@ class ModelManager:
         """Unload what matches the target, or everything. `auto` matches any device or precision."""
         wanted = None if target is None else self._named(target)
         return self._local.unload(lambda loaded: wanted is None or _covers(wanted, loaded))
+
+    def release(self, target: str) -> None:
+        """Unloads a model that a study has finished with, unless a chat, a program or `load` has also asked for it."""
+        wanted = self._named(target)
+        self._local.release(lambda loaded: _covers(wanted, loaded))
 
     def stored(self, target: str | None = None) -> list[StoredModel]:
         everything = list_stored(self._library)

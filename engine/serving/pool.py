@@ -1,48 +1,54 @@
-"""The model pool: the models that are loaded into one memory, the least recently used making way for the next."""
+"""The model pool holds the models that are loaded into one memory, and unloads the least recently used for room."""
 
 import gc
 import logging
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 from tokenpace.engine.backends.devices import free_memory, release_memory
-from tokenpace.engine.backends.failures import LoadFailed
+from tokenpace.engine.backends.failures import OUT_OF_MEMORY, LoadFailed
 from tokenpace.engine.backends.files import ReadyModel
+from tokenpace.engine.core.errors import ModelError
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.decoding.model import Lease, LoadedModel, load_model
+from tokenpace.engine.decoding.model import LoadedModel, load_model
 from tokenpace.engine.models.placer import Placed
 
 log = logging.getLogger(__name__)
 
+IN_USE_S = 300
+"""A model counts as in use for this long after a person or a program last asked for it."""
+
+ModelKey = tuple[object, ...]
+"""Two requests with the same key can share a loaded model."""
+
 
 @dataclass(frozen=True)
 class Resident:
-    """A loaded model, as seen from outside its pool."""
+    """A description of a loaded model, for lists of what is loaded."""
 
     target: Target
     memory_bytes: int | None
-    """An estimate."""
+    """The estimate that the memory budget counts."""
     measured_bytes: int | None
     runtime: str
 
 
 class ModelPool:
-    """Only its scheduler's thread unloads. Any thread may ask what is here."""
+    """Only the scheduler's thread adds and unloads models. Any thread may ask what is loaded."""
 
-    def __init__(self, memory: str, budget_bytes: int, clock: Callable[[], float]) -> None:
+    def __init__(self, memory: str, budget_bytes: int) -> None:
         self.memory = memory
         self.budget_bytes = budget_bytes
-        self._leasing_for: Job | None = None
-        self._clock = clock
-        self._models: dict[tuple[object, ...], LoadedModel] = {}  # least recently used first
+        self.pinned: set[ModelKey] = set()
+        """The models of the work that is running or paused. These are never unloaded."""
+        self._models: dict[ModelKey, LoadedModel] = {}  # least recently used first
+        self._served_at: dict[ModelKey, float] = {}  # when each was last wanted by anything but a study
         self._lock = threading.Lock()
-        self._loading = threading.RLock()
-        self._loaded_beside_s: WeakKeyDictionary[LoadedModel, float] = WeakKeyDictionary()
 
     def residents(self) -> list[Resident]:
         with self._lock:
@@ -52,119 +58,135 @@ class ModelPool:
             for model in models
         ]
 
-    def has(self, placed: Placed) -> bool:
-        return all(_key(ready) in self._models for ready, _ in placed.needs)
+    def spare_bytes(self) -> int:
+        """Returns the part of the budget that no loaded model takes."""
+        return self.budget_bytes - self._bytes_of(list(self._models))
 
-    def has_room_for(self, placements: Iterable[Placed]) -> bool:
-        """Whether they can all be loaded at once. A target is loaded with one tokenizer and thread count at a time."""
+    def missing(self, placed: Placed) -> list[tuple[ReadyModel, int]]:
+        """Returns the model and its draft, with their estimated sizes, unless they are loaded."""
+        return [(ready, size or 0) for ready, size in placed.needs if _key(ready) not in self._models]
+
+    def fits_budget(self, placements: Iterable[Placed]) -> bool:
+        """Says whether all can be loaded at once. Two thread counts or tokenizers of one target cannot."""
         needs = {_key(ready): (ready.files.target, size or 0) for placed in placements for ready, size in placed.needs}
         targets = {target for target, _ in needs.values()}
         return len(targets) == len(needs) and sum(size for _, size in needs.values()) <= self.budget_bytes
 
-    def fits_beside(self, placed: Placed) -> bool:
-        """Whether loading it would unload nothing."""
-        loaded = {model.target for model in list(self._models.values())}
-        missing = [(ready.files.target, size or 0) for ready, size in placed.needs if _key(ready) not in self._models]
-        room = min(self.spare_bytes(), free_memory(self.memory))
-        return not any(target in loaded for target, _ in missing) and sum(size for _, size in missing) <= room
+    def fits_memory(self, placements: Iterable[Placed]) -> bool:
+        """Says whether other programs leave enough memory for all of them at once."""
+        sizes = {_key(ready): size or 0 for placed in placements for ready, size in placed.needs}
+        return sum(sizes.values()) <= free_memory(self.memory) + self._bytes_of(list(self._models))
 
-    def load_beside(self, job: Job, placed: Placed) -> None:
-        """From another thread, while replies are being written. It unloads nothing."""
-        with self._loading:
-            for ready, memory_bytes in placed.needs:
-                began = self._clock()
-                model, was_loaded = self._acquire(job, ready, memory_bytes, spared=list(self._models.values()))
-                if was_loaded:
-                    model.growth_bytes = None  # the others' growth is in it
-                    self._loaded_beside_s[model] = self._clock() - began
+    def take(self, placed: Placed, serves: bool) -> list[LoadedModel]:
+        """Returns the loaded model and its draft, and notes their use. `serves` is false for a study's use."""
+        with self._lock:
+            for key in keys_of(placed):
+                self._models[key] = self._models.pop(key)
+                if serves:
+                    self._served_at[key] = time.monotonic()
+            return [self._models[key] for key in keys_of(placed)]
 
-    def spare_bytes(self) -> int:
-        return self.budget_bytes - self._used_bytes()
+    def load(self, ready: ReadyModel, memory_bytes: int) -> LoadedModel:
+        """Reads a model into memory, on any thread. The scheduler then passes it to `add`."""
+        try:
+            model = load_model(ready)
+        except Exception as error:
+            traceback.clear_frames((error.__context__ or error).__traceback__)  # they hold what was loaded
+            self._collect_garbage()
+            raise
+        model.memory_bytes = memory_bytes or None
+        log.info("Loaded %s: %s", model.target, model.backend.runtime.summary())
+        return model
 
-    def lease(self, job: Job, placed: Placed, queue_s: float) -> Lease:
-        job.check_cancelled()
-        began, any_loaded = self._clock(), False
-        models: list[LoadedModel] = []
-        for ready, memory_bytes in placed.needs:
-            self._leasing_for = job
-            try:
-                with self._loading:
-                    model, was_loaded = self._acquire(job, ready, memory_bytes, spared=models)
-            finally:
-                self._leasing_for = None
-            models.append(model)
-            any_loaded |= was_loaded
-            job.check_cancelled()
-        if placed.draft:
-            models[0].check_draft(models[1])
-        beside_s = sum(self._loaded_beside_s.pop(model, 0.0) for model in models)
-        load_s = beside_s + (self._clock() - began if any_loaded else 0.0)
-        return Lease(models[0], load_s, max(0.0, queue_s - beside_s), *models[1:])
-
-    def is_loading_for(self, job: Job) -> bool:
-        """Or for one of its parts, which share its `cancelled`."""
-        return (leasing := self._leasing_for) is not None and leasing.cancelled is job.cancelled
-
-    def holds(self, lease: Lease) -> bool:
-        """False once a later lease has pushed this one's models out."""
-        return all(model in self._models.values() for model in lease.models)
+    def add(self, ready: ReadyModel, model: LoadedModel, spared: Collection[ModelKey], serves: bool) -> None:
+        """Replaces any other revision, tokenizer or thread count of the target. A study replaces only its own."""
+        kept = {*spared, *(() if serves else self._in_use())}
+        self._drop(key for key, other in self._models.items() if other.target == model.target and key not in kept)
+        with self._lock:
+            self._models[_key(ready)] = model
 
     def unload(self, matches: Callable[[Target], bool]) -> list[Target]:
-        with self._loading, self._lock:
-            dropped = [self._models.pop(key) for key, model in list(self._models.items()) if matches(model.target)]
+        return self._drop(key for key, model in self._models.items() if matches(model.target))
+
+    def release(self, matches: Callable[[Target], bool]) -> list[Target]:
+        """Unloads the matching models that only studies have used."""
+        unserved = (key for key in self._models if key not in self._served_at)
+        return self._drop(key for key in unserved if matches(self._models[key].target))
+
+    def make_room(
+        self, job: Job, target: Target, needed: int, own: Collection[ModelKey], others: Collection[ModelKey]
+    ) -> bool:
+        """Unloads models until `needed` bytes fit, but neither the work's `own` nor those that `others` need.
+
+        Returns False, with nothing unloaded, if the work must wait for the others to end.
+        """
+        free = free_memory(self.memory)
+        if needed > (at_best := free + self._bytes_of(key for key in self._models if key not in own)):
+            raise LoadFailed(
+                f"There is too little memory for {target}: it needs about {format_size(needed)}, and other programs "
+                f"leave {format_size(at_best)}. Close some, or choose a lower precision.",
+                OUT_OF_MEMORY,
+            )
+        idle = [key for key in self._models if key not in own and key not in others]
+        is_contested = any(key in self._models and key not in own for key in others)
+        if is_contested and needed > min(free, self.spare_bytes()) + self._bytes_of(idle):
+            return False
+        self._unload_until_free(job, needed, idle)
+        return True
+
+    def make_room_for_study(self, job: Job, what: str, needed: int, own: Collection[ModelKey], budgeted: bool) -> None:
+        """Frees `needed` bytes without unloading a model that is in use, or raises a ModelError that names those.
+
+        The budget does not count the memory of another process, for which `budgeted` is false.
+        """
+        in_use = [key for key in self._models if key in self._in_use() and key not in own]
+        idle = [key for key in self._models if key not in in_use and key not in own]
+        if needed <= (room := self._room(budgeted) + self._bytes_of(idle)):
+            return self._unload_until_free(job, needed, idle, budgeted)
+        names = ", ".join(str(self._models[key].target) for key in in_use)
+        way_out = f"Unload {names}, which is in use, and try again." if in_use else "Close other programs."
+        message = f"{what} needs about {format_size(needed)}, and {format_size(max(room, 0))} is free. {way_out}"
+        raise ModelError(message, OUT_OF_MEMORY)
+
+    def _in_use(self) -> set[ModelKey]:
+        return self.pinned | {key for key, at in self._served_at.items() if time.monotonic() - at < IN_USE_S}
+
+    def _room(self, budgeted: bool) -> int:
+        free = free_memory(self.memory)
+        return min(free, self.spare_bytes()) if budgeted else free
+
+    def _unload_until_free(self, job: Job, needed: int, idle: list[ModelKey], budgeted: bool = True) -> None:
+        for key in idle:
+            if needed <= self._room(budgeted):
+                return
+            job.report("load", f"Unloading {self._models[key].target} to make room")
+            self._drop([key])
+
+    def _bytes_of(self, keys: Iterable[ModelKey]) -> int:
+        return sum(model.memory_bytes or 0 for key in keys if (model := self._models.get(key)))
+
+    def _drop(self, keys: Iterable[ModelKey]) -> list[Target]:
+        unpinned = [key for key in keys if key not in self.pinned]
+        with self._lock:
+            dropped = [self._models.pop(key) for key in unpinned]
+            self._served_at = {key: at for key, at in self._served_at.items() if key in self._models}
         targets = [model.target for model in dropped]
         while dropped:
             dropped.pop().backend.close()
         if targets:
             log.debug("Unloaded %s", ", ".join(map(str, targets)))
-            self._clean_up()
+            self._collect_garbage()
         return targets
 
-    def _used_bytes(self) -> int:
-        return sum(model.memory_bytes or 0 for model in list(self._models.values()))
-
-    def _acquire(
-        self, job: Job, ready: ReadyModel, memory_bytes: int | None, spared: Sequence[LoadedModel]
-    ) -> tuple[LoadedModel, bool]:
-        """The model, and whether it had to be loaded."""
-        key = _key(ready)
-        with self._lock:
-            if key in self._models:
-                self._models[key] = self._models.pop(key)
-                return self._models[key], False
-        self._make_room(job, ready.files.target, memory_bytes or 0, spared)
-        job.report("load", f"Loading {ready.files.target}")
-        try:
-            model = load_model(ready)
-        except Exception as error:
-            traceback.clear_frames((error.__context__ or error).__traceback__)  # they hold what was loaded
-            self._clean_up()
-            raise
-        model.memory_bytes = memory_bytes
-        log.info("Loaded %s: %s", model.target, model.backend.runtime.summary())
-        self.unload(model.target.__eq__)  # another revision, tokenizer or thread count
-        with self._lock:
-            self._models[key] = model
-        return model, True
-
-    def _make_room(self, job: Job, target: Target, needed: int, spared: Sequence[LoadedModel]) -> None:
-        def free() -> int:
-            return free_memory(self.memory)
-
-        if needed > free() + self._used_bytes():  # refused while the loaded models are still there
-            raise LoadFailed(
-                f"There is too little memory for {target}: it needs about {format_size(needed)}, and other programs "
-                f"leave {format_size(free() + self._used_bytes())}. Close some, or choose a lower precision."
-            )
-        for oldest in [model.target for model in self._models.values() if model not in spared]:
-            if self._used_bytes() + needed > self.budget_bytes or needed > free():
-                job.report("load", f"Unloading {oldest} to make room")
-                self.unload(oldest.__eq__)
-
-    def _clean_up(self) -> None:
+    def _collect_garbage(self) -> None:
         gc.collect()
         release_memory(self.memory)
 
 
-def _key(ready: ReadyModel) -> tuple[object, ...]:
+def keys_of(placed: Placed) -> list[ModelKey]:
+    """Returns the keys of a model and its draft."""
+    return [_key(ready) for ready, _ in placed.needs]
+
+
+def _key(ready: ReadyModel) -> ModelKey:
     return ready.files.target, ready.source.revision, ready.files.folder, ready.tokenizer_folder, ready.files.threads

@@ -1,218 +1,337 @@
-"""The one loop. It admits queued work between two steps, and decodes all that is admitted together.
+"""The scheduler starts queued work between two decode steps, and decodes all running replies together.
 
-That is continuous batching. A timed run admits nothing beside it, and so is a batch of one.
+That is continuous batching. Its rules:
+
+- Shared work, such as a chat, starts as soon as its model is loaded and the batch has room.
+- Work that runs alone, such as a timed run, starts when all that arrived before it has ended. Shared work that arrives
+  meanwhile does not wait for that: it starts, and is paused while the other runs.
+- Models load on another thread, one at a time, while replies go on. Nothing is timed during a load.
+- If the oldest work lacks room, nothing else starts until it has room, so no work waits for ever.
 """
 
+import contextlib
 import itertools
 import logging
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
 
-from tokenpace.engine.core.devices import SYSTEM_MEMORY
-from tokenpace.engine.core.stream import Job
-from tokenpace.engine.decoding.model import LoadedModel
+from tokenpace.engine.backends.files import ReadyModel
+from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.stream import Job, abandon
+from tokenpace.engine.decoding.model import Lease, LoadedModel
 from tokenpace.engine.decoding.step import step
-from tokenpace.engine.models.placer import Placed
-from tokenpace.engine.serving.group import SequenceGroup, settle
+from tokenpace.engine.serving.group import SequenceGroup, record_step
 from tokenpace.engine.serving.pool import ModelPool
+from tokenpace.engine.serving.work import (
+    Callbacks,
+    ModelRequest,
+    Obstacle,
+    QueuePosition,
+    Stages,
+    Work,
+    as_stages,
+    wait_for,
+)
 
 log = logging.getLogger(__name__)
 
 MAX_BATCHED_SEQUENCES = 32
-
-Result = TypeVar("Result")
-Stages = Generator[list[SequenceGroup], None, Any]
-"""Runs on the scheduler's thread. What it yields is decoded to the end before it goes on."""
+KV_POOL_FACTOR = 2  # a pool doubles when it is full, so it can be twice the size of what it holds
 
 
 @dataclass(frozen=True)
-class Demand:
-    """What work asks of a batch that it joins."""
+class _Load:
+    """A model that the loader thread is reading."""
 
-    job: Job
-    placed: Placed
-    sequences: int
-    kv_cache_bytes: int
-    """An estimate."""
-
-
-@dataclass(eq=False)
-class Work:
-    stages: Stages
-    activity: str
-    """For those who wait behind it."""
-    demand: Demand | None = None
-    """None has the device to itself."""
-    future: "Future[Any]" = field(default_factory=Future)
-    groups: list[SequenceGroup] = field(default_factory=list)
-    loading: "Future[None] | None" = None
-    admitted_at: float | None = None
-
-
-@dataclass(frozen=True)
-class QueuePosition:
-    number: int
-    """From 1."""
-    behind: str
-    wait_s: float | None
-    """A rough upper estimate, since a reply can end before its limit."""
+    wanted: ModelRequest
+    ready: ReadyModel
+    steps_before: int
 
 
 class Scheduler:
-    """Owns a model pool and the one thread that uses it. Work is admitted in order of arrival."""
+    """Owns a model pool, and the one thread that decodes with its models."""
 
-    def __init__(self, pool: ModelPool) -> None:
+    def __init__(self, pool: ModelPool, clock: Callable[[], float]) -> None:
         self.pool = pool
+        self._clock = clock
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"tokenpace-{pool.memory}")
-        self._loader = ThreadPoolExecutor(1, thread_name_prefix="tokenpace-loader")
         self._lock = threading.Lock()
-        self._waiting: deque[Work] = deque()
-        self._running: list[Work] = []
-        self._looping = self._batch_is_full = False
+        self._queue: list[Work] = []  # running and waiting, in order of arrival
+        self._changed = threading.Event()  # waiting work may be able to start
+        self._loader: tuple[threading.Thread, Future[Any]] | None = None
+        self._load: _Load | None = None
+        self._looping = False
+        self._steps = 0
         self._last_took_s: dict[str, float] = {}  # by activity
 
     def submit(self, work: Work) -> Work:
+        work.future.add_done_callback(lambda _: self._changed.set())
         with self._lock:
             if not self._looping:
                 self._thread.submit(self._loop)
                 self._looping = True
-            self._waiting.append(work)
+            self._queue.append(work)
+        self._changed.set()
         return work
 
-    def call(self, function: Callable[[], Result], activity: str) -> Work:
-        """Work that decodes nothing, such as scoring or unloading."""
+    def run(self, job: Job, work: Work, callbacks: Callbacks | None = None) -> Any:
+        """Submits the work, and waits for its result."""
+        job.check_cancelled()
+        return wait_for(job, self.submit(work), self._position, callbacks or Callbacks())
 
-        def stages() -> Stages:
-            yield from ()
-            return function()
+    def lease(self, wanted: ModelRequest, waited_s: float = 0.0) -> Lease:
+        """Gives running work a model that it asked for, or raises the error of its load."""
+        wanted.job.check_cancelled()
+        if wanted.error:
+            raise wanted.error
+        model, *drafts = self.pool.take(wanted.placed, wanted.serves)
+        for draft in drafts:
+            model.check_draft(draft)
+        return Lease(model, wanted.load_s, max(0.0, waited_s - wanted.load_s), *drafts)
 
-        return self.submit(Work(stages(), activity))
-
-    def position(self, work: Work) -> QueuePosition | None:
-        """None if the work is running, or is about to."""
-        with self._lock:
-            if work not in self._waiting:
-                return None
-            earlier = itertools.takewhile(lambda other: other is not work, self._waiting)
-            queued = [other for other in earlier if not other.future.cancelled()]
-            running = list(self._running)
-        ahead = running + queued
-        if not ahead or work.loading or (all(each.demand for each in (work, *ahead)) and not self._batch_is_full):
-            return None
-        estimates = [self._remaining_s(other) for other in ahead]
-        known = [seconds for seconds in estimates if seconds is not None]
-        wait_s = max(known[: len(running)], default=0) + sum(known[len(running) :]) if known == estimates else None
-        behind = next((other for other in ahead if not other.demand), ahead[0]).activity
-        return QueuePosition(len(queued) + 1, behind, wait_s)
+    def in_background(self, function: Callable[[], Any]) -> Stages:
+        """Calls the function on the loader's thread, from the stages of work that has `needs_loader`."""
+        future = self._start_loader(function)
+        while not future.done():
+            yield None
+        return future.result()
 
     def close(self) -> None:
-        self._loader.shutdown()
-        self.call(lambda: self.pool.unload(lambda target: True), "the server to stop").future.result()
+        """Unloads every model. A load cannot be cut short, so one that is under way is left to end by itself."""
+
+        def stop() -> None:
+            if self._loader and self._load:
+                abandon(self._loader[0])
+                self._loader[1].add_done_callback(lambda done: done.exception() or done.result().backend.close())
+            self._loader = self._load = None
+            self.pool.unload(lambda target: True)
+
+        work = Work(as_stages(stop), "the server to stop", shared=True, blocked_by=lambda target: True)
+        self.submit(work).future.result()
         self._thread.shutdown()
 
     def _loop(self) -> None:
         while self._has_work():
-            self._admit()
             try:
-                self._step()
+                if self._changed.is_set():
+                    self._changed.clear()
+                    self._finish_load()
+                    self._admit()
+                if not self._step() and (self._queue or self._loader):
+                    self._changed.wait()
             except BaseException as error:  # a fault of ours; no request may be left waiting for ever
                 log.exception("The scheduler failed")
-                for work in list(self._running):
-                    self._retire(work)
-                    work.future.set_exception(error)
+                for work in self._running() or list(self._queue):
+                    self._end(work, error=error)
+                self._changed.set()
 
     def _has_work(self) -> bool:
         with self._lock:
-            self._looping = bool(self._waiting or self._running)
+            self._looping = bool(self._queue or self._loader)
             return self._looping
 
+    def _running(self) -> list[Work]:
+        """Returns the work that has started, paused or not."""
+        return [work for work in list(self._queue) if work.started_at is not None]
+
+    def _before(self, work: Work) -> list[Work]:
+        return list(itertools.takewhile(lambda other: other is not work, list(self._queue)))
+
+    # Starting work
+
     def _admit(self) -> None:
-        while self._waiting:
-            work = self._waiting[0]
-            self._batch_is_full = not (work.future.cancelled() or self._has_room(work))
-            if self._batch_is_full:
+        for work in list(self._queue):
+            if work.future.cancelled():
+                self._end(work)
+        for work in list(self._queue):
+            is_oldest = work is self._queue[0]
+            if work.started_at is None and (work.shared or is_oldest):
+                try:
+                    work.obstacle = self._find_obstacle(work)
+                    if work.obstacle is None:
+                        self._start(work)
+                except BaseException as error:
+                    log.exception("The scheduler could not start some work")
+                    self._end(work, error=error)
+            if self._queue and work is self._queue[0] and _holds_up_the_rest(work):
                 return
-            with self._lock:
-                if not self._waiting.popleft().future.set_running_or_notify_cancel():
-                    continue
-                others = list(self._running)
-                self._running.append(work)
-            work.admitted_at = time.monotonic()
-            self._advance(work)
-            for each in (*others, work) if others else ():  # even a request that was refused has held the others up
-                for group in each.groups:
-                    group.contended = True
 
-    def _has_room(self, work: Work) -> bool:
-        if not self._running:
-            return True
-        demands = [each.demand for each in (*self._running, work) if each.demand]
-        if work.demand is None or len(demands) <= len(self._running):
-            return False
-        decoding = sum(len(group.sequences) for each in self._running for group in each.groups)
-        return (
-            decoding + work.demand.sequences <= MAX_BATCHED_SEQUENCES
-            # A KV pool that grows is there twice for a moment.
-            and 2 * sum(demand.kv_cache_bytes for demand in demands) <= self.pool.spare_bytes()
-            and self._has_its_model(work, work.demand)
-        )
+    def _find_obstacle(self, work: Work) -> Obstacle | None:
+        """Says what keeps the work from starting. If it lacks a model that has room, this begins the load."""
+        others = [other for other in (*self._before(work), *self._running()) if other is not work]
+        if work.blocked_by and any(work.blocked_by(target) for other in others for target in other.targets):
+            return "room"
+        if work.shared and not self._batch_has_room(work):
+            return "room"
+        for wanted in work.models:
+            if wanted.error or not (missing := self.pool.missing(wanted.placed)):
+                continue
+            if self._loader:
+                return "own load" if self._load and self._load.wanted is wanted else "loader"
+            ready, size = missing[0]
+            try:
+                spared = {key for other in others for key in other.keys}
+                if not self.pool.make_room(wanted.job, ready.files.target, size, work.keys, spared):
+                    return "room"
+            except TokenpaceError as error:
+                log.info("There is no room for %s", ready.files.target, exc_info=True)
+                wanted.error = error
+                continue
+            self._begin_load(wanted, ready, size)
+            return "own load"
+        return "loader" if self._loader and (work.needs_loader or not work.shared) else None
 
-    def _has_its_model(self, work: Work, demand: Demand) -> bool:
-        """One that fits beside the others is loaded on another thread, so that the running replies go on."""
-        if work.loading:
-            return work.loading.done() and self.pool.has(demand.placed)  # a failed load is tried again alone
-        if self.pool.has(demand.placed):
+    def _batch_has_room(self, work: Work) -> bool:
+        running = self._running()
+        decoding = sum(other.decoding for other in running)
+        if not (decoding and work.sequences):
             return True
-        if not self.pool.fits_beside(demand.placed):
-            return False
-        if self.pool.memory != SYSTEM_MEMORY:  # a GPU's compiled steps belong to the thread that loaded the model
-            return True
-        work.loading = self._loader.submit(self.pool.load_beside, demand.job, demand.placed)
-        for group in (group for each in self._running for group in each.groups):
-            group.contended = True
-        return False
+        kv_cache_bytes = sum(each.kv_cache_bytes for each in (*running, work))
+        fits = KV_POOL_FACTOR * kv_cache_bytes <= self.pool.spare_bytes()
+        return fits and decoding + work.sequences <= MAX_BATCHED_SEQUENCES
 
-    def _step(self) -> None:
+    def _start(self, work: Work) -> None:
+        if not work.future.set_running_or_notify_cancel():
+            return self._end(work)
+        others = [other for other in self._running() if other.decoding]
+        work.started_at = time.monotonic()
+        self.pool.pinned |= work.keys
+        self._advance(work)
+        for other in others:  # even a request that was refused has held the others up
+            other.mark_contended()
+        if others and work.shared:
+            work.mark_contended()
+
+    # Loading
+
+    def _begin_load(self, wanted: ModelRequest, ready: ReadyModel, size: int) -> None:
+        def load() -> LoadedModel:
+            began = self._clock()
+            model = self.pool.load(ready, size)
+            wanted.load_s += self._clock() - began
+            return model
+
+        wanted.job.report("load", f"Loading {ready.files.target}")
+        self._start_loader(load)
+        self._load = _Load(wanted, ready, self._steps)
+
+    def _start_loader(self, function: Callable[[], Any]) -> "Future[Any]":
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+            self._changed.set()
+
+        thread = threading.Thread(target=run, name="tokenpace-loader")
+        thread.start()
+        self._loader = thread, future
+        return future
+
+    def _finish_load(self) -> None:
+        if not (self._loader and self._loader[1].done()):
+            return
+        future, load = self._loader[1], self._load
+        self._loader = self._load = None
+        if load is None:
+            return
+        if error := future.exception():
+            load.wanted.error = error
+            return
+        model = future.result()
+        if self._steps != load.steps_before:
+            model.growth_bytes = None  # the process has also grown for the replies that ran meanwhile
+        needed = {key for work in list(self._queue) for key in work.keys}
+        self.pool.add(load.ready, model, needed, load.wanted.serves)
+
+    # Running work
+
+    def _step(self) -> bool:
+        """Decodes one step for all work that is not paused. Returns False if there was nothing to decode."""
+        running = self._running()
+        is_paused = bool(running) and not running[0].shared
         by_model: dict[LoadedModel, list[SequenceGroup]] = {}
-        for work in self._running:
+        for work in running:
+            if self._loader:
+                work.mark_contended()
             for group in work.groups:
-                if group.sequences:
+                if group.sequences and (not (is_paused and work.shared) or group.cancelled):
                     by_model.setdefault(group.lease.model, []).append(group)
+        before = sum(work.decoding for work in running)
         for model, groups in by_model.items():
             step(model, [sequence for group in groups for sequence in group.sequences])
-            settle(groups)
-        for work in list(self._running):
-            if not any(group.sequences for group in work.groups):
+            record_step(groups)
+            self._steps += 1
+        if sum(work.decoding for work in running) < before:
+            self._changed.set()
+        for work in running:
+            if not work.decoding:
                 self._advance(work)
+        return bool(by_model)
 
     def _advance(self, work: Work) -> None:
-        """To its next stage, or its end."""
+        """Runs the work until it has replies to decode, waits for a background task, or ends."""
         try:
-            work.groups = next(work.stages)
+            while (groups := next(work.stages)) is not None:
+                work.groups = groups
+                if work.decoding:
+                    break
         except StopIteration as end:
-            self._last_took_s[work.activity] = time.monotonic() - (work.admitted_at or 0)
-            self._retire(work)
-            work.future.set_result(end.value)
+            self._last_took_s[work.activity] = time.monotonic() - (work.started_at or 0)
+            self._end(work, end.value)
         except BaseException as error:  # a panic in a Rust library is no Exception; whoever waits raises it
-            self._retire(work)
-            work.future.set_exception(error)
+            self._end(work, error=error)
 
-    def _retire(self, work: Work) -> None:
+    def _end(self, work: Work, result: Any = None, error: BaseException | None = None) -> None:
         with self._lock:
-            self._running.remove(work)
-        while work.groups:
-            work.groups.pop().abandon()
-        work.stages.close()
+            self._queue = [other for other in self._queue if other is not work]
+        self.pool.pinned = {key for other in self._running() for key in other.keys}
+        try:
+            while work.groups:
+                work.groups.pop().abandon()
+            work.stages.close()
+        except Exception:
+            log.exception("The scheduler could not clear up after some work")
+        with contextlib.suppress(InvalidStateError):  # it was cancelled while it waited
+            work.future.set_exception(error) if error else work.future.set_result(result)
+
+    # Telling those who wait
+
+    def _position(self, work: Work) -> QueuePosition | None:
+        """Returns None if the work is about to start, or waits for nothing but its own model. Safe from any thread."""
+        earlier = [other for other in self._before(work) if not other.future.done()]
+        if work.started_at is not None or work.obstacle == "own load":
+            return None
+        if work.obstacle == "loader" or (earlier and not work.shared and earlier[0].obstacle == "loader"):
+            return QueuePosition(1, "a model to load" if self._load else "a memory measurement", None)
+        if work.shared and work.obstacle is None:
+            if not (earlier and _holds_up_the_rest(earlier[0])):
+                return None
+            earlier = [earlier[0], *itertools.takewhile(lambda other: not other.shared, earlier[1:])]
+        running = self._running() if work.obstacle else [other for other in earlier if other.started_at is not None]
+        queued = [other for other in earlier if other not in running]
+        if not (ahead := running + queued):
+            return None
+        estimates = [self._remaining_s(other) for other in ahead]
+        known = [seconds for seconds in estimates if seconds is not None]
+        wait_s = max(known[: len(running)], default=0) + sum(known[len(running) :]) if known == estimates else None
+        behind = next((other for other in ahead if not other.shared), ahead[0]).activity
+        return QueuePosition(len(queued) + 1, behind, wait_s)
 
     def _remaining_s(self, work: Work) -> float | None:
-        """From the pace of its replies, or else from how long the last work of its kind took."""
+        """Estimates from the pace of the work's replies, or else from how long the last work of its kind took."""
         paced = [seconds for group in list(work.groups) if (seconds := group.remaining_s()) is not None]
         if paced or work.activity not in self._last_took_s:
             return max(paced, default=None)
-        left_s = self._last_took_s[work.activity] - (time.monotonic() - work.admitted_at if work.admitted_at else 0)
+        left_s = self._last_took_s[work.activity] - (time.monotonic() - work.started_at if work.started_at else 0)
         return left_s if left_s > 0 else None
+
+
+def _holds_up_the_rest(oldest: Work) -> bool:
+    return oldest.obstacle == "room" or (oldest.started_at is not None and not oldest.shared)

@@ -16,7 +16,6 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
-from tokenpace.engine.backends.devices import free_memory
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.environment import PREFIX, environment
 from tokenpace.engine.core.errors import Cancelled, ModelError, TokenpaceError
@@ -30,9 +29,7 @@ from tokenpace.engine.models.loading import read_tokenizer
 from tokenpace.engine.models.placement import choose
 from tokenpace.engine.models.placer import Placed
 from tokenpace.engine.serving.local import LocalServer
-from tokenpace.engine.serving.pool import ModelPool
 from tokenpace.engine.serving.router import Router
-from tokenpace.engine.serving.waiting import wait_for
 from tokenpace.engine.studies.filler import exact_prompt
 from tokenpace.engine.studies.measurements import KeptMeasurements, conditions, identity
 
@@ -161,12 +158,10 @@ def _request(placed: Placed, tokens: int, tokenizer: str | None) -> Request:
 
 
 def _with_the_device(local: LocalServer, job: Job, placed: Placed, requests: list[Request]) -> int:
-    """In the scheduler's queue, so that no run is timed and no model is loaded while the child works."""
-    scheduler = local.scheduler(placed)
+    """Runs the child while no run is timed and no model is loaded."""
 
     def measure() -> int:
         job.report("memory", f"Measuring the memory of {placed.option.target}, in a process of its own")
-        _make_room(scheduler.pool, sum(each.option.process_bytes or 0 for each in (placed, placed.draft) if each))
         task = {
             "requests": [request.model_dump(mode="json") for request in requests],
             "memory_budget": local.placer.memory_budget,
@@ -175,15 +170,8 @@ def _with_the_device(local: LocalServer, job: Job, placed: Placed, requests: lis
         }
         return run_child(job, _home(local), task)
 
-    return wait_for(job, scheduler, scheduler.call(measure, job.activity or "a memory measurement"))
-
-
-def _make_room(pool: ModelPool, needed: int) -> None:
-    for resident in pool.residents():
-        if 2 * needed > free_memory(pool.memory):  # with a margin, since it is only an estimate
-            pool.unload(resident.target.__eq__)
-    if needed > free_memory(pool.memory):
-        raise ModelError(f"a process of its own needs about {format_size(needed)}, and less is free.")
+    needed = sum(each.option.process_bytes or 0 for each in (placed, placed.draft) if each)
+    return local.run_in_background(job, placed, measure, needed)
 
 
 def run_child(job: Job, home: Path, task: dict[str, Any]) -> int:

@@ -90,3 +90,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         log.info("The command failed", exc_info=True)
         say(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except SystemExit as leaving:
+        _exit_without_waiting(leaving)
+        raise
+
+
+def _exit_without_waiting(leaving: SystemExit) -> None:
+    """Ends the process at once if a stopped command has left a model loading. All else has been stored by then."""
+    stream = sys.modules.get("tokenpace.engine.core.stream")  # importing it would slow --help down
+    if stream and stream.has_abandoned_threads():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None))

@@ -52,9 +52,10 @@ def test_a_failure_is_explained_and_not_kept(engine, llama, monkeypatch, tmp_pat
 
 def test_no_process_is_started_without_room_for_it(engine, llama, children, monkeypatch):
     list(engine.models.load(f"{llama}@cpu"))
-    monkeypatch.setattr(footprint, "free_memory", lambda pool: 10**6)
-    assert "less is free" in measure_footprint(engine.router, Job(), f"{llama}@cpu").problem
-    assert children == engine.models.loaded() == []
+    monkeypatch.setattr("tokenpace.engine.serving.pool.free_memory", lambda pool: 10**6)
+    assert "which is in use" in measure_footprint(engine.router, Job(), f"{llama}@cpu").problem
+    assert children == []
+    assert len(engine.models.loaded()) == 1, "a model in use was unloaded"
 
 
 def test_a_cancel_ends_the_process(tmp_path):

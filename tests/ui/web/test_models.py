@@ -53,9 +53,10 @@ def test_a_load_goes_on_through_a_reload_and_the_status_stays_true(url, visit, e
     visitor.page.add_init_script(LATE_FRAMES)
     visitor.page.reload()
     visitor.button("Cancel").click()
-    expect(status).to_contain_text("Cancelling")
+    expect(status).to_contain_text("Cancelled: llama · PyTorch fp32 is not loaded.")
     go_on.set()
-    expect(status).to_contain_text("llama · PyTorch fp32 is loaded.")  # it was too late to cancel
+    way.get_by_role("button", name="Load").click()
+    expect(status).to_contain_text("llama · PyTorch fp32 is loaded.")
     expect(way).to_contain_text("loaded")
 
     visitor.button("Chat with it").click()
