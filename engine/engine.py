@@ -17,6 +17,7 @@ from tokenpace.engine.core.events import Finished
 from tokenpace.engine.core.log import start_logging
 from tokenpace.engine.core.machine import total_memory
 from tokenpace.engine.core.policy import BATCH, GENERATE, RunPolicy
+from tokenpace.engine.core.privacy import make_data_folder
 from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
@@ -80,6 +81,7 @@ class Engine:
         start_logging()
         folder = home or environment().home or platformdirs.user_data_dir("tokenpace", appauthor=False)
         self.home = Path(folder).expanduser().resolve()
+        make_data_folder(self.home)
         self._jobs = Jobs()
         self._database = Database(self.home / FILE_NAME if home else choose_storage(self.home))
         self.presets = PresetStore(self.home / "presets")
@@ -87,7 +89,7 @@ class Engine:
         self.conversations = Conversations(self._database)
         self.votes = Votes(self._database)
         self.logins = Logins(self._database)
-        self._backlog = Backlog(self._database)
+        self._backlog = Backlog(self._database, self.home)
         recorder = Recorder(self._backlog.add, clock)
         placer = Placer(self.home, self.presets, _budget_bytes(memory_budget), trust_remote_code)
         self._local = open_local_server(self.home, placer, self.presets, recorder)
@@ -243,7 +245,7 @@ class Engine:
 
     def close(self) -> None:
         self.stop()
-        self._backlog.close()  # before the router, which waits for a load that is under way
+        self._backlog.close()
         self.router.close()
         self._encoders.close()
         self._database.close()

@@ -28,6 +28,15 @@ class ImageLimits(NamedTuple):
     def data_url_bytes(self) -> int:
         return self.bytes * 4 // 3
 
+    def check_count(self, pictures: int) -> None:
+        if pictures > self.pictures:
+            raise InputError(
+                f"There are {pictures:,} pictures, with any earlier turns; the limit is {self.pictures:,}. "
+                "Send fewer, or start a new chat.",
+                "too_many_pictures",
+                field="images",
+            )
+
     def check_bytes(self, size: int) -> None:
         if size > self.bytes:
             raise InputError(f"The picture has {size:,} bytes; the limit is {self.bytes:,}. Send a smaller one.")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tokenpace.engine.core.attachments import MAX_FILES, Attachment
+from tokenpace.engine.core.image_files import IMAGE_LIMITS
 from tokenpace.engine.core.images import MAX_IMAGES, Image
 from tokenpace.engine.core.settings import Settings, TokenId
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
@@ -163,8 +164,7 @@ class Request(Validated):
             raise ValueError("Pictures need the chat template. Leave raw mode out")
         if self.score_prompt and self.all_images:
             raise ValueError("A picture's tokens have no probabilities, so a prompt with one cannot be scored")
-        if (count := len(self.all_images)) > MAX_IMAGES:
-            raise ValueError(f"The conversation has {count} pictures; the limit is {MAX_IMAGES}. Start a new one")
+        IMAGE_LIMITS.check_count(len(self.all_images))
 
     @property
     def all_images(self) -> list[Image]:

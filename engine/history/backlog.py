@@ -1,14 +1,19 @@
-"""Runs that ended while the database was failing."""
+"""Stores finished runs, and holds them in memory while the database is failing."""
 
 import logging
 import threading
+import uuid
 from collections import deque
+from datetime import UTC, datetime
+from pathlib import Path
 
-from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.core.privacy import make_private
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.history.database import Database, chunked
 from tokenpace.engine.history.rows import insert_runs
 from tokenpace.engine.history.schema import runs
+from tokenpace.engine.history.transfer import save_runs
 
 log = logging.getLogger(__name__)
 MAX_WAITING = 1_000
@@ -16,10 +21,10 @@ RETRY_S = 5.0
 
 
 class Backlog:
-    """The newest wait in memory. They are stored with the next run that can be, every few seconds, and at the end."""
+    """Tries the waiting runs again every few seconds. Those still waiting at the end are saved as an export file."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, home: Path) -> None:
+        self._database, self._home = database, home
         self._waiting: deque[Run] = deque(maxlen=MAX_WAITING)
         self._lock, self._storing = threading.Lock(), threading.Lock()
         self._timer: threading.Timer | None = None
@@ -43,7 +48,21 @@ class Backlog:
                 self._timer.cancel()
         self._store()
         if self._waiting:
+            self._export()
+
+    def _export(self) -> None:
+        path = self._home / f"unsaved-runs-{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}.jsonl"
+        try:
+            saved = save_runs(path, self._waiting)
+        except InputError:
+            log.info("The waiting runs could not be written to a file either", exc_info=True)
             log.warning("%d runs could not be stored, as the database cannot be used.", len(self._waiting))
+        else:
+            make_private(path)
+            self._waiting.clear()
+            log.warning(
+                "The database cannot be used. Add %d runs later with `tokenpace history import %s`.", saved, path
+            )
 
     def _hold(self, held: list[Run]) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""What stands between stored things and whoever is shown them."""
+"""The interface for removing the server's paths from stored things before they are shown."""
 
 import contextlib
 import logging
@@ -12,14 +12,14 @@ Shown = TypeVar("Shown")
 
 
 class Redactor:
-    """This one is the operator's, and hides nothing. A public server's hides its paths."""
+    """This base class redacts nothing, as suits the operator. A public server uses a subclass that redacts paths."""
 
     def redact(self, value: Shown) -> Shown:
         return value
 
     @contextlib.contextmanager
     def redacting_errors(self) -> Iterator[None]:
-        """Around whatever can fail."""
+        """Redacts file paths from any error raised in this block."""
         try:
             yield
         except TokenpaceError as error:

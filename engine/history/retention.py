@@ -1,4 +1,4 @@
-"""Keeping what visitors store within bounds. The operator's own is never touched."""
+"""Deletes visitors' oldest rows beyond a limit. The operator's rows, and those from before an upgrade, are kept."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ from tokenpace.engine.history.conversations import delete_conversations
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.history import History
 from tokenpace.engine.history.parts import Holder
-from tokenpace.engine.history.schema import conversations, holdings, runs
+from tokenpace.engine.history.schema import conversations, holdings, may_expire, runs
 
 
 def trim_visitors_history(database: Database, kept_runs: int, kept_chats: int) -> None:
@@ -17,7 +17,7 @@ def trim_visitors_history(database: Database, kept_runs: int, kept_chats: int) -
 
 
 def trim_visitors_pictures(database: Database, kept_bytes: int, kept_bytes_each: int) -> set[tuple[str, str]]:
-    """Deletes the runs and chats with the pictures that were used longest ago. Gives such studies' owners and ids."""
+    """Deletes the runs and chats that hold the least recently used pictures. Returns such studies' owners and ids."""
     holders = _holders_beyond(database, kept_bytes, kept_bytes_each)
     History(database).delete(holder.id for holder in holders if holder.kind == "run")
     delete_conversations(database, [holder.id for holder in holders if holder.kind == "chat"])
@@ -25,9 +25,12 @@ def trim_visitors_pictures(database: Database, kept_bytes: int, kept_bytes_each:
 
 
 def _holders_beyond(database: Database, kept_bytes: int, kept_bytes_each: int) -> set[Holder]:
-    """A picture counts once for each visitor who holds it, however often."""
+    """Finds the rows whose pictures are over a limit. A picture counts once for each visitor who holds it."""
     held = holdings.c
-    pictures = sa.select(held.owner, held.part, held.picture_bytes).where(held.picture_bytes > 0)
+    # An older run's pictures are moved into parts after the upgrade, so its own time is the one that counts.
+    is_older_run = sa.exists().where(runs.c.id == held.holder, ~may_expire(runs.c.created_at))
+    expiring = sa.and_(held.picture_bytes > 0, may_expire(held.since), ~is_older_run)
+    pictures = sa.select(held.owner, held.part, held.picture_bytes).where(expiring)
     pictures = pictures.where(held.owner.is_not(None)).group_by(held.owner, held.part, held.picture_bytes)
     used: Counter[str] = Counter()
     total, found = 0, set[Holder]()
@@ -36,16 +39,18 @@ def _holders_beyond(database: Database, kept_bytes: int, kept_bytes_each: int) -
             used[owner] += size
             total += size if used[owner] <= kept_bytes_each else 0  # what one loses pushes out nobody else's
             if used[owner] > kept_bytes_each or total > kept_bytes:
-                holders = sa.select(held.kind, held.holder, held.owner).filter_by(owner=owner, part=part)
+                holders = (
+                    sa.select(held.kind, held.holder, held.owner).filter_by(owner=owner, part=part).where(expiring)
+                )
                 found.update(map(Holder._make, connection.execute(holders)))
     return found
 
 
 def _beyond(database: Database, time: sa.Column, table: sa.Table, kept: int) -> list[str]:
-    """The ids of the oldest. Counting first reads only an index."""
+    """Returns the ids of visitors' oldest rows beyond the number `kept`."""
     of_visitors = table.c.owner.is_not(None)
     with database.transaction() as connection:
-        excess = connection.execute(sa.select(sa.func.count()).where(of_visitors)).scalar_one() - kept
-        if excess <= 0:
+        if connection.execute(sa.select(sa.func.count()).where(of_visitors)).scalar_one() <= kept:  # reads an index
             return []
-        return list(connection.scalars(sa.select(table.c.id).where(of_visitors).order_by(time).limit(excess)))
+        newest_first = sa.select(table.c.id).where(of_visitors, may_expire(time)).order_by(time.desc())
+        return list(connection.scalars(newest_first.offset(kept)))

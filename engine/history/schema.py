@@ -1,4 +1,4 @@
-"""The tables as they are today. Any change needs a migration."""
+"""The database's tables. Any change to them needs a migration."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -9,6 +9,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     DateTime,
     Float,
     Index,
@@ -18,11 +19,13 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    func,
+    select,
 )
 from sqlalchemy.dialects import sqlite
 
-REVISION = "0004"
-"""Of the newest migration."""
+REVISION = "0005"
+"""The number of the newest migration."""
 
 
 class _TimeAsText(sqlite.DATETIME):
@@ -166,3 +169,12 @@ logins = Table(
     Column("id", String(64), primary_key=True),
     Column("expires_at", _TIME, nullable=False),  # UTC
 )
+
+# A migration that comes with a new or lower retention limit adds a row here.
+retention_start = Table("retention_start", metadata, Column("at", _TIME, primary_key=True))  # UTC
+
+
+def may_expire(time: Column) -> ColumnElement[bool]:
+    """Selects the rows that retention limits count and delete: those that were written after the last upgrade."""
+    start = select(func.max(retention_start.c.at)).scalar_subquery()
+    return start.is_(None) | (time > start)

@@ -1,4 +1,4 @@
-"""History in a SQLite file, on a disk or on a mounted bucket."""
+"""Stores the history in a SQLite file, on a disk or on a mounted bucket."""
 
 import contextlib
 import logging
@@ -12,6 +12,7 @@ from pathlib import Path
 import sqlalchemy as sa
 from filelock import FileLock
 
+from tokenpace.engine.core.privacy import make_private
 from tokenpace.engine.history.storage import Storage, StorageFailure, log_without_message
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ _BUCKET_SLOWNESS = 10
 _SET_ASIDE_WAIT_S = 5
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _CHECK_DISK = "Check that the disk has room, and that the folder can be written."
-_TROUBLES = {
+_FAILURES = {
     sqlite3.SQLITE_BUSY: StorageFailure("another program holds its lock", "Close that program, or let it finish."),
     sqlite3.SQLITE_FULL: StorageFailure("the disk is full", "Free some space."),
     sqlite3.SQLITE_IOERR: StorageFailure("the disk is full or failing", _CHECK_DISK),
@@ -61,10 +62,13 @@ class SqliteStorage(Storage):
     def connect(self, wait_s: float) -> sa.Connection:
         if self._only_connection and not self.exists():
             self.engine.dispose()  # else it would go on writing to a file that was removed
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             connection = stack.enter_context(self.engine.connect())
-            for pragma in (f"busy_timeout = {wait_s * 1000:.0f}", *(_BUCKET_PRAGMAS if self._only_connection else ())):
+            make_private(self.path)  # a journal is given the same rights
+            # Without secure_delete, a deleted chat's text stays in the file's free pages.
+            pragmas = (f"busy_timeout = {wait_s * 1000:.0f}", "secure_delete = ON")
+            for pragma in (*pragmas, *(_BUCKET_PRAGMAS if self._only_connection else ())):
                 connection.exec_driver_sql(f"PRAGMA {pragma}").close()
             stack.pop_all()
         return connection
@@ -78,8 +82,8 @@ class SqliteStorage(Storage):
             self.engine.dispose()
         if isinstance(error, OSError):
             return StorageFailure(error.strerror or "it cannot be opened", _CHECK_DISK)
-        if _code(error) in _TROUBLES:
-            return _TROUBLES[_code(error)]
+        if _code(error) in _FAILURES:
+            return _FAILURES[_code(error)]
         try:
             return self._set_aside()
         except OSError:
@@ -87,6 +91,7 @@ class SqliteStorage(Storage):
             return StorageFailure("it is damaged", "Move the file away, and a new one is made.")
 
     def _set_aside(self) -> StorageFailure:
+        """Renames the file if it is damaged, so that a new one can take its place."""
         # Checked again under the lock, since another thread or process may have just put a new file here.
         with contextlib.nullcontext() if self._only_connection else FileLock(f"{self.path}.lock", _SET_ASIDE_WAIT_S):
             if not (self.exists() and self._is_damaged()):
@@ -113,7 +118,7 @@ class SqliteStorage(Storage):
 
 
 def _read_garbled_text(connection: sqlite3.Connection, record: object) -> None:
-    """Else a title with one bad byte would fail every query that meets it."""
+    """Replaces bytes that are not UTF-8, so that one damaged title does not fail every query that meets it."""
     connection.text_factory = lambda data: data.decode(errors="replace")
 
 

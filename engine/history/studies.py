@@ -15,7 +15,7 @@ from tokenpace.engine.history.damage import NO_TIME
 from tokenpace.engine.history.database import Database, to_stored_time
 from tokenpace.engine.history.documents import read_whole, select_with, undecoded
 from tokenpace.engine.history.parts import Holder, PartWriter, release
-from tokenpace.engine.history.schema import studies, study_items
+from tokenpace.engine.history.schema import may_expire, studies, study_items
 
 StudyState = Literal["waiting", "running", "done", "cancelled", "failed", "interrupted"]
 UNDER_WAY = ("waiting", "running")
@@ -148,8 +148,9 @@ class StudyTable:
 
 
 def visitors_studies_beyond(database: Database, kept: int) -> list[tuple[str, str]]:
-    """The owner and id of those that are not among the `kept` that changed last."""
+    """Returns the owner and id of each study beyond the `kept` newest. 0 also gives those that never expire."""
     query = sa.select(studies.c.owner, studies.c.id).where(studies.c.owner.is_not(None))
+    query = query.where(may_expire(studies.c.updated_at)) if kept else query
     with database.transaction() as connection:
         rows = connection.execute(query.order_by(studies.c.updated_at.desc()).offset(kept))
         return [(row.owner, row.id) for row in rows]

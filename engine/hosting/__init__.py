@@ -1,1 +1,1 @@
-"""Serving strangers: visitors, what they may ask for, and Spaces."""
+"""Serves people other than the operator: it keeps visitors apart, limits what they ask for, and publishes Spaces."""

@@ -1,4 +1,4 @@
-"""What the operator has set for the server: config.toml, with the environment laid over it."""
+"""Reads the server's settings from config.toml. Environment variables override the file."""
 
 import re
 from dataclasses import dataclass, field
@@ -24,12 +24,14 @@ class _Serve(Validated):
 
 @dataclass(frozen=True)
 class Hosting:
+    """The operator's settings for the server."""
+
     targets: tuple[Target, ...] = ()
     proxy: bool = False
     """Whether requests come through a proxy, whose X-Forwarded-For can be believed."""
     limits: Limits = field(default_factory=Limits)
     users: dict[str, str] = field(default_factory=dict, repr=False)
-    """Each one's password. With none, there is no login."""
+    """Each user's password, by name. If there are no users, the server has no login."""
 
 
 def read_hosting(home: Path) -> Hosting:

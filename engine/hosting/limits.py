@@ -1,4 +1,4 @@
-"""What one visitor of a public server may ask for, and how often."""
+"""The limits of a public server, and the counters that hold each client to them."""
 
 import math
 import threading
@@ -21,30 +21,52 @@ Work = TypeVar("Work")
 
 
 class Limits(Validated):
-    """docs/public.md describes them."""
+    """The limits of a public server. A client is a login, or else a network address."""
 
     prompt_characters: Count = 16_000
+    """The most characters in a prompt, with its earlier turns, system prompt, tools, stops and schema."""
     reply_tokens: Count = 512
+    """The most tokens in one reply."""
     upload_bytes: Count = 1_000_000
+    """The largest file. A compressed one, such as .xlsx or .gz, may unpack to 8 times as much."""
     pictures: Count = 4
+    """The most pictures in a prompt, with its earlier turns. Each counts as 1,000 of `bench_tokens`."""
     picture_bytes: Count = 5_000_000
+    """The largest picture in bytes, which also bounds all the pictures of one message together."""
     picture_pixels: Count = 16_000_000
+    """The most pixels in one picture."""
     schema_depth: Count = 16
+    """The deepest nesting of objects and lists in a JSON schema or a tool's parameters."""
     queue_length: Count = 32
+    """The most requests that are running or waiting, of all clients together."""
     requests_at_once: Count = 4
+    """The most requests of one client that are running or waiting."""
     requests_per_minute: Count = 30
+    """The most messages, comparisons, batches, measurements, uploads and exports of one client in a minute."""
     batch_replies: Count = 16
+    """The most replies in a batch, a quality measurement or one API request."""
     evaluation_replies: Count = 100
+    """The most replies in an evaluation: its cases times its targets times its prompts."""
     bench_tokens: Count = 10_000
-    measurements: Count = 3  # each takes minutes, and one of quality a gigabyte of disk
+    """The most tokens that a benchmark, or any request for several replies, may read and write."""
+    measurements: Count = 3
+    """The most benchmarks, quality measurements and evaluations that are running or waiting, of all clients."""
     measurements_each: Count = 1
+    """The most measurements of one client that are running or waiting."""
     kept_studies: Count = 1_000
+    """How many stored results of visitors are kept. The one that changed longest ago is deleted first."""
     kept_studies_each: Count = 100
+    """How many results one client keeps of those since the server started, so that nobody pushes out the others'."""
     kept_runs: Count = 200_000
+    """How many runs of visitors are kept. The oldest are deleted first."""
     kept_chats: Count = 50_000
+    """How many chats of visitors are kept. The oldest are deleted first."""
     kept_picture_bytes: Count = 1_000_000_000
+    """How many bytes of visitors' pictures are kept. The oldest go, with the runs, chats and results that hold them."""
     kept_picture_bytes_each: Count = 50_000_000
+    """How many bytes of pictures are kept for one visitor."""
     history_views_per_minute: Count = 120
+    """The most plots and groupings of History that one client can ask for in a minute."""
 
     @property
     def for_a_picture(self) -> ImageLimits:
@@ -53,16 +75,20 @@ class Limits(Validated):
 
 @dataclass(frozen=True)
 class Caller:
+    """Who sent a request to the server."""
+
     owner: str
-    """A hash, under which their runs and chats are stored."""
+    """The hash under which this caller's runs and chats are stored."""
     client: str
-    """What their requests are counted against: a login or an address, since a new cookie costs nothing."""
+    """The login or network address that limits are counted against, since a new cookie costs nothing."""
     name: str | None = None
-    """If they have logged in."""
+    """The user's name, if they have logged in."""
 
 
 class Busy(TokenpaceError):
-    """The same request can succeed later."""
+    """The server refuses the request for now, and may accept it after `retry_s` seconds."""
+
+    code = "busy"
 
     def __init__(self, message: str, retry_s: int) -> None:
         super().__init__(f"{message} Try again in {retry_s} s.")
@@ -70,7 +96,7 @@ class Busy(TokenpaceError):
 
 
 class Rate:
-    """A token bucket for each client, which holds a minute's worth."""
+    """Limits how often each client may do something, with a token bucket that holds one minute's allowance."""
 
     def __init__(self, per_minute: int, what: str, clock: Callable[[], float] = time.monotonic) -> None:
         self._per_minute, self._what, self._clock = per_minute, what, clock
@@ -78,7 +104,7 @@ class Rate:
         self._lock = threading.Lock()
 
     def check(self, client: str) -> float:
-        """What the client has left. Raises Busy if that is nothing."""
+        """Returns the allowance that the client has left, or raises Busy if there is none."""
         now = self._clock()
         left, at = self._buckets.get(client, (self._per_minute, now))
         left = min(self._per_minute, left + (now - at) * self._per_minute / 60)
@@ -121,7 +147,7 @@ class Admission:
         measurement: bool = False,
         owner: str | None = None,
     ) -> Work:
-        """`start` gives the work, and a way to ask whether it is over."""
+        """Calls `start`, or raises Busy. `start` returns the work, and a function that says whether it has ended."""
         limits = self._limits
         with self._lock:
             self._open = [each for each in self._open if not each.is_over()]

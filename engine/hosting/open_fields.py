@@ -1,4 +1,4 @@
-"""The fields that visitors may set, one by one. A new field of any request is closed until it is named here."""
+"""Lists the request fields that visitors may set. A new field is closed to them until it is listed here."""
 
 from collections.abc import Iterator
 
@@ -41,10 +41,10 @@ _WHY = {"kv_cache": "On this server the KV cache stays on, since a reply without
 
 
 def refuse_closed_fields(*asked: BaseModel) -> None:
-    """A closed field must have its default, at any depth."""
+    """Raises an InputError if a field that is not listed, at any depth, differs from its default."""
     if closed := sorted(set(_closed(asked))):
         general = f"On this server, visitors cannot set {', '.join(closed)}. Leave that out."
-        raise InputError(_WHY.get(closed[0], general))
+        raise InputError(_WHY.get(closed[0], general), "closed_field", field=closed[0])
 
 
 def _closed(value: object) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What visitors may ask for. Each check gives back the request that will really run, or refuses it."""
+"""Checks visitors' requests against the limits. Each check returns the request that will run, or refuses it."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +19,7 @@ from tokenpace.engine.hosting.limits import Admission, Limits
 from tokenpace.engine.hosting.open_fields import refuse_closed_fields
 from tokenpace.engine.hosting.retention import Retention
 from tokenpace.engine.hosting.served import ServedTargets
-from tokenpace.engine.hosting.sizes import CHARACTERS_PER_TOKEN, Sizes
+from tokenpace.engine.hosting.sizes import CHARACTERS_PER_TOKEN, SizeChecks
 from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_TOKENS, Batch
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.bench.workloads import resolve_workloads
@@ -37,15 +37,19 @@ UNPACKED_TIMES = 8  # a packed upload may unpack to this many times the limit on
 class VisitorPolicy:
     def __init__(self, engine: Engine, served: ServedTargets, limits: Limits) -> None:
         self.served, self.limits, self.admission = served, limits, Admission(limits)
-        self._sizes = Sizes(limits)
+        self._sizes = SizeChecks(limits)
         self._presets, self.retention = engine.presets, Retention(engine, limits)
 
     def request(self, request: Request) -> Request:
         refuse_closed_fields(request)
         self._template(request.template)
-        request = request.model_copy(update={"settings": self._settings(request.settings, DEFAULT_MAX_TOKENS)})
-        self._sizes.replies(request)
-        return request.model_copy(update={"target": self._target(request.target)})
+        settings = self._settings(request.settings, DEFAULT_MAX_TOKENS)
+        self._sizes.replies(request.model_copy(update={"settings": settings}))
+        target = self.served.resolve(request.target)
+        is_unset = request.settings.max_tokens is None and settings.thinking_tokens is None
+        if is_unset and not (request.raw or target.remote or target.task):  # a thinking model must still answer
+            settings = settings.model_copy(update={"thinking_tokens": (settings.max_tokens or 0) // 2})
+        return request.model_copy(update={"target": str(target), "settings": settings})
 
     def requests(self, requests: Sequence[Request]) -> list[Request]:
         self._sizes.count(len(requests))
@@ -54,14 +58,14 @@ class VisitorPolicy:
         return allowed
 
     def run(self, run: Run) -> Run:
-        """An earlier run, to be replayed: the operator may since have withdrawn its target or lowered a limit."""
+        """Checks a run that is to be replayed, since the operator may have withdrawn its target or lowered a limit."""
         target = self._target(self.served.name_of(Target.recorded(run.target)))
         settings = self.served.names.redact(run.settings)  # a draft is stored by its real name
         refuse_closed_fields(settings)
         return run.model_copy(update={"target": target, "settings": self._settings(settings, DEFAULT_MAX_TOKENS)})
 
     def study(self, request: BaseModel) -> BaseModel:
-        """A kind of study that is not named here is closed to visitors."""
+        """Checks a study's request. A kind of study that is not named here is closed to visitors."""
         checks: dict[type, Callable[[Any], BaseModel]] = {
             ComparisonRequest: self._comparison,
             Batch: self._batch,
@@ -141,19 +145,19 @@ class VisitorPolicy:
         return request
 
     def _case(self, asked: EvalRequest, case: Case, request: Request, answers: Iterable[str]) -> list[int]:
-        """A ranking writes no reply, and reads each answer."""
+        """Returns the tokens that a case takes. A check that ranks answers reads each of them, and writes no reply."""
         return [self._sizes.prompt(request, case.choices or answers)] if asked.ranks else self._row(case.item, request)
 
     def _target(self, name: str) -> str:
         return str(self.served.resolve(name))
 
     def _reference_for(self, name: str) -> str:
-        """Against a lower precision, the reference's own loss would be laid at the target's door."""
+        """Returns the highest served precision of the model. A lower one would have its loss blamed on the target."""
         target = self.served.find(name).target
         fidelity = {
-            offer.name: offer.target.fidelity
-            for offer in self.served.named
-            if offer.ready and offer.target.model == target.model and offer.target != target and not offer.target.remote
+            other.name: other.target.fidelity
+            for other in self.served.named
+            if other.ready and other.target.model == target.model and other.target != target and not other.target.remote
         }
         best = max(fidelity, key=lambda other: fidelity[other], default=None)
         if best is None or fidelity[best] < target.fidelity:
@@ -177,12 +181,12 @@ class VisitorPolicy:
         return settings.model_copy(update=changes)
 
     def _items(self, asked: Batch | QualityRequest) -> list[Item]:
-        """As far as one beyond the limit."""
+        """Reads one row more than the limit allows, which is enough to refuse a longer file."""
         items = read_items(asked.prompts, asked.file, asked.column, UNPACKED_TIMES * self.limits.upload_bytes)
         return list(itertools.islice(items, self.limits.batch_replies + 1))
 
     def _prompt_set(self, items: Sequence[Item], system: str | None, settings: Settings, times: int = 1) -> None:
-        """`settings` have been allowed. Each row is answered this many `times`."""
+        """Checks rows that are each answered this many `times`. The `settings` have been checked already."""
         self._sizes.count(sum(item.replies for item in items) * times)
         tokens = []
         for number, item in enumerate(items, 1):
@@ -196,7 +200,7 @@ class VisitorPolicy:
         self._sizes.together(tokens * times)
 
     def _row(self, item: Item, request: Request) -> list[int]:
-        """The tokens of each of its turns. The `request` has the row's own settings and system prompt."""
+        """Checks a row with its own settings and system prompt, and returns the tokens of each of its turns."""
         if item.settings.get("draft"):
             raise InputError("On this server, a row cannot name a draft. Choose one for all rows.")
         refuse_closed_fields(request)

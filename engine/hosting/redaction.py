@@ -1,4 +1,4 @@
-"""The server's folders, kept out of what others are shown."""
+"""Removes the server's file paths from whatever visitors and API callers are shown."""
 
 import copy
 import dataclasses
@@ -32,7 +32,7 @@ _NO_STORAGE = "This server's storage cannot be used just now. Try again later."
 
 
 def redact_paths(text: str, folders: Mapping[str, str]) -> str:
-    """`folders` gives what to say for each. They are sought by name, as no pattern finds one with spaces."""
+    """Replaces each of the `folders`, which may have spaces, with its name, and any other path with an ellipsis."""
     names = {sys.prefix: "…", str(Path.home()): "…", **folders}
     for folder in sorted((folder for folder in names if Path(folder).name), key=len, reverse=True):
         text = re.sub(rf"(?<![\w/]){re.escape(folder)}(?![\w-])", names[folder].replace("\\", r"\\"), text)
@@ -40,7 +40,7 @@ def redact_paths(text: str, folders: Mapping[str, str]) -> str:
 
 
 class PathRedactor(Redactor):
-    """A model's folder goes by its last part."""
+    """Redacts paths for visitors. A model that is a folder is called by the last part of its path."""
 
     def __init__(self, home: Path) -> None:
         self._home = home
@@ -55,23 +55,25 @@ class PathRedactor(Redactor):
                 self._names = {**self._names, model: name}  # replaced whole, as other threads read it
 
     def of(self, model: str) -> str:
+        """Returns the name by which visitors know a model."""
         return self._names.get(model, model)
 
     def real(self, target: str) -> str:
+        """Turns a target as visitors know it back into one with the model's path."""
         model, at, placement = target.rpartition("@")
         return next((folder for folder, name in self._names.items() if name == model), model) + at + placement
 
     def replacements(self) -> dict[str, str]:
-        """What a message must not show, and what it shows instead."""
+        """Returns each folder that a message must not show, with the text that replaces it."""
         from huggingface_hub import constants
 
         return {str(self._home): "…", constants.HF_HUB_CACHE: "…", **self._names}
 
     def redact(self, value: Shown) -> Shown:
-        """A copy of an event, run, report or error, with no path anywhere in it."""
-        return self._hide(value, {})
+        """Returns a copy of an event, run, report or error that has no path anywhere in it."""
+        return self._redact(value, {})
 
-    def _hide(self, value: Any, done: dict[object, Any]) -> Any:
+    def _redact(self, value: Any, done: dict[object, Any]) -> Any:
         key = value if type(value) is str else id(value)
         if key not in done:
             done[key] = value, self._copy(value, done)  # holding the original keeps its id unique
@@ -79,7 +81,7 @@ class PathRedactor(Redactor):
 
     def _copy(self, value: Any, done: dict[object, Any]) -> Any:
         def each(fields: Iterable[str]) -> dict[str, Any]:
-            return {name: self._hide(getattr(value, name), done) for name in set(fields) - _VERBATIM - _NUMBERS}
+            return {name: self._redact(getattr(value, name), done) for name in set(fields) - _VERBATIM - _NUMBERS}
 
         match value:
             case Notice() if value.code == NOT_STORED:  # its reason can name the database's host
@@ -91,16 +93,16 @@ class PathRedactor(Redactor):
             case TokenpaceError():
                 error = type(value).__new__(type(value))
                 vars(error).update(vars(value))
-                error.args = (_NO_STORAGE if isinstance(value, StorageError) else self._hide(str(value), done),)
+                error.args = (_NO_STORAGE if isinstance(value, StorageError) else self._redact(str(value), done),)
                 return error
             case BaseModel():
                 fields = type(value).model_fields.keys()
                 hidden = each(fields & _TARGETS if isinstance(value, Validated) else fields)
                 return value.model_copy(update={k: v for k, v in hidden.items() if v is not getattr(value, k)})
             case dict():
-                return {self._hide(k, done): v if k in _VERBATIM else self._hide(v, done) for k, v in value.items()}
+                return {self._redact(k, done): v if k in _VERBATIM else self._redact(v, done) for k, v in value.items()}
             case list() | tuple() | set():
-                return getattr(value, "_make", type(value))([self._hide(item, done) for item in value])
+                return getattr(value, "_make", type(value))([self._redact(item, done) for item in value])
             case _ if dataclasses.is_dataclass(value):
                 twin = copy.copy(value)
                 for name, item in each(field.name for field in dataclasses.fields(value)).items():

@@ -1,4 +1,4 @@
-"""How much of visitors' work a public server keeps."""
+"""Deletes visitors' oldest runs, chats and studies when a public server holds more than its limits allow."""
 
 import logging
 import threading
@@ -22,6 +22,7 @@ class Retention:
         self._trim_due = 0.0
 
     def note_work(self) -> None:
+        """Applies the limits on runs, chats and pictures, at most once a minute."""
         with self._lock:
             if time.monotonic() < self._trim_due:
                 return
@@ -33,7 +34,7 @@ class Retention:
             log.info("Visitors' oldest runs and chats could not be deleted", exc_info=True)
 
     def note_study(self, caller: Caller, study_id: str) -> None:
-        """A client that starts many loses its own oldest, long before it could push out anyone else's."""
+        """Applies the limits on studies. A client loses its own oldest long before it can push out anyone else's."""
         self.note_work()
         with self._lock:
             own = self._started.setdefault(caller.client, deque())

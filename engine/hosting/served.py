@@ -23,28 +23,35 @@ RETRY_S = 300
 
 
 class NotOffered(InputError):
-    pass
+    """The request names a target that this server does not serve."""
+
+    code = "model_not_found"
 
 
 class NotReady(ModelError):
+    """The target is still being downloaded or converted."""
+
+    code = "model_not_ready"
     retry_s = 30
 
 
 @dataclass(eq=False)
 class NamedTarget:
+    """A target that the operator named at start-up, and how far it has been prepared."""
+
     name: str
-    """What visitors call it."""
+    """The name that visitors use, which has no path in it."""
     typed: Target
-    """As the operator named it."""
+    """The target as the operator typed it."""
     target: Target
-    """With the model's full name and, once it is ready, nothing left to `auto`."""
+    """The target with the model's full name. Once it is ready, it has a device and a precision in place of `auto`."""
     preset: str | None
-    """Presets can share a model and differ in template, so one that was named keeps its name."""
+    """The preset that the operator named. Two presets can share a model and differ in their templates."""
     ready: bool
     failed: bool = False
     progress: Progress | None = None
     looked_up: threading.Event = field(default_factory=threading.Event)
-    """Set when it is ready, or known to take long."""
+    """This is set once the target is ready, or is known to need a download or a conversion."""
 
     @property
     def spelled(self) -> Target:
@@ -89,7 +96,7 @@ class ServedTargets:
             self.named.append(NamedTarget(self.name_of(named if preset else target), named, target, preset, ready))
 
     def start(self) -> None:
-        """In the background, and once: prepares the named targets and loads the first, or else the default model."""
+        """Prepares the named targets in the background, and loads the first or the default model. It does so once."""
         if self._thread is None and self._prepares:
             with self._starting:
                 if self._thread is None and not self._job.cancelled.is_set():
@@ -108,7 +115,7 @@ class ServedTargets:
         return name.removesuffix(f"/{AUTO}").removesuffix(f"@{AUTO}")
 
     def public_name(self, full_target: str) -> str:
-        """Of a run's target."""
+        """Returns a run's target with no path in it."""
         model, at, placement = full_target.rpartition("@")
         self.names.add([model])
         return f"{self.names.of(model)}{at}{placement}".removesuffix(f"/{AUTO}").removesuffix(f"@{AUTO}")
@@ -117,33 +124,33 @@ class ServedTargets:
         return self.names.replacements()
 
     def ids(self) -> list[str]:
-        """Those that were named come first."""
+        """Returns the names of the served targets, with those that the operator named first."""
         if self._public:
             self.start()
-            return [offer.name for offer in self.named if offer.ready]
-        named = [replace(offer.typed, model=offer.target.model) for offer in self.named]
+            return [served.name for served in self.named if served.ready]
+        named = [replace(served.typed, model=served.target.model) for served in self.named]
         options = (self._engine.models.ready(model) for model in self._stored_models())
         stored = [option.target for each in options for option, ready in each.items() if ready]
         return list(dict.fromkeys(self.public_name(str(target)) for target in named + stored))
 
     def find(self, name: str) -> NamedTarget:
-        """Among those that were named."""
+        """Returns the target of this name among those that the operator named, or raises NotOffered."""
         wanted = self._parse(name)
-        if exact := next((offer for offer in self.named if Target.parse(offer.name) == wanted), None):
+        if exact := next((served for served in self.named if Target.parse(served.name) == wanted), None):
             return exact
         is_preset = wanted.model in self._engine.presets.load().models
         models = {wanted.model, *([self.names.of(self._engine.models.full_name(wanted.model))] if is_preset else [])}
-        for offer in self.named:
-            if self.names.of(offer.target.model) in models and covers_placement(wanted, offer.target):
-                return offer
+        for served in self.named:
+            if self.names.of(served.target.model) in models and covers_placement(wanted, served.target):
+                return served
         raise self._not_offered()
 
     def resolve(self, name: str) -> Target:
-        """The real target. Raises NotOffered, or NotReady."""
+        """Returns the real target for a request's name. Raises NotOffered or NotReady."""
         return self._when_ready(self.find(name)) if self._public else self._named_or_stored(self._parse(name))
 
     def spelling(self, name: str) -> Target:
-        """The same target, as a caller's front takes it: a visitor's knows no folder."""
+        """Returns the target in the form that the caller's Front accepts. A visitor's accepts no folder's path."""
         target = self.resolve(name)
         return Target.parse(self.find(name).name) if self._public else target
 
@@ -163,16 +170,16 @@ class ServedTargets:
             raise self._not_offered() from error
 
     def _not_offered(self) -> NotOffered:
-        listed = f" It has {', '.join(offer.name for offer in self.named)}." if self._public else ""
+        listed = f" It has {', '.join(served.name for served in self.named)}." if self._public else ""
         return NotOffered(f"This server does not offer that model.{listed}")
 
-    def _when_ready(self, offer: NamedTarget) -> Target:
-        if not offer.ready:
+    def _when_ready(self, served: NamedTarget) -> Target:
+        if not served.ready:
             self.start()
-            offer.looked_up.wait(LOOKUP_WAIT_S)
-        if not offer.ready:
-            raise ModelError(offer.state) if offer.failed else NotReady(f"{offer.state} Try again in a few minutes.")
-        return offer.spelled
+            served.looked_up.wait(LOOKUP_WAIT_S)
+        if not served.ready:
+            raise ModelError(served.state) if served.failed else NotReady(f"{served.state} Try again in a few minutes.")
+        return served.spelled
 
     def _named_or_stored(self, wanted: Target) -> Target:
         presets = self._engine.presets.load()
@@ -182,12 +189,16 @@ class ServedTargets:
             return (is_preset and preset.model == model) or wanted.model == self.names.of(model)
 
         # What the operator typed works too, even if it is a path.
-        named = [offer for offer in self.named if offer.typed.model == preset.model or is_wanted(offer.target.model)]
-        for offer in named:
-            if covers_placement(wanted, offer.typed):
-                self._when_ready(offer)
-                return replace(offer.typed, model=wanted.model) if is_preset and not offer.typed.remote else offer.typed
-        local = [offer.target.model for offer in named if not offer.typed.remote]
+        named = [
+            served for served in self.named if served.typed.model == preset.model or is_wanted(served.target.model)
+        ]
+        for served in named:
+            if covers_placement(wanted, served.typed):
+                self._when_ready(served)
+                return (
+                    replace(served.typed, model=wanted.model) if is_preset and not served.typed.remote else served.typed
+                )
+        local = [served.target.model for served in named if not served.typed.remote]
         for model in local or filter(is_wanted, self._stored_models()):
             if target := self._stored(wanted, wanted.model if is_preset and preset.model == model else model):
                 return target
@@ -209,42 +220,42 @@ class ServedTargets:
         return models
 
     def _name_earlier_folders(self) -> None:
-        """Visitors' runs may be of targets that are no longer served."""
+        """Names the folders in the history too, since visitors' runs can be of targets that were served earlier."""
         try:
             self.names.add(target.rpartition("@")[0] for target in self._engine.history.targets())
         except StorageError:
             log.info("The history's targets cannot be read", exc_info=True)
 
     def _prepare_all(self) -> None:
-        while waiting := [offer for offer in self.named if not offer.ready]:
-            for offer in waiting:
+        while waiting := [served for served in self.named if not served.ready]:
+            for served in waiting:
                 if self._job.cancelled.is_set():
                     break
-                self._prepare(offer)
-            if any(not offer.ready for offer in waiting) and self._job.cancelled.wait(RETRY_S):
+                self._prepare(served)
+            if any(not served.ready for served in waiting) and self._job.cancelled.wait(RETRY_S):
                 break
-        for offer in self.named:
-            offer.looked_up.set()
+        for served in self.named:
+            served.looked_up.set()
 
-    def _prepare(self, offer: NamedTarget) -> None:
+    def _prepare(self, served: NamedTarget) -> None:
         def note(event: Event) -> None:
             if isinstance(event, Progress) and event.stage != "resolve":
-                if offer.progress is None:
-                    self._announce(f"Preparing {offer.target}")
-                offer.progress = event
+                if served.progress is None:
+                    self._announce(f"Preparing {served.target}")
+                served.progress = event
                 for other in self.named:  # those behind it will take long too
                     other.looked_up.set()
 
-        offer.failed = False
+        served.failed = False
         try:
-            placed = self._engine.router.local.placer.place(self._job.part(note), str(offer.spelled), None)
-            offer.target, offer.ready = placed.option.target, True
+            placed = self._engine.router.local.placer.place(self._job.part(note), str(served.spelled), None)
+            served.target, served.ready = placed.option.target, True
         except Cancelled:
             pass
         except Exception as error:
-            log.info("%s could not be prepared", offer.target, exc_info=True)
-            offer.failed = True
-            self._announce(f"Warning: {offer.target} could not be prepared, and is tried again later. {brief(error)}")
-        offer.looked_up.set()
-        if offer.ready and offer is self.named[0]:
-            self.preload(offer.spelled)
+            log.info("%s could not be prepared", served.target, exc_info=True)
+            served.failed = True
+            self._announce(f"Warning: {served.target} could not be prepared, and is tried again later. {brief(error)}")
+        served.looked_up.set()
+        if served.ready and served is self.named[0]:
+            self.preload(served.spelled)

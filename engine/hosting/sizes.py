@@ -1,4 +1,4 @@
-"""How large a visitor's request is, against the limits. Each check raises an InputError that names its limit."""
+"""Measures a visitor's request against the limits. Each check raises an InputError that names its limit."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -9,24 +9,29 @@ from tokenpace.engine.core.schemas import depth_of
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.hosting.limits import Limits
 
+OVER_LIMIT = "over_limit"
 CHARACTERS_PER_TOKEN = 4
 PICTURE_TOKENS = 1_000
 MIN_TURN_CHARACTERS = 16  # an empty turn still costs its template's tokens
 
 
-class Sizes:
+class SizeChecks:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
 
     def length(self, asked: int | None, default: int) -> int:
-        """Of a reply."""
+        """Returns the length limit of a reply: the one that was asked for, or the default within the server's limit."""
         limit = self._limits.reply_tokens
         if asked and asked > limit:
-            raise InputError(f"A reply can have {limit:,} tokens on this server, not {asked:,}. Ask for fewer.")
+            raise InputError(
+                f"A reply can have {limit:,} tokens on this server, not {asked:,}. Ask for fewer.",
+                OVER_LIMIT,
+                field="settings.max_tokens",
+            )
         return asked or min(default, limit)
 
     def prompt(self, request: Request, more: Iterable[str] = ()) -> int:
-        """About how many tokens it has, with `more` texts beside its own."""
+        """Checks a prompt, with `more` texts added to it, and returns about how many tokens it has."""
         settings, tools = request.settings, [tool.model_dump() for tool in request.tools]
         self.schemas(settings.json_schema, *(tool.parameters for tool in request.tools))
         if any(isinstance(value, dict | list | tuple) for value in request.template_arguments.values()):
@@ -41,19 +46,15 @@ class Sizes:
         return size // CHARACTERS_PER_TOKEN + self._pictures(request)
 
     def _pictures(self, request: Request) -> int:
-        limits, images = self._limits, request.all_images
-        if len(images) > limits.pictures:
-            raise InputError(
-                f"The prompt has {len(images)} pictures, with any earlier turns; this server's limit is "
-                f"{limits.pictures}. Send fewer, or start a new chat."
-            )
+        limits, images = self._limits.for_a_picture, request.all_images
+        limits.check_count(len(images))
         for image in images:
-            limits.for_a_picture.check_bytes(len(image.data))
-            limits.for_a_picture.check_pixels(image.width, image.height)
+            limits.check_bytes(len(image.data))
+            limits.check_pixels(image.width, image.height)
         return len(images) * PICTURE_TOKENS
 
     def replies(self, request: Request, follow_ups: Sequence[str] = ()) -> list[int]:
-        """About how many tokens each turn reads and writes. A scored prompt counts once for each alternative."""
+        """Returns about how many tokens each turn reads and writes. A scored prompt counts once per alternative."""
         length = self.length(request.settings.max_tokens or DEFAULT_MAX_TOKENS, DEFAULT_MAX_TOKENS)
         turns = range(len(follow_ups) + 1)
         tokens = [self.prompt(request, follow_ups[:turn]) + (turn + 1) * length for turn in turns]
@@ -64,26 +65,30 @@ class Sizes:
 
     def schemas(self, *schemas: object) -> None:
         if (depth := max(map(depth_of, schemas))) > self._limits.schema_depth:
-            raise InputError(f"The schema is nested {depth} deep; this server's limit is {self._limits.schema_depth}.")
+            raise InputError(
+                f"The schema is nested {depth} deep; this server's limit is {self._limits.schema_depth}.", OVER_LIMIT
+            )
 
     def characters(self, characters: int) -> None:
         if characters > self._limits.prompt_characters:
             raise InputError(
                 f"The prompt has {characters:,} characters, with any earlier turns, stops and schema; this server's "
-                f"limit is {self._limits.prompt_characters:,}. Shorten it, or start a new chat."
+                f"limit is {self._limits.prompt_characters:,}. Shorten it, or start a new chat.",
+                OVER_LIMIT,
             )
 
     def count(self, replies: int) -> None:
         if replies > (limit := self._limits.batch_replies):
-            raise InputError(f"This server writes at most {limit:,} replies to one request. Ask for fewer.")
+            raise InputError(f"This server writes at most {limit:,} replies to one request. Ask for fewer.", OVER_LIMIT)
 
     def together(self, replies: Sequence[int]) -> None:
-        """One reply alone is bounded by its prompt and its length."""
+        """Checks the total of several replies. A single reply is bounded by its prompt and its length."""
         if len(replies) > 1:
             self.total(replies, "These replies", "Ask for fewer, or shorter ones.")
 
     def total(self, tokens: Iterable[int], work: str, way_out: str) -> None:
         if (total := sum(tokens)) > (limit := self._limits.bench_tokens):
             raise InputError(
-                f"{work} would read and write about {total:,} tokens; this server's limit is {limit:,}. {way_out}"
+                f"{work} would read and write about {total:,} tokens; this server's limit is {limit:,}. {way_out}",
+                OVER_LIMIT,
             )

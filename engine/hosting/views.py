@@ -1,4 +1,4 @@
-"""What is stored, as a visitor of a public server has it: everyone's figures, and only their own texts."""
+"""A visitor's view of the history. They see all visitors' figures and votes, but only their own texts."""
 
 import builtins
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ _OWN_SETTINGS = " (own settings)"
 
 
 class SharedFigures:
-    """Of all visitors' runs. The operator's own are left out."""
+    """The figures of all visitors' runs. The operator's own runs are left out."""
 
     def __init__(self, history: History, names: PathRedactor, admission: Admission, caller: Caller) -> None:
         self._history, self._names = history, names
@@ -54,6 +54,8 @@ class SharedFigures:
 
 
 class OwnRuns(SharedFigures):
+    """One visitor's runs, with their texts."""
+
     def __init__(self, history: History, names: PathRedactor, admission: Admission, caller: Caller) -> None:
         super().__init__(history, names, admission, caller)
         self._scope = {"owner": caller.owner}
@@ -78,7 +80,7 @@ class OwnRuns(SharedFigures):
 
 
 class SharedVotes:
-    """A contender's name spells out its settings, which can hold text. Here it says only that it had some."""
+    """All visitors' votes. A contender's settings can hold a visitor's text, so its name says only that it had some."""
 
     def __init__(self, votes: Votes, names: PathRedactor, targets: Sequence[str]) -> None:
         self._votes, self._names, self._targets = votes, names, targets
@@ -93,7 +95,7 @@ class SharedVotes:
             return [plain for vote in self._votes.list() if (plain := self._plain(vote))]
 
     def _plain(self, vote: Vote) -> Vote | None:
-        """None unless every contender is on offer."""
+        """Returns the vote without its contenders' settings, or None if one of them is not served."""
         names = [
             next((t if c == t else t + _OWN_SETTINGS for t in self._targets if f"{c} (".startswith(f"{t} (")), None)
             for c in vote.contenders

@@ -1,7 +1,9 @@
-"""The engine as one visitor of a public server has it. What is not here, they cannot reach."""
+"""The part of the engine that one visitor of a public server can use. They can reach nothing else."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from pydantic import BaseModel
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.events import Delta, Event
@@ -14,17 +16,21 @@ from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.limits import Caller
 from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.redaction import PathRedactor
-from tokenpace.engine.hosting.scope import VisitorScope
 from tokenpace.engine.hosting.views import OwnRuns, SharedFigures, SharedVotes
+from tokenpace.engine.studies.attempt import Attempt
 from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.ranking import Standing, rank
 from tokenpace.engine.studies.compare.records import ComparisonResult
 from tokenpace.engine.studies.footprint import Footprint
+from tokenpace.engine.studies.kind import StudyKind
+from tokenpace.engine.studies.scope import Scope
 from tokenpace.engine.studies.study import Study
+
+_NOT_MEASUREMENTS = ("compare", "batch")
 
 
 class Visitor:
-    """A Front. Requests go in through the policy, and no path comes out."""
+    """A Front that checks each request against the visitor policy, and redacts paths from all that it returns."""
 
     def __init__(self, engine: Engine, policy: VisitorPolicy, caller: Caller) -> None:
         self._engine, self._policy, self._caller = engine, policy, caller
@@ -86,14 +92,14 @@ class Visitor:
 
     def _admit(self, start: Callable[[], Stream]) -> Stream:
         def shown() -> tuple[Stream, Callable[[], bool]]:
-            stream = _ShownStream(start(), self._names)
+            stream = _RedactedStream(start(), self._names)
             return stream, stream.is_over
 
         self._policy.retention.note_work()
         return self._policy.admission.admit(self._caller.client, shown)
 
 
-class _ShownStream(Stream):
+class _RedactedStream(Stream):
     def __init__(self, stream: Stream, names: PathRedactor) -> None:
         super().__init__(stream._job)
         self._stream, self._names = stream, names
@@ -108,3 +114,34 @@ class _ShownStream(Stream):
             self.cancel()
             raise
         return event if isinstance(event, Delta) else self._names.redact(event)
+
+
+class VisitorScope(Scope):
+    """Checks a visitor's studies against the policy, and counts them against the limits."""
+
+    def __init__(self, policy: VisitorPolicy, caller: Caller) -> None:
+        super().__init__(caller.owner, policy.served.names)
+        self._policy, self._caller = policy, caller
+
+    def allowed(self, request: BaseModel, again: bool = False) -> BaseModel:
+        if again:  # the operator may since have withdrawn its target, or lowered a limit
+            request = _owned(self.redactor.redact(request), None)
+        return _owned(self._policy.study(request), self.owner)
+
+    def admitted(self, kind: StudyKind[Any, Any], start: Callable[[], Attempt]) -> Attempt:
+        def started() -> tuple[Attempt, Callable[[], bool]]:
+            attempt = start()
+            return attempt, lambda: attempt.status.ended
+
+        measurement = kind.name not in _NOT_MEASUREMENTS
+        attempt = self._policy.admission.admit(self._caller.client, started, measurement=measurement, owner=self.owner)
+        self._policy.retention.note_study(self._caller, attempt.status.id)
+        return attempt
+
+
+def _owned(request: BaseModel, owner: str | None) -> BaseModel:
+    """Returns the request with this owner, and likewise any requests inside it."""
+    changes: dict[str, Any] = {"owner": owner} if "owner" in type(request).model_fields else {}
+    if inner := getattr(request, "requests", None):
+        changes["requests"] = tuple(_owned(each, owner).model_copy(update={"reuse_key": None}) for each in inner)
+    return request.model_copy(update=changes)

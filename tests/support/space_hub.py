@@ -49,7 +49,7 @@ class _SpaceHandler(_Handler):
 
     def do_POST(self):
         hub, steps = self.server, urlparse(self.path).path.strip("/").split("/")
-        body = self.rfile.read(int(self.headers["Content-Length"]))
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         hub.writes.append(steps)
         if hub.refuse in steps:
             return self._json({"error": "Repository storage limit reached"}, 403)
@@ -83,6 +83,8 @@ class _SpaceHandler(_Handler):
                 self._json(
                     {"commitUrl": f"{hub.url}/spaces/me/{name}/commit/{hub.revision}", "commitOid": hub.revision}
                 )
+            case ["api", "spaces", _, name, "pause" | "restart"]:
+                self._runtime(hub.spaces[name])
             case ["api", "spaces", _, name, "hardware" | "volumes" | "settings" | "sleeptime"]:
                 renamed = {"flavor": "hardware", "seconds": "sleepTimeSeconds"}
                 hub.spaces[name] |= {renamed.get(key, key): value for key, value in json.loads(body).items()}

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.image_files import ImageLimits
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.request import Message
@@ -58,8 +57,7 @@ def said_in(content: Content, limits: ImageLimits) -> dict[str, Any]:
 
 def check_picture_count(contents: Iterable[Content], limits: ImageLimits) -> None:
     """Before any is decoded."""
-    if (count := sum(isinstance(part, ImagePart) for content in contents for part in content)) > limits.pictures:
-        raise InputError(f"The request has {count:,} pictures; the limit is {limits.pictures}. Send fewer.")
+    limits.check_count(sum(isinstance(part, ImagePart) for content in contents for part in content))
 
 
 class FunctionDefinition(Fields):

@@ -89,16 +89,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except TokenpaceError as error:
         log.info("The command failed", exc_info=True)
         say(f"Error: {error}")
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        _exit(2 if isinstance(error, InputError) else 1)
     except SystemExit as leaving:
-        _exit_without_waiting(leaving)
-        raise
+        _exit(leaving.code)
 
 
-def _exit_without_waiting(leaving: SystemExit) -> None:
-    """Ends the process at once if a stopped command has left a model loading. All else has been stored by then."""
+def _exit(status: int | str | None) -> None:
+    """Exits, without waiting for a model that a stopped command has left loading. All else is stored by then."""
     stream = sys.modules.get("tokenpace.engine.core.stream")  # importing it would slow --help down
     if stream and stream.has_abandoned_threads():
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None))
+        os._exit(status if isinstance(status, int) else int(status is not None))
+    sys.exit(status)

@@ -25,7 +25,11 @@ def serve(
     no_browser: Annotated[bool, Option("--no-browser", help="Do not open the page.")] = False,
     api_key: Annotated[
         str | None,
-        Option(envvar="TOKENPACE_API_KEY", metavar="KEY", help="Require this key for /v1. It does not guard the page."),
+        Option(
+            envvar="TOKENPACE_API_KEY",
+            metavar="KEY",
+            help="Require this key for the API. On a network address the page asks for it too, unless --public.",
+        ),
     ] = None,
     public: Annotated[
         bool | None,

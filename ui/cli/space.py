@@ -126,7 +126,8 @@ def _plan(space: "Space", contents: "SpaceContents", existing: "Existing | None"
         sleeps = f" It sleeps after {space.sleep_after_s // 60} idle minutes." if space.sleep_after_s else ""
         yield f"{space.hardware} costs money for as long as it runs, and any visitor wakes it.{sleeps} See {PRICES}"
     else:
-        yield f"{space.hardware} has no hourly cost, though the Hub may ask for a paid plan. See {PRICES}"
+        plan = "A free account can have two such Spaces" if space.hardware.has_gpu else "Creating it needs a paid plan"
+        yield f"{space.hardware} has no hourly cost. {plan}. See {PRICES}"
 
 
 def _ask() -> None:

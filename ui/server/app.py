@@ -1,11 +1,14 @@
-"""The web server."""
+"""Builds the web app, serves it, and stops it in order on Ctrl-C or SIGTERM."""
 
+import asyncio
 import contextlib
 import gc
 import ipaddress
 import logging
 import os
+import signal
 import socket
+import sys
 import threading
 import webbrowser
 from collections.abc import Callable, Collection, Sequence
@@ -20,14 +23,14 @@ from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.configuration import read_hosting
 from tokenpace.ui.api.routes import add_api
 from tokenpace.ui.server.gate import Access, Gate
-from tokenpace.ui.server.login import Login
-from tokenpace.ui.server.stopping import StoppingServer
+from tokenpace.ui.server.login import KEY_HOLDER, Login
 from tokenpace.ui.web.gradio_compat import leftovers
 from tokenpace.ui.web.page import mount_page
 from tokenpace.ui.web.site import Site
 
 FIRST_PAINT_S = 3  # how long the models wait for a page, whose drawing their loading would slow
-_OPEN_TO_ALL = "Warning: there is no login. Anyone who can reach this address can read chats and manage models."
+WORK_ENDS_S = 3  # how long connections stay open while a model finishes its step
+_OPEN_TO_ALL = "Anyone who can reach this address can read chats and manage models. Set TOKENPACE_API_KEY to lock it."
 _PUBLIC = "Public mode: visitors are kept apart, within limits, and manage no models. --private gives them everything."
 
 
@@ -37,11 +40,15 @@ def create_app(
     hosts: Collection[str] | None = None,
     *,
     with_page: bool = True,
+    key_guards_page: bool = False,
 ) -> FastAPI:
+    """Returns the page and the API behind the gate. The server answers only to `hosts`, if they are given."""
     app, engine, policy = FastAPI(openapi_url=None), site.operator, site.policy
     metrics = add_api(app, engine, site.served, api_key is not None, policy)
     page = mount_page(app, site) if with_page else None
     login = Login(site.hosting.users, engine.logins) if site.hosting.users else None
+    if api_key and key_guards_page and not login:
+        login = Login({KEY_HOLDER: api_key}, engine.logins)
     app.add_middleware(Gate, site, Access(api_key, hosts, login), metrics, page)
     return app
 
@@ -60,18 +67,25 @@ def run_server(
     with _listen(host, port) as listener, contextlib.ExitStack() as stack:
         address, port = listener.getsockname()[:2]
         local = ipaddress.ip_address(address).is_loopback
-        public = environment().on_a_space or hosting.proxy or not local if public is None else public
+        exposed, on_a_space = hosting.proxy or not local, environment().on_a_space
+        open_to_strangers = on_a_space if public is None else public
+        public = on_a_space or exposed if public is None else public
         site = Site(engine, targets or hosting.targets, public=public, prepare=True, hosting=hosting, announce=announce)
         stack.enter_context(site)
         if public:
             leftovers.keep_less(site.cache)
+        else:  # Gradio's own folder can be read by every user of the machine
+            os.environ.setdefault("GRADIO_TEMP_DIR", str(site.cache.resolve()))
         url_host = f"[{host}]" if ":" in host else host
-        hosts = {url_host.lower(), "localhost", "127.0.0.1", "[::1]"} if local and not hosting.proxy else None
-        app = create_app(site, api_key, hosts)
+        hosts = {url_host.lower(), "localhost", "127.0.0.1", "[::1]"} if not exposed else None
+        key_guards_page = bool(api_key) and exposed and not open_to_strangers and not hosting.users
+        app = create_app(site, api_key, hosts, key_guards_page=key_guards_page)
         if public:
             announce(_PUBLIC)
-        elif hosts is None and not hosting.users:
-            announce(_OPEN_TO_ALL + (" The API key guards /v1 only, not the page." if api_key else ""))
+        elif exposed and not (hosting.users or api_key):
+            announce(_OPEN_TO_ALL)
+        if key_guards_page:
+            announce("The page asks for the API key too. With --public, it is open to everyone.")
         url = f"http://{'127.0.0.1' if address == '0.0.0.0' else url_host}:{port}"
         announce(f"Tokenpace is at {url} (Ctrl-C stops it)")
         announce(f"Its OpenAI API is at {url}/v1" + (", with a key" if api_key else ""))
@@ -79,7 +93,7 @@ def run_server(
             webbrowser.open(url)
         # An open page holds a connection for ever, so shutting down cuts it, and need not report that.
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
-        server = StoppingServer(config, engine)
+        server = _Server(config, engine)
         logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
         # The gate starts this sooner, at the first call of a page that has been drawn, or of a program.
         preload = threading.Timer(FIRST_PAINT_S, site.served.start)
@@ -99,3 +113,22 @@ def _listen(host: str, port: int) -> socket.socket:
     # asyncio sets this only on sockets that it made. Without it, a token can wait 40 ms for the one before it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+class _Server(uvicorn.Server):
+    """A server that stores all running work before it closes its connections."""
+
+    def __init__(self, config: uvicorn.Config, engine: Engine) -> None:
+        super().__init__(config)
+        self._engine = engine
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        if threading.current_thread() is threading.main_thread():
+            # uvicorn sends the signal again once it has stopped, which would kill us before the last run is stored.
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        super().run(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Ends the work while its connections are still open, so that each caller is told why."""
+        await asyncio.wait([asyncio.ensure_future(asyncio.to_thread(self._engine.stop))], timeout=WORK_ENDS_S)
+        await super().shutdown(sockets)

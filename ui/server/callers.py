@@ -1,4 +1,4 @@
-"""Who sent a request, and from where."""
+"""Reads who sent a request from its cookie, its key and its network address."""
 
 import hashlib
 import ipaddress
@@ -28,19 +28,25 @@ def token_of(request: HTTPConnection) -> str | None:
     return token if _TOKEN.fullmatch(token) else None
 
 
+def key_of(request: HTTPConnection) -> str:
+    """Returns the API key as OpenAI's or Anthropic's clients send it, or "" if there is none."""
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return (key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")).strip()
+
+
 def user(name: str) -> Caller:
     return Caller(digest("user", name), f"user {name}", name)
 
 
 def cookie_header(request: HTTPConnection, name: str, value: str, days: int) -> str:
-    """A Space is shown in another site's frame, where only a partitioned, secure cookie is kept."""
+    """Returns a Set-Cookie value. Over https it is partitioned, since a Space is shown in another site's frame."""
     forwarded = request.headers.get("x-forwarded-proto", "").partition(",")[0].strip()
     reach = "SameSite=None; Secure; Partitioned" if "https" in (request.scope["scheme"], forwarded) else "SameSite=Lax"
     return f"{name}={value}; Path=/; Max-Age={days * 86400}; HttpOnly; {reach}"
 
 
 def address_of(request: HTTPConnection, proxy: bool) -> str:
-    """A client can put anything at the start of X-Forwarded-For, so it is read from the end, past the proxies."""
+    """Returns the client's address. X-Forwarded-For is read from its end, since a client can forge its start."""
     forwarded = ",".join(request.headers.getlist("x-forwarded-for")).split(",") if proxy else []
     hops = [address for text in reversed(forwarded) if (address := _parse(text))]
     peer = _parse(request.client.host) if request.client else None

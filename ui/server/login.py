@@ -1,4 +1,4 @@
-"""The optional login: a form for the page, and NAME:PASSWORD as the key for programs."""
+"""The optional login. People fill in a form on the page, and programs send NAME:PASSWORD as their API key."""
 
 import asyncio
 import functools
@@ -18,12 +18,14 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.history.logins import Logins
 from tokenpace.engine.hosting.limits import Busy, Rate
-from tokenpace.ui.server.callers import cookie_header, digest, new_token
+from tokenpace.ui.server.callers import cookie_header, digest, key_of, new_token
 from tokenpace.ui.web.widgets.markup import escape
 
 log = logging.getLogger(__name__)
 
 COOKIE = "tokenpace-login"
+KEY_HOLDER = "*"
+"""The only user of a page that the API key guards. No real user can have this name."""
 LOGIN_DAYS = 30
 FAILURES_PER_MINUTE = 10
 RECHECK_S = 2  # how long another replica may go on accepting a cookie after its Log out
@@ -31,10 +33,13 @@ _FORM = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Tokenpace
 <meta name="viewport" content="width=device-width, initial-scale=1"><meta name="color-scheme" content="light dark">
 <style>form {{ display: grid; gap: 16px; max-width: 300px; margin: 80px auto; font: 16px system-ui, sans-serif }}
 label {{ display: grid; gap: 4px }} input, button {{ padding: 8px; font: inherit }} h1, p {{ margin: 0 }}</style>
-<form method="post" action="login"><h1>Tokenpace</h1><p role="alert">{message}</p>
+<form method="post" action="login" onsubmit="this.action = 'login' + location.hash"><h1>Tokenpace</h1>
+<p role="alert">{message}</p>{fields}<button>Log in</button></form></html>"""
+_USER_FIELDS = """
 <label>Name <input name="name" value="{name}" autocomplete="username" autocapitalize="none" required autofocus></label>
-<label>Password <input name="password" type="password" autocomplete="current-password" required></label>
-<button>Log in</button></form></html>"""
+<label>Password <input name="password" type="password" autocomplete="current-password" required></label>"""
+_KEY_FIELD = """
+<label>API key <input name="password" type="password" autocomplete="current-password" required autofocus></label>"""
 _STILL_IN = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Tokenpace: log out</title>
 <form method="post" action="logout">
 <p role="alert">{name}, you are still logged in: the database cannot be used just now.</p>
@@ -46,12 +51,14 @@ class Login:
 
     def __init__(self, users: Mapping[str, str], logins: Logins) -> None:
         self._users, self._logins = users, logins
+        self.is_by_key = KEY_HOLDER in users
+        """The form asks for the API key alone, which lets a visitor in and does not say who they are."""
         self._failures = Rate(FAILURES_PER_MINUTE, "failed logins")
         self._signer = functools.cache(self._make_signer)
         self._confirmed: dict[str, float] = {}
         """When each login was last known to be open."""
         self._unstored: set[str] = set()
-        """Opened while the database failed, so they last only as long as this process."""
+        """The logins that were opened while the database failed. They last only as long as this process."""
         self._lock = asyncio.Lock()
 
     async def by_cookie(self, request: HTTPConnection) -> str | None:
@@ -59,18 +66,24 @@ class Login:
         return name if login_id and await self._is_open(login_id) else None
 
     def by_key(self, request: HTTPConnection, address: str) -> str | None:
-        name, _, password = request.headers.get("authorization", "").partition(" ")[2].strip().partition(":")
+        name, _, password = key_of(request).partition(":")
+        if self.is_by_key:
+            name, password = KEY_HOLDER if name else "", key_of(request)
         return name if name in self._users and self._accepts(name, password, address) else None
 
     def form(self, message: str = "Log in to use this server.", name: str = "", status: int = 200) -> Response:
-        return HTMLResponse(_FORM.format(message=escape(message), name=escape(name)), status)
+        fields = _KEY_FIELD if self.is_by_key else _USER_FIELDS.format(name=escape(name))
+        return HTMLResponse(_FORM.format(message=escape(message), fields=fields), status)
 
     async def enter(self, request: HTTPConnection, body: bytes, address: str) -> Response:
         fields = parse_qs(body.decode(errors="replace"))
         name, password = fields.get("name", [""])[0].strip(), fields.get("password", [""])[0]
+        wrong = "The name or the password is wrong."
+        if self.is_by_key:
+            name, password, wrong = KEY_HOLDER, password.strip(), "That is not this server's API key."
         try:
             if not self._accepts(name, password, address):
-                return self.form("The name or the password is wrong.", name, 401)
+                return self.form(wrong, name, 401)
         except Busy as error:
             log.info("An address has failed to log in too often", exc_info=True)
             return self.form(str(error), name, 429)
@@ -99,7 +112,7 @@ class Login:
         return _to_page(cookie_header(request, COOKIE, "", 0))
 
     def _read_cookie(self, request: HTTPConnection) -> tuple[str, str]:
-        """The name and the login's id, both empty unless the signature holds."""
+        """Returns the user's name and the login's id. Both are empty unless the cookie's signature is valid."""
         name, _, signed = request.cookies.get(COOKIE, "").partition("|")
         if name not in self._users:
             return "", ""
@@ -132,7 +145,7 @@ class Login:
         return False
 
     def _make_signer(self, name: str) -> TimestampSigner:
-        """From the password, so that a login holds on every replica and ends with a change."""
+        """Derives the signing key from the password, so a login works on every replica until the password changes."""
         key = hashlib.scrypt(self._users[name].encode(), salt=f"tokenpace {name}".encode(), n=2**14, r=8, p=1)
         return TimestampSigner(key, digest_method=hashlib.sha256)
 

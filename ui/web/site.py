@@ -20,11 +20,13 @@ from tokenpace.engine.engine import Engine
 from tokenpace.engine.front import Front
 from tokenpace.engine.history.storage import StorageStatus
 from tokenpace.engine.hosting.configuration import Hosting
+from tokenpace.engine.hosting.files import FileOwners
 from tokenpace.engine.hosting.limits import Caller
 from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.engine.presets import Presets
+from tokenpace.ui.web.gradio_compat import routes
 from tokenpace.ui.web.live import LiveAreas
 
 log = logging.getLogger(__name__)
@@ -78,6 +80,7 @@ class Site:
         self.scratch = Path(self._scratch.name)
         self.cache = self.scratch / "gradio"
         self._folders: deque[str] = deque()
+        self.file_owners = FileOwners()
 
     @property
     def engine(self) -> Engine:
@@ -106,8 +109,18 @@ class Site:
         """In public, without the server's paths."""
         return self.served.names.redact(value) if self.public else value
 
+    def may_open(self, path: str, owner: str) -> bool:
+        """Says whether a file in Gradio's cache is this owner's. On a private server, every file is everyone's."""
+        return not self.public or self.file_owners.has(Path(path), owner)
+
     def folder_for_download(self) -> Path:
-        """Gradio copies the file as soon as the handler returns, so only the latest folders are kept."""
+        """Returns a new folder for a file that a handler gives to its visitor. In public, nobody else can open it."""
+        if self.public and (visitor := routes.current_request()):
+            routes.upload_folder().mkdir(parents=True, exist_ok=True)
+            own = Path(tempfile.mkdtemp(dir=routes.upload_folder()))  # Gradio leaves a file in its cache where it is
+            self.file_owners.add(own, caller_of(visitor).owner)
+            return own
+        # Gradio copies the file as soon as the handler returns, so only the latest folders are kept.
         self._folders.append(folder := tempfile.mkdtemp(dir=self.scratch))
         if len(self._folders) > KEPT_FOLDERS:
             shutil.rmtree(self._folders.popleft(), ignore_errors=True)

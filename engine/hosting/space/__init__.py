@@ -1,1 +1,1 @@
-"""Publishing a Hugging Face Space."""
+"""Builds and publishes a Hugging Face Space."""

@@ -1,4 +1,4 @@
-"""What a Space is made of: the program, its targets, and their models converted ahead."""
+"""Gathers a Space's files: the program, its list of targets, and their converted models."""
 
 import json
 import logging
@@ -44,11 +44,11 @@ class HostedTarget:
     source: Source
     preset: ModelPreset
     downloads: list[str]
-    """The model's own files that it runs from; none, if it runs from a conversion."""
+    """The files that the Space must download to run the target. A converted model needs none."""
 
 
 class SpaceContents:
-    """Making one checks the targets, and fetches no weights. Of the Space's `config`, only the targets change."""
+    """Checks the targets without fetching any weights. Of an existing Space's `config`, only the targets change."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class SpaceContents:
         _check_size(sum(weight_bytes(each.source, precision_of(each.target)) or 0 for each in self.supplied))
 
     def gather(self, job: Job) -> Files:
-        """Converts what is missing."""
+        """Returns all of the Space's files, after converting the models that are not converted yet."""
         files: Files = {}
         for each in self.supplied:
             folder = self._local.placer.place(job, str(each.target), each.preset.tokenizer).ready.files.folder
@@ -146,7 +146,7 @@ class SpaceContents:
         return int(BASIC_MEMORY_BYTES * DEFAULT_BUDGET_SHARE) if self._hardware.name == BASIC else _ANY_SIZE
 
     def _own_presets(self) -> dict[str, dict[str, Any]]:
-        """Only what these targets need of the user's presets: a template, a tokenizer or a recipe."""
+        """Returns only those of the user's templates, tokenizers and recipes that these targets need."""
         built_in = PresetStore(Path(__file__)).load()  # no folder, so nothing of the user's
         models, templates = {}, {}
         for number, preset in enumerate(each.preset for each in self.hosted):

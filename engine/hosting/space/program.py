@@ -1,4 +1,4 @@
-"""Tokenpace itself as a Space needs it, taken from a checkout or from an installed package."""
+"""Collects Tokenpace's own files for a Space, from a checkout or from an installed package."""
 
 import importlib
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenpace.engine.hosting.space.hardware import Hardware
 
 Files = dict[str, Path | bytes]
-"""By their paths in the Space."""
+"""Each file's local path or its content, by its path in the Space."""
 
 APP = '''"""Starts the server from a checkout, installed or not. It is also the entry point of a Space."""
 
@@ -20,7 +20,7 @@ from tokenpace.ui.cli.start import start
 if __name__ == "__main__":
     start(Path(__file__).resolve().parent)
 '''
-# By kind, so that whatever else lies in a checkout stays there.
+# Only these kinds of file are published, so that whatever else lies in a checkout stays private.
 _SUFFIXES = {"engine": {".py"}, "presets": {".py", ".toml"}, "ui": {".py", ".css", ".js", ".svg"}}
 _ABOUT = """
 # Tokenpace

@@ -1,4 +1,4 @@
-"""Putting a Space on the Hub."""
+"""Looks a Space up on the Hub, and publishes it."""
 
 import contextlib
 import tempfile
@@ -30,10 +30,13 @@ class Existing:
     files: list[str]
     volumes: list[Volume]
     config: dict[str, Any]
+    paused: bool
 
 
 @dataclass(frozen=True)
 class Space:
+    """The settings that a Space is to have."""
+
     name: str
     hardware: Hardware
     private: bool
@@ -64,7 +67,7 @@ def look_up(name: str, overwrite: bool) -> Existing | None:
         runtime, files = api.get_space_runtime(name), [file.rfilename for file in info.siblings or []]
         config = _read_config(api, name) if "config.toml" in files else {}
     hardware = Hardware(runtime.requested_hardware or runtime.hardware or BASIC)
-    return Existing(hardware, bool(info.private), files, runtime.volumes or [], config)
+    return Existing(hardware, bool(info.private), files, runtime.volumes or [], config, runtime.stage == "PAUSED")
 
 
 def _read_config(api: HfApi, name: str) -> dict[str, Any]:
@@ -80,7 +83,7 @@ def _read_config(api: HfApi, name: str) -> dict[str, Any]:
 
 
 def publish(space: Space, files: Files, existing: Existing | None) -> str:
-    """Returns its address. Paid hardware is asked for last, so that a failed upload starts no bill."""
+    """Returns the Space's address. Paid hardware is asked for last, so that a failed upload starts no bill."""
     api, name = HfApi(), space.name
     if space.bucket:
         with _explained(f"make the bucket {space.bucket}"):
@@ -95,12 +98,20 @@ def publish(space: Space, files: Files, existing: Existing | None) -> str:
     with _explained(f"finish {name}", "The Space exists: run this again with --overwrite."):
         if existing and space.private and not existing.private:  # before anything new can be seen
             api.update_repo_settings(name, repo_type="space", private=True)
+        # Otherwise the old server would still write to the bucket's database while the new one starts.
+        pauses = existing and not existing.paused and any(each.mount_path == BUCKET_PATH for each in existing.volumes)
         stale = [path for path in (existing.files if existing else ()) if path.startswith(_OUR_FOLDERS)]
         changes: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationDelete(path) for path in stale if path not in files),
             *(CommitOperationAdd(path, file) for path, file in files.items()),
         ]
-        api.create_commit(name, changes, repo_type="space", commit_message="Publish Tokenpace")
+        if pauses:
+            api.pause_space(name)
+        try:
+            api.create_commit(name, changes, repo_type="space", commit_message="Publish Tokenpace")
+        finally:
+            if pauses:
+                api.restart_space(name)
         if space.bucket:
             others = [volume for volume in (existing.volumes if existing else ()) if volume.mount_path != BUCKET_PATH]
             api.set_space_volumes(name, [*others, Volume(type="bucket", source=space.bucket, mount_path=BUCKET_PATH)])

@@ -147,7 +147,6 @@ def test_no_damage_is_a_crash_or_loses_the_file(tmp_path, sound, data, junk, siz
     start = data.draw(st.integers(0, len(sound) // PAGE - 1)) * PAGE + data.draw(st.sampled_from([0, 8, 3000, 4000]))
     damaged = sound[:start] + junk * size + sound[start + size :]
     with Engine(tmp_path / uuid.uuid4().hex) as engine:
-        engine.home.mkdir()
         (engine.home / "tokenpace.db").write_bytes(damaged)
         try:
             engine.history.add(make_run())
@@ -156,3 +155,17 @@ def test_no_damage_is_a_crash_or_loses_the_file(tmp_path, sound, data, junk, siz
         if kept := list(engine.home.glob("*damaged*.db")):
             assert [path.read_bytes() for path in kept] == [damaged]
             assert store(engine.history, [make_run()])[0] in engine.history.list()
+
+
+@pytest.mark.places("disk")
+def test_runs_that_still_wait_at_the_end_can_be_imported_later(home, script, llama, caplog, monkeypatch):
+    monkeypatch.setattr("tokenpace.engine.history.database.LOCK_TIMEOUT_S", 0.01)
+    with contextlib.ExitStack() as stack, Engine() as engine:
+        engine.history.count()
+        stack.enter_context(contextlib.closing(sqlite3.connect(home / "tokenpace.db"))).execute("BEGIN IMMEDIATE")
+        run = engine.generate(Request(target=f"{llama}@cpu", prompt="Hi"))
+    (file,) = home.glob("unsaved-runs-*.jsonl")
+    assert f"history import {file}" in caplog.text
+    with Engine() as engine:
+        engine.history.merge(file)
+        assert engine.history.ids() == [run.id]

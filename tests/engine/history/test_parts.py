@@ -11,7 +11,7 @@ from tests.support.tiny_vision import noise
 from tokenpace import Engine, Image
 from tokenpace.engine.history import migrations
 from tokenpace.engine.history.conversations import ChatMessage, Conversation
-from tokenpace.engine.history.schema import holdings, parts, runs
+from tokenpace.engine.history.schema import holdings, parts, retention_start, runs
 
 
 def turns(count):
@@ -54,7 +54,7 @@ def test_runs_of_the_release_are_made_flat_and_keep_their_prompts(home, monkeypa
         with engine._database.transaction(exclusive=True) as connection:
             settings = config.Config(attributes={"connection": connection})
             settings.set_main_option("script_location", str(Path(migrations.__file__).parent))
-            for table in (holdings, parts):
+            for table in (holdings, parts, retention_start):
                 table.drop(connection)
             command.stamp(settings, "0003")
     with Engine() as engine:

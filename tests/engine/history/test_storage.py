@@ -1,8 +1,10 @@
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -97,3 +99,41 @@ def test_a_write_behind_our_own_is_not_taken_for_a_locked_database(engine, monke
             assert not wait([adding], timeout=0.3).done
         adding.result()
     assert engine.history.count() == 1
+
+
+@pytest.mark.places("disk", "bucket")
+@pytest.mark.skipif(os.name != "posix", reason="Windows keeps a user's folders private by itself")
+def test_the_data_folder_is_private_and_an_open_one_is_closed(home):
+    def open_to_others():
+        return [path.name for path in (home, *home.iterdir()) if path.stat().st_mode & 0o077]
+
+    with Engine() as engine:
+        store(engine.history, [make_run()])
+    assert open_to_others() == []
+    (home / "config.toml").touch(), (home / "studies").mkdir()
+    for path in (home, *home.iterdir()):
+        path.chmod(0o755)
+    Engine().close()
+    assert open_to_others() == []
+
+
+@pytest.mark.places("disk")
+@pytest.mark.skipif(os.name != "posix", reason="Windows keeps a user's folders private by itself")
+def test_a_folder_that_all_users_share_stays_open_and_our_files_in_it_do_not(home):
+    home.mkdir(), home.chmod(0o1777)
+    with Engine() as engine:
+        store(engine.history, [make_run()])
+    assert home.stat().st_mode & 0o777 == 0o777
+    assert [path.name for path in home.iterdir() if path.stat().st_mode & 0o077] == []
+
+
+@pytest.mark.places("disk", "bucket")
+def test_a_deleted_text_leaves_the_file_whatever_sqlite_was_built_with(home, engine):
+    def as_some_builds_do(connection, record):
+        connection.execute("PRAGMA secure_delete = OFF")
+
+    sa.event.listen(engine._database._storage.engine, "connect", as_some_builds_do)
+    _, secret = store(engine.history, [make_run(), make_run(text="zebra7 " * 2000)])
+    assert b"zebra7" in (home / "tokenpace.db").read_bytes()
+    engine.history.delete([secret.id])
+    assert b"zebra7" not in (home / "tokenpace.db").read_bytes()

@@ -32,6 +32,7 @@ with Engine() as engine:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
 def test_sigterm_stores_all_work_and_tells_each_caller(roomy_llama):
     body = {"model": "roomy", "prompt": "Hi", "max_tokens": 10_000}
@@ -57,3 +58,27 @@ def test_sigterm_stores_all_work_and_tells_each_caller(roomy_llama):
     with Engine() as engine:
         assert [run.finish_reason for run in engine.history.list(kind="api")] == ["cancelled", "cancelled", "length"]
         assert [status.state for status in engine.studies.list()] == ["interrupted"]
+
+
+# The real command, with a model whose load never ends.
+LOADING = """
+import sys, time
+import pytest
+from tests.support.scripted import use_backend
+from tokenpace.ui.cli.main import main
+
+use_backend(pytest.MonkeyPatch(), lambda files: print("loading", flush=True) or time.sleep(600))
+main(["generate", "Hi", "-m", sys.argv[1] + "@cpu"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows sends Ctrl-C to a whole console")
+def test_a_stopped_command_does_not_wait_for_a_load(llama):
+    with subprocess.Popen([sys.executable, "-c", LOADING, llama], cwd=ROOT, stdout=subprocess.PIPE) as command:
+        try:
+            assert command.stdout.readline() == b"loading\n"
+            command.send_signal(signal.SIGINT)
+            assert command.wait(30) == 1
+        finally:
+            command.kill()

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 import gradio as gr
+from gradio.context import LocalContext
 from gradio.utils import get_upload_folder
 from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
@@ -40,12 +41,17 @@ def is_call(scope: Scope) -> bool:
     return scope["method"] == "POST" and bool(_CALL.fullmatch(scope["path"]))
 
 
-def check_route(scope: Scope) -> None:
+def current_request() -> gr.Request | None:
+    """Returns the request for which a handler of the page is running."""
+    return LocalContext.request.get(None)
+
+
+def check_route(scope: Scope, may_open: Callable[[str], bool]) -> None:
     path = scope["path"]
     if scope["method"] not in ("GET", "HEAD"):
         allowed = is_call(scope) or path in (UPLOAD, READ_FILE)
     elif path.startswith(_FILE):  # Gradio would also fetch a URL given here
-        allowed = is_cached(path.removeprefix(_FILE))
+        allowed = is_cached(file := path.removeprefix(_FILE)) and may_open(file)
     elif path.startswith(PREFIX):
         allowed = path.startswith(_HEARTBEAT) or path == _EVENTS or bool(_PLAIN.fullmatch(path))
     else:
@@ -55,13 +61,17 @@ def check_route(scope: Scope) -> None:
 
 
 async def rename_session(
-    scope: Scope, receive: Receive, rename: Callable[[str], str], bounded: gr.Blocks | None
+    scope: Scope,
+    receive: Receive,
+    rename: Callable[[str], str],
+    may_open: Callable[[str], bool],
+    bounded: gr.Blocks | None,
 ) -> tuple[Scope, Receive]:
     """Returns the request with its session renamed. If the page is given as `bounded`, its queue is limited too."""
     if not is_call(scope):
         named = _session_in(scope)
         return scope if named is None else _with_session(scope, rename(named)), receive
-    call = _read_call(await Request(scope, receive).body())
+    call = _read_call(await Request(scope, receive).body(), may_open)
     call["session_hash"] = rename(call["session_hash"])
     if bounded and scope["path"] == JOIN:
         if not any(listener.queue and number == call.get("fn_index") for number, listener in bounded.fns.items()):
@@ -75,7 +85,7 @@ async def rename_session(
     return scope, again
 
 
-def _read_call(body: bytes) -> dict[str, Any]:
+def _read_call(body: bytes, may_open: Callable[[str], bool]) -> dict[str, Any]:
     try:
         call = json.loads(body)
     except (ValueError, RecursionError):
@@ -85,7 +95,8 @@ def _read_call(body: bytes) -> dict[str, Any]:
         raise HTTPException(400, "The body must be a JSON object with a session_hash.")
     level = [call]
     while level := [item for item in level if isinstance(item, dict | list)]:
-        if any(isinstance(item, dict) and "path" in item and not is_cached(item["path"]) for item in level):
+        paths = [item["path"] for item in level if isinstance(item, dict) and "path" in item]
+        if not all(is_cached(path) and may_open(path) for path in paths):
             raise HTTPException(403, "That file is not here, or no longer. Upload it again.")
         level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
     return {name: call[name] for name in _CALL_FIELDS if name in call}

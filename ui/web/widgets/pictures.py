@@ -7,7 +7,6 @@ from typing import Any
 
 import gradio as gr
 
-from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.image_files import ImageLimits
 from tokenpace.engine.core.images import Image
 from tokenpace.ui.web.widgets import markup
@@ -34,8 +33,7 @@ def attachments(limits: ImageLimits) -> gr.HTML:
 
 def read_attached(value: Any, limits: ImageLimits) -> tuple[Image, ...]:
     urls = value if isinstance(value, list) else []
-    if len(urls) > limits.pictures:
-        raise InputError(f"A message can have {limits.pictures} pictures. Remove some.")
+    limits.check_count(len(urls))
     return tuple(Image.from_url(str(url), limits) for url in urls)
 
 

@@ -102,7 +102,10 @@ def test_cost_and_overwriting_need_consent_and_other_settings_stay(hub, create):
 
     config = b'[serve]\ntargets = ["m@box", "org/tiny"]\n[endpoints.box]\nurl = "http://127.0.0.1/v1"'
     space["files"] = {"config.toml": config, "supplied/models/old/x.bin": b"", "notes.md": b"mine", OWN_PRESETS: b""}
+    space["volumes"] = [{"type": "bucket", "source": "me/data", "mountPath": "/data"}]
     assert create("--hardware t4-small --yes --overwrite").returncode == 0
+    steps = [step for route in hub.writes for step in route if step in ("pause", "commit", "restart")]
+    assert steps == ["pause", "commit", "restart"], "two servers would write to the bucket at once"
     assert (space["hardware"], space["sleepTimeSeconds"], space["visibility"]) == ("t4-small", 3600, "private")
     assert tomllib.loads(space["files"]["config.toml"].decode()) == {
         "serve": {"targets": ["m@box", "org/tiny@cuda/auto"]},

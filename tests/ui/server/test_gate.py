@@ -4,32 +4,42 @@ import signal
 import socket
 from unittest import mock
 
+import gradio as gr
 import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from starlette.requests import HTTPConnection
+from starlette.requests import HTTPConnection, Request
 
 from tests.support import start_command, wait_until
 from tests.support.page import PageClient, as_file, serving
+from tokenpace import Target
 from tokenpace.engine.hosting.configuration import Hosting
+from tokenpace.engine.hosting.limits import Caller
+from tokenpace.ui.server import app
 from tokenpace.ui.server.callers import address_of
-from tokenpace.ui.web.gradio_compat import leftovers
+from tokenpace.ui.web.gradio_compat import leftovers, routes
 from tokenpace.ui.web.site import Site
 
 HI = {"model": "roomy", "prompt": "Hi", "max_tokens": 1}
 CROSS_SITE = {"Sec-Fetch-Site": "cross-site"}
 
 
+@pytest.fixture
+def targets(roomy_llama):
+    return [Target(str(roomy_llama), "cpu")]
+
+
+@pytest.mark.slow
 def test_on_loopback_no_other_website_and_no_path_gets_through(engine, targets, script, monkeypatch, tmp_path):
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path))  # the worst case: the data folder lies in Gradio's own
     with serving(Site(engine, targets), hosts={"127.0.0.1"}) as url:
         client = PageClient(url)
-        http, routes = client.http, ["/", "/config", "/metrics", "/v1/models", "/gradio_api/heartbeat/a"]
+        http, gets = client.http, ["/", "/config", "/metrics", "/v1/models", "/gradio_api/heartbeat/a"]
         posts = ["/gradio_api/run/predict", "/gradio_api/queue/join", "/gradio_api/upload", "/v1/completions"]
         origins = [{"Origin": origin} for origin in ("https://other.invalid", "null", "http://127.0.0.1:1")]
         for headers in [*origins, CROSS_SITE, {"Sec-Fetch-Site": "same-site"}, {"Host": "other.invalid"}]:
-            answers = [http.get(route, headers=headers) for route in routes]
+            answers = [http.get(route, headers=headers) for route in gets]
             answers += [http.request(m, route, headers=headers) for route in posts for m in ("POST", "OPTIONS")]
             assert {answer.status_code for answer in answers} == {400 if "Host" in headers else 403}
         linked = http.get("/", headers=CROSS_SITE | {"Sec-Fetch-Dest": "document"})
@@ -47,6 +57,7 @@ def test_on_loopback_no_other_website_and_no_path_gets_through(engine, targets, 
         assert [run.kind for run in engine.history.list()] == ["chat"]
 
 
+@pytest.mark.slow
 def test_a_login_guards_every_route_and_is_the_same_visitor_anywhere(engine, targets, script):
     hosting = Hosting(users={"ann": "a:1", "bob": "b"}, proxy=True)
     with serving(Site(engine, targets, public=True, hosting=hosting), api_key="sesame") as url:
@@ -77,6 +88,7 @@ def test_a_login_guards_every_route_and_is_the_same_visitor_anywhere(engine, tar
         assert 429 in {log_in("ann", "guess").status_code for _ in range(20)}
 
 
+@pytest.mark.slow
 def test_the_command_is_public_on_a_space_and_prepares_the_configured_targets(llama, tmp_path):
     (config := tmp_path / "space.toml").write_text(f"[serve]\ntargets = ['{llama}@cpu', './absent']")
     env = {"SPACE_ID": "owner/name", "TOKENPACE_CONFIG": str(config), "TOKENPACE_LIMIT_REPLY_TOKENS": "7"}
@@ -101,8 +113,68 @@ def test_the_command_is_public_on_a_space_and_prepares_the_configured_targets(ll
     assert "Traceback" not in log
 
 
+@pytest.mark.parametrize(
+    ("variables", "public", "guarded"),
+    [
+        ({"TOKENPACE_PROXY": "1"}, None, True),
+        ({"TOKENPACE_PROXY": "1"}, False, True),
+        ({"TOKENPACE_PROXY": "1"}, True, False),
+        ({"SPACE_ID": "owner/name"}, None, False),
+        ({"SPACE_ID": "owner/name"}, False, True),
+        ({}, None, False),
+    ],
+)
+def test_the_key_guards_the_page_on_a_network_unless_it_is_meant_for_strangers(
+    engine, monkeypatch, variables, public, guarded
+):
+    def create_app(*arguments, key_guards_page):
+        raise StopIteration(key_guards_page)
+
+    monkeypatch.setattr(app, "create_app", create_app)
+    monkeypatch.setattr(leftovers, "keep_less", lambda cache: None)
+    with mock.patch.dict(os.environ, variables), pytest.raises(StopIteration) as made:
+        app.run_server(engine, [], "127.0.0.1", 0, False, print, "sesame", public)
+    assert made.value.value is guarded
+
+
+@pytest.mark.slow
+def test_a_page_behind_the_key_keeps_its_visitors_and_their_files_apart(engine, targets, script):
+    def enter(key):
+        return httpx.post(f"{url}/login", data={"password": key})
+
+    def visitor():
+        return PageClient(url, Cookie=f"{enter('sesame').headers['set-cookie'].partition(';')[0]}; {next(ids)}")
+
+    ids, site = (f"tokenpace-id={letter * 43}" for letter in "AB"), Site(engine, targets, public=True)
+    with serving(site, api_key="sesame", key_guards_page=True) as url:
+        assert "API key" in httpx.get(url).text
+        assert {httpx.get(url + route).status_code for route in ("/config", "/metrics", "/v1/models")} == {401}
+        assert enter("sesam").status_code == 401
+        for headers in ({"Authorization": "Bearer sesame"}, {"x-api-key": "sesame"}):
+            assert all(httpx.get(url + route, headers=headers).is_success for route in ("/metrics", "/v1/models"))
+        ann, bob = visitor(), visitor()
+        assert ann.http.get("/v1/models").status_code == 401, "the page's cookie is no API key"
+        mine = ann.upload("n" * 200 + ".txt", "walrus9")
+        link = f"/gradio_api/file={mine['path']}"
+        assert ann.http.get(link).text == "walrus9"
+        assert bob.http.get(link).status_code == 403, "an upload opens for another visitor"
+        call = {"data": [mine], "fn_index": 0, "session_hash": "a"}
+        assert bob.http.post("/gradio_api/run/predict", json=call).status_code == 403, "another's upload is an input"
+
+
+def test_a_download_opens_only_for_its_owner(engine, targets, monkeypatch, tmp_path):
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "cache"))
+    ann = gr.Request(Request({"type": "http", "state": {"caller": Caller("ann", "an address")}}))
+    monkeypatch.setattr(routes, "current_request", lambda: ann)
+    with Site(engine, targets, public=True) as site:
+        (file := site.folder_for_download() / "report.html").touch()
+        given = gr.File().move_resource_to_block_cache(file)
+        assert [site.may_open(given, owner) for owner in ("ann", "bob", "")] == [True, False, False]
+
+
+@pytest.mark.slow
 def test_a_stalled_body_is_given_up(engine, targets, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.server.body_limit.BODY_WAIT_S", 0.1)
+    monkeypatch.setattr("tokenpace.ui.server.checks.BODY_WAIT_S", 0.1)
     with serving(Site(engine, targets, public=True)) as url:
         for route in ("/v1/completions", "/gradio_api/run/predict"):
             with socket.create_connection(("127.0.0.1", httpx.URL(url).port), 60) as stalled:

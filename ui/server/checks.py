@@ -1,5 +1,6 @@
-"""Keeps other websites from using the server through a visitor's browser."""
+"""The gate's checks of where a request comes from, and of how large and slow its body is."""
 
+import asyncio
 import ipaddress
 import re
 from collections.abc import Collection
@@ -7,9 +8,12 @@ from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
+from starlette.types import Message, Receive
 
+from tokenpace.engine.core.units import format_size
 from tokenpace.ui.web.gradio_compat import routes as gradio_routes
 
+BODY_WAIT_S = 60
 FOREIGN = "Other websites cannot use this server. Open its page, or call it from a program."
 
 
@@ -20,7 +24,7 @@ def check_host(request: HTTPConnection, hosts: Collection[str] | None) -> None:
 
 
 def is_from_another_site(request: HTTPConnection, framable: bool) -> bool:
-    """Another site may link to the page, and perhaps frame it, but send nothing else."""
+    """Says whether another website made the browser send this. Such a site may only link to the page or frame it."""
     headers = request.headers
     if (site := headers.get("sec-fetch-site")) is None:  # browsers send it only over https and to loopback
         own = (headers.get("host"), headers.get("x-forwarded-host"))
@@ -32,7 +36,7 @@ def is_from_another_site(request: HTTPConnection, framable: bool) -> bool:
 
 
 def may_be_from_another_site(request: HTTPConnection) -> bool:
-    """The stricter test, for an API with no key. A name proves nothing: any website can point its own here."""
+    """A stricter test, for an API with no key. It trusts no host name, since any website can point its own here."""
     if "origin" not in request.headers:
         return False
     try:
@@ -42,3 +46,27 @@ def may_be_from_another_site(request: HTTPConnection) -> bool:
     except ValueError:
         return True
     return origin.netloc != request.headers.get("host")
+
+
+def limit_body(request: HTTPConnection, receive: Receive, limit: int, slack: int = 0) -> Receive:
+    """Returns a `receive` that refuses a body over `limit` bytes, plus `slack` for a form's own markup."""
+    in_words = format_size(limit) if limit % 2**20 else f"{limit // 2**20} MiB"
+    too_large = HTTPException(413, f"That is larger than this server's limit of {in_words}. Send less at once.")
+    if (length := request.headers.get("content-length", "")).isdecimal() and int(length) > limit + slack:
+        raise too_large
+    size = 0
+    deadline: float | None = asyncio.get_running_loop().time() + BODY_WAIT_S
+
+    async def limited() -> Message:
+        nonlocal size, deadline
+        try:
+            async with asyncio.timeout_at(deadline):
+                message = await receive()
+        except TimeoutError:
+            raise HTTPException(408, f"The request did not arrive within {BODY_WAIT_S} s. Send it again.") from None
+        deadline = deadline if message.get("more_body") else None
+        if (size := size + len(message.get("body", b""))) > limit + slack:
+            raise too_large
+        return message
+
+    return limited

@@ -1,0 +1,37 @@
+"""Keeps the data folder, which holds chats, prompts and passwords, from the machine's other users."""
+
+import logging
+import stat
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+_FOLDERS_WITH_TEXT = ("studies", "tasks", "presets", "adapters", "scratch")
+
+
+def make_data_folder(home: Path) -> None:
+    """Creates the folder for its owner alone, or closes an existing one to others.
+
+    A folder such as /tmp or ~ is not ours to close, so there only what Tokenpace puts in it is made private.
+    """
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if home.stat().st_mode & stat.S_ISVTX or Path.home().resolve().is_relative_to(home):
+            for name in _FOLDERS_WITH_TEXT:
+                (home / name).mkdir(mode=0o700, exist_ok=True)
+        else:
+            make_private(home)
+        for entry in (*home.glob("tokenpace*.db*"), *(home / name for name in ("config.toml", *_FOLDERS_WITH_TEXT))):
+            make_private(entry)
+    except (OSError, RuntimeError):  # whatever needs the folder reports that it cannot be written
+        log.info("The data folder could not be made", exc_info=True)
+
+
+def make_private(path: Path) -> None:
+    """Takes away the rights of all but the owner. A mounted bucket, or a disk without such rights, stays as it is."""
+    try:
+        if not path.is_symlink() and path.exists() and (mode := path.stat().st_mode) & _OTHERS:
+            path.chmod(stat.S_IMODE(mode) & ~_OTHERS)
+    except OSError:
+        log.debug("The permissions of %s could not be changed", path, exc_info=True)
