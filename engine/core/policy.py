@@ -23,21 +23,29 @@ class RunPolicy:
     """The run goes into History when it ends."""
     recorded: bool = True
     """Otherwise the run is neither stored nor counted, because a task makes a run of its own from it."""
+    streamed: bool = False
+    """The reply is read as it arrives, so a remote one that breaks off keeps its text. Otherwise it is asked again."""
+    optional_settings: frozenset[str] = frozenset()
+    """Settings that Tokenpace adds by itself. A remote server that rejects one runs without it, even if `strict`."""
 
 
-CHAT = RunPolicy("chat", shared=True, live=True, remote_reuse=True, drops_turns=True, strict=False)
-GENERATE = RunPolicy("generate", shared=True, live=True, remote_reuse=True, strict=False)
-API = RunPolicy("api", shared=True, live=True, remote_reuse=True)
+_SEED = frozenset({"seed"})
+_TIMING = frozenset({"seed", "temperature", "ignore_eos"})
 
-COMPARE = RunPolicy("compare", strict=False)
-BLIND = RunPolicy("blind", strict=False, stored=False)
+
+CHAT = RunPolicy("chat", shared=True, live=True, remote_reuse=True, drops_turns=True, strict=False, streamed=True)
+GENERATE = RunPolicy("generate", shared=True, live=True, remote_reuse=True, streamed=True)
+API = RunPolicy("api", shared=True, live=True, remote_reuse=True, streamed=True)
+
+COMPARE = RunPolicy("compare", streamed=True, optional_settings=_SEED)
+BLIND = RunPolicy("blind", stored=False, streamed=True, optional_settings=_SEED)
 """History would give away which target wrote a reply, so the comparison keeps its runs until the vote."""
 BRANCH = RunPolicy("branch")
-REPEAT = RunPolicy("repeat", strict=False)
+REPEAT = RunPolicy("repeat", streamed=True)
 
 BATCH = RunPolicy("batch", remote_reuse=True)
 EVALUATE = RunPolicy("evaluate", remote_reuse=True)
-BENCH = RunPolicy("bench")
-LOAD = RunPolicy("load", shared=True)
+BENCH = RunPolicy("bench", optional_settings=_TIMING)
+LOAD = RunPolicy("load", shared=True, optional_settings=_TIMING)
 QUALITY = RunPolicy("quality")
-WARM_UP = RunPolicy("warm-up")
+WARM_UP = RunPolicy("warm-up", optional_settings=_TIMING)

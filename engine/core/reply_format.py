@@ -20,3 +20,5 @@ class ReplyFormat(BaseModel):
     """Those that may be called."""
     must_call: bool = False
     one_call: bool = False
+    may_close_unopened: bool = False
+    """A thought's closer with no opener before it makes all the text so far a thought."""

@@ -13,6 +13,7 @@ from tokenpace.engine.core.schemas import read_schema
 from tokenpace.engine.core.validation import Text, Validated
 
 DEFAULT_MAX_TOKENS = 512
+DEFAULT_THINKING_TOKENS = 4096
 SEED_LIMIT = 2**63
 ENDS_WITH_ITS_JSON = "With a JSON schema, the reply ends where its JSON does. Leave out stops and end tokens"
 _SPECIAL_TOKEN = re.compile(r"<\S+>")

@@ -10,7 +10,7 @@ from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.core.settings import ENDS_WITH_ITS_JSON, Settings
+from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, DEFAULT_THINKING_TOKENS, ENDS_WITH_ITS_JSON, Settings
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.reply import Reply
@@ -85,6 +85,9 @@ def open_reply(
             f"The prompt has token id {max(prompt.ids)}, and the model knows only {model.backend.vocab_size:,} "
             "tokens. Check that the tokenizer belongs to this model."
         )
+    if prompt.may_think and limit and request.settings.max_tokens is None and not settings.ignore_eos:
+        settings = _with_room_to_think(settings, model.context_length and model.context_length - len(prompt.ids))
+        limit = settings.max_tokens or 0
     room = model.context_length - len(prompt.ids) if model.context_length else limit
     if room < limit:
         squeeze = (
@@ -96,6 +99,15 @@ def open_reply(
         if request.settings.max_tokens is not None:
             prompt.warnings.append(f"{squeeze} The reply is capped there.")
     return Reply(index, model, prompt, settings, min(limit, room), emit, resolved.forced, request.logprobs)
+
+
+def _with_room_to_think(settings: Settings, room: int | None) -> Settings:
+    """The default length is for the answer. A thought gets a budget on top, which leaves the answer its room."""
+    budget = settings.thinking_tokens
+    if budget is None:
+        spare = DEFAULT_THINKING_TOKENS if room is None else max(room - DEFAULT_MAX_TOKENS, room // 2)
+        budget = min(DEFAULT_THINKING_TOKENS, spare)
+    return settings.model_copy(update={"thinking_tokens": budget, "max_tokens": budget + DEFAULT_MAX_TOKENS})
 
 
 def shortcuts_for(request: Request, reply: Reply, policy: RunPolicy, model: LoadedModel) -> Shortcuts:

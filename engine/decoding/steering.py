@@ -30,7 +30,7 @@ class Steering:
         grammar_vocabulary: Callable[[], Any],
     ) -> None:
         self._format, self._parser, self._tokenizer, self._end_tokens = reply_format, parser, tokenizer, end_tokens
-        self._budget = settings.thinking_tokens
+        self._budget = 0 if settings.think is False else settings.thinking_tokens  # it may think unprompted
         self.cut_the_thought = False
         self._has_begun = False
         schema = call_schema(reply_format.tools) if reply_format.must_call else settings.json_schema

@@ -1,176 +1,270 @@
-"""A chat template set up for one request: its switches, its tools, and what is done where it lacks a part."""
+"""Applies a chat template to one request, and makes up for what the template lacks, so that nothing is left out."""
 
 import hashlib
 import json
-import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message, Request
-from tokenpace.engine.core.tools import CALL_ID_LENGTH, Tool
-from tokenpace.engine.text import plain_tools
-from tokenpace.engine.text.markers import CALLS, HERMES, MISTRAL, THINK, THOUGHTS, calls_of, thoughts_of
-from tokenpace.engine.text.templates import TemplateRefusal, render_template
+from tokenpace.engine.core.tools import CALL_ID_LENGTH, ToolCall
+from tokenpace.engine.text.control_tokens import ControlTokens
+from tokenpace.engine.text.markers import CALLS, HERMES, MISTRAL, THINK, THOUGHTS
+from tokenpace.engine.text.template_probe import REASONING_KEYS, SWITCHES, Turn, probe_template
 from tokenpace.engine.text.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
+Beginning = Literal["undecided", "thought", "answer"]
 
-_QUESTION = Message(role="user", content="a")
-_SWITCHES = ("enable_thinking", "thinking")  # templates have both names
 _CUT = "\ue000cut here\ue000"
-_FOLDED = "This template has no system role, so the system prompt was put in the first user turn."
+_TAG = re.compile(r"Message(\d+)Shown")
+_SYSTEM_FOLDED = Notice(
+    "This template has no system role, so the system prompt was put in the first user turn.",
+    "system_prompt_folded",
+    field="system",
+    severity="info",
+)
+_PLAIN_TOOLS = Notice(
+    "This chat template knows no tools that Tokenpace can read, so they are described in the system prompt. "
+    "The model may not use them.",
+    "plain_tools",
+    field="tools",
+)
+_NO_EFFORT_LEVELS = Notice(
+    "This model has no levels of reasoning effort. A thinking budget limits any model.",
+    "no_effort_levels",
+    field="settings.reasoning_effort",
+)
+_PLAIN_TOOL_INSTRUCTIONS = """You can use these tools:
+{tools}
+
+To use one, reply with:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
+</tool_call>"""
 
 
 class ChatFormat:
-    """Making one refuses what the template would ignore."""
+    """A chat template with one request's tools and thinking settings. Its prompts are for `encode_quoted`."""
 
     def __init__(self, template: str, tokenizer: Tokenizer, request: Request, multimodal: bool = False) -> None:
-        self._template, self._request = template, request
-        self._variables: dict[str, Any] = {**tokenizer.named_tokens, **request.template_arguments}
-        self._thoughts = thoughts_of(template)
-        self._warnings: list[str] = []
-        self._in_parts = multimodal and self._reads_parts()
-        self._set_thinking()
-        self._set_effort()
+        self._request, self._probe = request, probe_template(template, tokenizer.named_tokens, multimodal)
+        probe, settings = self._probe, request.settings
+        self._quote = ControlTokens(tokenizer, template).quote
+        # Clients send an earlier thought back inside the assistant's text, and templates look for its markers there.
+        markers = THOUGHTS[probe.thoughts or THINK]
+        self._quote_reply = ControlTokens(tokenizer, template, (markers.opener, markers.closer)).quote
+        self._variables: dict[str, Any] = self._quote(request.template_arguments)
+        self._warnings: list[Notice] = []
+        if settings.think and not (probe.thoughts or probe.has_switch):
+            raise InputError(
+                "This model does not think on request: its chat template has no place for it. Leave thinking unset.",
+                "cannot_think",
+                field="settings.think",
+            )
+        if settings.think is not None and probe.has_switch:
+            self._variables |= dict.fromkeys(SWITCHES, settings.think)
+        if settings.reasoning_effort and probe.has_effort_levels:
+            self._variables["reasoning_effort"] = settings.reasoning_effort
+        elif settings.reasoning_effort:
+            self._warnings.append(_NO_EFFORT_LEVELS)
         self._tools = () if request.tool_choice == "none" else request.tools
         uses_tools = self._tools or any(message.tool_calls or message.role == "tool" for message in request.messages)
-        self._own_calls = self._find_call_format() if uses_tools else None
-        self._in_plain_words = bool(uses_tools) and not self._own_calls
-        if self._in_plain_words:
-            self._warnings.append(plain_tools.WARNING)
+        self._own_calls = probe.calls if uses_tools else None
+        self._plain_tools = bool(uses_tools) and not self._own_calls
+        if self._plain_tools:
+            self._warnings.append(_PLAIN_TOOLS)
         elif self._tools:
-            self._variables["tools"] = [tool.as_function() for tool in self._tools]
+            self._variables["tools"] = self._quote([tool.as_function() for tool in self._tools])
 
-    def render(self, messages: list[Message]) -> tuple[str, ReplyFormat, list[str]]:
-        """The prompt, how its reply is to be read, and warnings."""
-        if self._in_plain_words:
-            messages = plain_tools.in_plain_words(messages, self._tools)
-        request = self._request
+    @property
+    def may_think(self) -> bool:
+        return self._probe.may_think and self._request.settings.think is not False
+
+    def render(self, messages: list[Message]) -> tuple[str, ReplyFormat, list[Notice]]:
+        """Returns the prompt, how its reply is to be read, and warnings."""
+        request, warnings = self._request, list(self._warnings)
+        turns = self._with_one_system_turn(self._with_tools(self._turns(messages)), warnings)
         if request.continue_final_message:
-            last = messages[-1].model_copy(update={"content": messages[-1].content + _CUT})
-            text, warnings = self._with_system([*messages[:-1], last])
-            if _CUT not in text:
-                raise InputError("The chat template leaves the last message out, so it cannot be continued.")
-            return text.rpartition(_CUT)[0], self._reply_format("answer"), self._warnings + warnings
-        text, warnings = self._with_system(messages)
+            turns[-1] = turns[-1] | {"content": turns[-1]["content"] + _CUT}
+        text = self._probe.render(turns, self._variables)
         if not text:
-            raise InputError("The chat template wrote nothing. It should loop over `messages`.")
+            message = "The chat template wrote nothing. It should loop over `messages`."
+            raise InputError(message, "template_failed", field="template")
+        warnings += self._left_out(turns, text)
+        if request.continue_final_message:
+            if _CUT not in text:
+                message = "The chat template leaves the last message out, so it cannot be continued."
+                raise InputError(message, "cannot_continue", field="continue_final_message")
+            return text.rpartition(_CUT)[0], self._reply_format("answer"), warnings
         text, begins = self._with_thought(text)
-        calls = self._own_calls or HERMES
-        if request.must_call and calls == HERMES and (begins == "answer" or not self._thoughts):
-            text, begins = f"{text}{CALLS[calls].opener}\n", "answer"  # where the model expects its JSON
-        return text, self._reply_format(begins), self._warnings + warnings
+        if request.must_call and self._own_calls in (None, HERMES) and (begins == "answer" or not self.may_think):
+            text, begins = f"{text}{CALLS[HERMES].opener}\n", "answer"  # this is where the model expects its JSON
+        return text, self._reply_format(begins), warnings
 
-    def _reply_format(self, begins: Literal["undecided", "thought", "answer"]) -> ReplyFormat:
+    def _reply_format(self, begins: Beginning) -> ReplyFormat:
         request = self._request
         return ReplyFormat(
-            thoughts=self._thoughts or THINK,  # a fine-tune can think without its template knowing
+            thoughts=self._probe.thoughts or THINK,  # a fine-tune can think without its template knowing
             begins=begins,
             calls=(self._own_calls or HERMES) if self._tools else None,
             tools=tuple(tool for tool in self._tools if request.forced_tool in (None, tool.name)),
             must_call=request.must_call,
             one_call=not request.parallel_tool_calls,
+            may_close_unopened=self.may_think and request.settings.json_schema is None,
         )
 
-    def _with_thought(self, text: str) -> tuple[str, Literal["undecided", "thought", "answer"]]:
-        """A model with no switch is kept from thinking by an empty thought."""
-        if not self._thoughts:
+    def _with_thought(self, text: str) -> tuple[str, Beginning]:
+        """Opens or closes a thought at the end of the prompt, where the template did not do as the settings ask."""
+        probe, request, think = self._probe, self._request, self._request.settings.think
+        if not probe.thoughts:
             return text, "undecided"
-        markers, think = THOUGHTS[self._thoughts], self._request.settings.think
+        markers = THOUGHTS[probe.thoughts]
         if text.rstrip().endswith(markers.closer):
-            return text, "answer"
+            if not think or not (
+                empty := re.search(rf"{re.escape(markers.opener)}\s*{re.escape(markers.closer)}\s*\Z", text)
+            ):
+                return text, "answer"
+            return text[: empty.start()] + markers.opening, "thought"
         is_open = text.rstrip().endswith(markers.opening.rstrip())
-        if think is False and not self._has_switch:
+        if think is False and (is_open or not probe.has_switch):
             return text + ("" if is_open else markers.opening) + markers.ending, "answer"
-        is_constrained = self._request.must_call or self._request.settings.json_schema is not None
-        if think and not is_open and (is_constrained or not self._has_switch):
+        is_constrained = request.must_call or request.settings.json_schema is not None
+        if think and not is_open and (is_constrained or (probe.prompted_thoughts and not probe.has_switch)):
             return text + markers.opening, "thought"
         return text, "thought" if is_open else "undecided"
 
-    def _set_thinking(self) -> None:
-        think = self._request.settings.think
-        self._has_switch = think is not None and self._heeds(*(dict.fromkeys(_SWITCHES, on) for on in (True, False)))
-        if self._has_switch:
-            self._variables |= dict.fromkeys(_SWITCHES, think)
-        elif think and not self._thoughts:
-            raise InputError("This model does not think: its chat template has no place for it. Leave thinking off.")
-
-    def _set_effort(self) -> None:
-        if (effort := self._request.settings.reasoning_effort) is None:
-            return
-        if self._heeds({"reasoning_effort": "low"}, {"reasoning_effort": "high"}):
-            self._variables["reasoning_effort"] = effort
-        else:
-            self._warnings.append("This model has no levels of reasoning effort. A thinking budget limits any model.")
-
-    def _find_call_format(self) -> str | None:
-        """None unless the template both shows tools and calls them in a way that can be read."""
-        calls = calls_of(self._template)
-        return calls if calls and self._heeds(*({"tools": [Tool(name=name).as_function()]} for name in "ab")) else None
-
-    def _reads_parts(self) -> bool:
-        """A vision model's own template takes a message as a list of parts, and some take nothing else."""
-        parts = [{"type": "text", "text": _CUT}]
-        try:
-            return _CUT in render_template(self._template, [{"role": "user", "content": parts}], self._variables)
-        except InputError:  # a list that is printed whole has the probe escaped, and one that is added to text fails
-            log.debug("The template refuses a message in parts", exc_info=True)
-            return False
-
-    def _heeds(self, one: dict[str, Any], other: dict[str, Any]) -> bool:
-        """Whether the difference between two sets of variables reaches the prompt."""
-        return self._render([_QUESTION], one) != self._render([_QUESTION], other)
-
-    def _with_system(self, messages: list[Message]) -> tuple[str, list[str]]:
-        if messages[0].role != "system" or len(messages) < 2 or messages[1].role != "user":
-            return self._render(messages), []
-        system, first, *rest = messages
-        try:
-            text = self._render(messages)
-            # Some templates raise, and some skip the system message in silence.
-            if len({self._render([Message(role="system", content=probe), _QUESTION]) for probe in "ab"}) > 1:
-                return text, []
-        except TemplateRefusal:
-            log.debug("The template refuses a system message", exc_info=True)
-        folded = first.model_copy(update={"content": f"{system.content}\n\n{first.content}"})
-        return self._render([folded, *rest]), [_FOLDED]
-
-    def _render(self, messages: Sequence[Message], more: dict[str, Any] | None = None) -> str:
+    def _turns(self, messages: Sequence[Message]) -> list[Turn]:
+        """Converts messages for the template, which decides whether an earlier thought is shown."""
         names = {call.id: call.name for message in messages for call in message.tool_calls}
-        turns = [self._turn(message, names) for message in messages]
-        return render_template(self._template, turns, self._variables | (more or {}))
+        turns = []
+        for message in messages:
+            quote = self._quote_reply if message.role == "assistant" else self._quote
+            turn: Turn = {"role": message.role, "content": quote(message.content), "pictures": len(message.images)}
+            if message.reasoning:
+                turn |= dict.fromkeys(REASONING_KEYS, self._quote(message.reasoning))
+            if message.tool_calls:
+                turn["tool_calls"] = [self._call(call) for call in message.tool_calls]
+            if given := message.tool_call_id:
+                turn |= {"tool_call_id": self._call_id(given), "name": names.get(given, "")}
+            turns.append(turn)
+        return turns
 
-    def _turn(self, message: Message, called: dict[str, str]) -> dict[str, Any]:
-        """As transformers gives it to a template. The template decides whether an earlier thought is shown."""
-        turn: dict[str, Any] = {"role": message.role, "content": message.content}
-        if self._in_parts and (message.images or message.role != "tool"):
-            turn["content"] = [*({"type": "image"} for _ in message.images), {"type": "text", "text": message.content}]
-        if message.reasoning:
-            turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
-        if message.tool_calls:
-            turn["tool_calls"] = [
-                {
-                    "type": "function",
-                    "id": self._call_id(call.id),
-                    "function": {"name": call.name, "arguments": _arguments(call.arguments)},
-                }
-                for call in message.tool_calls
-            ]
-        if message.tool_call_id:
-            turn |= {"tool_call_id": self._call_id(message.tool_call_id), "name": called.get(message.tool_call_id, "")}
-        return turn
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        try:
+            arguments = self._quote(json.loads(call.arguments))
+        except (ValueError, RecursionError):
+            arguments = None
+        if not isinstance(arguments, dict):
+            message = "A tool call's arguments are not a JSON object. Send them back as the model wrote them."
+            raise InputError(message, field="messages")
+        return {
+            "type": "function",
+            "id": self._call_id(call.id),
+            "function": {"name": call.name, "arguments": arguments},
+        }
 
     def _call_id(self, given: str) -> str:
         if self._own_calls != MISTRAL or re.fullmatch(f"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}", given):
-            return given
+            return self._quote(given)
         return hashlib.sha256(given.encode()).hexdigest()[:CALL_ID_LENGTH]
 
+    def _with_tools(self, turns: list[Turn]) -> list[Turn]:
+        """Rewrites calls and results into the shapes that the template shows."""
+        probe = self._probe
+        if self._plain_tools:
+            turns = list(_results_as_user_turns([_calls_as_text(turn, HERMES) for turn in turns]))
+            listed = "\n".join(json.dumps(self._quote(tool.model_dump()), ensure_ascii=False) for tool in self._tools)
+            own = next((place for place, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+            described = {"role": "system", "content": _PLAIN_TOOL_INSTRUCTIONS.format(tools=listed)}
+            return [*turns[:own], described, *turns[own:]] if self._tools else turns
+        if not self._own_calls or not any("tool_calls" in turn for turn in turns):
+            return turns
+        if not probe.writes_calls:
+            return [_calls_as_text(turn, self._own_calls) for turn in turns]
+        if not probe.writes_text_beside_calls and probe.takes_two_assistant_turns:
+            turns = list(_text_before_calls(turns))
+        return turns if probe.writes_parallel_calls else list(_one_call_a_turn(turns))
 
-def _arguments(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise InputError("A tool call's arguments are not JSON. Send them back as the model wrote them.") from None
+    def _with_one_system_turn(self, turns: list[Turn], warnings: list[Notice]) -> list[Turn]:
+        """Merges system turns into the first, except later ones that the template shows where they stand."""
+        places = [place for place, turn in enumerate(turns) if turn["role"] == "system"]
+        leading = [place for number, place in enumerate(places) if number == place]
+        if not (merged := leading if places == leading or self._probe.shows_later_system else places):
+            return turns
+        system = "\n\n".join(turns[place]["content"] for place in merged)
+        rest = [turn for place, turn in enumerate(turns) if place not in merged]
+        first = next((place for place, turn in enumerate(rest) if turn["role"] == "user"), None)
+        if first is None or self._probe.shows_system:
+            return [{"role": "system", "content": system}, *rest]
+        warnings.append(_SYSTEM_FOLDED)
+        rest[first] = rest[first] | {"content": f"{system}\n\n{rest[first]['content']}"}
+        return rest
+
+    def _left_out(self, turns: list[Turn], text: str) -> list[Notice]:
+        """Names the kinds of message that the template still leaves out."""
+        doubtful = {place for place, turn in enumerate(turns) if turn["content"].strip()[-40:] not in text}
+        if not doubtful:
+            return []
+        # The template may only have escaped or trimmed those, so it is given plain tags in their place.
+        tagged = [turn | {"content": f"Message{n}Shown"} if n in doubtful else turn for n, turn in enumerate(turns)]
+        shown = set(map(int, _TAG.findall(self._probe.render(tagged, self._variables))))
+        if not (roles := sorted({turns[place]["role"] for place in doubtful - shown})):
+            return []
+        message = f"The chat template leaves out text of the {' and the '.join(roles)}, so the model does not see it."
+        return [Notice(message, "template_drops_messages", field="template", severity="serious")]
+
+
+def _calls_as_text(turn: Turn, call_format: str) -> Turn:
+    write, turn = CALLS[call_format].write, dict(turn)
+    if write and (calls := turn.pop("tool_calls", None)):
+        written = write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+        turn["content"] = "\n".join(filter(None, [turn["content"], written]))
+    return turn
+
+
+def _results_as_user_turns(turns: list[Turn]) -> Iterator[Turn]:
+    """Many templates insist that the user and the assistant alternate, so results join the user's next message."""
+    waiting: list[Turn] = []
+    for turn in [*turns, None]:
+        if turn and turn["role"] == "tool":
+            said = f"The tool {turn.get('name') or 'that you called'} returned: {turn['content']}"
+            waiting.append(turn | {"content": said})
+            continue
+        if waiting and turn and turn["role"] == "user":
+            waiting, turn = [*waiting, turn], None
+        if waiting:
+            pictures = sum(each["pictures"] for each in waiting)
+            yield {"role": "user", "content": "\n".join(each["content"] for each in waiting), "pictures": pictures}
+            waiting = []
+        if turn:
+            yield turn
+
+
+def _text_before_calls(turns: list[Turn]) -> Iterator[Turn]:
+    for turn in turns:
+        if "tool_calls" in turn and turn["content"]:
+            yield {"role": "assistant", "content": turn["content"]}
+            turn = turn | {"content": ""}
+        yield turn
+
+
+def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
+    """Spreads a turn's calls over several turns, each followed by its own result."""
+    waiting = turns[::-1]
+    while waiting:
+        turn = waiting.pop()
+        if len(calls := turn.get("tool_calls", ())) < 2:
+            yield turn
+            continue
+        results = []
+        while waiting and waiting[-1]["role"] == "tool":
+            results.append(waiting.pop())
+        for number, call in enumerate(calls):
+            yield (turn if number == 0 else {"role": "assistant", "content": ""}) | {"tool_calls": [call]}
+            if own := next((result for result in results if result.get("tool_call_id") == call["id"]), None):
+                results.remove(own)
+                yield own
+        yield from results

@@ -1,4 +1,4 @@
-"""Tokens to text, one at a time, at a cost that does not grow with the reply."""
+"""Turns tokens into text one at a time, at a cost that does not grow with the reply."""
 
 import codecs
 import re
@@ -57,7 +57,7 @@ class Detokenizer:
         return self._utf8.decode(b"", final=True) + text
 
     def flush(self) -> str:
-        """What is left at the end: U+FFFD, if the reply stops inside a character."""
+        """Returns the text that was still held back, with U+FFFD if the reply stops inside a character."""
         text = self._decode_waiting() if self._waiting else ""
         self._waiting = []
         return self._utf8.decode(b"", final=True) + text
@@ -78,7 +78,7 @@ def _byte_level_bytes(spelling: str) -> bytes:
 
 
 def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
-    """One token by itself, with its space."""
+    """Returns the bytes of a single token, with its leading space."""
     spelling = tokenizer.token(token_id)
     if spelling is None or token_id in tokenizer.special_ids:
         return (spelling or f"(id {token_id})").encode()
@@ -90,5 +90,5 @@ def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
 
 
 def token_text(tokenizer: Tokenizer, token_id: int) -> str:
-    """One token to show, with part of a character as \\xNN."""
+    """Returns a single token as text to show, with part of a character written as \\xNN."""
     return token_bytes(tokenizer, token_id).decode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""Pictures in a prompt: the tokens that stand for each, and where its features go."""
+"""Puts into a prompt the tokens that stand for each picture, and finds where its features belong."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,21 +9,22 @@ from numpy.typing import NDArray
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.images import Image
+from tokenpace.engine.core.notices import Notice, as_notice
 from tokenpace.engine.core.units import count
 
 Features = NDArray[np.float32]
-"""[layers, tokens, hidden size]. The first are embeddings; any others are added after the first layers (DeepStack)."""
+"""Its shape is [layers, tokens, hidden size]. Layer 0 holds embeddings, and any others are DeepStack's additions."""
 
 
 @dataclass(eq=False)
 class Tile:
-    """As much of a picture as is encoded at once."""
+    """A part of a picture that the vision encoder reads at once."""
 
     tokens: int
     inputs: dict[str, np.ndarray]
-    """As transformers names them. Emptied once it is encoded."""
+    """The encoder's inputs, under transformers' names. They are dropped once the tile is encoded."""
     grid: tuple[int, int] | None = None
-    """Rows and columns of tokens, if their positions have both (M-RoPE)."""
+    """The rows and columns of its tokens, for a model whose positions have both (M-RoPE)."""
     bidirectional: bool = False
     """Each of its tokens attends to all the others, so they are read in one feed."""
     features: Features | None = None
@@ -32,7 +33,7 @@ class Tile:
 @dataclass(frozen=True)
 class PreparedImage:
     text: str
-    """What takes the place of the template's marker."""
+    """The text that replaces the template's marker for this picture."""
     tiles: list[Tile]
     warning: str | None = None
 
@@ -48,11 +49,11 @@ class PreparedImage:
 
 @dataclass(frozen=True, eq=False)
 class ImageSpan:
-    """A tile in a sequence."""
+    """The place of one tile in a prompt."""
 
     digest: str
     places: NDArray[np.intp]
-    """Of its tokens. A family may put others between them."""
+    """The positions of the tile's tokens. Some families put other tokens between them."""
     tile: Tile
 
     @property
@@ -65,7 +66,7 @@ class ImageSpan:
 
 
 class ImageTokens:
-    """For one request. Each picture is prepared once, and only if the prompt has room for it."""
+    """Prepares the pictures of one request, each once, and only if the prompt has room for it."""
 
     def __init__(self, marker: str, token_id: int, prepare: Callable[[Image], PreparedImage]) -> None:
         self.preparing_s = 0.0
@@ -73,13 +74,13 @@ class ImageTokens:
         self._prepared: dict[Image, PreparedImage] = {}
 
     def expand(self, text: str, images: Sequence[Image], most_tokens: int | None) -> tuple[str, bool]:
-        """The text with its pictures written out, and whether all are: past `most_tokens` the earlier ones are not."""
+        """Writes out each picture's tokens, and says whether all fitted within `most_tokens`."""
         pieces, tokens = text.split(self._marker), 0
         if len(pieces) - 1 != len(images):
             raise InputError(
-                f"The prompt has {count(len(images), 'picture')} and {count(len(pieces) - 1, 'place')} for one. This "
-                f"model's own template writes {self._marker} for each: leave that out of the messages, and write it "
-                "only in raw mode or in another template."
+                f"The prompt has {count(len(images), 'picture')} and {count(len(pieces) - 1, 'place')} for one. The "
+                f"chat template must write {self._marker} once for each picture. Use the model's own template.",
+                field="template",
             )
         for number in reversed(range(len(images))):
             if most_tokens and tokens >= most_tokens:
@@ -95,14 +96,15 @@ class ImageTokens:
         ends = np.cumsum([tile.tokens for _, tile in tiles])
         if ends[-1] != len(places):
             raise InputError(
-                f"The prompt has {len(places):,} picture tokens, and its pictures fill {ends[-1]:,}. Leave the model's "
-                "control tokens out of the messages, and check that the tokenizer belongs to this model."
+                f"The prompt has {len(places):,} picture tokens, and its pictures fill {ends[-1]:,}. Check that "
+                "the tokenizer belongs to this model.",
+                field="tokenizer",
             )
         parts = np.split(places, ends[:-1])
         return tuple(ImageSpan(digest, own, tile) for (digest, tile), own in zip(tiles, parts, strict=True))
 
-    def warnings(self, images: Sequence[Image]) -> list[str]:
-        return list(dict.fromkeys(filter(None, (self._get(image).warning for image in images))))
+    def warnings(self, images: Sequence[Image]) -> list[Notice]:
+        return list(map(as_notice, dict.fromkeys(filter(None, (self._get(image).warning for image in images)))))
 
     def _get(self, image: Image) -> PreparedImage:
         if image not in self._prepared:

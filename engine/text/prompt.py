@@ -1,4 +1,4 @@
-"""From a request to the exact tokens that the model reads."""
+"""Turns a request into the exact tokens that the model reads."""
 
 import itertools
 from bisect import bisect_left
@@ -7,35 +7,45 @@ from dataclasses import dataclass, field, replace
 
 from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.images import Image
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.units import count
 from tokenpace.engine.text.chat_format import ChatFormat
+from tokenpace.engine.text.control_tokens import ControlTokens, encode_quoted
 from tokenpace.engine.text.image_tokens import ImageSpan, ImageTokens
 from tokenpace.engine.text.tokenizer import Tokenizer
 
-_NO_TEMPLATE = "This model has no chat template, so it continues the text as it is. Choose a template to chat."
+_NO_TEMPLATE = Notice(
+    "This model has no chat template, so it continues the text as it is. Choose a template to chat.",
+    "no_chat_template",
+    field="template",
+)
 _BLOCK_SHARE = 0.25
 _SAMPLE_CHARACTERS, _TOKENS_AROUND_A_MESSAGE = 2000, 4
 _ALWAYS_COUNTED_CHARACTERS, _CHARACTERS_PER_TOKEN = 100_000, 5
 _TOKENS_AT_A_CUT = 64  # cutting a text can split its last word differently
 
 
-class _Start(list[int]):
-    """The ids of only a part of a text."""
+class _PartialIds(list[int]):
+    """The ids of only the start of a text, which is enough to show that the whole does not fit."""
 
 
 @dataclass
 class Prompt:
+    """The tokens that a model is about to read, and how its reply is to be parsed."""
+
     text: str
-    """The ids, decoded, so that it shows whatever the tokenizer added or lost."""
+    """This is decoded from the ids, so it shows whatever the tokenizer added or lost."""
     ids: list[int]
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     images: tuple[Image, ...] = ()
     spans: tuple[ImageSpan, ...] = ()
     preparing_s: float = 0.0
-    """What its pictures took to resize and cut."""
+    """The time that it took to resize and tile the pictures."""
+    may_think: bool = False
+    """The model may think before it answers, so its reply needs more room."""
 
     def with_images(self, tokens: ImageTokens, images: Sequence[Image]) -> "Prompt":
         spans, warnings = tokens.locate(self.ids, images), self.warnings + tokens.warnings(images)
@@ -44,12 +54,14 @@ class Prompt:
 
 @dataclass(frozen=True)
 class PromptBuilder:
+    """Makes the prompts of one model, and holds them to its context length."""
+
     tokenizer: Tokenizer
     context_length: int | None
     start_token: int | None
     multimodal: bool = False
     image_tokens: ImageTokens | None = None
-    """For a request that has pictures."""
+    """This is set only for a request that has pictures."""
 
     def build(self, request: Request, template: str | None, max_tokens: int, may_drop_turns: bool = True) -> Prompt:
         """A chat that fits is sent whole, however little room that leaves for the reply."""
@@ -57,36 +69,38 @@ class PromptBuilder:
         chat = self._chat_format(request, template)
         prompt = self._given(request.prompt_ids) if request.prompt_ids else self._render(messages, request.raw, chat)
         if self.context_length is not None:
-            prompt = self._fitted(prompt, messages, chat, max_tokens, may_drop_turns and not request.raw)
+            prompt = self._fitted(prompt, request, chat, max_tokens, may_drop_turns and not request.raw)
         return prompt.with_images(self.image_tokens, prompt.images) if self.image_tokens and prompt.images else prompt
 
     def _fitted(
-        self, prompt: Prompt, messages: list[Message], chat: ChatFormat | None, max_tokens: int, may_drop_turns: bool
+        self, prompt: Prompt, request: Request, chat: ChatFormat | None, max_tokens: int, may_drop_turns: bool
     ) -> Prompt:
         assert self.context_length is not None
         if len(prompt.ids) >= self.context_length and may_drop_turns:
             # Leave room for the reply, but never give it more than half of the context at the chat's cost.
             room = self.context_length - min(max_tokens, self.context_length // 2)
-            prompt = self._drop_oldest_turns(messages, chat, room) or prompt
+            prompt = self._drop_oldest_turns(request, chat, room) or prompt
         if len(prompt.ids) >= self.context_length:
-            over = "over " if isinstance(prompt.ids, _Start) else ""
+            over = "over " if isinstance(prompt.ids, _PartialIds) else ""
             raise ContextLengthError(
                 f"The prompt has {over}{len(prompt.ids):,} tokens, and the model's context holds "
                 f"{self.context_length:,} including the reply. Shorten it, or choose a model with a longer context."
             )
         if 2 * len(prompt.ids) >= self.context_length:
-            prompt.warnings.append(
-                f"The prompt fills half of the context or more: {len(prompt.ids):,} of {self.context_length:,} tokens."
-            )
+            used = f"{len(prompt.ids):,} of {self.context_length:,} tokens"
+            message = f"The prompt fills half of the context or more: {used}."
+            prompt.warnings.append(Notice(message, "context_half_full", severity="info"))
         return prompt
 
     def _chat_format(self, request: Request, template: str | None) -> ChatFormat | None:
         if request.raw:
             return None
         if template is None and (request.tools or request.settings.think or request.template_arguments):
-            raise InputError("Tools and thinking need a chat template, and this model has none. Choose one.")
+            message = "Tools and thinking need a chat template, and this model has none. Choose one."
+            raise InputError(message, "no_chat_template", field="template")
         if template is None and request.all_images:
-            raise InputError("Pictures need a chat template, and this model has none. Choose its instruct version.")
+            message = "Pictures need a chat template, and this model has none. Choose its instruct version."
+            raise InputError(message, "no_chat_template", field="target")
         return None if template is None else ChatFormat(template, self.tokenizer, request, self.multimodal)
 
     def _given(self, ids: tuple[int, ...]) -> Prompt:
@@ -94,8 +108,9 @@ class PromptBuilder:
             raise InputError(f"This model's tokenizer has no token with id {unknown}. Check the prompt's token ids.")
         return self._prompt(list(ids), [])
 
-    def _drop_oldest_turns(self, messages: list[Message], chat: ChatFormat | None, room: int) -> Prompt | None:
-        """A block at a time, so that the next turns begin the same way and the prefix cache serves them."""
+    def _drop_oldest_turns(self, request: Request, chat: ChatFormat | None, room: int) -> Prompt | None:
+        """Drops several turns at once, so that the next prompts begin alike and the prefix cache serves them."""
+        messages = request.conversation()
         starts = [i for i, message in enumerate(messages) if message.role == "user"][1:]
         if not starts:
             return None
@@ -107,14 +122,17 @@ class PromptBuilder:
         cuts = [*self._block_starts(messages, starts), starts[-1]]
         start = cuts[bisect_left(cuts[:-1], True, key=lambda start: len(starting_at(start).ids) <= room)]
         prompt = starting_at(start)
-        prompt.warnings.append(
-            f"The chat is too long for the model's context of {self.context_length:,} tokens, "
-            f"so the oldest {count(starts.index(start) + 1, 'turn')} had to be left out."
+        dropped = request.turns()[: start - bool(request.system)]
+        files = ", ".join(file.name for message in dropped for file in message.files)
+        message = (
+            f"The chat is too long for the model's context of {self.context_length:,} tokens, so the oldest "
+            f"{count(starts.index(start) + 1, 'turn')} had to be left out{f', with {files}' if files else ''}."
         )
+        prompt.warnings.append(Notice(message, "turns_dropped", severity="serious"))
         return prompt
 
     def _block_starts(self, messages: list[Message], starts: list[int]) -> Iterator[int]:
-        """The turns that begin a new share of the context. They depend only on what came before them."""
+        """Yields the turns that begin a new quarter of the context, which later turns cannot move."""
         sample = "".join(message.content for message in messages[: starts[0]])[:_SAMPLE_CHARACTERS] or "a"
         per_character = len(self.tokenizer.encode(sample, False)) / len(sample)
         sizes = (message.characters * per_character + _TOKENS_AROUND_A_MESSAGE for message in messages)
@@ -123,40 +141,33 @@ class PromptBuilder:
         return (start for before, start in itertools.pairwise([0, *starts]) if blocks[start] > blocks[before])
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Of a very long text that cannot fit, only a start that shows as much: tokenising holds everyone up."""
+        """Tokenising holds up every reply, so a very long text is read only until it is known not to fit."""
         length = max(_ALWAYS_COUNTED_CHARACTERS, _CHARACTERS_PER_TOKEN * (self.context_length or len(text)))
         while length < len(text):
-            ids = self.tokenizer.encode(text[:length], add_special_tokens)
+            ids = encode_quoted(self.tokenizer, text[:length], add_special_tokens)
             if self.context_length and len(ids) > self.context_length + _TOKENS_AT_A_CUT:
-                return _Start(ids)
+                return _PartialIds(ids)
             length *= 2
-        return self.tokenizer.encode(text, add_special_tokens)
+        return encode_quoted(self.tokenizer, text, add_special_tokens)
 
     def _render(self, messages: list[Message], raw: bool, chat: ChatFormat | None) -> Prompt:
         if raw:
             return self._prompt(self._plain("".join(message.content for message in messages)), [])
         if chat is None:
-            ids = self._plain("\n\n".join(message.content for message in messages))
-            return self._prompt(ids, [_NO_TEMPLATE])
+            text = ControlTokens(self.tokenizer).quote("\n\n".join(message.content for message in messages))
+            return self._prompt(self._plain(text), [_NO_TEMPLATE])
         text, reply_format, warnings = chat.render(messages)
         images, whole = tuple(image for message in messages for image in message.images), True
         if self.image_tokens:
             text, whole = self.image_tokens.expand(text, images, self.context_length)
         # A template writes its own special tokens, so the tokenizer must add none.
         ids = self._single_bos(self._encode(text, False))
-        ids = ids if whole else _Start(ids)
-        prompt = self._prompt(ids, warnings + self._typed_control_tokens(messages, ids))
-        return replace(prompt, reply_format=reply_format, images=images)
+        ids = ids if whole else _PartialIds(ids)
+        may_think = chat.may_think and reply_format.begins != "answer"
+        return replace(self._prompt(ids, warnings), reply_format=reply_format, images=images, may_think=may_think)
 
-    def _prompt(self, ids: list[int], warnings: list[str]) -> Prompt:
+    def _prompt(self, ids: list[int], warnings: list[Notice]) -> Prompt:
         return Prompt(self.tokenizer.decode(ids, with_special=True), ids, warnings)
-
-    def _typed_control_tokens(self, messages: list[Message], ids: list[int]) -> list[str]:
-        spellings = filter(None, map(self.tokenizer.token, sorted(self.tokenizer.special_ids.intersection(ids))))
-        typed = [token for token in spellings if any(token in message.content for message in messages)]
-        if not typed:
-            return []
-        return [f"The model reads {', '.join(typed[:5])} in the messages as a control token, and not as text."]
 
     def _plain(self, text: str) -> list[int]:
         if ids := self._single_bos(self._encode(text, True)) if text else []:

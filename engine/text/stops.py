@@ -1,4 +1,4 @@
-"""Finding stop texts and stop token sequences in a stream, wherever the pieces are cut."""
+"""Finds stop texts and stop token sequences in a stream, wherever its pieces are cut."""
 
 from collections.abc import Iterable
 from typing import Generic, TypeVar

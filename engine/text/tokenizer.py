@@ -1,8 +1,9 @@
-"""A model's tokenizer, with only what Tokenpace needs from it."""
+"""Loads and saves a model's tokenizer, without importing transformers where tokenizer.json is enough."""
 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +11,31 @@ from tokenpace.engine.core.files import read_json, read_text, write_atomically
 
 PIPELINE, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 VERBATIM_CLASS = "PreTrainedTokenizerFast"
-"""The one class of transformers' that reads tokenizer.json as it is."""
+"""This is the only class in transformers that reads tokenizer.json without changing it."""
 TOKENIZER_FILES = (PIPELINE, "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _ADDED_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer(ABC):
+    """What Tokenpace needs from a tokenizer, whichever library runs it."""
+
     def __init__(self, named_tokens: dict[str, str], chat_template: str | None) -> None:
         self.named_tokens = named_tokens  # "bos_token" → "<s>", as templates use them
         self.chat_template = chat_template
         self.special_ids: frozenset[int] = frozenset()
         self.decoder_steps: tuple[str, ...] = ()
-        self.generation_config: dict[str, Any] = {}  # for one that is inside the weights: what else they say
+        self.generation_config: dict[str, Any] = {}  # a GGUF file holds this beside its tokenizer
 
     @abstractmethod
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
     @abstractmethod
     def decode(self, ids: Sequence[int], with_special: bool = False) -> str:
-        """With spaces exactly as the model wrote them."""
+        """Returns the text of these ids, with spaces exactly as the model wrote them."""
 
     @abstractmethod
     def token(self, token_id: int) -> str | None:
-        """The vocabulary's spelling of an id, or None if it has no such id."""
+        """Returns the vocabulary's spelling of an id, or None if it has no such id."""
 
     @abstractmethod
     def token_id(self, token: str) -> int | None: ...
@@ -41,12 +44,16 @@ class Tokenizer(ABC):
     def vocabulary(self) -> dict[str, int]: ...
 
     def as_json(self) -> str | None:
-        """In the format of tokenizer.json, if it has one."""
+        """Returns the tokenizer in the format of tokenizer.json, or None if it has no such form."""
         return None
 
     def for_grammar(self) -> Any:
-        """What llguidance can make its vocabulary from, or None."""
+        """Returns what llguidance builds its vocabulary from, or None if there is nothing that it reads."""
         return self.as_json()
+
+    @cached_property
+    def special_tokens(self) -> frozenset[str]:
+        return frozenset(filter(None, map(self.token, self.special_ids)))
 
     def named_id(self, name: str) -> int | None:
         token = self.named_tokens.get(name)
@@ -54,7 +61,7 @@ class Tokenizer(ABC):
 
 
 class FastTokenizer(Tokenizer):
-    """A `tokenizers.Tokenizer`, which nearly every model has."""
+    """Wraps a `tokenizers.Tokenizer`, which nearly every model has."""
 
     def __init__(self, backend: Any, named_tokens: dict[str, str], chat_template: str | None) -> None:
         super().__init__(named_tokens, chat_template)
@@ -86,7 +93,7 @@ class FastTokenizer(Tokenizer):
 
 
 class PythonTokenizer(Tokenizer):
-    """A transformers tokenizer written in Python, as remote code tends to bring."""
+    """Wraps a transformers tokenizer that is written in Python, as models with their own code often have."""
 
     def __init__(self, inner: Any, named_tokens: dict[str, str], chat_template: str | None) -> None:
         super().__init__(named_tokens, chat_template)
@@ -112,7 +119,7 @@ class PythonTokenizer(Tokenizer):
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """A config alone is not enough: transformers would build an empty vocabulary from it."""
+    """Whether a folder has a vocabulary. From a config alone, transformers would build an empty one."""
     return any((folder / name).is_file() for name in TOKENIZER_FILES) or "auto_map" in read_json(folder / CONFIG)
 
 
@@ -144,12 +151,12 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
 
 
 def save_tokenizer(original: Path, folder: Path, fill_from: Path | None = None) -> None:
-    """So that `AutoTokenizer` reads it right too. The config is written last, since it marks the work as done."""
+    """Saves a tokenizer so that `AutoTokenizer` reads it unchanged too. The config comes last, and marks it done."""
     tokenizer, saved = _read_pipeline(original), fill_from or folder
     write_atomically(folder / PIPELINE, tokenizer.as_json())
     if template := tokenizer.chat_template or read_chat_template(saved):
         write_atomically(folder / TEMPLATE, template)
-    # Those that a class made up would be added to the vocabulary.
+    # A named token that a class of transformers made up would be added to the vocabulary, so it is left out.
     named = _named_tokens(read_json(saved / CONFIG)) | tokenizer.named_tokens
     config: dict[str, Any] = {name: token for name, token in named.items() if tokenizer.token_id(token) is not None}
     config |= {"tokenizer_class": VERBATIM_CLASS, "clean_up_tokenization_spaces": False}
@@ -170,7 +177,7 @@ def _read_pipeline(folder: Path) -> FastTokenizer:
 
     backend = tokenizers.Tokenizer.from_file(str(folder / PIPELINE))
     config = read_json(folder / CONFIG)
-    if "added_tokens_decoder" not in config:  # in older models, this file has the last word
+    if "added_tokens_decoder" not in config:  # older models name their special tokens in another file
         config |= read_json(folder / "special_tokens_map.json")
     # The config can know added tokens that tokenizer.json lacks. They take the next ids, so they go in order.
     for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0])):

@@ -1,66 +1,66 @@
-"""A request in the OpenAI protocol's terms, and what was lost in putting it so."""
+"""Puts a request into the OpenAI protocol's terms, and adapts it to what a particular server accepts."""
 
 import json
 import re
 from typing import Any
 
-from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, Settings, new_seed
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.serving.remote.failures import NotServed
+
+Dialect = dict[str, int]
+"""Maps a part of a request to the number of the spelling that a server has accepted for it."""
 
 _STANDARD = (
-    "max_tokens",
-    "temperature",
-    "top_p",
-    "seed",
-    "stop",
-    "presence_penalty",
-    "frequency_penalty",
-    "logit_bias",
-    "reasoning_effort",
+    *("max_tokens", "temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty"),
+    *("logit_bias", "reasoning_effort", "json_schema", "think"),
 )
 _EXTENSIONS = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
 _LLAMA_CPP = "llamacpp"
-_KNOW_THE_EXTENSIONS = (_LLAMA_CPP, "vllm", "tokenpace")
+_KNOWN_SERVERS = (_LLAMA_CPP, "vllm", "tokenpace")  # these take a seed and the extensions
 _LOCAL_REQUEST_FIELDS = ("template", "tokenizer", "threads", "logprobs", "score_prompt")
+_ALWAYS_REQUIRED = {"json_schema", "max_tokens"}
+# These two parts are Tokenpace's own, and their last spelling leaves them out.
+_USAGE, _EARLIER_THOUGHTS = "usage", "earlier thoughts"
+_FORBIDS_UNKNOWN_FIELDS = re.compile(r"Extra inputs|extra_forbidden")
 
 
 class RemoteCall:
+    """One request for a server. Only what the caller set is sent, and what the server is known to take."""
+
     def __init__(self, request: Request, policy: RunPolicy) -> None:
         self.request = request
         self.target = Target.parse(request.target)
         self.path = "/completions" if request.raw else "/chat/completions"
+        self.dialect: Dialect = {}
         self._fresh = not policy.remote_reuse or request.reuse_key is None
         self._server = ""
-        self._limit_field = "max_tokens"
-        self._ask_for_usage = True
-        self._rejections: list[str] = []
+        self._rejections: list[Notice] = []
         asked = request.settings.model_dump(exclude_defaults=True)
-        sendable = {name: asked.pop(name) for name in (*_STANDARD, *_EXTENSIONS, "json_schema") if name in asked}
-        self._sent = {"max_tokens": DEFAULT_MAX_TOKENS, "seed": new_seed(), **sendable}
-        # The reply would not be what was asked for without these, and a program does not read warnings.
-        self._kept = set(sendable) if policy.strict else set(sendable) & {"json_schema", "max_tokens"}
-        self._think = asked.pop("think", None)
-        given = request.model_dump(include=set(_LOCAL_REQUEST_FIELDS), exclude_defaults=True)
-        if asked.get("speculate") is False:  # nothing is guessed here
+        self._sent = {name: asked.pop(name) for name in (*_STANDARD, *_EXTENSIONS) if name in asked}
+        self._required = self._sent.keys() - policy.optional_settings
+        self._required &= self._required if policy.strict else _ALWAYS_REQUIRED
+        if request.raw:  # the protocol's default for a completion is 16 tokens
+            self._sent.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
+        if asked.get("speculate") is False:  # there is no speculative decoding on this side
             del asked["speculate"]
+        given = request.model_dump(include=set(_LOCAL_REQUEST_FIELDS), exclude_defaults=True)
         self._unsent = [*asked, *(name for name in _LOCAL_REQUEST_FIELDS if name in given)]
-        if self._unsent and policy.strict:
-            raise InputError(f"A remote target cannot use {', '.join(self._unsent)}. Leave that out.")
+        if policy.strict and (refused := [name for name in self._unsent if name not in policy.optional_settings]):
+            message = f"A remote target cannot use {', '.join(refused)}. Leave that out."
+            raise NotServed(message, "setting_rejected", field=_field_of(refused[0]))
         messages = [message.model_dump(mode="json", context={"images": {}}) for message in request.conversation()]
         self.plain_prompt = "".join(message["content"] for message in messages)
         self.prompt = self.plain_prompt if request.raw else json.dumps(messages, ensure_ascii=False, indent=1)
-        self._input = (
-            {"prompt": list(request.prompt_ids) or self.prompt} if request.raw else _chat(request, self._think)
-        )
 
     @property
     def reply_format(self) -> ReplyFormat | None:
-        """What a repeat needs of the tools."""
+        """The tools that may be called, which a run keeps so that it can be repeated."""
         request = self.request
         tools = tuple(tool for tool in request.tools if request.forced_tool in (None, tool.name))
         if not tools or request.tool_choice == "none":
@@ -68,74 +68,115 @@ class RemoteCall:
         return ReplyFormat(tools=tools, must_call=request.must_call, one_call=not request.parallel_tool_calls)
 
     @property
-    def depends_on_server(self) -> bool:
-        return self._fresh or any(name in self._sent for name in _EXTENSIONS)
-
-    def adapt_to(self, server: str) -> None:
-        self._server = server
-
-    @property
     def settings(self) -> Settings:
-        """Those that the server took. The rest are its own, and not known."""
+        """The settings that were sent. For the rest the server used its own, which are not known."""
         return Settings(**self._sent)
 
+    def adapt_to(self, server: str, dialect: Dialect) -> None:
+        """`server` is the owner that the endpoint lists for its models, which is where some name their software."""
+        self._server, self.dialect = server, dict(dialect)
+        if server in _KNOWN_SERVERS:  # with its seed on record, a reply can be repeated
+            self._sent.setdefault("seed", new_seed())
+
     def body(self) -> dict[str, Any]:
-        body = {"model": self.target.model, **self._input, "stream": True}
-        body |= {self._field(name): value for name, value in self._sent.items()}
-        if body.get("top_p") == 0:
-            body["top_p"] = 1.0
-        if "json_schema" in body:
-            schema = {"name": "reply", "schema": body.pop("json_schema")}
-            body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        if self._think is False:
-            body["reasoning_effort"] = "none"
-        if self._ask_for_usage:
-            body["stream_options"] = {"include_usage": True}
+        request = self.request
+        body: dict[str, Any] = {"model": self.target.model, "stream": True}
+        if request.raw:
+            body["prompt"] = list(request.prompt_ids) or self.prompt
+        else:
+            body |= _chat(request, next(iter(self._spelling(_EARLIER_THOUGHTS)), None))
+        for part in (*self._sent, _USAGE):
+            for field, value in self._spelling(part).items():
+                body[field] = body.get(field, {}) | value if field == "chat_template_kwargs" else value
         if self._fresh and self._server == _LLAMA_CPP:
             body["cache_prompt"] = False
         return body
 
-    def give_way(self, complaint: str) -> bool:
-        """Leaves out the settings that a refusal names, and says whether that makes it worth another try."""
+    def respell(self, complaint: str) -> bool:
+        """Respells or drops the optional parts that a refusal names, and returns whether anything changed."""
+        changed = False
+        for part in self._named_in(complaint):
+            place, spellings = self.dialect.get(self._key(part), 0), self._spellings(part)
+            if place + 1 < len(spellings) and _invites(part, complaint):
+                self.dialect[self._key(part)], changed = place + 1, True
+            elif part in self._sent and part not in self._required:
+                del self._sent[part]
+                self.dialect.pop(self._key(part), None)
+                message = f"The server rejected {part}, so it ran without. It said: {complaint}"
+                self._rejections.append(Notice(message, "setting_dropped", field=_field_of(part)))
+                changed = True
+        return changed
 
-        def named(field: str) -> bool:
-            return re.search(rf"\b{field}\b", complaint) is not None
+    def rejected_setting(self, complaint: str) -> str | None:
+        """Returns the field of a setting that the caller asked for and that a refusal names."""
+        return next((_field_of(part) for part in self._named_in(complaint) if part in self._sent), None)
 
-        renamable = self._limit_field == "max_tokens" and not self.request.raw  # /completions has only the old name
-        if renamable and named("max_tokens") and named("max_completion_tokens"):
-            self._limit_field = "max_completion_tokens"
-            return True
-        rejected = [name for name in self._sent if name not in self._kept and named(self._field(name))]
-        for name in rejected:
-            del self._sent[name]
-        if rejected:
-            self._rejections.append(
-                f"The server rejected {', '.join(rejected)}, so it ran without. It said: {complaint}"
-            )
-        if self._ask_for_usage and (named("stream_options") or named("include_usage")):
-            self._ask_for_usage = False
-            return True
-        return bool(rejected)
-
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Notice]:
         warnings = list(self._rejections)
         if self._unsent:
-            warnings.append(f"A remote target cannot use these, so they were left out: {', '.join(self._unsent)}.")
+            message = f"A remote target cannot use these, so they were left out: {', '.join(self._unsent)}."
+            warnings.append(Notice(message, "setting_dropped", field=_field_of(self._unsent[0])))
         doubtful = [name for name in _EXTENSIONS if name in self._sent]
-        if doubtful and self._server not in _KNOW_THE_EXTENSIONS:
-            warnings.append(
-                f"These are outside the OpenAI protocol, so the server may ignore them: {', '.join(doubtful)}."
-            )
+        if doubtful and self._server not in _KNOWN_SERVERS:
+            message = f"These are outside the OpenAI protocol, so the server may ignore them: {', '.join(doubtful)}."
+            warnings.append(Notice(message, "setting_unconfirmed", field=_field_of(doubtful[0])))
         return warnings
 
-    def _field(self, name: str) -> str:
-        if name == "repetition_penalty" and self._server == _LLAMA_CPP:
-            return "repeat_penalty"
-        return self._limit_field if name == "max_tokens" else name
+    def _named_in(self, complaint: str) -> list[str]:
+        replays = any(message.reasoning for message in self.request.messages)
+        parts = [*self._sent, _USAGE, *([_EARLIER_THOUGHTS] if replays else [])]
+        words = set(re.findall(r"\w+", complaint))
+
+        def fields(part: str) -> set[str]:
+            inner = {"json_schema": "json_schema", "think": "enable_thinking", _USAGE: "include_usage"}
+            return {*self._spelling(part), *([inner[part]] if part in inner else [])}
+
+        return [part for part in parts if fields(part) & words]
+
+    def _key(self, part: str) -> str:
+        return f"think={self._sent.get(part)}" if part == "think" else part
+
+    def _spelling(self, part: str) -> dict[str, Any]:
+        spellings = self._spellings(part)
+        return spellings[min(self.dialect.get(self._key(part), 0), len(spellings) - 1)]
+
+    def _spellings(self, part: str) -> list[dict[str, Any]]:
+        """Returns the ways in which servers take one part of a request, as fields of the body, the usual one first."""
+        value = self._sent.get(part)
+        switch = {"chat_template_kwargs": {"enable_thinking": value}}
+        if part == _USAGE:
+            return [{"stream_options": {"include_usage": True}}, {}]
+        if part == _EARLIER_THOUGHTS:  # Cerebras and Groq take only the second, and Mistral neither
+            return [{"reasoning_content": None}, {"reasoning": None}, {}]
+        if part == "think" and value:
+            own = self._sent.get("reasoning_effort")
+            return [switch, *({"reasoning_effort": level} for level in ([own] if own else ["high", "default"]))]
+        if part == "think":
+            return [{"reasoning_effort": "none"} | (switch if self._server in _KNOWN_SERVERS else {}), switch]
+        if part == "max_tokens" and not self.request.raw:  # /completions has only the old name
+            return [{part: value}, {"max_completion_tokens": value}]
+        if part == "seed":
+            return [{part: value}, {"random_seed": value}]
+        if part == "json_schema":
+            return [{"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": value}}}]
+        if part == "repetition_penalty" and self._server == _LLAMA_CPP:
+            return [{"repeat_penalty": value}]
+        return [{part: 1.0 if part == "top_p" and value == 0 else value}]  # in Settings, a top-p of 0 is off
 
 
-def _chat(request: Request, think: bool | None) -> dict[str, Any]:
-    fields: dict[str, Any] = {"messages": [_message(message) for message in request.conversation()]}
+def _invites(part: str, complaint: str) -> bool:
+    """Whether a refusal shows that the part's other name would be obeyed or refused, and not just ignored."""
+    if part == "seed":
+        return _FORBIDS_UNKNOWN_FIELDS.search(complaint) is not None
+    return part != "max_tokens" or "max_completion_tokens" in complaint
+
+
+def _field_of(name: str) -> str:
+    return name if name in _LOCAL_REQUEST_FIELDS else f"settings.{name}"
+
+
+def _chat(request: Request, reasoning_field: str | None) -> dict[str, Any]:
+    fields: dict[str, Any] = {"messages": [_message(message, reasoning_field) for message in request.conversation()]}
     if request.tools:
         forced = request.forced_tool and {"type": "function", "function": {"name": request.forced_tool}}
         fields |= {
@@ -145,19 +186,20 @@ def _chat(request: Request, think: bool | None) -> dict[str, Any]:
         fields |= {} if request.parallel_tool_calls else {"parallel_tool_calls": False}
     if request.continue_final_message:
         fields |= {"continue_final_message": True, "add_generation_prompt": False}
-    # The protocol can only switch thinking off.
-    if arguments := request.template_arguments | ({"enable_thinking": True} if think else {}):
-        fields["chat_template_kwargs"] = arguments
+    if request.template_arguments:
+        fields["chat_template_kwargs"] = request.template_arguments
     return fields
 
 
-def _message(message: Message) -> dict[str, Any]:
-    calls = [call.as_function() for call in message.tool_calls]
-    extras = {"reasoning_content": message.reasoning, "tool_calls": calls, "tool_call_id": message.tool_call_id}
+def _message(message: Message, reasoning_field: str | None) -> dict[str, Any]:
+    extras = {"tool_calls": [call.as_function() for call in message.tool_calls], "tool_call_id": message.tool_call_id}
+    extras |= {reasoning_field: message.reasoning} if reasoning_field else {}
     return {"role": message.role, "content": message.openai_content()} | {name: v for name, v in extras.items() if v}
 
 
 def request_again(run: Run) -> Request:
+    """Rebuilds the request of a remote run, to repeat it."""
+
     def with_picture(value: dict[str, Any]) -> Any:
         return next((image for image in run.images if image.digest == value.get("digest")), value)
 

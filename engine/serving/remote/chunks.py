@@ -1,9 +1,54 @@
-"""What servers send, read with few assumptions about its shape."""
+"""Reads what a server sends: events, chunks of a reply, errors and model lists. It assumes little about their shape."""
 
+import codecs
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+MAX_EVENT_CHARACTERS = 16_000_000
+# Only these end a line. A model can write U+2028 and its kin, at which str.splitlines would cut too.
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+class EventReader:
+    """Reads server-sent events from bytes that may be cut anywhere."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8-sig")("replace")
+        self._line = ""
+        self._after_return = False
+        self._data: list[str] = []
+        self._size = 0
+
+    def push(self, data: bytes) -> list[str]:
+        """Returns the data of each event that these bytes complete."""
+        text = self._decoder.decode(data)
+        if not text:
+            return []
+        first, *later = _LINE_END.split(text.removeprefix("\n") if self._after_return else text)
+        self._after_return = text.endswith("\r")
+        *lines, self._line = self._line + first, *later
+        events = [event for line in lines if (event := self._read(line))]
+        if self._size + len(self._line) > MAX_EVENT_CHARACTERS:
+            raise ValueError(f"an event of over {MAX_EVENT_CHARACTERS:,} characters")
+        return events
+
+    def flush(self) -> list[str]:
+        """Returns a last event whose line is whole, but which lacks the blank line after it."""
+        return [event] if (event := self._read("")) else []
+
+    def _read(self, line: str) -> str | None:
+        if not line:
+            event, self._data, self._size = "\n".join(self._data), [], 0
+            return event
+        name, _, value = line.partition(":")
+        value = value.removeprefix(" ")
+        if name in ("data", "error"):  # llama.cpp has used the second
+            self._data.append(value if name == "data" else f'{{"error": {value}}}')
+            self._size += len(line)
+        return None
 
 
 @dataclass(frozen=True)
@@ -16,7 +61,7 @@ class TokenCounts:
 
 @dataclass(frozen=True)
 class CallPiece:
-    """Pieces with one index add up to one tool call."""
+    """A part of a streamed tool call. The pieces with one index add up to one call."""
 
     index: int
     id: str
@@ -30,7 +75,7 @@ class Chunk:
     reasoning: str = ""
     finish_reason: str | None = None
     matched_no_stop: bool = False
-    """The protocol has one word for an end token and a stop text. vLLM tells them apart."""
+    """The reply ended at an end token and not at a stop text. Only vLLM says so."""
     usage: TokenCounts | None = None
     model: str = ""
     error: str | None = None
@@ -43,7 +88,7 @@ class Chunk:
 
 
 def read_chunk(data: str) -> Chunk:
-    """One event of a stream, or a whole reply that was not streamed."""
+    """Reads one event of a stream, or a whole reply that was not streamed."""
     if data.strip() in ("", "[DONE]"):
         return Chunk(done=bool(data.strip()))
     value = _json(data)
@@ -56,13 +101,18 @@ def read_chunk(data: str) -> Chunk:
     delta = _table(choice.get("delta") or choice.get("message"))
     return Chunk(
         text=_text(delta.get("content") or choice.get("text") or delta.get("refusal")),
-        reasoning=_text(delta.get("reasoning_content") or delta.get("reasoning")),
+        reasoning=_text(delta.get("reasoning_content") or delta.get("reasoning")) or _thoughts(delta.get("content")),
         finish_reason=_text(choice.get("finish_reason")) or None,
         matched_no_stop=choice.get("stop_reason", "") is None,
         usage=_usage(value),
         model=_text(value.get("model")),
         calls=tuple(_call_pieces(delta.get("tool_calls"))),
     )
+
+
+def _thoughts(content: object) -> str:
+    """Mistral sends a thought as a part of the content."""
+    return "".join(_text(_table(part).get("thinking")) for part in (content if isinstance(content, list) else ()))
 
 
 def _call_pieces(calls: object) -> Iterator[CallPiece]:
@@ -76,21 +126,29 @@ def _call_pieces(calls: object) -> Iterator[CallPiece]:
 
 
 def error_message(body: str) -> str:
-    """The server's own words, without the copy of the request that some add to them."""
-    found = _json(body)
-    if not isinstance(found, dict):
+    """Returns the server's own words, without the copy of the request that some add to them."""
+    if not isinstance(found := _json(body), dict | list):
         return "" if body.lstrip().startswith("<") else body
-    error = found.get("error") or found.get("detail") or found
-    if isinstance(error, list):
-        return "; ".join(f"{problem.get('loc', '')} {problem.get('msg', '')}" for problem in map(_table, error))
-    if isinstance(error, dict):
-        message, field = _text(error.get("message")), _text(error.get("param"))
-        return message if field in message else f"{field}: {message}"
-    return str(error)
+    return _complaint(found)
+
+
+def _complaint(found: object, depth: int = 0) -> str:
+    """Finds the message in any server's error. Mistral's lies under `message.detail`, and Gemini's in a list."""
+    if isinstance(found, str):
+        inner = _json(found)
+        return _complaint(inner, depth + 1) if isinstance(inner, dict) else found
+    if depth > 8:
+        return ""
+    if isinstance(found, list):
+        return "; ".join(dict.fromkeys(_complaint(each, depth + 1) for each in found[:20]))
+    error = _table(found)
+    message = _complaint(next(filter(None, map(error.get, ("error", "detail", "message", "msg"))), ""), depth + 1)
+    place = ".".join(map(str, error["loc"])) if isinstance(error.get("loc"), list) else _text(error.get("param"))
+    return message if place in message else f"{place}: {message}"
 
 
 def read_models(body: str) -> dict[str, str]:
-    """Each model's id → its owner, which is where some servers name themselves."""
+    """Maps each listed model's id to its owner, which is where some servers name themselves."""
     listed = _table(_json(body)).get("data")
     if not isinstance(listed, list):
         raise ValueError("something other than a list of models")
@@ -99,7 +157,7 @@ def read_models(body: str) -> dict[str, str]:
 
 
 def _usage(chunk: dict[str, Any]) -> TokenCounts | None:
-    usage = _table(chunk.get("usage"))
+    usage = _table(chunk.get("usage") or _table(chunk.get("x_groq")).get("usage"))
     if not usage:
         return None
     cached = _table(usage.get("prompt_tokens_details")).get(

@@ -1,4 +1,4 @@
-"""HTTP to one endpoint. It is asynchronous because only then can a wait on a silent server be cut short."""
+"""Speaks HTTP to one endpoint. It is asynchronous, because only then can a wait on a silent server be cancelled."""
 
 import asyncio
 import logging
@@ -11,13 +11,19 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from tokenpace.engine.core.errors import ModelError, TokenpaceError, brief
-from tokenpace.engine.serving.remote.call import RemoteCall
-from tokenpace.engine.serving.remote.chunks import Chunk, error_message, read_chunk, read_models
+from tokenpace.engine.core.errors import TokenpaceError, brief
+from tokenpace.engine.serving.remote.call import Dialect, RemoteCall
+from tokenpace.engine.serving.remote.chunks import (
+    MAX_EVENT_CHARACTERS,
+    Chunk,
+    EventReader,
+    error_message,
+    read_chunk,
+    read_models,
+)
 from tokenpace.engine.serving.remote.endpoints import Endpoint
-from tokenpace.engine.serving.remote.failures import BUSY_STATUSES, Unavailable, refusal, retry_after_s
+from tokenpace.engine.serving.remote.failures import Transient, Unavailable, error_for_status, retry_after_s
 from tokenpace.engine.serving.remote.redaction import Redactor
-from tokenpace.engine.serving.remote.sse import MAX_EVENT_CHARACTERS, EventReader
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +31,20 @@ CONNECT_TIMEOUT_S = 10.0
 KEPT_OPEN_S = 4.0  # under the 5 s after which most servers hang up, so that no request meets a closing connection
 LISTING_TIMEOUT_S = 5.0
 BACK_OFF_S = (1.0, 2.0, 4.0, 8.0)
+"""The pauses before each further try, unless the server asks for others."""
 QUOTED_CHARACTERS = 400
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 
 
 class Client:
+    """The connections to one endpoint, and what its answers have shown about it."""
+
     def __init__(self, endpoint: Endpoint, redactor: Redactor, tls: ssl.SSLContext | None) -> None:
         self.endpoint = endpoint
         self.renamings: set[tuple[str, str]] = set()
-        """The names under which the server has answered for other names, once that has been said."""
+        """Pairs of the model that answered and the one that was asked for, which have been reported once."""
+        self.dialects: dict[str, Dialect] = {}
+        """For each model, the spellings that the server accepted, so that only the first request is rejected."""
         self._url = endpoint.url
         self._redactor = redactor
         self.http = httpx.AsyncClient(
@@ -43,7 +54,7 @@ class Client:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=256, keepalive_expiry=KEPT_OPEN_S),
             follow_redirects=False,
             verify=tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-            trust_env=not _LOOPBACK.fullmatch(urlsplit(endpoint.url).hostname or ""),  # no proxy leads here
+            trust_env=not _LOOPBACK.fullmatch(urlsplit(endpoint.url).hostname or ""),  # a proxy cannot reach loopback
         )
 
     async def models(self) -> dict[str, str]:
@@ -68,14 +79,12 @@ class Client:
             async with asyncio.timeout(seconds), self.http.stream("GET", url + "/models") as response:
                 body = await _read(response)
             if not response.is_success:
-                raise refusal(self.endpoint, "/models", response.status_code, self.quote(error_message(body)))
+                raise error_for_status(self.endpoint, "/models", response.status_code, self.quote(error_message(body)))
             return {self._redactor.hide(name): owner for name, owner in read_models(body).items()}
 
-    async def open(
-        self, call: RemoteCall, sending: Callable[[], None], report: Callable[[str], None]
-    ) -> httpx.Response:
-        """The only place that tries again, and no text has been read by then."""
-        endpoint, pauses = self.endpoint, iter(BACK_OFF_S)
+    async def open(self, call: RemoteCall, sending: Callable[[], None]) -> httpx.Response:
+        """Sends a call until the server accepts its fields, and returns the response before its body is read."""
+        endpoint = self.endpoint
 
         async def trace(step: str, _: dict[str, Any]) -> None:
             if step.endswith("send_request_headers.started"):
@@ -88,23 +97,19 @@ class Client:
                 async with asyncio.timeout(endpoint.timeout_s):
                     response = await self.http.send(request, stream=True)
                     if response.is_success:
+                        self.dialects.setdefault(call.target.model, {}).update(call.dialect)
                         return response
                     complaint = self.quote(error_message(await _read(response)))
             status = response.status_code
-            if status in (400, 422) and call.give_way(complaint):
+            if status in (400, 422) and call.respell(complaint):
                 continue
-            error = refusal(endpoint, call.path, status, complaint)
-            if status not in BUSY_STATUSES or (pause_s := next(pauses, None)) is None:
-                raise error
-            asked_s = retry_after_s(response.headers.get("Retry-After", ""))
-            if asked_s is not None and asked_s > endpoint.timeout_s:
-                raise Unavailable(f"The endpoint {endpoint.name} is busy ({status}). Try again in {asked_s:,.0f} s.")
-            pause_s = pause_s if asked_s is None else asked_s
-            report(f"{endpoint.name} is busy ({status}): trying again in {pause_s:.0f} s")
-            await asyncio.sleep(pause_s)
+            error = error_for_status(endpoint, call.path, status, complaint, call.rejected_setting(complaint))
+            if isinstance(error, Transient):
+                error.retry_after_s = retry_after_s(response.headers.get("Retry-After", ""))
+            raise error
 
     async def chunks(self, response: httpx.Response) -> AsyncIterator[list[Chunk]]:
-        """Those that arrived together come together."""
+        """Yields the reply's chunks, in one list for all that arrived at the same moment."""
         kind = response.headers.get("Content-Type", "").lower()
         if kind.startswith(("application/json", "text/html")):
             yield [read_chunk(await _read(response)), Chunk(done=True)]
@@ -115,27 +120,32 @@ class Client:
         yield [read_chunk(event) for event in reader.flush()]
 
     def quote(self, text: str) -> str:
-        """Keys go first: one that had been cut in two would no longer be found."""
+        """Makes a server's text fit to show. Keys are hidden before it is shortened, which could cut one in two."""
         text = " ".join(self._redactor.hide(text).encode(errors="replace").decode().split())
         return text if len(text) <= QUOTED_CHARACTERS else text[:QUOTED_CHARACTERS] + "…"
 
     @contextmanager
     def explained(self, timeout_s: float) -> Iterator[None]:
+        """Turns the HTTP library's errors in this block into ours, with no key in them."""
         who = f"The endpoint {self.endpoint.name}"
         try:
             yield
         except TimeoutError:
-            failure: ModelError = Unavailable(
+            message = (
                 f"{who} timed out: it wrote nothing for {timeout_s:g} s. Check the server, or raise its timeout_s."
             )
+            failure = Unavailable(message, "endpoint_timeout")
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.InvalidURL) as error:
-            failure = Unavailable(f"{who} cannot be reached ({self._cause(error)}). Check its URL, and that it runs.")
+            message = f"{who} cannot be reached ({self._cause(error)}). Check its URL, and that it runs."
+            failure = Unavailable(message, "endpoint_unreachable")
         except (httpx.HTTPError, OSError) as error:
-            failure = Unavailable(f"{who} broke the connection ({self._cause(error)}), so its answer was cut short.")
+            message = f"{who} broke the connection ({self._cause(error)}), so its answer was cut short."
+            failure = Transient(message, "endpoint_cut")
         except ValueError as error:
-            if type(error) is not ValueError:  # an InputError, already explained
+            if type(error) is not ValueError:  # an InputError is explained already
                 raise
-            failure = ModelError(f"{who} sent {self.quote(str(error))}. Check that its URL is an OpenAI API's.")
+            message = f"{who} sent {self.quote(str(error))}. Check that its URL is an OpenAI API's."
+            failure = Unavailable(message, "endpoint_protocol")
         else:
             return
         raise failure from None  # a traceback would show the server's own words

@@ -1,4 +1,4 @@
-"""The servers that the operator has named. No message here repeats a URL or a value, since either may hold a key."""
+"""Reads the endpoints that the operator has named. No message here repeats a URL or a value, which may hold a key."""
 
 import re
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ class _Entry(Validated):
 class Endpoint:
     name: str
     url: str
-    """What comes before /chat/completions."""
+    """The part of the URL that comes before /chat/completions."""
     key_env: str
     key: str = field(repr=False)
     needs_key: bool
@@ -45,7 +45,7 @@ class Endpoint:
 
 
 def load_endpoints(home: Path, urls: Mapping[str, str]) -> dict[str, Endpoint]:
-    """One that is given by URL replaces the file's altogether, so that the file's key goes to no other server."""
+    """Merges config.toml's endpoints with those given by URL, which replace them whole so that no key goes astray."""
     entries = read_config(home)["endpoints"]
     try:
         filed = [make_endpoint(name, fields) for name, fields in _unique(entries).items()]

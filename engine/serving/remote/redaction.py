@@ -13,6 +13,8 @@ _HTTP_LOGGERS = ("httpx", "httpcore.http11")
 
 
 class Redactor(logging.Filter):
+    """Replaces the endpoints' keys in messages and log records, however they are escaped."""
+
     def __init__(self, keys: Iterable[str]) -> None:
         super().__init__()
         spellings = {spelling for key in keys if key for spelling in _spellings(key)}
@@ -30,13 +32,13 @@ class Redactor(logging.Filter):
         return True
 
     def guard_logs(self, on: bool) -> None:
-        """The HTTP library logs a server's status line and headers, if a program turns logging on."""
+        """Filters the HTTP library's loggers, which show a server's status line and headers if logging is on."""
         for logger in map(logging.getLogger, _HTTP_LOGGERS if self._all else ()):
             (logger.addFilter if on else logger.removeFilter)(self)
 
 
 class StreamRedactor:
-    """For text in pieces: holds back only what may still become a key."""
+    """Hides keys in a text that arrives in pieces, and holds back only what may still become one."""
 
     def __init__(self, redactor: Redactor) -> None:
         self._secrets = redactor.secrets

@@ -1,6 +1,7 @@
-"""A server's reply in the making. A chunk is not a token, so chunks are timed and never counted as tokens."""
+"""Builds a server's reply from its chunks. A chunk is not a token, so chunks are timed and never counted as tokens."""
 
 import codecs
+import contextlib
 import json
 import math
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.events import Delta
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.run import FinishReason, decode_rate
 from tokenpace.engine.core.tools import ToolCall, new_call_id
@@ -15,21 +17,22 @@ from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import CallPiece, Chunk, TokenCounts
 from tokenpace.engine.serving.remote.redaction import Redactor, StreamRedactor
 from tokenpace.engine.text.markers import THINK
-from tokenpace.engine.text.reply_parser import ReplyParser
+from tokenpace.engine.text.reply_parser import UNREADABLE_CALL, ReplyParser
 from tokenpace.engine.text.stops import StopFilter
 
 BYTES_PER_TOKEN = 4
 MAX_REPLY_CHARACTERS = 16_000_000
+_CUT_WHILE_THINKING = "The length limit came while the model was thinking. Allow more tokens."
 _ENDINGS: dict[str, FinishReason] = {"eos": "eos", "eos_token": "eos", "stop_sequence": "stop", "length": "length"}
-_ENDINGS |= {"tool_calls": "eos"}
+_ENDINGS |= {"tool_calls": "eos", "model_length": "length"}
 
 
 def estimate_tokens(text: str) -> int:
     return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)
 
 
-class _ShownText:
-    """A thought or an answer, without the keys that a server may repeat."""
+class _RedactedText:
+    """A thought or an answer as it grows, with any key that the server repeats hidden."""
 
     def __init__(self, redactor: Redactor) -> None:
         self._secrets = StreamRedactor(redactor)
@@ -45,17 +48,18 @@ class _ShownText:
 
 
 class RemoteReply:
+    """Collects the chunks of one reply, and works out its text, counts and times."""
+
     def __init__(self, call: RemoteCall, redactor: Redactor, emit: Callable[[Delta], None]) -> None:
         self._call = call
         self._settings = call.settings
         self._emit = emit
         self._redactor = redactor
-        self._answer, self._reasoning = _ShownText(redactor), _ShownText(redactor)
-        # A server that does not part thoughts from the answer sends their markers.
-        self._parser = ReplyParser(
-            ReplyFormat() if call.request.raw else ReplyFormat(thoughts=THINK, begins="undecided")
-        )
-        self._call_pieces: dict[int, list[CallPiece]] = {}
+        self._answer, self._reasoning = _RedactedText(redactor), _RedactedText(redactor)
+        # A server that does not separate thoughts sends their markers, less an opener that was in its own prompt.
+        chat = ReplyFormat(thoughts=THINK, begins="undecided", may_close_unopened=self._settings.json_schema is None)
+        self._parser = ReplyParser(ReplyFormat() if call.request.raw else chat)
+        self._calls: list[list[CallPiece]] = []
         self._answer_s: float | None = None
         self._stops: StopFilter[str] = StopFilter(call.request.settings.stop, "")
         # JSON can carry half of a surrogate pair in one chunk, and the other half in the next.
@@ -66,23 +70,37 @@ class RemoteReply:
         self._usage: TokenCounts | None = None
         self._ending: Chunk | None = None
         self._ended_s = 0.0
-        self._warnings: list[str] = []
+        self._warnings: list[Notice] = []
         self.model = ""
+        self.has_shown_text = False
         self.over = False
         """Nothing more needs to be read."""
         self.was_closed = False
-        """By the server, with [DONE]."""
+        """The server ended the stream with [DONE]."""
 
     @property
     def complete(self) -> bool:
         return self.over or self._ending is not None
+
+    @property
+    def was_filtered(self) -> bool:
+        return self._ending is not None and self._ending.finish_reason == "content_filter"
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether the server sent no text, and nothing shows that a model ended its reply at once."""
+        if self._written or self._ending is None or self.was_filtered:
+            return not self._written
+        counted = self._usage is not None and bool(self._usage.completion)
+        return not (counted or self._call.request.raw or self._settings.stop or self._reason(None) == "length")
 
     def accept(self, chunk: Chunk, time_s: float) -> None:
         self.model = chunk.model or self.model
         if written := chunk.written:
             self._usage = None  # a count from before this text is too low
             if self._stops.stopped:
-                self._warnings.append("The server wrote on past a stop text, so the reply was ended here.")
+                message = "The server wrote on past a stop text, so the reply was ended here."
+                self._warnings.append(Notice(message, "setting_ignored", field="settings.stop", severity="info"))
                 self.over = True
                 return
             self._size += len(written)
@@ -97,8 +115,9 @@ class RemoteReply:
         self.over = self.was_closed = chunk.done
 
     def finish(self, interruption: FinishReason | None) -> dict[str, Any]:
-        """The run's fields that follow from what arrived."""
-        rest, calls = self._parser.flush(), self._whole_calls()
+        """Ends the reply, and returns the fields of its run that follow from what arrived."""
+        rest, was_cut = self._parser.flush(), bool(interruption) or self._reason(None) == "length"
+        calls = self._whole_calls(was_cut)
         self._show(rest.reasoning, self._stops.push(rest.answer) + self._stops.flush(), calls, last=True)
         usage, times = self._usage or TokenCounts(None, None, None, None), self._times_s
         # Servers that do not count send zeros.
@@ -139,10 +158,14 @@ class RemoteReply:
         }
 
     def _write(self, chunk: Chunk, time_s: float) -> None:
-        reasoning = self._whole(chunk.reasoning)
+        if (reasoning := self._whole(chunk.reasoning)) and len(self._written) == 1:
+            self._parser = ReplyParser(ReplyFormat())  # this server separates thoughts itself
         parts = self._parser.push(self._whole(chunk.text))
+        if parts.answer_was_thought:
+            self._reasoning.add(self._answer.text + self._answer.add(self._stops.flush(), last=True), last=False)
+            self._answer, self._answer_s = _RedactedText(self._redactor), None
         for piece in chunk.calls:
-            self._call_pieces.setdefault(piece.index, []).append(piece)
+            self._pieces_of_call(piece).append(piece)
         if self._answer_s is None and (parts.answer or chunk.calls):
             self._answer_s = time_s
         self._show(reasoning + parts.reasoning, self._stops.push(parts.answer))
@@ -150,21 +173,32 @@ class RemoteReply:
     def _whole(self, text: str) -> str:
         return self._pairs.decode(text.encode("utf-16-le", "surrogatepass"))
 
-    def _whole_calls(self) -> tuple[ToolCall, ...]:
+    def _pieces_of_call(self, piece: CallPiece) -> list[CallPiece]:
+        """Some servers give every call the index 0, so a new name with a new id also starts a new call."""
+        pieces = next((each for each in reversed(self._calls) if each[0].index == piece.index), None)
+        if pieces is None or (piece.name and piece.id and pieces[0].id not in ("", piece.id)):
+            self._calls.append(pieces := [])
+        return pieces
+
+    def _whole_calls(self, was_cut: bool) -> tuple[ToolCall, ...]:
+        """Returns the calls that have a name and all their arguments. One that was cut short is never delivered."""
         calls = []
-        for pieces in self._call_pieces.values():
+        for pieces in self._calls:
             name, given_id = (next(filter(None, (getattr(p, part) for p in pieces)), "") for part in ("name", "id"))
             arguments = "".join(self._whole(piece.arguments) for piece in pieces)
             name, given_id, arguments = map(self._redactor.hide, (name, given_id, arguments))
-            try:
-                calls.append(ToolCall(name=name, arguments=arguments, id=given_id or new_call_id()))
-            except InputError:
-                self._warnings.append("The server sent a tool call without a usable name, which was left out.")
+            with contextlib.suppress(InputError):
+                if _is_json(arguments) or not (arguments or was_cut):
+                    calls.append(ToolCall(name=name, arguments=arguments, id=given_id or new_call_id()))
+        if len(calls) < len(self._calls):
+            message = "The server sent a tool call that is unfinished or malformed, which was left out."
+            self._warnings.append(UNREADABLE_CALL.reworded(message))
         return tuple(calls)
 
     def _show(self, reasoning: str, text: str, calls: tuple[ToolCall, ...] = (), last: bool = False) -> None:
         reasoning, text = self._reasoning.add(reasoning, last), self._answer.add(text, last)
         if reasoning or text or calls:
+            self.has_shown_text = True
             self._emit(Delta(text, (), (), reasoning=reasoning, tool_calls=calls))
 
     def _reason(self, tokens: int | None) -> FinishReason:
@@ -175,8 +209,6 @@ class RemoteReply:
             return "length" if tokens and tokens == self._settings.max_tokens else "eos"
         if said == "stop":
             return "stop" if self._settings.stop and not (self._ending and self._ending.matched_no_stop) else "eos"
-        if said not in _ENDINGS:
-            self._warnings.append(f"The server ended the reply for a reason of its own: {said}")
         return _ENDINGS.get(said, "stop")
 
     def _decode_rate(self, tokens: int, exact: bool) -> float | None:
@@ -186,29 +218,41 @@ class RemoteReply:
         if tokens <= _most_tokens(len(times)):
             return decode_rate(tokens, times[0], times[-1])
         if exact:
-            self._warnings.append("The server sent several tokens in each chunk, so the decode rate is approximate.")
+            message = "The server sent several tokens in each chunk, so the decode rate is approximate."
+            self._warnings.append(Notice(message, "rate_approximate", severity="info"))
         return (tokens - tokens / len(times)) / (times[-1] - times[0])  # the first chunk starts the clock
 
     def _check(self, reason: FinishReason, text: str, called: bool, tokens: int | None, estimated: bool) -> None:
-        """A server can accept a setting and then ignore it. These are the cases that show."""
-        settings = self._settings
-        faults = {
-            "The server gave no token counts, so they are estimated from the length of the text.": estimated,
-            "The server ignored ignore_eos: the reply ended early.": settings.ignore_eos and reason == "eos",
-            "The server wrote more than max_tokens.": settings.max_tokens and (tokens or 0) > settings.max_tokens,
-            "The server ignored the JSON schema: the reply is not JSON.": settings.json_schema is not None
-            and reason == "eos"
-            and not (called or _is_json(text)),
-            "The length limit cut the JSON short.": settings.json_schema is not None and reason == "length",
-            "Nothing was generated: the server sent no text.": not (text or called or self._reasoning.text),
-            "The server ignored tool_choice: it called no tool.": self._call.request.must_call and not called,
-            "Some servers cannot sample from no prompt: give one.": not (text or self._call.plain_prompt),
+        """Adds a notice for each sign that the server ignored a setting, or that the reply is not whole."""
+        settings, thought = self._settings, self._reasoning.text
+        has_schema, said = settings.json_schema is not None, self._ending and self._ending.finish_reason
+        if estimated:
+            message = "The server gave no token counts, so they are estimated from the length of the text."
+            self._warnings.append(Notice(message, "counts_estimated"))
+        ignored = {
+            "settings.ignore_eos": settings.ignore_eos and reason == "eos" and "ignore_eos: the reply ended early",
+            "settings.max_tokens": (tokens or 0) > (settings.max_tokens or math.inf) and "max_tokens: it wrote more",
+            "settings.think": settings.think is False and thought and "the request not to think",
+            "tool_choice": self._call.request.must_call and not called and "tool_choice: it called no tool",
         }
-        self._warnings += [warning for warning, applies in faults.items() if applies]
+        if has_schema and reason == "eos" and not (called or _is_json(text)):
+            ignored["settings.json_schema"] = "the JSON schema: the reply is not JSON"
+        self._warnings += [
+            Notice(f"The server ignored {what}.", "setting_ignored", field=field, severity="serious")
+            for field, what in ignored.items()
+            if what
+        ]
+        faults = {
+            "ended_by_server": said not in (None, "stop", *_ENDINGS) and f"The server ended the reply itself: {said}",
+            "json_cut": has_schema and reason == "length" and "The length limit cut the JSON short.",
+            "cut_while_thinking": reason == "length" and thought and not (text or called) and _CUT_WHILE_THINKING,
+            "empty_reply": not (text or called or thought) and "Nothing was generated: the server sent no text.",
+        }
+        self._warnings += [Notice(message, code, severity="serious") for code, message in faults.items() if message]
 
 
 def _most_tokens(chunks: int) -> float:
-    """That so many chunks hold if each token is sent as it comes: a character can take several."""
+    """Returns the most tokens that these chunks hold if each is sent as it comes. A character can take several."""
     return 1.5 * chunks + 1
 
 

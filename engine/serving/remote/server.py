@@ -1,4 +1,4 @@
-"""One endpoint as the router sees it: requests in, the same events as a local model's out."""
+"""Lets the router use a remote endpoint as it does a local model: requests go in, and the same events come out."""
 
 import asyncio
 import contextlib
@@ -31,6 +31,8 @@ Result = TypeVar("Result")
 
 
 class RemoteServer:
+    """Runs the requests for one endpoint, on an event loop in a thread of its own."""
+
     def __init__(self, endpoint: Endpoint, redactor: Redactor, recorder: Recorder) -> None:
         self._endpoint = endpoint
         self._redactor = redactor
@@ -47,7 +49,7 @@ class RemoteServer:
         return list(self._owners or ())
 
     def generate(self, job: Job, requests: Sequence[Request], policy: RunPolicy) -> None:
-        """All are sent at once. Each ends with Finished or Refused, unless it is cancelled before it starts."""
+        """Sends all the requests at once. Each ends with Finished or Refused, unless it is cancelled first."""
         job.check_cancelled()
         job.report("resolve", f"Waiting for {self._endpoint.name}")
         exchanges = [
@@ -70,9 +72,8 @@ class RemoteServer:
         return asyncio.run_coroutine_threadsafe(coroutine, self._connection[1]).result()
 
     async def _run_all(self, client: Client, job: Job, exchanges: list[RemoteExchange]) -> bool:
-        """Whether each of them came to an end."""
-        must_ask = self._endpoint.path_is_guessed or any(exchange.call.depends_on_server for exchange in exchanges)
-        if self._owners is None and must_ask:
+        """Runs the exchanges side by side, and returns whether each of them came to an end."""
+        if self._owners is None:
             await _until_cancelled(job, [asyncio.create_task(self._identify(client))])
             job.check_cancelled()
         tasks = [asyncio.create_task(self._run(client, exchange)) for exchange in exchanges]
@@ -81,8 +82,8 @@ class RemoteServer:
         return all(await asyncio.gather(*reports))
 
     async def _run(self, client: Client, exchange: RemoteExchange) -> Finished | Refused:
-        owners = self._owners or {}
-        exchange.call.adapt_to(owners.get(exchange.call.target.model) or next(iter(owners.values()), ""))
+        owners, model = self._owners or {}, exchange.call.target.model
+        exchange.call.adapt_to(owners.get(model) or next(iter(owners.values()), ""), client.dialects.get(model, {}))
         try:
             with self._under_way(exchange):
                 return Finished(await exchange.run(client, self._redactor), exchange.index)
@@ -91,7 +92,7 @@ class RemoteServer:
             return Refused(error, exchange.index)
 
     async def _report(self, job: Job, task: "asyncio.Task[Finished | Refused]", policy: RunPolicy) -> bool:
-        """A task of its own, so that a cancellation cannot fall between a run and its storing."""
+        """Stores and emits an outcome. It is a task of its own, so that a cancellation cannot lose a finished run."""
         await asyncio.wait([task])
         if task.cancelled():
             return False
@@ -109,7 +110,7 @@ class RemoteServer:
             await self._list(client)
         except TokenpaceError as error:  # a server need not list its models, but one that is down is asked again
             log.info("%s did not list its models", self._endpoint.name, exc_info=True)
-            self._owners = None if isinstance(error, Unavailable) else {}
+            self._owners = None if error.code in ("endpoint_unreachable", "endpoint_busy") else {}
 
     @contextlib.contextmanager
     def _under_way(self, exchange: RemoteExchange) -> Iterator[None]:
@@ -124,7 +125,7 @@ class RemoteServer:
                 self._running.remove(exchange)
 
     def _client(self) -> Client:
-        """One for all requests, so that they reuse its connections. Those belong to one event loop."""
+        """Returns the client that all requests share, so that they reuse its connections."""
         with self._lock:
             if self._connection is None:
                 client, loop = self._new_client(), asyncio.new_event_loop()
@@ -135,14 +136,15 @@ class RemoteServer:
 
     def _new_client(self) -> Client:
         if self._endpoint.problem:
-            raise Unavailable(self._endpoint.problem)
+            raise Unavailable(self._endpoint.problem, "endpoint_key")
         try:
             tls = httpx.create_ssl_context() if self._endpoint.url.startswith("https") else None
             return Client(self._endpoint, self._redactor, tls)
         except (ImportError, ValueError):  # not quoted, as a proxy's URL can hold a password
             raise Unavailable(
                 f"The proxy in the environment cannot be used for {self._endpoint.name}. Give an http:// one in "
-                "HTTPS_PROXY and unset ALL_PROXY, or add the endpoint's host to NO_PROXY."
+                "HTTPS_PROXY and unset ALL_PROXY, or add the endpoint's host to NO_PROXY.",
+                "endpoint_unreachable",
             ) from None
 
 

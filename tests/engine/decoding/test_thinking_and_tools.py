@@ -13,7 +13,10 @@ from tokenpace.engine.text.prompt import PromptBuilder
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 OPENS = TURNS + "{{ '<think>\\n' }}"
 SWITCHED = TURNS + "{% if enable_thinking is false %}<think></think>{% endif %}"
-CHANNELS = "{{ reasoning_effort }}{{ messages[0].content }}{# <|channel|> #}<|start|>assistant"
+CHANNELS = (
+    "{{ reasoning_effort }}{{ messages[0].content }}<|start|>assistant"
+    "{% for m in messages[1:] %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endfor %}"
+)
 CALLING = (
     "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}{% for m in messages %}{{ m.content }}"
     "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
@@ -56,6 +59,7 @@ def test_a_reply_without_a_thought_answers_at_its_first_token(script, engine, ll
         (SWITCHED, {"think": True, "json_schema": {}}, "<think>\n", "thought"),
         (OPENS, {}, "<think>\n", "thought"),
         (OPENS, {"think": False}, "<think>\n\n</think>\n\n", "answer"),
+        ("{{ enable_thinking }}" + OPENS, {"think": False}, "<think>\n\n</think>\n\n", "answer"),
         (TURNS, {"think": False}, "assistant:", "undecided"),
         (CHANNELS, {"think": False}, "<|channel|>final<|message|>", "answer"),
         (CHANNELS, {"reasoning_effort": "high"}, "highHi<|start|>assistant", "undecided"),
@@ -64,6 +68,22 @@ def test_a_reply_without_a_thought_answers_at_its_first_token(script, engine, ll
 def test_the_switch_and_the_effort_reach_the_prompt(template, settings, ending, begins):
     prompt = prompt_of(template, prompt="Hi", settings=settings)
     assert (prompt.text.endswith(ending), prompt.reply_format.begins, prompt.warnings) == (True, begins, [])
+
+
+def test_by_default_a_model_that_never_stops_thinking_still_answers(script, engine, roomy_llama, llama, monkeypatch):
+    monkeypatch.setattr("tokenpace.engine.decoding.preparation.DEFAULT_THINKING_TOKENS", 520)
+    script.reply = script.ids()[:1]
+    run = engine.generate(ask(roomy_llama, OPENS, {"speculate": False}))
+    assert run.reasoning_tokens >= 520, "the thought is not cut at the default length of an answer"
+    assert (run.settings.max_tokens, run.completion_tokens, bool(run.text)) == (1032, 1032, True)
+    assert engine.generate(ask(llama, OPENS, {"speculate": False})).text, "a short context leaves room for it too"
+
+
+def test_a_closer_alone_ends_the_thought_of_a_model_that_thinks(script, engine, llama):
+    script.reply = "Five? No.</think>\nFour"
+    run = engine.generate(ask(llama, SWITCHED))
+    assert (run.reasoning, run.text) == ("Five? No.", "Four")
+    assert engine.generate(ask(llama, TURNS)).text == script.reply, "a model that does not think only quotes it"
 
 
 def test_a_model_that_cannot_think_says_so():
@@ -78,10 +98,12 @@ def test_the_template_decides_whether_an_earlier_thought_is_sent_back():
     assert prompt_of("{{ messages[0].reasoning_content }}", messages=messages).text == "Hm"
 
 
-@pytest.mark.parametrize("template", [OPENS, CHANNELS + "<|channel|>analysis<|message|>"])
+@pytest.mark.parametrize("template", [OPENS, CHANNELS])
 def test_a_schema_begins_where_the_budget_ends_the_thought(engine, llama, template):
     schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
-    run = engine.generate(ask(llama, template, {"thinking_tokens": 6, "json_schema": schema, "temperature": 0}))
+    run = engine.generate(
+        ask(llama, template, {"think": True, "thinking_tokens": 6, "json_schema": schema, "temperature": 0})
+    )
     jsonschema.validate(json.loads(run.text), schema)
     assert run.reasoning and not run.reasoning.startswith("{") and "budget" in " ".join(run.warnings)
 

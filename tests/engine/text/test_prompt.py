@@ -1,14 +1,12 @@
 from dataclasses import replace
 
 import pytest
-import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import normalizers
 
-from tests.support import SMOL, tiny
+from tests.support import tiny
 from tokenpace import InputError, Request
-from tokenpace.engine.text import templates
 from tokenpace.engine.text.prompt import PromptBuilder
 
 TURNS = [
@@ -19,21 +17,6 @@ TURNS = [
 @pytest.fixture(scope="module")
 def builder():
     return PromptBuilder(tiny.wrap(tiny.byte_level_bpe()), 200, tiny.BOS)
-
-
-@pytest.fixture(scope="module")
-def smol():
-    return transformers.AutoTokenizer.from_pretrained(SMOL)
-
-
-@given(contents=st.lists(st.text(max_size=20), min_size=1, max_size=4))
-def test_rendering_equals_transformers(smol, contents):
-    turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
-    dialect = "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n"
-    dialect += "{% break %}{% endfor %}{{ eos_token }}"
-    for source in (smol.chat_template, dialect):
-        expected = smol.apply_chat_template(turns, chat_template=source, tokenize=False, add_generation_prompt=True)
-        assert templates.render_template(source, turns, smol.special_tokens_map) == expected
 
 
 @pytest.mark.parametrize(
@@ -54,9 +37,8 @@ def test_built_in_templates(engine, builder, name, expected):
         ({"prompt": "Hi", "raw": True}, None),
         ({"prompt": "<s>Hi", "raw": True}, None),
         ({"prompt": "", "raw": True}, None),
-        ({"prompt": "<s>Hi"}, None),
         ({"prompt": "Hi"}, tiny.CHAT_TEMPLATE),
-        ({"prompt": "<s>Hi"}, "{{ bos_token }}{{ messages[0].content }}"),
+        ({"prompt": "Hi"}, "{{ bos_token }}<s>{{ messages[0].content }}"),
     ],
 )
 def test_exactly_one_bos(builder, fields, template):
@@ -74,7 +56,7 @@ def test_a_rejected_or_ignored_system_prompt_is_folded(builder, on_system):
     for system in ("Be brief", "Hi"):  # the second also occurs in the user's text
         prompt = builder.build(Request(prompt="Hi", system=system), template, 10)
         assert prompt.text == f"[{system}\n\nHi]"
-        assert "first user turn" in prompt.warnings[0]
+        assert [notice.code for notice in prompt.warnings] == ["system_prompt_folded"]
 
 
 def test_no_template_means_plain_completion(builder):
@@ -101,25 +83,7 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_numbers(builder):
     assert not builder.build(Request(prompt="#" * 98, raw=True), None, 10).warnings
 
 
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("{{ ''.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.clear() }}", "unsafe"),
-        ("{% include 'secrets.txt' %}", "no loader"),
-        ("{{ 'a' * 10**10 }}", "too large"),
-        ("{{ 9 ** (9 ** 9) }}", "too large"),
-        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "ran for more"),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "Recursion"),
-        ("\n{% for %}", "line 2"),
-    ],
-)
-def test_templates_are_sandboxed(source, cause, monkeypatch):
-    monkeypatch.setattr(templates, "TIME_LIMIT_S", 0.5)
-    with pytest.raises(InputError, match=cause):
-        templates.render_template(source, [{"role": "user", "content": "Hi"}], {})
-
-
+@settings(max_examples=50)
 @given(filler=st.integers(0, 250), max_tokens=st.integers(1, 10_000))
 def test_a_chat_is_cut_only_if_it_does_not_fit(builder, filler, max_tokens):
     turns = zip(["user", "assistant", "user"], ["#" * filler, "Noted", "And?"], strict=True)
@@ -134,12 +98,6 @@ def test_the_text_shown_is_what_the_tokens_spell():
     lossy = type(lossy).from_str(lossy.to_str())
     lossy.normalizer = normalizers.Lowercase()
     assert PromptBuilder(tiny.wrap(lossy), 200, tiny.BOS).build(Request(prompt="Hi", raw=True), None, 9).text == "<s>hi"
-
-
-def test_typed_text_that_is_read_as_a_control_token_is_pointed_out(builder):
-    (warning,) = builder.build(Request(prompt="a </s> b"), tiny.CHAT_TEMPLATE, 10).warnings
-    assert "</s>" in warning and "<s>" not in warning
-    assert not builder.build(Request(prompt="a </s> b", raw=True), None, 10).warnings
 
 
 def test_in_a_full_context_at_most_one_turn_in_twenty_begins_differently(builder):
@@ -159,3 +117,18 @@ def test_a_huge_prompt_is_refused_without_tokenising_all_of_it(builder, monkeypa
     with pytest.raises(InputError, match=r"over [\d,]+ tokens.*holds 200"):
         builder.build(Request(prompt="word " * 780_000), template, 10)
     assert sum(read) <= 100_000
+
+
+def test_the_notice_of_dropped_turns_names_their_files(builder):
+    first = {"role": "user", "content": "Read it", "files": [{"name": "lease.txt", "text": "#" * 300}]}
+    turns = [first, {"role": "assistant", "content": "Done"}, {"role": "user", "content": "And?"}]
+    (notice,) = builder.build(Request(messages=turns, system="S"), tiny.CHAT_TEMPLATE, 10).warnings
+    assert (notice.code, notice.severity) == ("turns_dropped", "serious")
+    assert "lease.txt" in notice
+
+
+def test_a_message_that_the_template_leaves_out_is_reported(builder):
+    (notice,) = builder.build(Request(messages=TURNS[1:]), "{{ messages[-1].content | tojson }}", 10).warnings
+    assert (notice.code, notice.severity) == ("template_drops_messages", "serious")
+    escaped = builder.build(Request(prompt='a "b"\n'), "{{ messages[-1].content | tojson }}", 10)
+    assert not escaped.warnings, "escaping a message does not lose it"

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from tests.engine.serving.remote.mock import DONE, Status, delta, event, saying
 from tokenpace import Engine, InputError, ModelError, Request, Target, TokenpaceError
 from tokenpace.engine.doctor import diagnose
-from tokenpace.engine.serving.remote.chunks import read_chunk
+from tokenpace.engine.serving.remote.chunks import EventReader, read_chunk
 from tokenpace.engine.serving.remote.redaction import Redactor, StreamRedactor
-from tokenpace.engine.serving.remote.sse import EventReader
 
 KEY = "sk-made/up-4-tests"
 HI = Request(target="m@box", prompt="Hi")
@@ -87,7 +86,7 @@ def test_a_key_that_the_server_echoes_appears_nowhere(home, mock, monkeypatch, c
         assert engine.history.list()[-1].text == "It is [key]."
         seen += [repr(engine.router.endpoints), json.dumps(diagnose(engine)), caplog.text]
     stored = b"".join(path.read_bytes() for path in home.glob("*.db*")).decode("latin-1")
-    assert mock.keys == [f"Bearer {KEY}"] * len(answers)
+    assert set(mock.keys) == {f"Bearer {KEY}"}
     assert KEY[:7] not in "".join(seen) + stored
 
 

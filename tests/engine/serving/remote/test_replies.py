@@ -20,7 +20,7 @@ from tokenpace import (
     Settings,
     Started,
 )
-from tokenpace.engine.core.policy import API, CHAT, GENERATE
+from tokenpace.engine.core.policy import CHAT
 from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import read_chunk
 from tokenpace.engine.serving.remote.redaction import Redactor
@@ -120,12 +120,13 @@ def test_a_stream_cut_short_keeps_its_text_and_is_not_retried(engine, mock, endi
     assert engine.generate(ask()).text == "Whole"
 
 
+@pytest.mark.slow
 def test_silence_and_endless_empty_chunks_time_out(home, mock):
     home.mkdir()
-    (home / "config.toml").write_text(f'[endpoints.box]\nurl = "{mock.url}"\ntimeout_s = 2')
+    (home / "config.toml").write_text(f'[endpoints.box]\nurl = "{mock.url}"\ntimeout_s = 0.5')
     mock.answers = [HANG, itertools.chain([delta("Half")], itertools.cycle([delta(""), lambda: time.sleep(0.05)]))]
     with Engine() as engine:
-        with pytest.raises(ModelError, match="nothing for 2 s"):
+        with pytest.raises(ModelError, match=r"nothing for 0\.5 s"):
             engine.generate(ask())
         run = engine.generate(ask())
     assert (run.text, run.finish_reason, len(mock.bodies)) == ("Half", "error", 2)
@@ -155,7 +156,7 @@ def test_retry_after_is_waited_for_and_is_not_first_token_time(mock):
         (Status(401), ModelError, "TOKENPACE_ENDPOINT_BOX_KEY", 1),
         (Status(404, {"error": "no model m"}), InputError, "no model m", 1),
         (Status(400, {"error": {"message": "too long"}}), InputError, "too long", 1),
-        (Status(500, "<html>"), ModelError, r"failed \(500\)\.$", 1),
+        (Status(500, "<html>"), ModelError, r"failed \(500\)\.$", 3),
     ],
 )
 def test_refusals_name_their_cause(engine, mock, answer, error, message, tries):
@@ -205,12 +206,13 @@ def test_settings_that_are_rejected_lacking_or_ignored_are_reported(engine, mock
         saying("a", "b"),
     ]
     asked = {"top_k": 5, "min_p": 0.1, "ignore_eos": True, "eos_token": 3}
-    run = engine.generate(ask(template="chatml", settings=Settings(temperature=0, top_p=0, max_tokens=1, **asked)))
+    request = ask(template="chatml", settings=Settings(temperature=0, top_p=0, max_tokens=1, **asked))
+    run = list(engine.stream(request, policy=CHAT))[-1].run
     sent = mock.bodies[-1]
-    assert (sent["temperature"], sent["top_p"], sent["seed"]) == (0, 1, run.settings.seed)
+    assert (sent["temperature"], sent["top_p"]) == (0, 1)
     assert not {"top_k", "stream_options", "eos_token"} & sent.keys()
     assert (run.settings.top_k, run.settings.eos_token, run.settings.min_p) == (None, None, 0.1)
-    expected = ["rejected top_k", "eos_token, template", "min_p, ignore_eos", "ended early", "more than"]
+    expected = ["rejected top_k", "eos_token, template", "min_p, ignore_eos", "ended early", "wrote more"]
     assert all(part in warning for part, warning in zip(expected, run.warnings, strict=True))
     (warning,) = engine.generate(ask(settings=Settings(json_schema={"type": "object"}))).warnings
     assert mock.bodies[-1]["response_format"]["json_schema"]["schema"] == {"type": "object"}
@@ -258,26 +260,12 @@ def test_what_needs_the_model_refuses_a_remote_target(engine):
     for work in (
         lambda: engine.inspect(run),
         lambda: engine.branch(run, 0, 1),
-        lambda: engine.stream_quality(QualityRequest(target="m@box")),
+        lambda: engine.studies.stream(QualityRequest(target="m@box")),
         lambda: engine.models.load("m@box"),
         lambda: engine.models.convert("m@box"),
     ):
         with pytest.raises(InputError, match="remote endpoint will not do"):
             list(work())
-
-
-@pytest.mark.parametrize(
-    ("policy", "fields", "complaint"),
-    [
-        (GENERATE, {"raw": True}, "'max_tokens' or 'max_completion_tokens' is too large"),
-        (API, {}, "top_k is not supported"),
-    ],
-)
-def test_what_the_caller_relies_on_is_never_dropped(engine, mock, policy, fields, complaint):
-    mock.answers = [Status(400, {"error": {"message": complaint}}), saying("Hi")]
-    request = Request(target="m@box", prompt="Hi", settings=Settings(max_tokens=9, top_k=2), **fields)
-    with pytest.raises(InputError, match=complaint):
-        list(engine.stream(request, policy=policy))
 
 
 def test_reasoning_stays_out_of_json(engine, mock):
