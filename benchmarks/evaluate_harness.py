@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks.common import MODEL, print_setup
 from benchmarks.evaluate import TICKETS
 from tokenpace import Engine, EvalRequest, Settings
-from tokenpace.engine.studies.evaluate.cases import built_in_cases
+from tokenpace.engine.datasets.cases import built_in_cases
 
 LABELS = ["account", "billing", "bug", "delivery"]
 REPLY_TOKENS = 12

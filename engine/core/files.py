@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files that are whole or absent."""
+"""Reads text as people save it, and writes files so that they are whole or absent."""
 
 import gzip
 import json
@@ -7,69 +7,84 @@ import re
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from io import TextIOWrapper
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.notices import Notice
 
 MAX_JSON_CHARACTERS = 2**26
-_BLOCK = 2**20
+_BLOCK = 2**23
+_UTF8_LETTER = re.compile(rb"[\xc2-\xc5\xce-\xd1\xd7-\xd9][\x80-\xbf]|[\xe0-\xf0][\x80-\xbf]{2}")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-# Joining files, pasting from the web or a chat, and DOS leave marks, fences and comments behind.
-_GAP = re.compile(r"(?:[\s,\ufeff\u200b\x1a]+|(?:```|//|#).*)*+")
+_INVISIBLE = " \t\n\ufeff\u200b\x1a"  # these are left behind by joining files, pasting from the web, and DOS
+_NOT_JSON = ("```", "//", "#")  # a line of JSON never starts so, and comments and fences do
+_TOO_LONG = f"an entry can have {MAX_JSON_CHARACTERS:,} characters at most"
+
+
+def _encoding_of(data: bytes) -> str:
+    import chardet  # imported here, so that `--help` does not wait for it
+
+    # chardet takes UTF-8 with one stray byte for Windows-1252. As UTF-8, it is refused at that byte instead.
+    allowed = [json.detect_encoding(data), *([] if _UTF8_LETTER.search(data) else ["cp1252"])]
+    options: dict[str, Any] = {"max_bytes": _BLOCK, "no_match_encoding": allowed[0], "compat_names": False}
+    return chardet.detect(data, include_encodings=allowed, **options)["encoding"] or allowed[0]
+
+
+def _decoded_lines(file: Any, encoding: str, name: str, longest: int = -1) -> Iterator[str]:
+    number = 1
+    try:
+        with TextIOWrapper(file, encoding, "surrogateescape") as text:
+            while line := text.readline(longest):
+                if _NOT_TEXT.search(line):
+                    raise UnicodeError
+                yield line
+                number += line.endswith("\n")
+    except UnicodeError as error:
+        raise InputError(
+            f"{name}, line {number}: this is not text, or it mixes encodings, or it is cut in the middle of a "
+            "character. Retype what is damaged there, and save the file as UTF-8.",
+            "not_text",
+        ) from error
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Decodes a user's file as `TextFile` does. `name` is what a refusal calls the file."""
+    return "".join(_decoded_lines(BytesIO(data), _encoding_of(data), name))
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Opens a user's file, and unpacks it on the way if its name ends in .gz."""
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path.name} is cut short, or is not a gzip file. Fetch or pack it again.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 class TextFile:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, gzipped if the name says so. It is read in flat memory."""
+    """A user's text file, in UTF-8, UTF-16, UTF-32 or Windows-1252. Memory does not grow with its size."""
 
     def __init__(self, path: Path) -> None:
-        import chardet  # spares `--help` the wait
-
         self.path = path
-        with self.open() as file:
-            head = block = file.read(_BLOCK)
-            while block and block.isascii():  # which says nothing about the rest
-                block = file.read(_BLOCK)
-            sample = block + file.read(4) if block else head
-        unicode = json.detect_encoding(head)
-        found = chardet.detect(sample, max_bytes=2 * _BLOCK, include_encodings=[unicode, "cp1252"], compat_names=False)
-        self._encoding = found["encoding"] or unicode
-        guessed = self._encoding == "cp1252" and not sample.isascii()
-        self.notes = [f"{path.name} is not whole UTF-8, and was read as Windows-1252."] if guessed else []
-
-    @contextmanager
-    def open(self) -> Iterator[Any]:
-        try:
-            with gzip.open(self.path) if self.path.suffix.lower() == ".gz" else self.path.open("rb") as file:
-                yield file
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise InputError(
-                f"{self.path.name} is cut short, or is not a gzip file. Fetch or pack it again."
-            ) from error
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
+        with open_bytes(path) as file:
+            self._encoding = _encoding_of(file.read(_BLOCK))
+        text = f"{path.name} is not UTF-8, and was read as Windows-1252."
+        self.notes = [Notice(text, "not_utf8")] if self._encoding == "cp1252" else []
 
     def lines(self, longest: int = -1) -> Iterator[str]:
-        """A line beyond `longest` comes in pieces."""
-        number = 1
-        with self.open() as file, TextIOWrapper(file, self._encoding, "surrogateescape") as text:
-            try:
-                while line := text.readline(longest):
-                    if _NOT_TEXT.search(line):
-                        raise UnicodeError
-                    yield line
-                    number += line.endswith("\n")
-            except UnicodeError as error:
-                raise InputError(
-                    f"{self.path.name}, line {number}: this is not text, or it mixes encodings, or it is cut in the "
-                    "middle of a character. Save it whole, as UTF-8 text."
-                ) from error
+        """Yields the lines. One that is longer than `longest` comes in pieces."""
+        with open_bytes(self.path) as file:
+            yield from _decoded_lines(file, self._encoding, self.path.name, longest)
 
     def line_starts(self, longest: int) -> Iterator[str]:
-        """Each line, cut to this length."""
+        """Yields each line, cut to this length."""
         is_rest = False
         for piece in self.lines(longest):
             if not is_rest:
@@ -77,80 +92,86 @@ class TextFile:
             is_rest = not piece.endswith("\n")
 
     def json_values(self) -> Iterator["JsonValue"]:
-        return read_json_values(self.lines(_BLOCK))
+        """Yields each value of JSON Lines, of indented objects that follow one another, or of one list."""
+        first = next((piece for _, piece in _json_pieces(self.lines(_BLOCK))), "")
+        text = first.strip(_INVISIBLE)
+        is_list = text.startswith("[") and not (first.endswith("\n") and re.search(r"\],?$", text))
+        if is_list or text.endswith(("{", "[", '",')) or re.fullmatch(r"\{[^}]*,", text):
+            return _streamed_json(self.lines(_BLOCK), is_list)
+        return _json_lines(self.line_starts(MAX_JSON_CHARACTERS + 1))
 
 
 @dataclass(frozen=True, slots=True)
 class JsonValue:
     line: int
     value: Any
-    """If there is a problem, the text of its line."""
-    list_number: int | None = None
-    """Which of the file's outermost lists it is in."""
+    """The value, or the text of its line if there is a problem."""
+    list_line: int | None = None
+    """The line on which the outermost list that holds the value begins."""
     problem: str | None = None
     fatal: bool = False
-    """The problem is not confined to its line, so nothing follows."""
+    """The problem is not confined to its line, so the rest of the file cannot be read."""
 
 
-def read_json_values(pieces: Iterable[str]) -> Iterator[JsonValue]:
-    """Each value of JSON Lines, of indented objects, or of a list, as the text streams in."""
-    decode, pieces = json.JSONDecoder(strict=False).raw_decode, iter(pieces)
-    text, at, line, lists, inside, more, needs_comma = "", 0, 1, 0, False, True, False
-    while True:
-        gap = _GAP.match(text, at)[0]  # type: ignore[index]
-        start = end = at + len(gap)
-        value, problem, in_list = None, None, lists if inside else None
-        is_bracket = text.startswith("]" if inside else "[", start)
-        try:
-            if inside and needs_comma and "," not in gap and not is_bracket and start < len(text):
-                raise json.JSONDecodeError("Expecting ',' delimiter", text, start)
-            value, end = (None, start + 1) if is_bracket else decode(text, start)
-        except json.JSONDecodeError as error:
-            end = len(text) if error.msg.startswith("Unterminated") else error.pos
-            problem = f"the JSON is damaged or cut short ({error.msg.removesuffix(' at')})"
-        except (ValueError, RecursionError):
-            problem = "a number is too long, or the JSON is nested too deeply"
-        # No token but a string spans lines, so only what reaches the last line can have been cut by the piece's end.
-        is_whole = is_bracket or isinstance(value, dict | list) or text.find("\n", end) >= 0
-        if more and not is_whole and not (inside and problem is None and end < len(text) - 2):
-            if len(text) - at > MAX_JSON_CHARACTERS:
-                problem = f"an entry can have {MAX_JSON_CHARACTERS:,} characters at most"
-                yield JsonValue(line, "", in_list, problem, fatal=True)
-                return
-            added = _take(pieces, min(len(text) - at, MAX_JSON_CHARACTERS - (len(text) - at)))
-            text, at, more = text[at:] + added, 0, bool(added)
-            continue
-        line += gap.count("\n")
-        if start == len(text):
-            if inside:
-                yield JsonValue(line, "", in_list, "the list is cut short", fatal=True)
-            return
-        if is_bracket:
-            at, inside, lists, needs_comma = end, not inside, lists + (not inside), False
-            continue
-        if not inside and not isinstance(value, dict):
-            line_end = len(text) if (found := text.find("\n", start)) < 0 else found
-            if not problem and (end > line_end or not _GAP.fullmatch(text, end, line_end)):
-                problem = "the JSON is damaged or cut short (Extra data)"
-            if problem and (own := text[start:line_end].strip()) != "{":
-                yield JsonValue(line, own, problem=problem)
-                at = line_end
-                continue
-        if problem:
-            yield JsonValue(line + text.count("\n", start, end), "", in_list, problem, fatal=True)
-            return
-        yield JsonValue(line, value, in_list)
-        at, line, needs_comma = end, line + text.count("\n", start, end), True
-
-
-def _take(pieces: Iterator[str], characters: int) -> str:
-    """At least one piece, and this many characters if there are as many."""
-    taken = []
+def _json_pieces(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Numbers the pieces by their lines, and leaves out blank lines, comments and the fences of pasted text."""
+    number, is_rest = 1, False
     for piece in pieces:
-        taken.append(piece)
-        if (characters := characters - len(piece)) <= 0:
-            break
-    return "".join(taken)
+        if is_rest or ((text := piece.strip(_INVISIBLE)) and not text.startswith(_NOT_JSON)):
+            yield number, piece
+        is_rest = not piece.endswith("\n")
+        number += not is_rest
+
+
+def _json_lines(lines: Iterable[str]) -> Iterator[JsonValue]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_JSON_CHARACTERS:
+            yield JsonValue(number, "", problem=_TOO_LONG, fatal=True)
+            return
+        if not (text := line.strip(_INVISIBLE + ",")) or text.startswith(_NOT_JSON):
+            continue
+        try:
+            value = json.loads(text, strict=False)
+        except json.JSONDecodeError as error:
+            yield JsonValue(number, text, problem=f"the JSON is damaged or cut short ({error.msg.removesuffix(' at')})")
+        except (ValueError, RecursionError):
+            yield JsonValue(number, text, problem="a number is too long, or the JSON is nested too deeply")
+        else:
+            is_list = isinstance(value, list)
+            yield from (
+                JsonValue(number, each, number if is_list else None) for each in (value if is_list else [value])
+            )
+
+
+def _streamed_json(pieces: Iterable[str], is_list: bool) -> Iterator[JsonValue]:
+    import ijson
+
+    found = ijson.sendable_list()
+    parser = ijson.items_coro(found, "item" if is_list else "", use_float=True, multiple_values=not is_list)
+    number, began, list_line, size, problem = 1, None, None, 0, None
+    try:
+        for number, piece in _json_pieces(pieces):
+            list_line = list_line or (number if is_list else None)
+            began = began or (None if piece.strip() in ("[", ",") else number)
+            parser.send(piece.encode())
+            size = 0 if found else size + len(piece)
+            if size > MAX_JSON_CHARACTERS:
+                problem = _TOO_LONG
+                break
+            for value in found:
+                yield JsonValue(began or number, value, list_line)
+                began = None
+            found.clear()
+        else:
+            parser.close()
+    except (ijson.JSONError, UnicodeError) as error:
+        problem = f"the JSON is damaged or cut short ({str(error).splitlines()[0].partition(': ')[2].rstrip('.')})"
+    finally:
+        with suppress(ijson.JSONError):  # the parser complains if it is left in the middle of the file
+            parser.close()
+    yield from (JsonValue(began or number, value, list_line) for value in found)
+    if problem:
+        yield JsonValue(number, "", list_line, problem, fatal=True)
 
 
 def read_text(path: Path) -> str:
@@ -158,11 +179,14 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A model's JSON file; empty if the model has none."""
+    """Reads one of a model's JSON files, which are UTF-8. A file that does not exist gives an empty object."""
     if not path.is_file():
         return {}
     try:
-        value = json.loads(read_text(path))
+        with open_bytes(path) as file:
+            value = json.loads(file.read().decode("utf-8-sig"))
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Repair or replace the file.") from None
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: {error.msg}. Repair or replace the file.") from None
     if not isinstance(value, dict):
@@ -182,7 +206,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def flush_to_disk(path: Path) -> None:
-    """Without this, a power cut can keep a rename and lose the contents."""
+    """Forces a file onto the disk. Without this, a power cut can keep a rename and lose the contents."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 

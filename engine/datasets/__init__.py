@@ -1,1 +1,1 @@
-"""Prompt sets: the one reader that every study uses."""
+"""Reads the prompts and cases of every study, from a file or a list."""

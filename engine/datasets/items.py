@@ -1,4 +1,4 @@
-"""One entry of a prompt set, as every study takes it."""
+"""One entry of a prompt set, in the form that every study takes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,29 +10,35 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.datasets.cells import shortened
+from tokenpace.engine.datasets.options import Options
 
 Prompts = Annotated[tuple[Any, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 
 
 @dataclass(frozen=True)
 class Item:
-    """A prompt, messages, or the reason why the entry is neither."""
+    """A row that was read: it has a prompt, or messages, or a problem that says why it has neither."""
 
     line: int | None
     prompt: str | None = None
     messages: tuple[Message, ...] = ()
     problem: str | None = None
+    problem_field: str | None = None
+    """The field of the study's request that can solve the problem, such as `column`."""
     follow_ups: tuple[str, ...] = ()
-    """What the user says next, each after the model's reply to the one before."""
+    """The user's later turns. Each is sent after the model's reply to the one before."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     tool_use: Mapping[str, Any] = field(default_factory=dict)
-    """Its tools, and how they are to be chosen, as fields of a request."""
+    """The row's tools and tool choice, as fields of a request."""
     id: Any = None
     expected: Any = None
+    expected_columns: tuple[str, ...] = ()
+    """The keys of the columns that could hold the expected answer. The first of them was read."""
+    options: Options | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """The row under its own names, less its messages."""
+    """The user's own row, with its names, values and types unchanged, but without a column of messages."""
     sources: tuple[str, ...] = ()
-    """The columns that the prompt was read from."""
+    """The keys of the columns that the prompt was made from."""
 
     @property
     def has_system(self) -> bool:
@@ -44,21 +50,21 @@ class Item:
 
     @property
     def context(self) -> str:
-        """The last thing that the model is asked."""
+        """Returns the last thing that the model is asked."""
         text = self.follow_ups[-1] if self.follow_ups else self.messages[-1].content if self.messages else self.prompt
         return shortened(text or "").encode(errors="replace").decode()  # a refused prompt is still written out
 
     def conversation(self) -> list[Message]:
-        """What the first reply answers."""
+        """Returns the messages that the first reply answers."""
         return list(self.messages) or [Message(role="user", content=self.context)]
 
     def settings_over(self, settings: Settings) -> Settings:
         return settings.replace(**self.settings) if self.settings else settings
 
     def request(self, settings: Settings, *, raw: bool = False, system: str | None = None, **fields: Any) -> Request:
-        """For the first reply. What the row says wins over what was said for all rows."""
+        """Returns the request for the first reply. The row's own values win over those given for all rows."""
         if self.problem:
-            raise InputError(self.problem)
+            raise InputError(self.problem, field=self.problem_field)
         return Request(
             prompt=self.prompt,
             messages=self.messages,
@@ -69,7 +75,7 @@ class Item:
         )
 
     def identity(self) -> Any:
-        """All that the replies depend on, as JSON. Stored measurements are found by it."""
+        """Returns everything in the row that its replies depend on, as JSON. Stored measurements are found by it."""
         asked = self.prompt or [message.model_dump(mode="json") for message in self.messages]
         more = [list(self.follow_ups), {**self.settings, **self.tool_use}]
         return [asked, *more] if any(more) else asked

@@ -1,25 +1,36 @@
-"""From a row, in any of the layouts that prompt sets are published in, to what the model is asked."""
+"""Turns a row, in any of the layouts in which prompt sets are published, into what the model is asked."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS, Message
 from tokenpace.engine.core.settings import Settings
-from tokenpace.engine.datasets.cells import is_blank, normal, shortened, structured
+from tokenpace.engine.datasets.cells import column_key, is_blank, parse_cell, shortened
 from tokenpace.engine.datasets.items import Item
-from tokenpace.engine.datasets.messages import plain_calls, to_message, tool_use
+from tokenpace.engine.datasets.messages import is_message, plain_calls, to_message, tool_use
+from tokenpace.engine.datasets.options import read_options
+from tokenpace.engine.datasets.templates import PromptTemplate
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "turns")
 TEXT_COLUMNS = ("instruction", "context", "text", "question", "input", "prompts")
-EXPECTED_COLUMNS = ("expected", "answer", "label", "output")
+PROMPT_COLUMNS = ("prompt", *TEXT_COLUMNS, *CHAT_COLUMNS, "ctx", "custom_id")
+"""A table's header is recognised by one of these names."""
 ID_COLUMNS = ("id", "custom_id", "question_id", "prompt_id", "task_id", "idx")
-_REPLY_COLUMNS = ("completion", "response")
+LABEL_COLUMNS = ("label", "intent", "category", "class", "sentiment")
+ASSERTION_COLUMN = "__expected"  # promptfoo's, which can have a number at its end
+# A later group is looked at only if the row has no column of an earlier one.
+_EXPECTED_COLUMNS = (
+    ("expected", "answer", "label", "output"),
+    ("completion",),
+    ("response",),
+    ("answers", "answerkey", "ideal", "target", "expected_answer", "expected_output"),
+)
 _SYSTEM_COLUMNS = ("system", "system_prompt")
-# Columns that make one prompt together, in the order that it is read in: Alpaca, Dolly, SQuAD and BoolQ.
+# Each pair of columns makes one prompt, in this order. They are the layouts of Alpaca, Dolly, SQuAD and BoolQ.
 _PAIRS = (("instruction", "input"), ("instruction", "context"), ("context", "question"), ("passage", "question"))
 _SETTINGS = {
     name: name
@@ -30,101 +41,153 @@ _SETTINGS = {
 } | {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens", "response_format": "json_schema"}
 _TOOL_KEYS = ("tools", "tool_choice", "parallel_tool_calls")
 _BODY_KEYS = {*_SETTINGS, "messages", "prompt", "model", "stream", "user", "metadata", "store", *_TOOL_KEYS}
-_CHOOSE = "Name the one that holds the prompt with --column."
+_CHOOSE = "Name the column that holds the prompt."
 
 
-def to_item(value: Any, line: int | None, column: str | None = None) -> Item:
-    """From a string, a list of messages, or a row."""
+@dataclass(frozen=True)
+class Layout:
+    """What the user has said about the rows. Whatever is left out is worked out from the columns' names."""
+
+    column: str | None = None
+    template: PromptTemplate | None = None
+    expected: str | None = None
+    adds_options: bool = True
+    """A row's options follow a template that does not show them itself."""
+
+
+def to_item(value: Any, line: int | None, layout: Layout = Layout()) -> Item:
+    """Reads a string, a list of messages or a row. A row that cannot be used gives an item with a problem."""
     if isinstance(value, Item):
         return value
-    if not isinstance(value, Mapping):
-        return _checked(Item(line), {"prompt": value}, ("prompt",))
-    value = {str(name): _plain(field) for name, field in value.items()}
-    row = {normal(name): field for name, field in value.items()}
-    described = Item(
-        line,
-        id=_first(row, ID_COLUMNS),
-        expected=_first(row, [name for name in EXPECTED_COLUMNS + _REPLY_COLUMNS if name != normal(column)]),
-        columns=value,
-    )
+    is_row = isinstance(value, Mapping)
+    columns = {name if isinstance(name, str) else str(name): _plain(value[name]) for name in value} if is_row else {}
+    row = _flattened({column_key(name): cell for name, cell in columns.items()}) if is_row else {"prompt": value}
+    item = Item(line, id=_first(row, ID_COLUMNS), columns=columns)
+    asked = None
     try:
-        sources = _sources(row, column)
+        if layout.template and not (is_row or isinstance(value, str)):
+            raise InputError("A prompt template needs rows with columns. Leave it out to send the chats as they are.")
+        item = _with_expected(item, row, layout)
+        sources = tuple(layout.template.variables) if layout.template else _sources(row, layout.column)
+        item = replace(item, sources=sources, options=read_options(row))
+        if layout.template:
+            asked = layout.template.render(columns or {"text": value, "prompt": value})
+        elif len(sources) > 1:
+            asked = "\n\n".join(_text(row[name]) for name in sources if not is_blank(row[name]))
+        elif not isinstance(asked := _prompt_cell(row, sources[0]), str):
+            item = replace(
+                item, columns={name: cell for name, cell in columns.items() if column_key(name) != sources[0]}
+            )
+        if item.options and isinstance(asked, str) and asked.strip() and _lacks_options(item, layout):
+            asked = item.options.after(asked)
+        used = (*sources, *item.expected_columns[:1])
+        return _read(item, asked, {name: cell for name, cell in row.items() if name not in used}, layout)
     except InputError as error:
-        return replace(described, problem=str(error))
-    is_chat = sources[0] in (*CHAT_COLUMNS, "body") or not isinstance(row[sources[0]], str)
-    others = {name: field for name, field in value.items() if not (is_chat and (normal(name),) == sources)}
-    return _checked(replace(described, columns=others, sources=sources), row, sources)
-
-
-def with_prompt(row: Mapping[str, Any], line: int | None, prompt: str) -> Item:
-    """For a prompt that was made elsewhere, under the row's own system prompt and settings."""
-    named = {normal(name): _plain(field) for name, field in row.items()}
-    item = Item(line, expected=_first(named, EXPECTED_COLUMNS + _REPLY_COLUMNS))
-    return _checked(item, named | {"": prompt}, ("",))
+        prompt = shortened(asked) if isinstance(asked, str) else None
+        columns = {name: shortened(cell) for name, cell in item.columns.items()}
+        return replace(item, prompt=prompt, columns=columns, problem=str(error), problem_field=error.field)
 
 
 def _plain(value: Any) -> Any:
-    """Rows from a data frame hold dates, arrays, and NaN for an empty cell; the output is JSON."""
+    """Makes JSON of a data frame's cell, which can be a date, an array, or NaN if it is empty."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value if isinstance(value, str | int | float | list | tuple | Mapping | None) else str(value)
 
 
+def _flattened(row: dict[str, Any]) -> dict[str, Any]:
+    """Lifts ARC's question and its options out of the object that holds them."""
+    match parse_cell(row.get("question")):
+        case {"stem": stem, "choices": choices}:
+            return row | {"question": stem, "choices": choices}
+    return row
+
+
 def _first(row: Mapping[str, Any], names: Sequence[str]) -> Any:
     return next((row[name] for name in names if not is_blank(row.get(name))), None)
+
+
+def _with_expected(item: Item, row: Mapping[str, Any], layout: Layout) -> Item:
+    if layout.expected:
+        found = [key] if (key := column_key(layout.expected)) in row else []
+    elif found := [name for name in row if re.fullmatch(rf"{ASSERTION_COLUMN}\d*", name)]:
+        cells = [row[name] for name in found if not is_blank(row[name])]
+        return replace(item, expected=cells if cells[1:] else _first(row, found), expected_columns=(found[0],))
+    else:
+        unused = row.keys() - (layout.template.variables if layout.template else [column_key(layout.column)])
+        found = next(filter(None, ([name for name in group if name in unused] for group in _EXPECTED_COLUMNS)), [])
+    expected = _first(row, found)
+    match parse_cell(expected):  # SQuAD gives each answer with its place in the context
+        case {"text": [*texts], "answer_start": _}:
+            expected = texts or None
+        case [{"text": _, "answer_start": _}, *_] as spans:
+            expected = [span.get("text") for span in spans if isinstance(span, Mapping)]
+        case [] if found == ["answers"]:
+            expected = None
+    return replace(item, expected=expected, expected_columns=tuple(found))
 
 
 def _sources(row: Mapping[str, Any], column: str | None) -> tuple[str, ...]:
     given = {name for name, value in row.items() if value is not None}
     if column:
-        if normal(column) not in row:
-            raise InputError(f"There is no column or key {column!r}, only {_listed(list(row))}.")
-        return (normal(column),)
-    found = [name for name in CHAT_COLUMNS if isinstance(structured(row.get(name)), list | tuple)]
+        if column_key(column) not in row:
+            raise InputError(f"There is no column or key {column!r}, only {_listed(list(row))}.", field="column")
+        return (column_key(column),)
+    found = [name for name in CHAT_COLUMNS if isinstance(parse_cell(row.get(name)), list | tuple)]
     found += ["prompt"] if "prompt" in given else []
-    body = structured(row.get("body"))
+    body = parse_cell(row.get("body"))
     found += ["body"] if isinstance(body, Mapping) and body.keys() & {"messages", "prompt"} else []
     if not found:
-        found = [name for name in TEXT_COLUMNS if name in given]
+        found = [name for name in TEXT_COLUMNS if name in given] or list(given & {"ctx"})
         if "instruction" in found and "text" in found:  # Alpaca's `text` is the whole example, answer included
             found.remove("text")
         for pair in _PAIRS:
             if set(found) <= set(pair) <= given:
                 return pair
     if len(found) > 1:
-        raise InputError(f"The prompt could be any of {_listed(found)}. {_CHOOSE}")
+        raise InputError(f"The prompt could be any of {_listed(found)}. {_CHOOSE}", field="column")
     if not found:
-        raise InputError(f'There is no "prompt" or "messages" among the keys {_listed(list(row))}. {_CHOOSE}')
+        keys = _listed(list(row))
+        raise InputError(f'There is no "prompt" or "messages" among the keys {keys}. {_CHOOSE}', field="column")
     return (found[0],)
+
+
+def _prompt_cell(row: Mapping[str, Any], name: str) -> Any:
+    parsed = parse_cell(row[name])
+    is_chat = isinstance(parsed, list) and parsed and all(map(is_message, parsed))
+    return parsed if is_chat or name in (*CHAT_COLUMNS, "body") else row[name]
+
+
+def _lacks_options(item: Item, layout: Layout) -> bool:
+    """Returns whether the prompt is a bare question, which cannot be answered unless its options are added."""
+    assert item.options
+    is_question = item.sources[-1] in ("question", "ctx") and not layout.column
+    if layout.template is None:
+        return is_question
+    is_nested = not any(column_key(name) in item.options.columns for name in item.columns)
+    return layout.adds_options and is_question and not is_nested and set(item.sources).isdisjoint(item.options.columns)
 
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:12]) or "(none)"
 
 
-def _checked(item: Item, row: Mapping[str, Any], sources: tuple[str, ...]) -> Item:
-    try:
-        return _read(item, row, sources)
-    except InputError as error:
-        text = row[sources[-1]]
-        columns = {name: shortened(cell) for name, cell in item.columns.items()}
-        return replace(
-            item, prompt=shortened(text) if isinstance(text, str) else None, columns=columns, problem=str(error)
-        )
-
-
-def _read(item: Item, row: Mapping[str, Any], sources: tuple[str, ...]) -> Item:
-    if len(sources) > 1:
-        asked: Any = "\n\n".join(_text(row[name]) for name in sources if not is_blank(row[name]))
-    else:
-        asked = structured(row[sources[0]]) if sources[0] in (*CHAT_COLUMNS, "body") else row[sources[0]]
-    row = {name: value for name, value in row.items() if name not in sources}
+def _read(item: Item, asked: Any, row: dict[str, Any], layout: Layout) -> Item:
+    """Completes an item from what is asked and from the row's other cells: its settings, tools and system prompt."""
     if isinstance(asked, Mapping):
+        if not asked.keys() & {"messages", "prompt"}:
+            example = f"{item.sources[0]}.{next(iter(asked), '')}"
+            raise InputError(
+                f"The prompt is an object with the keys {_listed(list(map(str, asked)))}. "
+                f"Write a prompt template that picks from it, such as {{{{{example}}}}}.",
+                field="prompts",
+            )
         row, asked = row | _request_body(asked), asked.get("messages", asked.get("prompt"))
     item = replace(item, settings=_settings(row), tool_use=tool_use(row))
     if isinstance(asked, list | tuple) and asked:
-        item = _turns(item, asked) if all(isinstance(turn, str) for turn in asked) else _chat(item, asked)
+        chat = _turns(item, asked) if all(isinstance(turn, str) for turn in asked) else _chat(item, asked)
+        item = replace(chat, expected=item.expected) if layout.expected else chat
     elif isinstance(asked, str) and len(asked) > MAX_PROMPT_CHARACTERS:
         raise InputError(f"The prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
     elif is_blank(asked):
@@ -154,7 +217,7 @@ def _settings(row: Mapping[str, Any]) -> dict[str, Any]:
     given = {}
     for key, value in row.items():
         if key in _SETTINGS and value not in (None, ""):
-            value = _as_typed(key, structured(value))
+            value = _as_typed(key, parse_cell(value))
             given[_SETTINGS[key]] = _schema_of(value) if key == "response_format" else value
     if given.get("reasoning_effort") == "none":
         given |= {"reasoning_effort": None, "think": False}
@@ -167,7 +230,7 @@ def _settings(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_typed(key: str, value: Any) -> Any:
-    """A number from a spreadsheet in any locale. No setting with a fraction reaches 1,000, so its comma is decimal."""
+    """Reads a setting in any locale. No setting with a fraction reaches 1,000, so a comma in one is decimal."""
     if not isinstance(value, str) or not re.fullmatch(r"-?\d+[.,]\d+", value) or key == "stop":
         return value
     if _SETTINGS[key] not in ("max_tokens", "top_k", "seed"):
@@ -210,5 +273,5 @@ def _chat(item: Item, values: Sequence[Any]) -> Item:
 
 def _text(value: Any) -> str:
     if isinstance(value, Mapping | list | tuple):
-        raise InputError(f"A part of the prompt is a list or an object, not text. {_CHOOSE}")
+        raise InputError(f"A part of the prompt is a list or an object, not text. {_CHOOSE}", field="column")
     return str(value)

@@ -1,4 +1,4 @@
-"""Messages, tools and calls as OpenAI's files and ShareGPT write them."""
+"""Reads messages, tools and tool calls as OpenAI's files and ShareGPT write them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,13 +8,13 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.tools import Tool, ToolCall
-from tokenpace.engine.datasets.cells import normal, structured
+from tokenpace.engine.datasets.cells import column_key, parse_cell
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "developer": "system"}
 
 
 def is_message(value: Any) -> bool:
-    names = set(map(normal, value)) if isinstance(value, Mapping) else set()
+    names = set(map(column_key, value)) if isinstance(value, Mapping) else set()
     has_role = "role" in names and not names.isdisjoint({"content", "tool_calls"})
     return isinstance(value, Message) or has_role or names >= {"from", "value"}
 
@@ -24,8 +24,8 @@ def to_message(value: Any) -> Message:
         return value
     if not is_message(value):
         raise InputError('expected an object with "role" and "content", or with "from" and "value".')
-    fields = {normal(key): field for key, field in value.items()}
-    role, content = normal(fields.get("role") or fields.get("from")), fields.get("content", fields.get("value"))
+    fields = {column_key(key): field for key, field in value.items()}
+    role, content = column_key(fields.get("role") or fields.get("from")), fields.get("content", fields.get("value"))
     images = []
     if isinstance(content, list):
         images = [_picture(part) for part in content if not _is_text(part)]
@@ -60,7 +60,7 @@ def to_tools(value: Any) -> tuple[Tool, ...]:
 
 
 def to_calls(value: Any) -> tuple[ToolCall, ...]:
-    """One without an id is given the same one each time, so that its prompt stays the same."""
+    """Reads one call or a list. A call with no id gets a fixed one, so that its prompt is the same in every run."""
     return tuple(
         ToolCall(
             name=function.get("name"), arguments=function.get("arguments"), id=call.get("id") or f"call{number:05}"
@@ -71,15 +71,15 @@ def to_calls(value: Any) -> tuple[ToolCall, ...]:
 
 
 def plain_calls(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
-    return [{"name": call.name, "arguments": structured(call.arguments)} for call in calls]
+    return [{"name": call.name, "arguments": parse_cell(call.arguments)} for call in calls]
 
 
 def tool_use(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a request that a row's `tools`, `tool_choice` and `parallel_tool_calls` stand for, as JSON."""
-    if not isinstance(listed := structured(row.get("tools")), list | tuple) or not listed:
+    """Returns a row's `tools`, `tool_choice` and `parallel_tool_calls` as the fields of a request, in JSON."""
+    if not isinstance(listed := parse_cell(row.get("tools")), list | tuple) or not listed:
         return {}
     fields: dict[str, Any] = {"tools": [tool.model_dump() for tool in to_tools(listed)]}
-    if isinstance(choice := structured(row.get("tool_choice")), Mapping):
+    if isinstance(choice := parse_cell(row.get("tool_choice")), Mapping):
         fields |= {"tool_choice": "required", "forced_tool": _function(choice).get("name")}
     elif choice:
         fields["tool_choice"] = choice
@@ -89,7 +89,7 @@ def tool_use(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _listed(value: Any) -> Sequence[Any]:
-    value = structured(value)
+    value = parse_cell(value)
     return value if isinstance(value, list | tuple) else [value]
 
 

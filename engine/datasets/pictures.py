@@ -1,4 +1,4 @@
-"""The pictures in a row's own column: files, data URLs, or the bytes of a Hugging Face dataset."""
+"""Reads the pictures in a row's `image` column: files, data URLs, or the bytes of a Hugging Face dataset."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from typing import Any
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.image_files import IMAGE_LIMITS, ImageLimits
 from tokenpace.engine.core.images import Image, is_url
-from tokenpace.engine.datasets.cells import is_blank, structured
+from tokenpace.engine.datasets.cells import is_blank, parse_cell
 from tokenpace.engine.datasets.items import Item
 
 PICTURE_COLUMNS = ("image", "images")
@@ -17,12 +17,12 @@ PICTURE_COLUMNS = ("image", "images")
 @dataclass(frozen=True)
 class Pictures:
     folder: Path | None = None
-    """Where a file's name starts from. Without one, no file is read."""
+    """The folder that the names of picture files are relative to. If it is `None`, no file is read."""
     limits: ImageLimits = IMAGE_LIMITS
 
     def added_to(self, item: Item, row: Mapping[str, Any]) -> Item:
-        """To the user's first turn."""
-        cells = (structured(row.get(name)) for name in PICTURE_COLUMNS)
+        """Returns the item with the row's pictures in the user's first turn. The row's keys are column keys."""
+        cells = (parse_cell(row.get(name)) for name in PICTURE_COLUMNS)
         listed = (each for cell in cells for each in (cell if isinstance(cell, list | tuple) else [cell]))
         if not (images := [self._read(each) for each in listed if not is_blank(each)]):
             return item

@@ -1,16 +1,18 @@
-"""A prompt set from a file or a list, read in the same way for every study."""
+"""Reads a prompt set from a file or a list, in the same way for every study."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.datasets.cells import normal, shortened
+from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.datasets.cells import column_key, shortened
 from tokenpace.engine.datasets.formats import InputFormat, Row, Rows, open_rows
 from tokenpace.engine.datasets.items import Item
-from tokenpace.engine.datasets.layouts import CHAT_COLUMNS, to_item
-from tokenpace.engine.datasets.pictures import PICTURE_COLUMNS
+from tokenpace.engine.datasets.layouts import CHAT_COLUMNS, Layout, to_item
+from tokenpace.engine.datasets.pictures import Pictures
+from tokenpace.engine.datasets.templates import PromptTemplate
 
 
 @dataclass
@@ -22,18 +24,19 @@ class PromptSurvey:
     texts: int = 0
     replies: int = 0
     columns: dict[str, None] = field(default_factory=dict)
-    """In the order that they first appear in."""
-    notes: list[str] = field(default_factory=list)
+    """The names of the user's columns, in the order in which they first appear."""
+    notes: list[Notice] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class PromptSet:
-    """Can be iterated more than once."""
+    """The items of a file or a list. Each iteration reads them again, so that they are never all in memory."""
 
     name: str
     rows: Rows
-    column: str | None
-    notes: list[str]
+    notes: list[Notice]
+    layout: Layout
+    pictures: Pictures
 
     def __iter__(self) -> Iterator[Item]:
         return map(self.item, self.rows())
@@ -41,11 +44,22 @@ class PromptSet:
     def item(self, row: Row) -> Item:
         if row.problem:
             return Item(row.line, prompt=shortened(row.value), problem=row.problem)
-        return to_item(row.value, row.line, self.column)
+        item = to_item(row.value, row.line, self.layout)
+        if not item.problem:
+            cells = {column_key(name): cell for name, cell in item.columns.items()}
+            try:
+                item = self.pictures.added_to(item, cells | dict.fromkeys(item.expected_columns))
+            except InputError as error:
+                if self.pictures.folder is None:  # a visitor's file is refused whole, before the study opens it
+                    raise InputError(f"Line {row.line}: {error}" if row.line else str(error)) from error
+                item = replace(item, problem=f"{error} If the column 'image' is not for the model, rename it.")
+        if row.original is None:
+            return item
+        return replace(item, columns={name: shortened(row.original[name]) for name in item.columns})
 
     def survey(self) -> PromptSurvey:
-        """Reads it all, so that a set that is ambiguous, or of no use, is refused before any work."""
-        found, first_bad = PromptSurvey(), None
+        """Reads every row, so that a set that is ambiguous or of no use is refused before any work."""
+        found, first_bad = PromptSurvey(notes=list(self.notes)), None
         sources, settings = dict[tuple[str, ...], None](), dict[str, None]()
         for item in self:
             found.total += 1
@@ -59,19 +73,17 @@ class PromptSet:
             sources[item.sources] = None
             settings |= dict.fromkeys(item.settings)
         if not found.chats + found.texts:
-            why = "Add some."
-            if first_bad:
-                why = f"Line {first_bad.line}: {first_bad.problem}" if first_bad.line else str(first_bad.problem)
-            raise InputError(f"{self.name} has no usable prompts. {why}")
-        found.notes = list(self.notes)
+            bad = first_bad or Item(None, problem="Add some.")
+            why = f"Line {bad.line}: {bad.problem}" if bad.line else bad.problem
+            raise InputError(f"{self.name} has no usable prompts. {why}", field=bad.problem_field)
         guessed = [names for names in sources if not set(names) <= {"prompt", "body", *CHAT_COLUMNS}]
-        if guessed and not self.column:
+        if guessed and not (self.layout.column or self.layout.template):
             named = ", or ".join(" and ".join(map(repr, names)) for names in guessed)
-            found.notes.append(f"Prompts were read from the column {named}. --column chooses another.")
-        if pictured := [name for name in found.columns if normal(name) in PICTURE_COLUMNS]:
-            found.notes.append(f"The column {pictured[0]!r} is not shown to the model. Put pictures in `messages`.")
+            text = f"Prompts were read from the column {named}."
+            found.notes.append(Notice(text, "column_chosen", field="column", severity="info"))
         if settings:
-            found.notes.append(f"Rows that set their own {', '.join(settings)} use that, not the common setting.")
+            text = f"Rows that set their own {', '.join(settings)} use that, not the common setting."
+            found.notes.append(Notice(text, "row_settings"))
         return found
 
 
@@ -81,12 +93,18 @@ def read_items(
     column: str | None = None,
     max_bytes: int | None = None,
     file_format: InputFormat | None = None,
+    *,
+    template: str | PromptTemplate | None = None,
+    pictures: Pictures | None = None,
 ) -> PromptSet:
-    """`max_bytes` bounds what a packed file may unpack to."""
+    """Opens a file or a list. `max_bytes` lowers the limit on what a compressed file may unpack to."""
+    layout = Layout(column, PromptTemplate(template) if isinstance(template, str) else template)
+    pictures = pictures or Pictures(file.parent if file else Path())
     if file is not None:
-        rows, notes = open_rows(file, file_format, column, max_bytes)
-        return PromptSet(file.name, rows, column, notes)
+        is_text = file_format == "text" or ".txt" in map(str.lower, file.suffixes)
+        heading = layout.template.variables[0] if layout.template and not is_text else column
+        return PromptSet(file.name, *open_rows(file, file_format, heading, max_bytes), layout, pictures)
     listed = [Row(None, prompt) for prompt in prompts or ()]
     if column and any(isinstance(row.value, str) for row in listed):
         raise InputError("Prompts that are plain text have no columns. Give a file, or leave the column out.")
-    return PromptSet("The list", lambda: iter(listed), column, [])
+    return PromptSet("The list", lambda: iter(listed), [], layout, pictures)

@@ -1,172 +1,203 @@
-"""The rows of a table, as a spreadsheet, a script or a person saves it."""
+"""Finds the header and the rows of a table, as a spreadsheet, a script or a person saves it."""
 
 import csv
 import itertools
 import re
+import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime, time
+from typing import Any
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS
-from tokenpace.engine.datasets.cells import normal
-from tokenpace.engine.datasets.layouts import CHAT_COLUMNS, TEXT_COLUMNS
+from tokenpace.engine.datasets.cells import column_key
+from tokenpace.engine.datasets.layouts import PROMPT_COLUMNS
 
 HEADER_SEARCH_LINES = 50
-LONGEST_LINE = 8 * MAX_PROMPT_CHARACTERS  # also room for a picture, as a data URL
-_HEADER_NAMES = ("prompt", *TEXT_COLUMNS, *CHAT_COLUMNS, "custom_id")
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\0"  # a file with one column: commas and semicolons are part of the prompt
-_EMPTY_ROW = re.compile(r'[\s,;"\x1a]*|```\w*\s*')  # the fence comes with text pasted from a chat
+LONGEST_LINE = 8 * MAX_PROMPT_CHARACTERS  # this leaves room for a picture as a data URL
+_ONE_COLUMN = "\0"  # the delimiter of a file in which commas and semicolons are part of the prompt
+_EMPTY = re.compile(r'[\s,;"\x1a]*|```\w*\s*|\W?sep=.?\W?\s*')  # a fence comes with text pasted from a chat
 
-Cells = tuple[int, list[str]]
-"""A row's line, and its cells."""
+Cells = tuple[int, Sequence[Any]]
+"""The line on which a row begins, and its cells."""
 
 
 class NoHeader(InputError):
-    """Nothing in the table names the column that was looked for."""
+    """No line of the table names the column that was looked for."""
+
+
+class Unnamed(str):
+    """The name made up for a column whose heading is blank or repeats another. `heading` is what the file has."""
+
+    heading = ""
 
 
 @dataclass(frozen=True)
 class Header:
     line: int
-    delimiter: str
     names: list[str]
-    found: str
-    """The name that it was recognised by."""
+    delimiter: str | None
+    """This is `None` for a workbook."""
     titles: int
-    """Lines above it that hold text."""
-
-    @property
-    def cells(self) -> list[str]:
-        return [normal(name) for name in self.names]
-
-    @property
-    def is_wide(self) -> bool:
-        return sum(map(bool, self.names)) > 1
+    """How many lines above the header hold text."""
 
 
 def csv_header(lines: Iterable[str], column: str | None, file_name: str) -> Header:
-    head = enumerate(itertools.islice(lines, HEADER_SEARCH_LINES), 1)
-    filled = [
-        (number, {delimiter: _split(line, delimiter) for delimiter in _DELIMITERS})
-        for number, line in head
-        if not _EMPTY_ROW.fullmatch(line) and not line.strip().strip('"').lower().startswith("sep=")
-    ]
-    return _find_header(filled, column, file_name, ", or use --format text if each line is a prompt")
+    sniffer, found = csv.Sniffer(), list[Header]()
+    sniffer.preferred = ["\t", ";", ",", "|"]  # a heading is likelier to hold a comma than a tab or a semicolon
+    for number, line in enumerate(itertools.islice(lines, HEADER_SEARCH_LINES), 1):
+        if not _EMPTY.fullmatch(line := line[:10_000].rstrip("\n")):
+            try:
+                delimiter = sniffer.sniff(re.sub(r'"[^"]*"|\'', "", line), "".join(sniffer.preferred)).delimiter
+            except csv.Error:
+                delimiter = _ONE_COLUMN
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            found.append(Header(number, list(map(_tidy, names)), delimiter, len(found)))
+    return _choose_header(found, column, file_name)
 
 
 def sheet_header(rows: Iterable[Cells], column: str | None, file_name: str) -> Header:
-    head = itertools.islice(rows, HEADER_SEARCH_LINES)
-    return _find_header([(number, {",": cells}) for number, cells in head if not _is_empty(cells)], column, file_name)
+    head = ((line, list(map(_tidy, cells))) for line, cells in itertools.islice(rows, HEADER_SEARCH_LINES))
+    filled = ((line, names) for line, names in head if any(names))
+    return _choose_header([Header(*each, None, titles) for titles, each in enumerate(filled)], column, file_name)
 
 
-def _find_header(
-    filled: Sequence[tuple[int, dict[str, list[str]]]], column: str | None, file_name: str, way_out: str = ""
-) -> Header:
-    """The first line that names a prompt column, under any of its delimiters. Lines above it are titles."""
-    names = [normal(column)] if column else _HEADER_NAMES
-    readings = [_as_header(number, splits, names, titles) for titles, (number, splits) in enumerate(filled)]
-    for header, below in itertools.pairwise([*readings, None]):
-        if header is None:
-            continue
-        if below and not header.is_wide and (below.is_wide or header.found == "prompts"):
-            continue  # a title such as "Prompts"
-        looks_like_data = header.found != "prompt" or any(cell.isdecimal() for cell in header.cells)
-        if header.is_wide and looks_like_data and not column:
-            for number, splits in filled[: header.titles]:
-                if sum(map(bool, splits[header.delimiter])) >= sum(map(bool, header.names)):
-                    raise InputError(
-                        f"{file_name}, line {number}: this looks like the header, but no column is named 'prompt'. "
-                        "Name the column with --column."
-                    )
-        if header.cells.count(header.found) > 1:
-            raise InputError(f"{file_name}, line {header.line}: two columns are named {header.found!r}. Rename one.")
+def _choose_header(lines: Sequence[Header], column: str | None, file_name: str) -> Header:
+    """Returns the first line that names a column of prompts. The lines above it are titles."""
+    wanted = [column_key(column)] if column else PROMPT_COLUMNS
+    keys = [[column_key(name) for name in line.names if name] for line in lines]
+    matches = [next((name for name in wanted if name in each), None) for each in keys]
+    for at, (header, name) in enumerate(zip(lines, matches, strict=True)):
+        has_header_below = any(matches[at + 1 : at + 2])
+        if not name or (len(keys[at]) == 1 and has_header_below and (len(keys[at + 1]) > 1 or name == "prompts")):
+            continue  # this can be a title, such as "Prompts"
+        may_be_data = len(keys[at]) > 1 and not column and (name != "prompt" or any(map(str.isdecimal, keys[at])))
+        as_wide = [above for above in lines[:at] if sum(map(bool, above.names)) >= len(keys[at])]
+        if may_be_data and (above := [line for line in as_wide if line.delimiter == header.delimiter]):
+            raise _no_header(above[0], column, file_name)
+        if keys[at].count(name) > 1:
+            raise InputError(f"{file_name}, line {header.line}: two columns are named {name!r}. Rename one.")
         return header
-    number, splits = filled[0] if filled else (1, {",": []})
-    raise NoHeader(
-        f"{file_name}, line {number}: no column is named {names[0]!r}; the file begins {','.join(splits[','])[:80]!r}. "
-        + (
-            "Check the name against the header."
-            if column
-            else f"Add that header, or name the column with --column{way_out}."
-        )
+    raise _no_header(lines[0] if lines else Header(1, [""], ",", 0), column, file_name)
+
+
+def _no_header(first: Header, column: str | None, file_name: str) -> NoHeader:
+    cells, name, delimiter = first.names, column or "prompt", first.delimiter or ","
+    if 4 <= len(cells) <= 12 and cells[-1] in list(string.ascii_uppercase[: len(cells) - 2]):  # as in MMLU's files
+        example = [column or "question", *string.ascii_uppercase[: len(cells) - 2], "answer"]
+    else:
+        example = ["expected" if len(cells) == 2 else f"column{number}" for number in range(1, len(cells) + 1)]
+        example[cells.index(max(cells, key=len))] = name
+    return NoHeader(
+        f"{file_name}, line {first.line}: no column is named {name!r}; the line has {', '.join(cells)[:80]!r}. "
+        "If that is the header, name the column that holds the prompts. If the file has no header, add a first line "
+        f"that names its columns, such as: {delimiter.join(example)[:200]}",
+        "no_header",
+        field="column",
     )
 
 
-def _as_header(number: int, splits: dict[str, list[str]], names: Sequence[str], titles: int) -> Header | None:
-    for name in names:
-        for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-            if name in map(normal, cells):
-                tidy = [" ".join(cell.replace("\ufeff", "").split()) for cell in cells]
-                return Header(number, delimiter if len(cells) > 1 else _NO_DELIMITER, tidy, name, titles)
-    return None
+def csv_cells(lines: Callable[[], Iterable[str]], header: Header, file_name: str) -> Callable[[], Iterator[Cells]]:
+    """Returns a function that reads the rows under the header. `lines` gives the file's lines from its start."""
+
+    def body() -> Iterator[tuple[int, str]]:
+        for number, line in itertools.islice(enumerate(lines(), 1), header.line, None):
+            if len(line) >= LONGEST_LINE:
+                raise InputError(
+                    f"{file_name}, line {number}: a row can have {LONGEST_LINE:,} characters at most. Shorten it."
+                )
+            yield number, line
+
+    def quoted() -> Iterator[Cells]:
+        return _quoted_cells(body(), header.delimiter or ",", file_name)
+
+    def plain() -> Iterator[Cells]:
+        return ((number, line.rstrip("\n").split("\t")) for number, line in body())
+
+    if header.delimiter != "\t":
+        return quoted
+    # Spreadsheets quote the cells of a TSV file. Most programs do not, and then a quote is just a character.
+    try:
+        spans_lines = sum(1 for _ in quoted()) < sum(1 for _ in body())
+    except InputError:
+        return plain
+    has_full_lines = all(len(cells) == len(header.names) for _, cells in plain() if any(cells))
+    return plain if spans_lines and has_full_lines else quoted
 
 
-def csv_cells(lines: Iterable[str], header: Header, file_name: str) -> Iterator[Cells]:
+def _quoted_cells(lines: Iterator[tuple[int, str]], delimiter: str, file_name: str) -> Iterator[Cells]:
     allow_long_cells()
-    body, line = itertools.islice(lines, header.line, None), header.line + 1
 
-    def parse(source: Iterable[str]) -> list[str] | None:
-        return next(csv.reader(source, delimiter=header.delimiter, skipinitialspace=True, strict=True), None)
+    def parse(source: Iterable[str], skips_spaces: bool = True, strict: bool = True) -> list[str]:
+        return next(csv.reader(source, delimiter=delimiter, skipinitialspace=skips_spaces, strict=strict), [])
 
-    while True:
-        taken: list[str] = []
+    def rest(taken: list[str]) -> Iterator[str]:
+        for _, line in lines:
+            taken.append(line)
+            yield line
+
+    for number, first in lines:
+        taken = [first]
         try:
             try:
-                cells = parse(_noting(body, taken.append))
+                cells = parse(itertools.chain([first], rest(taken)))
             except csv.Error:  # spaces after a closing quote are invisible in an editor, and strict CSV forbids them
                 cells = parse([*taken[:-1], taken[-1].rstrip("\n").rstrip(" ")])
         except csv.Error as error:
-            if sum(map(len, taken)) >= LONGEST_LINE:
-                raise _too_long(file_name, line) from error
             raise InputError(
-                f"{file_name}, line {line}: a quoted cell is not closed properly. "
+                f"{file_name}, line {number}: a quoted cell is not closed properly. "
                 'Put the whole cell in quotes, and write each " inside it as "".'
             ) from error
-        if cells is None:
-            return
-        if any(len(text) >= LONGEST_LINE for text in taken):
-            raise _too_long(file_name, line)
-        yield line, cells
-        line += len(taken)
+        # Spaces are skipped only to find a quote behind them. Any others are part of the user's cell.
+        spaced = parse(taken, skips_spaces=False, strict=False)
+        yield number, spaced if list(map(str.strip, spaced)) == list(map(str.strip, cells)) else cells
 
 
-def _too_long(file_name: str, line: int) -> InputError:
-    return InputError(
-        f"{file_name}, line {line}: a row can have {LONGEST_LINE:,} characters at most. Shorten it, or check quotes."
-    )
-
-
-def named_rows(rows: Iterable[Cells], header: Header, file_name: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """A cell of one line is trimmed. One of several is code or verse, and is kept exactly."""
-    names = header.names[: max(position for position, name in enumerate(header.names, 1) if name)]
-    width, heading = len(names), header.cells
-    names = [f"{name} {i + 1}" if name and heading[i] in heading[:i] else name for i, name in enumerate(names)]
+def named_rows(
+    rows: Iterable[Cells], header: Header, file_name: str
+) -> Iterator[tuple[int, dict[str, str], dict[str, Any]]]:
+    """Yields each row's line, its cells as tidy text, and its cells as the file has them."""
+    width = max(position for position, name in enumerate(header.names, 1) if name)
+    keys, names = [column_key(name) for name in header.names], list[str]()
     for line, cells in rows:
-        if line <= header.line or _is_empty(cells) or (width > 1 and list(map(normal, cells)) == heading):
+        texts = list(map(_text, cells))
+        is_header = width > 1 and list(map(column_key, texts)) == keys  # it comes again where files were joined
+        if line <= header.line or is_header or all(map(_EMPTY.fullmatch, texts)):
             continue
-        if any(cell.strip() for cell in cells[width:]):
+        used = max(width, *(position for position, text in enumerate(texts, 1) if text))
+        if used > width and header.delimiter and len(cells) != len(header.names):
             raise InputError(
                 f"{file_name}, line {line}: the row has {len(cells)} cells under {width} named columns. "
                 f"Put quotes around a cell that holds {header.delimiter!r}, or name every column."
             )
-        tidy = (cell if "\n" in cell.strip() else cell.strip() for cell in cells[:width])
-        yield line, {name: cell for name, cell in itertools.zip_longest(names, tidy, fillvalue="") if name}
+        names += [_column_name(header.names, keys, position) for position in range(len(names), used)]
+        yield (
+            line,
+            dict(itertools.zip_longest(names[:used], texts[:used], fillvalue="")),
+            dict(itertools.zip_longest(names[:used], cells[:used])),
+        )
+
+
+def _column_name(headings: Sequence[str], keys: Sequence[str], position: int) -> str:
+    heading = headings[position] if position < len(headings) else ""
+    if heading and keys[position] not in keys[:position]:
+        return heading
+    name = Unnamed(f"{heading or 'column'} {position + 1}")
+    name.heading = heading
+    return name
 
 
 def allow_long_cells() -> None:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
 
 
-def _noting(lines: Iterable[str], note: Callable[[str], None]) -> Iterator[str]:
-    for line in lines:
-        note(line)
-        yield line
+def _text(cell: Any) -> str:
+    """Returns a cell as a CSV file would have it. One line is trimmed; several are code or verse, and stay as is."""
+    cell = cell.date() if isinstance(cell, datetime) and cell.time() == time() else cell
+    text = "" if cell is None else str(cell).replace("\r\n", "\n")
+    return text if "\n" in text.strip() else text.strip()
 
 
-def _is_empty(cells: Sequence[str]) -> bool:
-    return all(_EMPTY_ROW.fullmatch(cell) for cell in cells)
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:10_000].rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
+def _tidy(heading: Any) -> str:
+    return " ".join(_text(heading).replace("\ufeff", "").split())

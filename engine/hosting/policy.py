@@ -11,9 +11,13 @@ from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, Settings
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.datasets.cases import BUILT_IN_TOKENS, Case, CaseReader
+from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.datasets.layouts import ASSERTION_COLUMN
 from tokenpace.engine.datasets.pictures import Pictures
 from tokenpace.engine.datasets.reader import read_items
+from tokenpace.engine.datasets.templates import only_names_columns
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.limits import Admission, Limits
 from tokenpace.engine.hosting.open_fields import refuse_closed_fields
@@ -24,10 +28,7 @@ from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_TOKENS, Batch
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.bench.workloads import resolve_workloads
 from tokenpace.engine.studies.compare.records import ComparisonRequest
-from tokenpace.engine.studies.evaluate.cases import BUILT_IN_TOKENS, Case, CaseReader
-from tokenpace.engine.studies.evaluate.checks import as_text
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.evaluate.variants import only_names_columns
 from tokenpace.engine.studies.quality.spec import QualityRequest
 
 MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run
@@ -133,6 +134,8 @@ class VisitorPolicy:
             answers = request.choices or {as_text(case.expected) for case in cases}
             for case in cases:
                 try:
+                    if case.expected_column.startswith(ASSERTION_COLUMN) and "regex" in as_text(case.expected):
+                        raise InputError("This server runs no regular expression of your own. Use another assertion.")
                     tokens += self._case(request, case, reader.request(case.item), answers) * len(targets)
                 except InputError as error:
                     raise reader.at(case.item.line, case.number, error) from error
@@ -182,7 +185,8 @@ class VisitorPolicy:
 
     def _items(self, asked: Batch | QualityRequest) -> list[Item]:
         """Reads one row more than the limit allows, which is enough to refuse a longer file."""
-        items = read_items(asked.prompts, asked.file, asked.column, UNPACKED_TIMES * self.limits.upload_bytes)
+        unpacked, pictures = UNPACKED_TIMES * self.limits.upload_bytes, Pictures(limits=self.limits.for_a_picture)
+        items = read_items(asked.prompts, asked.file, asked.column, unpacked, pictures=pictures)
         return list(itertools.islice(items, self.limits.batch_replies + 1))
 
     def _prompt_set(self, items: Sequence[Item], system: str | None, settings: Settings, times: int = 1) -> None:

@@ -6,7 +6,7 @@ from html import escape
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import count, format_seconds, format_size
-from tokenpace.engine.studies.evaluate.checks import as_text
+from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.studies.evaluate.results import EvalCase, EvalReport
 from tokenpace.engine.studies.evaluate.verdict import row_names
 from tokenpace.ui.report.bench_tables import Section

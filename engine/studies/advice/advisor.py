@@ -7,6 +7,7 @@ from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.events import Event, Progress
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import count
+from tokenpace.engine.measures.checks.case_set import CaseSet
 from tokenpace.engine.studies.advice import estimates
 from tokenpace.engine.studies.advice.automatic import settle_auto
 from tokenpace.engine.studies.advice.judgement import best_of_each, eligible, judge
@@ -16,7 +17,6 @@ from tokenpace.engine.studies.advice.script import write_script
 from tokenpace.engine.studies.advice.shortlist import by_model, next_to_judge, update_shortlist
 from tokenpace.engine.studies.advice.spec import Advice, AdviceRequest
 from tokenpace.engine.studies.bench.workloads import read_prompts
-from tokenpace.engine.studies.evaluate.cases import CaseSet
 from tokenpace.engine.studies.evaluate.results import EvalReport
 from tokenpace.engine.studies.evaluate.runner import EvalRunner
 from tokenpace.engine.studies.evaluate.spec import EvalRequest

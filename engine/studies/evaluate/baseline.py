@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field, ValidationError
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.files import read_text
 from tokenpace.engine.core.validation import explain
-from tokenpace.engine.studies.evaluate.cases import Case
-from tokenpace.engine.studies.evaluate.checks import as_text, folded
+from tokenpace.engine.datasets.cases import Case
+from tokenpace.engine.datasets.cells import as_text, folded
 from tokenpace.engine.studies.evaluate.results import BaselineChange
 from tokenpace.engine.studies.evaluate.significance import UNCHECKED, Outcomes, paired_tests
 from tokenpace.engine.studies.evaluate.tally import RowTally

@@ -15,16 +15,16 @@ from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.datasets.dialogue import Dialogue, converse
 from tokenpace.engine.datasets.messages import plain_calls
+from tokenpace.engine.decoding.choice import rank_answers
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.preparation import resolve_requests
 from tokenpace.engine.serving.local import Prepared
 from tokenpace.engine.serving.remote.failures import EndpointFault
 from tokenpace.engine.serving.router import Router
-from tokenpace.engine.studies.evaluate.choice import rank_answers
 from tokenpace.engine.studies.measurements import conditions, fingerprint, identity
 
 log = logging.getLogger(__name__)
-_CELL_FORMAT = 2
+_CELL_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Respondent:
             watch, clock = CpuWatch(), self._local.recorder.clock
             ranking = rank_answers(lease.model, resolved, choices, self._job.cancelled, clock)
             return MeasuredReply(
-                reply=max(choices, key=ranking.log_likelihoods.__getitem__),
+                reply=ranking.winner,
                 ttft_s=ranking.read_s,
                 total_s=ranking.total_s,
                 prompt_tokens=ranking.prompt_tokens,

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tokenpace.engine.measures.checks.case_set import CaseSet
 from tokenpace.engine.studies.bench.capacity import users_held
 from tokenpace.engine.studies.evaluate.baseline import EvalBaseline
-from tokenpace.engine.studies.evaluate.cases import CaseSet
 from tokenpace.engine.studies.evaluate.results import EvalReport, EvalRow, Flips, RowComparison
 from tokenpace.engine.studies.evaluate.significance import discordant, paired_tests
 from tokenpace.engine.studies.evaluate.tally import RowTally

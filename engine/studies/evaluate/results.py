@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenpace.engine.core.statistics import Interval
 from tokenpace.engine.history.study_items import StudyItem
+from tokenpace.engine.measures.checks.case_set import Commonest
 from tokenpace.engine.studies.bench.capacity import Capacity
 
 PASSED, FAILED = "passed", "failed"
@@ -117,13 +118,6 @@ class EvalRow:
     warnings: list[str] = field(default_factory=list)
     cases: list[EvalCase] = field(default_factory=list)
     """Empty in a stored result, whose cells are the study's items. `EvalReport.with_cases` fills it."""
-
-
-@dataclass(frozen=True)
-class Commonest:
-    answer: str
-    passed: int
-    total: int
 
 
 @dataclass(frozen=True)

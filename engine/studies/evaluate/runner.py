@@ -12,16 +12,18 @@ from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import count
+from tokenpace.engine.datasets.cases import Case
+from tokenpace.engine.datasets.cells import folded
 from tokenpace.engine.history.study_items import StudyItem
+from tokenpace.engine.measures.checks.base import Reply
+from tokenpace.engine.measures.checks.case_set import CaseSet
 from tokenpace.engine.models.placement import Option
 from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.engine.serving.remote.failures import EndpointFault
 from tokenpace.engine.studies.bench.capacity import measure_capacity
 from tokenpace.engine.studies.evaluate import findings
 from tokenpace.engine.studies.evaluate.baseline import EvalBaseline
-from tokenpace.engine.studies.evaluate.cases import Case, CaseSet
 from tokenpace.engine.studies.evaluate.cells import MeasuredReply, Respondent
-from tokenpace.engine.studies.evaluate.checks import as_text, folded
 from tokenpace.engine.studies.evaluate.results import FAILED, OTHER, PASSED, EvalReport
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.evaluate.tally import RowTally
@@ -68,7 +70,7 @@ class EvalRunner:
             rows=[],
             source=cases.name,
             case_count=cases.count,
-            check=request.check_name,
+            check=cases.check.name,
             system=request.system,
             settings=request.settings.model_dump(mode="json", exclude_defaults=True),
             tools=[tool.model_dump() for tool in request.tools],
@@ -186,13 +188,13 @@ class EvalRunner:
         passed, answer = None, None
         if case.expected is not None:
             check = self._cases.check
-            said = as_text(measured.tool_calls) if check.of_calls else measured.reply
             try:
-                passed, answer = (False, None) if measured.error else check.judge(said, case.expected)
+                score = check.score(case, Reply(measured.reply, measured.tool_calls, measured.cut))
+                passed, answer = (False, None) if measured.error else (score.passed, score.answer)
             except InputError as error:
                 raise self._cases.at(case.item.line, case.number, error) from error
             if labels := self._cases.labels:
-                expected = self._cases.label_of(case)
+                expected = next(label for label in labels if folded(label) == folded(check.expected_text(case)))
                 given = next((label for label in labels if folded(label) == folded(answer or "")), OTHER)
                 tally.confusion[expected, expected if passed else OTHER if given == expected else given] += 1
         tally.add(case.number, measured, passed, reused)

@@ -1,6 +1,8 @@
 import csv
 import gzip
 import json
+import zipfile
+from datetime import datetime
 
 import openpyxl
 import pyarrow
@@ -108,7 +110,7 @@ def test_every_layout_reads_the_same_in_every_format(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "xlsx", "parquet"])
 def test_what_is_ambiguous_is_refused_until_a_column_is_named(tmp_path, suffix):
     path = save(tmp_path / f"a.{suffix}", [{"text": "A", "question": "B", "My words": "C"}])
-    with pytest.raises(InputError, match=r"any of 'text', 'question'.*--column"):
+    with pytest.raises(InputError, match=r"any of 'text', 'question'.*Name the column"):
         read_items(None, path).survey()
     (item,) = read_items(None, path, "my words")
     assert (item.prompt, item.columns) == ("C", {"text": "A", "question": "B", "My words": "C"})
@@ -183,6 +185,25 @@ def test_a_limit_holds_for_what_a_file_unpacks_to(tmp_path, suffix):
     with pytest.raises(InputError, match="over the limit of 100 kB"):
         list(read_items(None, path, max_bytes=100_000))
     assert read_items(None, path, max_bytes=10**6).survey().total == 200
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "parquet"])
+def test_the_users_columns_keep_their_types(tmp_path, suffix):
+    row = {"text": " Hi", "n": 7, "share": -1.5, "ok": True, "day": datetime(2031, 9, 4), "code": "007", "none": None}
+    (item,) = read_items(None, save(tmp_path / f"a.{suffix}", [row]))
+    assert [(type(cell), cell) for cell in item.columns.values()] == [(type(cell), cell) for cell in row.values()]
+
+
+def test_a_file_that_unpacks_to_too_much_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenpace.engine.datasets.formats.MAX_UNPACKED_BYTES", 10**6)
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/sharedStrings.xml", "a" * 2 * 10**6)
+    with pytest.raises(InputError, match=r"over the limit of 1 MB.*Save it as CSV"):
+        read_items(None, tmp_path / "a.xlsx")
+    rows = [{"prompt": "a" * 10**5}] * 20
+    with pytest.raises(InputError, match=r"over the limit of 1 MB.*Unpack it"):
+        read_items(None, save(tmp_path / "a.csv.gz", rows))
+    assert read_items(None, save(tmp_path / "a.csv", rows)).survey().total == 20
 
 
 @pytest.mark.parametrize(

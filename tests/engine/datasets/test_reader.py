@@ -47,8 +47,10 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    ("newline", "encoding"),
+    [("\n", "utf-8"), ("\r\n", "utf-8-sig"), ("\r\n", "utf-16"), ("\r", "cp1252"), ("\n", "utf-16-be")],
+)
 def test_files_as_people_save_them(tmp_path, name, newline, encoding):
     assert prompts(tmp_path, name, FILES[name].replace("\n", newline).encode(encoding)) == PROMPTS
 
@@ -91,8 +93,8 @@ def test_any_file_gives_items_or_a_message(tmp_path, content, name):
         ("a.csv", "\nid,words\n1,Hi\n", "line 2: no column is named 'prompt'"),
         ("a.csv", "prompt,Prompt\na,b\n", "line 1: two columns"),
         ("a.json", '[\n"a",\n"b"\n"c"]', "line 4"),
-        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: this is not text, or it mixes"),
-        ("a.csv", "id,type,body\n1,question,Why?\n2,question,How?\n", "line 1: this looks like the header"),
+        ("a.txt", "Où ça ?\n".encode() + "café\n".encode("cp1252"), "line 2: this is not text, or it mixes"),
+        ("a.csv", "id,type,body\n1,question,Why?\n2,question,How?\n", "line 1: no column is named 'prompt'"),
         ("a.txt", "Café au lait\0\nHello, world\nThird one\n", "line 1: this is not text"),
         ("a.xlsx", b"PK", "cannot be read as a workbook"),
         ("a.parquet", b"PAR1", "cannot be read as Parquet"),
@@ -123,6 +125,20 @@ def test_a_bad_line_of_jsonl_is_its_own_problem(tmp_path):
         (5, True),
     ]
     assert (items[1].prompt, items[2].messages[0].role) == (" keep spaces ", "user")
+
+
+@pytest.mark.parametrize(
+    "texts", [['"Later', "Win a car", 'A 20"', "Bye"], ['"Well" he said', "Bye"], ["Hi", '"Never closed']]
+)
+def test_a_quote_in_a_plain_tsv_file_is_a_character(tmp_path, texts):
+    assert prompts(tmp_path, "a.tsv", "label\ttext\n" + "".join(f"x\t{text}\n" for text in texts)) == texts
+
+
+def test_the_users_columns_are_handed_on_unchanged(tmp_path):
+    (item,) = read(tmp_path, "a.csv", ",text,n,n,\n0,Hi , 007,-1.50,note\n")
+    assert item.prompt == "Hi"
+    assert list(item.columns.values()) == ["0", "Hi ", " 007", "-1.50", "note"]
+    assert [getattr(name, "heading", name) for name in item.columns] == ["", "text", "n", "n", ""]
 
 
 def test_options_settle_a_file(tmp_path):

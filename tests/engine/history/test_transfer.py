@@ -50,7 +50,7 @@ BAD_FILES = {
     "line 1: the file is empty": "",
     "line 1: a run starts with": "id,target\n1,2\n",
     "line 2: the JSON is damaged or cut short": LINES[:-9],
-    "the list is cut short": LIST[:-1],
+    "cut short .premature EOF": LIST[:-1],
     "format 2.*Upgrade": '{"format": "tokenpace-history", "version": 2}\n' + LINES,
     "line 3: this is not a run": LINES + '{"prompt": "Hi"}',
     "nested too deeply": '{"a":' * 100_000,

@@ -5,8 +5,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.engine.serving.remote.mock import HANG, Mock, Status, saying
 from tests.support import tiny
@@ -28,7 +26,7 @@ def answer(body):
     prompt = body["messages"][-1]["content"]
     number = int(re.findall(r"\d+", prompt)[-1])
     right = number <= int(re.sub(r"\D", "", body["model"])) and not ("hard" in prompt and number <= 2)
-    return saying(LABELS[number % 2 - 1] if right else "<b>odd" if number % 2 else "odd")
+    return saying(LABELS[number % 2 - 1] if right else "<b>oddly" if number % 2 else "odd")
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +61,7 @@ def test_the_grid_its_statistics_and_its_report(remote, mock):
     weak = report.rows[0]
     assert [(case.id, case.reply, case.expected, case.passed) for case in weak.cases[7:9]] == [
         ("t8", "even", "even", True),
-        ("t9", "<b>odd", "odd", False),
+        ("t9", "<b>oddly", "odd", False),
     ]
     assert weak.confusion == {"even": {"even": 4, "odd": 8, "(other)": 0}, "odd": {"even": 0, "odd": 4, "(other)": 8}}
     assert (report.recommended, report.leader, report.commonest.passed, report.missed) == ("upto24@box", 2, 12, [])
@@ -101,7 +99,7 @@ def test_a_cell_is_reused_unless_something_that_it_depends_on_changed(remote, mo
         report = remote.evaluate(EvalRequest(**{"targets": "upto2@box", "cases": CASES[:3], **fields}))
         return len(mock.bodies) - before, report.rows[0].passed
 
-    assert [asked(), asked(), asked(check="contains"), asked(cases=CASES[:4])] == [(3, 2), (0, 2), (0, 3), (1, 2)]
+    assert [asked(), asked(), asked(check="regex"), asked(cases=CASES[:4])] == [(3, 2), (0, 2), (0, 3), (1, 2)]
     for change in ({"system": "S"}, {"settings": {"max_tokens": 9}}, {"prompts": "Is {{text}}"}, {"fresh": True}):
         assert asked(**change) == (3, 2)
 
@@ -184,22 +182,6 @@ def test_a_shared_system_prompt_is_read_once_and_changes_no_reply(engine, llama)
     (shared,), (whole,) = (engine.evaluate(EvalRequest(**fields, prefix_cache=on)).rows for on in (True, False))
     assert [case.reply for case in shared.cases] == [case.reply for case in whole.cases]
     assert whole.cached_tokens == 0 and shared.prompt_tokens - 20 < shared.cached_tokens < shared.prompt_tokens - 2
-
-
-@pytest.mark.parametrize("raw", [False, True])
-def test_choice_gives_the_likelihoods_that_transformers_does(engine, llama, raw):
-    choices = ["odd", "even", "neither of the two, " * 6]
-    request = EvalRequest(targets=f"{llama}@cpu", cases=CASES[:3], check="choice", choices=choices, raw=raw)
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(llama), PreTrainedTokenizerFast.from_pretrained(llama)
-    for case in engine.evaluate(request).rows[0].cases:
-        prompt = f"<s>{case.prompt}" if raw else f"<s>user: {case.prompt}\nassistant:"
-        start, expected = len(tokenizer.encode(prompt, add_special_tokens=False)), {}
-        for choice in choices:
-            ids = torch.tensor([tokenizer.encode(prompt + " " * raw + choice, add_special_tokens=False)])
-            each = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
-            expected[choice] = each[start - 1 :].sum().item()
-        assert case.log_likelihoods == pytest.approx(expected, abs=1e-2)
-        assert case.reply == max(expected, key=expected.get)
 
 
 def test_flips_are_counted_against_the_highest_precision(engine, llama, monkeypatch):

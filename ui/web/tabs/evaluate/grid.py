@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenpace.engine.core.units import format_seconds
+from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.history.study_items import StudyItem
-from tokenpace.engine.studies.evaluate.checks import as_text
 from tokenpace.engine.studies.evaluate.results import FAILED, EvalCase, EvalReport
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.widgets import markup

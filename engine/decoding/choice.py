@@ -1,0 +1,205 @@
+"""Ranks listed answers by how likely a model is to give each as its whole reply, without writing one."""
+
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tokenpace.engine.backends.base import Feed, Logits
+from tokenpace.engine.core.errors import Cancelled, ContextLengthError
+from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.core.policy import EVALUATE
+from tokenpace.engine.decoding.model import LoadedModel
+from tokenpace.engine.decoding.prefix_cache import Slot, shared_length
+from tokenpace.engine.decoding.preparation import ResolvedRequest, open_reply
+from tokenpace.engine.decoding.sampler import Weights
+from tokenpace.engine.decoding.scoring import SCORING_CHUNK_TOKENS, log_probabilities, score
+from tokenpace.engine.text.prompt import Prompt
+from tokenpace.engine.text.tokenizer import Tokenizer
+
+ANSWERS_AT_ONCE = 8
+"""One step reads this many answers. A list that is no longer than this is scored in full."""
+_COPIED_TOKENS = 8192  # each answer that is read at once needs a copy of the prompt's KV cache
+_TAIL_CHARACTERS = 64
+_ENDINGS = ("\n", "\n\n", ".", ".\n", ".\n\n")
+
+Tokens = tuple[int, ...]
+Read = Callable[[Sequence[tuple[Tokens, int]]], Logits]
+"""Takes tokens that follow the prompt, and returns the logits after each from the given length on."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    log_likelihoods: dict[str, float]
+    """An answer that was dropped because it could not win has the figure for its start, which is an upper bound."""
+    probabilities: dict[str, float]
+    """These sum to 1. Answers that were dropped with the same start share that start's probability."""
+    winner: str
+    prompt_tokens: int
+    cached_tokens: int
+    longest_answer_tokens: int
+    read_s: float
+    total_s: float
+    warnings: list[Notice]
+
+
+@dataclass
+class _Candidate:
+    tokens: Tokens
+    needs_end: bool
+    depth: int = 0
+    """How many of its tokens `log_likelihood` covers."""
+    log_likelihood: float = 0.0
+    done: bool = False
+
+    @property
+    def start(self) -> Tokens:
+        return self.tokens[: self.depth]
+
+
+def rank_answers(
+    model: LoadedModel,
+    resolved: ResolvedRequest,
+    answers: Sequence[str],
+    cancelled: threading.Event,
+    clock: Callable[[], float],
+) -> Ranking:
+    """Scores each answer's tokens and its end, so that `order` does not beat `order_status` by being its start."""
+    began, request, backend = clock(), resolved.request, model.backend
+    if not request.raw:  # the answer must follow a closed thought, and not stand inside an open one
+        unthinking = request.model_copy(update={"settings": request.settings.replace(think=False)})
+        resolved = replace(resolved, request=unthinking)
+    prompt = open_reply(model, resolved, EVALUATE, 0, lambda delta: None).prompt
+    templated = not request.raw and (resolved.template or resolved.fallback_template or model.tokenizer.chat_template)
+    space = "" if templated or prompt.text[-1:].isspace() else " "
+    context, endings = _tokenise(model.tokenizer, prompt, [space + answer for answer in answers])
+    longest = max(map(len, endings))
+    if not context or len(context) + longest > (model.context_length or np.inf):
+        raise ContextLengthError(
+            f"The prompt's {len(context):,} tokens and an answer's {longest:,} do not fit the model's context. "
+            "Shorten them, or choose a model with a longer context."
+        )
+    # In running text, a sentence's last mark is its end, and anything may follow that.
+    candidates = [
+        _Candidate(tokens, bool(templated) or not answer.endswith((".", "!", "?")))
+        for tokens, answer in zip(endings, answers, strict=True)
+    ]
+    ends = model.end_tokens(request.settings) | _ending_tokens(model.tokenizer)
+    switches_rope = len(context) <= (backend.rope_switch or 0) < len(context) + longest
+    slot = model.prefix_cache.open(context, request.reuse_key, spans=prompt.spans)
+    try:
+        cached = slot.read
+        _advance(candidates, (), log_probabilities(slot.next_logits(cancelled)), ends)
+        read_s = clock() - began
+        if backend.rewinds and backend.chunk_tokens and not switches_rope:
+            width = max(1, min(ANSWERS_AT_ONCE, _COPIED_TOKENS // len(context))) if backend.shares_steps else 1
+            with _branches(slot) as read:
+                _search(candidates, ends, read, width, cancelled)
+        else:
+            _search(candidates, ends, _rereading(model, context, prompt, cancelled), 1, cancelled)
+    finally:
+        model.prefix_cache.close(slot, request.reuse_key)
+    totals = {answer: each.log_likelihood for answer, each in zip(answers, candidates, strict=True)}
+    winner = max(zip(answers, candidates, strict=True), key=lambda pair: (pair[1].done, pair[1].log_likelihood))[0]
+    shares = dict(zip(answers, _probabilities(candidates), strict=True))
+    return Ranking(totals, shares, winner, len(context), cached, longest, read_s, clock() - began, prompt.warnings)
+
+
+def _tokenise(tokenizer: Tokenizer, prompt: Prompt, answers: Sequence[str]) -> tuple[list[int], list[Tokens]]:
+    """Returns the tokens before the answers, and each answer's. The prompt's last space can join an answer's word."""
+    tail = prompt.text[-_TAIL_CHARACTERS:]
+    alone, joined = tokenizer.encode(tail, False), [tokenizer.encode(tail + answer, False) for answer in answers]
+    shared = min(min(shared_length(alone, ids), len(ids) - 1) for ids in joined)
+    return prompt.ids[: len(prompt.ids) - (len(alone) - shared)], [tuple(ids[shared:]) for ids in joined]
+
+
+def _ending_tokens(tokenizer: Tokenizer) -> set[int]:
+    """Returns the tokens other than the model's end tokens that show that an answer is over."""
+    word = len(tokenizer.encode("yes", False))
+    return {token for ending in _ENDINGS for token in tokenizer.encode("yes" + ending, False)[word : word + 1]}
+
+
+def _search(
+    candidates: Sequence[_Candidate], ends: frozenset[int], read: Read, width: int, cancelled: threading.Event
+) -> None:
+    """Reads the likeliest answers first. A further token only lowers a likelihood, so the rest can then be dropped."""
+    in_full = len(candidates) <= ANSWERS_AT_ONCE
+    while not cancelled.is_set():
+        best = max((each.log_likelihood for each in candidates if each.done and not in_full), default=-np.inf)
+        hopeful = (each for each in candidates if not each.done and each.log_likelihood > best)
+        paths: dict[Tokens, tuple[Tokens, int]] = {}
+        for each in sorted(hopeful, key=lambda each: -each.log_likelihood):
+            # The leader is read to its end, for a score to beat. Most others fall behind that after one more token.
+            ahead = SCORING_CHUNK_TOKENS if in_full or not paths else 0
+            if len(paths) < width:
+                path = each.tokens[: each.depth + ahead]
+                paths.setdefault(path if in_full else each.start, (path, each.depth))
+        if not paths:
+            return
+        rows = iter(read(list(paths.values())))
+        for path, depth in paths.values():
+            for length in range(depth, len(path) + 1):
+                _advance(candidates, path[:length], log_probabilities(next(rows)), ends)
+    raise Cancelled
+
+
+def _advance(candidates: Sequence[_Candidate], start: Tokens, following: Weights, ends: frozenset[int]) -> None:
+    """Scores one more token, or the end, of each answer that has been read as far as `start`."""
+    here = [each for each in candidates if not each.done and each.start == start]
+    next_tokens = {each.tokens[len(start)] for each in here if each.tokens != start}
+    for each in here:
+        if each.tokens == start:
+            own_ends = [token for token in ends - next_tokens if token < len(following)]
+            each.log_likelihood += float(np.logaddexp.reduce(following[own_ends]))
+            each.done = True
+        else:
+            each.log_likelihood += float(following[each.tokens[each.depth]])
+            each.depth += 1
+            each.done = each.start == each.tokens and not each.needs_end
+
+
+@contextmanager
+def _branches(slot: Slot) -> Iterator[Read]:
+    """Reads several answers in one step, each in a copy of the slot. The copies are made when they are first needed."""
+    backend, held = slot.backend, {slot.number: Tokens()}
+
+    def read(paths: Sequence[tuple[Tokens, int]]) -> Logits:
+        while len(held) < len(paths):
+            held[number := uuid.uuid4().int] = ()
+            backend.copy(slot.number, number, slot.read)
+        free, feeds = dict(held), []
+        for path, depth in paths:
+            shared = {number: shared_length(tokens, path[: depth - 1]) for number, tokens in free.items()}
+            number = max(shared, key=shared.__getitem__)
+            del free[number]
+            held[number], start = path, shared[number]
+            feeds.append(Feed(number, slot.read + start, path[start:], len(path) - depth + 1, slot.spans))
+        return backend.step(feeds)
+
+    try:
+        yield read
+    finally:
+        for number in reversed(list(held)[1:]):
+            backend.release(number)
+
+
+def _rereading(model: LoadedModel, context: list[int], prompt: Prompt, cancelled: threading.Event) -> Read:
+    """Reads the prompt again for each answer, as a backend must that cannot rewind."""
+
+    def read(paths: Sequence[tuple[Tokens, int]]) -> Logits:
+        ((path, depth),) = paths
+        chunks = score(model, context, [*path, 0], cancelled, prompt.images)  # the last token is never fed
+        return np.concatenate([chunk.copy() for chunk in chunks])[depth:]
+
+    return read
+
+
+def _probabilities(candidates: Sequence[_Candidate]) -> list[float]:
+    dropped = [each.start for each in candidates if not each.done]
+    logs = np.array(
+        [each.log_likelihood - np.log(1 if each.done else dropped.count(each.start)) for each in candidates]
+    )
+    return np.exp(logs - np.logaddexp.reduce(logs)).tolist()

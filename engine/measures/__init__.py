@@ -1,0 +1,1 @@
+"""What is measured of a row: whether its replies are right, and what they cost."""
