@@ -10,7 +10,7 @@ from tokenpace.engine.core.errors import (
     StorageError,
     TokenpaceError,
 )
-from tokenpace.engine.core.events import Delta, Event, Finished, Measured, Parted, Progress, Refused, Started
+from tokenpace.engine.core.events import Delta, Embedded, Event, Finished, Measured, Parted, Progress, Refused, Started
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.request import Message, Request
@@ -36,6 +36,7 @@ from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.footprint import Footprint
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.study import Study
+from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 Task = Study
 
@@ -57,6 +58,8 @@ __all__ = [
     "ComparisonResult",
     "ContextLengthError",
     "Delta",
+    "Embedded",
+    "EmbeddingRequest",
     "Engine",
     "EvalCase",
     "EvalReport",

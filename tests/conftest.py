@@ -144,3 +144,11 @@ def script(monkeypatch):
     script = Script(tiny.byte_level_bpe())
     use_backend(monkeypatch, lambda files: script)
     return script
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """The folder of a tiny sentence encoder, which `shared_engine` converts once."""
+    from tests.support.tasks import save_encoder
+
+    return save_encoder(tmp_path_factory.mktemp("models") / "encoder", prompts={"query": "query: "})

@@ -23,13 +23,14 @@ from tokenpace.engine.hosting.limits import Admission, Limits
 from tokenpace.engine.hosting.open_fields import refuse_closed_fields
 from tokenpace.engine.hosting.retention import Retention
 from tokenpace.engine.hosting.served import ServedTargets
-from tokenpace.engine.hosting.sizes import CHARACTERS_PER_TOKEN, SizeChecks
+from tokenpace.engine.hosting.sizes import CHARACTERS_PER_TOKEN, MIN_TURN_CHARACTERS, SizeChecks
 from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_TOKENS, Batch
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.bench.workloads import resolve_workloads
 from tokenpace.engine.studies.compare.records import ComparisonRequest
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.quality.spec import QualityRequest
+from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run
 UNPACKED_TIMES = 8  # a packed upload may unpack to this many times the limit on uploads
@@ -57,6 +58,12 @@ class VisitorPolicy:
         allowed = [self.request(request) for request in requests]
         self._sizes.together([tokens for request in allowed for tokens in self._sizes.replies(request)])
         return allowed
+
+    def embeddings(self, request: EmbeddingRequest) -> EmbeddingRequest:
+        sizes = [max(len(text), MIN_TURN_CHARACTERS) for text in request.texts]
+        self._sizes.characters(max(sizes))
+        self._sizes.total((size // CHARACTERS_PER_TOKEN for size in sizes), "These texts", "Send fewer.")
+        return request.model_copy(update={"target": self._target(request.target)})
 
     def run(self, run: Run) -> Run:
         """Checks a run that is to be replayed, since the operator may have withdrawn its target or lowered a limit."""

@@ -84,6 +84,11 @@ class ServedTargets:
         self._thread: threading.Thread | None = None
         typed = dict.fromkeys(targets or ([Target(DEFAULT_MODEL)] if public else []))
         full = {t: t if t.remote else replace(t, model=engine.models.full_name(t.model)) for t in typed}
+        for task in (engine.tasks.get(target.model) for target in typed if target.task is not None):
+            if public and task.name != task.folder.name.removesuffix(".old"):
+                raise InputError(
+                    f"Visitors would see the path of {task.target}. Import the task, and serve it by name."
+                )
         self.names = PathRedactor(engine.home)
         self.names.add(target.model for target in full.values())
         if public:
@@ -131,7 +136,8 @@ class ServedTargets:
         named = [replace(served.typed, model=served.target.model) for served in self.named]
         options = (self._engine.models.ready(model) for model in self._stored_models())
         stored = [option.target for each in options for option, ready in each.items() if ready]
-        return list(dict.fromkeys(self.public_name(str(target)) for target in named + stored))
+        tasks = [Target(task.target) for task in self._engine.tasks.list()]
+        return list(dict.fromkeys(self.public_name(str(target)) for target in named + tasks + stored))
 
     def find(self, name: str) -> NamedTarget:
         """Returns the target of this name among those that the operator named, or raises NotOffered."""
@@ -157,7 +163,12 @@ class ServedTargets:
     def preload(self, target: Target) -> None:
         """Loads the target if it is stored. Whatever is wrong with it is reported when it is first used."""
         try:
-            options = self._engine.models.ready(target.model)
+            if target.task is not None:
+                task = self._engine.tasks.get(target.model)
+                if not task.method.is_classifier:  # an encoder is loaded as it is prepared
+                    self.preload(Target.parse(self._engine.tasks.model_of(task, task.method)))
+                return
+            options = {} if target.remote else self._engine.models.ready(target.model)
             if options and options[choose(target, list(options))]:
                 list(self._engine.models.load(str(target)))
         except TokenpaceError:
@@ -198,6 +209,8 @@ class ServedTargets:
                 return (
                     replace(served.typed, model=wanted.model) if is_preset and not served.typed.remote else served.typed
                 )
+        if wanted.task is not None and any(task.name == wanted.task for task in self._engine.tasks.list()):
+            return wanted
         local = [served.target.model for served in named if not served.typed.remote]
         for model in local or filter(is_wanted, self._stored_models()):
             if target := self._stored(wanted, wanted.model if is_preset and preset.model == model else model):
@@ -248,8 +261,12 @@ class ServedTargets:
 
         served.failed = False
         try:
-            placed = self._engine.router.local.placer.place(self._job.part(note), str(served.spelled), None)
-            served.target, served.ready = placed.option.target, True
+            router, job = self._engine.router, self._job.part(note)
+            if served.target.task is None:
+                served.target = router.local.placer.place(job, str(served.spelled), None).option.target
+            else:
+                router.tasks.prepare(job, served.target)
+            served.ready = True
         except Cancelled:
             pass
         except Exception as error:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
-from tokenpace.engine.core.events import Delta, Event
+from tokenpace.engine.core.events import Delta, Embedded, Event
 from tokenpace.engine.core.policy import BATCH, GENERATE, RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
@@ -25,6 +25,7 @@ from tokenpace.engine.studies.footprint import Footprint
 from tokenpace.engine.studies.kind import StudyKind
 from tokenpace.engine.studies.scope import Scope
 from tokenpace.engine.studies.study import Study
+from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 _NOT_MEASUREMENTS = ("compare", "batch")
 
@@ -50,6 +51,11 @@ class Visitor:
         with self._names.redacting_errors():
             own = [self._own(request, policy) for request in self._policy.requests(requests)]
             return self._admit(lambda: self._engine.stream_batch(own, policy=policy))
+
+    def stream_embeddings(self, request: EmbeddingRequest) -> Stream:
+        with self._names.redacting_errors():
+            allowed = self._policy.embeddings(request)
+            return self._admit(lambda: self._engine.stream_embeddings(allowed))
 
     def inspect(self, run: Run) -> Stream:
         return self._replay(run, self._engine.inspect)
@@ -113,7 +119,7 @@ class _RedactedStream(Stream):
             self._ended = True
             self.cancel()
             raise
-        return event if isinstance(event, Delta) else self._names.redact(event)
+        return event if isinstance(event, Delta | Embedded) else self._names.redact(event)
 
 
 class VisitorScope(Scope):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tokenpace.engine.backends.registry import provider_of, providers
+from tokenpace.engine.backends.registry import DEFAULT_CONVERTER, provider_of, providers
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, traits_of
 from tokenpace.engine.core.errors import InputError, ModelError, NotInstalled, brief
@@ -92,7 +92,7 @@ def _options_on(
 def _why_not(source: Source, device: Device, precision: Precision) -> str | None:
     provider = provider_of(device.name)
     if source.is_encoder:
-        runs = (device.name, precision.name) == ("openvino", "fp32")
+        runs = (device.name, precision.name) == (DEFAULT_CONVERTER, "fp32")
         return None if runs else "a sentence encoder runs only on OpenVINO, in fp32"
     if provider.has_export(source, precision.name):
         return None

@@ -12,6 +12,7 @@ from tokenpace.engine.core.image_files import ImageLimits
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.schemas import without_unique_items
 from tokenpace.engine.core.settings import SEED_LIMIT, Settings
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.tools import MAX_TOOLS
 from tokenpace.engine.core.validation import Text
 from tokenpace.ui.api.errors import ApiError
@@ -113,8 +114,9 @@ class Body(Fields):
     def _request(self, settings: dict[str, Any], **fields: Any) -> Request:
         if self.stream_options.model_fields_set and not self.stream:
             raise ApiError(400, "`stream_options` needs `stream` to be true.", "stream_options", "invalid_value")
+        is_task = Target.parse(fields["target"]).task is not None  # its own settings replace the protocol's defaults
         sampling = Settings(
-            **self.model_dump(include=_PASSED_ON),
+            **self.model_dump(include=_PASSED_ON, exclude_unset=is_task),
             # In the protocol, top-p 0 keeps the likeliest token; in Settings it is off.
             top_p=1e-9 if self.top_p == 0 else self.top_p,
             top_k=0 if self.top_k == -1 else self.top_k,
@@ -232,8 +234,12 @@ class CompletionBody(ChoicesBody):
             raise ApiError(400, "`max_tokens` can be 0 only with `echo`.", "max_tokens", "invalid_value")
         scoring = "only" if length == 0 else self.echo and self.logprobs is not None and "and reply"
         fields = {"target": target, "raw": True, "logprobs": self.logprobs, "score_prompt": scoring}
+        if Target.parse(target).task is None:
+            length = length or COMPLETION_MAX_TOKENS
+        else:  # a task takes the text as its input, and has its own prompt and length
+            fields["raw"] = False
         given = (
             {"prompt": each} if isinstance(each, str) else {"prompt": "", "prompt_ids": each} for each in self.prompt
         )
-        firsts = (self._request({"max_tokens": length or COMPLETION_MAX_TOKENS}, **each, **fields) for each in given)
+        firsts = (self._request({"max_tokens": length or None}, **each, **fields) for each in given)
         return [request for first in firsts for request in self._samples(first)]

@@ -92,6 +92,7 @@ class ChoicesAnswer(Answer):
         if run:
             choice["finish_reason"] = _finish_reason(run)
             choice["completion_tokens"] = run.completion_tokens
+            choice |= {} if run.confidence is None else {"confidence": run.confidence}
         if self.requests[index].logprobs is not None and (unsent.tokens or not self._asked.stream):
             describe = logprobs.for_chat if self._chat else self._positions[index].logprobs
             choice["logprobs"] = describe(unsent.tokens)

@@ -20,6 +20,7 @@ from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api import shapes
 from tokenpace.ui.api.bodies import ChatBody, ChoicesBody, CompletionBody
+from tokenpace.ui.api.embeddings import EmbeddingList, EmbeddingsBody, embed
 from tokenpace.ui.api.errors import ApiError, from_engine, from_validation
 from tokenpace.ui.api.metrics import Metrics
 from tokenpace.ui.api.response import GenerationResponse
@@ -34,7 +35,8 @@ _STREAMED: dict[int | str, dict[str, Any]] = {
     }
 }
 _NO_ROUTE = (
-    "There is no such route. This server has /v1/chat/completions, /v1/completions, /v1/responses and /v1/models."
+    "There is no such route. This server has /v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings "
+    "and /v1/models."
 )
 
 
@@ -93,6 +95,10 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Visi
     @v1.post("/responses", response_model=shapes.ResponseObject, responses=_STREAMED)
     async def create_response(body: ResponsesBody, request: Request) -> Response:
         return respond(body, request)
+
+    @v1.post("/embeddings")
+    async def create_embeddings(body: EmbeddingsBody, request: Request) -> EmbeddingList:
+        return await embed(Visitor(engine, policy, request.state.caller) if policy else engine, served, body, request)
 
     @v1.get("/models")
     def list_models() -> shapes.ModelList:

@@ -1,4 +1,4 @@
-"""What callers get back. `warnings` and a choice's `completion_tokens` are additions to OpenAI's protocol."""
+"""What callers get back. `warnings`, and a choice's `completion_tokens` and `confidence`, are additions."""
 
 from typing import Any, Literal
 
@@ -52,6 +52,7 @@ class ReplyChoice(BaseModel):
     index: int
     finish_reason: FinishReason | None
     completion_tokens: int | None = None
+    confidence: float | None = None
 
 
 class TextChoice(ReplyChoice):

@@ -55,7 +55,7 @@ def generate(
     else:
         print(flush=True)
         figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
-        figures += wording.pictures(run)
+        figures += wording.pictures(run) + ([] if run.confidence is None else [f"{run.confidence:.0%} sure"])
         if run.reasoning_tokens:
             figures.append(f"{run.reasoning_tokens:,} of thought, answer after {format_seconds(run.answer_ttft_s)}")
         say(

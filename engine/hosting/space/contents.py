@@ -30,6 +30,8 @@ from tokenpace.engine.models.library import local_folder
 from tokenpace.engine.models.placement import choose, list_options
 from tokenpace.engine.models.store import MANIFEST
 from tokenpace.engine.presets import ModelPreset, PresetStore
+from tokenpace.engine.tasks.task import MANIFEST as TASK_MANIFEST
+from tokenpace.engine.tasks.task import SavedTask
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +66,15 @@ class SpaceContents:
         self._presets = local.presets.load()
         self._config = config
         found: dict[Target, HostedTarget | None] = {}
-        for wanted in map(Target.parse, targets or config.get("serve", {}).get("targets") or [DEFAULT_MODEL]):
-            each = None if wanted.remote and wanted.device in config.get("endpoints", {}) else self._host(wanted)
+        named = list(map(Target.parse, targets or config.get("serve", {}).get("targets") or [DEFAULT_MODEL]))
+        self._tasks = [_publishable(engine.tasks.get(each.model), private) for each in named if each.task is not None]
+        for wanted in named:
+            each = None if wanted.task is not None else self._host(wanted)
             found[each.target if each else wanted] = each
         self.targets = [str(target) for target in found]
-        self.hosted = [each for each in found.values() if each]
+        methods = [each for task in self._tasks for each in (task.method, task.method.fallback) if each and each.model]
+        of_tasks = [self._host(Target.parse(str(each.model)), merged=each.name == "lora") for each in methods]
+        self.hosted = [each for each in (*found.values(), *of_tasks) if each]
         if hardware.has_gpu and not any(each.target.traits.hosted_gpu for each in self.hosted):
             raise InputError(f"No target would use the GPU of {hardware}. Name one with -m MODEL@{hosted_gpu()}.")
         ways = {(each.preset.model, each.preset.template, each.preset.tokenizer) for each in self.hosted}
@@ -86,8 +92,13 @@ class SpaceContents:
         for each in self.supplied:
             folder = self._local.placer.place(job, str(each.target), each.preset.tokenizer).ready.files.folder
             for name in (MANIFEST, *read_json(folder / MANIFEST)["files"]):
-                if (folder / name).is_file():
-                    files[f"supplied/models/{folder.name}/{name}"] = folder / name
+                for path in filter(Path.is_file, (folder / name, *(folder / name).glob("*"))):
+                    files[f"supplied/models/{path.relative_to(folder.parent).as_posix()}"] = path
+        for task in self._tasks:
+            # The hashes of the cases stay here, since they would let anyone test whether a text was among them.
+            manifest = task.manifest.model_copy(update={"method": task.method.model_copy(update={"seen": ()})})
+            files[f"supplied/tasks/{task.name}/{TASK_MANIFEST}"] = manifest.model_dump_json().encode()
+            files |= {f"supplied/tasks/{task.name}/{name}": task.folder / name for name in task.files}
         _check_size(size_of(files))
         preload = []
         for each in self.hosted:
@@ -111,7 +122,10 @@ class SpaceContents:
         models = list(dict.fromkeys(each.source.repository for each in self.hosted))
         return program_files(self._hardware, models, list(dict.fromkeys(preload))) | files
 
-    def _host(self, wanted: Target) -> HostedTarget:
+    def _host(self, wanted: Target, merged: bool = False) -> HostedTarget | None:
+        """Returns None for an endpoint of the Space. A model that an adapter is `merged` into needs its weights."""
+        if wanted.remote and wanted.device in self._config.get("endpoints", {}):
+            return None
         if wanted.remote:
             raise InputError(
                 f"{wanted} is not on a device of the Space. If it is a remote endpoint, add it to the Space's "
@@ -126,7 +140,7 @@ class SpaceContents:
         source = self._library.find(preset.model)
         options = list_options(source, self._devices(), self._budget, self._presets.recipes)
         target = choose(wanted, options).target
-        downloads = self._library.downloads(source, target)
+        downloads = source.small_files() + source.weight_files if merged else self._library.downloads(source, target)
         if target.traits.hosted_gpu:  # what suits that GPU is known only there
             target = replace(target, device=hosted_gpu(), precision=wanted.precision)
         return HostedTarget(target, source, preset, downloads)
@@ -163,6 +177,17 @@ class SpaceContents:
         }
         tables = {"models": models, "templates": templates, "recipes": recipes}
         return {table: entries for table, entries in tables.items() if entries}
+
+
+def _publishable(task: SavedTask, private: bool) -> SavedTask:
+    if task.name != task.folder.name.removesuffix(".old"):
+        raise InputError(f"{task.target} is a folder on this machine. Import the task, and name it by its name.")
+    if not private and any(each and each.examples for each in (task.method, task.method.fallback)):
+        raise InputError(
+            f"{task.target} holds your examples, and anyone can read a public Space's files. Make the Space private.",
+            field="private",
+        )
+    return task
 
 
 def _is_optional(device: Device) -> bool:

@@ -15,8 +15,10 @@ from huggingface_hub import metadata_load
 
 from tests.support import run_command, wait_until
 from tests.support.space_hub import TOKEN, SpaceHub
-from tokenpace import Engine, InputError, ModelError
-from tokenpace.engine.hosting.space.contents import OWN_PRESETS, SpaceContents
+from tests.support.tasks import examples, labelled, save_classifier, save_method
+from tokenpace import Engine, InputError, ModelError, Request
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.hosting.space.contents import OWN_PRESETS, SpaceContents, write_out
 from tokenpace.engine.hosting.space.hardware import Hardware
 from tokenpace.engine.models.store import Conversion, ModelStore
 from tokenpace.ui.cli.main import main
@@ -174,6 +176,18 @@ def test_what_the_space_cannot_hold_or_run_is_refused(engine, llama, monkeypatch
         contents("org/large@cuda")
     with pytest.raises(InputError, match="No target would use the GPU"):
         contents("org/large@openvino", hardware="t4-small")
+
+
+def test_a_task_goes_into_a_space_and_its_examples_only_into_a_private_one(engine, tmp_path, monkeypatch):
+    seen = save_classifier(engine).method.seen
+    write_out(SpaceContents(engine, ["task:sorter"], Hardware("cpu-basic"), True, {}).gather(Job()), tmp_path / "out")
+    assert seen[0] not in (tmp_path / "out/supplied/tasks/sorter/task.json").read_text()
+    save_method(engine, "shots", name="examples", model="org/tiny", examples=examples(labelled(3)), shots=2)
+    with pytest.raises(InputError, match="holds your examples"):
+        SpaceContents(engine, ["task:shots"], Hardware("cpu-basic"), True, {})
+    monkeypatch.setenv("TOKENPACE_SUPPLIED", str(tmp_path / "out/supplied"))
+    with Engine(tmp_path / "space") as space:
+        assert space.generate(Request(target="task:sorter", prompt="a plum")).text == "fruit"
 
 
 def test_supplied_models_are_listed_and_never_removed(stored, home, tmp_path, monkeypatch):

@@ -1,0 +1,101 @@
+"""`tokenpace tasks`"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokenpace.engine.core.errors import InputError
+from tokenpace.ui.cli.options import AsJson, EngineOptions
+from tokenpace.ui.cli.output import print_json, print_table, print_text, say
+
+if TYPE_CHECKING:
+    from tokenpace.engine.engine import Engine
+    from tokenpace.engine.tasks.task import SavedTask
+
+app = typer.Typer(help="List, inspect, move and delete saved tasks.", no_args_is_help=True, rich_markup_mode=None)
+
+TaskArgument = Annotated[str, typer.Argument(help="The task's name.")]
+OverwriteOption = Annotated[
+    bool, typer.Option("--overwrite", "--yes", "-y", help="Replace a task that has this name, without asking.")
+]
+
+
+def may_overwrite(engine: "Engine", name: str | None, overwrite: bool) -> bool:
+    """Asks whether to replace a task of this name, if there is one and a person to ask."""
+    in_use = name is not None and any(task.name == name for task in engine.tasks.list())
+    if in_use and not overwrite and sys.stdin.isatty():
+        return typer.confirm(f"There is a task named {name} already. Replace it?", err=True)
+    return overwrite
+
+
+def _describe(engine: "Engine", task: "SavedTask") -> dict[str, Any]:
+    method, hidden = task.method, {"name", "examples", "seen", "weights"}
+    return {
+        "name": task.name,
+        "target": task.target,
+        "summary": task.summary,
+        "method": method.name,
+        **task.manifest.model_dump(include={"format", "accuracy", "cases"}),
+        **method.model_dump(mode="json", exclude={*hidden, "fallback"}, exclude_defaults=True),
+        "examples": len(method.examples),
+        "passes_to": method.fallback and method.fallback.model,
+        "adapter": engine.tasks.model_of(task, method) if method.name == "lora" else None,
+        "folder": str(task.folder),
+    }
+
+
+@app.command("list")
+def list_tasks(as_json: AsJson = False) -> None:
+    """List the saved tasks. Each is a target named task:NAME."""
+    with EngineOptions().open() as engine:
+        tasks = engine.tasks.list()
+        if as_json:
+            return print_json([_describe(engine, task) for task in tasks])
+    if not tasks:
+        return say("No task is saved yet. Make one with `tokenpace tune CASES --name NAME`.")
+    print_table(["Target", "How it answers"], [[task.target, task.summary] for task in tasks])
+
+
+@app.command()
+def show(name: TaskArgument, as_json: AsJson = False) -> None:
+    """Show a task's method, model, settings and score."""
+    with EngineOptions().open() as engine:
+        described = _describe(engine, engine.tasks.get(name))
+    if as_json:
+        return print_json(described)
+    for key, value in described.items():
+        if value:
+            print_text(f"{key}: {', '.join(map(str, value)) if isinstance(value, list) else value}\n")
+
+
+@app.command()
+def export(name: TaskArgument, folder: Annotated[Path, typer.Argument(help="A new or empty folder.")]) -> None:
+    """Copy a task to one folder, for another machine. It holds the task's examples, so share it with care."""
+    with EngineOptions().open() as engine:
+        say(f"Wrote {engine.tasks.export(name, folder)}.")
+
+
+@app.command("import")
+def import_task(
+    folder: Annotated[Path, typer.Argument(help="The folder of an exported task.")],
+    name: Annotated[str | None, typer.Option(help="The name to save it under. By default, the folder's.")] = None,
+    overwrite: OverwriteOption = False,
+) -> None:
+    """Save an exported task on this machine."""
+    with EngineOptions().open() as engine:
+        name = name or folder.resolve().name
+        say(f"Saved {engine.tasks.import_(folder, name, may_overwrite(engine, name, overwrite)).target}.")
+
+
+@app.command()
+def delete(
+    name: TaskArgument, yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False
+) -> None:
+    """Delete a task, with its examples and its adapter."""
+    with EngineOptions().open() as engine:
+        if not yes and sys.stdin.isatty() and not typer.confirm(f"Delete the task {name}?", err=True):
+            raise InputError("Nothing was deleted.")
+        engine.tasks.delete(name)
+    say(f"Deleted the task {name}.")
