@@ -15,8 +15,8 @@ import numpy as np
 
 from benchmarks.common import MODEL, TOKENPACE, peak_memory, print_setup, ratio
 from tokenpace import Engine, EvalRequest, Settings
+from tokenpace.engine.analysis.significance import paired_tests
 from tokenpace.engine.core.units import format_seconds, format_size
-from tokenpace.engine.studies.evaluate.significance import paired_tests
 
 TICKETS = Path(__file__).parents[1] / "examples" / "tickets.csv"
 RULE = "Read each ticket with care, and pass it to the one team that can settle it without asking the customer again. "

@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,18 +11,18 @@ import platformdirs
 
 from tokenpace.engine.backends.devices import Device
 from tokenpace.engine.core.environment import environment
-from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.events import Finished
 from tokenpace.engine.core.log import start_logging
 from tokenpace.engine.core.machine import total_memory
 from tokenpace.engine.core.policy import BATCH, GENERATE, RunPolicy
 from tokenpace.engine.core.privacy import make_data_folder
-from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Jobs, Stream
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_size
+from tokenpace.engine.grid.gateway import Gateway
 from tokenpace.engine.history.backlog import Backlog
 from tokenpace.engine.history.conversations import Conversations
 from tokenpace.engine.history.database import FILE_NAME, Database, choose_storage
@@ -32,16 +31,18 @@ from tokenpace.engine.history.logins import Logins
 from tokenpace.engine.history.retention import trim_visitors_history, trim_visitors_pictures
 from tokenpace.engine.history.storage import StorageStatus
 from tokenpace.engine.history.votes import Votes
+from tokenpace.engine.measures.memory import Footprint, known_footprint
 from tokenpace.engine.models.placer import Placer
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.manager import ModelManager
 from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.discovery import FoundServer
 from tokenpace.engine.serving.router import Router, open_local_server
-from tokenpace.engine.studies.advice.advisor import Advisor
 from tokenpace.engine.studies.advice.guide import ModelGuide
-from tokenpace.engine.studies.advice.spec import Advice, AdviceRequest
-from tokenpace.engine.studies.batch.result import BatchResult
+from tokenpace.engine.studies.advice.results import Advice
+from tokenpace.engine.studies.advice.spec import AdviceRequest
+from tokenpace.engine.studies.advice.study import Advisor
+from tokenpace.engine.studies.batch.results import BatchResult
 from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.bench.results import BenchReport
 from tokenpace.engine.studies.bench.spec import Benchmark
@@ -50,9 +51,8 @@ from tokenpace.engine.studies.compare.ranking import Standing, rank
 from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
 from tokenpace.engine.studies.evaluate.results import EvalReport
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.footprint import Footprint, known_footprint
-from tokenpace.engine.studies.kind import StudyTools
 from tokenpace.engine.studies.kinds import KINDS
+from tokenpace.engine.studies.quality.results import QualityReport
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.scope import Scope
 from tokenpace.engine.studies.studies import Studies
@@ -102,10 +102,8 @@ class Engine:
         self.session = recorder.session
         self.watchers = recorder.watchers
         self._supervisor = Supervisor(self.home)
-        self._tools = StudyTools(
-            self.home, self.router, self.models, self.presets, self.history, self.votes, self._jobs
-        )
-        self.studies = Studies(KINDS, self._tools, self._database, self._supervisor, Scope())
+        self._gateway = Gateway(self.home, self.router, self.models)
+        self.studies = Studies(KINDS, self._gateway, self.history, self._database, self._supervisor, Scope())
 
     @property
     def storage(self) -> StorageStatus:
@@ -160,40 +158,22 @@ class Engine:
         """A new run with the same prompt, settings and seed, after a warm-up and with nothing reused."""
         return self._jobs.start(lambda job: self.router.repeat(job, run), raise_refusals=True)
 
-    def stream_quality(self, request: QualityRequest) -> Stream:
-        """Yields Progress, then Measured."""
-        return self.studies.stream(request)
-
     def quality(self, request: QualityRequest) -> QualityReport:
         return self.studies.start(request).result()
 
-    def start_bench(self, benchmark: Benchmark) -> Study[BenchReport]:
-        return self.studies.start(benchmark)
-
     def bench(self, benchmark: Benchmark) -> BenchReport:
-        return self.start_bench(benchmark).result()
+        return self.studies.start(benchmark).result()
 
     def plan_advice(self, request: AdviceRequest) -> Advice:
         """The options, what is known of them, and what the rest will take. Nothing is downloaded or measured."""
-        return Advisor(self._tools, request).advice()
-
-    def start_advice(self, request: AdviceRequest) -> Study[Advice]:
-        return self.studies.start(request)
+        return Advisor(self._gateway, request).advice()
 
     def advise(self, request: AdviceRequest) -> Advice:
-        return self.start_advice(request).result()
-
-    def start_evaluation(self, request: EvalRequest) -> Study[EvalReport]:
-        """Its report has no cases: they are the study's items."""
-        return self.studies.start(request)
+        return self.studies.start(request).result()
 
     def evaluate(self, request: EvalRequest) -> EvalReport:
-        report = (study := self.start_evaluation(request)).result()
-        try:
-            return report.with_cases(study.items.each())
-        except StorageError as error:
-            log.info("An evaluation's cases cannot be read", exc_info=True)
-            return replace(report, warnings=[*report.warnings, f"The rows lack their cases. {error}"])
+        """Runs to the end, and returns the report with every row's cases."""
+        return (study := self.studies.start(request)).result().with_cases(study.items)
 
     def ranking(self) -> list[Standing]:
         return rank(self.votes.list())
@@ -216,7 +196,7 @@ class Engine:
 
     def footprint(self, target: str) -> Footprint:
         """The memory of a process that runs only this target: as measured, or else estimated. Nothing is loaded."""
-        return known_footprint(self.router, target)
+        return known_footprint(self._gateway, target)
 
     def own_sampling(self, target: str) -> dict[str, Any]:
         """The model's generation_config.json, which fills in what a request leaves out. Empty if it is not known."""

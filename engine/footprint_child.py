@@ -1,8 +1,8 @@
-"""The process whose memory `studies.footprint` reports: it answers some requests, and prints the most that it held."""
+"""The child process whose peak memory `measures.memory` reports."""
 
-import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -12,12 +12,11 @@ from tokenpace.engine.core.request import Request
 from tokenpace.engine.engine import Engine
 
 
-def main(task_file: str, result_file: str) -> None:
-    task = json.loads(Path(task_file).read_bytes())
-    requests = [Request(**fields) for fields in task["requests"]]
+def peak(report: object, requests: list[dict[str, Any]], own_memory: bool, **engine_options: Any) -> int:
+    """Answers the requests together, and returns the most memory that this process held."""
     run_peak = 0
-    with Engine(memory_budget=task["memory_budget"], trust_remote_code=task["trust_remote_code"]) as engine:
-        for event in engine.stream_batch(requests):
+    with Engine(**engine_options) as engine:
+        for event in engine.stream_batch([Request(**fields) for fields in requests]):
             if isinstance(event, Refused):
                 raise event.error
             if isinstance(event, Finished):
@@ -25,10 +24,10 @@ def main(task_file: str, result_file: str) -> None:
                     raise ModelError(event.run.error)
                 run_peak = max(run_peak, event.run.peak_memory_bytes or 0)
         # On a device with memory of its own, a run's peak is of that memory.
-        peak = run_peak if task["own_memory"] else max(run_peak, _peak_resident_bytes())
-    if not peak:
+        most = run_peak if own_memory else max(run_peak, _peak_resident_bytes())
+    if not most:
         raise ModelError("The backend does not report its device's memory.")
-    Path(result_file).write_text(str(peak))
+    return most
 
 
 def _peak_resident_bytes() -> int:
@@ -40,7 +39,3 @@ def _peak_resident_bytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -13,9 +13,9 @@ from tokenpace.engine.history.conversations import Conversations
 from tokenpace.engine.history.history import RunFigures
 from tokenpace.engine.history.overview import Overview
 from tokenpace.engine.history.timeline import Timeline
+from tokenpace.engine.measures.memory import Footprint
 from tokenpace.engine.studies.compare.ranking import Standing
 from tokenpace.engine.studies.compare.records import ComparisonResult
-from tokenpace.engine.studies.footprint import Footprint
 from tokenpace.engine.studies.studies import Studies
 from tokenpace.engine.studies.study import Study
 from tokenpace.engine.tasks.encoders import EmbeddingRequest

@@ -1,5 +1,6 @@
 """The names that `tokenpace` exports."""
 
+from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.attachments import Attachment
 from tokenpace.engine.core.choices import Candidate, Choice
 from tokenpace.engine.core.errors import (
@@ -10,9 +11,8 @@ from tokenpace.engine.core.errors import (
     StorageError,
     TokenpaceError,
 )
-from tokenpace.engine.core.events import Delta, Embedded, Event, Finished, Measured, Parted, Progress, Refused, Started
+from tokenpace.engine.core.events import Delta, Embedded, Event, Finished, Parted, Progress, Refused, Started
 from tokenpace.engine.core.images import Image
-from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run, Runtime, Speculation
 from tokenpace.engine.core.settings import Settings
@@ -22,10 +22,12 @@ from tokenpace.engine.core.tools import Tool, ToolCall
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.votes import Vote
+from tokenpace.engine.measures.memory import Footprint
 from tokenpace.engine.serving.remote.discovery import FoundServer
-from tokenpace.engine.studies.advice.spec import Advice, AdviceCandidate, AdviceRequest
+from tokenpace.engine.studies.advice.results import Advice, AdviceCandidate
+from tokenpace.engine.studies.advice.spec import AdviceRequest
 from tokenpace.engine.studies.batch.records import BatchRecord
-from tokenpace.engine.studies.batch.result import BatchResult
+from tokenpace.engine.studies.batch.results import BatchResult
 from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
 from tokenpace.engine.studies.bench.spec import Benchmark
@@ -33,12 +35,10 @@ from tokenpace.engine.studies.compare.ranking import Standing
 from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
 from tokenpace.engine.studies.evaluate.results import EvalCase, EvalReport, EvalRow
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.footprint import Footprint
+from tokenpace.engine.studies.quality.results import QualityReport
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.study import Study
 from tokenpace.engine.tasks.encoders import EmbeddingRequest
-
-Task = Study
 
 __all__ = [
     "Advice",
@@ -71,7 +71,6 @@ __all__ = [
     "FoundServer",
     "Image",
     "InputError",
-    "Measured",
     "Message",
     "ModelError",
     "Parted",
@@ -91,9 +90,9 @@ __all__ = [
     "Study",
     "StudyStatus",
     "Target",
-    "Task",
     "TokenpaceError",
     "Tool",
     "ToolCall",
+    "Verdict",
     "Vote",
 ]

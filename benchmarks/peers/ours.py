@@ -11,8 +11,8 @@ from benchmarks.peers.caller import Caller
 from benchmarks.peers.task import Task, Timing, Unavailable
 from tokenpace import Target
 from tokenpace.engine.decoding import model as decoding_model
+from tokenpace.engine.measures.bandwidth import bytes_per_token, measure_bandwidth
 from tokenpace.engine.models import loading
-from tokenpace.engine.studies.bench.bandwidth import bytes_per_token, measure_bandwidth
 
 
 class Tokenpace(Caller):

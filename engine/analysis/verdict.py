@@ -25,6 +25,10 @@ class Verdict:
     def __str__(self) -> str:
         return " ".join([self.headline, *self.evidence, *self.next_steps])
 
+    def or_stored(self, text: str) -> "Verdict":
+        """Returns this verdict or, for a result that was stored with only a text, that text as a neutral one."""
+        return self if self.headline else Verdict("measured", text)
+
 
 NO_VERDICT = Verdict("measured", "")
 

@@ -56,6 +56,12 @@ class StorageError(TokenpaceError):
     code = "storage_failed"
 
 
+class Incomplete(TokenpaceError):
+    """Part of a study failed. It has a result that says which part, and it can be resumed."""
+
+    code = "incomplete"
+
+
 class Cancelled(TokenpaceError):
     """The work was cancelled before it had a result."""
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from tokenpace.engine.core.choices import Choice
 from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.tools import ToolCall
 
@@ -86,12 +85,6 @@ class Parted:
 
 
 @dataclass(frozen=True, slots=True)
-class Measured:
-    report: QualityReport
-    index: int = 0
-
-
-@dataclass(frozen=True, slots=True)
 class Embedded:
     """A sentence encoder's vectors, one for each text."""
 
@@ -100,4 +93,4 @@ class Embedded:
     index: int = 0
 
 
-Event = Embedded | Progress | Started | Delta | Finished | Refused | Parted | Measured
+Event = Embedded | Progress | Started | Delta | Finished | Refused | Parted

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 import sqlalchemy as sa
 
-from tokenpace.engine.core.errors import InputError, ModelError, StorageError, TokenpaceError
+from tokenpace.engine.core.errors import Incomplete, InputError, ModelError, StorageError, TokenpaceError
 from tokenpace.engine.core.events import Progress
 from tokenpace.engine.history.damage import NO_TIME
 from tokenpace.engine.history.database import Database, to_stored_time
@@ -20,7 +20,7 @@ from tokenpace.engine.history.schema import may_expire, studies, study_items
 StudyState = Literal["waiting", "running", "done", "cancelled", "failed", "interrupted"]
 UNDER_WAY = ("waiting", "running")
 MAX_ROWS = 2**31 - 1  # what an integer column, or a limit, can hold
-_ERRORS = {kind.__name__: kind for kind in (InputError, ModelError, StorageError, TokenpaceError)}
+_ERRORS = {kind.__name__: kind for kind in (InputError, ModelError, StorageError, Incomplete, TokenpaceError)}
 _TEXTS = ("form", "request", "result")
 _NOTES = ("progress", "failure")
 _BRIEF = [undecoded(c) if c.name in _NOTES else c for c in studies.columns if c.name not in _TEXTS]

@@ -121,7 +121,7 @@ class StudyItems:
 
     def unsaved(self) -> list[StudyItem]:
         """Returns the items that are only in memory, which is all of them if the database has never worked."""
-        return self._veil.hide(self._writer.unsaved()) if self._writer else []
+        return self._redactor.redact(self._writer.unsaved()) if self._writer else []
 
     def _rows(self, marks: Sequence[str], differing: bool) -> sa.Select:
         query = sa.select(_ROW).where(self._own).group_by(_ROW).correlate(None)

@@ -30,7 +30,7 @@ OPEN_FIELDS: dict[type[BaseModel], set[str]] = {
     | {"tools", "tool_choice", "forced_tool", "parallel_tool_calls"}
     | {"continue_final_message", "template_arguments", "prompt_ids", "score_prompt", "images", "files"},
     ComparisonRequest: {"requests", "together", "mark_partings", "blind", "turn", "only", "variants", "pause_s"},
-    Batch: {"target", "output", "resume", "batch_size", "samples", "chat", "settings", "brief"}
+    Batch: {"target", "output", "resume", "batch_size", "samples", "chat", "settings", "brief", "prompt_template"}
     | {*_PROMPT_SET, *_PROMPTING},
     QualityRequest: {"target", "reference", "conversation", "max_tokens", *_PROMPT_SET, *_PROMPTING},
     Benchmark: {"targets", "workloads", "repeats", "settings", "pause_s"},

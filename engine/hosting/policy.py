@@ -91,6 +91,7 @@ class VisitorPolicy:
 
     def _batch(self, batch: Batch) -> Batch:
         self._template(batch.template)
+        self._prompt_templates([batch.prompt_template] if batch.prompt_template else [])
         target, settings = self.served.resolve(batch.target), self._settings(batch.settings, DEFAULT_BATCH_TOKENS)
         items = [Item(None, prompt="")] if batch.unconditional else self._items(batch)
         self._prompt_set(items, batch.system, settings, batch.samples_per_prompt)
@@ -127,9 +128,7 @@ class VisitorPolicy:
         if callable(request.check) or request.check_name.strip().lower().startswith("regex"):
             raise InputError("This server runs no check of your own, such as a regular expression. Choose another.")
         self._template(request.template)
-        self._sizes.characters(sum(map(len, request.prompts)))
-        if not all(map(only_names_columns, request.prompts)):
-            raise InputError("On this server a prompt can only name columns, as {{text}}. Leave out the rest.")
+        self._prompt_templates(request.prompts)
         length = BUILT_IN_TOKENS if request.built_in else DEFAULT_BATCH_TOKENS
         settings = request.settings if request.ranks else self._settings(request.settings, length)
         targets = tuple(dict.fromkeys(map(self._target, request.targets)))
@@ -177,6 +176,11 @@ class VisitorPolicy:
             )
         return best
 
+    def _prompt_templates(self, templates: Sequence[str]) -> None:
+        self._sizes.characters(sum(map(len, templates)))
+        if not all(map(only_names_columns, templates)):
+            raise InputError("On this server a prompt can only name columns, as {{text}}. Leave out the rest.")
+
     def _template(self, name: str | None) -> None:
         if name is not None and name not in (templates := self._presets.load().templates):
             raise InputError(f"This server runs only its own templates: {', '.join(templates)}.")
@@ -193,7 +197,8 @@ class VisitorPolicy:
     def _items(self, asked: Batch | QualityRequest) -> list[Item]:
         """Reads one row more than the limit allows, which is enough to refuse a longer file."""
         unpacked, pictures = UNPACKED_TIMES * self.limits.upload_bytes, Pictures(limits=self.limits.for_a_picture)
-        items = read_items(asked.prompts, asked.file, asked.column, unpacked, pictures=pictures)
+        template = asked.prompt_template if isinstance(asked, Batch) else None
+        items = read_items(asked.prompts, asked.file, asked.column, unpacked, template=template, pictures=pictures)
         return list(itertools.islice(items, self.limits.batch_replies + 1))
 
     def _prompt_set(self, items: Sequence[Item], system: str | None, settings: Settings, times: int = 1) -> None:

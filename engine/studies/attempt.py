@@ -1,9 +1,9 @@
-"""A study while this process has it: from a start or a resume until its end has been saved."""
+"""A study that this process is running, from its start or resume until its end has been saved."""
 
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -14,10 +14,10 @@ from pydantic import BaseModel
 from tokenpace.engine.core.errors import Cancelled, StorageError, TokenpaceError, brief
 from tokenpace.engine.core.events import Event, Progress
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.history.studies import StudyStatus, StudyTable
 from tokenpace.engine.history.study_items import ItemWriter
 from tokenpace.engine.studies.encoding import encode_form, encode_request, encode_result
-from tokenpace.engine.studies.estimate import Estimate
 from tokenpace.engine.studies.kind import StudyKind, Work
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,37 @@ SAVE_EVERY_S = 5.0
 SAVING_SHARE = 0.02  # of a study's time, at most, goes into saving a result that keeps growing
 _UNSAVED = "The database cannot be used just now, so this is not saved yet, and a restart would lose it."
 
+_PREPARATION = ("resolve", "download", "convert", "wait", "load")  # their pace says nothing of what follows
+_MIN_WATCHED_S = 2.0
+
+
+class Estimate:
+    """Estimates the time that a study has left from the pace at which its stage's fraction has grown."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._since = clock, (0.0, 0.0)
+        self._stage, self._fraction = "", 0.0
+        self.left_s: float | None = None
+
+    def __str__(self) -> str:
+        return "" if self.left_s is None else f" · about {format_duration(self.left_s)} left"
+
+    def added_to(self, progress: Progress) -> Progress:
+        if (fraction := progress.fraction) is None or progress.stage in _PREPARATION:
+            return progress
+        now = self._clock()
+        if progress.stage != self._stage or fraction < self._fraction:
+            self._since = now, fraction
+        self._stage, self._fraction = progress.stage, fraction
+        seconds, gained = now - self._since[0], fraction - self._since[1]
+        is_known = seconds >= _MIN_WATCHED_S and gained > 0 and fraction < 1
+        self.left_s = seconds * (1 - fraction) / gained if is_known else None
+        return replace(progress, message=f"{progress.message}{self}")
+
 
 class Attempt:
+    """One run of a study. A resume is a new attempt under the same id."""
+
     def __init__(
         self,
         kind: StudyKind[Any, Any],
@@ -43,13 +72,12 @@ class Attempt:
         self._form_text = encode_form(form)
         self.latest: Any = None
         self.version = 0
-        """Of `latest`."""
+        """This counts the changes of `latest`."""
         self.error: BaseException | None = None
         self.runner: str | None = None
-        """Set once the study is accepted. Nothing is saved before."""
+        """The name of this process, which is set once the study is accepted. Nothing is saved before that."""
         self.settled = False
-        """Nothing is left to save."""
-        self.on_cancel: list[Work] = []
+        """Whether the database has the study's last state, so that nothing is left to save."""
         self.outer_job = Job()
         self.outer_job.activity = kind.activity
         self.job = self.outer_job.part(self._note)
@@ -72,11 +100,9 @@ class Attempt:
     def cancel(self, interrupted: bool = False) -> None:
         self._interrupted |= interrupted and not self.job.cancelled.is_set()
         self.job.cancelled.set()
-        for cancel in self.on_cancel:
-            cancel()
 
     def wait(self, seen: StudyStatus, least_s: float, most_s: float) -> None:
-        """For a change. Only the end wakes a watcher within `least_s`, so that watching costs the model little."""
+        """Waits for a change. Within `least_s` only the end wakes a watcher, so watching costs the model little."""
         if not self._ended.wait(least_s):
             with self._changed:
                 self._changed.wait_for(lambda: self.status is not seen, most_s - least_s)
@@ -101,7 +127,7 @@ class Attempt:
             raise self.error
 
     def keep(self) -> None:
-        """Every few seconds: a sign of life, and what has changed."""
+        """Saves a sign of life and what has changed. The supervisor calls this every few seconds."""
         self.save(with_result=self.status.ended or (not self.kind.timed and time.monotonic() >= self._result_due))
 
     def save(self, with_result: bool) -> None:
@@ -126,7 +152,7 @@ class Attempt:
         }
 
     def _write(self, status: StudyStatus, with_result: bool) -> str | None:
-        """Gives what to tell the owner, if it fails."""
+        """Saves the study, and returns a message for its owner if that fails."""
         assert self.runner
         version, began = self.version, time.monotonic()
         try:

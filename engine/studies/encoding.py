@@ -34,7 +34,7 @@ def encode_result(kind: type, result: object) -> str | None:
 
 
 def encode_request(request: BaseModel) -> str | None:
-    """None if it holds what JSON cannot, such as a function. Its paths are made good for any working folder."""
+    """Returns the request with absolute paths, or None if it holds what JSON cannot, such as a function."""
     whole = request.model_copy(update={name: value.absolute() for name, value in request if isinstance(value, Path)})
     try:
         return json.dumps(whole.model_dump(mode="json", exclude_unset=True))

@@ -1,90 +1,71 @@
 """What a kind of study registers, and what its work is given."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from pydantic import BaseModel
 
-from tokenpace.engine.core.policy import BATCH, RunPolicy
-from tokenpace.engine.core.request import Request
-from tokenpace.engine.core.stream import Job, Jobs, Stream
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.grid.cache import Cache
+from tokenpace.engine.grid.gateway import Gateway
 from tokenpace.engine.history.history import History
 from tokenpace.engine.history.study_items import ItemWriter, StudyItems
-from tokenpace.engine.history.votes import Votes
-from tokenpace.engine.presets import PresetStore
-from tokenpace.engine.serving.manager import ModelManager
-from tokenpace.engine.serving.router import Router
 
 Asked = TypeVar("Asked", bound=BaseModel)
 Result = TypeVar("Result")
 Publish = Callable[[Result], None]
-Work = Callable[[], None]
-
-
-def owned_by(owner: str | None, request: Request) -> Request:
-    """A visitor's prompts are reused for that visitor alone: a quick first token would tell others what was asked."""
-    if owner is None:
-        return request
-    return request.model_copy(
-        update={"owner": owner, "reuse_key": f"{owner}:{key}" if (key := request.reuse_key) else None}
-    )
+Work = Callable[[], object]
 
 
 @dataclass(frozen=True)
-class StudyTools:
-    """The parts of the engine that studies use."""
+class StudyContext(Generic[Result]):
+    """What a study's work is given."""
 
-    home: Path
-    router: Router
-    models: ModelManager
-    presets: PresetStore
+    gateway: Gateway
     history: History
-    votes: Votes
-    jobs: Jobs
-
-
-@dataclass(frozen=True)
-class StudyContext(StudyTools, Generic[Result]):
     job: Job
-    owner: str | None
     folder: Path
-    """For the study's own files, and deleted with it. Whoever needs it makes it."""
+    """The folder for the study's own files, which is deleted with it. Whoever needs it makes it."""
     publish: Publish[Result]
     """Shows the result so far to everyone who watches."""
     earlier: Result | None
     """The result that a resumed study had."""
     items: ItemWriter
     stored_items: StudyItems
-    on_cancel: list[Callable[[], None]] = field(default_factory=list)
-    """For work that does not look at `job.cancelled`."""
 
-    def stream_batch(self, requests: Sequence[Request], *, policy: RunPolicy = BATCH) -> Stream:
-        """Requests for one target, decoded together, whose runs belong to the study's owner."""
-        own = [owned_by(self.owner, request) for request in requests]
+    @property
+    def owner(self) -> str | None:
+        return self.gateway.owner
 
-        def generate(job: Job) -> None:
-            job.activity = self.job.activity
-            self.router.generate(job, own, policy)
+    @property
+    def home(self) -> Path:
+        return self.gateway.home
 
-        return self.jobs.start(generate)
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.home, self.items, resumed=self.earlier is not None)
 
 
 @dataclass(frozen=True)
 class StudyKind(Generic[Asked, Result]):
+    """One kind of study: the types of its request and result, and the function that prepares its work."""
+
     name: str
     request: type[Asked]
     result: type[Result]
-    """Anything that pydantic can write as JSON and read back."""
+    """The result can be anything that pydantic can write as JSON and read back."""
     activity: str
-    """What others are told that they wait for: "a benchmark"."""
+    """What others are told that they wait for, such as "a benchmark"."""
     title: Callable[[Asked], str]
-    """A visitor sees it as it is, so name targets with `short_name`."""
+    """A visitor sees the title as it is, so it must name targets with `short_name`."""
     outcome: Callable[[Result], str]
     prepare: Callable[[Asked, StudyContext[Result]], Work]
-    """Refuses a bad request, on the caller's thread. The work raises Cancelled if it was cut short."""
+    """Refuses a bad request on the caller's thread, and returns the work, which raises Cancelled if it is cut short."""
     timed: bool = False
-    """Two such never run at once. It publishes between its timed steps, and its result is saved only then."""
+    """Two timed studies never run at once, and one is saved only when it publishes, between its timed steps."""
     shown: Callable[[Result], Result] = lambda result: result
-    """Leaves out what not even the owner may see yet."""
+    """Returns the result without what not even its owner may see yet."""
+    recover: Callable[[Asked, Result, ItemWriter, StudyItems], Result] | None = None
+    """Corrects the saved result of a study whose process was killed."""

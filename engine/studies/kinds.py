@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from tokenpace.engine.studies.advice.study import ADVICE
-from tokenpace.engine.studies.batch.study import BATCH
-from tokenpace.engine.studies.bench.study import BENCH
-from tokenpace.engine.studies.compare.study import COMPARE
-from tokenpace.engine.studies.evaluate.study import EVALUATE
+from tokenpace.engine.studies.advice.study import ADVICE_STUDY
+from tokenpace.engine.studies.batch.study import BATCH_STUDY
+from tokenpace.engine.studies.bench.study import BENCH_STUDY
+from tokenpace.engine.studies.compare.study import COMPARE_STUDY
+from tokenpace.engine.studies.evaluate.study import EVALUATE_STUDY
 from tokenpace.engine.studies.kind import StudyKind
-from tokenpace.engine.studies.quality.study import QUALITY
+from tokenpace.engine.studies.quality.study import QUALITY_STUDY
 
 KINDS: list[StudyKind[Any, Any]] = [
-    COMPARE,
-    BATCH,
-    BENCH,
-    QUALITY,
-    ADVICE,
-    EVALUATE,
+    COMPARE_STUDY,
+    BATCH_STUDY,
+    BENCH_STUDY,
+    QUALITY_STUDY,
+    ADVICE_STUDY,
+    EVALUATE_STUDY,
 ]

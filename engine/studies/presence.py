@@ -27,7 +27,7 @@ class Presence:
         self._held: FileLock | None = None
 
     def announce(self) -> str:
-        """This runner's name."""
+        """Takes this process's lock if it has none yet, and returns the name under which it runs studies."""
         if self._name is None:
             self._name = f"{self._here}-{uuid.uuid4().hex}"
             try:

@@ -11,13 +11,13 @@ from tokenpace.engine.studies.kind import StudyKind
 
 
 class Scope:
-    """This one is the operator's, who may ask for anything. A public server has another for each visitor."""
+    """The operator's scope, which allows anything. A public server has a subclass of it for each visitor."""
 
     def __init__(self, owner: str | None = None, redactor: Redactor | None = None) -> None:
         self.owner, self.redactor = owner, redactor or Redactor()
 
     def allowed(self, request: BaseModel, again: bool = False) -> BaseModel:
-        """The request that will really run. With `again`, it is one that this gave earlier."""
+        """Returns the request that will really run. `again` marks a stored request that is being resumed."""
         return request
 
     def admitted(self, kind: StudyKind[Any, Any], start: Callable[[], Attempt]) -> Attempt:

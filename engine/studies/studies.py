@@ -18,13 +18,15 @@ from pydantic import BaseModel
 
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.stream import Stream
+from tokenpace.engine.grid.gateway import Gateway
 from tokenpace.engine.history.database import Database
+from tokenpace.engine.history.history import History
 from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.studies import MAX_ROWS, StudyRow, StudyStatus, StudyTable, visitors_studies_beyond
 from tokenpace.engine.history.study_items import ItemWriter, StudyItems
 from tokenpace.engine.studies.attempt import Attempt
-from tokenpace.engine.studies.encoding import encode_result
-from tokenpace.engine.studies.kind import StudyContext, StudyKind, StudyTools, Work
+from tokenpace.engine.studies.encoding import decode, encode_result
+from tokenpace.engine.studies.kind import StudyContext, StudyKind, Work
 from tokenpace.engine.studies.scope import Scope
 from tokenpace.engine.studies.study import StoredStudy, Study
 from tokenpace.engine.studies.supervisor import Supervisor
@@ -43,12 +45,14 @@ class Studies:
     def __init__(
         self,
         kinds: Sequence[StudyKind[Any, Any]],
-        tools: StudyTools,
+        gateway: Gateway,
+        history: History,
         database: Database,
         supervisor: Supervisor,
         scope: Scope,
     ) -> None:
-        self._kinds, self._tools, self._database, self._supervisor = kinds, tools, database, supervisor
+        self._kinds, self._history, self._database, self._supervisor = kinds, history, database, supervisor
+        self._gateway = replace(gateway, owner=scope.owner)
         self._scope, self._owner, self._redactor = scope, scope.owner, scope.redactor
         self._table = StudyTable(database, scope.owner)
 
@@ -57,7 +61,7 @@ class Studies:
         return [kind.name for kind in self._kinds]
 
     def within(self, scope: Scope) -> "Studies":
-        return Studies(self._kinds, self._tools, self._database, self._supervisor, scope)
+        return Studies(self._kinds, self._gateway, self._history, self._database, self._supervisor, scope)
 
     def start(self, request: BaseModel, *, form: Form | None = None, keep_files: bool = False) -> Study[Any]:
         """With `keep_files`, the request's input is copied into the study's folder, and its output goes there."""
@@ -80,7 +84,7 @@ class Studies:
     def list(
         self, kinds: Sequence[str] = (), *, limit: int = 50, offset: int = 0, outcome: str | None = None
     ) -> builtins.list[StudyStatus]:
-        """Newest first."""
+        """Returns the studies' statuses, newest first."""
         if limit < 0 or offset < 0:
             raise InputError("The limit and the offset are numbers of studies, from 0 up.")
         kinds = [kinds] if isinstance(kinds, str) else kinds
@@ -145,7 +149,7 @@ class Studies:
         shutil.rmtree(self._folder(study_id), ignore_errors=True)
 
     def kept_file(self, study_id: str, name: str) -> Path | None:
-        """Where `keep_files` put the request's `file` or `output`, if it is there. Not a path to show."""
+        """Returns where `keep_files` put the request's `file` or `output`. Never show this path to a visitor."""
         return next((self._folder(self.status(study_id).id) / name).glob("*"), None)
 
     def trim_visitors(self, kept: int) -> int:
@@ -185,15 +189,14 @@ class Studies:
         attempt = Attempt(kind, request, form, status, self._owner, self._table, items, streamed)
         attempt.latest = earlier and earlier.latest
         context = StudyContext(
-            **vars(self._tools),
+            gateway=self._gateway,
+            history=self._history,
             job=attempt.job,
-            owner=self._owner,
             folder=self._folder(status.id),
             publish=attempt.publish,
             earlier=attempt.latest,
             items=items,
             stored_items=StudyItems(self._database, status.id, Redactor(), items),
-            on_cancel=attempt.on_cancel,
         )
         return attempt, kind.prepare(request, context)
 
@@ -227,15 +230,33 @@ class Studies:
         return self._checked(row, whole)
 
     def _checked(self, row: StudyRow, whole: bool = False) -> StudyRow:
-        """A study whose runner has died is interrupted."""
+        """Returns the row, after marking its study as interrupted if its process has died."""
         if row.status.ended or self._supervisor.presence.is_alive(row.runner, row.heard_at):
             return row
         try:
             self._table.interrupt(row)
+            self._recover(row.status)
             return self._table.find(row.status.id, whole) or row
         except StorageError:
             log.info("Study %s cannot be marked as interrupted", row.status.id, exc_info=True)
             return replace(row, status=replace(row.status, state="interrupted"))
+
+    def _recover(self, status: StudyStatus) -> None:
+        kind = next((kind for kind in self._kinds if kind.name == status.kind), None)
+        if not (kind and kind.recover and (row := self._table.find(status.id, whole=True)) and row.status.ended):
+            return
+        request, result = decode(kind.request, row.texts["request"]), decode(kind.result, row.texts["result"])
+        items = ItemWriter(self._database, status.id, self._owner)
+        try:
+            stored = StudyItems(self._database, status.id, Redactor(), items)
+            result = request and result and kind.recover(request, result, items, stored)
+        except (InputError, OSError):
+            log.info("The files of study %s cannot be read", status.id, exc_info=True)
+            return
+        if result:
+            items.flush()
+            recovered = replace(row.status, outcome=kind.outcome(result))
+            self._table.replace(row.status, recovered, row.runner, {"result": encode_result(kind.result, result)})
 
     def _shown(self, source: Attempt | StoredStudy) -> Study[Any]:
         writer = source.items if isinstance(source, Attempt) else None
@@ -251,11 +272,11 @@ class Studies:
         return kind
 
     def _folder(self, study_id: str) -> Path:
-        return self._tools.home / "studies" / study_id
+        return self._gateway.home / "studies" / study_id
 
 
 def _kept_in(folder: Path, request: BaseModel) -> BaseModel:
-    """An upload is temporary, and a study may be resumed long after."""
+    """Copies a request's files into the study's folder, since an upload is temporary and a resume may come late."""
     moved = {}
     for name, path in request:
         if isinstance(path, Path):

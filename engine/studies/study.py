@@ -1,11 +1,11 @@
-"""A study, for whoever watches it."""
+"""The handle through which callers follow, cancel and read a study."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
-from tokenpace.engine.core.errors import Cancelled, StorageError, TokenpaceError
+from tokenpace.engine.core.errors import Cancelled, Incomplete, StorageError, TokenpaceError
 from tokenpace.engine.core.events import Progress
 from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.studies import StudyRow, StudyStatus
@@ -66,7 +66,7 @@ class Study(Generic[Result]):
 
     @property
     def request(self) -> Any:
-        """None if it could not be stored, as when it held a function."""
+        """The request, or None if it could not be stored, as when it held a function."""
         return self._redactor.redact(self._source.request)
 
     @property
@@ -93,18 +93,18 @@ class Study(Generic[Result]):
                 self._source.cancel()
 
     def watch(self, interval_s: float = 0.1) -> Iterator[StudyStatus]:
-        """The status at once, then at most once an interval and at least once a second, and last at the end."""
+        """Yields the status at once, then at most once an interval and at least once a second, until the end."""
         return map(self._redactor.redact, self._statuses(interval_s))
 
     def progress(self) -> Iterator[Progress]:
-        """The newest progress, each time that there is some, until the study ends."""
+        """Yields each new report of progress until the study ends."""
         shown = None
         for status in self._statuses(0):
             if status.progress and status.progress != shown and not status.ended:
                 yield self._redactor.redact(shown := status.progress)
 
     def result(self) -> Result:
-        """Waits for the end. A study that was cut short gives what it has, if it has anything."""
+        """Waits for the end, and returns the result. If the study was cut short or is incomplete, that is partial."""
         try:
             for _ in self._statuses(LOOK_EVERY_S):
                 pass
@@ -113,7 +113,7 @@ class Study(Generic[Result]):
             raise
         latest, error = self.latest, self._source.error
         with self._redactor.redacting_errors():
-            if latest is None or not isinstance(error, Cancelled | None):
+            if latest is None or not isinstance(error, Cancelled | Incomplete | None):
                 raise error or Cancelled
         return latest
 

@@ -1,4 +1,4 @@
-"""The studies that this process runs: a thread for each, and one that keeps saving them all."""
+"""Runs this process's studies, each on a thread of its own, and keeps saving them on one more."""
 
 import contextlib
 import contextvars
@@ -20,7 +20,7 @@ class Supervisor:
     def __init__(self, home: Path) -> None:
         self.presence = Presence(home)
         self.changing = threading.RLock()
-        """Held to start, resume, amend or delete a study."""
+        """This lock is held to start, resume, amend or delete a study."""
         self._measuring = threading.Lock()
         self._measurement: Attempt | None = None
         self._attempts: dict[Attempt, threading.Thread] = {}
@@ -28,7 +28,7 @@ class Supervisor:
         self._closed = threading.Event()
 
     def attempts(self, owner: str | None) -> dict[str, Attempt]:
-        """Those of which the database does not have the last word, by id."""
+        """Returns the owner's studies whose latest state is not saved yet, by id."""
         return {each.status.id: each for each in list(self._attempts) if each.owner == owner and not each.settled}
 
     def start(self, attempt: Attempt, work: Work, claim: Callable[[str], None]) -> Attempt:
@@ -70,12 +70,12 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _measuring_turn(self, attempt: Attempt) -> Iterator[None]:
-        """Two measurements at once would disturb each other's figures."""
+        """Waits until no other timed study runs, since two at once would disturb each other's figures."""
         said = None
         while not self._measuring.acquire(timeout=POLL_S):
             attempt.job.check_cancelled()
             ahead = self._measurement
-            if ahead and said != (message := f"Waiting for {ahead.kind.activity} to end{ahead.estimate.words}"):
+            if ahead and said != (message := f"Waiting for {ahead.kind.activity} to end{ahead.estimate}"):
                 attempt.job.report("wait", said := message)
         self._measurement = attempt
         try:

@@ -117,7 +117,7 @@ def advise(
         for line in [*steps, *(f"Unavailable: {reason}" for reason in advice.unavailable), wording.plan(advice)]:
             print_text(f"{line}\n") if plan and not as_json else say(line)
         if not plan:
-            advice = follow_task(engine.start_advice(request))
+            advice = follow_task(engine.studies.start(request))
         if as_json:
             print_json(advice)
         elif not plan:

@@ -17,7 +17,7 @@ from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording import remote as remote_wording
 
 if TYPE_CHECKING:
-    from tokenpace.engine.studies.batch.result import BatchResult
+    from tokenpace.engine.studies.batch.results import BatchResult
     from tokenpace.engine.studies.study import Study
 
 log = logging.getLogger(__name__)

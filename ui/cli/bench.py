@@ -17,7 +17,6 @@ from tokenpace.ui.cli.output import follow_task, print_json, print_table, print_
 
 if TYPE_CHECKING:
     from tokenpace.engine.engine import Engine
-    from tokenpace.engine.studies.bench.baseline import Baseline
     from tokenpace.engine.studies.bench.results import BenchReport
 
 log = logging.getLogger(__name__)
@@ -62,7 +61,6 @@ def bench(
     from tokenpace.engine.studies.bench.workloads import names_a_workload
     from tokenpace.ui.report.bench_export import check_destination
 
-    earlier = _read_baseline(baseline, tolerance, repeats)
     with options.open() as engine:
         presets, names = engine.presets.load(), workload or []
         named_files = [w for w in names if not names_a_workload(w, presets) and os.path.isfile(w)]  # noqa: PTH113
@@ -84,9 +82,11 @@ def bench(
             concurrency=parse_counts(",".join(concurrency or ()), "--concurrency") or [1],
             settings=sampling.settings(engine),
             pause_s=pause,
+            baseline=baseline,
+            **({} if tolerance is None else {"tolerance": tolerance}),
             **prompting.fields(),
         )
-        report = follow_task(engine.start_bench(spec))
+        report = follow_task(engine.studies.start(spec))
         palette = _pages_palette(engine)
     _print(report, as_json)
     for path in output or ():
@@ -95,10 +95,9 @@ def bench(
             say(f"Wrote {path}")
     if not report.complete:
         say("Stopped. The runs that had finished are in the history.")
-    if not report.complete or any(result.error for result in report.results):
-        raise typer.Exit(1)
-    if earlier and _has_regressed(report, earlier):
-        raise typer.Exit(3)
+    for change in report.changes:
+        say(str(change))
+    raise typer.Exit(report.exit_status)
 
 
 def _pages_palette(engine: "Engine") -> Palette | None:
@@ -107,28 +106,6 @@ def _pages_palette(engine: "Engine") -> Palette | None:
     except StorageError:  # each run has warned of it already
         log.info("The history cannot give the targets' colours", exc_info=True)
         return None
-
-
-def _read_baseline(path: Path | None, tolerance: float | None, repeats: int) -> "Baseline | None":
-    from tokenpace.engine.core.statistics import MIN_REPEATS
-    from tokenpace.engine.studies.bench.baseline import DEFAULT_TOLERANCE, Baseline
-
-    if path is None:
-        if tolerance is not None:
-            raise InputError("--tolerance applies to a --baseline. Name one, or leave it out.")
-        return None
-    if repeats < MIN_REPEATS:
-        raise InputError(f"Comparing with a baseline takes --repeats {MIN_REPEATS} or more.")
-    return Baseline(path, DEFAULT_TOLERANCE if tolerance is None else tolerance)
-
-
-def _has_regressed(report: "BenchReport", baseline: "Baseline") -> bool:
-    changes = baseline.changes(report)
-    for result in baseline.missing(report):
-        say(f"Warning: the baseline does not have {result.label} on {result.case}.")
-    for change in sorted(changes, key=lambda change: change.regressed):
-        say(str(change))
-    return any(change.regressed for change in changes)
 
 
 def _print(report: "BenchReport", as_json: bool) -> None:

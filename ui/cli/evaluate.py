@@ -103,7 +103,7 @@ def evaluate(
             say(f"Warning: {warning}")
         report = follow_task(study)
         if as_json or output:
-            report = report.with_cases(study.items.each())
+            report = report.with_cases(study.items)
         if output:
             _save(output, to_html(report, Palette(engine.history.targets())))
     _show(report, as_json, said)

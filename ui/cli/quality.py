@@ -7,7 +7,7 @@ from typer import Option
 
 from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, RawOption, TargetOption, with_groups
-from tokenpace.ui.cli.output import follow, print_json, print_table, print_text, say
+from tokenpace.ui.cli.output import follow_task, print_json, print_table, print_text, say
 
 
 @with_groups
@@ -27,7 +27,6 @@ def quality(
     as_json: AsJson = False,
 ) -> None:
     """Measure what a target loses against a reference, on the same tokens."""
-    from tokenpace.engine.core.events import Measured
     from tokenpace.engine.studies.quality.spec import QualityRequest
     from tokenpace.ui.report import quality as wording
 
@@ -41,7 +40,7 @@ def quality(
         **prompting.fields(),
     )
     with options.open() as engine:
-        (report,) = (event.report for event in follow(engine.stream_quality(request)) if isinstance(event, Measured))
+        report = follow_task(engine.studies.start(request))
     if as_json:
         print_json(report)
     else:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import UNKNOWN, count, format_duration, format_rate, format_seconds, format_size
-from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, Advice, AdviceCandidate, AdviceRequest
-from tokenpace.engine.studies.footprint import MEMORY_MEANING
-from tokenpace.engine.studies.quality.drift import drift_words, format_kl
+from tokenpace.engine.measures.kl import drift_words, format_kl
+from tokenpace.engine.measures.memory import MEMORY_MEANING
+from tokenpace.engine.studies.advice.results import Advice, AdviceCandidate
+from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, AdviceRequest
 from tokenpace.ui.report.evaluate_tables import notes
 
 PLAN_COLUMNS = ("Option", "To do")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tokenpace.engine.core.statistics import Interval, Summary
-from tokenpace.engine.studies.bench.findings import BenchFindings, BenchResult
+from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
 
 MAX_CHARTS = 5
 _EXACT = re.compile(r"\d+x(\d+)")
@@ -39,7 +39,7 @@ class Chart:
         return list(dict.fromkeys(p.x for line in self.lines for p in line.points if isinstance(p.x, str)))
 
 
-def charts(report: BenchFindings) -> list[Chart]:
+def charts(report: BenchReport) -> list[Chart]:
     """Points are means, since that is what the intervals belong to."""
     done = [result for result in report.results if result.repeats]
     lone = [result for result in done if result.concurrency == 1]

@@ -4,7 +4,7 @@ import math
 from html import escape
 
 from tokenpace.engine.core.appearance import Palette
-from tokenpace.engine.studies.bench.findings import BenchFindings
+from tokenpace.engine.studies.bench.results import BenchReport
 from tokenpace.ui.report.bench_charts import Chart, ChartPoint, charts
 from tokenpace.ui.report.bench_tables import Section, sections, setup
 
@@ -27,7 +27,7 @@ svg { font-size: 12px; fill: currentcolor; text-anchor: middle; } pre { white-sp
 """
 
 
-def to_html(report: BenchFindings, palette: Palette | None = None) -> str:
+def to_html(report: BenchReport, palette: Palette | None = None) -> str:
     """With the page's palette, each target has the name and the colour that it has there."""
     palette = palette or Palette(result.target for result in report.results)
     overview, *others = map(_section, sections(report, palette))

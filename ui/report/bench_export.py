@@ -15,7 +15,7 @@ from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import write_atomically
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.studies.batch.spreadsheet import csv_cell
-from tokenpace.engine.studies.bench.findings import BenchFindings
+from tokenpace.engine.studies.bench.results import BenchReport
 from tokenpace.ui.report.bench_document import to_html
 from tokenpace.ui.report.bench_tables import sections, setup
 
@@ -33,9 +33,9 @@ def check_destination(path: Path) -> None:
         raise InputError(f"Cannot write {path}. Name a file in a folder that exists and can be written to.")
 
 
-def export(report: BenchFindings, path: Path, palette: Palette | None = None) -> None:
+def export(report: BenchReport, path: Path, palette: Palette | None = None) -> None:
     check_destination(path)
-    writers: dict[str, Callable[[BenchFindings], str]] = {
+    writers: dict[str, Callable[[BenchReport], str]] = {
         ".csv": _to_csv,
         ".jsonl": _to_jsonl,
         ".md": _to_markdown,
@@ -47,7 +47,7 @@ def export(report: BenchFindings, path: Path, palette: Palette | None = None) ->
         raise StorageError(f"Cannot write {path}: {error.strerror}. The runs are in the history.") from error
 
 
-def _records(report: BenchFindings) -> Iterator[dict[str, Any]]:
+def _records(report: BenchReport) -> Iterator[dict[str, Any]]:
     """In the order in which they ran."""
     found: dict[str, tuple[Run, tuple[object, ...]]] = {}
     for result in report.results:
@@ -62,11 +62,11 @@ def _records(report: BenchFindings) -> Iterator[dict[str, Any]]:
         yield dict(zip(_OWN_FIELDS, own, strict=True)) | run.model_dump(mode="json")
 
 
-def _to_jsonl(report: BenchFindings) -> str:
+def _to_jsonl(report: BenchReport) -> str:
     return "".join(json.dumps(record) + "\n" for record in _records(report))
 
 
-def _to_csv(report: BenchFindings) -> str:
+def _to_csv(report: BenchReport) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
     of_a_run = (name for name, field in Run.model_fields.items() if not field.exclude and name != "images")
@@ -79,7 +79,7 @@ def markdown_text(text: str) -> str:
     return _NUMBERED.sub(r"\1\\\2", _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split())))
 
 
-def _to_markdown(report: BenchFindings) -> str:
+def _to_markdown(report: BenchReport) -> str:
     blocks = ["# Tokenpace benchmark", *map(markdown_text, setup(report))]
     for section in sections(report):
         rows = [section.columns, ["---"] * len(section.columns), *(map(markdown_text, row) for row in section.rows)]

@@ -6,16 +6,11 @@ from dataclasses import dataclass, field
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.statistics import MIN_REPEATS, Summary
 from tokenpace.engine.core.units import UNKNOWN, format_rate, format_seconds, format_size
-from tokenpace.engine.studies.bench.findings import FIGURES, BenchFindings, BenchResult, SpeedVerdict
-from tokenpace.engine.studies.footprint import MEMORY_MEANING
+from tokenpace.engine.measures.latency import FIGURES
+from tokenpace.engine.measures.memory import MEMORY_MEANING
+from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
 
 COMPARISONS, WARNINGS = "Which is faster", "Warnings"
-_CLAIMS = {
-    "decode_tps": "decodes",
-    "throughput_tps": "serves",
-    "ttft_s": "reaches the first token",
-    "latency_s": "answers",
-}
 
 
 @dataclass(frozen=True)
@@ -27,12 +22,12 @@ class Section:
     lines: list[str] = field(default_factory=list)
 
 
-def sections(report: BenchFindings, palette: Palette | None = None) -> list[Section]:
+def sections(report: BenchReport, palette: Palette | None = None) -> list[Section]:
     """With a palette, targets go by their short names."""
     short = {r.label: r.named(palette) for r in report.results} if palette else _short_labels(report)
     every = [
         overview(report, palette),
-        Section(COMPARISONS, lines=[_sentence(verdict, short) for verdict in report.verdicts()]),
+        Section(COMPARISONS, lines=list(map(str, report.comparisons(palette)))),
         Section(WARNINGS, lines=_warnings(report, short)),
         _cold_starts(report, palette),
         Section(
@@ -44,20 +39,11 @@ def sections(report: BenchFindings, palette: Palette | None = None) -> list[Sect
     return [section for section in every if section.rows or section.lines]
 
 
-def headline(report: BenchFindings, palette: Palette) -> list[str]:
-    """The main finding first: a clear difference if there is one. Then the rest on the same workload."""
-    verdicts, short = report.verdicts(), {result.label: result.named(palette) for result in report.results}
-    if verdicts:
-        lead = next((verdict for verdict in verdicts if verdict.faster), verdicts[0])
-        others = [verdict for verdict in verdicts if verdict is not lead and verdict.case == lead.case]
-        return [f"On {_sentence(verdict, short)}" for verdict in (lead, *others[:3])]
-    if timed := next((result for result in report.results if result.repeats), None):
-        speed, first = format_rate(timed.decode_tps.median), format_seconds(timed.ttft_s.median)
-        return [f"On {timed.case}: {short[timed.label]} decodes {speed}, with the first token after {first}."]
-    return ["Nothing has been timed yet."]
+def headline(report: BenchReport, palette: Palette) -> list[str]:
+    return [report.conclusion.headline, *report.conclusion.evidence]
 
 
-def setup(report: BenchFindings) -> list[str]:
+def setup(report: BenchReport) -> list[str]:
     """Where and with what it ran."""
     run = next((result.cold_run for result in report.results if result.cold_run), None)
     if run is None:
@@ -70,7 +56,7 @@ def setup(report: BenchFindings) -> list[str]:
     ]
 
 
-def overview(report: BenchFindings, palette: Palette | None = None) -> Section:
+def overview(report: BenchReport, palette: Palette | None = None) -> Section:
     loaded = any(result.concurrency > 1 for result in report.results)
     shown = ("ttft_s", "decode_tps", *(("throughput_tps", "latency_s") if loaded else ()))
     rows = [
@@ -98,7 +84,7 @@ def overview(report: BenchFindings, palette: Palette | None = None) -> Section:
     return Section("Results" if report.complete else "Results so far", (*columns, "Repeats", "Flags"), rows, [note])
 
 
-def _cold_starts(report: BenchFindings, palette: Palette | None) -> Section:
+def _cold_starts(report: BenchReport, palette: Palette | None) -> Section:
     # A visitor's benchmark unloads nothing, so its first run may have been warm.
     cold = {r.named(palette): run for r in report.results if (run := r.cold_run) and (run.cold or run.owner is None)}
     rows = [
@@ -132,13 +118,13 @@ def _details(result: BenchResult, palette: Palette | None) -> list[list[str]]:
     ]
 
 
-def _short_labels(report: BenchFindings) -> dict[str, str]:
+def _short_labels(report: BenchReport) -> dict[str, str]:
     """For sentences: without the model, if there is only one."""
     models = {result.target.rpartition("@")[0] for result in report.results}
     return {r.label: r.label.rpartition("@")[2] if len(models) == 1 else r.label for r in report.results}
 
 
-def _warnings(report: BenchFindings, short: dict[str, str]) -> list[str]:
+def _warnings(report: BenchReport, short: dict[str, str]) -> list[str]:
     whose: dict[str, list[str]] = {}
     for result in report.results:
         for message in filter(None, [result.error, *result.warnings]):
@@ -147,19 +133,6 @@ def _warnings(report: BenchFindings, short: dict[str, str]) -> list[str]:
         message if len(names) == len(report.results) else f"{'; '.join(names)}: {message}"
         for message, names in whose.items()
     ]
-
-
-def _sentence(verdict: SpeedVerdict, short: dict[str, str]) -> str:
-    best, other, figure = short[verdict.best], short[verdict.other], FIGURES[verdict.figure].lower()
-    if verdict.interval is None:
-        return f"{verdict.case}: too few repeats to compare {best} and {other} in {figure}."
-    interval = " to ".join(f"{end:.2f}" if end < 1000 else "over 1000" for end in verdict.interval)
-    if not verdict.faster:
-        return f"{verdict.case}: no clear difference in {figure} between {best} and {other} (a ratio of {interval})."
-    doubts = "" if verdict.alternated else " They could not take turns, so the machine's drift is part of this."
-    doubts += " The machine was busy, so try it again." if verdict.busy else ""
-    claim = f"{_CLAIMS[verdict.figure]} {verdict.times:.2f} times as fast as"
-    return f"{verdict.case}: {best} {claim} {other} ({interval}).{doubts}"
 
 
 def _format(figure: str) -> Callable[[float | None], str]:

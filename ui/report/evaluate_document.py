@@ -8,7 +8,6 @@ from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import count, format_seconds, format_size
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.studies.evaluate.results import EvalCase, EvalReport
-from tokenpace.engine.studies.evaluate.verdict import row_names
 from tokenpace.ui.report.bench_tables import Section
 from tokenpace.ui.report.evaluate_plot import plot
 from tokenpace.ui.report.evaluate_tables import notes, sections
@@ -62,7 +61,7 @@ def to_html(report: EvalReport, palette: Palette | None = None) -> str:
         plot(report, palette),
         *map(_section, sections(report, palette)),
         *(["<h2>To keep in mind</h2>", *(f"<p>{escape(line)}</p>" for line in warnings)] if warnings else []),
-        _grid(report, row_names(report, palette)),
+        _grid(report, report.row_names(palette)),
         *_setup(report),
     ]
     return (_HEAD + "\n".join(parts) + "\n</html>\n").encode(errors="replace").decode()

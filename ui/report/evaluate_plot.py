@@ -6,7 +6,6 @@ from html import escape
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import format_seconds, format_size
 from tokenpace.engine.studies.evaluate.results import EvalReport
-from tokenpace.engine.studies.evaluate.verdict import row_names
 from tokenpace.ui.report.bench_document import ticks
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 500, 24, 264
@@ -17,7 +16,7 @@ _GUIDE = 'stroke="currentcolor" stroke-dasharray="4 4" opacity=".6"'
 def plot(report: EvalReport, palette: Palette | None = None) -> str:
     """A <figure> with its legend; empty if nothing was both checked and timed."""
     palette = palette or Palette(row.target for row in report.rows)
-    named = zip(report.rows, row_names(report, palette), strict=True)
+    named = zip(report.rows, report.row_names(palette), strict=True)
     points = [(row, name, row.p95_s, row.ci95) for row, name in named if row.ci95 and row.p95_s is not None]
     if not points:
         return ""

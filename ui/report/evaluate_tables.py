@@ -1,17 +1,18 @@
 """A report as tables and sentences, which the command, the page and the HTML file all show."""
 
+from tokenpace.engine.analysis.significance import PairedTest
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import UNKNOWN, count, format_seconds, format_size
-from tokenpace.engine.studies.evaluate.results import OTHER, EvalReport, EvalRow, PairedTest
-from tokenpace.engine.studies.evaluate.verdict import row_names
-from tokenpace.engine.studies.footprint import MEMORY_MEANING
+from tokenpace.engine.measures.checks.summary import OTHER
+from tokenpace.engine.measures.memory import MEMORY_MEANING
+from tokenpace.engine.studies.evaluate.results import EvalReport, EvalRow
 from tokenpace.ui.report.bench_tables import Section
 
 
 def sections(report: EvalReport, palette: Palette | None = None) -> list[Section]:
     """The overview, then those of the others that have anything to say."""
     palette = palette or Palette(row.target for row in report.rows)
-    names = row_names(report, palette)
+    names = report.row_names(palette)
     found = [
         _overview(report, names),
         _capacity(report, names),
@@ -26,7 +27,7 @@ def sections(report: EvalReport, palette: Palette | None = None) -> list[Section
 def notes(report: EvalReport, palette: Palette | None = None) -> list[str]:
     """The warnings, each once, with the rows that it is about."""
     about: dict[str, list[str]] = {}
-    for row, name in zip(report.rows, row_names(report, palette), strict=True):
+    for row, name in zip(report.rows, report.row_names(palette), strict=True):
         for warning in filter(None, [row.error, *row.warnings]):
             about.setdefault(warning, []).append(name)
     own = (text if len(names) == len(report.rows) else f"{'; '.join(names)}: {text}" for text, names in about.items())

@@ -1,9 +1,9 @@
 """The phrases of a quality measurement, which the page and the command share."""
 
-from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.units import count, format_size
-from tokenpace.engine.studies.footprint import MEMORY_MEANING
-from tokenpace.engine.studies.quality.drift import SCALE, SOURCE, drift_words
+from tokenpace.engine.measures.kl import SCALE, SOURCE, drift_words
+from tokenpace.engine.measures.memory import MEMORY_MEANING
+from tokenpace.engine.studies.quality.results import QualityReport
 from tokenpace.ui.wording.common import percent, visible
 
 QUALITY_COLUMNS = ("Figure", "Value", "95% interval", "Meaning")

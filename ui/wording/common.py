@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tokenpace.engine.history.history import RunFigures
     from tokenpace.engine.models.inventory import StoredModel
     from tokenpace.engine.serving.manager import ModelCheck
-    from tokenpace.engine.studies.batch.result import BatchResult
+    from tokenpace.engine.studies.batch.results import BatchResult
 
 ENDINGS = {"eos": "ended", "stop": "stop matched", "length": "length limit", "cancelled": "stopped", "error": "error"}
 MARK_WORDS = {

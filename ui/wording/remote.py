@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tokenpace.engine.core.units import format_rate, format_seconds
 
 if TYPE_CHECKING:
-    from tokenpace.engine.studies.batch.window import ConcurrencyPoint
+    from tokenpace.engine.studies.batch.results import ConcurrencyPoint
 
 CONCURRENCY_COLUMNS = ("Concurrency", "Requests", "Failed", "Throughput", "Latency", "First token")
 CONCURRENCY_KEY = "Latency and first token are medians. They include the network and any waiting."

@@ -10,54 +10,56 @@ from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.precision import FP16
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.measures.bandwidth import usable_cores
+from tokenpace.engine.measures.kl import ROUND_BYTES
+from tokenpace.engine.measures.memory import STANDARD_TOKENS
 from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.presets import built_in_texts
-from tokenpace.engine.studies.advice.options import Prospect, characters, timed_prompts
+from tokenpace.engine.studies.advice.candidates import Candidate
 from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, AdviceRequest
-from tokenpace.engine.studies.bench.bandwidth import usable_cores
-from tokenpace.engine.studies.footprint import STANDARD_TOKENS
-from tokenpace.engine.studies.quality.measurement import ROUND_BYTES
-from tokenpace.engine.studies.quality.passages import PROMPTS_TOGETHER
 from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS
+from tokenpace.engine.studies.quality.study import PROMPTS_TOGETHER
 
 _CHARACTERS_PER_TOKEN = 3
 _START_S, _LOAD_S, _EXPORT_S, _COMPARE_TOKEN_S = 3.0, 3.0, 15.0, 0.001
 
 
-def seconds_needed(prospects: Sequence[Prospect], items: Sequence[Item], request: AdviceRequest) -> float | None:
-    """Without downloads. None if a model's size is not known."""
-    prospects = [prospect for prospect in prospects if prospect.todo]
-    if any(prospect.source.parameters is None for prospect in prospects):
+def seconds_needed(
+    candidates: Sequence[Candidate], items: Sequence[Item], timed_items: Sequence[Item], request: AdviceRequest
+) -> float | None:
+    """Returns the time without downloads, or None if a model's size is not known."""
+    candidates = [candidate for candidate in candidates if candidate.todo]
+    if any(candidate.source.parameters is None for candidate in candidates):
         return None
-    timed = [characters(item) / _CHARACTERS_PER_TOKEN for item in timed_prompts(items)] or [
+    timed = [characters(item) / _CHARACTERS_PER_TOKEN for item in timed_items] or [
         request.prompt_tokens or PROMPT_TOKENS
     ]
     text = sum(map(characters, items)) or sum(map(len, built_in_texts("quality").values()))
     written = len(items) * DEFAULT_REPLY_TOKENS
     scored = text / _CHARACTERS_PER_TOKEN + written
     total, references = 0.0, {}
-    for prospect in prospects:
-        source, target = prospect.source, prospect.target
-        if "convert" in prospect.todo:
+    for candidate in candidates:
+        source, target = candidate.source, candidate.target
+        if "convert" in candidate.todo:
             total += _EXPORT_S + _effort(source, target).convert_s * (source.parameters or 0) / 1e9
-        if "speed" in prospect.todo:
+        if "speed" in candidate.todo:
             step_s = _work_s(source, target, sum(timed) * request.users, len(timed) * request.reply_tokens)
             total += _LOAD_S + (request.repeats + 1) * step_s
-        if prospect.footprint is None:
+        if candidate.footprint is None:
             total += _START_S + _LOAD_S + _work_s(source, target, STANDARD_TOKENS * request.users, 0)
-        if "threads" in prospect.todo and prospect.speed:
-            total += len(prospect.threads_to_try) * (_LOAD_S + (request.repeats + 1) * prospect.speed.mean_s)
-        if "quality" in prospect.todo and prospect.reference:
+        if "threads" in candidate.todo and candidate.speed:
+            total += len(candidate.threads_to_try) * (_LOAD_S + (request.repeats + 1) * candidate.speed.mean_s)
+        if "quality" in candidate.todo and (reference := candidate.reference):
             total += _work_s(source, target, scored, 0) + scored * _COMPARE_TOKEN_S
-            references[prospect.reference] = _work_s(source, prospect.reference, scored, written / PROMPTS_TOGETHER)
+            references[reference.target] = _work_s(source, reference.target, scored, written / PROMPTS_TOGETHER)
     return total + sum(references.values())
 
 
-def download_needed(prospects: Sequence[Prospect]) -> int | None:
+def download_needed(candidates: Sequence[Candidate]) -> int | None:
     missing: dict[tuple[str, str], int | None] = {}
-    for prospect in prospects:
-        source, target = prospect.source, prospect.target
-        if prospect.todo and source.on_hub:
+    for candidate in candidates:
+        source, target = candidate.source, candidate.target
+        if candidate.todo and source.on_hub:
             files = provider_of(target.device).preparation(source, precision_of(target)).downloads
             guess = weight_bytes(source, FP16 if files == source.weight_files else precision_of(target))
             for name in dict.fromkeys([*files, *source.weight_files]):  # the reference needs the weights too
@@ -66,20 +68,24 @@ def download_needed(prospects: Sequence[Prospect]) -> int | None:
     return None if None in missing.values() else sum(size or 0 for size in missing.values())
 
 
-def disk_needed(prospects: Sequence[Prospect]) -> int | None:
-    """At its most: downloads, conversions, their compile caches, and the largest temporary file."""
-    kept, temporary = download_needed(prospects), [0]
-    for prospect in (prospect for prospect in prospects if prospect.todo):
-        weights = weight_bytes(prospect.source, precision_of(prospect.target))
+def disk_needed(candidates: Sequence[Candidate]) -> int | None:
+    """Returns the most disk in use: downloads, conversions, their compile caches, and the largest temporary file."""
+    kept, temporary = download_needed(candidates), [0]
+    for candidate in (candidate for candidate in candidates if candidate.todo):
+        weights = weight_bytes(candidate.source, precision_of(candidate.target))
         if weights is None or kept is None:
             return None
-        if "convert" in prospect.todo:
-            effort = _effort(prospect.source, prospect.target)
+        if "convert" in candidate.todo:
+            effort = _effort(candidate.source, candidate.target)
             kept += effort.kept_bytes or weights
             temporary.append(effort.temporary_bytes)
-        if "quality" in prospect.todo:
+        if "quality" in candidate.todo:
             temporary.append(ROUND_BYTES)
     return None if kept is None else kept + max(temporary)
+
+
+def characters(item: Item) -> int:
+    return len(item.prompt or "") + sum(len(message.content) for message in item.messages)
 
 
 def _effort(source: Source, target: Target) -> Effort:

@@ -1,18 +1,15 @@
-"""What the advisor is asked, and what it answers."""
+"""What the advisor is asked."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tokenpace.engine.core.statistics import Interval
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_size
 from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.datasets.items import Prompts
 from tokenpace.engine.studies.bench.spec import check_own_prompts
-from tokenpace.engine.studies.evaluate.results import EvalReport
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.quality.spec import LocalTarget
 
@@ -29,16 +26,16 @@ class AdviceRequest(Validated):
     column: Text | None = None
     raw: bool = False
     max_memory: int | None = Field(default=None, gt=0)
-    """In bytes, or as text such as 4GB."""
+    """The limit in bytes, or as text such as 4GB."""
     max_ttft_s: float | None = Field(default=None, gt=0)
     max_kl: float | None = Field(default=None, ge=0)
     repeats: int = Field(default=DEFAULT_REPEATS, ge=2, le=1000)
     fresh: bool = False
     """Measures again what is already known."""
     pause_s: float = Field(default=0.0, ge=0, le=3600)
-    """As in a Benchmark."""
+    """The rest before each timed step, in seconds."""
     prompt_tokens: int | None = Field(default=None, ge=1, le=500_000)
-    """128, unless there are prompts of your own."""
+    """The length of a prompt, which is 128 unless there are prompts of your own."""
     reply_tokens: int = Field(default=REPLY_TOKENS, ge=2, le=100_000)
     users: int = Field(default=1, ge=1, le=256)
     """Options are ranked by the wait for a whole reply, with these lengths and so many asking at once."""
@@ -69,60 +66,3 @@ class AdviceRequest(Validated):
         if self.evaluation and self.evaluation.targets != EvalRequest.model_fields["targets"].default:
             raise ValueError("The advisor chooses what to evaluate. Leave the evaluation's targets out")
         return self
-
-
-@dataclass(frozen=True)
-class AdviceCandidate:
-    """One way to run one model. docs/advisor.md defines every field."""
-
-    target: str
-    reference: str | None = None
-    todo: list[str] = field(default_factory=list)
-    reused: bool = False
-    decode_tps: float | None = None
-    decode_ci95: Interval | None = None
-    ttft_s: float | None = None
-    memory_bytes: int | None = None
-    disk_bytes: int | None = None
-    kl_mean: float | None = None
-    kl_ci95: Interval | None = None
-    top1_agreement: float | None = None
-    unbeaten: bool = False
-    excluded_by: dict[str, str] = field(default_factory=dict)
-    """memory, ttft, kl, speed or error → the reason."""
-    warnings: list[str] = field(default_factory=list)
-    reply_s: float | None = None
-    reply_ci95: Interval | None = None
-    threads: int | None = None
-    """If a count is clearly faster than the backend's own. The speeds are then those with it."""
-    accuracy: float | None = None
-
-    @property
-    def measured(self) -> bool:
-        return self.decode_tps is not None and self.kl_mean is not None
-
-
-@dataclass(frozen=True)
-class Advice:
-    recommended: str | None
-    reason: str
-    candidates: list[AdviceCandidate]
-    unavailable: list[str]
-    """Devices and precisions that this machine lacks, with why."""
-    needs_s: float | None
-    needs_disk_bytes: int | None
-    needs_download_bytes: int | None
-    """Estimates, for the work that is still to do."""
-    warnings: list[str]
-    script: str | None = None
-    """Runs the recommended target without Tokenpace."""
-    best_of_each: dict[str, str] = field(default_factory=dict)
-    """Model → its best option within the limits."""
-    evaluation: EvalReport | None = None
-    automatic: dict[str, str] = field(default_factory=dict)
-    """Model → the option that `auto` now takes for it."""
-
-    @property
-    def complete(self) -> bool:
-        waiting = any(candidate.todo for candidate in self.candidates)
-        return not waiting and (self.evaluation is None or self.evaluation.complete)

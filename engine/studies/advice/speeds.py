@@ -14,7 +14,7 @@ from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.history.history import History
-from tokenpace.engine.studies.bench.bandwidth import measure_bandwidth, usable_cores
+from tokenpace.engine.measures.bandwidth import measure_bandwidth, usable_cores
 
 log = logging.getLogger(__name__)
 

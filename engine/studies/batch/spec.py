@@ -3,16 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
+from tokenpace.engine.core.tools import Tool
 from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.datasets.formats import InputFormat
 from tokenpace.engine.datasets.items import Prompts
+from tokenpace.engine.datasets.messages import to_tools
 
 DEFAULT_BATCH_TOKENS = 64
+"""The default length of a sample from no prompt, and of a visitor's replies."""
 DEFAULT_BATCH_SIZE = 8
 MAX_BATCH_SIZE = 256
 UNCONDITIONAL_SAMPLES = 10
@@ -34,10 +37,13 @@ class Batch(Validated):
     concurrency: tuple[Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)], ...] = Field(default=(), max_length=20)
     """Requests under way at once on a remote target; by default, the batch size. Several share out the prompts."""
     samples: int | None = Field(default=None, ge=1, le=10_000_000)
-    chat: bool | Literal["auto"] = False
-    """Whether plain prompts get the chat template; `auto` is yes for a model that has one."""
+    chat: bool | Literal["auto"] = "auto"
+    """Whether plain prompts get the chat template. By default they do, if the model has one."""
     raw: bool = False
-    """They go as raw text on purpose, so no warning is needed."""
+    """Continues the prompts as raw text."""
+    prompt_template: Annotated[Text, Field(max_length=1_000_000)] | None = None
+    """A template over each row's columns, as an evaluation takes, such as `Label this: {{text}}`."""
+    tools: Annotated[tuple[Tool, ...], BeforeValidator(to_tools)] = ()
     system: Text | None = None
     template: Text | None = None
     tokenizer: Text | None = None
@@ -60,15 +66,17 @@ class Batch(Validated):
             raise ValueError("Choose either to resume or to overwrite")
         if self.resume and self.output is None:
             raise ValueError("Name the output file to resume")
-        if self.chat and self.raw:
+        if self.chat is True and self.raw:
             raise ValueError("Choose either raw text or chat")
         if self.brief and not (self.output and self.output.suffix.lower() in (".csv", ".xlsx")):
             raise ValueError("Brief results are a table: end the output's name in .csv or .xlsx")
         if (self.format and self.file is None) or (self.column and self.unconditional):
             raise ValueError("A format or a column needs a file. Give one, or leave that out")
+        if self.prompt_template and (self.column or self.unconditional):
+            raise ValueError("A prompt template needs rows, and names its own columns. Give a file, and no column")
         if self.chat is True and self.unconditional:
             raise ValueError("Chat needs prompts. Give some, or leave chat out to sample from no prompt")
-        if (self.system or self.template) and (not self.chat or self.unconditional):
+        if (self.system or self.template) and (self.raw or not self.chat or self.unconditional):
             raise ValueError("A system prompt or a template needs chat: without it, prompts are continued as raw text")
         if self.concurrency and not Target.parse(self.target).remote:
             raise ValueError("Concurrency is for remote targets. On this machine, set the batch size")

@@ -1,86 +1,331 @@
-"""A batch as a study. Each record is also an item, in short; a resumed batch goes on where its output file ends."""
+"""A batch sends many prompts to one target, and writes the results in input order while memory stays flat.
 
+Each record is also an item of the study, in short. A resumed batch asks for what its output lacks or has as failed.
+"""
+
+import hashlib
 import itertools
+import json
 import logging
-from dataclasses import replace
-from pathlib import Path
+import os
+import statistics
+import threading
+import uuid
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from tokenpace.engine.core.appearance import short_name
-from tokenpace.engine.core.errors import Cancelled, StorageError
-from tokenpace.engine.core.events import Progress
-from tokenpace.engine.history.study_items import StudyItem
-from tokenpace.engine.studies.batch.output import read_rows
+from tokenpace.engine.core.errors import Cancelled, InputError, StorageError
+from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.core.policy import BATCH
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.settings import SEED_LIMIT, Settings, new_seed
+from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.datasets.reader import PromptSurvey, read_items
+from tokenpace.engine.grid.gateway import PreparedTarget
+from tokenpace.engine.grid.sending import Dialogue, send, with_own_defaults
+from tokenpace.engine.history.study_items import ItemWriter, StudyItem, StudyItems
+from tokenpace.engine.studies.batch.output import OutputFile, Written, check_output, read_rows
 from tokenpace.engine.studies.batch.records import BatchRecord
-from tokenpace.engine.studies.batch.result import BatchResult
-from tokenpace.engine.studies.batch.runner import BatchRunner
-from tokenpace.engine.studies.batch.spec import Batch
-from tokenpace.engine.studies.kind import StudyContext, StudyKind, Work
+from tokenpace.engine.studies.batch.results import BatchResult, ConcurrencyPoint
+from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_TOKENS, Batch
+from tokenpace.engine.studies.kind import StudyContext, StudyKind
 
 log = logging.getLogger(__name__)
+
+SEED_STRIDE = 1_000_003  # so that batches with the seeds 0, 1, 2… share no samples
 SHOWN_CHARACTERS = 600
+_NETWORK = Notice("The target is remote, so timings include the network.", "remote_timing", severity="info")
+_ESTIMATED = Notice("The server gave no token counts for some results, so rates are estimates.", "estimated_counts")
+_CHATS = Notice(
+    "Rows that are chats get the chat template, though the others go as raw text.", "chat_rows", field="raw"
+)
+_AS_BEGUN = Notice("This goes on with the settings that its output was begun with.", "resumed_settings")
+
+Entry = tuple[int, Item]
 
 
-def _prepare(batch: Batch, context: StudyContext[BatchResult]) -> Work:
-    # Until a record is written, the file is still the one that was to be replaced.
-    if context.earlier and batch.output and (context.earlier.done or not batch.overwrite):
-        batch = batch.model_copy(update={"resume": True, "overwrite": False})
-    runner = BatchRunner(context, batch)
-    result, records = runner.result, list[BatchRecord]()
-    context.on_cancel.append(runner.cancel)
-    context.publish(context.earlier or _copy(result))
+@dataclass(frozen=True)
+class Plan:
+    """How prompts are sent, once the defaults are filled in."""
 
-    def work() -> None:
-        if context.earlier and batch.resume and batch.output:
-            _catch_up_with(batch.output, context)
+    chat: bool
+    settings: Settings
+    greedy: bool
+    """Whether a row that says nothing of sampling is answered greedily."""
+
+
+class Meter:
+    """Adds up the tokens of runs as they end, and the time during which any of them was being written."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.tokens = self.requests = self.failed = 0
+        self.seconds = 0.0
+        self._clock, self._lock, self._last_end = clock, threading.Lock(), float("-inf")
+        self._latencies_s, self._first_tokens_s = array("d"), array("d")
+
+    def add(self, run: Run) -> None:
+        if run.finish_reason == "cancelled":
+            return
+        waited_s = run.queue_s if run.remote else 0.0
+        with self._lock:
+            now = self._clock()
+            self.seconds += min(waited_s + (run.total_s or 0.0), now - self._last_end)
+            self.tokens, self._last_end = self.tokens + run.completion_tokens, now
+            if run.remote and run.total_s is not None and run.ttft_s is not None:
+                self._latencies_s.append(waited_s + run.total_s)
+                self._first_tokens_s.append(waited_s + run.ttft_s)
+
+    def point(self, concurrency: int) -> ConcurrencyPoint:
+        medians = (statistics.median(each) if each else None for each in (self._latencies_s, self._first_tokens_s))
+        rate = self.tokens / self.seconds if self.seconds else None
+        return ConcurrencyPoint(concurrency, self.requests, self.failed, rate, *medians)
+
+
+class BatchRun:
+    """Making one reads the whole input, so that an ambiguous file is refused before any work. Calling it runs it."""
+
+    def __init__(self, batch: Batch, context: StudyContext[BatchResult]) -> None:
+        # Until a record is written, the file is still the one that was to be replaced.
+        if context.earlier and batch.output and (context.earlier.done or not batch.overwrite):
+            batch = batch.model_copy(update={"resume": True, "overwrite": False})
+        self._batch, self._context, gateway = batch, context, context.gateway
+        self._items, self._contents = _open_input(batch)
+        check_output(batch)
+        if batch.template:
+            gateway.presets.template(batch.template)
+        self._resolved = gateway.resolve(batch.target)
+        self._plans = self._possible_plans()
+        self._plan, remote = self._plans[0], self._resolved.target.remote
+        notices = [*self._contents.notes, *[_CHATS] * bool(batch.raw and self._contents.chats), *[_NETWORK] * remote]
+        if batch.settings.temperature == 0 and batch.samples_per_prompt > 1:
+            same = "At temperature 0, all samples of a prompt are the same."
+            notices.append(Notice(same, "equal_samples", field="settings.temperature"))
+        seed = new_seed() if batch.settings.seed is None else batch.settings.seed
+        self._result = BatchResult(
+            self._contents.total * batch.samples_per_prompt, batch.output, seed, warnings=notices
+        )
+        self._levels = batch.concurrency or (batch.batch_size,)
+        if len(self._levels) > 1 and self._result.total < sum(self._levels):
+            raise InputError(
+                f"These concurrencies need {sum(self._levels):,} results or more between them, and the batch has "
+                f"{self._result.total:,}. Add prompts or samples, or choose lower ones.",
+                field="concurrency",
+            )
+        # What the rows share is read once, and for this batch alone.
+        self._reuse_key = "" if remote and context.owner is None else f"batch:{uuid.uuid4().hex}"
+        self._failed_lengths: dict[int, int] = {}
+        self._records: list[BatchRecord] = []
+        context.publish(context.earlier or self._snapshot())
+
+    def __call__(self) -> None:
+        batch, context, result = self._batch, self._context, self._result
+        todo: Iterator[Entry] = enumerate(item for item in self._items for _ in range(batch.samples_per_prompt))
         try:
-            for event in runner:
-                if isinstance(event, Progress):
-                    context.job.emit(event)
-                    continue
-                records.extend([] if batch.output else [event])
-                context.items.put(_item(event.index, event.to_dict()))
-                context.publish(_copy(result))
-                context.job.report("batch", _outcome(result), result.done / result.total)
+            with ExitStack() as stack:
+                output = self._open_output(stack)
+                if output and batch.resume:
+                    todo = itertools.chain(self._failed_in(output, todo), todo)
+                    if context.earlier:
+                        recount(batch, context.earlier, context.items, context.stored_items)
+                left = result.total - result.resumed
+                if left:
+                    target = context.gateway.prepare(context.job, self._resolved, batch.tokenizer, batch.settings.draft)
+                    # Each concurrency gets its share of the results, so that each runs about as many rounds.
+                    ends = [left * reached // sum(self._levels) for reached in itertools.accumulate(self._levels)]
+                    for level, (start, end) in zip(self._levels, itertools.pairwise([0, *ends]), strict=True):
+                        self._send(target, itertools.islice(todo, end - start), level, output)
+        except Cancelled:
+            result.cancelled = True
+            raise
         finally:
-            context.publish(replace(_copy(result), records=records))
-        if result.cancelled:
-            raise Cancelled
+            context.publish(replace(self._snapshot(), records=self._records))
 
-    return work
+    def _send(self, target: PreparedTarget, entries: Iterable[Entry], level: int, output: OutputFile | None) -> None:
+        result, context, meter = self._result, self._context, Meter(self._context.gateway.clock)
+        under_way, before = deque[Entry](), (result.timed_tokens, result.duration_seconds)
+
+        def dialogues() -> Iterator[Dialogue]:
+            for entry in entries:
+                under_way.append(entry)
+                yield self._dialogue(*entry)
+
+        users, size = (level, 1) if target.target.remote else (1, level)
+        policy, job = with_own_defaults(BATCH, self._batch.settings), self._job_id(self._plan)
+        answered = send(context.job, target, dialogues(), policy, users=users, batch_size=size, on_run=meter.add)
+        with closing(answered):
+            for dialogue in answered:
+                record = self._record(*under_way.popleft(), dialogue, job)
+                output.write(record) if output else self._records.append(record)
+                context.items.put(_item(record.index, record.to_dict()))
+                self._count(record)
+                meter.requests, meter.failed = meter.requests + 1, meter.failed + record.failed
+                result.timed_tokens, result.duration_seconds = before[0] + meter.tokens, before[1] + meter.seconds
+                result.tokens_per_second = (
+                    result.timed_tokens / seconds if (seconds := result.duration_seconds) else None
+                )
+                context.publish(self._snapshot())
+                context.job.report("batch", _outcome(result), result.done / result.total)
+        if target.target.remote and meter.requests >= level:
+            result.by_concurrency.append(meter.point(level))
+
+    def _possible_plans(self) -> list[Plan]:
+        """Returns the plan for a new batch, and then those that a stored output of the same request may have."""
+        batch, settings = self._batch, self._batch.settings
+        if settings.temperature is None and (batch.unconditional or batch.samples_per_prompt > 1):
+            settings = settings.replace(temperature=1.0)  # greedy samples would all be the same
+        short = settings.replace(max_tokens=settings.max_tokens or DEFAULT_BATCH_TOKENS)
+        if batch.unconditional:
+            return [Plan(False, short, False)]
+        has_template = self._context.gateway.has_chat_template(self._resolved)
+        chat = (
+            bool(has_template or batch.system or batch.template or batch.tools) if batch.chat == "auto" else batch.chat
+        )
+        chat &= not batch.raw
+        return [
+            Plan(chat, settings, True),
+            Plan(chat, short, False),
+            *[Plan(False, short, False)] * (batch.chat == "auto"),
+        ]
+
+    def _job_id(self, plan: Plan) -> str:
+        """Returns what a resumed batch must have in common with its start. Stored records hold it, so it is fixed."""
+        batch, resolved = self._batch, self._resolved
+        settings = _greedy(plan.settings) if plan.greedy else plan.settings
+        facts = [
+            str(resolved.target),
+            resolved.source.revision if resolved.source else resolved.target.task and resolved.method.digest,
+            settings.model_dump(exclude={"seed", "kv_cache", "speculate", "draft"}, exclude_defaults=True),
+            batch.model_dump(include={"system", "template", "tokenizer"}) | {"chat": plan.chat},
+            batch.samples_per_prompt,
+            *(tool.model_dump() for tool in batch.tools),
+        ]
+        return "job-" + hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+
+    def _dialogue(self, index: int, item: Item) -> Dialogue:
+        batch, plan = self._batch, self._plan
+        common = {name: getattr(batch, name) for name in ("system", "template", "tokenizer", "tools")}
+        try:
+            request = item.request(plan.settings, raw=not plan.chat, reuse_key=self._reuse_key, **common)
+        except InputError as error:
+            return Dialogue(None, error=error)
+        settings = (_greedy(request.settings) if plan.greedy else request.settings).replace(
+            seed=self._seed(index, item)
+        )
+        return Dialogue(request.model_copy(update={"settings": settings}), item.follow_ups)
+
+    def _seed(self, index: int, item: Item) -> int:
+        if "seed" in item.settings:
+            return (item.settings["seed"] + index % self._batch.samples_per_prompt * SEED_STRIDE) % SEED_LIMIT
+        return (self._result.seed + index * SEED_STRIDE) % SEED_LIMIT
+
+    def _record(self, index: int, item: Item, dialogue: Dialogue, job: str) -> BatchRecord:
+        turns = [(request.conversation()[-1].content, run) for request, run in dialogue.turns]
+        was_refused = dialogue.error and not (turns and turns[-1][1].error)
+        run, problem = (None, str(dialogue.error)) if was_refused else (turns.pop()[1], None)
+        of_row = (item.id, item.expected, item.columns, tuple(turns))
+        return BatchRecord(index, item.line, item.context, self._seed(index, item), job, run, problem, *of_row)
+
+    def _count(self, record: BatchRecord | Written) -> None:
+        result, replaced = self._result, self._failed_lengths.pop(record.index, None)
+        result.done += replaced is None
+        result.failed += record.failed - (replaced is not None)
+        result.completion_tokens += record.length - (replaced or 0)
+        if isinstance(record, BatchRecord) and record.run and record.run.counts_estimated:
+            result.warnings += [] if _ESTIMATED in result.warnings else [_ESTIMATED]
+
+    def _snapshot(self) -> BatchResult:
+        result = self._result
+        return replace(result, warnings=list(result.warnings), by_concurrency=list(result.by_concurrency))
+
+    def _open_output(self, stack: ExitStack) -> OutputFile | None:
+        if (path := self._batch.output) is None:
+            return None
+        name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
+        try:
+            stack.enter_context(FileLock(self._context.home / "locks" / name, timeout=0))
+        except Timeout as error:
+            raise InputError(f"Another batch is writing {path}. Wait for it, or name another file.") from error
+        check_output(self._batch)  # again, since no other batch can create it any more
+        return stack.enter_context(closing(OutputFile(self._batch, self._contents)))
+
+    def _failed_in(self, output: OutputFile, todo: Iterator[Entry]) -> list[Entry]:
+        """Takes from `todo` all that the output has already, and returns the entries whose records failed."""
+        result, failed, seed_is_known = self._result, [], self._batch.settings.seed is not None
+        plans = {self._job_id(plan): plan for plan in reversed(self._plans)}
+        for written in output.read_back():
+            index, item = next(todo, (-1, Item(None)))
+            # A stored output may have trimmed its prompts, and may have seeded a row that has a seed from the batch's.
+            if written.index != index or written.context not in map(
+                output.as_written, (item.context, item.context.strip())
+            ):
+                raise InputError(
+                    f"{output.path}, record {result.done + 1}: it is for another prompt, so the input has changed. "
+                    "Restore the input, or name another output file."
+                )
+            has_own_seed = "seed" in item.settings and written.seed == self._seed(index, item)
+            if not (has_own_seed or seed_is_known):
+                result.seed, seed_is_known = (written.seed - index * SEED_STRIDE) % SEED_LIMIT, True
+            if written.job not in plans or not (has_own_seed or written.seed == self._seed(index, Item(None))):
+                advice = "Use those, or name another file."
+                raise InputError(f"{output.path} was begun with another model, seed or settings. {advice}")
+            self._plan = plans[written.job]
+            plans = {written.job: self._plan}
+            self._count(written)
+            if written.failed:
+                self._failed_lengths[index] = written.length
+                failed.append((index, item))
+        result.resumed = result.done - len(failed)
+        result.warnings += [_AS_BEGUN] * (self._plan != self._plans[0])
+        return failed
 
 
-def _catch_up_with(output: Path, context: StudyContext[BatchResult]) -> None:
-    """Items are saved every few seconds, so a kill can leave records in the file that have none."""
+def recount(batch: Batch, result: BatchResult, items: ItemWriter, stored: StudyItems) -> BatchResult:
+    """Makes the result and the items agree with the output file. They are saved less often, so a kill parts them."""
     try:
-        saved = context.stored_items.count()
+        saved = stored.count()
     except StorageError:
         log.info("A batch's saved rows cannot be counted", exc_info=True)
-        return
-    for index, row in itertools.islice(enumerate(read_rows(output)), saved, None):
-        context.items.put(_item(index, row))
+        return result
+    if batch.overwrite and not (saved or result.done):  # the file may still be the one that was to be replaced
+        return result
+    result = replace(result, done=0, failed=0, completion_tokens=0)
+    for item in itertools.starmap(_item, enumerate(read_rows(batch.output))) if batch.output else stored.each():
+        result.done, result.failed = result.done + 1, result.failed + (item.mark == "failed")
+        result.completion_tokens += item.content["length"]
+        if item.row >= saved or item.mark == "failed":
+            items.put(item)
+    return result
 
 
-def _copy(result: BatchResult) -> BatchResult:
-    return replace(result, warnings=list(result.warnings), by_concurrency=list(result.by_concurrency))
+def _greedy(settings: Settings) -> Settings:
+    samples = settings.temperature is not None or settings.top_k or settings.top_p or settings.min_p
+    return settings if samples else settings.model_copy(update={"temperature": 0.0})
+
+
+def _open_input(batch: Batch) -> tuple[Iterable[Item], PromptSurvey]:
+    if batch.unconditional:
+        return [Item(None, prompt="")], PromptSurvey(total=1)
+    items = read_items(
+        batch.prompts, batch.file, batch.column, file_format=batch.format, template=batch.prompt_template
+    )
+    return items, items.survey()
 
 
 def _item(index: int, row: dict[str, Any]) -> StudyItem:
-    """From a record as its file has it, where a CSV's values are text. Marked "failed", or "noted" for a message."""
+    """Returns the item for a record as its file has it. In a CSV, all values are text."""
     seconds, message, ending = row.get("duration_seconds"), row.get("message") or None, row.get("finish_reason")
-    content = {
-        "context": _clipped(row.get("context") or ""),
-        "text": _clipped(row.get("text") or ""),
-        "length": int(row.get("length") or 0),
-        "finish_reason": ending,
-        "duration_seconds": None if seconds in (None, "") else float(seconds),
-        "message": message,
-    }
+    texts = {name: row.get(name) or "" for name in ("context", "text")}
+    content = {name: text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS) for name, text in texts.items()}
+    content |= {"length": int(row.get("length") or 0), "finish_reason": ending, "message": message}
+    content["duration_seconds"] = None if seconds in (None, "") else float(seconds)
     return StudyItem(index, 0, content, mark="failed" if ending == "error" else "noted" if message else "")
-
-
-def _clipped(text: str) -> str:
-    return text if len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "…"
 
 
 def _title(batch: Batch) -> str:
@@ -92,12 +337,13 @@ def _outcome(result: BatchResult) -> str:
     return f"{result.done:,} of {result.total:,}" + (f", {result.failed:,} failed" if result.failed else "")
 
 
-BATCH = StudyKind(
+BATCH_STUDY = StudyKind(
     name="batch",
     request=Batch,
     result=BatchResult,
     activity="a batch",
     title=_title,
     outcome=_outcome,
-    prepare=_prepare,
+    prepare=BatchRun,
+    recover=recount,
 )

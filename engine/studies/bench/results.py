@@ -1,24 +1,205 @@
-"""The report of a benchmark: its findings, and what can be done with them."""
+"""What a benchmark found. `tokenpace bench --json` prints its BenchResults."""
 
+import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from tokenpace.engine.analysis.baseline import DEFAULT_TOLERANCE, SeriesName, SpeedBaseline
+from tokenpace.engine.analysis.significance import speed_ratio
+from tokenpace.engine.analysis.verdict import INCOMPLETE, REQUIREMENT_MISSED, SUCCESS, Verdict
 from tokenpace.engine.core.appearance import Palette
-from tokenpace.engine.studies.bench.baseline import DEFAULT_TOLERANCE, Baseline, SpeedChange
-from tokenpace.engine.studies.bench.findings import BenchFindings, BenchResult
+from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.statistics import Interval, Summary
+from tokenpace.engine.core.units import count, format_rate, format_seconds
+from tokenpace.engine.measures.latency import FIGURES
 
-__all__ = ["BenchReport", "BenchResult"]
+_CLAIMS = {"decode_tps": "decodes", "throughput_tps": "serves", "ttft_s": "starts", "latency_s": "answers"}
+_BUSY = " The machine was busy, so try it again."
 
 
 @dataclass(frozen=True)
-class BenchReport(BenchFindings):
+class BenchResult:
+    """One target on one workload, at one thread count and one concurrency."""
+
+    target: str
+    workload: str
+    threads: int | None
+    concurrency: int
+    repeats: int
+    prompt_tokens: float | None
+    completion_tokens: float | None
+    ttft_s: Summary
+    total_s: Summary
+    prefill_tps: Summary
+    decode_tps: Summary
+    latency_s: Summary
+    throughput_tps: Summary
+    peak_memory_bytes: int | None
+    bytes_per_token: int | None
+    bandwidth_share: float | None
+    load_s: float | None
+    speculative: bool
+    busy_repeats: int
+    flags: list[str]
+    warnings: list[Notice]
+    error: str | None
+    group: int
+    """Results with the same group took turns."""
+    samples: dict[str, list[float | None]]
+    """Each figure's value in each repeat."""
+    runs: list[Run]
+    cold_run: Run | None
+    uncounted_runs: list[Run]
+
+    @property
+    def name(self) -> SeriesName:
+        return self.target, self.workload, self.threads, self.concurrency
+
+    @property
+    def label(self) -> str:
+        return self.named(None)
+
+    def named(self, palette: Palette | None) -> str:
+        """Returns the target and its thread count, with the target's short name if there is a palette."""
+        threads = f", {count(self.threads, 'thread')}" if self.threads else ""
+        return (palette.name(self.target) if palette else self.target) + threads
+
+    @property
+    def case(self) -> str:
+        return self.workload + (f", {self.concurrency} at once" if self.concurrency > 1 else "")
+
+    @property
+    def judged_figures(self) -> tuple[str, str]:
+        return ("decode_tps", "ttft_s") if self.concurrency == 1 else ("throughput_tps", "latency_s")
+
+
+@dataclass(frozen=True)
+class SpeedComparison:
+    """The result that looks best in one figure, against another on the same workload."""
+
+    case: str
+    figure: str
+    best: str
+    other: str
+    times: float
+    interval: Interval | None
+    """This is None if the repeats are too few."""
+    faster: bool
+    """Whether the difference is more than chance."""
+    alternated: bool
+    busy: bool
+
+    def __str__(self) -> str:
+        on, figure = f"On {self.case}", FIGURES[self.figure].lower()
+        if self.interval is None:
+            return f"{on}: too few repeats to compare {self.best} and {self.other} in {figure}."
+        interval = " to ".join(f"{end:.2f}" if end < 1000 else "over 1000" for end in self.interval)
+        if not self.faster:
+            return f"{on}: no clear difference in {figure} between {self.best} and {self.other} (ratio {interval})."
+        doubts = "" if self.alternated else " They could not take turns, so the machine's drift is part of this."
+        claim = f"{_CLAIMS[self.figure]} {self.times:.2f} times as fast as"
+        return f"{on}: {self.best} {claim} {self.other} ({interval}).{doubts}{_BUSY * self.busy}"
+
+
+@dataclass(frozen=True)
+class SpeedChange:
+    """One figure against the same figure in a baseline."""
+
+    label: str
+    case: str
+    figure: str
+    slowdown: float
+    """How many times as long the same work takes as it did."""
+    interval: Interval | None
+    """This is None if the repeats are too few."""
+    regressed: bool
+    busy: bool
+
+    def __str__(self) -> str:
+        what = f"{self.label} on {self.case}: {FIGURES[self.figure].lower()}"
+        if self.interval is None:
+            return f"{what} has too few repeats to compare."
+        low, high = self.interval
+        found = f"{self.slowdown:.2f} times as long as in the baseline ({low:.2f} to {high:.2f})"
+        return f"{what} has regressed, to {found}.{_BUSY * self.busy}" if self.regressed else f"{what} takes {found}."
+
+
+@dataclass(frozen=True)
+class BenchReport:
+    results: list[BenchResult]
+    bandwidth_bytes_per_s: float | None
+    complete: bool
+    """False while it runs, after a cancel, and if a target failed."""
+    changes: list[SpeedChange] = field(default_factory=list)
+    """Each figure against the baseline, if there is one."""
+    warnings: list[Notice] = field(default_factory=list)
+
+    @property
+    def exit_status(self) -> int:
+        if not self.complete or any(result.error for result in self.results):
+            return INCOMPLETE
+        return REQUIREMENT_MISSED if any(change.regressed for change in self.changes) else SUCCESS
+
+    @property
+    def conclusion(self) -> Verdict:
+        """Speed says nothing of what a model can do, so a benchmark never recommends one."""
+        palette = Palette(result.target for result in self.results)
+        found = sorted(self.comparisons(palette), key=lambda comparison: not comparison.faster)
+        lines = [str(each) for each in found if each.case == found[0].case][:4]
+        if not lines and (timed := next((result for result in self.results if result.repeats), None)):
+            speed, first = format_rate(timed.decode_tps.median), format_seconds(timed.ttft_s.median)
+            lines = [f"On {timed.case}: {timed.named(palette)} decodes {speed}, with the first token after {first}."]
+        if self.exit_status == INCOMPLETE:
+            failed = [f"{r.named(palette)} on {r.case}: {r.error}" for r in self.results if r.error][:3]
+            headline = "Some targets did not finish." if failed else "Not every repeat has been timed."
+            return Verdict("incomplete", headline, (*failed, *lines))
+        if regressed := [str(change) for change in self.changes if change.regressed]:
+            return Verdict("reject", "This is slower than the baseline.", tuple(regressed))
+        if self.changes:
+            return Verdict("measured", "Nothing is clearly slower than the baseline.", tuple(lines))
+        return Verdict("measured", lines[0], tuple(lines[1:]))
+
+    def comparisons(self, palette: Palette | None = None) -> list[SpeedComparison]:
+        """Returns the best result on each workload and figure against each other result."""
+        found = []
+        for case, figure in dict.fromkeys((r.case, figure) for r in self.results for figure in r.judged_figures):
+            rivals, is_time = (
+                [r for r in self.results if r.case == case and any(r.samples[figure])],
+                "_tps" not in figure,
+            )
+            ranked = sorted(rivals, key=lambda result: getattr(result, figure).mean, reverse=not is_time)
+            for best, other in ((ranked[0], other) for other in ranked[1:]):
+                above, below = (other, best) if is_time else (best, other)
+                alternated, busy = best.group == other.group, bool(best.busy_repeats or other.busy_repeats)
+                ratio = speed_ratio(above.samples[figure], below.samples[figure], alternated, math.comb(len(rivals), 2))
+                names, faster = (best.named(palette), other.named(palette)), ratio.supported and ratio.value > 1
+                found.append(
+                    SpeedComparison(case, figure, *names, ratio.value, ratio.interval, faster, alternated, busy)
+                )
+        return found
+
+    def against(self, baseline: str | os.PathLike[str], tolerance: float = DEFAULT_TOLERANCE) -> list[SpeedChange]:
+        """Returns how each figure has changed since an earlier benchmark's JSON. `tolerance` is in percent."""
+        return self.changes_from(SpeedBaseline(Path(baseline), tolerance, (result.name for result in self.results)))
+
+    def changes_from(self, baseline: SpeedBaseline) -> list[SpeedChange]:
+        compared = [
+            (result, figure)
+            for result in self.results
+            for figure in result.judged_figures
+            if any(baseline.samples.get(result.name, {}).get(figure, [])) and any(result.samples[figure])
+        ]
+        changes = []
+        for result, figure in compared:
+            ratio, regressed = baseline.slowdown(result.name, figure, result.samples[figure], len(compared))
+            busy = bool(result.busy_repeats)
+            changes.append(SpeedChange(result.label, result.case, figure, ratio.value, ratio.interval, regressed, busy))
+        return changes
+
     def export(self, path: str | os.PathLike[str], *, palette: Palette | None = None) -> None:
-        """By extension: every run as .csv or .jsonl, or the whole as .md or .html."""
+        """Writes every run to a .csv or .jsonl file, or the report to a .md or .html file."""
         from tokenpace.ui.report.bench_export import export
 
         export(self, Path(path), palette)
-
-    def against(self, baseline: str | os.PathLike[str], tolerance: float = DEFAULT_TOLERANCE) -> list[SpeedChange]:
-        """How each figure has changed since an earlier `bench --json`. `tolerance` is in percent."""
-        return Baseline(Path(baseline), tolerance).changes(self)

@@ -5,8 +5,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from tokenpace.engine.analysis.baseline import DEFAULT_TOLERANCE
 from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.statistics import MIN_REPEATS
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.datasets.items import Prompts
@@ -38,6 +40,10 @@ class Benchmark(Validated):
     owner: Text | None = None
     pause_s: float = Field(default=0.0, ge=0, le=3600)
     """A rest before each timed step, in which a screen can be redrawn or a laptop can cool."""
+    baseline: Path | None = None
+    """An earlier benchmark's JSON. The result then says which figures have regressed."""
+    tolerance: float = Field(default=DEFAULT_TOLERANCE, ge=0, lt=1000)
+    """The slowdown from the baseline that still passes, in percent."""
 
     @field_validator("targets", "workloads", "threads", "concurrency", mode="before")
     @classmethod
@@ -50,6 +56,10 @@ class Benchmark(Validated):
             raise ValueError("Name at least one target")
         if not self.concurrency:
             raise ValueError("Name at least one concurrency, such as 1")
+        if self.baseline and self.repeats < MIN_REPEATS:
+            raise ValueError(f"Comparing with a baseline takes {MIN_REPEATS} repeats or more")
+        if self.baseline is None and self.tolerance != DEFAULT_TOLERANCE:
+            raise ValueError("A tolerance applies to a baseline. Name one, or leave it out")
         check_own_prompts(self.prompts, self.file, self.raw)
         return self
 

@@ -1,24 +1,19 @@
-"""From workloads' names to the requests that are timed."""
+"""Turns the names of workloads, and the user's own prompts, into the requests that a benchmark times."""
 
 import itertools
 import re
-import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.policy import WARM_UP
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import SAMPLING_FIELDS, Settings
-from tokenpace.engine.core.stream import Job
-from tokenpace.engine.datasets.dialogue import Dialogue, converse
 from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.datasets.reader import read_items
 from tokenpace.engine.presets import Presets, WorkloadPreset
-from tokenpace.engine.serving.router import Router
 from tokenpace.engine.studies.bench.spec import DEFAULT_WORKLOAD, Benchmark
 
 MAX_PROMPTS = 1000
@@ -30,12 +25,12 @@ _LENGTHS = re.compile(r"(\d{1,9}(?:,\d{1,9}){0,63})[x×](\d{1,9})", re.IGNORECAS
 class Workload:
     name: str
     requests: tuple[Request, ...]
-    """For no target yet."""
+    """These name no target yet."""
     prompt_tokens: int | None = None
-    """For an exact length, whose text depends on the tokenizer."""
-    warnings: tuple[str, ...] = ()
+    """The length of an exact workload's prompt, whose text depends on each target's tokenizer."""
+    warnings: tuple[Notice, ...] = ()
     follow_ups: tuple[tuple[str, ...], ...] = ()
-    """For each request, the user's later turns; empty if none has any."""
+    """The user's later turns after each request."""
 
 
 def resolve_workloads(spec: Benchmark, presets: Presets) -> list[Workload]:
@@ -49,40 +44,20 @@ def names_a_workload(name: str, presets: Presets) -> bool:
     return name in presets.workloads or bool(_LENGTHS.fullmatch(name.replace(" ", "")))
 
 
-def read_prompts(prompts: Iterable[Any] | None, file: Path | None, column: str | None) -> tuple[list[Item], list[str]]:
-    """The usable prompts, and warnings."""
+def read_prompts(
+    prompts: Iterable[Any] | None, file: Path | None, column: str | None, limit: int | None = MAX_PROMPTS
+) -> tuple[list[Item], list[Notice]]:
+    """Returns the usable prompts, and notices about the file and the rows that hold none."""
     source = read_items(prompts, file, column)
-    items = list(itertools.islice(source, MAX_PROMPTS + 1))
-    if len(items) > MAX_PROMPTS:
-        raise InputError(f"There are over {MAX_PROMPTS:,} prompts, and each would be measured. Keep a sample of them.")
+    items = list(itertools.islice(source, limit and limit + 1))
+    if limit and len(items) > limit:
+        raise InputError(f"There are over {limit:,} prompts, and each would be measured. Keep a sample of them.")
     problems = [f"Skipped {item.place(number)}: {item.problem}" for number, item in enumerate(items, 1) if item.problem]
     if len(problems) == len(items):
         raise InputError(" ".join(["There are no prompts to measure. Add some.", *problems[:3]]))
-    more = [f"{len(problems) - 3:,} more prompts were skipped."] if len(problems) > 3 else []
-    return [item for item in items if not item.problem], [*source.survey().notes, *problems[:3], *more]
-
-
-def with_later_turns(router: Router, job: Job, workload: Workload, requests: list[Request]) -> list[Request]:
-    """A request for every turn. The target's own replies, written once and untimed, are the chat that it goes on."""
-    if not workload.follow_ups:
-        return requests
-    job.report("score", f"Letting {requests[0].target} answer the chats' earlier turns")
-    turns: list[Request] = []
-    for request, follow_ups in zip(requests, workload.follow_ups, strict=True):
-        asked = converse(job, partial(router.generate, policy=WARM_UP), [Dialogue(request, follow_ups)])
-        turns += [turn for _, turn, _ in asked] if follow_ups else [request]
-    return turns
-
-
-def never_seen(request: Request) -> Request:
-    """A server's prefix cache cannot be turned off from here, so each request starts in a new way."""
-    mark = f"[{secrets.randbelow(10**6):06}] "
-    if request.system:
-        return request.model_copy(update={"system": mark + request.system})
-    if request.prompt is not None:
-        return request.model_copy(update={"prompt": mark + request.prompt})
-    first, *rest = request.messages
-    return request.model_copy(update={"messages": (first.model_copy(update={"content": mark + first.content}), *rest)})
+    problems[3:] = [f"{len(problems) - 3:,} more prompts were skipped."] * (len(problems) > 3)
+    notices = [*source.survey().notes, *(Notice(problem, "row_skipped") for problem in problems)]
+    return [item for item in items if not item.problem], notices
 
 
 def _named(name: str, spec: Benchmark, presets: Presets) -> list[Workload]:
@@ -112,7 +87,7 @@ def _own(spec: Benchmark, presets: Presets) -> Workload:
         return Request(**dict(own) | dict(item.tool_use)) if item.tool_use else own
 
     follow_ups = tuple(item.follow_ups for item in items)
-    return Workload(name, tuple(map(request, items)), None, tuple(warnings), follow_ups if any(follow_ups) else ())
+    return Workload(name, tuple(map(request, items)), None, tuple(warnings), follow_ups)
 
 
 def _request(name: str, preset: WorkloadPreset, spec: Benchmark, presets: Presets) -> Request:

@@ -16,7 +16,6 @@ from tokenpace.engine.core.stream import Job
 from tokenpace.engine.serving.local import Prepared
 from tokenpace.engine.serving.router import Router
 from tokenpace.engine.serving.scheduler import Scheduler
-from tokenpace.engine.studies.compare.parting import find_partings
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class Comparison:
         self._job = job.part(note)
         self._job.activity = "a comparison"
 
-    def run(self, requests: Sequence[Request], together: bool, mark_partings: bool) -> None:
+    def run(self, requests: Sequence[Request], together: bool) -> None:
         seed = new_seed()  # shared, so that sampled replies differ only where the models do
         local: dict[int, Request] = {}
         remote: dict[int, Request] = {}
@@ -67,8 +66,6 @@ class Comparison:
                 column = replace(column, placed=replace(column.placed, warnings=(*column.placed.warnings, _NO_ROOM)))
             with self._alone(index) as job:
                 self._local.generate(job, column, self._policy, warm_up=True)
-        if mark_partings:
-            find_partings(self._local, self._job, self._runs)
 
     def _send(self, index: int, request: Request) -> None:
         with self._alone(index) as job:

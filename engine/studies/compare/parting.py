@@ -15,7 +15,7 @@ from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.scoring import log_probabilities, replay
-from tokenpace.engine.serving.local import LocalServer
+from tokenpace.engine.grid.gateway import Gateway
 from tokenpace.engine.text.detokenizer import token_text
 from tokenpace.engine.text.prompt import Prompt
 from tokenpace.engine.text.reply_text import ReplyText
@@ -33,7 +33,7 @@ def parting_position(a: Run, b: Run) -> int | None:
     return shorter.completion_tokens if ended_early else None
 
 
-def find_partings(local: LocalServer, job: Job, runs: Mapping[int, Run]) -> None:
+def find_partings(gateway: Gateway, job: Job, runs: Mapping[int, Run]) -> None:
     """Each column against the first that ran the same model on the same prompt. A server gives no tokens."""
     paired = set()
     with_tokens = sorted((index, run) for index, run in runs.items() if not run.remote)
@@ -49,7 +49,7 @@ def find_partings(local: LocalServer, job: Job, runs: Mapping[int, Run]) -> None
         job.emit(Progress("score", "Replaying up to where the replies part", index=second))
         quiet = job.part(lambda event: None)
         try:
-            sides = [_weigh(local, quiet, run, (a, b), position) for run in (a, b)]
+            sides = [_weigh(gateway, quiet, run, (a, b), position) for run in (a, b)]
         except Cancelled:
             raise
         except TokenpaceError:  # the replies stand without their probabilities
@@ -61,7 +61,7 @@ def find_partings(local: LocalServer, job: Job, runs: Mapping[int, Run]) -> None
 
 
 def _weigh(
-    local: LocalServer, job: Job, run: Run, both: tuple[Run, Run], position: int
+    gateway: Gateway, job: Job, run: Run, both: tuple[Run, Run], position: int
 ) -> tuple[tuple[str | None, ...], int | None, tuple[float, ...]]:
     """The two tokens' texts, the answer's characters before them, and what this run's target gave each."""
 
@@ -79,4 +79,4 @@ def _weigh(
         offset = None if before.parser.thinking else len(before.answer)
         return texts, offset, tuple(float(probabilities[ids].sum()) for ids in tokens)
 
-    return local.use(job, local.placer.place_again(job, run), work)
+    return gateway.use_again(job, run, work)

@@ -40,12 +40,14 @@ class TurnWriter:
         job = context.job.part(lambda event: self._note(replace(event, index=self._columns[event.index])))
         try:
             job.cancelled.wait(request.pause_s)
-            comparison = Comparison(context.router, job, policy.BLIND if self._result.hidden else policy.COMPARE)
-            comparison.run([self._seeded(column) for column in self._columns], request.together, mark_partings=False)
+            comparison = Comparison(
+                context.gateway.router, job, policy.BLIND if self._result.hidden else policy.COMPARE
+            )
+            comparison.run([self._seeded(column) for column in self._columns], request.together)
             if any(run.finish_reason == "cancelled" for run in map(self._turn.runs.get, self._columns) if run):
                 raise Cancelled
             if request.mark_partings:
-                find_partings(context.router.local, context.job.part(self._note), self._turn.runs)
+                find_partings(context.gateway, context.job.part(self._note), self._turn.runs)
         finally:
             self._settle()
 
@@ -137,7 +139,7 @@ def _outcome(result: ComparisonResult) -> str:
     return f"{size}; {blind.outcome(result)}" if result.blind else size
 
 
-COMPARE = StudyKind(
+COMPARE_STUDY = StudyKind(
     name="compare",
     request=ComparisonRequest,
     result=ComparisonResult,

@@ -1,23 +1,31 @@
-"""What an evaluation found. docs/evaluate.md defines every field."""
+"""What an evaluation found. `tokenpace eval --json` prints an EvalReport."""
 
-from collections.abc import Iterable
+import logging
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from typing import Any
 
+from tokenpace.engine.analysis.baseline import BaselineChange
+from tokenpace.engine.analysis.significance import PairedTest
+from tokenpace.engine.analysis.verdict import INCOMPLETE, NO_VERDICT, REQUIREMENT_MISSED, SUCCESS, Verdict
+from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.statistics import Interval
-from tokenpace.engine.history.study_items import StudyItem
+from tokenpace.engine.history.study_items import StudyItem, StudyItems
 from tokenpace.engine.measures.checks.case_set import Commonest
-from tokenpace.engine.studies.bench.capacity import Capacity
+from tokenpace.engine.measures.checks.summary import FieldScore
+from tokenpace.engine.measures.latency import Capacity
+
+log = logging.getLogger(__name__)
 
 PASSED, FAILED = "passed", "failed"
-"""The marks of a study's items. A cell that was only timed has none."""
-OTHER = "(other)"
+"""These mark a study's items. A cell that was only timed has no mark."""
 
 
 @dataclass(frozen=True, slots=True)
 class EvalCase:
-    """One case in one row: a cell of the grid."""
+    """One case in one row, with its reply and its score."""
 
     id: Any
     reply: str
@@ -26,35 +34,26 @@ class EvalCase:
     answer: str | None = None
     """What the check took from the reply."""
     text: str = ""
-    """The cells that a template was filled with, which is what tells the cases apart."""
+    """The values that a prompt template was filled with."""
     prompt: str = ""
     ttft_s: float | None = None
     total_s: float | None = None
     error: str | None = None
     reused: bool = False
     run: str | None = None
-    """Its id in the history."""
+    """The id of its run in the history."""
     log_likelihoods: dict[str, float] | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    key: str = ""
+    """A fingerprint of the case's content, by which a later evaluation finds it in its baseline."""
+    confidence: float | None = None
+    failure: str | None = None
+    """A code for the way in which the reply is wrong. `reason` says it in words."""
+    reason: str = ""
 
     @classmethod
     def of(cls, item: StudyItem) -> "EvalCase":
         return cls(**{each.name: item.content[each.name] for each in fields(cls) if each.name in item.content})
-
-
-@dataclass(frozen=True)
-class PairedTest:
-    """Two sets of answers to the same cases."""
-
-    cases: int
-    gained: int
-    """Cases that only the first got right."""
-    lost: int
-    p_value: float
-    """Exact McNemar, adjusted by Holm's method for all the tests that were made with it."""
-    ci95: Interval
-    """Of the first's accuracy less the second's."""
-    significant: bool
 
 
 @dataclass(frozen=True)
@@ -66,33 +65,22 @@ class RowComparison:
 
 @dataclass(frozen=True)
 class Flips:
+    """The cases whose outcome differs from that of the same model and prompt at its highest precision."""
+
     reference: str
     right_to_wrong: int
     wrong_to_right: int
 
 
 @dataclass(frozen=True)
-class BaselineChange:
-    target: str
-    variant: str
-    same_row: bool
-    """False if the baseline has no such row, so that its best stands in."""
-    test: PairedTest
-
-    @property
-    def regressed(self) -> bool:
-        return self.test.significant and self.test.lost > self.test.gained
-
-
-@dataclass(frozen=True)
 class EvalRow:
-    """One target under one prompt."""
+    """One target with one method and one prompt."""
 
     target: str
     variant: str
-    """The prompt's template; empty if the cases were sent as they are."""
+    """The prompt's template, or nothing if the cases were sent as they are."""
     variant_name: str = ""
-    """A, B, C…, if there are several."""
+    """A, B, C…, if there are several prompts."""
     done: int = 0
     passed: int = 0
     total: int = 0
@@ -110,28 +98,43 @@ class EvalRow:
     flips: Flips | None = None
     baseline: BaselineChange | None = None
     confusion: dict[str, dict[str, int]] | None = None
-    """Expected answer → given answer → cases."""
+    """For each expected answer, how many cases were given each answer."""
     capacity: list[Capacity] = field(default_factory=list)
     users_held: int | None = None
     missed: list[str] = field(default_factory=list)
     error: str | None = None
-    warnings: list[str] = field(default_factory=list)
+    """Why the row did not finish. Its figures are then of the cases before that."""
+    warnings: list[Notice] = field(default_factory=list)
     cases: list[EvalCase] = field(default_factory=list)
-    """Empty in a stored result, whose cells are the study's items. `EvalReport.with_cases` fills it."""
+    """This is empty in a stored result, whose cells are the study's items. `EvalReport.with_cases` fills it."""
+    method: str = "prompt"
+    method_label: str = ""
+    """The method in plain words, for a task that is not saved. `target` is then the model that it runs on."""
+    task: str | None = None
+    """The `task:` target that gives this row's replies, unless its method is the bare prompt."""
+    dropped: str | None = None
+    """Why a search went no further with it."""
+    beats_constant: bool = False
+    """Whether it is clearly better than always giving the commonest answer."""
+    diagnosis: Notice | None = None
+    """Why most of its replies fail, and what to try."""
+    fields: dict[str, FieldScore] = field(default_factory=dict)
+    field_f1: float | None = None
 
 
 @dataclass(frozen=True)
 class EvalReport:
     recommended: str | None
     reason: str
+    """The conclusion as one text."""
     rows: list[EvalRow]
     leader: int | None = None
-    """The recommended row, or the safest choice while none is."""
+    """The recommended row, or else the best so far among those that meet the requirements."""
     runner_up: int | None = None
     more_cases: int | None = None
-    """About how many would settle it."""
+    """About how many more cases would settle the choice."""
     missed: list[str] = field(default_factory=list)
-    """Why the gate fails; empty if it passes."""
+    """Why the gate fails."""
     complete: bool = False
     source: str = ""
     case_count: int = 0
@@ -142,15 +145,54 @@ class EvalReport:
     requirements: dict[str, float] = field(default_factory=dict)
     commonest: Commonest | None = None
     comparisons: list[RowComparison] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
     machine: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     created_at: datetime | None = None
     id: str | None = None
-    """The study's."""
+    """The id of its study."""
+    conclusion: Verdict = NO_VERDICT
+    closest: int | None = None
+    """The row that comes nearest, if none does the task within the requirements."""
+    check_description: str = ""
 
-    def with_cases(self, items: Iterable[StudyItem]) -> "EvalReport":
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "conclusion", self.conclusion.or_stored(self.reason))
+
+    @property
+    def exit_status(self) -> int:
+        return INCOMPLETE if not self.complete else REQUIREMENT_MISSED if self.missed else SUCCESS
+
+    @property
+    def featured(self) -> int | None:
+        """The row that the verdict is about."""
+        return self.closest if self.leader is None else self.leader
+
+    def row_names(self, palette: Palette | None = None) -> list[str]:
+        palette = palette or Palette(row.target for row in self.rows)
+
+        def name(row: EvalRow) -> str:
+            model = "" if row.target == row.method_label else palette.name(row.target)
+            return ", ".join(filter(None, [model, row.method_label, row.variant_name and f"prompt {row.variant_name}"]))
+
+        return list(map(name, self.rows))
+
+    def concluded(self, verdict: Verdict, **changes: Any) -> "EvalReport":
+        return replace(self, conclusion=verdict, reason=str(verdict), **changes)
+
+    def with_cases(self, items: StudyItems) -> "EvalReport":
+        """Returns the report with each row's cells. If the database fails, it has those that are still in memory."""
+        warnings = list(self.warnings)
+        try:
+            cells = {(item.row, item.column): EvalCase.of(item) for item in items.each()}
+        except StorageError as error:
+            log.info("An evaluation's cases cannot be read", exc_info=True)
+            cells = {(item.row, item.column): EvalCase.of(item) for item in items.unsaved()}
+            if len(cells) < sum(row.done for row in self.rows):
+                warnings.append(error.notice.reworded(f"The rows lack some of their cases. {error}"))
         cases: list[list[EvalCase]] = [[] for _ in self.rows]
-        for item in items:
-            cases[item.column].append(EvalCase.of(item))
-        return replace(self, rows=[replace(row, cases=own) for row, own in zip(self.rows, cases, strict=True)])
+        for number, column in sorted(cells):
+            if column < len(cases) and number < self.rows[column].done:  # a resumed study may have had more
+                cases[column].append(cells[number, column])
+        rows = [replace(row, cases=own) for row, own in zip(self.rows, cases, strict=True)]
+        return replace(self, rows=rows, warnings=warnings)

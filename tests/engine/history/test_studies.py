@@ -31,8 +31,8 @@ from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.study_items import ItemWriter, StudyItem
 from tokenpace.engine.studies import kinds
+from tokenpace.engine.studies.attempt import Estimate
 from tokenpace.engine.studies.batch.output import read_rows
-from tokenpace.engine.studies.estimate import Estimate
 from tokenpace.engine.studies.kind import StudyKind
 from tokenpace.engine.studies.scope import Scope
 
@@ -192,7 +192,7 @@ def test_a_killed_process_leaves_its_batch_interrupted_and_it_resumes(engine, ll
 import os
 from tokenpace import Progress, ComparisonRequest, EvalRequest, Request, Batch, Engine, Settings
 engine = Engine()
-engine.watchers.append(lambda run: run.prompt.endswith("p4") and os._exit(0))
+engine.watchers.append(lambda run: "p4" in run.prompt and os._exit(0))
 prompts = [f"p{{n}}" for n in range(6)]
 settings = Settings(max_tokens=2, ignore_eos=True)
 engine.batch(Batch(target={f"{llama}@cpu"!r}, prompts=prompts, output="out.csv", batch_size=2, settings=settings))
@@ -200,6 +200,8 @@ engine.batch(Batch(target={f"{llama}@cpu"!r}, prompts=prompts, output="out.csv",
     subprocess.run([sys.executable, "-c", program], check=True)
     (status,) = engine.studies.list()
     assert (status.kind, status.state) == ("batch", "interrupted")
+    killed = engine.studies.open(status.id)
+    assert (status.outcome, killed.latest.done, killed.items.count()) == ("4 of 6", 4, 4)
     study = engine.studies.resume(status.id)
     assert (study.result().resumed, study.result().done) == (4, 6)
     assert [item.content["context"] for item in study.items.each()] == [f"p{n}" for n in range(6)]
@@ -245,8 +247,8 @@ def test_items_are_paged_filtered_and_reused_by_their_owner(engine):
     writer = ItemWriter(engine._database, study.id, None)
     for row, mark in [(1, "odd"), (2, "odd"), (4, "stale"), (4, "")]:
         writer.put(StudyItem(row, 1, {"text": AWKWARD}, mark=mark))
-    assert writer.find(["k2", "unknown"]) == {"k2": {"n": 2}}
-    assert ItemWriter(engine._database, "new", "ann").find(["k2"]) == {}
+    assert writer.find(["k2", "unknown"], own=True) == {"k2": {"n": 2}}
+    assert ItemWriter(engine._database, "new", "ann").find(["k2"], own=False) == {}
     items = study.items
     assert [[item.column for item in row] for row in items.page(1, 2)] == [[0, 1], [0]]
     assert [row[0].row for row in items.page(0, 9, marks=["odd"])] == [1, 2, 3, 5]
@@ -301,12 +303,13 @@ def test_an_evaluation_outlives_a_failing_database_and_a_check_that_cannot_be_st
     assert engine.studies.open(report.id).request is None
     monkeypatch.setattr(Database, "transaction", disk_is_full)
     report = engine.evaluate(request)
-    assert report.rows[0].passed == 1 and "lack their cases" in report.warnings[-1]
+    assert [(case.reply, case.passed) for case in report.rows[0].cases] == [(script.reply, True)]
 
 
 @ON_DISK
 def test_whoever_waits_for_a_measurement_is_told_which_and_how_long(engine, script, llama, monkeypatch):
     no_memory_child(monkeypatch)
+    monkeypatch.setattr("tokenpace.engine.studies.attempt._MIN_WATCHED_S", 0)
     reached, go_on = threading.Event(), threading.Event()
 
     def pause_after_a_repeat(position):

@@ -24,7 +24,7 @@ ROOMY = {"requests_per_minute": 10_000}
 def host(engine, llama, monkeypatch):
     monkeypatch.setattr("tokenpace.ui.web.tabs.compare.form.PAUSE_S", 0)
     monkeypatch.setattr("tokenpace.ui.web.tabs.evaluate.bench.DRAWING_PAUSE_S", 0)
-    monkeypatch.setattr("tokenpace.engine.studies.bench.bandwidth.measure_bandwidth", lambda: 1e9)
+    monkeypatch.setattr("tokenpace.engine.measures.bandwidth.measure_bandwidth", lambda: 1e9)
     with contextlib.ExitStack() as stack:
 
         def host(**limits):

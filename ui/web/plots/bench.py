@@ -5,8 +5,8 @@ from collections import Counter
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.statistics import Interval
 from tokenpace.engine.core.units import format_rate, format_seconds, format_size
-from tokenpace.engine.studies.advice.spec import Advice, AdviceCandidate
-from tokenpace.engine.studies.quality.drift import NEGLIGIBLE_KL, format_kl
+from tokenpace.engine.measures.kl import NEGLIGIBLE_KL, format_kl
+from tokenpace.engine.studies.advice.results import Advice, AdviceCandidate
 from tokenpace.ui.report.bench_charts import Chart
 from tokenpace.ui.web.plots.runs import Spec, as_text, figure_of, titled
 

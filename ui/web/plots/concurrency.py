@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenpace.engine.core.appearance import Palette
-from tokenpace.engine.studies.batch.window import ConcurrencyPoint
+from tokenpace.engine.studies.batch.results import ConcurrencyPoint
 from tokenpace.ui.web.plots.runs import Spec, as_text, figure_of, titled
 
 

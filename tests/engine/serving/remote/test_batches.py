@@ -4,13 +4,13 @@ import threading
 import pytest
 
 from tests.engine.serving.remote.mock import BREAK, DONE, HANG, Status, delta, saying
-from tokenpace import Batch, BatchRecord, InputError, ModelError
-from tokenpace.engine.studies.batch.runner import BatchRunner
+from tests.support import wait_until
+from tokenpace import Batch, InputError, ModelError
 from tokenpace.ui.cli.main import main
 
 
 def batch(count, **fields):
-    return Batch(target="m@box", prompts=[str(number) for number in range(count)], **fields)
+    return Batch(target="m@box", prompts=[str(number) for number in range(count)], raw=True, **fields)
 
 
 def echo(body):
@@ -60,11 +60,10 @@ def test_a_sweep_reaches_each_concurrency(engine, mock):
 def test_a_batch_resumes_after_a_stop_and_after_an_outage(engine, mock, tmp_path):
     path = tmp_path / "o.jsonl"
     mock.answers = [lambda body: HANG if body["prompt"] != "0" else echo(body)]
-    for item in (runner := BatchRunner(engine, batch(9, concurrency=2, output=path))):
-        if isinstance(item, BatchRecord):
-            assert mock.hanging.wait(30)
-            runner.cancel()
-    assert (runner.result.cancelled, texts(path), mock.left.wait(30)) == (True, ["0!"], True)
+    study = engine.studies.start(batch(9, concurrency=2, output=path))
+    wait_until(lambda: study.latest.done and mock.hanging.is_set())
+    study.cancel()
+    assert (study.result().cancelled, texts(path), mock.left.wait(30)) == (True, ["0!"], True)
     mock.answers = [lambda body: Status(401) if int(body["prompt"]) >= 4 else echo(body)]
     with pytest.raises(ModelError, match="wants a key"):
         engine.batch(batch(9, concurrency=1, output=path, resume=True))

@@ -9,10 +9,10 @@ from tests.support.timing import PROCESS_BYTES, steady_machine
 from tokenpace import AdviceRequest, Engine, InputError, Request, Settings, Target
 from tokenpace.engine.backends import script as scripts
 from tokenpace.engine.core.machine import CpuWatch
-from tokenpace.engine.studies.advice.judgement import best_of_each, judge
-from tokenpace.engine.studies.advice.options import Prospect
-from tokenpace.engine.studies.advice.records import Loss, Speed
-from tokenpace.engine.studies.footprint import Footprint
+from tokenpace.engine.grid.gateway import ResolvedTarget
+from tokenpace.engine.measures.memory import Footprint
+from tokenpace.engine.studies.advice.candidates import Candidate, Loss, Speed
+from tokenpace.engine.studies.advice.verdict import describe, judge
 
 GB = 10**9
 
@@ -25,10 +25,9 @@ def steady(monkeypatch):
 def option(precision, speeds, ttft_s, memory, kl, model="m"):
     speed = Speed(decode_tps=speeds, ttft_s=ttft_s, disk_bytes=1, warnings=[])
     target = Target(model, "openvino", precision)
-    reference, loss = replace(target, precision="fp32"), Loss(kl_mean=kl, top1_agreement=1)
-    return Prospect(
-        target, model, None, True, reference, speed=speed, loss=loss, footprint=Footprint(memory * GB, True)
-    )
+    resolved, reference = ResolvedTarget(target, ""), ResolvedTarget(replace(target, precision="fp32"), "")
+    loss, footprint = Loss(kl_mean=kl, top1_agreement=1), Footprint(memory * GB, True)
+    return Candidate(resolved, reference=reference, speed=speed, loss=loss, footprint=footprint)
 
 
 OPTIONS = [
@@ -40,52 +39,72 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize(
-    ("limits", "winner", "words"),
+    ("limits", "winner", "outcome", "words"),
     [
-        ({}, "int8", "no option is clearly faster, and none as fast loses less"),
-        ({"max_memory": "1.5GB"}, "int4", "the only option within your limits"),
-        ({"max_kl": 0.001}, "fp16", "the fastest option within your limits, at 30.0 tokens/s"),
-        ({"max_ttft_s": 0.25}, "fp16", "200 ms"),
-        ({"max_kl": 0}, "fp32", "its own reference"),
+        ({}, "int8", "use", "The best way to run m here is OpenVINO int8."),
+        ({"max_kl": 1}, "int8", "use", "is clearly faster, and none as fast drifts less"),
+        ({"max_memory": "1.5GB"}, "int4", "undecided", "it has noticeable drift from fp32 (a mean KL of 0.1): check"),
+        ({"max_kl": 0.001}, "fp16", "use", "It is the fastest that qualifies. It writes 30.0 tokens/s"),
+        ({"max_ttft_s": 0.25}, "fp16", "use", "200 ms"),
+        ({"max_kl": 0}, "fp32", "use", "its own reference"),
     ],
 )
-def test_the_recommendation(limits, winner, words):
-    _, recommended, reason = judge(OPTIONS, AdviceRequest(models="m", **limits))
-    assert recommended == f"m@openvino/{winner}" and words in reason
+def test_the_recommendation(limits, winner, outcome, words):
+    best, verdict = judge(OPTIONS, AdviceRequest(models="m", **limits))
+    assert (best.target.precision, verdict.outcome) == (winner, outcome)
+    assert words in str(verdict)
+
+
+def test_a_faster_option_with_noticeable_drift_is_recommended_only_if_that_drift_is_allowed():
+    options = [OPTIONS[2], option("int4", [80, 81, 79], 0.1, 1, 0.1)]
+    best, verdict = judge(options, AdviceRequest(models="m"))
+    assert best.target.precision == "int8"
+    assert "OpenVINO int4 is faster, but has noticeable drift" in str(verdict)
+    assert judge(options, AdviceRequest(models="m", max_kl=0.2))[0].target.precision == "int4"
 
 
 def test_a_noisy_leader_does_not_hide_a_clear_difference():
     speeds = {"int4": [40, 52, 64], "int8": [50.9, 51, 51.1], "fp16": [44.9, 45, 45.1]}
     options = [option(name, rates, 0.1, 1, 1 / 10**n) for n, (name, rates) in enumerate(speeds.items())]
-    assert judge(options, AdviceRequest(models="m"))[1] == "m@openvino/int8"
+    assert judge(options, AdviceRequest(models="m", max_kl=9))[0].target.precision == "int8"
 
 
-def test_a_prompt_too_long_to_time_is_left_out(engine, script, llama):
+def test_a_prompt_that_does_not_fit_is_not_left_out(engine, script, llama):
     advice = engine.advise(AdviceRequest(models=f"{llama}@cpu/fp32", prompts=["Hi", "#" * 4000], repeats=2))
-    assert advice.recommended and "1 prompt" in advice.warnings[0]
+    assert (advice.recommended, advice.exit_status) == (None, 1)
+    assert "context holds 1,024" in advice.reason
 
 
-def test_if_none_fits_each_has_its_limit():
-    candidates, recommended, reason = judge(OPTIONS, AdviceRequest(models="m", max_memory=GB, max_kl=0.01))
-    assert recommended is None and [list(c.excluded_by) for c in candidates] == [["memory"]] * 3 + [["kl"]]
-    assert "int8: 2.00 GB is over the memory limit of 1.00 GB" in reason and "int4: a KL of 0.1 is over" in reason
+def test_if_none_fits_the_closest_is_the_one_that_misses_by_least():
+    request = AdviceRequest(models="m", max_memory=GB, max_kl=0.01)
+    best, verdict = judge(OPTIONS, request)
+    assert (best, verdict.outcome) == (None, "reject")
+    assert verdict.evidence == ("The closest is m · OpenVINO int8: memory 2.00 GB is over the limit of 1.00 GB.",)
+    assert [list(c.excluded_by) for c in describe(OPTIONS, request)] == [["memory"]] * 3 + [["kl"]]
 
 
 def test_options_are_beaten_only_within_their_model():
     small = option("fp32", [90, 91], 0.1, 1, 0, model="small")
-    candidates, _, _ = judge([*OPTIONS, small], AdviceRequest(models="m"))
-    assert [candidate.unbeaten for candidate in candidates] == [False, True, True, True, True]
+    assert [c.unbeaten for c in describe([*OPTIONS, small], AdviceRequest(models="m"))] == [False] + [True] * 4
 
 
-def test_models_are_not_ranked_without_cases():
-    small = option("fp32", [90, 91, 92], 0.1, 1, 0, model="small")
-    _, _, reason = judge([*OPTIONS, small], AdviceRequest(models="m"))
-    assert reason.startswith("What these models can do has not been compared")
-    assert best_of_each([*OPTIONS, small], AdviceRequest(models="m")) == {
-        "m": "m@openvino/int8",
-        "small": "small@openvino/fp32",
-    }
-    assert "No answers were checked" in judge(OPTIONS, AdviceRequest(models="m"))[2]
+def test_no_model_is_recommended_for_its_speed_alone():
+    best, verdict = judge([*OPTIONS, option("fp32", [90, 91, 92], 0.1, 1, 0, model="small")], AdviceRequest(models="m"))
+    assert (best, verdict.outcome) == (None, "measured")
+    assert [line.partition(" is ")[0] for line in verdict.evidence] == ["m · OpenVINO int8", "small · OpenVINO fp32"]
+
+
+def test_a_model_that_someone_uses_is_never_unloaded(engine, script, llama):
+    chatting, rival = f"{llama}@cpu/fp32", f"{llama}@cpu/bf16"
+    fields = {"repeats": 2, "reply_tokens": 2, "threads": [1, 7], "prompts": ["Hi"]}
+    one_model = engine.models.check(str(llama)).choose("cpu", "fp32").memory_bytes
+    for budget in (None, one_model):
+        with Engine(memory_budget=budget) as shared:
+            shared.generate(Request(target=chatting, prompt="Hi"))
+            advice = shared.advise(AdviceRequest(models=[chatting, rival], fresh=True, **fields))
+            assert [str(each.target) for each in shared.models.loaded()] == [chatting]
+            assert not shared.generate(Request(target=chatting, prompt="Hi")).cold, "it was reloaded"
+        assert ("error" in advice.candidates[1].excluded_by) == bool(budget)
 
 
 def test_a_released_record_gives_its_speed_but_not_its_memory(engine, script, llama):
@@ -97,14 +116,19 @@ def test_a_released_record_gives_its_speed_but_not_its_memory(engine, script, ll
     file.write_text(json.dumps({"format": 1, "valid_for": {}, "measurement": released}))
     (planned,) = engine.plan_advice(request).candidates
     assert (planned.decode_tps, planned.memory_bytes, planned.todo) == (7, None, ["memory"])
-    runs, (advised,) = engine.history.count(), engine.advise(request).candidates
+    runs, advice = engine.history.count(), engine.advise(request)
+    (advised,) = advice.candidates
+    assert advice.exit_status == 3
     assert (advised.decode_tps, advised.memory_bytes, list(advised.excluded_by)) == (7, PROCESS_BYTES, ["memory"])
     assert engine.history.count() == runs
 
 
+@pytest.mark.slow
 def test_it_measures_once_while_measurements_are_valid(engine, llama, tmp_path, monkeypatch):
     model = shutil.copytree(llama, tmp_path / "model")
-    request = AdviceRequest(models=[f"{model}@cpu/fp32", f"{model}@cpu/bf16"], repeats=2, max_kl=0, reply_tokens=4)
+    request = AdviceRequest(
+        models=[f"{model}@cpu/fp32", f"{model}@cpu/bf16"], repeats=2, max_kl=0, reply_tokens=4, threads=()
+    )
 
     def todo(engine=engine, **changes):
         return [c.todo for c in engine.plan_advice(request.model_copy(update=changes)).candidates]
@@ -134,7 +158,7 @@ def test_it_measures_once_while_measurements_are_valid(engine, llama, tmp_path, 
 
 def test_speed_on_a_busy_machine_is_flagged_and_not_kept(engine, script, llama, monkeypatch):
     monkeypatch.setattr(CpuWatch, "others_were_busy", lambda self: True)
-    request = AdviceRequest(models=f"{llama}@cpu/fp32", prompts=["Hi", "Hello there"], repeats=2)
+    request = AdviceRequest(models=f"{llama}@cpu/fp32", prompts=["Hi", "Hello there"], repeats=2, reply_tokens=2)
     assert "Other work" in " ".join(engine.advise(request).candidates[0].warnings)
     assert engine.plan_advice(request).candidates[0].todo == ["speed"]
 

@@ -95,9 +95,9 @@ def test_several_users_are_timed_together(advise, engine, llama):
 def test_given_cases_the_slower_option_that_is_right_wins(machine, advise, llama):
     machine.paces["bf16"], machine.replies = (0.5, 0.05), {"fp32": "yes", "bf16": "no"}
     models = [f"{llama}@cpu/fp32", f"{llama}@cpu/bf16"]
-    assert advise(models=models)[0].recommended == models[1]
-    cases = [{"prompt": f"Is {n} a number?", "expected": "yes"} for n in range(12)]
-    advice, options = advise(models=models, evaluation=EvalRequest(cases=cases))
+    assert advise(models=models, max_kl=1000)[0].recommended == models[1]
+    cases = [{"prompt": f"Is {n} a number?", "expected": n} for n in range(12)]
+    advice, options = advise(models=models, evaluation=EvalRequest(cases=cases, check=lambda reply, _: reply == "yes"))
     assert (advice.recommended, options["fp32"].accuracy, options["bf16"].accuracy) == (models[0], 1, 0)
     assert advice.reason == advice.evaluation.reason and advice.script and not advice.best_of_each
 
@@ -122,7 +122,7 @@ def test_auto_takes_the_fastest_that_loses_little_and_says_why(machine, advise, 
     machine.paces |= {"fp16": (0.8, 0.08), "bf16": (0.1, 0.01)}
     machine.replies["bf16"], machine.by_threads[2] = "Something else", 0.5
     assert auto() == "fp32"
-    advice, _ = advise(threads=[2])
+    advice, _ = advise(threads=[2], max_kl=1000)
     assert (advice.recommended[-4:], advice.automatic, auto()) == ("bf16", {str(llama): f"{llama}@cpu/fp16"}, "fp16")
     run = engine.generate(Request(target=str(llama), prompt="Hi"))
     assert run.runtime.threads == 2 and "clearly faster than PyTorch fp16 with 2 threads" in run.chosen_because

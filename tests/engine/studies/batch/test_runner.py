@@ -1,11 +1,14 @@
 import csv
+import itertools
 import json
+import time
 
 import pytest
 
 from tests.support import tiny
-from tokenpace import Batch, BatchRecord, InputError, Request, Settings
-from tokenpace.engine.studies.batch.runner import BatchRunner
+from tests.support.timing import no_memory_child
+from tokenpace import Batch, EvalRequest, InputError, Request, Settings
+from tokenpace.engine.core.stream import POLL_S
 
 PROMPTS = ["Hello", '=1+1 "a"\r\nb', "Once upon a time there was", "今天\u2028", "a"]
 SAMPLED = Settings(temperature=1, max_tokens=6)
@@ -23,7 +26,9 @@ def rows(path):
 
 def test_records(engine, batch, tmp_path):
     prompts = ["Hello", "#" * 2000, "", "#" * 600, {"messages": [{"role": "user", "content": "Hi"}]}, "\udc80"]
-    result = engine.batch(batch(prompts=prompts, output=tmp_path / "o.jsonl", settings=Settings(ignore_eos=True)))
+    result = engine.batch(
+        batch(prompts=prompts, output=tmp_path / "o.jsonl", raw=True, settings=Settings(ignore_eos=True, max_tokens=64))
+    )
     plain, too_long, empty, half, chat, broken = found = rows(result.output)
     assert [row["index"] for row in found] == list(range(6))
     assert (plain["context"], plain["prompt"], plain["length"], plain["finished"]) == ("Hello", "<s>Hello", 64, False)
@@ -49,9 +54,7 @@ def test_an_items_seed_does_not_depend_on_the_batch(engine, batch, llama):
     results = [engine.batch(batch(batch_size=size, settings=SAMPLED.replace(seed=7))) for size in (1, 2, 5)]
     replies = [[record.run.token_ids for record in result.records] for result in results]
     assert replies[0] == replies[1] == replies[2]
-    alone = Request(
-        target=f"{llama}@cpu", prompt=PROMPTS[2], raw=True, settings=SAMPLED.replace(seed=results[0].records[2].seed)
-    )
+    alone = Request(target=f"{llama}@cpu", prompt=PROMPTS[2], settings=SAMPLED.replace(seed=results[0].records[2].seed))
     assert engine.generate(alone).token_ids == replies[0][2]
 
 
@@ -63,10 +66,13 @@ def test_no_input_gives_ten_different_samples(engine, batch):
 
 
 def test_a_prompt_that_nearly_fills_the_context_shortens_no_other_reply(engine, batch):
-    result = engine.batch(batch(prompts=["#" * 1015, "a"], settings=Settings(max_tokens=20, eos_token=tiny.BOS)))
+    result = engine.batch(
+        batch(prompts=["#" * 1015, "a"], raw=True, settings=Settings(max_tokens=20, eos_token=tiny.BOS))
+    )
     assert [(record.length, record.run.batch_size) for record in result.records] == [(8, 2), (20, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["o.jsonl", "o.csv"])
 def test_resume_from_any_cut_loses_and_doubles_nothing(engine, batch, tmp_path, name):
     path, seeded = tmp_path / name, SAMPLED.replace(seed=3)
@@ -91,7 +97,7 @@ def test_existing_output_is_never_harmed(engine, batch, tmp_path):
         ({}, "exists"),
         ({"resume": True, "prompts": ["Other"]}, "input has changed"),
         ({"resume": True, "prompts": PROMPTS[:1]}, "input has changed"),
-        ({"resume": True, "chat": True}, "another model, seed or settings"),
+        ({"resume": True, "system": "Be kind."}, "another model, seed or settings"),
         ({"overwrite": True, "target": "./nowhere"}, "no folder"),
         ({"overwrite": True, "prompts": None, "file": path, "format": "text"}, "is the input"),
     ]:
@@ -105,16 +111,44 @@ def test_existing_output_is_never_harmed(engine, batch, tmp_path):
     assert path.read_text() == "my notes"
 
 
-def test_results_are_written_as_they_finish_and_one_batch_owns_the_file(engine, batch, tmp_path):
-    path = tmp_path / "o.jsonl"
-    runner = BatchRunner(engine, batch(output=path, batch_size=2))
-    for event in runner:
-        if isinstance(event, BatchRecord):
-            assert len(rows(path)) == event.index + 1
-            with pytest.raises(InputError, match="Another batch"):
-                engine.batch(batch(output=path, resume=True))
-            runner.cancel()
-    assert (runner.result.cancelled, runner.result.done) == (True, 2)
+def test_results_are_written_as_they_finish_and_one_batch_owns_the_file(engine, batch, script, tmp_path):
+    path, prompts = tmp_path / "o.jsonl", itertools.count()
+    reached, go_on = script.pause_at(0)
+    pause, script.before_step = script.before_step, lambda at: at == 0 and next(prompts) == 1 and pause(0)
+    study = engine.studies.start(batch(output=path, batch_size=2))
+    assert reached.wait(60)
+    assert len(rows(path)) == study.latest.done == 2
+    with pytest.raises(InputError, match="Another batch"):
+        engine.batch(batch(output=path, resume=True))
+    study.cancel()
+    time.sleep(4 * POLL_S)
+    go_on.set()
+    assert (study.result().cancelled, study.result().done, study.result().exit_status) == (True, 2, 1)
+
+
+def test_failed_rows_fail_the_batch_and_a_resume_asks_only_those_again(engine, batch, script, tmp_path):
+    def fail_the_second(position):
+        if position == 0 and next(prompts) == 1:
+            raise RuntimeError("Once only")
+
+    prompts, script.before_step = itertools.count(), fail_the_second
+    fields = {"output": tmp_path / "o.jsonl", "batch_size": 1, "prompts": ["a", "b", "c"], "settings": {}}
+    first = engine.batch(batch(**fields))
+    assert (first.done, first.failed, first.exit_status) == (3, 1, 1)
+    again = engine.batch(batch(**fields, resume=True))
+    assert (again.done, again.resumed, again.failed, again.exit_status) == (3, 2, 0, 0)
+    assert [(row["context"], row["text"]) for row in rows(again.output)] == [(p, script.reply) for p in "abc"]
+    assert 3 * again.timed_tokens == again.completion_tokens, "the time covers only the row that was asked again"
+
+
+def test_a_batch_sends_what_an_evaluation_sent(engine, batch, script, llama, monkeypatch):
+    no_memory_child(monkeypatch)
+    cases, wording = [{"Ticket text": "Late again", "label": "delivery"}], "Label this: {{Ticket text}}"
+    (case,) = engine.evaluate(EvalRequest(targets=f"{llama}@cpu", cases=cases, prompts=wording)).rows[0].cases
+    (record,) = engine.batch(batch(prompts=cases, prompt_template=wording, settings={})).records
+    evaluated = engine.history.find([case.run])[case.run]
+    assert record.run.prompt == evaluated.prompt == "<s>user: Label this: Late again\nassistant:"
+    assert record.run.settings.replace(seed=0) == evaluated.settings.replace(seed=0)
 
 
 def test_turns_are_asked_in_one_chat(engine, batch, script):
@@ -144,13 +178,12 @@ def test_a_rows_own_settings_are_used_and_its_columns_are_written(engine, batch,
     assert [rows(path)[2][key] for key in ("text", "seed")] == [third["text"], third["seed"]]
 
 
-def test_raw_text_to_an_instruct_model_is_meant_or_warned_of(engine, batch, script):
-    def outcome(**fields):
-        result = engine.batch(batch(**{"prompts": "Hi", **fields}))
-        return "user:" in result.records[0].run.prompt, any("--chat" in warning for warning in result.warnings)
+def test_the_chat_template_is_used_unless_raw_text_is_asked_for(engine, batch, script):
+    def is_chat(**fields):
+        return "user:" in engine.batch(batch(**{"prompts": "Hi", **fields})).records[0].run.prompt
 
-    assert [outcome(), outcome(raw=True), outcome(chat="auto")] == [(False, True), (False, False), (True, False)]
-    assert outcome(prompts=[{"turns": ["Hi"]}]) == (True, False)
+    assert [is_chat(), is_chat(raw=True), is_chat(chat=False)] == [True, False, False]
+    assert is_chat(prompts=[{"turns": ["Hi"]}], raw=True)
 
 
 def test_what_the_rows_share_is_read_once(engine, batch):

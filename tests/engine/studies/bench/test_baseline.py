@@ -52,3 +52,19 @@ def test_a_baseline_that_could_never_fail_is_refused(against):
         against([1, 1, 1], [2, 2, 2], workload="chat")
     with pytest.raises(InputError, match="not a benchmark's result"):
         against([1, 1, 1], [2, 2, 2], concurrency="many")
+
+
+def test_a_baseline_in_the_request_decides_the_exit_status(engine, script, llama, tmp_path):
+    spec, file = Benchmark(targets=f"{llama}@cpu", workloads="8x3", repeats=3), tmp_path / "before.json"
+    (result,) = engine.bench(spec).results
+    fields = ("target", "workload", "threads", "concurrency", "samples")
+    file.write_text(json.dumps([{name: getattr(result, name) for name in fields}]))
+    gate = spec.model_copy(update={"baseline": file})
+    assert engine.bench(gate).exit_status == 0
+    script.STEP_S *= 2
+    report = engine.bench(gate)
+    assert (report.exit_status, report.conclusion.outcome) == (3, "reject")
+    runs = engine.history.count()
+    with pytest.raises(InputError, match="none of these targets"):
+        engine.bench(gate.model_copy(update={"workloads": ("9x3",)}))
+    assert engine.history.count() == runs, "the baseline is refused before any timing"

@@ -12,11 +12,8 @@ from tests.support import tiny
 from tests.support.timing import BANDWIDTH, steady_machine
 from tokenpace import Benchmark, Engine, InputError, Runtime, Settings
 from tokenpace.engine.core.machine import CpuWatch
-from tokenpace.engine.studies.bench import bandwidth
-from tokenpace.engine.studies.filler import exact_prompt
 from tokenpace.ui.report.bench_charts import charts
 from tokenpace.ui.report.bench_export import markdown_text
-from tokenpace.ui.report.bench_tables import sections
 
 
 def pace(script, step_times):
@@ -60,11 +57,12 @@ def test_targets_alternate_and_only_clear_differences_count(engine, script, llam
     pace(script, [1, 1, *times])
     report = engine.bench(Benchmark(targets=[f"{llama}@cpu/fp32", f"{llama}@cpu/bf16"], workloads="8x3", repeats=3))
     assert order(engine) == ["fp32", "bf16", "fp32", "bf16", "bf16", "fp32", "fp32", "bf16"]
-    assert [(verdict.figure, verdict.faster) for verdict in report.verdicts()] == [
+    assert [(verdict.figure, verdict.faster) for verdict in report.comparisons()] == [
         ("decode_tps", faster),
         ("ttft_s", False),
     ]
-    assert ("cpu/fp32 decodes" in sections(report)[1].lines[0]) == faster
+    assert ("PyTorch fp32 decodes" in report.conclusion.headline) == faster
+    assert report.conclusion.outcome == "measured", "speed alone recommends nothing"
 
 
 def test_percentiles_are_over_requests_and_intervals_over_repeats(engine, script, llama):
@@ -80,7 +78,7 @@ def test_percentiles_are_over_requests_and_intervals_over_repeats(engine, script
 def test_too_few_repeats_are_called_that(engine, script, llama, times):
     pace(script, [1, 1, *times])
     spec = Benchmark(targets=[f"{llama}@cpu/fp32", f"{llama}@cpu/bf16"], workloads="8x3", repeats=len(times) // 2)
-    sentence = sections(engine.bench(spec))[1].lines[0]
+    sentence = engine.bench(spec).conclusion.headline
     assert "too few repeats" in sentence and "ratio" not in sentence
 
 
@@ -89,9 +87,10 @@ def test_targets_that_do_not_fit_together_follow_each_other(engine, script, llam
     with Engine(memory_budget=budget, clock=lambda: script.now) as small:
         report = small.bench(Benchmark(targets=[f"{llama}@cpu", f"{llama}@cpu/bf16"], workloads="8x3", repeats=2))
     assert order(engine) == ["fp32"] * 3 + ["bf16"] * 3
-    assert not report.verdicts()[0].alternated
+    assert not report.comparisons()[0].alternated
 
 
+@pytest.mark.slow
 def test_sweeps_on_a_real_backend(monkeypatch, llama):
     steady_machine(monkeypatch)
     with Engine() as engine:
@@ -110,10 +109,10 @@ def test_cancelling_keeps_finished_runs(engine, script, llama):
     runs = itertools.count()
     reached, resume = script.pause_at(0)
     pause, script.before_step = script.before_step, lambda at: at == 0 and next(runs) == 3 and pause(0)
-    task = engine.start_bench(Benchmark(targets=f"{llama}@cpu", workloads="8x4"))
+    task = engine.studies.start(Benchmark(targets=f"{llama}@cpu", workloads="8x4"))
     assert reached.wait(60)
     progress = next(task.progress())
-    assert (progress.fraction, progress.message.endswith("about 7 s left")) == (0.2, True)
+    assert progress.fraction == pytest.approx(0.2)
     assert engine.history.count() == 3  # so a crash now would lose none
     task.cancel()
     resume.set()
@@ -126,9 +125,9 @@ def test_presets_flags_and_a_failure_that_spares_the_rest(engine, roomy_llama, m
     monkeypatch.setattr(CpuWatch, "others_were_busy", lambda self: True)
     names = ["20000x1", "extract", "story", "chat", "edit"]
     asked = Settings(max_tokens=2, speculate=True)
-    failed, *others = engine.bench(
-        Benchmark(targets=f"{roomy_llama}@cpu", workloads=names, repeats=1, settings=asked)
-    ).results
+    report = engine.bench(Benchmark(targets=f"{roomy_llama}@cpu", workloads=names, repeats=1, settings=asked))
+    failed, *others = report.results
+    assert (report.complete, report.exit_status, report.conclusion.outcome) == (False, 1, "incomplete")
     assert "16,384" in failed.error and failed.decode_tps.median is None
     assert [(r.completion_tokens, r.flags) for r in others] == [(2, ["busy machine", "speculative"])] * 4
 
@@ -181,21 +180,6 @@ def test_a_remote_target_is_never_sent_the_same_prompt_twice():
     for result in report.results:
         assert (result.load_s, result.peak_memory_bytes, result.bandwidth_share) == (None, None, None)
         assert "includes the network" in result.flags and result.throughput_tps.median > 0
-
-
-def test_bandwidth_is_measured_or_unknown(monkeypatch):
-    monkeypatch.setattr(bandwidth, "BUFFER_BYTES", 2**20)
-    monkeypatch.setattr(bandwidth, "BUFFER_BYTES_PER_CORE", 2**20)
-    assert bandwidth.measure_bandwidth() > 0
-    monkeypatch.setattr(bandwidth, "available_memory", lambda: 2**20)
-    assert bandwidth.measure_bandwidth() is None
-
-
-@pytest.mark.parametrize("build", [tiny.byte_level_bpe, tiny.sentencepiece_with_byte_fallback])
-def test_prompts_have_the_exact_length(build):
-    tokenizer = tiny.wrap(build())
-    lengths = [1, *range(4, 40), 512]
-    assert [len(tokenizer.encode(exact_prompt(n, tokenizer), True)) for n in lengths] == lengths
 
 
 @settings(max_examples=100)

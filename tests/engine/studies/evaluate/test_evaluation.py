@@ -2,18 +2,17 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+from PIL import Image as Picture
 
-from tests.engine.serving.remote.mock import HANG, Mock, Status, saying
+from tests.engine.serving.remote.mock import BREAK, DONE, HANG, Mock, Status, delta, saying
 from tests.support import tiny
 from tests.support.scripted import Script, use_backend
 from tests.support.timing import PROCESS_BYTES, steady_machine
-from tokenpace import Engine, EvalRequest, EvalRow, InputError, ModelError
-from tokenpace.engine.studies.evaluate.results import EvalReport
-from tokenpace.engine.studies.evaluate.runner import EvalRunner
-from tokenpace.engine.studies.evaluate.verdict import with_verdict
+from tokenpace import Benchmark, Engine, EvalRequest, InputError
+from tokenpace.engine.core.machine import CpuWatch
+from tokenpace.engine.studies.evaluate.study import EVALUATE_STUDY, Evaluation
 from tokenpace.ui.cli.main import main
 from tokenpace.ui.report.evaluate_document import to_html
 
@@ -32,6 +31,7 @@ def answer(body):
 @pytest.fixture(autouse=True)
 def steady(monkeypatch):
     steady_machine(monkeypatch)
+    monkeypatch.setattr("tokenpace.engine.serving.remote.client.BACK_OFF_S", (0,) * 4)
 
 
 @pytest.fixture
@@ -72,43 +72,28 @@ def test_the_grid_its_statistics_and_its_report(remote, mock):
     assert not re.search("<i>|<b>odd|<script", page)
 
 
-def test_no_winner_is_named_on_noise(remote):
-    report = remote.evaluate(EvalRequest(targets=["upto13@box", "upto16@box"], cases=CASES))
-    # How long a loopback request takes is chance, so the times are made equal, and then clearly unequal.
-    equal = replace(report, recommended=None, rows=[replace(row, p50_s=1.0) for row in report.rows])
-    undecided = with_verdict(equal, [False, False])
-    assert (undecided.recommended, undecided.leader) == (None, 1)
-    assert f"about {undecided.more_cases} more cases" in undecided.reason and "always answering" in undecided.reason
-    for times, recommended in (((0.5, 1.0), None), ((1.0, 0.5), "upto16@box")):
-        rows = [replace(row, p50_s=seconds) for row, seconds in zip(report.rows, times, strict=True)]
-        assert with_verdict(replace(equal, rows=rows), [True, True]).recommended == recommended
+def test_a_local_cell_is_reused_unless_something_that_it_depends_on_changed(engine, script, llama, monkeypatch):
+    def reused(**fields):
+        return engine.evaluate(EvalRequest(**{"targets": f"{llama}@cpu", "cases": CASES[:3], **fields})).rows[0].reused
 
-
-def test_with_nothing_expected_the_clearly_faster_is_recommended():
-    def verdict(*times):
-        rows = [EvalRow(f"m{n}@box", "", p50_s=seconds, p95_s=seconds) for n, seconds in enumerate(times)]
-        return with_verdict(EvalReport(None, "", rows), [False] * len(rows))
-
-    assert (verdict(2, 1).recommended, verdict(1.1, 1).recommended) == ("m1@box", None)
-    assert "only timed" in verdict(1).reason
-
-
-def test_a_cell_is_reused_unless_something_that_it_depends_on_changed(remote, mock):
-    def asked(**fields):
-        before = len(mock.bodies)
-        report = remote.evaluate(EvalRequest(**{"targets": "upto2@box", "cases": CASES[:3], **fields}))
-        return len(mock.bodies) - before, report.rows[0].passed
-
-    assert [asked(), asked(), asked(check="regex"), asked(cases=CASES[:4])] == [(3, 2), (0, 2), (0, 3), (1, 2)]
+    assert [reused(), reused(), reused(check="contains"), reused(cases=CASES[3::-1])] == [0, 3, 3, 3]
     for change in ({"system": "S"}, {"settings": {"max_tokens": 9}}, {"prompts": "Is {{text}}"}, {"fresh": True}):
-        assert asked(**change) == (3, 2)
+        assert reused(**change) == 0, change
+    monkeypatch.setattr(CpuWatch, "others_were_busy", lambda self: True)
+    assert [reused(system="Busy"), reused(system="Busy")] == [0, 0], "times from a busy machine were reused"
+
+
+def test_a_remote_reply_is_not_reused_by_another_evaluation(remote, mock):
+    for _ in range(2):
+        remote.evaluate(EvalRequest(targets="upto2@box", cases=CASES[:3]))
+    assert len(mock.bodies) == 6
 
 
 @pytest.mark.parametrize("fresh", [False, True])
 def test_a_stopped_evaluation_resumes_after_a_restart(home, mock, fresh):
     mock.answers = [answer] * 5 + [HANG, answer]
     with Engine(endpoints={"box": mock.url}) as engine:
-        study = engine.start_evaluation(EvalRequest(targets="upto24@box", cases=CASES, fresh=fresh))
+        study = engine.studies.start(EvalRequest(targets="upto24@box", cases=CASES, fresh=fresh))
         assert mock.hanging.wait(60)
         study.cancel()
         assert (study.result().complete, study.result().recommended, study.result().rows[0].done) == (False, None, 5)
@@ -117,19 +102,52 @@ def test_a_stopped_evaluation_resumes_after_a_restart(home, mock, fresh):
     assert (report.rows[0].passed, report.rows[0].reused, len(mock.bodies)) == (24, 5, 25)
 
 
-def test_a_failure_costs_its_cell_or_its_target_and_nothing_else(remote, mock):
-    mock.answers = [Status(404), Status(400, "Too long"), answer]
-    request = EvalRequest(targets=["gone9@box", "upto9@box"], cases=CASES[:4])
-    gone, row = remote.evaluate(request).rows
-    assert ("no such model" in gone.error, row.passed, row.total, row.errors) == (True, 3, 4, 1)
-    assert [row.passed for row in remote.evaluate(request).rows] == [4, 4]
-    mock.answers = [Status(500)]
-    with pytest.raises(ModelError, match="No case got a reply"):
-        remote.evaluate(EvalRequest(targets="new1@box", cases=CASES[:2]))
+@pytest.mark.parametrize("failure", [Status(402), Status(500), [delta("od"), BREAK], [DONE]])
+def test_an_endpoints_failure_stops_its_row_and_is_no_score(remote, mock, failure):
+    mock.answers = [lambda body: failure if body["model"] == "bad9" and "3" in str(body["messages"]) else answer(body)]
+    report = remote.evaluate(EvalRequest(targets=["bad9@box", "upto9@box"], cases=CASES[:4]))
+    assert [(row.passed, row.total, bool(row.error)) for row in report.rows] == [(2, 2, True), (4, 4, False)]
+    assert (report.complete, report.exit_status, report.recommended) == (False, 1, None)
+    assert report.conclusion.headline == "No verdict: bad9 · box did not finish."
+    assert remote.studies.open(report.id).result().exit_status == 1
+    mock.answers, asked = [answer], len(mock.bodies)
+    resumed = remote.studies.resume(report.id).result()
+    assert (resumed.exit_status, resumed.rows[0].passed, len(mock.bodies) - asked) == (0, 4, 2)
+
+
+def test_a_setting_that_the_endpoint_rejects_is_refused_only_if_it_was_asked_for(remote, mock):
+    rejection = Status(400, {"error": {"message": "Unsupported parameter: 'temperature'", "param": "temperature"}})
+    mock.answers = [lambda body: rejection if "temperature" in body else answer(body)]
+    assert remote.evaluate(EvalRequest(targets="upto9@box", cases=CASES[:2])).complete
+    with pytest.raises(InputError, match="temperature"):
+        remote.evaluate(EvalRequest(targets="upto8@box", cases=CASES[:2], settings={"temperature": 0.5}))
     with pytest.raises(InputError, match="is remote"):
-        remote.start_evaluation(EvalRequest(targets="new1@box", cases=CASES, check="choice"))
+        remote.studies.start(EvalRequest(targets="new1@box", cases=CASES, check="choice"))
 
 
+def test_a_case_that_does_not_fit_is_refused_before_any_is_asked(engine, script, llama):
+    with pytest.raises(InputError, match=r"Case 3: .* context holds 1,024"):
+        engine.evaluate(EvalRequest(targets=f"{llama}@cpu", cases=[*CASES[:2], {"text": "#" * 2000, "label": "odd"}]))
+    assert engine.history.count() == 0
+
+
+def test_a_picture_that_the_model_cannot_see_is_refused(engine, script, llama, tmp_path):
+    Picture.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    rows, target = [{"prompt": "What is this?", "image": "a.png"}], f"{llama}@cpu"
+    for request in (EvalRequest(targets=target, cases=rows), Benchmark(targets=target, prompts=rows)):
+        with pytest.raises(InputError, match="picture"):
+            engine.studies.start(request).result()
+
+
+def test_where_nearly_every_reply_fails_the_verdict_says_why(remote, mock):
+    mock.answers = [saying("That is an interesting number!")]
+    report = remote.evaluate(EvalRequest(targets="chatty@box", cases=CASES[:8]))
+    assert (report.recommended, report.conclusion.headline) == (None, "None of these does your task.")
+    assert "8 of 8 replies talk without giving" in report.conclusion.next_steps[0]
+    assert report.rows[report.featured].confusion["odd"]["(other)"] == 4
+
+
+@pytest.mark.slow
 def test_the_command_is_a_gate(mock, capsys):
     def call(*arguments):
         with pytest.raises(SystemExit) as exit:
@@ -152,7 +170,7 @@ def test_the_command_is_a_gate(mock, capsys):
         (["-m", "upto24@box", "--max-p95", "1e-9"], 3, "p95"),
         (["-m", "upto22@box", "--baseline", "before.json"], 0, ""),
         (["-m", "upto12@box", "--baseline", "before.json"], 3, "12 cases lost and 0 gained"),
-        (["-m", "upto12@box", "--baseline", "cases.jsonl"], 2, "not what"),
+        (["-m", "upto12@box", "--baseline", "cases.jsonl"], 2, "not an evaluation"),
         (["-m", "upto12@box", "--prompt", "absent.txt"], 2, "Cannot read"),
         (["-m", "upto12@box", "-o", "report.pdf"], 2, ".html"),
     ]:
@@ -218,11 +236,27 @@ def test_the_right_tool_and_arguments_are_checked(engine, script, llama):
     assert ([case.passed for case in row.cases], row.cases[0].tool_calls) == ([True, False, True, False], calls[:1])
 
 
-def test_a_model_stands_for_its_options_and_a_lone_case_is_read_when_it_is_timed(engine, llama):
-    context = SimpleNamespace(router=engine.router, models=engine.models, job=None, folder=engine.home)
-    published = []
-    EvalRunner(context, EvalRequest(targets=str(llama), cases=CASES), published.append)
-    assert {f"{llama}@cpu/fp32", f"{llama}@openvino/int8"} < {row.target for row in published[0].rows}
+def test_a_search_can_run_rows_in_steps_and_drop_one(remote, mock, monkeypatch):
+    def search(request, context):
+        evaluation = Evaluation(context, request, context.publish)
+        weak, strong = evaluation.add("upto2@box"), evaluation.add("upto24@box")
+        for row in (weak, strong):
+            evaluation.run(row, limit=8)
+        evaluation.drop(weak, "It fell behind.")
+        evaluation.run(strong)
+        return lambda: context.publish(evaluation.conclude(strong))
+
+    monkeypatch.setattr(remote.studies, "_kinds", [replace(EVALUATE_STUDY, prepare=search)])
+    report = remote.evaluate(EvalRequest(cases=CASES))
+    assert ([row.done for row in report.rows], len(mock.bodies)) == ([8, 24], 32)
+    assert (report.complete, report.recommended) == (True, "upto24@box")
+
+
+def test_a_model_stands_for_its_options_and_a_lone_case_is_read_when_it_is_timed(engine, llama, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Evaluation, "run_all", lambda self: None)
+        planned = engine.evaluate(EvalRequest(targets=str(llama), cases=CASES))
+    assert {f"{llama}@cpu/fp32", f"{llama}@openvino/int8"} < {row.target for row in planned.rows}
     lone = EvalRequest(targets=f"{llama}@cpu", cases=["Once upon a time " * 20], settings={"max_tokens": 1})
     (row,) = engine.evaluate(lone).rows
     assert row.cached_tokens < 10 < row.prompt_tokens

@@ -6,8 +6,10 @@ import torch
 import transformers
 
 from tests.support import GPT2, SMOL, tiny
-from tokenpace import Engine, InputError, QualityRequest
+from tokenpace import Engine, InputError, QualityRequest, Target
 from tokenpace.engine.presets import built_in_texts
+
+pytestmark = pytest.mark.slow
 
 PROMPTS = ["Hello", "Once upon a time there was", "今天", "The lazy dog", "a != b"]
 
@@ -80,7 +82,7 @@ def test_built_in_texts_match_transformers(shared_engine, llama, blurred, device
 
 
 def test_prompts_are_scored_on_the_references_replies_with_one_model_in_memory(llama, blurred, monkeypatch):
-    monkeypatch.setattr("tokenpace.engine.studies.quality.measurement.ROUND_BYTES", 100_000)
+    monkeypatch.setattr("tokenpace.engine.measures.kl.ROUND_BYTES", 100_000)
     request = QualityRequest(
         target=f"{blurred}@cpu/fp32", reference=f"{llama}@cpu/fp32", prompts=[*PROMPTS, ""], raw=True, max_tokens=40
     )
@@ -133,6 +135,19 @@ def test_different_vocabularies_are_refused_before_any_conversion(engine, llama)
     with pytest.raises(InputError, match=r"different vocabularies .* and 50,257 tokens"):
         engine.quality(QualityRequest(target=f"{llama}@openvino", reference=GPT2))
     assert [stored.kind for stored in engine.models.stored() if stored.kind == "converted"] == []
+
+
+def test_a_prompt_that_does_not_fit_is_refused(engine, script, llama):
+    with pytest.raises(InputError, match=r"Prompt 2: .* context holds 1,024"):
+        engine.quality(QualityRequest(target=f"{llama}@cpu/bf16", prompts=["Hi", "#" * 2000]))
+
+
+def test_a_precision_is_judged_against_the_one_that_would_otherwise_run(engine, script, llama, monkeypatch):
+    traits = Target.parse(f"{llama}@cpu").traits
+    monkeypatch.setitem(vars(traits), "preferred", ("fp16", *traits.preferred))
+    report = engine.quality(QualityRequest(target=f"{llama}@cpu/bf16", prompts=["Hi"] * 8, max_tokens=2))
+    assert (report.reference, report.alternative) == (f"{llama}@cpu/fp32", f"{llama}@cpu/fp16")
+    assert report.conclusion.headline.startswith("You can use llama · PyTorch bf16 in place of llama · PyTorch fp16")
 
 
 def test_no_text_is_both_learnt_from_and_judged_on():

@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 
 from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.studies.batch.result import BatchResult
+from tokenpace.engine.studies.batch.results import BatchResult
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.gradio_compat.routes import is_cached
 from tokenpace.ui.web.plots.concurrency import concurrency_figure

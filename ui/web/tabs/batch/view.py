@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tokenpace.engine.core.units import count, format_duration, format_rate, format_seconds
 from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.study_items import StudyItem
-from tokenpace.engine.studies.batch.result import BatchResult
+from tokenpace.engine.studies.batch.results import BatchResult
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.tabs.batch.download import download_address
 from tokenpace.ui.web.tabs.batch.form import LABELS

@@ -11,7 +11,8 @@ import gradio as gr
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_counts, parse_seconds, parse_size
-from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, REPLY_TOKENS, Advice, AdviceRequest
+from tokenpace.engine.studies.advice.results import Advice
+from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, REPLY_TOKENS, AdviceRequest
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report import advice as wording

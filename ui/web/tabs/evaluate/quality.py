@@ -6,8 +6,8 @@ from typing import Any
 import gradio as gr
 
 from tokenpace.engine.core.errors import StorageError
-from tokenpace.engine.core.quality import QualityReport
 from tokenpace.engine.core.target import AUTO, Target
+from tokenpace.engine.studies.quality.results import QualityReport
 from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS, QualityRequest
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report import quality as wording

@@ -10,7 +10,6 @@ from pydantic import TypeAdapter
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.studies.evaluate.results import EvalReport
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.evaluate.verdict import row_names
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.evaluate_document import to_html
 from tokenpace.ui.report.evaluate_plot import plot
@@ -82,7 +81,7 @@ class TaskPart(Part):
             return {self._grid: self.view.refusal(error)[self.view.problem]}
 
     def _write(self, study: Study[EvalReport], what: str, folder: Path) -> Path:
-        report = self._latest(study).with_cases(study.items.each())
+        report = self._latest(study).with_cases(study.items)
         if what == "json":
             (path := folder / "evaluation.json").write_bytes(TypeAdapter(EvalReport).dump_json(report, indent=2))
         else:
@@ -91,10 +90,10 @@ class TaskPart(Part):
         return path
 
     def _targets(self, report: EvalReport) -> dict[str, str]:
-        return dict(zip(row_names(report, self._site.palette), (row.target for row in report.rows), strict=True))
+        return dict(zip(report.row_names(self._site.palette), (row.target for row in report.rows), strict=True))
 
     def _headings(self, report: EvalReport) -> list[Html]:
-        return list(map(self._named, row_names(report, self._site.palette), (row.target for row in report.rows)))
+        return list(map(self._named, report.row_names(self._site.palette), (row.target for row in report.rows)))
 
 
 def _number(text: object) -> int:

@@ -1,0 +1,176 @@
+"""An earlier result, read from its JSON, and the rules by which a new one has regressed from it."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, Field, NonNegativeFloat, TypeAdapter, ValidationError
+
+from tokenpace.engine.analysis.significance import ALPHA, UNCHECKED, Outcomes, PairedTest, paired_tests, speed_ratio
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.files import read_text
+from tokenpace.engine.core.statistics import MIN_REPEATS, Ratio
+from tokenpace.engine.core.validation import explain
+from tokenpace.engine.datasets.cases import Case
+from tokenpace.engine.grid.cache import fingerprint
+from tokenpace.engine.measures.checks.base import Reply
+from tokenpace.engine.measures.checks.case_set import CaseSet
+
+MIN_OVERLAP = 2 / 3
+"""At least this share of the baseline's cases, and of today's, must be in both."""
+LARGE_DROP = 0.1
+"""A drop in accuracy beyond this is a regression even where the cases are too few to rule out chance."""
+DEFAULT_TOLERANCE = 5.0
+"""A slowdown of up to this many percent passes, since a machine's speed drifts from day to day."""
+SHOWN_PROMPT_CHARACTERS = 1000
+
+Shape = TypeVar("Shape")
+RowName = tuple[str, str, str]
+"""An evaluation's row, by its target, prompt template and method."""
+SeriesName = tuple[str, str, int | None, int]
+"""A benchmark's result, by its target, workload, threads and concurrency."""
+
+
+@dataclass(frozen=True)
+class BaselineChange:
+    """A row's answers against the baseline's, on the cases that both have."""
+
+    target: str
+    variant: str
+    same_row: bool
+    """False if the baseline has no such row, so that its best row stands in."""
+    test: PairedTest
+
+    @property
+    def regressed(self) -> bool:
+        """A gate asks only whether the answers got worse, so its test is one-sided."""
+        drop = self.test.lost - self.test.gained
+        return drop > 0 and (self.test.p_value / 2 <= ALPHA or drop > LARGE_DROP * self.test.cases)
+
+
+class _EarlierCase(BaseModel):
+    expected: Any
+    passed: bool | None
+    key: str = ""
+    text: str = ""
+    prompt: str = ""
+    reply: str = ""
+    tool_calls: list[dict[str, Any]] = []
+    error: str | None = None
+
+
+class _EarlierRow(BaseModel):
+    target: str
+    variant: str
+    method: str = "prompt"
+    cases: list[_EarlierCase]
+
+
+class _EarlierEvaluation(BaseModel):
+    rows: list[_EarlierRow] = Field(min_length=1)
+    leader: int | None = None
+    check: str = ""
+
+
+class _EarlierSeries(BaseModel, allow_inf_nan=False):
+    target: str
+    workload: str
+    threads: int | None
+    concurrency: int
+    samples: dict[str, list[NonNegativeFloat | None]]
+
+
+class AccuracyBaseline:
+    """An earlier evaluation's answers, paired with today's cases by their content and never by their position."""
+
+    def __init__(self, path: Path, cases: CaseSet) -> None:
+        earlier = _read(path, _EarlierEvaluation, "an evaluation")
+        self._rows: dict[RowName, Outcomes] = {}
+        self.shared = most = 0
+        # A more lenient check would hide a loss, so the earlier replies are scored as today's are.
+        rescore = earlier.check != cases.check.name and not cases.check.needs_judge and not cases.spec.ranks
+        for row in earlier.rows:
+            scored = [case for case in row.cases if case.passed is not None and not case.error]
+            outcomes = _paired(scored, cases, row.variant, rescore)
+            most = max(most, shared := int((outcomes != UNCHECKED).sum()))
+            if shared >= MIN_OVERLAP * max(len(scored), cases.checked):
+                self._rows[row.target, row.variant, row.method], self.shared = outcomes, max(self.shared, shared)
+        if not self._rows:
+            raise InputError(
+                f"{path.name} has only {most:,} of these {cases.checked:,} cases, among its own "
+                f"{max(len(row.cases) for row in earlier.rows):,}, so it could miss a regression. Make a new baseline.",
+                "baseline_overlap",
+                field="baseline",
+            )
+        leaders = [(r.target, r.variant, r.method) for number, r in enumerate(earlier.rows) if number == earlier.leader]
+        self._best = max(self._rows, key=lambda name: (name in leaders, (self._rows[name] == 1).sum()))
+
+    def change(self, row: RowName, outcomes: Outcomes) -> BaselineChange:
+        """A row that the baseline lacks, such as a new precision or wording, stands against the baseline's choice."""
+        name = row if row in self._rows else self._best
+        return BaselineChange(name[0], name[1], name == row, *paired_tests([(outcomes, self._rows[name])]))
+
+
+class SpeedBaseline:
+    """An earlier benchmark's repeats."""
+
+    def __init__(self, path: Path, tolerance: float, series: Iterable[SeriesName]) -> None:
+        if not 0 <= tolerance < 1000:
+            raise InputError(f"The tolerance is a percentage such as 5, not {tolerance:g}.", field="tolerance")
+        earlier = _read(path, list[_EarlierSeries], "a benchmark")
+        self.samples = {(s.target, s.workload, s.threads, s.concurrency): s.samples for s in earlier}
+        self._tolerance = tolerance
+        if not (shared := [self.samples[name] for name in series if name in self.samples]):
+            held = "; ".join(f"{target} on {workload}" for target, workload, *_ in list(self.samples)[:4])
+            raise InputError(f"{path} has none of these targets and workloads. It has {held}.", field="baseline")
+        if any(max(map(len, samples.values()), default=0) < MIN_REPEATS for samples in shared):
+            advice = f"Make it again with {MIN_REPEATS} or more."
+            raise InputError(f"{path} has too few repeats to compare with. {advice}", field="baseline")
+
+    def slowdown(
+        self, name: SeriesName, figure: str, now: Sequence[float | None], comparisons: int
+    ) -> tuple[Ratio, bool]:
+        """Returns how many times as long the same work takes today, and whether that is a regression."""
+        before = self.samples[name][figure]
+        above, below = (now, before) if figure.endswith("_s") else (before, now)
+        found = speed_ratio(above, below, comparisons=comparisons)
+        return found, found.supported and found.value > 1 + self._tolerance / 100
+
+
+def shown_prompt(case: Case) -> str:
+    """Returns the end of a case's prompt, which is usually what tells the cases apart."""
+    prompt = case.item.context
+    return prompt if len(prompt) <= SHOWN_PROMPT_CHARACTERS else "…" + prompt[-SHOWN_PROMPT_CHARACTERS:]
+
+
+def _read(path: Path, shape: type[Shape], what: str) -> Shape:
+    try:
+        return TypeAdapter(shape).validate_json(read_text(path))
+    except ValidationError as error:
+        message = f"{path.name} is not {what}'s result as JSON: {explain(error)[:200]}"
+        raise InputError(message, field="baseline") from None  # its traceback would quote the replies
+
+
+def _paired(earlier: Sequence[_EarlierCase], cases: CaseSet, variant: str, rescore: bool) -> Outcomes:
+    """Returns the earlier outcome of each of today's cases. A case stored with no key is known by what it shows."""
+    keyed = all(case.key for case in earlier)
+    keys = (case.key if keyed else fingerprint([case.text or case.prompt, str(case.expected)]) for case in earlier)
+    by_key, seen = dict(zip(_numbered(keys), earlier, strict=True)), Counter[Hashable]()
+    outcomes = np.full(cases.count, UNCHECKED, dtype=np.int8)
+    for case in cases.under(variant if variant in cases.variants else next(iter(cases.variants))):
+        seen[key := case.key if keyed else fingerprint([case.text or shown_prompt(case), str(case.expected)])] += 1
+        if then := by_key.get((key, seen[key])):
+            passed = cases.check.score(case, Reply(then.reply, then.tool_calls)).passed if rescore else then.passed
+            outcomes[case.number] = bool(passed)
+    return outcomes
+
+
+def _numbered(keys: Iterable[Hashable]) -> Iterator[tuple[Hashable, int]]:
+    """Numbers the repeats of each key, so that equal cases pair one to one."""
+    seen = Counter[Hashable]()
+    for key in keys:
+        seen[key] += 1
+        yield key, seen[key]

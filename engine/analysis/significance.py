@@ -1,0 +1,120 @@
+"""Tests of whether a difference in accuracy or in speed is more than chance."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenpace.engine.core.statistics import CONFIDENCE, MIN_REPEATS, Interval, Ratio, ratio
+
+Outcomes = NDArray[np.int8]
+"""An array that has 1 for each case that passed, 0 for each that failed, and UNCHECKED for the rest."""
+UNCHECKED = -1
+ALPHA = 0.05
+POWER = 0.8
+NEGLIGIBLE = 0.05
+"""A difference in accuracy that is shown to be smaller than this settles nothing either way."""
+WIDEST_USEFUL = 4
+"""An interval that reaches from half as fast to twice as fast only says that more repeats are needed."""
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class PairedTest:
+    """A comparison of two sets of answers to the same cases."""
+
+    cases: int
+    gained: int
+    """The number of cases that only the first set got right."""
+    lost: int
+    p_value: float
+    """The exact McNemar test's p-value, adjusted by Holm's method for all the tests that were made with it."""
+    ci95: Interval
+    """The interval of the first set's accuracy less the second's."""
+    significant: bool
+
+    @property
+    def clearly_better(self) -> bool:
+        return self.significant and self.gained > self.lost
+
+    @property
+    def negligible(self) -> bool:
+        return max(map(abs, self.ci95)) <= NEGLIGIBLE
+
+    def swapped(self) -> "PairedTest":
+        low, high = self.ci95
+        return PairedTest(self.cases, self.lost, self.gained, self.p_value, (-high, -low), self.significant)
+
+
+def wilson(passed: int, total: int) -> Interval:
+    centre, scale = passed + _Z**2 / 2, total + _Z**2
+    margin = _Z * math.sqrt(passed * (total - passed) / total + _Z**2 / 4)
+    return (centre - margin) / scale if passed else 0.0, (centre + margin) / scale if passed < total else 1.0
+
+
+def discordant(first: Outcomes, second: Outcomes) -> tuple[int, int, int]:
+    """Counts the cases that both have, those that only the first passed, and those that only the second did."""
+    both = (first != UNCHECKED) & (second != UNCHECKED)
+    return int(both.sum()), int((first > second)[both].sum()), int((first < second)[both].sum())
+
+
+def paired_tests(pairs: Sequence[tuple[Outcomes, Outcomes]]) -> list[PairedTest]:
+    """Tests all the pairs as one family, so that the chance of any false difference is ALPHA at most."""
+    from scipy.special import bdtr  # scipy.stats takes a second to import
+
+    counts = [discordant(*pair) for pair in pairs]
+    exact = [min(1.0, 2 * float(bdtr(min(gained, lost), gained + lost, 0.5))) for _, gained, lost in counts]
+    adjusted, highest = {}, 0.0
+    for rank, index in enumerate(np.argsort(exact).tolist()):
+        adjusted[index] = highest = max(highest, min(1.0, exact[index] * (len(exact) - rank)))
+    return [
+        PairedTest(*count, adjusted[index], _difference(*count), adjusted[index] <= ALPHA)
+        for index, count in enumerate(counts)
+    ]
+
+
+def _difference(cases: float, gained: float, lost: float) -> Interval:
+    """Returns Bonett and Price's interval, which stays honest when few cases differ."""
+    up, down = (gained + 1) / (cases + 2), (lost + 1) / (cases + 2)
+    margin = _Z * math.sqrt((up + down - (up - down) ** 2) / (cases + 2))
+    return max(up - down - margin, -1.0), min(up - down + margin, 1.0)
+
+
+def more_cases(test: PairedTest, tests: int) -> int:
+    """Estimates how many more cases like these would find the difference, or show that it is negligible."""
+    from scipy.special import ndtri
+
+    differing, gap = (test.gained + test.lost) / test.cases, abs(test.gained - test.lost) / test.cases
+    needed = math.inf
+    if gap:  # Connor's sample size for McNemar's test, with a continuity correction
+        spread = ndtri(1 - ALPHA / 2 / tests) * math.sqrt(differing) + ndtri(POWER) * math.sqrt(differing - gap**2)
+        needed = max((spread / gap) ** 2 + 1 / gap, math.log2(2 * tests / ALPHA) / gap)
+    if gap < NEGLIGIBLE:
+        size = float(test.cases)
+        while max(map(abs, _difference(size, *(n * size / test.cases for n in (test.gained, test.lost))))) > NEGLIGIBLE:
+            size *= 1.02
+            if size > needed:
+                break
+        needed = min(needed, size)
+    more = max(math.ceil(needed) - test.cases, 1)
+    step = 10 ** max(len(str(more)) - 2, 0)  # it is an estimate
+    return math.ceil(more / step) * step
+
+
+def speed_ratio(
+    above: Sequence[float | None], below: Sequence[float | None], paired: bool = False, comparisons: int = 1
+) -> Ratio:
+    """Returns the ratio of two sets of repeats, with no interval if they are too few to tell.
+
+    Picking the best of several looks at every pair, so the interval widens with the number of comparisons.
+    """
+    both = [(x, y) for x, y in zip(above, below, strict=False) if x and y]
+    paired = paired and bool(both)
+    xs, ys = zip(*both, strict=True) if paired else (tuple(filter(None, above)), tuple(filter(None, below)))
+    found = ratio(xs, ys, paired=paired, confidence=1 - (1 - CONFIDENCE) / comparisons)
+    if found.interval is None or min(len(xs), len(ys)) < MIN_REPEATS:
+        return Ratio(found.value, None)
+    low, high = found.interval
+    return found if found.supported or high / low < WIDEST_USEFUL else Ratio(found.value, None)

@@ -1,0 +1,275 @@
+"""The one way in which studies reach models: resolve a name, prepare its files, and then run it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tokenpace.engine.backends.files import precision_of
+from tokenpace.engine.backends.registry import provider_of
+from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.policy import RunPolicy
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import AUTO, Target
+from tokenpace.engine.decoding.model import Lease
+from tokenpace.engine.decoding.preparation import ResolvedRequest, resolve_requests
+from tokenpace.engine.models.loading import import_backend, read_tokenizer
+from tokenpace.engine.models.placement import Option, choose, matches_device
+from tokenpace.engine.models.placer import Placed, Placer
+from tokenpace.engine.presets import Presets
+from tokenpace.engine.serving.local import Prepared
+from tokenpace.engine.serving.manager import ModelManager
+from tokenpace.engine.serving.router import Router
+from tokenpace.engine.tasks.method import BARE_PROMPT, Method
+from tokenpace.engine.text.tokenizer import Tokenizer
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class ResolvedTarget:
+    """A target whose device and precision are settled. Its files may still have to be downloaded or converted."""
+
+    target: Target
+    name: str
+    """The name to ask for it by. A preset's name can bring a template, and `auto` can fall back to another device."""
+    source: Source | None = None
+    option: Option | None = None
+    """Both are None for a target that is not a model on this machine."""
+    method: Method = BARE_PROMPT
+    """How a saved task answers."""
+
+    @property
+    def remote(self) -> bool:
+        """Whether any of its replies come from an endpoint."""
+        return self.target.remote or any(each.is_remote for each in (self.method, self.method.fallback) if each)
+
+    @property
+    def exact_name(self) -> str:
+        """The name with nothing left to `auto`."""
+        return str(replace(self.target, model=Target.parse(self.name).model)) if self.source else self.name
+
+
+@dataclass(frozen=True)
+class Gateway:
+    """The models of one engine, as one owner's study sees them."""
+
+    home: Path
+    router: Router
+    _models: ModelManager
+    owner: str | None = None
+    may_evict: bool = True
+    """Whether a load may push out a model that others use. If not, a model that would have to is refused."""
+
+    @property
+    def presets(self) -> Presets:
+        return self.router.local.presets.load()
+
+    @property
+    def clock(self) -> Callable[[], float]:
+        return self.router.local.recorder.clock
+
+    @property
+    def provenance(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The description of this machine, and the versions of its libraries."""
+        return self.router.local.recorder.provenance
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """The arguments with which another process makes an Engine like this one."""
+        placer = self._placer
+        return {"memory_budget": placer.memory_budget, "trust_remote_code": placer.library.trust_remote_code}
+
+    def resolve(self, name: str) -> ResolvedTarget:
+        """Returns the one target that a name means here, or refuses it. No weights are downloaded."""
+        asked = self.router.check(name)
+        if asked.remote or asked.task is not None:
+            return ResolvedTarget(asked, name, method=self.router.tasks.method(asked))
+        source = self._source(asked)
+        option = choose(asked, self._placer.options(source))
+        return ResolvedTarget(option.target, name, source, option)
+
+    def expand(self, name: str, every: bool = False) -> list[ResolvedTarget]:
+        """Returns each option that a name leaves open, also those that cannot run here, as `option.problem` says.
+
+        Unless `every` is set, a backend with many precisions offers only those that it advises or has stored.
+        """
+        asked = self.router.check(name)
+        if asked.remote or asked.task is not None:
+            return [self.resolve(name)]
+        options = self._placer.options(source := self._source(asked))
+        # This refuses a device or precision that is not here. Too little memory is a finding, and no refusal.
+        choose(asked, [replace(option, memory_bytes=None) for option in options])
+        found = [
+            ResolvedTarget(option.target, str(replace(option.target, model=asked.model)), source, option)
+            for option in options
+            if (asked.device == AUTO or matches_device(asked.device, option.target.device))
+            and asked.precision in (AUTO, option.target.precision)
+        ]
+        if every or asked.precision != AUTO:
+            return found
+        advised = [each.target for each in found if each.target.precision in (each.target.traits.advised or ())]
+        narrowed = {target.device for target in advised}
+        return [e for e in found if e.target in advised or e.target.device not in narrowed or self.is_stored(e)]
+
+    def reference_for(self, resolved: ResolvedTarget) -> ResolvedTarget:
+        """Returns the same model at the highest precision that can run here."""
+        usable = [each for each in self.expand(Target.parse(resolved.name).model + "@auto", True) if _can_run(each)]
+        # An accelerator that `auto` never picks may compute in fewer bits than it stores.
+        trusted = [each for each in usable if each.target.traits.auto_rank is not None or each.target.traits.is_cpu]
+
+        def merit(each: ResolvedTarget) -> tuple[object, ...]:
+            return precision_of(each.target).fidelity, self.is_stored(each), not (each.option and each.option.converts)
+
+        return max(trusted or usable, key=merit)
+
+    def is_stored(self, resolved: ResolvedTarget) -> bool:
+        """Says whether a target can load with no download or conversion."""
+        if not (resolved.source and resolved.option):
+            return True
+        return not resolved.option.unavailable and self._placer.library.is_stored(resolved.source, resolved.target)
+
+    def has_chat_template(self, resolved: ResolvedTarget) -> bool:
+        return not resolved.source or self._models.check(Target.parse(resolved.name).model).has_chat_template
+
+    def vocabulary(self, job: Job, resolved: ResolvedTarget, tokenizer: str | None) -> dict[str, int]:
+        """Returns a model's tokens. Its own tokenizer is a small download, so this seldom waits for the weights."""
+        library = self._placer.library
+        folder = resolved.source and library.own_tokenizer(job, resolved.source)
+        folder = folder or self._placer.place(job, resolved.name, tokenizer).ready.tokenizer_folder
+        return read_tokenizer(folder, library.trust_remote_code).vocabulary()
+
+    def identity(self, resolved: ResolvedTarget) -> dict[str, Any]:
+        """Returns what sets a target apart from the model's other options, for the key of a cached result."""
+        target, source = resolved.target, resolved.source
+        if target.task is not None:
+            return {"task": resolved.method.digest}
+        if source is None:
+            return {"name": str(target), "url": self.router.endpoints[target.device].url}
+        return {
+            "name": str(target),
+            "device": next(device.label for device in self._placer.devices() if device.name == target.device),
+            "recipe": self._placer.library.preparation_of(source, target).recipe,
+        }
+
+    def cache_key(self, resolved: ResolvedTarget) -> dict[str, Any]:
+        """Returns all that any measurement of a target depends on."""
+        machine, versions = self.provenance
+        return {
+            "machine": machine,
+            "versions": {name: version for name, version in versions.items() if name != "gradio"},
+            "revision": resolved.source and resolved.source.revision,
+            "target": self.identity(resolved),
+        }
+
+    def prepare(
+        self,
+        job: Job,
+        resolved: ResolvedTarget,
+        tokenizer: str | None = None,
+        draft: str | None = None,
+        threads: int | None = None,
+    ) -> "PreparedTarget":
+        """Downloads and converts a target if need be, so that none of that falls into a timing."""
+        if resolved.target.task is not None:
+            self.router.tasks.prepare(job, resolved.target)
+        if resolved.source is None:
+            return PreparedTarget(resolved.target, resolved.name, method=resolved.method, gateway=self)
+        placed = self._placer.place(job, resolved.name, tokenizer, threads)
+        placed = self._placer.with_draft(job, placed, draft) if draft else placed
+        import_backend(placed.option.target)
+        where = (placed.option.target, resolved.name, placed.ready.source, placed.option)
+        return PreparedTarget(*where, gateway=self, placed=placed, tokenizer_name=tokenizer, draft_name=draft)
+
+    def fit_together(self, targets: Iterable["PreparedTarget"]) -> bool:
+        """Says whether these targets can all stay loaded at once."""
+        return self.router.local.fit_together(each.placed for each in targets if each.placed)
+
+    def unload(self, resolved: ResolvedTarget, even_if_in_use: bool = False) -> None:
+        """Unloads a target that only studies have used. A visitor's study unloads nothing."""
+        method, unload = resolved.method, self._models.unload if even_if_in_use else self._models.release
+        of_task = None if method.is_classifier or method.is_remote else method.model
+        if self.owner is None and (name := str(resolved.target) if resolved.source else of_task):
+            unload(name)
+
+    def use_again(self, job: Job, run: Run, work: Callable[[Lease], Result]) -> Result:
+        """Calls `work` with the very model that wrote a run."""
+        return self.router.local.use(job, self._placer.place_again(job, run), work)
+
+    def recommend(self, resolved: ResolvedTarget, threads: int | None, reason: str) -> None:
+        """Makes `auto` take this target for its model."""
+        assert resolved.source
+        self._placer.recommend(resolved.source, resolved.target, threads, reason)
+
+    @property
+    def _placer(self) -> Placer:
+        return self.router.local.placer
+
+    def _source(self, asked: Target) -> Source:
+        return self._placer.library.find(self.presets.model(asked.model).model)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedTarget(ResolvedTarget):
+    """A target that is ready to run. It is loaded at its first use."""
+
+    gateway: Gateway
+    placed: Placed | None = None
+    tokenizer_name: str | None = None
+    draft_name: str | None = None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        ready = self.placed and self.placed.ready
+        return read_tokenizer(ready.tokenizer_folder, ready.files.trust_remote_code) if ready else None
+
+    @property
+    def draft(self) -> ResolvedTarget | None:
+        draft = self.placed and self.placed.draft
+        return ResolvedTarget(draft.option.target, "", draft.ready.source, draft.option) if draft else None
+
+    def generate(self, job: Job, requests: Sequence[Request], policy: RunPolicy) -> None:
+        """Runs requests together as the study's owner, whatever target they name, and emits their events."""
+        router, own = self.gateway.router, [self._own(request) for request in requests]
+        drafts = {(request.settings.draft, request.settings.speculate is False) for request in requests}
+        if self.placed is None or any(draft != self.draft_name or (draft and is_off) for draft, is_off in drafts):
+            return router.generate(job, own, policy)
+        prepared = Prepared(self._with_room(job), resolve_requests(own, self.gateway.presets))
+        router.local.generate(job, prepared, policy)
+
+    def use(self, job: Job, work: Callable[[Lease], Result]) -> Result:
+        """Calls `work` with the loaded model, alone on its device."""
+        return self.gateway.router.local.use(job, self._with_room(job), work)
+
+    def with_templates(self, request: Request) -> ResolvedRequest:
+        return resolve_requests([self._own(request)], self.gateway.presets)[0]
+
+    def beside_replies(self, job: Job, function: Callable[[], Result]) -> Result:
+        """Calls a function that runs this target in another process. Nothing is timed or loaded meanwhile."""
+        if self.placed is None:
+            return function()
+        needed = sum(each.option.process_bytes or 0 for each in (self.placed, self.placed.draft) if each)
+        return self.gateway.router.local.run_in_background(job, self.placed, function, needed)
+
+    def script(self) -> str | None:
+        """Returns a program that runs this target without Tokenpace, if its backend can write one."""
+        assert self.placed
+        template = (presets := self.gateway.presets).model(Target.parse(self.name).model).template
+        fallback = presets.template(template).jinja if template else None
+        return provider_of(self.target.device).write_script(self.placed.ready, fallback)
+
+    def _own(self, request: Request) -> Request:
+        return request.model_copy(update={"target": self.name, "owner": self.gateway.owner or request.owner})
+
+    def _with_room(self, job: Job) -> Placed:
+        assert self.placed
+        if not self.gateway.may_evict:
+            self.gateway.router.local.make_room(job, self.placed)
+        return self.placed
+
+
+def _can_run(resolved: ResolvedTarget) -> bool:
+    return not (resolved.option and resolved.option.problem)
