@@ -17,9 +17,9 @@ from tokenpace.engine.core.log import start_logging
 from tokenpace.engine.core.machine import total_memory
 from tokenpace.engine.core.policy import BATCH, GENERATE, RunPolicy
 from tokenpace.engine.core.privacy import make_data_folder
-from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.request import PromptSize, Request
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.core.stream import Jobs, Stream
+from tokenpace.engine.core.stream import Job, Jobs, Stream
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import parse_size
 from tokenpace.engine.grid.gateway import Gateway
@@ -34,6 +34,7 @@ from tokenpace.engine.history.votes import Votes
 from tokenpace.engine.measures.memory import Footprint, known_footprint
 from tokenpace.engine.models.placer import Placer
 from tokenpace.engine.presets import PresetStore
+from tokenpace.engine.serving.counting import TokenCounter
 from tokenpace.engine.serving.manager import ModelManager
 from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.discovery import FoundServer
@@ -99,6 +100,7 @@ class Engine:
         self._encoders = Encoders(placer)
         self.router.tasks = TaskServer(self.router, self.tasks, self._encoders)
         self.guide = ModelGuide(placer, self.history)
+        self._counter = TokenCounter(placer)
         self.session = recorder.session
         self.watchers = recorder.watchers
         self._supervisor = Supervisor(self.home)
@@ -124,6 +126,11 @@ class Engine:
     def generate(self, request: Request) -> Run:
         with self.stream(request) as stream:
             return next(event.run for event in stream if isinstance(event, Finished))
+
+    def count_tokens(self, request: Request) -> PromptSize:
+        """Counts a prompt's tokens, however long it is. Nothing is loaded or downloaded, so it may be an estimate."""
+        self.router.check(request.target)
+        return self._counter.count(Job(), request, self.presets.load())
 
     def stream_embeddings(self, request: EmbeddingRequest) -> Stream:
         """Yields Progress while the encoder is prepared, and then Embedded."""

@@ -1,7 +1,9 @@
 """What a caller asks for."""
 
+import json
 import operator
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -185,3 +187,23 @@ class Request(Validated):
         """Returns what the model reads: the system prompt, then the turns with their files as text."""
         system = [Message(role="system", content=self.system)] if self.system else []
         return [*system, *(turn.with_files_as_text() for turn in self.turns())]
+
+
+@dataclass(frozen=True)
+class PromptSize:
+    """How many tokens a request's prompt has, and how many the model's context holds, if that is known."""
+
+    CHARACTERS_PER_TOKEN: ClassVar[int] = 4
+    PICTURE_TOKENS: ClassVar[int] = 1_000
+
+    tokens: int
+    context_length: int | None
+    estimated: bool
+    """The count is a guess, because the tokenizer is not on this machine or the prompt has pictures."""
+
+    @classmethod
+    def guess(cls, request: Request, context_length: int | None = None) -> Self:
+        characters = sum(message.characters for message in request.conversation())
+        characters += sum(len(json.dumps(tool.as_function())) for tool in request.tools)
+        tokens = -(-characters // cls.CHARACTERS_PER_TOKEN) + len(request.prompt_ids)
+        return cls(tokens + len(request.all_images) * cls.PICTURE_TOKENS, context_length, True)

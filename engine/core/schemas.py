@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -10,6 +11,8 @@ MAX_SCHEMA_CHARACTERS = 100_000
 MAX_SCHEMA_DEPTH = 64
 _NAMING_KEYS = {"properties", "patternProperties"}
 _TABLES_OF_SCHEMAS = {*_NAMING_KEYS, "$defs", "definitions", "dependentSchemas"}
+_LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
+_PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
 _VALUES = {"const", "enum", "default", "examples"}
 # With white space left free, a small model can write nothing else. A schema cannot ask for leniency.
 _OPTIONS: Any = {
@@ -84,6 +87,24 @@ def _with_named_keys(schema: dict[str, Any]) -> dict[str, Any]:
     return _rewritten(schema, spelt_out)
 
 
+def _without_lookaround(schema: dict[str, Any]) -> dict[str, Any]:
+    """Narrows a schema to what a grammar can enforce, which excludes a pattern that looks ahead or behind."""
+
+    def looks_around(part: Any) -> bool:
+        return isinstance(part, dict) and bool(_LOOKAROUND.search(str(part.get("pattern", ""))))
+
+    def narrowed(part: dict[str, Any]) -> dict[str, Any]:
+        if part.get("pattern") == _PYDANTIC_DECIMAL:
+            return part | {"pattern": r"^-?[0-9]+(\.[0-9]+)?$"}
+        others = (
+            [each for each in part["anyOf"] if not looks_around(each)] if isinstance(part.get("anyOf"), list) else []
+        )
+        # A value that can only be null is no answer, so such a schema is refused as it stands.
+        return part | {"anyOf": others} if any(each != {"type": "null"} for each in others) else part
+
+    return _rewritten(schema, narrowed)
+
+
 def _rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]], depth: int = 0) -> Any:
     """Applies `change` to every subschema. Property names and constants are not taken for keywords."""
     if isinstance(schema, list) and depth <= MAX_SCHEMA_DEPTH:
@@ -121,9 +142,13 @@ def _needs_distinct_keys(part: Any) -> bool:
 def grammar_of(schema: str) -> str:
     from llguidance import LLMatcher
 
-    grammar = LLMatcher.grammar_from_json_schema(_with_named_keys(json.loads(schema)), overrides=_OPTIONS)
+    grammar = LLMatcher.grammar_from_json_schema(
+        _without_lookaround(_with_named_keys(json.loads(schema))), overrides=_OPTIONS
+    )
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
-        cause = messages[0].partition("\n")[0][:300].rstrip(".")
+        first, *later = messages[0].splitlines()  # for a bad pattern, a later line says what is wrong with it
+        cause = " ".join([first[:300], *(line.removeprefix("error: ") for line in later if line.startswith("error: "))])
+        cause = cause.rstrip(".")
         raise ValueError(f"The schema cannot be enforced ({cause}). Simplify it; a $ref must point inside it")
     return grammar

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.events import Delta, Embedded, Event
 from tokenpace.engine.core.policy import BATCH, GENERATE, RunPolicy
-from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.request import PromptSize, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.target import Target
@@ -56,6 +56,17 @@ class Visitor:
         with self._names.redacting_errors():
             allowed = self._policy.embeddings(request)
             return self._admit(lambda: self._engine.stream_embeddings(allowed))
+
+    def count_tokens(self, request: Request) -> PromptSize:
+        """A prompt that this server would refuse is not tokenised, since that takes time, and gets an estimate."""
+        with self._names.redacting_errors():
+            target = str(self._policy.served.resolve(request.target))
+            try:
+                allowed = self._policy.request(request)
+            except InputError:
+                context_length = self._engine.count_tokens(Request(target=target, prompt="a")).context_length
+                return PromptSize.guess(request, context_length)
+            return self._engine.count_tokens(allowed)
 
     def inspect(self, run: Run) -> Stream:
         return self._replay(run, self._engine.inspect)

@@ -1,4 +1,4 @@
-"""From the engine's events to one response, whole or as server-sent events."""
+"""The base of each protocol's answer, which turns the engine's events into one response or a stream."""
 
 import time
 from abc import ABC, abstractmethod
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tokenpace.engine.core.errors import Cancelled
 from tokenpace.engine.core.events import Delta, Event, Finished, Refused, Started
+from tokenpace.engine.core.notices import by_severity
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.hosting.redaction import redact_paths
@@ -21,7 +22,7 @@ class ServerEvent(NamedTuple):
 
 
 class Answer(ABC):
-    """Each protocol says what to send for the events that this has noted."""
+    """Follows the events of one request. A subclass says what its protocol sends for them."""
 
     def __init__(self, asked: Body, requests: Sequence[Request], served: ServedTargets) -> None:
         self.requests = requests
@@ -29,7 +30,7 @@ class Answer(ABC):
         self._served = served
         self._created = int(time.time())
         self._model = served.public_name(requests[0].target)
-        self._prompts: dict[int, str] = {}
+        self._started: dict[int, Started] = {}
         self._runs: dict[int, Run] = {}
 
     @property
@@ -37,12 +38,12 @@ class Answer(ABC):
         return len(self._runs) == len(self.requests)
 
     def note(self, event: Event) -> None:
-        """Raises if a choice has failed: the protocol has no way to fail only one."""
+        """Records an event, and raises if a choice has failed, since no protocol can fail only one."""
         if isinstance(event, Refused):
             raise event.error
         if isinstance(event, Started):
             self._model = self._served.public_name(event.target)
-            self._prompts[event.index] = event.prompt
+            self._started[event.index] = event
         elif isinstance(event, Finished):
             if event.run.finish_reason == "cancelled":
                 raise Cancelled
@@ -53,17 +54,18 @@ class Answer(ABC):
 
     @abstractmethod
     def add(self, event: Delta | Finished) -> list[ServerEvent]:
-        """What a stream sends for it; nothing, if the request is not streamed."""
+        """Adds an event to the answer, and returns what a stream sends for it, or nothing if there is no stream."""
 
     @abstractmethod
     def whole(self) -> str: ...
 
     @abstractmethod
     def ending(self, failure: ApiError | None) -> list[ServerEvent]:
-        """The last that a stream sends."""
+        """Returns the last events of a stream."""
 
     def _warnings(self, runs: Sequence[Run]) -> list[str]:
         if not runs:
             return []
-        warnings = dict.fromkeys([*self._asked.warnings(), *(warning for run in runs for warning in run.warnings)])
+        files = (file for message in self.requests[0].messages for file in message.files)
+        warnings = by_severity([*self._asked.warnings(), *(w for each in (*files, *runs) for w in each.warnings)])
         return [redact_paths(warning, self._served.folders()) for warning in warnings]

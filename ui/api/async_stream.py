@@ -1,4 +1,4 @@
-"""An engine's stream, for the event loop."""
+"""Lets the event loop read one of the engine's streams."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from tokenpace.engine.core.stream import Stream
 
 
 class AsyncStream:
-    """Leaving it cancels the work. It waits on a thread of its own, since long replies would use up a pool's."""
+    """Reads a stream on a thread of its own, since long replies would use up a pool. Leaving it cancels the work."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream

@@ -1,4 +1,4 @@
-"""What callers send, and the engine's requests that it means."""
+"""Reads the bodies of /v1/chat/completions and /v1/completions, and turns them into the engine's requests."""
 
 import hashlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.image_files import ImageLimits
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.schemas import without_unique_items
 from tokenpace.engine.core.settings import SEED_LIMIT, Settings
@@ -16,17 +16,17 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.tools import MAX_TOOLS
 from tokenpace.engine.core.validation import Text
 from tokenpace.ui.api.errors import ApiError
-from tokenpace.ui.api.fields import Fields
-from tokenpace.ui.api.messages import MAX_MESSAGES, MessageBody, NamedToolChoice, ToolDefinition, check_picture_count
+from tokenpace.ui.api.fields import Fields, only_types
+from tokenpace.ui.api.messages import MAX_MESSAGES, MessageBody, NamedToolChoice, ToolDefinition, Uploads
 
 MAX_CHOICES = 64
 COMPLETION_MAX_TOKENS = 16
 ANY_OBJECT = {"type": "object"}
 _PASSED_ON = {"temperature", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"}
-_EFFORTS = {"minimal": "low", "xhigh": "high"}  # no open model has these levels
-_REPEATS_ALLOWED = "`uniqueItems` cannot be enforced, so an array may hold an item twice."
+_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # no open model has these levels
+_REPEATS_ALLOWED = Notice("`uniqueItems` cannot be enforced, so an array may hold an item twice.", "repeats_allowed")
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Length = Annotated[int, Field(ge=1, le=10_000_000)]
 Stops = Annotated[list[Annotated[Text, Field(max_length=1000)]], Field(max_length=64)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1, fail_fast=True)]
@@ -44,7 +44,7 @@ def _prompts(value: Any) -> Any:
 
 @contextmanager
 def refused_as(param: str) -> Iterator[None]:
-    """Around the making of the engine's record for one field."""
+    """Blames one field of the body for any InputError raised in this block."""
     try:
         yield
     except InputError as error:
@@ -52,7 +52,7 @@ def refused_as(param: str) -> Iterator[None]:
 
 
 def thinking_at(effort: Effort | None) -> dict[str, Any]:
-    """As settings."""
+    """Returns the settings for a reasoning effort."""
     return {"think": False} if effort == "none" else {"reasoning_effort": _EFFORTS.get(effort or "", effort)}
 
 
@@ -80,7 +80,7 @@ class StreamOptions(BaseModel):
 
 
 class Body(Fields):
-    """What every route that generates takes."""
+    """The fields that every route which generates text takes."""
 
     model: Text = Field(max_length=1000, description="MODEL[@DEVICE[/PRECISION]]; /v1/models lists them.")
     stream: bool = False
@@ -99,21 +99,19 @@ class Body(Fields):
     ignore_eos: bool = False
     prompt_cache_key: Text = Field(default="", max_length=200, description="Prompts are reused within one key.")
 
-    def requests(self, target: str, limits: ImageLimits) -> list[Request]:
-        """One for each choice, in their order."""
+    def requests(self, target: str, uploads: Uploads) -> list[Request]:
+        """Returns one request for each choice, in their order."""
         raise NotImplementedError
 
     def schema_asked(self) -> tuple[str, dict[str, Any] | None]:
-        """The field that holds the reply's schema, and the schema."""
+        """Returns the name of the field that holds the reply's schema, and the schema."""
         raise NotImplementedError
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Notice]:
         _, schema = self.schema_asked()
         return [] if schema == without_unique_items(schema) else [_REPEATS_ALLOWED]
 
     def _request(self, settings: dict[str, Any], **fields: Any) -> Request:
-        if self.stream_options.model_fields_set and not self.stream:
-            raise ApiError(400, "`stream_options` needs `stream` to be true.", "stream_options", "invalid_value")
         is_task = Target.parse(fields["target"]).task is not None  # its own settings replace the protocol's defaults
         sampling = Settings(
             **self.model_dump(include=_PASSED_ON, exclude_unset=is_task),
@@ -142,7 +140,7 @@ class ChoicesBody(Body):
     @model_validator(mode="before")
     @classmethod
     def _without_idle_bounds(cls, given: Any) -> Any:
-        """Choosing the best n of n changes nothing, and nor does a least length for a reply that cannot end early."""
+        """Drops fields that change nothing: the best n of n, or a least length for a reply that cannot end early."""
         if not isinstance(given, dict):
             return given
         length = given.get("max_completion_tokens") or given.get("max_tokens")
@@ -168,7 +166,7 @@ class ChatBody(ChoicesBody):
     messages: list[MessageBody] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
-    tools: list[ToolDefinition] = Field(default=[], max_length=MAX_TOOLS)
+    tools: list[Annotated[ToolDefinition, only_types("tools", "function")]] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = Field(default=None, description="`none` switches a model's thinking off.")
@@ -177,15 +175,15 @@ class ChatBody(ChoicesBody):
     add_generation_prompt: bool | None = Field(default=None, description="The opposite of `continue_final_message`.")
     chat_template_kwargs: dict[str, Any] = Field(default={}, max_length=64)
 
-    def requests(self, target: str, limits: ImageLimits) -> list[Request]:
+    def requests(self, target: str, uploads: Uploads) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs", "invalid_value")
         if self.add_generation_prompt == self.continue_final_message:
             message = "`add_generation_prompt` must be the opposite of `continue_final_message`. Leave it out."
             raise ApiError(400, message, "add_generation_prompt", "invalid_value")
         with refused_as("messages"):
-            check_picture_count((message.content for message in self.messages), limits)
-            messages = tuple(message.message(limits) for message in self.messages)
+            uploads.check_counts(message.content for message in self.messages)
+            messages = tuple(message.message(uploads) for message in self.messages)
         with refused_as("tools"):
             tools = tuple(tool.function.tool() for tool in self.tools)
         choice = self.tool_choice
@@ -225,7 +223,7 @@ class CompletionBody(ChoicesBody):
     def _null_prompt_is_empty(cls, given: Any) -> Any:
         return {**given, "prompt": ""} if isinstance(given, dict) and given.get("prompt", "") is None else given
 
-    def requests(self, target: str, limits: ImageLimits) -> list[Request]:
+    def requests(self, target: str, uploads: Uploads) -> list[Request]:
         if (choices := self.n * len(self.prompt)) > MAX_CHOICES:
             message = f"`n` times the number of prompts is {choices}; the limit is {MAX_CHOICES}. Send fewer at once."
             raise ApiError(400, message, "n", "invalid_value")

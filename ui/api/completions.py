@@ -1,4 +1,4 @@
-"""The answers of /v1/chat/completions and /v1/completions: a list of choices, whole or in chunks."""
+"""Writes the answers of /v1/chat/completions and /v1/completions: a list of choices, whole or in chunks."""
 
 import uuid
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from tokenpace.ui.api.errors import ApiError
 
 @dataclass
 class _Unsent:
-    """What a choice has written since its last chunk."""
+    """The text, thoughts, calls and tokens that a choice has written since its last chunk."""
 
     text: str = ""
     reasoning: str = ""
@@ -72,14 +72,14 @@ class ChoicesAnswer(Answer):
 
     def _begin(self, event: Delta | Finished, unsent: _Unsent) -> None:
         request = self.requests[event.index]
-        prompt = self._prompts[event.index] if request.prompt_ids else request.prompt or ""
+        prompt = self._started[event.index].prompt if request.prompt_ids else request.prompt or ""
         self._positions[event.index] = logprobs.TextPosition(0 if self._echo else len(prompt))
         if self._echo:
             unsent.text = prompt
             unsent.tokens = logprobs.spelling(prompt, event.prompt_choices if isinstance(event, Delta) else ())
 
     def _openings(self) -> list[ServerEvent]:
-        """The official client needs the choices opened in order, and counts a first chunk's logprobs twice."""
+        """Opens every choice in an empty chunk. The official client needs them in order, and counts the first twice."""
         if not self._chat or self._opened or (len(self.requests) == 1 and self.requests[0].logprobs is None):
             return []
         self._opened.update(range(len(self.requests)))

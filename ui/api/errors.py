@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Turns errors into responses, in OpenAI's shape or in Anthropic's."""
 
 import json
 import logging
@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from tokenpace.engine.core.errors import Cancelled, ContextLengthError, InputError, TokenpaceError
+from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
 from tokenpace.engine.hosting.limits import Busy
 from tokenpace.engine.hosting.redaction import redact_paths
 from tokenpace.engine.hosting.served import NotOffered, NotReady
@@ -15,6 +16,7 @@ from tokenpace.engine.hosting.served import NotOffered, NotReady
 log = logging.getLogger(__name__)
 
 _OWN_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large"}
 _NO_MODEL = (
     "This server has no such model. GET /v1/models lists those that it has; "
     "its operator can add one with `tokenpace models convert` or `tokenpace serve -m`."
@@ -23,17 +25,35 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
+    """A failure with its HTTP status. `param` names the field of the body that is at fault."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
         self.headers = _HEADERS.get(status)
 
-    def json(self) -> str:
-        kind = "server_error" if self.status >= 500 else _OWN_ERROR_TYPES.get(self.status, "invalid_request_error")
+    def json(self, anthropic: bool = False) -> str:
+        kind = _OWN_ERROR_TYPES.get(self.status, "invalid_request_error")
+        if anthropic:
+            kind = "api_error" if self.status >= 500 else _ANTHROPIC_ERROR_TYPES.get(self.status, kind)
+            return json.dumps({"type": "error", "error": {"type": kind, "message": str(self)}})
+        kind = "server_error" if self.status >= 500 else kind
         return json.dumps({"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}})
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return Response(self.json(), self.status, headers or self.headers, "application/json")
+        return _ErrorResponse(self, headers or self.headers)
+
+
+class _ErrorResponse(Response):
+    """Takes the shape of the protocol whose route was called, wherever the error was raised."""
+
+    def __init__(self, error: ApiError, headers: Mapping[str, str] | None) -> None:
+        super().__init__(status_code=error.status)
+        self._error, self._given_headers = error, headers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = self._error.json(anthropic=scope["path"].startswith("/v1/messages"))
+        await Response(body, self.status_code, self._given_headers, "application/json")(scope, receive, send)
 
 
 def from_validation(problem: Mapping[str, Any]) -> ApiError:
@@ -69,6 +89,4 @@ def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
         )
         refusal.headers = {"Retry-After": str(error.retry_s)}
         return refusal
-    if isinstance(error, InputError):
-        return ApiError(400, message, code="context_length_exceeded" if isinstance(error, ContextLengthError) else None)
-    return ApiError(503, message)
+    return ApiError(400 if isinstance(error, InputError) else 503, message, code=error.code)

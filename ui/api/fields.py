@@ -1,20 +1,22 @@
-"""Fields that Tokenpace lacks are refused by name, unless they would leave the reply as it is."""
+"""Decides what happens to a field that Tokenpace lacks: it is refused by name, unless it cannot change the reply."""
 
+import re
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
-# These leave the reply as it is, whatever their value.
+# Whatever their value, these are about billing, routing, storage, caching or tracing.
 _IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id", "priority"),
-    *("prompt_cache_options", "prompt_cache_retention", "parsed", "cache_prompt", "cache_control", "keep_alive"),
+    *("user", "store", "service_tier", "prediction", "priority", "parsed", "keep_alive", "inference_geo", "speed"),
+    *("provider", "provider_specific_fields", "usage", "tags", "diagnostics", "billing_policy", "betas", "trace"),
+    *("max_tool_calls", "truncation", "context_management"),  # we have no built-in tools, and refuse an overlong prompt
 }
-# Where a route lacks one of these: clients send them unasked, with a value that means "off".
+_IGNORED_KINDS = re.compile(r"(^|_)(metadata|cache|timeout|headers|identifier)(_|$)|(?<!token)_id$|^(litellm|x)[_-]")
+# Clients send these unasked, with a value that means "off", to routes that lack them.
 _NEUTRAL: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
-    "tool_calls": [[]],
-    "annotations": [[]],
+    "mcp_servers": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
@@ -32,11 +34,14 @@ _NEUTRAL: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
     "parallel_tool_calls": [True, False],
     "background": [False],
-    "truncation": ["disabled"],
+    "safe_prompt": [False],
+    "prefix": [False],
 }
 
 
 class Fields(BaseModel):
+    """A part of a request's body. A null counts as left out."""
+
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -44,10 +49,28 @@ class Fields(BaseModel):
     def _without_idle_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {
-            name: value
-            for name, value in given.items()
-            if value is not None
-            and name not in _IGNORED
-            and (name in cls.model_fields or value not in _NEUTRAL.get(name, ()))
-        }
+        kept = ((name, value) for name, value in given.items() if value is not None)
+        return {name: value for name, value in kept if name in cls.model_fields or not cls._is_idle(name, value)}
+
+    @classmethod
+    def _is_idle(cls, name: str, value: Any) -> bool:
+        return name in _IGNORED or bool(_IGNORED_KINDS.search(name)) or value in _NEUTRAL.get(name, ())
+
+
+class EchoedFields(Fields):
+    """A message or a tool, which clients send back with whatever they or another server have added to it."""
+
+    @classmethod
+    def _is_idle(cls, name: str, value: Any) -> bool:
+        return name not in ("audio", "function_call", "prefix") or not value  # the model would have to see these
+
+
+def only_types(what: str, *supported: str) -> BeforeValidator:
+    """Returns a validator that names a `type` which Tokenpace lacks, before any other field is found missing."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, dict) and (kind := given.get("type")) not in (None, *supported):
+            raise ValueError(f"Tokenpace has no {what} of the type {kind!r:.60}, only {', '.join(supported)}")
+        return given
+
+    return BeforeValidator(check)

@@ -1,4 +1,4 @@
-"""Token probabilities, in the two shapes that the protocol has for them."""
+"""Writes token probabilities in the two shapes that OpenAI's protocol has for them."""
 
 import codecs
 import math
@@ -29,14 +29,14 @@ def for_chat(choices: Sequence[Choice]) -> ChatLogprobs:
 
 
 class TextPosition:
-    """Follows one reply. Offsets count characters from the start of its prompt."""
+    """Tracks each token's offset in one completion, in characters from the start of its prompt."""
 
     def __init__(self, offset: int) -> None:
         self._offset = offset
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def logprobs(self, choices: Sequence[Choice]) -> TextLogprobs:
-        """A prompt's first token has none."""
+        """Describes the next tokens. A prompt's first token has no probability."""
         known = [None if math.isnan(choice.token.probability) else choice for choice in choices]
         return TextLogprobs(
             tokens=[choice.token.text for choice in choices],
@@ -52,7 +52,7 @@ class TextPosition:
 
 
 def _top(choice: Choice) -> dict[str, float]:
-    """Of two tokens that read the same, the likelier."""
+    """Maps each alternative's text to its log-probability. Of two tokens with one text, the likelier counts."""
     top: dict[str, float] = {}
     for candidate in (*choice.alternatives, choice.token):
         top.setdefault(candidate.text, _logprob(candidate))
@@ -60,12 +60,12 @@ def _top(choice: Choice) -> dict[str, float]:
 
 
 def cut(choice: Choice, text: str) -> Choice:
-    """The same token, of which only this text is shown."""
+    """Returns the same token with another text, for a token of which only a part is shown."""
     return replace(choice, token=replace(choice.token, text=text, utf8=text.encode()))
 
 
 def spelling(prompt: str, choices: Sequence[Choice]) -> list[Choice]:
-    """A prompt's tokens, without the text of a start token or a space that the tokenizer put before it."""
+    """Returns a prompt's tokens, without the text of a start token or a space that the tokenizer put before it."""
     added = sum(len(choice.token.utf8) for choice in choices) - len(prompt.encode())
     spelt = list(choices)
     for place, choice in enumerate(choices):
@@ -97,7 +97,7 @@ class ShownTokens:
         return shown
 
     def finish(self) -> list[Choice]:
-        """The token in which a stop text began."""
+        """Returns the last token, cut where a stop text began in it."""
         if not (self._held and self._uncovered):
             return []
         choice, text = self._held[0]

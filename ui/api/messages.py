@@ -1,19 +1,23 @@
-"""Messages and tools as Chat Completions has them, and the engine's that they mean."""
+"""Reads messages, their content and tools as Chat Completions has them. The other protocols share the content parts."""
 
-from collections.abc import Iterable
+import base64
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from tokenpace.engine.core.image_files import ImageLimits
+from tokenpace.engine.core.attachments import MAX_FILE_BYTES, MAX_FILES, Attachment
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.image_files import IMAGE_LIMITS, ImageLimits
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.tools import MAX_TOOLS, Tool, ToolCall
 from tokenpace.engine.core.validation import Text
-from tokenpace.ui.api.fields import Fields
+from tokenpace.ui.api.fields import EchoedFields, Fields, only_types
 
 MAX_MESSAGES = 2048
-_PARTS = ("text", "input_text", "output_text", "image_url", "input_image")
+_PARTS = ("text", "input_text", "output_text", "image_url", "input_image", "file", "input_file")
 
 
 class TextPart(BaseModel):
@@ -30,37 +34,70 @@ class ImagePart(BaseModel):
     image_url: ImageUrl | str
 
 
-Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+class FileData(BaseModel):
+    filename: Text | None = None
+    file_data: str | None = Field(
+        default=None, description="Base64, bare or as a data URL. No file is kept or fetched."
+    )
 
 
-def _parts(value: Any) -> Any:
-    if isinstance(value, list):
-        for kind in (part.get("type", "text") for part in value if isinstance(part, dict)):
-            if kind not in _PARTS:
-                raise ValueError(f"Tokenpace supports only parts of type 'text' and 'image_url', not {kind!r:.40}")
+class FilePart(FileData):
+    """Chat Completions nests a file's fields under `file`, and Responses does not."""
+
+    type: Literal["file", "input_file"]
+    file: FileData | None = None
+
+    @classmethod
+    def holding(cls, name: str | None, data: str, is_text: bool) -> "FilePart":
+        encoded = base64.b64encode(data.encode()).decode() if is_text else data
+        return cls(type="file", filename=name, file_data=encoded)
+
+
+Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type"), only_types("parts", *_PARTS)]
+
+
+def text_as_part(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-Content = Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_parts, json_schema_input_type=str | list[Part])]
+Content = Annotated[
+    list[Part], Field(fail_fast=True), BeforeValidator(text_as_part, json_schema_input_type=str | list[Part])
+]
 
 
-def text_of(content: Content) -> str:
-    return "\n".join(part.text for part in content if isinstance(part, TextPart))
+@dataclass(frozen=True)
+class Uploads:
+    """Decodes the pictures and files in a request, within the server's limits."""
+
+    pictures: ImageLimits = IMAGE_LIMITS
+    file_bytes: int = MAX_FILE_BYTES
+    before_file: Callable[[], object] = lambda: None
+    """Reading a PDF can take seconds, so a public server counts each file towards its caller's rate."""
+
+    def check_counts(self, contents: Iterable[Content]) -> None:
+        """Refuses a request with too many, before any is decoded."""
+        parts = [part for content in contents for part in content]
+        self.pictures.check_count(sum(isinstance(part, ImagePart) for part in parts))
+        if (files := sum(isinstance(part, FilePart) for part in parts)) > MAX_FILES:
+            raise InputError(f"The request has {files:,} files; the limit is {MAX_FILES}. Send fewer.")
+
+    def read(self, content: Content) -> dict[str, Any]:
+        """Returns the content as the fields of a Message."""
+        urls = [part.image_url for part in content if isinstance(part, ImagePart)]
+        return {
+            "content": "\n".join(part.text for part in content if isinstance(part, TextPart)),
+            "images": [Image.from_url(url if isinstance(url, str) else url.url, self.pictures) for url in urls],
+            "files": [self._file(part.file or part) for part in content if isinstance(part, FilePart)],
+        }
+
+    def _file(self, given: FileData) -> Attachment:
+        if given.file_data is None:
+            raise InputError("Tokenpace keeps no files and fetches none. Send the file itself, as `file_data`.")
+        self.before_file()
+        return Attachment.from_base64(given.filename or "file", given.file_data, self.file_bytes)
 
 
-def said_in(content: Content, limits: ImageLimits) -> dict[str, Any]:
-    """As the fields of a message."""
-    urls = [part.image_url for part in content if isinstance(part, ImagePart)]
-    images = [Image.from_url(url if isinstance(url, str) else url.url, limits) for url in urls]
-    return {"content": text_of(content), "images": images}
-
-
-def check_picture_count(contents: Iterable[Content], limits: ImageLimits) -> None:
-    """Before any is decoded."""
-    limits.check_count(sum(isinstance(part, ImagePart) for content in contents for part in content))
-
-
-class FunctionDefinition(Fields):
+class FunctionDefinition(EchoedFields):
     name: Text
     description: Text = ""
     parameters: dict[str, Any] | None = None
@@ -70,7 +107,7 @@ class FunctionDefinition(Fields):
         return Tool(**self.model_dump(include={"name", "description", "parameters"}, exclude_none=True))
 
 
-class ToolDefinition(Fields):
+class ToolDefinition(EchoedFields):
     type: Literal["function"] = "function"
     function: FunctionDefinition
 
@@ -89,13 +126,13 @@ class FunctionCalled(FunctionName):
 
 
 class ToolCallBody(BaseModel):
-    """Clients send back whatever they have added to it."""
+    """An earlier call. Fields that a client has added to it are ignored."""
 
     id: Text
     function: FunctionCalled
 
 
-class MessageBody(Fields):
+class MessageBody(EchoedFields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = Field(default=[])
     name: str | None = Field(default=None, description="Not shown to the model.")
@@ -112,10 +149,10 @@ class MessageBody(Fields):
             raise ValueError("A tool's message needs the `tool_call_id` of the call that it answers")
         return self
 
-    def message(self, limits: ImageLimits) -> Message:
+    def message(self, uploads: Uploads) -> Message:
         return Message(
             role="system" if self.role == "developer" else self.role,
-            **said_in(self.content, limits),
+            **uploads.read(self.content),
             reasoning=self.reasoning_content or self.reasoning,
             tool_calls=tuple(ToolCall(id=call.id, **dict(call.function)) for call in self.tool_calls),
             tool_call_id=self.tool_call_id,

@@ -1,4 +1,4 @@
-"""Prometheus metrics, in a registry that belongs to one server."""
+"""Counts runs and requests for Prometheus, in a registry that belongs to one server."""
 
 from collections.abc import Callable
 

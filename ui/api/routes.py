@@ -1,29 +1,35 @@
-"""/v1, /health and /metrics."""
+"""Adds the API's routes to the server: /v1, /health and /metrics."""
 
 import logging
 import time
 import uuid
+from functools import partial
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 import tokenpace
 from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.core.image_files import IMAGE_LIMITS
 from tokenpace.engine.engine import Engine
+from tokenpace.engine.front import Front
 from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api import shapes
-from tokenpace.ui.api.bodies import ChatBody, ChoicesBody, CompletionBody
+from tokenpace.ui.api.anthropic import CountBody, MessageAnswer, MessageObject, MessagesBody, TokenCount
+from tokenpace.ui.api.bodies import Body, ChatBody, CompletionBody
+from tokenpace.ui.api.completions import ChoicesAnswer
 from tokenpace.ui.api.embeddings import EmbeddingList, EmbeddingsBody, embed
 from tokenpace.ui.api.errors import ApiError, from_engine, from_validation
+from tokenpace.ui.api.messages import Uploads
 from tokenpace.ui.api.metrics import Metrics
-from tokenpace.ui.api.response import GenerationResponse
+from tokenpace.ui.api.response import AnswerClass, GenerationResponse
+from tokenpace.ui.api.responses.answer import ResponseAnswer
 from tokenpace.ui.api.responses.body import ResponsesBody
 
 log = logging.getLogger(__name__)
@@ -34,9 +40,11 @@ _STREAMED: dict[int | str, dict[str, Any]] = {
         "content": {"text/event-stream": {}},
     }
 }
-_NO_ROUTE = (
-    "There is no such route. This server has /v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings "
-    "and /v1/models."
+_NO_ROUTE = "There is no such route. GET /v1/openapi.json lists those that this server has."
+_OLLAMA_ROUTES = ("chat", "generate", "tags", "show", "ps", "version", "pull", "embed", "embeddings")
+_NOT_OLLAMA = (
+    "This is Tokenpace, which speaks OpenAI's and Anthropic's protocols and not Ollama's. Choose an OpenAI-compatible "
+    "provider in your client, with this server's address and /v1 as its base URL."
 )
 
 
@@ -53,6 +61,12 @@ def add_api(
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
+    async def point_to_v1() -> Response:
+        return JSONResponse({"error": _NOT_OLLAMA}, 404)  # Ollama's clients show an error of this shape
+
+    for route in _OLLAMA_ROUTES:
+        app.add_api_route(f"/api/{route}", point_to_v1, methods=["GET", "POST"])
+
     @app.get("/metrics")
     def scrape(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
@@ -66,7 +80,7 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Visi
     v1 = FastAPI(
         title="Tokenpace",
         version=tokenpace.__version__,
-        description="OpenAI's protocol. A field that is null counts as left out.",
+        description="OpenAI's and Anthropic's protocols. A field that is null counts as left out.",
         docs_url=None,  # both pages would fetch scripts from elsewhere
         redoc_url=None,
         redirect_slashes=False,
@@ -76,29 +90,45 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Visi
     )
     started = int(time.time())
 
-    def respond(body: ChoicesBody | ResponsesBody, request: Request) -> GenerationResponse:
+    def front_for(request: Request) -> tuple[Front, Uploads]:
+        """In public mode every route goes through a Visitor, which holds its caller to the server's limits."""
         if policy is None:
-            return GenerationResponse(engine, served, body, IMAGE_LIMITS)
-        caller = request.state.caller
-        if not (caller.name or body.prompt_cache_key):  # strangers can share an address
+            return engine, Uploads()
+        caller, limits = request.state.caller, policy.limits
+        charge = partial(policy.admission.rate.charge, caller.client)
+        return Visitor(engine, policy, caller), Uploads(limits.for_a_picture, limits.upload_bytes, charge)
+
+    def respond(body: Body, answer: AnswerClass, request: Request) -> GenerationResponse:
+        if policy and not (request.state.caller.name or body.prompt_cache_key):  # strangers can share an address
             body = body.model_copy(update={"prompt_cache_key": uuid.uuid4().hex})
-        return GenerationResponse(Visitor(engine, policy, caller), served, body, policy.limits.for_a_picture)
+        front, uploads = front_for(request)
+        return GenerationResponse(front, served, body, answer, uploads)
 
     @v1.post("/chat/completions", response_model=shapes.ChatCompletion, responses=_STREAMED)
     async def create_chat_completion(body: ChatBody, request: Request) -> Response:
-        return respond(body, request)
+        return respond(body, ChoicesAnswer, request)
 
     @v1.post("/completions", response_model=shapes.Completion, responses=_STREAMED)
     async def create_completion(body: CompletionBody, request: Request) -> Response:
-        return respond(body, request)
+        return respond(body, ChoicesAnswer, request)
 
     @v1.post("/responses", response_model=shapes.ResponseObject, responses=_STREAMED)
     async def create_response(body: ResponsesBody, request: Request) -> Response:
-        return respond(body, request)
+        return respond(body, ResponseAnswer, request)
+
+    @v1.post("/messages", response_model=MessageObject, responses=_STREAMED)
+    async def create_message(body: MessagesBody, request: Request) -> Response:
+        return respond(body, MessageAnswer, request)
+
+    @v1.post("/messages/count_tokens")
+    def count_tokens(body: CountBody, request: Request) -> TokenCount:
+        front, uploads = front_for(request)
+        (asked,) = body.requests(str(served.spelling(body.model)), uploads)
+        return TokenCount(input_tokens=front.count_tokens(asked).tokens)
 
     @v1.post("/embeddings")
     async def create_embeddings(body: EmbeddingsBody, request: Request) -> EmbeddingList:
-        return await embed(Visitor(engine, policy, request.state.caller) if policy else engine, served, body, request)
+        return await embed(front_for(request)[0], served, body, request)
 
     @v1.get("/models")
     def list_models() -> shapes.ModelList:

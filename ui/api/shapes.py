@@ -1,4 +1,4 @@
-"""What callers get back. `warnings`, and a choice's `completion_tokens` and `confidence`, are additions."""
+"""The shapes of OpenAI's responses. `warnings`, and a choice's `completion_tokens` and `confidence`, are ours."""
 
 from typing import Any, Literal
 
@@ -34,18 +34,18 @@ class CalledFunction(BaseModel):
     arguments: str
 
 
-class SaidCall(BaseModel):
+class ToolCallObject(BaseModel):
     index: int | None = None
     id: str
     type: Literal["function"]
     function: CalledFunction
 
 
-class Said(BaseModel):
+class AssistantMessage(BaseModel):
     role: Literal["assistant"] = "assistant"
     content: str | None = ""
     reasoning_content: str = ""
-    tool_calls: list[SaidCall] = []
+    tool_calls: list[ToolCallObject] = []
 
 
 class ReplyChoice(BaseModel):
@@ -61,12 +61,12 @@ class TextChoice(ReplyChoice):
 
 
 class ChatChoice(ReplyChoice):
-    message: Said
+    message: AssistantMessage
     logprobs: ChatLogprobs | None
 
 
 class ChunkChoice(ReplyChoice):
-    delta: Said
+    delta: AssistantMessage
     logprobs: ChatLogprobs | None
 
 
@@ -110,7 +110,7 @@ class ChatChunk(Envelope):
 
 
 class ResponseObject(BaseModel):
-    """The main fields. The rest repeat the request's."""
+    """The main fields of a response. The rest repeat those of the request."""
 
     id: str
     object: Literal["response"]
@@ -131,12 +131,12 @@ class ModelList(BaseModel):
     data: list[Model]
 
 
-class Problem(BaseModel):
+class ErrorDetail(BaseModel):
     message: str
     type: str
-    param: str | None
-    code: str | None
+    param: str | None = None
+    code: str | None = None
 
 
 class Failure(BaseModel):
-    error: Problem
+    error: ErrorDetail

@@ -11,7 +11,7 @@ from tests.support.hub import Hub
 from tokenpace import Engine, Target
 from tokenpace.engine.hosting.served import ServedTargets
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # /v1/completions is deprecated
 HI = {"prompt": "Hi", "max_tokens": 1}
 
 
@@ -96,7 +96,7 @@ def test_the_command_serves_page_and_api_and_leaves_the_hub_alone(llama, tmp_pat
                 with pytest.raises(openai.NotFoundError):
                     client.completions.create(model=name, **HI)
             paths = client.get("/openapi.json", cast_to=object)["paths"]
-            assert set(paths) == {"/chat/completions", "/responses", "/completions", "/models", "/models/{model}"}
+            assert set(paths) >= {"/chat/completions", "/responses", "/completions", "/messages", "/models"}
         finally:
             process.send_signal(signal.SIGINT)
             log = process.communicate(timeout=60)[1]

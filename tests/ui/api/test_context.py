@@ -3,6 +3,8 @@ import pytest
 
 from tests.support import tiny
 
+pytestmark = pytest.mark.slow
+
 
 def chat(filler):
     turns = [("user", "The code is 4172. " + "#" * filler), ("assistant", "Noted."), ("user", "What is the code?")]

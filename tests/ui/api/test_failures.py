@@ -14,11 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import wait_until
 from tests.support.scripted import use_backend
 from tokenpace import Request, Settings
-from tokenpace.engine.core.policy import API, BENCH, CHAT
+from tokenpace.engine.core.policy import BENCH, CHAT
 from tokenpace.engine.hosting.redaction import redact_paths
 from tokenpace.ui.server import gate
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # /v1/completions is deprecated
 HELLO = {"model": "llama", "messages": [{"role": "user", "content": "Hello"}]}
 JSON = {"Content-Type": "application/json"}
 LONG = {"max_tokens": 500, "ignore_eos": True}
@@ -82,7 +82,7 @@ def test_a_broken_request_gets_an_error_in_the_same_shape(script, http):
     large = b" " * (gate.MAX_API_BODY_BYTES + 1)
     for body in (large, iter([large])):
         assert status(http.post("/v1/completions", content=body, headers=JSON)) == 413
-    assert (status(http.get("/v1/completions")), status(http.post("/v1/embeddings", json={}))) == (405, 404)
+    assert (status(http.get("/v1/completions")), status(http.post("/v1/images", json={}))) == (405, 404)
 
 
 def test_a_failure_has_a_status_before_the_first_token_and_is_a_chunk_after_it(script, client, llama):
@@ -150,9 +150,9 @@ def test_many_can_wait_and_leave_while_the_server_still_answers(script, url, htt
 def test_metrics_count_every_kind_of_run(script, client, http, engine, llama):
     usage = client.chat.completions.create(**HELLO).usage
     list(engine.stream(Request(target=f"{llama}@cpu", prompt="Hi", settings=Settings(max_tokens=2)), policy=CHAT))
-    assert metric(http, "tokenpace_prompt_tokens_total", policy=API, target="llama@cpu/fp32") == usage.prompt_tokens
+    assert metric(http, "tokenpace_prompt_tokens_total", kind="api", target="llama@cpu/fp32") == usage.prompt_tokens
     assert metric(http, "tokenpace_completion_tokens_total") == usage.completion_tokens + 2
-    assert metric(http, "tokenpace_runs_total", policy=CHAT, finish_reason="length") == 1
+    assert metric(http, "tokenpace_runs_total", kind="chat", finish_reason="length") == 1
     total = sum(run.ttft_s for run in engine.history.list())
     assert metric(http, "tokenpace_time_to_first_token_seconds_sum") == pytest.approx(total)
 

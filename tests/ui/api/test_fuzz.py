@@ -7,6 +7,8 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("mode", GenerationMode)
 def test_no_request_from_the_description_crashes_the_server(script, url, mode):

@@ -2,11 +2,14 @@ import threading
 
 import httpx
 import openai
+import pytest
 
 from tests.support import wait_until
 from tests.support.page import serving
 from tokenpace import Target
 from tokenpace.ui.web.site import Site
+
+pytestmark = pytest.mark.slow
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
 

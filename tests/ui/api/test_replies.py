@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tokenpace import Request, Settings
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # /v1/completions is deprecated
 HELLO = {"model": "llama", "messages": [{"role": "user", "content": "Hello"}]}
 
 

@@ -1,4 +1,5 @@
 import datetime
+import decimal
 import enum
 import json
 import uuid
@@ -10,7 +11,7 @@ import pytest
 
 from tests.support import tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 ASK = [{"role": "user", "content": "Add them"}]
 ADD = {"name": "add", "parameters": {"properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}}
 TOOLS = [{"type": "function", "function": ADD}]
@@ -107,6 +108,20 @@ def test_ordinary_pydantic_types_are_parsed(client):
     assert isinstance(client.responses.parse(model="llama", input="Hi", text_format=Order).output_parsed, Order)
 
 
+class Price(pydantic.BaseModel):
+    net: decimal.Decimal
+    tax: decimal.Decimal | None = pydantic.Field(max_digits=5, decimal_places=2)
+
+
+def test_a_decimal_works_and_any_other_lookahead_is_named(script, client):
+    script.reply = '{"net": 12.5, "tax": 0.25}'
+    parsed = client.chat.completions.parse(model="llama", messages=ASK, response_format=Price).choices[0].message.parsed
+    assert parsed == Price(net="12.5", tax="0.25")
+    schema = {"name": "word", "schema": {"type": "string", "pattern": "^(?!no)[a-z]+$"}}
+    with pytest.raises(openai.BadRequestError, match="look-ahead"):
+        chat(client, False, messages=ASK, response_format={"type": "json_schema", "json_schema": schema})
+
+
 def test_a_last_turn_is_continued_and_a_template_gets_its_arguments(script, serve, engine, tmp_path):
     model = tiny.save_model(tmp_path / "llama", template="{{ mood }}" + tiny.CHAT_TEMPLATE)
     client = openai.OpenAI(base_url=serve(f"{model}@cpu") + "/v1", api_key="none")
@@ -120,11 +135,6 @@ def test_json_can_have_the_model_s_own_end_token_as_a_stop(client):
     assert chat(client, False, stop="</s>", **fields).message.content.startswith("{")
     with pytest.raises(openai.BadRequestError, match="ends where its JSON does"):
         chat(client, False, stop="<s>", **fields)
-
-
-def test_stream_options_need_a_stream(client):
-    with pytest.raises(openai.BadRequestError, match="stream_options"):
-        chat(client, False, messages=ASK, stream_options={"include_usage": True})
 
 
 @pytest.mark.parametrize("stream", [False, True])

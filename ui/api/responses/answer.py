@@ -1,4 +1,4 @@
-"""The answer of /v1/responses: a list of output items, which a stream builds up event by event."""
+"""Writes the answer of /v1/responses: a list of output items, which a stream builds up event by event."""
 
 import itertools
 import json

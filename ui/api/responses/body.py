@@ -1,4 +1,4 @@
-"""A request to /v1/responses, and the engine's request that it means."""
+"""Reads the body of /v1/responses, and turns it into the engine's request."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
@@ -6,23 +6,22 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.image_files import ImageLimits
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.tools import MAX_TOOLS, ToolCall
 from tokenpace.engine.core.validation import Text
 from tokenpace.ui.api.bodies import ANY_OBJECT, Body, Effort, JsonSchema, Length, refused_as, thinking_at
 from tokenpace.ui.api.errors import ApiError
-from tokenpace.ui.api.fields import Fields
+from tokenpace.ui.api.fields import Fields, only_types
 from tokenpace.ui.api.messages import (
     MAX_MESSAGES,
     Content,
     FunctionDefinition,
     FunctionName,
-    check_picture_count,
-    said_in,
+    Uploads,
 )
 
 LOGPROBS = "message.output_text.logprobs"
+_ITEMS = ("message", "function_call", "function_call_output", "reasoning")
 _STATEFUL = ("previous_response_id", "conversation")
 
 
@@ -89,13 +88,13 @@ class ReasoningOptions(BaseModel):
 
 class ResponsesBody(Body):
     input: Annotated[
-        list[Annotated[InputItem, Field(discriminator="type")]],
+        list[Annotated[InputItem, Field(discriminator="type"), only_types("input items", *_ITEMS)]],
         Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
         BeforeValidator(_items, json_schema_input_type=str | list[InputItem]),
     ]
     instructions: Text = ""
     max_output_tokens: Length | None = None
-    tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: list[Annotated[FunctionTool, only_types("tools", "function")]] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ForcedFunction = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -105,13 +104,13 @@ class ResponsesBody(Body):
     previous_response_id: str | None = Field(default=None, description="Refused, since no response is kept.")
     conversation: Any = Field(default=None, description="Refused likewise.")
 
-    def requests(self, target: str, limits: ImageLimits) -> list[Request]:
+    def requests(self, target: str, uploads: Uploads) -> list[Request]:
         if stateful := next((name for name in _STATEFUL if getattr(self, name) is not None), None):
             message = f"Tokenpace keeps no responses, so `{stateful}` cannot be used. Send all the turns in `input`."
             raise ApiError(400, message, stateful, "unsupported_parameter")
         with refused_as("input"):
-            check_picture_count(map(_content_of, self.input), limits)
-            messages = _conversation(self.instructions, self.input, limits)
+            uploads.check_counts(map(_content_of, self.input))
+            messages = _conversation(self.instructions, self.input, uploads)
         with refused_as("tools"):
             tools = tuple(tool.tool() for tool in self.tools)
         forced = None if isinstance(self.tool_choice, str) else self.tool_choice.name
@@ -136,7 +135,7 @@ def _content_of(item: InputItem) -> Content:
     return item.content if isinstance(item, MessageItem) else item.output if isinstance(item, CallOutputItem) else []
 
 
-def _conversation(instructions: str, items: Iterable[InputItem], limits: ImageLimits) -> tuple[Message, ...]:
+def _conversation(instructions: str, items: Iterable[InputItem], uploads: Uploads) -> tuple[Message, ...]:
     """The assistant's thought, text and calls are items of their own here, and one message for a chat template."""
     turns: list[dict[str, Any]] = [{"role": "system", "content": instructions}] if instructions else []
 
@@ -146,9 +145,9 @@ def _conversation(instructions: str, items: Iterable[InputItem], limits: ImageLi
         return turns[-1]
 
     for item in items:
-        said = said_in(_content_of(item), limits)
-        if said["images"] and isinstance(item, MessageItem) and item.role != "user":
-            raise InputError("only the user's messages and a tool's results have pictures.")
+        said = uploads.read(_content_of(item))
+        if (said["images"] or said["files"]) and isinstance(item, MessageItem) and item.role != "user":
+            raise InputError("only the user's messages and a tool's results have pictures or files.")
         match item:
             case ReasoningItem():
                 assistant()["reasoning"] += "\n".join(part.text for part in item.content or item.summary)
@@ -159,8 +158,6 @@ def _conversation(instructions: str, items: Iterable[InputItem], limits: ImageLi
             case MessageItem(role="assistant"):
                 turn = assistant()
                 turn["content"] = "\n".join(filter(None, [turn["content"], said["content"]]))
-            case MessageItem(role="system" | "developer") if [turn["role"] for turn in turns] == ["system"]:
-                turns[0]["content"] += f"\n\n{said['content']}"  # many templates take only one
             case MessageItem():
                 turns.append({"role": "user" if item.role == "user" else "system", **said})
     if all(turn["role"] == "assistant" and not turn["content"] for turn in turns):

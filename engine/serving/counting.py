@@ -1,0 +1,69 @@
+"""Counts a prompt's tokens without loading its model, waiting for the device or using the network."""
+
+import logging
+import threading
+from dataclasses import dataclass
+
+from tokenpace.engine.backends.vision import is_multimodal
+from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.request import PromptSize, Request
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.decoding.preparation import resolve_requests
+from tokenpace.engine.models.hub import folder_of
+from tokenpace.engine.models.loading import read_tokenizer
+from tokenpace.engine.models.placement import choose
+from tokenpace.engine.models.placer import Placer
+from tokenpace.engine.presets import Presets
+from tokenpace.engine.text.prompt import PromptBuilder
+from tokenpace.engine.text.tokenizer import Tokenizer, has_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    tokenizer: Tokenizer | None = None
+    context_length: int | None = None
+    multimodal: bool = False
+
+
+class TokenCounter:
+    """Keeps the tokenizer that it used last, since a chat counts with the same one again and again."""
+
+    def __init__(self, placer: Placer) -> None:
+        self._placer = placer
+        self._lock = threading.Lock()
+        self._last: tuple[object, Tokenizer] | None = None
+
+    def count(self, job: Job, request: Request, presets: Presets) -> PromptSize:
+        target = Target.parse(request.target)
+        if target.remote or target.task is not None:
+            return PromptSize.guess(request)
+        found = self._vocabulary(job, target, request.tokenizer, presets)
+        if (tokenizer := found.tokenizer) is None:
+            return PromptSize.guess(request, found.context_length)
+        (resolved,) = resolve_requests([request], presets)
+        preset = resolved.template or (None if tokenizer.chat_template else resolved.fallback_template)
+        builder = PromptBuilder(tokenizer, None, 0, found.multimodal)
+        ids = builder.build(request, preset.jinja if preset else tokenizer.chat_template, 0).ids
+        pictures = len(request.all_images)
+        return PromptSize(len(ids) + pictures * PromptSize.PICTURE_TOKENS, found.context_length, bool(pictures))
+
+    def _vocabulary(self, job: Job, target: Target, named: str | None, presets: Presets) -> _Vocabulary:
+        library, preset, context_length = self._placer.offline_library, presets.model(target.model), None
+        try:
+            source = library.find(preset.model)
+            context_length, place = source.context_length, folder_of(source)
+            chosen = choose(target, self._placer.options(source, presets)).target
+            if library.is_stored(source, chosen):
+                place = library.prepare(job, source, chosen, named or preset.tokenizer).tokenizer_folder
+            elif named or not has_tokenizer(place):
+                return _Vocabulary(None, context_length)
+            with self._lock:
+                if self._last is None or self._last[0] != (place, source.revision):
+                    self._last = (place, source.revision), read_tokenizer(place, library.trust_remote_code)
+                return _Vocabulary(self._last[1], context_length, is_multimodal(source.config))
+        except TokenpaceError:
+            log.debug("The tokenizer of %s is not on this machine", target, exc_info=True)
+            return _Vocabulary(None, context_length)
