@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import psutil
 from scipy import stats
 
-from tokenpace.engine.backends.llamacpp.processor import vector_flags
+from tokenpace.engine.backends.processor import vector_flags
 from tokenpace.engine.core.machine import describe_machine, library_versions
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

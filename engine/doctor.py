@@ -53,6 +53,7 @@ def diagnose(engine: Engine) -> dict[str, Any]:
         "devices": [{**asdict(device), "precisions": device.precisions} for device in engine.devices()],
         "endpoints": endpoints,
         "versions": library_versions(),
+        "kernels": {provider.name: kernel for provider in providers() if (kernel := provider.describe_kernel())},
         "folders": {
             "data": str(engine.home),
             "history": engine.storage.location,

@@ -11,6 +11,8 @@ from tests.support import tiny
 from tests.support.scripted import Script, use_backend
 from tests.support.warm_exporter import WarmExporter
 from tokenpace import Engine
+from tokenpace.engine.backends.openvino.kernel.build import finished_build
+from tokenpace.engine.core.stream import Job
 from tokenpace.engine.models import conversion
 
 settings.register_profile(
@@ -47,6 +49,12 @@ def pytest_collection_modifyitems(config, items):
 
 def is_slow(item):
     return bool(item.get_closest_marker("slow") or {"shared_engine", "postgres", "browser"} & set(item.fixturenames))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_build():
+    """The kernel is compiled once for the machine. Waiting for it here gives every test the same matrix products."""
+    return finished_build(Job())
 
 
 @pytest.fixture(autouse=True)

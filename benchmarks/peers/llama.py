@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from benchmarks.peers.task import Task, Timing, Unavailable
-from tokenpace.engine.backends.llamacpp.processor import unused_by
+from tokenpace.engine.backends.processor import unused_by
 
 KINDS = {"int8": "q8_0", "int4": "q4_0"}
 MIN_AGREEMENT = 0.6  # a sound Q4_0 file of a small model can be as low as 0.8

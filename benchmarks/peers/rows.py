@@ -9,7 +9,7 @@ from benchmarks.peers.ours import WithoutModel
 from benchmarks.peers.process import Contender
 from benchmarks.peers.rounds import FIRST, RATE, Table, Trial, Turn
 from benchmarks.peers.task import Task, Unavailable
-from tokenpace.engine.backends.llamacpp.processor import vector_flags
+from tokenpace.engine.backends.processor import vector_flags
 from tokenpace.engine.core.policy import API
 
 OURS = "Tokenpace"

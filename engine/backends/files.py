@@ -22,6 +22,8 @@ class ModelFiles:
     threads: int | None = None
     weights: tuple[str, ...] = ()
     """The large files to open, within the folder."""
+    kernel: str | None = None
+    """The kernel to run the model with, as `Provider.kernel` named it. If this is None, the runtime uses its own."""
 
     @property
     def precision(self) -> Precision:

@@ -14,6 +14,7 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.machine import available_memory, cpu_name
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.presets import RecipePreset
 
 if TYPE_CHECKING:  # NumPy can wait for the first model
@@ -134,6 +135,10 @@ class Provider(ABC):
         """For `tokenpace doctor`, each with its way out."""
         return []
 
+    def describe_kernel(self) -> str | None:
+        """Tells `tokenpace doctor` whose matrix products run, if the backend has a choice."""
+        return None
+
     def installation(self) -> str | None:
         """For a backend that is optional and missing: what it is for, and what `install` will take."""
         return None
@@ -196,6 +201,13 @@ class Provider(ABC):
         raise NotImplementedError
 
     def read_tokenizer(self, file: Path) -> "Tokenizer | None":
+        return None
+
+    def kernel(self, job: Job, target: Target, wait: bool = True) -> str | None:
+        """Names the kernel, compiled on this machine, that the target will run with. None means the runtime's own.
+
+        Without `wait`, a kernel that is still being compiled is left out, so a later call can give another answer.
+        """
         return None
 
     def import_library(self) -> None:

@@ -107,13 +107,16 @@ def run_in_child(
         raise ChildCrashed(stage, child.returncode, "".join(lines[-1:])[-300:])
 
 
-def _start(printed: IO[bytes], variables: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-    # The child finds this same copy of Tokenpace, installed or not, and nothing from the current folder.
+def python_command(program: str) -> list[str]:
+    """Returns a command that runs the program with this copy of Tokenpace, and nothing from the current folder."""
     package_parent = str(Path(sys.modules["tokenpace"].__path__[0]).parent)
-    program = f"import sys; sys.path.append({package_parent!r}); import {__name__} as c; c.main({os.getpid()})"
+    return [sys.executable, "-P", "-c", f"import sys; sys.path.append({package_parent!r}); {program}"]
+
+
+def _start(printed: IO[bytes], variables: Mapping[str, str]) -> "subprocess.Popen[bytes]":
     try:
         return subprocess.Popen(
-            [sys.executable, "-P", "-c", program],
+            python_command(f"import {__name__} as c; c.main({os.getpid()})"),
             env={**os.environ, **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -45,13 +45,17 @@ class Environment(BaseSettings):
     """Each step of a conversion may take this many seconds."""
     compile: bool = Field(default=True, description="0 or 1")
     """`0` keeps CUDA from compiling its decode step."""
+    kernels: bool = Field(default=True, description="0 or 1")
+    """`0` makes OpenVINO use its own matrix products for int8 and int4 weights, instead of Tokenpace's kernel."""
+    cxx: str | None = Field(default=None, validation_alias="CXX")
+    """The C++ compiler for that kernel. By default it is the first of `g++`, `c++` and `clang++`."""
     machine: str | None = None
     """A lasting name for this machine in History, for containers whose host name changes."""
     log: str | None = None
     """Logs to standard error at this level: `debug`, `info`, `warning` or `error`."""
 
     parts: UserPath | None = None
-    """Where llama.cpp and the OpenVINO exporter are installed. By default it is the user's cache folder."""
+    """Where llama.cpp, the OpenVINO exporter and the kernel are kept. By default it is the user's cache folder."""
     wheel_index: str | None = Field(default=None, repr=False)
     """llama.cpp's wheel comes from this package index, such as its makers' for your CUDA version."""
     cmake_args: str | None = Field(default=None, validation_alias="CMAKE_ARGS")

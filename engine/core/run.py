@@ -27,6 +27,8 @@ class Runtime(BaseModel):
     compute: str | None = None
     kv_cache: str | None = None
     threads: int | None = None
+    kernel: str | None = None
+    """Whose matrix product multiplied compressed weights, where there is a choice: `openvino` or `tokenpace-…`."""
     details: dict[str, Any] = {}
 
     def summary(self) -> str:
@@ -35,6 +37,7 @@ class Runtime(BaseModel):
             "compute": self.compute,
             "KV cache": self.kv_cache,
             "threads": self.threads,
+            "kernel": self.kernel,
         }
         return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None)
 

@@ -263,7 +263,7 @@ class ServedTargets:
         try:
             router, job = self._engine.router, self._job.part(note)
             if served.target.task is None:
-                served.target = router.local.placer.place(job, str(served.spelled), None).option.target
+                served.target = router.local.placer.place(job, str(served.spelled), wait_for_kernel=False).option.target
             else:
                 router.tasks.prepare(job, served.target)
             served.ready = True

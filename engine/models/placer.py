@@ -28,6 +28,8 @@ from tokenpace.engine.presets import Presets, PresetStore
 log = logging.getLogger(__name__)
 
 GPU_BUDGET_SHARE = 0.9
+# An estimate counts on Tokenpace's kernel. Without it a model takes this much more, so a large one waits for it.
+_MEMORY_WITHOUT_KERNEL = 2.4
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,18 @@ class Placer:
         return replace(option, reason=measured.reason, threads=measured.threads) if holds else option
 
     def place(
-        self, job: Job, target: str, tokenizer: str | None = None, threads: int | None = None, update: bool = False
+        self,
+        job: Job,
+        target: str,
+        tokenizer: str | None = None,
+        threads: int | None = None,
+        update: bool = False,
+        wait_for_kernel: bool = True,
     ) -> Placed:
-        """Downloads and converts, if need be. `update` asks the Hub for a newer revision first."""
+        """Downloads and converts, if need be. `update` asks the Hub for a newer revision first.
+
+        Without `wait_for_kernel`, the model runs with its runtime's own kernels while Tokenpace's is being compiled.
+        """
         presets = self._presets.load()
         wanted = Target.parse_local(target)
         if (precision := wanted.precision_record) and precision.base:
@@ -114,7 +125,10 @@ class Placer:
             placed, threads = replace(placed, reason=placed.option.reason), threads or placed.option.threads
         if threads and not placed.option.target.traits.is_cpu:
             raise InputError(f"A thread count applies only to the CPU, not to {placed.option.target}. Leave it out.")
-        ready = replace(placed.ready, files=replace(placed.ready.files, threads=threads))
+        needs_kernel = (placed.option.memory_bytes or 0) * _MEMORY_WITHOUT_KERNEL > self.memory_budget
+        chosen = placed.option.target
+        kernel = provider_of(chosen.device).kernel(job, chosen, wait=wait_for_kernel or needs_kernel)
+        ready = replace(placed.ready, files=replace(placed.ready.files, threads=threads, kernel=kernel))
         automatic = (target, tokenizer) if wanted.device == AUTO else None
         return replace(
             placed, ready=ready, warnings=(*placed.warnings, *ready.warnings, *presets.problems), automatic=automatic
@@ -149,7 +163,7 @@ class Placer:
     def with_draft(self, job: Job, placed: Placed, name: str) -> Placed:
         wanted, target, device = Target.parse_local(name), placed.option.target, self.device_of(placed)
         wanted = replace(wanted, device=target.device) if wanted.device == AUTO else wanted
-        draft = self.place(job, str(wanted), None, placed.ready.files.threads)
+        draft = self.place(job, str(wanted), None, placed.ready.files.threads, wait_for_kernel=False)
         if draft.option.target == target or self.device_of(draft).memory_pool != device.memory_pool:
             raise InputError(f"The draft must be a smaller model or precision, on {target.device} too.")
         both = replace(placed, draft=draft)

@@ -165,7 +165,7 @@ class SequenceGroup:
             batch_size=sequence.batch_size,
             peak_memory_bytes=self._peak_memory,
             machine=context.machine,
-            versions=context.versions,
+            versions=context.versions | ({"kernel": kernel} if (kernel := model.backend.runtime.kernel) else {}),
             chosen_because=context.chosen_because,
             images=reply.prompt.images,
             image_s=sequence.image_s,

@@ -54,7 +54,7 @@ class LocalServer:
         self._schedulers: dict[str, Scheduler] = {}
         self._lock = threading.Lock()
 
-    def prepare(self, job: Job, requests: Sequence[Request]) -> Prepared:
+    def prepare(self, job: Job, requests: Sequence[Request], wait_for_kernel: bool = True) -> Prepared:
         """Downloads and converts all that these requests need. They must share a target."""
         first, resolved = requests[0], resolve_requests(requests, self.presets.load())
         if len({(request.threads, request.settings.draft) for request in requests}) > 1:
@@ -63,7 +63,8 @@ class LocalServer:
             raise InputError("A draft model needs speculative decoding. Turn that on, or leave the draft out.")
         if all(request.all_images for request in requests):
             self.placer.check_sees(first.target)
-        return self._with_draft(job, self.placer.place(job, first.target, first.tokenizer, first.threads), resolved)
+        placed = self.placer.place(job, first.target, first.tokenizer, first.threads, wait_for_kernel=wait_for_kernel)
+        return self._with_draft(job, placed, resolved)
 
     def generate(self, job: Job, prepared: Prepared, policy: RunPolicy, warm_up: bool = False) -> None:
         """Emits the requests' events, stores their runs, and returns when all have ended."""

@@ -189,4 +189,5 @@ def keys_of(placed: Placed) -> list[ModelKey]:
 
 
 def _key(ready: ReadyModel) -> ModelKey:
-    return ready.files.target, ready.source.revision, ready.files.folder, ready.tokenizer_folder, ready.files.threads
+    files = ready.files
+    return files.target, ready.source.revision, files.folder, ready.tokenizer_folder, files.threads, files.kernel

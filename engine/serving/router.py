@@ -65,7 +65,8 @@ class Router:
             return self.tasks.generate(job, requests, policy)
         if target.remote:
             return self._server(target.device).generate(job, requests, policy)
-        self.local.generate(job, self.local.prepare(job, requests), policy)
+        must_repeat = not policy.live or any(request.settings.seed is not None for request in requests)
+        self.local.generate(job, self.local.prepare(job, requests, wait_for_kernel=must_repeat), policy)
 
     def repeat(self, job: Job, run: Run) -> None:
         if (target := self.check(run.target)).task is not None:

@@ -47,6 +47,7 @@ def doctor(as_json: AsJson = False, endpoint: EndpointOption = None) -> None:
             "Machine": resources,
             "Devices": devices,
             **({"Endpoints": endpoints} if endpoints else {}),
+            "Matrix products": list(report["kernels"].items()),
             "Versions": list(report["versions"].items()),
             "Folders": list(report["folders"].items()),
             "Problems": [("", problem) for problem in report["problems"] or ["None found."]],

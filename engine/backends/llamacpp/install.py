@@ -22,7 +22,7 @@ from tokenpace.engine.backends.llamacpp.part import (
     part_folder,
     part_record,
 )
-from tokenpace.engine.backends.llamacpp.processor import (
+from tokenpace.engine.backends.processor import (
     GET_A_COMPILER,
     has_compiler,
     is_apple_silicon,

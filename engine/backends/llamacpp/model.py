@@ -13,7 +13,7 @@ from tokenpace.engine.backends.llamacpp.header import damaged, read_header
 from tokenpace.engine.backends.llamacpp.kv_cache import KvCache
 from tokenpace.engine.backends.llamacpp.library import ThreadPool, build_features, gpus, library, take_error
 from tokenpace.engine.backends.llamacpp.part import VERSION
-from tokenpace.engine.backends.llamacpp.processor import shortfalls
+from tokenpace.engine.backends.processor import shortfalls
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.machine import cpu_name
 from tokenpace.engine.core.run import Runtime

@@ -8,7 +8,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.backends.llamacpp.processor import vector_flags
+from tokenpace.engine.backends.processor import vector_flags
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.files import read_json
 

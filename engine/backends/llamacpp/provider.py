@@ -11,7 +11,7 @@ from tokenpace.engine.backends.llamacpp.architectures import why_not_writable
 from tokenpace.engine.backends.llamacpp.header import is_gguf, parts_of
 from tokenpace.engine.backends.llamacpp.part import PACKAGE, VERSION, is_installed
 from tokenpace.engine.backends.llamacpp.precisions import F16, PRECISIONS, PREFERRED, WRITTEN
-from tokenpace.engine.backends.llamacpp.processor import shortfalls
+from tokenpace.engine.backends.processor import shortfalls
 from tokenpace.engine.backends.provider import ConversionJob, Effort, Fetch, Preparation, Provider
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, DeviceTraits

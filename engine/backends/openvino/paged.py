@@ -10,24 +10,18 @@ import numpy as np
 import openvino as ov
 
 from tokenpace.engine.backends.base import Feed, Logits
-from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.openvino.compile import compile_graph
-from tokenpace.engine.backends.openvino.graph import (
-    KEPT,
-    join_narrow_projections,
-    project_kept_positions_only,
-)
+from tokenpace.engine.backends.openvino.compile import Graph
+from tokenpace.engine.backends.openvino.graph import KEPT, project_kept_positions_only
 from tokenpace.engine.backends.openvino.model import OpenVINOBackend
 from tokenpace.engine.backends.openvino.private import as_paged, is_cache
 from tokenpace.engine.backends.paged import PagedBackend, flatten
 
 
 class PagedOpenVINO(OpenVINOBackend, PagedBackend):
-    def __init__(self, model: Any, files: ModelFiles, int8_cache: bool = False) -> None:
-        super().__init__(model, files)
-        self._projects_kept = project_kept_positions_only(model, axis=0)
-        join_narrow_projections(model)
-        self._compiled, self.runtime = compile_graph(model, files, "paged", int8_cache)
+    def __init__(self, graph: Graph, int8_cache: bool = False) -> None:
+        super().__init__(graph)
+        self._projects_kept = project_kept_positions_only(graph.model, axis=0)
+        self._compiled, self.runtime = graph.compile("paged", int8_cache)
         self._request = self._compiled.create_infer_request()
         self._ports = {name: port for port in self._compiled.inputs for name in port.get_names()}
         self._logits = self._compiled.output("logits")

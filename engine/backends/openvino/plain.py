@@ -7,8 +7,7 @@ import numpy as np
 import openvino as ov
 
 from tokenpace.engine.backends.base import Feed, Logits
-from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.openvino.compile import compile_graph
+from tokenpace.engine.backends.openvino.compile import Graph
 from tokenpace.engine.backends.openvino.graph import (
     KEPT,
     has_plain_attention,
@@ -20,8 +19,9 @@ from tokenpace.engine.backends.openvino.model import OpenVINOBackend
 
 
 class PlainOpenVINO(OpenVINOBackend):
-    def __init__(self, model: Any, files: ModelFiles) -> None:
-        super().__init__(model, files)
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        model, files = graph.model, graph.files
         self._past_ports = {
             name: (port.get_partial_shape(), port.get_element_type())
             for port in model.inputs
@@ -39,7 +39,7 @@ class PlainOpenVINO(OpenVINOBackend):
             self.chunk_tokens = None
         project_kept_positions_only(model, axis=1)
         self._inputs = input_names(model)
-        self._compiled, self.runtime = compile_graph(model, files, "stateful" if stateful else "stateless")
+        self._compiled, self.runtime = graph.compile("stateful" if stateful else "stateless")
         self._requests: dict[int, Any] = {}
 
     def step(self, feeds: Sequence[Feed]) -> Logits:

@@ -1,4 +1,4 @@
-"""Every reach into what OpenVINO does not promise to keep. All of it serves paged attention, so no more can be lost."""
+"""Every use of OpenVINO's undocumented names. Tests fail if a new version moves one."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ import openvino.opset13 as ops
 CHECKED_VERSION = "2026.4"
 # By default a block's keys share their scales, so a rejected token would leave its mark on the others.
 KEYS_SCALED_BY_TOKEN = {"KEY_CACHE_QUANT_MODE": "BY_TOKEN"}
+# OpenVINO keeps the code and buffers that it made for each width of a step, by default for 5,000 of them.
+BOUNDED_RUNTIME_CACHE = {"CPU_RUNTIME_CACHE_CAPACITY": "64"}
 PAGED_INPUTS = {
     "past_lens",
     "subsequence_begins",

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenpace.engine.backends.files import ModelFiles, ReadyModel
+from tokenpace.engine.backends.files import ModelFiles, ReadyModel, precision_of
 from tokenpace.engine.backends.memory import typical_memory
 from tokenpace.engine.backends.openvino.architectures import exported_graphs, why_not_exportable
 from tokenpace.engine.backends.openvino.exporter.libraries import EXPORTER_TRANSFORMERS, install_libraries
@@ -20,13 +20,16 @@ from tokenpace.engine.backends.openvino.exports import (
     precision_folders,
     with_weights,
 )
+from tokenpace.engine.backends.openvino.kernel import build
 from tokenpace.engine.backends.provider import ConversionJob, Effort, Fetch, Preparation, Provider
 from tokenpace.engine.backends.script import generate_script
 from tokenpace.engine.backends.source import Source
+from tokenpace.engine.backends.vision import is_multimodal
 from tokenpace.engine.core.devices import Device, DeviceTraits
 from tokenpace.engine.core.machine import cpu_name, installed_version
 from tokenpace.engine.core.precision import BF16, FP16, FP32, INT4, INT8, Precision
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.presets import RecipePreset
 
 if TYPE_CHECKING:
@@ -41,11 +44,12 @@ _CALIBRATE = "calibrate"  # in a recipe, it overrides the rule above
 _DEVICE = re.compile(r"openvino(:CPU|:(?P<unit>(GPU|NPU)(\.\d{1,3})?))?", re.ASCII)
 # The fastest precision that loses little, then a smaller one, then whatever an export offers.
 _PREFERRED = ("int8", "int4", "fp16", "bf16", "fp32")
-# Beside the mapped file, OpenVINO repacks the weights for its kernels. These factors are measured.
-_COPIES, _EXACT_COPIES = 2.8, 2.0
-# Seconds for a billion parameters.
+# The measured memory, as a multiple of the weights. OpenVINO keeps a repacked copy of them beside the mapped file.
+_COPIES, _EXACT_COPIES, _KERNEL_COPIES = 2.8, 2.0, 1.15
+# The times are in seconds for a billion parameters, on two cores. Those of a token go by the bits of a weight.
 _EXPORT_S, _COMPRESS_S, _CALIBRATE_S = 40.0, 30.0, 200.0
 _DECODE_TOKEN_S = {32: 0.19, 16: 0.1, 8: 0.075, 4: 0.08}
+_KERNEL_DECODE_TOKEN_S, _KERNEL_PREFILL_TOKEN_S = {8: 0.038, 4: 0.029}, {8: 0.008, 4: 0.006}
 
 
 class OpenVINOProvider(Provider):
@@ -96,8 +100,13 @@ class OpenVINOProvider(Provider):
             problems.append(f"torch {torch} cannot export to OpenVINO. Install the version in requirements.txt.")
         return problems
 
+    def describe_kernel(self) -> str:
+        return build.current_build().describe()
+
     def install(self, job: Job) -> None:
-        """Ahead of need, for a machine that will have no network."""
+        """Fetches the exporter and compiles the kernel ahead of need, as for a machine that will have no network."""
+        build.forget_failure()
+        build.finished_build(job)
         for transformers in EXPORTER_TRANSFORMERS:
             install_libraries(job, transformers)
 
@@ -129,16 +138,18 @@ class OpenVINOProvider(Provider):
         return super().why_not(source, device, precision) or why_not_exportable(source.config)
 
     def memory_needed(self, source: Source, precision: Precision) -> int | None:
-        copies = _EXACT_COPIES if precision.exact else _COPIES
+        copies = _KERNEL_COPIES if _uses_kernel(source, precision) else _EXACT_COPIES if precision.exact else _COPIES
         return typical_memory(source, precision, self.weight_bytes(source, precision), copies)
 
     def effort(self, source: Source, device: str, precision: Precision) -> Effort:
         recipe = self.preparation(source, precision).recipe or {}
+        bits, with_kernel = int(precision.bits), device == self.name and _uses_kernel(source, precision)
         return Effort(
-            decode_token_s=_DECODE_TOKEN_S[int(precision.bits)],
+            prefill_token_s=_KERNEL_PREFILL_TOKEN_S[bits] if with_kernel else Effort.prefill_token_s,
+            decode_token_s=(_KERNEL_DECODE_TOKEN_S if with_kernel else _DECODE_TOKEN_S)[bits],
             convert_s=_EXPORT_S + (_CALIBRATE_S if "calibration" in recipe else _COMPRESS_S if recipe else 0),
-            # 16-bit weights have no compile cache.
-            kept_bytes=(self.weight_bytes(source, precision) or 0) * (1 if precision.bits == 16 else 2),
+            # The compile cache is as large as the weights, where there is one.
+            kept_bytes=(self.weight_bytes(source, precision) or 0) * (1 if bits == 16 or with_kernel else 2),
             temporary_bytes=(self.weight_bytes(source, FP16) or 0) if precision.quantised else 0,
         )
 
@@ -156,7 +167,14 @@ class OpenVINOProvider(Provider):
     def convert(self, job: ConversionJob) -> Path:
         from tokenpace.engine.backends.openvino.conversion import convert
 
+        if job.precision.quantised:  # The kernel is then ready by the time that the model is.
+            build.start_build()
         return convert(job)
+
+    def kernel(self, job: Job, target: Target, wait: bool = True) -> str | None:
+        if target.device != self.name or not precision_of(target).quantised:
+            return None
+        return (build.finished_build(job) if wait else build.start_build()).name
 
     def import_library(self) -> None:
         import_module("tokenpace.engine.backends.openvino.open")
@@ -178,6 +196,11 @@ class OpenVINOProvider(Provider):
             loader=loader,
             options=options + (f", ov_config={EXACT_CONFIG}" if files.precision.exact else ""),
         )
+
+
+def _uses_kernel(source: Source, precision: Precision) -> bool:
+    """Says whether nearly all the weights go to Tokenpace's kernel. Experts and picture encoders stay with OpenVINO."""
+    return not (source.experts or is_multimodal(source.config)) and build.is_expected(precision.bits)
 
 
 def _within(folder: str, name: str) -> str:

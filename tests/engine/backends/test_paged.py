@@ -8,8 +8,8 @@ from tests.support.scripted import use_backend
 from tokenpace import Request, Settings, Target
 from tokenpace.engine.backends.base import Feed
 from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.openvino import compile as openvino_compile
 from tokenpace.engine.backends.openvino import open as openvino
-from tokenpace.engine.backends.openvino import paged as openvino_paged
 from tokenpace.engine.backends.pytorch import open as pytorch
 from tokenpace.engine.backends.pytorch.model import load_model
 
@@ -69,7 +69,7 @@ def test_joining_projections_changes_no_figure(converted, tmp_path, monkeypatch,
         return backend.step([Feed(1, 0, [1, 40, 41], 3)]).copy(), sum("FullyConnected" in kind for kind in kinds)
 
     joined, fewer = logits_and_products()
-    monkeypatch.setattr(openvino_paged, "join_narrow_projections", lambda model: None)
+    monkeypatch.setattr(openvino_compile, "join_narrow_projections", lambda model: None)
     apart, more = logits_and_products()
     assert fewer < more
     np.testing.assert_allclose(joined, apart, atol=1e-2)

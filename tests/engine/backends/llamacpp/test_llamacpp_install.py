@@ -11,7 +11,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tokenpace import InputError, Request
-from tokenpace.engine.backends.llamacpp import install, part, processor
+from tokenpace.engine.backends import processor
+from tokenpace.engine.backends.llamacpp import install, part
 from tokenpace.engine.backends.llamacpp.provider import LlamaCppProvider
 from tokenpace.engine.core.errors import Cancelled, ModelError, NotInstalled
 from tokenpace.engine.core.stream import Job

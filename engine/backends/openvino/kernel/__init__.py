@@ -1,0 +1,1 @@
+"""Tokenpace's own integer matrix product, which replaces OpenVINO's for compressed weights on x86 processors."""
