@@ -153,6 +153,7 @@ class Gateway:
             "name": str(target),
             "device": next(device.label for device in self._placer.devices() if device.name == target.device),
             "recipe": self._placer.library.preparation_of(source, target).recipe,
+            **({"kernel": kernel} if (kernel := provider_of(target.device).kernel(Job(), target)) else {}),
         }
 
     def cache_key(self, resolved: ResolvedTarget) -> dict[str, Any]:

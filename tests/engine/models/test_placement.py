@@ -4,6 +4,7 @@ import pytest
 from tests.support import tiny
 from tokenpace import Engine, InputError, ModelError, Request, Settings, Target
 from tokenpace.engine.backends.devices import Device
+from tokenpace.engine.backends.openvino.kernel import build
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.models.placement import choose, list_options
 
@@ -33,8 +34,14 @@ def place(text, gpu_gb=None, memory_gb=64):
         ("m@cuda/fp16", {"gpu_gb": 24}, "m@cuda:0/fp16"),
     ],
 )
-def test_auto(text, machine, chosen):
+def test_auto(monkeypatch, text, machine, chosen):
+    monkeypatch.setenv("TOKENPACE_KERNELS", "0")
     assert place(text, **machine) == chosen
+
+
+def test_auto_counts_on_the_kernel_holding_weights_once(monkeypatch):
+    monkeypatch.setattr(build, "current_build", lambda: build.Build("tokenpace-avx2-0", (4, 8)))
+    assert [place("m", memory_gb=size) for size in (16, 8)] == ["m@openvino/int8", "m@openvino/int4"]
 
 
 @pytest.mark.parametrize(

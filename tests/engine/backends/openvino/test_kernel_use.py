@@ -15,6 +15,7 @@ from tokenpace.engine.backends.openvino.kernel import build, packing, trial
 from tokenpace.engine.backends.openvino.plain import PlainOpenVINO
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.doctor import diagnose
+from tokenpace.engine.grid.gateway import Gateway
 from tokenpace.engine.history.series import series_of
 
 pytestmark = pytest.mark.slow
@@ -95,6 +96,14 @@ def test_runs_history_and_doctor_tell_the_two_apart(engine, ask, kernel_name, mo
     assert theirs.runtime.kernel == "openvino"
     assert "TOKENPACE_KERNELS" in diagnose(engine)["kernels"]["openvino"]
     assert series_of(ours).versions != series_of(theirs).versions
+
+
+def test_a_measurement_is_cached_for_one_of_the_two(engine, ask, kernel_name, monkeypatch):
+    gateway = Gateway(engine.router)
+    resolved = gateway.resolve(ask().target)
+    with_kernel = gateway.cache_key(resolved)
+    monkeypatch.setenv("TOKENPACE_KERNELS", "0")
+    assert gateway.cache_key(resolved) != with_kernel
 
 
 def test_the_first_reply_does_not_wait_and_a_seeded_one_repeats(new_machine, library, kernel_name, ask, tmp_path):
