@@ -1,5 +1,6 @@
 """Ranks listed answers by how likely a model is to give each as its whole reply, without writing one."""
 
+import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +18,14 @@ from tokenpace.engine.decoding.prefix_cache import Slot, shared_length
 from tokenpace.engine.decoding.preparation import ResolvedRequest, open_reply
 from tokenpace.engine.decoding.sampler import Weights
 from tokenpace.engine.decoding.scoring import SCORING_CHUNK_TOKENS, log_probabilities, score
+from tokenpace.engine.text.control_tokens import ControlTokens, encode_quoted
 from tokenpace.engine.text.prompt import Prompt
 from tokenpace.engine.text.tokenizer import Tokenizer
 
-ANSWERS_AT_ONCE = 8
-"""One step reads this many answers. A list that is no longer than this is scored in full."""
-_COPIED_TOKENS = 8192  # each answer that is read at once needs a copy of the prompt's KV cache
+SCORED_IN_FULL = 8
+"""No answer is dropped from a list that is this short."""
+_MOST_FEEDS, _MOST_BRANCHES = 32, 60
+_COPIED_TOKENS = 4096  # each branch has its own copy of the prompt's KV cache
 _TAIL_CHARACTERS = 64
 _ENDINGS = ("\n", "\n\n", ".", ".\n", ".\n\n")
 
@@ -95,9 +98,9 @@ def rank_answers(
         _advance(candidates, (), log_probabilities(slot.next_logits(cancelled)), ends)
         read_s = clock() - began
         if backend.rewinds and backend.chunk_tokens and not switches_rope:
-            width = max(1, min(ANSWERS_AT_ONCE, _COPIED_TOKENS // len(context))) if backend.shares_steps else 1
-            with _branches(slot) as read:
-                _search(candidates, ends, read, width, cancelled)
+            most = max(1, min(_MOST_BRANCHES, _COPIED_TOKENS // len(context))) if backend.shares_steps else 1
+            with _branches(slot, most) as read:
+                _search(candidates, ends, read, min(most, _MOST_FEEDS), cancelled)
         else:
             _search(candidates, ends, _rereading(model, context, prompt, cancelled), 1, cancelled)
     finally:
@@ -110,8 +113,8 @@ def rank_answers(
 
 def _tokenise(tokenizer: Tokenizer, prompt: Prompt, answers: Sequence[str]) -> tuple[list[int], list[Tokens]]:
     """Returns the tokens before the answers, and each answer's. The prompt's last space can join an answer's word."""
-    tail = prompt.text[-_TAIL_CHARACTERS:]
-    alone, joined = tokenizer.encode(tail, False), [tokenizer.encode(tail + answer, False) for answer in answers]
+    tail, quoted = prompt.text[-_TAIL_CHARACTERS:], ControlTokens(tokenizer).quote(list(answers))
+    alone, joined = tokenizer.encode(tail, False), [encode_quoted(tokenizer, tail + answer) for answer in quoted]
     shared = min(min(shared_length(alone, ids), len(ids) - 1) for ids in joined)
     return prompt.ids[: len(prompt.ids) - (len(alone) - shared)], [tuple(ids[shared:]) for ids in joined]
 
@@ -126,16 +129,15 @@ def _search(
     candidates: Sequence[_Candidate], ends: frozenset[int], read: Read, width: int, cancelled: threading.Event
 ) -> None:
     """Reads the likeliest answers first. A further token only lowers a likelihood, so the rest can then be dropped."""
-    in_full = len(candidates) <= ANSWERS_AT_ONCE
+    in_full = len(candidates) <= SCORED_IN_FULL
     while not cancelled.is_set():
         best = max((each.log_likelihood for each in candidates if each.done and not in_full), default=-np.inf)
         hopeful = (each for each in candidates if not each.done and each.log_likelihood > best)
         paths: dict[Tokens, tuple[Tokens, int]] = {}
         for each in sorted(hopeful, key=lambda each: -each.log_likelihood):
             # The leader is read to its end, for a score to beat. Most others fall behind that after one more token.
-            ahead = SCORING_CHUNK_TOKENS if in_full or not paths else 0
-            if len(paths) < width:
-                path = each.tokens[: each.depth + ahead]
+            path = each.tokens[: each.depth + (SCORING_CHUNK_TOKENS if in_full or not paths else 0)]
+            if len(paths) < (width if best > -np.inf else min(width, SCORED_IN_FULL)):
                 paths.setdefault(path if in_full else each.start, (path, each.depth))
         if not paths:
             return
@@ -162,22 +164,29 @@ def _advance(candidates: Sequence[_Candidate], start: Tokens, following: Weights
 
 
 @contextmanager
-def _branches(slot: Slot) -> Iterator[Read]:
-    """Reads several answers in one step, each in a copy of the slot. The copies are made when they are first needed."""
+def _branches(slot: Slot, most: int) -> Iterator[Read]:
+    """Reads several answers in one step, each in a branch: a copy of the slot that holds the answer's start."""
     backend, held = slot.backend, {slot.number: Tokens()}
 
     def read(paths: Sequence[tuple[Tokens, int]]) -> Logits:
-        while len(held) < len(paths):
-            held[number := uuid.uuid4().int] = ()
-            backend.copy(slot.number, number, slot.read)
-        free, feeds = dict(held), []
+        feeds: dict[int, Feed] = {}
+        before = dict(held)
         for path, depth in paths:
-            shared = {number: shared_length(tokens, path[: depth - 1]) for number, tokens in free.items()}
-            number = max(shared, key=shared.__getitem__)
-            del free[number]
-            held[number], start = path, shared[number]
-            feeds.append(Feed(number, slot.read + start, path[start:], len(path) - depth + 1, slot.spans))
-        return backend.step(feeds)
+            shared = {
+                number: len(os.path.commonprefix([tokens, path[: depth - 1]])) for number, tokens in before.items()
+            }  # noqa: RUF071
+            free = [number for number in before if number not in feeds]
+            number = max(free, key=lambda number: (shared[number], -len(before[number])), default=slot.number)
+            start = shared[number]
+            # A branch that would be overwritten may be needed again, and copying is cheaper than reading again.
+            if len(held) < most and (number in feeds or start < max(len(before[number]), *shared.values())):
+                source = max(shared, key=shared.__getitem__)
+                number, start = uuid.uuid4().int, shared[source]
+                held[number] = ()
+                backend.copy(source, number, slot.read + start)
+            held[number] = path
+            feeds[number] = Feed(number, slot.read + start, path[start:], len(path) - depth + 1, slot.spans)
+        return backend.step(list(feeds.values()))
 
     try:
         yield read
