@@ -45,6 +45,7 @@ REPEAT = RunPolicy("repeat", streamed=True)
 
 BATCH = RunPolicy("batch", remote_reuse=True)
 EVALUATE = RunPolicy("evaluate", remote_reuse=True)
+JUDGE = RunPolicy("judge", remote_reuse=True, stored=False, optional_settings=frozenset({"temperature", "json_schema"}))
 BENCH = RunPolicy("bench", optional_settings=_TIMING)
 LOAD = RunPolicy("load", shared=True, optional_settings=_TIMING)
 QUALITY = RunPolicy("quality")

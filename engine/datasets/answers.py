@@ -28,7 +28,7 @@ class Answers:
     labels: tuple[str, ...] = ()
     """The labels in alphabetical order, each as it was first spelled. It is empty unless the kind is `labels`."""
     counts: Mapping[str, int] = field(default_factory=dict)
-    """How many cases expect each answer. Answers that differ only in case count as one."""
+    """How many cases expect each answer. Answers with the same `label_key` count as one."""
     fields: tuple[str, ...] = ()
     """The keys of the expected objects, in the order in which they first appear."""
     decimal_marks: frozenset[str] = frozenset()
@@ -36,16 +36,21 @@ class Answers:
 
     def label_of(self, answer: Any) -> str | None:
         """Returns the label that an answer spells, in the spelling that `labels` has."""
-        return self._by_folded.get(folded(answer))
+        return self._by_key.get(label_key(answer))
 
     @cached_property
-    def _by_folded(self) -> dict[str, str]:
-        return {folded(label): label for label in self.labels}
+    def _by_key(self) -> dict[str, str]:
+        return {label_key(label): label for label in self.labels}
+
+
+def label_key(label: Any) -> str:
+    """Returns the form in which labels are compared, so that "Bug", "bug" and "bug." are one label."""
+    return folded(label).rstrip(".。") or folded(label)
 
 
 def survey_answers(cases: Iterable[Case], listed: Iterable[str] = (), has_tools: bool = False) -> Answers:
     """Reads the cases once. `listed` are labels that the user named, and `has_tools` says that tools are offered."""
-    spellings = {folded(label): label for label in listed}
+    spellings = {label_key(label): label for label in listed}
     named_as_labels = bool(spellings)
     counts, shapes, fields, marks = Counter[str](), Counter[str](), dict[str, None](), set[str]()
     for case in cases:
@@ -54,7 +59,7 @@ def survey_answers(cases: Iterable[Case], listed: Iterable[str] = (), has_tools:
         shapes[shape := _shape(case, has_tools)] += 1
         first = case.accepted[0]
         text = as_text(first).strip()[:LABEL_CHARACTERS]
-        counts[spellings.setdefault(folded(text), text)] += 1
+        counts[spellings.setdefault(label_key(text), text)] += 1
         named_as_labels |= case.expected_column in LABEL_COLUMNS
         if shape == "objects" and isinstance(first, Mapping):
             fields |= dict.fromkeys(map(str, first))

@@ -52,7 +52,7 @@ class Layout:
     template: PromptTemplate | None = None
     expected: str | None = None
     adds_options: bool = True
-    """A row's options follow a template that does not show them itself."""
+    """A bare question is followed by its options. Small models rank options better when they have not seen them."""
 
 
 def to_item(value: Any, line: int | None, layout: Layout = Layout()) -> Item:
@@ -162,11 +162,11 @@ def _prompt_cell(row: Mapping[str, Any], name: str) -> Any:
 def _lacks_options(item: Item, layout: Layout) -> bool:
     """Returns whether the prompt is a bare question, which cannot be answered unless its options are added."""
     assert item.options
-    is_question = item.sources[-1] in ("question", "ctx") and not layout.column
+    is_question = layout.adds_options and item.sources[-1] in ("question", "ctx") and not layout.column
     if layout.template is None:
         return is_question
     is_nested = not any(column_key(name) in item.options.columns for name in item.columns)
-    return layout.adds_options and is_question and not is_nested and set(item.sources).isdisjoint(item.options.columns)
+    return is_question and not is_nested and set(item.sources).isdisjoint(item.options.columns)
 
 
 def _listed(names: Sequence[str]) -> str:

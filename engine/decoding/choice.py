@@ -174,7 +174,7 @@ def _branches(slot: Slot, most: int) -> Iterator[Read]:
         for path, depth in paths:
             shared = {
                 number: len(os.path.commonprefix([tokens, path[: depth - 1]])) for number, tokens in before.items()
-            }  # noqa: RUF071
+            }
             free = [number for number in before if number not in feeds]
             number = max(free, key=lambda number: (shared[number], -len(before[number])), default=slot.number)
             start = shared[number]

@@ -50,6 +50,8 @@ class Cell(BaseModel):
     busy: bool = False
     run: str | None = None
     warnings: list[Notice] = []
+    judgement: dict[str, str] = {}
+    """A judge's answer, under a fingerprint of the judge and of what it was asked."""
 
 
 class RowRunner:

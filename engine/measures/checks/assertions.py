@@ -48,7 +48,7 @@ _UNOBEYED_COLUMNS = ("__prefix", "__suffix", "__threshold", "__config")
 
 class AssertionCheck(Check):
     description = "A reply passes if it meets all of its row's assertions."
-    has_labels = False
+    has_labels = takes_any_of = False
 
     def expected_text(self, case: Case) -> str:
         for name, cell in case.item.columns.items():

@@ -60,6 +60,8 @@ class Check(ABC):
     takes_argument = False
     has_labels = True
     """The check's answers can be set beside the expected ones in a confusion table."""
+    takes_any_of = True
+    """A list of expected answers means any one of them, and is not itself the answer."""
     needs_judge = False
 
     def __init__(self, name: str, argument: str, answers: Answers) -> None:

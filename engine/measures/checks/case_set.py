@@ -3,12 +3,12 @@
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import SAMPLING_FIELDS
-from tokenpace.engine.datasets.answers import LABEL_CHARACTERS, survey_answers
+from tokenpace.engine.datasets.answers import LABEL_CHARACTERS, label_key, survey_answers
 from tokenpace.engine.datasets.cases import Case, CaseReader, CaseSpec
 from tokenpace.engine.datasets.cells import as_text, folded
 from tokenpace.engine.datasets.options import MAX_CHOICES
@@ -37,7 +37,6 @@ class CaseSet(CaseReader):
         self.check = make_check(spec.check, self.answers)
         self.shared_start: dict[str, str] = {}
         """For each template, the text that all of its prompts begin with."""
-        self.checked = 0
         self._spellings: dict[str, str] = {}
         self._needs_common_choices = False
         constants = self._validate(first)
@@ -45,9 +44,9 @@ class CaseSet(CaseReader):
         for variant in others:
             self._validate(variant)
         self._refuse_if_unusable()
-        counts = Counter(each for each in constants if each)
+        counts = Counter(answer for each in constants for answer in each or ())
         self.commonest = next((Commonest(*top, self.checked) for top in counts.most_common(1)), None)
-        self.has_commonest = [bool(self.commonest and each == self.commonest.answer) for each in constants]
+        self.has_commonest = [bool(self.commonest and self.commonest.answer in (each or ())) for each in constants]
         expected = sorted(self._spellings.values(), key=folded)
         self.choices = spec.choices or tuple(expected)
         """The answers that `choice` ranks for a case that has no options of its own."""
@@ -71,14 +70,14 @@ class CaseSet(CaseReader):
             why = f"The column {spec.expected!r} is absent or empty" if spec.expected else "No column holds one"
             raise InputError(f"No case has an expected answer to check. {why}: name the right one.", field="expected")
 
-    def _validate(self, variant: str) -> list[str | None]:
-        """Returns for each case the constant reply that would pass it: empty if none would, `None` if unchecked."""
-        constants, start, longest = list[str | None](), None, 0
+    def _validate(self, variant: str) -> list[tuple[str, ...] | None]:
+        """Returns for each case the constant replies that would pass it, or `None` if it is not checked."""
+        constants, start, longest = list[tuple[str, ...] | None](), None, 0
         for case in self.under(variant):
             try:
                 request = self.request(case.item)
                 self._validate_request(case, request)
-                constants.append(self._constant(case) if self.check.applies_to(case) else None)
+                constants.append(self._constants(case) if self.check.applies_to(case) else None)
             except InputError as error:
                 raise self.at(case.item.line, case.number, error) from error
             text = request.conversation()[-1].content
@@ -88,16 +87,28 @@ class CaseSet(CaseReader):
         self.shared_start[variant] = start if start and len(start) < longest else ""
         return constants
 
-    def _constant(self, case: Case) -> str:
+    def _constants(self, case: Case) -> tuple[str, ...]:
         is_literal = self.check.name in ("exact", "contains")
-        if not is_literal and isinstance(case.expected, str) and _SPREADSHEET_ERROR.fullmatch(case.expected):
+        if (
+            not (is_literal or self.check.needs_judge)
+            and isinstance(case.expected, str)
+            and _SPREADSHEET_ERROR.fullmatch(case.expected)
+        ):
             raise InputError(f"The expected answer is a spreadsheet's error, {case.expected}. Repair its formula.")
         text = self.check.expected_text(case)
         if case.choices:  # the constant answer to a multiple-choice test is a letter
-            return next((marker for marker, option in case.markers.items() if option == case.expected), text)
+            return (next((marker for marker, option in case.markers.items() if option == case.expected), text),)
+        is_any_of = self.check.takes_any_of and len(case.accepted) > 1
+        texts = (
+            [self.check.expected_text(replace(case, expected=each)) for each in case.accepted] if is_any_of else [text]
+        )
+        return tuple(dict.fromkeys(self._spelling(case, text) for text in texts if text))
+
+    def _spelling(self, case: Case, text: str) -> str:
+        """Returns an answer as it was first spelled. Only the start of a long one is kept, so memory stays small."""
         if len(text) > LABEL_CHARACTERS and not self.spec.ranks:
             return self._spellings.setdefault(str(hash(folded(text))), f"{text[:LABEL_CHARACTERS]}… ({case.id})")
-        return text and self._spellings.setdefault(folded(text), text)
+        return self._spellings.setdefault(label_key(text), text)
 
     def _validate_request(self, case: Case, request: Request) -> None:
         if self.check.name == "tool" and not request.tools:

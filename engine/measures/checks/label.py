@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from tokenpace.engine.datasets.answers import Answers
+from tokenpace.engine.datasets.answers import Answers, label_key
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import folded
 from tokenpace.engine.measures.checks.base import Check, Reply, Score
@@ -35,14 +35,14 @@ class LabelCheck(Check):
 
     def compare(self, case: Case, reply: Reply) -> Score:
         labels = case.choices or self.answers.labels or [self.expected_text(case)]
-        accepted = set(map(folded, case.accepted))
+        accepted = set(map(label_key, case.accepted))
         others = [each for each in case.accepted if isinstance(each, str) and not case.choices]
         picked = picked_labels(reply.text, {label: label for label in (*others, *labels)} | case.markers)
         if not picked:
             return Score(False, None, "no_answer", f"The reply does not give {self.wants}.")
-        if len(picked) > 1 and not accepted.issuperset(map(folded, picked)):
+        if len(picked) > 1 and not accepted.issuperset(map(label_key, picked)):
             return Score(False, None, "several", f"The reply names {', '.join(picked[:5])}, and picks none.")
-        return Score.of(folded(picked[0]) in accepted, picked[0])
+        return Score.of(label_key(picked[0]) in accepted, picked[0])
 
 
 def picked_labels(reply: str, spellings: dict[str, str]) -> list[str]:

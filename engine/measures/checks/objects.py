@@ -28,7 +28,7 @@ class JsonCheck(Check):
     def __init__(self, name: str, argument: str, answers: Answers) -> None:
         super().__init__(name, argument, answers)
         self._path = re.findall(r"[^.\[\]]+", argument.strip().removeprefix("$"))
-        self.has_labels = bool(self._path)
+        self.has_labels = self.takes_any_of = bool(self._path)
         self.description = (
             f"A reply passes if its JSON has the expected value at {argument.strip()}."
             if self._path
@@ -143,7 +143,7 @@ def _same_value(given: Any, wanted: Any) -> bool:
 class ToolCheck(Check):
     description = "A reply passes if it makes the expected tool calls, with the same arguments, and no others."
     wants = "a tool call"
-    has_labels = False
+    has_labels = takes_any_of = False
 
     def expected_text(self, case: Case) -> str:
         return as_text(_expected_calls(case.expected))

@@ -9,6 +9,7 @@ from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.measures.checks.assertions import AssertionCheck
 from tokenpace.engine.measures.checks.base import Check, Reply, Score
+from tokenpace.engine.measures.checks.judge import JudgeCheck
 from tokenpace.engine.measures.checks.label import LabelCheck
 from tokenpace.engine.measures.checks.number import NumberCheck
 from tokenpace.engine.measures.checks.objects import JsonCheck, ToolCheck
@@ -25,6 +26,7 @@ CHECKS: dict[str, type[Check]] = {
     "contains": ContainsCheck,
     "regex": RegexCheck,
     "assertions": AssertionCheck,
+    "judge": JudgeCheck,
 }
 _AUTO: dict[TaskKind, tuple[str, str]] = {
     "labels": ("label", "The expected answers are labels."),
@@ -54,7 +56,7 @@ def make_check(asked: str | Callable[[str, Any], object] | None, answers: Answer
         raise InputError(
             f"There is no check {str(asked)[:80]!r}. Choose from auto, {', '.join(CHECKS)}.", field="check"
         )
-    if answers.kind == "assertions" and name not in ("assertions", "judge"):
+    if answers.kind == "assertions" and name != "assertions":
         raise InputError("These cases have assertions of their own. Leave the check out.", field="check")
     return CHECKS[name](f"{name}:{argument}" if argument else name, argument, answers)
 
@@ -62,7 +64,7 @@ def make_check(asked: str | Callable[[str, Any], object] | None, answers: Answer
 class FunctionCheck(Check):
     """Calls a program's own function with the reply's text and the expected answer."""
 
-    has_labels = False
+    has_labels = takes_any_of = False
 
     def __init__(self, function: Callable[[str, Any], object], answers: Answers) -> None:
         super().__init__(getattr(function, "__name__", "function"), "", answers)

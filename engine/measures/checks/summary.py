@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.datasets.answers import label_key
 from tokenpace.engine.datasets.cases import Case
-from tokenpace.engine.datasets.cells import folded
 from tokenpace.engine.measures.checks.base import FieldCounts, Score
 from tokenpace.engine.measures.checks.case_set import CaseSet
 
@@ -52,7 +52,7 @@ class ScoreTally:
     """Counts scores as they come, so that memory does not grow with the number of cases."""
 
     def __init__(self, cases: CaseSet) -> None:
-        self._cases, self._labels = cases, {folded(label): label for label in cases.labels}
+        self._cases, self._labels = cases, {label_key(label): label for label in cases.labels}
         self._passed = self._total = 0
         self._failures, self._wrong_answers = Counter[str](), Counter[str]()
         self._confusion = Counter[tuple[str, str]]()
@@ -68,8 +68,8 @@ class ScoreTally:
             self._wrong_answers[self._cases.answers.label_of(score.answer) or ""] += 1
         for name, counts in score.fields.items():
             self._fields[name] = FieldCounts(*map(sum, zip(self._fields[name], counts, strict=True)))
-        if self._labels and (expected := self._labels.get(folded(self._cases.check.expected_text(case)))):
-            given = self._labels.get(folded(score.answer or ""), OTHER)
+        if self._labels and (expected := self._labels.get(label_key(self._cases.check.expected_text(case)))):
+            given = self._labels.get(label_key(score.answer or ""), OTHER)
             self._confusion[expected, expected if score.passed else OTHER if given == expected else given] += 1
 
     def summary(self) -> ScoreSummary:

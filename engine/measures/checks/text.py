@@ -7,7 +7,7 @@ from dataclasses import replace
 import regex  # type: ignore[import-untyped]
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.datasets.answers import Answers
+from tokenpace.engine.datasets.answers import Answers, label_key
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import as_text, folded, normalise
 from tokenpace.engine.datasets.numbers import expected_number, find_numbers, plain_maths
@@ -70,7 +70,7 @@ class ChoiceCheck(Check):
     description = "The model writes nothing. A case passes if, of the listed answers, it finds the right one likeliest."
 
     def compare(self, case: Case, reply: Reply) -> Score:
-        return Score.of(folded(reply.text) in map(folded, case.accepted), reply.text.strip())
+        return Score.of(label_key(reply.text) in map(label_key, case.accepted), reply.text.strip())
 
 
 def _near_miss(answers: Answers, case: Case, reply: Reply, strict: Score) -> Score:

@@ -1,12 +1,14 @@
 """What an evaluation found. `tokenpace eval --json` prints an EvalReport."""
 
+import itertools
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from typing import Any
 
 from tokenpace.engine.analysis.baseline import BaselineChange
-from tokenpace.engine.analysis.significance import PairedTest
+from tokenpace.engine.analysis.significance import Outcomes, PairedTest, paired_tests
 from tokenpace.engine.analysis.verdict import INCOMPLETE, NO_VERDICT, REQUIREMENT_MISSED, SUCCESS, Verdict
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import StorageError
@@ -50,6 +52,11 @@ class EvalCase:
     failure: str | None = None
     """A code for the way in which the reply is wrong. `reason` says it in words."""
     reason: str = ""
+    voted: bool = False
+    """`passed` is a person's blind vote."""
+
+    def with_vote(self, good: bool) -> "EvalCase":
+        return replace(self, passed=good, voted=True, failure=None if good else self.failure or "wrong")
 
     @classmethod
     def of(cls, item: StudyItem) -> "EvalCase":
@@ -123,6 +130,21 @@ class EvalRow:
 
 
 @dataclass(frozen=True)
+class JudgeRecord:
+    """The model that scored an evaluation's replies, and how far it can be trusted."""
+
+    target: str
+    rubric: str
+    control_passes: list[int] = field(default_factory=list)
+    """The cases, counted from 0, in which it also passed a reply that answers nothing."""
+    agreed: int = 0
+    compared: int = 0
+    """How many replies have a vote. The judge gave `agreed` of those the same score."""
+    trusted: bool = True
+    """If it disagrees with too many votes, only the votes count."""
+
+
+@dataclass(frozen=True)
 class EvalReport:
     recommended: str | None
     reason: str
@@ -155,6 +177,11 @@ class EvalReport:
     closest: int | None = None
     """The row that comes nearest, if none does the task within the requirements."""
     check_description: str = ""
+    judge: JudgeRecord | None = None
+    takes_votes: bool = False
+    """The cases have no exact answers, so a person can vote on the replies."""
+    votes: dict[int, list[bool]] = field(default_factory=dict)
+    """For each case that has a vote, counted from 0, whether each row's reply was found good."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "conclusion", self.conclusion.or_stored(self.reason))
@@ -180,14 +207,35 @@ class EvalReport:
     def concluded(self, verdict: Verdict, **changes: Any) -> "EvalReport":
         return replace(self, conclusion=verdict, reason=str(verdict), **changes)
 
+    def with_tests(
+        self, outcomes: Mapping[int, Outcomes], constant: Outcomes, leader: int | None = None
+    ) -> "EvalReport":
+        """Tests the rows that have `outcomes` against each other and against a constant answer."""
+        pairs, rows = list(itertools.combinations(outcomes, 2)), list(self.rows)
+        tests = paired_tests([(outcomes[row], outcomes[other]) for row, other in pairs])
+        # A leader that was chosen on other cases is not the best of many, so its test needs no adjustment.
+        rivals = [leader] if leader is not None and leader in outcomes else list(outcomes)
+        for row, test in zip(rivals, paired_tests([(outcomes[row], constant) for row in rivals]), strict=True):
+            rows[row] = replace(rows[row], beats_constant=test.clearly_better)
+        comparisons = [RowComparison(*pair, test) for pair, test in zip(pairs, tests, strict=True)]
+        return replace(self, rows=rows, comparisons=comparisons)
+
+    def case_of(self, item: StudyItem) -> EvalCase:
+        """Returns a stored cell with the score that counts: its vote, or else the check's."""
+        case = EvalCase.of(item)
+        if item.row in self.votes:
+            return case.with_vote(self.votes[item.row][item.column])
+        only_votes_count = self.votes and not (self.judge and self.judge.trusted)
+        return replace(case, passed=None, failure=None) if only_votes_count else case
+
     def with_cases(self, items: StudyItems) -> "EvalReport":
         """Returns the report with each row's cells. If the database fails, it has those that are still in memory."""
         warnings = list(self.warnings)
         try:
-            cells = {(item.row, item.column): EvalCase.of(item) for item in items.each()}
+            cells = {(item.row, item.column): self.case_of(item) for item in items.each()}
         except StorageError as error:
             log.info("An evaluation's cases cannot be read", exc_info=True)
-            cells = {(item.row, item.column): EvalCase.of(item) for item in items.unsaved()}
+            cells = {(item.row, item.column): self.case_of(item) for item in items.unsaved()}
             if len(cells) < sum(row.done for row in self.rows):
                 warnings.append(error.notice.reworded(f"The rows lack some of their cases. {error}"))
         cases: list[list[EvalCase]] = [[] for _ in self.rows]

@@ -16,6 +16,8 @@ class EvalRequest(CaseSpec):
 
     targets: tuple[TargetText, ...] = Field(default=(f"{DEFAULT_MODEL}@{AUTO}",), min_length=1, max_length=64)
     """A model with no @ stands for the devices and precisions that the advisor would try."""
+    judge: TargetText | None = None
+    """The model that scores the replies under the check `judge:RUBRIC`. It can be local or remote."""
     min_accuracy: float | None = Field(default=None, ge=0, le=1)
     max_p95_s: float | None = Field(default=None, gt=0)
     max_memory: int | None = Field(default=None, gt=0)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tokenpace.engine.analysis.baseline import AccuracyBaseline, shown_prompt
-from tokenpace.engine.analysis.significance import UNCHECKED, Outcomes, discordant, paired_tests, wilson
+from tokenpace.engine.analysis.significance import UNCHECKED, Outcomes, discordant, wilson
 from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.errors import Incomplete, InputError, ModelError, TokenpaceError
@@ -27,12 +27,13 @@ from tokenpace.engine.grid.gateway import ResolvedTarget
 from tokenpace.engine.grid.sending import with_own_defaults
 from tokenpace.engine.history.study_items import StudyItem
 from tokenpace.engine.measures.checks.base import Reply, Score
-from tokenpace.engine.measures.checks.case_set import CaseSet
+from tokenpace.engine.measures.checks.case_set import CaseSet, Commonest
 from tokenpace.engine.measures.checks.summary import ScoreTally
 from tokenpace.engine.measures.latency import Capacity, measure_capacity, users_served
 from tokenpace.engine.measures.memory import Footprint, measure_footprint
 from tokenpace.engine.serving.remote.failures import EndpointFault
-from tokenpace.engine.studies.evaluate.results import FAILED, PASSED, EvalReport, EvalRow, Flips, RowComparison
+from tokenpace.engine.studies.evaluate.judging import CONTROL_REPLY, open_judge, with_doubts_about_judge
+from tokenpace.engine.studies.evaluate.results import FAILED, PASSED, EvalReport, EvalRow, Flips, JudgeRecord
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
 from tokenpace.engine.studies.kind import Publish, StudyContext, StudyKind, Work
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 MAX_ROWS = 128
 MAX_NOTICES = 5
 _SAMPLE_CASES = 100
+_VOTED_ON = (("none", "auto"), ("free_text", "auto"))
 _PUBLISH_EVERY_S = 1.0
 
 
@@ -128,6 +130,8 @@ class Evaluation:
         self.cases = cases = CaseSet(request)
         self.rows: list[Row] = []
         self._baseline = AccuracyBaseline(request.baseline, cases) if request.baseline else None
+        self._judge = open_judge(self._gateway, self._job, request.judge, cases.check, context.folder.name)
+        self._constant: Outcomes = np.array(cases.has_commonest, dtype=np.int8)
         self._published_at = 0.0
         self.notices = by_severity(cases.notes)
         if request.template:
@@ -148,6 +152,8 @@ class Evaluation:
             case_count=cases.count,
             check=cases.check.name,
             check_description=cases.check.description,
+            judge=self._judge and JudgeRecord(str(self._judge.resolved.target), cases.check.argument.strip()),
+            takes_votes=cases.check.needs_judge or (cases.answers.kind, request.check_name) in _VOTED_ON,
             system=request.system,
             settings=request.settings.model_dump(mode="json", exclude_defaults=True),
             tools=[tool.model_dump() for tool in request.tools],
@@ -202,10 +208,7 @@ class Evaluation:
         """The scoring pass: gives each cell that has no score yet to the check, and stores it."""
         for row in rows:
             for case, cell in row.unscored:
-                try:
-                    score = self.cases.check.score(case, Reply(cell.reply, cell.tool_calls, cell.cut))
-                except InputError as error:
-                    raise _CheckFailed(str(self.cases.at(case.item.line, case.number, error))) from error
+                score = self._score(row, case, cell)
                 row.outcomes[case.number] = UNCHECKED if score.passed is None else score.passed
                 row.scores.add(case, score)
                 self._store(row, case, cell, score)
@@ -259,14 +262,9 @@ class Evaluation:
     def conclude(self, leader: Row | None = None) -> EvalReport:
         """Compares the rows with each other, the baseline and a constant answer. A search may name the `leader`."""
         self.score(self.rows)
+        self._test_judge()
         results = [row.result() for row in self.rows]
         scored = [row for row in self.rows if results[row.column].total and not (row.error or row.dropped)]
-        pairs = list(itertools.combinations(scored, 2))
-        tests = paired_tests([(row.outcomes, other.outcomes) for row, other in pairs])
-        constant = np.array(self.cases.has_commonest, dtype=np.int8)
-        rivals = [leader] if leader in scored else scored  # a leader chosen on other cases is not the best of many
-        for row, test in zip(rivals, paired_tests([(row.outcomes, constant) for row in rivals]), strict=True):
-            results[row.column] = replace(results[row.column], beats_constant=test.clearly_better)
         for row in scored:
             result = results[row.column]
             name = (result.target, row.variant, result.method)
@@ -276,17 +274,41 @@ class Evaluation:
             results = [
                 replace(r, users_held=users_served(r.capacity, r.p95_s, limit)) if r.capacity else r for r in results
             ]
-        comparisons = [RowComparison(a.column, b.column, test) for (a, b), test in zip(pairs, tests, strict=True)]
-        report = replace(
-            self._report, rows=results, comparisons=comparisons, complete=not any(r.error for r in results)
-        )
-        return with_verdict(report, leader.column if leader else None)
+        report = replace(self._report, rows=results, complete=not any(r.error for r in results))
+        column = leader.column if leader else None
+        report = report.with_tests({row.column: row.outcomes for row in scored}, self._constant, column)
+        return with_doubts_about_judge(with_verdict(report, column))
 
     def show_progress(self) -> None:
         done, cells = sum(row.done for row in self.rows), len(self.rows) * self.cases.count
         verdict = Verdict("incomplete", f"No verdict yet: {done:,} of {cells:,} replies are in.")
         self._publish(self._report.concluded(verdict, rows=[row.result() for row in self.rows]))
         self._published_at = time.monotonic()
+
+    def _score(self, row: Row, case: Case, cell: Cell) -> Score:
+        if self._judge is None:
+            try:
+                return self.cases.check.score(case, Reply(cell.reply, cell.tool_calls, cell.cut))
+            except InputError as error:
+                raise _CheckFailed(str(self.cases.at(case.item.line, case.number, error))) from error
+        done, cells = row.column * self.cases.count + case.number, len(self.rows) * self.cases.count
+        self._job.report("judge", f"Judging reply {done + 1:,} of {cells:,}", done / cells)
+        if (score := self._judge.score(case, cell)).passed is None:
+            row.error = row.error or ModelError(score.reason, "judge_failed", field="judge")
+        return score
+
+    def _test_judge(self) -> None:
+        """Has the judge score a reply that answers nothing, which then stands for the constant answer."""
+        if not (self._judge and self._report.judge) or all(row.error for row in self.rows):
+            return
+        passes = self._judge.control(self.cases.under(self.rows[0].variant))
+        for row in self.rows:
+            row.error = row.error or self._judge.error
+        # Where the judge gave no verdict, the constant answer gets the benefit of the doubt.
+        self._constant = np.array([passed is not False for passed in passes], dtype=np.int8)
+        judge = replace(self._report.judge, control_passes=np.flatnonzero(self._constant).tolist())
+        commonest = Commonest(CONTROL_REPLY, len(judge.control_passes), self.cases.count)
+        self._report = replace(self._report, judge=judge, commonest=commonest)
 
     def _options(self, name: str) -> list[ResolvedTarget]:
         usual = self._gateway.resolve(name)

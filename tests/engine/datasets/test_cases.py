@@ -60,9 +60,10 @@ def test_a_published_layout_is_read_with_no_options(tmp_path, name):
     assert (case.item.context, case.expected) == (prompt, expected)
 
 
-def test_a_template_that_leaves_the_options_out_gets_them_unless_they_are_ranked():
+@pytest.mark.parametrize("prompts", [(), "{{ctx}}"])
+def test_a_bare_question_gets_its_options_unless_they_are_ranked(prompts):
     rows = [{"ctx": "Which swims?", "endings": ANIMALS, "label": 1}]
-    (written,), (ranked,) = (read_cases(cases=rows, prompts="{{ctx}}", check=check) for check in (None, "choice"))
+    (written,), (ranked,) = (read_cases(cases=rows, prompts=prompts, check=check) for check in (None, "choice"))
     assert written.item.prompt == SHOWN
     assert (ranked.item.prompt, ranked.choices, ranked.expected) == ("Which swims?", tuple(ANIMALS), "eel")
 

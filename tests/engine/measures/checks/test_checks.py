@@ -301,6 +301,15 @@ def test_no_built_in_task_is_passed_by_repeating_it():
     assert [case.id for case in cases.under() if cases.check.score(case, Reply(case.item.context)).passed] == []
 
 
+def test_the_best_constant_answer_can_be_any_of_a_list():
+    cases = CaseSet(CaseSpec(cases=[{"text": "?", "expected": each} for each in (["a", "x"], ["b", "X"], "c")]))
+    assert (cases.commonest.answer, cases.has_commonest) == ("x", [True, True, False])
+
+
+def test_labels_that_differ_by_a_full_stop_are_one():
+    assert score("bug", "Bug.", others=["bug", "billing"], column="label").passed
+
+
 def summary(rows, replies, **fields):
     cases = CaseSet(CaseSpec(cases=rows, **fields))
     tally = ScoreTally(cases)

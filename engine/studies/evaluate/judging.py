@@ -1,0 +1,91 @@
+"""Runs an evaluation's judge, after all of the timing."""
+
+from collections.abc import Iterable
+
+from tokenpace.engine.analysis.verdict import Verdict
+from tokenpace.engine.core.errors import ContextLengthError, InputError, ModelError, TokenpaceError
+from tokenpace.engine.core.policy import JUDGE
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.datasets.cases import Case
+from tokenpace.engine.grid.cache import fingerprint
+from tokenpace.engine.grid.cells import Cell
+from tokenpace.engine.grid.gateway import Gateway, PreparedTarget
+from tokenpace.engine.grid.sending import Dialogue, send
+from tokenpace.engine.measures.checks.base import Check, Reply, Score
+from tokenpace.engine.measures.checks.judge import JudgeCheck
+from tokenpace.engine.serving.remote.failures import EndpointFault
+from tokenpace.engine.studies.evaluate.results import EvalReport
+
+CONTROL_REPLY = "Thank you for your message."
+"""This answers nothing. The judge scores it for every case, and a row must clearly beat that to be recommended."""
+
+
+class Judge:
+    """Asks the judge's target. Once that has failed for good, `error` says why and nothing more is sent."""
+
+    def __init__(self, gateway: Gateway, job: Job, name: str, check: JudgeCheck, study_id: str) -> None:
+        self._gateway, self._job, self._check, self._study_id = gateway, job, check, study_id
+        self.resolved = gateway.resolve(name)
+        if self.resolved.target.task is not None:
+            raise InputError("A saved task cannot be a judge. Choose a model or an endpoint.", field="judge")
+        self.error: TokenpaceError | None = None
+        self._target: PreparedTarget | None = None
+        self._answers: dict[str, str] = {}
+
+    def score(self, case: Case, cell: Cell) -> Score:
+        """Scores a cell, and keeps the judge's answer in it, so that a resumed evaluation need not ask again."""
+        self._check.ask = lambda request: self._answer(request, cell)
+        try:
+            score = self._check.score(case, Reply(cell.reply, cell.tool_calls, cell.cut))
+        except (InputError, ModelError, EndpointFault) as error:
+            self.error = self.error if isinstance(error, ContextLengthError) else error
+            score = Score(None, None, "judge_failed", f"The judge failed: {error}")
+        if score.passed is None:
+            cell.judgement.clear()
+        return score
+
+    def control(self, cases: Iterable[Case]) -> list[bool | None]:
+        """Returns for each case whether the judge passes `CONTROL_REPLY`."""
+        self._job.report("judge", "Testing the judge with a reply that answers nothing")
+        return [self.score(case, Cell(reply=CONTROL_REPLY)).passed for case in cases]
+
+    def _answer(self, request: Request, cell: Cell) -> str:
+        # The model behind an endpoint can change unseen, so its answers serve only the study that asked for them.
+        study = self._study_id if self.resolved.remote else None
+        key = fingerprint([self._gateway.cache_key(self.resolved), study, request.model_dump(mode="json")])
+        if (answer := cell.judgement.get(key, self._answers.get(key))) is None:
+            if self.error:
+                raise self.error
+            self._target = self._target or self._gateway.prepare(self._job, self.resolved)
+            (dialogue,) = send(self._job, self._target, [Dialogue(request)], JUDGE)
+            answer = dialogue.last_run().text
+        cell.judgement, self._answers[key] = {key: answer}, answer
+        return answer
+
+
+def open_judge(gateway: Gateway, job: Job, name: str | None, check: Check, study_id: str) -> Judge | None:
+    """Returns the judge if the check needs one. It refuses a judge without that check, and that check without one."""
+    if isinstance(check, JudgeCheck):
+        if name is None:
+            raise InputError("The check 'judge' needs a model that does the judging. Name one.", field="judge")
+        return Judge(gateway, job, name, check, study_id)
+    if name is not None:
+        raise InputError("A judge needs a rubric. Use the check judge:RUBRIC, or leave the judge out.", field="check")
+    return None
+
+
+def with_doubts_about_judge(report: EvalReport) -> EvalReport:
+    """Blames the judge, and not the cases or the models, if nothing wins because it passes almost any reply."""
+    judge, control = report.judge, report.commonest
+    if not (judge and control and report.complete and 2 * control.passed > control.total):
+        return report
+    if any(row.beats_constant for row in report.rows):
+        return report
+    evidence = f"It passed the fixed reply “{CONTROL_REPLY}” in {control.passed:,} of {control.total:,} cases."
+    advice = "Write a stricter rubric, choose a stronger judge, or vote on the replies yourself."
+    verdict = Verdict(
+        "undecided", "No verdict: the judge also passes a reply that answers nothing.", (evidence,), (advice,)
+    )
+    missed = report.missed or ([verdict.headline] if "min_accuracy" in report.requirements else [])
+    return report.concluded(verdict, leader=None, closest=report.featured, missed=missed)
