@@ -29,7 +29,7 @@ def _encoding_of(data: bytes) -> str:
     import chardet  # imported here, so that `--help` does not wait for it
 
     # chardet takes UTF-8 with one stray byte for Windows-1252. As UTF-8, it is refused at that byte instead.
-    allowed = [json.detect_encoding(data), *([] if _UTF8_LETTER.search(data) else ["cp1252"])]
+    allowed = [json.detect_encoding(data), *([] if data.isascii() or _UTF8_LETTER.search(data) else ["cp1252"])]
     options: dict[str, Any] = {"max_bytes": _BLOCK, "no_match_encoding": allowed[0], "compat_names": False}
     return chardet.detect(data, include_encodings=allowed, **options)["encoding"] or allowed[0]
 

@@ -12,6 +12,7 @@ from tokenpace.engine.datasets.formats import InputFormat, Row, Rows, open_rows
 from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.datasets.layouts import CHAT_COLUMNS, Layout, to_item
 from tokenpace.engine.datasets.pictures import Pictures
+from tokenpace.engine.datasets.table import NoHeader
 from tokenpace.engine.datasets.templates import PromptTemplate
 
 
@@ -103,7 +104,13 @@ def read_items(
     if file is not None:
         is_text = file_format == "text" or ".txt" in map(str.lower, file.suffixes)
         heading = layout.template.variables[0] if layout.template and not is_text else column
-        return PromptSet(file.name, *open_rows(file, file_format, heading, max_bytes), layout, pictures)
+        try:
+            return PromptSet(file.name, *open_rows(file, file_format, heading, max_bytes), layout, pictures)
+        except NoHeader as error:
+            if not layout.template:
+                raise
+            problem = f"The prompt names {heading!r}, which is no column of {file.name}: {error.first_line}."
+            raise InputError(f"{problem} Use a column's name, or add a header line.", field="prompts") from error
     listed = [Row(None, prompt) for prompt in prompts or ()]
     if column and any(isinstance(row.value, str) for row in listed):
         raise InputError("Prompts that are plain text have no columns. Give a file, or leave the column out.")

@@ -26,6 +26,8 @@ Cells = tuple[int, Sequence[Any]]
 class NoHeader(InputError):
     """No line of the table names the column that was looked for."""
 
+    first_line = ""
+
 
 class Unnamed(str):
     """The name made up for a column whose heading is blank or repeats another. `heading` is what the file has."""
@@ -89,13 +91,16 @@ def _no_header(first: Header, column: str | None, file_name: str) -> NoHeader:
     else:
         example = ["expected" if len(cells) == 2 else f"column{number}" for number in range(1, len(cells) + 1)]
         example[cells.index(max(cells, key=len))] = name
-    return NoHeader(
+    shown = f"line {first.line} has {', '.join(cells)[:80]!r}"
+    error = NoHeader(
         f"{file_name}, line {first.line}: no column is named {name!r}; the line has {', '.join(cells)[:80]!r}. "
         "If that is the header, name the column that holds the prompts. If the file has no header, add a first line "
         f"that names its columns, such as: {delimiter.join(example)[:200]}",
         "no_header",
         field="column",
     )
+    error.first_line = shown
+    return error
 
 
 def csv_cells(lines: Callable[[], Iterable[str]], header: Header, file_name: str) -> Callable[[], Iterator[Cells]]:

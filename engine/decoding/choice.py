@@ -1,6 +1,5 @@
 """Ranks listed answers by how likely a model is to give each as its whole reply, without writing one."""
 
-import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -172,9 +171,7 @@ def _branches(slot: Slot, most: int) -> Iterator[Read]:
         feeds: dict[int, Feed] = {}
         before = dict(held)
         for path, depth in paths:
-            shared = {
-                number: len(os.path.commonprefix([tokens, path[: depth - 1]])) for number, tokens in before.items()
-            }
+            shared = {number: _shared(tokens, path[: depth - 1]) for number, tokens in before.items()}
             free = [number for number in before if number not in feeds]
             number = max(free, key=lambda number: (shared[number], -len(before[number])), default=slot.number)
             start = shared[number]
@@ -193,6 +190,11 @@ def _branches(slot: Slot, most: int) -> Iterator[Read]:
     finally:
         for number in reversed(list(held)[1:]):
             backend.release(number)
+
+
+def _shared(a: Tokens, b: Tokens) -> int:
+    """Returns how many tokens two answers begin with in common. For so few, numpy would be the slower way."""
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _rereading(model: LoadedModel, context: list[int], prompt: Prompt, cancelled: threading.Event) -> Read:

@@ -28,7 +28,8 @@ def test_text_is_read_as_it_was_written(text, encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_file_is_read_beyond_the_part_that_shows_its_encoding(tmp_path, monkeypatch, encoding):
     monkeypatch.setattr("tokenpace.engine.core.files._BLOCK", 100)
-    (tmp_path / "a").write_text(text := "今天下雨了\n" * 50, encoding=encoding)
+    (tmp_path / "a").write_text(text := "plain\n" * 50 + "今天下雨了\n", encoding=encoding)
+    assert TextFile(tmp_path / "a").notes == []
     assert read_text(tmp_path / "a") == text
 
 

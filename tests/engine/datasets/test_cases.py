@@ -147,6 +147,7 @@ REFUSALS = [
     ('{"a": [{"text": "x"}], "b": [{"text": "y"}]}', {}, "Keep one", '{"a": [{"text": "x"}]}', {}),
     (ROWS, {"prompts": ["{{text}}", "One\n{{text"]}, "Prompt B has braces .* line 2", None, {"prompts": "{{text}}"}),
     (ROWS, {"prompts": "{{text}} {{txet}}"}, "'txet', and the columns are id, text", None, {"prompts": "{{text}}"}),
+    (ROWS, {"prompts": "{{My text}}"}, "no column of a.csv: line 1 has 'id, text", None, {"prompts": "{{text}}"}),
     (ROWS, {"prompts": "Label: {text}"}, "names no column", None, {"prompts": "Label: {{text}}"}),
     (ROWS, {"prompts": "{{text.__class__.__mro__}}"}, "unsafe", None, {}),
     (ROWS, {"expected": "truth"}, "'truth' is absent", None, {"expected": "label"}),
