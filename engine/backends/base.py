@@ -75,6 +75,14 @@ class Backend(ABC):
         """Only for a backend that takes images."""
         raise NotImplementedError
 
+    @property
+    def needs_preparing(self) -> bool:
+        return False
+
+    def prepare(self) -> None:
+        """Does slow work that speeds later steps up, such as compiling. It runs on the steps' thread, between runs."""
+        return None
+
     def peak_device_memory(self) -> int | None:
         """Since the last call, for a device with memory of its own."""
         return None

@@ -9,6 +9,15 @@ class LoadFailed(ModelError):
     """The model could not be loaded on this device. It may run on another."""
 
 
+class OutOfMemory(ModelError):
+    """A step needed more of the device's memory than is free. The backend's state is as it was before the step."""
+
+    code = OUT_OF_MEMORY
+
+    def __init__(self, message: str = "The GPU ran out of memory.") -> None:
+        super().__init__(f"{message} Shorten the prompt or the reply, unload another model, or lower the precision.")
+
+
 def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
     text = str(error)
     if "trust_remote_code" in text:
@@ -19,5 +28,7 @@ def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
             "Use a copy in safetensors."
         )
     if isinstance(error, MemoryError) or "out of memory" in text.lower():
-        return LoadFailed(f"There is too little memory to load {name}. Unload a model or lower the precision.")
+        return LoadFailed(
+            f"There is too little memory to load {name}. Unload a model or lower the precision.", OUT_OF_MEMORY
+        )
     return LoadFailed(f"{name} could not be loaded ({brief(error)}). Check its files, or try another device.")

@@ -1,10 +1,13 @@
 """KV state in blocks of one pool, which lets sequences of any length share a step, rewind and be copied."""
 
+import contextlib
 import heapq
 from abc import abstractmethod
 from collections.abc import Sequence
 
 from tokenpace.engine.backends.base import Backend, Feed, Logits
+from tokenpace.engine.backends.failures import OutOfMemory
+from tokenpace.engine.core.notices import Notice
 
 BLOCK_TOKENS = 32  # OpenVINO's, on the CPU
 SMALLEST_POOL_BLOCKS = 64
@@ -12,15 +15,20 @@ KEPT_POOL_BLOCKS = 256  # a larger pool shrinks when most of it is free
 
 
 class NotPageable(Exception):
-    """Why a model must keep its KV cache in its own way, in words that follow a colon."""
+    """The model must keep its KV cache in its own way. The message says why, in words that can follow a colon."""
 
 
 def unpaged_warning(reason: NotPageable) -> str:
-    return f"This model runs without paged attention, so replies take turns and every prompt is read whole: {reason}."
+    said = f"This model runs without paged attention, so replies take turns and every prompt is read whole: {reason}."
+    return Notice(said, "not_paged", severity="info")
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+def _capacity_for(blocks: int) -> int:
+    return max(SMALLEST_POOL_BLOCKS, 1 << (blocks - 1).bit_length())
 
 
 class PagedBackend(Backend):
@@ -45,20 +53,28 @@ class PagedBackend(Backend):
         for block in self._blocks.pop(slot, ()):
             heapq.heappush(self._free, block)
         if self._capacity > max(KEPT_POOL_BLOCKS, 4 * (self._capacity - len(self._free))):
-            self._resize(self._capacity - len(self._free))
+            with contextlib.suppress(OutOfMemory):  # it is tried again at the next release
+                self._shrink()
 
     def _reserve(self, slot: int, count: int) -> None:
         missing = count - len(self._blocks.setdefault(slot, []))
         if missing <= 0:
             return
         if missing > len(self._free):
-            self._resize(self._capacity - len(self._free) + missing)
+            self._grow(self._capacity - len(self._free) + missing)
         self._blocks[slot] += [heapq.heappop(self._free) for _ in range(missing)]
 
-    def _resize(self, needed: int) -> None:
-        """Also closes the gaps, so that a pool can shrink."""
-        capacity = max(SMALLEST_POOL_BLOCKS, 1 << (needed - 1).bit_length())
+    def _grow(self, needed: int) -> None:
+        """Keeps every block where it is, so that a pool which could only partly grow is still right."""
+        capacity = _capacity_for(needed)
+        self._rebuild_pool(list(range(self._capacity)), capacity)
+        self._free += range(self._capacity, capacity)  # larger than any that it holds, so it is still a heap
+        self._capacity = capacity
+
+    def _shrink(self) -> None:
+        """Moves the blocks that are in use to the start of a smaller pool."""
         kept = [block for blocks in self._blocks.values() for block in blocks]
+        capacity = _capacity_for(len(kept))
         self._rebuild_pool(kept, capacity)
         numbers = iter(range(capacity))
         self._blocks = {slot: [next(numbers) for _ in blocks] for slot, blocks in self._blocks.items()}
@@ -72,11 +88,11 @@ class PagedBackend(Backend):
 
     @abstractmethod
     def _rebuild_pool(self, kept: list[int], capacity: int) -> None:
-        """A pool of this many blocks, which begins with the kept ones. If it fails, the old pool must stand."""
+        """Makes a pool of this many blocks that begins with the kept ones. A failure must leave the old one whole."""
 
 
 def flatten(feeds: Sequence[Feed]) -> tuple[list[int], list[int], list[int]]:
-    """The feeds as one row: its tokens, their positions, and the places that need logits."""
+    """Lays the feeds end to end. Returns their tokens, their positions, and the places that need logits."""
     ids: list[int] = []
     positions: list[int] = []
     kept: list[int] = []

@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenpace.engine.backends.base import Backend
 from tokenpace.engine.backends.files import ReadyModel
+from tokenpace.engine.backends.memory import kv_cache_bytes
 from tokenpace.engine.backends.vision import NOT_ON_THIS_RUNTIME, is_multimodal, why_no_images
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_json
@@ -38,6 +39,8 @@ class LoadedModel:
     """What loading, and then the first run, added to the process."""
     images: ImageCache
     multimodal: bool = False
+    kv_token_bytes: int = 0
+    """An estimate of the KV cache that one token takes."""
     memory_bytes: int | None = None
     """The estimate that the budget counts."""
     cold: bool = True
@@ -133,6 +136,8 @@ class Lease:
     load_s: float
     queue_s: float
     draft: LoadedModel | None = None
+    kv_tokens: int | None = None
+    """The longest sequence whose KV cache fits in the device's memory, or None if that is not limited."""
 
     @property
     def models(self) -> list[LoadedModel]:
@@ -168,4 +173,5 @@ def load_model(ready: ReadyModel) -> LoadedModel:
         process_memory() - before,
         ImageCache(str(files.target), why_blind, (files.folder, folder_of(source), ready.tokenizer_folder), tokenizer),
         is_multimodal(source.config),
+        kv_cache_bytes(source, files.precision, 1),
     )

@@ -1,6 +1,7 @@
 """The KV slots that a backend holds, and the prefix cache: a prompt's start is read only once."""
 
 import itertools
+import logging
 import threading
 import time
 import uuid
@@ -10,8 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenpace.engine.backends.base import Backend, Feed, Logits
+from tokenpace.engine.backends.failures import OutOfMemory
 from tokenpace.engine.core.errors import Cancelled
 from tokenpace.engine.text.image_tokens import ImageSpan, Tile
+
+log = logging.getLogger(__name__)
 
 KEPT_SEQUENCES = 16
 KEPT_TOKENS = 4096  # in all; the newest sequence is kept however long it is
@@ -118,8 +122,8 @@ class PrefixCache:
         if 2 * length >= best.read:  # it goes on from that one, which is then of little use
             slot.number = best.number
             del self._ended[best]
-        else:
-            self._backend.copy(best.number, slot.number, length)
+        elif not self._copy(best, slot, length):
+            return slot
         slot.read, slot.exact = length, best.exact_within(length)
         return slot
 
@@ -143,8 +147,27 @@ class PrefixCache:
         if (length := min(length, leader.read)) <= slot.read:
             return True
         self._backend.release(slot.number)
-        self._backend.copy(leader.number, slot.number, length)
-        slot.read, slot.exact = length, leader.exact_within(length)
+        copied = self._copy(leader, slot, length)
+        slot.read, slot.exact = (length, leader.exact_within(length)) if copied else (0, 0)
+        return True
+
+    @property
+    def kept_tokens(self) -> int:
+        """The number of tokens that are kept from ended sequences."""
+        return sum(ended.read for ended in self._ended)
+
+    def clear(self) -> None:
+        """Frees the KV state of all ended sequences."""
+        while self._ended:
+            self._backend.release(self._ended.popitem()[0].number)
+
+    def _copy(self, source: Slot, slot: Slot, length: int) -> bool:
+        """Returns False if there is no memory for the copy, so that the prompt is read from its start."""
+        try:
+            self._backend.copy(source.number, slot.number, length)
+        except OutOfMemory:
+            log.info("There is no memory to copy a prefix", exc_info=True)
+            return False
         return True
 
     def _choose_leader(self, slot: Slot) -> None:
@@ -163,9 +186,7 @@ class PrefixCache:
             return self._backend.release(slot.number)
         slot.rewind(slot.read)
         self._ended[slot] = reuse_key
-        while len(self._ended) > 1 and (
-            len(self._ended) > KEPT_SEQUENCES or sum(ended.read for ended in self._ended) > KEPT_TOKENS
-        ):
+        while len(self._ended) > 1 and (len(self._ended) > KEPT_SEQUENCES or self.kept_tokens > KEPT_TOKENS):
             oldest = next(iter(self._ended))
             del self._ended[oldest]
             self._backend.release(oldest.number)

@@ -4,6 +4,7 @@ import logging
 import time
 
 from tokenpace.engine.backends.base import Feed
+from tokenpace.engine.backends.failures import OutOfMemory
 from tokenpace.engine.core.errors import Cancelled, brief
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.sequence import Sequence
@@ -43,6 +44,10 @@ def _step_together(model: LoadedModel, sequences: list[Sequence]) -> None:
         for sequence, feed in feeds.items():
             sequence.take(feed, logits[: feed.keep], alone=len(feeds) == 1)
             logits = logits[feed.keep :]
+    except OutOfMemory as error:
+        log.info("A step of %s ran out of memory", model.target, exc_info=True)
+        # Only the longest fails. The others take the same step again without it.
+        max(sequences, key=lambda sequence: len(sequence.slot.tokens)).reply.finish("error", str(error))
     except Exception as error:
         log.info("A step of %s failed", model.target, exc_info=True)
         for reply in (sequence.reply for sequence in sequences if not sequence.reply.finish_reason):

@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from tokenpace.engine.backends.failures import OutOfMemory
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.events import Finished, Refused, Started
 from tokenpace.engine.core.machine import CpuWatch
@@ -110,7 +111,8 @@ class SequenceGroup:
         model, policy = self._model, self._context.policy
         try:
             reply = open_reply(model, resolved, policy, index, self._job.emit)
-        except InputError as error:
+            _check_memory(self.lease, len(reply.prompt.ids))
+        except (InputError, OutOfMemory) as error:
             log.info("A request for %s was refused", model.target, exc_info=True)
             self._job.emit(Refused(error, index))
             return
@@ -177,6 +179,12 @@ class SequenceGroup:
                 *self._delays,
             ],
         )
+
+
+def _check_memory(lease: Lease, prompt_tokens: int) -> None:
+    if lease.kv_tokens is not None and prompt_tokens >= lease.kv_tokens:
+        room = f"the GPU has room for {lease.kv_tokens:,} beside {lease.model.target}"
+        raise OutOfMemory(f"The prompt has {prompt_tokens:,} tokens, and {room}.")
 
 
 def warm_up_group(job: Job, lease: Lease, context: RunContext, resolved: ResolvedRequest) -> SequenceGroup:

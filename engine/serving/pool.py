@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from tokenpace.engine.backends.devices import free_memory, release_memory
 from tokenpace.engine.backends.failures import OUT_OF_MEMORY, LoadFailed
 from tokenpace.engine.backends.files import ReadyModel
+from tokenpace.engine.backends.memory import TYPICAL_CONTEXT_TOKENS
 from tokenpace.engine.core.errors import ModelError
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
@@ -147,6 +148,25 @@ class ModelPool:
         way_out = f"Unload {names}, which is in use, and try again." if in_use else "Close other programs."
         message = f"{what} needs about {format_size(needed)}, and {format_size(max(room, 0))} is free. {way_out}"
         raise ModelError(message, OUT_OF_MEMORY)
+
+    def kv_room(self) -> int:
+        """Returns the bytes left for KV caches. A loaded model's estimate includes the cache of a typical chat."""
+        models = list(self._models.values())
+        return self.spare_bytes() + TYPICAL_CONTEXT_TOKENS * sum(model.kv_token_bytes for model in models)
+
+    def kept_prefix_bytes(self) -> int:
+        return sum(model.prefix_cache.kept_tokens * model.kv_token_bytes for model in self._models.values())
+
+    def make_room_for_kv(self, job: Job, fits: Callable[[], bool], serves: bool) -> None:
+        """Gives up kept prefixes, and then idle models, until the KV caches of the running work fit."""
+        for model in self._models.values():
+            if not fits():
+                model.prefix_cache.clear()
+        spared = self.pinned if serves else self._in_use()
+        for key in [key for key in self._models if key not in spared]:
+            if not fits():
+                job.report("load", f"Unloading {self._models[key].target} to make room")
+                self._drop([key])
 
     def _in_use(self) -> set[ModelKey]:
         return self.pinned | {key for key, at in self._served_at.items() if time.monotonic() - at < IN_USE_S}

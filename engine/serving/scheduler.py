@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenpace.engine.backends.files import ReadyModel
+from tokenpace.engine.core.devices import SYSTEM_MEMORY
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.stream import Job, abandon
 from tokenpace.engine.decoding.model import Lease, LoadedModel
@@ -91,7 +92,16 @@ class Scheduler:
         model, *drafts = self.pool.take(wanted.placed, wanted.serves)
         for draft in drafts:
             model.check_draft(draft)
-        return Lease(model, wanted.load_s, max(0.0, waited_s - wanted.load_s), *drafts)
+        queue_s, running = max(0.0, waited_s - wanted.load_s), self._running()
+        # Compiling would stall any other reply, so until the device is free, steps stay as they are.
+        if len(running) == 1 or not running[0].shared:
+            for each in (model, *drafts):
+                self._prepare(wanted, each)
+        return Lease(model, wanted.load_s, queue_s, next(iter(drafts), None), self._make_room_for_kv(wanted, model))
+
+    def kv_cache_allowance(self) -> int:
+        """Returns the most bytes that the KV pools can take for the running work and the kept prefixes."""
+        return KV_POOL_FACTOR * (sum(work.kv_cache_bytes for work in self._running()) + self.pool.kept_prefix_bytes())
 
     def in_background(self, function: Callable[[], Any]) -> Stages:
         """Calls the function on the loader's thread, from the stages of work that has `needs_loader`."""
@@ -218,6 +228,21 @@ class Scheduler:
         wanted.job.report("load", f"Loading {ready.files.target}")
         self._start_loader(load)
         self._load = _Load(wanted, ready, self._steps)
+
+    def _prepare(self, wanted: ModelRequest, model: LoadedModel) -> None:
+        if model.backend.needs_preparing:
+            wanted.job.report("load", f"Compiling {model.target}")
+            began = self._clock()
+            model.backend.prepare()
+            wanted.load_s += self._clock() - began
+
+    def _make_room_for_kv(self, wanted: ModelRequest, model: LoadedModel) -> int | None:
+        """Returns the longest sequence that fits on a GPU. In system memory, a pool takes only what it has written."""
+        if self.pool.memory == SYSTEM_MEMORY or not model.kv_token_bytes:
+            return None
+        self.pool.make_room_for_kv(wanted.job, lambda: self.kv_cache_allowance() <= self.pool.kv_room(), wanted.serves)
+        tokens = max(self.pool.kv_room() // model.kv_token_bytes, 1)
+        return 1 << (tokens.bit_length() - 1) if model.backend.rewinds else tokens  # a pool's size is a power of two
 
     def _start_loader(self, function: Callable[[], Any]) -> "Future[Any]":
         future: Future[Any] = Future()

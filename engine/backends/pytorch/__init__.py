@@ -1,4 +1,4 @@
-"""PyTorch through transformers, on processors and on NVIDIA's GPUs."""
+"""The PyTorch backend runs transformers' models on the CPU and on NVIDIA's GPUs."""
 
-FIRST_GPU_WITH_BF16 = 8
-"""The major number of its compute capability."""
+AMPERE = 8
+"""The first major compute capability that has bf16 and the flash kernel."""

@@ -1,68 +1,154 @@
-"""Attention over a static pool of KV state, through torch's fused kernel. transformers calls it for each layer."""
+"""Attention over a pool of KV state, which transformers calls for each layer in place of its own.
 
+Where the flash kernel runs, a step's sequences are packed end to end, with no padding and no mask. Elsewhere,
+sequences of similar length are padded into groups. Either way, attention reads at most twice the live KV state.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
+from tokenpace.engine.backends.base import Feed
+from tokenpace.engine.backends.image_feeds import last_visible
+from tokenpace.engine.backends.pytorch import private
+
 NAME = "tokenpace"
+MAX_PADDING = 2  # a group is at most this many times the size of its sequences
+
+Places = np.ndarray
+"""The position in the pool of each token of one sequence."""
 
 
 @dataclass
-class AttentionGroup:
-    """Neighbouring feeds of equal length, attended together."""
+class PackedFeeds:
+    """A step's feeds, laid end to end for the variable-length flash kernel."""
 
     places: Any
-    """[feeds, context]: where each one's tokens are in the pool."""
+    query_starts: Any
+    key_starts: Any
+    """[feeds + 1]: where each feed's keys begin in `places`, and where the last one's end."""
+    longest_query: int
+    longest_key: int | None
+    """This is None in a compiled step, which must not depend on the length of the sequence."""
+
+    def attend(self, queries: Any, pool: list[Any], window: int | None, scale: float | None) -> Any:
+        keys, values = (cache[self.places] for cache in pool)
+        longest = self.longest_query, self.longest_key or keys.shape[0]
+        return private.flash_attention(
+            queries, keys, values, self.query_starts, self.key_starts, longest, window, scale
+        )
+
+
+@dataclass
+class PaddedFeeds:
+    """Neighbouring feeds with the same number of new tokens, padded to the longest of their sequences."""
+
+    places: Any
+    """[feeds, context]"""
+    new: int
     masks: dict[int | None, Any]
-    """Sliding window → [feeds, 1, new, context], added to the scores."""
+    """For each sliding window, [feeds, 1, new, context] to add to the scores, or None if nothing is hidden."""
     span: slice | None
-    """The same as `places`, if they are one unbroken stretch, which can be read without a copy."""
+    """The same places as a slice, if they are one unbroken stretch that can be read without a copy."""
+
+    def attend(self, queries: Any, pool: list[Any], window: int | None, scale: float | None) -> Any:
+        keys, values = ((cache[self.span][None] if self.span else cache[self.places]).transpose(1, 2) for cache in pool)
+        (feeds, kv_heads, *_), (_, heads, size), mask = keys.shape, queries.shape, self.masks[window]
+        # The heads that share a KV head go in as further positions, so that its keys are not repeated.
+        output = torch.nn.functional.scaled_dot_product_attention(
+            queries.unflatten(0, (feeds, self.new)).transpose(1, 2).reshape(feeds, kv_heads, -1, size),
+            keys,
+            values,
+            mask.repeat(1, 1, heads // kv_heads, 1) if self.new > 1 else mask,
+            scale=scale,
+        )
+        return output.reshape(feeds, heads, self.new, -1).transpose(1, 2).flatten(0, 1)
 
 
 @dataclass
 class AttentionPlan:
+    """Says where one step's tokens are written in the pool, and what each of them attends to."""
+
     pool: dict[int, list[Any]]
-    """Layer → keys and values, each [tokens, KV heads, head size]."""
+    """Each layer's keys and values, each [tokens, KV heads, head size]."""
     pool_tokens: int
     windows: list[int | None]
     written: Any
-    """[new]: where the step's tokens go."""
-    groups: list[AttentionGroup]
+    """[new]: the places of the step's own tokens."""
+    groups: Sequence[tuple[int, PackedFeeds | PaddedFeeds]]
+    """Each group of feeds, after its number of new tokens."""
 
 
 def attend(
     module: Any, query: Any, key: Any, value: Any, mask: Any, *, plan: AttentionPlan, **options: Any
 ) -> tuple[Any, None]:
-    """query [1, heads, new, size], key and value [1, KV heads, new, size] → [1, new, heads, size]."""
+    """Takes query [1, heads, new, size], and key and value [1, KV heads, new, size]. Returns [1, new, heads, size]."""
     if mask is not None:
         raise ValueError("this model makes a mask of its own")
-    layer, kv_heads = module.layer_idx, key.shape[1]
+    layer = module.layer_idx
     if layer not in plan.pool:  # only now are the sizes known
-        plan.pool[layer] = [part.new_empty((plan.pool_tokens, kv_heads, part.shape[3])) for part in (key, value)]
+        plan.pool[layer] = [part.new_empty((plan.pool_tokens, part.shape[1], part.shape[3])) for part in (key, value)]
     for cache, part in zip(plan.pool[layer], (key, value), strict=True):
         cache.index_copy_(0, plan.written, part[0].transpose(0, 1))
-    outputs, first, heads = [], 0, query.shape[1]
-    for group in plan.groups:
-        mask = group.masks[plan.windows[layer]]
-        feeds, _, new, _ = mask.shape
-        keys, values = (
-            (cache[group.span][None] if group.span else cache[group.places]).transpose(1, 2)
-            for cache in plan.pool[layer]
-        )
-        queries = query[0, :, first : first + feeds * new].unflatten(1, (feeds, new)).transpose(0, 1)
-        # The heads that share a KV head go in as further positions, so that its keys are not repeated.
-        output = torch.nn.functional.scaled_dot_product_attention(
-            queries.reshape(feeds, kv_heads, -1, query.shape[3]),
-            keys,
-            values,
-            mask.repeat(1, 1, heads // kv_heads, 1) if new > 1 else mask,
-            scale=options.get("scaling"),
-        )
-        outputs.append(output.reshape(feeds, heads, new, -1).transpose(1, 2).flatten(0, 1))
-        first += feeds * new
+    queries = query[0].transpose(0, 1).contiguous().split([tokens for tokens, _ in plan.groups])
+    outputs = [
+        group.attend(own, plan.pool[layer], plan.windows[layer], options.get("scaling"))
+        for own, (_, group) in zip(queries, plan.groups, strict=True)
+    ]
     return torch.cat(outputs)[None], None
 
 
 transformers.AttentionInterface.register(NAME, attend)
+
+
+def pack(feeds: Sequence[Feed], places: Sequence[Places], width: int | None, device: Any) -> PackedFeeds:
+    """With a `width`, the one feed's places are padded to it, so that a compiled step has few shapes."""
+    new, lengths = [len(feed.ids) for feed in feeds], [len(row) for row in places]
+    starts = (torch.tensor(np.cumsum([0, *sizes]), dtype=torch.int32).to(device) for sizes in (new, lengths))
+    packed = _padded(places[0], width) if width else np.concatenate(places)
+    return PackedFeeds(
+        torch.from_numpy(packed).to(device), next(starts), next(starts), max(new), None if width else max(lengths)
+    )
+
+
+def pad(
+    feeds: Sequence[Feed],
+    places: Sequence[Places],
+    width: int | None,
+    windows: set[int | None],
+    dtype: Any,
+    device: Any,
+) -> PaddedFeeds:
+    """With a `width`, every step has a mask and a copy of that width, so that a compiled step has few shapes."""
+    new, is_fixed, width = len(feeds[0].ids), width is not None, width or max(map(len, places))
+    padded = np.stack([_padded(row, width) for row in places])
+    positions = np.array([range(feed.start, feed.end) for feed in feeds])[:, None, :, None]
+    visible = np.stack([last_visible(feed) for feed in feeds])[:, None, :, None] if new > 1 else positions
+    masks: dict[int | None, Any] = dict.fromkeys(windows)
+    for window in windows:
+        if is_fixed or new > 1 or min(map(len, places)) < width or (window or width) < width:
+            context, (first, last) = torch.arange(width, device=device), (positions - (window or width), visible)
+            hidden = (context <= torch.from_numpy(first).to(device)) | (context > torch.from_numpy(last).to(device))
+            masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+    unbroken = not is_fixed and len(places) == 1 and (np.diff(padded) == 1).all()
+    span = slice(padded[0, 0], padded[0, -1] + 1) if unbroken else None
+    return PaddedFeeds(torch.from_numpy(padded).to(device), new, masks, span)
+
+
+def similar_feeds(feeds: Sequence[Feed]) -> Iterator[slice]:
+    """Splits the feeds into runs that have the same number of new tokens, and that need little padding."""
+    first = 0
+    for last in range(1, len(feeds)):
+        lengths = [feed.end for feed in feeds[first : last + 1]]
+        if len(feeds[last].ids) != len(feeds[first].ids) or max(lengths) * len(lengths) > MAX_PADDING * sum(lengths):
+            yield slice(first, first := last)
+    yield slice(first, len(feeds))
+
+
+def _padded(places: Places, width: int) -> Places:
+    """Pads with a token of the same sequence, since memory that was never written may hold NaN."""
+    return np.pad(places, (0, width - len(places)), mode="edge")

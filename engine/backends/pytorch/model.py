@@ -1,6 +1,8 @@
-"""A transformers model on its device. CUDA and CPU differ only in where the tensors live."""
+"""Loads a transformers model onto the CPU or a GPU, and holds what the paged and the plain backend share."""
 
+import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +11,21 @@ import transformers
 import transformers.modeling_utils  # now, so that its memory is not counted as the first model's
 
 from tokenpace.engine.backends.base import Backend, Logits
+from tokenpace.engine.backends.failures import OutOfMemory
 from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.model_types import loader_name
-from tokenpace.engine.backends.pytorch import FIRST_GPU_WITH_BF16, private, vision
+from tokenpace.engine.backends.pytorch import AMPERE, private, vision
+from tokenpace.engine.backends.quantised import FP8, MXFP4, quantisation_of
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.machine import cpu_name
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.run import Runtime
 from tokenpace.engine.text.image_tokens import Features, Tile
 
 _DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _FEW_ROWS = 32
+_BUILT_IN_KERNELS = (None, "eager", "sdpa", "grouped_mm", "batched_mm")
 _DEFAULT_THREADS = torch.get_num_threads()
 
 
@@ -45,26 +51,26 @@ class _DecodingLinear(torch.nn.Linear):
 
 
 class TorchBackend(Backend):
-    """What does not depend on how the KV state is kept."""
+    """The part of a PyTorch backend that does not depend on how the KV state is kept."""
 
     takes_images = True
 
     def __init__(self, model: Any, files: ModelFiles, has_kv_cache: bool) -> None:
         super().__init__()
         self._model = model
-        self._device = torch.device(files.target.device)
-        self._on_cuda = self._device.type == "cuda"
+        self._device, self._on_cuda = model.device, files.target.traits.own_memory
         self._threads = files.threads or _DEFAULT_THREADS
         self.vocab_size = model.get_input_embeddings().weight.shape[0]
         self.runtime = self._describe(has_kv_cache)
-        self.warnings = tuple(_caveats(model, files.precision))
+        self.warnings = tuple(_notices(model, files.precision))
         if self._on_cuda:
             self.device_memory_bytes = model.get_memory_footprint()
             self.chunk_tokens, self.proposal_cost = 512, 0.05
 
     def encode_tile(self, tile: Tile) -> Features:
         self._use_own_threads()
-        return vision.encode_tile(self._model, tile)
+        with self._explaining_memory():
+            return vision.encode_tile(self._model, tile)
 
     def peak_device_memory(self) -> int | None:
         if not self._on_cuda:
@@ -72,6 +78,16 @@ class TorchBackend(Backend):
         peak = torch.cuda.max_memory_allocated(self._device)
         torch.cuda.reset_peak_memory_stats(self._device)
         return peak
+
+    @contextmanager
+    def _explaining_memory(self) -> Iterator[None]:
+        """Turns torch's out-of-memory error into ours, after freeing the tensors of the step that failed."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)
+            torch.cuda.empty_cache()
+            raise OutOfMemory from error
 
     def _use_own_threads(self) -> None:
         if torch.get_num_threads() != self._threads:  # torch has one setting for all models
@@ -103,40 +119,69 @@ class TorchBackend(Backend):
 
 
 def to_host(logits: Any) -> Logits:
-    """Copying waits for CUDA, so a clock read after this is true."""
+    """Copies the logits to the host. That waits for the GPU, so a clock that is read afterwards is accurate."""
     return logits.float().cpu().numpy()
 
 
+def has_flash_kernel(model: Any, files: ModelFiles) -> bool:
+    """Says whether torch's flash attention can run on this model's device and in its type."""
+    if not files.target.traits.own_memory or model.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    is_built = torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_capability(files.target.device)[0] >= AMPERE
+
+
+def disable_cudnn_attention() -> None:
+    """torch prefers cuDNN's attention on recent GPUs, but that makes a new plan for each shape, and so at each step."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def load_weights(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
+    """Loads a model from a folder. It fetches nothing, and runs no code from the Hub unless that is trusted."""
     transformers.utils.logging.disable_progress_bar()
-    model, report = getattr(transformers, loader_name(read_json(folder / "config.json"))).from_pretrained(
-        folder,
-        weights_only=True,
-        local_files_only=True,
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-        **options,
-    )
+    disable_cudnn_attention()
+    config = read_json(folder / "config.json")
+    with nullcontext() if trust_remote_code else private.without_hub_kernels():
+        model, report = getattr(transformers, loader_name(config)).from_pretrained(
+            folder,
+            weights_only=True,
+            local_files_only=True,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **options | _built_in_kernels(config),
+        )
     if missing := sorted(report["missing_keys"]):
         # transformers would fill them with random numbers and carry on.
         raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
     return model.eval()
 
 
+def _built_in_kernels(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options that keep a checkpoint's config from asking for kernels on the Hub."""
+    options: dict[str, Any] = {}
+    expanding = {FP8: transformers.FineGrainedFP8Config, MXFP4: transformers.Mxfp4Config}
+    if (packed := quantisation_of(config)) and packed.method in expanding:
+        options["quantization_config"] = expanding[packed.method](dequantize=True)
+    parts = [config, *(part for part in config.values() if isinstance(part, dict))]
+    for name in ("attn_implementation", "experts_implementation"):
+        if any(part.get(key) not in _BUILT_IN_KERNELS for part in parts for key in (name, f"_{name}")):
+            options[name] = None
+    return options
+
+
 def precision_options(precision: Precision, device: Any) -> dict[str, Any]:
     if not precision.quantised:
         return {"dtype": getattr(torch, precision.recipe["dtype"])}
     # Some models' activations overflow fp16.
-    has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= FIRST_GPU_WITH_BF16
+    has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= AMPERE
     dtype = torch.bfloat16 if has_bf16 else torch.float16
     private.quieten_int8_casts()
     config = transformers.BitsAndBytesConfig(**precision.recipe["bitsandbytes"], bnb_4bit_compute_dtype=dtype)
     return {"dtype": dtype, "quantization_config": config}
 
 
-def _caveats(model: Any, precision: Precision) -> Iterator[str]:
-    if model.dtype == torch.float16 and model.config.model_type.startswith("gemma"):
-        yield "Gemma's activations can overflow fp16, which gives empty or garbled replies. Prefer bf16 or fp32."
+def _notices(model: Any, precision: Precision) -> Iterator[str]:
     stacked = (weights for weights in model.parameters() if weights.ndim == 3 and weights.is_floating_point())
     if precision.quantised and (share := sum(weights.numel() for weights in stacked) / model.num_parameters()) > 0.1:
-        yield f"bitsandbytes does not quantise a mixture's experts, so {share:.0%} of the weights stay in 16 bits."
+        kept = f"bitsandbytes does not quantise a mixture's experts, so {share:.0%} of the weights stay in 16 bits."
+        yield Notice(kept, "experts_not_quantised")

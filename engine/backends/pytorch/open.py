@@ -1,4 +1,4 @@
-"""PyTorch through transformers."""
+"""Opens a model on PyTorch: paged if its attention can be replaced, and compiled if it is on a GPU."""
 
 import logging
 from typing import Any
@@ -24,7 +24,7 @@ def open_backend(files: ModelFiles) -> Backend:
         plain = PlainPyTorch(model, files)
         plain.warnings += (unpaged_warning(reason),)
         return plain
-    if why_not := _why_not_compiled(model):
+    if why_not := _why_not_compiled(model, files):
         log.info("%s is paged, and not compiled: %s", files.target, why_not)
     else:
         log.info("%s is paged, and its decode step will be compiled", files.target)
@@ -32,8 +32,8 @@ def open_backend(files: ModelFiles) -> Backend:
     return backend
 
 
-def _why_not_compiled(model: Any) -> str | None:
-    if model.device.type != "cuda":
+def _why_not_compiled(model: Any, files: ModelFiles) -> str | None:
+    if not files.target.traits.own_memory:
         return "only CUDA's steps are"
     if not environment().compile:
         return "TOKENPACE_COMPILE is 0"

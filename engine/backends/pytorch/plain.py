@@ -1,4 +1,4 @@
-"""Any transformers model, with a cache of its own kind for each sequence."""
+"""Runs any transformers model, with the model's own kind of cache for each sequence."""
 
 import inspect
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def _has_kv_cache(model: Any) -> bool:
 
 
 def has_plain_attention(model: Any) -> bool:
-    """Whether the state is a KV cache alone, so that a prompt can be read in chunks."""
+    """Says whether the state is a KV cache alone, so that a prompt can be read in chunks."""
     return _has_kv_cache(model) and _layer_types(model) <= _ATTENTION_LAYERS
 
 
@@ -59,7 +59,7 @@ class PlainPyTorch(TorchBackend):
             offered[self._cache_name] = self._caches[feed.slot] if feed.start else None
         if any(span.tile.bidirectional and feed.start < span.end for span in feed.spans):
             offered["token_type_ids"] = self._tensor(bidirectional_tokens(feed)[None])
-        with token_inputs(self._model, feeds) as inputs:
+        with self._explaining_memory(), token_inputs(self._model, feeds) as inputs:
             output = self._model(
                 **{name: value for name, value in (inputs | offered).items() if name in self._arguments}
             )

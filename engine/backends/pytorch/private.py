@@ -1,8 +1,12 @@
-"""Every reach into what torch, transformers and bitsandbytes do not promise to keep."""
+"""All uses of the parts of torch, transformers and bitsandbytes that those libraries do not promise to keep."""
 
 import logging
-from contextlib import AbstractContextManager
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -15,13 +19,62 @@ def onednn_linear(rows: Any, weight: Any, bias: Any) -> Any:
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
-def mark_static(tensor: Any) -> None:
-    """So that a CUDA graph writes into it, and not into a copy."""
-    torch._dynamo.mark_static_address(tensor, guard=False)
+def flash_attention(
+    queries: Any,
+    keys: Any,
+    values: Any,
+    query_starts: Any,
+    key_starts: Any,
+    longest: tuple[int, int],
+    window: int | None,
+    scale: float | None,
+) -> Any:
+    """Runs causal attention over sequences that are packed end to end, each tensor [tokens, heads, size].
+
+    torch's public `varlen_attn` wraps this kernel, but it may choose cuDNN, and its arguments differ between versions.
+    """
+    sliding = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    return torch.ops.aten._flash_attention_forward(
+        queries, keys, values, query_starts, key_starts, *longest, 0.0, True, False, scale=scale, **sliding
+    )[0]
 
 
-def recompile_limit(limit: int) -> AbstractContextManager[None]:
-    return torch._dynamo.config.patch(recompile_limit=limit)
+def mark_pool(cache: Any) -> None:
+    """Makes a CUDA graph write into this tensor and not into a copy, and lets compiled code take any length of it."""
+    if not hasattr(cache, "_dynamo_static_input_type"):
+        torch._dynamo.mark_static_address(cache, guard=False)
+        mark_dynamic(cache, 0)
+
+
+def mark_dynamic(tensor: Any, dimension: int) -> None:
+    torch._dynamo.mark_dynamic(tensor, dimension)
+
+
+def forget_compiled(function: Callable[..., Any]) -> None:
+    """Frees the function's compiled code, and with it its CUDA graphs."""
+    torch._dynamo.eval_frame.remove_from_cache(function)
+
+
+def allow_cuda_graphs_on_this_thread() -> None:
+    """torch 2.11 sets up its CUDA graphs only for the thread that first imported them, and fails on any other."""
+    from torch._inductor import config, cudagraph_trees
+
+    config.triton.cudagraph_dynamic_shape_warn_limit = None  # it warns of more than 8 shapes, and ours are bounded
+    if not hasattr(cudagraph_trees, "_initialize_tls") and not hasattr(cudagraph_trees.local, "tree_manager_locks"):
+        cudagraph_trees.local.tree_manager_containers = {}
+        cudagraph_trees.local.tree_manager_locks = defaultdict(threading.Lock)
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Keeps transformers from downloading a kernel, which is executable code, inside this block."""
+    from transformers.integrations import hub_kernels
+
+    def refuse(name: str, *arguments: Any, **options: Any) -> None:
+        raise PermissionError(f"the kernel {name} needs trust_remote_code")
+
+    with mock.patch.object(hub_kernels, "get_kernel_hub", refuse, create=True):
+        yield
 
 
 def attention_of(config: Any) -> str:
@@ -44,5 +97,5 @@ INT8_LOGGER = "bitsandbytes.autograd._functions"
 
 
 def quieten_int8_casts() -> None:
-    """With bf16 it warns of a cast at every product: hundreds of lines for each token."""
+    """Silences bitsandbytes, which with bf16 warns of a cast at every product: hundreds of lines for each token."""
     logging.getLogger(INT8_LOGGER).setLevel(logging.ERROR)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from tokenpace.engine.backends.files import ModelFiles, ReadyModel
 from tokenpace.engine.backends.model_types import loader_name
 from tokenpace.engine.backends.provider import Effort, Provider
-from tokenpace.engine.backends.pytorch import FIRST_GPU_WITH_BF16
+from tokenpace.engine.backends.pytorch import AMPERE
 from tokenpace.engine.backends.quantised import BITSANDBYTES, FP8, MXFP4
 from tokenpace.engine.backends.script import generate_script
 from tokenpace.engine.backends.source import Source
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _CUDA = re.compile(r"cuda(:(0|[1-9]\d{0,2}))?", re.ASCII)
 _GPU_SPEED_UP = 10
+_NF4_BYTES = 9 / 16  # with a 32-bit scale for each 64 weights
 _HALF_PRECISION_PREFILL_TOKEN_S = 0.1
 
 
@@ -53,7 +54,8 @@ class PyTorchProvider(Provider):
         if device == "cpu":
             return replace(own, label=self.label, preferred=("fp32", "bf16", "int8", "int4"), auto_rank=30, is_cpu=True)
         if _CUDA.fullmatch(device):
-            preferred = ("bf16", "fp16", "int8", "int4")
+            # LLM.int8 waits for the GPU at every layer to find outliers. fp32 is for models that overflow fp16.
+            preferred = ("bf16", "fp16", "int4", "int8", "fp32")
             return replace(own, preferred=preferred, auto_rank=10, own_memory=True, hosted_gpu=True)
         return None
 
@@ -80,6 +82,9 @@ class PyTorchProvider(Provider):
         return [] if installed_version("torch") else ["torch is not installed. Install requirements.txt."]
 
     def why_not(self, source: Source, device: Device, precision: Precision) -> str | None:
+        in_fp16 = precision.name == "fp16" or (precision.quantised and "bf16" in device.missing_precisions)
+        if in_fp16 and str(source.config.get("model_type")).startswith("gemma"):
+            return "Gemma's activations overflow fp16, in which this would be computed"
         if packed := source.quantisation:
             if packed.precision:
                 if precision.name != packed.precision:
@@ -92,9 +97,12 @@ class PyTorchProvider(Provider):
     def weight_bytes(self, source: Source, precision: Precision) -> int | None:
         if not (precision.quantised and source.parameters):
             return super().weight_bytes(source, precision)
-        # bitsandbytes replaces linear layers, and transformers keeps a mixture's experts in stacked tensors.
-        experts = min(source.parameters, source.expert_parameters)
-        return int(experts * BF16.bytes_per_parameter + (source.parameters - experts) * precision.bytes_per_parameter)
+        # bitsandbytes leaves the embeddings, the output layer and a mixture's stacked experts in 16 bits.
+        tied = source.text_config.get("tie_word_embeddings", source.config.get("tie_word_embeddings", True))
+        embeddings = (1 if tied else 2) * source.size("vocab_size") * source.size("hidden_size", "n_embd")
+        wide = min(source.parameters, embeddings + source.expert_parameters)
+        each = _NF4_BYTES if precision.bits == 4 else precision.bytes_per_parameter
+        return int(wide * BF16.bytes_per_parameter + (source.parameters - wide) * each)
 
     def effort(self, source: Source, device: str, precision: Precision) -> Effort:
         usual = Effort()
@@ -120,6 +128,9 @@ class PyTorchProvider(Provider):
             arguments = ", ".join(f"{name}={value!r}" for name, value in quantization.items())
             classes += ", BitsAndBytesConfig"
             options += f", quantization_config=BitsAndBytesConfig({arguments}, bnb_4bit_compute_dtype={dtype})"
+        if (packed := source.quantisation) and packed.method in (FP8, MXFP4):  # or it would fetch kernels
+            expanding = "FineGrainedFP8Config" if packed.method == FP8 else "Mxfp4Config"
+            classes, options = f"{classes}, {expanding}", f"{options}, quantization_config={expanding}(dequantize=True)"
         return generate_script(
             ready,
             fallback_template,
@@ -152,7 +163,7 @@ def _cuda_devices() -> list[Device]:
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         unusable = _why_no_kernels(gpu.major * 10 + gpu.minor, torch.cuda.get_arch_list())
-        lacking = {} if gpu.major >= FIRST_GPU_WITH_BF16 else {"bf16": "this GPU predates bf16"}
+        lacking = {} if gpu.major >= AMPERE else {"bf16": "this GPU predates bf16"}
         if not find_spec("bitsandbytes"):
             lacking |= dict.fromkeys(("int8", "int4"), "bitsandbytes is not installed")
         devices.append(Device(f"cuda:{index}", f"PyTorch on {gpu.name}", unusable, lacking, gpu.total_memory))
@@ -160,7 +171,7 @@ def _cuda_devices() -> list[Device]:
 
 
 def _why_no_kernels(capability: int, built_for: list[str]) -> str | None:
-    """Machine code (sm_86) runs on later GPUs of its own generation, and PTX (compute_86) on any later GPU."""
+    """Checks that torch was built for this GPU. sm_86 runs on later GPUs of its generation, compute_86 on any later."""
     builds = [(match[1], int(match[2])) for name in built_for if (match := re.match(r"(sm|compute)_(\d+)", name))]
     runs = (number <= capability and (kind == "compute" or number // 10 == capability // 10) for kind, number in builds)
     if not builds or any(runs):

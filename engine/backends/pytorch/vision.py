@@ -25,7 +25,7 @@ def encode_tile(model: Any, tile: Tile) -> Features:
 
 @contextmanager
 def token_inputs(model: Any, feeds: Sequence[Feed]) -> Iterator[dict[str, Any]]:
-    """The feeds as one row, in the arguments of `forward`."""
+    """Yields the arguments of the model's `forward` for these feeds, which it reads as one row."""
     on_device = partial(torch.as_tensor, device=model.device)
     ids, positions, _ = flatten(feeds)
     inputs = {"position_ids": on_device(grid_positions(feeds)[:, None] if has_grids(feeds) else [positions])}

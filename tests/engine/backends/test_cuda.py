@@ -1,13 +1,17 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
 from tokenpace import Batch, InputError, ModelError, Request, Settings
 from tokenpace.engine.backends.base import Feed
 from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.pytorch import private
 from tokenpace.engine.backends.pytorch.model import precision_options
 from tokenpace.engine.backends.pytorch.open import open_backend
 from tokenpace.engine.backends.registry import provider_of
@@ -131,3 +135,130 @@ def test_auto_falls_back_from_a_gpu_that_cannot_load_and_says_so(pretend_gpu, en
         assert (run.target, "could not be loaded on cuda:0" in run.warnings[0]) == (f"{llama}@cpu/bf16", True)
     with pytest.raises(ModelError, match="could not be loaded"):
         engine.generate(Request(target=f"{llama}@cuda", prompt="Hi"))
+
+
+def test_embeddings_are_counted_in_16_bits(bitsandbytes_as_on_a_gpu, llama):
+    for name in ("int8", "int4"):
+        estimate = provider_of("cuda").weight_bytes(read_folder(llama), Target("m", "cuda", name).precision_record)
+        assert 1 <= estimate / open_on_cpu(llama, name)._model.get_memory_footprint() + 0.01 < 1.15, name
+    qwen3_8b = Source(
+        "m", "r", True, {}, {"vocab_size": 151936, "hidden_size": 4096, "tie_word_embeddings": False}, 8.19e9
+    )
+    assert provider_of("cuda").weight_bytes(qwen3_8b, COMMON["int8"]) == pytest.approx(9.4e9, rel=0.01)
+
+
+@pytest.mark.parametrize(("gpu", "chosen"), [((7, 5), "cuda:0/fp32"), ((8, 0), "cuda:0/bf16")])
+def test_gemma_is_never_computed_in_fp16(pretend_gpu, engine, tmp_path, gpu, chosen):
+    pretend_gpu(*gpu)
+    check = engine.models.check(str(tiny.save_model(tmp_path / "gemma", "gemma3_text")))
+    assert str(check.choose().target).endswith(chosen)
+    for precision in ("fp16", "int4", "int8") if gpu < (8, 0) else ("fp16",):
+        with pytest.raises(InputError, match="overflow fp16"):
+            check.choose("cuda", precision)
+
+
+def test_cudnns_attention_is_off_once_a_model_loads(llama):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    open_on_cpu(llama, "fp32")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_cuda_graphs_can_be_recorded_on_a_thread_that_did_not_import_them():
+    from torch._inductor import cudagraph_trees
+
+    def container():
+        private.allow_cuda_graphs_on_this_thread()
+        return cudagraph_trees.get_container(0)
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(container).result().device_index == 0
+
+
+def with_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The kernels that transformers asks the Hub for, on a machine where it believes there is an H100."""
+    from transformers.integrations import hub_kernels
+
+    asked = []
+    monkeypatch.setattr(hub_kernels, "get_kernel_hub", lambda name, **_: asked.append(name) or 1 / 0, raising=False)
+    for quantiser in ("finegrained_fp8", "mxfp4"):
+        cuda = SimpleNamespace(
+            is_available=lambda: True, get_device_capability=lambda: (9, 0), empty_cache=lambda: None
+        )
+        pretending = SimpleNamespace(**vars(torch) | {"cuda": cuda})
+        monkeypatch.setattr(f"transformers.quantizers.quantizer_{quantiser}.torch", pretending)
+    return asked
+
+
+def test_an_fp8_checkpoint_is_expanded_and_fetches_no_kernel(fetched, tmp_path):
+    folder = tiny.save_model(
+        tmp_path / "fp8", hidden_size=128, intermediate_size=128, num_key_value_heads=4, head_dim=32
+    )
+    exact, weights = (
+        open_on_cpu(folder, "fp32").step([Feed(1, 0, [1, 40, 41])]),
+        load_file(folder / "model.safetensors"),
+    )
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        weights[name], weights[f"{name}_scale_inv"] = (
+            (weights[name] * 64).to(torch.float8_e4m3fn),
+            torch.full((1, 1), 1 / 64),
+        )
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    rough = open_on_cpu(folder, "fp32").step([Feed(1, 0, [1, 40, 41])])
+    assert fetched == []
+    assert 0.9 < np.corrcoef(exact[0], rough[0])[0, 1] < 1
+
+
+def test_an_mxfp4_checkpoint_is_expanded_and_fetches_no_kernel(fetched, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 2, "num_experts_per_tok": 1}
+    folder = tiny.save_model(tmp_path / "mxfp4", "gpt_oss", **sizes)
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 122, dtype=torch.uint8)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with_config(folder, quantization_config={"quant_method": "mxfp4"})
+    for precision in ("bf16", "fp32"):
+        assert np.isfinite(open_on_cpu(folder, precision).step([Feed(1, 0, [1, 40, 41])])).all(), precision
+    assert fetched == []
+
+
+def test_a_config_cannot_name_an_attention_kernel_on_the_hub(fetched, tmp_path):
+    folder = with_config(tiny.save_model(tmp_path / "model"), attn_implementation="kernels-community/flash-attn2")
+    assert open_on_cpu(folder, "fp32").runtime.details["paged"]
+    assert fetched == []
+
+
+@pytest.fixture
+def small_gpu(pretend_gpu, script, engine, roomy_llama, monkeypatch):
+    """A GPU with room for the model twice, or for the model once and the KV cache of some thousand tokens."""
+    pretend_gpu(8, 6)
+    size = engine.models.check(str(roomy_llama)).choose("cuda", "bf16").memory_bytes
+    monkeypatch.setattr(type(engine._local.placer), "budget", lambda self, device: 2 * size)
+    list(engine.models.load(f"{roomy_llama}@cuda/fp16"))
+
+    def ask(tokens):
+        settings = Settings(max_tokens=2)
+        return Request(
+            target=f"{roomy_llama}@cuda/bf16", prompt="", raw=True, prompt_ids=[9] * tokens, settings=settings
+        )
+
+    return ask
+
+
+def test_a_lone_request_makes_room_on_a_gpu_or_is_refused_with_advice(small_gpu, engine):
+    engine.generate(small_gpu(100))
+    assert len(engine.models.loaded()) == 2
+    assert engine.generate(small_gpu(3000)).error is None
+    assert len(engine.models.loaded()) == 1, "the idle model did not make room for the KV cache"
+    with pytest.raises(ModelError, match=r"16,000 tokens, and the GPU has room for .* Shorten the prompt"):
+        engine.generate(small_gpu(16_000))
+    assert engine.generate(small_gpu(100)).error is None

@@ -73,8 +73,9 @@ def test_torchs_and_transformers_parts_are_there(llama, tmp_path):
     assert torch_private.takes_other_attention(model)
     assert torch_private.compiles_whole(model)
     rows, weight = torch.randn(2, 8), torch.randn(4, 8)
-    with torch_private.recompile_limit(64):
-        torch_private.mark_static(weight)
+    torch_private.mark_pool(weight)
+    assert weight._dynamo_static_input_type == "unguarded"
+    assert import_module("transformers.integrations.hub_kernels").get_kernel.__code__.co_names.count("get_kernel_hub")
     if torch.backends.mkldnn.is_available():
         assert torch_private.has_onednn_linear()
         torch.testing.assert_close(torch_private.onednn_linear(rows, weight, None), rows @ weight.T)

@@ -25,7 +25,7 @@ def place(text, gpu_gb=None, memory_gb=64):
     ("text", "machine", "chosen"),
     [
         ("m", {"gpu_gb": 24}, "m@cuda:0/bf16"),
-        ("m", {"gpu_gb": 12}, "m@cuda:0/int8"),
+        ("m", {"gpu_gb": 12}, "m@cuda:0/int4"),
         ("m", {"gpu_gb": 2}, "m@openvino/int8"),
         ("m", {}, "m@openvino/int8"),
         ("m", {"memory_gb": 16}, "m@openvino/int4"),
