@@ -199,7 +199,7 @@ class Advisor:
                 with _ruling_out([candidate]):
                     candidate.speed, candidate.rough = _speed(result), repeats < self._request.repeats
                     candidate.busy = _was_busy(result)
-                    if not candidate.busy:
+                    if not result.busy_repeats:
                         candidate.speed.warnings += self._cache.save(candidate.speed, candidate.keys[Speed])
 
     def _try_threads(self, job: Job, candidate: Candidate) -> None:
@@ -213,6 +213,7 @@ class Advisor:
         candidate.busy = any(map(_was_busy, results))  # beside other work, fewer threads always win
         if not candidate.busy:
             candidate.sweep = ThreadSweep(speeds=speeds)
+        if not any(result.busy_repeats for result in results):
             self._cache.save(candidate.sweep, candidate.keys[ThreadSweep])
 
     def _measure_memory(self, job: Job, candidate: Candidate) -> None:

@@ -139,6 +139,8 @@ class _Judge:
         fails = not self._eligible or any(self._misses[i] and self._does_task(i) for i in self._live)
         missed = [self._line(i) for i in self._live if self._misses[i]] if fails else self._regressions()
         headline = f"None of these does your task{' within your requirements' * bool(misses)}."
+        if any(miss.name == "baseline" for miss in misses):
+            headline = f"{self._names[closest]} has regressed from the baseline."
         verdict = Verdict("reject", headline, tuple(evidence), tuple(dict.fromkeys(map(str, steps))))
         return self._report.concluded(verdict, closest=closest, missed=missed)
 

@@ -1,6 +1,7 @@
 """A quality measurement has a reference and some targets read the same tokens. A resumed one begins again."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -100,7 +101,9 @@ def _built_in_passages(lease: Lease) -> list[Passage]:
 
 def _run(request: QualityRequest, context: StudyContext[QualityReport], quality: Quality) -> None:
     job, gateway, target = context.job, context.gateway, quality.target
-    usual = gateway.resolve(str(replace(Target.parse(target.exact_name), precision=AUTO)))
+    usual = target
+    with suppress(InputError, ModelError):  # a model may exist in none of the precisions that its device prefers
+        usual = gateway.resolve(str(replace(Target.parse(target.exact_name), precision=AUTO)))
     is_extra = not request.reference and usual.target not in (target.target, quality.reference.target)
     drift, *extra = quality.measure([target, usual] if is_extra else [target])
     figures = drift.figures()

@@ -158,7 +158,7 @@ def test_a_refused_request_stores_nothing_and_a_failure_is_kept(engine, tmp_path
 
 @SHARED
 def test_another_engine_watches_and_cancels_a_running_study(engine, pause, monkeypatch):
-    monkeypatch.setattr("tokenpace.engine.studies.presence.SILENCE_S", 0)  # here the lock decides
+    monkeypatch.setattr("tokenpace.engine.studies.supervisor.SILENCE_S", 0)  # here the lock decides
     study = engine.studies.start(Counting(pause_at=2))
     with Engine() as other:
         theirs = other.studies.open(study.id)
@@ -178,7 +178,7 @@ def test_a_replica_is_alive_until_it_has_been_silent_for_long(engine, pause, mon
     monkeypatch.setenv("TOKENPACE_HOME", str(tmp_path / "elsewhere"))
     with Engine() as replica:
         assert not replica.studies.status(study.id).ended
-        monkeypatch.setattr("tokenpace.engine.studies.presence.SILENCE_S", 0)
+        monkeypatch.setattr("tokenpace.engine.studies.supervisor.SILENCE_S", 0)
         assert replica.studies.status(study.id).state == "interrupted"
         assert replica.studies.resume(study.id, Counting(to=9)).result().reached == 9
         pause[1].set()

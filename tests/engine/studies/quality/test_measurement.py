@@ -1,5 +1,6 @@
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 import torch
@@ -144,7 +145,7 @@ def test_a_prompt_that_does_not_fit_is_refused(engine, script, llama):
 
 def test_a_precision_is_judged_against_the_one_that_would_otherwise_run(engine, script, llama, monkeypatch):
     traits = Target.parse(f"{llama}@cpu").traits
-    monkeypatch.setitem(vars(traits), "preferred", ("fp16", *traits.preferred))
+    monkeypatch.setattr("tokenpace.engine.models.placement.traits_of", lambda _: replace(traits, preferred=("fp16",)))
     report = engine.quality(QualityRequest(target=f"{llama}@cpu/bf16", prompts=["Hi"] * 8, max_tokens=2))
     assert (report.reference, report.alternative) == (f"{llama}@cpu/fp32", f"{llama}@cpu/fp16")
     assert report.conclusion.headline.startswith("You can use llama · PyTorch bf16 in place of llama · PyTorch fp16")

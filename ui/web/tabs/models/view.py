@@ -11,8 +11,7 @@ from tokenpace.engine.models.placement import Option
 from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.engine.serving.pool import Resident
 from tokenpace.engine.serving.remote.discovery import FoundServer
-from tokenpace.engine.studies.advice.guide import Outlook
-from tokenpace.engine.studies.advice.speeds import ExpectedSpeed
+from tokenpace.engine.studies.advice.guide import ExpectedSpeed, Outlook
 from tokenpace.ui.web.widgets import address, markup
 from tokenpace.ui.web.widgets.markup import Html, escape
 from tokenpace.ui.wording import common as wording
