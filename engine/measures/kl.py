@@ -13,6 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from tokenpace.engine.backends.base import Logits
+from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.errors import ContextLengthError, InputError, ModelError, StorageError, TokenpaceError
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.statistics import Interval
@@ -164,6 +165,7 @@ def measure_drift(
     """Scores several targets against one reading by the reference. A target that fails leaves the others."""
     drifts, numbered, width = [Drift(target) for target in targets], enumerate(passages), 0
     scratch = reference.gateway.home / "scratch"  # the system's temporary folder may be in memory
+    readings = itertools.count()
 
     def write(passage: Passage, file: IO[bytes], lease: Lease) -> int:
         for logits in score(lease.model, passage.prompt, passage.reply, job.cancelled, passage.images):
@@ -183,7 +185,8 @@ def measure_drift(
             start += len(logits)
 
     def announce(reader: PreparedTarget, number: int) -> None:
-        job.report("score", f"{reader.target} is reading text {number + 1:,} of {total:,}", number / total)
+        done = next(readings) / (total * (1 + len(drifts)))
+        job.report("score", f"{short_name(str(reader.target))} is reading text {number + 1:,} of {total:,}", done)
 
     try:
         scratch.mkdir(parents=True, exist_ok=True)

@@ -41,6 +41,8 @@ class Estimate:
         return "" if self.left_s is None else f" · about {format_duration(self.left_s)} left"
 
     def added_to(self, progress: Progress) -> Progress:
+        if progress.stage in _PREPARATION:  # the pace is taken anew afterwards, so a load does not count
+            self._stage = ""
         if (fraction := progress.fraction) is None or progress.stage in _PREPARATION:
             return progress
         now = self._clock()

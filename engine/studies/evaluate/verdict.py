@@ -111,7 +111,12 @@ class _Judge:
         fastest = min(self._eligible, key=self._cost)
         headline = "No recommendation: the replies were only timed, since no case has an expected answer."
         evidence = f"{self._names[fastest]}{' is the fastest, and' * (len(self._eligible) > 1)} {self._costs(fastest)}."
-        verdict = Verdict("measured", headline, (evidence,), ("Add a column `expected` with the right answers.",))
+        verdict = Verdict(
+            "measured",
+            headline,
+            (evidence,),
+            ("Add a column of expected answers, have a judge score the replies, or vote on them.",),
+        )
         return self._report.concluded(verdict, leader=fastest)
 
     def _too_few_cases(self, best: int) -> EvalReport:
