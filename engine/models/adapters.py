@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter as a model: which base it names, and what the two are once merged."""
+"""Treats a PEFT LoRA adapter as a model: finds the base that it names, and describes the two once merged."""
 
 import hashlib
 import re
@@ -15,7 +15,7 @@ MERGED = "merged"
 MERGED_WEIGHTS = "model.safetensors"
 # 16 bits round a small change away, but a large model in 32 would take too much memory and disk.
 MAX_PARAMETERS_IN_FP32 = 2 * 10**9
-_IN_A_CACHE = re.compile(r"models--([^/\\]+)[/\\]snapshots[/\\]")
+_IN_A_CACHE = re.compile(r"models--([^/\\]+)[/\\]snapshots[/\\]([0-9a-f]{40})?")
 _UNMERGEABLE = {
     "alora_invocation_tokens": "acts only after certain tokens (aLoRA)",
     "layer_replication": "repeats its base's layers",
@@ -37,7 +37,7 @@ def check_mergeable(adapter: Source) -> None:
 
 
 def base_names(adapter: Source) -> Iterator[str]:
-    """The likeliest first. The config often has a path of the machine that it was trained on."""
+    """Yields the names that may be an adapter's base, the likeliest first. Its config often has a stale path."""
     named = adapter.config.get("base_model_name_or_path")
     if named and isinstance(named, str):
         if not adapter.on_hub and (beside := Path(adapter.name, named)).joinpath("config.json").is_file():
@@ -52,7 +52,7 @@ def merge_of(source: Source) -> Conversion:
 
 
 def merged_source(base: Source, adapter: Source, store: ModelStore) -> Source:
-    """A model in a folder of the store, which is there once it has been merged."""
+    """Describes the merged model, whose folder in the store exists once the merge has run."""
     if not base.weight_files:
         raise InputError(
             f"{adapter.name} is an adapter for {base.name}, which has no weights of its own to merge it into. "
@@ -70,7 +70,7 @@ def merged_source(base: Source, adapter: Source, store: ModelStore) -> Source:
 
 
 def kept_files(part: Source, adapter: Source) -> list[str]:
-    """The small files that the merged model takes from its base, or from the adapter, whose own win."""
+    """Returns the small files that the merged model takes from one part. The adapter's own replace the base's."""
     left_out = {ADAPTER_CONFIG, "trainer_state.json", "tokenpace.json"}
     if part is adapter:
         left_out.add("config.json")
@@ -80,11 +80,9 @@ def kept_files(part: Source, adapter: Source) -> list[str]:
     return [name for name in names if name not in left_out and not name.endswith(".index.json")]
 
 
-def revision_warnings(source: Source) -> list[str]:
-    if not source.merged_from:
-        return []
-    base, adapter = source.merged_from
-    wanted = str(adapter.config.get("revision") or "main")
-    if not base.on_hub or wanted == "main" or base.revision.startswith(wanted):
-        return []
-    return [f"This adapter names revision {wanted[:40]} of {base.name}, and was merged into {base.revision[:8]}."]
+def base_revision(adapter: Source) -> str | None:
+    """Returns the revision of its base that an adapter was trained on, if its config gives one or a path to one."""
+    if (named := adapter.config.get("revision")) not in (None, "", "main"):
+        return str(named)
+    cached = _IN_A_CACHE.search(str(adapter.config.get("base_model_name_or_path")))
+    return cached[2] if cached else None

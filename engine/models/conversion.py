@@ -1,4 +1,4 @@
-"""Having a backend convert a model, once: one at a time, in child processes, and into the store."""
+"""Converts or merges a model once, in a child process, and publishes the result in the store."""
 
 import contextlib
 import json
@@ -67,7 +67,7 @@ class Converter:
             raise ChildFailed(text) from error
 
     def merge(self, job: Job, source: Source, base: Source, adapter: Source) -> None:
-        """`source` is what the two become."""
+        """Merges an adapter into its base. `source` describes the result."""
         try:
             with self._workspace(job) as workspace:
                 if self._store.find(merge_of(source)):
@@ -90,7 +90,7 @@ class Converter:
             raise ModelError(f"{source.name} could not be merged into {base.name} ({error}). Try again.") from error
 
     def earlier_failure(self, source: Source, provider: Provider, precision: Precision) -> ChildFailed | None:
-        """How this conversion ended with these very libraries, in any process. `convert` tries again regardless."""
+        """Returns how this conversion failed with these libraries, in any process. `convert` tries again anyway."""
         try:
             record = read_json(self._store.failure_record(conversion_for(source, provider, precision)))
         except TokenpaceError:  # damaged
@@ -112,7 +112,7 @@ class Converter:
             ) from error
 
     def _circumstances(self) -> dict[str, object]:
-        """The exporter's own libraries are pinned by Tokenpace's version."""
+        """Returns what a failure may depend on. Tokenpace's version stands for the exporter's pinned libraries."""
         return {**library_versions(), "trust_remote_code": self._trust_remote_code}
 
     def _check_disk(self, needed: int) -> None:

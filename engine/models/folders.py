@@ -1,4 +1,4 @@
-"""Reading what a model is from its list of files, its config and its card."""
+"""Describes a model from its list of files, its config and its card, without loading its weights."""
 
 import hashlib
 import logging
@@ -9,14 +9,20 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from tokenpace.engine.backends.model_types import known_types
 from tokenpace.engine.backends.provider import Fetch
+from tokenpace.engine.backends.quantised import MXFP4
 from tokenpace.engine.backends.registry import providers
 from tokenpace.engine.backends.source import ADAPTER_CONFIG, SMALL_SUFFIXES, Source, is_adapter, weight_files
 from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.files import read_json
-from tokenpace.engine.models.sizes import completed
 
 log = logging.getLogger(__name__)
+
+_NEEDED_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
+_SIZES = (*_NEEDED_SIZES, "num_key_value_heads", "head_dim", "vocab_size")
+# These are the bytes for one weight, with its share of the scales.
+_MXFP4_BYTES, _NF4_BYTES, _NESTED_NF4_BYTES = 17 / 32, 9 / 16, 0.516
 
 
 def export_patterns() -> list[str]:
@@ -28,7 +34,7 @@ def is_export_file(name: str) -> bool:
 
 
 def find_exports(files: Collection[str], fetch: Fetch, parameters: int | None) -> tuple[dict[str, str], int | None]:
-    """What the model holds in the backends' own formats, and its size, from an export if it is not known yet."""
+    """Returns the model's exports in the backends' own formats, and its parameter count if that was unknown."""
     exports: dict[str, str] = {}
     for provider in providers():
         if any(fnmatch(name.rpartition("/")[2], pattern) for pattern in provider.export_patterns for name in files):
@@ -40,6 +46,7 @@ def find_exports(files: Collection[str], fetch: Fetch, parameters: int | None) -
 
 
 def only_export(source: Source, subfolder: str, fetch: Fetch) -> Source:
+    """Narrows a repository to the exported model in one of its subfolders."""
     files = [name for name in source.files if name == subfolder or name.startswith(f"{subfolder}/")]
     exports, _ = find_exports(files, fetch, source.parameters or 1)
     if not exports:
@@ -80,7 +87,7 @@ def read_folder(folder: Path) -> Source:
     )
     revision = hashlib.sha256(repr(saved).encode()).hexdigest()[:40]
     base_model = _base_model([folder, *above])
-    return completed(Source(str(folder), revision, False, files, config, parameters, exports, base_model))
+    return with_sizes(Source(str(folder), revision, False, files, config, parameters, exports, base_model))
 
 
 def count_parameters(folder: Path, files: dict[str, int | None], config: dict[str, Any]) -> int | None:
@@ -121,3 +128,39 @@ def _base_model(folders: list[Path]) -> str | None:
 def first_name(value: object) -> str | None:
     value = value[0] if isinstance(value, list) and value else value
     return value if isinstance(value, str) and value else None
+
+
+def with_sizes(source: Source) -> Source:
+    """Fills in the sizes that a model's config and its count of tensors leave out or get wrong."""
+    source = replace(source, config=_with_defaults(source.config))
+    return replace(source, parameters=_packed_parameters(source) or source.parameters)
+
+
+def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A vision model's text_config, such as Gemma 3's, may hold only what differs from its class's defaults."""
+    text = config.get("text_config")
+    if (
+        not isinstance(text, dict)
+        or all(map(text.get, _NEEDED_SIZES))
+        or str(text.get("model_type")) not in known_types()
+    ):
+        return config
+    from transformers import AutoConfig
+
+    whole = AutoConfig.for_model(text["model_type"], **{key: text[key] for key in _SIZES if text.get(key)})
+    return config | {"text_config": text | {key: getattr(whole, key, None) for key in _SIZES}}
+
+
+def _packed_parameters(source: Source) -> int | None:
+    """Estimates the parameter count of 4-bit weights from the files' size. Whatever is not packed has 16 bits."""
+    packed, size = source.quantisation, sum(source.files[name] or 0 for name in source.weight_files)
+    if not packed or not size:
+        return None
+    if packed.method == MXFP4:
+        return source.expert_parameters + max(0, int(size - source.expert_parameters * _MXFP4_BYTES) // 2)
+    if packed.precision != "int4":
+        return None
+    tables = 1 if source.config.get("tie_word_embeddings", True) else 2
+    embeddings = min(size // 2, tables * source.size("vocab_size") * source.size("hidden_size", "n_embd"))
+    nested = source.config.get("quantization_config", {}).get("bnb_4bit_use_double_quant")
+    return embeddings + int((size - 2 * embeddings) / (_NESTED_NF4_BYTES if nested else _NF4_BYTES))

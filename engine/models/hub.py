@@ -1,12 +1,14 @@
-"""Models on the Hugging Face Hub. One that has been seen is not asked about again, so it works offline."""
+"""Looks up and downloads models on the Hugging Face Hub. One that has been looked up once works offline."""
 
 import contextlib
 import hashlib
 import json
 import logging
 import os
+import re
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from importlib import import_module
 from pathlib import Path
@@ -16,14 +18,23 @@ from tokenpace.engine.backends.registry import providers
 from tokenpace.engine.backends.source import Source, weight_files
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_json, write_atomically
-from tokenpace.engine.models.folders import config_file, find_exports, first_name, parameters_from_sizes, read_folder
-from tokenpace.engine.models.sizes import completed
-from tokenpace.engine.models.supplied import with_supplied
+from tokenpace.engine.core.units import format_size
+from tokenpace.engine.models.folders import (
+    config_file,
+    find_exports,
+    first_name,
+    parameters_from_sizes,
+    read_folder,
+    with_sizes,
+)
+from tokenpace.engine.models.store import with_supplied
 from tokenpace.engine.text.tokenizer import CONFIG, has_tokenizer
 
 log = logging.getLogger(__name__)
 
 HUB_TIMEOUT_S = 15
+_PINNED = "revisions"
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def _repository_folder(name: str) -> Path:
@@ -42,12 +53,13 @@ def folder_of(source: Source) -> Path:
 
 
 def hub_httpx() -> Any:
-    """The library whose errors the Hub's client raises: httpx2 from huggingface-hub 2 on."""
+    """Returns the HTTP library whose errors the Hub's client raises, which is httpx2 from huggingface-hub 2 on."""
     return getattr(import_module("huggingface_hub.utils"), "httpx", None) or import_module("httpx")
 
 
 @contextlib.contextmanager
 def hub_errors(name: str) -> Iterator[None]:
+    """Turns the errors of the Hub's client in this block into ours, each with its way out."""
     from huggingface_hub import errors
 
     try:
@@ -65,6 +77,8 @@ def hub_errors(name: str) -> Iterator[None]:
         raise ModelError(
             f"{name} is gated. Accept its terms on its Hugging Face page, then run `hf auth login` or set HF_TOKEN."
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"The Hub has no such revision of {name}.", "no_such_revision") from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status in (401, 403, 404):
@@ -85,7 +99,7 @@ def _unreachable(name: str, error: Exception) -> ModelError:
 
 
 class HubCatalog:
-    """Remembers each model's revision and file list. Anything in it can be asked for again."""
+    """Remembers each Hub model's revision and file list. It is only a cache, and can be deleted."""
 
     def __init__(self, folder: Path, offline: bool = False) -> None:
         self._offline = offline
@@ -93,11 +107,8 @@ class HubCatalog:
         self._places = with_supplied(folder)
 
     def find(self, name: str, update: bool = False) -> Source:
-        from huggingface_hub.utils import validate_repo_id
-
-        with hub_errors(name):
-            validate_repo_id(name)
-        known = None if update else self._read(self._record(name))
+        _check_id(name)
+        known = None if update else self._read(self._record(record_name(name)))
         cached_revision = _cached_revision(name)
         if known and cached_revision in (None, known.revision):
             return known
@@ -114,18 +125,34 @@ class HubCatalog:
             # Another program began to fetch a newer revision, and the Hub is out of reach.
             log.info("%s stays at the revision that is known", name, exc_info=True)
             return known
+        return self._saved(source, record_name(name))
+
+    def find_revision(self, name: str, revision: str, update: bool = False) -> Source:
+        """Looks up a model at a commit, tag or branch, which leaves the revision that its bare name means alone."""
+        _check_id(name)
+        record = f"{_PINNED}/{record_name(f'{name}@{revision}')}"
+        if not update and (known := self._read(self._record(record))):
+            return known
+        cached = _from_cache(name, revision) if _COMMIT.fullmatch(revision) else None
+        if cached is None and self._offline:
+            raise ModelError(f"{name} is not stored.")
+        return self._saved(cached or _ask_hub(name, revision), record)
+
+    def known(self, with_pinned: bool = False) -> list[Source]:
+        patterns = ("*.json", f"{_PINNED}/*.json") if with_pinned else ("*.json",)
+        paths = {path.name: path for place in reversed(self._places) for each in patterns for path in place.glob(each)}
+        sources = (source for _, path in sorted(paths.items()) if (source := self._read(path)))
+        return list({(source.name, source.revision): source for source in sources}.values())
+
+    def _saved(self, source: Source, record: str) -> Source:
         try:
-            write_atomically(self._folder / record_name(name), json.dumps(asdict(source)))
+            write_atomically(self._folder / record, json.dumps(asdict(source)))
         except OSError:
-            log.info("What is known of %s could not be kept", name, exc_info=True)
+            log.info("What is known of %s could not be kept", source.name, exc_info=True)
         return source
 
-    def known(self) -> list[Source]:
-        paths = {path.name: path for place in reversed(self._places) for path in place.glob("*.json")}
-        return [source for _, path in sorted(paths.items()) if (source := self._read(path))]
-
-    def _record(self, name: str) -> Path:
-        paths = [place / record_name(name) for place in self._places]
+    def _record(self, record: str) -> Path:
+        paths = [place / record for place in self._places]
         return next(filter(os.path.exists, paths), paths[0])
 
     @staticmethod
@@ -137,13 +164,47 @@ class HubCatalog:
             return None
 
 
+def _check_id(name: str) -> None:
+    from huggingface_hub.utils import validate_repo_id
+
+    with hub_errors(name):
+        validate_repo_id(name)
+
+
 def record_name(name: str) -> str:
     return f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"
 
 
+def download(report: Callable[[str, float], None], name: str, revision: str, files: list[str]) -> None:
+    """Fetches a model's files. It runs in a child process, so that it can be cancelled."""
+    from huggingface_hub import hf_hub_download
+    from tqdm import tqdm
+
+    for number, file in enumerate(files, 1):
+
+        class ProgressBar(tqdm):
+            label = f"Downloading {name}, file {number} of {len(files)}"
+            received, reported_at = 0.0, 0.0
+
+            def __init__(self, total: int | None = None, initial: int = 0, **options: Any) -> None:
+                super().__init__(total=total, disable=True)
+                self.received = initial
+
+            def update(self, n: float = 1) -> None:
+                self.received += n
+                if self.total and time.monotonic() - self.reported_at > 0.2:
+                    self.reported_at = time.monotonic()
+                    sizes = f"{format_size(self.received)} of {format_size(self.total)}"
+                    report(f"{self.label}: {sizes}", min(1.0, self.received / self.total))
+
+        with hub_errors(name):
+            hf_hub_download(name, file, revision=revision, tqdm_class=ProgressBar)
+
+
 def delete_download(source: Source) -> None:
-    # Not by revision, as the library does it: a mirror of a model shares its commit hashes.
-    shutil.rmtree(_repository_folder(source.repository))
+    """Deletes all revisions. The library deletes by commit hash, which a mirror of the model would share."""
+    if (folder := _repository_folder(source.repository)).exists():
+        shutil.rmtree(folder)
 
 
 def _cached_revision(name: str) -> str | None:
@@ -156,7 +217,7 @@ def _cached_revision(name: str) -> str | None:
 
 
 def _from_cache(name: str, revision: str | None) -> Source | None:
-    """A whole model that another program has downloaded."""
+    """Describes a model that another program has downloaded into the Hub's cache, if all its files are there."""
     if revision is None:
         return None
     folder = snapshot_folder(name, revision)
@@ -175,22 +236,22 @@ def _from_cache(name: str, revision: str | None) -> Source | None:
     return None
 
 
-def _ask_hub(name: str) -> Source:
+def _ask_hub(name: str, pinned: str | None = None) -> Source:
     from huggingface_hub import hf_hub_download, model_info
 
     with hub_errors(name):
-        info = model_info(name, files_metadata=True, timeout=HUB_TIMEOUT_S)
+        info = model_info(name, revision=pinned, files_metadata=True, timeout=HUB_TIMEOUT_S)
         files = {file.rfilename: file.size for file in info.siblings or []}
         base_model = first_name(info.card_data.get("base_model")) if info.card_data else None
         descriptions = (provider.describe_repository(files, info) for provider in providers())
         if not weight_files(files) and (described := next(filter(None, descriptions), None)):
-            if ".gitattributes" in files:  # for the cache's note of the revision, as below
+            if ".gitattributes" in files and not pinned:  # for the cache's note of the revision, as below
                 hf_hub_download(name, ".gitattributes")
             exports, _ = find_exports(files, lambda file: Path(hf_hub_download(name, file, revision=info.sha)), 1)
             return Source(name, str(info.sha), True, files, *described, exports, base_model)
-        # Fetched from the main branch, so that the cache notes which revision that is.
-        config_path = Path(hf_hub_download(name, config_file(name, files)))
-        revision = _cached_revision(name) or str(info.sha)
+        # Unless it is pinned, this comes from the main branch, so that the cache notes which revision that is.
+        config_path = Path(hf_hub_download(name, config_file(name, files), revision=pinned and info.sha))
+        revision = (None if pinned else _cached_revision(name)) or str(info.sha)
         config = read_json(config_path)
         for file in {"generation_config.json", CONFIG} & set(files):  # its sampling values and its chat template
             hf_hub_download(name, file, revision=revision)
@@ -198,4 +259,4 @@ def _ask_hub(name: str) -> Source:
         exports, parameters = find_exports(
             files, lambda file: Path(hf_hub_download(name, file, revision=revision)), parameters
         )
-    return completed(Source(name, revision, True, files, config, parameters, exports, base_model))
+    return with_sizes(Source(name, revision, True, files, config, parameters, exports, base_model))

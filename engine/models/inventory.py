@@ -1,4 +1,4 @@
-"""Listing, removing and copying out what is stored."""
+"""Lists, removes and exports the models that are stored on this machine."""
 
 import shutil
 import uuid
@@ -21,6 +21,8 @@ from tokenpace.engine.text.tokenizer import PIPELINE, save_tokenizer
 
 @dataclass(frozen=True)
 class StoredModel:
+    """A conversion, a merged adapter or a download that takes room on this machine."""
+
     kind: Literal["converted", "merged", "download"]
     model: str
     revision: str
@@ -30,7 +32,7 @@ class StoredModel:
     compile_cache_bytes: int
     folder: Path
     backend: str | None = None
-    """The one that it was converted for."""
+    """The backend that it was converted for."""
 
     @property
     def name(self) -> str:
@@ -70,7 +72,7 @@ def list_stored(library: ModelLibrary) -> list[StoredModel]:
             sum(map(folder_size, _export_caches(library, source))),
             folder_of(source),
         )
-        for source in library.catalog.known()
+        for source in library.catalog.known(with_pinned=True)
         if any((folder_of(source) / name).is_file() for name in _weights(source))
     ]
     return sorted(converted + merged + downloads, key=lambda stored: stored.name)
@@ -82,9 +84,9 @@ def remove_stored(library: ModelLibrary, stored: StoredModel) -> None:
             library.store.remove(stored.folder)
             caches = [library.store.compile_cache(stored.model, str(stored.precision), str(stored.backend))]
         else:
-            source = library.catalog.find(stored.model)
+            source = next(s for s in library.catalog.known(with_pinned=True) if s.name == stored.model)
             if not is_adapter(source.files):
-                library.tokenizers.mend_stored(source.name)
+                library.tokenizers.repair_stored(source.name)
             delete_download(source)
             caches = _export_caches(library, source)
     except OSError as error:
@@ -98,7 +100,7 @@ def _exports(source: Source) -> list[tuple[Provider, Precision]]:
 
 
 def _weights(source: Source) -> list[str]:
-    """Of an export, only the file that comes last: the others may have been fetched just to describe it."""
+    """Returns the files whose presence shows a download. An export's first files may be there only to describe it."""
     exported = [provider.preparation(source, precision).downloads[-1] for provider, precision in _exports(source)]
     return source.weight_files + source.adapter_files + exported
 

@@ -1,4 +1,4 @@
-"""Models on disk: finding one by name, and getting its files ready to load."""
+"""Finds a model by name, and gets its files ready to load by downloading, merging or converting them."""
 
 import logging
 import shutil
@@ -14,16 +14,16 @@ from tokenpace.engine.core.child import ChildFailed, run_in_child
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.hub_url import without_url
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models import adapters
 from tokenpace.engine.models.conversion import Converter, conversion_for
-from tokenpace.engine.models.download import download
 from tokenpace.engine.models.folders import first_name, only_export, read_folder
-from tokenpace.engine.models.hub import HubCatalog, folder_of
-from tokenpace.engine.models.recipes import with_recipe
+from tokenpace.engine.models.hub import HubCatalog, download, folder_of
+from tokenpace.engine.models.placement import with_recipe
 from tokenpace.engine.models.repair import TokenizerRepair
 from tokenpace.engine.models.runnable import check_runnable
 from tokenpace.engine.models.store import ModelStore
@@ -34,8 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class ModelLibrary:
+    """All the models that this machine has or can fetch, in any form."""
+
     def __init__(self, home: Path, trust_remote_code: bool, offline: bool = False) -> None:
-        """Offline, it takes the steps of a real load, and fails wherever that would fetch something."""
+        """An offline library takes the steps of a real load, and fails wherever that would fetch something."""
         self._offline = offline
         self._presets = PresetStore(home / "presets")
         self.store = ModelStore(home)
@@ -63,13 +65,26 @@ class ModelLibrary:
         return source
 
     def _base_of(self, adapter: Source, update: bool) -> Source:
-        failures = []
+        failures, revision = [], adapters.base_revision(adapter)
         for name in adapters.base_names(adapter):
             try:
                 # What a repository says never leads to a folder of this machine.
                 folder = None if adapter.on_hub else local_folder(name)
-                base = read_folder(folder) if folder else self.catalog.find(name, update)
+                if folder:
+                    base = read_folder(folder)
+                else:
+                    base = (
+                        self.catalog.find_revision(name, revision, update)
+                        if revision
+                        else self.catalog.find(name, update)
+                    )
             except InputError as error:
+                if error.code == "no_such_revision":
+                    raise InputError(
+                        f"{adapter.name} was trained on revision {revision!s:.40} of {name}, which the Hub lacks, and "
+                        f"another would give other replies. Correct or remove `revision` in its {ADAPTER_CONFIG}.",
+                        error.code,
+                    ) from error
                 log.info("The base of %s is not %s", adapter.name, name, exc_info=True)
                 failures.append(str(error))
                 continue
@@ -107,11 +122,11 @@ class ModelLibrary:
                 self._merge(job, source, *source.merged_from)
             else:
                 if not (named_tokenizer or preparation.holds_tokenizer or self._may_have_tokenizer(job, source)):
-                    self._base_tokenizer(job, source)  # found out before the download
+                    self._base_tokenizer(job, source)  # a missing tokenizer is refused before the download
                 self._download(job, source, self._files_for(source, target))
             folder = folder_of(source) / preparation.subfolder
             if preparation.converts:
-                if not named_tokenizer and not has_tokenizer(folder):  # found out before minutes of work
+                if not named_tokenizer and not has_tokenizer(folder):  # and again before the conversion
                     self._base_tokenizer(job, source)
                 folder = self.converter.convert(job, source, folder, provider, self._precision(target))
         # An export's tokenizer is often kept once, above the precisions' folders.
@@ -120,11 +135,11 @@ class ModelLibrary:
         if preparation.holds_tokenizer:
             own_tokenizer = folder / preparation.weights[0]
         tokenizer_folder = named_tokenizer or own_tokenizer or self._base_tokenizer(job, source)
-        warnings: list[str] = []
+        warnings: list[Notice] = []
         # Where the model has no tokenizer.json, the exporter made the conversion's as `load_tokenizer` would.
         may_be_altered = PIPELINE in source.files or tokenizer_folder != folder or not preparation.converts
         if may_be_altered and not self._offline and not (source.merged_from and tokenizer_folder == own_tokenizer):
-            tokenizer_folder, warnings = self.tokenizers.mend(tokenizer_folder, partial(_fetch, job))
+            tokenizer_folder, warnings = self.tokenizers.repair(tokenizer_folder, partial(_fetch, job))
         cache = self.store.compile_cache(source.name, target.precision, provider.name)
         return ReadyModel(
             source,
@@ -133,7 +148,7 @@ class ModelLibrary:
             ),
             tokenizer_folder,
             sum((folder / name).stat().st_size for name in preparation.weights),
-            (*warnings, *adapters.revision_warnings(source)),
+            tuple(warnings),
         )
 
     def _may_have_tokenizer(self, job: Job, source: Source) -> bool:
@@ -154,7 +169,7 @@ class ModelLibrary:
         return next(filter(None, configs), {})
 
     def has_chat_template(self, source: Source, tokenizer: str | None = None) -> bool:
-        """Going by what is on this machine. Fetches nothing."""
+        """Whether the model has a chat template, as far as the files on this machine show."""
         if not tokenizer and source.config.get("chat_template"):  # it is inside the weights
             return True
         folders = self._folders_of(source)
@@ -175,7 +190,7 @@ class ModelLibrary:
         return folder_of(source) if has_tokenizer(folder_of(source)) else None
 
     def downloads(self, source: Source, target: Target) -> list[str]:
-        """The model's own files that the target runs from; none, if it runs from a conversion."""
+        """Returns the model's own files that the target runs from, or none if it runs from a conversion."""
         return [] if self.preparation_of(source, target).converts else self._files_for(source, target)
 
     def _precision(self, target: Target) -> Precision:
@@ -186,7 +201,7 @@ class ModelLibrary:
         return self.store.find(conversion_for(source, provider_of(target.device), self._precision(target)))
 
     def _files_for(self, source: Source, target: Target) -> list[str]:
-        """Weights come last, so that a model whose weights are there is whole."""
+        """Lists the files to download, weights last, so that a model whose weights are there is whole."""
         preparation = self.preparation_of(source, target)
         small = [] if preparation.holds_tokenizer else source.small_files(preparation.subfolder, self.trust_remote_code)
         return small + preparation.downloads
@@ -243,7 +258,7 @@ def _fetch(job: Job, name: str, revision: str, files: list[str]) -> None:
 
 
 def local_folder(name: str) -> Path | None:
-    """The folder that a name means, or None if it may be a Hub id."""
+    """Returns the folder that a name means, or None if the name may be a Hub id."""
     try:
         path = Path(name).expanduser()
         if path.is_dir():

@@ -1,4 +1,4 @@
-"""Opening a model's files, with failures in plain words."""
+"""Opens a model's tokenizer and backend, and explains a failure in plain words."""
 
 import logging
 from collections.abc import Iterator

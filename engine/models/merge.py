@@ -1,4 +1,4 @@
-"""Merging an adapter into its base with peft. Runs in a child process."""
+"""Merges an adapter into its base with peft. This runs in a child process."""
 
 import re
 import shutil
@@ -25,7 +25,7 @@ def merge(
     dtype: str,
     trust_remote_code: bool,
 ) -> None:
-    """`files` maps each small file to the folder that it comes from."""
+    """Writes the merged model to `output`. `files` maps each small file to the folder that it comes from."""
     report("loading the base model")
     from peft import PeftModel, load_peft_weights
 
@@ -71,14 +71,14 @@ def _load_base(folder: Path, dtype: str, trust_remote_code: bool) -> Any:
 
 
 def _fit_vocabulary(model: Any, weights: dict[str, Any]) -> None:
-    """An adapter that adds tokens carries whole tables of embeddings."""
+    """Resizes the base's embeddings for an adapter that adds tokens, and so carries whole tables of them."""
     rows = max((tensor.shape[0] for key, tensor in weights.items() if _WHOLE_TABLE.search(key)), default=None)
     if rows and rows != model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(rows, mean_resizing=False)
 
 
 def _untie(model: Any) -> bool:
-    """Or a change to the embeddings would change the output layer too."""
+    """Unties the output layer from the embeddings, which an adapter may change apart. Returns whether they were."""
     import torch
 
     head, tied = model.get_output_embeddings(), getattr(model.config, "tie_word_embeddings", False)

@@ -1,19 +1,19 @@
-"""Where a model can run, and what `auto` means for it."""
+"""Lists the devices and precisions on which a model can run, and decides what `auto` means for it."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tokenpace.engine.backends.files import precision_of
 from tokenpace.engine.backends.registry import DEFAULT_CONVERTER, provider_of, providers
 from tokenpace.engine.backends.source import Source
-from tokenpace.engine.core.devices import Device, traits_of
+from tokenpace.engine.core.devices import Device, DeviceTraits, traits_of
 from tokenpace.engine.core.errors import InputError, ModelError, NotInstalled, brief
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.models.recipes import recipe_precisions
 from tokenpace.engine.models.runnable import original_of, why_unknown
-from tokenpace.engine.presets import RecipePreset
+from tokenpace.engine.presets import Presets, RecipePreset
 
 log = logging.getLogger(__name__)
 
@@ -24,20 +24,20 @@ class Option:
 
     target: Target
     memory_bytes: int | None
-    """An estimate."""
+    """The estimated memory of the weights and a KV cache."""
     budget_bytes: int | None
     unavailable: str | None = None
-    """The reason, if the machine or the model lacks it."""
+    """Why it cannot run, if the machine or the model lacks something."""
     converts: bool = False
     """Whether it runs from a conversion, made once."""
     process_bytes: int | None = None
-    """An estimate for a whole process that runs only this. On a device with memory of its own, of that memory."""
+    """The estimated memory of a whole process that runs only this. For a GPU, it is the GPU's memory."""
     install: str | None = None
     """The backend to install, where that is all that the option lacks."""
     reason: str | None = None
     """Why `auto` takes it before all others, once the model has been measured."""
     threads: int | None = None
-    """The count that `auto` then runs it with."""
+    """The thread count that `auto` then runs it with."""
 
     @property
     def fits(self) -> bool | None:
@@ -87,6 +87,16 @@ def _options_on(
         log.info("%s could not judge %s", provider.label, source.name, exc_info=True)
         return [Option(Target(source.name, device.name), None, None, f"{provider.label} failed ({brief(error)})")]
     return options or [Option(Target(source.name, device.name), None, None, device.unavailable)]
+
+
+def recipe_precisions(traits: DeviceTraits, recipes: Mapping[str, RecipePreset]) -> list[Precision]:
+    """Returns a precision, such as `int4-sym`, for each recipe preset that the device can follow."""
+    varied = ((traits.precision(name), recipe) for name, recipe in recipes.items())
+    return [provider_of(traits.name).follow_recipe(precision, recipe) for precision, recipe in varied if precision]
+
+
+def with_recipe(target: Target, presets: Presets) -> Precision:
+    return provider_of(target.device).follow_recipe(precision_of(target), presets.recipe(target.precision))
 
 
 def _why_not(source: Source, device: Device, precision: Precision) -> str | None:
@@ -146,7 +156,7 @@ def _in_order_of_preference(options: Sequence[Option], precision: str) -> list[O
 
 
 def matches_device(wanted: str, device: str) -> bool:
-    """A name without a unit's number stands for each unit, unless it is the processor's."""
+    """Whether a wanted name covers a device. `cuda` covers `cuda:1`, but `openvino` covers only the CPU."""
     if wanted == AUTO:
         return traits_of(device).auto_rank is not None
     return device == wanted or (not traits_of(wanted).is_cpu and device.startswith((f"{wanted}:", f"{wanted}.")))

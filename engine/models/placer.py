@@ -1,4 +1,4 @@
-"""From a target's name to files that are ready to load, on a device that can run them."""
+"""Turns a target's name into files that are ready to load, on a device that can run them."""
 
 import logging
 import threading
@@ -17,6 +17,7 @@ from tokenpace.engine.core.child import ChildFailed
 from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.files import read_json
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import AUTO, Target
@@ -41,13 +42,13 @@ class Placed:
     warnings: tuple[str, ...] = ()
     draft: "Placed | None" = None
     automatic: "tuple[str, str | None] | None" = None
-    """If `auto` chose the device: the target and tokenizer that were asked for."""
+    """The target and tokenizer that were asked for, if `auto` chose the device."""
     reason: str | None = None
     """Why `auto` chose it, if it went by measurement."""
 
     @property
     def needs(self) -> list[tuple[ReadyModel, int | None]]:
-        """What must be in memory together, with the estimates."""
+        """The models that must be in memory together, each with its estimated size."""
         return [(self.ready, self.option.memory_bytes), *(self.draft.needs if self.draft else ())]
 
     @property
@@ -56,6 +57,8 @@ class Placed:
 
 
 class Placer:
+    """Chooses the device and precision for a target, within each device's memory budget."""
+
     def __init__(self, home: Path, presets: PresetStore, memory_budget: int, trust_remote_code: bool) -> None:
         self.library = ModelLibrary(home, trust_remote_code)
         self.offline_library = ModelLibrary(home, trust_remote_code, offline=True)
@@ -64,7 +67,7 @@ class Placer:
         self._recommendations = Recommendations(home)
         self._lock = threading.Lock()
         self._devices: list[Device] | None = None
-        # Remembered only to spare `auto` the wait; naming the device always tries again.
+        # Failures are remembered only to spare `auto` the wait. Naming the device always tries again.
         self._failures: dict[tuple[Target, str], ModelError] = {}
 
     def devices(self) -> list[Device]:
@@ -85,7 +88,7 @@ class Placer:
         return [self._marked(source, option, measured) for option in options] if measured else options
 
     def recommend(self, source: Source, target: Target, threads: int | None, reason: str) -> None:
-        """From now on `auto` takes this, for as long as it is stored and fits."""
+        """Makes `auto` take this target, for as long as it is stored and fits."""
         recipe, name = self.library.preparation_of(source, target).recipe, str(replace(target, model=source.name))
         measured = Recommendation(target=name, revision=source.revision, recipe=recipe, threads=threads, reason=reason)
         self._recommendations.save(source, measured)
@@ -139,13 +142,13 @@ class Placer:
         return self.library.find(self._presets.load().model(model).model)
 
     def check_sees(self, target: str) -> None:
-        """From its config, so before any download."""
+        """Refuses a model that cannot see pictures. It reads only the config, so nothing is downloaded."""
         source = self.source_of(Target.parse_local(target).model)
         if why_not := why_no_images(source.config):
             raise InputError(f"{source.name} {why_not}")
 
     def fall_back(self, job: Job, placed: Placed, error: LoadFailed) -> Placed:
-        """The next choice, after a GPU that `auto` chose could not load the model. Anything else is an error."""
+        """Returns the next choice if a GPU that `auto` chose could not load the model, and raises otherwise."""
         target = placed.option.target
         if not placed.automatic or not target.traits.own_memory:
             raise error
@@ -154,7 +157,7 @@ class Placer:
         return self.place(job, *placed.automatic)
 
     def place_again(self, job: Job, run: Run) -> Placed:
-        """The very model that wrote a run."""
+        """Places the exact model that wrote a run, and refuses if its revision or recipe has changed."""
         placed = self.place(job, run.target, run.tokenizer, run.runtime.details.get("threads_asked"))
         if placed.ready.source.revision != run.revision or placed.recipe != run.runtime.details.get("recipe", {}):
             raise InputError(f"{run.target} has changed since this reply was written. Generate the reply again.")
@@ -201,11 +204,13 @@ class Placer:
         return None if converted_since else failure
 
 
-def _fallback_warnings(passed_over: dict[Target, ModelError], chosen: Target) -> Iterator[str]:
+def _fallback_warnings(passed_over: dict[Target, ModelError], chosen: Target) -> Iterator[Notice]:
     for target, failure in passed_over.items():
         backend = provider_of(target.device).label
         what = f"converted for {backend}" if isinstance(failure, ChildFailed) else f"loaded on {target.device}"
-        yield (
+        yield Notice(
             f"This model could not be {what}, so auto chose {provider_of(chosen.device).label} ({chosen.device}). "
-            f"Name @{target.device} to try again, and to see why."
+            f"Name @{target.device} to try again, and to see why.",
+            "auto_fell_back",
+            field="target",
         )

@@ -1,4 +1,4 @@
-"""What `auto` takes for a model that has been measured on this machine."""
+"""Stores the target that `auto` takes for a model which has been measured on this machine."""
 
 import hashlib
 import logging
@@ -20,13 +20,13 @@ class Recommendation(BaseModel):
     target: str
     revision: str
     recipe: dict[str, Any] | None
-    """As it was measured, since a preset can be edited."""
+    """The recipe as it was when measured, since a preset can be edited."""
     threads: int | None = Field(ge=1)
     reason: str
 
 
 class Recommendations:
-    """A file for each model and machine, since machines can share a data folder."""
+    """Keeps one file for each model and machine, since machines can share a data folder."""
 
     def __init__(self, home: Path) -> None:
         self._folder = home / "auto"
@@ -42,7 +42,7 @@ class Recommendations:
         return found if found.revision == source.revision else None
 
     def save(self, source: Source, recommendation: Recommendation | None) -> None:
-        """None forgets."""
+        """Saves the recommendation for a model, or deletes it if given None."""
         try:
             if recommendation:
                 write_atomically(self._path(source), recommendation.model_dump_json(indent=2))

@@ -1,6 +1,6 @@
-"""Mending the tokenizer in a conversion made by 0.1.0.
+"""Repairs the tokenizer of a stored conversion that was saved through transformers' `AutoTokenizer`.
 
-The exporter saved it through transformers' `AutoTokenizer`, which swaps the pipeline in tokenizer.json for its class's.
+That class swaps the pipeline in tokenizer.json for its own, so such a conversion would split some texts differently.
 """
 
 import json
@@ -14,6 +14,7 @@ from typing import Any
 
 from tokenpace.engine.core.errors import Cancelled, TokenpaceError
 from tokenpace.engine.core.files import read_json, write_atomically
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.models.hub import snapshot_folder
 from tokenpace.engine.models.store import MANIFEST, ModelStore
 from tokenpace.engine.text.tokenizer import (
@@ -28,7 +29,7 @@ from tokenpace.engine.text.tokenizer import (
 log = logging.getLogger(__name__)
 
 Download = Callable[[str, str, list[str]], None]
-"""A Hub model's name and revision, and the files to fetch."""
+"""Fetches files, given a Hub model's name, its revision and the files' names."""
 
 _SMALLEST_TELLING_VOCABULARY = 10_000
 # How Llama 3, Granite 4 and others that descend from cl100k split a text.
@@ -45,10 +46,10 @@ class TokenizerRepair:
         self._lock = threading.Lock()
         self._rebuilt: dict[Path, Path] = {}  # so that the Hub is tried once, and not for each request
 
-    def mend(self, folder: Path, download: Download | None = None) -> tuple[Path, list[str]]:
-        """The folder to read this one's tokenizer from, and a warning if it may not be the model's own.
+    def repair(self, folder: Path, download: Download | None = None) -> tuple[Path, list[Notice]]:
+        """Returns the folder to read the tokenizer from, and a warning if it may not be the model's own.
 
-        A conversion in the store is mended where it is. Any other is left alone, and gets a mended copy.
+        A conversion in the store is repaired where it is. Any other is left alone, and gets a repaired copy.
         """
         if not self._is_suspect(folder):
             return folder, []
@@ -66,13 +67,13 @@ class TokenizerRepair:
             f"This conversion was saved with an altered tokenizer, and {model}'s own could not be fetched. It was "
             "rebuilt from its vocabulary, and may split some texts differently. Start Tokenpace once with a network."
         )
-        return self._rebuilt[folder], [warning]
+        return self._rebuilt[folder], [Notice(warning, "tokenizer_rebuilt", severity="serious")]
 
-    def mend_stored(self, model: str) -> None:
-        """While the model's own files are still there."""
+    def repair_stored(self, model: str) -> None:
+        """Repairs every conversion of a model. Call it before the model's download is deleted."""
         for conversion, folder in self._store.entries():
             if conversion.model == model:
-                self.mend(folder)
+                self.repair(folder)
 
     def _is_suspect(self, folder: Path) -> bool:
         saved_by_us = (folder / MANIFEST).is_file() and (folder / PIPELINE).is_file()
@@ -81,8 +82,8 @@ class TokenizerRepair:
     def _original(self, model: str, revision: str, damaged: Path, download: Download | None) -> Path | None:
         on_hub = not Path(model).is_absolute()
         own = snapshot_folder(model, revision) if on_hub else Path(model)
-        if mended := next(filter(was_saved_verbatim, self._store.folders_of(model, revision)), None):
-            return mended
+        if repaired := next(filter(was_saved_verbatim, self._store.folders_of(model, revision)), None):
+            return repaired
         if on_hub and download and not (own / PIPELINE).is_file():
             try:
                 download(model, revision, [CONFIG, PIPELINE])
@@ -94,7 +95,7 @@ class TokenizerRepair:
         return own if (own / PIPELINE).is_file() and (on_hub or _vocabulary(own) <= _vocabulary(damaged)) else None
 
     def _keep(self, original: Path, damaged: Path, copy: Path) -> Path:
-        """So that it outlives the download."""
+        """Saves the original tokenizer with the conversion, so that it outlives the download."""
         for place in [damaged, copy] if damaged.parent == self._store.folder else [copy]:
             try:
                 if place != original:

@@ -1,4 +1,4 @@
-"""Refusing what no backend can run, from its config alone, so before its weights are downloaded."""
+"""Refuses a model that no backend can run. It reads only the config, so no weights are downloaded first."""
 
 from tokenpace.engine.backends.model_types import causal_types, known_types, vision_types
 from tokenpace.engine.backends.registry import providers
@@ -32,7 +32,7 @@ def check_runnable(source: Source, trust_remote_code: bool) -> None:
 
 
 def why_unknown(source: Source) -> str | None:
-    """Why transformers cannot load its weights, in words that follow a colon."""
+    """Returns why transformers cannot load the model, as a clause for a message, or None if it can."""
     kind = source.config.get("model_type")
     if _is_built_in(source) or _needs_own_code(source):
         return None
@@ -44,7 +44,7 @@ def why_unknown(source: Source) -> str | None:
 
 
 def original_of(source: Source) -> str:
-    """Of a quantised checkpoint, in words that follow "name"."""
+    """Returns a phrase for the model that a quantised checkpoint was made from."""
     return "the model that it was made from" + (f" (its card says {source.base_model})" if source.base_model else "")
 
 

@@ -1,13 +1,16 @@
-"""Searching the Hugging Face Hub."""
+"""Finds models to choose from: the recommended ones, and those that a search of the Hub gives."""
 
 import logging
+import tomllib
+from dataclasses import dataclass
+from importlib import resources
 from typing import Any
 
 from tokenpace.engine.backends.registry import DEFAULT_CONVERTER
+from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.units import count
 from tokenpace.engine.models.hub import HUB_TIMEOUT_S, hub_httpx
-from tokenpace.engine.models.recommended import Listing, listing
 
 log = logging.getLogger(__name__)
 
@@ -15,22 +18,48 @@ MAX_HITS = 20
 MAX_CHARACTERS = 200
 _ASKED = 100  # most that match are in formats that cannot run here
 _READABLE = {"safetensors", "pytorch", DEFAULT_CONVERTER}
+# Vision models have a task of their own, and many GGUF repositories name none.
+_TASKS = {"text-generation", "image-text-to-text", "any-to-any", None}
+_USUAL_GGUF = "q4_k_m"
 _PACKED = {"awq", "gptq", "mlx", "bitsandbytes", "compressed-tensors", "exl2", "fp8"}
 _WEIGHT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 
+@dataclass(frozen=True)
+class Listing:
+    """A model on the Hub that has not been looked up yet."""
+
+    source: Source
+    download_bytes: int | None
+    about: str
+
+
+def _checkpoint(name: str, about: str, parameters: int | None, size: int | None, config: dict[str, Any]) -> Listing:
+    return Listing(Source(name, "", True, {"model.safetensors": size}, config, parameters), size, about)
+
+
+def recommended() -> list[Listing]:
+    """Returns good models to start with, whose sizes are known with no network."""
+    text = (resources.files("tokenpace.presets") / "guide" / "models.toml").read_text(encoding="utf-8")
+    listings = []
+    for name, entry in tomllib.loads(text).items():
+        parameters = entry["million_parameters"] * 10**6
+        listings.append(_checkpoint(name, entry["about"], parameters, 2 * parameters, entry["config"]))
+    return listings
+
+
 def search_hub(words: str) -> list[Listing]:
-    """Text models whose ids hold the words, the most downloaded first."""
+    """Returns the models that write text and whose ids hold the words, the most downloaded first."""
     from huggingface_hub import constants, errors, get_session
     from huggingface_hub.utils import build_hf_headers
 
     if len(words) > MAX_CHARACTERS:
         raise InputError(f"A search has at most {MAX_CHARACTERS} characters.")
-    query: dict[str, Any] = {"search": words, "pipeline_tag": "text-generation", "sort": "downloads", "limit": _ASKED}
+    query: dict[str, Any] = {"search": words, "sort": "downloads", "limit": _ASKED}
     try:  # `list_models` would wait for ever on a Hub that does not answer
         answer = get_session().get(
             f"{constants.ENDPOINT}/api/models",
-            params=query | {"expand": ["downloads", "gated", "safetensors", "tags"]},
+            params=query | {"expand": ["downloads", "gated", "safetensors", "gguf", "tags", "pipeline_tag"]},
             headers=build_hf_headers(),
             timeout=HUB_TIMEOUT_S,
         )
@@ -49,7 +78,7 @@ def search_hub(words: str) -> list[Listing]:
 
 def _can_run(hit: dict[str, Any]) -> bool:
     tags = set(hit.get("tags") or ())
-    return bool(tags & _READABLE) and not tags & _PACKED
+    return hit.get("pipeline_tag") in _TASKS and ("gguf" in tags or bool(tags & _READABLE and not tags & _PACKED))
 
 
 def _listing(hit: dict[str, Any]) -> Listing:
@@ -57,4 +86,9 @@ def _listing(hit: dict[str, Any]) -> Listing:
     size = sum(number * _WEIGHT_BYTES.get(kind, 1) for kind, number in by_type.items())
     about = f"{count(hit.get('downloads') or 0, 'download')} last month"
     about += "; its terms must be accepted on the Hub" if hit.get("gated") else ""
-    return listing(hit["id"], about, sum(by_type.values()) or None, size or None, {})
+    if not set(hit["tags"]) & _READABLE:  # a search does not list a repository's files, and nearly all have this one
+        file, parameters = f"{_USUAL_GGUF}.gguf", (hit.get("gguf") or {}).get("total")
+        return Listing(
+            Source(hit["id"], "", True, {file: None}, {}, parameters, {_USUAL_GGUF: file}), None, f"GGUF; {about}"
+        )
+    return _checkpoint(hit["id"], about, sum(by_type.values()) or None, size or None, {})

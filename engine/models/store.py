@@ -1,4 +1,4 @@
-"""Converted models on disk. A folder appears by one rename, with a manifest of what it should hold."""
+"""Stores converted models. A folder appears by one rename, with a manifest of what it should hold."""
 
 import contextlib
 import hashlib
@@ -13,23 +13,30 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.registry import DEFAULT_CONVERTER
+from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.files import flush_to_disk, read_json
 from tokenpace.engine.core.locks import locked
 from tokenpace.engine.core.machine import library_versions
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.models.folders import is_export_file
-from tokenpace.engine.models.supplied import VARIABLE, with_supplied
 
 log = logging.getLogger(__name__)
 
 MANIFEST = "tokenpace.json"
 FORMAT = 1
+SUPPLIED_VARIABLE = "TOKENPACE_SUPPLIED"
+
+
+def with_supplied(own: Path) -> list[Path]:
+    """Returns a subfolder of the data folder, and then the same one in the supplied folder, if there is one."""
+    supplied = environment().supplied
+    return [own, supplied.resolve() / own.name] if supplied else [own]
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """Everything that decides the result, and so the cache key."""
+    """Everything that decides a conversion's result, and so its cache key."""
 
     model: str
     revision: str
@@ -39,13 +46,15 @@ class Conversion:
 
     @property
     def folder_name(self) -> str:
-        backend = [] if self.backend == DEFAULT_CONVERTER else [self.backend]  # the first keys had none
+        backend = [] if self.backend == DEFAULT_CONVERTER else [self.backend]  # OpenVINO's keys name no backend
         key = json.dumps([self.model, self.revision, self.precision, self.options, *backend], sort_keys=True)
         label = re.sub(r"[^A-Za-z0-9.-]+", "-", Path(self.model).name)[:60].lstrip(".")
         return f"{label}-{self.precision}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
 
 
 class ModelStore:
+    """The conversions in the data folder, and those in the supplied folder, which is only ever read."""
+
     def __init__(self, home: Path) -> None:
         self.folder = home / "models"
         self._places = with_supplied(self.folder)
@@ -69,12 +78,12 @@ class ModelStore:
         return self._compiled / Conversion(model, "", precision, {}, backend).folder_name
 
     def tokenizer_copy(self, model: str, revision: str) -> Path:
-        """For a conversion whose own tokenizer is damaged, in a folder that is not ours to write."""
+        """Returns where a repaired tokenizer is kept, for a conversion whose folder Tokenpace may not write."""
         return self.folder / ".tokenizers" / Conversion(model, revision, "tokenizer", {}).folder_name
 
     @contextlib.contextmanager
     def workspace(self, job: Job) -> Iterator[Path]:
-        """An empty folder, under the lock that lets one conversion run at a time across processes."""
+        """Yields an empty folder, under the lock that lets one conversion run at a time across processes."""
         with locked(job, self.folder / ".lock", "Waiting for another conversion to end"):
             try:
                 shutil.rmtree(self._scratch, ignore_errors=True)  # left by a conversion that was killed
@@ -103,13 +112,13 @@ class ModelStore:
 
     def remove(self, folder: Path) -> None:
         if folder.parent != self.folder:
-            raise InputError(f"{folder} is supplied through {VARIABLE}, which is only read. Delete it there.")
+            raise InputError(f"{folder} is supplied through {SUPPLIED_VARIABLE}, which is only read. Delete it there.")
         (folder / MANIFEST).unlink()  # first, so that a half-removed folder is no model
         shutil.rmtree(folder)
 
 
 def _read_manifest(folder: Path) -> Conversion | None:
-    """None unless the folder holds the whole of the weights."""
+    """Returns the conversion in a folder, or None unless all its weights are there."""
     try:
         if not (manifest := read_json(folder / MANIFEST)):
             return None

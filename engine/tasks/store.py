@@ -19,7 +19,7 @@ from tokenpace.engine.core.errors import InputError, StorageError, TokenpaceErro
 from tokenpace.engine.core.files import flush_to_disk, read_json, write_atomically
 from tokenpace.engine.core.target import TASK_PREFIX, Target
 from tokenpace.engine.models.inventory import check_destination
-from tokenpace.engine.models.supplied import VARIABLE, with_supplied
+from tokenpace.engine.models.store import SUPPLIED_VARIABLE, with_supplied
 from tokenpace.engine.serving.manager import ModelManager
 from tokenpace.engine.tasks.method import Method
 from tokenpace.engine.tasks.task import (
@@ -115,7 +115,7 @@ class Tasks:
         if not (_NAME.fullmatch(name) and (folder := self._find(name))):
             raise InputError(f"There is no saved task {name[:200]!r}.", NO_SUCH_TASK)
         if folder.parent != self._folder:
-            raise InputError(f"{folder} is supplied through {VARIABLE}, which is only read. Delete it there.")
+            raise InputError(f"{folder} is supplied through {SUPPLIED_VARIABLE}, which is only read. Delete it there.")
         with _writing(self._folder), FileLock(self._folder / ".lock"):
             self._discard(self._folder / f"{name}.old")
             self._discard(self._folder / name)

@@ -1,4 +1,4 @@
-"""The architectures that can be written as GGUF: transformers' config and weights in llama.cpp's terms."""
+"""Translates transformers' configs and weights into llama.cpp's terms, for the architectures that can be converted."""
 
 import math
 from collections.abc import Iterator
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
-"""transformers' model type → llama.cpp's architecture."""
+"""Maps transformers' model type to llama.cpp's architecture."""
 _ROPE_TYPES = ("default", "linear", "llama3")
 _LENGTH = "max_position_embeddings"
 _ADVICE = "Name a GGUF repository of this model, or a .gguf file"
 
 
 def why_not_writable(config: dict[str, Any]) -> str | None:
-    """A setting that the file would lose is refused, as the model would then run and be wrong."""
+    """Returns why a model cannot be converted. One with a setting that the file would lose would run and be wrong."""
     kind = config.get("model_type")
     if kind not in ARCHITECTURES:
         return f"Tokenpace writes GGUF only for {', '.join(ARCHITECTURES)} models, not {kind}. {_ADVICE}"
@@ -43,7 +43,7 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Architecture:
     config: Any
-    """transformers' object, which knows each default."""
+    """This is transformers' config object, which knows each default."""
 
     @property
     def name(self) -> str:
@@ -77,7 +77,7 @@ class Architecture:
             writer.add_rope_scaling_factor(rope["factor"])
 
     def is_needed(self, name: str) -> bool:
-        """Old checkpoints also hold masks and frequencies, and some a copy of the tied embeddings."""
+        """Whether a tensor belongs in the file. Old checkpoints also hold masks, frequencies and tied copies."""
         if name.endswith((".attn.bias", ".attn.masked_bias", ".inv_freq")):
             return False
         return not (name == "lm_head.weight" and self.config.tie_word_embeddings)

@@ -1,4 +1,4 @@
-"""What a GGUF file says of itself. It is read without llama.cpp, which may not be installed, and aborts on damage."""
+"""Reads a GGUF file's header without llama.cpp, which may not be installed and which aborts on a damaged file."""
 
 import math
 import os
@@ -28,8 +28,11 @@ _TENSOR_TYPES = {
 
 @dataclass(frozen=True)
 class GgufHeader:
+    """A GGUF file's metadata, and a summary of its tensors."""
+
     values: dict[str, Any]
     parameters_by_type: Counter[str]
+    tensor_names: frozenset[str]
 
     @property
     def architecture(self) -> str:
@@ -39,29 +42,53 @@ class GgufHeader:
     def parameters(self) -> int:
         return self.parameters_by_type.total()
 
+    @property
+    def is_ollama_only(self) -> bool:
+        """Whether Ollama's own converter wrote the file, in a layout that llama.cpp does not read."""
+        architecture, names = self.architecture, self.tensor_names
+        return (
+            architecture in ("gptoss", "deepseekocr")
+            or (architecture == "gemma3" and "gemma3.attention.layer_norm_rms_epsilon" not in self.values)
+            or (architecture.startswith("lfm2") and "output_norm.weight" in names)
+            or (architecture.startswith("qwen3") and any(name.endswith(".ssm_dt") for name in names))
+            # llama.cpp keeps the encoders of pictures and sound in a file of their own.
+            or ("token_embd.weight" in names and any(name.startswith(("v.", "mm.", "a.")) for name in names))
+        )
+
     def size(self, key: str) -> int | None:
-        """One of the architecture's; the largest, if it differs by layer."""
+        """Returns one of the architecture's sizes, or the largest if it differs by layer."""
         value = self.values.get(f"{self.architecture}.{key}")
         value = max(value, default=None) if isinstance(value, tuple) else value
         return value if isinstance(value, int) else None
 
     def type_shares(self) -> dict[str, float]:
-        """A file type is a mix, and a width that its blocks do not divide changes the mix."""
+        """Returns each tensor type's share of the parameters. One precision is a mix of several types."""
         shares = {name: round(count / self.parameters, 3) for name, count in self.parameters_by_type.most_common()}
         return {name: share for name, share in shares.items() if share}
 
 
+def run_it_in_ollama(name: object, cause: str, model: str = "MODEL") -> InputError:
+    return InputError(
+        f"{name} is Ollama's own kind of file, which llama.cpp cannot run ({cause}). Run it in Ollama: start that, "
+        f"look for it with `tokenpace servers` or under Models, and choose {model}@ollama.",
+        "ollama_only",
+        field="target",
+    )
+
+
 def damaged(path: Path, cause: str) -> InputError:
+    if path.parent.name == "blobs" and path.name.startswith("sha256-"):  # Ollama checks what it downloads
+        return run_it_in_ollama(path, cause)
     return InputError(f"{path} is damaged or cannot be run by llama.cpp ({cause}). Download or copy it again.")
 
 
 def is_gguf(path: Path) -> bool:
-    """Ollama's files have no suffix."""
+    """Whether a path may be a GGUF file. Those in Ollama's store have no suffix."""
     return path.suffix.lower() in (".gguf", "")
 
 
 def parts_of(name: str) -> list[str]:
-    """All the files of a split model, given one of them."""
+    """Returns the names of all the files of a split model, given one of them."""
     if not (split := SPLIT.search(name)):
         return [name]
     return [f"{name[: split.start()]}-{number:05}-of-{split[2]}.gguf" for number in range(1, int(split[2]) + 1)] or [
@@ -70,14 +97,15 @@ def parts_of(name: str) -> list[str]:
 
 
 def read_header(path: Path) -> GgufHeader:
-    """The values of the first part, and the tensors of all."""
+    """Reads the metadata of a model's first file, and the tensors of all its files."""
     parts = [path.with_name(name) for name in parts_of(path.name)]
     try:
         headers = [_read_part(part, part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
     except OSError as error:
         advice = f"Put all {len(parts)} parts in one folder" if len(parts) > 1 else "Check the path"
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}. {advice}.") from None
-    return GgufHeader(headers[0].values, sum((header.parameters_by_type for header in headers), Counter()))
+    names = frozenset().union(*(header.tensor_names for header in headers))
+    return GgufHeader(headers[0].values, sum((header.parameters_by_type for header in headers), Counter()), names)
 
 
 @lru_cache(maxsize=64)
@@ -86,12 +114,12 @@ def _read_part(path: Path, size: int, modified_ns: int) -> GgufHeader:
         if file.read(len(MAGIC)) != MAGIC:
             raise InputError(f"{path} is not a GGUF file, or its start is damaged. Download or copy it again.")
         try:
-            return _Reader(file, size).header()
+            return _HeaderReader(file, size).header()
         except ValueError as error:
-            raise damaged(path, str(error)) from None
+            raise InputError(f"{path} is damaged ({error}). Download or copy it again.") from None
 
 
-class _Reader:
+class _HeaderReader:
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file, self._size = file, size
 
@@ -101,8 +129,9 @@ class _Reader:
             raise ValueError(f"its format has version {version}, not 2 or 3")
         values = {self._text(): self._value(*self._unpack("I")) for _ in self._count(keys)}
         parameters: Counter[str] = Counter()
+        names = set()
         for _ in self._count(tensors):
-            self._text()
+            names.add(self._text())
             (dimensions,) = self._unpack("I")
             if dimensions > 4:
                 raise ValueError(f"a tensor has {dimensions} dimensions")
@@ -110,7 +139,7 @@ class _Reader:
             if offset > self._size:
                 raise ValueError("it is cut short")
             parameters[_TENSOR_TYPES.get(kind, f"type {kind}")] += math.prod(shape)
-        return GgufHeader(values, parameters)
+        return GgufHeader(values, parameters, frozenset(names))
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:

@@ -1,4 +1,4 @@
-"""The models that Ollama and LM Studio have stored on this machine. Their folders are only read."""
+"""Finds the models that Ollama and LM Studio have stored on this machine. Their folders are only read."""
 
 import logging
 import os
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.llamacpp import sources
+from tokenpace.engine.backends.llamacpp.header import read_header, run_it_in_ollama
+from tokenpace.engine.backends.llamacpp.sources import OLLAMA
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import InputError, TokenpaceError
@@ -15,18 +17,26 @@ from tokenpace.engine.core.files import read_json
 
 log = logging.getLogger(__name__)
 
-OLLAMA, LM_STUDIO = "ollama:", "lmstudio:"
+LM_STUDIO = "lmstudio:"
 _OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
 _OLLAMA_LAYER = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 
 
 def names() -> list[str]:
-    return [*_ollama_models(), *_lm_studio_models()]
+    """Lists the models that llama.cpp can run. The rest of Ollama's are reached through Ollama itself."""
+    return [*(name for name, manifest in _ollama_models().items() if not _needs_ollama(manifest)), *_lm_studio_models()]
+
+
+def _needs_ollama(manifest: Path) -> bool:
+    try:
+        return bool(_layers(manifest, "adapter")) or read_header(_layers(manifest, "model")[0]).is_ollama_only
+    except InputError:  # it stays listed, so that choosing it says what is wrong
+        return False
 
 
 def find(name: str) -> Source | None:
-    """A name is looked up among those listed, and never joined to a path."""
+    """Describes a stored model. The name is looked up among those found, and never joined to a path."""
     if name.startswith(OLLAMA):
         tagged = name if ":" in name.removeprefix(OLLAMA) else f"{name}:latest"
         return _from_manifest(tagged, _listed(tagged, _ollama_models(), "Ollama"))
@@ -43,7 +53,7 @@ def _listed(name: str, models: dict[str, Path], program: str) -> Path:
 
 
 def _ollama_models() -> dict[str, Path]:
-    """Name → manifest, which lies at manifests/REGISTRY/OWNER/MODEL/TAG."""
+    """Maps each name to its manifest, which lies at manifests/REGISTRY/OWNER/MODEL/TAG."""
     named = environment().ollama_models
     found: dict[str, Path] = {}
     for store in [named] if named else [Path.home() / ".ollama" / "models", _OLLAMA_SERVICE]:
@@ -67,14 +77,14 @@ def _layers(manifest: Path, kind: str) -> list[Path]:
 def _from_manifest(name: str, manifest: Path) -> Source:
     blob = _layers(manifest, "model")[0]
     if _layers(manifest, "adapter"):
-        raise InputError(f"{name} lays an adapter over its weights. Run it in Ollama, as a remote target.")
+        raise run_it_in_ollama(name, "it lays an adapter over its weights", name.removeprefix(OLLAMA))
     if not blob.is_file():
         raise InputError(f"{name} lacks its weights, {blob}. Pull it again with Ollama.")
     return sources.of_files(name, blob.parent, [blob.name])
 
 
 def _lm_studio_models() -> dict[str, Path]:
-    """Name → folder, which lies at models/PUBLISHER/REPOSITORY."""
+    """Maps each name to its folder, which lies at models/PUBLISHER/REPOSITORY."""
     found: dict[str, Path] = {}
     for home in (Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"):
         store = Path(str(_settings(home / "settings.json").get("downloadsFolder") or home / "models"))

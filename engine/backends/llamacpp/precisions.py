@@ -70,7 +70,10 @@ WRITTEN = (F16, *QUANTISED[:6])
 
 _BY_FILE_TYPE = {precision.recipe["file_type"]: precision.name for precision in PRECISIONS if precision.recipe}
 _SPELLINGS = {precision.name: precision.name for precision in PRECISIONS} | {"fp16": "f16", "fp32": "f32"}
-_IN_A_NAME = re.compile(rf"(?<![a-z0-9])({'|'.join(sorted(_SPELLINGS, key=len, reverse=True))})(?![a-z0-9]|_\w\b|_\d)")
+_SPELLINGS |= {f"q{bits}_k": f"q{bits}_k_m" for bits in (3, 4, 5)}  # llama.cpp's quantiser takes these short forms
+_IN_A_NAME = re.compile(
+    rf"(?<![a-z0-9])({'|'.join(sorted(_SPELLINGS, key=len, reverse=True))})(?![a-z0-9]|_x*\w\b|_\d)"
+)
 
 
 def of_file_type(number: object) -> str | None:
@@ -78,6 +81,6 @@ def of_file_type(number: object) -> str | None:
 
 
 def in_file_name(path: str) -> str | None:
-    """The last that it names: a quantised file may also name the type that it was made from."""
+    """Returns the last precision that a file's name holds. An earlier one may be what it was made from."""
     found = _IN_A_NAME.findall(path.lower())
     return _SPELLINGS[found[-1]] if found else None

@@ -1,4 +1,4 @@
-"""GGUF files as models: one file, a folder of them, or a repository on the Hub."""
+"""Describes GGUF files as models: one file, a folder of them, or a repository on the Hub."""
 
 import hashlib
 import os
@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.llamacpp import precisions
-from tokenpace.engine.backends.llamacpp.header import SPLIT, GgufHeader, parts_of, read_header
+from tokenpace.engine.backends.llamacpp.header import SPLIT, GgufHeader, parts_of, read_header, run_it_in_ollama
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError
 
 PATTERN = "*.gguf"
+OLLAMA = "ollama:"
 CONVERTED_FILE = "model.gguf"
 _COMPANION = re.compile(r"mmproj|(^|[-_.])imatrix\.gguf$|^(mtp|dflash|eagle3)-", re.IGNORECASE)
 _OTHER_WEIGHTS = ("*.safetensors", "*.bin")
@@ -35,21 +36,22 @@ _SAMPLING_KEYS = {
 
 
 def first_parts(names: Iterable[str]) -> list[str]:
-    """One name for each model, the plainest first. Vision projectors and the like are left out."""
+    """Returns each model's first file, the shortest name first. Vision projectors and the like are left out."""
     models = {parts_of(n)[0] for n in names if n.endswith(".gguf") and not _COMPANION.search(n.rpartition("/")[2])}
     return sorted(models, key=lambda name: (len(name), name))
 
 
 def exports_by_name(files: Collection[str]) -> dict[str, str]:
-    """Precision → its first file, by the names alone, so that nothing is downloaded."""
+    """Maps each precision to its first file, by the names alone, so that nothing is downloaded."""
     whole = [name for name in first_parts(files) if all(part in files for part in parts_of(name))]
-    return {precision: name for name in reversed(whole) if (precision := precisions.in_file_name(name))}
+    named = [(precision, name) for name in reversed(whole) if (precision := precisions.in_file_name(name))]
+    return dict(sorted(named, key=lambda pair: pair[0] in pair[1].lower()))  # Q4_K_M wins over its short form, Q4_K
 
 
 def describe_repository(
     name: str, files: Collection[str], summary: Mapping[str, Any]
 ) -> tuple[dict[str, Any], int | None] | None:
-    """A config and the parameter count, from what the Hub has read of one of the files."""
+    """Returns a config and the parameter count, from the Hub's own summary of one of the files."""
     if not (models := first_parts(files)):
         return None
     if not exports_by_name(files):
@@ -66,7 +68,7 @@ def describe_repository(
 
 
 def at_path(name: str) -> Source | None:
-    """None unless it is a GGUF file, or a folder whose only weights are such files."""
+    """Describes a GGUF file, or a folder whose only weights are such files. Any other name gives None."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's can raise, as can its tests of a path)
     if path.suffix.lower() == ".gguf" and os.path.isfile(path):  # noqa: PTH113
         # The link is not followed: in the Hub's cache, only it has the name, and the other parts beside it.
@@ -86,8 +88,11 @@ def of_folder(name: str, folder: Path) -> Source | None:
 
 
 def of_files(name: str, folder: Path, models: list[str]) -> Source:
-    """The same model in one or more precisions."""
+    """Describes files that hold the same model, in one or more precisions."""
     headers = {model: _language_model(folder / model) for model in models}
+    if any(header.is_ollama_only for header in headers.values()):
+        model = name.removeprefix(OLLAMA) if name.startswith(OLLAMA) else "MODEL"
+        raise run_it_in_ollama(name, "its tensors are laid out differently", model)
     exports = {_precision_of(folder / model, header): model for model, header in headers.items()}
     if len(exports) < len(models) or len({(h.architecture, h.parameters) for h in headers.values()}) > 1:
         raise InputError(f"{name} holds several models. Name one file, such as {folder / models[0]}.")
@@ -100,7 +105,7 @@ def of_files(name: str, folder: Path, models: list[str]) -> Source:
 
 
 def config_of(header: GgufHeader) -> dict[str, Any]:
-    """In transformers' words, as far as Tokenpace reads a config."""
+    """Returns the parts of a transformers config that Tokenpace reads."""
     config: dict[str, Any] = {ours: header.size(theirs) for ours, theirs in _CONFIG_KEYS.items()}
     config |= {"model_type": header.architecture, "chat_template": header.values.get("tokenizer.chat_template")}
     return {key: value for key, value in config.items() if value}
@@ -127,7 +132,7 @@ def _language_model(path: Path) -> GgufHeader:
 
 
 def _precision_of(path: Path, header: GgufHeader) -> str:
-    """The header's, unless the name gives a publisher's mix, which the header has no number for."""
+    """Returns the header's precision, unless the name gives a publisher's own mix, which the header cannot state."""
     named = precisions.in_file_name(path.name)
     if named and not next(p for p in precisions.PRECISIONS if p.name == named).recipe:
         return named

@@ -1,4 +1,4 @@
-"""The tokenizer, chat template and end tokens that a GGUF file holds."""
+"""Reads the tokenizer, chat template and end tokens that a GGUF file holds."""
 
 import ctypes
 import re
@@ -22,7 +22,7 @@ _PIECE_BYTES = 256
 
 
 class GgufTokenizer(Tokenizer):
-    """llama.cpp's own, loaded without the weights."""
+    """Wraps llama.cpp's own tokenizer, which is loaded without the weights."""
 
     def __init__(self, path: Path) -> None:
         self._llama = llama = library()
@@ -98,7 +98,7 @@ class GgufTokenizer(Tokenizer):
             room = -count
 
     def _continuation(self, text: bytes, parse_special: bool = True) -> list[int]:
-        """Without the space that some tokenizers put before a text: it goes to a first character that is dropped."""
+        """Tokenises the rest of a text, without the space that some tokenizers put before a first word."""
         if not self._adds_space:
             return self._tokenize(text, parse_special=parse_special)
         return self._tokenize(b"\x02" + text, parse_special=parse_special)[len(self._tokenize(b"\x02")) :]
@@ -110,7 +110,7 @@ class GgufTokenizer(Tokenizer):
 
 
 class _GrammarView:
-    """What llguidance asks of a tokenizer that has no tokenizer.json."""
+    """Presents a tokenizer that has no tokenizer.json in the form that llguidance asks for."""
 
     def __init__(self, tokenizer: GgufTokenizer) -> None:
         self._tokenizer = tokenizer

@@ -1,4 +1,4 @@
-"""A model's tokenizer in a GGUF file's terms, so that other programs can run the file too."""
+"""Writes a model's tokenizer into a GGUF file, so that other programs can run the file too."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _SPLITTERS = (("Digits", "smollm"), (r"\\p{Lu}", "tekken"), (r"\\p{N}{1,3}", "ll
 
 
 def add_tokenizer(writer: Any, tokenizer: Tokenizer | None, size: int, ends: list[int]) -> None:
-    """A kind of tokenizer that GGUF lacks is left out. Tokenpace reads the model's own, beside the file."""
+    """Adds the tokenizer, unless GGUF lacks its kind. Tokenpace itself reads the original beside the file."""
     described = json.loads(tokenizer.as_json() or "{}") if tokenizer else {}
     model = described.get("model", {})
     byte_level = tokenizer is not None and tokenizer.decoder_steps == ("ByteLevel",)

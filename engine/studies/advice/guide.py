@@ -18,8 +18,7 @@ from tokenpace.engine.history.history import History
 from tokenpace.engine.measures.bandwidth import measure_bandwidth, usable_cores
 from tokenpace.engine.models.placement import Option, choose
 from tokenpace.engine.models.placer import Placer
-from tokenpace.engine.models.recommended import Listing, recommended
-from tokenpace.engine.models.search import search_hub
+from tokenpace.engine.models.search import Listing, recommended, search_hub
 
 log = logging.getLogger(__name__)
 
@@ -178,5 +177,7 @@ def _best(model: str, options: list[Option]) -> Option | None:
         return choose(Target(model), options)
     except TokenpaceError:
         log.debug("%s cannot run here", model, exc_info=True)
+        if installable := next((option for option in options if option.install and option.fits is not False), None):
+            return installable
         too_large = [option for option in options if not option.unavailable and option.fits is False]
         return min(too_large, key=lambda option: option.memory_bytes or 0, default=None)

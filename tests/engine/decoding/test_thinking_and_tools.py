@@ -119,6 +119,7 @@ def test_a_forced_call_is_valid_from_a_model_of_random_weights(engine, llama, te
     assert any("knows no tools" in warning for warning in run.warnings) == (template != CALLING)
 
 
+@pytest.mark.slow
 def test_a_small_real_model_makes_a_forced_call(engine):
     request = Request(target=f"{SMOL}@cpu", prompt="What is the weather in Paris?", tools=TOOLS, forced_tool="weather")
     assert json.loads(engine.generate(request).tool_calls[0].arguments)["city"] == "Paris"
@@ -141,6 +142,7 @@ def test_calls_and_results_go_back_in_the_template_s_own_way_or_in_plain_words()
 
 
 @pytest.mark.parametrize(("scoring", "tokens"), [("only", 0), ("and reply", 2)])
+@pytest.mark.slow
 def test_a_prompt_is_scored_as_transformers_scores_it_a_few_tokens_at_a_time(
     engine, llama, monkeypatch, scoring, tokens
 ):

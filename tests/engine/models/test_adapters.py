@@ -5,6 +5,7 @@ import pytest
 from tests.support import tiny
 from tokenpace import InputError, Request, Settings
 
+pytestmark = pytest.mark.slow
 PROMPT = "Once upon a time"
 
 
@@ -28,10 +29,9 @@ def reply(engine, target):
     return engine.generate(Request(target=target, prompt=PROMPT, raw=True, settings=settings)).token_ids
 
 
-def test_an_adapter_runs_and_converts_beside_its_base(engine, llama, tuned):
+def test_an_adapter_names_a_base_in_a_folder_and_changes_its_replies(engine, llama, tuned):
     folder, expected = tuned
     assert engine.models.check(str(folder)).base == str(llama)
-    assert reply(engine, f"{folder}@cpu") == reply(engine, f"{folder}@openvino/fp32") == expected
     assert reply(engine, f"{llama}@cpu") != expected
 
 
@@ -45,3 +45,16 @@ def test_one_that_cannot_be_merged_is_refused(engine, tuned, change, message):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(InputError, match=message):
         engine.models.check(str(tuned[0]))
+
+
+def test_an_adapter_is_merged_into_the_revision_that_it_was_trained_on_or_refused(hub, engine, llama, tuned, tmp_path):
+    (folder, expected), commit = tuned, "b" * 40
+    hub.models["org/base"], hub.older["org/base", commit] = tiny.save_model(tmp_path / "newer", seed=1), llama
+    config = folder / "adapter_config.json"
+    saved = json.loads(config.read_text()) | {"base_model_name_or_path": "org/base"}
+    config.write_text(json.dumps(saved | {"revision": "c" * 40}))
+    with pytest.raises(InputError, match="trained on revision ccc"):
+        engine.models.check(str(folder))
+    config.write_text(json.dumps(saved | {"revision": commit}))
+    assert reply(engine, f"{folder}@cpu") == reply(engine, f"{folder}@openvino/fp32") == expected
+    assert engine.models.check("org/base").revision == hub.revision, "its bare name still means the newest"

@@ -47,11 +47,13 @@ def test_an_unknown_architecture_is_refused(engine, changed):
         engine.models.check(changed(model_type="tomorrow"))
 
 
+@pytest.mark.slow
 def test_what_the_exporter_lacks_is_offered_on_pytorch_alone(engine, tmp_path):
     folder = tiny.save_model(tmp_path / "helium", "helium")
     assert {name.partition("/")[0] for name in offered(engine.models.check(str(folder)))} - {"cuda:0"} == {"cpu"}
 
 
+@pytest.mark.slow
 def test_auto_remembers_a_failed_export_in_the_next_process(llama, monkeypatch):
     def fail(*arguments):
         tries.append(arguments)

@@ -11,7 +11,7 @@ from tokenpace import Cancelled, Engine, ModelError, Progress, Request, Settings
 from tokenpace.engine.backends.openvino.compression import fitting_group_size
 from tokenpace.engine.models.store import Conversion
 
-pytestmark = pytest.mark.cold_exporter
+pytestmark = [pytest.mark.cold_exporter, pytest.mark.slow]
 
 
 @pytest.fixture

@@ -71,6 +71,7 @@ def test_the_model_used_longest_ago_makes_room(llama, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu/fp32", "openvino/fp32"])
+@pytest.mark.slow
 def test_memory_returns_after_many_loads(engine, tmp_path, device):
     folder = tiny.save_model(tmp_path / "wide", intermediate_size=50_000)
     weights, process = (folder / "model.safetensors").stat().st_size, psutil.Process()

@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 from tests.support import run_with_optimum, tiny
 from tokenpace import Engine, InputError, ModelError, Request, Settings
 
+pytestmark = pytest.mark.slow
+
 SHORT = Settings(temperature=0, max_tokens=8)
 
 

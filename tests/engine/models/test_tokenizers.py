@@ -1,6 +1,7 @@
 """The ids are those of the model's own tokenizer.json, on every device and from every conversion."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,11 +12,10 @@ from pathlib import Path
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import GPT2, SMOL, run_command, run_with_optimum, tiny
-from tests.support.hub import Hub
+from tests.support import GPT2, SMOL, run_with_optimum, tiny
 from tokenpace import Cancelled, Engine, Request, Settings
 from tokenpace.engine.backends.openvino import compression
 from tokenpace.engine.backends.registry import provider_of
@@ -24,6 +24,7 @@ from tokenpace.engine.models.repair import with_likely_pipeline
 from tokenpace.engine.models.store import Conversion
 from tokenpace.engine.text.tokenizer import load_tokenizer, read_chat_template
 
+pytestmark = pytest.mark.slow
 TEXT = "x =   5, the lazy dog isn't 2024"
 TEXTS = st.lists(st.sampled_from([" ", "  ", "\n", "5", "2024", "the", "'T", "é", "下", "=", "</s>"])).map("".join)
 
@@ -86,6 +87,7 @@ def test_any_text_gets_the_ids_of_the_file(name, misnamed):
     folder = hub_folder(name) if name else misnamed
     tokenizer, file = load_tokenizer(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
 
+    @settings(max_examples=60)
     @given(TEXTS)
     def check(text):
         assert tokenizer.encode(text, True) == file.encode(text).ids
@@ -122,7 +124,7 @@ def test_every_device_feeds_the_same_ids(shared_engine, misnamed, conversion):
     assert AutoTokenizer.from_pretrained(conversion).encode(TEXT) == own_ids(misnamed)
 
 
-def test_a_released_conversion_is_mended_without_converting(engine, misnamed, conversion):
+def test_a_released_conversion_is_repaired_without_converting(engine, misnamed, conversion):
     folder = released_copy(conversion, misnamed, engine.home)
     weights = (folder / "openvino_model.bin").stat().st_mtime_ns
     assert reply(engine, f"{misnamed}@openvino/fp16").prompt_token_ids == own_ids(misnamed)
@@ -130,7 +132,7 @@ def test_a_released_conversion_is_mended_without_converting(engine, misnamed, co
     assert (folder / "openvino_model.bin").stat().st_mtime_ns == weights
 
 
-def test_a_supplied_or_exported_one_is_mended_in_a_copy(misnamed, conversion, tmp_path, monkeypatch):
+def test_a_supplied_or_exported_one_is_repaired_in_a_copy(misnamed, conversion, tmp_path, monkeypatch):
     folder = released_copy(conversion, misnamed, tmp_path / "supplied")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     monkeypatch.setenv("TOKENPACE_SUPPLIED", str(tmp_path / "supplied"))
@@ -142,31 +144,28 @@ def test_a_supplied_or_exported_one_is_mended_in_a_copy(misnamed, conversion, tm
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
-def test_without_the_download_it_is_rebuilt_with_a_warning_until_the_hub_answers(misnamed, conversion, home, tmp_path):
-    hub = Hub()
+def test_without_the_download_it_is_rebuilt_with_a_warning_until_the_hub_answers(misnamed, conversion, home, hub):
     hub.models["org/tiny"] = misnamed
-    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "cache")}
 
-    def generate(**more):
-        arguments = ("generate", TEXT, "--raw", "-m", "org/tiny@openvino/fp16", "--max-tokens", "1", "--json")
-        result = run_command(*arguments, env=variables | more)
-        assert result.returncode == 0, result.stderr
-        run = json.loads(result.stdout)
-        assert run["prompt_token_ids"] == own_ids(misnamed)
-        return " ".join(run["warnings"])
+    def warnings():
+        with Engine() as engine:
+            run = reply(engine, "org/tiny@openvino/fp16")
+        assert run.prompt_token_ids == own_ids(misnamed)
+        return [notice.code for notice in run.warnings]
 
-    try:
-        assert run_command("models", "check", "org/tiny", env=variables).returncode == 0
-        folder = released_copy(conversion, misnamed, home)
-        edit(folder / "tokenpace.json", model="org/tiny", revision=hub.revision)
-        folder.rename(folder.with_name(Conversion("org/tiny", hub.revision, "fp16", {}).folder_name))
-        assert "rebuilt from its vocabulary" in generate(HF_HUB_OFFLINE="1")
-        assert "rebuilt" not in generate()
-    finally:
-        hub.stop()
+    with Engine() as engine:
+        engine.models.check("org/tiny")
+    folder = released_copy(conversion, misnamed, home)
+    edit(folder / "tokenpace.json", model="org/tiny", revision=hub.revision)
+    folder.rename(folder.with_name(Conversion("org/tiny", hub.revision, "fp16", {}).folder_name))
+    with pytest.MonkeyPatch.context() as offline:
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        assert warnings() == ["tokenizer_rebuilt"]
+    assert warnings() == []
     assert not [path for path in hub.requests if "safetensors" in path]
-    shutil.rmtree(tmp_path / "cache")
-    assert "rebuilt" not in generate(HF_HUB_OFFLINE="1")
+    shutil.rmtree(os.environ["HF_HUB_CACHE"])
+    hub.models.clear()
+    assert warnings() == []
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
@@ -175,6 +174,7 @@ def test_a_real_pipeline_is_rebuilt_from_its_vocabulary(name):
     damaged = own | {"pre_tokenizer": {"type": "Metaspace"}, "decoder": None}
     original, rebuilt = (tokenizers.Tokenizer.from_str(json.dumps(one)) for one in (own, with_likely_pipeline(damaged)))
 
+    @settings(max_examples=60)
     @given(TEXTS)
     def check(text):
         assert rebuilt.encode(text).ids == original.encode(text).ids

@@ -100,6 +100,7 @@ def test_the_text_shown_is_what_the_tokens_spell():
     assert PromptBuilder(tiny.wrap(lossy), 200, tiny.BOS).build(Request(prompt="Hi", raw=True), None, 9).text == "<s>hi"
 
 
+@pytest.mark.slow
 def test_in_a_full_context_at_most_one_turn_in_twenty_begins_differently(builder):
     builder, starts = replace(builder, context_length=4096), []
     turns = [{"role": role, "content": f"Turn {n} of it"} for n in range(260) for role in ("user", "assistant")]

@@ -58,6 +58,7 @@ def test_a_repository_offers_only_whole_language_models():
     assert sources.exports_by_name(files) == {"q4_0": "m-Q4_0.gguf"}
 
 
+@pytest.mark.slow
 def test_a_file_needs_nothing_beside_it(file, original, engine):
     run, reference = reply(engine, file), reply(engine, f"{original}@cpu/fp32")
     assert run.target == f"{file}@llamacpp/f16"
@@ -68,6 +69,7 @@ def test_a_file_needs_nothing_beside_it(file, original, engine):
     assert check.parameters == engine.models.check(str(original)).parameters
 
 
+@pytest.mark.slow
 def test_a_schema_speculation_batching_and_the_prefix_cache_work_on_a_file(file, engine):
     schema = {
         "type": "object",
@@ -83,6 +85,7 @@ def test_a_schema_speculation_batching_and_the_prefix_cache_work_on_a_file(file,
     assert [engine.generate(request).cached_tokens > 0 for _ in range(2)] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_quantised_file_can_be_a_draft(file, original, engine, tmp_path):
     small = gguf.write(original, tmp_path / "small.gguf", file_type=7)
     run = reply(engine, file, draft=str(small), speculate=True, max_tokens=24, ignore_eos=True)
@@ -90,6 +93,7 @@ def test_a_quantised_file_can_be_a_draft(file, original, engine, tmp_path):
     assert run.token_ids[:4] == reply(engine, file, speculate=False, ignore_eos=True).token_ids[:4]
 
 
+@pytest.mark.slow
 def test_end_tokens_and_sampling_come_from_the_file(file, engine, tmp_path):
     third = reply(engine, file).token_ids[2]
     changes = {"tokenizer.ggml.eot_token_id": third, "general.sampling.temp": 0.5, "general.sampling.top_k": 1}
@@ -99,6 +103,7 @@ def test_end_tokens_and_sampling_come_from_the_file(file, engine, tmp_path):
     assert len(run.token_ids) <= 3
 
 
+@pytest.mark.slow
 def test_a_split_model_opens_by_any_part_and_needs_them_all(file, engine, tmp_path):
     gguf.rewrite(file, tmp_path / "big.gguf", tensors_per_part=8)
     first, second, third = sorted(tmp_path.glob("big-*.gguf"))
@@ -109,6 +114,7 @@ def test_a_split_model_opens_by_any_part_and_needs_them_all(file, engine, tmp_pa
         reply(engine, first)
 
 
+@pytest.mark.slow
 def test_ollamas_and_lm_studios_models_are_found_and_only_read(file, engine, tmp_path, monkeypatch):
     user = tmp_path / "user"
     monkeypatch.setattr("pathlib.Path.home", lambda: user)
@@ -138,6 +144,7 @@ def test_ollamas_and_lm_studios_models_are_found_and_only_read(file, engine, tmp
     assert {p.relative_to(user).as_posix(): p.read_bytes() for p in user.rglob("*") if p.is_file()} == stored
 
 
+@pytest.mark.slow
 def test_a_folder_of_different_models_is_not_guessed_at(file, engine, tmp_path):
     for name in ("one.gguf", "two.gguf"):
         shutil.copy(file, tmp_path / name)
@@ -159,6 +166,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.slow
 def test_a_damaged_file_is_an_error_and_the_loaded_model_works_on(file, engine, tmp_path, damage):
     before, (spoil, words) = reply(engine, file), DAMAGE[damage]
     spoil(file, tmp_path / "bad.gguf")
@@ -167,6 +175,7 @@ def test_a_damaged_file_is_an_error_and_the_loaded_model_works_on(file, engine, 
     assert reply(engine, file).token_ids == before.token_ids
 
 
+@pytest.mark.slow
 def test_a_garbled_header_is_read_or_refused(file, tmp_path):
     content, chance, refused = file.read_bytes(), random.Random(0), 0
     for number in range(150):
@@ -202,6 +211,7 @@ def llama_2_tokenizer():
 
 
 @pytest.mark.parametrize("make", [tiny.byte_level_bpe, llama_2_tokenizer])
+@pytest.mark.slow
 def test_a_files_ids_are_those_of_the_models_own_tokenizer(installed, tmp_path, make):
     folder = gguf.save_model(tmp_path / "model", vocab_size=352)
     make().save(str(folder / "tokenizer.json"))
@@ -220,6 +230,7 @@ def test_a_files_ids_are_those_of_the_models_own_tokenizer(installed, tmp_path, 
     text_comes_back()
 
 
+@pytest.mark.slow
 def test_a_repository_gives_only_the_file_of_the_precision(file, tmp_path):
     hub, repository = Hub(), tmp_path / "repository"
     (repository / "F16").mkdir(parents=True)

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import wait_until
-from tokenpace import Batch, Engine, Request, Settings
+from tokenpace import Batch, Engine, InputError, Request, Settings
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def url(llama):
 
 
 def test_text_and_counts_equal_those_of_the_same_model_run_here(url, llama):
-    settings = Settings(temperature=0, max_tokens=12, top_k=1)
+    settings = Settings(temperature=0, max_tokens=12)
     with Engine(endpoints={"hf": url}) as engine:
         far, near = (
             engine.generate(Request(target=f"{llama}@{device}", prompt="Hello", settings=settings))
@@ -40,8 +42,9 @@ def test_text_and_counts_equal_those_of_the_same_model_run_here(url, llama):
         )
         assert far.text.replace("\ufffd", "") == near.text.replace("\ufffd", "") != ""
         assert (far.prompt_tokens, far.completion_tokens) == (near.prompt_tokens, near.completion_tokens)
-        assert (far.finish_reason, far.counts_estimated, far.settings.top_k) == ("length", False, None)
-        assert "rejected top_k" in far.warnings[0]
+        assert (far.finish_reason, far.counts_estimated) == ("length", False)
+        with pytest.raises(InputError, match="rejects top_k"):
+            engine.generate(Request(target=f"{llama}@hf", prompt="Hello", settings=settings.replace(top_k=1)))
         batch = {"target": f"{llama}@hf", "prompts": ["Hello"] * 2, "settings": settings, "concurrency": 2}
-        assert [record.text for record in engine.batch(Batch(chat=True, **batch)).records] == [far.text] * 2
-        assert all(record.text for record in engine.batch(Batch(**batch)).records)
+        assert [record.text for record in engine.batch(Batch(**batch)).records] == [far.text] * 2
+        assert all(record.text for record in engine.batch(Batch(raw=True, **batch)).records)

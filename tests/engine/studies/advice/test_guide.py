@@ -3,7 +3,7 @@ import pytest
 from tests.support import SMOL
 from tests.support.hub import Hub
 from tokenpace import Engine, ModelError, Request, Target
-from tokenpace.engine.models.recommended import recommended
+from tokenpace.engine.models.search import recommended
 
 
 @pytest.fixture
