@@ -29,7 +29,7 @@ def long_chat(home: Path, target: str, turns: int) -> list[str]:
     with Engine(home) as engine:
         runs = engine.history.list(kind="chat")[::-1]
         lengths = [len(engine.conversations.open(title.id).messages) for title in engine.conversations.list()]
-    full = [run for run in runs if any("left out" in warning for warning in run.warnings)]
+    full = [run for run in runs if any(warning.code == "turns_dropped" for warning in run.warnings)]
     slow = [run for run in full if run.cached_tokens < run.prompt_tokens / 2]
     span = turns // 5
     early, late = ((sizes[end] - sizes[end - span]) / span / 1000 for end in (span, turns - 1))

@@ -1,1 +1,1 @@
-"""From a prompt's tokens to a reply's: one step, for any backend and any number of sequences."""
+"""Turns a prompt's tokens into a reply's, with one decode step for any backend and any number of sequences."""

@@ -1,4 +1,4 @@
-"""What else the model could have written at one step."""
+"""Describes a token with its probability, and with the likeliest tokens that could have stood in its place."""
 
 import math
 
@@ -25,5 +25,5 @@ def describe_choice(logits: Logits, token: int, tokenizer: Tokenizer, alternativ
 
 
 def describe_first_token(token: int, tokenizer: Tokenizer) -> Choice:
-    """Nothing came before it, so it has no probability."""
+    """Describes a prompt's first token, which has no probability because nothing comes before it."""
     return Choice(Candidate(token, token_text(tokenizer, token), math.nan, token_bytes(tokenizer, token)), ())

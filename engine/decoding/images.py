@@ -1,4 +1,4 @@
-"""A loaded model's means of seeing, and the pictures that it has seen lately."""
+"""Prepares pictures for a loaded model, and caches the most recent ones."""
 
 import logging
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.images import Image
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.text.image_tokens import ImageTokens, PreparedImage
 from tokenpace.engine.text.tokenizer import Tokenizer
 
@@ -20,16 +21,16 @@ KEPT_IMAGE_BYTES = 128 * 2**20  # the newest picture is kept however large it is
 
 
 class ImageCache:
-    """A chat about a picture encodes it once, also where the prompt has to be read again."""
+    """Keeps prepared pictures, so that a chat encodes each only once, even if its prompt is read again."""
 
     def __init__(self, name: str, why_not: str | None, folders: Sequence[Path], tokenizer: Tokenizer) -> None:
-        """`why_not` is a sentence that follows the model's name."""
+        """`why_not` says why the model cannot see pictures, in words that follow its name, or is None if it can."""
         self._name, self._why_not, self._folders, self._tokenizer = name, why_not, folders, tokenizer
         self._kept: dict[tuple[str, str], PreparedImage] = {}  # least recently used first
         self._delays: list[str] = []
 
     def for_request(self, reuse_key: str | None) -> ImageTokens:
-        """As with a prompt's start, only requests with the same key share, and None shares nothing."""
+        """Returns a request's way to prepare pictures. Only requests with the same reuse key share cached ones."""
         prepare = self._processor.prepare if reuse_key is None else partial(self._prepare, reuse_key)
         return ImageTokens(self._processor.marker, self._processor.token_id, prepare)
 
@@ -48,7 +49,8 @@ class ImageCache:
         except (OSError, ValueError) as error:
             log.info("%s has no usable image processor", self._name, exc_info=True)
             raise InputError(f"{self._name} cannot read pictures: {brief(error)}. Download it again.") from error
-        self._delays.append("This run includes loading what the model needs to see pictures.")
+        loaded = "This run includes loading what the model needs to see pictures."
+        self._delays.append(Notice(loaded, "image_processor_loaded", severity="info"))
         return processor
 
     def _prepare(self, reuse_key: str, image: Image) -> PreparedImage:

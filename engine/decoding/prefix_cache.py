@@ -1,4 +1,4 @@
-"""The KV slots that a backend holds, and the prefix cache: a prompt's start is read only once."""
+"""Tracks the sequences whose KV state a backend holds, so that a prefix which prompts share is read only once."""
 
 import itertools
 import logging
@@ -32,10 +32,10 @@ class Slot:
     use_cache: bool = True
     read: int = 0
     exact: int = 0
-    """How many were read in whole chunks and alone, as a repeatable run reads them."""
+    """The number of tokens that were read alone and in whole chunks, which is how a repeatable run reads them."""
     spans: tuple[ImageSpan, ...] = ()
     encoding_s: float = 0.0
-    """What its pictures have taken to encode."""
+    """The time spent encoding this sequence's pictures."""
 
     @property
     def unread(self) -> int:
@@ -56,7 +56,7 @@ class Slot:
         return Feed(self.number, self.read, self.tokens[self.read : end], spans=self.spans)
 
     def known_feed(self, start: int, ids: Sequence[int]) -> Feed:
-        """Tokens after those that it has read, each with its logits."""
+        """Returns a feed of tokens that are known already, which asks for the logits of each."""
         return Feed(self.number, start, ids, len(ids), self.spans)
 
     def _encode(self, tiles: list[Tile]) -> None:
@@ -83,7 +83,7 @@ class Slot:
         self.read, self.exact = min(self.read, length), self.exact_within(length)
 
     def next_logits(self, cancelled: threading.Event) -> Logits:
-        """Reads what is unread, by itself."""
+        """Reads the unread tokens in steps of their own, and returns the logits for the next token."""
         while not cancelled.is_set():
             feed = self.next_feed()
             logits = self.backend.step([feed])
@@ -108,7 +108,7 @@ class PrefixCache:
         use_cache: bool = True,
         spans: tuple[ImageSpan, ...] = (),
     ) -> Slot:
-        """A slot that has already read as much of `tokens` as an ended sequence with this key shares."""
+        """Returns a slot for the tokens, which starts with the longest prefix kept under the same reuse key."""
 
         def usable(ended: Slot) -> int:
             length = _reusable_length(ended, slot)
@@ -128,7 +128,10 @@ class PrefixCache:
         return slot
 
     def share(self, slot: Slot, reuse_key: str, may_follow: bool) -> None:
-        """For a slot that the scheduler steps: later ones with its key wait for it to read what they share with it."""
+        """Lets later slots with the same key copy a prefix from this running one.
+
+        With `may_follow`, it can copy too.
+        """
         if self._backend.rewinds and slot.use_cache:
             self._running[slot] = reuse_key
             if may_follow:
@@ -171,7 +174,7 @@ class PrefixCache:
         return True
 
     def _choose_leader(self, slot: Slot) -> None:
-        """Only among those that came before it, so that no two wait for each other."""
+        """Finds the slot to copy a prefix from. Only earlier slots count, so that no two wait for each other."""
         earlier = itertools.takewhile(lambda entry: entry[0] is not slot, self._running.items())
         others = [other for other, key in (*self._ended.items(), *earlier) if key == self._running[slot]]
         lengths = [_reusable_length(other, slot) for other in others]
@@ -193,7 +196,7 @@ class PrefixCache:
 
 
 def _reusable_length(source: Slot, slot: Slot) -> int:
-    """The last token is always read, for its logits. Two pictures have the same tokens, and differ in their digests."""
+    """Returns how many of the source's tokens the slot can reuse: never its last, nor any from a different picture."""
     length = min(shared_length(source.tokens, slot.tokens), len(slot.tokens) - 1)
     differing = {(s.start, s.digest) for s in source.spans} ^ {(s.start, s.digest) for s in slot.spans}
     split = (span.start for span in slot.spans if span.tile.bidirectional and length < span.end)

@@ -1,4 +1,4 @@
-"""One sampler for every backend, in transformers' order: penalty, temperature, top-k, top-p, min-p."""
+"""The sampler for every backend. As in transformers, the order is penalties, temperature, top-k, top-p, min-p."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,7 @@ _BLOCK = 256
 
 
 class Sampler:
-    """Belongs to one request, and so does its random generator."""
+    """Draws the tokens of one request, with a random generator of its own."""
 
     def __init__(self, settings: Settings, prompt_ids: Iterable[int]) -> None:
         self._settings = settings
@@ -42,7 +42,7 @@ class Sampler:
             self._seen_ids = np.append(self._seen_ids, token)
 
     def candidates(self, logits: Logits) -> tuple[Ids | None, Logits]:
-        """The tokens that can be drawn, in id order (None for all), with weights proportional to their probability."""
+        """Returns the ids that can be drawn (None for all), with weights proportional to their probability."""
         settings = self._settings
         logits = self._adjusted(logits)
         best = logits.argmax()  # NaN, if there is one
@@ -62,7 +62,7 @@ class Sampler:
         return ids, weights
 
     def _adjusted(self, logits: Logits) -> Logits:
-        """A copy, which sampling goes on to overwrite."""
+        """Returns a copy of the logits with the penalties and biases applied."""
         logits, penalty = logits.copy(), self._settings.repetition_penalty or 1.0
         if penalty != 1:
             seen = self._seen_ids[self._seen_ids < len(logits)]
@@ -78,7 +78,7 @@ def _top_k(logits: Logits, k: int) -> Ids | None:
 
 
 def _likeliest(weights: Logits, top_p: float, min_p: float) -> Ids:
-    """The places that top-p and min-p keep. The largest weight is 1."""
+    """Returns the indices that top-p and min-p keep. The largest weight must be 1."""
     if top_p >= 1:
         return (weights >= min_p).nonzero()[0]
     total = float(weights.sum())
@@ -94,7 +94,7 @@ def _likeliest(weights: Logits, top_p: float, min_p: float) -> Ids:
 
 
 def _draw(weights: Logits, share: float) -> int:
-    """Where the running sum passes this share of the total: first its block, which spares summing up every token."""
+    """Returns the index at which the running sum passes this share of the total. Summing by blocks first is faster."""
     if len(weights) <= _BLOCK:
         running = weights.cumsum(dtype=np.float64)
         return int(running.searchsorted(share * running[-1], "right"))

@@ -1,4 +1,4 @@
-"""The one decode step: any backend, and any number of replies, each at its own place."""
+"""The decode step, which advances any number of replies on any backend, each from its own position."""
 
 import logging
 import time

@@ -1,1 +1,1 @@
-"""The database of runs and conversations."""
+"""Stores runs, chats, votes, studies and logins in a database, and queries them."""

@@ -1,4 +1,4 @@
-"""The rows that were found garbled."""
+"""Keeps track of rows that cannot be read, so that one damaged row fails no query."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -9,9 +9,9 @@ from tokenpace.engine.history.storage import log_without_message
 
 log = logging.getLogger(__name__)
 GARBLED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
-"""What making something of a garbled row can raise."""
+"""The errors that parsing a damaged row can raise."""
 NO_TIME = datetime(1971, 1, 1)
-"""Stands for a garbled time, in a row that is still listed so that it can be deleted."""
+"""The time that is shown for a row whose own is damaged. The row is still listed, so that it can be deleted."""
 _NAMED = 5
 _CONSEQUENCES = {
     "run": "is left out. `tokenpace history delete ID` removes it",
@@ -27,7 +27,7 @@ class Damage:
 
     @contextmanager
     def skipped(self, kind: str, row_id: str) -> Iterator[None]:
-        """Around the reading of one row. If that fails, the row is named once, and the caller goes on."""
+        """Catches a failure to parse the row in this block. It logs the row's id once, and lets the caller go on."""
         try:
             yield
         except GARBLED as error:
@@ -44,7 +44,10 @@ class Damage:
 
     @property
     def notice(self) -> str | None:
-        """A vote cannot be deleted, so it would never leave the notice."""
+        """A sentence that names the damaged rows, if there are any.
+
+        Votes are left out, since they cannot be deleted.
+        """
         named = [f"{kind} {row_id[:8]}" for kind, row_id in sorted(self._found) if kind != "vote"]
         listed = ", ".join(named[:_NAMED]) + (", …" if len(named) > _NAMED else "")
         return f"These are damaged, and what cannot be read is left out: {listed}." if named else None

@@ -1,4 +1,4 @@
-"""The database: opened at first use, migrated to today's schema, and never waited on for long."""
+"""Opens the database at its first use, migrates it, and runs transactions that never wait long for a lock."""
 
 import itertools
 import json
@@ -41,12 +41,12 @@ def to_stored_time(moment: datetime) -> datetime:
 
 
 def insert_new(connection: sa.Connection, table: sa.Table) -> sa.Insert:
-    """An INSERT that skips rows whose key is taken, even by another process at the same moment."""
+    """Returns an INSERT that skips rows whose key is taken, even by another process at the same moment."""
     return _insert(connection, table).on_conflict_do_nothing()
 
 
-def insert_or_mend(connection: sa.Connection, table: sa.Table) -> sa.Insert:
-    """An INSERT that also rewrites a row whose key is taken, if that differs."""
+def insert_or_replace(connection: sa.Connection, table: sa.Table) -> sa.Insert:
+    """Returns an INSERT that overwrites a row whose key is taken, if its values differ."""
     insert = _insert(connection, table)
     new = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
     differs = sa.or_(*(table.c[name].is_distinct_from(value) for name, value in new.items()))
@@ -59,7 +59,7 @@ def _insert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | s
 
 @dataclass
 class _Use:
-    """Of one connection, by one transaction."""
+    """Notes whether a transaction has taken the write lock."""
 
     writes: bool = False
 
@@ -103,7 +103,10 @@ class Database:
 
     @contextmanager
     def transaction(self, exclusive: bool = False) -> Iterator[sa.Connection]:
-        """Other writers wait from its first write on or, if it is `exclusive`, from its start. Never nest two."""
+        """Opens a transaction, which takes the write lock at its first write, or at once if `exclusive`.
+
+        Never nest two.
+        """
         try:
             with self._storage.turn(self._wait_s):
                 self._prepare()
@@ -172,7 +175,7 @@ class Database:
             self._storage.lock(connection, self._wait_s)
 
     def _wait_for_own_writers(self) -> None:
-        """Many replies can end at once. Their queue moves, so it is given longer than a stranger's lock."""
+        """Waits for this process's other writers. Their queue moves, so it gets longer than another program's lock."""
         deadline = time.monotonic() + QUEUE_TIMEOUT_S
         while not self._writer.acquire(timeout=BRIEF_TIMEOUT_S):
             if self._unwritable or time.monotonic() > deadline:

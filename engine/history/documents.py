@@ -1,4 +1,4 @@
-"""Reading the JSON that rows hold: whole again, and in such a way that a garbled one fails by itself."""
+"""Reads the JSON documents in rows, and joins in their shared parts. A damaged document fails only its own row."""
 
 import json
 from collections.abc import Collection
@@ -17,12 +17,12 @@ def undecoded(column: sa.Column) -> sa.Label:
 
 
 def select_with(table: sa.Table, *documents: str) -> sa.Select:
-    """Every column, with these left for `read_whole`."""
+    """Returns a query for every column, which leaves the named documents undecoded for `read_whole`."""
     return sa.select(*(undecoded(column) if column.name in documents else column for column in table.columns))
 
 
 def read_whole(connection: sa.Connection, query: sa.Select, documents: Collection[str]) -> list[dict[str, Any]]:
-    """The rows, with JSON text in the `documents` columns. One that cannot be made whole is "", which is not JSON."""
+    """Returns the query's rows, with whole JSON text in the `documents` columns, or "" where that is damaged."""
     before = None
     while True:
         stored = [dict(row) for row in connection.execute(query).mappings()]
@@ -37,7 +37,7 @@ def read_whole(connection: sa.Connection, query: sa.Select, documents: Collectio
 
 
 def without_parts(stored: str | bytes) -> str:
-    """Of a document from which only pictures were cut, this is still JSON."""
+    """Returns a stored document without its shared parts. If those were only pictures, it is still valid JSON."""
     found = _as_stored(stored)
     return found if isinstance(found, str) else "".join(piece for piece in found if isinstance(piece, str))
 

@@ -1,4 +1,4 @@
-"""The logins that are open. They are kept here so that a restart ends none, and Log out ends one on every replica."""
+"""Stores the open logins, so that a restart ends none of them, and Log out ends one on every replica."""
 
 from datetime import UTC, datetime
 
@@ -9,7 +9,7 @@ from tokenpace.engine.history.schema import logins
 
 
 class Logins:
-    """An id is a hash, and opens nothing by itself."""
+    """The table of open logins. Its ids are hashes, so reading the table gives nobody a login."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

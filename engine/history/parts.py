@@ -1,4 +1,4 @@
-"""What many rows have in common, stored once: pictures, and the start of a long prompt.
+"""Stores once what many rows have in common: pictures, and the start of a long prompt.
 
 A document is JSON text. What is cut from it goes into `parts`, named by its hash, and the row keeps a list of pieces
 that join to the very same text. A picture is one part. A prompt is a chain of blocks, each named by all before it, so
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from tokenpace.engine.history.database import chunked, insert_new, insert_or_mend, to_stored_time
+from tokenpace.engine.history.database import chunked, insert_new, insert_or_replace, to_stored_time
 from tokenpace.engine.history.schema import holdings, parts
 
 BLOCK = 896  # four rows fill one of SQLite's pages
@@ -24,12 +24,14 @@ _PROMPT = r'"prompt": "(?P<text>(?:[^"\\]++|\\.)*+)|"prompt_token_ids": \[(?P<id
 _PICTURES, _PICTURES_AND_PROMPTS = re.compile(_PICTURE), re.compile(f"{_PICTURE}|{_PROMPT}")
 
 Pieces = list[str | dict[str, str]]
-"""Text as it is, {"picture": id} and {"chain": id}."""
+"""A document as a row holds it: a list of literal texts, and of references {"picture": id} and {"chain": id}."""
 
 
 class Holder(NamedTuple):
+    """A row that needs some shared parts."""
+
     kind: str
-    """A run, a chat, or a study's form, request, result or items."""
+    """This is "run", "chat", or the part of a study: "form", "request", "result" or "items"."""
     id: str
     owner: str | None
 
@@ -44,14 +46,14 @@ class SharedPart(NamedTuple):
 
 
 class PartWriter:
-    """The parts of some documents, to be stored in the transaction that writes their rows."""
+    """Cuts the shared parts out of documents, and stores them in the transaction that writes the documents' rows."""
 
     def __init__(self) -> None:
         self._parts: dict[str, SharedPart] = {}
         self._held: dict[Holder, dict[str, int]] = {}
 
     def cut(self, holder: Holder, text: str, prompts: bool = True) -> Pieces | None:
-        """None if the text has nothing to share, and is stored as it is."""
+        """Returns the text as pieces, or None if it has no part to share and should be stored as it is."""
         held, done = self._held.setdefault(holder, {}), 0
         pieces: Pieces = []
         for found in (_PICTURES_AND_PROMPTS if prompts else _PICTURES).finditer(text):
@@ -71,18 +73,18 @@ class PartWriter:
         return [*pieces, text[done:]] if pieces else None
 
     def of_value(self, holder: Holder, value: dict[str, Any], prompts: bool = True) -> Pieces | dict[str, Any]:
-        """For a JSON column."""
+        """Returns what to store for a value in a JSON column."""
         return self.cut(holder, json.dumps(value), prompts) or value
 
     def of_text(self, holder: Holder, text: str | None) -> str | None:
-        """For a text column."""
+        """Returns what to store for JSON text in a text column."""
         return json.dumps(pieces) if (pieces := self.cut(holder, text or "")) else text
 
     def store(self, connection: sa.Connection, replacing: bool = False) -> None:
-        """With `replacing`, each holder lets go of what it held before and no longer needs."""
+        """Writes the parts. With `replacing`, it also frees those that the same rows held before and do not need."""
         if self._parts:
             rows = [{"id": name, **part._asdict()} for name, part in self._parts.items()]
-            connection.execute(insert_or_mend(connection, parts), rows)  # or a garbled part would spoil new rows too
+            connection.execute(insert_or_replace(connection, parts), rows)  # or a garbled part would spoil new rows too
             now = to_stored_time(datetime.now(UTC))
             rows = [
                 {"holder": holder.id, "kind": holder.kind, "part": part, "owner": holder.owner}
@@ -95,7 +97,7 @@ class PartWriter:
             for holder, held in self._held.items():
                 own = sa.and_(holdings.c.holder == holder.id, holdings.c.kind == holder.kind)
                 for stale in chunked(set(connection.scalars(sa.select(holdings.c.part).where(own))) - held.keys()):
-                    _let_go(connection, own & holdings.c.part.in_(stale))
+                    _free_parts(connection, own & holdings.c.part.in_(stale))
 
     def _add(self, part: SharedPart) -> str:
         self._parts[name := part.id] = part
@@ -103,11 +105,11 @@ class PartWriter:
 
 
 def release(connection: sa.Connection, kinds: Sequence[str], ids: Collection[str]) -> None:
-    """In the transaction that deletes these rows. What only they held goes with them."""
-    _let_go(connection, holdings.c.holder.in_(ids) & holdings.c.kind.in_(kinds))
+    """Deletes the parts that only these rows hold. Call it in the transaction that deletes the rows."""
+    _free_parts(connection, holdings.c.holder.in_(ids) & holdings.c.kind.in_(kinds))
 
 
-def _let_go(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+def _free_parts(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
     loose = set(connection.scalars(sa.select(holdings.c.part).where(which)))
     if not loose:
         return
@@ -126,14 +128,14 @@ def _let_go(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
 
 
 def read_parts(connection: sa.Connection, documents: Iterable[Pieces]) -> dict[str, SharedPart]:
-    """All that the documents are made of, but for parts that are not what their names say."""
+    """Returns all the parts of these documents by id, except any whose content does not match its hash."""
     last = {name for pieces in documents for piece in pieces if isinstance(piece, dict) for name in piece.values()}
     found = ((row.id, SharedPart(row.parent, bytes(row.data))) for row in _chains(connection, last, with_data=True))
     return {name: part for name, part in found if part.id == name}
 
 
 def join(pieces: Pieces, known: dict[str, SharedPart]) -> str:
-    """Raises KeyError if a part is missing."""
+    """Returns the document's original text. Raises KeyError if a part is missing."""
     texts = []
     for piece in pieces:
         if isinstance(piece, str):
@@ -149,7 +151,7 @@ def join(pieces: Pieces, known: dict[str, SharedPart]) -> str:
 
 
 def _chains(connection: sa.Connection, last: Iterable[str], with_data: bool) -> Iterable[sa.Row]:
-    """These parts, and all before them."""
+    """Returns these parts, and all the earlier blocks of their chains."""
     columns = [parts.c.id, parts.c.parent, *([sa.cast(parts.c.data, sa.LargeBinary).label("data")] * with_data)]
     for chunk in chunked(last):
         chain = sa.select(parts.c.id, parts.c.parent).where(parts.c.id.in_(chunk)).cte(recursive=True)

@@ -1,4 +1,4 @@
-"""History on a PostgreSQL server, which several replicas can share."""
+"""Stores the history on a PostgreSQL server, which several replicas can share."""
 
 import logging
 import threading
@@ -73,7 +73,10 @@ class PostgresStorage(Storage):
         super().close()
 
     def _dial(self, dialect: object, record: object, args: list[Any], given: dict[str, Any]) -> "_Connection":
-        """A server that kept one caller waiting is then tried in the background, and keeps no other waiting."""
+        """Connects.
+
+        Once the server has kept a caller waiting, others fail at once while it is retried in the background.
+        """
         if outage := self._outage:
             raise psycopg.OperationalError(outage)
         options = {"connect_timeout": self._connect_s, **given, "client_encoding": "utf8", "prepare_threshold": None}
@@ -106,7 +109,7 @@ class PostgresStorage(Storage):
 
 
 class _Connection(psycopg.Connection):
-    """Gives up on a silent server. TCP's own timeouts miss one that is frozen, or behind a proxy that is not."""
+    """A connection that gives up on a silent server. TCP's timeouts miss one that is frozen, or behind a proxy."""
 
     patience_s: float = SILENCE_S
 
@@ -129,7 +132,10 @@ class _Connection(psycopg.Connection):
 
 
 class _WithoutNul(StrDumperUnknown):
-    """PostgreSQL's text cannot hold a NUL. Prompts and replies keep theirs, as they are stored as JSON."""
+    """Replaces NUL, which PostgreSQL's text cannot hold.
+
+    Prompts and replies keep theirs, as they are stored as JSON.
+    """
 
     def dump(self, obj: str) -> Buffer | None:
         return super().dump(obj.replace("\0", "\ufffd"))
@@ -145,7 +151,7 @@ def _on_idle(connection: Any, record: object) -> None:
 
 
 def _parse(text: str) -> sa.URL:
-    """Says nothing of what it was given, as any part of a mistyped URL may be the password."""
+    """Parses the database's URL. An error quotes none of it, as any part of a mistyped URL may be the password."""
     try:
         url = sa.make_url(text.strip().strip("'\""))
     except (sa.exc.ArgumentError, ValueError):

@@ -1,4 +1,4 @@
-"""Runs as the database holds them."""
+"""Converts runs to database rows, and back."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,14 +23,14 @@ def select_runs() -> sa.Select:
 
 
 def read_stored_runs(database: Database, query: sa.Select) -> list[Run]:
-    """A damaged row is reported, and left out."""
+    """Returns the runs that the query selects. A damaged row is reported and left out."""
     with database.transaction() as connection:
         rows = read_whole(connection, query, ["details"])
     return list(_to_runs(database, rows))
 
 
 def insert_runs(connection: sa.Connection, new: Sequence[Run], statement: sa.Insert | None = None) -> None:
-    """Unless another `statement` is given, a run that is there already is skipped."""
+    """Inserts runs. Unless another `statement` is given, a run that is stored already is skipped."""
     part_writer = PartWriter()
     details = [
         part_writer.of_value(_holder(run), run.model_dump(mode="json", exclude=_COLUMNS, context=WITH_CODES))
@@ -46,7 +46,7 @@ def insert_runs(connection: sa.Connection, new: Sequence[Run], statement: sa.Ins
 
 
 def place_older_runs(database: Database) -> None:
-    """Gives a series, and shared parts, to the runs of an earlier release. If interrupted, it goes on next time."""
+    """Gives a series and shared parts to the runs that a migration left without. It resumes if interrupted."""
     while True:
         unplaced = sa.and_(runs.c.series.is_(None), runs.c.id.not_in(database.damage.ids("run")))
         with database.transaction() as connection:

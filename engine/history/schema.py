@@ -29,7 +29,7 @@ REVISION = "0005"
 
 
 class _TimeAsText(sqlite.DATETIME):
-    """A garbled time reads as None, so that it fails its own row and not the query."""
+    """A time column in which a damaged value reads as None, so that it fails its own row and not the query."""
 
     def result_processor(self, dialect: Any, coltype: Any) -> Callable[[Any], datetime | None]:
         def read(text: Any) -> datetime | None:

@@ -1,4 +1,4 @@
-"""What a database needs from the place where it is kept."""
+"""The interface that SQLite and PostgreSQL implement for the database."""
 
 import contextlib
 import logging
@@ -10,23 +10,23 @@ from pathlib import Path
 import sqlalchemy as sa
 
 MIGRATING = "tokenpace_migrating"
-"""An execution option: the statement may take long."""
+"""The execution option that marks a migration's statements, which may take long."""
 
 
 @dataclass(frozen=True)
 class StorageStatus:
     location: str
-    """For the operator. It has no password."""
+    """The file's path or the server's address, without its password. Only the operator is shown this."""
     temporary: bool
-    """A restart wipes it."""
+    """A restart wipes the history, as on a Space that has no bucket."""
     notice: str | None
-    """What went wrong, in words for any visitor."""
+    """What has gone wrong, if anything, in words that any visitor may see."""
 
 
 @dataclass(frozen=True)
 class StorageFailure:
     cause: str
-    """Fit for a visitor, so without a path or a host."""
+    """Why the database failed. It names no path or host, since visitors see it."""
     way_out: str
     set_aside: str | None = None
     """The name under which a damaged file is now kept."""
@@ -39,7 +39,7 @@ class Storage(ABC):
     temporary = False
 
     def turn(self, wait_s: float) -> contextlib.AbstractContextManager[object]:
-        """Held around a transaction and the handling of its failure."""
+        """Returns a context to hold around a transaction, for storage that allows only one at a time."""
         return contextlib.nullcontext()
 
     def exists(self) -> bool:
@@ -61,6 +61,6 @@ class Storage(ABC):
 
 
 def log_without_message(logger: logging.Logger, what: str, error: BaseException) -> None:
-    """The traceback of an error whose message can quote a prompt or a password."""
+    """Logs an error's type and traceback, but not its message, which could quote a prompt or a password."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     logger.info("%s\nTraceback (most recent call last):\n%s%s", what, frames, type(error).__name__)

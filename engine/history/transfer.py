@@ -1,4 +1,4 @@
-"""The export format, and the reading of runs from files that nobody has vouched for."""
+"""Exports runs to a file, and imports them. An imported file is not trusted, so each run is checked."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ _LIMITS = {
 
 
 def write_runs(file: TextIO, runs: Iterable[Run]) -> int:
-    """All ASCII, so that no editor's or shell's encoding can damage it."""
+    """Writes the runs as JSON Lines, and returns how many. It writes only ASCII, which no editor's encoding damages."""
     file.write(json.dumps({"format": FORMAT, "version": VERSION}) + "\n")
     written = 0
     for run in runs:
@@ -55,11 +55,11 @@ def save_runs(path: Path, runs: Iterable[Run]) -> int:
 
 
 class _Fault(Exception):
-    """A line's number, and what is wrong there."""
+    """A fault in an imported file. Its arguments are the line's number and what is wrong there."""
 
 
 def read_runs(path: Path) -> Iterator[Run]:
-    """Whether they follow one another or are in a list. Memory stays flat."""
+    """Yields a file's runs one at a time, from JSON Lines or from a JSON list."""
     file = TextFile(path)
     try:
         if not any(line.strip() for line in file.lines(_PIECE)):

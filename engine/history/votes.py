@@ -1,4 +1,4 @@
-"""Blind votes."""
+"""Stores the votes from blind comparisons."""
 
 import builtins
 import json
@@ -17,7 +17,7 @@ from tokenpace.engine.history.schema import votes
 
 class Vote(Validated):
     contenders: tuple[str, ...]
-    """In the order in which they were shown."""
+    """The targets that were compared, in the order in which they were shown."""
     verdict: Literal["win", "tie", "all bad"]
     winner: int | None = None
     run_ids: tuple[str, ...] = ()

@@ -1,1 +1,1 @@
-"""Takes a request to where it runs, and its run to the history."""
+"""Runs each request on a local device or a remote endpoint, and stores the resulting run."""

@@ -1,4 +1,4 @@
-"""Requests that start together on one model: each becomes a sequence, and each sequence a run."""
+"""Tracks requests that start together on one model. Each becomes a sequence to decode, and then a Run."""
 
 import logging
 import uuid
@@ -29,7 +29,7 @@ _MEMORY_EVERY_STEPS = 8  # reading it costs a third of the rest of our work in a
 
 @dataclass(frozen=True)
 class RunContext:
-    """What the runs of one group have in common."""
+    """The facts that go into every run of one group."""
 
     session: str
     policy: RunPolicy
@@ -42,7 +42,10 @@ class RunContext:
 
 
 class SequenceGroup:
-    """Lives on the scheduler's thread, where tokens are timed. Its clock starts when it is made."""
+    """The sequences of one job on one model.
+
+    It lives on the scheduler's thread, and times them from when it is made.
+    """
 
     def __init__(self, job: Job, lease: Lease, context: RunContext, requests: list[ResolvedRequest]) -> None:
         self.lease = lease
@@ -78,7 +81,7 @@ class SequenceGroup:
         return self._job.cancelled.is_set()
 
     def remaining_s(self) -> float | None:
-        """Until the longest reply would reach its limit, at its pace so far. Safe from any thread."""
+        """Returns the time until the longest reply would reach its limit, at its pace so far. Any thread may ask."""
         replies = [sequence.reply for sequence in list(self.sequences)]
         paces = ((reply.room, reply.token_times_s[-_PACE_TOKENS:]) for reply in replies)
         left_s = [room * (times[-1] - times[0]) / (len(times) - 1) for room, times in paces if len(times) > 1]
@@ -188,7 +191,7 @@ def _check_memory(lease: Lease, prompt_tokens: int) -> None:
 
 
 def warm_up_group(job: Job, lease: Lease, context: RunContext, resolved: ResolvedRequest) -> SequenceGroup:
-    """A few tokens of the same prompt, which nobody sees and nothing records."""
+    """Returns a group that writes a few tokens for the same prompt, which are neither shown nor stored."""
     job.report("load", f"Warming up {lease.model.target}")
     settings = resolved.request.settings.replace(
         max_tokens=WARM_UP_TOKENS, ignore_eos=True, stop=(), stop_tokens=(), json_schema=None

@@ -1,4 +1,4 @@
-"""What every run of one engine has in common, and where runs go when they end."""
+"""Stores finished runs, and holds what all runs of one engine share: its clock, session and machine."""
 
 import logging
 import uuid
@@ -22,12 +22,12 @@ class Recorder:
         self.clock = clock
         self.session = uuid.uuid4().hex[:12]
         self.watchers: list[Callable[[Run], None]] = []
-        """Each sees a run before it is stored."""
+        """These functions are called with each run before it is stored."""
         self._save = save
 
     @cached_property
     def provenance(self) -> tuple[dict[str, Any], dict[str, str]]:
-        """The machine, and the libraries' versions."""
+        """The description of this machine, and the versions of the libraries."""
         return describe_machine(), library_versions()
 
     def store(self, run: Run, policy: RunPolicy) -> None:

@@ -59,7 +59,10 @@ class Router:
         return parsed
 
     def generate(self, job: Job, requests: Sequence[Request], policy: RunPolicy) -> None:
-        """The requests share a target. Emits their events, stores their runs, and returns when all have ended."""
+        """Runs requests that share a target.
+
+        It emits their events, stores their runs, and returns when all have ended.
+        """
         target = self.check(requests[0].target)
         if target.task is not None:
             return self.tasks.generate(job, requests, policy)
@@ -78,11 +81,11 @@ class Router:
             self.local.repeat(job, run)
 
     def models(self, endpoint: str) -> list[str]:
-        """Asks the server, unless it has just been asked."""
+        """Returns an endpoint's models, from a recent answer if there is one."""
         return self._server(endpoint).models()
 
     def find_servers(self) -> list[FoundServer]:
-        """Each one that answers becomes an endpoint, until the engine closes. The operator's own of its name stays."""
+        """Adds each local server that answers as an endpoint, unless the operator has an endpoint of its name."""
         found = []
         for name, (program, url) in KNOWN_SERVERS.items():
             endpoint = self.endpoints.get(name) or replace(make_endpoint(name, {"url": url}), key="")
@@ -117,7 +120,7 @@ class Router:
 
 def open_local_server(home: Path, placer: Placer, presets: PresetStore, recorder: Recorder) -> LocalServer:
     if environment().zero_gpu:
-        from tokenpace.engine.serving.zerogpu.lender import ZeroGpuServer
+        from tokenpace.engine.serving.zerogpu.server import ZeroGpuServer
 
         return ZeroGpuServer(home, placer, presets, recorder)
     return LocalServer(placer, presets, recorder)

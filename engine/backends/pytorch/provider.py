@@ -1,4 +1,4 @@
-"""PyTorch's devices and precisions. It runs a model's own files, and quantises them as it loads."""
+"""Describes PyTorch's devices and precisions. This backend runs a model's own files, and quantises them on load."""
 
 import ctypes
 import logging

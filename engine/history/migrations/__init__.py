@@ -1,1 +1,1 @@
-"""Alembic's environment."""
+"""The Alembic migrations that bring an older database to the current schema."""

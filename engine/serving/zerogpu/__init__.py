@@ -1,1 +1,1 @@
-"""Hugging Face's ZeroGPU, which lends a GPU to a forked process for one call at a time."""
+"""Runs GPU work on Hugging Face's ZeroGPU, which lends a GPU to a forked process for one call at a time."""

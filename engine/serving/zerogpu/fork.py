@@ -1,4 +1,4 @@
-"""What runs in the process that ZeroGPU forks: the ordinary local server and its scheduler, made anew."""
+"""The code that runs in ZeroGPU's forked process, where it starts a local server and a scheduler of its own."""
 
 import os
 import threading
@@ -14,6 +14,7 @@ import psutil
 from tokenpace.engine.backends.devices import Device
 from tokenpace.engine.core.errors import Cancelled, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.events import Event, Finished
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.stream import POLL_S, Job
 from tokenpace.engine.models.placer import Placer
 from tokenpace.engine.presets import PresetStore
@@ -35,20 +36,20 @@ class Setup:
 
 @dataclass(frozen=True)
 class ForkCall:
-    """One of the local server's methods. It is pickled."""
+    """A call of one of the local server's methods, which is pickled and sent to the fork."""
 
     setup: Setup
     devices: list[Device]
     method: str
     arguments: tuple[Any, ...]
     wanted: Path
-    """A file that Stop removes. Closing the generator instead would lose the run that ends the reply."""
+    """A file whose removal cancels the call. Closing the generator instead would lose the reply's run."""
     asked_at: float
     seconds: int
 
 
 def serve(call: ForkCall) -> Iterator[list[Event | TokenpaceError]]:
-    """Yields what has happened, some 20 times a second, so that pickling does not slow the model."""
+    """Yields the call's events in lists, some 20 times a second, so that pickling does not slow the model."""
     began, job, seconds = time.monotonic(), Job(), call.seconds
     if not call.wanted.exists():
         yield [Cancelled()]
@@ -58,9 +59,13 @@ def serve(call: ForkCall) -> Iterator[list[Event | TokenpaceError]]:
     late = f"ZeroGPU lends its GPU for {seconds} s at a time, and that ran out. Ask for less."
     is_late = False
 
-    def told(item: Event | BaseException) -> Event | TokenpaceError:
+    def for_the_server(item: Event | BaseException) -> Event | TokenpaceError:
         if isinstance(item, Finished) and call.method == "generate":
-            cut = [late] if is_late and item.run.finish_reason == "cancelled" else []
+            cut = (
+                [Notice(late, "gpu_time_ran_out", severity="serious")]
+                if is_late and item.run.finish_reason == "cancelled"
+                else []
+            )
             changes = {"queue_s": item.run.queue_s + began - call.asked_at, "warnings": [*item.run.warnings, *cut]}
             return replace(item, run=item.run.model_copy(update=changes))
         if isinstance(item, Cancelled) and is_late:
@@ -78,13 +83,13 @@ def serve(call: ForkCall) -> Iterator[list[Event | TokenpaceError]]:
             if is_late or not call.wanted.exists():
                 job.cancelled.set()
             if items := [job.outbox.get() for _ in range(job.outbox.qsize())]:
-                yield [told(item) for item in items if item is not None]
+                yield [for_the_server(item) for item in items if item is not None]
     finally:
         job.cancelled.set()
         thread.join()
 
 
-class _ToldPlacer(Placer):
+class _ForkPlacer(Placer):
     known_devices: list[Device]
 
     def devices(self) -> list[Device]:
@@ -92,18 +97,18 @@ class _ToldPlacer(Placer):
 
 
 @cache
-def _local_server(setup: Setup) -> tuple[LocalServer, _ToldPlacer]:
-    """Once in each fork. ZeroGPU uses a fork again while its GPU stays idle, and the model is then still loaded."""
-    _let_go_of_connections()
+def _local_server(setup: Setup) -> tuple[LocalServer, _ForkPlacer]:
+    """Returns this fork's one server. ZeroGPU reuses a fork while its GPU is idle, and the model stays loaded."""
+    _close_inherited_sockets()
     presets = PresetStore(setup.home / "presets")
-    placer = _ToldPlacer(setup.home, presets, setup.memory_budget, setup.trust_remote_code)
+    placer = _ForkPlacer(setup.home, presets, setup.memory_budget, setup.trust_remote_code)
     recorder = Recorder(lambda run: None, time.perf_counter)  # the server stores the runs
     recorder.session = setup.session
     return LocalServer(placer, presets, recorder), placer
 
 
-def _let_go_of_connections() -> None:
-    """A connection that the server closes would stay open, and its client hang, for as long as the fork held it."""
+def _close_inherited_sockets() -> None:
+    """Closes the fork's copies of the server's sockets, which would keep finished connections open."""
     with Path(os.devnull).open() as nothing:
         for connection in psutil.Process().net_connections("tcp"):
             os.dup2(nothing.fileno(), connection.fd)

@@ -1,4 +1,4 @@
-"""ZeroGPU, from the server's side: work for the GPU goes to a fork, and its events come back."""
+"""The server's side of ZeroGPU. It sends GPU work to a forked process, and passes the events on."""
 
 import contextvars
 import logging
@@ -33,7 +33,7 @@ def is_lent(target: Target) -> bool:
 
 
 class ZeroGpuServer(LocalServer):
-    """Models are found, downloaded and converted here, and runs are stored here."""
+    """A local server whose GPU work runs in a fork. Downloads, conversions and the storing of runs stay here."""
 
     def __init__(self, home: Path, placer: Placer, presets: PresetStore, recorder: Recorder) -> None:
         import spaces
