@@ -51,6 +51,17 @@ class Dialogue:
         return request.model_copy(update=whole)
 
 
+class _PartCancelled(threading.Event):
+    """Cancels the requests under way, either with their study or, after a failure, without it."""
+
+    def __init__(self, study_cancelled: threading.Event) -> None:
+        super().__init__()
+        self._study_cancelled = study_cancelled
+
+    def is_set(self) -> bool:
+        return super().is_set() or self._study_cancelled.is_set()
+
+
 def with_own_defaults(policy: RunPolicy, asked: Settings) -> RunPolicy:
     """Returns a policy under which an endpoint may reject a setting that the study added, but none that was asked."""
     added = frozenset({"temperature", "seed", "ignore_eos"}) - asked.model_dump(exclude_defaults=True).keys()
@@ -80,7 +91,7 @@ def send(
             yield from batch
         return
     part, faults = job.part(job.emit), list[BaseException]()
-    part.cancelled = threading.Event()  # this ends the requests under way without ending the study
+    part.cancelled = _PartCancelled(job.cancelled)
 
     def work(batch: list[Dialogue]) -> None:
         try:

@@ -1,1 +1,1 @@
-"""Many requests, one stored result."""
+"""A study is a job of many requests with one stored result. Each kind is a recipe over `engine/grid`."""

@@ -1,4 +1,4 @@
-"""Whose studies they are, and on what terms."""
+"""A scope says who owns some studies, what that owner may ask for, and what they may see."""
 
 from collections.abc import Callable
 from typing import Any

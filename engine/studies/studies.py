@@ -64,7 +64,7 @@ class Studies:
         return Studies(self._kinds, self._gateway, self._history, self._database, self._supervisor, scope)
 
     def start(self, request: BaseModel, *, form: Form | None = None, keep_files: bool = False) -> Study[Any]:
-        """With `keep_files`, the request's input is copied into the study's folder, and its output goes there."""
+        """Starts a study. With `keep_files`, its input is copied into its folder, and its output goes there."""
         with self._redactor.redacting_errors():
             return self._shown(self._start(request, form, keep_files, streamed=False))
 
@@ -105,7 +105,7 @@ class Studies:
         return next((self.open(status.id) for status in self.list([kind], limit=1)), None)
 
     def resume(self, study_id: str, request: BaseModel | None = None, *, form: Form | None = None) -> Study[Any]:
-        """Goes on under the same id: where it was cut short or, given a request, with more."""
+        """Continues a study under its id, from where it stopped or, given a request, with further work."""
         with self._redactor.redacting_errors():
             earlier = self._ended(study_id)
             if request is None and not earlier.status.resumable:
@@ -135,7 +135,7 @@ class Studies:
             return self.open(study_id)
 
     def delete(self, study_id: str) -> None:
-        """Stops it, and removes it with its items and its folder. Its runs stay in the history."""
+        """Stops a study, and removes it with its items and its folder. Its runs stay in the history."""
         deadline = time.monotonic() + STOP_WAIT_S
         if not self.status(study_id).ended:
             (study := self.open(study_id)).cancel()
@@ -153,7 +153,7 @@ class Studies:
         return next((self._folder(self.status(study_id).id) / name).glob("*"), None)
 
     def trim_visitors(self, kept: int) -> int:
-        """Deletes visitors' oldest ended studies, whoever's they are, beyond this many. Returns how many it deleted."""
+        """Deletes all visitors' ended studies but the newest `kept`, and returns how many it deleted."""
         deleted = 0
         for owner, study_id in visitors_studies_beyond(self._database, kept):
             if (theirs := self.within(Scope(owner))).status(study_id).ended:

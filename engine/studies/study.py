@@ -57,7 +57,7 @@ class StoredStudy:
 
 
 class Study(Generic[Result]):
-    """Any number of threads may follow a study, and dropping it does not end it. After a resume, open it again."""
+    """A handle on a study, which any thread may use. Dropping it ends nothing. After a resume, open a new one."""
 
     def __init__(self, source: Attempt | StoredStudy, items: StudyItems, redactor: Redactor) -> None:
         self._source, self._redactor, self.items = source, redactor, items

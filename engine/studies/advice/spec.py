@@ -18,7 +18,7 @@ PROMPT_TOKENS, REPLY_TOKENS = 128, 64
 
 
 class AdviceRequest(Validated):
-    """A model stands for all of its devices and precisions; MODEL@DEVICE[/PRECISION] for fewer."""
+    """Asks for the best way to run some models. MODEL@DEVICE or MODEL@DEVICE/PRECISION narrows a model's options."""
 
     models: tuple[LocalTarget, ...] = Field(max_length=16)
     prompts: Prompts | None = None
@@ -40,11 +40,11 @@ class AdviceRequest(Validated):
     users: int = Field(default=1, ge=1, le=256)
     """Options are ranked by the wait for a whole reply, with these lengths and so many asking at once."""
     threads: tuple[Annotated[int, Field(ge=1, le=1024)], ...] | None = Field(default=None, max_length=16)
-    """Counts to try beside the backend's own. By default half the cores, all of them, and all their threads."""
+    """Thread counts to try beside the backend's own: by default half the cores, all cores, and all threads."""
     every_option: bool = False
-    """Measures in full even those that a first run shows to be far too slow."""
+    """Measures in full even the options that a first run shows to be far too slow."""
     evaluation: EvalRequest | None = None
-    """Cases, on which the options within the limits are then tried, and the recommendation is made."""
+    """The cases on which the options within the limits are tried. Their verdict then is the advisor's."""
 
     @field_validator("models", "threads", mode="before")
     @classmethod

@@ -1,1 +1,1 @@
-"""Many prompts in, one file of results out."""
+"""A batch runs one target over many prompts, and writes the replies to a file."""

@@ -26,7 +26,7 @@ class Batch(Validated):
 
     target: TargetText = DEFAULT_MODEL
     prompts: Prompts | None = None
-    """Each is what a line of JSONL may be. They are checked one by one, so that a bad one stops no other."""
+    """Each prompt is a text or a row, as a line of JSONL would hold. A bad one stops no other."""
     file: Path | None = None
     format: InputFormat | None = None
     column: Text | None = None

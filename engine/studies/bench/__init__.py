@@ -1,1 +1,1 @@
-"""Repeated, controlled timing."""
+"""A benchmark times targets repeatedly, under controlled conditions."""

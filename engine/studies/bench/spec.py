@@ -33,7 +33,7 @@ class Benchmark(Validated):
     threads: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = Field(default=(), max_length=64)
     concurrency: tuple[Annotated[int, Field(ge=1, le=256)], ...] = Field(default=(1,), max_length=64)
     settings: Settings = Field(default_factory=Settings)
-    """What is set here overrides the workload, except for an exact length."""
+    """These settings override those of a workload, but never an exact length."""
     system: Text | None = None
     template: Text | None = None
     tokenizer: Text | None = None

@@ -1,1 +1,1 @@
-"""Which model, prompt and precision does a task, how fast, and for how many people."""
+"""An evaluation finds which model, prompt and precision does a task, how fast, and for how many people."""

@@ -1,1 +1,1 @@
-"""What a precision loses."""
+"""A quality measurement finds what a model loses at a lower precision."""

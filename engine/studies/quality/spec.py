@@ -22,11 +22,11 @@ LocalTarget = Annotated[TargetText, AfterValidator(_local)]
 
 
 class QualityRequest(Validated):
-    """With no prompts, file or conversation, the built-in texts are scored."""
+    """Asks how far a target drifts. With no prompts, file or conversation, the built-in texts are scored."""
 
     target: LocalTarget
     reference: LocalTarget | None = None
-    """By default, the same model at the highest precision that fits."""
+    """The target to measure against, by default the same model at the highest precision that fits."""
     prompts: Prompts | None = None
     file: Path | None = None
     column: Text | None = None

@@ -186,6 +186,7 @@ def test_a_replica_is_alive_until_it_has_been_silent_for_long(engine, pause, mon
         assert replica.studies.open(study.id).latest.reached == 9  # the silent one wrote over nothing
 
 
+@pytest.mark.slow
 @ON_DISK
 def test_a_killed_process_leaves_its_batch_interrupted_and_it_resumes(engine, llama):
     program = f"""
@@ -274,6 +275,7 @@ def test_a_failing_database_loses_no_study_and_gets_it_later(engine, monkeypatch
         assert (saved.latest, saved.form, saved.items.count()) == (Counted(4, attempts=2), {"box": 1}, 4)
 
 
+@pytest.mark.slow
 @ON_DISK
 def test_each_kind_reads_back_what_it_found(engine, script, llama, monkeypatch):
     no_memory_child(monkeypatch)

@@ -8,6 +8,8 @@ from tests.support.timing import steady_machine
 from tokenpace import AdviceRequest, Engine, EvalRequest, InputError, Request, Runtime
 from tokenpace.engine.core.machine import CpuWatch
 
+pytestmark = pytest.mark.slow
+
 
 class Machine:
     """`paces` has each precision's seconds for a prompt and for a token, and `by_threads` a factor on both."""

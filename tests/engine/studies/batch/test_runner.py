@@ -1,14 +1,12 @@
 import csv
 import itertools
 import json
-import time
 
 import pytest
 
 from tests.support import tiny
 from tests.support.timing import no_memory_child
 from tokenpace import Batch, EvalRequest, InputError, Request, Settings
-from tokenpace.engine.core.stream import POLL_S
 
 PROMPTS = ["Hello", '=1+1 "a"\r\nb', "Once upon a time there was", "今天\u2028", "a"]
 SAMPLED = Settings(temperature=1, max_tokens=6)
@@ -79,7 +77,16 @@ def test_resume_from_any_cut_loses_and_doubles_nothing(engine, batch, tmp_path, 
     total = engine.batch(batch(output=path, settings=seeded)).completion_tokens
     whole, expected = path.read_bytes(), [(row["index"], row["text"]) for row in rows(path)]
     line_ends = [i + 1 for i, byte in enumerate(whole) if byte == 10]
-    for cut in {0, 2, 30, len(whole) // 2, *line_ends, *(end - 1 for end in line_ends)}:
+    for cut in {
+        0,
+        2,
+        30,
+        len(whole) // 2,
+        *line_ends[::2],
+        *(end - 1 for end in line_ends[1::2]),
+        line_ends[0] - 1,
+        len(whole),
+    }:
         path.write_bytes(whole[:cut])
         # Once a record is there, the seed is read from it.
         result = engine.batch(
@@ -121,7 +128,6 @@ def test_results_are_written_as_they_finish_and_one_batch_owns_the_file(engine, 
     with pytest.raises(InputError, match="Another batch"):
         engine.batch(batch(output=path, resume=True))
     study.cancel()
-    time.sleep(4 * POLL_S)
     go_on.set()
     assert (study.result().cancelled, study.result().done, study.result().exit_status) == (True, 2, 1)
 

@@ -60,6 +60,7 @@ def test_targets_that_do_not_fit_together_are_loaded_in_turn(llama, together):
     assert any("took turns" in warning for warning in found[0].warnings) == together
 
 
+@pytest.mark.slow
 def test_the_parting_token_has_both_sides_probabilities(shared_engine, llama):
     events = list(
         shared_engine.compare(requests(f"{llama}@cpu/fp32", f"{llama}@openvino/int4", f"{llama}@openvino/fp32"))

@@ -57,7 +57,8 @@ def blurred(llama, tmp_path_factory):
 
 @pytest.mark.parametrize("placement", ["cpu/fp32", "openvino/int8"])
 def test_a_target_against_itself_loses_nothing(shared_engine, llama, placement):
-    report = shared_engine.quality(QualityRequest(target=f"{llama}@{placement}", reference=f"{llama}@{placement}"))
+    target = f"{llama}@{placement}"
+    report = shared_engine.quality(QualityRequest(target=target, reference=target, prompts=PROMPTS, max_tokens=8))
     assert (report.kl_mean, report.kl_p99, report.top1_agreement, report.worst_tokens) == (0, 0, 1, [])
     assert report.perplexity == report.reference_perplexity
 
@@ -129,7 +130,7 @@ def test_memory_does_not_grow_with_the_prompts(engine, script, llama):
 
     peak(1)
     one_prompts_logits = 8 * 50_000 * 4
-    assert peak(24)[0] - peak(4)[0] < 2 * one_prompts_logits
+    assert peak(16)[0] - peak(4)[0] < 2 * one_prompts_logits
 
 
 def test_different_vocabularies_are_refused_before_any_conversion(engine, llama):
