@@ -8,8 +8,8 @@ from tokenpace.engine.core.policy import BATCH, GENERATE, RunPolicy
 from tokenpace.engine.core.request import PromptSize, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
-from tokenpace.engine.history.choices import Choices
 from tokenpace.engine.history.conversations import Conversations
+from tokenpace.engine.history.filters import Choices
 from tokenpace.engine.history.history import RunFigures
 from tokenpace.engine.history.overview import Overview
 from tokenpace.engine.history.timeline import Timeline

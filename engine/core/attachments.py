@@ -16,6 +16,7 @@ from xml.etree import ElementTree
 from pydantic import Field
 
 from tokenpace.engine.core.errors import InputError, brief
+from tokenpace.engine.core.files import decode_text
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.units import count, format_size
 from tokenpace.engine.core.validation import Text, Validated
@@ -113,12 +114,9 @@ def _check_length(name: str, characters: int) -> None:
 
 def _read_text(name: str, data: bytes) -> str:
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InputError(f"{name} is not UTF-8 text. {_KINDS}")
-    return text.replace("\r\n", "\n")
+        return decode_text(data, name)
+    except InputError as error:
+        raise InputError(f"{error} {_KINDS}") from None
 
 
 def _read_pdf(name: str, data: bytes) -> list[str]:

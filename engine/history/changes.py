@@ -1,4 +1,4 @@
-"""When the same work became slower or faster."""
+"""Finds when the same work became slower or faster."""
 
 import itertools
 import json
@@ -15,7 +15,7 @@ from tokenpace.engine.history.timings import FIGURES, Figure, as_datetime, numbe
 MIN_RUNS = 5  # on each side
 MIN_FACTOR = 1.1
 CONFIDENCE = 0.99  # many comparisons are made, so each is strict
-SITTINGS = 5  # on each side, at most
+VISITS = 5  # on each side, at most
 PAUSE = np.timedelta64(30, "m")
 MAX_WORKS = 300
 
@@ -30,12 +30,12 @@ class Change:
     at: datetime
     before: float
     after: float
-    """Geometric means."""
+    """`before` and `after` are geometric means."""
     interval: Interval
-    """Of after ÷ before."""
+    """The confidence interval of after ÷ before."""
     runs: tuple[int, int]
     versions: dict[str, tuple[str | None, str | None]]
-    """Each library that changed, and "model" for its revision."""
+    """The old and new version of each library that changed. The model's revision is under "model"."""
 
     @property
     def slower(self) -> bool:
@@ -43,7 +43,7 @@ class Change:
 
 
 def find_changes(table: np.ndarray, series: Sequence[RunSeries]) -> list[Change]:
-    """Newest first. Only warm runs of the same work, on one target and one machine, are compared."""
+    """Returns the changes, newest first. It compares only warm runs of the same work, target and machine."""
     warm = table.compress(np.array([one.condition == WARM for one in series])[table["series"]])
     places = numbered([(one.target, one.machine) for one in series])
     sessions = numbered([one.session for one in series])
@@ -56,17 +56,17 @@ def find_changes(table: np.ndarray, series: Sequence[RunSeries]) -> list[Change]
         work = work.compress(uses[setup] >= MIN_RUNS)
         for figure in FIGURES:
             if len(runs := work.compress(work[figure] > 0)) >= 2 * MIN_RUNS:
-                steps = _steps(runs, figure, sessions[runs["series"]], setups[runs["series"]])
-                changes += [_change(runs, figure, series, *step) for step in steps]
+                shifts = _shifts(runs, figure, sessions[runs["series"]], setups[runs["series"]])
+                changes += [_change(runs, figure, series, *shift) for shift in shifts]
     return sorted(changes, key=lambda change: change.at, reverse=True)
 
 
-def _steps(
+def _shifts(
     runs: np.ndarray, figure: Figure, sessions: np.ndarray, setups: np.ndarray
 ) -> Iterator[tuple[slice, slice, Interval]]:
-    """Looks at each change of versions, and between the latest sittings since the last one.
+    """Looks at each change of versions, and between the latest visits since the last one.
 
-    The runs of one sitting share the machine's mood, so a test on runs alone would take every mood for a change.
+    Runs in one visit are correlated, so a test on single runs would report noise as a change.
     """
     new_setup = np.r_[True, setups[1:] != setups[:-1]]
     starts = np.flatnonzero(new_setup | np.r_[True, (np.diff(sessions) != 0) | (np.diff(runs["created_at"]) > PAUSE)])
@@ -74,12 +74,12 @@ def _steps(
     levels = (np.add.reduceat(np.log(values), starts) / np.diff(edges)).tolist()
     eras = [*np.flatnonzero(new_setup[starts]).tolist(), len(starts)]
 
-    def step(first: int, at: int, end: int) -> tuple[slice, slice, Interval] | None:
-        first, end = max(first, at - SITTINGS), min(end, at + SITTINGS)
+    def shift(first: int, at: int, end: int) -> tuple[slice, slice, Interval] | None:
+        first, end = max(first, at - VISITS), min(end, at + VISITS)
         before, after = slice(edges[first], edges[at]), slice(edges[at], edges[end])
         old, new = levels[first:at], levels[at:end]
-        moods = max(max(old) - min(old), max(new) - min(new))
-        if abs(sum(new) / len(new) - sum(old) / len(old)) <= 2 * moods:
+        noise = max(max(old) - min(old), max(new) - min(new))
+        if abs(sum(new) / len(new) - sum(old) / len(old)) <= 2 * noise:
             return None
         if min(len(values[before]), len(values[after])) < MIN_RUNS:
             return None
@@ -87,8 +87,8 @@ def _steps(
         large = max(found.value, 1 / found.value) >= MIN_FACTOR
         return (before, after, found.interval) if large and found.supported and found.interval else None
 
-    yield from filter(None, itertools.starmap(step, zip(eras, eras[1:], eras[2:], strict=False)))
-    latest = (step(eras[-2], at, eras[-1]) for at in range(eras[-1] - 1, eras[-2], -1)[:SITTINGS])
+    yield from filter(None, itertools.starmap(shift, zip(eras, eras[1:], eras[2:], strict=False)))
+    latest = (shift(eras[-2], at, eras[-1]) for at in range(eras[-1] - 1, eras[-2], -1)[:VISITS])
     yield from itertools.islice(filter(None, latest), 1)
 
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
+from tokenpace.engine.core.attachments import Attachment
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.request import Message, Request
@@ -33,7 +34,8 @@ MAX_NAME_LENGTH = 200
 _DAMAGED = (
     "This chat is damaged, and cannot be opened. Its replies are still in History. Delete it, or start a new one."
 )
-_GONE = "That chat no longer exists. Choose another, or start a new one."
+CHAT_GONE = "chat_gone"
+"""The code of the error for a chat that has been deleted."""
 _Row = dict[str, Any]
 
 
@@ -45,10 +47,14 @@ class ChatMessage(BaseModel):
     tool_calls: tuple[ToolCall, ...] = Field(default=(), exclude_if=operator.not_)
     tool_call_id: str | None = Field(default=None, exclude_if=operator.not_)
     images: tuple[Image, ...] = Field(default=(), exclude_if=operator.not_)
+    files: tuple[Attachment, ...] = Field(default=(), exclude_if=operator.not_)
 
     @classmethod
-    def of(cls, run: Run) -> "ChatMessage":
-        return cls(run_id=run.id, **dict(run.as_message()))
+    def of(cls, run: Run, start: "ChatMessage | None" = None) -> "ChatMessage":
+        """Returns a run's reply as a message, after the `start` that the run went on from."""
+        content, reasoning = (start.content, start.reasoning) if start else ("", "")
+        content, reasoning = content + run.text, reasoning + run.reasoning
+        return cls(role="assistant", content=content, reasoning=reasoning, tool_calls=run.tool_calls, run_id=run.id)
 
     def as_message(self) -> Message:
         return Message(**self.model_dump(exclude={"run_id"}))
@@ -65,10 +71,12 @@ class ChatSetup(BaseModel):
     settings: Settings = Field(default_factory=Settings)
     tools: tuple[Tool, ...] = Field(default=(), exclude_if=operator.not_)
 
-    def request(self, messages: list[ChatMessage]) -> Request:
+    def request(self, messages: Sequence[ChatMessage], continued: ChatMessage | None = None) -> Request:
+        """Returns the request for the next reply, or for the rest of the `continued` one."""
         return Request(
             target=self.target,
-            messages=[message.as_message() for message in messages],
+            messages=[message.as_message() for message in [*messages, *([continued] if continued else [])]],
+            continue_final_message=continued is not None and not self.raw,
             raw=self.raw,
             system=None if self.raw else self.system,
             template=None if self.raw else self.template,
@@ -83,16 +91,17 @@ class Conversation(BaseModel):
     setup: ChatSetup = Field(default_factory=ChatSetup)
     messages: list[ChatMessage] = []
     name: str | None = None
-    """Given by `Conversations.rename`."""
+    """The name that the person gave it, if any."""
     branch_of: str | None = None
-    """The id of the conversation that it left."""
+    """The id of the conversation that this one was branched from."""
 
     @property
     def title(self) -> str:
         if self.name:
             return self.name
-        words = self.messages[0].content[: 10 * TITLE_LENGTH].replace("\0", "").split() if self.messages else []
-        title = " ".join(words) or ("A picture" if self.messages and self.messages[0].images else "No prompt")
+        first = self.messages[0] if self.messages else ChatMessage(role="user", content="")
+        words = first.content[: 10 * TITLE_LENGTH].replace("\0", "").split() or [file.name for file in first.files]
+        title = " ".join(words).replace("\0", "") or ("A picture" if first.images else "No prompt")
         return title if len(title) <= TITLE_LENGTH else title[: TITLE_LENGTH - 1] + "…"
 
 
@@ -110,13 +119,19 @@ class Conversations:
         self._own = {} if owner is None else {"owner": owner}
 
     def of(self, owner: str, redactor: Redactor | None = None) -> "Conversations":
-        """Only that visitor's."""
+        """Returns a view that has only that visitor's conversations."""
         return Conversations(self._database, owner, redactor)
 
     def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
-        """If what is stored is no longer `over`, another tab has gone on with it, and this is saved as a branch."""
+        """Stores a conversation. `over` is what the caller last knew to be stored of it.
+
+        If other messages are stored, another tab has gone on with it, and this is saved as a branch. If it has been
+        deleted, it is refused.
+        """
         with self._transaction(exclusive=True) as connection:
             row, stored = self._read(connection, conversation.id)
+            if over and row is None:
+                raise _not_there(row)
             if stored and over is not None and stored.messages != over:
                 branch = {"id": uuid.uuid4().hex, "branch_of": stored.id, "name": None}
                 conversation, row = conversation.model_copy(update=branch), None
@@ -134,7 +149,7 @@ class Conversations:
         return conversation
 
     def list(self, search: str = "", limit: int | None = None) -> builtins.list[ConversationTitle]:
-        """Newest first. Each word of `search` must be in a chat's name or messages, in any case."""
+        """Lists the chats, newest first, that have each word of `search` in their name, messages or files' names."""
         words = set(search.casefold().split())
         query = select_with(conversations, "content").filter_by(**self._own).order_by(conversations.c.updated_at.desc())
         # Searched here, since the databases fold the case of different alphabets, and store the text escaped.
@@ -145,7 +160,7 @@ class Conversations:
             return builtins.list(islice(filter(None, (self._listed(row, words) for row in rows)), limit))
 
     def rename(self, conversation_id: str, name: str) -> None:
-        """With an empty name, it goes by its first words again."""
+        """Names a chat. With an empty name, it goes by its first words again."""
         name = " ".join(name.replace("\0", "").encode(errors="replace").decode().split())
         if len(name) > MAX_NAME_LENGTH:
             raise InputError(f"A chat's name has at most {MAX_NAME_LENGTH} characters, and this has {len(name):,}.")
@@ -165,7 +180,7 @@ class Conversations:
             yield connection
 
     def _read(self, connection: sa.Connection, conversation_id: str) -> tuple[_Row | None, Conversation | None]:
-        """A row with no conversation is damaged."""
+        """Returns the row and its conversation. A row that comes without one is damaged."""
         query = select_with(conversations, "content").filter_by(id=conversation_id, **self._own)
         if (row := next(iter(read_whole(connection, query, ["content"])), None)) is not None:
             with self._database.damage.skipped("chat", conversation_id):
@@ -188,7 +203,10 @@ class Conversations:
         text, is_branch = str(row.title), False
         with self._database.damage.skipped("chat", row.id):
             content = json.loads(without_parts(row.content))
-            text = "\n".join([content.get("name", ""), *(message["content"] for message in content["messages"])])
+            files = [file["name"] for message in content["messages"] for file in message.get("files", ())]
+            text = "\n".join(
+                [content.get("name", ""), *(message["content"] for message in content["messages"]), *files]
+            )
             is_branch = "branch_of" in content
         if words and not all(word in text.casefold() for word in words):
             return None
@@ -206,4 +224,8 @@ def delete_conversations(database: Database, ids: Iterable[str], **own: str) -> 
 
 
 def _not_there(row: _Row | None) -> InputError:
-    return InputError(_DAMAGED if row else _GONE)
+    return (
+        InputError(_DAMAGED)
+        if row
+        else InputError("That chat no longer exists. Choose another, or start a new one.", CHAT_GONE)
+    )

@@ -1,8 +1,9 @@
-"""Which runs are meant."""
+"""The filters that select runs, and the values that they can be set to."""
 
 import json
 import re
-from datetime import date, datetime, time
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
 from typing import Any, Self
 from zoneinfo import ZoneInfo
 
@@ -36,7 +37,7 @@ class RunFilter(Validated):
     min_prompt_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     max_prompt_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     zone: ZoneInfo | None = None
-    """Of `since` and `until`, unless they name their own. None is this machine's."""
+    """The zone of `since` and `until`, unless they name their own. None stands for this machine's."""
     since: datetime | None = None
     until: datetime | None = None
     without: frozenset[Text] = frozenset()
@@ -103,10 +104,44 @@ class RunFilter(Validated):
         return clauses
 
     def _has_version(self, versions: dict[str, str]) -> bool:
-        """2.14 means 2.14.1 and 2.14+cpu too, and 2.1 means neither."""
+        """Matches by whole parts of a version: 2.14 matches 2.14.1 and 2.14+cpu, and 2.1 matches neither."""
         library, wanted = _VERSION.findall(self.version or "")[0]
         found = {name.lower(): version for name, version in versions.items()}.get(library.lower(), "")
         return bool(re.match(rf"{re.escape(wanted)}($|[.+-])", found))
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The values that each filter can be set to."""
+
+    targets: list[str]
+    """The targets, in the order in which they first ran."""
+    machines: dict[str, str]
+    """Each machine's processor, by the machine's id."""
+    sessions: dict[str, datetime]
+    """When each session began, newest first."""
+    kinds: list[str]
+    workloads: list[str]
+    versions: list[str]
+
+
+def read_choices(connection: sa.Connection, wanted: RunFilter) -> Choices:
+    own = sa.select(runs.c.created_at).where(runs.c.series == series.c.id, *wanted.of_runs())
+    began = own.order_by(runs.c.created_at).limit(1).scalar_subquery().label("began")
+    rows = [row for row in connection.execute(sa.select(series, began).order_by(began)) if row.began]
+    sessions = {row.session: row.began for row in reversed(rows)}
+    versions = {pair for text in {row.versions for row in rows} for pair in json.loads(text).items()}
+    return Choices(
+        targets=list(dict.fromkeys(row.target for row in rows)),
+        machines={row.machine: row.hardware for row in rows if row.machine},
+        sessions={
+            session: moment.replace(tzinfo=UTC)
+            for session, moment in sorted(sessions.items(), key=lambda item: item[1], reverse=True)
+        },
+        kinds=sorted({row.kind for row in rows}),
+        workloads=sorted({row.workload for row in rows} - {""}),
+        versions=[f"{name}={version}" for name, version in sorted(versions)],
+    )
 
 
 def _parse_moment(text: str, last: bool) -> date | None:

@@ -1,4 +1,4 @@
-"""Every run, across sessions."""
+"""Stores, lists, sums up, exports and deletes the runs of all sessions."""
 
 import builtins
 import os
@@ -14,9 +14,9 @@ from pydantic import TypeAdapter
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.history.choices import Choices, read_choices
+from tokenpace.engine.history.batches import SeparatedRuns, separate_runs
 from tokenpace.engine.history.database import HEAVY_CHUNK, Database, chunked
-from tokenpace.engine.history.filters import RunFilter
+from tokenpace.engine.history.filters import Choices, RunFilter, read_choices
 from tokenpace.engine.history.overview import Overview, build_overview
 from tokenpace.engine.history.parts import release
 from tokenpace.engine.history.rows import insert_runs, place_older_runs, read_stored_runs, select_runs
@@ -78,7 +78,7 @@ class History:
             insert_runs(connection, [run], runs.insert())
 
     def list(self, limit: int | None = None, target: str | None = None, **filters: Any) -> builtins.list[Run]:
-        """Newest first. `target` is any part of a target's name."""
+        """Returns the runs, newest first. `target` is any part of a target's name."""
         query = select_runs().where(*self._clauses(RunFilter(target=target, **filters)))
         return read_stored_runs(self._database, _newest(query, limit))
 
@@ -107,7 +107,7 @@ class History:
             return builtins.list(connection.scalars(query))
 
     def targets(self) -> builtins.list[str]:
-        """In the order in which they first ran."""
+        """Returns the targets in the order in which they first ran."""
         place_older_runs(self._database)
         first = sa.select(sa.func.min(runs.c.created_at)).where(runs.c.series == series.c.id).scalar_subquery()
         query = sa.select(series.c.target).group_by(series.c.target).order_by(sa.func.min(first))
@@ -118,18 +118,21 @@ class History:
         with self._database.transaction() as connection:
             return connection.execute(query).scalar_one()
 
-    def overview(self, by: Sequence[str] = ("target", "machine"), **filters: Any) -> Overview:
-        """The runs in groups, and where the same work became slower or faster."""
-        wanted = RunFilter(**filters)
-        return build_overview(*self._timings(wanted), [by] if isinstance(by, str) else by, zone=wanted.zone)
+    def overview(self, by: Sequence[str] = ("target", "machine"), shared: bool = True, **filters: Any) -> Overview:
+        """Groups the runs, each condition apart, and finds where the same work became slower or faster.
 
-    def timeline(self, by: Sequence[str] = ("target",), **filters: Any) -> Timeline:
-        """What the History tab shows: a line for each target across visits, and groups that mix all conditions."""
+        Without `shared`, runs that shared the device are in no group.
+        """
         wanted = RunFilter(**filters)
-        return build_timeline(*self._timings(wanted), by, wanted.zone)
+        return build_overview(*self._timings(wanted, shared), [by] if isinstance(by, str) else by, zone=wanted.zone)
+
+    def timeline(self, by: Sequence[str] = ("target",), shared: bool = False, **filters: Any) -> Timeline:
+        """Returns what the History tab shows: a line for each target across visits, and groups of mixed conditions."""
+        wanted = RunFilter(**filters)
+        return build_timeline(*self._timings(wanted, shared), by, wanted.zone)
 
     def choices(self, without: Iterable[str] = (), **filters: Any) -> Choices:
-        """What each filter can be set to."""
+        """Returns the values that each filter can be set to."""
         place_older_runs(self._database)
         with self._database.transaction() as connection:
             return read_choices(connection, RunFilter(without=without, **filters))
@@ -158,7 +161,7 @@ class History:
         return Imported(added, total - added)
 
     def delete(self, ids: Iterable[str]) -> int:
-        """Returns how many there were. Chats and votes that name them are kept."""
+        """Deletes the runs, and returns how many there were. Chats and votes that name them are kept."""
         deleted = 0
         for chunk in chunked([ids] if isinstance(ids, str) else ids):
             with self._database.transaction() as connection:
@@ -174,10 +177,14 @@ class History:
         for chunk in chunked(ids, HEAVY_CHUNK):
             yield from self.find(chunk).values()
 
-    def _timings(self, wanted: RunFilter) -> tuple[np.ndarray, builtins.list[RunSeries]]:
+    def _timings(self, wanted: RunFilter, shared: bool) -> tuple[np.ndarray, builtins.list[RunSeries], SeparatedRuns]:
         place_older_runs(self._database)
         with self._database.transaction() as connection:
-            return read_timings(connection, wanted, self._database.damage)
+            table, its_series = read_timings(connection, wanted, self._database.damage)
+        separated = separate_runs(table, its_series)
+        if shared or wanted.condition == "contended":
+            separated = separated._replace(alone=table)
+        return table, its_series, separated
 
     def _clauses(self, wanted: RunFilter) -> builtins.list[sa.ColumnElement[bool]]:
         place_older_runs(self._database)

@@ -1,10 +1,11 @@
-"""What makes runs alike: their circumstances, and the work that they did."""
+"""Sorts runs into series that share their circumstances, and fingerprints the work that each did."""
 
 import hashlib
 import json
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tokenpace.engine.core.policy import BATCH
 from tokenpace.engine.core.run import Run
 
 WARM = "warm"
@@ -25,7 +26,7 @@ CONDITIONS = (WARM, *_MARKS)
 
 
 class RunSeries(NamedTuple):
-    """What many runs have in common. Filters read this short table. An unknown value is the empty text."""
+    """The facts that many runs share, kept in a short table for filters to read. An unknown value is empty."""
 
     id: int
     target: str
@@ -36,8 +37,13 @@ class RunSeries(NamedTuple):
     kind: str
     workload: str
     versions: str
-    """As JSON."""
+    """The libraries' versions, as JSON."""
     condition: str
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether its runs are rows of a batch, or were sent to a remote server beside others."""
+        return self.kind == BATCH.kind or {"contended", "remote"} <= set(marks_in(self.condition))
 
 
 def marks_in(condition: str) -> list[str]:
@@ -59,7 +65,7 @@ def series_of(run: Run) -> RunSeries:
 
 
 def work_of(run: Run) -> int:
-    """Equal for runs that were asked for the same work. A named workload may vary its prompt, but not the length."""
+    """Returns a fingerprint of what a run was asked for. A named workload may vary its prompt, but not the length."""
     prompt = [run.workload, run.prompt_tokens] if run.workload else run.prompt
     settings = run.settings.model_dump(mode="json", exclude_defaults=True, exclude={"seed", "speculate"})
     return _fingerprint([prompt, settings, run.runtime.threads])

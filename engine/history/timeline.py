@@ -1,11 +1,12 @@
-"""Runs from visit to visit, as one line for each target, however many runs there are."""
+"""Lays runs out from visit to visit, as one line for each target with a bounded number of points."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, tzinfo
 
 import numpy as np
 
+from tokenpace.engine.history.batches import SeparatedRuns
 from tokenpace.engine.history.changes import PAUSE
 from tokenpace.engine.history.overview import Overview, build_overview
 from tokenpace.engine.history.series import RunSeries, marks_in
@@ -20,7 +21,7 @@ SPREAD = (10, 50, 90)
 
 @dataclass(frozen=True)
 class Band:
-    """The steps of one visit, or of all the earlier ones."""
+    """The places along the axis that one visit takes, or that all the earlier visits share."""
 
     steps: range
     visits: int
@@ -36,20 +37,22 @@ class TimelinePoint:
     median: float
     high: float
     prompt_tokens: int
-    """The median."""
+    """The median length of the runs' prompts."""
     conditions: dict[str, int]
-    """How many of the runs had each."""
+    """How many of the runs had each condition."""
 
 
 @dataclass(frozen=True)
 class Line:
     target: str
     machine: str
-    """Empty, unless the target ran on several."""
+    """The machine's id if the target ran on several, and else empty."""
     by_step: dict[Figure, list[TimelinePoint]]
     first_token_by_length: list[TimelinePoint]
     throughput_spread: tuple[float, ...]
-    """The 5th, 25th, 50th, 75th and 95th percentile; empty if no run has a throughput."""
+    """The 5th, 25th, 50th, 75th and 95th percentile, or nothing if no run has a throughput."""
+    batches: list[TimelinePoint]
+    """Each has the total rate of a batch, and its replies as `runs`."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,10 @@ class Timeline:
     """Runs are spaced evenly: on a time axis each visit would shrink to one dot."""
 
     steps: list[datetime]
-    """When the first run of each began."""
+    """When the first run at each place along the axis began."""
     bands: list[Band]
     lines: list[Line]
-    """Of the targets that ran last."""
+    """The lines of the targets that ran last."""
     lines_left_out: int
     overview: Overview
 
@@ -69,27 +72,34 @@ class Timeline:
         return sum(band.visits for band in self.bands)
 
 
-def build_timeline(table: np.ndarray, series: Sequence[RunSeries], by: Sequence[str], zone: tzinfo | None) -> Timeline:
-    overview = build_overview(table, series, by, conditions_apart=False, zone=zone)
-    if not len(table):
+def build_timeline(
+    table: np.ndarray, series: Sequence[RunSeries], separated: SeparatedRuns, by: Sequence[str], zone: tzinfo | None
+) -> Timeline:
+    overview = build_overview(table, series, separated, by, conditions_apart=False, zone=zone)
+    if not len(table := np.concatenate(separated)):
         return Timeline([], [], [], 0, overview)
+    order = np.argsort(table["created_at"], kind="stable")
+    table, is_batch = table.take(order), order >= len(separated.alone)
     steps, bands = _lay_out(_visits(table, series))
     firsts = np.unique(steps, return_index=True)[1]
     places = [(one.target, one.machine) for one in series]
     each_line = split_by(numbered(places)[table["series"]])
     conditions, lines = _conditions(series), []
     for positions in each_line[:MAX_LINES]:
-        runs = table.take(positions)
-        target, machine = places[runs["series"][0]]
+        target, machine = places[table["series"][positions[0]]]
+        alone, batched = positions[~is_batch[positions]], positions[is_batch[positions]]
+        runs, replies = table.take(alone), np.bincount(steps[batched], table["batch_size"][batched])
+        batches = _points(table.take(batched), steps[batched], "decode_tps", {})
         elsewhere = any(place[0] == target and place[1] != machine for place in places)
         rates = runs["decode_tps"][~np.isnan(runs["decode_tps"])]
         lines.append(
             Line(
                 target=target,
                 machine=(machine or "unknown") if elsewhere else "",
-                by_step={figure: _points(runs, steps[positions], figure, conditions) for figure in FIGURES},
+                by_step={figure: _points(runs, steps[alone], figure, conditions) for figure in FIGURES},
                 first_token_by_length=_points(runs, _length_steps(runs["prompt_tokens"]), "ttft_s", conditions),
                 throughput_spread=tuple(np.percentile(rates, [5, 25, 50, 75, 95]).tolist()) if len(rates) else (),
+                batches=[replace(point, runs=int(replies[point.place])) for point in batches],
             )
         )
     return Timeline(
@@ -102,7 +112,7 @@ def build_timeline(table: np.ndarray, series: Sequence[RunSeries], by: Sequence[
 
 
 def _visits(table: np.ndarray, series: Sequence[RunSeries]) -> np.ndarray:
-    """Each run's visit, numbered by when they began. A visit is a session's runs with no long pause among them."""
+    """Returns each run's visit, numbered from the first. A visit is a session's runs with no long pause among them."""
     sessions = numbered([one.session for one in series])[table["series"]]
     order = np.argsort(sessions, kind="stable")
     begins = np.r_[True, (np.diff(sessions[order]) != 0) | (np.diff(table["created_at"][order]) > PAUSE)]
@@ -113,7 +123,7 @@ def _visits(table: np.ndarray, series: Sequence[RunSeries]) -> np.ndarray:
 
 
 def _lay_out(visits: np.ndarray) -> tuple[np.ndarray, list[Band]]:
-    """Each run's step. A long visit has several runs on a step, so that a batch cannot crowd out the chats."""
+    """Returns each run's place. A long visit has several runs at a place, so that it cannot crowd out the others."""
     sizes = np.bincount(visits)
     earlier = max(0, len(sizes) - SEPARATE_VISITS)
     bands = [Band(range(min(earlier, EARLIER_STEPS)), earlier)] if earlier else []
@@ -134,7 +144,7 @@ def _length_steps(lengths: np.ndarray) -> np.ndarray:
 
 
 def _conditions(series: Sequence[RunSeries]) -> dict[str, np.ndarray]:
-    """For each condition, whether each series has it."""
+    """Returns, for each condition, which series have it."""
     texts, places = np.unique([one.condition for one in series], return_inverse=True)
     marks = [marks_in(text) for text in texts.tolist()]
     return {name: np.array([name in each for each in marks])[places] for name in sorted(set().union(*marks))}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.history.choices import Choices
+from tokenpace.engine.history.filters import Choices
 from tokenpace.engine.history.history import History, RunFigures
 from tokenpace.engine.history.overview import Overview
 from tokenpace.engine.history.timeline import Timeline

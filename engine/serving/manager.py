@@ -69,6 +69,10 @@ class ModelManager:
     def memory_budget(self) -> int:
         return self._placer.memory_budget
 
+    def is_encoder(self, model: str) -> bool:
+        """Returns whether a stored model is a sentence encoder, which cannot write a reply. Nothing is fetched."""
+        return self._placer.offline_library.find(model).is_encoder
+
     def check(self, model: str) -> ModelCheck:
         """Every device and precision for a model, without downloading its weights."""
         preset = self._presets.load().model(Target(model).model)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import mimetypes
 
 from playwright.sync_api import Error, expect
 
@@ -67,7 +68,9 @@ class Visitor:
 
     def unfold(self, title):
         accordions = self.page.locator("button.label-wrap:visible", has=self.page.get_by_text(title, exact=True))
-        accordions.or_(self.page.locator("summary:visible").get_by_text(title, exact=True)).click()
+        fold = accordions.or_(self.page.locator("summary:visible").get_by_text(title, exact=True))
+        if not fold.evaluate("fold => fold.matches('.open, [open] > summary')"):
+            fold.click()
 
     def inspect(self, reply, what="Inspect tokens"):
         """Returns the dialog. `what` can also be "Exact prompt"."""
@@ -98,9 +101,25 @@ class Visitor:
         if menu.get_by_label("Find a model").count():
             menu.get_by_label("Find a model").fill(str(target))
             self.page.keyboard.press("Enter")
-            self.page.keyboard.press("Escape")
+            if menu.count():
+                self.page.keyboard.press("Escape")
         else:
             menu.get_by_text(str(target), exact=True).first.click()
+
+    def attach(self, **files):
+        """Attaches files by name, with _ for the dot, and returns the chips of all that wait."""
+        names = {name.replace("_", "."): data for name, data in files.items()}
+        chosen = [{"name": n, "mimeType": mimetypes.guess_type(n)[0] or "", "buffer": d} for n, d in names.items()]
+        self.page.locator(".tp-composer:visible input[type=file]").set_input_files(chosen)
+        return self.page.locator(".tp-composer:visible .tp-chip")
+
+    def new_chat(self):
+        """Starts a chat with an empty box and the settings that a first visit has."""
+        self.button("New chat").click()
+        expect(self.page.locator("#tp-transcript .tp-message")).to_have_count(0)
+        self.message.fill("")
+        self.field("System prompt").fill("")
+        self.field("Sampling preset").select_option(index=0)
 
     def open_tab(self, name):
         self.page.get_by_role("tab", name=name).click()
@@ -118,7 +137,7 @@ class Stage:
 
     def open(self, address="#chat"):
         if self._visitor is None:
-            self._visitor = Visitor(self._browser, f"{self.url}/{address}", viewport=WIDE)
+            self._visitor = Visitor(self._browser, f"{self.url}/{address}", viewport=WIDE, timezone_id="Asia/Tokyo")
         else:
             self._visitor.page.evaluate("address => { location.hash = address }", address)
         return self._visitor

@@ -1,4 +1,4 @@
-"""`tokenpace history`"""
+"""The `tokenpace history` commands."""
 
 import contextlib
 import sys
@@ -19,7 +19,9 @@ from tokenpace.ui.wording import history as phrases
 if TYPE_CHECKING:
     from tokenpace.engine.history.history import History
 
-app = typer.Typer(help="Stored runs.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(
+    help="List, sum up, export, import and delete stored runs.", no_args_is_help=True, rich_markup_mode=None
+)
 TABLE_ROWS = 20
 
 
@@ -46,19 +48,26 @@ class Filters:
 def list_runs(
     filters: Filters,
     limit: Annotated[int | None, Option(help="The newest N. Default: 20, or all with --json.")] = None,
+    search: Annotated[str, Option(metavar="WORDS", help="Only runs with all these words in the prompt or reply.")] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Runs, newest first."""
+    """List runs, newest first, with the start of each prompt."""
+    from tokenpace.engine.history.search import prompt_start, search_runs
     from tokenpace.engine.history.series import condition_of
 
     with EngineOptions().open() as engine:
-        runs = engine.history.list(TABLE_ROWS if limit is None and not as_json else limit, **filters.given())
-        matching, total = engine.history.count(**filters.given()), engine.history.count()
+        history, limit = engine.history, TABLE_ROWS if limit is None and not as_json else limit
+        matching, total = history.count(**filters.given()), history.count()
+        if search.strip():
+            found = [run.id for _, run in search_runs(history.find, history.ids(**filters.given()), search)]
+            runs, matching = list(history.each(found[:limit])), len(found)
+        else:
+            runs = history.list(limit, **filters.given())
     if as_json:
         return print_json(runs)
     if runs:
-        rows = ([*phrases.run_row(run, condition_of(run)), run.id[:8]] for run in runs)
-        print_table((*phrases.RUN_COLUMNS, "Id"), rows)
+        rows = ([*phrases.run_row(run, condition_of(run)), run.id[:8], prompt_start(run, 40)] for run in runs)
+        print_table((*phrases.RUN_COLUMNS, "Id", "Prompt"), rows)
     say(_tally(len(runs), matching, total))
 
 
@@ -69,12 +78,15 @@ def summary(
     by: Annotated[
         str, Option(help="Any of target, machine, workload, kind, session, date and version, with commas.")
     ] = "target,machine",
+    shared: Annotated[
+        bool, Option("--shared", help="Also list runs that shared the machine, in a batch or with other work.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Medians and means by group, and where the same work became slower or faster."""
+    """Show how fast each target is when it runs alone and in a batch, and where it became slower or faster."""
     names = list(dict.fromkeys(by.lower().replace(",", " ").split()))
     with EngineOptions().open() as engine:
-        overview, total = engine.history.overview(names, **filters.given()), engine.history.count()
+        overview, total = engine.history.overview(names, shared, **filters.given()), engine.history.count()
     if as_json:
         groups = [
             {**group.key, "condition": group.condition, "runs": group.runs}
@@ -82,10 +94,15 @@ def summary(
             for group in overview.groups
         ]
         changes = [vars(change) | {"at": change.at.isoformat(), "slower": change.slower} for change in overview.changes]
-        return print_json({"groups": groups, "changes": changes})
+        return print_json({"groups": groups, "changes": changes, "batches": [vars(each) for each in overview.batches]})
     if overview.groups:
         rows = ([*(g.key[name] or UNKNOWN for name in names), *phrases.group_row(g)] for g in overview.groups)
         print_table((*map(str.capitalize, names), *phrases.GROUP_COLUMNS), rows)
+    if overview.batches:
+        rows = ([each.target, each.machine or UNKNOWN, *phrases.batch_row(each)] for each in overview.batches)
+        print_table(("Target", "Machine", *phrases.BATCH_COLUMNS), rows)
+    if overview.left_out:
+        say(f"{phrases.left_out_sentence(overview.left_out)} --shared lists them.")
     for change in overview.changes:
         print(for_terminal(f"\n{phrases.change_sentence(change, overview)}"))
     say(_tally(overview.runs, overview.runs, total))

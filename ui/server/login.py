@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 from urllib.parse import parse_qs
 
 from itsdangerous import BadSignature, TimestampSigner
+from markupsafe import escape
 from starlette.requests import HTTPConnection
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
@@ -19,7 +20,6 @@ from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.history.logins import Logins
 from tokenpace.engine.hosting.limits import Busy, Rate
 from tokenpace.ui.server.callers import cookie_header, digest, key_of, new_token
-from tokenpace.ui.web.widgets.markup import escape
 
 log = logging.getLogger(__name__)
 

@@ -1,21 +1,26 @@
 """The page: its theme, its header, its tabs, and the routes that it adds to the server."""
 
+from typing import Any
+
 import gradio as gr
+import htpy as h
 from fastapi import FastAPI, Request
+from markupsafe import Markup
 
 from tokenpace.ui.web.gradio_compat import building
 from tokenpace.ui.web.gradio_compat.routes import upload_folder
-from tokenpace.ui.web.recent import MAX_SESSIONS
-from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.site import MAX_SESSIONS, Site
 from tokenpace.ui.web.tabs.batch.download import add_download_route
 from tokenpace.ui.web.tabs.batch.tab import BatchTab
 from tokenpace.ui.web.tabs.chat.tab import ChatTab
 from tokenpace.ui.web.tabs.compare.tab import CompareTab
 from tokenpace.ui.web.tabs.evaluate.tab import EvaluateTab
 from tokenpace.ui.web.tabs.history.tab import HistoryTab
+from tokenpace.ui.web.tabs.history.transfer import add_export_route
 from tokenpace.ui.web.tabs.models.tab import ModelsTab
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import address_of
+from tokenpace.ui.web.widgets.composer import add_file_route
 from tokenpace.ui.web.widgets.kept_forms import keep_form
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.notices import Notices
@@ -79,6 +84,8 @@ def mount_page(app: FastAPI, site: Site) -> gr.Blocks:
 
     site.live.add_route(app)
     add_download_route(app, site)
+    add_export_route(app, site)
+    add_file_route(app, site)
     # Gradio's folders can lie inside the data folder. The gate still serves nothing but what is in its cache.
     holds_downloads = any(folder.resolve().is_relative_to(site.home) for folder in (site.scratch, upload_folder()))
     page = building.mount(
@@ -103,19 +110,19 @@ def mount_page(app: FastAPI, site: Site) -> gr.Blocks:
 def _build_page(site: Site) -> gr.Blocks:
     kept_files = (600, 3600) if site.public else (3600, 86400)  # how often to look, and the age, in seconds
     with gr.Blocks(title="Tokenpace", analytics_enabled=False, delete_cache=kept_files) as page:
-        heading = f"<h1>{markup.script('icon.svg')}<span>Tokenpace</span></h1>"
+        heading = markup.join(h.h1[Markup(markup.script("icon.svg")), h.span["Tokenpace"]])
         gr.HTML(heading, js_on_load="tokenpace.start()", apply_default_css=False, elem_id="tp-brand")
-        notices = Notices(site, page)
-        with gr.Tabs(overflow_behavior="wrap", elem_id="tp-tabs") as site.tab_bar:
+        notices, tabs = Notices(site, page), dict[str, Any]()
+        with gr.Tabs(overflow_behavior="wrap", elem_id="tp-tabs"):
             for title, build in TABS.items():
                 if site.public and title in PRIVATE_TABS:
                     continue
                 # Chat is drawn even when hidden, since a reply that no page shows is stopped.
                 with gr.Tab(title, id=title, render_children=title == "Chat") as tab:
                     address_of(tab)
-                    site.tabs[title] = build(site, page, tab)
+                    tabs[title] = build(site, page, tab)
                     keep_form(page, tab)
-        site.tabs["Chat"].ended.then(notices.refresh, None, notices.outputs, **QUIET)
+        tabs["Chat"].ended.then(notices.refresh, None, notices.outputs, **QUIET)
     if site.public:
         page.state_session_capacity = MAX_SESSIONS  # each holds a copy of the page's description
         page.max_threads = 40 + 2 * site.hosting.limits.queue_length  # a handler that waits for the engine holds one

@@ -1,14 +1,15 @@
-"""What the tabs share."""
+"""The state that all tabs share, and the helpers that keep one visitor's work apart from another's."""
 
 import contextlib
 import logging
 import shutil
 import tempfile
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import gradio as gr
 
@@ -31,16 +32,22 @@ from tokenpace.ui.web.live import LiveAreas
 
 log = logging.getLogger(__name__)
 Shown = TypeVar("Shown")
+Kept = TypeVar("Kept")
+Values = Mapping[Any, Any]
+"""What a handler gets: the value of each of its input components."""
+Updates = dict[Any, Any]
+"""What a handler returns: a new value for each component that changes."""
 KEPT_FOLDERS = 32
+MAX_SESSIONS = 256
 
 
 def caller_of(visitor: gr.Request) -> Caller:
-    """As the gate found it. Nothing in a request's body can change it."""
+    """Returns who sent the call, as the gate identified them. Nothing in a request's body can change it."""
     return visitor.request.state.caller
 
 
 def _by_id(target: Target, presets: Presets) -> Target:
-    """An id says more than a preset's name, unless it would mean another preset."""
+    """Names a preset's model by its id, which says more, unless that id would mean another preset."""
     preset = presets.model(target.model)
     return replace(target, model=preset.model) if presets.model(preset.model) == preset else target
 
@@ -73,9 +80,6 @@ class Site:
         except StorageError:  # the History tab reports it
             log.info("The history's targets could not be read", exc_info=True)
         self.live = LiveAreas()
-        self.tab_bar: gr.Tabs | None = None
-        self.tabs: dict[str, Any] = {}
-        """By title, so that a tab can lead to an earlier one."""
         self._scratch = tempfile.TemporaryDirectory(prefix="tokenpace-")
         self.scratch = Path(self._scratch.name)
         self.cache = self.scratch / "gradio"
@@ -84,14 +88,14 @@ class Site:
 
     @property
     def engine(self) -> Engine:
-        """For what manages the machine."""
+        """The whole engine, for what manages the machine. A public page is refused it."""
         if self.public:
             raise RuntimeError("A public page reaches the engine through engine_for alone.")
         return self._engine
 
     @property
     def operator(self) -> Engine:
-        """For the server around the page. Tabs use `engine` and `engine_for`."""
+        """The whole engine, for the server around the page. Tabs use `engine` and `engine_for`."""
         return self._engine
 
     @property
@@ -106,7 +110,7 @@ class Site:
         return replace(presets, problems=[]) if self.public else presets
 
     def redact(self, value: Shown) -> Shown:
-        """In public, without the server's paths."""
+        """Removes the server's paths from a value, if the page is public."""
         return self.served.names.redact(value) if self.public else value
 
     def may_open(self, path: str, owner: str) -> bool:
@@ -134,8 +138,40 @@ class Site:
         self._scratch.cleanup()
 
 
+class SessionCache(Generic[Kept]):
+    """A bounded cache that drops the least recently used values, but never a busy one."""
+
+    def __init__(self, busy: Callable[[Kept], bool]) -> None:
+        self._busy = busy
+        self._kept: OrderedDict[str, Kept] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: str) -> Kept | None:
+        with self._lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+            return self._kept.get(key)
+
+    def put(self, key: str, kept: Kept) -> Kept:
+        with self._lock:
+            self._kept[key] = kept
+            self._kept.move_to_end(key)
+            idle = [other for other, value in self._kept.items() if not self._busy(value)]
+            for other in idle[:-MAX_SESSIONS]:
+                del self._kept[other]
+        return kept
+
+    def pop(self, key: str) -> Kept | None:
+        with self._lock:
+            return self._kept.pop(key, None)
+
+    def values(self) -> list[Kept]:
+        with self._lock:
+            return list(self._kept.values())
+
+
 class Cancellations:
-    """Each visitor's running task in one tab, so that Cancel reaches theirs and no other."""
+    """Tracks each visitor's running work in one tab, so that Cancel reaches theirs and no other."""
 
     def __init__(self) -> None:
         self._running: dict[str, list[Callable[[], None]]] = {}

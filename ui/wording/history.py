@@ -11,16 +11,17 @@ if TYPE_CHECKING:
     from tokenpace.engine.core.run import Run
     from tokenpace.engine.history.changes import Change
     from tokenpace.engine.history.history import Imported, RunFigures
-    from tokenpace.engine.history.overview import Overview, RunGroup
+    from tokenpace.engine.history.overview import BatchTotals, Overview, RunGroup
 
 FIGURE_NAMES = {"decode_tps": "Decode speed", "ttft_s": "First-token time"}
 FORMATS = {"decode_tps": format_rate, "ttft_s": format_seconds}
 GROUP_COLUMNS = ("Condition", "Runs", "Decode", "Mean, 95% interval", "First token", "Mean, 95% interval", "Mixes")
+BATCH_COLUMNS = ("Batches", "Replies", "All replies together")
 RUN_COLUMNS = (*wording.RUN_COLUMNS[:-1], "Condition", "Kind")
 _CONDITION_WORDS = {
     "warm": "nothing unusual",
     "cached": "prompt partly reused",
-    "speculative": "guessed ahead",
+    "speculative": "speculative decoding",
     "remote": wording.MARK_WORDS["network"],
     "no-kv-cache": "no KV cache",
     "cancelled": "stopped",
@@ -30,6 +31,7 @@ PLOT_MARKS = {
     "cached": "prompt partly reused (cached)",
     "contended": "machine was busy",
     "unusual": "unusual settings, or failed",
+    "batch": "a batch, all replies together",
 }
 
 
@@ -60,6 +62,14 @@ def group_row(group: "RunGroup") -> list[str]:
     if lengths.max() > 2 * lengths.min():
         mixed.append(f"prompts of {lengths.min():,} to {lengths.max():,} tokens")
     return [*row, ", ".join(mixed)]
+
+
+def batch_row(totals: "BatchTotals") -> list[str]:
+    return [f"{totals.batches:,}", f"{totals.replies:,}", format_rate(totals.tokens_per_second)]
+
+
+def left_out_sentence(runs: int) -> str:
+    return f"The medians leave out {count(runs, 'run')} that shared the machine, in a batch or with other work."
 
 
 def change_sentence(

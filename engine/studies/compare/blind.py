@@ -1,4 +1,4 @@
-"""What a blind round withholds, and the vote that ends it."""
+"""Hides which target wrote which reply in a blind round, and takes the vote that ends it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,14 +16,14 @@ NO_VOTE = "no vote"
 
 
 def shown(result: ComparisonResult) -> ComparisonResult:
-    """Until the vote: the replies in their shown order, no runs, and no text of a turn that is not whole."""
+    """Returns what may be shown. Until the vote that is the shuffled texts of whole turns, and no runs."""
     if not result.hidden:
         return result
     whole = len(result.turns) - (not result.ready_for_vote)
     turns = (
         _anonymous(turn, result.order)
         if number < whole
-        else ComparedTurn(turn.prompt, (ComparedReply(),) * len(turn.replies), images=turn.images)
+        else ComparedTurn(turn.prompt, (ComparedReply(),) * len(turn.replies), images=turn.images, files=turn.files)
         for number, turn in enumerate(result.turns)
     )
     return replace(result, turns=tuple(turns), order=tuple(sorted(result.order)))
@@ -45,7 +45,7 @@ def vote(
     choice: int | str,
     owner: str | None = None,
 ) -> Study[ComparisonResult]:
-    """`choice` is a place in the shown order, "tie", "all bad" or "no vote". Each shows the names."""
+    """Ends a round and shows the names. `choice` is a place in the shown order, "tie", "all bad" or "no vote"."""
     revealed = []
 
     def reveal(result: object) -> ComparisonResult:
@@ -56,7 +56,7 @@ def vote(
         return revealed[0]
 
     study = studies.amend(study_id, reveal)
-    if revealed[0].vote:
+    if revealed[0].vote and revealed[0].vote_counts:
         add_vote(revealed[0].vote)
     release_runs(revealed[0], history, owner)
     return study
@@ -72,7 +72,9 @@ def _anonymous(turn: ComparedTurn, order: tuple[int, ...]) -> ComparedTurn:
     shuffled = (turn.replies[column] for column in order)
     replies = tuple(ComparedReply(text=r.text, reasoning=r.reasoning, answered=r.answered) for r in shuffled)
     warnings = sorted({warning for run in turn.runs.values() for warning in run.warnings})
-    return ComparedTurn(turn.prompt, replies, turn.raw, withheld_warnings=tuple(warnings), images=turn.images)
+    return ComparedTurn(
+        turn.prompt, replies, turn.raw, withheld_warnings=tuple(warnings), images=turn.images, files=turn.files
+    )
 
 
 def _vote_on(result: ComparisonResult, choice: int | str) -> Vote:

@@ -64,17 +64,17 @@ class Comparison:
             column = columns[index]
             if together:
                 column = replace(column, placed=replace(column.placed, warnings=(*column.placed.warnings, _NO_ROOM)))
-            with self._alone(index) as job:
+            with self._as_column(index) as job:
                 self._local.generate(job, column, self._policy, warm_up=True)
 
     def _send(self, index: int, request: Request) -> None:
-        with self._alone(index) as job:
+        with self._as_column(index) as job:
             self._router.generate(job, [request], self._policy)
 
     def _prepare(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Prepared]]:
-        """Every download and conversion is over before anything is timed."""
+        """Downloads and converts every target before anything is timed."""
         for index, request in requests.items():
-            with self._alone(index) as job:
+            with self._as_column(index) as job:
                 prepared = self._local.prepare(job, [request])
                 job.report("wait", _WAITING)
                 yield index, prepared
@@ -83,8 +83,8 @@ class Comparison:
         return self._job.part(lambda event: self._job.emit(replace(event, index=index)))
 
     @contextmanager
-    def _alone(self, index: int) -> Iterator[Job]:
-        """A job whose events belong to this column, and whose failure leaves the others running."""
+    def _as_column(self, index: int) -> Iterator[Job]:
+        """Yields a job whose events belong to this column, and whose failure leaves the others running."""
         self._job.check_cancelled()
         try:
             yield self._job_of(index)
@@ -95,7 +95,7 @@ class Comparison:
             self._job.emit(Refused(error, index))
 
     def _run_together(self, columns: Mapping[int, Prepared], remote: Mapping[int, Request]) -> None:
-        """One batch on each scheduler, while the remote columns are asked."""
+        """Runs the columns of each device as one batch, while the remote columns are asked."""
         batches: dict[Scheduler, list[tuple[Job, Prepared]]] = {}
         for index, column in columns.items():
             batches.setdefault(self._local.scheduler(column.placed), []).append((self._job_of(index), column))

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def parting_position(a: Run, b: Run) -> int | None:
-    """None if neither wrote a token that the other would not have: one that was cut short has not parted."""
+    """Returns the first position at which two replies differ, or None. Being cut short is no difference."""
     for position, (x, y) in enumerate(zip(a.token_ids, b.token_ids, strict=False)):
         if x != y:
             return position
@@ -34,7 +34,7 @@ def parting_position(a: Run, b: Run) -> int | None:
 
 
 def find_partings(gateway: Gateway, job: Job, runs: Mapping[int, Run]) -> None:
-    """Each column against the first that ran the same model on the same prompt. A server gives no tokens."""
+    """Compares each local column with the first one that ran the same model on the same prompt."""
     paired = set()
     with_tokens = sorted((index, run) for index, run in runs.items() if not run.remote)
     for (first, a), (second, b) in itertools.combinations(with_tokens, 2):
@@ -63,7 +63,7 @@ def find_partings(gateway: Gateway, job: Job, runs: Mapping[int, Run]) -> None:
 def _weigh(
     gateway: Gateway, job: Job, run: Run, both: tuple[Run, Run], position: int
 ) -> tuple[tuple[str | None, ...], int | None, tuple[float, ...]]:
-    """The two tokens' texts, the answer's characters before them, and what this run's target gave each."""
+    """Returns the two tokens' texts, their offset in the answer, and their probabilities under this run's target."""
 
     def work(lease: Lease) -> tuple[tuple[str | None, ...], int | None, tuple[float, ...]]:
         model, shared = lease.model, run.token_ids[:position]

@@ -53,7 +53,7 @@ def _connected(votes: Sequence[Vote]) -> list[list[str]]:
 
 
 def _duels(vote: Vote) -> Iterator[tuple[str, str, float, float]]:
-    """Two contenders, the first one's score, and a weight that makes each vote count once."""
+    """Splits a vote into pairs: two contenders, the first one's score, and a weight that makes the vote count once."""
     places = range(len(vote.contenders))
     if vote.winner is None:
         pairs, outcome = list(itertools.combinations(places, 2)), 0.5
@@ -63,7 +63,7 @@ def _duels(vote: Vote) -> Iterator[tuple[str, str, float, float]]:
 
 
 def _fit(names: list[str], votes: Sequence[Vote]) -> tuple[np.ndarray, np.ndarray]:
-    """Strengths in logits, by Newton's method, and the fit's curvature there."""
+    """Fits the strengths in logits by Newton's method, and returns them with the Fisher information."""
     size = len(names)
     firsts, seconds, outcomes, weights = zip(*(duel for vote in votes for duel in _duels(vote)), strict=True)
     design = (
@@ -83,10 +83,10 @@ def _fit(names: list[str], votes: Sequence[Vote]) -> tuple[np.ndarray, np.ndarra
 
 
 def _ratings(strengths: np.ndarray, information: np.ndarray, rated: list[int]) -> dict[int, tuple[float, Interval]]:
-    """Votes fix only differences, so an error is that of the distance to the rated field.
+    """Returns each rating with the interval of its distance from the mean, since votes fix only differences.
 
-    Each counts in that field by how much is known of it. In a plain mean, the doubt about one newcomer would be
-    spread over everyone's interval.
+    That mean is weighted by how much is known of each contender. In a plain mean, the doubt about one newcomer would
+    widen everyone's interval.
     """
     known = np.diag(information)[rated]
     to_field = np.eye(len(rated)) - known / known.sum()

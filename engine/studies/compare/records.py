@@ -1,12 +1,14 @@
-"""What a comparison is asked, and the conversation that it has become."""
+"""The records of a comparison: its request, and its result with every turn and reply."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from tokenpace.engine.core.attachments import Attachment
 from tokenpace.engine.core.events import Parted, Progress, Started
 from tokenpace.engine.core.images import Image
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.validation import Text, Validated
@@ -18,18 +20,18 @@ VARIANT_LENGTH = 500
 
 class ComparisonRequest(Validated):
     requests: tuple[Request, ...]
-    """One for each column, with its whole conversation."""
+    """One request for each column, with its whole conversation."""
     together: bool = False
     mark_partings: bool = True
     blind: bool = False
     turn: int = Field(default=0, ge=0)
-    """Which turn this answers. In one that exists, the columns that did not finish are written again."""
+    """The turn to answer, from 0. In a turn that exists, the columns that did not finish are written again."""
     only: int | None = Field(default=None, ge=0)
     """The one column of the last turn to write again."""
     pause_s: float = Field(default=0, ge=0, le=2)
-    """Before the first column, which would else be the only one to share the processor with a page that redraws."""
+    """A pause before the first column, so that it does not share the processor with a page that is redrawing."""
     variants: tuple[Annotated[Text, Field(max_length=VARIANT_LENGTH)], ...] = Field(default=(), max_length=MAX_COLUMNS)
-    """What sets each column apart besides its target, such as `temperature 0`. Votes go to both together."""
+    """Each column's own settings, such as `temperature 0`. The ranking treats each variant as a contender."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -40,12 +42,8 @@ class ComparisonRequest(Validated):
         return self
 
     @property
-    def prompt(self) -> str:
-        return self.requests[0].conversation()[-1].content
-
-    @property
-    def images(self) -> tuple[Image, ...]:
-        return self.requests[0].conversation()[-1].images
+    def question(self) -> Message:
+        return self.requests[0].turns()[-1]
 
     def variant(self, column: int) -> str:
         return self.variants[column] if column < len(self.variants) else ""
@@ -60,9 +58,9 @@ class ComparedReply:
     reasoning: str = ""
     times_s: tuple[float, ...] = ()
     run: Run | None = None
-    problem: str | None = None
+    problem: Notice | None = None
     answered: bool = False
-    """It is part of its column's conversation."""
+    """Whether the reply is part of its column's conversation."""
 
     @property
     def failed(self) -> bool:
@@ -77,12 +75,17 @@ class ComparedReply:
 class ComparedTurn:
     prompt: str
     replies: tuple[ComparedReply, ...]
-    """By column."""
+    """One reply for each column."""
     raw: bool = False
     partings: tuple[Parted, ...] = ()
-    withheld_warnings: tuple[str, ...] = ()
-    """Those of a blind round's runs, without saying whose."""
+    withheld_warnings: tuple[Notice, ...] = ()
+    """The warnings of a blind round's runs, without saying which column each belongs to."""
     images: tuple[Image, ...] = ()
+    files: tuple[Attachment, ...] = ()
+
+    @property
+    def question(self) -> Message:
+        return Message(role="user", content=self.prompt, images=self.images, files=self.files)
 
     @property
     def runs(self) -> dict[int, Run]:
@@ -93,22 +96,27 @@ class ComparedTurn:
 class ComparisonResult:
     turns: tuple[ComparedTurn, ...] = ()
     order: tuple[int, ...] = ()
-    """The columns as a blind round shows them. Only that is shuffled, so the order of work gives nothing away."""
+    """The columns in the shuffled order that a blind round shows. They run in their own order."""
     hidden: bool = False
     """Names and timings are withheld, and the runs are in no history yet."""
     ready_for_vote: bool = False
     vote: Vote | None = None
 
     @property
+    def vote_counts(self) -> bool:
+        """Whether there is a vote for the ranking. A vote between equal targets with equal settings says nothing."""
+        return self.vote is not None and len(set(self.vote.contenders)) > 1
+
+    @property
     def blind(self) -> bool:
         return bool(self.order)
 
     def conversation(self, column: int, turns: int) -> list[Message]:
-        """What a column was asked and answered in the first turns. It lacks those in which it wrote nothing."""
+        """Returns a column's messages in the first `turns`, without the turns in which it wrote nothing."""
         messages = []
         for turn in self.turns[:turns]:
             if column < len(turn.replies) and (reply := turn.replies[column]).answered:
-                messages.append(Message(role="user", content=turn.prompt, images=turn.images))
+                messages.append(turn.question)
                 messages.append(Message(role="assistant", content=reply.text, reasoning=reply.reasoning))
         return messages
 

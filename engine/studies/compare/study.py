@@ -19,6 +19,8 @@ _WRITING = Progress("wait", "Writing. The replies appear together, since their s
 
 
 class TurnWriter:
+    """Runs one turn of a comparison, and publishes the result as its replies grow."""
+
     def __init__(self, request: ComparisonRequest, context: StudyContext[ComparisonResult]) -> None:
         self._request, self._context = request, context
         earlier = context.earlier or _empty_result(request)
@@ -29,7 +31,8 @@ class TurnWriter:
         self._columns = unfinished if request.only is None else [request.only]
         kept |= {column: ComparedReply(request.variant(column)) for column in self._columns}
         replies = tuple(kept.get(column, ComparedReply()) for column in range(max(kept) + 1))
-        turn = ComparedTurn(request.prompt, replies, request.requests[0].raw, images=request.images)
+        asked = request.question
+        turn = ComparedTurn(asked.content, replies, request.requests[0].raw, images=asked.images, files=asked.files)
         self._result = replace(earlier, turns=(*earlier.turns[: request.turn], turn), ready_for_vote=False)
         self._writing = False
         self._lock = threading.Lock()  # columns that run together report from several threads
@@ -56,20 +59,20 @@ class TurnWriter:
         return self._result.turns[-1]
 
     def _seeded(self, column: int) -> Request:
-        """A resumed column shares the seed of those that finished. A retried one draws its own."""
+        """Returns a column's request. A resumed column shares the others' seed, and a retried one draws its own."""
         request, runs = self._with_own_turns(column), list(self._turn.runs.values())
         if request.settings.seed is not None or self._request.only is not None or not runs:
             return request
         return request.model_copy(update={"settings": request.settings.replace(seed=runs[0].settings.seed)})
 
     def _with_own_turns(self, column: int) -> Request:
-        """Whoever asks in a blind round cannot know which earlier replies were this column's."""
+        """Fills in a column's earlier replies in a blind round, where the caller cannot know which they were."""
         request, turn = self._request.requests[column], self._request.turn
         if not (self._result.blind and turn):
             return request
         system = [message for message in request.messages[:1] if message.role == "system"]
-        messages = (*system, *self._result.conversation(column, turn), request.conversation()[-1])
-        return request.model_copy(update={"prompt": None, "messages": messages})
+        messages = (*system, *self._result.conversation(column, turn), request.turns()[-1])
+        return request.model_copy(update={"prompt": None, "images": (), "files": (), "messages": messages})
 
     def _note(self, event: Event) -> None:
         with self._lock:
@@ -111,7 +114,7 @@ def _after(reply: ComparedReply, event: Event) -> ComparedReply:
             answered = bool(run.text) or run.finish_reason not in ("error", "cancelled")
             return replace(reply, run=run, text=run.text, reasoning=run.reasoning, answered=answered)
         case Refused():
-            return replace(reply, problem=str(event.error))
+            return replace(reply, problem=event.error.notice)
     return reply
 
 
@@ -144,7 +147,7 @@ COMPARE_STUDY = StudyKind(
     request=ComparisonRequest,
     result=ComparisonResult,
     activity="a comparison",
-    title=lambda request: request.prompt[:1000].replace("\0", "").strip() or "No prompt",
+    title=lambda request: request.question.content[:1000].replace("\0", "").strip() or "No prompt",
     outcome=_outcome,
     prepare=TurnWriter,
     shown=blind.shown,

@@ -14,7 +14,7 @@ def test_ordinary_chats_are_one_line_with_marks(engine):
     chats = [make_run(n / 60, decode_tps=n + 1.0, **fields) for n, fields in enumerate(conditions)]
     later = [make_run(1, decode_tps=None), make_run(1.1, session="s2", target="b@cpu/fp32")]
     store(engine.history, chats + later)
-    timeline = engine.history.timeline()
+    timeline = engine.history.timeline(shared=True)
     assert [band.steps for band in timeline.bands] == [range(4), range(4, 5), range(5, 6)]
     assert timeline.steps == [run.created_at for run in chats + later]
     small, other = timeline.lines
@@ -27,6 +27,31 @@ def test_ordinary_chats_are_one_line_with_marks(engine):
     assert (len(small.by_step["ttft_s"]), other.target, other.machine) == (5, "b@cpu/fp32", "")
     assert [(group.runs, group.marked("cached")) for group in timeline.overview.groups] == [(1, 0), (5, 2)]
     assert engine.history.timeline(without_conditions=["cold", "contended"]).overview.runs == 4
+
+
+def test_medians_use_replies_that_ran_alone_and_a_batch_is_one_mark_at_its_total_rate(engine):
+    row = {"kind": "batch", "contended": True, "batch_size": 4, "decode_tps": 3.0, "completion_tokens": 6, "total_s": 2}
+    waves = [make_run(0.1 + seconds / 3600, **row) for seconds in (0, 0, 0, 0, 2, 2, 2, 2)]
+    straggler = make_run(0.1 + 5 / 3600, **row | {"contended": False, "batch_size": 1, "completion_tokens": 12})
+    callers = [make_run(0.2, **row | {"kind": "api", "batch_size": 2, "completion_tokens": 20}) for _ in range(2)]
+    busy = [
+        make_run(0.3, contended=True, decode_tps=1.0, target=target) for target in ("a/small@cpu/fp32", "b@cpu/fp32")
+    ]
+    store(engine.history, [make_run(decode_tps=9.0), *waves, straggler, *callers, *busy])
+    timeline = engine.history.timeline()
+    small, only_busy = timeline.lines
+    assert [point.median for point in small.by_step["decode_tps"]] == [9]
+    assert [(point.runs, point.median) for point in small.batches] == [(9, pytest.approx(60 / 6)), (2, 20)]
+    assert [point.conditions for point in only_busy.by_step["decode_tps"]] == [{"contended": 1}]
+    assert [group.summary("decode_tps").median for group in timeline.overview.groups] == [1, 9]
+    assert (timeline.overview.runs, timeline.overview.left_out) == (14, 12)
+    assert engine.history.overview(shared=False, condition="contended").left_out == 0
+
+
+def test_a_history_of_batches_alone_has_marks_and_no_medians(engine):
+    store(engine.history, [make_run(kind="batch")])
+    timeline = engine.history.timeline(["target", "date"])
+    assert (timeline.overview.groups, len(timeline.lines[0].batches)) == ([], 1)
 
 
 def test_machines_do_not_share_a_line_nor_sessions_a_visit(engine):

@@ -54,3 +54,14 @@ def test_the_summary_points_out_a_change(call, engine):
     found = json.loads(call("summary --by version --json")[1])
     assert {g["version"]: g["decode_tps"]["median"] for g in found["groups"]} == {"torch 3": 10, "torch 2.14.1": 20}
     assert [change["slower"] for change in found["changes"]] == [True]
+
+
+def test_the_summary_keeps_a_batch_apart_and_the_list_is_searched(call, engine):
+    row = {"kind": "batch", "contended": True, "batch_size": 4, "decode_tps": 3.0, "completion_tokens": 6, "total_s": 2}
+    store(engine.history, [make_run(1, prompt="Rain in Köln?"), *(make_run(**row) for _ in range(4))])
+    found = json.loads(call("summary --json")[1])
+    assert [(group["condition"], group["decode_tps"]["median"]) for group in found["groups"]] == [("warm", 10)]
+    assert [(each["replies"], each["tokens_per_second"]) for each in found["batches"]] == [(4, 12)]
+    assert "leave out 4 runs" in call("summary")[2]
+    assert len(json.loads(call("summary --shared --json")[1])["groups"]) == 2
+    assert [run["prompt"] for run in json.loads(call("list --search KÖLN --json")[1])] == ["Rain in Köln?"]

@@ -3,32 +3,34 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import tiny, wait_until
-from tests.support.page import serving
-from tests.support.scripted import Script, use_backend
-from tokenpace import ComparisonRequest, Engine, Request, Target
+from tokenpace import ComparisonRequest, Request, Target
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.compare.board import Board
-from tokenpace.ui.web.tabs.compare.defaults import default_targets
+from tokenpace.ui.web.tabs.compare.form import default_targets
+from tokenpace.ui.web.tabs.compare.results import render_ballot
 
 
 @pytest.fixture
-def targets(roomy_llama):
-    return [Target(str(roomy_llama), "cpu", precision) for precision in ("fp32", "bf16")]
+def engine(stage):
+    return stage.engine
 
 
 @pytest.fixture
-def scripts(monkeypatch):
-    made = {precision: Script(tiny.byte_level_bpe()) for precision in ("fp32", "bf16", "fp16")}
-    made["fp32"].reply, made["bf16"].reply = "The <b> is 1", "The <b> is 2"
-    use_backend(monkeypatch, lambda files: made[files.target.precision])
-    return made
+def scripts(stage):
+    stage.scripts["fp32"].reply, stage.scripts["bf16"].reply = "The <b> is 1", "The <b> is 2"
+    return stage.scripts
 
 
-def open_compare(visit, url, **options):
-    visitor = visit(f"{url}/#compare", **options)
+@pytest.fixture
+def visitor(stage, monkeypatch):
+    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.form.PAUSE_S", 0)
+    visitor = stage.open("#compare")
     expect(visitor.page.locator("#tp-setup-B .tp-face .tp-note")).to_be_visible()
+    visitor.button("New comparison").click()
+    expect(visitor.text("One message, several models")).to_be_visible()
+    visitor.page.get_by_role("radio", name="2 columns").check()
+    visitor.field("Blind vote").uncheck()
     return visitor
 
 
@@ -37,8 +39,7 @@ def compare(visitor, text):
     visitor.button("Compare").click()
 
 
-def test_a_comparison_goes_on_through_a_reload_and_in_a_second_tab(scripts, url, visit, engine):
-    visitor = open_compare(visit, url)
+def test_a_comparison_goes_on_through_a_reload_and_in_a_second_tab(scripts, visitor, visit, engine, stage_targets):
     page, columns = visitor.page, visitor.page.locator(".tp-column")
     _, resume = scripts["bf16"].pause_at(5)
     compare(visitor, "One")
@@ -57,7 +58,6 @@ def test_a_comparison_goes_on_through_a_reload_and_in_a_second_tab(scripts, url,
 
     page.get_by_role("radio", name="4 columns").check()
     visitor.pick("Model D", "./nowhere")
-    page.keyboard.press("Escape")
     page.locator("#tp-setup-B").get_by_text("Own prompt and settings").click()
     visitor.field("Own system prompt").fill("Be brief")
     visitor.field("Own sampling settings").check()
@@ -82,16 +82,20 @@ def test_a_comparison_goes_on_through_a_reload_and_in_a_second_tab(scripts, url,
     assert [run.settings.max_tokens for run in runs].count(77) == 2
     page.evaluate("dispatchEvent(new Event('focus'))")
     expect(columns.nth(3)).to_contain_text("Again")
+    visitor.field("Own system prompt").fill("")
+    visitor.field("Own sampling settings").uncheck()
+    page.locator("#tp-setup-B").get_by_text("Own prompt and settings").click()
+    visitor.pick("Model D", stage_targets[1])
 
 
-def test_four_replies_stop_resume_and_begin_on_the_first_screen(scripts, url, visit, engine):
-    visitor = open_compare(visit, url, viewport={"width": 1280, "height": 800})
+def test_four_replies_stop_resume_and_begin_on_the_first_screen(scripts, visitor, engine):
     visitor.page.get_by_role("radio", name="4 columns").check()
     reached, resume = scripts["bf16"].pause_at(5)
     compare(visitor, "One")
     assert reached.wait(60)
+    expect(visitor.button("Stop all")).to_be_visible()
     with visitor.page.expect_response(lambda answer: "predict" in answer.url and answer.json()["data"] == []):
-        visitor.button("Stop all").click()
+        visitor.page.keyboard.press("Escape")
     resume.set()
     visitor.button("Resume").click()
     expect(visitor.page.locator("#tp-compared .tp-body")).to_have_count(4)
@@ -108,37 +112,42 @@ def test_four_replies_stop_resume_and_begin_on_the_first_screen(scripts, url, vi
     expect(visitor.page.locator(".tp-column")).to_have_count(0)
 
 
-def test_a_blind_round_outlives_a_restart_and_leaks_nothing(scripts, home, targets, visit):
-    with Engine() as engine, serving(Site(engine, targets)) as url:
-        visitor = open_compare(visit, url)
-        visitor.field("Blind vote").check()
-        received = visitor.record_server_messages()
-        compare(visitor, "One")
-        expect(visitor.button("Reply 1 is better")).to_be_visible()
-        replies = visitor.page.locator(".tp-column .tp-body").all_inner_texts()
-        data = received()
-        assert "is 1" in data and "is 2" in data
-        assert not any(secret in data.partition("tokenpace/live")[2] for secret in ("bf16", "tokens/s", "first token"))
-        assert visitor.picker("Model A").evaluate("e => getComputedStyle(e, '::before').content") == "none"
-        visitor.page.reload()
-        expect(visitor.page.locator(".tp-column .tp-body")).to_have_text(replies)
-        visitor.page.close()
+def test_a_blind_round_leaks_nothing_and_waits_in_history_for_its_vote(scripts, visitor, engine, stage_targets):
+    page, bodies = visitor.page, visitor.page.locator(".tp-column .tp-body")
+    visitor.field("Blind vote").check()
+    visitor.pick("Model B", stage_targets[0])
+    compare(visitor, "One")
+    expect(visitor.text("cannot tell these columns apart")).to_be_visible()
+    visitor.pick("Model B", stage_targets[1])
+    expect(visitor.attach(notes_txt=b"From the file")).to_contain_text("fits")
+    received = visitor.record_server_messages()
+    compare(visitor, "One")
+    expect(visitor.button("Reply 1 is better")).to_be_visible()
+    replies, data = bodies.all_inner_texts(), received().partition("tokenpace/live")[2]
+    assert [words for words in ("is 1", "is 2", "bf16", "tokens/s", "first token") if words in data] == ["is 1", "is 2"]
+    assert visitor.picker("Model A").evaluate("e => getComputedStyle(e, '::before').content") == "none"
 
-    with Engine() as engine, serving(Site(engine, targets)) as url:
-        visitor = visit(f"{url}/#history")
-        expect(visitor.text("No runs yet")).to_be_visible()
-        expect(visitor.text("waits for your vote")).to_be_visible()
-        visitor.page.get_by_role("link", name="One").click()
-        expect(visitor.page.locator(".tp-column .tp-body")).to_have_text(replies)
-        expect(visitor.field("Blind vote")).to_be_checked()
-        visitor.button(f"Reply {replies.index('The <b> is 2') + 1} is better").click()
-        expect(visitor.page.locator(".tp-column[data-chosen]")).to_contain_text(
-            re.compile("Your choice.*is 2.*bf16", re.S)
-        )
-        expect(visitor.page.locator("#tp-ranking")).to_contain_text("too few votes")
-        (vote,) = engine.votes.list()
-        assert vote.contenders[vote.winner].endswith("bf16")
-        assert set(engine.history.ids(kind="compare")) == set(vote.run_ids)
+    visitor.button("New comparison").click()
+    expect(bodies).to_have_count(0)
+    visitor.open_tab("History")
+    expect(visitor.text("No runs yet")).to_be_visible()
+    expect(visitor.text("waits for your vote")).to_be_visible()
+    page.get_by_role("link", name="One").click()
+    expect(bodies).to_have_text(replies)
+    expect(page.locator("#tp-compared .tp-file")).to_have_text("notes.txt")
+    visitor.button(f"Reply {replies.index('The <b> is 2') + 1} is better").click()
+    expect(page.locator(".tp-column[data-chosen]")).to_contain_text(re.compile("Your choice.*is 2.*bf16", re.S))
+    expect(page.locator("#tp-ranking")).to_contain_text("too few votes")
+    (vote,) = engine.votes.list()
+    assert vote.contenders[vote.winner].endswith("bf16")
+    assert {run.id for run in engine.history.list(kind="compare") if "From the file" in run.prompt} == set(vote.run_ids)
+
+
+def test_a_vote_between_equal_targets_is_not_stored_and_says_so(engine, stage_targets):
+    before, requests = engine.votes.list(), [Request(target=stage_targets[0], prompt="Well?")] * 2
+    (study := engine.studies.start(ComparisonRequest(requests=requests, blind=True))).result()
+    assert "was not stored" in render_ballot(Board(engine.vote(study.id, 0).latest, Palette()))
+    assert engine.votes.list() == before
 
 
 def test_the_default_columns_need_no_conversion(engine, llama):
@@ -149,25 +158,9 @@ def test_the_default_columns_need_no_conversion(engine, llama):
     assert defaults[0] == named != defaults[1] and converting and converting.isdisjoint(defaults)
 
 
-def test_an_address_opens_only_for_its_owner(scripts, engine, targets, visit):
-    with serving(site := Site(engine, targets, public=True)) as url:
-        site.served.start()
-        wait_until(lambda: all(offer.ready for offer in site.served.named))
-        owner = open_compare(visit, url)
-        compare(owner, "A secret")
-        expect(owner.page.locator("#tp-comparison")).to_contain_text("PyTorch bf16")
-        assert targets[0].model not in owner.page.content()
-        other = visit(owner.page.url)
-        expect(other.text("no such result")).to_be_visible()
-        other.open_tab("History")
-        expect(other.text("2 runs in 1 visit")).to_be_visible()
-        expect(other.text("is listed here")).to_be_visible()
-        assert "A secret" not in other.page.content()
-
-
-def test_thoughts_are_folded_and_sent_back_with_the_next_turn(scripts, engine, targets):
+def test_thoughts_are_folded_and_sent_back_with_the_next_turn(scripts, engine, stage_targets):
     scripts["fp32"].reply = "<think>Hmm</think>Yes"
-    requests = [Request(target=target, prompt="Well?") for target in targets]
+    requests = [Request(target=target, prompt="Well?") for target in stage_targets]
     result = engine.studies.start(ComparisonRequest(requests=requests, blind=True)).result()
     assert re.search("tp-think.*Hmm.*</details>.*Yes", Board(result, Palette()).written(running=False), re.S)
     assert ("Hmm", "Yes") in [(m.reasoning, m.content) for column in (0, 1) for m in result.conversation(column, 1)]

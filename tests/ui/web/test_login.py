@@ -13,7 +13,9 @@ from tokenpace.ui.web.site import Site
 @pytest.fixture
 def server(engine, targets):
     def server(password="a", engine=engine, **options):
-        return serving(Site(engine, targets, public=True, hosting=Hosting(users={"ann": password})), **options)
+        return serving(
+            Site(engine, targets, public=True, hosting=Hosting(users={"ann": password, "bob": "b"})), **options
+        )
 
     return server
 
@@ -66,31 +68,50 @@ def test_the_first_releases_cookie_names_the_same_visitor(engine, targets, scrip
     assert [run.owner for run in engine.history.list()] == [hashlib.sha256(f"cookie\0{token}".encode()).hexdigest()]
 
 
-def test_a_page_says_when_its_login_or_its_server_has_gone_and_keeps_the_text(server, browser, script):
-    def enter():
-        page.get_by_label("Name").fill("ann")
-        page.get_by_label("Password").fill("a")
+def test_drafts_outlive_a_login_and_a_server_but_never_reach_the_next_user(server, browser, script):
+    def enter(page, name):
+        page.get_by_label("Name").fill(name)
+        page.get_by_label("Password").fill(name[0])
         page.get_by_role("button", name="Log in").click()
+        page.wait_for_function("window.tokenpace?.identified && location.hash")
+
+    def stored(page):
+        return page.evaluate("JSON.stringify(sessionStorage)")
 
     with browser.new_context() as context:
-        page = context.new_page()
+        page, other = context.new_page(), context.new_page()
         banner, message = page.locator("#tp-connection"), page.get_by_placeholder("Type a message")
         with server() as url:
+            other.goto(f"{url}/#batch")
+            enter(other, "ann")
+            other.get_by_label("Prompts", exact=False).locator("visible=true").first.fill("Ann's batch")
             page.goto(url)
-            enter()
-            message.fill("Typed before the login ended")
-            context.request.post(f"{url}/logout")  # as in another tab
-            message.press("Enter")
-            expect(banner).to_contain_text("no longer logged in")
-            banner.get_by_role("button", name="Log in").click()
-            enter()
-            expect(message).to_have_value("Typed before the login ended")
-        message.fill("Typed while it was down")
+            expect(page.locator(".tp-face .tp-note").first).to_be_visible()
+        message.fill("Ann's question")
         message.press("Enter")
         expect(banner).to_contain_text("does not answer")
-        expect(message).to_have_value("Typed while it was down")
         with server(port=httpx.URL(url).port):
             expect(banner).to_be_hidden()
-            expect(message).to_have_value("Typed while it was down")
+            expect(page.locator(".tp-face .tp-note").first).to_be_visible()
+            expect(message).to_have_value("Ann's question")
+            context.request.post(f"{url}/logout")  # as when the login expires
+            message.press("Enter")
+            enter(page, "ann")
+            expect(message).to_have_value("Ann's question")
             message.press("Enter")
             expect(page.locator(".tp-assistant")).to_contain_text("Hello world.")
+            message.fill("Ann's draft")
+            assert "Ann's batch" in stored(other)
+
+            other.goto(f"{url}/health")  # a tab that misses the Log out
+            second = context.new_page()
+            second.goto(url)
+            second.get_by_role("button", name="Log out").click()
+            expect(page.get_by_label("Password")).to_be_visible()
+            assert "Ann" not in stored(page) + page.url
+            enter(second, "bob")
+            other.goto(f"{url}/#batch")
+            other.wait_for_function(
+                "sessionStorage['tokenpace-user'] === '\"bob\"' && 'tokenpace-item-batch' in sessionStorage"
+            )
+            assert "Ann" not in stored(other) + other.content()

@@ -9,8 +9,8 @@ PARAGRAPH = "The keeper climbed the stairs, lit the **lamp**, and watched the se
 
 
 def test_a_frame_at_the_end_of_a_long_reply_parses_and_sends_no_more_than_one_at_its_start(monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.web.frames.FRAME_S", 0)
-    monkeypatch.setattr("tokenpace.ui.web.frames.DRAWING_SHARE", 1e9)
+    monkeypatch.setattr("tokenpace.ui.web.live.FRAME_S", 0)
+    monkeypatch.setattr("tokenpace.ui.web.live.DRAWING_SHARE", 1e9)
     text, growing, areas, parsed = PARAGRAPH * 200, GrowingMarkdown(), LiveAreas(), []  # over 4,000 tokens
     ends, parse = list(range(len(text), 0, -40)), _PARSER.parse
     monkeypatch.setattr(_PARSER, "parse", lambda part: parsed.append(len(part)) or parse(part))

@@ -2,6 +2,7 @@
 
 import contextlib
 import html
+import json
 import re
 
 import pytest
@@ -41,6 +42,10 @@ def download(client, answer):
     return client.http.get(re.findall(r'"url": "([^"]+)"', answer)[-1]).text
 
 
+def export(client, **filters):
+    return client.http.get("/tokenpace/history.jsonl", params={"filters": json.dumps(filters)}).text
+
+
 def study(client, button, status, values):
     """Runs one to its end, and gives all that was shown, and the values of a page that has it open."""
     started = client.fire(button, values=values)
@@ -55,14 +60,15 @@ def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, lla
     (private := engine.home / "prompts.txt").write_text(OPERATORS)
     url = host()
     ann, bob = PageClient(url), PageClient(url)
-    seen = ann.ask(SECRET, **{"Stop texts": SECRET, "System prompt": SECRET})
+    attached = ann.http.post("/tokenpace/read-file", params={"name": f"{SECRET}.txt"}, content=SECRET).json()
+    seen = ann.ask(SECRET, **{"Stop texts": SECRET, "System prompt": SECRET, "Attached to Message": [attached]})
     blind = {"Message to all": SECRET, "tp-blind": True, "Own sampling settings": True, "Stop texts": SECRET}
     compared, comparison = study(ann, "Compare", "tp-writing", blind)
     seen += compared + ann.fire("tp-ballot", "action", comparison, choice="0")
     assert "own settings" in seen
     answered, batch = study(ann, "Run batch", "tp-batch-status", {"file": ann.upload(f"{SECRET}.txt", SECRET)})
     seen += answered + ann.http.get(f"/tokenpace/batches/{batch['Study']}").text
-    seen += download(ann, ann.fire("Export runs")) + ann.fire("Refresh")
+    seen += export(ann) + ann.fire("Refresh")
     assert seen.count(SECRET) > 5 and "Your runs" in seen
     runs, chats = engine.history.list(), engine.conversations.list()
     assert (len(runs), len(chats)) == (5, 2)
@@ -94,6 +100,7 @@ def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, lla
                 sent.append(call)
                 answers += (answer := bob.call(listener, values, event)) + bob.watch(answer)
                 answers += download(bob, answer) if "file=" in answer else ""
+    answers += export(bob, owner=runs[0].owner) + export(bob, of_visitors=True, owner=None)
     assert "all visitors" in answers
     assert "does not offer that model" in answers
     assert [word for word in (SECRET, OPERATORS) if word in answers] == []
@@ -122,6 +129,7 @@ def test_each_limit_is_refused_with_its_figure_before_any_work(host, script, roo
     for button, values, words in [
         ("Send", {"Message": "a" * 201}, "limit is 200"),
         ("Send", hi | {"System prompt": "a" * 200}, "limit is 200"),
+        ("Send", hi | {"Attached to Message": [{"file": {"name": "a", "text": "a" * 200}}]}, "limit is 200"),
         ("Send", hi | {"Max tokens": "21"}, "20 tokens"),
         ("Send", hi | {"JSON schema": deep}, "limit is 3"),
         ("Send", hi | {"Chat template": "{{ messages }}"}, "only its own templates"),
@@ -142,6 +150,8 @@ def test_each_limit_is_refused_with_its_figure_before_any_work(host, script, roo
     assert client.http.post("/gradio_api/upload", files={"files": ("a", b"a" * 1_000_001)}).status_code == 413
     for body, status in [({"max_tokens": 21}, 400), ({"n": 3}, 400), ({"model": f"{roomy_llama}@cpu"}, 404)]:
         assert client.http.post("/v1/completions", json={"model": "llama", "prompt": "a"} | body).status_code == status
+    for size, words in ((201, "takes 200"), (1_000_001, "limit of 1")):
+        assert words in client.http.post("/tokenpace/read-file?name=a", content=b"a" * size).json()["error"]
     assert script.steps == 0
     script.reply = [5]
     assert "20 tokens" in client.ask("Hi")
@@ -224,7 +234,14 @@ def test_a_chat_survives_a_reload_and_another_browser_does_not_see_it(script, ho
     expect(ann.replies).to_contain_text("Hello world.")
     expect(ann.picker()).to_contain_text("llama · PyTorch bf16")
     assert ann.page.evaluate("document.cookie") == ""
-    bob = visit(url)
+    ann.open_tab("Compare")
+    expect(ann.page.locator("#tp-setup-B .tp-face .tp-note")).to_be_visible()
+    ann.page.get_by_placeholder("One message for every column").fill(SECRET)
+    ann.button("Compare").click()
+    expect(ann.page.locator("#tp-comparison")).to_contain_text("PyTorch bf16")
+    bob = visit(ann.page.url)
+    expect(bob.text("no such result")).to_be_visible()
+    bob.open_tab("Chat")
     expect(bob.text("Chats are saved here")).to_be_visible()
     bob.open_tab("History")
     expect(bob.text("all visitors' together")).to_be_visible()

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from tokenpace import InputError, Settings
 from tokenpace.engine.core.appearance import Palette, short_name
-from tokenpace.ui.web.widgets.sampling_form import SamplingForm
+from tokenpace.engine.core.notices import Notice
+from tokenpace.ui.web.widgets import markup
+from tokenpace.ui.web.widgets.sampling_controls import SamplingForm
 from tokenpace.ui.wording.problems import in_page_words
 
 SMOL = "HuggingFaceTB/SmolLM2-360M"
@@ -76,9 +78,25 @@ def test_the_page_names_no_flag_or_field_and_leaves_other_words_alone(message, w
     )
 )
 def test_settings_survive_their_form(settings):
-    form = SamplingForm(None, guesses_unasked=True)
+    form = SamplingForm(None, speculates=True)
     assert form.read(form.write(settings)) == settings
 
 
 def test_the_form_has_every_setting():
-    assert set(re.findall(r'name="(\w+)"', SamplingForm(None, True).markup())) == set(Settings.model_fields)
+    assert set(re.findall(r'name="(\w+)"', SamplingForm(None, True).render())) == set(Settings.model_fields)
+
+
+def test_a_decimal_comma_is_read_where_it_is_not_ambiguous():
+    assert SamplingForm(None, True).read({"temperature": "0,7"}).temperature == 0.7
+    with pytest.raises(InputError):
+        SamplingForm(None, True).read({"max_tokens": "1,000"})
+
+
+def test_serious_notices_stay_in_sight_however_many_small_ones_there_are():
+    small, serious = [f"small {n}" for n in range(9)], [Notice(f"serious {n}", severity="serious") for n in range(3)]
+    in_sight, _, folded = markup.warnings([*small, *serious]).partition("<details")
+    assert (in_sight.count("serious "), in_sight.count("small"), folded.count("small")) == (3, 0, 9)
+
+
+def test_a_command_in_a_message_is_shown_as_code_and_stays_text():
+    assert "Run <code>a &lt;b&gt;</code> once" in markup.error("Run `a <b>` once.")

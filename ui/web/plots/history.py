@@ -11,13 +11,14 @@ from tokenpace.engine.history.timings import Figure
 from tokenpace.ui.web.plots.runs import DASHES, GREY, Spec, as_text, figure_of, titled
 from tokenpace.ui.wording import history as phrases
 
-MAX_TICKS = 5  # as many as fit on a phone
+MAX_TICKS, AXIS_CHARACTERS = 5, 42  # as many as fit on a phone
 LOGARITHMIC_FROM = 30  # times the least first-token time
 CROWDED_POINTS = 100  # with more, marks are smaller, and the bars of several lines would hide them
 _AXES = {"decode_tps": ("Tokens/s", 1), "ttft_s": ("Milliseconds", 1000)}
 _SHADE = "rgba(128, 138, 150, 0.12)"
 # Drawn around or over a point where most of its runs had the condition: the symbol, and how much larger it is.
 _OVERLAYS = {"cold": ("circle-open", 9), "contended": ("x-thin-open", 5), "unusual": ("square-open", 9)}
+_BATCH_SYMBOL = "hexagram"
 _UNUSUAL = ("threads=", "no-kv-cache", "branch", "estimated", "failed")
 
 
@@ -31,6 +32,8 @@ def trend_figure(timeline: Timeline, figure: Figure, palette: Palette, zone: tzi
     traces = _traces(
         timeline.lines, points, figure, palette, lambda p: p.place, lambda p: f"{moments[p.place]:%Y-%m-%d %H:%M}"
     )
+    if figure == "decode_tps":
+        traces += _batch_traces(timeline, palette, moments)
     ticks = _ticks(timeline)
     margin = 0.5 + len(moments) / 50
     x_axis = {
@@ -129,8 +132,26 @@ def _traces(
     ]
 
 
+def _batch_traces(timeline: Timeline, palette: Palette, moments: Sequence[datetime]) -> list[Spec]:
+    """Marks each batch once, at its total rate, and apart from the line of replies that ran alone."""
+    traces = []
+    for line in timeline.lines:
+        name = as_text(line_name(line, palette))
+        marker = {"symbol": _BATCH_SYMBOL, "size": 14, "color": palette.colour(line.target)}
+        about = [
+            f"{name}<br>{moments[point.place]:%Y-%m-%d %H:%M}<br><b>{phrases.FORMATS['decode_tps'](point.median)}</b> "
+            f"in all, for a batch of {point.runs:,}"
+            for point in line.batches
+        ]
+        placed = {"x": [point.place for point in line.batches], "y": [point.median for point in line.batches]}
+        named = {"meta": "batch", "legendgroup": name, "showlegend": not line.by_step["decode_tps"]}
+        hover = {"text": about, "hovertemplate": "%{text}<extra></extra>"}
+        traces += [_key(name, marker) | placed | named | hover] * bool(line.batches)
+    return traces and [*traces, _key(phrases.PLOT_MARKS["batch"], _grey(_BATCH_SYMBOL) | {"size": 11})]
+
+
 def _key(name: str, marker: Spec) -> Spec:
-    """An entry of the legend alone: a trace's own would take the look of its first point."""
+    """Returns a trace that is only an entry in the legend. A real trace's entry would look like its first point."""
     return {"type": "scatter", "x": [None], "y": [None], "mode": "markers", "name": name, "marker": marker}
 
 
@@ -165,7 +186,7 @@ def _y_axis(figure: Figure, points: Sequence[Sequence[TimelinePoint]]) -> Spec:
 
 
 def _ticks(timeline: Timeline) -> list[int]:
-    """Where visits begin, as far as there is room, and in between where they are few."""
+    """Puts a tick where each visit begins, as far as there is room, and more between them if visits are few."""
     steps, ticks = range(len(timeline.steps)), list[int]()
     for step in [*(band.steps.start for band in timeline.bands), *steps]:
         if all(abs(step - tick) >= len(steps) / MAX_TICKS for tick in ticks):
@@ -185,8 +206,8 @@ def _visit_marks(timeline: Timeline) -> Spec:
         if place % 2 == len(timeline.bands) % 2:
             area = {"x0": start, "x1": end, "yref": "paper", "y0": 0, "y1": 1}
             shapes.append({"type": "rect", "fillcolor": _SHADE, "line": {"width": 0}, "layer": "below"} | area)
-        if len(band.steps) >= len(timeline.steps) / 7:
-            text = f"visit {before + 1:,}" if band.visits == 1 else f"visits 1 to {band.visits:,}"
+        text = f"visit {before + 1:,}" if band.visits == 1 else f"visits 1 to {band.visits:,}"
+        if len(band.steps) / len(timeline.steps) >= len(text) / AXIS_CHARACTERS:
             above = {"x": (start + end) / 2, "yref": "paper", "y": 1, "yanchor": "bottom"}
             names.append({"text": text, "showarrow": False, "font": {"size": 11}} | above)
         before += band.visits

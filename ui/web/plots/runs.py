@@ -1,4 +1,4 @@
-"""What all plots share, and the tokens of a few runs against time."""
+"""The layout that all of the page's plots share, and the plot of tokens against time."""
 
 import html
 import json
@@ -38,7 +38,7 @@ def titled(text: str) -> Spec:
 
 
 def as_text(name: str) -> str:
-    """Plotly reads a few HTML tags in any text."""
+    """Escapes a name, since Plotly reads a few HTML tags in any text."""
     return html.escape(name, quote=False)
 
 
@@ -47,7 +47,7 @@ def as_plot(figure: Spec) -> Any:
 
 
 def race_figure(runs: Sequence[tuple[str, str, Run]]) -> Spec:
-    """Each is a name, a colour and a run, which is on its own clock from the start of its work."""
+    """Plots each named, coloured run's tokens against the time since its own work began."""
     traces = [
         {
             "type": "scatter",

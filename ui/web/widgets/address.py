@@ -7,6 +7,7 @@ import gradio as gr
 
 from tokenpace.ui.web.widgets import markup
 
+NEW_CHAT = "new:"
 _ADDRESSES: WeakKeyDictionary[gr.Tab, gr.HTML] = WeakKeyDictionary()
 
 
@@ -14,8 +15,13 @@ def link(tab: str, item: str = "") -> str:
     return f"#{tab.lower()}/{quote(item, safe='')}" if item else f"#{tab.lower()}"
 
 
+def chat_link(target: str) -> str:
+    """Returns a link that opens a new chat on the target."""
+    return link("Chat", NEW_CHAT + target)
+
+
 def address_of(tab: gr.Tab) -> gr.HTML:
-    """The item that a tab has open. A handler that sets this component's value changes the address.
+    """Returns the component that holds a tab's open item. A handler that sets its value changes the address.
 
     Its `opened` event comes when the tab is first shown, after its form was restored, and when a link or Back leads
     to another item. The event has `item`, and `reloaded`, which says that the restored form belongs to that item.

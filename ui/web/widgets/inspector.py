@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gradio as gr
+import htpy as h
 
 from tokenpace.engine.core.choices import Candidate, Choice
 from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
@@ -17,9 +18,8 @@ from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.units import count, format_seconds
 from tokenpace.ui.web.site import Cancellations, Site
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.live_reply import LiveReply
-from tokenpace.ui.web.widgets.markup import QUIET, escape
-from tokenpace.ui.web.widgets.transcript import LiveView, run_line
+from tokenpace.ui.web.widgets.markup import QUIET
+from tokenpace.ui.web.widgets.transcript import LiveReply, LiveView, run_line
 from tokenpace.ui.wording import common as wording
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _GONE = "This reply's run is no longer in History, so it cannot be inspected. Ge
 
 
 class Inspector:
-    """Opens over the page when an Inspect button in one of `panels` is pressed, so its reply cannot go meanwhile."""
+    """A dialog that opens when an Inspect button in one of `panels` is pressed."""
 
     def __init__(self, site: Site, page: gr.Blocks, panels: Sequence[gr.HTML]) -> None:
         self._site = site
@@ -42,7 +42,7 @@ class Inspector:
             elem_classes="tp-floating",
         )
         self.last_branch = gr.State()
-        """The id of the run that was branched from, and the new run."""
+        """Holds the id of the run that was branched from, and the new run."""
         for panel in panels:
             panel.inspect(self._inspect, None, view, **QUIET)
         self.branched = view.branch(self._branch, None, [view, self.last_branch], **QUIET)
@@ -67,8 +67,7 @@ class Inspector:
             if run.remote
             else f"The {count(run.prompt_tokens, 'token')} that the model read"
         )
-        # A browser drops the first newline in <pre>, so one is given to it.
-        return _frame(f"{markup.note(source)}<pre>\n{escape(run.prompt)}</pre>", title="Exact prompt")
+        return _frame([markup.note(source), markup.preformatted(run.prompt)], title="Exact prompt")
 
     def _find(self, visitor: gr.Request, run_id: str) -> Run:
         if run := self._site.engine_for(visitor).history.find([run_id]).get(run_id):
@@ -95,7 +94,7 @@ class Inspector:
             stream = start(self._find(visitor, run_id))
             with self._running.of(visitor, stream.cancel):
                 for events in stream.chunks(REDRAW_S):
-                    live.absorb(events)
+                    live.add_events(events)
                     if not isinstance(last := events[-1], Finished):
                         yield _frame(view.render(live), "Cancel"), None
                     elif last.run.id != run_id and last.run.finish_reason == "cancelled":
@@ -109,12 +108,12 @@ class Inspector:
             yield _frame(markup.error(error)), None
 
 
-def _frame(content: str, way_out: str = "Close", title: str = "Token inspector") -> str:
-    return f"<header>{markup.heading(title)}{markup.button(way_out, 'close')}</header>{content}"
+def _frame(content: h.Node, way_out: str = "Close", title: str = "Token inspector") -> str:
+    return markup.join(h.header[markup.heading(title), markup.button(way_out, "close")], content)
 
 
 def _name(candidate: Candidate, unfinished: bytes) -> str:
-    """What it writes after the `unfinished` start of a character."""
+    """Returns the text that a token adds, given the bytes of an `unfinished` character before it."""
     decoder = _Utf8("replace")
     text = wording.visible(decoder.decode(unfinished + candidate.utf8))
     rest = decoder.getstate()[0]
@@ -138,18 +137,16 @@ def render_tokens(run: Run, choices: Sequence[Choice]) -> str:
         slowness = min(1.0, max(0.0, (step_s / usual - 1) / (SLOWEST_SHADE - 1)))
         written = decoder.decode(token.utf8)  # a character over several tokens stands on the last of them
         text = wording.visible(written) + "\n" * written.count("\n")
-        tokens.append(
-            f'<span class="tp-token" role="button" tabindex="{0 if position == 0 else -1}" '
-            f'style="--doubt:{1 - token.probability:.2f};--slowness:{slowness:.2f}" '
-            f'data-choice="{escape(json.dumps({"about": about, "options": options}))}">{escape(text)}</span>'
-        )
-    switches = "".join(markup.button(f"By {name}", "colour", colouring=name) for name in ("probability", "time"))
-    return (
-        f'<div class="tp-actions">{switches}</div>'
-        + markup.note(
+        style = f"--doubt:{1 - token.probability:.2f};--slowness:{slowness:.2f}"
+        data = json.dumps({"about": about, "options": options})
+        tabindex = -1 if position else 0
+        tokens.append(h.span(".tp-token", role="button", tabindex=tabindex, style=style, data_choice=data)[text])
+    alternatives = h.div(".tp-alternatives", data_run=run.id, aria_live="polite")
+    return markup.join(
+        markup.actions(markup.button(f"By {name}", "colour", colouring=name) for name in ("probability", "time")),
+        markup.note(
             f"Stronger colour is less likely, or slower (full at {SLOWEST_SHADE:g} times the usual step). Point at a "
             "token, click to hold it, or use the arrow keys and Enter. Choose an alternative to continue from there."
-        )
-        + f'<div class="tp-inspected"><div class="tp-tokens">{"".join(tokens)}</div>'
-        f'<div class="tp-alternatives" data-run="{escape(run.id)}" aria-live="polite"></div></div>'
+        ),
+        h.div(".tp-inspected")[h.div(".tp-tokens")[tokens], alternatives],
     )

@@ -19,7 +19,7 @@ _KINDS = (gr.Textbox, gr.Dropdown, gr.Checkbox, gr.CheckboxGroup, gr.Radio, gr.S
 
 
 def keep_form(page: gr.Blocks, tab: gr.Tab) -> None:
-    """Call when the tab is built."""
+    """Makes a tab's form survive a reload. Call it once the tab is built."""
     used = inputs_of(page)
     named, address = named_fields(c for c in _within(tab) if c in used), address_of(tab)
     controls = list(named.values())
@@ -34,7 +34,7 @@ def keep_form(page: gr.Blocks, tab: gr.Tab) -> None:
 
 
 def named_fields(controls: Iterable[Any]) -> dict[str, Any]:
-    """Those that belong to a form. By label, so that an upgrade puts no value in another's box."""
+    """Returns the controls that hold a form's values, by label, so that an upgrade puts no value in the wrong box."""
     labels, fields = Counter[str](), {}
     for control in filter(_is_kept, dict.fromkeys(controls)):
         labels[label := str(control.label)] += 1
@@ -62,7 +62,7 @@ def _within(block: Any) -> Iterator[Any]:
 
 
 def choices_of(control: Any) -> list[Any] | None:
-    """Gradio refuses a value that a list does not have."""
+    """Returns the only values that Gradio accepts for a control, or None if it accepts any."""
     if getattr(control, "allow_custom_value", False) or not hasattr(control, "choices"):
         return None
     return [value for _, value in control.choices]

@@ -1,6 +1,5 @@
-"""Small pieces of HTML. Every string that goes in is treated as text."""
+"""Small pieces of HTML that every tab uses. A string that goes in is escaped, unless it is `Markup`."""
 
-import html
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,26 +8,30 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
+import htpy as h
+from markupsafe import Markup
 
-from tokenpace.engine.core.appearance import Palette, short_name
+from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.notices import by_severity
+from tokenpace.engine.core.units import count
 from tokenpace.ui.wording.common import MARK_HELP, MARK_WORDS
 from tokenpace.ui.wording.problems import in_page_words, page_problems
 
 # How listeners are attached: no spinner over the output, and no entry in Gradio's API.
 QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
-# For a step that follows another: by default it is dropped if its previous call is still under way.
+# For a step that follows another. By default Gradio drops a call while the one before it is under way.
 FOLLOW_UP = QUIET | {"trigger_mode": "multiple"}
-_RAISE_ENDED = 'element.addEventListener("tp-ended", () => trigger("ended"));'
+# For a view that only needs to end up current.
+LATEST = QUIET | {"trigger_mode": "always_last"}
 SHORT_CELL, LONG_CELL = 14, 32  # characters
+UNFOLDED_NOTICES = 2
 STATIC = Path(__file__).parents[1] / "static"
+_RAISE_ENDED = 'element.addEventListener("tp-ended", () => trigger("ended"));'
 
 
-class Html(str):
-    """A string that is already markup."""
-
-
-def escape(text: object) -> str:
-    return text if isinstance(text, Html) else html.escape(str(text)).replace("\r", "&#13;")
+def join(*nodes: h.Node) -> Markup:
+    """Renders texts, elements and lists of them one after another. None and False are left out."""
+    return Markup(h.fragment[nodes])
 
 
 def script(name: str) -> str:
@@ -36,7 +39,7 @@ def script(name: str) -> str:
 
 
 def behaviour(name: str, *events: str) -> str:
-    """A component's script that calls `tokenpaceName` of static/head/. Gradio finds its events by their names in it."""
+    """Returns a component's script, which calls `tokenpaceName` in static/head/. Gradio looks for `events` in it."""
     return f"tokenpace{name}({{element, trigger, props, watch}}); /* {json.dumps(events)} */"
 
 
@@ -44,115 +47,128 @@ PANEL_JS = behaviour("Panel", "action", "inspect")
 
 
 def panel(value: str = "", **options: Any) -> gr.HTML:
-    """An area whose buttons, made with `button`, raise its `action` event."""
+    """Adds an area whose buttons, made with `button`, raise its `action` event."""
     return gr.HTML(value, js_on_load=PANEL_JS, apply_default_css=False, **options)
 
 
 def live_panel(value: str = "", **options: Any) -> gr.HTML:
-    """A panel that can also hold a live area, and raises `ended` when that is over."""
+    """Adds a panel that can also hold a live area, and raises `ended` when that is over."""
     return gr.HTML(value, js_on_load=PANEL_JS + _RAISE_ENDED, apply_default_css=False, **options)
 
 
-def button(label: str, action: str, **data: object) -> Html:
-    attributes = "".join(f' data-{name}="{escape(value)}"' for name, value in data.items())
-    return Html(f'<button type="button" class="tp-action" data-action="{action}"{attributes}>{escape(label)}</button>')
+def button(label: str, action: str, **data: object) -> Markup:
+    attributes = {f"data-{name}": str(value) for name, value in data.items()}
+    return join(h.button(".tp-action", attributes, type="button", data_action=action)[label])
 
 
-def link(label: str, href: str) -> Html:
-    return Html(f'<a class="tp-link" href="{escape(href)}">{escape(label)}</a>')
+def actions(*buttons: h.Node) -> Markup:
+    return join(h.div(".tp-actions")[buttons])
 
 
-def error(problem: object, labels: Mapping[str, str] | None = None) -> str:
-    """In the page's words. `labels` names a tab's own fields and flags; the control of that label is marked too."""
-    lines = [
-        f'<tp-cause label="{escape(p.label)}" message="{escape(p.message)}">{escape(p)}</tp-cause>'
-        if p.label
-        else escape(p)
+def link(label: str, href: str) -> Markup:
+    return join(h.a(".tp-link", href=href)[label])
+
+
+def error(problem: object, labels: Mapping[str, str] | None = None) -> Markup:
+    """Shows an error in the page's words, and marks the control at fault. `labels` names a tab's own fields."""
+    causes = [
+        [h.tp_cause(label=p.label, message=p.message)[_with_code(str(p))] if p.label else _with_code(str(p)), " "]
         for p in page_problems(problem, labels)
     ]
-    return f'<p class="tp-error" role="alert">{" ".join(lines)}</p>'
+    return join(h.p(".tp-error", role="alert")[causes])
 
 
-def warnings(messages: Iterable[str], labels: Mapping[str, str] | None = None) -> str:
-    return "".join(f'<p class="tp-warning">{escape(in_page_words(message, labels))}</p>' for message in messages)
+def warnings(messages: Iterable[str], labels: Mapping[str, str] | None = None) -> Markup:
+    """Shows notices, the most serious first. Every serious one is in sight, and a crowd of small ones is folded."""
+    notices = by_severity(messages)
+    lines = [h.p(".tp-warning", data_severity=n.severity)[_with_code(in_page_words(n, labels))] for n in notices]
+    unfolded = max(UNFOLDED_NOTICES, sum(notice.severity == "serious" for notice in notices))
+    rest = lines[unfolded:]
+    return join(lines[:unfolded], fold(count(len(rest), "more note"), rest) if rest else None)
 
 
-def note(message: str) -> str:
-    return f'<p class="tp-note">{escape(message)}</p>'
+def _with_code(message: str) -> h.Node:
+    """Messages put a command between backticks, which the page shows as code."""
+    return [h.code[part] if place % 2 else part for place, part in enumerate(re.split(r"`([^`]+)`", message))]
 
 
-def heading(title: str) -> str:
-    return f'<h2 class="tp-heading">{escape(title)}</h2>'
+def note(message: str) -> Markup:
+    return join(h.p(".tp-note")[message])
 
 
-def verdict(sentence: str, evidence: str = "") -> str:
-    """The answer in large type. `evidence` is a line of text below it."""
-    return f'<div class="tp-verdict"><p>{escape(sentence)}</p>{note(evidence) if evidence else ""}</div>'
+def heading(title: str) -> Markup:
+    return join(h.h2(".tp-heading")[title])
 
 
-def card(content: str, title: str = "") -> str:
-    """`content` is markup."""
-    return f'<section class="tp-card">{heading(title) if title else ""}{content}</section>'
+def verdict(sentence: str, evidence: str = "") -> Markup:
+    """Shows an answer in large type, with a line of evidence below it."""
+    return join(h.div(".tp-verdict")[h.p[sentence], evidence and note(evidence)])
 
 
-def empty(title: str, how: str) -> str:
-    """For a view with nothing in it yet; `how` says how to fill it."""
-    return f'<div class="tp-empty"><h2>{escape(title)}</h2><p>{escape(how)}</p></div>'
+def card(content: h.Node, title: str = "") -> Markup:
+    return join(h.section(".tp-card")[title and heading(title), content])
 
 
-def moment(when: datetime) -> Html:
-    """Shown in the browser's time zone."""
+def empty(title: str, how: str) -> Markup:
+    """Stands in a view that has nothing yet. `how` says how to fill it."""
+    return join(h.div(".tp-empty")[h.h2[title], h.p[how]])
+
+
+def fold(title: str, content: h.Node, is_open: bool = False) -> Markup:
+    return join(h.details(".tp-fold", open=is_open)[h.summary[title], content])
+
+
+def folded(title: str, items: Sequence[str]) -> Markup:
+    """Shows a list one click away, or nothing if it is empty."""
+    return fold(title, h.ul[(h.li[_with_code(item)] for item in items)]) if items else join()
+
+
+def facts(values: Mapping[str, h.Node]) -> Markup:
+    """Lists names and their values, without those that are empty."""
+    return join(h.dl(".tp-facts")[([h.dt[name], h.dd[value]] for name, value in values.items() if value)])
+
+
+def preformatted(text: str) -> Markup:
+    return join(h.pre(".tp-text")["\n", text])  # a browser drops the first newline in <pre>
+
+
+def moment(when: datetime) -> Markup:
+    """Shows a time in the browser's zone."""
     when = when.astimezone(UTC)
-    return Html(f'<tp-time datetime="{when:%Y-%m-%dT%H:%M:%SZ}">{when:%Y-%m-%d %H:%M} UTC</tp-time>')
+    return join(h.tp_time(datetime=f"{when:%Y-%m-%dT%H:%M:%SZ}")[f"{when:%Y-%m-%d %H:%M} UTC"])
 
 
-def marks(names: Iterable[str]) -> Html:
-    badge = '<span class="tp-mark" title="{}">{}</span>'
-    return Html(" ".join(badge.format(escape(MARK_HELP.get(n, "")), escape(MARK_WORDS.get(n, n))) for n in names))
+def marks(names: Iterable[str]) -> Markup:
+    return Markup(" ").join(h.span(".tp-mark", title=MARK_HELP.get(name))[MARK_WORDS.get(name, name)] for name in names)
 
 
-def progress(message: str, fraction: float | None = None) -> str:
-    value = "" if fraction is None else f' value="{fraction:.3f}"'
-    return f'<div class="tp-progress" role="status"><progress{value}></progress><span>{escape(message)}</span></div>'
+def progress(message: str, fraction: float | None = None) -> Markup:
+    bar = h.progress(value=None if fraction is None else f"{fraction:.3f}")
+    return join(h.div(".tp-progress", role="status")[bar, h.span[message]])
 
 
-def waiting(message: str) -> str:
-    """Progress without an animation, for while a run is being timed: drawing one takes the model's processor."""
+def waiting(message: str) -> Markup:
+    """Shows progress without an animation, which would take processor time from a run that is being timed."""
     return progress(message, 0.0)
 
 
-def target(target: str, palette: Palette) -> Html:
-    dot = f'<i style="background:{palette.colour(target)}"></i>'
-    return Html(f'<span class="tp-target" title="{escape(target)}">{dot}{escape(palette.name(target))}</span>')
+def target(target: str, palette: Palette) -> Markup:
+    dot = h.i(style=f"background:{palette.colour(target)}")
+    return join(h.span(".tp-target", title=target)[dot, palette.name(target)])
 
 
-def target_label(target: str, colour: str) -> Html:
-    return Html(f'<span class="tp-target"><i style="background:{colour}"></i>{escape(short_name(target))}</span>')
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], style: str = "") -> Markup:
+    """Shows a table. On a phone each row becomes a card, headed by its first cell."""
+    head = h.thead[h.tr[(h.th(scope="col")[column] for column in columns)]]
+    body = h.tbody[(h.tr[map(_cell, columns, row)] for row in rows)]
+    return join(h.div(class_=["tp-table", style], tabindex=0)[h.table[head, body]])
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]], style: str = "") -> str:
-    """On a phone each row becomes a card, headed by its first cell."""
-
-    def cells(row: Sequence[object]) -> str:
-        return "".join(_cell(column, cell) for column, cell in zip(columns, row, strict=False))
-
-    head = "".join(f'<th scope="col">{escape(column)}</th>' for column in columns)
-    body = "".join(f"<tr>{cells(row)}</tr>" for row in rows)
-    grid = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-    return f'<div class="tp-table {style}" tabindex="0">{grid}</div>'
-
-
-def _cell(column: str, content: object) -> str:
+def _cell(column: str, content: object) -> h.Node:
     """A short figure stays on one line with its unit, and a long text gets the whole width of a phone."""
-    length = len(re.sub(r"<[^>]*>", "", content) if isinstance(content, Html) else str(content))
-    size = " data-short" if length <= SHORT_CELL else " data-long" if length > LONG_CELL else ""
-    return f'<td data-label="{escape(column)}"{size}>{escape(content)}</td>'
-
-
-def folded(title: str, items: Sequence[str]) -> str:
-    body = "".join(f"<li>{escape(item)}</li>" for item in items)
-    summary = f"<summary>{escape(title)}</summary>"
-    return f'<details class="tp-choice tp-folded">{summary}<ul>{body}</ul></details>' if items else ""
+    text = content if isinstance(content, Markup) else Markup.escape(content)
+    length = len(text.striptags())
+    return h.td(data_label=column, data_short=length <= SHORT_CELL, data_long=length > LONG_CELL)[text]
 
 
 def shown(components: dict[Any, bool]) -> dict[Any, Any]:

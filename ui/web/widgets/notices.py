@@ -1,14 +1,15 @@
-"""What stands above the tabs: the state of the storage and of the models, the limits and the login."""
+"""The notices above the tabs: the state of the storage and of the models, the limits and the login."""
 
 from typing import Any
 
 import gradio as gr
+import htpy as h
 
 from tokenpace.engine.core.units import count, format_size
 from tokenpace.engine.hosting.limits import Limits
 from tokenpace.ui.web.site import Site, caller_of
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.markup import QUIET, escape
+from tokenpace.ui.web.widgets.markup import QUIET
 
 REFRESH_S = 4
 _TEMPORARY = "This server's disk is temporary: chats and history are lost when it restarts."
@@ -29,9 +30,11 @@ class Notices:
         site = self._site
         waiting = [offer for offer in site.served.named if not offer.ready]
         notice = site.storage.notice
-        html = markup.warnings([*([notice] if notice else []), *(offer.state for offer in waiting if offer.failed)])
-        html += "".join(markup.waiting(offer.state) for offer in waiting if not offer.failed)
-        html += markup.note(_TEMPORARY) if site.storage.temporary else ""
+        html = markup.join(
+            markup.warnings([*([notice] if notice else []), *(offer.state for offer in waiting if offer.failed)]),
+            (markup.waiting(offer.state) for offer in waiting if not offer.failed),
+            site.storage.temporary and markup.note(_TEMPORARY),
+        )
         return html, gr.Timer(active=any(not offer.failed for offer in waiting))
 
     def _terms(self, visitor: gr.Request) -> str:
@@ -42,8 +45,8 @@ class Notices:
             "The server's operator can read everything."
         )
         lines = [privacy, *_limit_lines(self._site.hosting.limits)] if self._site.public else []
-        leave = f'<form method="post" action="logout">{escape(name)} <button class="tp-action">Log out</button></form>'
-        return markup.folded("A shared server: privacy and limits", lines) + (leave if name else "")
+        leave = h.form(method="post", action="logout")[name, " ", h.button(".tp-action")["Log out"]]
+        return markup.join(markup.folded("A shared server: privacy and limits", lines), name and leave)
 
 
 def _limit_lines(limits: Limits) -> list[str]:

@@ -2,92 +2,90 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
+import htpy as h
+from markupsafe import Markup
 
 from tokenpace.engine.core.appearance import placement_name, short_name
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
 from tokenpace.engine.models.placement import Option
 from tokenpace.engine.serving.manager import ModelCheck
-from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.site import Site, Updates, Values
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import link
-from tokenpace.ui.web.widgets.markup import QUIET, escape
+from tokenpace.ui.web.widgets.markup import LATEST, join
 
 log = logging.getLogger(__name__)
-Values = Mapping[Any, Any]
 _REMOTE = "Runs on {} · timings include the network"
-_SEARCH = '<input type="search" aria-label="Find a model" placeholder="Search, or type a Hub id or a folder">'
+_SEARCH = h.input(type="search", aria_label="Find a model", placeholder="Search, or type a Hub id or a folder")
 
 
 class Picker(ABC):
+    """The button and its menu. A hidden text box holds the chosen target, so that it is kept like any field."""
+
     def __init__(self, site: Site, opened: list[Any], start: str, label: str, searchable: bool) -> None:
         self._site, self._label = site, label
-        search = _SEARCH if searchable else ""
         with gr.Column(elem_classes="tp-picker", min_width=220):
             self._text = gr.Textbox(start, label=label, max_lines=1, container=False, elem_classes="tp-hidden")
-            self.note = gr.HTML(self._face(escape(short_name(start))), js_on_load=None, apply_default_css=False)
+            self.note = gr.HTML(self._face(short_name(start)), js_on_load=None, apply_default_css=False)
             menu = gr.HTML(
                 "",
-                html_template=f'<div popover class="tp-menu">{search}<div>${{value}}</div></div>',
+                html_template=join(h.div(".tp-menu", popover=True)[searchable and _SEARCH, h.div["${value}"]]),
                 js_on_load=markup.behaviour("Picker", "browse"),
                 apply_default_css=False,
             )
-        self.inputs = [self._text]
-        gr.on([*opened, self._text.change], self.explain, self.inputs, self.note, trigger_mode="always_last", **QUIET)
-        menu.browse(self._browse, None, menu, trigger_mode="always_last", **QUIET)
+        self.inputs, self.changed = [self._text], self._text.change
+        gr.on([*opened, self.changed], self.explain, self.inputs, self.note, **LATEST)
+        menu.browse(self._browse, None, menu, **LATEST)
 
     def read(self, values: Values) -> Target:
         return self._parse(values[self._text])
 
-    def show(self, target: Target) -> dict[Any, Any]:
+    def show(self, target: Target) -> Updates:
         return {self._text: str(target)}
 
-    def explain(self, text: str) -> str:
-        """The button, and what the choice means on this machine."""
+    def explain(self, text: str) -> Markup:
+        """Draws the button, and says what the choice means on this machine."""
         try:
             return self._describe(self._parse(text))
         except TokenpaceError as error:
             log.info("The chosen target cannot run", exc_info=True)
-            return self._face(escape(short_name(text or "") or "Choose a model")) + markup.error(error)
+            return self._face(short_name(text or "") or "Choose a model") + markup.error(error)
 
-    def _browse(self, event: gr.EventData) -> str:
+    def _browse(self, event: gr.EventData) -> Markup:
         return self._menu(str(event.target_text))
 
-    def _face(self, name: str, state: str = "") -> str:
-        label = f'<span class="tp-unseen">{escape(self._label)}: </span>'
-        button = f'<button type="button" class="tp-pick" aria-haspopup="true">{label}{name}</button>'
-        return f'<div class="tp-face">{button}{state}</div>'
+    def _face(self, name: str, state: str = "") -> Markup:
+        label = h.span(".tp-unseen")[f"{self._label}: "]
+        button = h.button(".tp-pick", type="button", aria_haspopup="true")[label, name]
+        return join(h.div(".tp-face")[button, state and markup.note(state)])
 
-    def _runs_as(self, target: Target, state: str) -> str:
-        return self._face(markup.target(str(target), self._site.palette), markup.note(state))
+    def _runs_as(self, target: Target, state: str) -> Markup:
+        return self._face(markup.target(str(target), self._site.palette), state)
 
     @abstractmethod
     def _parse(self, text: str | None) -> Target: ...
 
     @abstractmethod
-    def _describe(self, target: Target) -> str: ...
+    def _describe(self, target: Target) -> Markup: ...
 
     @abstractmethod
-    def _menu(self, text: str) -> str: ...
+    def _menu(self, text: str) -> Markup: ...
 
 
 class TargetPicker(Picker):
-    """Any model, in any way that this machine can run it."""
+    """Offers any model, in any way that this machine can run it, and the saved tasks."""
 
-    def __init__(
-        self, site: Site, opened: list[Any], start: Target | None = None, label: str = "Model", remote: bool = True
-    ) -> None:
-        """Without `remote`, it offers no endpoints: for work that needs the model itself."""
+    def __init__(self, site: Site, opened: list[Any], start: Target | None, label: str, remote: bool) -> None:
         self._remote = remote
         start = start or site.default_target
-        if not remote and any(target.remote and target.model == start.model for target in (start, *site.targets)):
-            start = next((target for target in site.targets if not target.remote), Target(DEFAULT_MODEL))
-        self._named = [target.model for target in (start, *site.targets) if not target.remote]
+        if not remote and any(not _is_local(each) and each.model == start.model for each in (start, *site.targets)):
+            start = next(filter(_is_local, site.targets), Target(DEFAULT_MODEL))
+        self._named = [target.model for target in (start, *site.targets) if _is_local(target)]
         super().__init__(site, opened, str(start), label, searchable=True)
 
     def _parse(self, text: str | None) -> Target:
@@ -96,7 +94,9 @@ class TargetPicker(Picker):
             return Target(text)
         return self._site.engine.check_target(text) if self._remote else Target.parse_local(text)
 
-    def _describe(self, target: Target) -> str:
+    def _describe(self, target: Target) -> Markup:
+        if target.task:
+            return self._runs_as(target, self._site.engine.tasks.get(target.task).summary)
         if target.remote:
             served, problem = self._served(target.device)
             unlisted = f"{target.device} does not list this model." if served and target.model not in served else ""
@@ -116,57 +116,82 @@ class TargetPicker(Picker):
         footprint = self._site.engine.footprint(str(option.target))
         return f"{state} · {footprint} of memory" if footprint.bytes else state
 
-    def _menu(self, text: str) -> str:
+    def _menu(self, text: str) -> Markup:
         try:
             target = self._parse(text)
-            chosen = {str(target)} if target.remote else {target.model, self._site.presets().model(target.model).model}
-            ways = markup.note(_REMOTE.format(target.device)) if target.remote else self._ways(target)
+            if _is_local(target):
+                chosen, ways = {target.model, self._site.presets().model(target.model).model}, self._ways(target)
+            else:
+                about = "A task runs as it was saved." if target.task else _REMOTE.format(target.device)
+                chosen, ways = {str(target)}, markup.note(about)
         except TokenpaceError as error:
             log.info("The chosen target cannot run", exc_info=True)
             chosen, ways = set(), markup.error(error)
-        return _section("Model", self._models(chosen)) + _section("Runtime and precision", ways)
+        return join(_section("Model", self._models(chosen)), _section("Runtime and precision", ways))
 
-    def _models(self, chosen: set[str]) -> str:
-        engine = self._site.engine
-        presets = engine.presets.load()
-        models = dict.fromkeys(
-            [*self._named, *(stored.model for stored in engine.models.stored()), *engine.models.elsewhere()], ""
-        )
+    def _models(self, chosen: set[str]) -> list[h.Node]:
+        engine, presets = self._site.engine, self._site.presets()
+        stored = [model for model in {each.model: None for each in engine.models.stored()} if self._writes(model)]
+        models = dict.fromkeys([*self._named, *stored, *engine.models.elsewhere()], "")
         for name, preset in presets.models.items():  # an id says more than a name, unless two presets share it
             shared = sum(other.model == preset.model for other in presets.models.values()) > 1
             about = f"{name}: {preset.description}" if preset.description else f"Preset {name}"
             models[name if shared else preset.model] = (preset.description or preset.model) if shared else about
-        html = "".join(
-            _entry(str(Target(model)), short_name(str(Target(model))), about or model, model in chosen, stay=True)
-            for model, about in models.items()
-        )
+        tasks = engine.tasks.list() if self._remote else []
+        entries: list[h.Node] = [_entry(str(task.target), task.summary, str(task.target) in chosen) for task in tasks]
+        entries += [_entry(str(Target(m)), about or m, m in chosen, stay=True) for m, about in models.items()]
         for endpoint in engine.endpoints if self._remote else ():
             served, problem = self._served(endpoint)
             named = [target.model for target in self._site.targets if target.device == endpoint]
-            for target in dict.fromkeys(f"{model}@{endpoint}" for model in [*named, *served]):
-                html += _entry(target, short_name(target), "A remote server", target in chosen)
-            html += markup.warnings([problem] if problem else [])
-        return html
+            targets = dict.fromkeys(f"{model}@{endpoint}" for model in [*named, *served])
+            entries += [_entry(target, "A remote server", target in chosen) for target in targets]
+            entries.append(markup.warnings([problem] if problem else []))
+        return entries
 
-    def _ways(self, target: Target) -> str:
+    def _writes(self, model: str) -> bool:
+        """Returns False for a sentence encoder, which is stored like any model but cannot reply."""
+        try:
+            return not self._site.engine.models.is_encoder(model)
+        except TokenpaceError:
+            log.info("A stored model could not be looked up", exc_info=True)
+            return True
+
+    def _ways(self, target: Target) -> Markup:
+        """Lists the automatic choice and the two other sensible ones, with the rest one click away."""
         check = self._site.engine.models.check(target.model)
-        automatic = (target.device, target.precision) == (AUTO, AUTO)
-        reason = next((option.reason for option in check.options if option.reason), "The fastest that loses little")
-        html = _entry(str(Target(target.model)), "Automatic", reason, automatic)
-        missing: dict[str, str] = {}
-        installable: dict[str, None] = {}
-        for option in sorted(check.options, key=lambda option: option.target not in check.stored):
+        usable = [option for option in check.options if not option.problem]
+        current = [o for o in usable if (o.target.device, o.target.precision) == (target.device, target.precision)]
+
+        def entry(option: Option, why: str = "") -> h.Node:
             device, precision = option.target.device, option.target.precision
-            name = placement_name(device, precision if option.budget_bytes else AUTO)
-            if option.install:
-                installable[placement_name(device)] = None
-            elif option.problem:
-                missing[name] = f"{name}: {option.problem}"
-            else:
-                chosen = (device, precision) == (target.device, target.precision)
-                html += _entry(str(Target(target.model, device, precision)), name, self._state(check, option), chosen)
-        html += "".join(markup.link(f"Install {name}, under Models", link("Models")) for name in installable)
-        return html + markup.folded("What is unavailable, and why", list(missing.values()))
+            about = " · ".join(filter(None, [why, self._state(check, option)]))
+            value = str(Target(target.model, device, precision))
+            return _entry(value, about, option in current, placement_name(device, precision))
+
+        first: list[h.Node] = []
+        reasons = _suggestions(check, usable) if usable else {}
+        if usable:
+            auto = check.choose()
+            why = auto.reason or "Fast, and loses little"
+            about = f"{placement_name(auto.target.device, auto.target.precision)} · {why}"
+            first.append(
+                _entry(str(Target(target.model)), about, target.device == target.precision == AUTO, "Automatic")
+            )
+        suggested = dict.fromkeys([*reasons, *current])
+        rest = [entry(option) for option in usable if option not in suggested]
+        missing = {
+            f"{placement_name(o.target.device, o.target.precision if o.budget_bytes else AUTO)}: {o.problem}": None
+            for o in check.options
+            if o.problem and not o.install
+        }
+        installable = dict.fromkeys(placement_name(o.target.device) for o in check.options if o.install)
+        return join(
+            first,
+            [entry(option, reasons.get(option, "")) for option in suggested],
+            markup.fold(f"{len(rest)} more ways to run it", rest) if rest else None,
+            [markup.link(f"Install {name}, under Models", link("Models")) for name in installable],
+            markup.folded("What is unavailable, and why", list(missing)),
+        )
 
     def _served(self, endpoint: str) -> tuple[list[str], str]:
         try:
@@ -176,20 +201,19 @@ class TargetPicker(Picker):
             return [], f"The models of {endpoint} could not be listed. {error}"
 
 
-class OfferPicker(Picker):
-    """On a public server: one of the operator's targets."""
+class PublicPicker(Picker):
+    """Offers a public server's visitors the targets that its operator named."""
 
     def __init__(self, site: Site, opened: list[Any], start: Target | None, label: str, remote: bool) -> None:
-        self._offers = offers = site.served
-        self._names = [offer.name for offer in offers.named if remote or not offer.target.remote]
+        self._names = [each.name for each in site.served.named if remote or _is_local(each.target)]
         first = next((name for name in self._names if Target.parse(name) == start), self._names[0])
         super().__init__(site, opened, first, label, searchable=False)
 
-    def show(self, target: Target) -> dict[Any, Any]:
+    def show(self, target: Target) -> Updates:
         try:
-            return {self._text: self._offers.find(str(target)).name}
+            return {self._text: self._site.served.find(str(target)).name}
         except InputError:
-            log.info("A stored target is no longer offered", exc_info=True)
+            log.info("A stored target is not offered", exc_info=True)
             return {}
 
     def _parse(self, text: str | None) -> Target:
@@ -197,32 +221,46 @@ class OfferPicker(Picker):
             raise InputError("Choose a model.")
         return Target.parse(text)
 
-    def _describe(self, target: Target) -> str:
-        offer = self._offers.find(str(target))
-        if not offer.ready:  # the notice above the tabs says how far it is
-            return self._face(escape(short_name(offer.name)), markup.note("Not ready"))
-        resolved = self._site.redact(self._offers.resolve(offer.name))
+    def _describe(self, target: Target) -> Markup:
+        served = self._site.served.find(str(target))
+        if not served.ready:  # the notice above the tabs says how far it is
+            return self._face(short_name(served.name), "Not ready")
+        resolved = self._site.redact(self._site.served.resolve(served.name))
         return self._runs_as(resolved, _REMOTE.format(target.device) if target.remote else "Runs on this server")
 
-    def _menu(self, text: str) -> str:
-        entries = [_entry(name, short_name(name), name, name == text) for name in self._names]
-        return _section("This server offers", "".join(entries))
+    def _menu(self, text: str) -> Markup:
+        return join(_section("This server offers", [_entry(name, name, name == text) for name in self._names]))
 
 
 def target_picker(
     site: Site, opened: list[Any], start: Target | None = None, label: str = "Model", remote: bool = True
 ) -> Picker:
-    if site.public:
-        return OfferPicker(site, opened, start, label, remote)
-    return TargetPicker(site, opened, start, label, remote)
+    """Adds a picker. Without `remote` it offers no endpoints or tasks, for work that needs the model itself."""
+    return (PublicPicker if site.public else TargetPicker)(site, opened, start, label, remote)
 
 
-def _section(title: str, entries: str) -> str:
-    return f"<section><h3>{escape(title)}</h3>{entries}</section>"
+def _is_local(target: Target) -> bool:
+    return not (target.remote or target.task)
 
 
-def _entry(target: str, name: str, about: str, chosen: bool, stay: bool = False) -> str:
-    """With `stay`, the menu stays open for the next choice."""
-    flags = f'aria-current="{str(chosen).lower()}"{" data-stay" if stay else ""}'
-    text = f"<b>{escape(name)}</b><small>{escape(about)}</small>"
-    return f'<button type="button" data-target="{escape(target)}" {flags}>{text}</button>'
+def _suggestions(check: ModelCheck, usable: list[Option]) -> dict[Option, str]:
+    """Returns a smaller and a more exact alternative to the automatic choice. What is on disk is preferred."""
+    auto = check.choose().target
+
+    def nearest(options: list[Option]) -> list[Option]:
+        return sorted(options, key=lambda o: (o.target not in check.stored, o.target.device != auto.device))[:1]
+
+    bits = auto.fidelity[0]
+    smaller = nearest([option for option in usable if option.target.fidelity[0] < bits])
+    exact = nearest([option for option in usable if option.target.fidelity[0] > bits])
+    return dict.fromkeys(smaller, "Smaller, and loses more") | dict.fromkeys(exact, "More exact, and larger")
+
+
+def _section(title: str, entries: h.Node) -> h.Node:
+    return h.section[h.h3[title], entries]
+
+
+def _entry(target: str, about: str, chosen: bool, name: str = "", stay: bool = False) -> h.Node:
+    """With `stay`, the menu stays open after this choice, for the runtime to be chosen too."""
+    button = h.button(type="button", data_target=target, aria_current=str(chosen).lower(), data_stay=stay)
+    return button[h.b[name or short_name(target)], h.small[about]]

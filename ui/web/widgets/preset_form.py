@@ -7,13 +7,12 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.presets import Preset
-from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.site import Site, Values
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.picker import Values
 
 
 def preset_form(site: Site, what: str, inputs: Sequence[Any], build: Callable[[Values], Preset]) -> Any:
-    """Returns the event of saving, for lists to refresh after."""
+    """Adds a form that saves a preset, and returns its event, so that lists can refresh after it."""
     with gr.Accordion(f"Save as a {what} preset", open=False):
         name = gr.Textbox(label=f"Name of the {what} preset", info="Commands know it by this name too", max_lines=1)
         replace = gr.Checkbox(label="Replace a preset of that name", info="Otherwise a name in use is refused")

@@ -1,4 +1,4 @@
-"""Widgets for how a prompt is put together."""
+"""The controls for the system prompt, the chat template and the tokenizer."""
 
 import contextlib
 from typing import Any
@@ -7,9 +7,8 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.presets import TemplatePreset
-from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.site import Site, Values
 from tokenpace.ui.web.widgets.markup import QUIET
-from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.web.widgets.preset_form import preset_form
 
 # In brackets, which no preset's name has.
@@ -18,7 +17,7 @@ MODELS_OWN, USERS_OWN = "(the model's own)", "(my own Jinja)"
 
 class PromptControls:
     def __init__(self, site: Site, opened: list[Any], folded: bool = False) -> None:
-        """With `folded`, all but the system prompt is one click away."""
+        """With `folded`, everything but the system prompt is one click away."""
         self._site = site
         self._system = gr.Textbox(label="System prompt", placeholder="Standing instructions", lines=2)
         with gr.Accordion("Template", open=False) if folded else contextlib.nullcontext():
@@ -69,7 +68,7 @@ class PromptControls:
 
     def _own_jinja(self, values: Values) -> str:
         if "{" not in (values[self._jinja] or ""):
-            raise InputError("The Jinja template box holds no Jinja. Write some, or choose another chat template.")
+            raise InputError("This holds no Jinja. Write some, or choose another chat template.", field="jinja")
         return values[self._jinja]
 
     def _template_names(self) -> Any:

@@ -1,54 +1,62 @@
-"""A conversation as HTML."""
+"""Renders the messages of a conversation, and a reply while it is being written."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import htpy as h
+from markupsafe import Markup
 
 from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.attachments import Attachment
+from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.events import Delta, Event, Finished, Progress, Refused, Started
+from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.run import Run, decode_rate
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.tools import ToolCall
 from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
 from tokenpace.engine.history.conversations import ChatMessage
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.live_reply import LiveReply
 from tokenpace.ui.web.widgets.markdown import GrowingMarkdown, render_markdown, split_thinking
-from tokenpace.ui.web.widgets.markup import escape
-from tokenpace.ui.web.widgets.pictures import thumbnails
+from tokenpace.ui.web.widgets.markup import join
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording.problems import LABELS
 
-_ASK_AGAIN = markup.button("Ask again", "regenerate")  # shown only for a last message that has no reply
-_MARKER = "\ue000"
-_PARTING_MARK = '<mark class="tp-part" title="The replies part here"></mark>'
+_THUMBNAIL_PIXELS = 360  # for a screen of twice the usual density
+_PLACEHOLDER = "\ue000"
+_PARTING_MARK = join(h.mark(".tp-part", title="The replies part here"))
+_PARTING_MARK_SHIFTS = 8
 
 
-def render_message(
-    message: ChatMessage,
-    run: Run | None,
-    raw: bool,
-    palette: Palette,
-    *,
-    index: int | None = None,
-    parts_at: int | None = None,
-    anonymous: bool = False,
-) -> str:
-    """With its `index` it can be edited or regenerated. `parts_at` is a place to mark in a reply."""
-    actions, figures, details = [markup.button("Copy", "copy")], "", ""
-    if message.role == "tool":
-        body = markup.note("The tool's result") + _plain(message.content)
-    elif message.role == "user":
-        body = thumbnails(message.images) + (_plain(message.content) if message.content or not message.images else "")
-        actions += [] if index is None else [markup.button("Edit", "edit", index=index), _ASK_AGAIN]
-    else:
-        body = _reply_body(message, run, raw, parts_at) + _calls(message.tool_calls, answerable=index is not None)
-        actions += [] if raw else [markup.button("Plain text", "plain")]
-        actions += [] if index is None else [markup.button("Regenerate", "regenerate")]
-        if run and not anonymous:
-            figures, details = run_line(run, palette), _details(run)
-            actions.append(markup.button("Details", "details"))
-    return (
-        f'<article class="tp-message tp-{message.role}" data-text="{escape(message.content)}">'
-        f'{body}{figures}<div class="tp-actions">{"".join(actions)}</div>{details}</article>'
-    )
+@dataclass(kw_only=True)
+class LiveReply:
+    """A reply as far as it has come. One thread adds its events, and the page reads it whenever it draws."""
+
+    progress: Progress = field(default_factory=lambda: Progress("resolve", "Starting"))
+    started: Started | None = None
+    text: str = ""
+    reasoning: str = ""
+    times_s: tuple[float, ...] = ()
+    run: Run | None = None
+    problem: TokenpaceError | str | None = None
+
+    def add_events(self, events: Iterable[Event]) -> None:
+        for event in events:
+            match event:
+                case Progress():
+                    self.progress = event
+                case Started():
+                    self.started = event
+                case Delta():
+                    self.text += event.text
+                    self.reasoning += event.reasoning
+                    self.times_s += event.times_s
+                case Finished():
+                    self.run = event.run
+                case Refused():
+                    self.problem = event.error
 
 
 class LiveView:
@@ -59,97 +67,154 @@ class LiveView:
         self._palette = palette
         self._thinking, self._answer = GrowingMarkdown(), GrowingMarkdown()
 
-    def render(self, live: LiveReply) -> str:
-        if live.started is None:
-            if live.progress.stage in ("resolve", "wait"):
-                return markup.waiting(live.progress.message)
-            return markup.progress(live.progress.message, live.progress.fraction)
-        started, text, times = live.started, live.text, live.times_s
+    def render(self, live: LiveReply) -> Markup:
+        started, progress, text, times = live.started, live.progress, live.text, live.times_s
+        body = None
+        if text or live.reasoning:
+            thinking, answer = self._thinking.render, self._answer.render
+            body = _plain(live.reasoning + text) if self._raw else _body(thinking(live.reasoning), answer(text))
+        if started is None:
+            fraction = 0 if progress.stage in ("resolve", "wait") else progress.fraction
+            return join(
+                body and h.article(".tp-message.tp-assistant")[body], markup.progress(progress.message, fraction)
+            )
         remote = Target.parse(started.target).remote
-        if not (times or text or live.reasoning):
-            reading = f"Reading the prompt: {count(started.prompt_tokens, 'token')}"
-            body = markup.waiting("Waiting for the server" if remote else reading)
-        elif self._raw:
-            body = _plain(live.reasoning + text)
-        else:
-            body = _folded(self._thinking.render(live.reasoning), self._answer.render(text), bool(text.strip()))
+        reading = "Waiting for the server" if remote else f"Reading the prompt: {count(started.prompt_tokens, 'token')}"
         rate = decode_rate(len(times), times[0], times[-1]) if times else None
         figures = [] if remote else wording.figures(times[0] if times else None, rate, len(times))
-        line = _figures_line(started.target, figures, ["cold"] if started.cold else [], self._palette)
-        return f'<article class="tp-message tp-assistant">{body}{line}{markup.warnings(started.warnings)}</article>'
+        return join(
+            h.article(".tp-message.tp-assistant")[
+                body or (None if times else markup.waiting(reading)),
+                _figures_line(started.target, figures, self._palette),
+                markup.warnings(started.warnings),
+            ]
+        )
 
 
-def _plain(text: str) -> str:
-    return f'<div class="tp-body tp-plain">{escape(text)}</div>'
-
-
-def _reply_body(message: ChatMessage, run: Run | None, raw: bool, parts_at: int | None) -> str:
-    thinking, answer = message.reasoning or (run.reasoning if run else ""), message.content
-    if not (thinking or raw or (run and run.reply_format)):  # an older chat has its thoughts in its text
-        found, answer = split_thinking(answer, run.prompt if run else "")
-        thinking, parts_at = found or "", parts_at if found is None else None
-    if not (thinking + answer).strip():
-        return "" if message.tool_calls else markup.note("No text was written.")
-    if raw:
-        return _plain(answer if parts_at is None else _marked_text(answer, parts_at))
-    has_answer = bool(answer.strip() or message.tool_calls)
-    return _folded(render_markdown(thinking), _marked_markdown(answer, parts_at), has_answer)
-
-
-def _marked_text(text: str, offset: int) -> markup.Html:
-    return markup.Html(escape(text[:offset]) + _PARTING_MARK + escape(text[offset:]))
-
-
-def _marked_markdown(text: str, offset: int | None) -> str:
-    html = render_markdown(text)
-    if offset is None:
-        return html
-    # The mark goes through the renderer as a character. If that changes the Markdown, show plain text.
-    before, found, after = render_markdown(text[:offset] + _MARKER + text[offset:]).partition(_MARKER)
-    if _MARKER not in text and found and before + after == html and before.rfind("<") < before.rfind(">"):
-        return before + _PARTING_MARK + after
-    return f'<p class="tp-plain">{_marked_text(text, offset)}</p>'
-
-
-def _calls(calls: Sequence[ToolCall], answerable: bool) -> str:
-    shown = "".join(
-        f'<div class="tp-call"><b>Calls {escape(call.name)}</b><pre>{escape(call.arguments)}</pre></div>'
-        for call in calls
+def render_message(
+    message: ChatMessage,
+    run: Run | None,
+    raw: bool,
+    palette: Palette,
+    *,
+    index: int | None = None,
+    parts_at: int | None = None,
+) -> Markup:
+    """Renders one message. With its `index` in a chat it can be edited or regenerated. `parts_at` gets a mark."""
+    in_chat, buttons = index is not None, [markup.button("Copy", "copy")]
+    if message.role == "tool":
+        body = join(markup.note("The tool's result"), _plain(message.content))
+    elif message.role == "user":
+        attached = render_attached(message.images, message.files)
+        body = join(attached, _plain(message.content) if message.content or not attached else None)
+        # The style sheet shows Ask again, Regenerate and Continue only on the last message.
+        buttons += [markup.button("Edit", "edit", index=index), markup.button("Ask again", "regenerate")] * in_chat
+    else:
+        body = _reply_body(message, run, raw, parts_at) + _calls(message.tool_calls, answerable=in_chat)
+        buttons += [markup.button("Regenerate", "regenerate")] * in_chat
+        buttons += [markup.button("Plain text", "plain")] * (not raw) + [markup.button("Details", "details")] * bool(
+            run
+        )
+        if in_chat and run and run.finish_reason in ("length", "cancelled", "error") and not message.tool_calls:
+            buttons.insert(0, markup.button("Continue", "continue"))
+    # As JSON, since a browser would turn the text's carriage returns into newlines.
+    text = json.dumps(message.content, ensure_ascii=False)
+    return join(
+        h.article(class_=f"tp-message tp-{message.role}", data_text=text, tabindex=-1)[
+            body, run and run_line(run, palette), markup.actions(buttons), run and _details(run)
+        ]
     )
-    if not (calls and answerable):
-        return shown
-    boxes = "".join(f'<label>Result of {escape(call.name)}<textarea rows="2"></textarea></label>' for call in calls)
-    return f'{shown}<form class="tp-results">{boxes}<button class="tp-action">Send results</button></form>'
 
 
-def _folded(thinking_html: str, answer_html: str, has_answer: bool) -> str:
-    """Reasoning stays open until there is an answer, so that a reply is never blank."""
-    fold = ""
-    if thinking_html:
-        state = "" if has_answer else " open"
-        fold = f'<details class="tp-think"{state}><summary>Thinking</summary>{thinking_html}</details>'
-    return f'<div class="tp-body">{fold}{answer_html}</div>'
+def render_attached(images: Sequence[Image], files: Sequence[Attachment]) -> Markup:
+    """Shows a message's pictures and the names of its files. The editor removes one by its `data-part`."""
+    parts = [
+        h.img(src=_thumbnail(image), alt=f"Picture {place + 1}", data_part=f"image {place}")
+        for place, image in enumerate(images)
+    ]
+    parts += [
+        h.span(".tp-file", data_part=f"file {place}", title=count(len(file.text), "character"))[file.name]
+        for place, file in enumerate(files)
+    ]
+    warnings = markup.warnings(warning for file in files for warning in file.warnings)
+    return join(h.div(".tp-attached")[parts], warnings) if parts else join()
 
 
-def _figures_line(target: str, figures: Sequence[str], marks: Sequence[str], palette: Palette) -> str:
-    numbers = "".join(f"<span>{escape(figure)}</span>" for figure in figures)
-    return f'<div class="tp-figures">{markup.target(target, palette)}{numbers}{markup.marks(marks)}</div>'
-
-
-def run_line(run: Run, palette: Palette) -> str:
-    """Its name, first token and speed, and whatever changes how they or the text should be read."""
+def run_line(run: Run, palette: Palette) -> Markup:
+    """Shows a reply's target and speed, and whatever changes how its figures or its text should be read."""
     speeds = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)[:-1] + wording.pictures(run)
     if run.reasoning_tokens:
         answered = "" if run.answer_ttft_s is None else f", answer after {format_seconds(run.answer_ttft_s)}"
         speeds.append(f"thought for {count(run.reasoning_tokens, 'token')}{answered}")
-    ending = [] if run.finish_reason == "eos" else [wording.ENDINGS[run.finish_reason]]
-    problems = (markup.error(run.error) if run.error else "") + markup.warnings(run.warnings)
-    return _figures_line(run.target, speeds, wording.marks(run) + ending, palette) + problems
+    about_text = [] if run.finish_reason == "eos" else [wording.ENDINGS[run.finish_reason]]
+    if run.confidence is not None:
+        about_text.append(f"{min(run.confidence, 0.99):.0%} sure")
+    marks = join(markup.marks(about_text), h.span(".tp-on-demand")[markup.marks(wording.marks(run))])
+    return join(
+        _figures_line(run.target, speeds, palette, marks),
+        run.error and markup.error(run.error),
+        markup.warnings(run.warnings),
+    )
 
 
-def _details(run: Run) -> str:
-    """Without the prompt, which holds every earlier turn: the inspector fetches it when it is asked for."""
+def describe_settings(run: Run) -> str:
     used = run.settings.model_dump(exclude_defaults=True)
+    return ", ".join(f"{LABELS.get(name, name)} {value}" for name, value in used.items())
+
+
+@lru_cache(maxsize=8)
+def _thumbnail(image: Image) -> str:
+    return image.thumbnail_url(_THUMBNAIL_PIXELS)
+
+
+def _plain(text: str) -> Markup:
+    return join(h.div(".tp-body.tp-plain")[text])
+
+
+def _body(thinking: Markup, answer: Markup, answered: bool = False) -> Markup:
+    """The reasoning stays open until there is an answer, so that a reply is never blank."""
+    fold = thinking and h.details(".tp-fold.tp-think", open=not (answer or answered))[h.summary["Thinking"], thinking]
+    return join(h.div(".tp-body")[fold, answer])
+
+
+def _reply_body(message: ChatMessage, run: Run | None, raw: bool, parts_at: int | None) -> Markup:
+    thinking, answer = message.reasoning or (run.reasoning if run else ""), message.content
+    if not (thinking or raw or (run and run.reply_format)):  # a stored chat can have its thoughts in its text
+        found, answer = split_thinking(answer, run.prompt if run else "")
+        thinking, parts_at = found or "", parts_at if found is None else None
+    if not (thinking + answer).strip():
+        return join() if message.tool_calls else markup.note("No text was written.")
+    if raw:
+        return _plain(answer if parts_at is None else join(answer[:parts_at], _PARTING_MARK, answer[parts_at:]))
+    return _body(render_markdown(thinking), _marked_markdown(answer, parts_at), bool(message.tool_calls))
+
+
+def _marked_markdown(text: str, offset: int | None) -> Markup:
+    """Puts the parting mark at the offset, or as near to it as leaves the Markdown as it was, or else in front."""
+    html = render_markdown(text)
+    if offset is None:
+        return html
+    earlier_lines = [place for place in range(offset, 0, -1) if text[place : place + 1] == "\n"][:_PARTING_MARK_SHIFTS]
+    for place in [*range(offset, offset + _PARTING_MARK_SHIFTS), *earlier_lines] * (_PLACEHOLDER not in text):
+        before, found, after = render_markdown(text[:place] + _PLACEHOLDER + text[place:]).partition(_PLACEHOLDER)
+        if found and before + after == html and before.rfind("<") < before.rfind(">"):
+            return before + _PARTING_MARK + after
+    return _PARTING_MARK + html
+
+
+def _calls(calls: Sequence[ToolCall], answerable: bool) -> Markup:
+    shown = [h.div(".tp-call")[h.b[f"Calls {call.name}"], h.pre[call.arguments]] for call in calls]
+    boxes = [h.label[f"Result of {call.name}", h.textarea(rows=2, data_draft=f"result {call.id}")] for call in calls]
+    form = h.form(".tp-results")[boxes, h.button(".tp-action")["Send results"]]
+    return join(shown, form if calls and answerable else None)
+
+
+def _figures_line(target: str, figures: Sequence[str], palette: Palette, marks: h.Node = None) -> Markup:
+    return join(h.div(".tp-figures")[markup.target(target, palette), [h.span[figure] for figure in figures], marks])
+
+
+def _details(run: Run) -> Markup:
+    """Lists a reply's other figures. The prompt holds every earlier turn, so the inspector fetches it on demand."""
     facts = {
         "Model": run.target,
         "Chosen because": run.chosen_because,
@@ -158,13 +223,9 @@ def _details(run: Run) -> str:
         "Shortcuts": ", ".join(wording.shortcuts(run)),
         "Before that": f"{format_seconds(run.queue_s)} waiting, {format_seconds(run.load_s or 0)} loading",
         "Runtime": ": ".join(filter(None, [run.runtime.device_name, run.runtime.summary()])),
-        "Peak memory": f"{format_size(run.peak_memory_bytes)}, with all that was loaded"
-        if run.peak_memory_bytes
-        else "",
-        "Settings": ", ".join(f"{LABELS.get(name, name)} {value}" for name, value in used.items()),
+        "Peak memory": f"{format_size(peak)}, with all that was loaded" if (peak := run.peak_memory_bytes) else "",
+        "Settings": describe_settings(run),
     }
-    rows = "".join(f"<dt>{name}</dt><dd>{escape(value)}</dd>" for name, value in facts.items() if value)
-    buttons = markup.button("Exact prompt", "inspect", run=run.id, part="prompt")
-    if run.token_ids:
-        buttons = markup.Html(buttons + markup.button("Inspect tokens", "inspect", run=run.id))
-    return f'<div class="tp-details" hidden><dl>{rows}</dl><div class="tp-actions">{buttons}</div></div>'
+    prompt = markup.button("Exact prompt", "inspect", run=run.id, part="prompt")
+    tokens = markup.button("Inspect tokens", "inspect", run=run.id) if run.token_ids else None
+    return join(h.div(".tp-details", hidden=True)[markup.facts(facts), markup.actions(prompt, tokens)])

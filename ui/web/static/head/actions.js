@@ -1,4 +1,4 @@
-// The buttons of a panel. See markup.py.
+// Handles the buttons of a panel, and passes on to the server those that need it. See markup.py.
 (() => {
   async function copy(text, button) {
     if (navigator.clipboard) {
@@ -18,7 +18,7 @@
   function togglePlain(message, button) {
     const shown = message.querySelector(".tp-source");
     const source = Object.assign(document.createElement("div"), { className: "tp-source tp-plain" });
-    source.textContent = message.dataset.text;
+    source.textContent = JSON.parse(message.dataset.text);
     if (shown) shown.remove();
     else message.prepend(source);
     button.ariaPressed = !shown;
@@ -34,7 +34,7 @@
       if (!button || event.defaultPrevented) return;
       const { action, confirm } = button.dataset;
       const message = button.closest(".tp-message");
-      if (action === "copy") copy(message.dataset.text, button);
+      if (action === "copy") copy(JSON.parse(message.dataset.text), button);
       else if (action === "copy-code") copy(button.parentElement.querySelector("code").textContent, button);
       else if (action === "plain") togglePlain(message, button);
       else if (action === "details" && message) toggleDetails(message, button);

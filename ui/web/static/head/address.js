@@ -1,5 +1,4 @@
-// One tab's part of the address.
-// It runs when the tab is first shown. See address.py and kept_forms.py.
+// Follows one tab's open item in the address, from when the tab is first shown. See address.py and kept_forms.py.
 
 window.tokenpaceAddress = ({ element, trigger, props, watch }) => {
   const tab = props.tab;
@@ -31,5 +30,5 @@ window.tokenpaceAddress = ({ element, trigger, props, watch }) => {
     open(next, next === tokenpace.kept(key));
     if (isOpen()) trigger("select");
   });
-  trigger("mounted");
+  tokenpace.ready.then(() => trigger("mounted"));
 };

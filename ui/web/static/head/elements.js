@@ -1,6 +1,6 @@
-// Elements that the server's markup uses. See markup.py.
+// The custom elements that the server's HTML uses. See markup.py.
 (() => {
-  // <tp-time datetime="…">: in the browser's zone. The text is in a shadow, where no redrawing puts UTC back.
+  // <tp-time datetime="…">: shows a time in the browser's zone, in a shadow root that no redrawing resets.
   customElements.define(
     "tp-time",
     class extends HTMLElement {

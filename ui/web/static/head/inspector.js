@@ -1,4 +1,4 @@
-// The token inspector.
+// The token inspector's dialog. See inspector.py.
 
 window.tokenpaceInspector = ({ element, trigger, props, watch }) => {
   const dialog = element.querySelector("dialog");

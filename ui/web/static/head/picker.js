@@ -12,7 +12,29 @@ window.tokenpacePicker = ({ element, trigger, watch }) => {
     box().value = target;
     box().dispatchEvent(new Event("input", { bubbles: true }));
     if (stay) browse();
-    else menu.hidePopover();
+    else {
+      menu.hidePopover();
+      tokenpace.focusMessage();
+    }
+  }
+
+  // Up and down go through a list, and left and right between the models and the ways to run them.
+  function move(event) {
+    const lists = [...menu.querySelectorAll("section")].map((section) =>
+      [...section.querySelectorAll("[data-target], summary, a")].filter((entry) => entry.checkVisibility()),
+    );
+    const side = Math.max(0, lists.findIndex((list) => list.includes(event.target)));
+    const list = [...(search && !side ? [search] : []), ...(lists[side] ?? [])];
+    const chosenIn = (other) => event.target !== search && (other?.find((entry) => entry.ariaCurrent === "true") ?? other?.[0]);
+    const next = {
+      ArrowDown: list[list.indexOf(event.target) + 1],
+      ArrowUp: list[list.indexOf(event.target) - 1] ?? search,
+      ArrowLeft: chosenIn(lists[side - 1]),
+      ArrowRight: chosenIn(lists[side + 1]),
+    }[event.key];
+    if (!next) return;
+    event.preventDefault();
+    next.focus();
   }
 
   function filter() {
@@ -43,10 +65,13 @@ window.tokenpacePicker = ({ element, trigger, watch }) => {
     browse();
   });
 
+  picker.addEventListener("keydown", (event) => menu.matches(":popover-open") && move(event));
   search?.addEventListener("input", filter);
-  search?.addEventListener("keydown", ({ key, isComposing }) => {
+  search?.addEventListener("keydown", (event) => {
     const typed = search.value.trim();
-    if (key !== "Enter" || isComposing || !typed) return;
+    if (event.key !== "Enter" || event.isComposing) return;
+    event.preventDefault(); // the key would go on to press whatever gets the focus
+    if (!typed) return;
     const found = menu.querySelector("section:first-child [data-target]:not([hidden])");
     if (found && !/[/\\@]/.test(typed)) choose(found.dataset.target, "stay" in found.dataset);
     else choose(typed, !typed.includes("@"));

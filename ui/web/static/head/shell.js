@@ -1,20 +1,39 @@
-// What every tab relies on: the open tab in the address, and what this tab of the browser remembers.
+// Keeps the open tab in the address, and remembers forms and drafts for as long as this tab of the browser is open.
 (() => {
   const forms = new Map();
 
   window.tokenpace = {
-    // Storage can be full, or forbidden in a frame. The page then works without it.
+    // Nothing is read or kept until connection.js knows who is logged in. The storage can also be full or forbidden.
     keep(key, value) {
       try {
-        sessionStorage.setItem(key, JSON.stringify(value));
+        if (!this.identified) return;
+        sessionStorage.removeItem(key);
+        if (value !== null) sessionStorage.setItem(key, JSON.stringify(value));
       } catch {}
     },
     kept(key) {
       try {
-        return JSON.parse(sessionStorage.getItem(key));
+        return this.identified ? JSON.parse(sessionStorage.getItem(key)) : null;
       } catch {
         return null;
       }
+    },
+    ready: new Promise((resolve) => addEventListener("tp-identified", resolve)),
+    make: (tag, fields, ...children) => {
+      const element = Object.assign(document.createElement(tag), fields);
+      element.append(...children);
+      return element;
+    },
+    // Shows a file's name, or a picture, with a button that removes it.
+    chip(name, picture, remove) {
+      const content = picture ? this.make("img", { src: picture, alt: "" }) : this.make("span", { className: "tp-file" }, name);
+      const button = this.make("button", { type: "button", ariaLabel: `Remove ${name}`, onclick: remove }, "×");
+      return this.make("span", { className: "tp-chip" }, content, button);
+    },
+    // On a touch screen, the keyboard would cover the reply.
+    focusMessage() {
+      const box = [...document.querySelectorAll(".tp-composer textarea")].find((box) => box.offsetParent);
+      if (matchMedia("(hover: hover)").matches) box?.focus({ preventScroll: true });
     },
     isOpen: (tab) => wanted() === tab,
     namedItem: (tab) => (wanted() === tab && decodeURIComponent(location.hash.split("/")[1] ?? "")) || "",
@@ -74,10 +93,7 @@
     new MutationObserver(followTabs).observe(document.querySelector("#tp-tabs > .tab-wrapper"), selection);
   };
 
-  // The next person to log in here must not find this one's text.
-  addEventListener("submit", ({ target }) => {
-    if (target.getAttribute("action") !== "logout") return;
-    forms.clear();
-    sessionStorage.clear();
-  });
+  // Gradio ignores a click while the last one is being answered, but not one that comes sooner than that call begins.
+  const ignoreSecond = (event) => event.detail > 1 && event.target.closest("button.primary") && event.stopPropagation();
+  addEventListener("click", ignoreSecond, { capture: true });
 })();

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from markupsafe import Markup, escape
+
 from tokenpace.engine.core.units import count, format_duration, format_rate, format_seconds
 from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.study_items import StudyItem
@@ -10,7 +12,6 @@ from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.tabs.batch.download import download_address
 from tokenpace.ui.web.tabs.batch.form import LABELS
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.markup import Html, escape
 from tokenpace.ui.web.widgets.studies import study_link
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording import remote as remote_wording
@@ -84,7 +85,7 @@ def _row(item: StudyItem) -> list[object]:
     return [
         f"{item.row + 1:,}",
         prompt,
-        Html(reply),
+        Markup(reply),
         f"{content['length']:,}",
         format_seconds(content["duration_seconds"]),
     ]

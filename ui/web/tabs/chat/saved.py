@@ -5,10 +5,12 @@ import logging
 import re
 import textwrap
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import gradio as gr
+import htpy as h
+from markupsafe import Markup
 
 from tokenpace.engine.core.errors import StorageError, TokenpaceError
 from tokenpace.engine.core.request import Message
@@ -17,14 +19,14 @@ from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import link
 from tokenpace.ui.web.widgets.kept_forms import UNKEPT
-from tokenpace.ui.web.widgets.markup import QUIET, escape
+from tokenpace.ui.web.widgets.markup import LATEST, QUIET
 
 log = logging.getLogger(__name__)
 PAGE_LENGTH = 30
 
 
 class SavedChats:
-    """Its panel raises `action` to delete a chat, which is left to the tab: that may be the open one."""
+    """The search box and the list. Deleting raises `action`, for the tab to handle, since it may be the open chat."""
 
     def __init__(self, site: Site, address: gr.HTML) -> None:
         self._site = site
@@ -32,13 +34,23 @@ class SavedChats:
             label="Search chats", placeholder="Search chats", container=False, max_lines=1, elem_classes=UNKEPT
         )
         self.panel = gr.HTML(
-            js_on_load=markup.script("saved_chats.js"), apply_default_css=False, elem_id="tp-saved", file=None
+            js_on_load=markup.behaviour("SavedChats", "action", "manage"),
+            apply_default_css=False,
+            elem_id="tp-saved",
+            file=None,
         )
         inputs = [self.search, address]
-        self.search.change(self.render, inputs, self.panel, trigger_mode="always_last", **QUIET)
+        self.search.change(self.render, inputs, self.panel, **LATEST)
         self.panel.manage(self._manage, inputs, self.panel, **QUIET)
 
-    def render(self, search: str | None, current: str | None, visitor: gr.Request, length: int = PAGE_LENGTH) -> str:
+    def render(
+        self,
+        search: str | None,
+        current: str | None,
+        visitor: gr.Request,
+        length: int = PAGE_LENGTH,
+        writing: Collection[str] = (),
+    ) -> Markup:
         try:
             chats = self._site.engine_for(visitor).conversations.list(search or "", length + 1)
         except StorageError as error:
@@ -47,7 +59,8 @@ class SavedChats:
         if not chats:
             return markup.note("No chat has these words." if search else "Chats are saved here as you go.")
         older = markup.button("Show older", "older", length=length * 4) if len(chats) > length else ""
-        return _list(chats[:length], current) + older
+        items = [_item(chat, chat.id == current, chat.id in writing) for chat in chats[:length]]
+        return markup.join(h.ul(".tp-list")[items], older)
 
     def _manage(self, search: str, current: str, visitor: gr.Request, event: gr.EventData) -> Any:
         conversations = self._site.engine_for(visitor).conversations
@@ -77,7 +90,7 @@ def as_markdown(chat: Conversation) -> str:
 
 
 def as_json(chat: Conversation) -> str:
-    """With `messages` and `tools` as the OpenAI API takes them."""
+    """Exports a chat with `messages` and `tools` as the OpenAI API takes them."""
     messages = []
     for message in _turns(chat):
         calls = [call.as_function() for call in message.tool_calls]
@@ -91,15 +104,12 @@ def as_json(chat: Conversation) -> str:
 
 def _turns(chat: Conversation) -> list[Message]:
     system = [Message(role="system", content=chat.setup.system)] if chat.setup.system and not chat.setup.raw else []
-    return [*system, *(message.as_message() for message in chat.messages)]
+    return [*system, *(message.as_message().with_files_as_text() for message in chat.messages)]
 
 
-def _list(chats: Sequence[ConversationTitle], current: str | None) -> str:
-    items = (
-        f'<li data-id="{escape(chat.id)}" aria-current="{str(chat.id == current).lower()}">'
-        f'<a href="{escape(link("Chat", chat.id))}"><b>{escape(chat.title)}</b>'
-        f"<small>{markup.moment(chat.updated_at)} {markup.marks(['branch'] * chat.is_branch)}</small></a>"
-        '<button data-action="menu" aria-label="Rename, export or delete">⋯</button></li>'
-        for chat in chats
-    )
-    return f'<ul class="tp-list">{"".join(items)}</ul>'
+def _item(chat: ConversationTitle, is_open: bool, writing: bool) -> h.Node:
+    marks = markup.marks(["writing"] * writing + ["branch"] * chat.is_branch)
+    return h.li(data_id=chat.id, aria_current=str(is_open).lower())[
+        h.a(href=link("Chat", chat.id))[h.b[chat.title], h.small[markup.moment(chat.updated_at), " ", marks]],
+        h.button(data_action="menu", aria_label="Rename, export or delete")["⋯"],
+    ]

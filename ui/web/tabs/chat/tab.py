@@ -2,98 +2,90 @@
 
 import logging
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gradio as gr
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.history.conversations import ChatSetup, Conversation
-from tokenpace.ui.web.recent import Recent
-from tokenpace.ui.web.site import Site, caller_of
-from tokenpace.ui.web.tabs.chat.layout import ChatLayout
-from tokenpace.ui.web.tabs.chat.log import ShownMessages
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.history.conversations import CHAT_GONE, ChatMessage, ChatSetup, Conversation
+from tokenpace.ui.web.site import SessionCache, Site, Updates, Values, caller_of
+from tokenpace.ui.web.tabs.chat.layout import ChatLayout, ShownMessages
 from tokenpace.ui.web.tabs.chat.session import ChatReply, ChatSession
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.address import address_of
+from tokenpace.ui.web.widgets.address import NEW_CHAT, address_of
 from tokenpace.ui.web.widgets.inspector import Inspector
 from tokenpace.ui.web.widgets.markup import FOLLOW_UP, QUIET
-from tokenpace.ui.web.widgets.picker import Values
-from tokenpace.ui.web.widgets.pictures import read_attached
 from tokenpace.ui.web.widgets.transcript import LiveView
 
 log = logging.getLogger(__name__)
-Updates = dict[Any, Any]
 
 
 @dataclass
 class _OpenChat:
-    """What one page has open."""
+    """The chat that one page has open, and the messages that the page has been sent."""
 
-    owner: str | None
     session: ChatSession
     shown: ShownMessages
-    left: ChatReply | None = None
-    """The reply that was stopped when the page turned to this chat."""
-    settled: str = ""
-    """What was typed for the last reply that ended. A call that was already on its way names it as unanswered."""
+
+
+class _OwnedReply(NamedTuple):
+    key: str
+    owner: str
+    reply: ChatReply
 
 
 class ChatTab:
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site = site
-        self._pages = Recent[_OpenChat](lambda chat: chat.session.busy)
+        self._pages = SessionCache[_OpenChat](lambda chat: chat.session.busy)
+        self._replies = SessionCache[_OwnedReply](lambda owned: not owned.reply.done.is_set())
+        """Every reply that is being written, or has ended while no page showed its chat."""
         self._address = address = address_of(tab)
         self._ui = ui = ChatLayout(site, address, [address.select, tab.select])
         self._inspector = inspector = Inspector(site, page, [ui.transcript])
-        self.picker = ui.picker
 
-        state = {address, ui.message, ui.unanswered, ui.saved.search}
-        view = [
-            address,
-            ui.transcript,
-            ui.live,
-            ui.problem,
-            ui.message,
-            ui.pictures,
-            ui.unanswered,
-            ui.send,
-            ui.stop,
-            ui.saved.panel,
-        ]
-        gr.on([ui.message.submit, ui.send.click], self._send, {*state, *ui.setup, ui.pictures}, view, **QUIET)
+        box, state = ui.composer, {address, ui.saved.search}
+        view = [address, ui.transcript, ui.live, ui.problem, box.attached, box.send, box.stop, ui.saved.panel]
+        gr.on(box.triggers, self._send, {*state, *ui.setup, *box.inputs}, view, **QUIET)
         ui.transcript.action(self._act, {*state, *ui.setup}, view, **QUIET)
         ui.transcript.stale(self._send_again, state, view, **QUIET)
-        ui.stop.click(self._stop, **QUIET)
+        box.stop.click(self._stop, **QUIET)
         self.ended = ui.live.ended(self._end, state, view, **FOLLOW_UP)
         self.ended.then(ui.picker.explain, ui.picker.inputs, ui.picker.note, **QUIET)
-        address.opened(self._open, state, view + ui.setup, **FOLLOW_UP)
-        ui.new.click(self._new_chat, state, view, **QUIET)
-        ui.saved.panel.action(self._delete, state, view, **QUIET)
+        ui.transcript.look(self._catch_up, state, view, **QUIET)
+        turning = {*state, *ui.setup, ui.other_forms}, [*view, *ui.setup, ui.other_forms]
+        address.opened(self._open, *turning, **FOLLOW_UP)
+        ui.new.click(self._new_chat, *turning, **QUIET)
+        ui.saved.panel.action(self._delete, *turning, **QUIET)
         branch = inspector.last_branch
         inspector.branched.then(self._adopt_branch, {*state, branch}, [*view, branch], **QUIET)
+        box.count_with(self._next_request, [address, *ui.setup], [ui.transcript.change, ui.picker.changed])
 
     def _send(self, values: Values, visitor: gr.Request) -> Updates:
-        text, chat = values[self._ui.message] or "", self._pages.get(visitor.session_hash)
-        if chat and chat.session.busy and not text.strip():  # Enter, pressed twice
+        box, chat = self._ui.composer, self._pages.get(visitor.session_hash)
+        live = chat.session.live if chat and chat.session.busy else None
+        if live and (values[box.message] or "") in ("", live.sent and live.sent.content):  # Enter, pressed twice
             return {self._ui.problem: ""}
-
-        def start(session: ChatSession, setup: ChatSetup) -> None:
-            session.send(text, setup, images=read_attached(values[self._ui.pictures], self._site.image_limits))
-
-        updates = self._begin(values, visitor, start)
-        return updates | ({self._ui.message: "", self._ui.pictures: []} if self._ui.live in updates else {})
+        updates = self._begin(values, visitor, lambda session, setup: session.send(box.read(values), setup))
+        return updates | (box.taken(values) if self._ui.live in updates else {})
 
     def _act(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
         def start(session: ChatSession, setup: ChatSetup) -> None:
-            if event.action == "regenerate":
-                session.regenerate(setup)
-            elif event.action == "results":
-                session.answer_calls([str(result) for result in event.results], setup)
-            else:
-                session.send(str(event.text), setup, int(event.index) if event.action == "resend" else None)
+            match event.action:
+                case "regenerate" | "continue":
+                    session.regenerate(setup, continuing=event.action == "continue")
+                case "results":
+                    session.answer_calls([str(result) for result in event.results], setup)
+                case "resend":
+                    session.edit(int(event.index), str(event.text), list(event.removed), setup)
+                case _:
+                    session.send(Message(role="user", content=str(event.text)), setup)
 
         return self._begin(values, visitor, start)
 
@@ -103,44 +95,75 @@ class ChatTab:
             start(chat.session, self._ui.read_setup(values))
         except TokenpaceError as error:
             return self._refusal(error)
-        return self._show(chat, toEnd=True, accepted=chat.session.live and chat.session.live.replacing)
+        if live := chat.session.live:
+            self._replies.put(key := uuid.uuid4().hex, _OwnedReply(key, caller_of(visitor).owner, live))
+        return self._show(chat, values, visitor, toEnd=True) | {self._ui.problem: ""}
+
+    def _next_request(self, values: Values, visitor: gr.Request, message: Message) -> list[Request]:
+        messages = self._current(values, visitor).session.conversation.messages
+        asked = ChatMessage(role="user", content=message.content, files=message.files)
+        earlier = messages[:-1] if messages and messages[-1].role == "user" else messages
+        return [self._ui.read_setup(values).request([*earlier, asked])]
 
     def _stop(self, visitor: gr.Request) -> None:
-        if chat := self._pages.get(visitor.session_hash):
-            chat.session.stop()
+        if (chat := self._pages.get(visitor.session_hash)) and (live := chat.session.live):
+            live.stop()
 
     def _end(self, values: Values, visitor: gr.Request) -> Updates:
         try:
-            chat = self._current(values, visitor)
+            return self._show_settled(self._current(values, visitor), values, visitor)
         except TokenpaceError as error:
             return self._refusal(error)
-        return self._show_settled(chat, values, visitor)
 
     def _send_again(self, values: Values, visitor: gr.Request) -> Updates:
         if chat := self._pages.get(visitor.session_hash):
             chat.shown.forget()
         return self._end(values, visitor)
 
-    def _open(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
-        problem: Updates = {}
+    def _catch_up(self, values: Values, visitor: gr.Request) -> Any:
+        """Shows what another tab has done to this chat, when the window is looked at again."""
+        chat = self._pages.get(visitor.session_hash)
+        if not chat or chat.session.live:
+            return gr.skip()
+        problem, before = {}, chat.session
         try:
-            chat = self._switch(visitor, self._find(visitor, str(event.item)))
+            found = self._find(visitor, before.conversation.id) if before.is_stored else before
         except TokenpaceError as error:
-            chat = self._switch(visitor, self._new_session(visitor))
-            if not (event.reloaded and isinstance(error, InputError)):  # its only message was taken back
-                problem = self._refusal(error)
-        session = chat.session
-        conversation = session.live.draft if session.live else session.conversation
-        setup = self._ui.show_setup(conversation.setup) if conversation.messages and not event.reloaded else {}
-        return self._show_settled(chat, values, visitor, toEnd=True) | setup | problem
+            found, problem = (self._session(visitor) if error.code == CHAT_GONE else before), self._refusal(error)
+        if before.live or chat.session is not before:  # a message was sent meanwhile
+            return gr.skip()
+        chat.session = found
+        return self._show_settled(chat, values, visitor) | problem
 
-    def _new_chat(self, values: Values, visitor: gr.Request) -> Updates:
-        return self._show_settled(self._switch(visitor, self._new_session(visitor)), values, visitor)
+    def _open(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
+        item, problem = str(event.item), {self._ui.problem: ""}
+        try:
+            if item.startswith(NEW_CHAT):
+                return self._new_chat(values, visitor, Target.parse(item.removeprefix(NEW_CHAT)))
+            session = self._find(visitor, item)
+        except TokenpaceError as error:
+            session = self._session(visitor)
+            if not (event.reloaded and error.code == CHAT_GONE):
+                problem = self._refusal(error)
+        opened = session.live.asked if session.live else session.conversation
+        setup = {}
+        if not event.reloaded:
+            setup = self._ui.swap_setup(values, self._open_id(visitor), opened if opened.messages else None)
+        return problem | self._show_settled(self._switch(visitor, session), values, visitor, toEnd=True) | setup
+
+    def _new_chat(self, values: Values, visitor: gr.Request, target: Target | None = None) -> Updates:
+        # A task brings its own prompt and settings, and refuses any others.
+        blank = Conversation(setup=ChatSetup(target=str(target))) if target and target.task else None
+        setup = self._ui.swap_setup(values, self._open_id(visitor), blank)
+        setup |= self._ui.picker.show(target) if target else {}
+        return (
+            self._show(self._switch(visitor, self._session(visitor)), values, visitor) | setup | {self._ui.problem: ""}
+        )
 
     def _delete(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Updates:
         try:
-            if writing := self._writing(visitor, str(event.id)):
-                writing.finish()  # its reply would otherwise save the chat again
+            if reply := self._reply_in(visitor, str(event.id)):
+                reply.stop()
             self._site.engine_for(visitor).conversations.delete(str(event.id))
         except TokenpaceError as error:
             return self._refusal(error)
@@ -151,107 +174,100 @@ class ChatTab:
     def _adopt_branch(self, values: Values, visitor: gr.Request) -> Updates:
         branch: tuple[str, Run] | None = values[self._inspector.last_branch]
         updates = {self._inspector.last_branch: None}
-        if not branch:
-            return updates
         try:
-            session = self._current(values, visitor).session
-            fork = session.fork(*branch)
-            if session.busy:  # the reply under way keeps the screen
-                return updates | self._saved_list(values, values[self._address], visitor)
-            chat = self._switch(visitor, self._new_session(visitor, fork))
+            if branch:
+                fork = self._current(values, visitor).session.fork(*branch)
+                updates |= self._show(self._switch(visitor, self._session(visitor, fork)), values, visitor)
         except TokenpaceError as error:
-            return updates | self._refusal(error)
-        return updates | self._show_settled(chat, values, visitor)
+            updates |= self._refusal(error)
+        return updates
 
     def _show_settled(self, chat: _OpenChat, values: Values, visitor: gr.Request, **extras: Any) -> Updates:
-        """Also gives back what was sent and never answered: to its editor, or else to the message box."""
-        ui, reply = self._ui, chat.session.settle()
-        ended, chat.left = reply or chat.left, None
-        chat.settled = ended.typed if ended else chat.settled
-        if reply and not reply.outcome and reply.replacing is not None:
-            extras["refused"], unanswered = [reply.replacing, reply.typed], ""
-        elif ended:
-            unanswered = "" if ended.outcome else ended.typed
-        else:  # after a reload or a restart, only the browser knows what was sent
-            asked = [message.content for message in chat.session.conversation.messages[-2:] if message.role == "user"]
-            unanswered = (
-                "" if chat.session.live or values[ui.unanswered] in (*asked, chat.settled) else values[ui.unanswered]
-            )
-        updates = self._show(chat, **extras)
-        if unanswered and unanswered != values[ui.message]:
-            updates[ui.message] = "\n".join(filter(None, [unanswered, values[ui.message]]))
-        if ended and ended.attached and not ended.outcome:
-            updates[ui.pictures] = [image.data_url() for image in ended.attached]
-        if reply and reply.problem:
-            updates[ui.problem] = markup.error(reply.problem)
-        return updates | self._saved_list(values, updates[self._address], visitor)
+        """Takes in the reply if it has ended, and gives back a message that got none."""
+        reply, unanswered = chat.session.settle()
+        updates = self._ui.composer.given_back(unanswered) if unanswered else {}
+        if reply:
+            updates[self._ui.problem] = markup.error(reply.problem) if reply.problem else ""
+            for owned in self._replies.values():
+                if owned.reply is reply:
+                    self._replies.pop(owned.key)
+            if reply.chat_is_gone:
+                chat.session = self._session(visitor)
+        return self._show(chat, values, visitor, **extras) | updates
 
-    def _show(self, chat: _OpenChat, **extras: Any) -> Updates:
-        """`extras` go to the transcript's script."""
+    def _show(self, chat: _OpenChat, values: Values, visitor: gr.Request, **extras: Any) -> Updates:
+        """Draws the chat as it stands. `extras` go to the transcript's script."""
         ui, live = self._ui, chat.session.live
-        shown = live.draft if live else chat.session.conversation
-        return {
-            self._address: shown.id if shown.messages else "",
-            ui.transcript: chat.shown.change_to(shown.messages, chat.session.runs, shown.setup.raw) | extras,
-            ui.live: self._live_area(live) if live else "",
-            ui.problem: "",
-            ui.unanswered: live.typed if live else "",
-            ui.send: gr.update(interactive=not live),
-            ui.stop: gr.update(visible=bool(live)),
+        shown = live.asked if live else chat.session.conversation
+        chat_id = (live.conversation if live else shown).id if shown.messages else ""
+        change = chat.shown.change_to(shown.messages, chat.session.runs, shown.setup.raw)
+        return self._saved_list(values, chat_id, visitor) | {
+            self._address: chat_id,
+            ui.transcript: change | extras | {"chat": chat_id, "busy": bool(live)},
+            ui.live: self._live_area(live, visitor),
+            ui.composer.send: gr.update(interactive=not live),
+            ui.composer.stop: gr.update(visible=bool(live)),
         }
 
-    def _live_area(self, live: ChatReply) -> str:
-        view = LiveView(live.draft.setup.raw, self._site.palette)
+    def _live_area(self, shown: ChatReply | None, visitor: gr.Request) -> str:
+        """Follows the open chat's reply. It also keeps alive those in this person's other chats, until one ends."""
+        replies = [*self._running(visitor), *([shown] if shown else [])]
+        view = LiveView(bool(shown and shown.asked.setup.raw), self._site.palette)
 
         def draw() -> str:
-            live.watched_at = time.monotonic()
-            return view.render(live)
+            for reply in replies:
+                reply.watched_at = time.monotonic()
+            return view.render(shown) if shown else ""
 
-        return self._site.live.open(draw, lambda: not live.done.is_set())
+        return self._site.live.open(draw, lambda: not any(each.done.is_set() for each in replies)) if replies else ""
 
     def _saved_list(self, values: Values, current: str, visitor: gr.Request) -> Updates:
-        saved = self._ui.saved
-        return {saved.panel: saved.render(values[saved.search], current, visitor)}
+        saved, writing = self._ui.saved, {reply.conversation.id for reply in self._running(visitor)}
+        return {saved.panel: saved.render(values[saved.search], current, visitor, writing=writing)}
 
     def _refusal(self, error: TokenpaceError) -> Updates:
         log.info("The Chat tab refused a request", exc_info=error)
         return {self._ui.problem: markup.error(error)}
 
     def _current(self, values: Values, visitor: gr.Request) -> _OpenChat:
-        """A page that was left open over a restart goes on with the chat in its address."""
+        """Returns the page's chat. A page that the server has forgotten goes on with the chat in its address."""
         if chat := self._pages.get(visitor.session_hash):
             return chat
         try:
             return self._switch(visitor, self._find(visitor, str(values[self._address] or "")))
         except InputError:
-            log.info("The page's chat was never saved, so a new one starts", exc_info=True)
-            return self._switch(visitor, self._new_session(visitor))
+            log.info("The page's chat is not stored, so a new one starts", exc_info=True)
+            return self._switch(visitor, self._session(visitor))
 
-    def _find(self, visitor: gr.Request, conversation_id: str) -> ChatSession:
-        session = self._new_session(visitor)
-        if writing := self._writing(visitor, conversation_id):
-            session.join(writing)
-        elif conversation_id:
-            return self._new_session(visitor, self._site.engine_for(visitor).conversations.open(conversation_id))
-        return session
+    def _open_id(self, visitor: gr.Request) -> str:
+        chat = self._pages.get(visitor.session_hash)
+        return (
+            chat.session.conversation.id if chat and (chat.session.live or chat.session.conversation.messages) else ""
+        )
 
-    def _writing(self, visitor: gr.Request, conversation_id: str) -> ChatSession | None:
-        """The session, in any of this visitor's pages, that is writing a reply in that conversation."""
-        own = (chat.session for chat in self._pages.values() if chat.owner == self._owner(visitor))
-        return next((session for session in own if session.busy and session.conversation.id == conversation_id), None)
+    def _find(self, visitor: gr.Request, chat_id: str) -> ChatSession:
+        engine = self._site.engine_for(visitor)
+        reply = self._reply_in(visitor, chat_id)
+        if reply and (not reply.done.is_set() or reply.stored != reply.conversation.messages):  # the database is behind
+            return ChatSession(engine, reply.conversation, reply)
+        stored = engine.conversations.open(chat_id) if chat_id else None
+        unseen = reply if reply and stored and stored.messages == reply.stored else None
+        return ChatSession(engine, stored, unseen)
 
-    def _owner(self, visitor: gr.Request) -> str | None:
-        return caller_of(visitor).owner if self._site.public else None
+    def _running(self, visitor: gr.Request) -> list[ChatReply]:
+        owner = caller_of(visitor).owner
+        return [each.reply for each in self._replies.values() if each.owner == owner and not each.reply.done.is_set()]
 
-    def _new_session(self, visitor: gr.Request, conversation: Conversation | None = None) -> ChatSession:
+    def _reply_in(self, visitor: gr.Request, chat_id: str) -> ChatReply | None:
+        """Returns the latest reply in that chat. On a private server, all browsers share the chats."""
+        owner, public = caller_of(visitor).owner, self._site.public
+        replies = (each.reply for each in reversed(self._replies.values()) if each.owner == owner or not public)
+        return next((reply for reply in replies if reply.conversation.id == chat_id), None)
+
+    def _session(self, visitor: gr.Request, conversation: Conversation | None = None) -> ChatSession:
         return ChatSession(self._site.engine_for(visitor), conversation)
 
     def _switch(self, visitor: gr.Request, session: ChatSession) -> _OpenChat:
         before = self._pages.get(visitor.session_hash)
-        left = before.session.live if before and before.session.live is not session.live else None
-        if before and left:
-            before.session.finish()
         shown = before.shown if before else ShownMessages(self._site.palette)
-        return self._pages.put(
-            visitor.session_hash, _OpenChat(self._owner(visitor), session, shown, left, left.typed if left else "")
-        )
+        return self._pages.put(visitor.session_hash, _OpenChat(session, shown))

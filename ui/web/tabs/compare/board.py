@@ -1,17 +1,19 @@
-"""A comparison's turns as HTML: each message once, and a row of replies under it."""
+"""Renders a comparison's turns: each message once, and a row of replies under it."""
 
 from collections.abc import Callable, Sequence
 
+import htpy as h
+from markupsafe import Markup
+
 from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.notices import as_notice
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.history.conversations import ChatMessage
 from tokenpace.engine.studies.compare.records import ComparedReply, ComparedTurn, ComparisonResult
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.live_reply import LiveReply
-from tokenpace.ui.web.widgets.markup import escape
-from tokenpace.ui.web.widgets.pictures import thumbnails
-from tokenpace.ui.web.widgets.transcript import LiveView, render_message
+from tokenpace.ui.web.widgets.markup import join
+from tokenpace.ui.web.widgets.transcript import LiveReply, LiveView, render_attached, render_message
 from tokenpace.ui.wording import common as wording
 
 EMPTY = markup.empty("One message, several models", "Each column answers it in turn. Timings and a race follow.")
@@ -31,11 +33,11 @@ class Board:
         runs = self.result.turns[-1].runs
         return {column: runs[column] for column in self._columns if column in runs}
 
-    def written(self, running: bool) -> str:
-        """Without the turn that is being written."""
+    def written(self, running: bool) -> Markup:
+        """Renders the turns, without one that is still being written."""
         turns = self.result.turns[: -1 if running else None]
         rows = (self._written_turn(number, turn) for number, turn in enumerate(turns))
-        return f'<div class="tp-turns"{" data-blind" * self.result.blind}>{"".join(rows)}</div>'
+        return join(h.div(".tp-turns", data_blind=self.result.blind)[rows])
 
     def live(self, study: Study[ComparisonResult]) -> Callable[[], str]:
         number, first = len(self.result.turns) - 1, self.result.turns[-1]
@@ -65,10 +67,9 @@ class Board:
             retry = markup.button("Retry", "retry", column=column, turn=number) * retries
             cells.append(self._cell(number, column, self._reply(turn, column), retry))
         labels = [self.label(column) for column in range(len(self._columns))]
-        partings = "".join(f'<p class="tp-parting">{escape(wording.parting(p, labels))}</p>' for p in turn.partings)
-        return self._row(
-            turn, cells, partings + markup.warnings(f"In at least one column: {w}" for w in turn.withheld_warnings)
-        )
+        partings = [h.p(".tp-parting")[wording.parting(parted, labels)] for parted in turn.partings]
+        withheld = (as_notice(each).reworded(f"In at least one column: {each}") for each in turn.withheld_warnings)
+        return self._row(turn, cells, join(partings, markup.warnings(withheld)))
 
     def _reply(self, turn: ComparedTurn, column: int) -> str:
         reply, run = turn.replies[column], turn.replies[column].run
@@ -84,13 +85,9 @@ class Board:
         result, reply = self.result, self.result.turns[number].replies[column]
         winner = result.vote.winner if result.vote else None
         chosen = winner is not None and result.order[winner] == column
-        title = f"<b>{self.label(column)}</b>" + '<span class="tp-chosen">✓ Your choice</span>' * chosen
-        notes = (
-            [] if result.hidden else [f"Its own {reply.variant}." * bool(reply.variant), self._lacks(number, column)]
-        )
-        about = "".join(markup.note(note) for note in notes if note)
-        content = f"<header>{title}{button}</header>{about}{body}"
-        return f'<section class="tp-column"{" data-chosen" * chosen}>{content}</section>'
+        notes = [] if result.hidden else [reply.variant and f"Its own {reply.variant}.", self._lacks(number, column)]
+        header = h.header[h.b[self.label(column)], chosen and h.span(".tp-chosen")["✓ Your choice"], button]
+        return join(h.section(".tp-column", data_chosen=chosen)[header, map(markup.note, filter(None, notes)), body])
 
     def _lacks(self, number: int, column: int) -> str:
         missed = [
@@ -104,10 +101,8 @@ class Board:
         return f"It did not see {which}, so it has less of the conversation."
 
     def _row(self, turn: ComparedTurn, cells: Sequence[str], below: str) -> str:
-        question = thumbnails(turn.images) + (
-            f'<p class="tp-question">{escape(turn.prompt)}</p>' if turn.prompt else ""
-        )
-        return f'<div class="tp-turn">{question}<div class="tp-replies">{"".join(cells)}</div>{below}</div>'
+        question = [render_attached(turn.images, turn.files), turn.prompt and h.p(".tp-question")[turn.prompt]]
+        return join(h.div(".tp-turn")[question, h.div(".tp-replies")[cells], below])
 
 
 def _growing(view: LiveView, reply: ComparedReply) -> str:

@@ -1,28 +1,30 @@
 """The Compare tab's controls, and the request that they make."""
 
 import json
+import logging
 from typing import Any
 
 import gradio as gr
 
+from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS
 from tokenpace.engine.studies.compare.records import VARIANT_LENGTH, ComparisonRequest, ComparisonResult
-from tokenpace.ui.web.site import Site
-from tokenpace.ui.web.tabs.compare.defaults import default_targets, named_targets
+from tokenpace.ui.web.site import Site, Values
 from tokenpace.ui.web.widgets.markup import QUIET
-from tokenpace.ui.web.widgets.picker import Values, target_picker
+from tokenpace.ui.web.widgets.picker import target_picker
 from tokenpace.ui.web.widgets.prompt_controls import PromptControls
 from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
 from tokenpace.ui.wording.common import LETTERS
 
+log = logging.getLogger(__name__)
 PAUSE_S = 1.0
 
 
 class ColumnControls:
-    """A column's header: its target, and what it has of its own."""
+    """A column's header: its target, and its own system prompt and settings."""
 
     def __init__(self, site: Site, opened: list[Any], letter: str, start: Target, visible: bool) -> None:
         with gr.Column(min_width=0, visible=visible, elem_classes="tp-head", elem_id=f"tp-setup-{letter}") as self.box:
@@ -34,7 +36,7 @@ class ColumnControls:
         self.inputs = [*self.picker.inputs, self.system, self.own, *self.sampling.inputs]
 
     def read(self, values: Values, shared: dict[str, Any], messages: list[Message]) -> tuple[Request, str]:
-        """The request, and what sets it apart from those of the other columns."""
+        """Returns the column's request, and a description of the settings that are its own."""
         own, variant = dict[str, Any](), []
         if values[self.own]:
             own["settings"] = self.sampling.read(values)
@@ -48,7 +50,7 @@ class ColumnControls:
 
 
 class CompareForm:
-    """The tab calls each `lay_out_…` where that part belongs."""
+    """All of the tab's settings. The tab calls each `lay_out_…` method where that part belongs."""
 
     def __init__(self, site: Site, opened: list[Any]) -> None:
         self._site, self._opened = site, opened
@@ -85,8 +87,13 @@ class CompareForm:
         shared = [self._count, self.blind, self._together, self._raw, *self._prompting.inputs, *self._sampling.inputs]
         return [*shared, *(control for column in self._columns for control in column.inputs)]
 
+    @property
+    def changes(self) -> list[Any]:
+        """The events after which the columns have other targets."""
+        return [self._count.change, *(column.picker.changed for column in self._columns)]
+
     def describe_targets_after(self, event: Any) -> None:
-        """A comparison loads them."""
+        """Updates the pickers after the event, since a comparison loads its targets."""
         pickers = [column.picker for column in self._columns]
         event.then(
             lambda *texts: [picker.explain(text) for picker, text in zip(pickers, texts, strict=True)],
@@ -118,3 +125,35 @@ class CompareForm:
             turn=turn,
             only=only,
         )
+
+
+def named_targets(site: Site) -> list[Target]:
+    """Returns a target for each column from those that the server was started with, without looking any model up."""
+    return ((site.targets or [site.default_target]) * MAX_COLUMNS)[:MAX_COLUMNS]
+
+
+def default_targets(site: Site) -> list[Target]:
+    """Returns the named targets, then those that are ready to load, then those that need no conversion."""
+    if site.public:
+        return named_targets(site)
+    models, first = (
+        site.engine.models,
+        next((t for t in (*site.targets, site.default_target) if not (t.remote or t.task)), None),
+    )
+    chosen, options = list(site.targets), {}
+    try:
+        if first:
+            check = models.check(first.model)
+            options = {option: option.target in check.stored for option in check.options}
+            chosen = [check.choose(t.device, t.precision).target if t == first else t for t in chosen]
+            options = {(own := check.choose(first.device, first.precision)): options[own]} | options
+        others = [pair for model in models.known() for pair in models.ready(model).items() if pair[1]]
+    except TokenpaceError:  # each picker reports it
+        log.info("The default targets could not be looked up", exc_info=True)
+        return named_targets(site)
+    options |= dict(sorted(others, key=lambda pair: pair[0].memory_bytes or 0))
+    usable = [option for option, ready in options.items() if not option.problem and (ready or not option.converts)]
+    # Someone made each conversion on purpose, so those are the likeliest to be wanted.
+    usable.sort(key=lambda option: (not options[option], not option.converts))
+    found = list(dict.fromkeys([*chosen, *(option.target for option in usable)]))
+    return (found * MAX_COLUMNS)[:MAX_COLUMNS] or named_targets(site)

@@ -1,7 +1,9 @@
-"""What stands below a comparison's replies: the ballot, the figures and the ranking."""
+"""Renders what stands below a comparison's replies: the ballot, the figures and the ranking."""
 
 import logging
 from collections.abc import Sequence
+
+import htpy as h
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import TokenpaceError
@@ -16,6 +18,7 @@ from tokenpace.ui.wording import common as wording
 
 log = logging.getLogger(__name__)
 _COLUMNS = ("Target", "First token", "Throughput", "Total time", "Tokens", "Prompt read at", "Memory", "Disk", "Marks")
+_NOT_COUNTED = "Every column ran the same target with the same settings, so your vote was not stored."
 _REMOTE = "A remote target's timings include the network. It gives no token times, so it is not in the race."
 
 
@@ -26,16 +29,16 @@ def render_ballot(board: Board) -> str:
     if not result.hidden:
         failed = any(reply.failed for reply in result.turns[-1].replies)
         why = "A column failed, so there is no vote." if failed else "No vote was stored."
-        return markup.note(
-            f"{'Your vote is stored.' if result.vote else why} The next message starts a new comparison."
-        )
+        if result.vote:
+            why = "Your vote is stored." if result.vote_counts else _NOT_COUNTED
+        return markup.note(f"{why} The next message starts a new comparison.")
     choices: dict[str, object] = {}
     if result.ready_for_vote:
         choices = {f"{board.label(column)} is better": place for place, column in enumerate(result.order)}
         choices |= {"Tie": "tie", "Both are bad" if len(result.order) == 2 else "All are bad": "all bad"}
     choices["Show names without voting"] = NO_VOTE
-    buttons = "".join(markup.button(label, "vote", choice=choice) for label, choice in choices.items())
-    return f'<div class="tp-vote">{buttons}</div>'
+    buttons = (markup.button(label, "vote", choice=choice) for label, choice in choices.items())
+    return markup.join(h.div(".tp-vote")[buttons])
 
 
 def render_figures(board: Board, engine: Front) -> str:
@@ -44,7 +47,7 @@ def render_figures(board: Board, engine: Front) -> str:
         return ""
     rows = [
         [
-            markup.Html(f"{board.label(column)}: {markup.target(run.target, board.palette)}"),
+            markup.join(f"{board.label(column)}: ", markup.target(run.target, board.palette)),
             format_seconds(run.ttft_s),
             format_rate(run.decode_tps),
             format_seconds(run.total_s),
@@ -103,7 +106,7 @@ def _memory(engine: Front, target: str) -> str:
 
 
 def _contender(name: str, palette: Palette) -> str:
-    """A vote names a target, and in brackets what the column had of its own."""
+    """Shows a vote's contender, which is a target followed in brackets by its column's own settings."""
     model, at, rest = name.partition("@")
     placement, space, variant = rest.partition(" ")
-    return markup.Html(markup.target(model + at + placement, palette) + markup.escape(space + variant))
+    return markup.join(markup.target(model + at + placement, palette), space, variant)

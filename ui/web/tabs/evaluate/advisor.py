@@ -23,6 +23,7 @@ from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.evaluate.fields import FileBox, TargetList, lines, parsed, small_box, typed
 from tokenpace.ui.web.tabs.evaluate.part import Part, download_buttons, folded
 from tokenpace.ui.web.widgets import markup
+from tokenpace.ui.web.widgets.address import chat_link
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.web.widgets.studies import DRAWING_PAUSE_S, Updates
@@ -89,14 +90,10 @@ class AdvisorPart(Part):
         self._unstored = self._file.inputs
 
     def _lay_out_result(self) -> list[Any]:
-        site = self._site
         self._use = gr.Button("Open in Chat", variant="primary", size="sm", visible=False, elem_id="tp-use-advice")
         self._plot = gr.Plot(show_label=False, visible=False, elem_classes="tp-charts")
         self._details = markup.panel(elem_id="tp-advice-details")
         self._plan_button.click(self._show_plan, {self.view.current, *self._form, *self._unstored}, self._plan, **QUIET)
-        self._use.click(
-            self._open_in_chat, self.view.current, [site.tab_bar, *site.tabs["Chat"].picker.inputs], **QUIET
-        )
         return [self._plot, self._details, self._use, self._plan]
 
     def _read(self, values: Values, visitor: gr.Request) -> AdviceRequest:
@@ -126,7 +123,7 @@ class AdvisorPart(Part):
             return
         steps = [self._shortened(f"{target}: {work}", [target]) for target, work in wording.plan_rows(advice)]
         yield (
-            f"<p>{markup.escape(wording.plan(advice))}</p>"
+            f"<p>{markup.join(wording.plan(advice))}</p>"
             + markup.folded("What there is to do", steps)
             + markup.folded("What is unavailable here", advice.unavailable)
         )
@@ -152,11 +149,11 @@ class AdvisorPart(Part):
             updates[self._plot] = gr.update(value=as_plot(advice_figure(advice, self._site.palette)), visible=True)
             details = markup.note(_PLOT_KEY) + details
         if advice.recommended:
-            updates[self._use] = gr.update(visible=True)
+            updates[self._use] = gr.update(visible=True, link=chat_link(advice.recommended))
             if Target.recorded(advice.recommended).traits.converts:
                 html += download_buttons({"folder": "Export the converted folder"})
         if advice.script:
-            code = f"{markup.button('Copy script', 'copy-code')}<pre><code>{markup.escape(advice.script)}</code></pre>"
+            code = f"{markup.button('Copy script', 'copy-code')}<pre><code>{markup.join(advice.script)}</code></pre>"
             script = f'<div class="tp-body"><div class="tp-code">{code}</div></div>'
             details += folded("A script that runs it without Tokenpace", script)
         return updates | {self._result: html, self._details: details}
@@ -166,13 +163,6 @@ class AdvisorPart(Part):
         targets = [candidate.target for candidate in advice.candidates]
         short = [[self._shortened(cell, targets) for cell in row] for row in rows]
         return self._table(Section("", tuple(columns), short), {self._site.palette.name(t): t for t in targets})
-
-    def _open_in_chat(self, study_id: str, visitor: gr.Request) -> Updates:
-        study = self.view.study(study_id, visitor)
-        if not (study and study.latest and study.latest.recommended):
-            return gr.skip()
-        chosen = self._site.tabs["Chat"].picker.show(Target.recorded(study.latest.recommended))
-        return {self._site.tab_bar: gr.Tabs(selected="Chat"), **chosen}
 
     def _write(self, study: Study[Any], what: str, folder: Path) -> Path:
         """As a download, so that nobody names a path on the server."""

@@ -110,11 +110,11 @@ class TargetList:
             elif not target.remote:
                 check = self._site.engine.models.check(target.model)
                 if "@" not in name:
-                    return f"<span>{markup.escape(short_name(check.model))}, all its options</span>"
+                    return f"<span>{markup.join(short_name(check.model))}, all its options</span>"
                 target = check.choose(target.device, target.precision).target
         except TokenpaceError:
             log.info("A listed target cannot run", exc_info=True)  # starting says why
-            return f"<span>{markup.escape(short_name(name))}</span>"
+            return f"<span>{markup.join(short_name(name))}</span>"
         return markup.target(str(target), self._site.palette)
 
 

@@ -6,6 +6,8 @@ Each button carries the filter and the page that it leads to, so the server reme
 from collections.abc import Sequence
 from typing import Any
 
+from markupsafe import Markup, escape
+
 from tokenpace.engine.core.units import format_seconds
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.history.study_items import StudyItem
@@ -13,7 +15,6 @@ from tokenpace.engine.studies.evaluate.results import FAILED, EvalCase, EvalRepo
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import link
-from tokenpace.ui.web.widgets.markup import Html, escape
 
 PAGE_CASES = 25
 FILTERS: dict[str, dict[str, Any]] = {
@@ -26,7 +27,7 @@ _OUTCOMES = {True: ("passed", "✓", "Right"), False: ("failed", "✗", "Wrong")
 _CASE_CHARACTERS, _CELL_CHARACTERS = 160, 48
 
 
-def render_grid(study: Study[EvalReport], names: Sequence[Html], shown: str = ALL_CASES, page: int = 0) -> str:
+def render_grid(study: Study[EvalReport], names: Sequence[Markup], shown: str = ALL_CASES, page: int = 0) -> str:
     """`names` head the report's rows, which are the grid's columns."""
     report = study.latest
     checked = report is not None and any(row.total for row in report.rows)
@@ -42,7 +43,7 @@ def render_grid(study: Study[EvalReport], names: Sequence[Html], shown: str = AL
     return markup.heading("Every reply") + bar + body
 
 
-def render_cell(item: StudyItem, name: Html) -> str:
+def render_cell(item: StudyItem, name: Markup) -> str:
     case = EvalCase.of(item)
     facts = {
         "Prompt": case.prompt,
@@ -68,13 +69,13 @@ def render_cell(item: StudyItem, name: Html) -> str:
     )
 
 
-def _table(cases: list[list[StudyItem]], names: Sequence[Html]) -> str:
+def _table(cases: list[list[StudyItem]], names: Sequence[Markup]) -> str:
     head = "".join(f'<th scope="col">{name}</th>' for name in ("Case", "Expected", *names))
     body = "".join(_case_row(items, names) for items in cases)
     return f'<div class="tp-grid" tabindex="0"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
 
 
-def _case_row(items: list[StudyItem], names: Sequence[Html]) -> str:
+def _case_row(items: list[StudyItem], names: Sequence[Markup]) -> str:
     case, by_column = EvalCase.of(items[0]), {item.column: item for item in items}
     number, text = _clipped(as_text(case.id), 16), _clipped(case.text or case.prompt, _CASE_CHARACTERS)
     expected = "" if case.expected is None else _clipped(as_text(case.expected), _CELL_CHARACTERS)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import gradio as gr
+from markupsafe import Markup
 from pydantic import BaseModel
 
 from tokenpace.engine.core.errors import InputError, StorageError, TokenpaceError
@@ -15,7 +16,7 @@ from tokenpace.ui.report.bench_tables import Section
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import address_of
-from tokenpace.ui.web.widgets.markup import QUIET, Html
+from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.web.widgets.studies import StudyView, Updates, study_link
 
@@ -137,9 +138,9 @@ class Part(ABC):
         rows = [[self._named(name, targets[name]) if name in targets else name, *rest] for name, *rest in section.rows]
         return (markup.table(section.columns, rows) if rows else "") + "".join(map(markup.note, section.lines))
 
-    def _named(self, name: str, target: str) -> Html:
+    def _named(self, name: str, target: str) -> Markup:
         dot = f'<i style="background:{self._site.palette.colour(target)}"></i>'
-        return Html(f'<span class="tp-target" title="{markup.escape(target)}">{dot}{markup.escape(name)}</span>')
+        return Markup(f'<span class="tp-target" title="{markup.join(target)}">{dot}{markup.join(name)}</span>')
 
 
 def download_buttons(labels: Mapping[str, str]) -> str:
@@ -149,4 +150,4 @@ def download_buttons(labels: Mapping[str, str]) -> str:
 
 def folded(title: str, content: str) -> str:
     """`content` is markup."""
-    return f'<details class="tp-more"><summary>{markup.escape(title)}</summary>{content}</details>'
+    return f'<details class="tp-more"><summary>{markup.join(title)}</summary>{content}</details>'

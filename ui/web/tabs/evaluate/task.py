@@ -18,7 +18,7 @@ from tokenpace.ui.web.tabs.evaluate import task_form
 from tokenpace.ui.web.tabs.evaluate.grid import render_cell, render_grid
 from tokenpace.ui.web.tabs.evaluate.part import Part, download_buttons
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.markup import FOLLOW_UP, Html
+from tokenpace.ui.web.widgets.markup import FOLLOW_UP, Markup
 from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.web.widgets.studies import Updates
 
@@ -92,7 +92,7 @@ class TaskPart(Part):
     def _targets(self, report: EvalReport) -> dict[str, str]:
         return dict(zip(report.row_names(self._site.palette), (row.target for row in report.rows), strict=True))
 
-    def _headings(self, report: EvalReport) -> list[Html]:
+    def _headings(self, report: EvalReport) -> list[Markup]:
         return list(map(self._named, report.row_names(self._site.palette), (row.target for row in report.rows)))
 
 
@@ -104,5 +104,5 @@ def _prompts_card(report: EvalReport) -> str:
     texts = {"System prompt": report.system} | {
         f"Prompt {row.variant_name}".strip(): row.variant for row in report.rows
     }
-    shown = "".join(f"<h3>{name}</h3><pre>{markup.escape(text)}</pre>" for name, text in texts.items() if text)
+    shown = "".join(f"<h3>{name}</h3><pre>{markup.join(text)}</pre>" for name, text in texts.items() if text)
     return markup.card(shown, "Prompts") if shown else ""

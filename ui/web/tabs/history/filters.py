@@ -8,17 +8,18 @@ import gradio as gr
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.history.choices import Choices
+from tokenpace.engine.history.filters import Choices
 from tokenpace.engine.history.series import CONDITIONS
+from tokenpace.ui.web.site import Values
 from tokenpace.ui.web.widgets.kept_forms import UNKEPT
 from tokenpace.ui.web.widgets.markup import QUIET
-from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.wording import history as phrases
 
 LISTED_SESSIONS = 200
 READ_ZONE = "() => Intl.DateTimeFormat().resolvedOptions().timeZone"
 _ANY = ("Any", "")
-_MARKS = {"cold": "Cold", "cached": "Cached", "contended": "Busy"}
+_MARKS = {"cold": "Cold", "cached": "Cached"}
+_SHARED = "shared"
 _LENGTHS = {
     "up to 128 tokens": (None, 128),
     "129 to 512 tokens": (129, 512),
@@ -44,7 +45,7 @@ class FilterControls:
     def __init__(self, toolbar: gr.Row) -> None:
         with toolbar:
             self._included = gr.CheckboxGroup(
-                [(label, name) for name, label in _MARKS.items()],
+                [*((label, name) for name, label in _MARKS.items()), ("Shared", _SHARED)],
                 value=list(_MARKS),
                 label="Include",
                 container=False,
@@ -74,8 +75,12 @@ class FilterControls:
         self.triggers += [trigger for control in self.dates.values() for trigger in (control.submit, control.blur)]
 
     def zone(self, values: Values) -> ZoneInfo | None:
-        """The browser's. None stands for the server's."""
+        """Returns the browser's time zone, or None for the server's."""
         return ZoneInfo(name) if (name := values[self.zone_box]) in _zones() else None
+
+    def counts_shared(self, values: Values) -> bool:
+        """Returns whether runs that shared the machine count in the plots and medians."""
+        return _SHARED in (values[self._included] or ())
 
     def read(self, values: Values) -> dict[str, Any]:
         chosen: dict[str, Any] = self._chosen(values)
@@ -83,7 +88,7 @@ class FilterControls:
             chosen["targets"] = [chosen["targets"]]
         if length := chosen.pop("length", None):
             if length not in _LENGTHS:
-                raise InputError("length: choose one from its list.")
+                raise InputError("Choose one from its list.", field="length")
             chosen["min_prompt_tokens"], chosen["max_prompt_tokens"] = _LENGTHS[length]
         return chosen | {"without_conditions": self._left_out(values), "zone": self.zone(values)}
 

@@ -1,27 +1,27 @@
 """The History tab."""
 
 import logging
+from itertools import islice
 from typing import Any
 
 import gradio as gr
 
 from tokenpace.engine.core.errors import StorageError, TokenpaceError
 from tokenpace.engine.history.overview import GROUPINGS
+from tokenpace.engine.history.search import search_runs
 from tokenpace.ui.web.plots.history import distribution_figure, prompt_length_figure, trend_figure
 from tokenpace.ui.web.plots.runs import as_plot
-from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.site import Site, Updates, Values
 from tokenpace.ui.web.tabs.history import view
 from tokenpace.ui.web.tabs.history.filters import LABELS, READ_ZONE, FilterControls
 from tokenpace.ui.web.tabs.history.run import OpenedRun
 from tokenpace.ui.web.tabs.history.transfer import TransferControls
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import address_of
-from tokenpace.ui.web.widgets.markup import QUIET
-from tokenpace.ui.web.widgets.picker import Values
+from tokenpace.ui.web.widgets.markup import LATEST, QUIET
 
 log = logging.getLogger(__name__)
-Updates = dict[Any, Any]
-_LATEST = QUIET | {"trigger_mode": "always_last"}
+SEARCHED_RUNS = 5_000  # at a time, since each has to be read whole
 _NO_RUNS = markup.empty("No runs yet", "Send a message in Chat, and its timings appear here.")
 
 
@@ -39,7 +39,7 @@ class HistoryTab:
         self._filters = FilterControls(toolbar)
         with toolbar:
             refresh = gr.Button("Refresh", size="sm", scale=0)
-        self._problem = markup.panel(elem_id="tp-history-problem")
+        self._problem = markup.panel(markup.waiting("Reading the history"), elem_id="tp-history-problem")
         with gr.Column(visible=False, elem_classes="tp-main") as self._figures:
             with gr.Row():
                 self._first_token = _plot(
@@ -59,6 +59,10 @@ class HistoryTab:
                         "distribution", "Spread of throughput", "Quartiles; whiskers hold 9 in 10 runs."
                     )
         self._studies = markup.panel(elem_id="tp-studies")
+        with gr.Row(elem_classes="tp-toolbar", elem_id="tp-run-search"):
+            markup.panel(markup.heading("Your runs" if site.public else "Runs"))
+            words = "Search prompts and replies"
+            self._search = gr.Textbox(label=words, placeholder=words, container=False, max_lines=1)
         self._runs = markup.panel(elem_id="tp-runs")
         opened = OpenedRun(site, page, tab)
         with gr.Accordion("Export and delete" if site.public else "Export, import and delete", open=False):
@@ -67,21 +71,24 @@ class HistoryTab:
 
     def _connect(self, tab: gr.Tab, refresh: gr.Button, opened: OpenedRun, transfer: TransferControls) -> None:
         filters = self._filters
-        inputs = {self._by, *filters.inputs}
+        inputs = {self._by, self._search, *filters.inputs}
         drawn = [self._summary, self._problem, self._figures, self._groups, self._runs]
         drawn += [self._first_token, self._throughput, self._by_length, self._spread]
         shown = tab.select(None, None, filters.zone_box, js=READ_ZONE, **QUIET)
-        gr.on([self._by.change, refresh.click, *filters.triggers], self._draw, inputs, drawn, **_LATEST)
+        gr.on([self._by.change, refresh.click, *filters.triggers], self._draw, inputs, drawn, **LATEST)
         address_of(tab).opened(self._draw_restored, inputs, drawn, **QUIET)
         for earlier in (shown, filters.cleared, *opened.changes, *transfer.changes):
-            earlier.then(self._draw, inputs, drawn, **_LATEST)
+            earlier.then(self._draw, inputs, drawn, **LATEST)
         offered = list(filters.lists.values())
-        gr.on([filters.fold.expand, refresh.click], self._offer, {filters.zone_box}, offered, **_LATEST)
+        gr.on([filters.fold.expand, refresh.click], self._offer, {filters.zone_box}, offered, **LATEST)
         for change in transfer.changes:
-            change.then(self._offer, {filters.zone_box}, offered, **_LATEST)
+            change.then(self._offer, {filters.zone_box}, offered, **LATEST)
         opened.check_on([tab.select, refresh.click], transfer.changes)
+        for change in opened.changes:  # an export that was offered may count a deleted run
+            change.then(lambda: "", None, transfer.status, **QUIET)
         self._runs.action(self._turn_page, inputs, self._runs, **QUIET)
-        gr.on([tab.select, refresh.click], self._list_studies, None, self._studies, **_LATEST)
+        self._search.change(self._list_runs, inputs, self._runs, **LATEST)
+        gr.on([tab.select, refresh.click], self._list_studies, None, self._studies, **LATEST)
         self._studies.action(self._act_on_studies, None, self._studies, **QUIET)
 
     def _draw(self, values: Values, visitor: gr.Request) -> Updates:
@@ -89,13 +96,12 @@ class HistoryTab:
         shared, by = site.engine_for(visitor).shared_history, values[self._by] or ["target"]
         try:
             filters = self._filters.read(values)
-            timeline = shared.timeline(by, **filters)
+            timeline = shared.timeline(by, shared=self._filters.counts_shared(values), **filters)
             total = shared.count() if described else timeline.overview.runs
-            runs = self._list_runs(visitor, filters, 0, None if site.public else timeline.overview.runs)
         except TokenpaceError as error:
             log.info("The history could not be drawn", exc_info=True)
             return {self._problem: markup.error(error, LABELS)}
-        if not timeline.steps:
+        if not timeline.overview.runs:
             unmatched = markup.empty("No run matches", f"{described} Clear them to see all {total:,}.")
             nothing = {self._summary: "", self._figures: gr.update(visible=False), self._runs: ""}
             return nothing | {self._problem: unmatched if total else _NO_RUNS}
@@ -109,11 +115,11 @@ class HistoryTab:
             self._by_length: as_plot(prompt_length_figure(timeline, palette)),
             self._spread: as_plot(distribution_figure(timeline, palette)),
             self._groups: view.render_groups(overview, by, palette) + view.render_changes(overview, palette, zone),
-            self._runs: runs,
+            self._runs: self._list_runs(values, visitor),
         }
 
     def _draw_restored(self, values: Values, visitor: gr.Request, event: gr.EventData) -> Any:
-        """The other filters announce that they were restored. A date does so only when it is left."""
+        """Redraws after a reload has restored a date. Unlike the other filters, a date raises no event for that."""
         has_dates = any(values[box] for box in self._filters.dates.values())
         return self._draw(values, visitor) if event.reloaded and has_dates else gr.skip()
 
@@ -126,19 +132,35 @@ class HistoryTab:
         return self._filters.offer(choices, values, self._site.palette)
 
     def _turn_page(self, values: Values, visitor: gr.Request, event: gr.EventData) -> str:
+        return self._list_runs(values, visitor, max(0, int(event.offset)))
+
+    def _list_runs(self, values: Values, visitor: gr.Request, offset: int = 0) -> str:
+        """Lists the visitor's runs that match the filters and the search, from the `offset`-th newest run on."""
+        own, words, page = (
+            self._site.engine_for(visitor).history,
+            (values[self._search] or "").strip(),
+            view.LISTED_RUNS,
+        )
         try:
-            return self._list_runs(visitor, self._filters.read(values), int(event.offset))
+            filters = self._filters.read(values)
+            total = own.count(**filters)
+            ids = [run.id for run in own.figures(SEARCHED_RUNS if words else page, offset=offset, **filters)]
+            found = list(islice(search_runs(own.find, ids, words), page))
         except TokenpaceError as error:
             log.info("The runs could not be listed", exc_info=True)
             return markup.error(error, LABELS)
-
-    def _list_runs(self, visitor: gr.Request, filters: dict[str, Any], offset: int, total: int | None = None) -> str:
-        own = self._site.engine_for(visitor).history
-        total = own.count(**filters) if total is None else total
-        offset = max(0, min(offset, total - 1))
-        runs = own.figures(view.LISTED_RUNS, offset=offset, **filters)
-        table = view.render_runs(runs, offset, total, self._site.palette) if runs else markup.note("None here yet.")
-        return markup.heading("Your runs" if self._site.public else "Runs") + table
+        end = offset + (found[-1][0] + 1 if len(found) == page else len(ids))
+        if words:
+            place = f"{len(found) or 'None'} found among runs {offset + 1:,} to {end:,} of {total:,}."
+            newer = markup.button("Newest", "page", offset=0)
+        else:
+            place = f"{offset + 1:,} to {end:,} of {total:,}."
+            newer = markup.button("Newer", "page", offset=max(0, offset - page))
+        return view.render_runs([run for _, run in found], self._site.palette) + markup.actions(
+            markup.note(place if total else "None here yet."),
+            offset > 0 and newer,
+            end < total and markup.button("Older", "page", offset=end),
+        )
 
     def _list_studies(self, visitor: gr.Request, offset: int = 0) -> str:
         try:

@@ -1,29 +1,56 @@
 """Export, import and deletion in the History tab."""
 
+import json
 import logging
+import shutil
+import tempfile
 from datetime import date
-from typing import Any
+from pathlib import Path
+from urllib.parse import urlencode
 
 import gradio as gr
+import htpy as h
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.responses import FileResponse
+from starlette.background import BackgroundTask
 
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.units import count
-from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.site import Site, Values
 from tokenpace.ui.web.tabs.history.filters import LABELS, FilterControls
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import FOLLOW_UP, QUIET
-from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.wording import history as phrases
 
 log = logging.getLogger(__name__)
 _HELP = "Export and Delete take {whose} runs that match the filters. An export holds their prompts and replies."
 _IMPORT_HELP = " Import skips the runs that are here already."
+_EXPORT = "tokenpace/history.jsonl"
+
+
+def add_export_route(app: FastAPI, site: Site) -> None:
+    """An export is written when it is downloaded, so it holds the caller's own runs and none that were deleted."""
+
+    @app.get(f"/{_EXPORT}", include_in_schema=False)
+    def export(filters: str, request: Request) -> FileResponse:
+        if site.public and not request.state.caller.owner:
+            raise HTTPException(403, "This browser keeps no cookie, so the server cannot tell which runs are yours.")
+        folder = tempfile.mkdtemp(dir=site.scratch)
+        path = Path(folder, f"tokenpace-history-{date.today()}.jsonl")
+        try:
+            site.engine_for(gr.Request(request)).history.export(path, **json.loads(filters))
+        except (TokenpaceError, ValueError, TypeError) as error:
+            log.info("Runs could not be exported", exc_info=True)
+            shutil.rmtree(folder)
+            raise HTTPException(400, str(error)) from None
+        remove = BackgroundTask(shutil.rmtree, folder)
+        return FileResponse(path, filename=path.name, headers={"Cache-Control": "no-store"}, background=remove)
 
 
 class TransferControls:
     def __init__(self, site: Site, filters: FilterControls) -> None:
         self._site, self._filters = site, filters
-        gr.HTML(
+        markup.panel(
             markup.note(_HELP.format(whose="your own") if site.public else _HELP.format(whose="the") + _IMPORT_HELP)
         )
         with gr.Row():
@@ -31,27 +58,27 @@ class TransferControls:
             if not site.public:
                 upload = gr.UploadButton("Import runs", size="md", file_count="multiple", elem_id="tp-import")
             delete = gr.Button("Delete runs…", size="md")
-        status = markup.panel(elem_id="tp-transfer")
-        download = gr.File(label="Exported runs", visible=False, interactive=False)
-        doomed = gr.State()  # the very runs that the question counted, whatever has run or been chosen since
+        self.status = status = markup.panel(elem_id="tp-transfer")
+        counted = gr.State()  # the very runs that the question counted, whatever has run or been chosen since
         inputs = set(filters.inputs)
-        exporting = export.click(lambda: markup.waiting("Exporting"), None, status, **QUIET)
-        exporting.then(self._export, inputs, [status, download], **FOLLOW_UP)
-        delete.click(self._ask, inputs, [status, doomed], **QUIET)
-        self.changes = [status.action(self._answer, doomed, [status, doomed], **QUIET)]
+        export.click(self._offer_export, inputs, status, **QUIET)
+        delete.click(self._ask, inputs, [status, counted], **QUIET)
+        self.changes = [status.action(self._answer, counted, [status, counted], **QUIET)]
         if not site.public:
             importing = upload.upload(lambda: markup.waiting("Importing"), None, status, **QUIET)
             self.changes.append(importing.then(self._import, upload, status, **FOLLOW_UP))
 
-    def _export(self, values: Values, visitor: gr.Request) -> tuple[str, Any]:
-        path = self._site.folder_for_download() / f"tokenpace-history-{date.today()}.jsonl"
-        history = self._site.engine_for(visitor).history
+    def _offer_export(self, values: Values, visitor: gr.Request) -> str:
         try:
-            written = history.export(path, **self._filters.read(values))
+            filters = self._filters.read(values)
+            runs = self._site.engine_for(visitor).history.count(**filters)
         except TokenpaceError as error:
-            log.info("Runs could not be exported", exc_info=True)
-            return markup.error(error, LABELS), gr.update(visible=False)
-        return markup.note(f"Exported {count(written, 'run')}."), gr.update(value=str(path), visible=True)
+            log.info("Runs could not be counted", exc_info=True)
+            return markup.error(error, LABELS)
+        if not runs:
+            return markup.note("No run matches, so there is nothing to export.")
+        address = f"{_EXPORT}?{urlencode({'filters': json.dumps(filters, default=str)})}"
+        return markup.actions(h.a(".tp-action", href=address, download=True)[f"Download {count(runs, 'run')}"])
 
     def _import(self, files: list[str]) -> str:
         try:
@@ -70,9 +97,8 @@ class TransferControls:
             return markup.note("No run matches, so there is nothing to delete."), []
         whole = "your" if self._site.public else "the"
         scope = self._filters.describe(values) or f"No filter is set, so this is {whole} whole history."
-        answers = markup.button(f"Delete {count(len(ids), 'run')}", "delete") + markup.button("Keep them", "keep")
-        question = markup.warnings([f"{phrases.deletion_question(len(ids))} {scope}"])
-        return f'{question}<div class="tp-actions">{answers}</div>', ids
+        answers = markup.button(f"Delete {count(len(ids), 'run')}", "delete"), markup.button("Keep them", "keep")
+        return markup.warnings([f"{phrases.deletion_question(len(ids))} {scope}"]) + markup.actions(answers), ids
 
     def _answer(self, ids: list[str] | None, visitor: gr.Request, event: gr.EventData) -> tuple[str, list[str]]:
         try:

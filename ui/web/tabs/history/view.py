@@ -4,18 +4,22 @@ from collections.abc import Sequence
 from datetime import tzinfo
 from typing import Literal
 
+import htpy as h
 import numpy as np
+from markupsafe import Markup
 
 from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.units import UNKNOWN, count, format_rate, format_seconds
-from tokenpace.engine.history.history import RunFigures
 from tokenpace.engine.history.overview import Overview, RunGroup
-from tokenpace.engine.history.series import marks_in
+from tokenpace.engine.history.search import prompt_start
+from tokenpace.engine.history.series import condition_of, marks_in
 from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.timeline import SPREAD, Timeline
 from tokenpace.engine.history.timings import Figure
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import link
+from tokenpace.ui.web.widgets.markup import join
 from tokenpace.ui.web.widgets.studies import KIND_WORDS, STATE_WORDS, study_link
 from tokenpace.ui.wording import history as phrases
 
@@ -25,35 +29,30 @@ _COUNTED_MARKS = ("cold", "cached", "contended")
 _SHARED = "The figures are all visitors' together. Only you can open your own runs."
 
 
-def render_summary(timeline: Timeline, total: int, filters: str, public: bool) -> str:
+def render_summary(timeline: Timeline, total: int, filters: str, public: bool) -> Markup:
     runs, machines = timeline.overview.runs, len(timeline.overview.machines)
     shown = count(total, "run") if runs == total else f"{runs:,} of {count(total, 'run')}"
     where = f" on {machines:,} machines" if machines > 1 else ""
-    left_out = timeline.lines_left_out
     notes = [filters, _SHARED * public]
-    if left_out:
+    if hidden := timeline.lines_left_out:
         notes.append(
-            f"The {len(timeline.lines)} lines with the newest runs are plotted; filter to see {left_out:,} more."
+            f"The {len(timeline.lines)} lines with the newest runs are plotted; filter to see {hidden:,} more."
         )
     about = " ".join(filter(None, notes))
-    return markup.heading(f"{shown} in {count(timeline.visits, 'visit')}{where}") + markup.note(about) * bool(about)
+    return join(markup.heading(f"{shown} in {count(timeline.visits, 'visit')}{where}"), about and markup.note(about))
 
 
-def render_changes(overview: Overview, palette: Palette, zone: tzinfo | None) -> str:
+def render_changes(overview: Overview, palette: Palette, zone: tzinfo | None) -> Markup:
     sentences = [
-        f'<p class="tp-change" data-slower="{change.slower}">'
-        f"{markup.escape(phrases.change_sentence(change, overview, palette.name, zone))}</p>"
+        h.p(".tp-change", data_slower=change.slower)[phrases.change_sentence(change, overview, palette.name, zone)]
         for change in overview.changes[:LISTED_CHANGES]
     ]
-    html = "".join(sentences[:OPEN_CHANGES])
-    if more := sentences[OPEN_CHANGES:]:
-        earlier = len(overview.changes) - OPEN_CHANGES
-        title = count(earlier, "earlier change") + (f": the newest {len(more)}" if earlier > len(more) else "")
-        html += f'<details class="tp-sent"><summary>{title}</summary>{"".join(more)}</details>'
-    return html
+    more, earlier = sentences[OPEN_CHANGES:], len(overview.changes) - OPEN_CHANGES
+    title = count(earlier, "earlier change") + (f": the newest {len(more)}" if earlier > len(more) else "")
+    return join(sentences[:OPEN_CHANGES], markup.fold(title, more) if more else None)
 
 
-def render_groups(overview: Overview, by: Sequence[str], palette: Palette) -> str:
+def render_groups(overview: Overview, by: Sequence[str], palette: Palette) -> Markup:
     by = [name for name in by if name != "machine" or len(overview.machines) > 1 or len(by) == 1]
 
     def key(group: RunGroup, name: str) -> str:
@@ -62,26 +61,36 @@ def render_groups(overview: Overview, by: Sequence[str], palette: Palette) -> st
     rows = [
         [
             *(key(group, name) for name in by),
-            f"{group.runs:,}",
+            _spread(group, "decode_tps"),
             _spread(group, "ttft_s"),
             _spread(group, "prompt_tokens"),
-            _spread(group, "decode_tps"),
+            f"{group.runs:,}",
             markup.marks(f"{phrases.condition_word(m)}: {n:,}" for m in _COUNTED_MARKS if (n := group.marked(m))),
         ]
         for group in overview.groups[:LISTED_GROUPS]
     ]
-    notes = ["Medians, and below each the range of 8 in 10 runs."]
+    notes = ["Medians, and below each the range of 8 in 10 runs."] * bool(rows)
+    if overview.left_out:
+        notes.append(f"{phrases.left_out_sentence(overview.left_out)} Tick “Shared” to count them.")
     if (total := len(overview.groups)) > LISTED_GROUPS:
         notes.append(f"These are the {LISTED_GROUPS} of {total:,} rows that ran last; filter to see the others.")
-    if len(overview.machines) > 1:
+    if several := len(overview.machines) > 1:
         names = [phrases.machine_name(machine, overview.machines) for machine in list(overview.machines)[:10]]
         notes.append(f"Machines: {', '.join(names)}.")
-    columns = (*map(str.capitalize, by), "Runs", "First token", "Prompt", "Throughput", "Among them")
-    return markup.table(columns, rows) + markup.note(" ".join(notes))
+    batches = [
+        [join(markup.target(each.target, palette), several and f" on {each.machine[:6]}"), *phrases.batch_row(each)]
+        for each in overview.batches[:LISTED_GROUPS]
+    ]
+    columns = (*map(str.capitalize, by), "Throughput", "First token", "Prompt", "Runs", "Among them")
+    return join(
+        markup.table(columns, rows) if rows else None,
+        markup.note(" ".join(notes)),
+        markup.table(("In a batch", *phrases.BATCH_COLUMNS), batches) if batches else None,
+    )
 
 
-def render_studies(studies: Sequence[StudyStatus], offset: int) -> str:
-    """`studies` has one more than a page if there are older ones."""
+def render_studies(studies: Sequence[StudyStatus], offset: int) -> Markup:
+    """Lists a page of saved results. `studies` has one more than a page if there are older ones."""
     rows = [
         [
             markup.link(study.title, study_link(study)),
@@ -92,35 +101,40 @@ def render_studies(studies: Sequence[StudyStatus], offset: int) -> str:
         ]
         for study in studies[:LISTED_STUDIES]
     ]
+    newer = offset > 0 and markup.button("Newer", "page", offset=max(0, offset - LISTED_STUDIES))
+    older = len(studies) > LISTED_STUDIES and markup.button("Older", "page", offset=offset + LISTED_STUDIES)
     return markup.heading("Saved results") + (
-        markup.table(("Result", "Kind", "When", "Outcome", ""), rows)
-        + _pages(offset, LISTED_STUDIES, len(studies) > LISTED_STUDIES)
+        markup.table(("Result", "Kind", "When", "Outcome", ""), rows) + markup.actions(newer, older)
         if rows
         else markup.note("Each comparison, batch and measurement is listed here, and opens again with its form.")
     )
 
 
-def render_runs(runs: Sequence[RunFigures], offset: int, total: int, palette: Palette) -> str:
+def render_runs(runs: Sequence[Run], palette: Palette) -> Markup:
     rows = [
         [
-            markup.Html(f'<a class="tp-link" href="{link("History", run.id)}">{markup.moment(run.created_at)}</a>'),
+            markup.link(prompt_start(run) or "No prompt", link("History", run.id)),
+            markup.moment(run.created_at),
             markup.target(run.target, palette),
             format_seconds(run.ttft_s),
             format_rate(run.decode_tps),
             f"{run.prompt_tokens:,} → {run.completion_tokens:,}",
-            f"{run.kind}: {run.workload}" if run.workload else run.kind,
-            render_marks(run.condition, run.batch_size),
+            made_by(run),
+            render_marks(run),
         ]
         for run in runs
     ]
-    columns = ("When", "Target", "First token", "Throughput", "Tokens in → out", "Made by", "Marks")
-    place = markup.note(f"{offset + 1:,} to {offset + len(runs):,} of {total:,}. A run's time opens it.")
-    return markup.table(columns, rows) + _pages(offset, LISTED_RUNS, offset + len(runs) < total, place)
+    columns = ("Prompt", "When", "Target", "First token", "Throughput", "Tokens in → out", "Made by", "Marks")
+    return markup.table(columns, rows) if rows else join()
 
 
-def render_marks(condition: str, batch_size: int) -> markup.Html:
-    words = {"contended": f"batch of {batch_size}"} if batch_size > 1 else {}
-    return markup.marks(words.get(mark) or phrases.condition_word(mark) for mark in marks_in(condition))
+def made_by(run: Run) -> str:
+    return f"{run.kind}: {run.workload}" if run.workload else run.kind
+
+
+def render_marks(run: Run) -> Markup:
+    words = {"contended": f"batch of {run.batch_size}"} if run.batch_size > 1 else {}
+    return markup.marks(words.get(mark) or phrases.condition_word(mark) for mark in marks_in(condition_of(run)))
 
 
 def _spread(group: RunGroup, figure: Figure | Literal["prompt_tokens"]) -> str:
@@ -129,11 +143,4 @@ def _spread(group: RunGroup, figure: Figure | Literal["prompt_tokens"]) -> str:
         return UNKNOWN
     show = (lambda tokens: count(round(tokens), "token")) if figure == "prompt_tokens" else phrases.FORMATS[figure]
     low, median, high = map(show, np.percentile(known, SPREAD))
-    span = "" if low == high else f"{low.partition(' token')[0]} to {high.partition(' token')[0]}"
-    return markup.Html(f"<b>{median}</b><small>{span}</small>")
-
-
-def _pages(offset: int, size: int, has_older: bool, place: str = "") -> str:
-    newer = markup.button("Newer", "page", offset=max(0, offset - size)) if offset else ""
-    older = markup.button("Older", "page", offset=offset + size) if has_older else ""
-    return f'<div class="tp-actions">{place}{newer}{older}</div>'
+    return join(h.b[median], h.small[low != high and f"{low} to {high}"])

@@ -8,24 +8,56 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import gradio as gr
+import htpy as h
 
 from tokenpace.engine.core.appearance import placement_name, short_name
-from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError, brief
+from tokenpace.engine.core.events import Progress
+from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.presets import ModelPreset
-from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.site import Site, Updates, Values
 from tokenpace.ui.web.tabs.models import view
-from tokenpace.ui.web.tabs.models.operation import ModelOperation
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.markup import FOLLOW_UP
-from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.web.widgets.preset_form import preset_form
 
 log = logging.getLogger(__name__)
-Updates = dict[Any, Any]
 _REACHED = {"load": "loaded", "store": "ready", "install": "installed"}
 _TO_THE_TOP = "() => scrollTo({ top: 0 })"  # where a model's details open
+
+
+class ModelOperation:
+    """A download, a load or an installation. It belongs to the server, so it outlives a reload."""
+
+    def __init__(self, action: Literal["load", "store", "install"], subject: str, stream: Stream) -> None:
+        """The subject is a target, or the backend to install."""
+        self.action, self.subject = action, subject
+        self.progress = Progress("resolve", "Starting")
+        self.problem: TokenpaceError | None = None
+        self.cancelled = False
+        self._stream = stream
+        self._thread = threading.Thread(target=self._follow, name="tokenpace-model-operation", daemon=True)
+        self._thread.start()
+
+    def is_going(self) -> bool:
+        return self._thread.is_alive()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._stream.cancel()
+
+    def _follow(self) -> None:
+        try:
+            for event in self._stream:
+                if isinstance(event, Progress):
+                    self.progress = event
+        except Cancelled:
+            log.debug("The preparation of %s was cancelled", self.subject)
+        except Exception as error:
+            log.info("%s could not be prepared", self.subject, exc_info=True)
+            self.problem = error if isinstance(error, TokenpaceError) else TokenpaceError(brief(error))
 
 
 class ModelsTab:
@@ -36,7 +68,7 @@ class ModelsTab:
         self._operation: ModelOperation | None = None
         self._starting = threading.Lock()
         self._address = address_of(tab)
-        with gr.Row(elem_classes="tp-toolbar tp-compose"):
+        with gr.Row(elem_classes="tp-toolbar"):
             self._words = gr.Textbox(
                 "",
                 label="Search for a model",
@@ -62,25 +94,19 @@ class ModelsTab:
 
     def _connect(self, tab: gr.Tab, search: gr.Button) -> None:
         state = [self._status, self._inventory, self._details]
-        for trigger in (tab.select, self._status.ended):
-            trigger(self._show, self._address, [*state, self._good], **FOLLOW_UP)
+        tab.select(self._show, self._address, [*state, self._good], **FOLLOW_UP)
+        ended = self._status.ended(self._show, self._address, [*state, self._good], **FOLLOW_UP)
+        ended.then(self._search_again, [self._words, self._found], self._found, **FOLLOW_UP)
         found = [self._address, self._details, self._found]
         self._address.opened(self._open, self._words, found, **FOLLOW_UP)
         self._address.opened(None, js=_TO_THE_TOP, **FOLLOW_UP)
         gr.on([search.click, self._words.submit], self._search, self._words, found, **FOLLOW_UP)
-        outputs = [
-            *state,
-            self._good,
-            self._servers,
-            self._address,
-            self._site.tab_bar,
-            *self._site.tabs["Chat"].picker.inputs,
-        ]
+        outputs = [*state, self._good, self._servers, self._address]
         for panel in (*state, self._found, self._good, self._servers):
             panel.action(self._act, [self._address, self._tokenizer], outputs, **FOLLOW_UP)
 
     def _show(self, opened: str) -> Iterator[Updates]:
-        """The list comes second, since the first look at the machine's devices takes seconds."""
+        """Draws the good models last, since the first look at the machine's devices takes seconds."""
         yield self._refresh(opened)
         yield self._recommend()
 
@@ -94,10 +120,12 @@ class ModelsTab:
         return {self._status: status, self._inventory: inventory + problems} | details
 
     def _recommend(self) -> Updates:
-        return {self._good: view.outlooks("Good models", self._guide.recommended(), self._on_disk())}
+        return {self._good: view.outlooks("Good models", self._guide.recommended(), *self._present())}
 
-    def _on_disk(self) -> set[str]:
-        return {stored.model for stored in self._models.stored()}
+    def _present(self) -> tuple[set[str], dict[str, Target]]:
+        """Returns the models that are on disk, and the target of each that is loaded."""
+        loaded = {resident.target.model: resident.target for resident in self._models.loaded()}
+        return {stored.model for stored in self._models.stored()}, loaded
 
     def _describe(self, model: str) -> str:
         try:
@@ -125,8 +153,12 @@ class ModelsTab:
             yield cleared | {self._found: markup.waiting("Searching the Hub")}
             yield {self._found: self._hits(words)}
 
+    def _search_again(self, words: str, shown: str) -> Any:
+        """Redraws the hits of a search, one of which may just have been loaded."""
+        return self._hits(words) if shown and (words := words.strip()) and not self._is_a_model(words) else gr.skip()
+
     def _is_a_model(self, words: str) -> bool:
-        """A folder's name is never sent to the Hub."""
+        """Returns whether the words name a model or a folder, which is then never sent to the Hub's search."""
         return bool(re.search(r"[/\\:]|\.gguf$", words)) or words in self._site.presets().models or os.path.isdir(words)  # noqa: PTH112
 
     def _hits(self, words: str) -> str:
@@ -137,19 +169,17 @@ class ModelsTab:
             return markup.error(error)
         if not found:
             return markup.empty("No model that Tokenpace can run has that name", "Try fewer or other words.")
-        return view.outlooks(f"On the Hub: {words}", found, self._on_disk())
+        return view.outlooks(f"On the Hub: {words}", found, *self._present())
 
     def _act(self, opened: str, tokenizer: str, event: gr.EventData) -> Iterator[Updates]:
-        said = ""
+        said = markup.join()
         try:
             match event.action:
                 case "close":
                     yield {self._address: "", self._details: ""}
                     return
-                case "chat":
-                    picker = self._site.tabs["Chat"].picker
-                    yield {self._site.tab_bar: gr.Tabs(selected="Chat")} | picker.show(Target.recorded(event.name))
-                    return
+                case "dismiss":
+                    self._forget_ended()
                 case "servers":
                     yield {self._servers: markup.waiting("Looking for Ollama and LM Studio")}
                     yield {self._servers: view.servers(self._site.engine.find_servers())}
@@ -169,8 +199,8 @@ class ModelsTab:
             said = markup.error(error)
         updates = self._refresh(opened)
         going = self._operation and self._operation.is_going()
-        yield updates | {self._status: said + updates[self._status] if going or not said else said}
-        if event.action == "remove":
+        yield updates | {self._status: said + updates[self._status] if going or not said else _line(said)}
+        if event.action in ("remove", "unload"):
             yield self._recommend()
 
     def _start(self, action: Literal["load", "store", "install"], subject: str, tokenizer: str | None) -> None:
@@ -205,18 +235,18 @@ class ModelsTab:
                 self._operation = None
 
     def _operation_status(self) -> str:
-        """An outcome is read from what is loaded and stored now, so it cannot go stale."""
+        """Shows the latest operation. Its outcome is read from what is loaded and stored, so it cannot go stale."""
         if (operation := self._operation) is None:
             return ""
         if operation.is_going():
             return self._site.live.open(lambda: _progress(operation), operation.is_going)
         if operation.problem:
-            return markup.error(operation.problem)
+            return _line(markup.error(operation.problem))
         subject, name, state = operation.subject, _name(operation), _REACHED[operation.action]
         if not self._has_reached(operation):
-            return markup.note(f"Cancelled: {name} is not {state}.") if operation.cancelled else ""
-        chat = markup.button("Chat with it", "chat", name=subject) if operation.action == "load" else ""
-        return _line(markup.note(f"{name} is {state}."), chat)
+            return _line(markup.note(f"Cancelled: {name} is not {state}.")) if operation.cancelled else ""
+        chat = operation.action == "load" and view.chat_button(subject, "Chat with it")
+        return _line([markup.note(f"{name} is {state}."), chat])
 
     def _has_reached(self, operation: ModelOperation) -> bool:
         if operation.action == "install":
@@ -246,5 +276,5 @@ def _progress(operation: ModelOperation) -> str:
     return _line(markup.progress(message, progress.fraction or 0.0), markup.button("Cancel", "cancel"))
 
 
-def _line(text: str, button: str) -> str:
-    return f'<div class="tp-model-line">{text}{button}</div>'
+def _line(content: h.Node, button: str = markup.button("Dismiss", "dismiss")) -> str:
+    return markup.join(h.div(".tp-model-line")[content, button])

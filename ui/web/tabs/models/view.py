@@ -1,6 +1,9 @@
-"""What the Models tab shows, as HTML."""
+"""Renders the Models tab's tables and cards."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import htpy as h
+from markupsafe import Markup
 
 from tokenpace.engine.core.appearance import Palette, placement_name, short_name
 from tokenpace.engine.core.machine import process_memory
@@ -13,7 +16,7 @@ from tokenpace.engine.serving.pool import Resident
 from tokenpace.engine.serving.remote.discovery import FoundServer
 from tokenpace.engine.studies.advice.guide import ExpectedSpeed, Outlook
 from tokenpace.ui.web.widgets import address, markup
-from tokenpace.ui.web.widgets.markup import Html, escape
+from tokenpace.ui.web.widgets.markup import join
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording.problems import in_page_words
 
@@ -25,21 +28,25 @@ _BASES = {
 }
 
 
-def outlooks(title: str, found: Sequence[Outlook], stored: Collection[str]) -> str:
-    """`stored` names the models that are on disk."""
+def outlooks(title: str, found: Sequence[Outlook], stored: Collection[str], loaded: Mapping[str, Target]) -> str:
+    """Lists models with whether they fit and how fast they would be. `stored` names those that are on disk."""
     rows = []
     for each in found:
         name = markup.link(each.model.rpartition("/")[2], address.link("Models", each.model))
         download = "on disk" if each.model in stored else f"{format_size(each.download_bytes)} to download"
         option = each.option
-        usable = option is not None and not option.problem
+        button = join()
+        if each.model in loaded:
+            download, button = "loaded", chat_button(loaded[each.model])
+        elif option is not None and not option.problem:
+            button = markup.button("Load" if each.model in stored else "Get", "load", name=each.model)
         rows.append(
             [
                 _two_lines(name, f"{each.model.partition('/')[0]} · {each.about}"),
                 _two_lines(_parameters(each.parameters), download if each.parameters else ""),
                 _fit(option),
                 _speed(each.speed),
-                markup.button("Load" if each.model in stored else "Get", "load", name=each.model) if usable else "",
+                button,
             ]
         )
     table = markup.table(("Model", "Size", "Fits here", "Speed", ""), rows, "tp-models")
@@ -56,12 +63,12 @@ def details(check: ModelCheck, speeds: Mapping[Target, ExpectedSpeed], loaded: C
             missing[name] = f"{name}: {option.unavailable}"
             continue
         state = "loaded" if target in loaded else "on disk" if target in check.stored else ""
-        buttons = [markup.button("Chat", "chat", name=target)] if state == "loaded" else []
+        buttons = [chat_button(target)] if state == "loaded" else []
         if state != "loaded" and not option.problem:
             buttons.append(markup.button("Load", "load", name=target))
             buttons += [] if state else [markup.button("Store only", "store", name=target)]
         name = _two_lines(placement_name(target.device, target.precision), state)
-        rows.append([name, _fit(option, named=False), _speed(speeds.get(target)), Html(" ".join(buttons))])
+        rows.append([name, _fit(option, named=False), _speed(speeds.get(target)), Markup(" ").join(buttons)])
     return markup.card(
         markup.note(wording.check_summary(check))
         + markup.table(("Runtime and precision", "Fits here", "Speed", ""), rows, "tp-models")
@@ -77,37 +84,42 @@ def inventory(residents: Sequence[Resident], stored: Sequence[StoredModel], budg
         f"Tokenpace is using {format_size(process_memory())}. Loaded models share {format_size(budget)}; "
         "the one used longest ago makes room for a new one."
     )
-    loaded = "".join(_resident(resident, palette) for resident in residents)
+    loaded = join(_resident(resident, palette) for resident in residents)
     loaded = loaded or markup.note("Nothing is loaded. A model loads when it is first used.")
-    on_disk = "".join(map(_stored, stored)) or markup.note("Nothing is stored. Get a model, or send a message in Chat.")
+    on_disk = join(map(_stored, stored)) or markup.note("Nothing is stored. Get a model, or send a message in Chat.")
     return markup.card(loaded + markup.note(memory), "Loaded") + markup.card(on_disk, "On disk")
 
 
 def additions(installable: Mapping[str, str], elsewhere: Sequence[str]) -> str:
-    """Runtimes that can be installed, and models that other programs have stored."""
-    runtimes = "".join(
-        markup.note(in_page_words(about)) + markup.button(f"Install {placement_name(name)}", "install", name=name)
+    """Lists the runtimes that can be installed, and the models that other programs have stored."""
+    runtimes = join(
+        markup.note(in_page_words(about).replace("`", ""))
+        + markup.button(f"Install {placement_name(name)}", "install", name=name)
         for name, about in installable.items()
     )
-    models = "".join(_item(markup.link(short_name(name), address.link("Models", name)), [], []) for name in elsewhere)
+    models = join(_item(markup.link(short_name(name), address.link("Models", name)), [], []) for name in elsewhere)
     cards = {"Stored by other programs": models, "More runtimes": runtimes}
-    return "".join(markup.card(html, title) for title, html in cards.items() if html)
+    return join(markup.card(html, title) for title, html in cards.items() if html)
 
 
 def servers(found: Sequence[FoundServer] | None) -> str:
-    """None until they have been looked for."""
-    html = markup.note("Neither answers on this machine. Start its server, and look again.") if found == [] else ""
+    """Lists the models of other programs' servers. `found` is None until they have been looked for."""
+    html = markup.note("Neither answers on this machine. Start its server, and look again.") if found == [] else join()
     for server in found or ():
         html += "" if server.targets else markup.note(f"{server.program} answers, but has no models.")
         for target in server.targets:
-            html += _item(short_name(target), [server.program], [markup.button("Chat", "chat", name=target)])
+            html += _item(short_name(target), [server.program], [chat_button(target)])
     return markup.card(html + markup.button("Look for Ollama and LM Studio", "servers"), "Other servers")
+
+
+def chat_button(target: Target | str, label: str = "Chat") -> Markup:
+    return join(h.a(".tp-action", href=address.chat_link(str(target)))[label])
 
 
 def _resident(resident: Resident, palette: Palette) -> str:
     measured, estimated = resident.measured_bytes, resident.memory_bytes
     memory = f"{format_size(measured)} of memory" if measured else f"about {format_size(estimated)}"
-    buttons = [markup.button(label, label.lower(), name=resident.target) for label in ("Chat", "Unload")]
+    buttons = [chat_button(resident.target), markup.button("Unload", "unload", name=resident.target)]
     return _item(markup.target(str(resident.target), palette), [memory, resident.runtime], buttons)
 
 
@@ -120,13 +132,13 @@ def _stored(stored: StoredModel) -> str:
     return _item(markup.link(name, address.link("Models", stored.model)), facts, [remove])
 
 
-def _item(name: str, facts: Iterable[str], buttons: Iterable[Html]) -> str:
+def _item(name: str, facts: Iterable[str], buttons: Iterable[Markup]) -> Markup:
     about = _two_lines(name, " · ".join(filter(None, facts)))
-    return f'<div class="tp-model-item">{about}<span>{" ".join(buttons)}</span></div>'
+    return join(h.div(".tp-model-item")[about, h.span[Markup(" ").join(buttons)]])
 
 
-def _two_lines(first: object, second: str) -> Html:
-    return Html(f'<div class="tp-two-lines"><b>{escape(first)}</b><small>{escape(second)}</small></div>')
+def _two_lines(first: str, second: str) -> Markup:
+    return join(h.div(".tp-two-lines")[h.b[first], h.small[second]])
 
 
 def _parameters(number: int | None) -> str:
@@ -135,7 +147,7 @@ def _parameters(number: int | None) -> str:
     return f"{number / 1e9:.1f}B parameters" if number >= 1e9 else f"{number / 1e6:.3g}M parameters"
 
 
-def _fit(option: Option | None, named: bool = True) -> Html:
+def _fit(option: Option | None, named: bool = True) -> Markup:
     if option is None:
         return _two_lines("No", "no runtime here can run it")
     if option.fits is None:
