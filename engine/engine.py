@@ -59,6 +59,8 @@ from tokenpace.engine.studies.scope import Scope
 from tokenpace.engine.studies.studies import Studies
 from tokenpace.engine.studies.study import Study
 from tokenpace.engine.studies.supervisor import Supervisor
+from tokenpace.engine.studies.tune.results import TuneReport
+from tokenpace.engine.studies.tune.spec import TuneRequest
 from tokenpace.engine.tasks.encoders import EmbeddingRequest, Encoders
 from tokenpace.engine.tasks.server import TaskServer
 from tokenpace.engine.tasks.store import Tasks
@@ -180,6 +182,10 @@ class Engine:
 
     def evaluate(self, request: EvalRequest) -> EvalReport:
         """Runs to the end, and returns the report with every row's cases."""
+        return (study := self.studies.start(request)).result().with_cases(study.items)
+
+    def tune(self, request: TuneRequest) -> TuneReport:
+        """Runs to the end, saves the best method as a task, and returns the report with every row's cases."""
         return (study := self.studies.start(request)).result().with_cases(study.items)
 
     def ranking(self) -> list[Standing]:

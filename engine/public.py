@@ -38,6 +38,8 @@ from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.quality.results import QualityReport
 from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.studies.study import Study
+from tokenpace.engine.studies.tune.results import TuneReport
+from tokenpace.engine.studies.tune.spec import TuneRequest
 from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 __all__ = [
@@ -93,6 +95,8 @@ __all__ = [
     "TokenpaceError",
     "Tool",
     "ToolCall",
+    "TuneReport",
+    "TuneRequest",
     "Verdict",
     "Vote",
 ]

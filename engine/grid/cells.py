@@ -24,6 +24,7 @@ from tokenpace.engine.grid.cache import Cache, fingerprint
 from tokenpace.engine.grid.gateway import PreparedTarget
 from tokenpace.engine.grid.sending import Dialogue, send, with_own_defaults
 from tokenpace.engine.serving.remote.failures import EndpointFault
+from tokenpace.engine.tasks.training_set import input_text
 
 _CELL_FORMAT = 3
 _LOOKED_UP_TOGETHER = 100
@@ -87,6 +88,9 @@ class RowRunner:
         ]
 
     def request(self, case: Case) -> Request:
+        own_prompt = self.target.method.prompt
+        if self.target.is_draft or (own_prompt and own_prompt in self._reader.variants):  # the task applies these
+            return Request(prompt=input_text(case), reuse_key=self._reuse_key)
         return self._reader.request(case.item, reuse_key=self._reuse_key)
 
     def cells(self, cases: Iterable[Case], longest: Case | None = None) -> Iterator[tuple[Case, Cell]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tokenpace.engine.backends.files import precision_of
 from tokenpace.engine.backends.registry import provider_of
@@ -23,7 +23,10 @@ from tokenpace.engine.presets import Presets
 from tokenpace.engine.serving.local import Prepared
 from tokenpace.engine.serving.manager import ModelManager
 from tokenpace.engine.serving.router import Router
+from tokenpace.engine.tasks.encoders import Encoders
 from tokenpace.engine.tasks.method import BARE_PROMPT, Method
+from tokenpace.engine.tasks.server import TaskServer
+from tokenpace.engine.tasks.store import Tasks
 from tokenpace.engine.text.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
@@ -48,6 +51,11 @@ class ResolvedTarget:
         return self.target.remote or any(each.is_remote for each in (self.method, self.method.fallback) if each)
 
     @property
+    def is_draft(self) -> bool:
+        """Whether it is a task that a study has made, and not saved."""
+        return any(part == "studies" for part in Path(self.target.task or "").parts[-3:-2])
+
+    @property
     def exact_name(self) -> str:
         """The name with nothing left to `auto`."""
         return str(replace(self.target, model=Target.parse(self.name).model)) if self.source else self.name
@@ -67,6 +75,14 @@ class Gateway:
     @property
     def presets(self) -> Presets:
         return self.router.local.presets.load()
+
+    @property
+    def tasks(self) -> Tasks:
+        return cast(TaskServer, self.router.tasks).tasks
+
+    @property
+    def encoders(self) -> Encoders:
+        return cast(TaskServer, self.router.tasks).encoders
 
     @property
     def clock(self) -> Callable[[], float]:

@@ -9,6 +9,7 @@ from tokenpace.engine.studies.compare.study import COMPARE_STUDY
 from tokenpace.engine.studies.evaluate.study import EVALUATE_STUDY
 from tokenpace.engine.studies.kind import StudyKind
 from tokenpace.engine.studies.quality.study import QUALITY_STUDY
+from tokenpace.engine.studies.tune.study import TUNE_STUDY
 
 KINDS: list[StudyKind[Any, Any]] = [
     COMPARE_STUDY,
@@ -16,5 +17,6 @@ KINDS: list[StudyKind[Any, Any]] = [
     BENCH_STUDY,
     QUALITY_STUDY,
     ADVICE_STUDY,
+    TUNE_STUDY,  # before the evaluation, whose request is a base class of its own
     EVALUATE_STUDY,
 ]

@@ -37,7 +37,7 @@ def calibrate(scores: Sequence[float], passed: Sequence[bool]) -> Calibration:
         odds = line[0] * x + line[1]
         return float(np.mean(np.logaddexp(0, odds) - targets * odds))
 
-    slope, intercept = minimize(cross_entropy, [_MIN_SLOPE, 0.0], bounds=[(_MIN_SLOPE, None), (None, None)]).x
+    slope, intercept = minimize(cross_entropy, [_MIN_SLOPE, 0.0], bounds=[(_MIN_SLOPE, None), (None, None)]).x.tolist()
     return Calibration(slope=slope, intercept=intercept)
 
 
@@ -56,4 +56,4 @@ def coverage_curve(confidences: Sequence[float], passed: Sequence[bool]) -> list
     order = np.argsort(confidences)[::-1]
     ranked, right = np.asarray(confidences)[order], np.cumsum(np.asarray(passed)[order])
     ends = np.flatnonzero(np.append(ranked[1:] != ranked[:-1], True))
-    return [Coverage(float(ranked[end]), (end + 1) / len(order), right[end] / (end + 1)) for end in ends.tolist()]
+    return [Coverage(float(ranked[end]), (end + 1) / len(order), int(right[end]) / (end + 1)) for end in ends.tolist()]

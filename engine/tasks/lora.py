@@ -55,7 +55,7 @@ def train(
     samples = itertools.islice(samples, done, None)
     packs = _can_pack(model)
     began = saved_at = time.time()
-    progress, seconds = resumed_at, max(deadline - began, 1e-3)
+    progress, seconds = resumed_at, max((deadline - began) * (1 - resumed_at), 1e-3)
     for step in itertools.count(1):
         batch = list(itertools.islice(samples, BATCH_SIZE))
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, step / WARM_UP_STEPS) * (1 - progress)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 from pydantic import Field
@@ -13,6 +14,7 @@ from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.tools import Tool
 from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.datasets.templates import PromptTemplate
 from tokenpace.engine.tasks.confidence import Calibration
 
 MAX_SHOTS = 64
@@ -25,6 +27,7 @@ _LABELS = {
     "encoder": "a classifier on a sentence encoder",
     "lora": "a LoRA adapter",
 }
+_compiled = lru_cache(maxsize=32)(PromptTemplate)
 
 
 class Example(Validated):
@@ -40,6 +43,8 @@ class Method(Validated):
     """The language model's target (for a LoRA, its base), or the sentence encoder."""
     revision: Text | None = None
     """The model's revision when the method was scored."""
+    prompt: Text | None = None
+    """A prompt template. The input fills its one column. If it has several, the input is the filled template."""
     system: Text | None = None
     template: Text | None = None
     tokenizer: Text | None = None
@@ -81,6 +86,11 @@ class Method(Validated):
     def is_remote(self) -> bool:
         return self.model is not None and Target.parse(self.model).remote
 
+    @property
+    def columns(self) -> list[str]:
+        """The columns that the prompt template names."""
+        return _compiled(self.prompt).variables if self.prompt else []
+
     def request(self, text: str, examples: Sequence[Example] = (), **fields: Any) -> Request:
         """Returns the request that asks the language model about `text`, after these examples."""
         settings = self.settings
@@ -109,7 +119,7 @@ class Method(Validated):
         return spellings.get(reply.strip().casefold()) or spellings.get(reply.strip("\"'`*. \n").casefold(), reply)
 
     def _filled(self, text: str) -> str:
-        return text
+        return _compiled(self.prompt).render({self.columns[0]: text}) if len(self.columns) == 1 else text
 
 
 BARE_PROMPT = Method()

@@ -166,7 +166,8 @@ class _Answering:
             target=self._server.tasks.model_of(self._task, method),
             logprobs=None if method.is_remote else 0,
             images=asked.conversation()[-1].images,
-            **asked.model_dump(include={"reuse_key", "owner"}),
+            owner=asked.owner,
+            reuse_key="task" if asked.reuse_key == "" else asked.reuse_key,  # so that fixed examples are read once
         )
         given = asked.settings.model_dump(include=_FREE_SETTINGS, exclude_none=True)
         if "max_tokens" in given and (own := method.settings.max_tokens):  # both are limits, so both are kept
@@ -219,7 +220,7 @@ def _input_of(request: Request, method: Method) -> str:
     settings, turns = request.settings, request.conversation()
     given = [name for name in request.model_dump(exclude_defaults=True) if name not in _FREE_FIELDS]
     given += ["system"] * any(turn.role == "system" for turn in turns)
-    own = method.settings.model_dump() | {"temperature": method.settings.temperature or 0}
+    own = method.settings.model_dump() | {"temperature": 0}
     given += [
         f"settings.{name}"
         for name, value in settings.model_dump(exclude_defaults=True).items()

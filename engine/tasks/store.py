@@ -143,6 +143,13 @@ class Tasks:
                         write_atomically(new / Path(ADAPTER_CONFIG).name, json.dumps(config, indent=2))
         return str(replace(base, model=str(folder)))
 
+    def remove_merge(self, name: str) -> None:
+        """Frees the disk that a task's adapter takes once merged in full precision, if it runs from a conversion."""
+        stored = self._models.stored(f"{self._adapter_folder(self.get(name))}@auto")
+        if any(each.kind == "converted" for each in stored):
+            for merge in (each for each in stored if each.kind == "merged"):
+                self._models.remove(merge)
+
     def _adapter_folder(self, task: SavedTask) -> Path:
         base = self._models.full_name(self.base_of(task, task.method).model)
         key = hashlib.sha256(f"{base} {task.method.weights}".encode()).hexdigest()[:8]

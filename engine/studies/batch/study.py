@@ -95,6 +95,9 @@ class BatchRun:
         # Until a record is written, the file is still the one that was to be replaced.
         if context.earlier and batch.output and (context.earlier.done or not batch.overwrite):
             batch = batch.model_copy(update={"resume": True, "overwrite": False})
+        method = context.gateway.router.tasks.method(batch.target)
+        if len(method.columns) > 1 and batch.file and not (batch.prompt_template or batch.column):
+            batch = batch.model_copy(update={"prompt_template": method.prompt})  # the task's input is made of these
         self._batch, self._context, gateway = batch, context, context.gateway
         self._items, self._contents = _open_input(batch)
         check_output(batch)

@@ -182,6 +182,8 @@ class EvalReport:
     """The cases have no exact answers, so a person can vote on the replies."""
     votes: dict[int, list[bool]] = field(default_factory=dict)
     """For each case that has a vote, counted from 0, whether each row's reply was found good."""
+    task: str | None = None
+    """The task that the leader was saved as, such as `task:router`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "conclusion", self.conclusion.or_stored(self.reason))

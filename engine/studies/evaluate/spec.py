@@ -8,7 +8,9 @@ from pydantic import Field, field_validator
 from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
 from tokenpace.engine.core.units import parse_size
+from tokenpace.engine.core.validation import Text
 from tokenpace.engine.datasets.cases import CaseSpec
+from tokenpace.engine.tasks.method import MAX_SHOTS
 
 
 class EvalRequest(CaseSpec):
@@ -29,6 +31,14 @@ class EvalRequest(CaseSpec):
     """Measures again what was measured before."""
     prefix_cache: bool = True
     """Whether the start that the prompts share is read only once."""
+    examples: Path | None = None
+    """A file like the cases'. Each target also gets a row with fixed examples from it, and one with the nearest."""
+    shots: int | None = Field(default=None, ge=1, le=MAX_SHOTS)
+    """How many examples a prompt shows."""
+    save: Text | None = None
+    """The name under which the chosen row is saved as a task."""
+    overwrite: bool = False
+    """Whether a task that has the name already may be replaced."""
 
     @field_validator("targets", "users", mode="before")
     @classmethod

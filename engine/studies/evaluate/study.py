@@ -35,6 +35,7 @@ from tokenpace.engine.serving.remote.failures import EndpointFault
 from tokenpace.engine.studies.evaluate.judging import CONTROL_REPLY, open_judge, with_doubts_about_judge
 from tokenpace.engine.studies.evaluate.results import FAILED, PASSED, EvalReport, EvalRow, Flips, JudgeRecord
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.studies.evaluate.task_rows import Drafts, for_saved_tasks, with_choice_saved
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
 from tokenpace.engine.studies.kind import Publish, StudyContext, StudyKind, Work
 
@@ -81,7 +82,7 @@ class Row:
     def result(self) -> EvalRow:
         scores, counts, done = self.scores.summary(), self._counts, self.done
         target, method = self.resolved.target, self.resolved.method
-        is_draft = any(separator in (target.task or "") for separator in "/\\")
+        is_draft = self.resolved.is_draft
         timed = ~np.isnan(self._times).any(axis=1)
         firsts, lasts = self._times[trusted if (trusted := timed & self._trusted).any() else timed].T
         notices = [*self._notices, *self.footprint.notices]
@@ -179,10 +180,12 @@ class Evaluation:
         return self.rows[-1]
 
     def add_targets(self, names: Iterable[str]) -> None:
-        """Adds a row for each target under each prompt. A model with no @ stands for its advised options."""
+        """Adds the rows of each target under each prompt. A model with no @ stands for its advised options."""
+        drafts = Drafts(self._request, self._context)
         found = {resolved.target: resolved for name in names for resolved in self._options(name)}
         for resolved, variant in itertools.product(found.values(), self.cases.variants):
-            self.add(resolved, variant)
+            for target in drafts.rows_for(resolved, variant):
+                self.add(target, variant)
         self.show_progress()
 
     def run(self, row: Row, limit: int | None = None) -> None:
@@ -244,7 +247,8 @@ class Evaluation:
 
     def run_all(self) -> EvalReport:
         """Runs one target after another, so that only one is in memory, and publishes the verdict."""
-        by_target = [list(rows) for _, rows in itertools.groupby(self.rows, lambda row: row.resolved.target)]
+        same_model = itertools.groupby(self.rows, lambda row: row.resolved.method.model or str(row.resolved.target))
+        by_target = [list(rows) for _, rows in same_model]
         try:
             for rows in by_target:
                 for step, row in itertools.product((self.run, self.measure), rows):
@@ -253,7 +257,10 @@ class Evaluation:
                     self._gateway.unload(rows[0].resolved)
         finally:
             self.show_progress()
-        self._publish(report := self.conclude())
+        report = self.conclude()
+        if self._request.save and report.complete:
+            report = with_choice_saved(self._request, self._gateway, report, self.rows)
+        self._publish(report)
         if errors := [row.error for row in self.rows if row.error]:
             is_refusal = len(errors) == len(self.rows) and all(isinstance(error, InputError) for error in errors)
             raise errors[0] if is_refusal else Incomplete(f"{report.conclusion.headline} {errors[0]}")
@@ -387,7 +394,9 @@ def _flips(row: Row, rows: Sequence[Row]) -> Flips | None:
 
 
 def _prepare(request: EvalRequest, context: StudyContext[EvalReport]) -> Work:
+    request, notices = for_saved_tasks(request, context.gateway)
     evaluation = Evaluation(context, request, context.publish)
+    evaluation.notices += notices
     evaluation.add_targets(request.targets)
     return evaluation.run_all
 

@@ -16,7 +16,7 @@ CLEARLY_CHEAPER = 1.25
 """Rows are timed one after another, so a smaller ratio may be only the machine's drift."""
 _CLEARLY_FASTER_S = 0.02
 _PROMISING_ACCURACY, _PROMISING_LEAD = 0.7, 0.15
-_BETTER_METHOD = "Try examples in the prompt, a larger model, or tuning a task on these cases."
+BETTER_METHOD = "Try examples in the prompt, a larger model, or tuning a task on these cases."
 
 
 def with_verdict(report: EvalReport, leader: int | None = None) -> EvalReport:
@@ -139,7 +139,7 @@ class _Judge:
         evidence += [*self._constant_answer(closest), *self._more_accurate_than(closest)]
         steps = [miss.advice for miss in misses if miss.advice]
         if row.total and not (self._does_task(closest) and self._accuracy(closest) >= self._floor):
-            steps.append(row.diagnosis or _BETTER_METHOD)
+            steps.append(row.diagnosis or BETTER_METHOD)
         # A gate must not pass on a useless row, while every row that does the task misses a requirement.
         fails = not self._eligible or any(self._misses[i] and self._does_task(i) for i in self._live)
         missed = [self._line(i) for i in self._live if self._misses[i]] if fails else self._regressions()

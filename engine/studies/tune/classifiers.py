@@ -1,0 +1,98 @@
+"""Fits a task's classifiers, and cross-validates them to calibrate their confidence and to find doubtful labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.datasets.splits import assign_folds, duplicate_key
+from tokenpace.engine.studies.tune.results import Suspect
+from tokenpace.engine.tasks.classifier import Classifier
+from tokenpace.engine.tasks.confidence import Calibration, calibrate
+from tokenpace.engine.tasks.encoders import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
+from tokenpace.engine.tasks.method import Method
+from tokenpace.engine.tasks.task import Manifest, write_classifiers, write_manifest
+from tokenpace.engine.tasks.training_set import TrainingSet
+
+FOLDS = 5
+MAX_CROSS_VALIDATED = 1000
+"""With more cases than this, one fold says enough."""
+_SUSPECT_CONFIDENCE, _WORTHWHILE_GAIN = 0.8, 0.02
+_ENGLISH = """the and of to is are it its my you your i i'm this that with for not have has what how can can't
+    be been at from do does don't but or if by we our they there when why where would will please"""
+_MINORITY = 0.25
+
+
+def encoders_for(texts: Sequence[str]) -> list[str]:
+    """Returns the English encoder, the multilingual one, or both if the texts are mixed."""
+    common = set(_ENGLISH.split())
+    telling = [text.casefold().split() for text in texts if len(text.split()) > 4 or not text.isascii()]
+    foreign = sum(common.isdisjoint(words) for words in telling) / max(len(telling), 1)
+    return [DEFAULT_ENCODER] * (foreign < 1 - _MINORITY) + [MULTILINGUAL_ENCODER] * (foreign > _MINORITY)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Predictions for cases, each by a classifier that had not seen it."""
+
+    positions: np.ndarray
+    labels: np.ndarray
+    margins: np.ndarray
+    right: np.ndarray
+
+
+class FittedClassifier:
+    """Making one fits the classifier of all the cases, and those of the folds. `features` has a row for each case."""
+
+    def __init__(self, job: Job, method: Method, training: TrainingSet, features: Any) -> None:
+        self._job, self._training, self._features = job, training, features
+        self._labels = np.array([training.labels.index(example.answer) for example in training.examples])
+        texts = [example.text for example in training.examples]
+        self._folds = np.array(assign_folds(texts, self._labels.tolist(), FOLDS))
+        self._classifiers, self._held_out = self._cross_validate(np.ones(len(texts), bool))
+        self._classifiers["all"] = Classifier.fit(features, self._labels)
+        self.accuracy = float(self._held_out.right.mean())
+        self.calibration: Calibration = calibrate(self._held_out.margins.tolist(), self._held_out.right.tolist())
+        fields = {"labels": training.labels, "seen": training.seen, "calibration": self.calibration}
+        self.method = method.model_copy(update=fields)
+
+    def write(self, folder: Path, with_folds: bool) -> None:
+        """With its folds, the task answers each of its own cases by the classifier that has not seen it."""
+        kept = self._classifiers if with_folds else {"all": self._classifiers["all"]}
+        keys = (duplicate_key(example.text) for example in self._training.examples)
+        folds = dict(zip(keys, self._folds.tolist(), strict=True)) if with_folds else {}
+        method = self.method.model_copy(update={"weights": write_classifiers(folder, kept)})
+        write_manifest(folder, Manifest(method=method, folds=folds))
+
+    def more_examples(self) -> str:
+        """Says whether more examples would help, going by how much the second half of them helped."""
+        kept = np.zeros(len(self._labels), bool)
+        kept[np.lexsort((self._folds, self._labels))[::2]] = True  # every other case of each label
+        halved = float(self._cross_validate(kept)[1].right.mean())
+        measured = f"a classifier gets {halved:.0%} with half of them, and {self.accuracy:.0%} with all."
+        helps = self.accuracy - halved >= _WORTHWHILE_GAIN
+        return f"More examples would {'probably help' if helps else 'probably add little'}: {measured}"
+
+    def suspects(self) -> list[Suspect]:
+        """Returns the cases that a classifier which had not seen them is sure belong to another label."""
+        held_out, training, found = self._held_out, self._training, []
+        for at in np.flatnonzero(~held_out.right):
+            if (confidence := self.calibration.confidence(held_out.margins[at])) >= _SUSPECT_CONFIDENCE:
+                case, example = training.cases[held_out.positions[at]], training.examples[held_out.positions[at]]
+                found.append(
+                    Suspect(case.id, example.text, example.answer, training.labels[held_out.labels[at]], confidence)
+                )
+        return found
+
+    def _cross_validate(self, usable: np.ndarray) -> tuple[dict[str, Classifier], HeldOut]:
+        classifiers, parts = {}, []
+        for fold in np.unique(self._folds)[: FOLDS if len(self._labels) <= MAX_CROSS_VALIDATED else 1]:
+            self._job.check_cancelled()
+            taught, tried = np.flatnonzero(usable & (self._folds != fold)), np.flatnonzero(self._folds == fold)
+            classifiers[str(fold)] = classifier = Classifier.fit(self._features[taught], self._labels[taught])
+            labels, margins = classifier.predict(self._features[tried])
+            parts.append((tried, labels, margins, labels == self._labels[tried]))
+        return classifiers, HeldOut(*map(np.concatenate, zip(*parts, strict=True)))

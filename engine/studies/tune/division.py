@@ -1,0 +1,143 @@
+"""Divides a tuning's cases into those to learn from and those to score on."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.units import count
+from tokenpace.engine.datasets.cases import Case
+from tokenpace.engine.datasets.cells import as_text, folded
+from tokenpace.engine.datasets.splits import assign_folds, duplicate_key
+from tokenpace.engine.measures.checks.case_set import CaseSet
+from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.studies.tune.classifiers import FOLDS, MAX_CROSS_VALIDATED
+from tokenpace.engine.studies.tune.results import Suspect
+from tokenpace.engine.studies.tune.spec import TuneRequest
+from tokenpace.engine.tasks.training_set import TrainingSet, input_text, plain_cases
+
+MIN_CASES = 10
+MIN_HELD_OUT = 15
+_SCORED_IN_A_MINUTE = {True: 100, False: 10}  # by a classifier, and by a language model
+
+
+@dataclass(frozen=True)
+class Division:
+    evaluation: EvalRequest
+    """The evaluation of the scored cases."""
+    taught: frozenset[int]
+    """The positions of the cases to learn from."""
+    cross_validated: bool
+    """Whether the scored cases are among those. A method that cannot leave a case out, such as a LoRA, cannot run."""
+    description: str
+
+
+class TuningCases:
+    """Making one reads the cases and the test file, and refuses what could not be learnt or scored."""
+
+    def __init__(self, request: TuneRequest) -> None:
+        self._request, self.all = request, CaseSet(request)
+        self.answers, self.variants = self.all.answers, list(self.all.variants)
+        if self.answers.kind == "free_text" and request.check_name == "auto":
+            raise InputError(
+                "The expected answers are free text, which no reply will match word for word. Choose a judge and its "
+                "rubric as the check.",
+                field="check",
+            )
+        self._cases = {variant: plain_cases(self.all, variant) for variant in self.variants}
+        self._test = None
+        cases = [case for case in self._cases[self.variants[0]] if case.expected is not None]
+        if request.test:
+            reader = CaseSet(self._evaluation(file=request.test, cases=None))
+            self._test = [case for case in plain_cases(reader, self.variants[0]) if case.expected is not None]
+            if not self._test:
+                raise InputError(f"No case of {reader.name} has an expected answer. Add them.", field="test")
+        tested = {duplicate_key(input_text(case)) for case in self._test or ()}
+        self._usable = [case for case in cases if duplicate_key(input_text(case)) not in tested]
+        self._also_tested = len(cases) - len(self._usable)
+        self.distinct = _first_of_each(self._usable)
+        self._refuse_if_too_few()
+
+    def divide(self, hold_out: bool) -> Division:
+        """Scores on the test file if there is one; else on held-out cases if asked to, and else on all of them."""
+        request, everything = self._request, frozenset(case.number for case in self._usable)
+        most = max(int(request.minutes * _SCORED_IN_A_MINUTE[bool(self.answers.labels)]), 2 * MIN_HELD_OUT)
+        if self._test and request.test:
+            # A classifier can afford them all, and a language model is dropped if it cannot.
+            scored = self._fold(self._test, 1 if self.answers.labels else -(-len(self._test) // most))
+            sample = f"a sample of {len(scored):,} of " if len(scored) < len(self._test) else ""
+            said = f"Scored on {sample}the {count(len(self._test), 'case')} of {request.test.name}."
+            said += (
+                f" Its duplicates of {count(self._also_tested, 'case')} were not learnt." if self._also_tested else ""
+            )
+            return Division(
+                self._evaluation(file=request.test, cases=None, only=_numbers(scored)), everything, False, said
+            )
+        size = len(self.distinct)
+        if size > MAX_CROSS_VALIDATED or (hold_out and size >= 2 * MIN_CASES):
+            scored = self._fold(self.distinct, max(2, min(FOLDS, round(size / MIN_HELD_OUT)), -(-size // most)))
+            keys = {duplicate_key(input_text(case)) for case in scored}
+            taught = frozenset(case.number for case in self._usable if duplicate_key(input_text(case)) not in keys)
+            said = (
+                f"Scored on {count(len(scored), 'held-out case')}; the methods learnt from the other {len(taught):,}."
+            )
+            return Division(self._evaluation(only=_numbers(scored)), taught, False, said)
+        said = f"Scored by cross-validation: each of the {size:,} cases was answered by a method that had not seen it."
+        return Division(self._evaluation(only=_numbers(self.distinct)), everything, True, said)
+
+    def training(self, division: Division, variant: str) -> TrainingSet:
+        taught = [case for case in self._cases[variant] if case.number in division.taught]
+        return TrainingSet(self._request, variant, taught, self.answers)
+
+    def contradictions(self) -> list[Suspect]:
+        """Returns the cases that expect another answer than an earlier duplicate of theirs."""
+        firsts = {duplicate_key(input_text(case)): case for case in self.distinct}
+        pairs = ((case, firsts[duplicate_key(input_text(case))]) for case in self._usable)
+        return [
+            Suspect(case.id, input_text(case), as_text(case.expected), as_text(first.expected), None)
+            for case, first in pairs
+            if case.expected != first.expected and folded(case.expected) != folded(first.expected)
+        ]
+
+    def _fold(self, cases: list[Case], folds: int) -> list[Case]:
+        strata = [folded(case.accepted[0]) if self.answers.labels else "" for case in cases]
+        places = assign_folds([input_text(case) for case in cases], strata, folds)
+        return [case for case, fold in zip(cases, places, strict=True) if fold == 0]
+
+    def _evaluation(self, **changes: Any) -> EvalRequest:
+        fields = {name: getattr(self._request, name) for name in EvalRequest.model_fields if name != "targets"}
+        if self._request.check_name == "auto" or self._request.ranks:  # a part of the cases can look like another kind
+            fields |= {"check": "label" if self._request.ranks else self.all.check.name, "choices": ()}
+        return EvalRequest(**fields | changes)
+
+    def _refuse_if_too_few(self) -> None:
+        size, besides = len(self.distinct), " that are not in the test file" * bool(self._also_tested)
+        if size < MIN_CASES:
+            raise InputError(
+                f"Tuning needs at least {MIN_CASES} different cases with an expected answer{besides}, and "
+                f"{self.all.name} has {size}. Add more: about 10 for each label, or 100 to extract fields.",
+                "too_few_cases",
+            )
+        counts = Counter(self.answers.label_of(case.accepted[0]) for case in self.distinct)
+        if rare := [label for label in self.answers.labels if counts[label] < 2]:
+            raise InputError(
+                f"A label needs at least two different examples{besides}: one to learn from and one to score on. "
+                f"{', '.join(repr(label[:40]) for label in rare[:5])} {'has' if len(rare) == 1 else 'have'} only "
+                "one, or none. Add examples, correct the spelling, or remove those cases.",
+                "rare_label",
+            )
+        if len(self.answers.counts) < 2:
+            raise InputError("Every case expects the same answer. Add cases with other answers.", "too_few_cases")
+
+
+def _first_of_each(cases: Sequence[Case]) -> list[Case]:
+    """Leaves out later duplicates, which would count as independent evidence if they were scored."""
+    firsts: dict[str, Case] = {}
+    for case in cases:
+        firsts.setdefault(duplicate_key(input_text(case)), case)
+    return list(firsts.values())
+
+
+def _numbers(cases: Sequence[Case]) -> tuple[int, ...]:
+    return tuple(case.number for case in cases)

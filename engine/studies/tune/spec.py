@@ -1,0 +1,44 @@
+"""What a tuning asks for."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from tokenpace.engine.core.request import TargetText
+from tokenpace.engine.core.validation import Text
+from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.tasks.method import MethodName
+
+DEFAULT_MINUTES = 10.0
+DEFAULT_THRESHOLD = 0.8
+
+
+class TuneRequest(EvalRequest):
+    """Learns from the cases, scores each method on cases that it has not seen, and saves the best as `task:NAME`."""
+
+    name: Text
+    targets: tuple[TargetText, ...] = Field(default=(), max_length=8)
+    """The language models and sentence encoders to try. With none, it chooses them itself."""
+    test: Path | None = None
+    """A file of cases to score on. By default, some of the cases are held out, or all are cross-validated."""
+    minutes: float = Field(default=DEFAULT_MINUTES, gt=0, le=24 * 60)
+    """The time that it may take, apart from downloads."""
+    methods: tuple[MethodName, ...] = ()
+    """The methods to try. By default, it tries all that have a chance."""
+    abstain_below: float | None = Field(default=None, gt=0, lt=1)
+    """Below this confidence the task gives no answer, or asks `pass_to`."""
+    pass_to: TargetText | None = None
+    """A larger or remote model, which answers when the task is unsure."""
+
+    @model_validator(mode="after")
+    def _can_be_tuned(self) -> Self:
+        if self.built_in:
+            raise ValueError("Give cases with their expected answers, in a file or as a list")
+        if self.examples or self.save or self.only is not None:
+            raise ValueError("Tuning learns from all its cases, and saves under `name`. Leave out the other choice")
+        return self
+
+    @property
+    def threshold(self) -> float | None:
+        return self.abstain_below or (DEFAULT_THRESHOLD if self.pass_to else None)
