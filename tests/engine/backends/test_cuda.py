@@ -64,6 +64,7 @@ def open_on_cpu(folder, precision):
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.slow
 def test_the_quantised_path_loads_and_computes_on_the_cpu_too(bitsandbytes_as_on_a_gpu, llama, precision, caplog):
     backends = [open_on_cpu(llama, name) for name in ("fp32", precision)]
     exact, rough = (backend.step([Feed(1, 0, [1, 40, 41])])[0] for backend in backends)
@@ -86,6 +87,7 @@ def test_the_loader_refuses_a_precision_that_it_does_not_know(llama):
             open_backend(ModelFiles(Target.recorded(f"m@cpu/{precision}"), llama, llama, False))
 
 
+@pytest.mark.slow
 def test_experts_are_counted_as_unquantised(bitsandbytes_as_on_a_gpu, engine, tmp_path):
     sizes = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     folder = tiny.save_model(tmp_path / "experts", "qwen3_moe", **sizes)
@@ -137,6 +139,7 @@ def test_auto_falls_back_from_a_gpu_that_cannot_load_and_says_so(pretend_gpu, en
         engine.generate(Request(target=f"{llama}@cuda", prompt="Hi"))
 
 
+@pytest.mark.slow
 def test_embeddings_are_counted_in_16_bits(bitsandbytes_as_on_a_gpu, llama):
     for name in ("int8", "int4"):
         estimate = provider_of("cuda").weight_bytes(read_folder(llama), Target("m", "cuda", name).precision_record)
@@ -163,6 +166,7 @@ def test_cudnns_attention_is_off_once_a_model_loads(llama):
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
+@pytest.mark.slow
 def test_cuda_graphs_can_be_recorded_on_a_thread_that_did_not_import_them():
     from torch._inductor import cudagraph_trees
 

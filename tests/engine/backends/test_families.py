@@ -8,6 +8,8 @@ from tests.support import ROOT, tiny
 from tests.support.families import FAMILIES, save_family
 from tokenpace import Request, Settings
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "The quick brown fox jumps over the lazy dog. Once upon a time, x =   5 " * 8
 PAGED = {"yes": True, "not paged": False}
 

@@ -189,6 +189,7 @@ def test_padding_at_most_doubles_what_a_step_reads(sizes):
     assert sum(len(group) * max(feed.end for feed in group) for group in groups) <= 2 * sum(f.end for f in feeds)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_fails_the_longest_request_with_advice_and_no_other(engine, roomy_llama, monkeypatch):
     def new_empty(tensor, shape):
         grown.extend([shape] if shape[0] > 2048 else [])

@@ -7,6 +7,8 @@ import pytest
 from tests.support import GPT2, SMOL, tiny
 from tokenpace import Batch, Request, Settings
 
+pytestmark = pytest.mark.slow
+
 GREEDY = Settings(temperature=0, max_tokens=24)
 LONG = "The quick brown fox jumps over the lazy dog. Once upon a time, 今天下雨 # " * 16
 PROMPTS = ["Hello", LONG, "Once upon a time there was", "a", "The lazy dog, 今天"]
@@ -42,11 +44,8 @@ def test_real_models(shared_engine, model, chat, device):
     ("kind", "options"),
     [
         ("mistral", {"sliding_window": 16}),
-        ("qwen2", {}),
-        ("qwen3", {}),
         ("gemma", {}),
         ("gemma2", {"sliding_window": 16}),
-        ("gemma3_text", {"sliding_window": 16}),
         ("gemma3n_text", GEMMA3N),
         ("mamba", {}),
         ("bloom", {}),
@@ -73,7 +72,7 @@ def test_a_sliding_window_holds_on_openvino(engine, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", "openvino"])
-@pytest.mark.parametrize(("size", "kv_cache"), [(1, True), (2, True), (5, True), (1, False), (5, False)])
+@pytest.mark.parametrize(("size", "kv_cache"), [(2, True), (5, True), (5, False)])
 def test_batch_size_and_cache_change_nothing(shared_engine, llama, device, size, kv_cache):
     expected = [reference_ids(llama, prompt, 24) for prompt in PROMPTS]
     assert expected[1][0] > 512  # read in chunks

@@ -42,6 +42,7 @@ def chat(engine, target):
     return engine.generate(Request(target=target, messages=[Message(role="user", content="Hi")], settings=SHORT))
 
 
+@pytest.mark.slow
 def test_it_chats_and_is_benchmarked_and_advised_on(install, engine, llama, monkeypatch):
     install("bigram", BIGRAM)
     no_memory_child(monkeypatch)
@@ -113,6 +114,7 @@ def test_a_broken_one_loses_only_itself(install, engine, llama, code, reason):
         assert reason in str(diagnose(engine))
 
 
+@pytest.mark.slow
 def test_reading_a_target_imports_no_runtime_and_a_plugin_only_for_its_own_device(install):
     install("bigram", BIGRAM)
     code = """

@@ -7,10 +7,10 @@ import PIL.Image
 import PIL.ImageDraw
 import pytest
 
-from tests.support import run_command
 from tests.support.timing import no_memory_child
 from tests.support.tiny_vision import KINDS, noise, reference
 from tokenpace import EvalRequest, Finished, Image, InputError, Message, QualityRequest, Request, Settings
+from tokenpace.ui.cli.main import main
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GREEDY = Settings(temperature=0, max_tokens=8)
@@ -32,6 +32,7 @@ def about(image):
 
 @pytest.mark.parametrize("device", ["cpu", "openvino"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_chat_with_pictures_gets_the_tokens_of_transformers(engine, vision_model, kind, device):
     model = vision_model(kind)
     for messages in ([Message(role="user", content="No picture here.")], CHAT[:1], CHAT):
@@ -42,6 +43,7 @@ def test_a_chat_with_pictures_gets_the_tokens_of_transformers(engine, vision_mod
     assert run.runtime.details["paged"] == (kind != "qwen3_5")
 
 
+@pytest.mark.slow
 def test_smolvlm_gives_the_tokens_of_transformers(engine):
     picture = PIL.Image.new("RGB", (400, 90), "white")  # so flat that it makes few tiles
     PIL.ImageDraw.Draw(picture).ellipse((160, 5, 240, 85), "red")
@@ -86,6 +88,7 @@ def test_a_text_model_refuses_a_picture_before_it_is_loaded(engine, llama):
     assert (engine.models.loaded(), engine.models.stored()) == ([], [])
 
 
+@pytest.mark.slow
 def test_an_evaluations_cases_have_pictures(engine, vision_model, tmp_path, monkeypatch):
     no_memory_child(monkeypatch)
     (folder := tmp_path / "cases").mkdir()
@@ -108,10 +111,13 @@ def test_quality_is_measured_with_the_picture(engine, vision_model, monkeypatch)
     assert report.reference_perplexity == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_command_takes_a_file(engine, vision_model, tmp_path):
+def test_the_command_takes_a_file(engine, vision_model, tmp_path, capsys):
     (tmp_path / "one.png").write_bytes(ONE.data)
     target = f"{vision_model()}@cpu/fp32"
-    options = ("-m", target, "--temperature", 0, "--max-tokens", 8)
-    result = run_command("generate", "What is this?", *options, "--image", tmp_path / "one.png")
-    assert result.stdout.strip() == ask(engine, target, about(ONE)).text.strip()
-    assert "on 1 picture" in result.stderr
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            ["generate", "What is this?", "-m", target, "--temperature", "0", "--max-tokens", "8", "--image", "one.png"]
+        )
+    printed = capsys.readouterr()
+    assert printed.out.strip() == ask(engine, target, about(ONE)).text.strip()
+    assert "on 1 picture" in printed.err

@@ -2,8 +2,9 @@ import threading
 
 import pytest
 
-from tokenpace import Engine, Finished, Message, Request, Settings, Started
-from tokenpace.engine.core.policy import API, BATCH, BENCH, CHAT, COMPARE, LOAD
+from tests.support import wait_until
+from tokenpace import ContextLengthError, Engine, Finished, Message, Request, Settings, Started
+from tokenpace.engine.core.policy import API, BATCH, BENCH, CHAT, COMPARE, GENERATE, LOAD
 from tokenpace.engine.serving import scheduler
 
 GREEDY = Settings(temperature=0, max_tokens=8, ignore_eos=True, speculate=False)
@@ -116,3 +117,37 @@ def test_a_request_goes_on_when_the_one_that_it_waits_for_is_stopped(engine, lla
         256,
         expected.token_ids,
     )
+
+
+def test_a_timed_run_does_not_wait_for_the_prefix_of_a_paused_reply(engine, llama, monkeypatch):
+    timed, later, *_ = questions(llama, reuse_key="shared")
+    expected, step = engine.generate(timed.model_copy(update={"reuse_key": None})), scheduler.step
+    (queue_owner,) = engine._local._schedulers.values()
+    joined = threading.Event()
+
+    def end_the_first_once_the_later_has_joined(model, sequences):
+        if len(sequences) == 2 and not joined.is_set():
+            sequences[0].cancelled.set()  # this step reads only a part of the later one's prompt
+            joined.set()
+        if joined.is_set():
+            step(model, sequences)
+
+    monkeypatch.setattr(scheduler, "step", end_the_first_once_the_later_has_joined)
+    streams = []
+    for request, policy in ((Request(target=timed.target, prompt="Hi"), CHAT), (timed, BENCH), (later, CHAT)):
+        streams.append(engine.stream(request, policy=policy))
+        wait_until(lambda: joined.is_set() or len(queue_owner._queue) == len(streams))
+    (run,), (resumed,) = runs_of(streams[1]), runs_of(streams[2])
+    assert (run.cached_tokens, run.token_ids) == (256, expected.token_ids)
+    assert resumed.completion_tokens == 8
+
+
+@pytest.mark.parametrize("policy", [CHAT, GENERATE, API, BATCH, COMPARE], ids=lambda policy: policy.kind)
+def test_only_the_pages_chat_drops_old_turns(script, engine, llama, policy):
+    request = Request(target=f"{llama}@cpu", messages=turns(*[STORY] * 20, "Who?"), settings=GREEDY)
+    if policy is CHAT:
+        (run,) = runs_of(engine.stream(request, policy=policy))
+        assert "turns_dropped" in [warning.code for warning in run.warnings]
+    else:
+        with pytest.raises(ContextLengthError):
+            list(engine.stream(request, policy=policy))

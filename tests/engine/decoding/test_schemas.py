@@ -35,6 +35,7 @@ def test_even_a_random_model_writes_valid_json(shared_engine, llama, device, sch
         jsonschema.validate(json.loads(run.text), schema)
 
 
+@pytest.mark.slow
 def test_a_real_model_fills_the_schema(engine):
     person = json.loads(engine.generate(ask(f"{SMOL}@cpu")).text)
     jsonschema.validate(person, PERSON)

@@ -1,10 +1,10 @@
 import pytest
 
-PLACES = ["disk", "bucket", "postgres"]
+PLACES = ["disk", "postgres"]  # a bucket runs the disk's queries, so only the tests of storage itself add it
 
 
 def pytest_generate_tests(metafunc):
-    """Each test here runs in every place, unless it or its file has a `places` mark."""
+    """Each test here runs on a disk and on PostgreSQL, unless it or its file has a `places` mark."""
     mark = metafunc.definition.get_closest_marker("places")
     metafunc.parametrize("place", mark.args if mark else PLACES, indirect=True)
 

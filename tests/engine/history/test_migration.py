@@ -2,6 +2,7 @@ import json
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pytest
 import sqlalchemy as sa
 from alembic import command, config
 
@@ -12,6 +13,8 @@ from tokenpace.engine.history import migrations
 from tokenpace.engine.history.conversations import ChatMessage, Conversation
 from tokenpace.engine.history.database import choose_storage
 from tokenpace.engine.studies.scope import Scope
+
+pytestmark = pytest.mark.places("disk", "bucket", "postgres")
 
 # One row of each table, as release 0.1.0 wrote it.
 ROWS = json.loads(Path(__file__).with_name("released_rows.json").read_text(encoding="utf-8"))

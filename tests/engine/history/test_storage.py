@@ -13,6 +13,8 @@ from tokenpace import Engine, InputError, Request, Settings, StorageError
 from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation
 from tokenpace.engine.history.schema import REVISION, metadata
 
+pytestmark = pytest.mark.places("disk", "bucket", "postgres")
+
 AWKWARD = "'); DROP TABLE runs; -- \0 今天 %_"
 
 

@@ -75,6 +75,7 @@ def test_a_bad_file_imports_nothing(engine, tmp_path, message):
 
 @pytest.mark.places("disk", "postgres")
 @given(st.sampled_from(sorted(FIELDS[0])), JSON)
+@pytest.mark.slow
 def test_any_value_is_refused_or_stays_readable(engine, tmp_path, name, value):
     (tmp_path / "run").write_text(json.dumps(FIELDS[0] | {name: value}), encoding="utf-8")
     try:

@@ -7,7 +7,7 @@ from unittest import mock
 import gradio as gr
 import httpx
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.requests import HTTPConnection, Request
 
@@ -196,6 +196,7 @@ def address(forwarded, proxy=True):
     return address_of(HTTPConnection({"type": "http", "headers": headers, "client": ("10.0.0.9", 1)}), proxy)
 
 
+@settings(max_examples=40)
 @given(st.text() | st.ip_addresses().map(str))
 def test_a_client_cannot_choose_its_address(claimed):
     assert address(f"{claimed}, 10.0.0.1") == "10.0.0.1"

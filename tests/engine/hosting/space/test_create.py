@@ -88,6 +88,7 @@ def test_what_is_published_is_the_dry_run_and_answers_with_no_hub(hub, create, s
     assert not list((tmp_path / "wiped").rglob("openvino_model.*"))
 
 
+@pytest.mark.slow
 def test_cost_and_overwriting_need_consent_and_other_settings_stay(hub, create):
     unasked = create("-m org/tiny --hardware t4-small")
     assert (unasked.returncode, "costs money" in unasked.stderr, hub.writes) == (2, True, [])
@@ -117,6 +118,7 @@ def test_cost_and_overwriting_need_consent_and_other_settings_stay(hub, create):
     assert OWN_PRESETS in space["files"]
 
 
+@pytest.mark.slow
 def test_a_bad_token_and_whatever_would_expose_others_are_refused(hub, create):
     assert "hf auth login" in create("-m org/tiny@cpu", HF_TOKEN="hf_wrong").stderr
     hub.buckets["data"] = {"private": False}
@@ -129,6 +131,7 @@ def test_a_bad_token_and_whatever_would_expose_others_are_refused(hub, create):
     assert "earlier commits" in create("--overwrite --public").stderr
 
 
+@pytest.mark.slow
 def test_zero_gpu_has_its_own_pins_and_weights_come_at_build_time(hub, create, tmp_path):
     assert create("-m org/tiny --hardware zerogpu --dry-run out").returncode == 0
     card, pins = metadata_load(tmp_path / "out/README.md"), (tmp_path / "out/requirements.txt").read_text().split()
@@ -161,6 +164,7 @@ def test_bad_input_is_refused_before_anything_is_fetched(arguments, message, cap
     assert (exit.value.code, message in capsys.readouterr().err) == (2, True)
 
 
+@pytest.mark.slow
 def test_what_the_space_cannot_hold_or_run_is_refused(engine, llama, monkeypatch):
     source = engine.router.local.placer.library.find(str(llama))
     large = replace(source, name="org/large", parameters=2 * 10**9)

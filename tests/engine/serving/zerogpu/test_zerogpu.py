@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="`spaces` forks, and reads /proc")
 def test_zero_gpu_with_the_real_package(tmp_path):
