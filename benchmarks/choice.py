@@ -30,10 +30,9 @@ def seconds_per_case(engine: Engine, target: str, prompt: str, labels: list[str]
         prompts=prompt.replace("LABELS", ", ".join(labels)),
         check="choice",
         choices=labels,
-        fresh=True,
     )
     report = engine.evaluate(request)
-    engine.studies.delete(str(report.id))
+    engine.studies.delete(str(report.id))  # otherwise the next round would reuse its replies
     return statistics.fmean(case.total_s or 0 for case in report.rows[0].cases)
 
 

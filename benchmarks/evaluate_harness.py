@@ -1,4 +1,4 @@
-"""The checks `choice` and `exact` beside lm-evaluation-harness, on the same cases and the same fp32 model.
+"""Compares the checks `choice` and `exact` with lm-evaluation-harness, on the same cases and the same fp32 model.
 
 The harness needs an environment of its own; name its Python:
 python -m benchmarks.evaluate_harness PATH/bin/python
@@ -92,16 +92,8 @@ def compare(python: str, model: str, task: SharedTask) -> None:
         (row,) = engine.evaluate(request).rows
     pairs, metric = list(zip(row.cases, theirs, strict=True)), "acc" if ranks else "exact_match"
     agreed = sum(ours.passed == bool(sample[metric]) for ours, sample in pairs)
-    if ranks:
-        gap = max(
-            abs((ours.log_likelihoods or {})[label] - float(response[0]))
-            for ours, sample in pairs
-            for label, response in zip(LABELS, sample["filtered_resps"], strict=True)
-        )
-        detail = f"log-likelihoods within {gap:.1e}"
-    else:
-        same = sum(ours.reply.strip() == sample["filtered_resps"][0].strip() for ours, sample in pairs)
-        detail = f"{same} replies the same"
+    same = sum(ours.reply.strip() == sample["filtered_resps"][0].strip() for ours, sample in pairs if not ranks)
+    detail = "the harness does not score an answer's end" if ranks else f"{same} replies the same"
     scored = sum(sample[metric] for sample in theirs)
     print(f"{task.name}: {row.passed} right here, {scored:.0f} there; {agreed} of {row.total} judged alike; {detail}")
 

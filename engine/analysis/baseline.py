@@ -15,6 +15,7 @@ from tokenpace.engine.core.files import read_text
 from tokenpace.engine.core.statistics import MIN_REPEATS, Ratio
 from tokenpace.engine.core.validation import explain
 from tokenpace.engine.datasets.cases import Case
+from tokenpace.engine.datasets.cells import parse_cell
 from tokenpace.engine.grid.cache import fingerprint
 from tokenpace.engine.measures.checks.base import Reply
 from tokenpace.engine.measures.checks.case_set import CaseSet
@@ -157,11 +158,15 @@ def _read(path: Path, shape: type[Shape], what: str) -> Shape:
 def _paired(earlier: Sequence[_EarlierCase], cases: CaseSet, variant: str, rescore: bool) -> Outcomes:
     """Returns the earlier outcome of each of today's cases. A case stored with no key is known by what it shows."""
     keyed = all(case.key for case in earlier)
-    keys = (case.key if keyed else fingerprint([case.text or case.prompt, str(case.expected)]) for case in earlier)
+    keys = (
+        case.key if keyed else fingerprint([case.text or case.prompt, str(parse_cell(case.expected))])
+        for case in earlier
+    )
     by_key, seen = dict(zip(_numbered(keys), earlier, strict=True)), Counter[Hashable]()
     outcomes = np.full(cases.count, UNCHECKED, dtype=np.int8)
     for case in cases.under(variant if variant in cases.variants else next(iter(cases.variants))):
-        seen[key := case.key if keyed else fingerprint([case.text or shown_prompt(case), str(case.expected)])] += 1
+        expected = str(parse_cell(case.expected))
+        seen[key := case.key if keyed else fingerprint([case.text or shown_prompt(case), expected])] += 1
         if then := by_key.get((key, seen[key])):
             passed = cases.check.score(case, Reply(then.reply, then.tool_calls)).passed if rescore else then.passed
             outcomes[case.number] = bool(passed)

@@ -95,7 +95,7 @@ class ScoreTally:
             text = "The expected answers are free text, which few replies match word for word. Use the check 'judge'."
         elif code == "cut":
             field, text = "settings.max_tokens", f"{share} were cut at the length limit before they gave {check.wants}."
-            text += f" Ask for {check.wants} alone in the prompt, or allow more tokens."
+            text += f" {_how_to_ask(self._cases)} If the model needs room to think, allow more tokens."
         elif code == "format":
             field = "check"
             text = f"{share} have the right answer, but the check '{check.name}' is too strict for them. Use 'auto'."
