@@ -42,7 +42,8 @@ def unknown_device(device: str, advice: str = "") -> InputError:
     *names, last = (AUTO, *(name for backend in registered() for name in backend.device_names))
     return InputError(
         f"Unknown device {device!r}. Use {', '.join(names)} or {last}. {advice}"
-        "If the model's folder has an @ in its path, end the target with @auto."
+        "If the model's folder has an @ in its path, end the target with @auto.",
+        "unknown_device",
     )
 
 

@@ -27,8 +27,14 @@ def _problems(error: ValidationError) -> Iterator[tuple[str, str]]:
             yield from ((".".join(filter(None, [*path, field])), message) for field, message in inner)
             continue
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        message = message.replace("Input should", "It should").replace("Tuple should", "It should")
+        message = message.replace(" after validation", "")
         if problem["type"] == "extra_forbidden":
             message = "there is no such field"
+        elif problem["type"] == "float_parsing":
+            message = f"{problem['input']!r:.80} is not a number. Write it in digits, with a point as in 0.7"
+        elif problem["type"] in ("int_parsing", "int_from_float"):
+            message = f"{problem['input']!r:.80} is not a whole number. Write it in digits only"
         elif isinstance(problem["input"], int | float):
             message += f", not {problem['input']}"
         yield ".".join(path), f"{message[0].lower()}{message[1:]}" if path else message

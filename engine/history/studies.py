@@ -172,7 +172,13 @@ def _values(status: StudyStatus) -> dict[str, Any]:
         "updated_at": to_stored_time(status.updated_at),
         "heard_at": to_stored_time(datetime.now(UTC)),
         "progress": status.progress and asdict(status.progress),
-        "failure": failure and [next(name for name in _ERRORS if isinstance(failure, _ERRORS[name])), str(failure)],
+        "failure": failure
+        and [
+            next(name for name in _ERRORS if isinstance(failure, _ERRORS[name])),
+            str(failure),
+            failure.code,
+            failure.field,
+        ],
     }
 
 
@@ -185,7 +191,11 @@ def _sound_row(row: dict[str, Any]) -> StudyRow:
         created_at=row["created_at"].replace(tzinfo=UTC),
         updated_at=row["updated_at"].replace(tzinfo=UTC),
         progress=Progress(**progress) if progress else None,
-        failure=_ERRORS[failure[0]](failure[1]) if failure else None,
+        failure=_failure(*failure) if failure else None,
     )
     texts = {name: row[name] for name in _TEXTS if name in row}
     return StudyRow(status, row["runner"], row["heard_at"].replace(tzinfo=UTC), texts)
+
+
+def _failure(kind: str, message: str, code: str | None = None, field: str | None = None) -> TokenpaceError:
+    return _ERRORS[kind](message, code, field=field)

@@ -244,8 +244,9 @@ class ModelLibrary:
                     log.info("The tokenizer of %s cannot be used", name, exc_info=True)
                     failure = f" Its base model's could not be used: {error}"
         raise InputError(
-            f"{source.name} has no tokenizer. Name the model that it was made from with --tokenizer, "
-            f"in the page's Tokenizer field, or as `tokenizer` in a preset.{failure}"
+            f"{source.name} has no tokenizer. Name the model that it was made from with `tokenizer`, "
+            f"or in a preset.{failure}",
+            field="tokenizer",
         )
 
 

@@ -55,7 +55,7 @@ class Router:
         parsed = Target.parse(target)
         if parsed.remote and parsed.device not in self.endpoints:
             named = f"The remote endpoints are {', '.join(self.endpoints)}. " if self.endpoints else ""
-            raise unknown_device(parsed.device, named or "A remote server is named first, with --endpoint NAME=URL. ")
+            raise unknown_device(parsed.device, named)
         return parsed
 
     def generate(self, job: Job, requests: Sequence[Request], policy: RunPolicy) -> None:

@@ -3,77 +3,95 @@
 import logging
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from tokenpace.engine.core.errors import InputError, StorageError, TokenpaceError
 from tokenpace.engine.core.target import DEFAULT_MODEL
-from tokenpace.ui.cli.options import AsJson, EngineOptions, PromptOptions, SamplingOptions, TargetOption, with_groups
-from tokenpace.ui.cli.output import follow_task, print_json, print_table, say
-from tokenpace.ui.cli.stdin import standard_input_as_file
-from tokenpace.ui.wording import common as wording
-from tokenpace.ui.wording import remote as remote_wording
+from tokenpace.ui.cli.options import (
+    AsJson,
+    ColumnOption,
+    EngineOptions,
+    PromptOptions,
+    RawOption,
+    SamplingOptions,
+    TargetOption,
+    ToolsOption,
+    read_template,
+    with_groups,
+)
+from tokenpace.ui.cli.output import say
+from tokenpace.ui.cli.results import show_study
+from tokenpace.ui.cli.stdin import read_saved_text, standard_input_as_file
 
 if TYPE_CHECKING:
-    from tokenpace.engine.studies.batch.results import BatchResult
     from tokenpace.engine.studies.study import Study
 
 log = logging.getLogger(__name__)
 MESSAGES_SHOWN = 10
+_FILE_HELP = "A CSV, Excel, JSON or Parquet file, or text with a prompt on each line. - reads standard input."
+_PROMPT_HELP = (
+    "With a FILE, a template such as 'Label this: {{text}}', or a file that holds one. "
+    "With no FILE, a prompt to answer; it can then be repeated."
+)
+_OUTPUT_HELP = (
+    "Where the results go. .xlsx has your columns and the replies, and .jsonl or .csv every detail of each run. "
+    "Default: FILE.output.jsonl."
+)
+_CONCURRENCY_HELP = (
+    "How many requests a remote target gets at once. With several numbers, each gets a share of the rows."
+)
+_RESUME_HELP = "Go on with an existing output: ask the rows that failed again, and then the rest."
 
 
 @with_groups
 def batch(
+    *,
+    file: Annotated[Path | None, Argument(help=_FILE_HELP)] = None,
+    model: TargetOption = DEFAULT_MODEL,
+    prompt: Annotated[list[str] | None, Option("--prompt", "-p", help=_PROMPT_HELP)] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help=_OUTPUT_HELP)] = None,
+    brief: Annotated[bool, Option("--brief", help="Give a .csv output only the columns that .xlsx has.")] = False,
+    resume: Annotated[bool, Option("--resume", help=_RESUME_HELP)] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    column: ColumnOption = None,
+    file_format: Annotated[
+        str | None,
+        Option("--format", help="How to read FILE: text, jsonl, csv, xlsx or parquet. Default: by its name."),
+    ] = None,
+    batch_size: Annotated[int, Option(help="How many prompts a local model answers at once.")] = 8,
+    concurrency: Annotated[list[str] | None, Option(metavar="N,N…", help=_CONCURRENCY_HELP)] = None,
+    samples: Annotated[int | None, Option(help="Replies to each prompt. Default: 1, or 10 with no prompt.")] = None,
+    chat: Annotated[
+        bool, Option("--chat", help="Use a chat template. That is the default for a model that has one.")
+    ] = False,
+    raw: RawOption = False,
+    tools: ToolsOption = None,
+    as_json: AsJson = False,
     prompting: PromptOptions,
     sampling: SamplingOptions,
     options: EngineOptions,
-    file: Annotated[
-        Path | None, typer.Argument(help="Text, JSONL, CSV, .xlsx or Parquet; - reads standard input.")
-    ] = None,
-    model: TargetOption = DEFAULT_MODEL,
-    prompt: Annotated[
-        list[str] | None, Option("--prompt", "-p", help="A prompt, instead of a file. Repeatable.")
-    ] = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="JSONL, or CSV by extension. Default: FILE.output.jsonl.")
-    ] = None,
-    batch_size: Annotated[int, Option(help="Prompts decoded together.")] = 8,
-    concurrency: Annotated[
-        list[str] | None,
-        Option(metavar="N[,N…]", help="Requests at once on a remote target. Several share out the prompts."),
-    ] = None,
-    samples: Annotated[int | None, Option(help="Results per prompt. Default: 1, or 10 with no prompt.")] = None,
-    chat: Annotated[bool, Option("--chat", help="Apply the chat template.")] = False,
-    raw: Annotated[bool, Option("--raw", help="Continue prompts as raw text, which is the default.")] = False,
-    resume: Annotated[bool, Option("--resume", help="Go on where the output file ends.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file.")] = False,
-    file_format: Annotated[
-        str | None, Option("--format", help="text, jsonl, csv, xlsx or parquet. Default: by extension.")
-    ] = None,
-    column: Annotated[str | None, Option(help="The column or JSON key that holds the prompts.")] = None,
-    brief: Annotated[
-        bool, Option("--brief", help="In a CSV, the input's columns and the reply, with no details.")
-    ] = False,
-    as_json: AsJson = False,
 ) -> None:
-    """Complete many prompts, or sample from no prompt.
+    """Answer many prompts, and write the replies to a spreadsheet or a JSONL file.
 
-    FILE is text with a prompt on each line, JSONL, CSV (each also as .gz), .xlsx or Parquet; - reads standard input.
+    With no FILE and no prompt, the model writes freely. Exits with 1 if a row failed or the batch was stopped.
     """
     from tokenpace.engine.studies.batch.spec import Batch
 
     if raw and chat:
         raise InputError("Choose either --raw or --chat.")
-    again = "--resume instead of --overwrite" if overwrite else "--resume"
-    from_stdin = str(file) == "-"
-    stem = "prompts" if prompt or from_stdin else file or "samples"
+    if file and prompt and prompt[1:]:
+        raise InputError("A batch takes one template. To compare several, use `tokenpace eval`.", field="prompt")
+    from_stdin, again = str(file) == "-", "--resume instead of --overwrite" if overwrite else "--resume"
+    stem = "prompts" if from_stdin else file or ("prompts" if prompt else "samples")
+    given: dict[str, Any] = {"chat": chat, "tools": tools and read_saved_text(tools)}
+    given |= {"prompt_template": prompt and read_template(prompt[0])} if file else {"prompts": prompt}
     with ExitStack() as stack, options.open() as engine:
-        spec = Batch(
+        request = Batch(
             target=model,
             file=stack.enter_context(standard_input_as_file()) if from_stdin else file,
-            prompts=prompt or None,
             format=file_format,
             column=column,
             output=output or Path(f"{stem}.output.{'csv' if brief else 'jsonl'}"),
@@ -82,47 +100,38 @@ def batch(
             batch_size=batch_size,
             concurrency=" ".join(concurrency or ()),
             samples=samples,
-            chat=chat,
             raw=raw,
             brief=brief,
             settings=sampling.settings(engine),
+            **{name: value for name, value in given.items() if value},
             **prompting.fields(),
         )
-        study = engine.studies.start(spec)
-        result = _follow(study, again)
-    if as_json:
-        print_json({name: value for name, value in vars(result).items() if name != "records"})
-    else:
-        print(f"{wording.batch_summary(result)} → {result.output}")
-        if result.by_concurrency:
-            print()
-            print_table(remote_wording.CONCURRENCY_COLUMNS, map(remote_wording.concurrency_row, result.by_concurrency))
-            print(remote_wording.CONCURRENCY_KEY)
-    if result.cancelled:
-        say(f"Stopped. Run the same command with {again} to go on." if result.done else "Stopped before any result.")
-    if result.cancelled or result.failed == result.total:
-        raise typer.Exit(1)
+        study = engine.studies.start(request)
+        try:
+            result = show_study(engine, study, as_json, json_of=_summary)
+        except TokenpaceError:
+            if (so_far := study.latest) and so_far.done > so_far.resumed:
+                say(f"{so_far.done:,} of {so_far.total:,} are in {so_far.output}. To go on, run this with {again}.")
+            raise
+        _say_messages(study)
+    say(f"The results are in {result.output}." if result.done else "There are no results.")
+    if result.done and result.exit_status:
+        say(f"Run the same command with {again} to ask the rows that failed or are left.")
+    raise typer.Exit(result.exit_status)
 
 
-def _follow(study: "Study[BatchResult]", again: str) -> "BatchResult":
-    said = list(study.latest.warnings) if study.latest else []
-    for warning in said:
-        say(f"Warning: {warning}")
+def _summary(result: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(result).items() if name != "records"}
+
+
+def _say_messages(study: "Study[Any]") -> None:
+    """Says the first failures and the first warnings. Each kind has room of its own, so no failure is crowded out."""
     try:
-        result = follow_task(study)
-    except TokenpaceError:
-        if (so_far := study.latest) and so_far.done > so_far.resumed:
-            say(f"{so_far.done:,} of {so_far.total:,} are in {so_far.output}. To go on, run this with {again}.")
-        raise
-    for warning in result.warnings[len(said) :]:
-        say(f"Warning: {warning}")
-    marks = ("failed", "noted")
-    try:
-        for (item,) in study.items.page(0, MESSAGES_SHOWN, marks=marks):
-            say(f"Result {item.row + 1}: {item.content['message']}")
-        if (more := study.items.count(marks=marks) - MESSAGES_SHOWN) > 0:
-            say(f"{more:,} more results have a message in {result.output}.")
+        for mark, words in (("failed", "failed"), ("noted", "have a warning")):
+            for (item,) in study.items.page(0, MESSAGES_SHOWN, marks=[mark]):
+                say(f"Result {item.row + 1}: {item.content['message']}")
+            if (more := study.items.count(marks=[mark]) - MESSAGES_SHOWN) > 0:
+                say(f"{more:,} more results {words}: the output has their messages.")
     except StorageError:
         log.info("The batch's messages could not be read back", exc_info=True)
-        say(f"Warning: The database cannot be used, so any messages are only in {result.output}.")
-    return result
+        say("Warning: The database cannot be used, so any messages are only in the output.")

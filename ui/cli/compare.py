@@ -14,7 +14,16 @@ from tokenpace.ui.cli.options import (
     SamplingOptions,
     with_groups,
 )
-from tokenpace.ui.cli.output import ReplyPrinter, Status, cancel_on_interrupt, print_json, print_table, print_text, say
+from tokenpace.ui.cli.output import (
+    ReplyPrinter,
+    Status,
+    cancel_on_interrupt,
+    in_command_words,
+    print_json,
+    print_table,
+    print_text,
+    say,
+)
 from tokenpace.ui.cli.stdin import read_prompt
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording.common import LETTERS
@@ -29,16 +38,18 @@ def compare(
     prompting: PromptOptions,
     sampling: SamplingOptions,
     options: EngineOptions,
-    prompt: str,
-    model: Annotated[list[str], typer.Option("--model", "-m", metavar="TARGET", help="Give two to four.")],
+    prompt: Annotated[str, typer.Argument(help="What to ask. - reads it from standard input.")],
+    model: Annotated[
+        list[str], typer.Option("--model", "-m", metavar="TARGET", help="A target to ask. Give two to four.")
+    ],
     raw: RawOption = False,
     together: Annotated[
-        bool, typer.Option("--together", help="Run at the same time; the timings are then contended.")
+        bool, typer.Option("--together", help="Run the targets at the same time, which slows each of them down.")
     ] = False,
     as_json: AsJson = False,
     image: ImageOption = None,
 ) -> None:
-    """Send one prompt to several targets, timed in turns. A PROMPT of - reads standard input."""
+    """Send one prompt to several targets, and compare their replies and their speed."""
     from tokenpace.engine.core.images import Image
     from tokenpace.engine.core.request import Request
 
@@ -62,8 +73,8 @@ def compare(
     for parting in partings:
         say(parting) if as_json else print_text(f"{parting}\n")
     for index, run in runs.items():
-        for message in filter(None, [run.error, *run.warnings]):
-            say(f"{LETTERS[index]}: {message}")
+        for message in filter(None, [*run.warnings, run.error]):
+            say(f"{LETTERS[index]}: {in_command_words(message)}")
     if errors or any(run.finish_reason in ("error", "cancelled") for run in runs.values()):
         raise typer.Exit(2 if errors and all(isinstance(error, InputError) for error in errors) else 1)
 
@@ -93,7 +104,7 @@ def _follow(
                         print_text("\n\n" if live else "")
                     case Refused():
                         errors.append(event.error)
-                        say(f"Error in {letter}, {targets[event.index]}: {event.error}")
+                        say(f"Error in {letter}, {targets[event.index]}: {in_command_words(event.error)}")
                     case Parted():
                         partings.append(wording.parting(event, LETTERS))
         except Cancelled as error:  # the columns that did run are still shown

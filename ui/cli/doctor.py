@@ -4,7 +4,7 @@ import typer
 
 from tokenpace.engine.core.units import format_size
 from tokenpace.ui.cli.options import AsJson, EndpointOption, EngineOptions
-from tokenpace.ui.cli.output import print_json, print_table
+from tokenpace.ui.cli.output import print_json, print_table, print_text
 
 
 def doctor(as_json: AsJson = False, endpoint: EndpointOption = None) -> None:
@@ -54,6 +54,6 @@ def doctor(as_json: AsJson = False, endpoint: EndpointOption = None) -> None:
         }
         for title, rows in sections.items():
             print_table((title, ""), rows)
-            print()
+            print_text("\n")
     if report["problems"]:
         raise typer.Exit(1)

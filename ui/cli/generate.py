@@ -16,7 +16,16 @@ from tokenpace.ui.cli.options import (
     TargetOption,
     with_groups,
 )
-from tokenpace.ui.cli.output import ReplyPrinter, Status, cancel_on_interrupt, print_json, say
+from tokenpace.ui.cli.output import (
+    ReplyPrinter,
+    Status,
+    cancel_on_interrupt,
+    in_command_words,
+    print_json,
+    print_notices,
+    print_text,
+    say,
+)
 from tokenpace.ui.cli.stdin import read_prompt
 from tokenpace.ui.wording import common as wording
 
@@ -30,7 +39,7 @@ def generate(
     prompting: PromptOptions,
     sampling: SamplingOptions,
     options: EngineOptions,
-    prompt: Annotated[str, typer.Argument(help="The prompt; - reads standard input.")],
+    prompt: Annotated[str, typer.Argument(help="What to ask. - reads it from standard input.")],
     model: TargetOption = DEFAULT_MODEL,
     raw: RawOption = False,
     as_json: AsJson = False,
@@ -40,7 +49,7 @@ def generate(
         typer.Option("--file", metavar="FILE", help="A text, code, PDF or Word file to read first. Repeatable."),
     ] = None,
 ) -> None:
-    """Stream one reply. A PROMPT of - reads standard input."""
+    """Ask one question, and print the reply as it is written."""
     from tokenpace.engine.core.attachments import Attachment
     from tokenpace.engine.core.images import Image
     from tokenpace.engine.core.request import Request
@@ -53,7 +62,7 @@ def generate(
     if as_json:
         print_json(run)
     else:
-        print(flush=True)
+        print_text("\n")
         figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
         figures += wording.pictures(run) + ([] if run.confidence is None else [f"{run.confidence:.0%} sure"])
         if run.reasoning_tokens:
@@ -65,10 +74,9 @@ def generate(
         )
     if run.chosen_because:
         say(f"Why this target: {run.chosen_because}")
-    for warning in [*(warning for each in files for warning in each.warnings), *run.warnings]:
-        say(f"Warning: {warning}")
+    print_notices([*(warning for each in files for warning in each.warnings), *run.warnings])
     if run.error:
-        say(f"Error: {run.error}")
+        say(f"Error: {in_command_words(run.error)}")
     if run.finish_reason in ("error", "cancelled"):
         raise typer.Exit(1)
 

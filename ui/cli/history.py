@@ -12,7 +12,7 @@ from typer import Argument, Option
 from tokenpace.engine.core.errors import Cancelled, InputError
 from tokenpace.engine.core.units import UNKNOWN, count
 from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
-from tokenpace.ui.cli.output import Status, for_terminal, print_json, print_table, say
+from tokenpace.ui.cli.output import Status, print_json, print_table, print_text, say
 from tokenpace.ui.cli.stdin import standard_input_as_file
 from tokenpace.ui.wording import history as phrases
 
@@ -104,7 +104,7 @@ def summary(
     if overview.left_out:
         say(f"{phrases.left_out_sentence(overview.left_out)} --shared lists them.")
     for change in overview.changes:
-        print(for_terminal(f"\n{phrases.change_sentence(change, overview)}"))
+        print_text(f"\n{phrases.change_sentence(change, overview)}\n")
     say(_tally(overview.runs, overview.runs, total))
 
 
@@ -144,7 +144,7 @@ def import_runs(
 def delete(
     filters: Filters,
     ids: Annotated[list[str] | None, Argument(help="Runs' ids, or their starts as `history list` shows them.")] = None,
-    everything: Annotated[bool, Option("--all", help="Every run.")] = False,
+    everything: Annotated[bool, Option("--all", help="Delete every run.")] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -173,7 +173,7 @@ def _named(history: "History", starts: list[str], filters: dict[str, Any]) -> li
 
 
 def confirm_deletion(question: str) -> None:
-    print(question, "[y/N] ", end="", file=sys.stderr, flush=True)
+    say(f"{question} [y/N] ", end="")
     if not (answer := sys.stdin.readline()):
         say("")
         raise InputError("There was no answer, so nothing was deleted. Add --yes to delete without being asked.")

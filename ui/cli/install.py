@@ -10,7 +10,9 @@ from tokenpace.ui.cli.options import EngineOptions
 from tokenpace.ui.cli.output import follow, say
 
 
-def install(backend: Annotated[str, typer.Argument(help="Its name, such as llamacpp.")]) -> None:
+def install(
+    backend: Annotated[str, typer.Argument(help="What to install: llamacpp, or openvino for its model converter.")],
+) -> None:
     """Install an optional backend, once for this machine."""
     with EngineOptions().open() as engine:
         follow(engine.models.install(backend))
@@ -18,7 +20,7 @@ def install(backend: Annotated[str, typer.Argument(help="Its name, such as llama
 
 
 def offer_install(error: NotInstalled) -> bool:
-    """Asks only a person at a terminal. True if the command can now be run again."""
+    """Offers a person at a terminal to install what is missing. Returns True if the command can be run again."""
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         return False
     with EngineOptions().open() as engine:

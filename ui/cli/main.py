@@ -29,12 +29,12 @@ from tokenpace.ui.cli import (
     space,
     studies,
 )
-from tokenpace.ui.cli.output import say
-from tokenpace.ui.cli.repeats import NoRepeats
+from tokenpace.ui.cli.output import in_command_words, print_text, say
+from tokenpace.ui.cli.parsing import Commands
 
 log = logging.getLogger(__name__)
 
-app = typer.Typer(cls=NoRepeats, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(cls=Commands, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve.serve)
 app.command()(generate.generate)
 app.command()(batch.batch)
@@ -60,7 +60,7 @@ def root(
 ) -> None:
     """Run open language models and time every token. With no command, serves the page."""
     if version:
-        print(tokenpace.__version__)
+        print_text(f"{tokenpace.__version__}\n")
         raise typer.Exit
     if verbose:
         from tokenpace.engine.core.log import start_logging
@@ -88,7 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _run(arguments)
     except TokenpaceError as error:
         log.info("The command failed", exc_info=True)
-        say(f"Error: {error}")
+        say(f"Error: {in_command_words(error)}")
         _exit(2 if isinstance(error, InputError) else 1)
     except SystemExit as leaving:
         _exit(leaving.code)

@@ -9,14 +9,18 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.core.units import format_size
 from tokenpace.ui.cli.options import AsJson, EngineOptions, TokenizerOption, with_groups
-from tokenpace.ui.cli.output import follow, print_json, print_table, say
+from tokenpace.ui.cli.output import follow, print_json, print_table, print_text, say
 from tokenpace.ui.wording import common as wording
 
 if TYPE_CHECKING:
     from tokenpace.engine.models.inventory import StoredModel
 
-app = typer.Typer(help="The model store.", no_args_is_help=True, rich_markup_mode=None)
-TargetArgument = Annotated[str, typer.Argument(help="MODEL[@DEVICE[/PRECISION]].")]
+app = typer.Typer(
+    help="List, check, convert, export and remove the models on this machine.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+TargetArgument = Annotated[str, typer.Argument(help="The model, as MODEL, MODEL@DEVICE or MODEL@DEVICE/PRECISION.")]
 
 
 def _describe(stored: "StoredModel") -> dict[str, Any]:
@@ -25,7 +29,7 @@ def _describe(stored: "StoredModel") -> dict[str, Any]:
 
 @app.command("list")
 def list_models(as_json: AsJson = False) -> None:
-    """Downloaded and converted models, with their sizes."""
+    """List the downloaded and converted models, with their sizes."""
     with EngineOptions().open() as engine:
         stored, presets, elsewhere = engine.models.stored(), engine.presets.load(), engine.models.elsewhere()
     if as_json:
@@ -88,7 +92,7 @@ def convert(
     if as_json:
         print_json({"target": str(ready), "revision": found.revision, "folder": stored[0].folder if stored else None})
     else:
-        print(f"{ready} is ready.")
+        print_text(f"{ready} is ready.\n")
 
 
 @app.command()
@@ -122,7 +126,7 @@ def remove(
 def export(
     options: EngineOptions,
     target: TargetArgument,
-    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    folder: Annotated[Path, typer.Argument(help="Where to copy it: a new or empty folder.")],
     as_json: AsJson = False,
 ) -> None:
     """Copy a converted model to a folder that optimum-intel or llama.cpp can open."""
@@ -131,4 +135,4 @@ def export(
     if as_json:
         print_json({"folder": folder.resolve()})
     else:
-        print(f"Exported to {folder}.")
+        print_text(f"Exported to {folder}.\n")

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,35 +14,115 @@ from typer import Option
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.files import read_text
+from tokenpace.ui.cli.stdin import read_saved_text
+from tokenpace.ui.wording.typed import read_typed
 
 if TYPE_CHECKING:
     from tokenpace.engine.core.settings import Settings
     from tokenpace.engine.engine import Engine
 
-AsJson = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
-RawOption = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
-ImageOption = Annotated[
-    list[Path] | None, Option("--image", metavar="FILE", help="A picture, for a vision model. Repeatable.")
+_CHECK_HELP = (
+    "How a reply is judged: auto (the default, chosen from the expected answers), exact, contains, number, choice, "
+    "json, json:PATH, regex, regex:PATTERN, tool or judge:RUBRIC."
+)
+_PROMPT_HELP = (
+    "A prompt template such as 'Label this: {{text}}', or a file that holds one. Repeat it to compare several."
+)
+_TARGET_HELP = "What to run: MODEL, MODEL@DEVICE, MODEL@DEVICE/PRECISION, MODEL@ENDPOINT or task:NAME."
+
+AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON value, and nothing else.")]
+RawOption = Annotated[bool, Option("--raw", help="Have the model continue the text, with no chat template.")]
+FreshOption = Annotated[bool, Option("--fresh", help="Measure everything again, and reuse no earlier result.")]
+TargetOption = Annotated[str, Option("--model", "-m", metavar="TARGET", help=_TARGET_HELP)]
+SystemOption = Annotated[str | None, Option(help="The system prompt: standing instructions for the model.")]
+ColumnOption = Annotated[
+    str | None, Option(help="The column or JSON key that holds the prompts. Default: found by its name.")
 ]
-TargetOption = Annotated[
-    str, Option("--model", "-m", metavar="TARGET", help="MODEL[@DEVICE[/PRECISION]], or MODEL@ENDPOINT.")
+ToolsOption = Annotated[
+    Path | None, Option(metavar="FILE", help="A JSON list of the tools that the model may call, in OpenAI's form.")
+]
+SchemaOption = Annotated[Path | None, Option(metavar="FILE", help="Make every reply JSON that fits this schema.")]
+MaxMemoryOption = Annotated[
+    str | None, Option(metavar="SIZE", help="The most memory that a process running the target may take, such as 2GB.")
+]
+ReportOption = Annotated[
+    list[Path] | None,
+    Option("--output", "-o", metavar="FILE", help="Write the report as one .html file, or as .md. Repeatable."),
+]
+ImageOption = Annotated[
+    list[Path] | None, Option("--image", metavar="FILE", help="A picture to show to a vision model. Repeatable.")
 ]
 TokenizerOption = Annotated[
-    str | None, Option(metavar="MODEL", help="Take the tokenizer from this model, for an export that has none.")
+    str | None, Option(metavar="MODEL", help="Take the tokenizer from this model, for a folder that has none.")
 ]
 EndpointOption = Annotated[
     list[str] | None,
-    Option(metavar="NAME=URL", help="Name an OpenAI-compatible server, for targets MODEL@NAME. Repeatable."),
+    Option(metavar="NAME=URL", help="Name an OpenAI-compatible server, so that MODEL@NAME is a target. Repeatable."),
 ]
 
 
 @dataclass
+class CaseOptions:
+    """The flags that say how cases are asked and judged."""
+
+    prompt: Annotated[list[str] | None, Option("--prompt", "-p", help=_PROMPT_HELP)] = None
+    column: ColumnOption = None
+    expected: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="The column with the right answers. Default: expected, answer, label or output."),
+    ] = None
+    check: Annotated[str | None, Option(help=_CHECK_HELP)] = None
+    choices: Annotated[
+        str | None, Option(metavar="A,B…", help="The answers that the check choice picks from. Default: all expected.")
+    ] = None
+    tools: ToolsOption = None
+    raw: RawOption = False
+
+    def fields(self) -> dict[str, Any]:
+        return read_typed(choices=self.choices) | {
+            "prompts": [read_template(text) for text in self.prompt or ()],
+            "column": self.column,
+            "expected": self.expected,
+            "check": self.check,
+            "tools": read_saved_text(self.tools) if self.tools else (),
+            "raw": self.raw,
+        }
+
+
+@dataclass
+class LimitOptions:
+    """The flags that say what a target must achieve to be recommended."""
+
+    min_accuracy: Annotated[
+        str | None, Option(metavar="SHARE", help="The least share of right answers, such as 0.8 or 80%.")
+    ] = None
+    max_p95: Annotated[
+        str | None, Option(metavar="SECONDS", help="The time within which 95% of replies must come, such as 1.5.")
+    ] = None
+    max_memory: MaxMemoryOption = None
+    users: Annotated[
+        list[str] | None, Option(metavar="N,N…", help="Also try with these numbers of people asking at the same time.")
+    ] = None
+
+    def fields(self) -> dict[str, Any]:
+        limits = {"min_accuracy": self.min_accuracy, "max_p95_s": self.max_p95, "max_memory": self.max_memory}
+        if empty := [field for field, text in limits.items() if text is not None and not text.strip()]:
+            raise InputError(
+                "It is empty. Give a value, or leave the flag out.", field=empty[0]
+            )  # as from an unset $VAR
+        return read_typed(**limits, users=" ".join(self.users or ()))
+
+
+@dataclass
 class EngineOptions:
+    """The flags that say how Tokenpace itself is set up for one command."""
+
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Let a model run Python code of its own.")
     ] = False
     memory_budget: Annotated[
-        str | None, Option(metavar="SIZE", help="Memory that loaded models share, such as 8GB. Default: 80%.")
+        str | None,
+        Option(metavar="SIZE", help="The memory that loaded models share, such as 8GB. Default: 80% of the machine's."),
     ] = None
     endpoint: EndpointOption = None
 
@@ -57,8 +138,12 @@ class EngineOptions:
 
 @dataclass
 class PromptOptions:
-    system: Annotated[str | None, Option(help="The system prompt.")] = None
-    template: Annotated[str | None, Option(help="A chat template: a preset's name, a Jinja file or Jinja.")] = None
+    """The flags that say how messages are turned into a prompt."""
+
+    system: SystemOption = None
+    template: Annotated[
+        str | None, Option(help="A chat template in place of the model's own: a preset's name, a Jinja file or Jinja.")
+    ] = None
     tokenizer: TokenizerOption = None
 
     def fields(self) -> dict[str, str | None]:
@@ -72,40 +157,58 @@ class PromptOptions:
 
 @dataclass
 class SamplingOptions:
-    sampling: Annotated[str | None, Option(metavar="PRESET", help="Start from a sampling preset.")] = None
-    max_tokens: Annotated[int | None, Option(help="The longest reply. Default: 512, or 64 in a batch.")] = None
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's own.")] = None
-    top_k: Annotated[int | None, Option(help="Keep the k likeliest tokens; 0 is off.")] = None
-    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens that add up to p; 0 is off.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens under this share of the likeliest; 0 is off.")] = None
-    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages tokens already seen.")] = None
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable. Default: random.")] = None
+    """The flags that say how a reply is written."""
+
+    sampling: Annotated[str | None, Option(metavar="PRESET", help="Start from a sampling preset, such as greedy.")] = (
+        None
+    )
+    max_tokens: Annotated[
+        int | None, Option(help="The longest reply, in tokens. Default: 512, plus room for a model that thinks.")
+    ] = None
+    temperature: Annotated[
+        float | None,
+        Option(help="How varied replies are. 0 always takes the likeliest token. Default: the model's own."),
+    ] = None
+    top_k: Annotated[int | None, Option(help="Sample only from this many of the likeliest tokens. 0 is off.")] = None
+    top_p: Annotated[
+        float | None, Option(help="Sample only from the likeliest tokens whose probabilities add up to this. 0 is off.")
+    ] = None
+    min_p: Annotated[
+        float | None, Option(help="Leave out tokens with less than this share of the top probability. 0 is off.")
+    ] = None
+    repetition_penalty: Annotated[
+        float | None, Option(help="Above 1, makes tokens that are already in the text less likely.")
+    ] = None
+    seed: Annotated[int | None, Option(help="The same seed gives the same reply. Default: random.")] = None
     stop: Annotated[list[str] | None, Option(help="End the reply before this text. Repeatable.")] = None
     stop_token: Annotated[
-        list[str] | None, Option(metavar="ID", help="End before this token, or a sequence such as 13,13. Repeatable.")
+        list[str] | None,
+        Option(metavar="ID", help="End the reply before this token, or a sequence such as 13,13. Repeatable."),
     ] = None
     eos_token: Annotated[int | None, Option(metavar="ID", help="Use this end token instead of the model's.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Write on past the end token, to --max-tokens.")] = False
-    no_kv_cache: Annotated[bool, Option("--no-kv-cache", help="Recompute every step, to see what the cache buys.")] = (
-        False
-    )
+    no_kv_cache: Annotated[
+        bool, Option("--no-kv-cache", help="Read the whole text again at each step, to see what the cache saves.")
+    ] = False
 
     speculate: Annotated[
-        bool | None, Option("--speculate/--no-speculate", help="Speculative decoding. Default: on for a lone reply.")
+        bool | None,
+        Option("--speculate/--no-speculate", help="Use speculative decoding. Default: on for a reply that runs alone."),
     ] = None
     draft: Annotated[
         str | None,
-        Option(metavar="TARGET", help="A smaller model with the same tokenizer that proposes tokens ahead."),
+        Option(metavar="TARGET", help="A smaller model with the same tokenizer, for speculative decoding."),
     ] = None
-    json_schema: Annotated[
-        Path | None, Option(metavar="FILE", help="Write only JSON that is valid under this schema.")
-    ] = None
+    json_schema: SchemaOption = None
     think: Annotated[
         bool | None,
-        Option("--think/--no-think", help="Think before answering. Default: the model's own way."),
+        Option(
+            "--think/--no-think",
+            help="Whether a thinking model thinks before it answers. Default: the model's own way.",
+        ),
     ] = None
     reasoning_effort: Annotated[
-        str | None, Option(metavar="LEVEL", help="low, medium or high, for a model that has such levels.")
+        str | None, Option(metavar="LEVEL", help="How hard to think: low, medium or high, for a model that has levels.")
     ] = None
     thinking_tokens: Annotated[int | None, Option(help="End a model's thought after this many tokens.")] = None
 
@@ -123,17 +226,23 @@ class SamplingOptions:
         return base.replace(**{name: value for name, value in given.items() if value is not None})
 
 
+def read_template(text: str) -> str:
+    """Returns a prompt template, given either as itself or as the name of a file."""
+    names_a_file = "{{" not in text and (os.path.isfile(text) or re.fullmatch(r"\S+\.\w{1,6}", text))  # noqa: PTH113
+    return read_saved_text(Path(text)) if names_a_file else text
+
+
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Turns each dataclass parameter into its flags, since Typer knows only flat signatures."""
-    parameters = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
-    }
-    flat = [p.replace(kind=p.KEYWORD_ONLY) for name, p in parameters.items() if name not in groups] + [
-        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
-        for group in groups.values()
-        for field in dataclasses.fields(group)
-    ]
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flat += inspect.signature(groups[name]).parameters.values()
+        else:
+            flat.append(parameter)
+    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:

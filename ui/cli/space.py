@@ -12,20 +12,20 @@ from typer import Option
 from tokenpace.engine.core.errors import Cancelled, InputError
 from tokenpace.engine.core.units import format_size
 from tokenpace.ui.cli.options import AsJson, EngineOptions
-from tokenpace.ui.cli.output import follow, print_json, say
+from tokenpace.ui.cli.output import follow, print_json, print_text, say
 
 if TYPE_CHECKING:
     from tokenpace.engine.hosting.space.contents import SpaceContents
     from tokenpace.engine.hosting.space.publish import Existing, Space
 
-app = typer.Typer(help="Host it as a Hugging Face Space.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="Host Tokenpace as a Hugging Face Space.", no_args_is_help=True, rich_markup_mode=None)
 DEFAULT_SLEEP_MINUTES = 60
 PRICES = "https://huggingface.co/pricing"
 
 
 @app.command()
 def create(
-    name: Annotated[str, typer.Argument(metavar="OWNER/NAME")],
+    name: Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The name of the Space on the Hub.")],
     model: Annotated[
         list[str] | None,
         Option("--model", "-m", metavar="TARGET", help="Offer this target; the page opens on the first. Repeatable."),
@@ -106,7 +106,8 @@ def create(
         settings = {"hardware": machine.name, "private": hidden, "bucket": bucket}
         print_json({"space": name, "url": url, **settings, "targets": contents.targets, "files": sorted(files)})
     else:
-        print(f"It is being built at {url}" if url else f"Wrote {amount} to {dry_run}. Nothing was published.")
+        done = f"It is being built at {url}" if url else f"Wrote {amount} to {dry_run}. Nothing was published."
+        print_text(f"{done}\n")
 
 
 def _plan(space: "Space", contents: "SpaceContents", existing: "Existing | None") -> Iterator[str]:

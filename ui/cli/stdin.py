@@ -1,4 +1,4 @@
-"""Standard input as a file, so that it is decoded like any other and can be read twice."""
+"""Reads standard input through a file, so that it is decoded like any other and can be read twice."""
 
 import shutil
 import sys
@@ -28,7 +28,7 @@ def read_prompt(argument: str) -> str:
 
 
 def read_saved_text(path: Path) -> str:
-    """Without the line end that editors and shells add. A guess at the encoding is said aloud."""
+    """Returns a file's text without the final line end that editors and shells add."""
     file = TextFile(path)
     for note in file.notes:
         say(f"Warning: {note}")

@@ -11,6 +11,7 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.ui.cli.history import confirm_deletion
 from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
 from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_table, say
+from tokenpace.ui.cli.results import finish, show_study
 
 if TYPE_CHECKING:
     from tokenpace.engine.history.studies import StudyStatus
@@ -18,19 +19,21 @@ if TYPE_CHECKING:
     from tokenpace.engine.studies.study import Study
 
 app = typer.Typer(
-    help="Stored comparisons, batches, measurements and evaluations.", no_args_is_help=True, rich_markup_mode=None
+    help="List, resume and delete stored comparisons, batches, measurements and evaluations.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
 )
-StudyId = Annotated[str, Argument(metavar="ID", help="Its id, or the start of it as `studies list` shows it.")]
+StudyId = Annotated[str, Argument(metavar="ID", help="The study's id, or the start of it as `studies list` shows it.")]
 TABLE_ROWS = 20
 
 
 @app.command("list")
 def list_studies(
-    kind: Annotated[list[str] | None, Option(help="Only this kind, such as batch or bench. Repeatable.")] = None,
-    limit: Annotated[int, Option(help="The newest N.")] = TABLE_ROWS,
+    kind: Annotated[list[str] | None, Option(help="List only this kind, such as batch or bench. Repeatable.")] = None,
+    limit: Annotated[int, Option(help="How many of the newest to list.")] = TABLE_ROWS,
     as_json: AsJson = False,
 ) -> None:
-    """Studies, newest first."""
+    """List the stored studies, newest first."""
     with EngineOptions().open() as engine:
         if unknown := set(kind or ()) - set(engine.studies.kinds):
             raise InputError(f"There is no kind {min(unknown)!r}. Choose from {', '.join(engine.studies.kinds)}.")
@@ -60,11 +63,16 @@ def watch(study_id: StudyId, as_json: AsJson = False) -> None:
 @app.command()
 @with_groups
 def resume(study_id: StudyId, options: EngineOptions, as_json: AsJson = False) -> None:
-    """Go on with a study that was stopped, interrupted or failed."""
+    """Go on with a study that was stopped, interrupted or failed, and print its report."""
+    from tokenpace.ui.report.files import REPORTS
+
     with options.open() as engine:
         study = engine.studies.resume(_named(engine.studies, study_id))
-        with cancel_on_interrupt(study.cancel):
-            _follow(study, as_json)
+        if study.kind not in REPORTS:
+            with cancel_on_interrupt(study.cancel):
+                return _follow(study, as_json)
+        show_study(engine, study, as_json, json_of=lambda result: _whole(study) | {"result": result})
+        finish(study)
 
 
 @app.command()
@@ -80,9 +88,13 @@ def cancel(study_id: StudyId) -> None:
 
 @app.command()
 def delete(
-    ids: Annotated[list[str] | None, Argument(help="Ids, or their starts as `studies list` shows them.")] = None,
-    everything: Annotated[bool, Option("--all", help="All of your own.")] = False,
-    visitors: Annotated[bool, Option("--visitors", help="All of a public server's visitors that have ended.")] = False,
+    ids: Annotated[
+        list[str] | None, Argument(help="The studies' ids, or their starts as `studies list` shows them.")
+    ] = None,
+    everything: Annotated[bool, Option("--all", help="Delete all your own studies.")] = False,
+    visitors: Annotated[
+        bool, Option("--visitors", help="Delete the ended studies of all visitors to a public server.")
+    ] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
 ) -> None:
     """Delete studies, with the files that the page keeps for them, after asking. Their runs stay in the history."""

@@ -1,72 +1,83 @@
-"""The phrases of a quality measurement, which the page and the command share."""
+"""The report of a quality measurement."""
 
-from tokenpace.engine.core.units import count, format_size
-from tokenpace.engine.measures.kl import SCALE, SOURCE, drift_words
-from tokenpace.engine.measures.memory import MEMORY_MEANING
+from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.units import UNKNOWN, count, format_size
+from tokenpace.engine.measures.kl import SCALE, SOURCE, WorstToken, drift_words
 from tokenpace.engine.studies.quality.results import QualityReport
+from tokenpace.ui.report.common import MEMORY_NOTE
+from tokenpace.ui.report.model import Named, Report, Table
 from tokenpace.ui.wording.common import percent, visible
 
-QUALITY_COLUMNS = ("Figure", "Value", "95% interval", "Meaning")
-SCALE_COLUMNS = ("Drift", "Mean KL, nats", "As in a large model at")
-SCALE_KEY = (
-    f"The figures are from {SOURCE}; the words are Tokenpace's. Drift says what a precision changes. "
-    "Only an evaluation says whether the answers to your task are still right."
-)
-WORST_TOKEN_COLUMNS = ("KL, nats", "From", "After", "Reference's token", "Target's token")
-WORST_TOKEN_KEY = "The worst tokens. Each side's likeliest token has its probability under the reference → the target."
+_FIGURES = {
+    "kl_mean": ("Mean KL divergence", "{:.4g}", "in nats: how far the predictions are from the reference's"),
+    "kl_p99": ("99th-percentile KL", "{:.4g}", "one token in a hundred is worse"),
+    "top1_agreement": ("Top-1 agreement", "{:.1%}", "how often the likeliest token is the same"),
+    "perplexity": ("Perplexity", "{:.3f}", "how surprising it finds the text; lower is better"),
+    "reference_perplexity": ("Reference's perplexity", "{:.3f}", "on the same tokens"),
+    "perplexity_change_percent": ("Change in perplexity", "{:+.1f}%", "paired, text by text"),
+}
 
 
-def quality_summary(report: QualityReport) -> str:
-    size = f"{count(report.tokens, 'token')} in {count(report.texts, 'text')}"
-    return f"{report.target} against {report.reference}, on {size}."
+def quality_report(result: QualityReport, palette: Palette) -> Report:
+    return Report(
+        f"What {palette.name(result.target)} loses",
+        result.conclusion,
+        notices=result.warnings,
+        tables=[_overview(result, palette), _statistics(result), _scale(result), _worst_tokens(result)],
+        target=result.target if result.conclusion.outcome != "reject" else result.alternative or result.reference,
+    )
 
 
-def quality_rows(report: QualityReport) -> list[list[str]]:
-    layouts = {
-        "kl_mean": (
-            "Mean KL divergence",
-            "{:.4g}",
-            " nats",
-            f"{drift_words(report.kl_mean, report.ci95['kl_mean'])} drift",
-        ),
-        "kl_p99": ("99th-percentile KL", "{:.4g}", " nats", "one token in a hundred is worse"),
-        "top1_agreement": ("Top-1 agreement", "{:.1%}", "", "how often the likeliest token is the same"),
-        "perplexity": ("Perplexity", "{:.3f}", "", "lower is better"),
-        "reference_perplexity": ("Reference's perplexity", "{:.3f}", "", "on the same tokens"),
-        "perplexity_change_percent": ("Change in perplexity", "{:+.1f}%", "", "paired, text by text"),
-    }
-    figures = [
-        [
-            label,
-            layout.format(getattr(report, name)) + unit,
-            " to ".join(map(layout.format, report.ci95.get(name) or ())),
-            hint,
-        ]
-        for name, (label, layout, unit, hint) in layouts.items()
+def _overview(result: QualityReport, palette: Palette) -> Table:
+    target, reference = (Named(palette.name(name), name) for name in (result.target, result.reference))
+    cells: list[list[str | Named]] = [
+        [target, result.drift, f"{result.top1_agreement:.1%}", format_size(result.memory_bytes)],
+        [reference, "none: it is the reference", "100%", format_size(result.reference_memory_bytes)],
     ]
-    sizes = {"Memory": report.memory_bytes, "Reference's memory": report.reference_memory_bytes}
-    return figures + [[label, format_size(size), "", MEMORY_MEANING] for label, size in sizes.items() if size]
+    if (usual := result.alternative) and usual not in (result.target, result.reference):
+        loss, memory = drift_words(result.alternative_kl_mean), format_size(result.alternative_memory_bytes)
+        cells.insert(1, [Named(palette.name(usual), usual), loss, UNKNOWN, memory])
+    notes = [
+        f"{target} against {reference}, on {count(result.tokens, 'token')} in {count(result.texts, 'text')}. "
+        "Only an evaluation of your own cases says whether their answers are still right.",
+        MEMORY_NOTE,
+    ]
+    return Table("Results", ("Target", "Loss", "Picks the same next token", "Memory"), cells, notes)
 
 
-def scale_rows(report: QualityReport) -> list[list[str]]:
+def _statistics(result: QualityReport) -> Table:
+    cells = [
+        [label, form.format(getattr(result, name)), " to ".join(map(form.format, result.ci95.get(name) or ())), meaning]
+        for name, (label, form, meaning) in _FIGURES.items()
+    ]
+    return Table("Statistics", ("Figure", "Value", "95% interval", "Meaning"), cells, detail=True)
+
+
+def _scale(result: QualityReport) -> Table:
     bounds = [f"under {level.below:g}" for level in SCALE[:-1]] + [f"{SCALE[-2].below:g} or more"]
-    return [
-        [level.name + (" ← this one" if level.name == report.drift else ""), bound, level.like]
+    cells = [
+        [level.name + " ← this one" * (level.name == result.drift), bound, level.like]
         for level, bound in zip(SCALE, bounds, strict=True)
     ]
+    note = f"The figures are from {SOURCE}; the words are Tokenpace's."
+    return Table("The scale of losses", ("Loss", "Mean KL", "As in a large model at"), cells, [note], detail=True)
 
 
-def worst_token_rows(report: QualityReport) -> list[list[str]]:
-    def side(token: str, by_reference: float, by_target: float) -> str:
-        return f"{visible(token)}  {percent(by_reference)} → {percent(by_target)}"
+def _worst_tokens(result: QualityReport) -> Table:
+    def side(worst: WorstToken, token: str, place: int) -> str:
+        before, after = worst.reference_probabilities[place], worst.target_probabilities[place]
+        return f"{visible(token)}  {percent(before)} → {percent(after)}"
 
-    return [
+    cells = [
         [
+            "…" + worst.context[-60:].replace("\n", "↵"),
+            side(worst, worst.reference_token, 0),
+            side(worst, worst.target_token, 1),
             f"{worst.kl:.3g}",
             worst.source,
-            "…" + worst.context[-60:].replace("\n", "↵"),
-            side(worst.reference_token, worst.reference_probabilities[0], worst.target_probabilities[0]),
-            side(worst.target_token, worst.reference_probabilities[1], worst.target_probabilities[1]),
         ]
-        for worst in report.worst_tokens
+        for worst in result.worst_tokens
     ]
+    columns = ("After", "Reference's token", "Target's token", "KL", "From")
+    note = "Each side's likeliest token, with its probability under the reference → under the target."
+    return Table("Where they differ most", columns, cells, [note], detail=True)

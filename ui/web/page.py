@@ -7,11 +7,12 @@ import htpy as h
 from fastapi import FastAPI, Request
 from markupsafe import Markup
 
+from tokenpace.ui.report.draw import STYLESHEET
+from tokenpace.ui.web.downloads import add_download_route
 from tokenpace.ui.web.gradio_compat import building
 from tokenpace.ui.web.gradio_compat.routes import upload_folder
 from tokenpace.ui.web.site import MAX_SESSIONS, Site
-from tokenpace.ui.web.tabs.batch.download import add_download_route
-from tokenpace.ui.web.tabs.batch.tab import BatchTab
+from tokenpace.ui.web.tabs.batch import BatchTab
 from tokenpace.ui.web.tabs.chat.tab import ChatTab
 from tokenpace.ui.web.tabs.compare.tab import CompareTab
 from tokenpace.ui.web.tabs.evaluate.tab import EvaluateTab
@@ -93,7 +94,7 @@ def mount_page(app: FastAPI, site: Site) -> gr.Blocks:
         lambda: _build_page(site),
         scripts=sorted(markup.STATIC.glob("head/*.js")),
         theme=_THEME,
-        css_paths=sorted(markup.STATIC.glob("*.css")),
+        css_paths=[STYLESHEET, *sorted(markup.STATIC.glob("*.css"))],
         favicon_path=str(markup.STATIC / "icon.svg"),
         footer_links=[],
         max_file_size=site.hosting.limits.upload_bytes if site.public else None,

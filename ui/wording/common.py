@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from tokenpace.engine.history.history import RunFigures
     from tokenpace.engine.models.inventory import StoredModel
     from tokenpace.engine.serving.manager import ModelCheck
-    from tokenpace.engine.studies.batch.results import BatchResult
 
 ENDINGS = {"eos": "ended", "stop": "stop matched", "length": "length limit", "cancelled": "stopped", "error": "error"}
 MARK_WORDS = {
@@ -113,17 +112,6 @@ def stored_row(stored: "StoredModel") -> list[str]:
     groups = "" if size is None else f", groups of {size}" if size > 0 else ", per channel"
     cache = format_size(stored.compile_cache_bytes) if stored.compile_cache_bytes else ""
     return [stored.name, stored.kind + groups, format_size(stored.size_bytes), cache, stored.revision[:8]]
-
-
-def batch_summary(result: "BatchResult") -> str:
-    parts = [f"{result.done:,} of {count(result.total, 'result')}", count(result.completion_tokens, "token")]
-    if result.tokens_per_second is not None:
-        parts.append(format_rate(result.tokens_per_second))
-    if result.resumed:
-        parts.append(f"{result.resumed:,} from before")
-    if result.failed:
-        parts.append(f"{result.failed:,} failed")
-    return " · ".join([*parts, f"seed {result.seed}"])
 
 
 def visible(token: str) -> str:

@@ -1,10 +1,8 @@
-"""An error in the page's words: its own labels in place of the code's fields, and no command-line flags."""
+"""Words an error or a notice for a door: the engine names a request's field, and the door its own control or flag."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-from tokenpace.engine.core.errors import InputError
 
 LABELS = {
     "max_tokens": "Max tokens",
@@ -36,74 +34,61 @@ LABELS = {
     "tools": "Tools",
     "target": "Model",
     "messages": "Message",
-    "--tokenizer": "Tokenizer",
-    "--template": "Chat template",
-    "--max-tokens": "Max tokens",
-    "--thinking-tokens": "Thinking budget",
 }
-"""By field or flag. A tab adds its own."""
-# What only whoever starts Tokenpace can change has no control on the page.
-_AT_START = {
-    "--trust-remote-code": "Only whoever starts Tokenpace can allow that: its help says how.",
-    "--endpoint": "A remote server is named when Tokenpace starts: its help says how.",
+"""The page's label for each field that several tabs have. A tab adds its own."""
+HINTS = {
+    "remote_code": "Only whoever starts Tokenpace can allow that: its help says how.",
+    "unknown_device": "A remote server is named when Tokenpace starts: its help says how.",
 }
-_FLAG = re.compile(r"""(?<![^\s(`])--[a-z][a-z-]+""")
-_FIELD = re.compile(r"(?:^|; )([a-z_]+(?:\.[^\s:]+)*): ")
-_SENTENCE_END = re.compile(r"(?<=[.?])\s+(?=[A-Z-])")
+"""The way out that the page offers for a code, where no control can help."""
+_QUOTED_CODE = re.compile(r"`([^`\n]+)`")
 
 
 @dataclass(frozen=True)
-class PageProblem:
+class WordedProblem:
+    """A message together with the door's name for the control that caused it, which is empty if it has none."""
+
     label: str
-    """Of the control that caused it, or empty."""
     message: str
 
     def __str__(self) -> str:
         return f"{self.label}: {self.message}" if self.label else self.message
 
 
-def page_problems(error: object, labels: Mapping[str, str] | None = None) -> list[PageProblem]:
-    """`error` is an exception, or its text as it was stored."""
-    labels = LABELS | dict(labels or {})
-    found = [
-        PageProblem(_label(path, labels), _sentence(_reworded(message, labels)))
-        for path, message in _by_field(error, labels)
-    ]
-    return list(dict.fromkeys(found)) or [PageProblem("", _reworded(str(error), labels))]
+def worded_problems(
+    problem: object, names: Mapping[str, str], hints: Mapping[str, str], quote: str = "{}"
+) -> list[WordedProblem]:
+    """Words an error, a notice or plain text. `names` are by field and `hints` by code.
+
+    Where a message writes its own field in backticks, that becomes the door's name for it, laid out as `quote` says.
+    """
+    if listed := getattr(problem, "problems", ()):
+        found = [WordedProblem(_name(path, names), _sentence(message, path, names)) for path, message in listed]
+        return list(dict.fromkeys(found))
+    field, message = getattr(problem, "field", None) or "", str(problem)
+    if name := _name(field, names):
+        message = message.replace(f"`{field.rpartition('.')[2]}`", quote.format(name))
+    hint = hints.get(getattr(problem, "code", ""))
+    return [WordedProblem(name, f"{message} {hint}" if hint else message)]
 
 
-def in_page_words(error: object, labels: Mapping[str, str] | None = None) -> str:
-    return " ".join(map(str, page_problems(error, labels)))
+def page_problems(problem: object, labels: Mapping[str, str] | None = None) -> list[WordedProblem]:
+    """Words a problem with the page's labels, and with quotation marks in place of backticks."""
+    found = worded_problems(problem, LABELS | dict(labels or {}), HINTS, "“{}”")
+    return [WordedProblem(each.label, _QUOTED_CODE.sub(r"“\1”", each.message)) for each in found]
 
 
-def _by_field(error: object, labels: Mapping[str, str]) -> list[tuple[list[str], str]]:
-    if isinstance(error, InputError) and error.problems:
-        return [(path.split("."), message) for path, message in error.problems]
-    # Stored, it reads `field.0: message; other: message.`
-    before, *parts = _FIELD.split(str(error))
-    paths = [path.split(".") for path in parts[::2]]
-    # A model's or a file's name can stand before a colon too.
-    if before or not any(path[0] in labels or path[-1].isdecimal() for path in paths[:1]):
-        return []
-    return list(zip(paths, parts[1::2], strict=True))
+def in_page_words(problem: object, labels: Mapping[str, str] | None = None) -> str:
+    """Returns a problem as one text. An error starts with its control's label, and a notice is only its sentence."""
+    found = page_problems(problem, labels)
+    return " ".join(each.message if isinstance(problem, str) else str(each) for each in found)
 
 
-def _sentence(message: str) -> str:
-    return re.sub(r"^input should", "it should", message).rstrip(".") + "."
+def _name(path: str, names: Mapping[str, str]) -> str:
+    return next((names[part] for part in reversed(path.split(".")) if part in names), "")
 
 
-def _label(path: list[str], labels: Mapping[str, str]) -> str:
-    return next((labels[part] for part in reversed(path) if part in labels), path[0].replace("_", " ").capitalize())
-
-
-def _reworded(text: str, labels: Mapping[str, str]) -> str:
-    sentences = []
-    for place, sentence in enumerate(_SENTENCE_END.split(text)):
-        foreign = [flag for flag in _FLAG.findall(sentence) if flag not in labels]
-        if foreign and place:  # advice for a terminal. The first sentence is the cause, and stays
-            sentences.append(_AT_START.get(foreign[0], ""))
-        else:
-            sentences.append(_FLAG.sub(lambda flag: f"“{labels.get(flag[0]) or flag[0][2:]}”", sentence))
-    fields = "|".join(re.escape(field) for field in labels if "_" in field)
-    worded = " ".join(filter(None, sentences))
-    return re.sub(rf"""(?<![\w'"/.-])({fields})(?![\w'"/])""", lambda field: f"“{labels[field[0]]}”", worded)
+def _sentence(message: str, path: str, names: Mapping[str, str]) -> str:
+    """Completes a validation message, which gets its field in plain words if the door has no name for that."""
+    unnamed = path and not _name(path, names)
+    return f"{path.partition('.')[0].replace('_', ' ').capitalize()}: " * bool(unnamed) + message.rstrip(".") + "."

@@ -21,7 +21,11 @@ if __name__ == "__main__":
     start(Path(__file__).resolve().parent)
 '''
 # Only these kinds of file are published, so that whatever else lies in a checkout stays private.
-_SUFFIXES = {"engine": {".py", ".cpp", ".h"}, "presets": {".py", ".toml"}, "ui": {".py", ".css", ".js", ".svg"}}
+_SUFFIXES = {
+    "engine": {".py", ".cpp", ".h"},
+    "presets": {".py", ".toml"},
+    "ui": {".py", ".css", ".js", ".svg", ".jinja"},
+}
 _ABOUT = """
 # Tokenpace
 

@@ -40,7 +40,7 @@ class BatchRecord:
 
     @property
     def confidence(self) -> float | None:
-        return getattr(self.run, "confidence", None)
+        return self.run.confidence if self.run else None
 
     @property
     def finished(self) -> bool:

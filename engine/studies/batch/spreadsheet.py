@@ -10,7 +10,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.datasets import table
+from tokenpace.engine.datasets.table import Unnamed
+from tokenpace.engine.measures.checks.objects import json_values
 
 EXCEL_ROWS, EXCEL_CELL_CHARACTERS, EXCEL_DIGITS = 1_048_576, 32_767, 15
 MAX_JSON_FIELDS = 200
@@ -88,7 +89,7 @@ class ResultTable:
 
     def _headings(self) -> list[str]:
         """The input's headings stay as they are. One of ours gets `reply_` in front if its name is taken."""
-        headings = ["" if isinstance(name, getattr(table, "Unnamed", ())) else name for name in self._own]
+        headings = [name.heading if isinstance(name, Unnamed) else name for name in self._own]
         ours = [*self._before, *self._fields, *self._after]
         for place, name in enumerate(ours):
             is_field = 0 <= place - len(self._before) < len(self._fields)
@@ -125,7 +126,7 @@ def _results(record: Record) -> Record:
 
 
 def _json_fields(reply: str) -> Record:
-    """Returns the fields of a reply that is a JSON object, with nested ones under dotted names."""
+    """Returns the fields of the JSON object in a reply, with nested ones under dotted names."""
 
     def flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         if not isinstance(value, dict):
@@ -134,11 +135,7 @@ def _json_fields(reply: str) -> Record:
         for key, inner in value.items():
             yield from flattened(inner, f"{name}.{key}" if name else key)
 
-    try:
-        found = json.loads(reply.strip().removeprefix("```json").strip("`"))
-        return dict(flattened(found, "")) if isinstance(found, dict) else {}
-    except (ValueError, RecursionError):
-        return {}
+    return dict(flattened(next((value for value in json_values(reply) if isinstance(value, dict)), {}), ""))
 
 
 def _is_exact_number(cell: object) -> bool:

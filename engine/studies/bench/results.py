@@ -200,6 +200,6 @@ class BenchReport:
 
     def export(self, path: str | os.PathLike[str], *, palette: Palette | None = None) -> None:
         """Writes every run to a .csv or .jsonl file, or the report to a .md or .html file."""
-        from tokenpace.ui.report.bench_export import export
+        from tokenpace.ui.report.files import export
 
         export(self, Path(path), palette)

@@ -2,25 +2,14 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.support.timing import steady_machine
-from tokenpace import InputError, Run
-from tokenpace.engine.core.units import parse_counts, parse_seconds
-from tokenpace.ui.cli.main import main
+from tokenpace import Run
 
 
-@pytest.fixture
-def call(capsys, script, monkeypatch):
+@pytest.fixture(autouse=True)
+def steady(script, monkeypatch):
     steady_machine(monkeypatch)
-
-    def call(*arguments):
-        with pytest.raises(SystemExit) as exit:
-            main([str(argument) for argument in arguments])
-        return (exit.value.code, *capsys.readouterr())
-
-    return call
 
 
 def test_bench(call, llama):
@@ -57,7 +46,8 @@ def test_advise(call, llama):
     assert (status, json.loads(out)["recommended"]) == (0, f"{llama}@cpu/fp32") and "will take roughly" in err
     assert "AutoModelForCausalLM" in Path("run.py").read_text(encoding="utf-8")
     status, out, _ = call(*flags, "--max-ttft", "0.000001ms")
-    assert status == 0 and "No option fits" in out and "first-token limit" in out and "own reference" in out
+    assert status == 3, "nothing fits"
+    assert "ruled out: first-token" in out and "own reference" in out, "the table that explains it is still printed"
     for bad in (["--max-memory", "4"], ["--check", "exact"], ["--cases", "absent.csv"], ["--threads", "many"]):
         assert call(*flags, *bad)[:2] == (2, "")
 
@@ -67,15 +57,6 @@ def test_advise_on_cases(call, script, llama):
     assert "--tasks" in call(*flags)[2]
     Path("cases.csv").write_text("text,team\nCharged twice,billing\nNo parcel,delivery\n")
     status, out, _ = call(*flags, "--cases", "cases.csv", "--prompt", "Team? {{text}}", "--expected", "team", "--json")
-    assert (status, json.loads(out)["candidates"][0]["accuracy"]) == (0, 0.5)
+    assert (status, json.loads(out)["candidates"][0]["accuracy"]) == (3, 0.5), "a constant answer does not do the task"
     status, out, err = call(*flags, "--tasks")
-    assert status == 0 and "Right" in out and "--tasks" not in err
-
-
-@given(st.text("0123456789.,e- ms²", max_size=12))
-def test_typed_numbers_are_read_or_refused(text):
-    for parse in (lambda: [parse_seconds(text)], lambda: parse_counts(text, "Threads")):
-        try:
-            assert all(0 <= number < float("inf") for number in parse())
-        except InputError as error:
-            assert repr(text) in str(error)
+    assert status == 3 and "Right" in out and "--tasks" not in err

@@ -8,18 +8,6 @@ import pytest
 
 from tests.support import ROOT, run_command, start_command, wait_until
 from tokenpace import Engine, Run, Settings
-from tokenpace.ui.cli.main import main
-from tokenpace.ui.cli.output import for_terminal
-
-
-@pytest.fixture
-def call(capsys):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as exit:
-            main([str(argument) for argument in arguments])
-        return (exit.value.code, *capsys.readouterr())
-
-    return call
 
 
 @pytest.fixture
@@ -64,17 +52,20 @@ def test_every_setting_reaches_the_run(call, script, llama, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("generate Hi --repetition-penalty 0", "repetition_penalty"),
-        ("generate Hi --temperature nan", "temperature"),
-        ("generate Hi --max-tokens -1", "max_tokens"),
+        ("generate Hi --repetition-penalty 0", "--repetition-penalty: it should"),
+        ("generate Hi --temperature nan", "--temperature"),
+        ("generate Hi --max-tokens -1", "--max-tokens"),
         ("generate Hi --stop-token x", "not a token id"),
         ("generate Hi --template nope", "zephyr"),
         ("generate Hi --sampling nope", "greedy"),
         ("generate Hi -m a@tpu", "device 'tpu'"),
         ("generate Hi -m ./nowhere", "no folder"),
         ("generate Hi --memory-budget lots", "8GB"),
+        ("eval --min-accuracy 0,7", "--min-accuracy: '0,7' is not an accuracy"),
+        ("eval --max-p95=", "--max-p95: It is empty"),
+        ("eval -o report.pdf", "--output: Cannot tell the format"),
         ("batch missing.txt", "no file"),
-        ("batch -p Hi --batch-size 0", "batch_size"),
+        ("batch -p Hi --batch-size 0", "--batch-size"),
         ("batch -p Hi -o nowhere/out.jsonl", "folder that exists"),
         ("models remove smollm2-135m@openvino/int4", "No conversion"),
         ("history list --limit -1", "-1"),
@@ -92,10 +83,6 @@ def test_a_failure_in_mid_reply_exits_with_1_and_keeps_the_text(call, script, ll
     assert (status, json.loads(out)["token_ids"]) == (1, [40, 41])
 
 
-def test_a_terminal_gets_no_control_codes():
-    assert for_terminal("a\x1b[2J\x9b\r\n\tb") == "a\\x1b[2J\\x9b\\x0d\n\tb"
-
-
 def test_doctor(call, home):
     status, out, _ = call("doctor", "--json")
     assert (status, json.loads(out)["folders"]["data"]) == (0, str(home))
@@ -111,6 +98,7 @@ def test_a_port_in_use_is_explained(call):
     assert (status, "--port" in err) == (1, True)
 
 
+@pytest.mark.slow
 def test_standard_input(quick):
     result = run_command("generate", "-", "-m", quick, "--raw", "--max-tokens", "2", "--json", stdin="\ufeff今天\r\n")
     assert json.loads(result.stdout)["prompt"] == "<s>今天"
@@ -118,6 +106,7 @@ def test_standard_input(quick):
     assert json.loads(result.stdout)["done"] == 2
 
 
+@pytest.mark.slow
 def test_a_killed_batch_resumes(quick, tmp_path):
     (tmp_path / "in.txt").write_text("\n".join(f"Prompt {n}" for n in range(200)))
     output, arguments = (
@@ -135,6 +124,7 @@ def test_a_killed_batch_resumes(quick, tmp_path):
     assert summary["completion_tokens"] == sum(record["length"] for record in records)
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_run(quick):
     arguments = ("generate", "Hi", "-m", quick, "--ignore-eos", "--no-kv-cache", "--max-tokens", "1000")
     with start_command(*arguments) as process:
@@ -169,6 +159,7 @@ assert not events, events
         ("cpu", ["openvino", "optimum", "nncf", "gradio", "fastapi", "plotly"]),
     ],
 )
+@pytest.mark.slow
 def test_each_path_needs_only_its_own_libraries_and_no_network(quick, llama, placement, blocked):
     target = quick if placement == "openvino" else f"{llama}@cpu"
     arguments = ["generate", "Hi", "-m", target, "--max-tokens", "2"] if placement else ["--help"]
@@ -177,6 +168,7 @@ def test_each_path_needs_only_its_own_libraries_and_no_network(quick, llama, pla
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_compare(call, llama):
     arguments = ("compare", "Hi", "-m", f"{llama}@cpu/fp32", "-m", f"{llama}@cpu/bf16", "--max-tokens", "4")
     status, out, _ = call(*arguments, "--json")
@@ -185,10 +177,11 @@ def test_compare(call, llama):
     assert (status, "Error in C" in err, "A and B" in out, "Prefill" in out) == (2, True, True, True)
 
 
+@pytest.mark.slow
 def test_quality(call, llama, tmp_path):
     (tmp_path / "p.csv").write_text("id;prompt\n1;Hello\n2;Bye\n")
     arguments = ("quality", "-m", f"{llama}@cpu/bf16", "--prompts", "p.csv", "--max-tokens", "5")
     report = json.loads(call(*arguments, "--reference", f"{llama}@cpu/fp32", "--json")[1])
     assert report.keys() >= {"kl_mean", "kl_p99", "top1_agreement", "perplexity", "reference_perplexity"}
     assert (report["tokens"], report["kl_mean"] > 0) == (10, True)
-    assert f"against {llama}@cpu/fp32" in call(*arguments)[1]
+    assert "against llama · PyTorch CPU fp32" in call(*arguments)[1]

@@ -1,7 +1,8 @@
 import pytest
+import typer
 
 from tests.support import run_command
-from tokenpace.ui.cli.main import main
+from tokenpace.ui.cli.main import app, main
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,20 @@ def test_a_flag_with_one_value_is_not_given_twice(arguments, capsys):
     assert ended.value.code == 2 and "takes one value here, and was given 2" in capsys.readouterr().err
 
 
+def commands(command, name="tokenpace"):
+    yield name, command
+    for inner, below in getattr(command, "commands", {}).items():
+        yield from commands(below, f"{name} {inner}")
+
+
+def test_every_command_flag_and_argument_has_a_sentence_of_help():
+    texts = {}
+    for name, command in commands(typer.main.get_command(app)):
+        texts |= {name: command.help} | {f"{name} {each.opts[0]}": each.help for each in command.params}
+    assert [name for name, text in texts.items() if not text or len(text.split()) < 3] == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "env"), [(["--verbose"], {}), ([], {"TOKENPACE_LOG": "debug"})])
 def test_the_log_has_tracebacks_and_no_prompt(llama, flags, env):
     secret = "zebra " * 2000
@@ -27,6 +42,6 @@ def test_the_log_has_tracebacks_and_no_prompt(llama, flags, env):
     assert "zebra" not in result.stderr
 
 
-def test_without_the_log_an_error_is_one_line():
-    result = run_command("generate", "Hi", "-m", "./nowhere")
-    assert result.returncode == 2 and "Traceback" not in result.stderr
+def test_without_the_log_an_error_is_one_line(call):
+    status, _, err = call("generate", "Hi", "-m", "./nowhere")
+    assert (status, "Traceback" in err) == (2, False)

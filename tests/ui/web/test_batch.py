@@ -1,9 +1,11 @@
-import csv
+import io
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import openpyxl
 import pytest
 from playwright.sync_api import expect
 
@@ -43,23 +45,22 @@ def test_a_file_comes_back_as_a_table_with_its_own_columns(script, url, visit, t
     visitor = visit(f"{url}/#batch")
     visitor.button("Run batch").click()
     expect(visitor.text("Type some prompts or choose a file")).to_be_visible()
-    visitor.page.locator("#tp-batch-file input[type=file]").set_input_files(tmp_path / "in.csv")
+    visitor.page.locator(".tp-upload:visible input[type=file]").set_input_files(tmp_path / "in.csv")
     visitor.page.wait_for_function("sessionStorage['tokenpace-form-Batch']?.includes('in.csv')")
     visitor.page.reload()
-    expect(visitor.page.locator("#tp-batch-file .file-preview")).to_contain_text("in")
+    expect(visitor.page.locator(".tp-upload:visible .file-preview")).to_contain_text("in")
     visitor.button("Run batch").click()
     expect(visitor.text("Finished: 3 of 3 results, 1 failed")).to_be_visible()
     expect(rows(visitor)).to_contain_text(["Café=<b>sum</b>", "Line 3", "<i>c</i>"])
     assert all(run.prompt not in ("Café", "<i>c</i>") for run in engine.history.list())  # the template is on
-    visitor.button("Only the failed").click()
+    visitor.button("Only the failed (1)").click()
     expect(rows(visitor)).to_contain_text(["Line 3"])
     expect(rows(visitor)).to_have_count(1)
 
     file = download(visitor)
-    with file.path().open(encoding="utf-8-sig", newline="") as text:
-        table = list(csv.DictReader(text))
-    assert [(row["ticket"], row["text"]) for row in table] == [("7", "'=<b>sum</b>"), ("8", ""), ("9", "'=<b>sum</b>")]
-    assert (file.suggested_filename, len(table[0]) < 15) == ("in.results.csv", True)
+    assert file.suggested_filename == "in.results.xlsx"
+    table = list(openpyxl.load_workbook(io.BytesIO(file.path().read_bytes())).active.values)
+    assert table[:2] == [("ticket", "Prompt", "reply", "message"), (7, "Café", "=<b>sum</b>", None)]
 
     visitor.unfold("Options")
     visitor.field("Batch size").fill("many")
@@ -77,7 +78,7 @@ def test_a_batch_outlives_a_reload_a_second_tab_and_a_restart(script, pause_afte
         visitor.field("Prompts").fill(prompts)
         visitor.unfold("Options")
         visitor.field("Batch size").fill("1")
-        visitor.field("JSONL").check()
+        visitor.choose("Results as", "JSONL")
         reached, resume = pause_after(4)
         visitor.button("Run batch").click()
         assert reached.wait(60)
@@ -113,13 +114,17 @@ def test_a_batch_outlives_a_reload_a_second_tab_and_a_restart(script, pause_afte
         visitor.page.close()
 
 
-def test_in_public_only_its_owner_gets_a_batch(script, engine, targets):
+@pytest.mark.slow
+def test_in_public_a_double_click_starts_one_batch_and_only_its_owner_gets_it(script, engine, targets):
     with serving(Site(engine, targets, public=True)) as url:
         owner, other = PageClient(url), PageClient(url)
-        started = owner.fire("Run batch", values={"file": owner.upload("zebra7.txt", "Hi")})
-        owner.watch(started)
+        values = {"file": owner.upload("zebra7.txt", "Hi"), "Results as": "CSV"}
+        with ThreadPoolExecutor() as clicks:
+            answers = list(clicks.map(lambda _: owner.fire("Run batch", values=values), range(2)))
+        owner.watch("".join(answers))
+        assert (len(engine.history.list()), "tp-error" in "".join(answers)) == (1, False)
         shown = owner.fire("tp-address-batch", "opened", item="", reloaded=False)
-        address = re.search(r"tokenpace/batches/(\w+)", shown)
+        address = re.search(r"tokenpace/studies/(\w+)/output", shown)
         assert "zebra7" in shown and str(engine.home) not in shown
         assert "Hello world." in owner.http.get(f"/{address[0]}").text
         assert [client.get(f"{url}/{address[0]}").status_code for client in (other.http, httpx)] == [404, 403]

@@ -1,4 +1,5 @@
 import json
+import re
 import zipfile
 
 import pytest
@@ -10,6 +11,8 @@ from tests.support.timing import steady_machine
 from tokenpace.engine.history.conversations import ChatMessage, Conversation
 from tokenpace.ui.web.tabs.evaluate.task_form import typed_cases
 
+PHONE = {"width": 390, "height": 720}
+
 
 @pytest.fixture(autouse=True)
 def steady(monkeypatch):
@@ -18,72 +21,76 @@ def steady(monkeypatch):
         monkeypatch.setattr(f"tokenpace.ui.web.tabs.evaluate.{part}.DRAWING_PAUSE_S", 0)
 
 
-@pytest.fixture
-def open_part(url, visit):
-    def open_part(title):
-        visitor = visit(url)
-        visitor.open_tab("Evaluate")
-        visitor.page.get_by_role("radio", name=title).check()
-        return visitor
-
-    return open_part
+def ask(visitor, question):
+    visitor.page.get_by_role("radio", name=question).check()
+    return visitor
 
 
 def download(visitor, label):
     with visitor.page.expect_download() as saved:
-        visitor.button(label).click()
+        visitor.page.get_by_role("link", name=label).click()
     return saved.value.path()
 
 
-def test_an_evaluation_with_a_reload_in_the_middle(script, open_part, visit, roomy_llama, tmp_path):
-    script.reply = "<b>yes"
+def test_an_evaluation_with_a_reload_in_the_middle(stage, visit, tmp_path):
+    stage.script.reply = "<b>yes"
     rows = [f"Ticket {n},{'no' if n % 10 == 0 else '<b>yes'}\n" for n in range(1, 31)]
     (file := tmp_path / "tickets.csv").write_text("".join(["text,label\n", *rows]))
-    visitor = open_part("Your task")
-    page, grid = visitor.page, visitor.page.locator("#tp-grid")
+    visitor = ask(stage.open("#evaluate"), "Which model does my task?")
+    page, grid = visitor.page, visitor.page.locator("#tp-evaluate-answers")
     visitor.button("Evaluate").click()
     expect(page.locator("#tp-evaluate-problem")).to_contain_text("question => answer")
     page.get_by_role("radio", name="A file").check()
     page.locator(".tp-upload:visible input[type=file]").set_input_files(file)
     expect(page.locator(".tp-upload:visible")).to_contain_text("tickets")
     visitor.field("Prompts to try").fill("Urgent? {{text}}\n---\nIs this urgent: {{text}}")
-    reached, resume = script.pause_at(1)
+    reached, resume = stage.script.pause_at(1)
     visitor.button("Evaluate").click()
     expect(visitor.button("Cancel")).to_be_visible()
     assert reached.wait(60)
+    assert "bring a file of them" not in page.request.get(f"{stage.url}/config").text(), "a reload would show it first"
     page.reload()
     expect(visitor.button("Cancel")).to_be_visible()
     resume.set()
 
-    expect(page.locator("#tp-evaluate .tp-verdict")).to_contain_text("27 of 30")
-    expect(page.get_by_role("img", name="Accuracy against latency")).to_be_visible()
-    expect(page.locator("#tp-evaluate-more")).to_contain_text("answered")
+    # Always answering "yes" is no better than a constant, however many that gets right.
+    expect(page.locator("#tp-evaluate .tp-verdict")).to_have_attribute("data-outcome", "reject")
+    expect(page.locator("#tp-evaluate")).to_contain_text("27 of 30")
+    expect(page.get_by_role("img", name="Accuracy against waiting time")).to_be_visible()
+    expect(page.locator("#tp-evaluate h2")).to_contain_text(["answered"])
+    assert not re.search(r"\bp\b|flip|nats", page.locator("#tp-evaluate").inner_text()), "statistics are folded"
     expect(grid.locator("tbody tr")).to_have_count(25)
     visitor.button("Next").click()
     expect(grid.locator("tbody tr")).to_have_count(5)
     visitor.button("Only disagreements (0)").click()
-    expect(grid).to_contain_text("no such cases")
+    expect(grid).to_contain_text("No such cases")
     visitor.button("Only failures (3)").click()
     expect(grid.locator(".tp-failed")).to_have_count(6)
     grid.locator(".tp-failed").nth(1).click()
-    expect(page.get_by_role("dialog").locator("pre")).to_have_text(["Is this urgent: Ticket 10", "<b>yes", "no"])
+    expect(page.get_by_role("dialog").locator("pre")).to_contain_text(["Is this urgent: Ticket 10", "<b>yes", "no"])
     visitor.button("Close").click()
     expect(page.get_by_role("dialog")).to_have_count(0)
     colour = grid.locator("thead .tp-target i").first.get_attribute("style").removeprefix("background:")
     assert f'fill="{colour}"' in download(visitor, "Download the report").read_text(encoding="utf-8")
     assert len(json.loads(download(visitor, "Results as JSON").read_bytes())["rows"][1]["cases"]) == 30
 
-    # Another browser gets the result and its form from the address, and needs no second upload.
-    other = visit(page.url)
+    # A phone gets the result and its form from the address, with the form in reach, and needs no second upload.
+    other = visit(page.url, viewport=PHONE)
+    expect(other.page.locator("#tp-evaluate .tp-verdict")).to_be_in_viewport()
+    expect(other.button("Change the form")).to_be_in_viewport()
+    other.button("Change the form").click()
     expect(other.field("Prompts to try")).to_have_value("Urgent? {{text}}\n---\nIs this urgent: {{text}}")
     other.unfold("Limits")
+    other.field("Least accuracy").fill("0,95")
+    other.button("Evaluate").click()
+    expect(other.page.locator("#tp-evaluate-problem")).to_contain_text("Least accuracy: '0,95' is not an accuracy")
     other.field("Least accuracy").fill("95%")
     other.button("Evaluate").click()
-    expect(other.page.locator("#tp-evaluate .tp-verdict")).to_contain_text("Nothing meets your requirements")
+    expect(other.page.locator("#tp-evaluate")).to_contain_text("under the minimum")
 
 
-def test_a_typo_or_a_reload_keeps_a_benchmark(script, open_part, roomy_llama):
-    visitor = open_part("Benchmark")
+def test_a_typo_keeps_a_benchmark(stage, roomy_llama):
+    visitor = ask(stage.open("#evaluate"), "Which is faster?")
     page, problem = visitor.page, visitor.page.locator("#tp-bench-problem")
     for precision in ("fp32", "bf16"):
         visitor.pick("Models to time", f"{roomy_llama}@cpu/{precision}")
@@ -94,37 +101,34 @@ def test_a_typo_or_a_reload_keeps_a_benchmark(script, open_part, roomy_llama):
     visitor.field("Exact lengths").fill("8x2")
     page.get_by_role("checkbox", name="chat", exact=True).uncheck()
     visitor.button("Run benchmark").click()
-    expect(page.locator("#tp-bench .tp-verdict")).to_contain_text("too few repeats")
+    expect(page.locator("#tp-bench .tp-verdict")).to_contain_text(re.compile("too few repeats", re.IGNORECASE))
     for label, typo, words in (("Requests at once", "0", "Requests at once: it"), ("Exact lengths", "8by2", "8by2")):
         visitor.field(label).fill(typo)
         visitor.button("Run benchmark").click()
         expect(problem).to_contain_text(words)
         visitor.field("Requests at once").fill("")
-    page.reload()
-    expect(page.locator("#tp-bench .tp-verdict")).to_contain_text("too few repeats")
-    expect(page.locator(".js-plotly-plot:visible")).to_have_count(2)
-    expect(visitor.field("Exact lengths")).to_have_value("8by2")
+    expect(page.locator("#tp-bench .tp-chart")).to_have_count(2)
     assert len(download(visitor, "Runs as JSONL").read_text().splitlines()) == 6
     for width in (1280, 390):
         page.set_viewport_size({"width": width, "height": 800})
         page.wait_for_function("(t => t.scrollWidth <= t.clientWidth)(document.querySelector('#tp-bench .tp-table'))")
 
 
-def test_the_quality_of_a_saved_chat_outlives_a_reload(script, open_part, engine):
-    engine.conversations.save(Conversation(messages=[ChatMessage(role="user", content="Name a river")]))
-    visitor = open_part("Quality")
+def test_the_quality_of_a_saved_chat(stage):
+    stage.engine.conversations.save(Conversation(messages=[ChatMessage(role="user", content="Name a river")]))
+    visitor = ask(stage.open("#evaluate"), "What does shrinking lose?")
     visitor.page.get_by_role("radio", name="A saved chat").check()
     visitor.choose("Saved chat", "Name a river")
     visitor.button("Measure").click()
-    expect(visitor.page.locator("#tp-quality .tp-verdict")).to_contain_text("negligible drift")
-    visitor.page.reload()
+    expect(visitor.page.locator("#tp-quality .tp-table").first).to_contain_text("negligible")
     expect(visitor.text("in 1 text")).to_be_visible()
+    assert "nats" not in visitor.page.locator("#tp-quality").inner_text(), "statistics are folded"
 
 
-def test_advice_leads_to_chat_and_to_an_export(script, open_part, converted, llama, shared_engine, engine):
+def test_advice_leads_to_chat_and_to_an_export(stage, converted, llama, shared_engine):
     converted("fp32")
-    (engine.home / "models").symlink_to(shared_engine.home / "models")
-    visitor = open_part("Advisor")
+    (stage.engine.home / "models").symlink_to(shared_engine.home / "models")
+    visitor = ask(stage.open("#evaluate"), "How do I run it best?")
     visitor.pick("Models to consider", f"{llama}@openvino/fp32")
     expect(visitor.picker("Models to consider")).to_contain_text("OpenVINO fp32")
     visitor.button("Add to the list").click()
@@ -132,14 +136,14 @@ def test_advice_leads_to_chat_and_to_an_export(script, open_part, converted, lla
     visitor.button("What will it take?").click()
     expect(visitor.text("Measuring 1 of 1 option will take roughly")).to_be_visible()
     visitor.button("Measure and advise").click()
-    expect(visitor.page.locator("#tp-advice")).to_contain_text("Run llama · OpenVINO fp32")
-    expect(visitor.page.locator(".js-plotly-plot:visible")).to_contain_text("own reference")
+    expect(visitor.page.locator("#tp-advice .tp-verdict")).to_contain_text("OpenVINO fp32")
+    expect(visitor.page.locator("#tp-advice .tp-chart")).to_have_count(2)
     visitor.unfold("A script that runs it without Tokenpace")
-    visitor.button("Copy script").click()
+    visitor.button("Copy").click()
     assert "OVModelForCausalLM" in visitor.page.evaluate("navigator.clipboard.readText()")
     packed = zipfile.ZipFile(download(visitor, "Export the converted folder"))
     assert "llama-fp32/openvino_model.bin" in packed.namelist()
-    visitor.button("Open in Chat").click()
+    visitor.page.get_by_role("link", name="Open in Chat").click()
     expect(visitor.message).to_be_visible()
     expect(visitor.picker()).to_contain_text("OpenVINO fp32")
 

@@ -66,8 +66,10 @@ def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, lla
     compared, comparison = study(ann, "Compare", "tp-writing", blind)
     seen += compared + ann.fire("tp-ballot", "action", comparison, choice="0")
     assert "own settings" in seen
-    answered, batch = study(ann, "Run batch", "tp-batch-status", {"file": ann.upload(f"{SECRET}.txt", SECRET)})
-    seen += answered + ann.http.get(f"/tokenpace/batches/{batch['Study']}").text
+    answered, batch = study(
+        ann, "Run batch", "tp-batch-status", {"file": ann.upload(f"{SECRET}.txt", SECRET), "Results as": "CSV"}
+    )
+    seen += answered + ann.http.get(f"/tokenpace/studies/{batch['Study']}/output").text
     seen += export(ann) + ann.fire("Refresh")
     assert seen.count(SECRET) > 5 and "Your runs" in seen
     runs, chats = engine.history.list(), engine.conversations.list()
@@ -168,7 +170,7 @@ def test_a_visitors_measurements_and_replays_are_their_own(script, host, engine)
     timed, shown = study(
         client, "Run benchmark", "tp-bench-status", {"Workloads": [], "Exact lengths": "8x4", "Repeats": "2"}
     )
-    seen += timed + download(client, client.fire("tp-bench", "action", shown, action="download", what="json"))
+    seen += timed + client.http.get(f"/tokenpace/studies/{shown['Study']}/html").raise_for_status().text
     assert [words for words in ("the same reply", "tp-token", "llama@cpu/bf16", "p90") if words not in seen] == []
     assert run.target not in seen
     kinds = {(each.kind, each.owner) for each in engine.history.list()}

@@ -29,4 +29,4 @@ def test_an_endpoints_models_are_offered_in_chat_and_batch(url, visit):
     visitor.field("Sample from no prompt").check()
     visitor.button("Run batch").click()
     expect(visitor.text("Finished: 10 of 10")).to_be_visible()
-    expect(visitor.page.locator("#tp-batch-curve .textpoint")).to_have_text(["1 at once", "4 at once"])
+    expect(visitor.page.locator("#tp-batch .tp-point-label")).to_have_text(["1 at once", "4 at once"])

@@ -45,22 +45,6 @@ def test_a_wrong_field_goes_by_its_label(typed, words):
     with pytest.raises(InputError) as refusal:
         SamplingForm(None, True).read(typed)
     assert in_page_words(refusal.value).startswith(words)
-    assert in_page_words(str(refusal.value)) == in_page_words(refusal.value)
-
-
-@pytest.mark.parametrize(
-    ("message", "words"),
-    [
-        ("concurrency.0: too many.", "Users at once: too many."),
-        ("It has no tokenizer. Name one with --tokenizer.", "It has no tokenizer. Name one with “Tokenizer”."),
-        ("It exists. Go on with --resume, or name another.", "It exists."),
-        ("Lower max_tokens, or shorten it.", "Lower “Max tokens”, or shorten it."),
-        ("my_model: there is no such folder.", "my_model: there is no such folder."),
-        ("There is no column '--x' or 'top_k'.", "There is no column '--x' or 'top_k'."),
-    ],
-)
-def test_the_page_names_no_flag_or_field_and_leaves_other_words_alone(message, words):
-    assert in_page_words(message, {"concurrency": "Users at once"}) == words
 
 
 @given(

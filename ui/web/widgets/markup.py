@@ -14,6 +14,7 @@ from markupsafe import Markup
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.notices import by_severity
 from tokenpace.engine.core.units import count
+from tokenpace.ui.report.draw import rows_html
 from tokenpace.ui.wording.common import MARK_HELP, MARK_WORDS
 from tokenpace.ui.wording.problems import in_page_words, page_problems
 
@@ -23,7 +24,6 @@ QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
 FOLLOW_UP = QUIET | {"trigger_mode": "multiple"}
 # For a view that only needs to end up current.
 LATEST = QUIET | {"trigger_mode": "always_last"}
-SHORT_CELL, LONG_CELL = 14, 32  # characters
 UNFOLDED_NOTICES = 2
 STATIC = Path(__file__).parents[1] / "static"
 _RAISE_ENDED = 'element.addEventListener("tp-ended", () => trigger("ended"));'
@@ -100,11 +100,6 @@ def heading(title: str) -> Markup:
     return join(h.h2(".tp-heading")[title])
 
 
-def verdict(sentence: str, evidence: str = "") -> Markup:
-    """Shows an answer in large type, with a line of evidence below it."""
-    return join(h.div(".tp-verdict")[h.p[sentence], evidence and note(evidence)])
-
-
 def card(content: h.Node, title: str = "") -> Markup:
     return join(h.section(".tp-card")[title and heading(title), content])
 
@@ -159,16 +154,7 @@ def target(target: str, palette: Palette) -> Markup:
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], style: str = "") -> Markup:
     """Shows a table. On a phone each row becomes a card, headed by its first cell."""
-    head = h.thead[h.tr[(h.th(scope="col")[column] for column in columns)]]
-    body = h.tbody[(h.tr[map(_cell, columns, row)] for row in rows)]
-    return join(h.div(class_=["tp-table", style], tabindex=0)[h.table[head, body]])
-
-
-def _cell(column: str, content: object) -> h.Node:
-    """A short figure stays on one line with its unit, and a long text gets the whole width of a phone."""
-    text = content if isinstance(content, Markup) else Markup.escape(content)
-    length = len(text.striptags())
-    return h.td(data_label=column, data_short=length <= SHORT_CELL, data_long=length > LONG_CELL)[text]
+    return rows_html(columns, rows, style)
 
 
 def shown(components: dict[Any, bool]) -> dict[Any, Any]:

@@ -3,17 +3,15 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from tests.engine.serving.remote.mock import Mock
 from tests.support import tiny
 from tests.support.timing import BANDWIDTH, steady_machine
 from tokenpace import Benchmark, Engine, InputError, Runtime, Settings
+from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.machine import CpuWatch
-from tokenpace.ui.report.bench_charts import charts
-from tokenpace.ui.report.bench_export import markdown_text
+from tokenpace.ui.report.benchmark import benchmark_report
 
 
 def pace(script, step_times):
@@ -102,7 +100,11 @@ def test_sweeps_on_a_real_backend(monkeypatch, llama):
         (1, "bench", False),
         (3, "load", False),
     }
-    assert [chart.x_title.split()[0] for chart in charts(report)[:3]] == ["Prompt", "Threads", "Latency"]
+    assert [chart.x.title for chart in benchmark_report(report, Palette()).charts[:3]] == [
+        "Tokens in the prompt",
+        "Threads",
+        "Seconds for a reply",
+    ]
 
 
 def test_cancelling_keeps_finished_runs(engine, script, llama):
@@ -180,10 +182,3 @@ def test_a_remote_target_is_never_sent_the_same_prompt_twice():
     for result in report.results:
         assert (result.load_s, result.peak_memory_bytes, result.bandwidth_share) == (None, None, None)
         assert "includes the network" in result.flags and result.throughput_tps.median > 0
-
-
-@settings(max_examples=100)
-@given(st.text("ab1.) -+*_`[]()<>|&#!~\\\n:/=", min_size=1, max_size=12).filter(str.strip))
-def test_markdown_text_stays_text(text):
-    (paragraph,) = (token for token in MarkdownIt().parse(markdown_text(text)) if token.type == "inline")
-    assert [(child.type, child.content) for child in paragraph.children] == [("text", " ".join(text.split()))]

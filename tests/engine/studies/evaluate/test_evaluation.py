@@ -11,10 +11,12 @@ from tests.support import tiny
 from tests.support.scripted import Script, use_backend
 from tests.support.timing import PROCESS_BYTES, steady_machine
 from tokenpace import Benchmark, Engine, EvalRequest, InputError
+from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.machine import CpuWatch
 from tokenpace.engine.studies.evaluate.study import EVALUATE_STUDY, Evaluation
 from tokenpace.ui.cli.main import main
-from tokenpace.ui.report.evaluate_document import to_html
+from tokenpace.ui.report.draw import to_html
+from tokenpace.ui.report.evaluation import evaluation_report
 
 LABELS = ("odd", "even")
 CASES = [{"id": f"t{n}", "text": str(n), "label": LABELS[n % 2 - 1]} for n in range(1, 25)]
@@ -67,8 +69,8 @@ def test_the_grid_its_statistics_and_its_report(remote, mock):
     assert (report.recommended, report.leader, report.commonest.passed, report.missed) == ("upto24@box", 2, 12, [])
     study = remote.studies.open(report.id)
     assert (study.items.count(marks=["failed"]), study.items.count(differing=True)) == (18, 18)
-    page = to_html(report)
-    assert (page.count("<details>"), page.count("<circle"), "&lt;b&gt;odd" in page) == (96, 4, True)
+    page = to_html(evaluation_report(report, Palette()), Palette())
+    assert (page.count("<section popover"), page.count("</circle>"), "&lt;b&gt;odd" in page) == (96, 4, True)
     assert not re.search("<i>|<b>odd|<script", page)
 
 

@@ -6,3 +6,10 @@ for (const event of ["focus", "tp-online", "tp-address"]) {
     }
   });
 }
+
+// On a phone, the form of a study that has a result is folded behind a button. See widgets/study_page.py.
+addEventListener("click", ({ target }) => {
+  const button = target.closest?.(".tp-run button");
+  const form = button?.closest(".tp-form");
+  if (form) form.toggleAttribute("data-unfolded", button.matches(".tp-unfold-form") && !("unfolded" in form.dataset));
+});

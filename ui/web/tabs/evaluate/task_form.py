@@ -1,20 +1,19 @@
 """The form of an evaluation."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
+from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
-from tokenpace.engine.core.units import parse_counts, parse_seconds, parse_share, parse_size
-from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.study import Study
-from tokenpace.ui.web.site import Site
-from tokenpace.ui.web.tabs.evaluate.fields import FileBox, TargetList, at_field, lines, parsed, small_box, typed
+from tokenpace.ui.web.site import Site, Values
 from tokenpace.ui.web.widgets.markup import QUIET
-from tokenpace.ui.web.widgets.picker import Values
 from tokenpace.ui.web.widgets.prompt_controls import PromptControls
 from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
+from tokenpace.ui.web.widgets.study_fields import Boxes, FileBox, TargetList, lines
+from tokenpace.ui.wording.typed import read_typed
 
 TYPED, FILE, BUILT_IN = "Typed", "A file", "Built-in tasks"
 LABELS = {
@@ -26,34 +25,34 @@ LABELS = {
     "column": "Prompt column",
     "check": "A reply is right if",
     "choices": "Field, pattern or answers",
-    "tools": "Tools",
     "min_accuracy": "Least accuracy",
     "max_p95_s": "Longest wait, p95",
     "max_memory": "Most memory",
     "users": "Users at once",
+    "fresh": "Ask again what was asked before",
 }
-LABELS |= {f"--{field}": LABELS[field] for field in ("expected", "column", "check", "choices", "tools", "users")}
-LABELS |= {"--prompt": LABELS["prompts"], "--raw": "Raw mode", "--fresh": "Ask again what was asked before"}
 _CHECKS = {
-    "exact": "it is the answer",
+    "auto": "it gives the answer (automatic)",
+    "exact": "it is exactly the answer",
     "contains": "it contains the answer",
     "number": "its number is the answer",
     "choice": "the answer is the likeliest choice",
-    "json": "a field of its JSON is the answer",
+    "json": "its JSON has the answer",
     "regex": "it matches a pattern",
     "tool": "it calls the right tool",
 }
 _DETAILS = {
     "choice": "billing, delivery… (else all the answers)",
-    "json": "label, or result.items.0",
+    "json": "one field, such as label (else all of them)",
     "regex": r"Answer: (\w+) (else the answer is the pattern)",
 }
+"""The checks that take a detail, each with the placeholder of its box."""
 _ANSWER_MARK = re.compile(r"=>|\t")
 _VARIANT_BORDER = re.compile(r"(?m)^[ \t]*-{3,}[ \t\r]*$")
 
 
 def typed_cases(text: str | None) -> list[dict[str, str]]:
-    """A tab marks the answer too, so that two columns can be pasted from a spreadsheet."""
+    """Reads a case from each line. A tab marks the answer too, so two columns can be pasted from a spreadsheet."""
     cases = []
     for line in lines(text):
         mark = max(_ANSWER_MARK.finditer(line), key=lambda found: found.start(), default=None)
@@ -62,20 +61,22 @@ def typed_cases(text: str | None) -> list[dict[str, str]]:
     return cases
 
 
-class TaskForm:
-    def __init__(self, site: Site, opened: list[Any]) -> None:
-        self._source = gr.Radio([TYPED, FILE, BUILT_IN], value=TYPED, label="Cases", elem_classes="tp-segments")
-        self._cases = gr.Textbox(
+class CaseFields:
+    """The controls that say what the cases are, and how they are asked and judged."""
+
+    def __init__(self, site: Site, sources: tuple[str, ...] = (TYPED, FILE, BUILT_IN)) -> None:
+        first = sources[0]
+        self._source = gr.Radio(list(sources), value=first, label="Cases", elem_classes="tp-segments")
+        self._typed = gr.Textbox(
             label=LABELS["cases"],
             placeholder="I was charged twice. => billing\nWhere is my parcel? => delivery",
             lines=3,
             max_lines=8,
+            visible=first == TYPED,
         )
-        with gr.Column(visible=False, elem_classes="tp-side") as file_box:
+        with gr.Column(visible=first == FILE, elem_classes="tp-side") as file_box:
             self.file = FileBox(site, LABELS["file"])
-            with gr.Row():
-                self._column = small_box(LABELS["column"], "automatic")
-                self._expected = small_box(LABELS["expected"], "automatic")
+            self._columns = Boxes(LABELS, column="automatic", expected="automatic")
         with gr.Column(elem_classes="tp-side") as own_box:
             self._prompts = gr.Textbox(
                 label=LABELS["prompts"],
@@ -85,63 +86,73 @@ class TaskForm:
                 max_lines=8,
             )
             checks = [(words, name) for name, words in _CHECKS.items() if not (site.public and name == "regex")]
-            self._check = gr.Dropdown(checks, value="exact", label=LABELS["check"], filterable=False)
-            self._detail = small_box(LABELS["choices"], "", visible=False)
-        self._targets = TargetList(site, opened, LABELS["targets"], options=True)
-        with gr.Accordion("Limits", open=False), gr.Row():
-            self._accuracy = small_box(LABELS["min_accuracy"], "such as 80%")
-            self._p95 = small_box(LABELS["max_p95_s"], "such as 1.5s")
-            self._memory = small_box(LABELS["max_memory"], "such as 1GB")
-            self._users = small_box(LABELS["users"], "such as 1, 2, 4", visible=not site.public)
-        with gr.Accordion("System prompt and settings", open=False):
-            self._prompting = PromptControls(site, opened, folded=True)
-            self._tools = gr.Textbox(label=LABELS["tools"], info="A JSON list, in OpenAI's form", max_lines=8)
-            self._raw = gr.Checkbox(label=LABELS["--raw"], info="No chat template")
-            self._fresh = gr.Checkbox(label=LABELS["--fresh"])
-            self._sampling = SamplingControls(site, opened, DEFAULT_MAX_TOKENS)
-        self.inputs = [
-            *(self._source, self._cases, self._column, self._expected, self._prompts, self._check, self._detail),
-            *(self._accuracy, self._p95, self._memory, self._users, self._tools, self._raw, self._fresh),
-            *(*self._targets.inputs, *self._prompting.inputs, *self._sampling.inputs),
-        ]
-        self._source.change(_boxes_for_source, self._source, [self._cases, file_box, own_box], **QUIET)
+            self._check = gr.Dropdown(checks, value="auto", label=LABELS["check"], filterable=False)
+            self._detail = gr.Textbox(label=LABELS["choices"], max_lines=1, visible=False)
+        self.inputs = [self._source, self._typed, *self.file.inputs, *self._columns.inputs]
+        self.inputs += [self._prompts, self._check, self._detail]
+        self._source.change(_boxes_for_source, self._source, [self._typed, file_box, own_box], **QUIET)
         self._check.change(_box_for_check, self._check, self._detail, **QUIET)
 
-    def read(self, values: Values, shown: Study[Any] | None, visitor: gr.Request) -> EvalRequest:
-        return EvalRequest(
-            targets=self._targets.read(values),
-            **({} if values[self._source] == BUILT_IN else self._own_task(values, shown, visitor)),
-            min_accuracy=parsed(values, self._accuracy, parse_share, "min_accuracy"),
-            max_p95_s=parsed(values, self._p95, parse_seconds, "max_p95_s"),
-            max_memory=parsed(values, self._memory, parse_size, "max_memory"),
-            users=parsed(values, self._users, lambda text: parse_counts(text, "It"), "users") or (),
-            tools=typed(values, self._tools) or (),
-            raw=values[self._raw],
-            fresh=values[self._fresh],
-            settings=self._sampling.read(values),
-            **self._prompting.read(values),
-        )
-
-    def _own_task(self, values: Values, shown: Study[Any] | None, visitor: gr.Request) -> dict[str, Any]:
+    def read(self, values: Values, file: Path | None) -> dict[str, Any]:
+        if values[self._source] == BUILT_IN:
+            return {}
         variants = (variant.strip() for variant in _VARIANT_BORDER.split(values[self._prompts] or ""))
         fields: dict[str, Any] = {"prompts": [variant for variant in variants if variant], **self._judging(values)}
         if values[self._source] == TYPED:
-            if not (cases := typed_cases(values[self._cases])):
-                raise at_field("cases", "Type a few, each as question => answer, or choose the built-in tasks.")
+            if not (cases := typed_cases(values[self._typed])):
+                raise InputError("Type a few, each as question => answer, or choose a file.", field="cases")
             return fields | {"cases": cases}
-        if (file := self.file.read(values, shown, visitor)) is None:
-            raise at_field("file", "Choose one: CSV, Excel, JSONL, JSON, Parquet or text.")
-        return fields | {"file": file, "column": typed(values, self._column), "expected": typed(values, self._expected)}
+        if file is None:
+            raise InputError("Choose one: CSV, Excel, JSONL, JSON, Parquet or text.", field="file")
+        return fields | {"file": file, **self._columns.read(values)}
+
+    def labels(self, values: Values) -> dict[str, str]:
+        """Returns the form's labels, with an error in a hidden control shown at the one that is in sight."""
+        hidden = {TYPED: ("file", "column", "expected"), FILE: ("cases",)}.get(values[self._source], ())
+        shown = LABELS | dict.fromkeys(hidden, LABELS["cases" if values[self._source] == TYPED else "file"])
+        return shown | ({} if values[self._check] in _DETAILS else {"choices": LABELS["check"]})
 
     def _judging(self, values: Values) -> dict[str, Any]:
-        check, detail = values[self._check], typed(values, self._detail)
-        if check == "json" and not detail:
-            raise at_field("choices", "Name the field that holds the answer, such as label.")
-        if check == "choice" and detail:
-            return {"check": check, "choices": [one.strip() for one in detail.split("|" if "|" in detail else ",")]}
-        if check in _DETAILS and detail:
-            return {"check": f"{check}:{detail}"}
-        return {"check": None if check == "exact" else check}  # with no check named, cases may be only timed
+        check, detail = values[self._check], (values[self._detail] or "").strip()
+        if check == "choice":
+            return {"check": check, **read_typed(choices=detail)}
+        return {"check": None if check == "auto" else f"{check}:{detail}" if check in _DETAILS and detail else check}
+
+
+def limit_boxes(site: Site) -> Boxes:
+    with gr.Accordion("Limits", open=False):
+        users = None if site.public else "such as 1, 2, 4"
+        return Boxes(
+            LABELS, min_accuracy="such as 80%", max_p95_s="such as 1.5s", max_memory="such as 1GB", users=users
+        )
+
+
+class TaskForm:
+    def __init__(self, site: Site, opened: list[Any]) -> None:
+        self.cases = CaseFields(site)
+        self._targets = TargetList(site, opened, LABELS["targets"], options=True)
+        self._limits = limit_boxes(site)
+        with gr.Accordion("System prompt and settings", open=False):
+            self._prompting = PromptControls(site, opened, folded=True)
+            self._tools = gr.Textbox(label="Tools", info="A JSON list, in OpenAI's form", max_lines=8)
+            self._raw = gr.Checkbox(label="Raw mode", info="No chat template")
+            self._fresh = gr.Checkbox(label=LABELS["fresh"])
+            self._sampling = SamplingControls(site, opened, DEFAULT_MAX_TOKENS)
+        groups = (self.cases, self._targets, self._limits, self._prompting, self._sampling)
+        self.inputs = [*(control for group in groups for control in group.inputs), self._tools, self._raw, self._fresh]
+
+    def read(self, values: Values, file: Path | None) -> dict[str, Any]:
+        """Returns the fields of an EvalRequest."""
+        return {
+            "targets": self._targets.read(values),
+            "raw": values[self._raw],
+            "fresh": values[self._fresh],
+            "settings": self._sampling.read(values),
+            **self.cases.read(values, file),
+            **self._limits.read(values),
+            **read_typed(tools=values[self._tools]),
+            **self._prompting.read(values),
+        }
 
 
 def _boxes_for_source(source: str) -> list[Any]:

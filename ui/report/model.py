@@ -1,0 +1,148 @@
+"""What a study's result looks like to a reader, whatever it is drawn on. Every string in it is plain text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenpace.engine.analysis.verdict import Verdict
+from tokenpace.engine.core.statistics import Interval
+
+
+@dataclass(frozen=True)
+class Named:
+    """The name of a target, or of a row that runs it. It is drawn with that target's colour."""
+
+    text: str
+    target: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows under column headings, with notes below them. A table with no rows is left out."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str | Named]]
+    notes: Sequence[str] = ()
+    detail: bool = False
+    """The table holds statistics, which HTML keeps one click away."""
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    interval: Interval | None = None
+    """The 95% interval of `y`."""
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    """Points that share an entry in the legend, joined by a line. With a target, they take its colour."""
+
+    name: str
+    target: str | None
+    points: Sequence[Point]
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A dashed line across a chart at some `x` or `y`, such as a limit."""
+
+    label: str
+    x: float | None = None
+    y: float | None = None
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis, which starts at zero. A share runs to 100%."""
+
+    title: str
+    share: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    series: Sequence[Series]
+    guides: Sequence[Guide] = ()
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Bar:
+    name: Named
+    value: float
+    text: str
+    """The value as it is written beside the bar, with its unit."""
+    interval: Interval | None = None
+
+
+@dataclass(frozen=True)
+class BarChart:
+    title: str
+    bars: Sequence[Bar]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A text that is shown exactly and one click away, such as a prompt or a script."""
+
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What one row of an evaluation answered to one case. `details` are shown when it is opened."""
+
+    passed: bool | None
+    text: str
+    details: Sequence[Listing]
+    run: str | None = None
+    """The id of its run in the history."""
+
+
+@dataclass(frozen=True)
+class AnsweredCase:
+    """One case with each row's answer, which is None where a row was stopped before it."""
+
+    id: str
+    text: str
+    expected: str
+    answers: Sequence[Answer | None]
+
+    @property
+    def outcomes(self) -> set[bool | None]:
+        return {answer.passed for answer in self.answers if answer}
+
+
+@dataclass(frozen=True)
+class AnswerGrid:
+    """Cases against the rows that answered them. They may be only some of the `total`."""
+
+    names: Sequence[Named]
+    cases: Sequence[AnsweredCase]
+    total: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """A verdict and what it rests on. The first table sums up the result, and is also shown while a study runs."""
+
+    title: str
+    verdict: Verdict
+    notices: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    charts: Sequence[Chart | BarChart] = ()
+    listings: Sequence[Listing] = ()
+    answers: AnswerGrid | None = None
+    target: str | None = None
+    """The target that the result leads to, which the page offers to open in Chat."""

@@ -1,0 +1,71 @@
+"""Sends a study's files to its owner, and to nobody else."""
+
+import logging
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.responses import FileResponse
+from starlette.background import BackgroundTask
+
+from tokenpace.engine.core.errors import InputError, TokenpaceError
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.studies.study import Study
+from tokenpace.ui.report.files import REPORTS, RUN_SUFFIXES, report_of, save, whole_result
+from tokenpace.ui.web.site import Site
+
+log = logging.getLogger(__name__)
+BATCH_OUTPUT, CONVERTED_MODEL = "output", "model"
+
+
+def download_link(study_id: str, what: str) -> str:
+    """`what` is one of the two constants above, or the extension of a format, such as `html`."""
+    return f"tokenpace/studies/{study_id}/{what}"
+
+
+def add_download_route(app: FastAPI, site: Site) -> None:
+    @app.get("/" + download_link("{study_id}", "{what}"), include_in_schema=False)
+    def download(study_id: str, what: str, request: Request) -> FileResponse:
+        if site.public and not request.state.caller.owner:
+            raise HTTPException(403, "This browser keeps no cookie, so the server cannot tell whose result this is.")
+        folder = Path(tempfile.mkdtemp(dir=site.scratch))
+        try:
+            studies = site.engine_for(gr.Request(request)).studies
+            if not (study := studies.open(study_id)).done:
+                raise InputError("This is still running. Wait for it to end, or stop it.")
+            path = studies.kept_file(study_id, what) if what == BATCH_OUTPUT else _write(site, study, what, folder)
+            if path is None:
+                raise InputError("This result has no such file on this server.")
+        except (TokenpaceError, OSError) as error:
+            log.info("A study's file cannot be sent", exc_info=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            raise HTTPException(404, site.redact(str(error))) from None
+        tidy = BackgroundTask(shutil.rmtree, folder, ignore_errors=True)
+        return FileResponse(path, filename=path.name, headers={"Cache-Control": "no-store"}, background=tidy)
+
+
+def _write(site: Site, study: Study[Any], what: str, folder: Path) -> Path | None:
+    if study.kind not in REPORTS or study.latest is None:
+        return None
+    if what == CONVERTED_MODEL and study.kind == "advice" and study.latest.recommended and not site.public:
+        return _pack_model(site, study.latest.recommended, folder)
+    if f".{what}" not in (".html", ".md", ".json", *(RUN_SUFFIXES if study.kind == "bench" else ())):
+        return None
+    result, path = whole_result(study), folder / f"{study.kind}-{study.id[:8]}.{what}"
+    save(result, report_of(study, site.palette, result), path, site.palette)
+    return path
+
+
+def _pack_model(site: Site, target: str, folder: Path) -> Path:
+    """Exports a converted model as a zip file, so that nobody names a path on the server."""
+    parsed = Target.parse(target)
+    name = f"{Path(parsed.model).name}-{parsed.precision}"
+    list(site.engine.models.export(target, folder / name))
+    with zipfile.ZipFile(archive := folder / f"{name}.zip", "w") as packed:  # weights do not compress
+        for path in sorted((folder / name).rglob("*")):
+            packed.write(path, path.relative_to(folder))
+    return archive

@@ -1,1 +1,0 @@
-"""The Batch tab."""
