@@ -1,10 +1,11 @@
 """`tokenpace generate`"""
 
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenpace.engine.core.target import DEFAULT_MODEL
+from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.core.units import format_seconds
 from tokenpace.ui.cli.options import (
     AsJson,
@@ -58,11 +59,13 @@ def generate(
     asked["files"] = files = [Attachment.from_path(path) for path in file or ()]
     with options.open() as engine:
         request = Request(target=model, settings=sampling.settings(engine), **asked, **prompting.fields())
-        run = _show(engine.stream(request), echo=not as_json)
+        # What a server streams can turn out to be its thought, which must not stay in a piped answer.
+        live = not as_json and (sys.stdout.isatty() or not Target.parse(model).remote)
+        run = _show(engine.stream(request), echo=live)
     if as_json:
         print_json(run)
     else:
-        print_text("\n")
+        print_text("\n" if live else f"{run.text}\n")
         figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
         figures += wording.pictures(run) + ([] if run.confidence is None else [f"{run.confidence:.0%} sure"])
         if run.reasoning_tokens:
