@@ -52,7 +52,8 @@ def judge(candidates: Sequence[Candidate], request: AdviceRequest) -> tuple[Cand
         return best, Verdict("undecided", headline, evidence[1:], (_GIVE_CASES,))
     if (faster := _fastest(within)) is not best:
         evidence += (f"{_placement(faster)} is faster, but has {_drift(faster)}.",)
-    return best, Verdict("use", f"The best way to run {model} here is {how}.", evidence, (_GIVE_CASES,))
+    rank = f"the best of the {len(candidates)} options" if len(candidates) > 1 else "the one option, and it fits"
+    return best, Verdict("use", f"To run {model} here, use {how}: it is {rank}.", evidence, (_GIVE_CASES,))
 
 
 def choice_for_auto(kin: Sequence[Candidate], current: Target) -> tuple[Candidate, str] | None:
@@ -133,7 +134,7 @@ def _fastest(candidates: Sequence[Candidate]) -> Candidate:
 
 def _why(best: Candidate, rivals: Sequence[Candidate]) -> str:
     if len(rivals) == 1:
-        return "No other option qualifies."
+        return "Any other is outside your limits, or drifts more than a little."
     if all(_beats(best, other) for other in rivals if other is not best):
         return "It is the fastest that qualifies."
     if min(len(_speed(candidate).times_s) for candidate in rivals) < MIN_REPEATS:

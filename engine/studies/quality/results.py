@@ -78,10 +78,8 @@ def with_verdict(report: QualityReport) -> QualityReport:
     elif interval[1] < report.alternative_kl_mean >= SAFE_KL:
         verdict = Verdict("use", f"Use {target} rather than {other}: it drifts less{gain}.")
     elif report.kl_mean >= SAFE_KL:
-        unless = (
-            f", unless you need the {format_size(saved)} that {target} saves" if saved else f" rather than {target}"
-        )
-        verdict = Verdict("reject", f"Keep to {other}{unless}: that has {drift}.", next_steps=check)
+        saving = f", for a saving of {format_size(saved)} of memory" if saved else ""
+        verdict = Verdict("reject", f"Keep to {other}: {target} has {drift}{saving}.", next_steps=check)
     elif interval[1] >= SAFE_KL:
         verdict = Verdict("undecided", f"{target} is borderline against {other}: it has {drift}.", next_steps=check)
     elif is_larger:

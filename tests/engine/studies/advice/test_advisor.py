@@ -41,7 +41,7 @@ OPTIONS = [
 @pytest.mark.parametrize(
     ("limits", "winner", "outcome", "words"),
     [
-        ({}, "int8", "use", "The best way to run m here is OpenVINO int8."),
+        ({}, "int8", "use", "To run m here, use OpenVINO int8: it is the best of the 4 options."),
         ({"max_kl": 1}, "int8", "use", "is clearly faster, and none as fast drifts less"),
         ({"max_memory": "1.5GB"}, "int4", "undecided", "it has noticeable drift from fp32 (a mean KL of 0.1): check"),
         ({"max_kl": 0.001}, "fp16", "use", "It is the fastest that qualifies. It writes 30.0 tokens/s"),

@@ -22,7 +22,7 @@ def test_a_lossy_precision_is_weighed_against_the_usual_one_and_not_the_referenc
     report = judged()
     assert (report.drift, report.memory_saved_bytes) == ("noticeable", 400 * MB)
     assert report.conclusion.headline == (
-        "Keep to m · OpenVINO int8, unless you need the 100 MB that m · OpenVINO int4 saves: that has noticeable drift."
+        "Keep to m · OpenVINO int8: m · OpenVINO int4 has noticeable drift, for a saving of 100 MB of memory."
     )
     assert "perplexity rises by 12.5% (+8.0% to +17.0%), and the likeliest token differs 20%" in report.verdict
 
@@ -34,7 +34,7 @@ def test_a_lossy_precision_is_weighed_against_the_usual_one_and_not_the_referenc
         ({"kl": 0.045}, "undecided", "borderline"),
         ({"kl": 0.001, "memory_bytes": 900 * MB}, "reject", "needs less memory"),
         ({"kl": 0.001, "memory_bytes": 900 * MB, "alternative_kl_mean": 0.1}, "use", "drifts less"),
-        ({"memory_bytes": None}, "reject", "rather than"),
+        ({"memory_bytes": None}, "reject", "has noticeable drift."),
         ({"ci95": {"kl_mean": None, "perplexity_change_percent": None}}, "undecided", "too little text"),
     ],
 )
