@@ -1,4 +1,4 @@
-"""Running the columns of a comparison: in turns, which is fair, or together."""
+"""Runs the columns of a comparison, either in turns, so that their times compare, or at the same time."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence

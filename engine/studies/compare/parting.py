@@ -1,4 +1,4 @@
-"""Where two precisions of one model first write different tokens, and how sure each was."""
+"""Finds where two precisions of one model first write different tokens, and how sure each was there."""
 
 import itertools
 import logging

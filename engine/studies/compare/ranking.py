@@ -24,9 +24,9 @@ class Standing:
     votes: int
     wins: int
     group: int
-    """Ratings compare only within a group: contenders that votes connect."""
+    """Targets that votes connect have the same group, and ratings compare only within one."""
     rating: float | None
-    """400 points more means odds of ten to one. None until it and one more of its group have enough votes."""
+    """A lead of 400 points means odds of ten to one. It is None until two of the group have enough votes."""
     interval: Interval | None
 
 

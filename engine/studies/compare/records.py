@@ -98,7 +98,7 @@ class ComparisonResult:
     order: tuple[int, ...] = ()
     """The columns in the shuffled order that a blind round shows. They run in their own order."""
     hidden: bool = False
-    """Names and timings are withheld, and the runs are in no history yet."""
+    """Whether names and timings are still withheld. The runs are then not in the history yet."""
     ready_for_vote: bool = False
     vote: Vote | None = None
 

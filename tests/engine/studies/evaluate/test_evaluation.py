@@ -18,6 +18,8 @@ from tokenpace.ui.cli.main import main
 from tokenpace.ui.report.draw import to_html
 from tokenpace.ui.report.evaluation import evaluation_report
 
+pytestmark = pytest.mark.slow
+
 LABELS = ("odd", "even")
 CASES = [{"id": f"t{n}", "text": str(n), "label": LABELS[n % 2 - 1]} for n in range(1, 25)]
 
@@ -149,7 +151,6 @@ def test_where_nearly_every_reply_fails_the_verdict_says_why(remote, mock):
     assert report.rows[report.featured].confusion["odd"]["(other)"] == 4
 
 
-@pytest.mark.slow
 def test_the_command_is_a_gate(mock, capsys):
     def call(*arguments):
         with pytest.raises(SystemExit) as exit:
