@@ -93,6 +93,8 @@ class Request(Validated):
     """The number of CPU threads. It is refused on other devices, and the requests of one batch must agree."""
     reuse_key: Text | None = ""
     """The prefix cache serves only requests with the same key. `None` reuses nothing."""
+    likely_replies: tuple[Text, ...] = Field(default=(), exclude=True)
+    """Texts that the reply may resemble, such as a task's examples. Speculative decoding copies from them."""
     logprobs: int | None = Field(default=None, ge=0, le=20)
     """Each `Delta` then has `choices`: every token's probability, with this many alternatives."""
     workload: Text | None = Field(default=None, max_length=200)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tokenpace.engine.backends.base import Backend
@@ -18,7 +18,8 @@ from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.images import ImageCache
 from tokenpace.engine.decoding.prefix_cache import PrefixCache
-from tokenpace.engine.decoding.proposal_cost import ProposalCost
+from tokenpace.engine.decoding.speculation.cost import ProposalCost
+from tokenpace.engine.decoding.speculation.lookup import EarlierReplies
 from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.models.loading import import_backend, open_backend, read_tokenizer
 from tokenpace.engine.text.image_tokens import ImageSpan
@@ -48,6 +49,7 @@ class LoadedModel:
     def __post_init__(self) -> None:
         self.prefix_cache = PrefixCache(self.backend)
         self.proposal_cost = ProposalCost(self.backend.proposal_cost)
+        self.earlier_replies = EarlierReplies(partial(self.tokenizer.encode, add_special_tokens=False))
         self._before_first_run: int | None = None
 
     def begin_run(self) -> bool:

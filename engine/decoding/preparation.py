@@ -121,7 +121,16 @@ def shortcuts_for(request: Request, reply: Reply, policy: RunPolicy, model: Load
     by_default = asked.speculate is None and live and not repeatable
     if request.score_prompt:  # every token of the prompt has to be read
         return Shortcuts(repeatable=True, scores_prompt=True)
-    return Shortcuts(_reuse_key(request, policy), can_speculate and (wanted or by_default), repeatable)
+    key = _reuse_key(request, policy)
+    return Shortcuts(
+        key,
+        can_speculate and (wanted or by_default),
+        repeatable,
+        skips_dictated=can_speculate and asked.speculate is not False,
+        # What came before must change neither a seeded reply's steps nor a measurement's time.
+        replies_key=(request.owner, key) if live and key is not None and not repeatable else None,
+        likely_replies=request.likely_replies,
+    )
 
 
 def _reuse_key(request: Request, policy: RunPolicy) -> str | None:

@@ -49,7 +49,7 @@ class Reply:
         self._end_tokens = model.end_tokens(settings)
         self._to_force = deque(forced)
         self._sampler = Sampler(settings, prompt.ids)
-        self._steering = Steering(
+        self.steering = Steering(
             settings,
             prompt.reply_format,
             self.content.parser,
@@ -69,11 +69,11 @@ class Reply:
         warnings, content, cut = [], self.content, self.finish_reason == "length" and self.limit > 0
         if cut and content.parser.thinking:
             warnings.append("The length limit came while the model was thinking. Allow more, or set a thinking budget.")
-        elif cut and self._steering.has_schema:
+        elif cut and self.steering.has_schema:
             warnings.append("The length limit cut the JSON short, so it may not be valid. Allow more tokens.")
         if cut and self.limit < (self.settings.max_tokens or 0):
             warnings.append("The reply stopped because the model's context is full. Shorten the prompt or the chat.")
-        if self._steering.cut_the_thought:
+        if self.steering.cut_the_thought:
             warnings.append("The thinking budget was spent, so the model was made to answer.")
         if content.is_empty and cut:
             warnings.append("Nothing was generated but tokens that have no text.")
@@ -91,9 +91,9 @@ class Reply:
 
     def choose(self, logits: Logits) -> int:
         if not self._to_force:
-            self._to_force += self._steering.ending_of_thought(self.content.reasoning_tokens)
-        token = self._to_force.popleft() if self._to_force else self._sampler.sample(self._steering.restrict(logits))
-        self._steering.advance(token)
+            self._to_force += self.steering.ending_of_thought(self.content.reasoning_tokens)
+        token = self._to_force.popleft() if self._to_force else self._sampler.sample(self.steering.restrict(logits))
+        self.steering.advance(token)
         self._sampler.remember(token)
         if self._alternatives is not None:
             self.choices.append(self._describe(logits, token))
@@ -109,7 +109,7 @@ class Reply:
         self._release((token,) if self.content.parser.thinking else self._token_stops.push((token,)))
         if self._token_stops.stopped or self.content.stopped:
             self.finish("stop")
-        elif self._steering.complete or self.content.has_its_one_call:
+        elif self.steering.complete or self.content.has_its_one_call:
             self.finish("eos")
         elif not self.room:
             self.finish("length")
@@ -130,7 +130,7 @@ class Reply:
             if self.content.stopped:
                 return
             piece, time_s = self.content.push(token), self._held_times_s.popleft()
-            self._steering.follow_parser()
+            self.steering.follow_parser()
             if self.first_answer_s is None and self.content.reasoning_tokens and self.content.is_answering:
                 self.first_answer_s = time_s
             choices = tuple(self.choices[len(self.token_ids) : len(self.token_ids) + 1])

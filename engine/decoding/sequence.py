@@ -11,6 +11,7 @@ from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.reply import Reply
 from tokenpace.engine.decoding.scoring import SCORING_CHUNK_TOKENS
 from tokenpace.engine.decoding.speculation.draft import DraftModel
+from tokenpace.engine.decoding.speculation.lookup import Lookup
 from tokenpace.engine.decoding.speculation.proposer import Proposer
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,11 @@ class Shortcuts:
     repeatable: bool = False
     """Computed the same way whatever else runs or ran before."""
     scores_prompt: bool = False
+    skips_dictated: bool = False
+    """Tokens that a schema dictates go through the model together, even without other speculation."""
+    replies_key: tuple[str | None, str] | None = None
+    """Proposals may copy from earlier replies with the same key, which is the owner and the reuse key."""
+    likely_replies: tuple[str, ...] = ()
 
 
 class Sequence:
@@ -59,7 +65,10 @@ class Sequence:
             drafting = (
                 DraftModel(draft, model, self.slot.tokens, None if shortcuts.repeatable else key) if draft else None
             )
-            self.proposer = Proposer(self.slot.tokens, drafting)
+            others = model.earlier_replies.texts_for(shortcuts.replies_key, shortcuts.likely_replies)
+            self.proposer = Proposer(Lookup(self.slot.tokens, others), drafting)
+        elif shortcuts.skips_dictated and reply.steering.has_schema:
+            self.proposer = Proposer(None, None)
 
     @property
     def decoding(self) -> bool:
@@ -86,10 +95,13 @@ class Sequence:
         if self._is_scoring:  # a few tokens at a time, since each has a row of logits
             ids = feed.ids[: SCORING_CHUNK_TOKENS if self._model.backend.chunk_tokens else 1]
             return feed._replace(ids=ids, keep=len(ids))
-        if self.proposer and may_speculate and self.decoding:
-            cost = self._model.proposal_cost
-            share = cost.expected if self.shortcuts.repeatable else cost.share
-            self.proposals = self.proposer.propose(self.reply.room - 1, share, self.cancelled)
+        if self.proposer and feed.end == len(self.slot.tokens) and self.reply.room > 1:
+            most, schema, cost = self.reply.room - 1, self.reply.steering.schema_ahead(), self._model.proposal_cost
+            if self.shortcuts.speculate and may_speculate and self.decoding:
+                share = cost.expected if self.shortcuts.repeatable else cost.share
+                self.proposals = self.proposer.propose(most, share, schema, self.cancelled)
+            else:
+                self.proposals = self.proposer.dictated(most, schema)
         return feed._replace(ids=[*feed.ids, *self.proposals], keep=1 + len(self.proposals)) if self.proposals else feed
 
     def take(self, feed: Feed, logits: Logits, alone: bool) -> None:
@@ -122,3 +134,7 @@ class Sequence:
         self._model.prefix_cache.close(self.slot, None if failed else self.shortcuts.reuse_key)
         if self.proposer:
             self.proposer.close(failed)
+        if self.shortcuts.replies_key and not failed:  # The prompt's end lets the next reply's start match it.
+            self._model.earlier_replies.remember(
+                self.shortcuts.replies_key, [*self.reply.prompt.ids[-2:], *self.reply.token_ids]
+            )

@@ -1,4 +1,4 @@
-"""What a reply is held to: a budget for its thoughts, and a schema for its answer or its call."""
+"""Holds a reply to a budget for its thoughts, and to a schema for its answer or its call."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,7 +18,7 @@ from tokenpace.engine.text.tokenizer import Tokenizer
 
 
 class Steering:
-    """Follows the parser, so that a schema begins where the thought ends."""
+    """Limits which tokens one reply may write. It follows the parser, so that a schema begins where a thought ends."""
 
     def __init__(
         self,
@@ -44,8 +44,13 @@ class Steering:
     def complete(self) -> bool:
         return self._constraint is not None and self._has_begun and self._constraint.complete
 
+    def schema_ahead(self) -> Constraint | None:
+        """Returns a copy of the schema's state to try tokens in, if the schema alone governs the next token."""
+        governs = self._constraint and not (self._parser.thinking or self._opener_tokens())
+        return self._constraint.fork() if self._constraint and governs else None
+
     def ending_of_thought(self, reasoning_tokens: int) -> list[int]:
-        """Once the budget is spent, the tokens that make the model answer."""
+        """Returns the tokens that make the model answer once its thinking budget is spent, and otherwise none."""
         spent = self._budget is not None and reasoning_tokens >= self._budget
         if not spent or self._parser.state != "thought" or self.cut_the_thought:
             return []
@@ -63,7 +68,7 @@ class Steering:
         return _with(allowed, openers, logits[[token for token in openers if token < len(logits)]])
 
     def advance(self, token: int) -> None:
-        """Before the parser has seen the token."""
+        """Moves the schema on by a token that was drawn. This must come before the parser sees that token."""
         if self._constraint is None or self._parser.thinking:
             return
         if token not in self._opener_tokens():
@@ -71,12 +76,12 @@ class Steering:
             self._constraint.advance(token)
 
     def follow_parser(self) -> None:
-        """The schema is the answer's. A model that calls a tool instead is free of it."""
+        """Drops the answer's schema if the model has begun to call a tool instead of answering."""
         if self._parser.state == "call" and not (self._format.must_call or self._has_begun):
             self._constraint = None
 
     def _opener_tokens(self) -> list[int]:
-        """Only a marker that is a token of its own can be let through."""
+        """Returns the tokens that may open a thought or a call before the JSON. A marker of several tokens cannot."""
         openers = () if self._has_begun else self._parser.openers
         return [token for opener in openers if (token := self._tokenizer.token_id(opener)) is not None]
 
@@ -87,7 +92,7 @@ def _with(logits: Logits, tokens: Iterable[int], values: Any) -> Logits:
 
 
 def call_schema(tools: Iterable[Tool]) -> dict[str, Any]:
-    """For a call of any one of the tools. An argument that a tool does not name is ruled out."""
+    """Returns the schema of a call of any one of the tools. An argument that a tool does not name is ruled out."""
     parameters, calls = {}, []
     for number, tool in enumerate(tools):
         place = f"#/$defs/{number}"

@@ -91,6 +91,10 @@ class Method(Validated):
         """The columns that the prompt template names."""
         return _compiled(self.prompt).variables if self.prompt else []
 
+    def likely_replies(self) -> tuple[str, ...]:
+        """Returns the different answers among the first examples, for speculative decoding to copy from."""
+        return tuple(dict.fromkeys(self.reply_for(example.answer) for example in self.examples[:256]))
+
     def request(self, text: str, examples: Sequence[Example] = (), **fields: Any) -> Request:
         """Returns the request that asks the language model about `text`, after these examples."""
         settings = self.settings

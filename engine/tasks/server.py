@@ -168,6 +168,7 @@ class _Answering:
             images=asked.conversation()[-1].images,
             owner=asked.owner,
             reuse_key="task" if asked.reuse_key == "" else asked.reuse_key,  # so that fixed examples are read once
+            likely_replies=() if method.is_remote else method.likely_replies(),
         )
         given = asked.settings.model_dump(include=_FREE_SETTINGS, exclude_none=True)
         if "max_tokens" in given and (own := method.settings.max_tokens):  # both are limits, so both are kept

@@ -1,4 +1,4 @@
-"""Proposals from a smaller model with the same tokenizer."""
+"""Proposes tokens with a smaller model that has the same tokenizer."""
 
 import threading
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ _SMALL_MODEL_OVERHEAD = 1.5  # a small model reads its weights less efficiently 
 
 
 class DraftModel:
-    """Follows a list of tokens that grows."""
+    """Runs the smaller model on the prompt and reply in `tokens`, a list that grows as the reply does."""
 
     def __init__(self, model: LoadedModel, of: LoadedModel, tokens: list[int], reuse_key: str | None) -> None:
         self.name = str(model.target)
         self.cost = _SMALL_MODEL_OVERHEAD * model.disk_bytes / of.disk_bytes
-        """Of a proposal, as a share of the larger model's step."""
+        """The time that drafting one token takes, as a share of the larger model's step."""
         self.hit_rate = 0.6
         self._model = model
         self._tokens = tokens
@@ -29,7 +29,7 @@ class DraftModel:
         self._rest, self._next_rest = 0, 2
 
     def proposals(self, cancelled: threading.Event) -> Iterator[tuple[int, float]]:
-        """Each token, with its chance of being right if those before it are. Each takes a step of the draft."""
+        """Yields each token with its chance of being right if those before it are. Each takes a step of the draft."""
         slot, tokens = self._slot, self._tokens
         while self._agreed < min(len(slot.tokens), len(tokens) - 1):
             if slot.tokens[self._agreed] != tokens[self._agreed]:
@@ -47,7 +47,7 @@ class DraftModel:
             yield token, (confidence + self.hit_rate) / 2
 
     def is_due(self, pays: bool) -> bool:
-        """A draft that does not pay is tried again after ever longer rests."""
+        """Says whether to draft in this step. A draft that does not pay is tried again after ever longer rests."""
         if pays:
             self._rest, self._next_rest = 0, 2
         elif self._rest:

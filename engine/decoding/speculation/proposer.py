@@ -1,37 +1,47 @@
-"""Decides how many tokens to propose.
+"""Decides which tokens to propose for a step: those that a schema dictates, copies, or a draft model's.
 
 A proposal is kept only if it is the very token that the sampler then draws, so speculation changes no reply's
 distribution, and the random generator advances as it would without.
 """
 
+import itertools
 import threading
 from collections.abc import Iterator
 
 from tokenpace.engine.core.run import Speculation
+from tokenpace.engine.decoding.constraint import Constraint
 from tokenpace.engine.decoding.speculation.draft import DraftModel
-from tokenpace.engine.decoding.speculation.lookup import PromptLookup
+from tokenpace.engine.decoding.speculation.lookup import Lookup
 
 MAX_PROPOSALS = 31
-_MARGIN = 1.02  # a proposal must promise a gain, as the chances are rough
+_MARGIN = 1.02  # A proposal must promise a gain, as the chances are rough.
+_USUAL_SPELLING = 0.85  # the chance that dictated text is written with the tokens that the tokenizer would choose
 
 
 class Proposer:
-    def __init__(self, tokens: list[int], draft: DraftModel | None) -> None:
-        self._lookup = PromptLookup(tokens)
-        self._draft = draft
-        self._drafted = False
+    """Belongs to one reply. Without a lookup and a draft, it proposes only what a schema dictates."""
+
+    def __init__(self, lookup: Lookup | None, draft: DraftModel | None) -> None:
+        self._lookup, self._draft = lookup, draft
+        self._drafted = self._followed_schema = False
         self._proposed = self._accepted = 0
 
-    def propose(self, room: int, cost: float, cancelled: threading.Event) -> list[int]:
-        """Up to `room` tokens, each of which adds `cost` to the step."""
+    def propose(self, room: int, cost: float, schema: Constraint | None, cancelled: threading.Event) -> list[int]:
+        """Returns up to `room` tokens, each of which adds `cost` to the step. It may advance the schema."""
         room, draft = min(room, MAX_PROPOSALS), self._draft
-        proposals = _worth_checking(self._lookup.proposals(), room, cost)
+        proposals = _worth_checking(self._candidates(schema, self._lookup), room, cost)
         self._drafted = False
         if draft and room and len(proposals) < 2 and draft.is_due(pays=draft.hit_rate > cost + draft.cost):
             proposals, self._drafted = _worth_drafting(draft, room, cost, cancelled), True
         return proposals
 
+    def dictated(self, room: int, schema: Constraint | None) -> list[int]:
+        """Returns only what the schema dictates. That is hardly ever wasted, so it pays even in a shared step."""
+        self._drafted = False
+        return [token for token, _ in itertools.islice(self._candidates(schema, None), min(room, MAX_PROPOSALS))]
+
     def settle(self, proposed: int, accepted: int) -> None:
+        """Counts how a step's proposals fared."""
         self._proposed += proposed
         self._accepted += accepted
         if self._draft and self._drafted:
@@ -42,13 +52,31 @@ class Proposer:
         if self._draft:
             self._draft.close(failed)
 
-    def summary(self) -> Speculation:
-        source = f"lookup and {self._draft.name}" if self._draft else "lookup"
-        return Speculation(source=source, guessed=self._proposed, accepted=self._accepted)
+    def summary(self) -> Speculation | None:
+        sources = [self._followed_schema and "schema", self._lookup and "lookup", self._draft and self._draft.name]
+        source = " and ".join(name for name in sources if name)
+        return Speculation(source=source, guessed=self._proposed, accepted=self._accepted) if source else None
+
+    def _candidates(self, schema: Constraint | None, lookup: Lookup | None) -> Iterator[tuple[int, float]]:
+        """Yields each token with its chance of being right if those before it are."""
+        self._followed_schema |= schema is not None
+        proposed: list[int] = []
+        while True:
+            if schema and (dictated := schema.dictated_token()):
+                token, chance = dictated.token, 1.0 if dictated.certain else _USUAL_SPELLING
+            elif lookup and (copied := lookup.next_after(proposed)):
+                token, chance = copied
+            else:
+                return
+            # The reply ends with the token that completes its JSON, so the model never needs to read that one.
+            if schema and (not schema.try_advance(token) or schema.complete):
+                return
+            proposed.append(token)
+            yield token, chance
 
 
 def _worth_checking(candidates: Iterator[tuple[int, float]], room: int, cost: float) -> list[int]:
-    """As many as give the most tokens for the step's time."""
+    """Returns as many of the candidates as give the most tokens for the step's time."""
     proposals: list[int] = []
     chance, expected, best_rate, best = 1.0, 1.0, _MARGIN, 0
     for token, if_reached in candidates:
@@ -63,7 +91,7 @@ def _worth_checking(candidates: Iterator[tuple[int, float]], room: int, cost: fl
 
 
 def _worth_drafting(draft: DraftModel, room: int, cost: float, cancelled: threading.Event) -> list[int]:
-    """Goes on while one more proposal, which takes time to make, should still raise the rate."""
+    """Drafts tokens for as long as one more, which takes time to make, should still raise the rate."""
     proposals: list[int] = []
     chance, expected, each = 1.0, 1.0, cost + draft.cost
     for token, if_reached in draft.proposals(cancelled):

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import tiny
-from tokenpace import Delta, InputError, Request, Settings
+from tokenpace import Delta, Finished, InputError, Request, Settings, Tool
 from tokenpace.engine.core.policy import BENCH, CHAT, COMPARE
-from tokenpace.engine.decoding.proposal_cost import ProposalCost
-from tokenpace.engine.decoding.speculation.lookup import PromptLookup
+from tokenpace.engine.decoding.speculation.cost import ProposalCost
+from tokenpace.engine.decoding.speculation.lookup import EarlierReplies, IndexedText, Lookup
 from tokenpace.engine.decoding.speculation.proposer import Proposer
 
 # Two tokens only, so that the reply often repeats itself, and often does not.
@@ -75,9 +75,9 @@ def test_only_a_reply_that_someone_waits_for_guesses_unasked(engine, llama):
 def play(prompt, reply, cost):
     """The steps and the guesses that writing this reply takes."""
     tokens, steps = list(prompt), 0
-    proposer = Proposer(tokens, None)
+    proposer = Proposer(Lookup(tokens), None)
     while rest := reply[len(tokens) - len(prompt) :]:
-        guesses = proposer.propose(len(rest) - 1, cost, threading.Event())
+        guesses = proposer.propose(len(rest) - 1, cost, None, threading.Event())
         right = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(guesses, rest, strict=False))))
         proposer.settle(len(guesses), right)
         tokens += rest[: right + 1]
@@ -95,12 +95,87 @@ def test_guessing_follows_a_copy_and_backs_off_from_near_copies():
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.lists(st.integers(0, 3), min_size=1, max_size=30))
 def test_a_guess_is_what_once_followed_the_last_two_tokens(tokens, reply):
-    lookup = PromptLookup(tokens)
+    lookup = Lookup(tokens)
     for token in reply:
         tokens.append(token)
         followers = {tokens[n] for n in range(2, len(tokens)) if tokens[n - 2 : n] == tokens[-2:]}
-        first = next(lookup.proposals(), None)
+        first = lookup.next_after([])
         assert first[0] in followers if followers else first is None
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.lists(st.integers(0, 3), max_size=2))
+def test_a_copy_goes_on_after_tokens_that_were_proposed_by_others(example, proposed):
+    tokens = [7, 7]
+    lookup = Lookup(tokens, [IndexedText(example)])
+    tokens.append(8)
+    followers = {example[n] for n in range(2, len(example)) if example[n - 2 : n] == [8, *proposed][-2:]}
+    copied = lookup.next_after(proposed)
+    assert copied[0] in followers if followers else copied is None
+
+
+def test_a_copy_never_runs_from_one_example_into_the_next():
+    tokens = [ord("a")]
+    lookup = Lookup(tokens, EarlierReplies(lambda text: list(text.encode())).texts_for(None, ("abc", "de")))
+    tokens.append(ord("b"))
+    assert (lookup.next_after([])[0], lookup.next_after([ord("c")])) == (ord("c"), None)
+
+
+def test_earlier_replies_are_copied_only_for_their_owner(engine, llama):
+    def accepted(policy=CHAT, seed=None, **fields):
+        request = ask(f"{llama}@cpu/fp32", temperature=0, seed=seed, speculate=True, max_tokens=30)
+        request = request.model_copy(update={"reuse_key": "chat", "owner": "ann"} | fields)
+        return list(engine.stream(request, policy=policy))[-1].run.speculation.accepted
+
+    assert accepted() < 5, "the reply must not repeat itself for this test to show anything"
+    assert accepted(owner="bob") < 5
+    assert accepted(reuse_key="another") < 5
+    assert accepted(reuse_key=None) < 5
+    assert accepted(seed=1) < 5, "a seeded reply's steps depend on what ran before"
+    assert accepted(BENCH) < 5, "a repeated benchmark looks faster than it is"
+    assert accepted() > 20
+
+
+def test_likely_replies_are_copied_and_change_no_token(engine, llama):
+    request = ask(f"{llama}@cpu/fp32", temperature=0, speculate=True, logit_bias=dict.fromkeys(range(70, 96), 100))
+    plain = engine.generate(request)
+    run = engine.generate(request.model_copy(update={"likely_replies": ("unlike it", plain.text)}))
+    assert run.token_ids == plain.token_ids
+    assert run.speculation.accepted > plain.speculation.accepted + 15
+
+
+RECORD = {
+    "type": "object",
+    "properties": {"first name of the person": {"type": "string", "maxLength": 4}, "is grown up": {"type": "boolean"}},
+    "required": ["first name of the person", "is grown up"],
+    "additionalProperties": False,
+}
+FORCED_CALL = {"tools": [Tool(name="register_a_person", parameters=RECORD)], "tool_choice": "required"}
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+@pytest.mark.parametrize(("settings", "fields"), [({"json_schema": RECORD}, {}), ({}, FORCED_CALL)])
+def test_dictated_tokens_share_a_step_and_change_no_token(engine, llama, temperature, settings, fields):
+    def generate(speculate):
+        chosen = Settings(temperature=temperature, seed=5, max_tokens=200, speculate=speculate, **settings)
+        return engine.generate(Request(target=f"{llama}@cpu/fp32", prompt="Ada", settings=chosen, **fields))
+
+    plain, run = generate(False), generate(None)
+    assert (run.token_ids, run.finish_reason, plain.speculation) == (plain.token_ids, plain.finish_reason, None)
+    assert run.speculation.source == "schema"
+    assert run.speculation.accepted > 0.6 * run.completion_tokens
+
+
+def test_dictated_tokens_are_proposed_in_shared_steps_too(engine, llama):
+    requests = [ask(f"{llama}@cpu/fp32", seed=None, ignore_eos=False, max_tokens=200, json_schema=RECORD)] * 3
+    runs = [event.run for event in engine.stream_batch(requests) if isinstance(event, Finished)]
+    assert [run.batch_size for run in runs] == [3] * 3
+    assert all(run.speculation.accepted > 0.6 * run.completion_tokens for run in runs)
+
+
+@pytest.mark.parametrize("limit", [1, 2, 5])
+def test_the_length_limit_cuts_dictated_tokens(engine, llama, limit):
+    run = engine.generate(ask(f"{llama}@cpu/fp32", ignore_eos=False, max_tokens=limit, json_schema=RECORD))
+    assert (run.completion_tokens, run.finish_reason) == (limit, "length")
 
 
 def test_the_cost_of_a_guess_is_learnt():

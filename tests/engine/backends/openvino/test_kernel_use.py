@@ -99,7 +99,7 @@ def test_runs_history_and_doctor_tell_the_two_apart(engine, ask, kernel_name, mo
 
 
 def test_a_measurement_is_cached_for_one_of_the_two(engine, ask, kernel_name, monkeypatch):
-    gateway = Gateway(engine.router)
+    gateway = Gateway(engine.home, engine.router, engine.models)
     resolved = gateway.resolve(ask().target)
     with_kernel = gateway.cache_key(resolved)
     monkeypatch.setenv("TOKENPACE_KERNELS", "0")

@@ -1,13 +1,17 @@
-"""What a proposal costs on this machine, learnt from the steps as they run."""
+"""Learns from the steps as they run what checking a proposed token costs on this machine."""
 
 _LEARNING_RATE = 0.1
-_FORGETTING_RATE = 0.002  # else a cost that noise has inflated would stop all speculation, and never be corrected
+# The cost drifts back to the expected one. Otherwise noise could stop all speculation, and never be corrected.
+_FORGETTING_RATE = 0.002
 
 
 class ProposalCost:
+    """What each proposed token adds to a step, as a share of a step without any."""
+
     def __init__(self, expected: float) -> None:
-        self.expected = self.share = expected
-        """What each proposal adds to a step, as a share of a step without any."""
+        self.expected = expected
+        """The backend's own figure. A seeded reply goes by this one, so that it takes the same steps every time."""
+        self.share = expected
         self._plain_s: float | None = None
 
     def observe(self, proposals: int, seconds: float) -> None:
