@@ -92,9 +92,12 @@ class CpuWatch:
         self._others_s = self._other_processes_s()
 
     def others_were_busy(self) -> bool:
+        return (self.cores_of_others() or 0) / (os.cpu_count() or 1) > self.BUSY_SHARE
+
+    def cores_of_others(self) -> float | None:
+        """Returns how many cores other processes kept busy on average, or None if it is too soon to tell."""
         elapsed = time.monotonic() - self._started
-        share = (self._other_processes_s() - self._others_s) / max(elapsed, 1e-9) / (os.cpu_count() or 1)
-        return elapsed >= self.MIN_WINDOW_S and share > self.BUSY_SHARE
+        return (self._other_processes_s() - self._others_s) / elapsed if elapsed >= self.MIN_WINDOW_S else None
 
     @staticmethod
     def _other_processes_s() -> float:

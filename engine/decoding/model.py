@@ -16,10 +16,10 @@ from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.machine import process_memory, release_freed_memory
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.decoding.earlier_replies import EarlierReplies
 from tokenpace.engine.decoding.images import ImageCache
 from tokenpace.engine.decoding.prefix_cache import PrefixCache
-from tokenpace.engine.decoding.speculation.cost import ProposalCost
-from tokenpace.engine.decoding.speculation.lookup import EarlierReplies
+from tokenpace.engine.decoding.proposal_cost import ProposalCost
 from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.models.loading import import_backend, open_backend, read_tokenizer
 from tokenpace.engine.text.image_tokens import ImageSpan

@@ -13,6 +13,7 @@ from tokenpace.engine.backends.llamacpp.header import damaged, read_header
 from tokenpace.engine.backends.llamacpp.kv_cache import KvCache
 from tokenpace.engine.backends.llamacpp.library import ThreadPool, build_features, gpus, library, take_error
 from tokenpace.engine.backends.llamacpp.part import VERSION
+from tokenpace.engine.backends.openmp import SpinGuard
 from tokenpace.engine.backends.processor import shortfalls
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.machine import cpu_name
@@ -65,7 +66,7 @@ class LlamaCpp(Backend):
         repacked = not gpu_names and "REPACK" in features and next(iter(types), None) in _REPACKED
         self._pads = repacked and self.rewinds
         kv_cache, kv_type = ("f32", llama.GGML_TYPE_F32) if precision == "f32" else ("f16", llama.GGML_TYPE_F16)
-        self._pool = ThreadPool(threads)
+        self._pool, self._spin_guard = ThreadPool(threads), SpinGuard(threads)
         self._cache = KvCache(partial(Context, model, self._pool, size, kv_type), self.rewinds)
         if not np.isfinite(self.step([Feed(0, 0, [0])]).max()):
             raise damaged(self._path, "its weights give no numbers")
@@ -82,6 +83,7 @@ class LlamaCpp(Backend):
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
         assert self._cache
+        self._spin_guard.adapt()
         if not self._pads or sum(len(feed.ids) for feed in feeds) % _ROWS_AT_ONCE != _ROWS_AT_ONCE - 1:
             return self._cache.step(feeds)
         *others, last = feeds

@@ -69,6 +69,7 @@ def _config(files: ModelFiles) -> dict[str, str]:
     device = device_of(files)
     config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})
     if device == "CPU":
+        config["ENABLE_CPU_PINNING"] = "NO"  # A pinned thread cannot leave a core that another program has taken.
         config |= private.BOUNDED_RUNTIME_CACHE | (
             {"INFERENCE_NUM_THREADS": str(files.threads)} if files.threads else {}
         )

@@ -11,6 +11,8 @@ from tokenpace.engine.backends.openvino.vision import VisionEncoder
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.text.image_tokens import Features, Tile
 
+_KERNEL_PROPOSAL_COST = 0.17
+
 
 class OpenVINOBackend(Backend):
     _compiled: Any
@@ -22,6 +24,8 @@ class OpenVINOBackend(Backend):
         self.vocab_size = vocabulary_size(model)
         self._tokens = TokenInputs(model, config, partial(compile_part, files))
         self._vision = VisionEncoder(files, config)
+        if files.kernel:
+            self.proposal_cost = _KERNEL_PROPOSAL_COST
         self.takes_images = self._vision.is_whole
 
     def encode_tile(self, tile: Tile) -> Features:

@@ -14,6 +14,7 @@ from tokenpace.engine.backends.base import Backend, Logits
 from tokenpace.engine.backends.failures import OutOfMemory
 from tokenpace.engine.backends.files import ModelFiles
 from tokenpace.engine.backends.model_types import loader_name
+from tokenpace.engine.backends.openmp import SpinGuard
 from tokenpace.engine.backends.pytorch import AMPERE, private, vision
 from tokenpace.engine.backends.quantised import FP8, MXFP4, quantisation_of
 from tokenpace.engine.core.files import read_json
@@ -60,6 +61,7 @@ class TorchBackend(Backend):
         self._model = model
         self._device, self._on_cuda = model.device, files.target.traits.own_memory
         self._threads = files.threads or _DEFAULT_THREADS
+        self._spin_guard = SpinGuard(1 if self._on_cuda else self._threads)
         self.vocab_size = model.get_input_embeddings().weight.shape[0]
         self.runtime = self._describe(has_kv_cache)
         self.warnings = tuple(_notices(model, files.precision))
@@ -90,6 +92,7 @@ class TorchBackend(Backend):
             raise OutOfMemory from error
 
     def _use_own_threads(self) -> None:
+        self._spin_guard.adapt()
         if torch.get_num_threads() != self._threads:  # torch has one setting for all models
             torch.set_num_threads(self._threads)
 

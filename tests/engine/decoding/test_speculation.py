@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from tests.support import tiny
 from tokenpace import Delta, Finished, InputError, Request, Settings, Tool
 from tokenpace.engine.core.policy import BENCH, CHAT, COMPARE
-from tokenpace.engine.decoding.speculation.cost import ProposalCost
-from tokenpace.engine.decoding.speculation.lookup import EarlierReplies, IndexedText, Lookup
+from tokenpace.engine.decoding.earlier_replies import EarlierReplies, IndexedText
+from tokenpace.engine.decoding.proposal_cost import ProposalCost
+from tokenpace.engine.decoding.speculation.lookup import Lookup
 from tokenpace.engine.decoding.speculation.proposer import Proposer
 
 # Two tokens only, so that the reply often repeats itself, and often does not.
