@@ -42,7 +42,7 @@ def verdict(values: Sequence[float], target: float, at_most: bool = False) -> st
     return "met" if (high <= target if at_most else low >= target) else "missed"
 
 
-def peak_memory(process: "subprocess.Popen[str]") -> int:
+def peak_memory(process: "subprocess.Popen[str] | psutil.Process") -> int:
     """The process's resident memory at its highest so far. Linux keeps that figure; elsewhere it is the present one."""
     if sys.platform != "linux":
         return psutil.Process(process.pid).memory_info().rss

@@ -24,7 +24,7 @@ def require(module: str, requirements: str = "requirements.txt") -> Any:
 
 
 class Streamer:
-    """Notes each token, and hands it on if there is a streamer of text."""
+    """Times each token that transformers generates, and hands it on to a streamer of text if there is one."""
 
     def __init__(self, text: Any = None) -> None:
         self.arrivals = Arrivals()
@@ -54,7 +54,7 @@ def _generate(model: Any, task: Task, streamer: Streamer) -> None:
 
 
 class Transformers:
-    """`generate` in a thread, with a TextIteratorStreamer."""
+    """Runs transformers as its documentation streams a reply: `generate` in a thread, with a TextIteratorStreamer."""
 
     def __init__(self, folder: Path, device: str, precision: str, threads: int) -> None:
         torch, self._library = require("torch"), require("transformers")
@@ -96,7 +96,7 @@ class Optimum:
 
 
 class GenAI:
-    """`mode` is "paged" or "stateful", its two kinds of attention, or "lookup"."""
+    """Runs openvino-genai. `mode` is "paged" or "stateful", its two kinds of attention, or "lookup"."""
 
     def __init__(self, folder: Path, cache: Path, properties: dict[str, str], mode: str) -> None:
         self._library = genai = require("openvino_genai", "benchmarks/requirements.txt")
@@ -136,7 +136,7 @@ class GenAI:
 
 
 def _with_tokenizer(folder: Path, cache: Path) -> Path:
-    """Links to a converted model's files, beside the OpenVINO tokenizer that openvino-genai needs."""
+    """Returns a folder of links to a converted model's files, with the OpenVINO tokenizer that openvino-genai needs."""
     linked = cache / folder.name
     linked.mkdir(parents=True, exist_ok=True)
     for path in folder.iterdir():

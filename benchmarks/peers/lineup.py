@@ -1,23 +1,23 @@
-"""The contenders for one model, and the prompts that they share."""
+"""Makes the contenders for one model, and the prompts that they share."""
 
 import argparse
 import itertools
 import tomllib
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from benchmarks.peers.caller import Earlier
+import psutil
+
 from benchmarks.peers.libraries import GenAI, Optimum, Transformers
-from benchmarks.peers.llama import KINDS, LOOKUPS, Llama
+from benchmarks.peers.llama import LOOKUPS, Llama
 from benchmarks.peers.ours import Tokenpace
 from benchmarks.peers.process import Contender
 from benchmarks.peers.task import Task
 from tokenpace import Engine, Request, Target
-from tokenpace.engine.backends.llamacpp.precisions import WRITTEN
 from tokenpace.engine.backends.llamacpp.sources import CONVERTED_FILE
 from tokenpace.engine.core.errors import NotInstalled
 from tokenpace.engine.core.stream import Job
@@ -25,22 +25,22 @@ from tokenpace.engine.models.library import ModelLibrary
 from tokenpace.engine.models.loading import read_tokenizer
 from tokenpace.engine.text.prompt import PromptBuilder
 
+_CROWDED_PERCENT = 60
+
 
 class Lineup:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         with Engine() as engine:
             self._library = ModelLibrary(engine.home, trust_remote_code=False)
-            self._home = engine.home
             self.presets = engine.presets.load()
         self._source = self._library.find(self.presets.model(options.model).model)
-        self.parameters = self._source.parameters or 0
         self._weights = self.folder("cpu/fp32")
         self._tokenizer = read_tokenizer(self._weights, trust_remote_code=False)
         self._contenders: dict[str, Contender] = {}
 
     def folder(self, placement: str) -> Path:
-        """Downloads and converts, if need be."""
+        """Returns the model's folder for a device and precision, after downloading and converting it if need be."""
         target = Target.parse(f"{self._source.name}@{placement}")
         return self._library.prepare(Job(), self._source, target, None).files.folder
 
@@ -53,7 +53,7 @@ class Lineup:
         return Task(messages, prompt.ids, tokens or self.options.tokens, ignore_eos)
 
     def prose(self, prompt_tokens: int) -> str:
-        """Text that makes a prompt of this length."""
+        """Returns a text that makes a prompt of this many tokens."""
         texts = tomllib.loads(
             resources.files("tokenpace.presets").joinpath("texts/quality.toml").read_text(encoding="utf-8")
         )
@@ -61,61 +61,60 @@ class Lineup:
         lengths = range(len(text))
         return text[: bisect_left(lengths, prompt_tokens, lo=1, key=lambda n: len(self.task(text[:n]).prompt_ids))]
 
-    def ours(self, placement: str, build: type[Tokenpace] = Tokenpace, copy: int = 0) -> Contender:
+    def ours(
+        self, placement: str, build: type[Tokenpace] = Tokenpace, kernels: bool = True, copy: int = 0
+    ) -> Contender:
+        """Returns Tokenpace on a device and precision. Another `copy` number gives another process."""
         threads = None if placement.startswith("cuda") else self.options.threads
-        return self._get(build, f"{self._source.name}@{placement}", threads, copy=copy)
-
-    def earlier(self, placement: str) -> Contender:
-        options, target = self.options, f"{self._source.name}@{placement}"
-        return self._get(Earlier, options.before, self._home, options.cache / "before", target, options.threads)
+        return self._get(build, f"{self._source.name}@{placement}", threads, kernels, copy=copy)
 
     def transformers(self, device: str, precision: str) -> Contender:
         return self._get(Transformers, self._weights, device, precision, self.options.threads)
 
-    def openvino_peers(self, precision: str) -> dict[str, Contender]:
-        optimum = self._get(Optimum, self.folder(f"openvino/{precision}"), self._properties())
-        modes = {f"openvino-genai, {mode}": self.genai(precision, mode) for mode in ("paged", "stateful")}
-        return {"optimum-intel": optimum, **modes}
+    def optimum(self, precision: str) -> Contender:
+        return self._get(Optimum, self.folder(f"openvino/{precision}"), self._properties())
+
+    def genais(self, precision: str) -> dict[str, Contender]:
+        return {f"openvino-genai, {mode}": self.genai(precision, mode) for mode in ("paged", "stateful")}
 
     def genai(self, precision: str, mode: str) -> Contender:
         return self._get(GenAI, self.folder(f"openvino/{precision}"), self.options.cache, self._properties(), mode)
 
-    def llamas(self, precision: str) -> dict[str, Contender]:
-        """For one of llama.cpp's precisions, or its nearest to int8 or int4."""
+    def llamas(self, precision: str, slots: int = 1) -> dict[str, Contender]:
         return {
-            f"llama.cpp, {KINDS.get(precision, precision).upper()}, flash attention {flash}": llama
-            for flash in ("on", "off")
-            if (llama := self._llama(precision, flash))
+            f"llama-server, {precision}, flash attention {flash}": self._llama(precision, flash, slots, None)
+            for flash in self.options.flash_attention
         }
 
     def llama_lookups(self, precision: str) -> dict[str, Contender]:
-        return {
-            f"llama.cpp's lookup, {lookup}": llama
-            for lookup in LOOKUPS
-            if (llama := self._llama(precision, "on", lookup))
-        }
+        return {f"llama-server, {precision}, {name} lookup": self._llama(precision, "on", 1, name) for name in LOOKUPS}
 
-    def _llama(self, precision: str, flash_attention: str, lookup: str | None = None) -> Contender | None:
-        kind, options = KINDS.get(precision, precision), self.options
-        if kind not in (written.name for written in WRITTEN):
-            return None
+    def _llama(self, precision: str, flash_attention: str, slots: int, lookup: str | None) -> Contender:
         try:
-            file = self.folder(f"llamacpp/{kind}") / CONVERTED_FILE
+            file = self.folder(f"llamacpp/{precision}") / CONVERTED_FILE
         except NotInstalled:
             file = None
-        return self._get(Llama, file, options.llama, options.threads, flash_attention, lookup)
+        return self._get(Llama, file, self.options.llama, self.options.threads, flash_attention, slots, lookup)
 
-    def start(self, contenders: Iterable[Contender]) -> None:
-        """Loading is not timed, so they load side by side."""
+    def start(self, contenders: dict[str, Contender]) -> dict[str, Contender]:
+        """Starts the contenders side by side, since loading is not timed, and returns them."""
+        if (
+            psutil.virtual_memory().percent > _CROWDED_PERCENT
+        ):  # Those that are closed start again when they are called.
+            for idle in set(self._contenders.values()) - set(contenders.values()):
+                idle.close()
         pool = ThreadPoolExecutor(self.options.threads)
         try:
-            list(pool.map(Contender.start, contenders))
+            list(pool.map(Contender.start, contenders.values()))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        return contenders
 
-    def close(self, contenders: Iterable[Contender] | None = None) -> None:
-        """Frees their memory; or everyone's. One that is called again starts again."""
-        for contender in self._contenders.values() if contenders is None else contenders:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for contender in self._contenders.values():
             contender.close()
 
     def _properties(self) -> dict[str, str]:

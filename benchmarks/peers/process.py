@@ -4,7 +4,10 @@ import contextlib
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -14,7 +17,7 @@ from benchmarks.peers.task import Unavailable
 
 
 class Contender:
-    """`build(*arguments)`, made by `start` or by the first call."""
+    """Calls the methods of `build(*arguments)` in a child process, which `start` or the first call begins."""
 
     def __init__(self, build: Callable[..., Any], *arguments: Any) -> None:
         self._recipe = build, arguments
@@ -47,6 +50,12 @@ class Contender:
             raise answer
         return answer
 
+    def peak_memory(self) -> int:
+        from benchmarks.common import peak_memory  # It imports SciPy, which must not count in a contender's memory.
+
+        assert self._process
+        return peak_memory(self._process)
+
     def close(self) -> None:
         self._tell(psutil.Process.kill)
         self._process = None
@@ -56,6 +65,17 @@ class Contender:
             for process in [self._process, *self._process.children(recursive=True)] if self._process else []:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     action(process)
+
+
+@contextlib.contextmanager
+def busy_process() -> Iterator[None]:
+    """Keeps one core busy, from a moment before the block begins."""
+    with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as process:
+        try:
+            time.sleep(0.2)
+            yield
+        finally:
+            process.kill()
 
 
 def _serve(pipe: Connection, build: Callable[..., Any], arguments: tuple[Any, ...]) -> None:

@@ -1,24 +1,39 @@
-"""Paired rounds, and the table that they fill."""
+"""Runs contenders in paired rounds, and fills a Markdown table with the ratios and their verdicts."""
 
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from benchmarks.common import interval, ratio, verdict
-from benchmarks.peers.task import Timing, Unavailable
+from benchmarks.peers.process import Contender
+from benchmarks.peers.task import Task, Timing, Unavailable
 
-MIN_ROUNDS, MAX_ROUNDS = 3, 40
-HEATS, CLEARLY_SLOWER = 2, 1.1
-RATE, FIRST = "tokens_per_s", "first_s"
+HEATS, CLEARLY_SLOWER = 2, 1.05  # A peer's setting is dropped if it is this much slower in each of the first rounds.
+RATE, FIRST, TOTAL = "tokens_per_s", "first_s", "total_s"
+WARM_UP_TOKENS = 4
 Turn = Callable[[int], Timing]
-"""Gets the round's number; 0 is the warm-up."""
+"""Runs one contender once, given the round's number. Round 0 is the warm-up."""
+
+
+def turn(contender: Contender, task: Task, warm_up: Task | None = None, **options: Any) -> Turn:
+    """Returns a turn that runs the task. By default the warm-up is the same task with a shorter reply."""
+    short = warm_up or replace(task, tokens=min(task.tokens, WARM_UP_TOKENS))
+    return lambda number: contender.call("run", task if number else short, **options)
+
+
+def turns(contenders: Mapping[str, Contender], task: Task, warm_up: Task | None = None) -> dict[str, Turn]:
+    return {name: turn(contender, task, warm_up) for name, contender in contenders.items()}
 
 
 @dataclass
 class Trial:
-    """Names that differ only after a comma are one peer with different settings, of which the best counts."""
+    """One piece of work that contenders do in turns, round after round.
+
+    Names that differ only after a comma are one peer with different settings, of which the best counts.
+    """
 
     title: str
     measure: str = RATE
@@ -26,17 +41,14 @@ class Trial:
     absent: dict[str, str] = field(default_factory=dict)
     dropped: dict[str, list[Timing]] = field(default_factory=dict)
 
-    def run(self, turns: Mapping[str, Turn], rounds: int | None, seconds: float) -> "Trial":
-        print(f"{self.title}…", file=sys.stderr)
+    def run(self, turns: Mapping[str, Turn], rounds: int) -> "Trial":
+        print(f"{time.strftime('%X')} {self.title}…", file=sys.stderr)
         self.timings = {name: [] for name in turns}
         self._round(turns, 0)
-        began = time.monotonic()
-        for number in range(1, (rounds or MAX_ROUNDS) + 1):
+        for number in range(1, rounds + 1):
             self._round(turns, number)
             if number == HEATS:
                 self._drop_slower_settings()
-            if not rounds and number >= MIN_ROUNDS and (time.monotonic() - began) * (1 + 0.5 / number) > seconds:
-                break
         return self
 
     def values(self, name: str) -> list[float]:
@@ -78,7 +90,7 @@ class Table:
         self.notes: list[str] = []
 
     def compare(self, trial: Trial, ours: str, peers: Sequence[str], target: float | None, label: str = "") -> None:
-        """`ours` against the best of the peers. One that is absent or handicapped leaves no target met."""
+        """Adds a row for `ours` against the best of the peers. No target is met if one is absent or handicapped."""
         title, other = trial.title + label, trial.best(*peers)
         wanted = "" if target is None else f"{target:.2f}"
         absent = {name.partition(",")[0]: why for name, why in trial.absent.items()}
@@ -92,6 +104,11 @@ class Table:
         against = f"{other}: {_figure(trial, other)}" + (f"; {reasons}" if reasons else "")
         decided = "undecided" if reasons and decided == "met" else decided
         self.rows.append((title, _figure(trial, ours), against, ratio(mine, theirs), str(len(mine)), wanted, decided))
+
+    def at_most(self, title: str, value: float, limit: float, form: str, against: float | None = None) -> None:
+        """Adds a row for a figure that does not vary from round to round."""
+        other, wanted = "" if against is None else form.format(against), f"at most {form.format(limit)}"
+        self.rows.append((title, form.format(value), other, "", "", wanted, "met" if value <= limit else "missed"))
 
     def cost(self, trial: Trial, ours: str, target_ms: float) -> None:
         wanted = f"under {target_ms} ms"
@@ -113,7 +130,9 @@ def _figure(trial: Trial, name: str) -> str:
     mean, facts = statistics.geometric_mean(trial.values(name)), [timing.facts for timing in trial.timings[name]]
     text = f"{mean:.1f} tokens/s" if trial.measure == RATE else f"{1000 * mean:,.0f} ms"
     if guessed := sum(fact.get("guessed", 0) for fact in facts):
-        text += f", {sum(fact.get('accepted', 0) for fact in facts) / guessed:.0%} of guesses accepted"
-    if facts[-1].get("cached_tokens"):
+        text += f", {sum(fact.get('accepted', 0) for fact in facts) / guessed:.0%} of proposals accepted"
+    if written := facts[-1].get("written"):
+        text += f", {written:.0f} tokens"
+    if facts[-1].get("cached_tokens") and trial.measure == FIRST:
         text += f", {facts[-1]['cached_tokens']:,} of {facts[-1]['prompt_tokens']:,} tokens reused"
     return text

@@ -1,4 +1,4 @@
-"""What a contender is asked to do, and what it answers."""
+"""The task that a contender is given, and the timing that it answers with."""
 
 import time
 from dataclasses import dataclass, field
@@ -11,20 +11,26 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class Task:
-    """A greedy reply. Peers are given `prompt_ids`; Tokenpace must arrive at the same from `messages`."""
+    """A greedy reply to write. Peers are given `prompt_ids`; Tokenpace must arrive at the same from `messages`."""
 
     messages: list[dict[str, str]]
     prompt_ids: list[int]
     tokens: int
     ignore_eos: bool = True
+    schema: dict[str, Any] | None = None
+    reuses_prompt: bool = False
+    """The prompt may come from the contender's cache, because only the decoding after it is timed."""
 
 
 @dataclass(frozen=True)
 class Timing:
+    """The times of one turn, each of which is None where the turn does not measure it."""
+
     first_s: float | None
     tokens_per_s: float | None
     token_ids: list[int] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
+    total_s: float | None = None
 
 
 class Arrivals:
@@ -40,7 +46,7 @@ class Arrivals:
         self.ids += ids
 
     def timing(self, **facts: Any) -> Timing:
-        """What came with the first token belongs to the prefill, and is not counted in the rate."""
+        """Returns the times. Tokens that came with the first belong to the prefill, and do not count in the rate."""
         first, last = self._times[0], self._times[-1]
         later = sum(arrival > first for arrival in self._times)
-        return Timing(first, later / (last - first) if later else None, self.ids, facts)
+        return Timing(first, later / (last - first) if later else None, self.ids, facts, last)

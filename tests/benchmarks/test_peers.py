@@ -2,8 +2,11 @@ import psutil
 import pytest
 
 from benchmarks.common import verdict
+from benchmarks.peers.__main__ import FURTHER_ROWS, HEADLINE_ROWS
+from benchmarks.peers.own_rows import OwnRows
 from benchmarks.peers.process import Contender
 from benchmarks.peers.rounds import FIRST, Table, Trial
+from benchmarks.peers.rows import PeerRows
 from benchmarks.peers.task import Timing, Unavailable
 
 
@@ -18,7 +21,7 @@ def missing(number):
 
 def row(turns, peers, **options):
     table = Table()
-    table.compare(Trial("decode", **options).run(turns, rounds=4, seconds=0), "ours", peers, 1)
+    table.compare(Trial("decode", **options).run(turns, rounds=4), "ours", peers, 1)
     return dict(zip(table.HEAD, table.rows[0], strict=True))
 
 
@@ -51,6 +54,12 @@ def test_no_target_is_met_against_a_missing_or_handicapped_peer():
     assert row(turns, ["a", "b"])["verdict"] == row(turns, ["c"])["verdict"] == "undecided"
 
 
+def test_every_row_that_is_offered_exists():
+    offered = {name.replace("-", "_") for name in (*HEADLINE_ROWS, *FURTHER_ROWS)}
+    assert offered == {name for rows in (PeerRows, OwnRows) for name in vars(rows) if not name.startswith("_")}
+
+
+@pytest.mark.slow
 def test_a_contender_has_its_own_process_and_survives_an_error():
     contender = Contender(psutil.Process)
     try:
