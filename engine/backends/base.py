@@ -1,4 +1,4 @@
-"""What the decode loop needs from a backend."""
+"""The interface between the decode loop and a runtime: feeds of tokens go in, and logits come out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ class Feed(NamedTuple):
     start: int
     ids: Sequence[int]
     keep: int = 1
-    """How many of the last positions need logits."""
+    """Logits are returned for this many of the feed's last tokens."""
     spans: tuple[ImageSpan, ...] = ()
-    """All the pictures' tiles in the sequence. Those among these tokens have been encoded."""
+    """The tiles of all pictures in the sequence. Those that this feed's tokens belong to are already encoded."""
 
     @property
     def end(self) -> int:
@@ -30,49 +30,49 @@ class Feed(NamedTuple):
 
 
 class Backend(ABC):
-    """Used by one thread at a time."""
+    """A loaded model that turns tokens into logits, and keeps the KV cache. One thread uses it at a time."""
 
     runtime: Runtime
     vocab_size: int | None
     warnings: tuple[str, ...] = ()
-    """For each run: that a slower path was taken than the device's best, and why."""
+    """Every run gets these notices, which say why the model runs more slowly than the device allows."""
     device_memory_bytes: int | None = None
-    """What the weights take on a device with memory of its own."""
+    """The memory that the weights take on a device with memory of its own, such as a GPU."""
     has_cache = True
-    """False if each step must read the whole sequence again."""
+    """If this is False, the model has no KV cache, and each step must read the whole sequence again."""
     rope_switch: int | None = None
-    """The length past which every position is encoded anew (LongRoPE), so that the state must be rebuilt."""
+    """Past this length LongRoPE encodes every position anew, so the sequence must be read again from its start."""
     chunk_tokens: int | None = 256
-    """A prompt is read this much at a time, so that Stop is seen and activations stay small. None reads it whole."""
+    """A prompt is read this many tokens at a time, so that Stop is seen and memory stays small. None reads it whole."""
     shares_steps = False
-    """Whether a step can take more than one feed."""
+    """If this is True, one step can take feeds of several sequences."""
     rewinds = False
-    """Whether a feed can start anywhere in what its slot holds, and not just at its start or end."""
+    """If this is True, a feed can start anywhere in what its slot holds, and not just at its start or end."""
     takes_images = False
-    """Whether it can encode a tile, and heeds a feed's spans."""
+    """If this is True, the backend can encode a picture's tiles, and uses a feed's `spans`."""
     proposal_cost = 0.25
-    """What each further token adds to a step, as a share of a one-token step."""
+    """The time that each further token adds to a step, as a share of a one-token step."""
 
     @abstractmethod
     def step(self, feeds: Sequence[Feed]) -> Logits:
-        """[kept positions, vocabulary], in the order of the feeds.
+        """Reads the feeds, and returns logits of shape [kept positions, vocabulary] in the order of the feeds.
 
         The result is on the host, so the device has finished, and is valid until the next step.
         """
 
     @abstractmethod
     def release(self, slot: int) -> None:
-        """Drop a sequence's state, if it has any."""
+        """Frees the KV cache of the sequence in this slot, if there is one."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def copy(self, source: int, slot: int, length: int) -> None:
-        """Begin a slot with another's first tokens. Only for a backend that rewinds."""
+        """Begins a slot with the first `length` tokens of another. It is called only on a backend that rewinds."""
         raise NotImplementedError
 
     def encode_tile(self, tile: Tile) -> Features:
-        """Only for a backend that takes images."""
+        """Runs the vision encoder on one tile of a picture. It is called only on a backend that takes images."""
         raise NotImplementedError
 
     @property
@@ -84,9 +84,9 @@ class Backend(ABC):
         return None
 
     def peak_device_memory(self) -> int | None:
-        """Since the last call, for a device with memory of its own."""
+        """Returns the most memory used since the last call, if the device has memory of its own."""
         return None
 
     def take_delays(self) -> list[str]:
-        """What has held up the steps since the last call, such as compiling."""
+        """Returns a notice for each thing that has held up the steps since the last call, such as compiling."""
         return []

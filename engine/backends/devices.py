@@ -1,4 +1,4 @@
-"""The devices of all backends on this machine, and their memory."""
+"""Finds the devices of all backends on this machine, and how much of their memory is free."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def find_devices() -> list[Device]:
-    """In the order that `auto` prefers them."""
+    """Returns every backend's devices, in the order that `auto` prefers them."""
     devices = [device for provider in providers() for device in _devices_of(provider)]
     return sorted(devices, key=lambda device: math.inf if (rank := device.traits.auto_rank) is None else rank)
 
@@ -32,7 +32,7 @@ def _devices_of(provider: Provider) -> list[Device]:
 
 
 def as_installed(device: Device) -> Device:
-    """Asked each time, since any process may install a backend."""
+    """Marks a device as unavailable if its backend is not installed. Another process may install it at any time."""
     provider = provider_of(device.name)
     if provider.installation() is None:
         return device
@@ -40,7 +40,7 @@ def as_installed(device: Device) -> Device:
 
 
 def hosted_gpu() -> str:
-    """The name of the device that a Space's GPU is."""
+    """Returns the name of the device under which a Space's GPU appears."""
     names = ((provider, name) for provider in providers() for name in provider.device_names)
     return next(name for provider, name in names if (traits := provider.traits(name)) and traits.hosted_gpu)
 

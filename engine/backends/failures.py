@@ -1,4 +1,4 @@
-"""A library's failure to load a model, in plain words."""
+"""Turns a library's failure to load or run a model into an error in plain words."""
 
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 

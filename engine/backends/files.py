@@ -1,4 +1,4 @@
-"""A model that is on disk and ready to open."""
+"""The records that describe a model whose files are on disk and ready to open."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.target import Target
 
 RECIPE_FILE = "recipe.json"
-"""In a conversion's folder: the recipe as it was carried out, which each run shows."""
+"""This file in a conversion's folder holds the recipe as it was carried out, which each run shows."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class ModelFiles:
     rope_switch: int | None = None
     threads: int | None = None
     weights: tuple[str, ...] = ()
-    """The large files to open, within the folder."""
+    """The names of the weight files to open, within the folder."""
     kernel: str | None = None
     """The kernel to run the model with, as `Provider.kernel` named it. If this is None, the runtime uses its own."""
 
@@ -35,13 +35,13 @@ class ReadyModel:
     source: Source
     files: ModelFiles
     tokenizer_folder: Path
-    """Or the file of weights that holds the tokenizer."""
+    """The folder that holds the tokenizer, or the GGUF file that has it inside."""
     disk_bytes: int
     warnings: tuple[str, ...] = ()
 
 
 def precision_of(target: Target) -> Precision:
-    """Of a target that has been placed."""
+    """Returns the precision of a target whose device and precision have been chosen, or refuses an unknown one."""
     if precision := target.precision_record:
         return precision
     names = ", ".join(precision.name for precision in target.traits.precisions)

@@ -1,4 +1,4 @@
-"""What pictures change in a step: some tokens' embeddings, and for some families positions and masks."""
+"""Works out what pictures change in a step: some tokens' embeddings, and for some families positions and masks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,12 +11,12 @@ from tokenpace.engine.text.image_tokens import Features
 
 class ImageRows(NamedTuple):
     rows: np.ndarray
-    """Of the pictures' tokens, with the feeds as one row."""
+    """The places of the pictures' tokens, with the step's feeds laid end to end."""
     features: Features
 
 
 def image_rows(feeds: Sequence[Feed]) -> ImageRows | None:
-    """None if the step reads no token of a picture."""
+    """Returns the picture tokens of a step with their embeddings, or None if the step reads none."""
     rows, features, first = [], [], 0
     for feed in feeds:
         for span in feed.spans:
@@ -34,7 +34,7 @@ def has_grids(feeds: Sequence[Feed]) -> bool:
 
 
 def grid_positions(feeds: Sequence[Feed]) -> np.ndarray:
-    """[time, row and column, tokens]. Text has all three alike, and goes on after a picture's longer side."""
+    """Returns each token's time, row and column, as [3, tokens]. For text the three are the same number."""
     return np.concatenate([_grid_positions(feed) for feed in feeds], axis=1)
 
 
@@ -51,7 +51,7 @@ def _grid_positions(feed: Feed) -> np.ndarray:
 
 
 def last_visible(feed: Feed) -> np.ndarray:
-    """For each token, the last that it attends to."""
+    """Returns for each token the last position that it attends to, which in a bidirectional tile is the tile's end."""
     last = np.arange(feed.start, feed.end)
     for span in feed.spans:
         if span.tile.bidirectional:
@@ -60,7 +60,7 @@ def last_visible(feed: Feed) -> np.ndarray:
 
 
 def bidirectional_tokens(feed: Feed) -> np.ndarray:
-    """1 for each token up to the feed's end that attends to its whole tile, and else 0."""
+    """Returns 1 for each token up to the feed's end that attends to its whole tile, and 0 for the others."""
     types = np.zeros(feed.end, np.int64)
     for span in feed.spans:
         types[span.start : span.end] = span.tile.bidirectional

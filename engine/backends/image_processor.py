@@ -1,4 +1,4 @@
-"""From a picture to its tiles and its tokens. transformers resizes it, so this is imported with the first picture."""
+"""Turns a picture into tiles and tokens. It needs transformers, so it is imported only with the first picture."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +10,7 @@ import transformers
 from tokenpace.engine.backends.vision import FAMILIES, IMAGE_CONFIGS
 from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.images import Image
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.text.image_tokens import PreparedImage, Tile
 from tokenpace.engine.text.tokenizer import Tokenizer
 
@@ -19,7 +20,7 @@ MAX_QWEN_TOKENS = 2048
 
 class ImageProcessor:
     def __init__(self, folders: Sequence[Path], tokenizer: Tokenizer) -> None:
-        """Each of its files is taken from the first folder that has it."""
+        """Reads the model's configuration files, each from the first of the folders that has it."""
         self.config = transformers.AutoConfig.from_pretrained(_holding(folders, "config.json"), trust_remote_code=False)
         self._pixels = transformers.AutoImageProcessor.from_pretrained(
             _holding(folders, *IMAGE_CONFIGS), trust_remote_code=False
@@ -29,7 +30,7 @@ class ImageProcessor:
         self._token = self._spelling(self.token_id)
         family = FAMILIES[self.config.model_type]
         self.marker = self._spelling(self.config.boi_token_id) if family == "gemma3" else self._token
-        """What the chat template writes for a picture."""
+        """The text that the chat template writes in the place of a picture."""
         layouts = {"idefics3": self._idefics3, "gemma3": self._gemma3, "mistral3": self._mistral3, "qwen": self._qwen}
         self._lay_out = layouts[family]
 
@@ -43,7 +44,7 @@ class ImageProcessor:
             ) from error
 
     def _idefics3(self, image: Image) -> PreparedImage:
-        """A grid of tiles, and then the whole picture as one more."""
+        """Lays a picture out as a grid of tiles, followed by the whole picture as one more tile."""
         vision, around = self.config.vision_config, "<fake_token_around_image>"
         tokens = (vision.image_size // vision.patch_size) ** 2 // self.config.scale_factor**2
         found = self._process(image, return_row_col_info=True)
@@ -71,7 +72,8 @@ class ImageProcessor:
         found = self._process(image, size=size)
         rows, columns = (int(patches) // merge for patches in found["image_grid_thw"][0, 1:])
         shrunk = most < min(own["longest_edge"], image.width * image.height)
-        warning = f"A picture was shrunk to {most / 1e6:.1f} megapixels. Crop it to keep detail." if shrunk else None
+        text = f"A picture was shrunk to {most / 1e6:.1f} megapixels. Crop it to keep detail."
+        warning = Notice(text, "picture_shrunk") if shrunk else None
         return PreparedImage(self._token * rows * columns, [Tile(rows * columns, found, (rows, columns))], warning)
 
     def _process(self, image: Image, **options: Any) -> dict[str, np.ndarray]:

@@ -12,7 +12,7 @@ def weight_bytes(source: Source, precision: Precision) -> int | None:
 
 
 def typical_memory(source: Source, precision: Precision, weights: int | None, copies: float = 1.0) -> int | None:
-    """So many copies of the weights, room to work, and the KV cache of a typical chat."""
+    """Estimates the memory for `copies` of the weights, room to work, and the KV cache of a typical chat."""
     if weights is None:
         return None
     return int(weights * (copies + _WORKING_SHARE)) + kv_cache_bytes(source, precision, TYPICAL_CONTEXT_TOKENS)

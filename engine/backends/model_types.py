@@ -1,4 +1,4 @@
-"""The architectures that the installed transformers can load.
+"""Lists the architectures that the installed transformers can load.
 
 Its tables are read from its source, since importing them takes seconds and brings in torch.
 """
@@ -14,7 +14,7 @@ from tokenpace.engine.backends.vision import takes_images
 
 
 def loader_name(config: Mapping[str, Any]) -> str:
-    """The class of transformers that loads it, with its vision encoder if that is of use."""
+    """Names the class of transformers that loads the model, with its vision encoder if Tokenpace can use that."""
     kind = str(config.get("model_type"))
     as_vision = takes_images(config) or (kind not in causal_types() and kind in vision_types())
     return "AutoModelForImageTextToText" if as_vision else "AutoModelForCausalLM"
@@ -29,7 +29,7 @@ def vision_types() -> frozenset[str]:
 
 
 def known_types() -> frozenset[str]:
-    """For any task."""
+    """Returns every `model_type` that transformers can load, for any task."""
     return _table(r"MODEL_\w*MAPPING_NAMES")
 
 

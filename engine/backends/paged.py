@@ -1,4 +1,4 @@
-"""KV state in blocks of one pool, which lets sequences of any length share a step, rewind and be copied."""
+"""Keeps the KV cache in blocks of one pool, so that sequences of any length can share a step, rewind and be copied."""
 
 import contextlib
 import heapq

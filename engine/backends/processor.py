@@ -1,4 +1,4 @@
-"""The processor's vector instructions, and those that a build of llama.cpp uses."""
+"""Finds the processor's vector instructions, and whether a build of llama.cpp uses them."""
 
 import platform
 import re
@@ -8,12 +8,14 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from tokenpace.engine.core.notices import Notice
+
 GET_A_COMPILER = (
     "Install a C++ compiler (Linux: g++; macOS: `xcode-select --install`; Windows: Visual Studio's Build Tools)"
 )
 _CPU_INFO = Path("/proc/cpuinfo")
 _VECTOR_FLAG = re.compile(r"(avx|amx|ssse|sse4|fma|f16c|bmi|asimd|sve|sme|i8mm|bf16)\w*")
-# The processor's name for each set that llama.cpp has kernels for → llama.cpp's.
+# This maps the processor's name for each instruction set that llama.cpp can use to llama.cpp's name for it.
 _KERNELS = {
     "avx2": "AVX2",
     "avx_vnni": "AVX_VNNI",
@@ -35,17 +37,18 @@ def vector_flags() -> frozenset[str]:
 
 
 def unused_by(build: Collection[str]) -> list[str]:
-    """What this processor has and llama.cpp could use, but not in a build with these features."""
+    """Returns the instruction sets that this processor has, but that a llama.cpp build with these features lacks."""
     return [name for flag, name in _KERNELS.items() if flag in vector_flags() and name not in build]
 
 
-def shortfalls(build: Collection[str]) -> list[str]:
-    """The warning for a build with these features, if it needs one."""
+def slow_build_notices(build: Collection[str]) -> list[str]:
+    """Returns a warning if a llama.cpp build with these features is slower than this processor allows."""
     if not (unused := unused_by(build)) or is_apple_silicon():
         return []
     command = "`CMAKE_ARGS=-DGGML_NATIVE=ON tokenpace install llamacpp`"
     way_out = f"Build it here with {command}." if has_compiler() else f"{GET_A_COMPILER}, then run {command}."
-    return [f"llama.cpp was built without this processor's {', '.join(unused)}, and is slower for it. {way_out}"]
+    text = f"llama.cpp was built without this processor's {', '.join(unused)}, and is slower for it. {way_out}"
+    return [Notice(text, "slow_build")]
 
 
 def has_compiler() -> bool:

@@ -1,4 +1,4 @@
-"""What a backend says of itself before any model is open. Subclass `Provider`, and register it."""
+"""A `Provider` describes a backend before any model is open: its devices, precisions, estimates and conversions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -22,23 +22,23 @@ if TYPE_CHECKING:  # NumPy can wait for the first model
     from tokenpace.engine.text.tokenizer import Tokenizer
 
 Fetch = Callable[[str], Path]
-"""A path within the model → that file on this machine, downloaded if need be."""
+"""Takes a path within the model, and returns that file on this machine, after downloading it if need be."""
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """How a model's files become ready to open."""
+    """Says which of a model's files to download, and whether to convert them, before the model can be opened."""
 
     downloads: list[str]
-    """The model's own large files that it takes. The small ones in `subfolder` and at the top come with them."""
+    """The model's own large files to download. The small ones in `subfolder` and at the top come with them."""
     weights: list[str]
-    """The large files that are opened, within the folder that is opened."""
+    """The names of the weight files that are then opened, within the model's or the conversion's folder."""
     subfolder: str = ""
-    """The part of the model to open, if it is not converted."""
+    """The folder within the model to open, if the model is not converted."""
     recipe: dict[str, Any] | None = None
-    """All that decides the result of the conversion, as JSON. None if there is no conversion."""
+    """Every option that decides the conversion's result, as JSON. If this is None, there is no conversion."""
     holds_tokenizer: bool = False
-    """The first of the weights has the tokenizer inside, for `Provider.read_tokenizer`, and no small file is needed."""
+    """If this is True, `Provider.read_tokenizer` finds the tokenizer in the first weight file."""
 
     @property
     def converts(self) -> bool:
@@ -61,57 +61,57 @@ class ConversionJob:
     The function is a module's own, its arguments are JSON, and `report(text)` shows progress.
     """
     stored: Callable[[Precision], Path | None]
-    """This backend's earlier conversion of the model to another precision."""
+    """Returns the folder of this backend's earlier conversion of the model to a precision, if there is one."""
     check_disk: Callable[[int], None]
-    """Refuses, unless that many bytes are free."""
+    """Raises an error unless this many bytes of disk are free."""
     job: Job
-    """For a step in this process: it shows progress, and says when to stop."""
+    """Work that runs in this process reports its progress to this job, and checks it for cancellation."""
 
 
 @dataclass(frozen=True)
 class Effort:
-    """Rough figures for the advisor's plan, on two cores. Seconds are for a billion parameters."""
+    """Rough estimates for the advisor's plan. The times are in seconds for a billion parameters, on two cores."""
 
     prefill_token_s: float = 0.016
     decode_token_s: float = 0.28
     convert_s: float = 70.0
     kept_bytes: int | None = None
-    """The disk that a conversion and its caches take, if not just its weights."""
+    """The disk that a conversion and its caches take. If this is None, it is the size of the weights."""
     temporary_bytes: int = 0
 
 
 class Provider(ABC):
-    """Only `name`, `label`, `precisions` and `open` are needed for a backend that runs a model's own files on the CPU.
+    """Describes one backend. To run a model's own files on the CPU, it needs `name`, `label`, `precisions` and `open`.
 
     Its module is imported whenever a target is read, so it imports its library inside the methods that need it.
     """
 
     name: str
-    """In lower case. Unless `traits` says otherwise, it is also the name of its one device."""
+    """The backend's name, in lower case. Unless `traits` says otherwise, it is also the name of its one device."""
     label: str
     precisions: tuple[Precision, ...]
     libraries: tuple[str, ...] = ()
-    """Distributions whose versions are stored with each run."""
+    """The versions of these Python distributions are stored with each run."""
     library_bytes = 150 * 10**6
-    """What a process takes with Tokenpace and this backend's libraries, before any model."""
+    """The memory that a process takes with Tokenpace and this backend's libraries, before any model is loaded."""
     converts = False
-    """It runs conversions or exports, and not a model's own weights."""
+    """If this is True, the backend runs converted or exported files, and not a model's own weights."""
     export_patterns: tuple[str, ...] = ()
-    """The names of the files in a model that was converted elsewhere, as globs."""
+    """These globs match the files of a model that was converted for this backend elsewhere."""
     reads_quantised: tuple[str, ...] = ()
     """The `quant_method`s of the quantised checkpoints that it can run or convert."""
     reserved_names = ""
-    """A pattern of names that no endpoint may have. Otherwise an endpoint wins over a device of its name."""
+    """No remote endpoint may have a name that this pattern matches. Any other endpoint hides a device of its name."""
 
     # Devices
 
     @property
     def device_names(self) -> tuple[str, ...]:
-        """As an error message lists them."""
+        """The names of the backend's devices, as an error message lists them."""
         return (self.name,)
 
     def traits(self, device: str) -> DeviceTraits | None:
-        """None unless it is the name of one of this backend's devices, whether or not this machine has it."""
+        """Describes one of this backend's devices, even if this machine lacks it. Returns None for any other name."""
         if device != self.name:
             return None
         preferred = tuple(precision.name for precision in self.precisions)
@@ -120,19 +120,19 @@ class Provider(ABC):
         )
 
     def find_devices(self) -> list[Device]:
-        """Those that are missing too, each with the reason."""
+        """Returns the backend's devices, including those that this machine lacks, each with the reason."""
         return [Device(self.name, f"{self.label} on {cpu_name()}")]
 
     def free_memory(self, device: str) -> int:
-        """Asked only of a device with memory of its own."""
+        """Returns the free bytes of a device. It is called only for a device with memory of its own."""
         return available_memory()
 
     def release_memory(self, device: str) -> None:
-        """After an unload from a device with memory of its own."""
+        """Gives cached memory back to a device with memory of its own, after a model has been unloaded from it."""
         return None
 
     def problems(self) -> list[str]:
-        """For `tokenpace doctor`, each with its way out."""
+        """Returns what `tokenpace doctor` should report about this backend, each problem with its way out."""
         return []
 
     def describe_kernel(self) -> str | None:
@@ -140,7 +140,7 @@ class Provider(ABC):
         return None
 
     def installation(self) -> str | None:
-        """For a backend that is optional and missing: what it is for, and what `install` will take."""
+        """If the backend is optional and not installed, this says what it is for and what installing it takes."""
         return None
 
     def install(self, job: Job) -> None:
@@ -149,27 +149,27 @@ class Provider(ABC):
     # A model, before it is downloaded
 
     def find_source(self, name: str) -> Source | None:
-        """A model on this machine that only this backend can read, if the name means one."""
+        """Returns the model that a name means, if it is on this machine and only this backend can read it."""
         return None
 
     def stored_elsewhere(self) -> list[str]:
-        """Names for `find_source` of what other programs have stored."""
+        """Returns the names, for `find_source`, of the models that other programs have stored on this machine."""
         return []
 
     def describe_repository(self, files: Collection[str], info: Any) -> tuple[dict[str, Any], int | None] | None:
-        """A config and a parameter count for a Hub model that has only this backend's files, from its `ModelInfo`."""
+        """Returns a config and a parameter count from the `ModelInfo` of a Hub model with only this backend's files."""
         return None
 
     def offered(self, source: Source, device: Device) -> Sequence[Precision]:
-        """Those to list for a model, whether or not it can run so."""
+        """Returns the precisions to list for a model, including those in which it cannot run."""
         return device.traits.precisions
 
     def follow_recipe(self, precision: Precision, recipe: RecipePreset) -> Precision:
-        """The precision with its recipe changed as the preset says. Asked only of a device that takes recipes."""
+        """Returns the precision with its recipe changed as the preset says. It is called only if recipes are taken."""
         raise NotImplementedError
 
     def find_exports(self, files: Collection[str], fetch: Fetch) -> dict[str, str]:
-        """Precision → where the model holds it in this backend's own format."""
+        """Maps each precision that the model already has in this backend's format to its place within the model."""
         return {}
 
     def count_export_parameters(self, files: Collection[str], place: str, fetch: Fetch) -> int | None:
@@ -179,7 +179,7 @@ class Provider(ABC):
         return False
 
     def why_not(self, source: Source, device: Device, precision: Precision) -> str | None:
-        """Why the model's own weights cannot run so, in words that follow a colon."""
+        """Says why the model's own weights cannot run in this precision, in words that follow a colon, or None."""
         return device.missing_precisions.get(precision.name)
 
     def weight_bytes(self, source: Source, precision: Precision) -> int | None:
@@ -211,12 +211,12 @@ class Provider(ABC):
         return None
 
     def import_library(self) -> None:
-        """Called before `open`, so that the library's memory is not counted as the model's."""
+        """Imports the runtime. It is called before `open`, so that its memory is not counted as the model's."""
         return None
 
     @abstractmethod
     def open(self, files: ModelFiles) -> "Backend": ...
 
     def write_script(self, ready: ReadyModel, fallback_template: str | None) -> str | None:
-        """A short Python program that runs the model without Tokenpace."""
+        """Returns a short Python program that runs the model without Tokenpace, or None if the backend has none."""
         return None

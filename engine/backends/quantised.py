@@ -1,4 +1,4 @@
-"""Checkpoints whose weights were quantised before they were published."""
+"""Recognises checkpoints whose weights were quantised before they were published."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ _LABELS = {
 @dataclass(frozen=True)
 class Quantisation:
     method: str
-    """As transformers names it."""
+    """The quantisation method, as transformers names it."""
     precision: str | None = None
-    """The only one that it runs in. None if its weights are expanded to any as they load."""
+    """The only precision that the checkpoint runs in. If this is None, its weights are expanded to any as they load."""
 
     @property
     def label(self) -> str:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 ENTRY_POINT_GROUP = "tokenpace.backends"
 BUILT_IN: tuple[Provider, ...] = (PyTorchProvider(), OpenVINOProvider(), LlamaCppProvider())
 DEFAULT_CONVERTER = OpenVINOProvider.name
-"""What `models convert` converts for, and what made each conversion whose manifest names no backend."""
+"""`models convert` converts for this backend. It also made every conversion whose manifest names no backend."""
 _NAME = re.compile(r"(?!auto$)[a-z][a-z0-9_-]{0,39}")
 
 
@@ -56,7 +56,7 @@ def plugins() -> tuple[Provider, ...]:
 
 
 def _check(provider: Provider, name: str, others: tuple[Provider, ...]) -> None:
-    """Tries all that reading a target will ask of it, since a failure there would spoil every request."""
+    """Refuses a plug-in that would fail when a target is read, since such a failure would spoil every request."""
     if not isinstance(provider, Provider):
         raise TypeError("it is not a subclass of tokenpace.plugins.Provider")
     if provider.name != name or not _NAME.fullmatch(name):
@@ -73,7 +73,7 @@ def _check(provider: Provider, name: str, others: tuple[Provider, ...]) -> None:
 
 
 class BrokenPlugin(Provider):
-    """Keeps the name, so that a target with it is told why it cannot run."""
+    """Stands in for a plug-in that did not load, so that a target that names it is told why it cannot run."""
 
     precisions = ()
 

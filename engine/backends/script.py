@@ -1,4 +1,4 @@
-"""The program that the advisor hands out, for any model with transformers' `generate`."""
+"""Writes the program that the advisor hands out, for any model that has transformers' `generate`."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def generate_script(
     place: str = "name",
     to_device: str = "",
 ) -> str:
-    """The keywords are source code. Names and paths go in through `repr`, so that none can become code."""
+    """Returns the program. The keywords are source code; names and paths go through `repr`, so none becomes code."""
     files = ready.files
     trust = ", trust_remote_code=True" if files.trust_remote_code else ""
     tokenizer_place = place if ready.tokenizer_folder == files.folder else repr(str(ready.tokenizer_folder))

@@ -1,4 +1,4 @@
-"""What is known about a model before any of its weights are read."""
+"""A `Source` holds what is known about a model before any of its weights are read."""
 
 import re
 from collections.abc import Collection
@@ -23,16 +23,16 @@ class Source:
     revision: str
     on_hub: bool
     files: dict[str, int | None]
-    """Path within the model → size, if known."""
+    """Maps each path within the model to the file's size, if that is known."""
     config: dict[str, Any]
     parameters: int | None
     exports: dict[str, str] = field(default_factory=dict)
-    """Precision → where the model holds it in a backend's own format; "" is the top."""
+    """Maps each precision that the model has in a backend's own format to its place. "" is the top folder."""
     base_model: str | None = None
     folder: str | None = None
-    """Where its files are, if its name is neither a Hub id nor that folder."""
+    """The folder of the model's files, if its name is neither a Hub id nor that folder."""
     merged_from: "tuple[Source, Source] | None" = None
-    """A base and an adapter, if it is the two merged."""
+    """The base model and the adapter, if this model is the two merged."""
 
     @property
     def weight_files(self) -> list[str]:
@@ -44,17 +44,17 @@ class Source:
 
     @property
     def is_encoder(self) -> bool:
-        """Whether it is a sentence-transformers model, which gives vectors and writes no text."""
+        """Says whether this is a sentence-transformers model, which gives vectors and writes no text."""
         return ENCODER_MODULES in self.files
 
     @property
     def origins(self) -> tuple["Source", ...]:
-        """What is published, and so downloaded."""
+        """The published models that have to be downloaded: this one, or its base and its adapter."""
         return self.merged_from or (self,)
 
     @property
     def quantisation(self) -> Quantisation | None:
-        """Of its own weights, and not of an export."""
+        """How the model's own weights were quantised before they were published. Its exports do not count."""
         return quantisation_of(self.config, self.files) if self.weight_files else None
 
     @property
@@ -74,7 +74,7 @@ class Source:
 
     @property
     def _layers_with_keys(self) -> int:
-        """A hybrid's other layers have a state of fixed size, and some layers read an earlier one's keys."""
+        """The number of layers with a KV cache, without recurrent layers and those that read another layer's keys."""
         layers = self.size("num_hidden_layers", "n_layer") - self.size("num_kv_shared_layers")
         if isinstance(kinds := self.text_config.get("layer_types"), list):
             return layers - sum(kind in ("linear_attention", "mamba", "conv") for kind in kinds[:layers])
@@ -82,7 +82,7 @@ class Source:
 
     @property
     def experts(self) -> int:
-        """In each layer of a mixture of experts, and else 0."""
+        """The number of experts in each layer of a mixture of experts, or 0 for any other model."""
         count = self.size("num_experts", "num_local_experts", "n_routed_experts")
         return count if count > 1 else 0
 
@@ -105,7 +105,7 @@ class Source:
         return "/".join(self.name.split("/")[:2])
 
     def size(self, *keys: str) -> int:
-        """From the config, which has several names for most sizes. 0 if it has none of them."""
+        """Returns the first of these sizes that the config has, since most have several names, or else 0."""
         values = (self.text_config.get(key) for key in keys)
         return next((value for value in values if isinstance(value, int) and value > 0), 0)
 
@@ -117,12 +117,12 @@ class Source:
 
 
 def is_adapter(files: Collection[str]) -> bool:
-    """Some repositories hold a merged model beside the adapter that it was made from."""
+    """Says whether the files are only an adapter. Some repositories hold the merged model beside it."""
     return ADAPTER_CONFIG in files and not ("config.json" in files and weight_files(files))
 
 
 def weight_files(files: Collection[str]) -> list[str]:
-    """Safetensors if there are any: repositories often hold the same weights in several formats."""
+    """Returns the weight files of one format, safetensors if there are any, since many repositories have several."""
     for pattern in _WEIGHTS:
         if names := [name for name in files if pattern.fullmatch(name) and not _VARIANT.search(name)]:
             return sorted(names)

@@ -1,4 +1,4 @@
-"""Which models take pictures. A family is listed once a test holds its tokens to transformers'."""
+"""Says which models take pictures. A family is listed once a test shows that it gives transformers' tokens."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ FAMILIES = {
     "qwen3_5": "qwen",
     "qwen3_5_moe": "qwen",
 }
-"""A config's `model_type` → how its pictures are laid out and encoded."""
+"""Maps a config's `model_type` to the family whose way of laying out and encoding pictures it follows."""
 IMAGE_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _NAMES = "SmolVLM, Idefics3, Gemma 3, Mistral 3, Qwen3-VL or Qwen3.5"
 NOT_ON_THIS_RUNTIME = "reads only text on this runtime. For pictures, choose PyTorch or OpenVINO."
@@ -27,12 +27,12 @@ def takes_images(config: Mapping[str, Any]) -> bool:
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
-    """Whether or not pictures are built for it."""
+    """Says whether the model has a vision encoder, even one that Tokenpace cannot use."""
     return "vision_config" in config
 
 
 def why_no_images(config: Mapping[str, Any]) -> str | None:
-    """Whatever the runtime, in a sentence that follows the model's name."""
+    """Says why the model takes no pictures on any runtime, in words that follow its name, or None if it does."""
     if takes_images(config):
         return None
     if not is_multimodal(config):

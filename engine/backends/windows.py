@@ -1,4 +1,4 @@
-"""How far back each layer of a model attends."""
+"""Reads from a model's config how far back each of its layers attends."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ _EVERY_LAYER_SLIDES = ("mistral", "mixtral", "phi3", "starcoder2")
 
 
 def attention_windows(config: Mapping[str, Any]) -> list[int | None] | None:
-    """For each layer, its sliding window in tokens, or None for none. None if the config does not tell."""
+    """Returns each layer's sliding window in tokens, or None for no window. The list is None if it is unknown."""
     config = config.get("text_config") or config
     layers = config.get("num_hidden_layers") or config.get("n_layer")
     if not isinstance(layers, int) or any(config.get(name) for name in _OTHER_LIMITS):

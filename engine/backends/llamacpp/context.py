@@ -1,4 +1,4 @@
-"""llama.cpp's context: the KV cache that all sequences share, and the batch that a step fills."""
+"""Wraps llama.cpp's context: the KV cache that all sequences share, and the batch that a step fills."""
 
 import ctypes
 from collections.abc import Sequence
@@ -14,15 +14,15 @@ MAX_STEP_TOKENS = 2048
 PASS_TOKENS = 512  # llama.cpp's own default for one pass through the model
 
 
-class Room(NamedTuple):
+class ContextSize(NamedTuple):
     tokens: int
     sequences: int
 
 
 class Context:
-    """Its size is fixed, and all of it takes memory at once."""
+    """A llama.cpp context. Its size is fixed when it is made, and all of its memory is taken at once."""
 
-    def __init__(self, model: int, threads: ThreadPool, vocab_size: int, kv_type: int, room: Room) -> None:
+    def __init__(self, model: int, threads: ThreadPool, vocab_size: int, kv_type: int, room: ContextSize) -> None:
         self._llama = llama = library()
         self.room, self._vocab_size = room, vocab_size
         parameters = llama.llama_context_default_params()
@@ -47,7 +47,7 @@ class Context:
         self._logits: tuple[Any, Logits] = (None, np.empty((0, vocab_size), np.float32))
 
     def decode(self, feeds: Sequence[Feed], sequences: Sequence[int]) -> Logits:
-        """The result is a view of llama.cpp's own buffer."""
+        """Runs one step, and returns the logits as a view of llama.cpp's own buffer."""
         if sum(len(feed.ids) for feed in feeds) > MAX_STEP_TOKENS:
             raise ValueError(f"a step takes at most {MAX_STEP_TOKENS} tokens")
         place = rows = 0
@@ -73,14 +73,14 @@ class Context:
         return self._logits[1]
 
     def forget(self, sequence: int, start: int = 0) -> bool:
-        """False if the model's state cannot be taken back to that position."""
+        """Drops a sequence's tokens from `start` on. Returns False if the model's state cannot be rewound so."""
         return self._llama.llama_memory_seq_rm(self._memory, sequence, start, -1)
 
     def share(self, source: int, sequence: int, start: int, end: int) -> None:
         self._llama.llama_memory_seq_cp(self._memory, source, sequence, start, end)
 
     def move_to(self, other: "Context") -> None:
-        """With no holes between its cells. The other may be this one."""
+        """Copies the KV cache into another context, or into this one again, without the holes between its cells."""
         size = self._llama.llama_state_get_size(self._context)
         state = (ctypes.c_uint8 * size)()
         size = self._llama.llama_state_get_data(self._context, state, size)

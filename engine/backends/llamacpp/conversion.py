@@ -1,4 +1,4 @@
-"""From a model's weights to a GGUF file: written in f16, then quantised by llama.cpp."""
+"""Converts a model's weights to a GGUF file, which is written in f16 and then quantised by llama.cpp."""
 
 import ctypes
 import json
@@ -107,7 +107,7 @@ def _read_tensors(file: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _keep_small_files(source: Path, built: Path, tokenizer: Tokenizer | None) -> None:
-    """With the model's own tokenizer, so that every runtime gets the same ids."""
+    """Copies the model's configs and its own tokenizer beside the file, so that every runtime gets the same ids."""
     for name in ("config.json", "generation_config.json"):
         if (source / name).is_file():
             shutil.copyfile(source / name, built / name)

@@ -1,4 +1,4 @@
-"""Installing llama.cpp: its makers' wheel where that suits this processor, else a native build of its library alone."""
+"""Installs llama.cpp: its makers' wheel where that suits this processor, and otherwise a native build."""
 
 import json
 import logging
@@ -48,7 +48,7 @@ _PROBE = "import sys; sys.path.insert(0, sys.argv[1]); import llama_cpp as l; pr
 
 
 def prefers_wheel() -> bool:
-    """The makers build for AVX2 on x86, for Metal on a Mac, and for the plainest processor elsewhere."""
+    """Says whether to try the makers' wheel first. It uses AVX2 on x86, Metal on a Mac, and nothing elsewhere."""
     asked = environment()
     if asked.cmake_args or asked.wheel_index:
         return not asked.cmake_args
@@ -67,7 +67,7 @@ def describe() -> str:
 
 
 def install(job: Job) -> None:
-    """The part appears by one rename. A build that was stopped goes on where it was."""
+    """Installs llama.cpp, whose folder is then whole or absent. A build that was stopped goes on where it was."""
     try:
         with locked(job, cache_folder() / ".lock", "Waiting for another installation of llama.cpp to end"):
             if not _is_as_asked():
@@ -77,14 +77,14 @@ def install(job: Job) -> None:
 
 
 def _asked() -> dict[str, str]:
-    """Without an index's password."""
+    """Returns the build options that the environment asks for, without the password of any package index."""
     variables = environment()
     asked = {"cmake_args": variables.cmake_args, "wheel_index": re.sub(r"//.*@", "//", variables.wheel_index or "")}
     return {name: value for name, value in asked.items() if value}
 
 
 def _is_as_asked() -> bool:
-    """A part that is there is replaced to obey other options, to mend it, or by a build for this processor."""
+    """Says whether the installed llama.cpp can stay: it starts, has the options asked for, and suits the processor."""
     record = part_record()
     if not record or _asked() not in ({}, record.get("asked")):
         return False
@@ -119,7 +119,7 @@ def _install(job: Job, work: Path) -> None:
 
 
 def _prepare(work: Path) -> None:
-    """What an earlier try has compiled is of use only for the same version, processor and options."""
+    """Clears the build folder, but keeps what an earlier try compiled for the same version, processor and options."""
     stamp, purpose = work / "purpose.json", json.dumps([part_folder().name, _asked()])
     reusable = stamp.is_file() and stamp.read_text() == purpose
     for stale in [work / name for name in ("part", "wheel", "replaced")] if reusable else [work]:
@@ -198,7 +198,7 @@ def _fetch_source(job: Job, pip: Pip, work: Path) -> Path:
 
 
 def _features(part: Path) -> list[str] | None:
-    """None if it does not start. Asked in another process, which instructions that the processor lacks would end."""
+    """Returns a build's features, or None if it does not start. A child process asks, in case the build crashes."""
     probe = subprocess.run([sys.executable, "-P", "-c", _PROBE, part], capture_output=True, errors="replace")
     if probe.returncode:
         log.info("llama.cpp in %s ended with status %s:\n%s", part, probe.returncode, probe.stderr)
@@ -207,5 +207,5 @@ def _features(part: Path) -> list[str] | None:
 
 
 def installed_features() -> list[str] | None:
-    """None if it does not start."""
+    """Returns the features of the installed llama.cpp, or None if it does not start."""
     return _features(part_folder())

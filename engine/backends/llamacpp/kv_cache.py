@@ -1,4 +1,4 @@
-"""The sequences in llama.cpp's KV cache, which is kept as a log that grows and is compacted.
+"""Tracks the sequences in llama.cpp's KV cache, which is kept as a log that grows and is compacted.
 
 Attention adds up a sequence's cells in the order in which they lie. If new tokens filled the holes that others left,
 its rounding would depend on those others, and a seed would not repeat its reply. So a cell is freed at once only at the
@@ -10,13 +10,13 @@ import logging
 from collections.abc import Callable, Sequence
 
 from tokenpace.engine.backends.base import Feed, Logits
-from tokenpace.engine.backends.llamacpp.context import MAX_STEP_TOKENS, Context, Room
+from tokenpace.engine.backends.llamacpp.context import MAX_STEP_TOKENS, Context, ContextSize
 from tokenpace.engine.core.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-SMALLEST_ROOM = Room(MAX_STEP_TOKENS, 32)
-SMALLEST_RECURRENT_ROOM = Room(MAX_STEP_TOKENS, 1)  # each sequence has a large state, used or not
+SMALLEST_SIZE = ContextSize(MAX_STEP_TOKENS, 32)
+SMALLEST_RECURRENT_SIZE = ContextSize(MAX_STEP_TOKENS, 1)  # each sequence has a large state, used or not
 KEPT_TOKENS = 8192  # a larger cache shrinks when most of it is free
 MAX_SEQUENCES = 255  # llama.cpp's limit, less the parked one
 _PARKED = 0
@@ -24,10 +24,10 @@ _SPARE_SHARE = 0.25  # left after a compaction, so that the next is far off
 
 
 class KvCache:
-    def __init__(self, make_context: Callable[[Room], Context], rewinds: bool) -> None:
-        """A state that does not rewind cannot be parked either."""
+    def __init__(self, make_context: Callable[[ContextSize], Context], rewinds: bool) -> None:
+        """If the model does not rewind, as a recurrent one does not, its freed cells cannot be parked either."""
         self._make_context, self._parks = make_context, rewinds
-        self._smallest = SMALLEST_ROOM if rewinds else SMALLEST_RECURRENT_ROOM
+        self._smallest = SMALLEST_SIZE if rewinds else SMALLEST_RECURRENT_SIZE
         self.context = make_context(self._smallest)
         self._numbers: dict[int, int] = {}  # slot → llama.cpp's number for it
         self._lengths: dict[int, int] = {}
@@ -47,7 +47,7 @@ class KvCache:
         return self.context.decode(feeds, [self._numbers[feed.slot] for feed in feeds])
 
     def rewind(self, slot: int, length: int) -> None:
-        """Opens the slot if it is new."""
+        """Cuts a slot back to this many tokens, after opening it if it is new."""
         if slot not in self._numbers:
             self._open(slot)
         number, end = self._numbers[slot], self._lengths[slot]
@@ -99,19 +99,21 @@ class KvCache:
         room = self.context.room
         if self._cells + more_tokens > room.tokens or max(self._numbers.values()) >= room.sequences:
             used = min(self._cells, sum(self._lengths.values()))
-            self._compact(Room(*map(max, room, self._room_for(used + more_tokens))))
+            self._compact(ContextSize(*map(max, room, self._room_for(used + more_tokens))))
 
-    def _room_for(self, tokens: int) -> Room:
-        needed = Room(int(tokens * (1 + _SPARE_SHARE)), max(self._numbers.values(), default=0) + 1)
-        return Room(*(max(least, 1 << (n - 1).bit_length()) for n, least in zip(needed, self._smallest, strict=True)))
+    def _room_for(self, tokens: int) -> ContextSize:
+        needed = ContextSize(int(tokens * (1 + _SPARE_SHARE)), max(self._numbers.values(), default=0) + 1)
+        return ContextSize(
+            *(max(least, 1 << (n - 1).bit_length()) for n, least in zip(needed, self._smallest, strict=True))
+        )
 
     def _drop_parked(self) -> None:
         if self._parks:
             self.context.forget(_PARKED)
         self._cells = min(self._cells, sum(self._lengths.values()))
 
-    def _compact(self, room: Room) -> None:
-        """The cells keep their order. If there is no memory for another size, the old context stands."""
+    def _compact(self, room: ContextSize) -> None:
+        """Closes the holes in the log, in a context of this size. If that cannot be made, the old context stays."""
         old = self.context
         new = old if room == old.room else self._make_context(room)
         try:

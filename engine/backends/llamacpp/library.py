@@ -1,4 +1,4 @@
-"""Importing llama-cpp-python from the optional part, and the few calls of llama.cpp that it has no binding for."""
+"""Imports llama-cpp-python from where it was installed, and binds the few calls of llama.cpp that it lacks."""
 
 import ctypes
 import logging
@@ -33,7 +33,7 @@ class _ThreadPoolParameters(ctypes.Structure):
 
 
 class _Errors(threading.local):
-    """llama.cpp gives the reason for a failure only in its log."""
+    """Collects each thread's error lines, since llama.cpp gives the reason for a failure only in its log."""
 
     def __init__(self) -> None:
         self.lines: deque[str] = deque(maxlen=4)
@@ -50,7 +50,7 @@ def _on_log(level: int, text: bytes, _: object) -> None:
 
 
 def take_error() -> str:
-    """The first that this thread has met since the last call: the later ones only follow from it."""
+    """Returns the first error that llama.cpp logged on this thread since the last call. Later ones follow from it."""
     first = _errors.lines[0] if _errors.lines else "it gave no reason"
     _errors.lines.clear()
     return re.sub(r"^(\w+: )?(error loading model: )?", "", first)[:300]
@@ -83,7 +83,7 @@ def build_features() -> list[str]:
 
 @cache
 def _function(part: str, name: str, result: Any, *arguments: Any) -> Any:
-    """Only Windows needs the part named. Elsewhere that would load a second copy of it, with a state of its own."""
+    """Binds a C function. Only Windows loads the library named by `part`: elsewhere that would be a second copy."""
     llama, load = library(), import_part("llama_cpp._ctypes_extensions").load_shared_library
     function = (load(part, llama._base_path) if sys.platform == "win32" else llama._lib)[name]
     function.restype, function.argtypes = result, arguments
@@ -91,7 +91,7 @@ def _function(part: str, name: str, result: Any, *arguments: Any) -> Any:
 
 
 def gpus() -> list[str]:
-    """Those that the build can use, as in "CUDA0, NVIDIA L4"."""
+    """Returns the names of the GPUs that this build can use, such as "CUDA0, NVIDIA L4"."""
 
     def text(name: str, device: int) -> str:
         return _function("ggml-base", name, ctypes.c_char_p, _POINTER)(device).decode(errors="replace")
@@ -106,7 +106,7 @@ def gpus() -> list[str]:
 
 
 class ThreadPool:
-    """Without one, a build that lacks OpenMP starts and ends its threads in every step."""
+    """Keeps llama.cpp's threads. Without it, a build that lacks OpenMP starts and ends them in every step."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads

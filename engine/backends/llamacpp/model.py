@@ -1,4 +1,4 @@
-"""A GGUF file, open in llama.cpp."""
+"""The backend that runs a GGUF file with llama.cpp."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from tokenpace.engine.backends.llamacpp.kv_cache import KvCache
 from tokenpace.engine.backends.llamacpp.library import ThreadPool, build_features, gpus, library, take_error
 from tokenpace.engine.backends.llamacpp.part import VERSION
 from tokenpace.engine.backends.openmp import SpinGuard
-from tokenpace.engine.backends.processor import shortfalls
+from tokenpace.engine.backends.processor import slow_build_notices
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.machine import cpu_name
 from tokenpace.engine.core.run import Runtime
@@ -26,7 +26,7 @@ _ROWS_AT_ONCE = 4
 
 
 def default_threads() -> int:
-    """One for each core that this process may use: more only wait for each other."""
+    """Returns the number of physical cores that this process may use. More threads would only wait for each other."""
     process, cores = psutil.Process(), psutil.cpu_count(logical=False) or 1
     return min(cores, len(process.cpu_affinity())) if hasattr(process, "cpu_affinity") else cores
 
@@ -51,7 +51,7 @@ class LlamaCpp(Backend):
         llama, header = self._llama, read_header(self._path)
         parameters = llama.llama_model_default_params()
         parameters.n_gpu_layers = -1 if gpu_names else 0
-        # Not mapped: a mapped file that is overwritten would end the process, and repacked weights are a copy anyway.
+        # The file is not mapped: overwriting it would then end the process, and repacked weights are a copy anyway.
         parameters.load_mode, parameters.lazy_mode = llama.LLAMA_LOAD_MODE_NONE, llama.LLAMA_LAZY_MODE_OFF
         take_error()
         self._model = model = llama.llama_model_load_from_file(bytes(self._path), parameters)
@@ -71,7 +71,7 @@ class LlamaCpp(Backend):
         if not np.isfinite(self.step([Feed(0, 0, [0])]).max()):
             raise damaged(self._path, "its weights give no numbers")
         self.release(0)
-        self.warnings = () if gpu_names else tuple(shortfalls(features))
+        self.warnings = () if gpu_names else tuple(slow_build_notices(features))
         self.runtime = Runtime(
             backend="llama.cpp",
             device_name="; ".join(gpu_names) or cpu_name(),

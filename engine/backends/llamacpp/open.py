@@ -1,4 +1,4 @@
-"""Opening a GGUF file: on a GPU where the build has one that can take it, else on the processor."""
+"""Opens a GGUF file on a GPU if the build has one that can take it, and otherwise on the processor."""
 
 import logging
 
@@ -9,6 +9,7 @@ from tokenpace.engine.backends.llamacpp.model import LlamaCpp
 from tokenpace.engine.backends.llamacpp.trial import try_out
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.files import read_json
+from tokenpace.engine.core.notices import Notice
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,8 @@ def open_backend(files: ModelFiles) -> Backend:
     except TokenpaceError:
         log.info("%s could not be loaded on a GPU", files.target, exc_info=True)
     backend = _open(files, use_gpu=False)
-    backend.warnings += ("The GPU could not take this model, so it ran on the processor. Try a lower precision.",)
+    text = "The GPU could not take this model, so it ran on the processor. Try a lower precision."
+    backend.warnings += (Notice(text, "gpu_passed_over"),)
     return backend
 
 

@@ -1,4 +1,4 @@
-"""Where the optional part is kept: outside the virtual environment, so that every checkout on a machine shares it."""
+"""Says where llama.cpp is installed: outside the virtual environment, so that every checkout on a machine shares it."""
 
 import hashlib
 import platform
@@ -14,7 +14,7 @@ from tokenpace.engine.core.files import read_json
 
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 COMPANIONS = ("diskcache==5.6.3", "gguf==0.19.0")
-"""Its one dependency that Tokenpace lacks, and the writer of GGUF files."""
+"""These are installed with it: its one dependency that Tokenpace lacks, and the writer of GGUF files."""
 RECORD = "installed.json"
 
 
@@ -23,13 +23,13 @@ def cache_folder() -> Path:
 
 
 def part_folder() -> Path:
-    """A native build would crash on a lesser processor, which a shared or restored disk may meet."""
+    """Returns llama.cpp's folder for this processor. A shared disk may meet a lesser one, where a build would crash."""
     key = repr((platform.system(), sorted(vector_flags()), COMPANIONS))
     return cache_folder() / f"{VERSION}-{platform.machine()}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
 
 
 def part_record() -> dict[str, Any]:
-    """How it was installed. Empty if it was not."""
+    """Returns the record of how llama.cpp was installed, which is empty if it was not."""
     return read_json(part_folder() / RECORD)
 
 
@@ -39,7 +39,7 @@ def is_installed() -> bool:
 
 @cache
 def _is_in_the_environment() -> bool:
-    """The user may have installed this very version with pip. A part that has been imported does not count."""
+    """Says whether the user has installed this very version with pip, apart from Tokenpace's own installation."""
     folders = [folder for folder in sys.path if not Path(folder, RECORD).is_file()]
     versions = {name: [found.version for found in distributions(name=name, path=folders)] for name in (PACKAGE, "gguf")}
     return VERSION in versions[PACKAGE][:1] and bool(versions["gguf"])

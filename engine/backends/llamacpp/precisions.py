@@ -1,4 +1,4 @@
-"""GGUF's file types as precisions, by the numbers that llama.cpp gives them."""
+"""Lists GGUF's file types as precisions, with the numbers that llama.cpp gives them."""
 
 import re
 
@@ -6,7 +6,7 @@ from tokenpace.engine.core.precision import Precision
 
 
 def _quantised(name: str, file_type: int | None, stored_bits: float) -> Precision:
-    """`stored_bits` is typical of a whole small model, some of whose tensors stay wider."""
+    """Returns a quantised precision. `stored_bits` is the mean of a small model, some of whose tensors stay wider."""
     bits = int(re.findall(r"\d", name)[0])
     return Precision(name, bits, stored_bits / 8, recipe={} if file_type is None else {"file_type": file_type})
 
@@ -14,7 +14,7 @@ def _quantised(name: str, file_type: int | None, stored_bits: float) -> Precisio
 F32 = Precision("f32", 32, 4.0, exponent_bits=8, recipe={"file_type": 0})
 F16 = Precision("f16", 16, 2.0, exponent_bits=5, recipe={"file_type": 1})
 BF16 = Precision("bf16", 16, 2.0, exponent_bits=8, recipe={"file_type": 32})
-# In the order that `auto` prefers them. Those without a number are publishers' mixes, known only by a file's name.
+# These are in the order that `auto` prefers them. Those without a number are publishers' own mixes.
 QUANTISED = tuple(
     _quantised(*row)
     for row in (
@@ -66,7 +66,7 @@ QUANTISED = tuple(
 PRECISIONS = (F32, F16, BF16, *QUANTISED)
 PREFERRED = tuple(precision.name for precision in (*QUANTISED, F16, BF16, F32))
 WRITTEN = (F16, *QUANTISED[:6])
-"""Those that a conversion offers."""
+"""A model can be converted to these precisions."""
 
 _BY_FILE_TYPE = {precision.recipe["file_type"]: precision.name for precision in PRECISIONS if precision.recipe}
 _SPELLINGS = {precision.name: precision.name for precision in PRECISIONS} | {"fp16": "f16", "fp32": "f32"}

@@ -1,4 +1,4 @@
-"""llama.cpp's device and precisions. It runs GGUF files, or converts a model to one once."""
+"""Describes llama.cpp's device and precisions. It runs GGUF files, or converts a model to one once."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -11,7 +11,7 @@ from tokenpace.engine.backends.llamacpp.architectures import why_not_writable
 from tokenpace.engine.backends.llamacpp.header import is_gguf, parts_of
 from tokenpace.engine.backends.llamacpp.part import PACKAGE, VERSION, is_installed
 from tokenpace.engine.backends.llamacpp.precisions import F16, PRECISIONS, PREFERRED, WRITTEN
-from tokenpace.engine.backends.processor import shortfalls
+from tokenpace.engine.backends.processor import slow_build_notices
 from tokenpace.engine.backends.provider import ConversionJob, Effort, Fetch, Preparation, Provider
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, DeviceTraits
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tokenpace.engine.backends.base import Backend
     from tokenpace.engine.text.tokenizer import Tokenizer
 
-# Seconds for a billion parameters.
+# These are seconds for a billion parameters.
 _WRITE_S, _QUANTISE_S = 25.0, 30.0
 _PREFILL_TOKEN_S, _DECODE_TOKEN_S_PER_BYTE = 0.012, 0.075
 
@@ -36,7 +36,7 @@ class LlamaCppProvider(Provider):
 
     def traits(self, device: str) -> DeviceTraits | None:
         traits = super().traits(device)
-        # The last that `auto` tries, unless a measurement has shown better.
+        # `auto` tries it last, unless a measurement has shown better.
         return traits and replace(
             traits, preferred=PREFERRED, auto_rank=90, advised=("q8_0", "q4_k_m", "iq4_nl", "q4_0")
         )
@@ -62,8 +62,8 @@ class LlamaCppProvider(Provider):
         if not is_installed():
             return []
         if (features := installed_features()) is None:
-            return ["llama.cpp is installed, but does not start. Run `tokenpace install llamacpp` to mend it."]
-        return shortfalls(features)
+            return ["llama.cpp is installed, but does not start. Run `tokenpace install llamacpp` to repair it."]
+        return slow_build_notices(features)
 
     def find_source(self, name: str) -> Source | None:
         return neighbours.find(name) or sources.at_path(name)
@@ -78,7 +78,7 @@ class LlamaCppProvider(Provider):
         return sources.exports_by_name(files)
 
     def has_export(self, source: Source, precision: str) -> bool:
-        """Other backends' exports are folders."""
+        """Says whether the model has a GGUF file in this precision. Other backends' exports are folders."""
         return precision in PREFERRED and source.exports.get(precision) in source.files
 
     def offered(self, source: Source, device: Device) -> list[Precision]:

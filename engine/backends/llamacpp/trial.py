@@ -1,4 +1,4 @@
-"""Trying a file in another process before this one opens it, since llama.cpp ends its process on some damage."""
+"""Tries a file in another process before this one opens it, since llama.cpp ends its process on some damage."""
 
 import hashlib
 import logging

@@ -8,7 +8,7 @@ from tokenpace.engine.text.tokenizer import Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-# A sign in tokenizer.json's pre-tokenizer → llama.cpp's name for that way of splitting text. The first that fits.
+# Each text in tokenizer.json's pre-tokenizer marks one of llama.cpp's ways of splitting. The first that fits wins.
 _SPLITTERS = (("Digits", "smollm"), (r"\\p{Lu}", "tekken"), (r"\\p{N}{1,3}", "llama-bpe"), (r"\\p{N}|", "qwen2"))
 
 

@@ -1,1 +1,1 @@
-"""OpenVINO, on processors and on Intel's GPUs and NPUs."""
+"""The OpenVINO backend, which runs on processors and on Intel's GPUs and NPUs."""

@@ -1,4 +1,4 @@
-"""Which architectures the exporter takes, and with which transformers, as optimum-intel's registry has them."""
+"""Lists the architectures that optimum-intel can export, and the version of transformers that each needs."""
 
 from typing import Any
 
@@ -37,23 +37,23 @@ def _by_type(table: dict[str, str]) -> dict[str, str]:
 
 MULTI_PART = _by_type(_MULTI_PART)
 EXPORTED = _by_type(_TEXT) | MULTI_PART
-"""A config's `model_type` → the version of transformers that exports it."""
+"""Maps a config's `model_type` to the version of transformers that exports it."""
 
 
 def why_not_exportable(config: dict[str, Any]) -> str | None:
-    """In words that follow a colon."""
+    """Says why the model cannot be exported, in words that follow a colon, or None if it can."""
     if (model_type := str(config.get("model_type"))) not in EXPORTED:
         return f"OpenVINO's exporter does not take the {model_type[:60]} architecture"
     return None
 
 
 def is_multi_part(config: dict[str, Any]) -> bool:
-    """Whether its export is a language model with separate parts for embedding text and pictures."""
+    """Says whether the model's export is a language model with separate graphs for embedding text and pictures."""
     return str(config.get("model_type")) in MULTI_PART
 
 
 def vision_graphs(config: dict[str, Any]) -> list[str]:
-    """Those that encode a picture, in their order."""
+    """Returns the file names of the graphs that encode a picture, in the order in which they run."""
     return [part_xml(part) for part in _VISION_PARTS.get(family_of(config) or "", ())]
 
 

@@ -1,4 +1,4 @@
-"""Weight compression with NNCF. Runs only in a child process."""
+"""Compresses an exported model's weights with NNCF. It runs only in a child process."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _SMALLEST_GROUP = 16
 
 
 def fitting_group_size(widths: Iterable[int], wanted: int) -> int:
-    """The largest of wanted, wanted / 2, … that divides every layer's width."""
+    """Returns the largest of wanted, wanted / 2, … that divides every layer's width, or else PER_CHANNEL."""
     widths = set(widths)
     while wanted >= _SMALLEST_GROUP:
         if all(width % wanted == 0 for width in widths):
@@ -37,13 +37,13 @@ def fitting_group_size(widths: Iterable[int], wanted: int) -> int:
 def compress(
     report: Callable[[str], None], source: str, output: str, options: dict[str, Any], tokenizer: str | None = None
 ) -> None:
-    """`tokenizer` is the folder of the one that reads the calibration texts, if not the source."""
+    """Writes a compressed copy of the source. `tokenizer` is the folder of the one for the calibration texts."""
     main = main_graph(Path(source))
     tables = [xml for xml in (EMBEDDINGS_XML, LAYER_EMBEDDINGS_XML) if Path(source, xml).is_file()]
     # A vision encoder stays in 16 bits: it runs once for a picture, and no quality figure would show its loss.
     shutil.copytree(source, output, ignore=shutil.ignore_patterns(*with_weights([main.name, *tables])))
     tokenizer_folder = Path(tokenizer or source)
-    # Plain NumPy on one core. By default NNCF compiles native kernels and takes every core from a running chat.
+    # This keeps NNCF to NumPy on one core. By default it would take every core from a running chat.
     os.environ["NNCF_DISABLE_OPTIMIZED_COMPRESSION"] = "1"
     import nncf
     import openvino as ov

@@ -1,4 +1,4 @@
-"""From a model's weights to an OpenVINO model: an export in 16 or 32 bits, then compression."""
+"""Converts a model's weights for OpenVINO: an export in 16 or 32 bits, and then any compression."""
 
 import shutil
 from pathlib import Path
@@ -22,7 +22,7 @@ def convert(job: ConversionJob) -> Path:
     exported = job.stored(dtype)
     written = {job.precision} if exported else {job.precision, dtype}
     job.check_disk(sum(weight_bytes(job.source, precision) or 0 for precision in written))
-    # Two processes, so that torch's copy of the weights is gone before compression starts.
+    # Export and compression have a process each, so that torch's copy of the weights is gone before the second.
     if exported is None:
         exported = job.workspace / "exported"
         job.run(

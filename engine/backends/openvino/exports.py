@@ -1,4 +1,4 @@
-"""Reading an OpenVINO export without loading OpenVINO."""
+"""Reads what an OpenVINO export holds, without importing OpenVINO."""
 
 import math
 import re
@@ -19,7 +19,7 @@ LANGUAGE_XML = "openvino_language_model.xml"
 EMBEDDINGS_XML = "openvino_text_embeddings_model.xml"
 LAYER_EMBEDDINGS_XML = "openvino_text_embeddings_per_layer_model.xml"
 PER_CHANNEL = -1
-"""As a group size."""
+"""This group size means one scale for each output channel."""
 # By default OpenVINO may compute in bf16 and quantise activations and the KV cache.
 EXACT_CONFIG = {
     "INFERENCE_PRECISION_HINT": "f32",
@@ -53,7 +53,7 @@ def with_weights(graphs: Iterable[str]) -> list[str]:
 
 
 def graphs_in(files: Iterable[str], place: str) -> list[str]:
-    """Of the export in a subfolder, or at the top for "". The main one is first."""
+    """Returns the graphs of the export in a subfolder, or at the top for "", with the main one first."""
     names = {name for folder, _, name in (file.rpartition("/") for file in files) if folder == place}
     if LANGUAGE_XML not in names:
         return [MODEL_XML] if MODEL_XML in names else []
@@ -61,7 +61,7 @@ def graphs_in(files: Iterable[str], place: str) -> list[str]:
 
 
 def describe_weights(xml: Path) -> Weights:
-    """What the graph's constants really are, whatever the folder is called."""
+    """Returns the precision and the number of the weights that a graph holds, whatever its folder is called."""
     stat = xml.stat()
     return _read_weights(xml, stat.st_size, stat.st_mtime_ns)
 
@@ -92,7 +92,7 @@ def _read_weights(xml: Path, size: int, modified_ns: int) -> Weights:
 
 
 def precision_folders(files: Iterable[str]) -> dict[str, str]:
-    """Precision → subfolder, for layouts such as FP16, INT8, INT4 and INT4_stateless."""
+    """Maps each precision to its subfolder, for repositories laid out as FP16, INT8, INT4 and INT4_stateless."""
     folders = [str(path.parent) for path in map(PurePosixPath, files) if path.name in (MODEL_XML, LANGUAGE_XML)]
     found: dict[str, str] = {}
     for folder in sorted(folders, key=lambda name: ("stateless" in name.lower(), len(name), name)):

@@ -1,4 +1,4 @@
-"""Edits to an exported graph, made in memory before it is compiled."""
+"""Edits an exported graph in memory, before it is compiled."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from tokenpace.engine.backends.openvino.inputs import TOKEN_INPUTS
 from tokenpace.engine.backends.paged import NotPageable
 
 KEPT = "kept_positions"
-_NARROW = 1024  # outputs
+_NARROW = 1024  # A product with fewer outputs than this runs slowly in OpenVINO.
 
 
 def input_names(model: Any) -> set[str]:
@@ -19,7 +19,7 @@ def input_names(model: Any) -> set[str]:
 
 
 def has_plain_attention(model: Any) -> bool:
-    """Whether the state is a KV cache alone, so that a prompt can be read in chunks."""
+    """Says whether the model's state is only a KV cache, so that a prompt can be read in chunks."""
     variables = (variable.get_info().variable_id for variable in model.get_variables())
     return "position_ids" in input_names(model) and all("key_values" in name for name in variables)
 
@@ -30,7 +30,7 @@ def vocabulary_size(model: Any) -> int | None:
 
 
 def page_attention(model: Any, windows: list[int | None]) -> None:
-    """Moves the KV cache out into blocks. If that fails, the model is spoilt."""
+    """Rewrites the model for paged attention. If that fails, the model is half changed and must be read again."""
     layers = private.to_paged_attention(model)
     fed = private.PAGED_INPUTS | TOKEN_INPUTS
     known = (port.get_names() & fed or private.is_cache(port.get_any_name()) for port in model.inputs)
@@ -41,7 +41,7 @@ def page_attention(model: Any, windows: list[int | None]) -> None:
 
 
 def project_kept_positions_only(model: Any, axis: int) -> bool:
-    """An export computes logits for every prompt token, which costs time and gigabytes. Few are needed."""
+    """Makes the graph compute logits only for the tokens in the input KEPT. All of them would cost gigabytes."""
     node = model.output("logits").get_node().input_value(0).get_node()
     # Between the projection and the output there can be a bias, a scale or a soft cap.
     while node.get_type_name() in ("Add", "Multiply", "Divide", "Tanh", "Convert"):
@@ -57,7 +57,7 @@ def project_kept_positions_only(model: Any, axis: int) -> bool:
 
 
 def join_narrow_projections(model: Any) -> None:
-    """Queries, keys and values from one product instead of three, since narrow ones run slowly. No figure changes."""
+    """Joins the products for queries, keys and values into one, which OpenVINO runs faster, with the same result."""
     readers: dict[Any, list[Any]] = {}
     for node in model.get_ordered_ops():
         if node.get_type_name() == "MatMul" and node.get_attributes() == {"transpose_a": False, "transpose_b": True}:
@@ -77,7 +77,7 @@ def _inputs(nodes: list[Any], port: int) -> list[Any]:
 
 
 def _stack(nodes: list[Any], widths: list[int]) -> Any:
-    """One weight from several, with the steps that decompress it. None unless all are stored alike."""
+    """Stacks several weights and the steps that decompress them into one. Returns None unless all are stored alike."""
     first, kind = nodes[0], nodes[0].get_type_name()
     layouts = {(n.get_type_name(), n.get_output_element_type(0), tuple(n.get_output_shape(0))[1:]) for n in nodes}
     if len(layouts) > 1 or [next(iter(node.get_output_shape(0)), None) for node in nodes] != widths:

@@ -1,4 +1,4 @@
-"""A step's tokens as a graph takes them: ids, or for a multimodal model embeddings, with its pictures among them."""
+"""Builds a graph's inputs from a step's tokens: their ids, or for a multimodal model their embeddings and pictures."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ class TokenInputs:
         self._deepstack_layers = len(config.get("vision_config", {}).get("deepstack_visual_indexes") or ())
 
     def of(self, feeds: Sequence[Feed]) -> dict[str, np.ndarray]:
-        """The feeds as a batch of one row."""
+        """Returns the graph's token inputs for these feeds, laid end to end as a batch of one row."""
         ids, positions, _ = flatten(feeds)
         inputs = {"input_ids": np.array([ids], np.int64), "position_ids": np.array([positions], np.int64)}
         if self._tables:
@@ -47,7 +47,7 @@ class TokenInputs:
             inputs["position_ids"] = every[-self._position_axes :, None]
 
     def batch_of_one(self, feed: Feed) -> dict[str, np.ndarray]:
-        """With all that a graph may want when it is not paged."""
+        """Returns one feed's inputs, with the mask and the beam index that a graph without paged attention may need."""
         return {
             **self.of([feed]),
             "attention_mask": np.ones((1, feed.end), np.int64),

@@ -1,4 +1,4 @@
-"""OpenVINO, driving infer requests directly. Takes optimum-intel's exports, stateful or not."""
+"""Opens an export of optimum-intel's, stateful or not, in the fastest way that works for it."""
 
 import logging
 import platform

@@ -1,4 +1,4 @@
-"""OpenVINO's paged attention on the CPU."""
+"""Runs a model with OpenVINO's paged attention, on the CPU."""
 
 import itertools
 import math
@@ -56,7 +56,7 @@ class PagedOpenVINO(OpenVINOBackend, PagedBackend):
             cache[destinations] = cache[sources]
 
     def _rebuild_pool(self, kept: list[int], capacity: int) -> None:
-        pool = {name: _untouched(port, capacity) for name, port in self._ports.items() if is_cache(name)}
+        pool = {name: _empty_cache(port, capacity) for name, port in self._ports.items() if is_cache(name)}
         for name, old in self._pool.items():
             pool[name][: len(kept)] = old[kept]
         for name, cache in pool.items():
@@ -65,8 +65,8 @@ class PagedOpenVINO(OpenVINOBackend, PagedBackend):
         self._pool = pool  # the tensors share this memory
 
 
-def _untouched(port: Any, blocks: int) -> np.ndarray:
-    """Mapped, so that it takes memory only as it is written, and gives it back when it is dropped."""
+def _empty_cache(port: Any, blocks: int) -> np.ndarray:
+    """Returns a layer's cache as mapped memory, which counts only once it is written and is freed when dropped."""
     shape = [blocks, *(size.get_length() for size in list(port.get_partial_shape())[1:])]
     size = port.get_element_type().size
     return np.frombuffer(mmap.mmap(-1, math.prod(shape) * size, access=mmap.ACCESS_COPY), f"u{size}").reshape(shape)

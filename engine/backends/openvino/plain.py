@@ -1,4 +1,4 @@
-"""An OpenVINO graph as it was exported, with an infer request for each sequence."""
+"""Runs an OpenVINO graph without paged attention, with an infer request for each sequence."""
 
 from collections.abc import Sequence
 from typing import Any

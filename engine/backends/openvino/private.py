@@ -29,7 +29,7 @@ def to_paged_attention(model: Any) -> list[Any]:
 
 
 def as_paged(name: str, array: np.ndarray) -> np.ndarray:
-    """An input for a batch of one row, as the rewritten graph wants it, in which each token is a row."""
+    """Reshapes an input from a batch of one row to what the paged graph takes, in which each token is a row."""
     if name in ("input_ids", "inputs_embeds", "position_ids"):
         return array[..., 0, :] if name == "position_ids" else array[0]
     return array.swapaxes(0, 1) if name in ("visual_pos_masks", "per_layer_inputs", "token_type_ids") else array

@@ -1,4 +1,4 @@
-"""OpenVINO's devices, precisions and recipes. It runs an existing export, or converts the model once."""
+"""Describes OpenVINO's devices, precisions and recipes. It runs an existing export, or converts the model once."""
 
 import re
 from collections.abc import Collection
@@ -42,7 +42,7 @@ FIRST_TORCH_WITHOUT_TRACE = (2, 16)
 
 _CALIBRATE = "calibrate"  # in a recipe, it overrides the rule above
 _DEVICE = re.compile(r"openvino(:CPU|:(?P<unit>(GPU|NPU)(\.\d{1,3})?))?", re.ASCII)
-# The fastest precision that loses little, then a smaller one, then whatever an export offers.
+# `auto` tries the fastest precision that loses little, then a smaller one, then whatever an export offers.
 _PREFERRED = ("int8", "int4", "fp16", "bf16", "fp32")
 # The measured memory, as a multiple of the weights. OpenVINO keeps a repacked copy of them beside the mapped file.
 _COPIES, _EXACT_COPIES, _KERNEL_COPIES = 2.8, 2.0, 1.15

@@ -1,4 +1,4 @@
-"""Encoding a tile with the graphs that optimum-intel exports, and the steps between them that it leaves out."""
+"""Encodes a picture's tile with the graphs that optimum-intel exports, and the steps between them that it omits."""
 
 from functools import cached_property
 from typing import Any
@@ -26,7 +26,7 @@ class VisionEncoder:
 
     @cached_property
     def _graphs(self) -> list[Any]:
-        """Compiled with the first picture, so that a chat of text never pays for them."""
+        """The encoder's graphs. They are compiled with the first picture, so that a text chat never pays for them."""
         return [compile_part(self._files, xml) for xml in vision_graphs(self._config)]
 
     def _idefics3(self, inputs: dict[str, np.ndarray]) -> Any:
@@ -58,7 +58,7 @@ class VisionEncoder:
 
 
 def _bilinear(places: np.ndarray, size: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each place, the four nearest entries of a square table that is stretched over the picture, and weights."""
+    """Stretches a square table over the picture, and returns each place's four nearest entries and their weights."""
     exact = places * ((side - 1) / np.maximum(size - 1, 1))[:, None]
     low = exact.astype(np.int64)
     rows, columns = np.stack([low, np.minimum(low + 1, side - 1)], axis=1)

@@ -1,4 +1,4 @@
-"""Tracing a model into OpenVINO's format. Runs only in a child process."""
+"""Traces a model into OpenVINO's format. It runs only in a child process."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -57,7 +57,7 @@ def export(
 
 
 def _restate_rope(config: Any) -> bool:
-    """transformers 5 saves positions' settings under a name that 4 would ignore in silence. True if it had to."""
+    """Moves RoPE's settings from transformers 5's name to those of 4, which would ignore them. Says if it did."""
     text = config.get_text_config()
     if not (rope := dict(getattr(text, "rope_parameters", None) or {})):
         return False

@@ -1,4 +1,4 @@
-"""The exporter's own libraries: optimum-intel, and the older transformers that it needs.
+"""Installs the exporter's own libraries: optimum-intel, and the older transformers that it needs.
 
 Each set is a folder that goes first on the child's path. torch, OpenVINO and the rest are Tokenpace's own.
 """
@@ -18,7 +18,7 @@ from tokenpace.engine.core.stream import Job
 
 USUAL_TRANSFORMERS = "5.5.4"
 EXPORTER_TRANSFORMERS = {USUAL_TRANSFORMERS: "1.21.0", "5.2.0": "1.21.0", "5.0.0": "1.21.0", "4.57.6": "0.36.2"}
-"""Each version, and its huggingface-hub."""
+"""Maps each version of transformers that the exporter uses to the version of huggingface-hub that goes with it."""
 _SHARED = (
     *("optimum-intel==2.2.0", "optimum==2.3.0", "tokenizers==0.22.2"),
     *("requests==2.34.2", "urllib3==2.8.1", "charset-normalizer==3.5.3"),
@@ -35,7 +35,7 @@ def libraries_folder(transformers: str) -> Path:
 
 
 def install_libraries(job: Job, transformers: str = USUAL_TRANSFORMERS) -> Path:
-    """Unless they are there. The folder appears by one rename."""
+    """Returns the folder of the exporter's libraries, after installing them if need be. It is whole or absent."""
     folder = libraries_folder(transformers)
     if folder.is_dir():
         return folder
@@ -67,7 +67,7 @@ def _install(job: Job, wanted: list[str], folder: Path) -> None:
 
 
 def use_libraries(folder: str | Path) -> None:
-    """For the rest of this process, which must not have imported Tokenpace's own versions of them."""
+    """Makes this process import the exporter's libraries. It must not have imported Tokenpace's versions of them."""
     if imported := {"transformers", "tokenizers", "huggingface_hub"} & set(sys.modules):
         raise RuntimeError(f"{min(imported)} was imported before the exporter's own")
     sys.path.insert(0, str(folder))

@@ -1,4 +1,4 @@
-"""A checkpoint in the terms that the exporter's older transformers knows. The model stays the same."""
+"""Renames a checkpoint's settings and tensors for the exporter's older transformers. The model stays the same."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _NEWER_SIGLIP_NAME = re.compile(r"(?<=vision_tower\.)(?=embeddings|encoder|post_
 
 
 def restated(source: Path, scratch: Path) -> Path:
-    """The source itself, or a changed copy in `scratch`."""
+    """Returns the source if the exporter can read it as it is, and otherwise a renamed copy in `scratch`."""
     config, shards = read_json(source / "config.json"), sorted(source.glob("model*.safetensors"))
     change: Callable[[Weights], Weights] | None = None
     if (rope := config.get("vision_config", {}).get("rope_parameters") or {}).get("rope_type") == "axial":
@@ -50,7 +50,7 @@ def _rewrite(shards: list[Path], folder: Path, change: Callable[[Weights], Weigh
 
 
 def _name_global_heads(text: dict[str, Any]) -> None:
-    """Gemma 4's full-attention layers have sizes of their own, which were once named for all of them."""
+    """Moves the head sizes of Gemma 4's full-attention layers to the config keys that the exporter reads."""
     if own := next(iter((text.pop("per_layer_config", None) or {}).values()), None):
         text["global_head_dim"] = own.get("head_dim", text["head_dim"])
         text["num_global_key_value_heads"] = own.get("num_key_value_heads")
