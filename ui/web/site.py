@@ -2,10 +2,9 @@
 
 import contextlib
 import logging
-import shutil
 import tempfile
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +26,6 @@ from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.engine.presets import Presets
-from tokenpace.ui.web.gradio_compat import routes
 from tokenpace.ui.web.live import LiveAreas
 
 log = logging.getLogger(__name__)
@@ -37,7 +35,6 @@ Values = Mapping[Any, Any]
 """What a handler gets: the value of each of its input components."""
 Updates = dict[Any, Any]
 """What a handler returns: a new value for each component that changes."""
-KEPT_FOLDERS = 32
 MAX_SESSIONS = 256
 
 
@@ -83,7 +80,6 @@ class Site:
         self._scratch = tempfile.TemporaryDirectory(prefix="tokenpace-")
         self.scratch = Path(self._scratch.name)
         self.cache = self.scratch / "gradio"
-        self._folders: deque[str] = deque()
         self.file_owners = FileOwners()
 
     @property
@@ -116,19 +112,6 @@ class Site:
     def may_open(self, path: str, owner: str) -> bool:
         """Says whether a file in Gradio's cache is this owner's. On a private server, every file is everyone's."""
         return not self.public or self.file_owners.has(Path(path), owner)
-
-    def folder_for_download(self) -> Path:
-        """Returns a new folder for a file that a handler gives to its visitor. In public, nobody else can open it."""
-        if self.public and (visitor := routes.current_request()):
-            routes.upload_folder().mkdir(parents=True, exist_ok=True)
-            own = Path(tempfile.mkdtemp(dir=routes.upload_folder()))  # Gradio leaves a file in its cache where it is
-            self.file_owners.add(own, caller_of(visitor).owner)
-            return own
-        # Gradio copies the file as soon as the handler returns, so only the latest folders are kept.
-        self._folders.append(folder := tempfile.mkdtemp(dir=self.scratch))
-        if len(self._folders) > KEPT_FOLDERS:
-            shutil.rmtree(self._folders.popleft(), ignore_errors=True)
-        return Path(folder)
 
     def __enter__(self) -> Self:
         return self

@@ -4,21 +4,19 @@ import signal
 import socket
 from unittest import mock
 
-import gradio as gr
 import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from starlette.requests import HTTPConnection, Request
+from starlette.requests import HTTPConnection
 
 from tests.support import start_command, wait_until
 from tests.support.page import PageClient, as_file, serving
 from tokenpace import Target
 from tokenpace.engine.hosting.configuration import Hosting
-from tokenpace.engine.hosting.limits import Caller
 from tokenpace.ui.server import app
 from tokenpace.ui.server.callers import address_of
-from tokenpace.ui.web.gradio_compat import leftovers, routes
+from tokenpace.ui.web.gradio_compat import leftovers
 from tokenpace.ui.web.site import Site
 
 HI = {"model": "roomy", "prompt": "Hi", "max_tokens": 1}
@@ -160,16 +158,6 @@ def test_a_page_behind_the_key_keeps_its_visitors_and_their_files_apart(engine, 
         assert bob.http.get(link).status_code == 403, "an upload opens for another visitor"
         call = {"data": [mine], "fn_index": 0, "session_hash": "a"}
         assert bob.http.post("/gradio_api/run/predict", json=call).status_code == 403, "another's upload is an input"
-
-
-def test_a_download_opens_only_for_its_owner(engine, targets, monkeypatch, tmp_path):
-    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "cache"))
-    ann = gr.Request(Request({"type": "http", "state": {"caller": Caller("ann", "an address")}}))
-    monkeypatch.setattr(routes, "current_request", lambda: ann)
-    with Site(engine, targets, public=True) as site:
-        (file := site.folder_for_download() / "report.html").touch()
-        given = gr.File().move_resource_to_block_cache(file)
-        assert [site.may_open(given, owner) for owner in ("ann", "bob", "")] == [True, False, False]
 
 
 @pytest.mark.slow

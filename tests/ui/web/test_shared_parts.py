@@ -80,7 +80,3 @@ def test_serious_notices_stay_in_sight_however_many_small_ones_there_are():
     small, serious = [f"small {n}" for n in range(9)], [Notice(f"serious {n}", severity="serious") for n in range(3)]
     in_sight, _, folded = markup.warnings([*small, *serious]).partition("<details")
     assert (in_sight.count("serious "), in_sight.count("small"), folded.count("small")) == (3, 0, 9)
-
-
-def test_a_command_in_a_message_is_shown_as_code_and_stays_text():
-    assert "Run <code>a &lt;b&gt;</code> once" in markup.error("Run `a <b>` once.")

@@ -10,7 +10,6 @@ from typing import Any
 from urllib.parse import urlencode
 
 import gradio as gr
-from gradio.context import LocalContext
 from gradio.utils import get_upload_folder
 from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
@@ -39,11 +38,6 @@ def upload_folder() -> Path:
 
 def is_call(scope: Scope) -> bool:
     return scope["method"] == "POST" and bool(_CALL.fullmatch(scope["path"]))
-
-
-def current_request() -> gr.Request | None:
-    """Returns the request for which a handler of the page is running."""
-    return LocalContext.request.get(None)
 
 
 def check_route(scope: Scope, may_open: Callable[[str], bool]) -> None:

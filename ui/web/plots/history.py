@@ -18,7 +18,7 @@ _AXES = {"decode_tps": ("Tokens/s", 1), "ttft_s": ("Milliseconds", 1000)}
 _SHADE = "rgba(128, 138, 150, 0.12)"
 # Drawn around or over a point where most of its runs had the condition: the symbol, and how much larger it is.
 _OVERLAYS = {"cold": ("circle-open", 9), "contended": ("x-thin-open", 5), "unusual": ("square-open", 9)}
-_BATCH_SYMBOL = "hexagram"
+_BATCH_SYMBOL = "cross"
 _UNUSUAL = ("threads=", "no-kv-cache", "branch", "estimated", "failed")
 
 

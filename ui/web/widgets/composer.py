@@ -31,6 +31,7 @@ from tokenpace.ui.web.widgets.markup import LATEST, QUIET
 
 log = logging.getLogger(__name__)
 UNCOUNTED_CHARACTERS = 200  # a first message this short fits any model
+_OVER_LIMIT = "over_public_limit"
 _RECOUNT = "() => { dispatchEvent(new Event('tp-recount')) }"
 _PAPER_CLIP = "m20 11.5-8 8a5 5 0 0 1-7-7l8.5-8.5a3.3 3.3 0 0 1 4.7 4.7l-8.5 8.5a1.7 1.7 0 0 1-2.4-2.4l7.7-7.7"
 
@@ -94,11 +95,16 @@ class Composer:
             try:
                 files = _files(_entries(event.files))
                 message = Message(role="user", content=values[self.message] or ".", files=files.values())
-                meter, sizes = _measure(self._site.engine_for(visitor), build(values, visitor, message))
+                requests = build(values, visitor, message)
+                for request in requests:
+                    _check_public_limit(
+                        self._site, "The conversation", sum(m.characters for m in request.conversation())
+                    )
+                meter, sizes = _measure(self._site.engine_for(visitor), requests)
                 labels = dict(zip(files, sizes, strict=False))
             except TokenpaceError as error:  # with no file at stake, sending will say what is wrong
                 log.info("A message's tokens could not be counted", exc_info=True)
-                meter = markup.warnings([error.notice] if event.files else [])
+                meter = markup.warnings([error.notice] if event.files or error.code == _OVER_LIMIT else [])
             return gr.update(sizes={"meter": meter, "files": labels, "failed": not labels})
 
         self.attached.count(measure, {self.message, *inputs}, self.attached, **LATEST)
@@ -123,9 +129,7 @@ def add_file_route(app: FastAPI, site: Site) -> None:
                 check_file_size(name, len(data), limit)
             async with one_at_a_time:
                 file = await asyncio.to_thread(Attachment.read, name, bytes(data), limit)
-            if site.public and len(file.text) > (longest := site.hosting.limits.prompt_characters):
-                length = f"{len(file.text):,} characters"
-                raise InputError(f"{file.name} has {length}, and this server takes {longest:,}. Attach a part.")
+            _check_public_limit(site, file.name, len(file.text))
         except TokenpaceError as error:
             log.info("An attached file was refused (%s)", error.code)
             return JSONResponse({"error": str(error)}, 400)
@@ -134,6 +138,12 @@ def add_file_route(app: FastAPI, site: Site) -> None:
 
 def _file_limit(site: Site) -> int:
     return min(site.hosting.limits.upload_bytes, MAX_FILE_BYTES) if site.public else MAX_FILE_BYTES
+
+
+def _check_public_limit(site: Site, subject: str, characters: int) -> None:
+    if site.public and characters > (limit := site.hosting.limits.prompt_characters):
+        message = f"{subject} has {characters:,} characters, and this server takes {limit:,}. Send less at once."
+        raise InputError(message, _OVER_LIMIT)
 
 
 def _entry_of(file: Attachment) -> dict[str, Any]:

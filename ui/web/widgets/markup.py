@@ -1,7 +1,6 @@
 """Small pieces of HTML that every tab uses. A string that goes in is escaped, unless it is `Markup`."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -72,7 +71,7 @@ def link(label: str, href: str) -> Markup:
 def error(problem: object, labels: Mapping[str, str] | None = None) -> Markup:
     """Shows an error in the page's words, and marks the control at fault. `labels` names a tab's own fields."""
     causes = [
-        [h.tp_cause(label=p.label, message=p.message)[_with_code(str(p))] if p.label else _with_code(str(p)), " "]
+        [h.tp_cause(label=p.label, message=p.message)[str(p)] if p.label else str(p), " "]
         for p in page_problems(problem, labels)
     ]
     return join(h.p(".tp-error", role="alert")[causes])
@@ -81,15 +80,10 @@ def error(problem: object, labels: Mapping[str, str] | None = None) -> Markup:
 def warnings(messages: Iterable[str], labels: Mapping[str, str] | None = None) -> Markup:
     """Shows notices, the most serious first. Every serious one is in sight, and a crowd of small ones is folded."""
     notices = by_severity(messages)
-    lines = [h.p(".tp-warning", data_severity=n.severity)[_with_code(in_page_words(n, labels))] for n in notices]
+    lines = [h.p(".tp-warning", data_severity=n.severity)[in_page_words(n, labels)] for n in notices]
     unfolded = max(UNFOLDED_NOTICES, sum(notice.severity == "serious" for notice in notices))
     rest = lines[unfolded:]
     return join(lines[:unfolded], fold(count(len(rest), "more note"), rest) if rest else None)
-
-
-def _with_code(message: str) -> h.Node:
-    """Messages put a command between backticks, which the page shows as code."""
-    return [h.code[part] if place % 2 else part for place, part in enumerate(re.split(r"`([^`]+)`", message))]
 
 
 def note(message: str) -> Markup:
@@ -115,7 +109,7 @@ def fold(title: str, content: h.Node, is_open: bool = False) -> Markup:
 
 def folded(title: str, items: Sequence[str]) -> Markup:
     """Shows a list one click away, or nothing if it is empty."""
-    return fold(title, h.ul[(h.li[_with_code(item)] for item in items)]) if items else join()
+    return fold(title, h.ul[(h.li[in_page_words(item)] for item in items)]) if items else join()
 
 
 def facts(values: Mapping[str, h.Node]) -> Markup:
@@ -155,7 +149,3 @@ def target(target: str, palette: Palette) -> Markup:
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], style: str = "") -> Markup:
     """Shows a table. On a phone each row becomes a card, headed by its first cell."""
     return rows_html(columns, rows, style)
-
-
-def shown(components: dict[Any, bool]) -> dict[Any, Any]:
-    return {component: gr.update(visible=visible) for component, visible in components.items()}

@@ -43,7 +43,7 @@ class FormField:
 
 _COMMON = (
     FormField("temperature", "Higher is more varied; 0 never varies", (0, 2, 0.05)),
-    FormField("max_tokens", "The longest reply", (1, 4096, 1)),
+    FormField("max_tokens", "The longest reply. If unset, thinking gets extra room", (1, 4096, 1)),
     FormField("top_p", "Keeps this share of the odds; 0 is off", (0, 1, 0.01)),
     FormField("top_k", "Keeps this many tokens; 0 is off", (0, 200, 1)),
     FormField("min_p", "Drops tokens under this share of the best", (0, 1, 0.01)),

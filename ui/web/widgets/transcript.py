@@ -115,7 +115,7 @@ def render_message(
         buttons += [markup.button("Plain text", "plain")] * (not raw) + [markup.button("Details", "details")] * bool(
             run
         )
-        if in_chat and run and run.finish_reason in ("length", "cancelled", "error") and not message.tool_calls:
+        if in_chat and run and _can_continue(run):
             buttons.insert(0, markup.button("Continue", "continue"))
     # As JSON, since a browser would turn the text's carriage returns into newlines.
     text = json.dumps(message.content, ensure_ascii=False)
@@ -155,6 +155,12 @@ def run_line(run: Run, palette: Palette) -> Markup:
         run.error and markup.error(run.error),
         markup.warnings(run.warnings),
     )
+
+
+def _can_continue(run: Run) -> bool:
+    """A reply under a schema cannot go on, since the schema would make it start again."""
+    unfinished = run.finish_reason in ("length", "cancelled", "error")
+    return unfinished and not run.tool_calls and run.settings.json_schema is None
 
 
 def describe_settings(run: Run) -> str:

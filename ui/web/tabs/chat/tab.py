@@ -130,8 +130,9 @@ class ChatTab:
             found = self._find(visitor, before.conversation.id) if before.is_stored else before
         except TokenpaceError as error:
             found, problem = (self._session(visitor) if error.code == CHAT_GONE else before), self._refusal(error)
-        if before.live or chat.session is not before:  # a message was sent meanwhile
-            return gr.skip()
+        unchanged = not found.live and found.conversation.messages == before.conversation.messages
+        if unchanged or before.live or chat.session is not before:  # or a message was sent meanwhile
+            return self._saved_list(values, self._open_id(visitor), visitor)
         chat.session = found
         return self._show_settled(chat, values, visitor) | problem
 

@@ -143,4 +143,4 @@ def _spread(group: RunGroup, figure: Figure | Literal["prompt_tokens"]) -> str:
         return UNKNOWN
     show = (lambda tokens: count(round(tokens), "token")) if figure == "prompt_tokens" else phrases.FORMATS[figure]
     low, median, high = map(show, np.percentile(known, SPREAD))
-    return join(h.b[median], h.small[low != high and f"{low} to {high}"])
+    return join(h.b[median], h.small[low != high and f"{low.removesuffix(' ' + high.split()[-1])} to {high}"])

@@ -93,8 +93,7 @@ def inventory(residents: Sequence[Resident], stored: Sequence[StoredModel], budg
 def additions(installable: Mapping[str, str], elsewhere: Sequence[str]) -> str:
     """Lists the runtimes that can be installed, and the models that other programs have stored."""
     runtimes = join(
-        markup.note(in_page_words(about).replace("`", ""))
-        + markup.button(f"Install {placement_name(name)}", "install", name=name)
+        markup.note(in_page_words(about)) + markup.button(f"Install {placement_name(name)}", "install", name=name)
         for name, about in installable.items()
     )
     models = join(_item(markup.link(short_name(name), address.link("Models", name)), [], []) for name in elsewhere)
