@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.events import Delta
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Request
@@ -97,7 +98,9 @@ def open_reply(
         if settings.ignore_eos:
             raise ContextLengthError(f"{squeeze} Ask for fewer tokens.")
         if request.settings.max_tokens is not None:
-            prompt.warnings.append(f"{squeeze} The reply is capped there.")
+            prompt.warnings.append(
+                Notice(f"{squeeze} The reply is capped there.", "reply_capped", field="settings.max_tokens")
+            )
     return Reply(index, model, prompt, settings, min(limit, room), emit, resolved.forced, request.logprobs)
 
 
@@ -117,7 +120,8 @@ def shortcuts_for(request: Request, reply: Reply, policy: RunPolicy, model: Load
     can_speculate = model.backend.rewinds and asked.kv_cache and not reply.forced
     wanted = bool(asked.draft) if asked.speculate is None else asked.speculate
     if wanted and not (can_speculate or reply.forced):
-        reply.prompt.warnings.append("Speculative decoding was not used: it needs a KV cache which can be rewound.")
+        message = "Speculative decoding was not used: it needs a KV cache which can be rewound."
+        reply.prompt.warnings.append(Notice(message, "no_speculation", field="settings.speculate"))
     by_default = asked.speculate is None and live and not repeatable
     if request.score_prompt:  # every token of the prompt has to be read
         return Shortcuts(repeatable=True, scores_prompt=True)

@@ -4,14 +4,13 @@ import json
 from collections.abc import Iterable, Sequence
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.request import PromptSize, Request
 from tokenpace.engine.core.schemas import depth_of
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.hosting.limits import Limits
 
 OVER_LIMIT = "over_limit"
-CHARACTERS_PER_TOKEN = 4
-PICTURE_TOKENS = 1_000
+CHARACTERS_PER_TOKEN, PICTURE_TOKENS = PromptSize.CHARACTERS_PER_TOKEN, PromptSize.PICTURE_TOKENS
 MIN_TURN_CHARACTERS = 16  # an empty turn still costs its template's tokens
 
 

@@ -1,1 +1,1 @@
-"""Finding, fetching, converting and storing models."""
+"""Finds, fetches, converts and stores models."""

@@ -137,7 +137,7 @@ def with_sizes(source: Source) -> Source:
 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """A vision model's text_config, such as Gemma 3's, may hold only what differs from its class's defaults."""
+    """Fills in a vision model's text_config, which may hold only what differs from its class's defaults."""
     text = config.get("text_config")
     if (
         not isinstance(text, dict)

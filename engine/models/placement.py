@@ -29,13 +29,13 @@ class Option:
     unavailable: str | None = None
     """Why it cannot run, if the machine or the model lacks something."""
     converts: bool = False
-    """Whether it runs from a conversion, made once."""
+    """Whether this option needs the model to be converted first."""
     process_bytes: int | None = None
     """The estimated memory of a whole process that runs only this. For a GPU, it is the GPU's memory."""
     install: str | None = None
     """The backend to install, where that is all that the option lacks."""
     reason: str | None = None
-    """Why `auto` takes it before all others, once the model has been measured."""
+    """Why `auto` takes this option before all others, once the model has been measured."""
     threads: int | None = None
     """The thread count that `auto` then runs it with."""
 

@@ -125,7 +125,7 @@ def _rebuild(damaged: Path, place: Path) -> Path:
 
 
 def with_likely_pipeline(saved: dict[str, Any]) -> dict[str, Any]:
-    """A byte-level vocabulary shows how its texts were split, since no token crosses a split."""
+    """Guesses a byte-level tokenizer's way of splitting text from its vocabulary, since no token crosses a split."""
     vocabulary, splitter = saved["model"]["vocab"], (saved.get("pre_tokenizer") or {}).get("type")
     if splitter not in ("ByteLevel", "Metaspace") or "Ġ" not in vocabulary or "▁" in vocabulary:
         return saved

@@ -1,1 +1,1 @@
-"""From messages to tokens, and from tokens back to text."""
+"""Turns messages into tokens, and tokens back into text."""

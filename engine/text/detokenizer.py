@@ -11,7 +11,7 @@ _MAX_WAITING_TOKENS = 16
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a printable byte as itself, and the others from U+0100 up."""
+    """Maps byte-level BPE's characters to bytes. It spells a printable byte as itself, and the rest from U+0100 up."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
@@ -21,7 +21,7 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 class Detokenizer:
-    """Works on each token's bytes where the tokenizer exposes them.
+    """Decodes one reply as it grows, working on each token's bytes where the tokenizer exposes them.
 
     Comparing decoded strings, as `tokenizers.DecodeStream` does, cannot tell half a character from a
     real U+FFFD, and holds back whole characters that share a token with the start of the next one.

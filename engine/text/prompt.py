@@ -64,7 +64,7 @@ class PromptBuilder:
     """This is set only for a request that has pictures."""
 
     def build(self, request: Request, template: str | None, max_tokens: int, may_drop_turns: bool = True) -> Prompt:
-        """A chat that fits is sent whole, however little room that leaves for the reply."""
+        """Builds a request's prompt. A chat that fits is sent whole, however little room that leaves for the reply."""
         messages = request.conversation()
         chat = self._chat_format(request, template)
         prompt = self._given(request.prompt_ids) if request.prompt_ids else self._render(messages, request.raw, chat)

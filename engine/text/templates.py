@@ -30,10 +30,12 @@ from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS
 
 TIME_LIMIT_S = 2.0
+_MESSAGES_IN_THE_TIME_LIMIT = 150  # a longer chat gets more, since some templates scan it all for each message
 _MAX_VALUE_CHARACTERS = 2 * MAX_PROMPT_CHARACTERS
 _MAX_TOTAL_BYTES = 256 * 2**20
 _MAX_INTEGER_BITS = 4096
 _MAX_ITEMS = 100_000
+_MAX_STEPS = 10**9
 _MAX_DATE_LAYOUT = 200
 _ITEM_CHARACTERS = 4  # the least that an item adds to a printed list
 _CHARGE = "tokenpace_charge"
@@ -41,6 +43,9 @@ _CHARGE = "tokenpace_charge"
 _PADDING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes"}
 _MULTIPLYING = {"indent", "expandtabs", "wordwrap", "translate", "join", "sum"}
 _SPLITTING = {"list", "sort", "unique", "groupby", "map", "select", "reject", "selectattr", "rejectattr", "fromkeys"}
+_SPLITTING |= {"batch", "slice"}
+# These can take as many steps as the product of two lengths, in one call that the time limit cannot interrupt.
+_SCANNING = {"trim", "strip", "lstrip", "rstrip", "rfind", "rindex", "rsplit", "rpartition"}
 _LOOKING_UP = {"get", "default", "d", "first", "last", "attr"}  # these return a value that exists already
 
 _spent_bytes: ContextVar[int] = ContextVar("spent_bytes", default=0)
@@ -86,12 +91,10 @@ def _require(size: int, limit: int = _MAX_VALUE_CHARACTERS) -> None:
 
 def _charged(value: Any) -> Any:
     """Returns a value that the template has built, once it has been charged to the budget."""
-    if isinstance(value, dict | list | tuple):
-        _require(size := _size(value))
-        cost = size if len(value) > 2 and isinstance(value, list) and isinstance(value[0], str) else 0
-    else:
-        _require(_size(value))
-        cost = 0
+    _require(size := _size(value))
+    _require(value.bit_length() if isinstance(value, int) else 0, _MAX_INTEGER_BITS)
+    # A list of texts, as from `split`, holds new strings. Any other container holds values that were charged already.
+    cost = size if isinstance(value, list) and len(value) > 2 and isinstance(value[0], str) else 0
     _spent_bytes.set(_spent_bytes.get() + cost + sys.getsizeof(value))
     _require(_spent_bytes.get(), _MAX_TOTAL_BYTES)
     return value
@@ -107,8 +110,11 @@ def _joined(parts: Iterable[str]) -> str:
 
 def _check_growth(name: str, subject: Any, arguments: Sequence[Any]) -> None:
     """Refuses a filter or a method whose result could be far larger than what it is given."""
-    if name in _SPLITTING and isinstance(subject, str):  # each character would become an object
-        _require(len(subject), _MAX_ITEMS)
+    if isinstance(subject, str | bytes):
+        if name in _SPLITTING:  # each character would become an object
+            _require(len(subject), _MAX_ITEMS)
+        if name in _SCANNING:
+            _require(len(subject) * _size(list(arguments)), _MAX_STEPS)
     if name not in (*_PADDING, *_MULTIPLYING, "replace", "format", "format_map", "%", "fromkeys"):
         return
     sizes = [abs(each) if isinstance(each, int) else _size(each) for each in arguments]
@@ -129,10 +135,15 @@ def _check_growth(name: str, subject: Any, arguments: Sequence[Any]) -> None:
         _require(max(1, _size(subject)) * max(sizes, default=0), _MAX_TOTAL_BYTES // 4)
 
 
+def _listed(items: Any) -> list[Any]:
+    _check_growth("list", items, ())
+    return _charged(list(items))
+
+
 def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @jinja2.pass_context  # this also keeps Jinja from running the filter while it compiles, outside the limits
     def limited(context: Context, subject: Any, *arguments: Any, **options: Any) -> Any:
-        subject = _charged(list(subject)) if name in ("join", "sum") else subject
+        subject = _listed(subject) if name in ("join", "sum") else subject
         _check_growth(name, subject, [*arguments, *options.values()])
         result = Context.call(context, function, subject, *arguments, **options)
         return result if name in _LOOKING_UP or result is subject else _charged(result)
@@ -150,6 +161,8 @@ class _ChargeExpressions(NodeTransformer):
 
     def generic_visit(self, node: nodes.Node, *arguments: Any, **options: Any) -> nodes.Node:
         node = super().generic_visit(node, *arguments, **options)
+        if unpacked := getattr(node, "dyn_args", None):  # as in f(*items)
+            node.dyn_args = nodes.Filter(unpacked, "list", [], [], None, None, lineno=node.lineno)  # type: ignore[attr-defined]
         if isinstance(node, nodes.Concat):
             return nodes.Filter(nodes.List(node.nodes), "join", [], [], None, None, lineno=node.lineno)
         is_literal = isinstance(node, nodes.List | nodes.Dict) or (isinstance(node, nodes.Tuple) and node.ctx == "load")
@@ -172,9 +185,9 @@ class _GenerationTag(Extension):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "+", "%"})
-    concat = staticmethod(_joined)  # type: ignore[assignment]
+    concat = staticmethod(_joined)
 
-    def compile(self, source: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def compile(self, source: Any, *arguments: Any, **options: Any) -> Any:
         tree = _ChargeExpressions().visit(self.parse(source) if isinstance(source, str) else source)
         return super().compile(tree.set_environment(self), *arguments, **options)
 
@@ -188,12 +201,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             _check_growth(operator, left, [right])
         return _charged(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         name, subject = getattr(method, "__name__", ""), getattr(method, "__self__", None)
         given = [*arguments, *(value for key, value in options.items() if key not in ("_loop_vars", "_block_vars"))]
         if name in ("join", "fromkeys") and arguments:  # these take their items as an argument
-            arguments = (_charged(list(arguments[0])), *arguments[1:])
+            arguments = (_listed(arguments[0]), *arguments[1:])
             subject, given = arguments[0], [subject, *given[1:]]
         _check_growth(name, subject, given)
         result = super().call(context, function, *arguments, **options)
@@ -242,16 +255,16 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 @contextmanager
-def _time_limit() -> Iterator[None]:
+def _time_limit(limit_s: float) -> Iterator[None]:
     """Jinja has no timeout, and an empty loop calls no hook, so this traces the template's own lines."""
-    deadline = time.thread_time() + TIME_LIMIT_S
-    next_check = time.monotonic() + TIME_LIMIT_S
+    deadline = time.thread_time() + limit_s
+    next_check = time.monotonic() + limit_s
 
     def trace(frame: FrameType, event: str, argument: object) -> Any:
         nonlocal next_check
         if time.monotonic() > next_check:  # a busy machine is not the template's fault, so processor time decides
             if (left_s := deadline - time.thread_time()) <= 0:
-                raise _OverLimit(f"it ran for more than {TIME_LIMIT_S:g} s")
+                raise _OverLimit(f"it ran for more than {limit_s:g} s")
             next_check = time.monotonic() + left_s
         return trace if frame.f_code.co_filename == "<template>" else None
 
@@ -263,10 +276,10 @@ def _time_limit() -> Iterator[None]:
         sys.settrace(previous)
 
 
-def render_limited(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
+def render_limited(template: jinja2.Template, variables: Mapping[str, Any], messages: int = 0) -> str:
     """Renders a template from `sandbox` within the limits on time and memory. What it raises comes through."""
     _spent_bytes.set(0)
-    with _time_limit():
+    with _time_limit(TIME_LIMIT_S * max(1, messages / _MESSAGES_IN_THE_TIME_LIMIT)):
         text = _joined(template.generate(variables))
     return text.encode().decode()  # this refuses half a character, which an escape in the template can spell
 
@@ -276,7 +289,7 @@ def render_template(source: str, messages: Sequence[Mapping[str, Any]], variable
     template = compile_template(source)
     standard = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        return render_limited(template, {**standard, **variables})
+        return render_limited(template, {**standard, **variables}, len(messages))
     except TemplateRefusal:
         raise
     except _OverLimit as error:

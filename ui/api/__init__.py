@@ -1,1 +1,1 @@
-"""The OpenAI protocol, health and metrics, on the page's port."""
+"""Serves OpenAI's and Anthropic's protocols, health and metrics on the page's port."""

@@ -66,6 +66,6 @@ class Answer(ABC):
     def _warnings(self, runs: Sequence[Run]) -> list[str]:
         if not runs:
             return []
-        files = (file for message in self.requests[0].messages for file in message.files)
-        warnings = by_severity([*self._asked.warnings(), *(w for each in (*files, *runs) for w in each.warnings)])
+        of_files = (w for message in self.requests[0].messages for file in message.files for w in file.warnings)
+        warnings = by_severity([*self._asked.warnings(), *of_files, *(w for run in runs for w in run.warnings)])
         return [redact_paths(warning, self._served.folders()) for warning in warnings]

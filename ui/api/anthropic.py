@@ -62,33 +62,30 @@ class ToolUseBlock(BaseModel):
     input: Json
 
 
-def _blocks(kind: Any, *types: str) -> Any:
-    """The type of a content field, which holds a text or a list of blocks."""
-    blocks = list[Annotated[kind, Field(discriminator="type"), only_types("content blocks", *types)]]  # type: ignore[valid-type]
-    return Annotated[blocks, Field(fail_fast=True), BeforeValidator(text_as_part, json_schema_input_type=str | blocks)]
-
-
 _SHOWN = ("text", "image", "document")
-SystemContent = _blocks(TextBlock, "text")
-ResultContent = _blocks(TextBlock | ImageBlock | DocumentBlock, *_SHOWN)
+_BY_TYPE, _FAIL_FAST = Field(discriminator="type"), Field(fail_fast=True)
+ShownBlock = TextBlock | ImageBlock | DocumentBlock
+SystemBlocks = list[Annotated[TextBlock, only_types("system blocks", "text")]]
+ResultBlocks = list[Annotated[ShownBlock, _BY_TYPE, only_types("content blocks", *_SHOWN)]]
+SystemContent = Annotated[SystemBlocks, _FAIL_FAST, BeforeValidator(text_as_part, str | SystemBlocks)]
+ResultContent = Annotated[ResultBlocks, _FAIL_FAST, BeforeValidator(text_as_part, str | ResultBlocks)]
 
 
 class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: Text
-    content: ResultContent = Field(default=[])  # type: ignore[valid-type]
+    content: ResultContent = Field(default=[])
     is_error: bool | None = None
 
 
-MessageContent = _blocks(
-    TextBlock | ImageBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
-    *(*_SHOWN, "thinking", "redacted_thinking", "tool_use", "tool_result"),
-)
+_KNOWN = only_types("content blocks", *_SHOWN, "thinking", "redacted_thinking", "tool_use", "tool_result")
+MessageBlocks = list[Annotated[ShownBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, _BY_TYPE, _KNOWN]]
+MessageContent = Annotated[MessageBlocks, _FAIL_FAST, BeforeValidator(text_as_part, str | MessageBlocks)]
 
 
 class MessageParam(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: MessageContent  # type: ignore[valid-type]
+    content: MessageContent
 
 
 class CustomTool(BaseModel):
@@ -122,7 +119,7 @@ class CountBody(Body):
     """The body of /v1/messages/count_tokens, which is that of /v1/messages without the need for a length."""
 
     messages: list[MessageParam] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: SystemContent = Field(default=[])  # type: ignore[valid-type]
+    system: SystemContent = Field(default=[])
     max_tokens: Length | None = None
     stop_sequences: Stops = Field(default=[])
     tools: list[Annotated[CustomTool, only_types("tools", "custom")]] = Field(default=[], max_length=MAX_TOOLS)
@@ -133,7 +130,8 @@ class CountBody(Body):
     def requests(self, target: str, uploads: Uploads) -> list[Request]:
         with refused_as("messages"):
             blocks = [block for message in self.messages for block in message.content]
-            uploads.check_counts(map(_parts, [blocks, *(b.content for b in blocks if isinstance(b, ToolResultBlock))]))
+            in_results = [inner for block in blocks if isinstance(block, ToolResultBlock) for inner in block.content]
+            uploads.check_counts([_parts(blocks), _parts(in_results)])
             messages = [each for message in self.messages for each in _messages(message, uploads)]
         with refused_as("tools"):
             tools = [Tool(name=t.name, description=t.description or "", parameters=t.input_schema) for t in self.tools]
@@ -187,7 +185,7 @@ def _parts(blocks: Sequence[BaseModel]) -> Content:
 
 def _messages(message: MessageParam, uploads: Uploads) -> Iterator[Message]:
     """Tools' results lie inside the user's message here, and are messages of their own for a chat template."""
-    blocks: list[BaseModel] = message.content
+    blocks = message.content
     results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     if results and message.role != "user":
         raise InputError("only the user's messages hold a tool_result.")

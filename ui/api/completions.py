@@ -132,7 +132,7 @@ class ChoicesAnswer(Answer):
         return shape.model_validate(fields).model_dump_json(exclude_unset=True)
 
     def _usage(self) -> shapes.Usage:
-        """A prompt counts once, however many replies it gets."""
+        """Adds up the tokens of all choices. A prompt counts once, however many replies it gets."""
         runs = self._runs.values()
         firsts = [run for index, run in self._runs.items() if index % self._asked.n == 0]
         read, written = sum(run.prompt_tokens for run in firsts), sum(run.completion_tokens for run in runs)

@@ -70,7 +70,7 @@ def only_types(what: str, *supported: str) -> BeforeValidator:
 
     def check(given: Any) -> Any:
         if isinstance(given, dict) and (kind := given.get("type")) not in (None, *supported):
-            raise ValueError(f"Tokenpace has no {what} of the type {kind!r:.60}, only {', '.join(supported)}")
+            raise ValueError(f"This server has no {what} of the type {kind!r:.60}, only {', '.join(supported)}")
         return given
 
     return BeforeValidator(check)

@@ -77,7 +77,7 @@ def spelling(prompt: str, choices: Sequence[Choice]) -> list[Choice]:
 
 
 class ShownTokens:
-    """Lets a token out once its text is out, so that the tokens join up to the answer, without thoughts or a stop."""
+    """Releases a token's logprob once its text is sent, so that the tokens spell the answer and nothing else."""
 
     def __init__(self) -> None:
         self._held: deque[tuple[Choice, str]] = deque()

@@ -103,8 +103,9 @@ async def _settled(events: AsyncIterator[Delta | Finished]) -> AsyncIterator[Del
         run = event.run
         if "".join(delta.text for delta in deltas) != run.text:
             deltas = [Delta(run.text, (), (), event.index, reasoning=run.reasoning, tool_calls=run.tool_calls)]
-        for each in (*deltas, event):
-            yield each
+        for delta in deltas:
+            yield delta
+        yield event
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -45,6 +45,8 @@ class Client:
         """Pairs of the model that answered and the one that was asked for, which have been reported once."""
         self.dialects: dict[str, Dialect] = {}
         """For each model, the spellings that the server accepted, so that only the first request is rejected."""
+        self.open_thinkers: set[str] = set()
+        """The models whose prompt opens a thought on the server, as a reply with only a closing marker has shown."""
         self._url = endpoint.url
         self._redactor = redactor
         self.http = httpx.AsyncClient(
@@ -58,7 +60,7 @@ class Client:
         )
 
     async def models(self) -> dict[str, str]:
-        """OpenVINO Model Server speaks the protocol under /v3, which is tried if /v1 was only a guess."""
+        """Lists the server's models. If /v1 was only a guess it also tries /v3, as OpenVINO Model Server has it."""
         try:
             return await self._models_at(self._url)
         except TokenpaceError as error:

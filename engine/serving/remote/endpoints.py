@@ -33,7 +33,7 @@ class Endpoint:
     needs_key: bool
     timeout_s: float
     path_is_guessed: bool = False
-    """Its URL was given without a path, so /v1 was added."""
+    """The endpoint's URL was given without a path, so /v1 was added."""
 
     @property
     def problem(self) -> str | None:

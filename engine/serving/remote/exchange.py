@@ -76,7 +76,8 @@ class RemoteExchange:
             self._emit(Started(str(call.target), call.prompt, guess, False, tuple(call.warnings()), self.index))
         # Deltas that nobody reads as they come are held back, so that a reply which breaks off can be asked again.
         show = self._emit if self.policy.streamed else held.append
-        reply = RemoteReply(call, redactor, lambda delta: show(replace(delta, index=self.index)))
+        in_thought = self.policy.streamed and call.target.model in client.open_thinkers
+        reply = RemoteReply(call, redactor, lambda delta: show(replace(delta, index=self.index)), in_thought)
         interruption: FinishReason | None = None
         error = None
         try:
@@ -98,6 +99,10 @@ class RemoteExchange:
                 raise InputError(f"{who} withheld its reply, because of its content filter.", "endpoint_refused")
             raise Transient(f"{who} answered with no reply in it. Check the server.", "endpoint_no_reply")
         run = self._record(reply, client, interruption, error)
+        if reply.closed_unopened:
+            client.open_thinkers.add(call.target.model)
+        elif in_thought and not run.reasoning and not interruption:
+            client.open_thinkers.discard(call.target.model)
         for delta in held:
             self._emit(delta)
         return run

@@ -17,7 +17,7 @@ from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import CallPiece, Chunk, TokenCounts
 from tokenpace.engine.serving.remote.redaction import Redactor, StreamRedactor
 from tokenpace.engine.text.markers import THINK
-from tokenpace.engine.text.reply_parser import UNREADABLE_CALL, ReplyParser
+from tokenpace.engine.text.reply_parser import UNREADABLE_CALL, Parts, ReplyParser
 from tokenpace.engine.text.stops import StopFilter
 
 BYTES_PER_TOKEN = 4
@@ -50,7 +50,10 @@ class _RedactedText:
 class RemoteReply:
     """Collects the chunks of one reply, and works out its text, counts and times."""
 
-    def __init__(self, call: RemoteCall, redactor: Redactor, emit: Callable[[Delta], None]) -> None:
+    def __init__(
+        self, call: RemoteCall, redactor: Redactor, emit: Callable[[Delta], None], in_thought: bool = False
+    ) -> None:
+        """`in_thought` streams the first text as a thought, for a model that is known to leave out the opener."""
         self._call = call
         self._settings = call.settings
         self._emit = emit
@@ -58,7 +61,10 @@ class RemoteReply:
         self._answer, self._reasoning = _RedactedText(redactor), _RedactedText(redactor)
         # A server that does not separate thoughts sends their markers, less an opener that was in its own prompt.
         chat = ReplyFormat(thoughts=THINK, begins="undecided", may_close_unopened=self._settings.json_schema is None)
+        self._presumes_thought = in_thought and not call.request.raw and self._settings.think is not False
+        chat = chat.model_copy(update={"begins": "thought"}) if self._presumes_thought else chat
         self._parser = ReplyParser(ReplyFormat() if call.request.raw else chat)
+        self.closed_unopened = False
         self._calls: list[list[CallPiece]] = []
         self._answer_s: float | None = None
         self._stops: StopFilter[str] = StopFilter(call.request.settings.stop, "")
@@ -74,7 +80,7 @@ class RemoteReply:
         self.model = ""
         self.has_shown_text = False
         self.over = False
-        """Nothing more needs to be read."""
+        """The reply has ended, so no more of the stream needs to be read."""
         self.was_closed = False
         """The server ended the stream with [DONE]."""
 
@@ -118,6 +124,9 @@ class RemoteReply:
         """Ends the reply, and returns the fields of its run that follow from what arrived."""
         rest, was_cut = self._parser.flush(), bool(interruption) or self._reason(None) == "length"
         calls = self._whole_calls(was_cut)
+        if self._presumes_thought and self._parser.thinking and not was_cut:  # this time the model did not think
+            self._reasoning.add(rest.reasoning, last=True)
+            rest, self._reasoning = Parts(answer=self._reasoning.text), _RedactedText(self._redactor)
         self._show(rest.reasoning, self._stops.push(rest.answer) + self._stops.flush(), calls, last=True)
         usage, times = self._usage or TokenCounts(None, None, None, None), self._times_s
         # Servers that do not count send zeros.
@@ -162,6 +171,7 @@ class RemoteReply:
             self._parser = ReplyParser(ReplyFormat())  # this server separates thoughts itself
         parts = self._parser.push(self._whole(chunk.text))
         if parts.answer_was_thought:
+            self.closed_unopened = True
             self._reasoning.add(self._answer.text + self._answer.add(self._stops.flush(), last=True), last=False)
             self._answer, self._answer_s = _RedactedText(self._redactor), None
         for piece in chunk.calls:

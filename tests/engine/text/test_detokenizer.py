@@ -31,7 +31,11 @@ AWKWARD = [
 texts = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=3), max_size=6).map("".join)
 
 
-@pytest.fixture(scope="module", params=BUILDERS)
+DOWNLOADED = ("gpt2", "SentencePiece")
+TOKENIZERS = [pytest.param(name, marks=[pytest.mark.slow] * (name in DOWNLOADED)) for name in BUILDERS]
+
+
+@pytest.fixture(scope="module", params=TOKENIZERS)
 def backend(request):
     return BUILDERS[request.param]()
 

@@ -136,7 +136,7 @@ def _content_of(item: InputItem) -> Content:
 
 
 def _conversation(instructions: str, items: Iterable[InputItem], uploads: Uploads) -> tuple[Message, ...]:
-    """The assistant's thought, text and calls are items of their own here, and one message for a chat template."""
+    """Builds messages from input items. An assistant's thought, text and calls are separate items, and one message."""
     turns: list[dict[str, Any]] = [{"role": "system", "content": instructions}] if instructions else []
 
     def assistant() -> dict[str, Any]:

@@ -79,3 +79,15 @@ def test_a_closer_alone_ends_a_thought(engine, mock):
     mock.answers = [saying("Lyon? ", "No.</th", "ink>\n", "Nice")]
     run = events_of(engine)[-1].run
     assert (run.reasoning, run.text) == ("Lyon? No.", "Nice")
+
+
+def test_after_a_lone_closer_the_model_s_next_thoughts_are_streamed_as_thoughts(engine, mock):
+    mock.answers = [saying("Hm", "</think>", "Yes")] * 2 + [saying("Plain")]
+    replies = [events_of(engine, CHAT) for _ in range(3)]
+    assert ["".join(each.text for each in events if isinstance(each, Delta)) for events in replies[1:]] == [
+        "Yes",
+        "Plain",
+    ]
+    assert [(events[-1].run.reasoning, events[-1].run.text) for events in replies] == [("Hm", "Yes")] * 2 + [
+        ("", "Plain")
+    ]
