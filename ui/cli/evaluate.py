@@ -17,8 +17,10 @@ from tokenpace.ui.cli.options import (
     with_groups,
 )
 from tokenpace.ui.cli.results import check_outputs, finish, show_study
+from tokenpace.ui.cli.vote import voted_on
 
 _MODEL_HELP = "A target to try. A model with no @ stands for all its devices and precisions. Repeatable."
+_VOTE_HELP = "For free text: once the replies are in, mark the good ones yourself, without seeing whose they are."
 _BASELINE_HELP = "The --json output of an earlier evaluation. A clear loss of accuracy against it is a failure."
 
 
@@ -32,6 +34,7 @@ def evaluate(
     task: CaseOptions,
     limits: LimitOptions,
     baseline: Annotated[Path | None, Option(metavar="FILE", help=_BASELINE_HELP)] = None,
+    vote: Annotated[bool, Option("--vote", help=_VOTE_HELP)] = False,
     fresh: FreshOption = False,
     prefix_cache: Annotated[bool, Option(help="Read the start that all prompts share only once.")] = True,
     output: ReportOption = None,
@@ -58,5 +61,6 @@ def evaluate(
             **task.fields() | limits.fields() | prompting.fields(),
         )
         study = engine.studies.start(request)
+        study = voted_on(engine.studies, study) if vote else study
         show_study(engine, study, as_json, output or ())
         finish(study)

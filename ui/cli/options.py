@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from tokenpace.engine.engine import Engine
 
 _CHECK_HELP = (
-    "How a reply is judged: auto (the default, chosen from the expected answers), exact, contains, number, choice, "
-    "json, json:PATH, regex, regex:PATTERN, tool or judge:RUBRIC."
+    "How a reply is judged: auto (the default, chosen from the expected answers), label, answer, number, json, "
+    "json:PATH, tool, choice, exact, contains, regex, regex:PATTERN or judge:RUBRIC."
 )
 _PROMPT_HELP = (
     "A prompt template such as 'Label this: {{text}}', or a file that holds one. Repeat it to compare several."
@@ -72,6 +72,9 @@ class CaseOptions:
         Option(metavar="COLUMN", help="The column with the right answers. Default: expected, answer, label or output."),
     ] = None
     check: Annotated[str | None, Option(help=_CHECK_HELP)] = None
+    judge: Annotated[
+        str | None, Option(metavar="TARGET", help="The local or remote model that applies the rubric of judge:RUBRIC.")
+    ] = None
     choices: Annotated[
         str | None, Option(metavar="A,B…", help="The answers that the check choice picks from. Default: all expected.")
     ] = None
@@ -84,6 +87,7 @@ class CaseOptions:
             "column": self.column,
             "expected": self.expected,
             "check": self.check,
+            "judge": self.judge,
             "tools": read_saved_text(self.tools) if self.tools else (),
             "raw": self.raw,
         }

@@ -65,6 +65,8 @@ def finish(study: "Study[Any]") -> None:
         say(f"Missed: {line}")
     if study.status.resumable:
         say(f"To go on: tokenpace studies resume {study.id[:8]}")
+    elif study.kind == "evaluate" and result.takes_votes and len(result.votes) < result.case_count:
+        say(f"To judge the replies yourself: tokenpace studies vote {study.id[:8]}")
     if status := result.exit_status:
         raise typer.Exit(status)
 

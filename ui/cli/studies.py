@@ -9,9 +9,10 @@ from typer import Argument, Option
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.ui.cli.history import confirm_deletion
-from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
+from tokenpace.ui.cli.options import AsJson, EngineOptions, ReportOption, with_groups
 from tokenpace.ui.cli.output import Status, cancel_on_interrupt, print_json, print_table, say
-from tokenpace.ui.cli.results import finish, show_study
+from tokenpace.ui.cli.results import check_outputs, finish, show_study
+from tokenpace.ui.cli.vote import ask_for_votes
 
 if TYPE_CHECKING:
     from tokenpace.engine.history.studies import StudyStatus
@@ -72,6 +73,16 @@ def resume(study_id: StudyId, options: EngineOptions, as_json: AsJson = False) -
             with cancel_on_interrupt(study.cancel):
                 return _follow(study, as_json)
         show_study(engine, study, as_json, json_of=lambda result: _whole(study) | {"result": result})
+        finish(study)
+
+
+@app.command()
+def vote(study_id: StudyId, output: ReportOption = None, as_json: AsJson = False) -> None:
+    """Mark the good replies of an evaluation of free text, without seeing whose they are, and print its verdict."""
+    check_outputs(output or (), None)
+    with EngineOptions().open() as engine:
+        ask_for_votes(engine.studies, whole_id := _named(engine.studies, study_id))
+        show_study(engine, study := engine.studies.open(whole_id), as_json, output or ())
         finish(study)
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from tokenpace.engine.analysis.significance import PairedTest
-from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.appearance import Palette, short_name
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.units import UNKNOWN, count, format_seconds, format_size
 from tokenpace.engine.datasets.cells import as_text
@@ -43,6 +43,7 @@ def evaluation_report(result: EvalReport, palette: Palette) -> Report:
         tables=[
             _overview(result, rows),
             _baseline(rows, palette),
+            _judgements(result, rows),
             *(_fields(name, row, detail=index != featured) for index, (name, row) in enumerate(rows)),
             *(
                 _confusion(*rows[index], index != featured)
@@ -101,6 +102,14 @@ def _overview(result: EvalReport, rows: Rows) -> Table:
         answer, share = clipped(commonest.answer, 40), commonest.passed / commonest.total
         notes.append(f"Always answering “{answer}” would get {commonest.passed:,} right ({share:.0%}).")
     return Table("Results", columns, [cells(*named) for named in rows], notes)
+
+
+def _judgements(result: EvalReport, rows: Rows) -> Table:
+    cells: list[list[str | Named]] = [
+        [rows[each.row][0], clipped(each.case_id, 24), "pass" if each.passed else "fail", clipped(each.reason, 300)]
+        for each in (result.judge.samples if result.judge else ())
+    ]
+    return Table("Some of the judge's reasons", ("Target", "Case", "Score", "Reason"), cells)
 
 
 def _statistics(rows: Rows) -> Table:
@@ -223,6 +232,7 @@ def _accuracy_chart(result: EvalReport, rows: Rows) -> Chart:
 def _setup(result: EvalReport) -> list[Listing]:
     texts = {f"Prompt {row.variant_name}".strip(): row.variant for row in result.rows}
     texts |= {"System prompt": result.system or ""}
+    texts |= {f"Rubric of the judge, {short_name(result.judge.target)}": result.judge.rubric} if result.judge else {}
     for title, value in (("Settings", result.settings), ("Tools", result.tools)):
         texts[title] = json.dumps(value, ensure_ascii=False, indent=1) if value else ""
     machine = machine_listing(result.machine, result.versions, result.created_at, (row.target for row in result.rows))
@@ -251,6 +261,7 @@ def _answer(cell: EvalCase, expected: str) -> Answer:
         "Error": cell.error,
         "Read as": None if cell.answer == cell.reply else cell.answer,
         "Expected": expected,
+        "Your vote": ("Good" if cell.passed else "Not good") if cell.voted else None,
         "Why": cell.reason,
         "Confidence": None if confidence is None else f"{confidence:.0%}",
         "Log-likelihoods": "\n".join(f"{value:.2f}  {answer}" for answer, value in likeliest),

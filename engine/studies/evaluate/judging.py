@@ -15,10 +15,11 @@ from tokenpace.engine.grid.sending import Dialogue, send
 from tokenpace.engine.measures.checks.base import Check, Reply, Score
 from tokenpace.engine.measures.checks.judge import JudgeCheck
 from tokenpace.engine.serving.remote.failures import EndpointFault
-from tokenpace.engine.studies.evaluate.results import EvalReport
+from tokenpace.engine.studies.evaluate.results import EvalReport, Judgement
 
 CONTROL_REPLY = "Thank you for your message."
 """This answers nothing. The judge scores it for every case, and a row must clearly beat that to be recommended."""
+_SAMPLES_OF_A_KIND = 2
 
 
 class Judge:
@@ -30,8 +31,15 @@ class Judge:
         if self.resolved.target.task is not None:
             raise InputError("A saved task cannot be a judge. Choose a model or an endpoint.", field="judge")
         self.error: TokenpaceError | None = None
+        self.samples: list[Judgement] = []
         self._target: PreparedTarget | None = None
         self._answers: dict[str, str] = {}
+
+    def note(self, row: int, case: Case, score: Score) -> None:
+        """Keeps a score among the samples that the report shows, unless its row has enough of that kind."""
+        alike = sum((each.row, each.passed) == (row, score.passed) for each in self.samples)
+        if score.passed is not None and alike < _SAMPLES_OF_A_KIND:
+            self.samples.append(Judgement(row, str(case.id), score.passed, score.reason))
 
     def score(self, case: Case, cell: Cell) -> Score:
         """Scores a cell, and keeps the judge's answer in it, so that a resumed evaluation need not ask again."""

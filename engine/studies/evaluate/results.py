@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 from tokenpace.engine.analysis.baseline import BaselineChange
 from tokenpace.engine.analysis.significance import Outcomes, PairedTest, paired_tests
@@ -130,6 +130,16 @@ class EvalRow:
 
 
 @dataclass(frozen=True)
+class Judgement:
+    """One of a judge's scores, with its reason."""
+
+    row: int
+    case_id: str
+    passed: bool
+    reason: str
+
+
+@dataclass(frozen=True)
 class JudgeRecord:
     """The model that scored an evaluation's replies, and how far it can be trusted."""
 
@@ -137,6 +147,8 @@ class JudgeRecord:
     rubric: str
     control_passes: list[int] = field(default_factory=list)
     """The cases, counted from 0, in which it also passed a reply that answers nothing."""
+    samples: list[Judgement] = field(default_factory=list)
+    """The first few passes and failures of each row. Every case has its own `reason` too."""
     agreed: int = 0
     compared: int = 0
     """How many replies have a vote. The judge gave `agreed` of those the same score."""
@@ -206,12 +218,10 @@ class EvalReport:
 
         return list(map(name, self.rows))
 
-    def concluded(self, verdict: Verdict, **changes: Any) -> "EvalReport":
+    def concluded(self, verdict: Verdict, **changes: Any) -> Self:
         return replace(self, conclusion=verdict, reason=str(verdict), **changes)
 
-    def with_tests(
-        self, outcomes: Mapping[int, Outcomes], constant: Outcomes, leader: int | None = None
-    ) -> "EvalReport":
+    def with_tests(self, outcomes: Mapping[int, Outcomes], constant: Outcomes, leader: int | None = None) -> Self:
         """Tests the rows that have `outcomes` against each other and against a constant answer."""
         pairs, rows = list(itertools.combinations(outcomes, 2)), list(self.rows)
         tests = paired_tests([(outcomes[row], outcomes[other]) for row, other in pairs])
@@ -230,7 +240,7 @@ class EvalReport:
         only_votes_count = self.votes and not (self.judge and self.judge.trusted)
         return replace(case, passed=None, failure=None) if only_votes_count else case
 
-    def with_cases(self, items: StudyItems) -> "EvalReport":
+    def with_cases(self, items: StudyItems) -> Self:
         """Returns the report with each row's cells. If the database fails, it has those that are still in memory."""
         warnings = list(self.warnings)
         try:

@@ -153,7 +153,7 @@ class Evaluation:
             case_count=cases.count,
             check=cases.check.name,
             check_description=cases.check.description,
-            judge=self._judge and JudgeRecord(str(self._judge.resolved.target), cases.check.argument.strip()),
+            judge=JudgeRecord(str(self._judge.resolved.target), cases.check.argument.strip()) if self._judge else None,
             takes_votes=cases.check.needs_judge or (cases.answers.kind, request.check_name) in _VOTED_ON,
             system=request.system,
             settings=request.settings.model_dump(mode="json", exclude_defaults=True),
@@ -302,6 +302,7 @@ class Evaluation:
         self._job.report("judge", f"Judging reply {done + 1:,} of {cells:,}", done / cells)
         if (score := self._judge.score(case, cell)).passed is None:
             row.error = row.error or ModelError(score.reason, "judge_failed", field="judge")
+        self._judge.note(row.column, case, score)
         return score
 
     def _test_judge(self) -> None:
@@ -313,7 +314,8 @@ class Evaluation:
             row.error = row.error or self._judge.error
         # Where the judge gave no verdict, the constant answer gets the benefit of the doubt.
         self._constant = np.array([passed is not False for passed in passes], dtype=np.int8)
-        judge = replace(self._report.judge, control_passes=np.flatnonzero(self._constant).tolist())
+        control_passes = np.flatnonzero(self._constant).tolist()
+        judge = replace(self._report.judge, control_passes=control_passes, samples=list(self._judge.samples))
         commonest = Commonest(CONTROL_REPLY, len(judge.control_passes), self.cases.count)
         self._report = replace(self._report, judge=judge, commonest=commonest)
 

@@ -62,10 +62,16 @@ def cast_vote(studies: Studies, study_id: str, case: int, good: Collection[int])
     return amended.result()
 
 
+def votable(study: Study[EvalReport]) -> EvalReport:
+    """Returns a study's result so far, and refuses a study that will take no votes."""
+    if study.kind != "evaluate" or not (study.latest and study.latest.takes_votes):
+        raise InputError("Votes are for an evaluation whose cases have no exact answers, and this is not one.")
+    return study.latest
+
+
 def _open(studies: Studies, study_id: str) -> tuple[Study[EvalReport], EvalReport]:
     study = studies.open(study_id)
-    if not (isinstance(report := study.latest, EvalReport) and report.takes_votes):
-        raise InputError("Votes are for an evaluation whose cases have no exact answers, and this is not one.")
+    report = votable(study)
     if not (study.done and report.complete):
         raise InputError("This evaluation has not finished. Wait for it or resume it, and then vote.")
     return study, report

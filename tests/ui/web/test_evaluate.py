@@ -154,3 +154,33 @@ def test_the_answer_is_what_follows_the_last_mark(question, answer):
         assert typed_cases(f"\n{question}{mark}{answer}\r\n") == [
             {"text": question.strip(), "expected": answer.strip()}
         ]
+
+
+def test_a_judge_and_blind_votes_with_a_reload_between_them(stage):
+    stage.script.reply = '{"reason": "<b>Fine", "verdict": "pass"}'
+    visitor = ask(stage.open("#evaluate"), "Which model does my task?")
+    page, panel = visitor.page, visitor.page.locator("#tp-evaluate-answers")
+    page.get_by_role("radio", name="Typed").check()
+    visitor.field("Prompts to try").fill("")
+    visitor.field("Cases, one on each line").fill("Greet <i>Ada\nGreet Bo")
+    visitor.button("Evaluate").click()
+    visitor.button("Vote on the replies").click()
+    expect(panel).to_contain_text("Case 1 of 2")
+    expect(panel).not_to_contain_text("CPU")
+    visitor.button("Reply 1 is good").click()
+    visitor.button("Save my vote").click()
+    expect(panel).to_contain_text("Case 2 of 2")
+    page.reload()
+    visitor.button("Go on voting").click()
+    visitor.button("None is good").click()
+    expect(page.locator("#tp-evaluate")).to_contain_text("1 of 2 (50%)")
+    expect(panel.locator(".tp-failed")).to_have_count(1)
+
+    visitor.choose("A reply is right if", "another model judges it good")
+    expect(visitor.picker("Judge")).to_be_visible()
+    visitor.button("Evaluate").click()
+    expect(page.locator("#tp-evaluate-problem")).to_contain_text("Say what a good reply is")
+    visitor.field("Field, pattern, answers or rubric").fill("It is warm.")
+    visitor.button("Evaluate").click()
+    # This judge repeats the very verdict that stands in the reply, which must not count.
+    expect(page.locator("#tp-evaluate")).to_contain_text("The judge gave no clear verdict")

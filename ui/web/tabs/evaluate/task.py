@@ -7,14 +7,14 @@ import gradio as gr
 from markupsafe import Markup
 
 from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.studies.evaluate.results import FAILED, EvalCase
+from tokenpace.engine.studies.evaluate.results import FAILED
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.draw import answers_html
 from tokenpace.ui.report.evaluation import answered_case, named_rows
 from tokenpace.ui.report.model import AnswerGrid
 from tokenpace.ui.web.site import Updates, Values
-from tokenpace.ui.web.tabs.evaluate import task_form
+from tokenpace.ui.web.tabs.evaluate import ballot, task_form
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import link
 from tokenpace.ui.web.widgets.markup import FOLLOW_UP
@@ -42,7 +42,7 @@ class TaskPart(StudyPage):
 
     def _lay_out_panels(self) -> list[gr.HTML]:
         self._answers = markup.panel(elem_id=f"tp-{self.kind}-answers")
-        self._answers.action(self._turn_page, self.view.current, self._answers, **FOLLOW_UP)
+        self._answers.action(self._act, self.view.current, [self._result, self._answers], **FOLLOW_UP)
         return [self._answers]
 
     def _read(self, values: Values, visitor: gr.Request) -> EvalRequest:
@@ -54,19 +54,28 @@ class TaskPart(StudyPage):
     def _fill_panels(self, study: Study[Any], visitor: gr.Request) -> Updates:
         return {self._answers: self._draw_answers(study)} if study.done else {}
 
-    def _turn_page(self, study_id: str, visitor: gr.Request, event: gr.EventData) -> Markup | str:
+    def _act(self, study_id: str, visitor: gr.Request, event: gr.EventData) -> Updates:
         try:
-            study = self.view.study(study_id, visitor)
-            return self._draw_answers(study, event) if study and study.latest else ""
+            if not ((study := self.view.study(study_id, visitor)) and study.latest):
+                return {self._answers: ""}
+            if event.action not in ballot.ACTIONS:
+                return {self._answers: self._draw_answers(study, event)}
+            # The verdict stays as it is until the voting ends, since its change would show whose reply was marked.
+            if shown := ballot.after(event, self._site.engine_for(visitor).studies, study_id):
+                return {self._answers: shown}
+            updates = self._show(self.view.study(study_id, visitor), visitor)
+            return {panel: updates[panel] for panel in (self._result, self._answers)}
         except TokenpaceError as error:
-            return markup.error(error)
+            return {self._answers: markup.error(error)}
 
     def _draw_answers(self, study: Study[Any], event: gr.EventData | None = None) -> Markup:
         result, palette = study.latest, self._site.palette
         assert result
-        names, scored = named_rows(result, palette), any(row.total for row in result.rows)
+        names, scored = named_rows(result, palette), any(row.total for row in result.rows) and not result.votes
         pager = Pager(study, dict(list(_FILTERS.items())[: 1 + scored + (scored and len(names) > 1)]), event)
-        by_column = ({item.column: EvalCase.of(item) for item in items} for items in pager.rows)
+        by_column = ({item.column: result.case_of(item) for item in items} for items in pager.rows)
         cases = [answered_case([cells.get(column) for column in range(len(names))]) for cells in by_column]
         grid = answers_html(AnswerGrid(names, cases, len(cases)), palette, link("History") + "/", self.kind)
-        return markup.join(markup.heading("Every reply"), pager.bar, grid if cases else markup.note("No such cases."))
+        voting = ballot.invitation(result) if study.kind == TaskPart.kind else None
+        replies = grid if cases else markup.note("No such cases.")
+        return markup.join(voting, markup.heading("Every reply"), pager.bar, replies)

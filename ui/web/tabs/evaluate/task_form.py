@@ -9,7 +9,8 @@ import gradio as gr
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.ui.web.site import Site, Values
-from tokenpace.ui.web.widgets.markup import QUIET
+from tokenpace.ui.web.widgets.markup import QUIET, heading
+from tokenpace.ui.web.widgets.picker import target_picker
 from tokenpace.ui.web.widgets.prompt_controls import PromptControls
 from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
 from tokenpace.ui.web.widgets.study_fields import Boxes, FileBox, TargetList, lines
@@ -24,7 +25,8 @@ LABELS = {
     "expected": "Answer column",
     "column": "Prompt column",
     "check": "A reply is right if",
-    "choices": "Field, pattern or answers",
+    "choices": "Field, pattern, answers or rubric",
+    "judge": "Judge",
     "min_accuracy": "Least accuracy",
     "max_p95_s": "Longest wait, p95",
     "max_memory": "Most memory",
@@ -40,11 +42,13 @@ _CHECKS = {
     "json": "its JSON has the answer",
     "regex": "it matches a pattern",
     "tool": "it calls the right tool",
+    "judge": "another model judges it good",
 }
 _DETAILS = {
     "choice": "billing, delivery… (else all the answers)",
     "json": "one field, such as label (else all of them)",
     "regex": r"Answer: (\w+) (else the answer is the pattern)",
+    "judge": "The reply is polite and answers the question.",
 }
 """The checks that take a detail, each with the placeholder of its box."""
 _ANSWER_MARK = re.compile(r"=>|\t")
@@ -64,7 +68,7 @@ def typed_cases(text: str | None) -> list[dict[str, str]]:
 class CaseFields:
     """The controls that say what the cases are, and how they are asked and judged."""
 
-    def __init__(self, site: Site, sources: tuple[str, ...] = (TYPED, FILE, BUILT_IN)) -> None:
+    def __init__(self, site: Site, opened: list[Any], sources: tuple[str, ...] = (TYPED, FILE, BUILT_IN)) -> None:
         first = sources[0]
         self._source = gr.Radio(list(sources), value=first, label="Cases", elem_classes="tp-segments")
         self._typed = gr.Textbox(
@@ -85,13 +89,18 @@ class CaseFields:
                 lines=2,
                 max_lines=8,
             )
-            checks = [(words, name) for name, words in _CHECKS.items() if not (site.public and name == "regex")]
+            checks = [
+                (words, name) for name, words in _CHECKS.items() if not (site.public and name in ("regex", "judge"))
+            ]
             self._check = gr.Dropdown(checks, value="auto", label=LABELS["check"], filterable=False)
-            self._detail = gr.Textbox(label=LABELS["choices"], max_lines=1, visible=False)
+            self._detail = gr.Textbox(label=LABELS["choices"], max_lines=4, visible=False)
+            with gr.Column(visible=False, elem_classes="tp-side") as judge_box:
+                gr.HTML(heading(LABELS["judge"]), js_on_load=None, apply_default_css=False)
+                self._judge = target_picker(site, opened, label=LABELS["judge"])
         self.inputs = [self._source, self._typed, *self.file.inputs, *self._columns.inputs]
-        self.inputs += [self._prompts, self._check, self._detail]
+        self.inputs += [self._prompts, self._check, self._detail, *self._judge.inputs]
         self._source.change(_boxes_for_source, self._source, [self._typed, file_box, own_box], **QUIET)
-        self._check.change(_box_for_check, self._check, self._detail, **QUIET)
+        self._check.change(_box_for_check, self._check, [self._detail, judge_box], **QUIET)
 
     def read(self, values: Values, file: Path | None) -> dict[str, Any]:
         if values[self._source] == BUILT_IN:
@@ -116,6 +125,10 @@ class CaseFields:
         check, detail = values[self._check], (values[self._detail] or "").strip()
         if check == "choice":
             return {"check": check, **read_typed(choices=detail)}
+        if check == "judge":
+            if not detail:
+                raise InputError("Say what a good reply is, so that the judge can tell.", field="choices")
+            return {"check": f"judge:{detail}", "judge": str(self._judge.read(values))}
         return {"check": None if check == "auto" else f"{check}:{detail}" if check in _DETAILS and detail else check}
 
 
@@ -129,7 +142,7 @@ def limit_boxes(site: Site) -> Boxes:
 
 class TaskForm:
     def __init__(self, site: Site, opened: list[Any]) -> None:
-        self.cases = CaseFields(site)
+        self.cases = CaseFields(site, opened)
         self._targets = TargetList(site, opened, LABELS["targets"], options=True)
         self._limits = limit_boxes(site)
         with gr.Accordion("System prompt and settings", open=False):
@@ -159,5 +172,8 @@ def _boxes_for_source(source: str) -> list[Any]:
     return [gr.update(visible=shown) for shown in (source == TYPED, source == FILE, source != BUILT_IN)]
 
 
-def _box_for_check(check: str) -> Any:
-    return gr.update(visible=check in _DETAILS, placeholder=_DETAILS.get(check, ""))
+def _box_for_check(check: str) -> list[Any]:
+    return [
+        gr.update(visible=check in _DETAILS, placeholder=_DETAILS.get(check, "")),
+        gr.update(visible=check == "judge"),
+    ]
