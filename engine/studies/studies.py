@@ -150,7 +150,10 @@ class Studies:
 
     def kept_file(self, study_id: str, name: str) -> Path | None:
         """Returns where `keep_files` put the request's `file` or `output`. Never show this path to a visitor."""
-        return next((self._folder(self.status(study_id).id) / name).glob("*"), None)
+        # A batch's table has a shorter name than the file of records that lies beside it.
+        return min(
+            (self._folder(self.status(study_id).id) / name).glob("*"), key=lambda path: len(path.name), default=None
+        )
 
     def trim_visitors(self, kept: int) -> int:
         """Deletes all visitors' ended studies but the newest `kept`, and returns how many it deleted."""

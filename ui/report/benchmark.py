@@ -119,7 +119,8 @@ def _statistics(rows: Rows) -> Table:
 
 def _bars(rows: Rows) -> list[BarChart]:
     """Points and bars are means, since that is what the intervals belong to."""
-    lone = sorted((row for row in rows if row[1].concurrency == 1), key=lambda row: row[1].workload)
+    workloads = [result.workload for _, result in rows]
+    lone = sorted((row for row in rows if row[1].concurrency == 1), key=lambda row: workloads.index(row[1].workload))
     several = len({result.workload for _, result in lone}) > 1
     charts = []
     for title, figure, better in (("Decode speed", "decode_tps", "Longer"), ("First token", "ttft_s", "Shorter")):

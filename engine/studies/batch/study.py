@@ -315,10 +315,15 @@ def _greedy(settings: Settings) -> Settings:
 def _open_input(batch: Batch) -> tuple[Iterable[Item], PromptSurvey]:
     if batch.unconditional:
         return [Item(None, prompt="")], PromptSurvey(total=1)
-    items = read_items(
-        batch.prompts, batch.file, batch.column, file_format=batch.format, template=batch.prompt_template
-    )
-    return items, items.survey()
+    try:
+        items = read_items(
+            batch.prompts, batch.file, batch.column, file_format=batch.format, template=batch.prompt_template
+        )
+        return items, items.survey()
+    except InputError as error:
+        if batch.prompt_template and error.field == "prompts":  # that is an evaluation's name for its templates
+            error.field = "prompt_template"
+        raise
 
 
 def _item(index: int, row: dict[str, Any]) -> StudyItem:

@@ -53,6 +53,7 @@ class BatchTab(StudyPage):
         "concurrency": "Requests at once",
         "output": "Results as",
     }
+    downloads: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         super().__init__(site, tab)
@@ -125,7 +126,8 @@ class BatchTab(StudyPage):
         file = self._site.engine_for(visitor).studies.kept_file(study.id, BATCH_OUTPUT)
         kind = file and ("Excel" if file.suffix == ".xlsx" else file.suffix[1:].upper())
         about = h.span(".tp-note")[study.status.title, " · ", markup.moment(study.status.created_at)]
-        return [download(f"Download {kind}", study, BATCH_OUTPUT) if file else None, about]
+        output = download(f"Download {kind}", study, BATCH_OUTPUT) if file else None
+        return [output, *super()._actions(study, report, visitor), about]
 
     def _fill_panels(self, study: Study[Any], visitor: gr.Request) -> Updates:
         recent = self._site.engine_for(visitor).studies.list([self.kind], limit=OTHER_BATCHES + 1)

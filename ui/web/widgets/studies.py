@@ -237,7 +237,8 @@ class Pager:
             h.span(".tp-note")[f"Page {page + 1:,} of {last + 1:,}"] if last else None,
             [button("Next", shown, page + 1), button("Last", shown, last)] if page < last else None,
         ]
-        self.bar = h.div(".tp-pager")[markup.actions(chosen), markup.actions(turns)] if study.done else None
+        has_choice = study.done and (last or len(counts) > 1)
+        self.bar = h.div(".tp-pager")[markup.actions(chosen), markup.actions(turns)] if has_choice else None
 
 
 class _Clicks:
