@@ -24,7 +24,7 @@ from tokenpace.ui.cli.output import (
     in_command_words,
     print_json,
     print_notices,
-    print_text,
+    print_reply,
     say,
 )
 from tokenpace.ui.cli.stdin import read_prompt
@@ -65,7 +65,7 @@ def generate(
     if as_json:
         print_json(run)
     else:
-        print_text("\n" if live else f"{run.text}\n")
+        print_reply("\n" if live else f"{run.text}\n")
         figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
         figures += wording.pictures(run) + ([] if run.confidence is None else [f"{run.confidence:.0%} sure"])
         if run.reasoning_tokens:

@@ -54,6 +54,7 @@ _PARAMETERS = {
 """The command's parameter for each field of a request that has another name."""
 _flags: dict[str, str] = {}
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_ESCAPE = re.compile(r"[\x1b\x80-\x9f]")
 _SEVERITY_WORDS = {"serious": "Important", "warning": "Warning", "info": "Note"}
 _VERDICT_STYLES = {"use": "bold green", "reject": "bold red", "undecided": "bold yellow", "incomplete": "bold yellow"}
 
@@ -80,7 +81,11 @@ def in_command_words(problem: object) -> str:
 
 def for_terminal(text: str) -> str:
     """Spells out the control characters that a terminal would obey. --json gives the exact text."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL.sub(_spelled_out, text)
+
+
+def _spelled_out(character: re.Match[str]) -> str:
+    return f"\\x{ord(character[0]):02x}"
 
 
 def say(message: str, end: str = "\n") -> None:
@@ -89,6 +94,11 @@ def say(message: str, end: str = "\n") -> None:
 
 def print_text(text: str) -> None:
     print(for_terminal(text), end="", flush=True)
+
+
+def print_reply(text: str) -> None:
+    """A reply in a pipe is data, so there only the characters that start an escape sequence are spelled out."""
+    print(for_terminal(text) if sys.stdout.isatty() else _ESCAPE.sub(_spelled_out, text), end="", flush=True)
 
 
 def print_notices(notices: Iterable[str], said: Collection[str] = ()) -> None:
@@ -112,7 +122,7 @@ class ReplyPrinter:
         if delta.text and self._is_thinking:
             self._is_thinking = False
             say("")
-        print_text(delta.text)
+        print_reply(delta.text)
 
 
 def print_json(value: Any) -> None:
