@@ -168,7 +168,8 @@ def test_a_prompt_file_and_every_export(engine, script, llama, tmp_path):
     table = MarkdownIt().enable("table").render((tmp_path / "out.md").read_text(encoding="utf-8"))
     assert "<td>&lt;b&gt;|.csv</td>" in table
     page = (tmp_path / "out.html").read_text(encoding="utf-8")
-    assert "<svg" in page and "&lt;script&gt;" in page and not any(bad in page for bad in ("<script", "<b>", "://"))
+    assert [wanted for wanted in ("<svg", "&lt;script&gt;", "&lt;b&gt;|.csv") if wanted not in page] == []
+    assert [bad for bad in ("<script", "<b>|", "://") if bad in page] == []
     with pytest.raises(InputError, match=r"\.html"):
         report.export(tmp_path / "out.pdf")
 
