@@ -41,7 +41,7 @@ def make_visit(targets: list[str], with_batch: bool) -> None:
 
 
 def take_pictures(browser: Browser, url: str, folder: Path) -> None:
-    page = browser.new_page(viewport={"width": 1280, "height": 720})
+    page = browser.new_page(viewport={"width": 1280, "height": 800})
     page.set_default_timeout(WAIT_MS)
     page.goto(url)
     page.get_by_label("Sampling preset").select_option("greedy")
