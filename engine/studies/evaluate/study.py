@@ -203,10 +203,6 @@ class Evaluation:
                 if time.monotonic() - self._published_at > _PUBLISH_EVERY_S:
                     self.show_progress()
 
-    def cells(self, row: Row, cases: Iterable[Case]) -> Iterator[tuple[Case, Cell]]:
-        """Yields a row's replies to other cases, which count for nothing in the result."""
-        return self._runner(row).cells(cases)
-
     def score(self, rows: Sequence[Row]) -> None:
         """The scoring pass: gives each cell that has no score yet to the check, and stores it."""
         for row in rows:
