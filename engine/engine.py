@@ -37,7 +37,7 @@ from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.counting import TokenCounter
 from tokenpace.engine.serving.manager import ModelManager
 from tokenpace.engine.serving.recorder import Recorder
-from tokenpace.engine.serving.remote.discovery import FoundServer
+from tokenpace.engine.serving.remote.endpoints import FoundServer
 from tokenpace.engine.serving.router import Router, open_local_server
 from tokenpace.engine.studies.advice.guide import ModelGuide
 from tokenpace.engine.studies.advice.results import Advice

@@ -23,7 +23,7 @@ from tokenpace.engine.engine import Engine
 from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.votes import Vote
 from tokenpace.engine.measures.memory import Footprint
-from tokenpace.engine.serving.remote.discovery import FoundServer
+from tokenpace.engine.serving.remote.endpoints import FoundServer
 from tokenpace.engine.studies.advice.results import Advice, AdviceCandidate
 from tokenpace.engine.studies.advice.spec import AdviceRequest
 from tokenpace.engine.studies.batch.records import BatchRecord

@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from dataclasses import dataclass
 
+from tokenpace.engine.backends.source import Source
 from tokenpace.engine.backends.vision import is_multimodal
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.request import PromptSize, Request
@@ -21,13 +21,6 @@ from tokenpace.engine.text.tokenizer import Tokenizer, has_tokenizer
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Vocabulary:
-    tokenizer: Tokenizer | None = None
-    context_length: int | None = None
-    multimodal: bool = False
-
-
 class TokenCounter:
     """Keeps the tokenizer that it used last, since a chat counts with the same one again and again."""
 
@@ -40,30 +33,31 @@ class TokenCounter:
         target = Target.parse(request.target)
         if target.remote or target.task is not None:
             return PromptSize.guess(request)
-        found = self._vocabulary(job, target, request.tokenizer, presets)
-        if (tokenizer := found.tokenizer) is None:
-            return PromptSize.guess(request, found.context_length)
-        (resolved,) = resolve_requests([request], presets)
-        preset = resolved.template or (None if tokenizer.chat_template else resolved.fallback_template)
-        builder = PromptBuilder(tokenizer, None, 0, found.multimodal)
-        ids = builder.build(request, preset.jinja if preset else tokenizer.chat_template, 0).ids
-        pictures = len(request.all_images)
-        return PromptSize(len(ids) + pictures * PromptSize.PICTURE_TOKENS, found.context_length, bool(pictures))
-
-    def _vocabulary(self, job: Job, target: Target, named: str | None, presets: Presets) -> _Vocabulary:
         library, preset, context_length = self._placer.offline_library, presets.model(target.model), None
         try:
             source = library.find(preset.model)
-            context_length, place = source.context_length, folder_of(source)
+            context_length = source.context_length
             chosen = choose(target, self._placer.options(source, presets)).target
-            if library.is_stored(source, chosen):
-                place = library.prepare(job, source, chosen, named or preset.tokenizer).tokenizer_folder
-            elif named or not has_tokenizer(place):
-                return _Vocabulary(None, context_length)
-            with self._lock:
-                if self._last is None or self._last[0] != (place, source.revision):
-                    self._last = (place, source.revision), read_tokenizer(place, library.trust_remote_code)
-                return _Vocabulary(self._last[1], context_length, is_multimodal(source.config))
+            tokenizer = self._tokenizer(job, source, chosen, request.tokenizer or preset.tokenizer)
         except TokenpaceError:
             log.debug("The tokenizer of %s is not on this machine", target, exc_info=True)
-            return _Vocabulary(None, context_length)
+            tokenizer = None
+        if tokenizer is None:
+            return PromptSize.guess(request, context_length)
+        (resolved,) = resolve_requests([request], presets)
+        template = resolved.template or (None if tokenizer.chat_template else resolved.fallback_template)
+        builder = PromptBuilder(tokenizer, None, 0, is_multimodal(source.config))
+        ids = builder.build(request, template.jinja if template else tokenizer.chat_template, 0).ids
+        pictures = len(request.all_images)
+        return PromptSize(len(ids) + pictures * PromptSize.PICTURE_TOKENS, context_length, bool(pictures))
+
+    def _tokenizer(self, job: Job, source: Source, target: Target, named: str | None) -> Tokenizer | None:
+        library, place = self._placer.offline_library, folder_of(source)
+        if library.is_stored(source, target):
+            place = library.prepare(job, source, target, named).tokenizer_folder
+        elif named or not has_tokenizer(place):
+            return None
+        with self._lock:
+            if self._last is None or self._last[0] != (place, source.revision):
+                self._last = (place, source.revision), read_tokenizer(place, library.trust_remote_code)
+            return self._last[1]

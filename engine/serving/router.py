@@ -20,8 +20,13 @@ from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.local import LocalServer
 from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.call import request_again
-from tokenpace.engine.serving.remote.discovery import KNOWN_SERVERS, FoundServer
-from tokenpace.engine.serving.remote.endpoints import Endpoint, load_endpoints, make_endpoint
+from tokenpace.engine.serving.remote.endpoints import (
+    KNOWN_SERVERS,
+    Endpoint,
+    FoundServer,
+    load_endpoints,
+    make_endpoint,
+)
 from tokenpace.engine.serving.remote.redaction import Redactor
 
 if TYPE_CHECKING:

@@ -15,6 +15,11 @@ from tokenpace.engine.core.target import is_endpoint_name
 from tokenpace.engine.core.validation import Validated
 
 DEFAULT_TIMEOUT_S = 120.0
+KNOWN_SERVERS = {
+    "ollama": ("Ollama", "http://127.0.0.1:11434/v1"),
+    "lmstudio": ("LM Studio", "http://127.0.0.1:1234/v1"),
+}
+"""Maps an endpoint's name to its program, and to the address where that listens by default."""
 
 
 class _Entry(Validated):
@@ -42,6 +47,17 @@ class Endpoint:
         if not (self.key.isascii() and self.key.isprintable()):
             return f"{self.key_env} holds a character that no key has. Copy the key again, then restart Tokenpace."
         return None
+
+
+@dataclass(frozen=True)
+class FoundServer:
+    """One of the known servers that answered on this machine. They are looked for only when the user asks."""
+
+    name: str
+    """The name of the endpoint that stands for this server."""
+    program: str
+    url: str
+    targets: list[str]
 
 
 def load_endpoints(home: Path, urls: Mapping[str, str]) -> dict[str, Endpoint]:

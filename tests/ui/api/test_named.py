@@ -30,7 +30,7 @@ def test_a_named_preset_is_prepared_unasked_and_keeps_its_template(script, engin
     monkeypatch.setattr(
         engine.router.local,
         "prepare",
-        lambda job, asked: placed.append(asked[0].target) or prepare_requests(job, asked),
+        lambda job, asked, **more: placed.append(asked[0].target) or prepare_requests(job, asked, **more),
     )
     for public in (False, True):
         resume.clear()
@@ -42,7 +42,8 @@ def test_a_named_preset_is_prepared_unasked_and_keeps_its_template(script, engin
             early = ask()
             resume.set()
             assert (early.status_code, early.headers["retry-after"]) == (503, "30")
-            wait_until(lambda: ask().status_code != 503)
+            (answer,) = wait_until(lambda: [each for each in [ask()] if each.status_code != 503])
+            assert answer.status_code == 200, answer.text
             assert placed.pop().startswith("a@cpu/")
 
 

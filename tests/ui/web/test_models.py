@@ -9,7 +9,7 @@ from tests.support.hub import Hub
 from tests.support.scripted import Script, use_backend
 from tokenpace import Target
 from tokenpace.engine.backends.llamacpp.provider import LlamaCppProvider
-from tokenpace.engine.serving.remote import discovery
+from tokenpace.engine.serving.remote import endpoints
 from tokenpace.ui.web.tabs.models import view
 
 
@@ -98,11 +98,11 @@ def test_a_cancelled_conversion_stores_nothing(visitor, engine, llama):
 
 
 def test_another_programs_models_are_found_and_can_be_chatted_with(visitor, stage, monkeypatch):
-    for name in list(discovery.KNOWN_SERVERS):  # in place, so that no real port is asked
-        monkeypatch.delitem(discovery.KNOWN_SERVERS, name)
+    for name in list(endpoints.KNOWN_SERVERS):  # in place, so that no real port is asked
+        monkeypatch.delitem(endpoints.KNOWN_SERVERS, name)
     visitor.button("Look for Ollama and LM Studio").click()
     expect(visitor.text("Neither answers")).to_be_visible()
-    monkeypatch.setitem(discovery.KNOWN_SERVERS, "ollama", ("Ollama", f"{stage.url}/v1"))
+    monkeypatch.setitem(endpoints.KNOWN_SERVERS, "ollama", ("Ollama", f"{stage.url}/v1"))
     visitor.button("Look for Ollama and LM Studio").click()
     visitor.page.locator("#tp-servers").get_by_role("link", name="Chat").first.click()
     expect(visitor.picker()).to_contain_text("ollama")

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from tokenpace import Engine, InputError, Request
-from tokenpace.engine.serving.remote.discovery import KNOWN_SERVERS
+from tokenpace.engine.serving.remote.endpoints import KNOWN_SERVERS
 from tokenpace.ui.cli.main import main
 
 

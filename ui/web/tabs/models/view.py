@@ -13,7 +13,7 @@ from tokenpace.engine.models.inventory import StoredModel
 from tokenpace.engine.models.placement import Option
 from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.engine.serving.pool import Resident
-from tokenpace.engine.serving.remote.discovery import FoundServer
+from tokenpace.engine.serving.remote.endpoints import FoundServer
 from tokenpace.engine.studies.advice.guide import ExpectedSpeed, Outlook
 from tokenpace.ui.web.widgets import address, markup
 from tokenpace.ui.web.widgets.markup import join
