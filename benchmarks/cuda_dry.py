@@ -89,7 +89,7 @@ def _leaves(values: Any) -> list[Any]:
     return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value])]
 
 
-def _is_meta(value: object) -> bool:
+def _is_meta(value: Any) -> bool:
     return (
         value == torch.device("meta") if isinstance(value, torch.device) else torch.is_tensor(value) and value.is_meta
     )
@@ -103,6 +103,7 @@ class PretendGpu:
         self.compilations = self.steps = self.widest_step = self.weights = 0
         self.kv_read_over_live = self.pool_over_estimate = self.all_over_estimate = 0.0
         self.token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        self.backend: Any = None
         self._allowed = 0
 
     @contextlib.contextmanager
@@ -112,7 +113,7 @@ class PretendGpu:
         self.meter.track([*model.parameters(), *model.buffers()])
         self.weights = self.meter.allocated
         real_compile, real_open = torch.compile, opening.open_backend
-        cuda = {"get_device_name": "A pretended GPU", "get_device_capability": self.capability}
+        cuda: dict[str, Any] = {"get_device_name": "A pretended GPU", "get_device_capability": self.capability}
         cuda |= {"max_memory_allocated": 0, "reset_peak_memory_stats": None, "empty_cache": None}
 
         def compile_(function: Any, *, mode: str, **options: Any) -> Callable[..., Any]:

@@ -97,7 +97,7 @@ def chat(browser: Browser, url: str, screenshot: Path | None) -> str:
                 sys.exit("The app never had its model ready.")
             time.sleep(0.5)
         page.goto(url, timeout=WAIT_S * 1000)
-        expect(page.get_by_text("Runs as").first).to_be_visible(timeout=WAIT_S * 1000)
+        expect(page.get_by_text("Runs on").first).to_be_visible(timeout=WAIT_S * 1000)
         page.get_by_placeholder("Type a message").fill("What is the capital of France?")
         page.keyboard.press("Enter")
         reply = page.locator("#tp-transcript .tp-assistant")

@@ -1,4 +1,4 @@
-"""A model in memory, with all that is needed to turn requests into replies."""
+"""A loaded model: its backend, tokenizer and caches, and what it has been measured to take."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,13 +37,13 @@ class LoadedModel:
     context_length: int | None
     disk_bytes: int
     growth_bytes: int | None
-    """What loading, and then the first run, added to the process."""
+    """How much the process grew during the load and the first run, or None if other work ran meanwhile."""
     images: ImageCache
     multimodal: bool = False
     kv_token_bytes: int = 0
     """An estimate of the KV cache that one token takes."""
     memory_bytes: int | None = None
-    """The estimate that the budget counts."""
+    """The estimate of the model's size that the memory budget counts."""
     cold: bool = True
 
     def __post_init__(self) -> None:
@@ -53,14 +53,17 @@ class LoadedModel:
         self._before_first_run: int | None = None
 
     def begin_run(self) -> bool:
-        """Whether it is the first."""
+        """Notes that a run begins, and returns whether it is the model's first."""
         cold, self.cold = self.cold, False
         if cold:
             self._before_first_run = process_memory()
         return cold
 
     def end_first_run(self, peak_bytes: int | None) -> None:
-        """None if other work ran too, whose memory would be taken for the model's."""
+        """Adds the first run's growth to the model's memory.
+
+        Pass None if other work ran too, which spoils the figure.
+        """
         before, self._before_first_run = self._before_first_run, None
         if before is not None and self.growth_bytes is not None:
             self.growth_bytes = None if peak_bytes is None else self.growth_bytes + peak_bytes - before
@@ -77,7 +80,7 @@ class LoadedModel:
 
     @cached_property
     def grammar_vocabulary(self) -> Any:
-        """The tokenizer as llguidance needs it."""
+        """The tokenizer in the form that llguidance needs."""
         from llguidance import LLTokenizer
 
         try:
@@ -89,14 +92,14 @@ class LoadedModel:
             raise InputError(f"A JSON schema cannot be used with this model's tokenizer ({brief(error)}).") from None
 
     def measured_memory(self) -> int | None:
-        """Known only after the first run, which is when mapped weights are read in."""
+        """Returns the memory that the model takes. On the CPU that is known after its first run has paged it in."""
         if self.backend.device_memory_bytes is not None:
             return self.backend.device_memory_bytes
         return self.growth_bytes if not self.cold and (self.growth_bytes or 0) > 0 else None
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
-        """Around a use that is not a run: failures are explained, and early growth is counted."""
+        """Wraps a use of the model that is not a run. It explains failures, and counts a cold model's growth."""
         before = process_memory()
         try:
             yield
@@ -132,7 +135,7 @@ class LoadedModel:
 
 @dataclass(frozen=True)
 class Lease:
-    """A loaded model and its draft, lent by the model pool, with what it took to get them."""
+    """A loaded model and its draft, lent to running work, with the time spent loading and queueing."""
 
     model: LoadedModel
     load_s: float

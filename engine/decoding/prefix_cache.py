@@ -119,7 +119,7 @@ class PrefixCache:
         best = max(lengths, key=lengths.__getitem__, default=None)
         if best is None or not (length := lengths[best]):
             return slot
-        if 2 * length >= best.read:  # it goes on from that one, which is then of little use
+        if 2 * length >= best.read:  # most of that sequence is reused, so its slot is taken over and not copied
             slot.number = best.number
             del self._ended[best]
         elif not self._copy(best, slot, length):
@@ -139,7 +139,7 @@ class PrefixCache:
 
     def catch_up(self, slot: Slot, may_wait: bool = True) -> bool:
         """Copies the prefix that the slot shares with its leader. Returns False while the leader still reads it."""
-        if slot in self._leaders and self._leaders[slot][0] not in self._running:  # it may have been cut short
+        if slot in self._leaders and self._leaders[slot][0] not in self._running:  # the leader may have been stopped
             self._choose_leader(slot)
         if slot not in self._leaders:
             return True

@@ -1,4 +1,4 @@
-"""From a request to a reply that is ready to decode on one model."""
+"""Turns a request into a Reply that is ready to decode on one model."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -29,9 +29,9 @@ class ResolvedRequest:
     template: TemplatePreset | None
     fallback_template: TemplatePreset | None
     prompt: Prompt | None = None
-    """An earlier run's, to use as it is."""
+    """An earlier run's prompt, which is then used in place of the request's."""
     forced: tuple[int, ...] = ()
-    """The reply's first tokens."""
+    """The tokens with which the reply must begin."""
 
 
 def resolve_requests(requests: Iterable[Request], presets: Presets) -> list[ResolvedRequest]:
@@ -44,7 +44,7 @@ def resolve_requests(requests: Iterable[Request], presets: Presets) -> list[Reso
 
 
 def resolve_again(run: Run, forced: tuple[int, ...], **fields: Any) -> ResolvedRequest:
-    """With the very tokens that an earlier run read."""
+    """Returns a request that reads the same prompt tokens as an earlier run, with the same settings."""
     request = Request(
         target=run.target,
         prompt="(the run's own tokens)",
@@ -114,7 +114,7 @@ def _with_room_to_think(settings: Settings, room: int | None) -> Settings:
 
 
 def shortcuts_for(request: Request, reply: Reply, policy: RunPolicy, model: LoadedModel) -> Shortcuts:
-    """Replies that someone is waiting for take them; runs that are made to be compared take them only if asked."""
+    """Chooses prefix reuse and speculative decoding. Live replies get both, and measured runs only if they ask."""
     asked, live = request.settings, policy.live
     repeatable = policy.shared and asked.seed is not None
     can_speculate = model.backend.rewinds and asked.kv_cache and not reply.forced
@@ -151,7 +151,7 @@ def _check_token_ids(settings: Settings, tokenizer: Tokenizer) -> None:
 
 
 def _with_special_stops(settings: Settings, tokenizer: Tokenizer) -> Settings:
-    """A special token has no text to match, so a stop that spells one stops at its id."""
+    """Turns a stop text that spells a special token into a stop at its id, since that token has no text."""
     special = [(token,) for token in map(tokenizer.token_id, settings.stop) if token in tokenizer.special_ids]
     return (
         settings.replace(stop_tokens=tuple(dict.fromkeys([*settings.stop_tokens, *special]))) if special else settings

@@ -1,4 +1,4 @@
-"""One reply in the making: its sampler, its text and the reason it ends."""
+"""A reply while it is generated: its sampler, its text so far, and why it ends."""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tokenpace.engine.backends.base import Logits
 from tokenpace.engine.core.choices import Choice
 from tokenpace.engine.core.events import Delta
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.run import FinishReason
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.decoding.alternatives import describe_choice, describe_first_token
@@ -15,6 +16,32 @@ from tokenpace.engine.decoding.steering import Steering
 from tokenpace.engine.text.prompt import Prompt
 from tokenpace.engine.text.reply_text import ReplyText
 from tokenpace.engine.text.stops import StopFilter
+
+_LENGTH = "settings.max_tokens"
+_CUT_IN_THOUGHT = Notice(
+    "The length limit came while the model was thinking. Allow more, or set a thinking budget.",
+    "cut_in_thought",
+    field=_LENGTH,
+    severity="serious",
+)
+_JSON_CUT = Notice(
+    "The length limit cut the JSON short, so it may not be valid. Allow more tokens.",
+    "json_cut",
+    field=_LENGTH,
+    severity="serious",
+)
+_CONTEXT_FULL = Notice(
+    "The reply stopped because the model's context is full. Shorten the prompt or the chat.",
+    "context_full",
+    severity="serious",
+)
+_THOUGHT_CUT = Notice(
+    "The thinking budget was spent, so the model was made to answer.",
+    "thinking_budget_spent",
+    field="settings.thinking_tokens",
+)
+_NO_TEXT = Notice("Nothing was generated but tokens that have no text.", "empty_reply", severity="serious")
+_EMPTY = Notice("Nothing was generated: the reply ended before its first character.", "empty_reply", severity="serious")
 
 
 class Reply:
@@ -66,23 +93,20 @@ class Reply:
         return self.limit - len(self.token_ids) - len(self._held_times_s)
 
     def warnings(self) -> list[str]:
-        warnings, content, cut = [], self.content, self.finish_reason == "length" and self.limit > 0
-        if cut and content.parser.thinking:
-            warnings.append("The length limit came while the model was thinking. Allow more, or set a thinking budget.")
-        elif cut and self.steering.has_schema:
-            warnings.append("The length limit cut the JSON short, so it may not be valid. Allow more tokens.")
-        if cut and self.limit < (self.settings.max_tokens or 0):
-            warnings.append("The reply stopped because the model's context is full. Shorten the prompt or the chat.")
-        if self.steering.cut_the_thought:
-            warnings.append("The thinking budget was spent, so the model was made to answer.")
-        if content.is_empty and cut:
-            warnings.append("Nothing was generated but tokens that have no text.")
-        elif content.is_empty and self.finish_reason in ("eos", "stop"):
-            warnings.append("Nothing was generated: the reply ended before its first character.")
-        return warnings + content.warnings()
+        """Returns the notices about how the reply ended."""
+        content, cut = self.content, self.finish_reason == "length" and self.limit > 0
+        applies = {
+            _CUT_IN_THOUGHT: cut and content.parser.thinking,
+            _JSON_CUT: cut and not content.parser.thinking and self.steering.has_schema,
+            _CONTEXT_FULL: cut and self.limit < (self.settings.max_tokens or 0),
+            _THOUGHT_CUT: self.steering.cut_the_thought,
+            _NO_TEXT: content.is_empty and cut,
+            _EMPTY: content.is_empty and self.finish_reason in ("eos", "stop"),
+        }
+        return [*(notice for notice, is_so in applies.items() if is_so), *content.warnings()]
 
     def score_prompt(self, start: int, logits: Logits) -> None:
-        """With the logits after each of the prompt's tokens from `start`. None of them is kept."""
+        """Records the probabilities of the prompt's tokens, given the logits after each token from `start` on."""
         following = self.prompt.ids[start + 1 :]
         self._prompt_choices += [self._describe(row, token) for row, token in zip(logits, following, strict=False)]
         if len(logits) > len(following):
@@ -115,7 +139,7 @@ class Reply:
             self.finish("length")
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
-        """Whatever was held back in case it began a stop or a marker turns out to be part of the reply."""
+        """Ends the reply, and releases any text that was held back in case it began a stop text or a marker."""
         self._release(self._token_stops.flush())
         piece = self.content.flush()
         if piece.text or piece.reasoning or piece.calls:

@@ -1,4 +1,4 @@
-"""One reply on its way through a model: what to feed it next, and what to do with the logits."""
+"""A reply's place in the model. It decides what to feed the model next, and samples from the logits."""
 
 import logging
 import threading
@@ -19,12 +19,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """What a reply may do to be quicker. Each can change the logits by a rounding error."""
+    """The speed-ups that a reply may use. Each can change the logits by a rounding error."""
 
     reuse_key: str | None = None
     speculate: bool = False
     repeatable: bool = False
-    """Computed the same way whatever else runs or ran before."""
+    """The reply must be computed the same way whatever else runs or ran before."""
     scores_prompt: bool = False
     skips_dictated: bool = False
     """Tokens that a schema dictates go through the model together, even without other speculation."""

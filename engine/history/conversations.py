@@ -24,8 +24,7 @@ from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.engine.core.tools import Tool, ToolCall
 from tokenpace.engine.history.damage import NO_TIME
 from tokenpace.engine.history.database import Database, chunked, to_stored_time
-from tokenpace.engine.history.documents import read_whole, select_with, without_parts
-from tokenpace.engine.history.parts import Holder, PartWriter, release
+from tokenpace.engine.history.parts import Holder, PartWriter, read_whole, release, select_with, without_parts
 from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.schema import conversations
 

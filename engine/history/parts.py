@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from tokenpace.engine.history.damage import GARBLED
 from tokenpace.engine.history.database import chunked, insert_new, insert_or_replace, to_stored_time
 from tokenpace.engine.history.schema import holdings, parts
 
@@ -22,6 +23,7 @@ BLOCK = 896  # four rows fill one of SQLite's pages
 _PICTURE = r'"data:image/[\w.+-]{1,20};base64,(?P<picture>[A-Za-z0-9+/]{4,}+)'
 _PROMPT = r'"prompt": "(?P<text>(?:[^"\\]++|\\.)*+)|"prompt_token_ids": \[(?P<ids>[\d, ]*+)'
 _PICTURES, _PICTURES_AND_PROMPTS = re.compile(_PICTURE), re.compile(f"{_PICTURE}|{_PROMPT}")
+_AS_PIECES = '["'
 
 Pieces = list[str | dict[str, str]]
 """A document as a row holds it: a list of literal texts, and of references {"picture": id} and {"chain": id}."""
@@ -127,14 +129,14 @@ def _free_parts(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Non
         connection.execute(parts.delete().where(parts.c.id.in_(chunk)))
 
 
-def read_parts(connection: sa.Connection, documents: Iterable[Pieces]) -> dict[str, SharedPart]:
+def _read_parts(connection: sa.Connection, documents: Iterable[Pieces]) -> dict[str, SharedPart]:
     """Returns all the parts of these documents by id, except any whose content does not match its hash."""
     last = {name for pieces in documents for piece in pieces if isinstance(piece, dict) for name in piece.values()}
     found = ((row.id, SharedPart(row.parent, bytes(row.data))) for row in _chains(connection, last, with_data=True))
     return {name: part for name, part in found if part.id == name}
 
 
-def join(pieces: Pieces, known: dict[str, SharedPart]) -> str:
+def _join(pieces: Pieces, known: dict[str, SharedPart]) -> str:
     """Returns the document's original text. Raises KeyError if a part is missing."""
     texts = []
     for piece in pieces:
@@ -157,3 +159,52 @@ def _chains(connection: sa.Connection, last: Iterable[str], with_data: bool) -> 
         chain = sa.select(parts.c.id, parts.c.parent).where(parts.c.id.in_(chunk)).cte(recursive=True)
         chain = chain.union(sa.select(parts.c.id, parts.c.parent).join(chain, parts.c.id == chain.c.parent))
         yield from connection.execute(sa.select(*columns).where(parts.c.id.in_(sa.select(chain.c.id)))).all()
+
+
+def undecoded(column: sa.Column) -> sa.Label:
+    return sa.cast(column, sa.Text().with_variant(sa.LargeBinary(), "sqlite")).label(column.name)
+
+
+def select_with(table: sa.Table, *documents: str) -> sa.Select:
+    """Returns a query for every column, which leaves the named documents undecoded for `read_whole`."""
+    return sa.select(*(undecoded(column) if column.name in documents else column for column in table.columns))
+
+
+def read_whole(connection: sa.Connection, query: sa.Select, documents: Collection[str]) -> list[dict[str, Any]]:
+    """Returns the query's rows, with whole JSON text in the `documents` columns, or "" where that is damaged."""
+    before = None
+    while True:
+        stored = [dict(row) for row in connection.execute(query).mappings()]
+        each = [{name: _as_stored(row[name]) for name in documents if row.get(name) is not None} for row in stored]
+        known = _read_parts(connection, (one for row in each for one in row.values() if isinstance(one, list)))
+        texts = [{name: _joined(one, known) for name, one in row.items()} for row in each]
+        broken = [row for row, text in zip(stored, texts, strict=True) if "" in text.values()]
+        # A reader takes no lock, so the parts of a row may have gone with it since it was read.
+        if not broken or broken == before:
+            return [row | text for row, text in zip(stored, texts, strict=True)]
+        before = broken
+
+
+def without_parts(stored: str | bytes) -> str:
+    """Returns a stored document without its shared parts. If those were only pictures, it is still valid JSON."""
+    found = _as_stored(stored)
+    return found if isinstance(found, str) else "".join(piece for piece in found if isinstance(piece, str))
+
+
+def _as_stored(stored: str | bytes) -> str | Pieces:
+    try:
+        text = stored if isinstance(stored, str) else stored.decode()
+        if not text.startswith(_AS_PIECES):
+            return text
+        pieces = json.loads(text)
+        sound = all(isinstance(one, str) or all(isinstance(name, str) for name in one.values()) for one in pieces)
+    except GARBLED:
+        return ""
+    return pieces if sound else ""
+
+
+def _joined(stored: str | Pieces, known: dict[str, SharedPart]) -> str:
+    try:
+        return stored if isinstance(stored, str) else _join(stored, known)
+    except GARBLED:
+        return ""

@@ -10,8 +10,7 @@ import sqlalchemy as sa
 from tokenpace.engine.core.notices import WITH_CODES
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.history.database import CHUNK, Database, insert_new, to_stored_time
-from tokenpace.engine.history.documents import read_whole, select_with
-from tokenpace.engine.history.parts import Holder, PartWriter
+from tokenpace.engine.history.parts import Holder, PartWriter, read_whole, select_with
 from tokenpace.engine.history.schema import runs, series
 from tokenpace.engine.history.series import series_of, work_of
 

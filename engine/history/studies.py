@@ -13,8 +13,7 @@ from tokenpace.engine.core.errors import Incomplete, InputError, ModelError, Sto
 from tokenpace.engine.core.events import Progress
 from tokenpace.engine.history.damage import NO_TIME
 from tokenpace.engine.history.database import Database, to_stored_time
-from tokenpace.engine.history.documents import read_whole, select_with, undecoded
-from tokenpace.engine.history.parts import Holder, PartWriter, release
+from tokenpace.engine.history.parts import Holder, PartWriter, read_whole, release, select_with, undecoded
 from tokenpace.engine.history.schema import may_expire, studies, study_items
 
 StudyState = Literal["waiting", "running", "done", "cancelled", "failed", "interrupted"]

@@ -11,8 +11,7 @@ import sqlalchemy as sa
 
 from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.history.database import CHUNK, HEAVY_CHUNK, Database, chunked
-from tokenpace.engine.history.documents import read_whole, select_with, undecoded
-from tokenpace.engine.history.parts import Holder, PartWriter
+from tokenpace.engine.history.parts import Holder, PartWriter, read_whole, select_with, undecoded
 from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.schema import studies, study_items
 from tokenpace.engine.history.studies import MAX_ROWS, storable

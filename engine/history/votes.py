@@ -11,7 +11,7 @@ from pydantic import model_validator
 
 from tokenpace.engine.core.validation import Validated
 from tokenpace.engine.history.database import Database, to_stored_time
-from tokenpace.engine.history.documents import undecoded
+from tokenpace.engine.history.parts import undecoded
 from tokenpace.engine.history.schema import votes
 
 

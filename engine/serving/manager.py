@@ -1,4 +1,4 @@
-"""`engine.models`: what would fit, what is stored and what is loaded."""
+"""This is `engine.models`, which checks, converts, loads, lists and removes models."""
 
 import logging
 import os
@@ -38,20 +38,20 @@ class ModelCheck:
     parameters: int | None
     context_length: int | None
     download_bytes: int | None
-    """Of the weights, whether or not they are here yet; None for a folder, or if the Hub does not say."""
+    """The size of the weights, downloaded or not. It is None for a folder, or if the Hub does not say."""
     has_weights: bool
-    """False for a model that is only an export."""
+    """This is False for a model that is published only as an export, such as a GGUF file."""
     options: list[Option]
     stored: list[Target]
     """The options that need no download or conversion."""
     sampling: dict[str, Any] = field(default_factory=dict)
-    """Its generation_config.json, if it has one."""
+    """The contents of the model's generation_config.json, if it has one."""
     has_chat_template: bool = False
-    """Its own, or one that its preset names."""
+    """The model has a chat template of its own, or its preset names one."""
     base: str | None = None
-    """The model that it is merged into, if it is an adapter."""
+    """For an adapter, the model that it is merged into."""
     quantised_with: str | None = None
-    """The method, if its weights were published quantised."""
+    """The method of quantisation, if the weights were published quantised."""
 
     def choose(self, device: str = AUTO, precision: str = AUTO) -> Option:
         return choose(Target.parse_local(str(Target(self.model, device, precision))), self.options)
@@ -74,7 +74,7 @@ class ModelManager:
         return self._placer.offline_library.find(model).is_encoder
 
     def check(self, model: str) -> ModelCheck:
-        """Every device and precision for a model, without downloading its weights."""
+        """Lists every device and precision for a model, without downloading its weights."""
         preset = self._presets.load().model(Target(model).model)
         source = self._library.find(preset.model)
         options = self._placer.options(source)
@@ -95,22 +95,22 @@ class ModelManager:
         )
 
     def known(self) -> list[str]:
-        """The models that have been looked up or converted here."""
+        """Returns the models that have been looked up or converted on this machine."""
         converted = (conversion.model for conversion, _ in self._library.store.entries())
         return sorted({*converted, *(source.name for source in self._library.catalog.known()), *self.elsewhere()})
 
     @staticmethod
     def elsewhere() -> list[str]:
-        """The models that other programs, such as Ollama, have stored here. They are run where they lie."""
+        """Returns the models that other programs, such as Ollama, have stored here. They run without being copied."""
         return [name for provider in providers() for name in provider.stored_elsewhere()]
 
     @staticmethod
     def installable() -> dict[str, str]:
-        """Each optional backend that is missing, with what it is for and what installing it takes."""
+        """Returns each optional backend that is missing, with what it is for and what installing it takes."""
         return {provider.name: about for provider in providers() if (about := provider.installation())}
 
     def install(self, backend: str) -> Stream:
-        """One that is there already is checked, and mended if need be."""
+        """Installs an optional backend. If it is installed already, it is checked and repaired."""
         if not (provider := provider_named(backend)):
             raise InputError(
                 f"There is no backend {backend!r}. Missing here: {', '.join(self.installable()) or 'none'}."
@@ -142,13 +142,13 @@ class ModelManager:
 
     @staticmethod
     def for_conversion(text: str) -> Target:
-        """The target that `convert` and `export` take this to mean."""
+        """Returns the target that `convert` and `export` take this text to mean."""
         target = Target.parse_local(text)
         has_it = target.precision == AUTO or traits_of(DEFAULT_CONVERTER).precision(target.precision)
         return replace(target, device=DEFAULT_CONVERTER) if target.device == AUTO and has_it else target
 
     def convert(self, target: str, *, tokenizer: str | None = None, update: bool = False) -> Stream:
-        """Download and convert without loading. `update` asks the Hub for a newer revision first."""
+        """Downloads and converts a model without loading it. `update` asks the Hub for a newer revision first."""
         wanted = self.for_conversion(target)
         return self._jobs.start(lambda job: self._placer.place(job, str(wanted), tokenizer, update=update))
 
@@ -167,7 +167,7 @@ class ModelManager:
         return self._jobs.start(work)
 
     def export(self, target: str, destination: str | os.PathLike[str]) -> Stream:
-        """Copy a converted model to a folder that its runtime can open, converting it first if need be."""
+        """Copies a converted model to a folder that its runtime can open, converting it first if need be."""
         wanted = self.for_conversion(target)
         if not wanted.traits.converts:
             raise InputError(f"Only converted models are exported. Try {wanted.model}@{DEFAULT_CONVERTER}/int8.")
@@ -186,7 +186,7 @@ class ModelManager:
         return self._local.residents()
 
     def unload(self, target: str | None = None) -> list[Target]:
-        """Unload what matches the target, or everything. `auto` matches any device or precision."""
+        """Unloads the models that match the target, or all of them. `auto` matches any device or precision."""
         wanted = None if target is None else self._named(target)
         return self._local.unload(lambda loaded: wanted is None or _covers(wanted, loaded))
 
@@ -207,14 +207,14 @@ class ModelManager:
         ]
 
     def remove(self, stored: StoredModel) -> None:
-        """A download goes from the Hugging Face cache, which other programs share."""
+        """Deletes a stored model. A download is deleted from the Hugging Face cache, which other programs share."""
         if stored.kind == "converted":
             converted = Target.recorded(stored.name)
             self._local.unload(lambda loaded: _covers(converted, loaded))
         remove_stored(self._library, stored)
 
     def full_name(self, model: str) -> str:
-        """The Hub id or absolute path, also of a folder that is no longer there."""
+        """Returns the model's Hub id or absolute path, even if its folder has been deleted."""
         model = without_url(self._presets.load().model(model).model)
         if os.path.isfile(file := os.path.expanduser(model)):  # noqa: PTH111, PTH113
             return str(Path(file).parent.resolve() / Path(file).name)

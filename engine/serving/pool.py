@@ -92,7 +92,7 @@ class ModelPool:
         try:
             model = load_model(ready)
         except Exception as error:
-            traceback.clear_frames((error.__context__ or error).__traceback__)  # they hold what was loaded
+            traceback.clear_frames((error.__context__ or error).__traceback__)  # its frames hold the weights
             self._collect_garbage()
             raise
         model.memory_bytes = memory_bytes or None

@@ -6,7 +6,7 @@ from tokenpace.engine.core.errors import InputError
 
 BASIC = "cpu-basic"
 ZERO_GPU = "zero-a10g"
-ZERO_GPU_PINS = {"torch": "2.13.0", "torchvision": "0.28.0"}  # the newest that it runs
+ZERO_GPU_PINS = {"torch": "2.13.0", "torchvision": "0.28.0"}  # the newest that ZeroGPU supports
 BASIC_MEMORY_BYTES = 16 * 10**9
 
 

@@ -21,7 +21,7 @@ from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.serving.local import LocalServer
 from tokenpace.engine.serving.recorder import Recorder
 
-USABLE_SHARE = 0.9  # of the loan, which began a little before the call; at its end the process is killed
+USABLE_SHARE = 0.9  # of the GPU's time, which began a little before the call; at its end the fork is killed
 
 
 @dataclass(frozen=True)
