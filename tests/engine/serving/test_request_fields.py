@@ -60,6 +60,7 @@ def request_cases(other):
         ),
         "tokenizer": ({"tokenizer": str(other)}, lambda run: run.prompt == "Hi?"),
         "threads": ({"threads": 1}, lambda run: run.runtime.threads == run.runtime.details["threads_asked"] == 1),
+        "files": ({"files": [{"name": "a.txt", "text": "Rye"}]}, lambda run: "Rye" in run.prompt),
         "workload": ({"workload": "mine"}, lambda run: run.workload == "mine"),
         "owner": ({"owner": "ann"}, lambda run: run.owner == "ann"),
     }
@@ -120,7 +121,9 @@ def test_each_field_shows_in_the_run(engine, llama, other, path):
         "thinking_tokens": (1, lambda run: "budget" in " ".join(run.warnings)),
     }
     # Those that are named here have tests of their own.
-    assert fields.keys() | {"settings", "reuse_key", "logprobs", "images"} == Request.model_fields.keys()
+    assert (
+        fields.keys() | {"settings", "reuse_key", "logprobs", "images", "likely_replies"} == Request.model_fields.keys()
+    )
     assert settings.keys() | thinking.keys() | {"kv_cache"} == Settings.model_fields.keys()
     requests = {name: (ask(llama, **given), check) for name, (given, check) in fields.items()}
     requests |= {name: (ask(llama, given), check) for name, (given, check) in settings.items()}
