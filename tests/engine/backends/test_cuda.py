@@ -27,7 +27,7 @@ GREEDY = Settings(temperature=0, max_tokens=16)
 @needs_gpu
 def test_fp32_equals_transformers(engine, llama):
     prompts = ["Hello", "Once upon a time there was"]
-    result = engine.batch(Batch(target=f"{llama}@cuda/fp32", prompts=prompts, settings=GREEDY))
+    result = engine.batch(Batch(target=f"{llama}@cuda/fp32", prompts=prompts, raw=True, settings=GREEDY))
     assert [record.run.token_ids for record in result.records] == [tiny.reference_ids(llama, p, 16)[1] for p in prompts]
 
 

@@ -32,7 +32,7 @@ def test_real_models(shared_engine, model, chat, device):
     assert run.runtime.details["paged"]
     alone, together = (
         engine.batch(
-            Batch(target=target, prompts=PROMPTS[2:], batch_size=size, settings=GREEDY.replace(max_tokens=8))
+            Batch(target=target, prompts=PROMPTS[2:], raw=True, batch_size=size, settings=GREEDY.replace(max_tokens=8))
         ).records
         for size in (1, 3)
     )
@@ -53,7 +53,7 @@ def test_real_models(shared_engine, model, chat, device):
 )
 def test_other_architectures(engine, tmp_path, kind, options):
     folder = tiny.save_model(tmp_path / kind, kind, tie_word_embeddings=False, **options)
-    result = engine.batch(Batch(target=f"{folder}@cpu/fp32", prompts=PROMPTS[:3], settings=GREEDY))
+    result = engine.batch(Batch(target=f"{folder}@cpu/fp32", prompts=PROMPTS[:3], raw=True, settings=GREEDY))
     assert len({token for record in result.records for token in record.run.token_ids}) > 10
     for prompt, record in zip(PROMPTS, result.records, strict=False):
         expected = tiny.reference_ids(folder, prompt, 24)
@@ -79,7 +79,7 @@ def test_batch_size_and_cache_change_nothing(shared_engine, llama, device, size,
     end = expected[0][1][5]  # so that rows leave the batch at different steps
     settings = GREEDY.replace(kv_cache=kv_cache, stop_tokens=[end])
     result = shared_engine.batch(
-        Batch(target=f"{llama}@{device}/fp32", prompts=PROMPTS, batch_size=size, settings=settings)
+        Batch(target=f"{llama}@{device}/fp32", prompts=PROMPTS, raw=True, batch_size=size, settings=settings)
     )
     cut = [(length, ids[: ids.index(end)] if end in ids else ids) for length, ids in expected]
     assert [(record.run.prompt_tokens, record.run.token_ids) for record in result.records] == cut

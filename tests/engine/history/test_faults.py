@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support import wait_until
 from tests.support.runs import make_run, store
-from tokenpace import Engine, Request, StorageError
+from tokenpace import Engine, Message, Request, StorageError
 from tokenpace.engine.history import database
 from tokenpace.engine.history.conversations import ChatSetup
 from tokenpace.ui.web.tabs.chat.session import ChatSession
@@ -44,7 +44,7 @@ def test_on_a_full_disk_chat_goes_on_and_nothing_stored_is_lost(engine, ask, lla
     with files_limited_to(PAGE):
         assert "not stored" in ask().warnings[0]
         for turn in (1, 2):
-            chat.send("Hi", ChatSetup(target=f"{llama}@cpu"))
+            chat.send(Message(role="user", content="Hi"), ChatSetup(target=f"{llama}@cpu"))
             assert chat.live.done.wait(60)
             assert "not saved" in chat.settle().problem and len(chat.conversation.messages) == 2 * turn
         assert engine.history.list() == [first]

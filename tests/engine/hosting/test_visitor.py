@@ -173,6 +173,7 @@ def test_the_default_limits_allow_the_built_in_tasks_on_two_targets_and_a_rankin
     )
 
 
+@pytest.mark.slow
 def test_a_visitors_studies_are_their_own_and_show_no_folder(engine, visit, script, llama):
     script.reply, prompt = "See /etc/fstab.", "What is in https://example.com/a and /etc/fstab?"
     columns = [Request(target=target, prompt=prompt, settings=Settings(max_tokens=40)) for target in (HIGH, LOW)]

@@ -112,6 +112,7 @@ def runs_of(stream):
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.slow
 def test_each_field_shows_in_the_run(engine, llama, other, path):
     plain = engine.generate(ask(llama))
     fields, settings = request_cases(other), settings_cases(other, plain)
