@@ -196,13 +196,28 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields another name to write a file under, and then moves it into place, so that a kill leaves no half of it."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        partial.write_text(text, encoding="utf-8")
+        yield partial
         flush_to_disk(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Refuses an output file that could not be written, before any work is done for it."""
+    with suppress(OSError):  # such as for a name that is too long
+        if path.parent.is_dir() and not path.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK):
+            return
+    raise InputError(f"Cannot write {path}. Name a file in a folder that exists and can be written.", field="output")
 
 
 def flush_to_disk(path: Path) -> None:

@@ -12,18 +12,18 @@ from tokenpace.engine.measures.checks.summary import OTHER
 from tokenpace.engine.studies.evaluate.results import EvalCase, EvalReport, EvalRow
 from tokenpace.ui.report.common import MEMORY_NOTE, attributed, clipped, failure, machine_listing
 from tokenpace.ui.report.model import (
-    Answer,
     AnsweredCase,
     AnswerGrid,
     Axis,
+    CaseReply,
     Chart,
     Guide,
-    Listing,
     Named,
     Point,
     Report,
     Series,
     Table,
+    TextBlock,
 )
 
 MAX_ANSWERS = 2000
@@ -229,14 +229,14 @@ def _accuracy_chart(result: EvalReport, rows: Rows) -> Chart:
     return Chart("Accuracy against waiting time", *axes, series, guides, note)
 
 
-def _setup(result: EvalReport) -> list[Listing]:
+def _setup(result: EvalReport) -> list[TextBlock]:
     texts = {f"Prompt {row.variant_name}".strip(): row.variant for row in result.rows}
     texts |= {"System prompt": result.system or ""}
     texts |= {f"Rubric of the judge, {short_name(result.judge.target)}": result.judge.rubric} if result.judge else {}
     for title, value in (("Settings", result.settings), ("Tools", result.tools)):
         texts[title] = json.dumps(value, ensure_ascii=False, indent=1) if value else ""
     machine = machine_listing(result.machine, result.versions, result.created_at, (row.target for row in result.rows))
-    return [*(Listing(title, text) for title, text in texts.items() if text), machine]
+    return [*(TextBlock(title, text) for title, text in texts.items() if text), machine]
 
 
 def _most_telling_answers(rows: Rows) -> AnswerGrid | None:
@@ -251,7 +251,7 @@ def _most_telling_answers(rows: Rows) -> AnswerGrid | None:
     return AnswerGrid([name for name, _ in ran], [answered_case(cases[number]) for number in shown], total)
 
 
-def _answer(cell: EvalCase, expected: str) -> Answer:
+def _answer(cell: EvalCase, expected: str) -> CaseReply:
     likeliest = sorted((cell.log_likelihoods or {}).items(), key=lambda pair: -pair[1])[:_LIKELIEST_SHOWN]
     calls, confidence = "\n".join(map(as_text, cell.tool_calls)), cell.confidence
     details = {
@@ -269,4 +269,6 @@ def _answer(cell: EvalCase, expected: str) -> Answer:
         + ", measured before" * cell.reused,
     }
     text = clipped(cell.error or cell.answer or cell.reply or calls, 60) or "(nothing)"
-    return Answer(cell.passed, text, [Listing(title, shown) for title, shown in details.items() if shown], cell.run)
+    return CaseReply(
+        cell.passed, text, [TextBlock(title, shown) for title, shown in details.items() if shown], cell.run
+    )

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import InputError, StorageError
-from tokenpace.engine.core.files import write_atomically
+from tokenpace.engine.core.files import check_writable, write_atomically
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.studies.batch.spreadsheet import BYTE_ORDER_MARK, csv_cell
 from tokenpace.engine.studies.bench.results import BenchReport
@@ -52,10 +51,7 @@ def whole_result(study: Study[Any]) -> Any:
 def check_destination(path: Path, suffixes: Sequence[str] = REPORT_SUFFIXES) -> None:
     if path.suffix.lower() not in suffixes:
         raise InputError(f"Cannot tell the format of {path}. End its name in {', '.join(suffixes)}.", field="output")
-    if os.path.isdir(path) or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():  # noqa: PTH112
-        raise InputError(
-            f"Cannot write {path}. Name a file in a folder that exists and can be written.", field="output"
-        )
+    check_writable(path)
 
 
 def save(result: Any, report: Report, path: Path, palette: Palette) -> None:

@@ -92,7 +92,7 @@ class BarChart:
 
 
 @dataclass(frozen=True)
-class Listing:
+class TextBlock:
     """A text that is shown exactly and one click away, such as a prompt or a script."""
 
     title: str
@@ -100,12 +100,12 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Answer:
+class CaseReply:
     """What one row of an evaluation answered to one case. `details` are shown when it is opened."""
 
     passed: bool | None
     text: str
-    details: Sequence[Listing]
+    details: Sequence[TextBlock]
     run: str | None = None
     """The id of its run in the history."""
 
@@ -117,7 +117,7 @@ class AnsweredCase:
     id: str
     text: str
     expected: str
-    answers: Sequence[Answer | None]
+    answers: Sequence[CaseReply | None]
 
     @property
     def outcomes(self) -> set[bool | None]:
@@ -142,7 +142,7 @@ class Report:
     notices: Sequence[str] = ()
     tables: Sequence[Table] = ()
     charts: Sequence[Chart | BarChart] = ()
-    listings: Sequence[Listing] = ()
+    listings: Sequence[TextBlock] = ()
     answers: AnswerGrid | None = None
     target: str | None = None
     """The target that the result leads to, which the page offers to open in Chat."""

@@ -7,18 +7,16 @@ file beside it, such as `routed.xlsx.jsonl`, and the table is written from those
 import csv
 import io
 import json
-import os
 import re
 import tempfile
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from tokenpace.engine.core.errors import InputError, StorageError
-from tokenpace.engine.core.files import flush_to_disk
+from tokenpace.engine.core.files import check_writable, replacing
 from tokenpace.engine.datasets.reader import PromptSurvey
 from tokenpace.engine.datasets.table import allow_long_cells
 from tokenpace.engine.studies.batch.records import FIELDS, BatchRecord
@@ -36,10 +34,7 @@ def check_output(batch: Batch) -> None:
     path = batch.output
     if path is None:
         return
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(
-            f"Cannot write {path}. Name a file in a folder that exists and can be written.", field="output"
-        )
+    check_writable(path)
     if path.suffix.lower() in (".xls", ".xlsm", ".ods", ".tsv", ".gz", ".parquet"):
         raise InputError(f"Results cannot be written as {path.suffix}. Use .xlsx, .csv or .jsonl.", field="output")
     records = _records_beside(path) if _is_table(batch) else path
@@ -111,7 +106,8 @@ class OutputFile:
         suffixes = {suffix.lower() for suffix in file.suffixes[-2:]} if file else set()
         untyped = self._batch.format == "csv" or bool(suffixes & {".csv", ".tsv"})
         table = ResultTable(self._records.rows, list(contents.columns), bool(contents.chats), untyped)
-        _replace(self.path, table.write_xlsx if self.path.suffix.lower() == ".xlsx" else table.write_csv)
+        with replacing(self.path) as partial:
+            table.write_xlsx(partial) if self.path.suffix.lower() == ".xlsx" else table.write_csv(partial)
         self._records.path.touch()  # so a table that is newer than its records has been edited
 
 
@@ -169,8 +165,8 @@ class _RecordFile:
             self._file.close()
         if replacements := self._replacements:
             self._replacements = None
-            with closing(replacements):
-                _replace(self.path, lambda merged: self._merge(replacements, merged))
+            with replacements, replacing(self.path) as merged:
+                self._merge(replacements, merged)
 
     def foreign(self, number: int) -> InputError:
         return InputError(
@@ -264,17 +260,6 @@ def _csv_headings(names: Iterable[str]) -> dict[str, str]:
             heading = f"input_{heading}"
         headings[name] = heading
     return headings
-
-
-def _replace(path: Path, write: Callable[[Path], None]) -> None:
-    """Has a file written under another name and then moved into place, so that a kill leaves no half of it."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        write(partial)
-        flush_to_disk(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support import ROOT, run_command, start_command, wait_until
+from tests.support.timing import no_memory_child
 from tokenpace import Engine, Run, Settings
 
 
@@ -111,13 +112,13 @@ def test_a_killed_batch_resumes(quick, tmp_path):
     (tmp_path / "in.txt").write_text("\n".join(f"Prompt {n}" for n in range(200)))
     output, arguments = (
         tmp_path / "in.txt.output.jsonl",
-        ("batch", "in.txt", "-m", quick, "--batch-size", "2", "--json"),
+        ("batch", "in.txt", "-m", quick, "--max-tokens", "8", "--batch-size", "2", "--json"),
     )
     with start_command(*arguments) as process:
         wait_until(lambda: output.exists() and output.stat().st_size > 5000)
         process.kill()
     assert run_command(*arguments).returncode == 2
-    summary = json.loads(run_command(*arguments[:4], "--json", "--resume").stdout)
+    summary = json.loads(run_command(*arguments[:6], "--json", "--resume").stdout)
     records = [json.loads(line) for line in output.read_text().splitlines()]
     assert 0 < summary["resumed"] < 200
     assert [record["context"] for record in records] == [f"Prompt {n}" for n in range(200)]
@@ -178,10 +179,11 @@ def test_compare(call, llama):
 
 
 @pytest.mark.slow
-def test_quality(call, llama, tmp_path):
+def test_quality(call, llama, tmp_path, monkeypatch):
+    no_memory_child(monkeypatch)
     (tmp_path / "p.csv").write_text("id;prompt\n1;Hello\n2;Bye\n")
     arguments = ("quality", "-m", f"{llama}@cpu/bf16", "--prompts", "p.csv", "--max-tokens", "5")
     report = json.loads(call(*arguments, "--reference", f"{llama}@cpu/fp32", "--json")[1])
     assert report.keys() >= {"kl_mean", "kl_p99", "top1_agreement", "perplexity", "reference_perplexity"}
     assert (report["tokens"], report["kl_mean"] > 0) == (10, True)
-    assert "against llama · PyTorch CPU fp32" in call(*arguments)[1]
+    assert "against llama · PyTorch fp32" in call(*arguments)[1]

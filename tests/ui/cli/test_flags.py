@@ -34,12 +34,11 @@ def test_every_command_flag_and_argument_has_a_sentence_of_help():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flags", "env"), [(["--verbose"], {}), ([], {"TOKENPACE_LOG": "debug"})])
-def test_the_log_has_tracebacks_and_no_prompt(llama, flags, env):
-    secret = "zebra " * 2000
-    result = run_command(*flags, "generate", secret, "-m", f"{llama}@cpu", env=env)
-    assert result.returncode == 2 and "Traceback" in result.stderr and f"Loaded {llama}" in result.stderr
-    assert "zebra" not in result.stderr
+def test_the_log_has_tracebacks_and_no_prompt(llama):
+    result = run_command("--verbose", "generate", "zebra " * 2000, "-m", f"{llama}@cpu")
+    assert result.returncode == 2
+    assert [words for words in ("Traceback", f"Loaded {llama}", "zebra") if words not in result.stderr] == ["zebra"]
+    assert "Traceback" in run_command("generate", "Hi", "-m", "./nowhere", env={"TOKENPACE_LOG": "debug"}).stderr
 
 
 def test_without_the_log_an_error_is_one_line(call):

@@ -13,20 +13,20 @@ from tokenpace.engine.core.notices import Notice
 from tokenpace.ui.cli.output import print_notices, print_report
 from tokenpace.ui.report.draw import markdown_text, to_html, to_markdown
 from tokenpace.ui.report.model import (
-    Answer,
     AnsweredCase,
     AnswerGrid,
     Axis,
     Bar,
     BarChart,
+    CaseReply,
     Chart,
     Guide,
-    Listing,
     Named,
     Point,
     Report,
     Series,
     Table,
+    TextBlock,
 )
 from tokenpace.ui.report.plot import Plot
 
@@ -44,8 +44,10 @@ def filled_with(text):
             Chart(text, Axis(text), Axis(text), series, [Guide(text, x=1), Guide(text, y=1)], text),
             BarChart(text, [Bar(name, 1, text, (0, 2))], text),
         ],
-        listings=[Listing(text, f"{text}\n{text}")],
-        answers=AnswerGrid([name], [AnsweredCase(text, text, text, [Answer(False, text, [Listing(text, text)])])], 2),
+        listings=[TextBlock(text, f"{text}\n{text}")],
+        answers=AnswerGrid(
+            [name], [AnsweredCase(text, text, text, [CaseReply(False, text, [TextBlock(text, text)])])], 2
+        ),
     )
 
 

@@ -120,7 +120,7 @@ def test_the_public_page_has_nothing_that_manages_the_machine(script, host):
     client = PageClient(host())
     names = " | ".join(str(client.name(number)) for number in client.components)
     assert all(tab in names for tab in ("Chat", "Compare", "Evaluate", "Batch", "History"))
-    assert re.findall("tp-inventory|tp-advice|Save |Import|tp-import|Jinja|Tokenizer", names) == []
+    assert re.findall("tp-inventory|tp-advice|Save |Import|tp-import|Jinja|Tokenizer|Threads", names) == []
 
 
 def test_each_limit_is_refused_with_its_figure_before_any_work(host, script, roomy_llama):
@@ -143,7 +143,6 @@ def test_each_limit_is_refused_with_its_figure_before_any_work(host, script, roo
         ("Run batch", {"Sample from no prompt": True, "Replies to each prompt": "3"}, "at most 2"),
         ("Run batch", {"file": client.upload("long.txt", "a" * 201)}, "limit is 200"),
         ("Measure", mine | {"Prompts to answer": "a\nb\nc"}, "at most 2"),
-        ("Run benchmark", {"Workloads": [], "Exact lengths": "1x2", "Threads": "1"}, "hreads"),
         ("Measure", mine | {"Reply length": "21"}, "20 tokens"),
         ("Run benchmark", {"Workloads": [], "Exact lengths": "8x8"}, "limit is 99"),
         ("Run benchmark", {"Workloads": [], "Exact lengths": "1x21", "Repeats": "1"}, "20 tokens"),
