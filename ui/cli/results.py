@@ -60,7 +60,7 @@ def show_study(
 
 def finish(study: "Study[Any]") -> None:
     """Ends the command with the exit status of a study's result, and says what is behind a failure."""
-    result = study.latest
+    result: Any = study.latest
     for line in getattr(result, "missed", ()):
         say(f"Missed: {line}")
     if study.status.resumable:

@@ -48,6 +48,7 @@ def _speed(result: BatchResult) -> tuple[str, ...]:
     if rate := result.tokens_per_second:
         part = f"{result.resumed:,} results are from before. The others, with " if result.resumed else ""
         tokens = count(result.timed_tokens or round(rate * result.duration_seconds), "token")
-        took = f"took {format_duration(result.duration_seconds)}, at {format_rate(rate)}."
+        seconds = result.duration_seconds
+        took = f"took {format_seconds(seconds) if seconds < 10 else format_duration(seconds)}, at {format_rate(rate)}."
         said.append(f"{part}{tokens}, {took}" if part else f"They {took}")
     return tuple(said)

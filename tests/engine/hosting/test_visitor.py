@@ -74,6 +74,8 @@ def test_a_visitor_sets_nothing_that_is_the_operators(visit, script, llama):
             visit().stream(request)
         with pytest.raises(InputError, match=r"(?i)this server"):
             visit().studies.start(ComparisonRequest(requests=[request, request]))
+    with pytest.raises(InputError, match="hreads"):
+        visit().studies.start(Benchmark(targets="llama", workloads="8x4", threads=[1]))
     with pytest.raises(InputError, match="not do that for visitors"):
         visit().studies.start(AdviceRequest(models="llama"))
     script.reply = f"See {llama} and /etc/fstab."

@@ -55,7 +55,7 @@ class StudyPage(ABC):
             self.view = StudyView(site, tab, (self.kind,), self.labels, f"tp-{self.kind}-status", problem)
             self._result = markup.panel(markup.waiting("Looking for your last result"), elem_id=f"tp-{self.kind}")
             self._panels = self._lay_out_panels()
-        self._uploads = self._file.uploads if self._file else []
+        self._uploads: list[Any] = self._file.uploads if self._file else []
         outputs = [self._result, *self._panels, *self._uploads]
         reveal = {switch: self.title} if switch else None
         self.view.connect(self._form, outputs, self._show, self._live, self._milestone, reveal)
