@@ -95,7 +95,8 @@ def measure_footprint(
         key["draft"] = _key(gateway, target.draft, tokens, users)
 
     def measure() -> int:
-        job.report("memory", f"Measuring the memory of {target.target}, in a process of its own")
+        name = target.method.label if target.is_draft else target.target
+        job.report("memory", f"Measuring the memory of {name}, in a process of its own")
         requests = [_filler(target, key["tokens"])] * users if target.placed else samples
         asked = [request.model_dump(mode="json") | {"target": str(target.target)} for request in requests]
         own_memory = target.target.traits.own_memory

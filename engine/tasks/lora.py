@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenpace.engine.backends.openmp import SpinGuard
 from tokenpace.engine.core.errors import ModelError
 from tokenpace.engine.decoding.prefix_cache import shared_length
 from tokenpace.engine.models.loading import read_tokenizer
@@ -16,7 +17,7 @@ from tokenpace.engine.tasks.method import Example, Method
 from tokenpace.engine.tasks.objects import ValueSwapper
 from tokenpace.engine.text.prompt import PromptBuilder
 
-RANK, LEARNING_RATE, BATCH_SIZE, WARM_UP_STEPS, MAX_EPOCHS = 16, 1e-3, 4, 8, 12
+RANK, LEARNING_RATE, BATCH_SIZE, WARM_UP_STEPS, MAX_EPOCHS = 16, 1e-3, 4, 8, 16
 _PACKED_TOKENS = 512
 _CHECKPOINT, _CHECKPOINT_EVERY_S = "checkpoint.safetensors", 20
 _NICENESS = 15
@@ -53,10 +54,11 @@ def train(
     optimiser = torch.optim.AdamW(weights.values(), LEARNING_RATE, weight_decay=0.0, fused=True)
     done, resumed_at = _resume(folder / _CHECKPOINT, weights)
     samples = itertools.islice(samples, done, None)
-    packs = _can_pack(model)
+    packs, spin_guard = _can_pack(model), SpinGuard(torch.get_num_threads())
     began = saved_at = time.time()
     progress, seconds = resumed_at, max((deadline - began) * (1 - resumed_at), 1e-3)
     for step in itertools.count(1):
+        spin_guard.adapt()
         batch = list(itertools.islice(samples, BATCH_SIZE))
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, step / WARM_UP_STEPS) * (1 - progress)
         fits = packs and sum(len(prompt + answer) for prompt, answer in batch) <= _PACKED_TOKENS

@@ -62,6 +62,8 @@ class TimeBudget:
     def _relay(self, event: Event) -> None:
         if isinstance(event, Progress):
             self._paused = event.stage in _NOT_COUNTED
+            if event.stage == "resolve":  # it comes with every request
+                return
             if not self._paused:
                 event = Progress("tune", event.message + self.note, min(self.spent_s / self.seconds, 0.99))
         self._study.emit(event)

@@ -95,7 +95,8 @@ def with_findings(
 def unsaved(report: TuneReport) -> TuneReport:
     """Says that no task was saved, which fails the gate, and what to try in place of an evaluation's advice."""
     verdict = report.conclusion
-    steps = [step for step in verdict.next_steps if step != BETTER_METHOD]
+    tried_already = {BETTER_METHOD, *(row.diagnosis for row in report.rows)}
+    steps = [step for step in verdict.next_steps if step not in tried_already]
     if verdict.outcome == "reject":
         steps.append("Check that the expected answers follow from the texts, add cases, or name a larger model.")
     verdict = replace(verdict, evidence=(*verdict.evidence, "No task was saved."), next_steps=tuple(steps))
