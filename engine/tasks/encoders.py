@@ -58,7 +58,8 @@ class Encoders:
             return encoder
         from tokenpace.engine.backends.openvino.encoder import Encoder
 
-        if not self.is_encoder(target):
+        parsed = Target.parse(target)
+        if parsed.remote or parsed.task or not self._placer.source_of(parsed.model).is_encoder:
             raise InputError(
                 f"{target} is not a sentence encoder. Name one, such as {DEFAULT_ENCODER}.", field="target"
             )
@@ -70,10 +71,6 @@ class Encoders:
                 self._loaded = dict(list(self._loaded.items())[1 - _KEPT_ENCODERS :])
                 self._loaded[folder] = Encoder(folder, config, ready.source.revision)
             return self._loaded[folder]
-
-    def is_encoder(self, target: str) -> bool:
-        parsed = Target.parse(target)
-        return not (parsed.remote or parsed.task) and self._placer.source_of(parsed.model).is_encoder
 
     def embed(self, job: Job, request: EmbeddingRequest) -> Embedded:
         encoder = self.open(job, request.target)

@@ -74,9 +74,7 @@ class Tasks:
         if not _NAME.fullmatch(name):
             raise InputError("A task's name is up to 64 letters, digits, - and _, such as router.", field=field)
         if not overwrite and self._find(name):
-            raise InputError(
-                f"There is a task named {name} already. Choose another name, or replace it.", NAME_IN_USE, field=field
-            )
+            raise InputError(f"There is a task named {name} already. Choose another name.", NAME_IN_USE, field=field)
 
     def save(self, name: str, manifest: Manifest, source: SavedTask | None, overwrite: bool = False) -> SavedTask:
         """Saves a task with the weights of `source`. If the process is killed meanwhile, the old task stays whole."""

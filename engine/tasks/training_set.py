@@ -64,7 +64,7 @@ class TrainingSet:
         self.examples = tuple(Example(text=input_text(case), answer=self._answer(case)) for case in self.cases)
         first = cases[0]
         fills = variant and (input_text(first) in first.inputs or len(PromptTemplate(variant).variables) > 1)
-        self._prompt, self._system = variant if fills else None, _system_of(first) or spec.system
+        self.prompt, self._system = variant if fills else None, _system_of(first) or spec.system
         self._has_instruction = bool(variant or self._system or spec.raw)
         self._schema = spec.settings.json_schema
         objects = [(case.accepted[0], input_text(case)) for case in self.cases]
@@ -79,9 +79,7 @@ class TrainingSet:
         """Returns the method that asks exactly as an evaluation would, with nothing added."""
         spec, settings = self._spec, self._spec.settings.replace(temperature=0)
         own = {name: getattr(spec, name) for name in ("raw", "template", "tokenizer", "tools")}
-        return Method(
-            model=model, revision=revision, prompt=self._prompt, system=self._system, settings=settings, **own
-        )
+        return Method(model=model, revision=revision, prompt=self.prompt, system=self._system, settings=settings, **own)
 
     def method(self, name: MethodName, model: str, revision: str | None, shots: int | None = None) -> Method:
         """Returns a language model's method, whose replies are held to the labels or the schema."""

@@ -1,7 +1,8 @@
 """`tokenpace eval`"""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -17,11 +18,30 @@ from tokenpace.ui.cli.options import (
     with_groups,
 )
 from tokenpace.ui.cli.results import check_outputs, finish, show_study
+from tokenpace.ui.cli.tasks import OverwriteOption, may_overwrite
 from tokenpace.ui.cli.vote import voted_on
+
+if TYPE_CHECKING:
+    from tokenpace.engine.engine import Engine
 
 _MODEL_HELP = "A target to try. A model with no @ stands for all its devices and precisions. Repeatable."
 _VOTE_HELP = "For free text: once the replies are in, mark the good ones yourself, without seeing whose they are."
 _BASELINE_HELP = "The --json output of an earlier evaluation. A clear loss of accuracy against it is a failure."
+_EXAMPLES_HELP = "A file like the cases'. Each target is also tried with fixed examples from it, and the nearest ones."
+
+
+@dataclass
+class EvalOptions:
+    """The other flags that `eval` and `tune` share."""
+
+    shots: Annotated[int | None, Option(metavar="N", help="How many examples a prompt shows. Default: 4.")] = None
+    overwrite: OverwriteOption = False
+    baseline: Annotated[Path | None, Option(metavar="FILE", help=_BASELINE_HELP)] = None
+    fresh: FreshOption = False
+    prefix_cache: Annotated[bool, Option(help="Read the start that all prompts share only once.")] = True
+
+    def fields(self, engine: "Engine", task_name: str | None) -> dict[str, Any]:
+        return vars(self) | {"overwrite": may_overwrite(engine, task_name, self.overwrite)}
 
 
 @with_groups
@@ -33,10 +53,10 @@ def evaluate(
     model: Annotated[list[str] | None, Option("--model", "-m", metavar="TARGET", help=_MODEL_HELP)] = None,
     task: CaseOptions,
     limits: LimitOptions,
-    baseline: Annotated[Path | None, Option(metavar="FILE", help=_BASELINE_HELP)] = None,
+    examples: Annotated[Path | None, Option(metavar="FILE", help=_EXAMPLES_HELP)] = None,
+    save: Annotated[str | None, Option(metavar="NAME", help="Keep the chosen row as the target task:NAME.")] = None,
+    scoring: EvalOptions,
     vote: Annotated[bool, Option("--vote", help=_VOTE_HELP)] = False,
-    fresh: FreshOption = False,
-    prefix_cache: Annotated[bool, Option(help="Read the start that all prompts share only once.")] = True,
     output: ReportOption = None,
     as_json: AsJson = False,
     prompting: PromptOptions,
@@ -55,9 +75,9 @@ def evaluate(
             **({"targets": model} if model else {}),
             file=cases,
             settings=sampling.settings(engine),
-            baseline=baseline,
-            fresh=fresh,
-            prefix_cache=prefix_cache,
+            examples=examples,
+            save=save,
+            **scoring.fields(engine, save),
             **task.fields() | limits.fields() | prompting.fields(),
         )
         study = engine.studies.start(request)

@@ -28,6 +28,8 @@ from tokenpace.ui.cli import (
     servers,
     space,
     studies,
+    tasks,
+    tune,
 )
 from tokenpace.ui.cli.output import in_command_words, print_text, say
 from tokenpace.ui.cli.parsing import Commands
@@ -43,6 +45,8 @@ app.command()(quality.quality)
 app.command()(bench.bench)
 app.command()(advise.advise)
 app.command("eval")(evaluate.evaluate)
+app.command()(tune.tune)
+app.add_typer(tasks.app, name="tasks")
 app.add_typer(models.app, name="models")
 app.add_typer(history.app, name="history")
 app.add_typer(studies.app, name="studies")

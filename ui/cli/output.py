@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 HINTS = {
     "output_exists": "Add --resume or --overwrite.",
+    "task_name_in_use": "To replace it, add --overwrite.",
+    "no_such_task": "`tokenpace tasks list` shows those that there are.",
     "remote_code": "To allow it, add --trust-remote-code.",
     "unknown_device": "A remote server is named first, with --endpoint NAME=URL.",
 }
@@ -39,6 +41,7 @@ HINTS = {
 _PARAMETERS = {
     "target": "model",
     "targets": "model",
+    "methods": "method",
     "workloads": "workload",
     "prompts": "prompt",
     "prompt_template": "prompt",

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tokenpace.engine.core.errors import InputError
 from tokenpace.ui.cli.options import AsJson, EngineOptions
 from tokenpace.ui.cli.output import print_json, print_table, print_text, say
 
@@ -18,14 +17,14 @@ app = typer.Typer(help="List, inspect, move and delete saved tasks.", no_args_is
 
 TaskArgument = Annotated[str, typer.Argument(help="The task's name.")]
 OverwriteOption = Annotated[
-    bool, typer.Option("--overwrite", "--yes", "-y", help="Replace a task that has this name, without asking.")
+    bool, typer.Option("--overwrite", help="Replace a task that has this name, without asking.")
 ]
 
 
 def may_overwrite(engine: "Engine", name: str | None, overwrite: bool) -> bool:
     """Asks whether to replace a task of this name, if there is one and a person to ask."""
     in_use = name is not None and any(task.name == name for task in engine.tasks.list())
-    if in_use and not overwrite and sys.stdin.isatty():
+    if in_use and not overwrite and sys.stdin and sys.stdin.isatty():
         return typer.confirm(f"There is a task named {name} already. Replace it?", err=True)
     return overwrite
 
@@ -95,7 +94,7 @@ def delete(
 ) -> None:
     """Delete a task, with its examples and its adapter."""
     with EngineOptions().open() as engine:
-        if not yes and sys.stdin.isatty() and not typer.confirm(f"Delete the task {name}?", err=True):
-            raise InputError("Nothing was deleted.")
+        if not yes and sys.stdin.isatty():
+            typer.confirm(f"Delete the task {name}?", err=True, abort=True)
         engine.tasks.delete(name)
     say(f"Deleted the task {name}.")

@@ -24,9 +24,11 @@ from tokenpace.ui.report.draw import to_html, to_markdown
 from tokenpace.ui.report.evaluation import evaluation_report
 from tokenpace.ui.report.model import Report
 from tokenpace.ui.report.quality import quality_report
+from tokenpace.ui.report.tuning import tuning_report
 
 REPORTS: dict[str, Callable[[Any, Palette, Study[Any]], Report]] = {
     "evaluate": lambda result, palette, study: evaluation_report(result, palette),
+    "tune": lambda result, palette, study: tuning_report(result, palette),
     "bench": lambda result, palette, study: benchmark_report(result, palette),
     "quality": lambda result, palette, study: quality_report(result, palette),
     "advice": lambda result, palette, study: advice_report(result, palette, study.request),

@@ -37,6 +37,7 @@ LABELS = {
 }
 """The page's label for each field that several tabs have. A tab adds its own."""
 HINTS = {
+    "task_name_in_use": "To replace it, tick “Replace a task of this name” and start again.",
     "remote_code": "Only whoever starts Tokenpace can allow that: its help says how.",
     "unknown_device": "A remote server is named when Tokenpace starts: its help says how.",
 }

@@ -9,6 +9,7 @@ from tokenpace.engine.core.units import parse_counts, parse_seconds, parse_share
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "min_accuracy": parse_share,
+    "abstain_below": parse_share,
     "max_p95_s": parse_seconds,
     "max_ttft_s": parse_seconds,
     "max_memory": parse_size,

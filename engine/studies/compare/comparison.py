@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tokenpace.engine.core.errors import Cancelled, TokenpaceError
-from tokenpace.engine.core.events import Event, Finished, Progress, Refused
+from tokenpace.engine.core.events import Event, Finished, Refused
 from tokenpace.engine.core.policy import COMPARE, RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import new_seed
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.serving.local import Prepared
 from tokenpace.engine.serving.router import Router
 from tokenpace.engine.serving.scheduler import Scheduler
@@ -45,21 +46,26 @@ class Comparison:
     def run(self, requests: Sequence[Request], together: bool) -> None:
         seed = new_seed()  # shared, so that sampled replies differ only where the models do
         local: dict[int, Request] = {}
-        remote: dict[int, Request] = {}
+        routed: dict[int, Request] = {}
         for index, request in enumerate(requests):
             if request.settings.seed is None:
                 request = request.model_copy(update={"settings": request.settings.replace(seed=seed)})
-            (remote if self._router.check(request.target).remote else local)[index] = request
-        for index in remote:
-            self._job.emit(Progress("wait", _WAITING, index=index))
+            target = self._router.check(request.target)
+            (routed if target.remote or target.task else local)[index] = request
+        for index, request in routed.items():
+            with self._as_column(index) as job:
+                if Target.parse(request.target).task:
+                    self._router.tasks.prepare(job, request.target)
+                job.report("wait", _WAITING)
+        routed = {index: request for index, request in routed.items() if index not in self._refused}
         columns = dict(self._prepare(local))
         if together:
-            self._run_together(columns, remote)
+            self._run_together(columns, routed)
         for index in range(len(requests)):
             if index in self._runs.keys() | self._refused:
                 continue
-            if index in remote:
-                self._send(index, remote[index])
+            if index in routed:
+                self._send(index, routed[index])
                 continue
             column = columns[index]
             if together:
@@ -94,13 +100,13 @@ class Comparison:
             log.info("Column %d of a comparison failed", index + 1, exc_info=True)
             self._job.emit(Refused(error, index))
 
-    def _run_together(self, columns: Mapping[int, Prepared], remote: Mapping[int, Request]) -> None:
-        """Runs the columns of each device as one batch, while the remote columns are asked."""
+    def _run_together(self, columns: Mapping[int, Prepared], routed: Mapping[int, Request]) -> None:
+        """Runs the columns of each device as one batch, while the endpoints and the tasks are asked."""
         batches: dict[Scheduler, list[tuple[Job, Prepared]]] = {}
         for index, column in columns.items():
             batches.setdefault(self._local.scheduler(column.placed), []).append((self._job_of(index), column))
         with ThreadPoolExecutor(MAX_COLUMNS) as threads:
-            sent = threads.map(self._send, remote, remote.values())
+            sent = threads.map(self._send, routed, routed.values())
             list(
                 threads.map(
                     lambda parts: self._local.generate_together(self._job, parts, self._policy), batches.values()

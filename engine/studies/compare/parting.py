@@ -36,7 +36,7 @@ def parting_position(a: Run, b: Run) -> int | None:
 def find_partings(gateway: Gateway, job: Job, runs: Mapping[int, Run]) -> None:
     """Compares each local column with the first one that ran the same model on the same prompt."""
     paired = set()
-    with_tokens = sorted((index, run) for index, run in runs.items() if not run.remote)
+    with_tokens = sorted((index, run) for index, run in runs.items() if run.prompt_token_ids and not run.remote)
     for (first, a), (second, b) in itertools.combinations(with_tokens, 2):
         same_model = Target.parse(a.target).model == Target.parse(b.target).model
         if second in paired or not same_model or (a.prompt_token_ids, a.images) != (b.prompt_token_ids, b.images):

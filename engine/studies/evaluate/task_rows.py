@@ -39,7 +39,8 @@ def for_saved_tasks(request: EvalRequest, gateway: Gateway) -> tuple[EvalRequest
     needed = {method.prompt for method in methods.values() if len(method.columns) > 1}
     if needed and not (request.prompts or request.column or request.built_in):
         request = request.model_copy(update={"prompts": tuple(needed)})
-    if not (seen := {key for method in methods.values() for key in method.seen}):
+    seen = {key for method in methods.values() for key in method.seen}
+    if not seen or gateway.owner is not None:  # a visitor must not find out which texts a task learnt from
         return request, []
     reader = CaseReader(request.model_copy(update={"only": None}))
     cases = reader.under(next(iter(reader.variants)))

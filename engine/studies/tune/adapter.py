@@ -1,5 +1,6 @@
 """The LoRA step of a tuning: how much time to keep for what follows training, and the training itself."""
 
+import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from tokenpace.engine.backends.files import precision_of
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.core.child import run_in_child
+from tokenpace.engine.core.files import read_json, write_atomically
 from tokenpace.engine.core.machine import available_memory
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
@@ -15,7 +17,7 @@ from tokenpace.engine.grid.gateway import Gateway, ResolvedTarget
 from tokenpace.engine.models.conversion import MEMORY_CAP_SHARE
 from tokenpace.engine.tasks import lora
 from tokenpace.engine.tasks.method import Method
-from tokenpace.engine.tasks.task import ADAPTER_WEIGHTS, Manifest, file_digest, write_manifest
+from tokenpace.engine.tasks.task import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Manifest, file_digest, write_manifest
 from tokenpace.engine.tasks.training_set import TrainingSet
 
 # Seconds on two cores. A child process spends the first of them on importing its libraries.
@@ -69,6 +71,10 @@ def train(
     }
     cap = int(available_memory() * MEMORY_CAP_SHARE)
     run_in_child(job, "training", lora.train, arguments, "Training a LoRA adapter: ", cap, on_data=on_loss)
+    # PEFT notes the folder that it loaded, which another machine lacks.
+    source, config = ready.source, read_json(folder / ADAPTER_CONFIG)
+    config |= {"base_model_name_or_path": source.name, "revision": source.revision if source.on_hub else None}
+    write_atomically(folder / ADAPTER_CONFIG, json.dumps(config, indent=2))
     fields = {"weights": file_digest(folder / ADAPTER_WEIGHTS), "seen": training.seen}
     write_manifest(folder, Manifest(method=method.model_copy(update=fields)))
 

@@ -57,7 +57,7 @@ class FittedClassifier:
         self.accuracy = float(self._held_out.right.mean())
         self.calibration: Calibration = calibrate(self._held_out.margins.tolist(), self._held_out.right.tolist())
         fields = {"labels": training.labels, "seen": training.seen, "calibration": self.calibration}
-        self.method = method.model_copy(update=fields)
+        self.method = method.model_copy(update=fields | {"prompt": training.prompt})
 
     def write(self, folder: Path, with_folds: bool) -> None:
         """With its folds, the task answers each of its own cases by the classifier that has not seen it."""

@@ -78,6 +78,10 @@ def with_findings(
     row, name = report.rows[chosen.column], report.row_names()[chosen.column]
     luck = max(0.0, (report.rows[alone.column].accuracy or 0) - best)
     accuracy = (row.accuracy or 0) - luck
+    if round(accuracy, 2) < round(request.min_accuracy or 0, 2):
+        headline = f"These cases cannot show that {name} meets your minimum."
+        why = f"It got {row.accuracy:.0%}, but as the best of {len(rivals)} it is likely to get {accuracy:.0%}."
+        return report.concluded(Verdict("undecided", headline, (why,), ("Add more cases.",)), accuracy=accuracy)
     low, high = wilson(round(accuracy * row.total), row.total)
     curve = coverage_curve(confidences(alone).tolist(), (alone.outcomes == 1).tolist())
     evidence = [f"It uses {name}{', and needs no language model' * (chosen is alone and _classifies(alone))}."]

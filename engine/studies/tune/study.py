@@ -15,7 +15,7 @@ import numpy as np
 from tokenpace.engine.analysis.significance import NEGLIGIBLE, paired_tests, wilson
 from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import short_name
-from tokenpace.engine.core.errors import Incomplete, InputError, ModelError
+from tokenpace.engine.core.errors import ContextLengthError, Incomplete, InputError, ModelError
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.target import DEFAULT_MODEL, TASK_PREFIX
 from tokenpace.engine.core.units import count, format_seconds
@@ -308,7 +308,7 @@ class Tuning:
                 log.info("%s could not be tried", trial.method.label, exc_info=True)
                 problem = str(error)
                 self._evaluation.notices.append(Notice(f"It could not try {trial.method.label}. {error}", error.code))
-        if (row := trial.row) and row.error and not trial.named:
+        if (row := trial.row) and row.error and (not trial.named or row.error.code == ContextLengthError.code):
             problem, row.error = str(row.error), None
         if row and problem:
             self._evaluation.drop(row, problem)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 # Drawing takes the model's processor, so a timed study pauses for it before each step.
 DRAWING_PAUSE_S = 0.3
 KIND_WORDS = {"compare": "Comparison", "batch": "Batch", "bench": "Benchmark", "evaluate": "Evaluation"}
-KIND_WORDS |= {"quality": "Quality loss", "advice": "Advice"}
+KIND_WORDS |= {"quality": "Quality loss", "advice": "Advice", "tune": "Tuning"}
 STATE_WORDS = {"waiting": "Waiting.", "running": "Running.", "done": "", "cancelled": "Stopped.", "failed": "Failed."}
 STATE_WORDS |= {"interrupted": "Interrupted when Tokenpace ended."}
 STILL_RUNNING = "This one is still running. Wait for it to end, or stop it."

@@ -18,6 +18,7 @@ from tokenpace.ui.web.downloads import download_link
 from tokenpace.ui.web.site import Site, Updates, Values
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import address_of, chat_link
+from tokenpace.ui.web.widgets.program import program_fold
 from tokenpace.ui.web.widgets.studies import StudyView, study_link
 from tokenpace.ui.web.widgets.study_fields import FileBox
 
@@ -96,7 +97,8 @@ class StudyPage(ABC):
     def _actions(self, study: Study[Any], report: Report, visitor: gr.Request) -> list[h.Node]:
         """Returns the links that stand below the verdict."""
         links = [action_link("Open in Chat", chat_link(report.target))] if report.target else []
-        return [*links, *(download(label, study, what) for what, label in self.downloads.items())]
+        links += [download(label, study, what) for what, label in self.downloads.items()]
+        return [*links, program_fold(self._site, report.target, study.latest, visitor) if report.target else None]
 
     def _own_file(self, values: Values, visitor: gr.Request) -> Any:
         return self._file.read(values, self.view.study(values, visitor), visitor) if self._file else None

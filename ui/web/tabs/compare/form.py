@@ -148,6 +148,7 @@ def default_targets(site: Site) -> list[Target]:
             chosen = [check.choose(t.device, t.precision).target if t == first else t for t in chosen]
             options = {(own := check.choose(first.device, first.precision)): options[own]} | options
         others = [pair for model in models.known() for pair in models.ready(model).items() if pair[1]]
+        others = [pair for pair in others if not models.is_encoder(pair[0].target.model)]
     except TokenpaceError:  # each picker reports it
         log.info("The default targets could not be looked up", exc_info=True)
         return named_targets(site)

@@ -9,12 +9,13 @@ from tokenpace.ui.web.tabs.evaluate.advisor import AdvisorPart
 from tokenpace.ui.web.tabs.evaluate.bench import BenchPart
 from tokenpace.ui.web.tabs.evaluate.quality import QualityPart
 from tokenpace.ui.web.tabs.evaluate.task import TaskPart
+from tokenpace.ui.web.tabs.evaluate.tune import TunePart
 from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.markup import LATEST
 from tokenpace.ui.web.widgets.study_page import StudyPage
 
-PARTS: tuple[type[StudyPage], ...] = (TaskPart, AdvisorPart, BenchPart, QualityPart)
-"""In the order of a journey: find a model that does the task, then how to run it, then look closer."""
+PARTS: tuple[type[StudyPage], ...] = (TaskPart, TunePart, AdvisorPart, BenchPart, QualityPart)
+"""In the order of a journey: find a model that does the task or teach one, then how to run it, then look closer."""
 
 
 class EvaluateTab:

@@ -46,7 +46,7 @@ class TaskPart(StudyPage):
         return [self._answers]
 
     def _read(self, values: Values, visitor: gr.Request) -> EvalRequest:
-        return EvalRequest(**self._fields.read(values, self._own_file(values, visitor)))
+        return EvalRequest(**self._fields.read(values, self._own_file(values, visitor), visitor))
 
     def _labels_for(self, values: Values) -> Mapping[str, str]:
         return self._fields.cases.labels(values)

@@ -8,7 +8,9 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
+from tokenpace.engine.tasks.training_set import DEFAULT_SHOTS
 from tokenpace.ui.web.site import Site, Values
+from tokenpace.ui.web.widgets.kept_forms import UNKEPT
 from tokenpace.ui.web.widgets.markup import QUIET, heading
 from tokenpace.ui.web.widgets.picker import target_picker
 from tokenpace.ui.web.widgets.prompt_controls import PromptControls
@@ -31,6 +33,10 @@ LABELS = {
     "max_p95_s": "Longest wait, p95",
     "max_memory": "Most memory",
     "users": "Users at once",
+    "examples": "File of examples",
+    "shots": "Examples to show",
+    "save": "Save the best as",
+    "overwrite": "Replace a task of this name",
     "fresh": "Ask again what was asked before",
 }
 _CHECKS = {
@@ -145,19 +151,35 @@ class TaskForm:
         self.cases = CaseFields(site, opened)
         self._targets = TargetList(site, opened, LABELS["targets"], options=True)
         self._limits = limit_boxes(site)
+        with gr.Accordion("Examples, and saving as a task", open=False, visible=not site.public):
+            self._examples = FileBox(site, LABELS["examples"])
+            self._saving = Boxes(LABELS, shots=str(DEFAULT_SHOTS), save="such as router")
+            self._overwrite = gr.Checkbox(label=LABELS["overwrite"], elem_classes=UNKEPT)
+        self.cases.file.uploads += [*self._examples.uploads, self._overwrite]  # read, and not stored with the form
         with gr.Accordion("System prompt and settings", open=False):
             self._prompting = PromptControls(site, opened, folded=True)
             self._tools = gr.Textbox(label="Tools", info="A JSON list, in OpenAI's form", max_lines=8)
             self._raw = gr.Checkbox(label="Raw mode", info="No chat template")
             self._fresh = gr.Checkbox(label=LABELS["fresh"])
             self._sampling = SamplingControls(site, opened, DEFAULT_MAX_TOKENS)
-        groups = (self.cases, self._targets, self._limits, self._prompting, self._sampling)
+        groups = (
+            self.cases,
+            self._targets,
+            self._limits,
+            self._examples,
+            self._saving,
+            self._prompting,
+            self._sampling,
+        )
         self.inputs = [*(control for group in groups for control in group.inputs), self._tools, self._raw, self._fresh]
 
-    def read(self, values: Values, file: Path | None) -> dict[str, Any]:
+    def read(self, values: Values, file: Path | None, visitor: gr.Request) -> dict[str, Any]:
         """Returns the fields of an EvalRequest."""
         return {
             "targets": self._targets.read(values),
+            "examples": self._examples.read(values, None, visitor),
+            "overwrite": values[self._overwrite],
+            **self._saving.read(values),
             "raw": values[self._raw],
             "fresh": values[self._fresh],
             "settings": self._sampling.read(values),

@@ -1,0 +1,47 @@
+"""Tuning on the page, from a file to a chat and a program."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.tasks import labelled
+from tokenpace.engine.measures import memory
+from tokenpace.engine.studies.tune import study
+
+pytestmark = pytest.mark.slow
+
+
+def test_one_button_gives_a_task_that_opens_in_chat_and_answers_a_program(
+    stage, roomy_llama, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(memory, "run_child", lambda *arguments: 10**8)
+    monkeypatch.setattr(study, "encoders_for", lambda texts: [])
+    monkeypatch.setattr(study, "DEFAULT_MODEL", f"{roomy_llama}@cpu")
+    stage.script.reply = '"tool"'
+    (file := tmp_path / "things.jsonl").write_text("".join(json.dumps(row) + "\n" for row in labelled()))
+    visitor = stage.open("#evaluate")
+    page = visitor.page
+    page.get_by_role("radio", name="Can it learn my task?").check()
+    page.locator(".tp-upload:visible input[type=file]").set_input_files(file)
+    expect(page.locator(".tp-upload:visible")).to_contain_text("things")
+    visitor.field("Name of the task").fill("sorter")
+    reached, resume = stage.script.pause_at(1)
+    visitor.button("Tune").click()
+    assert reached.wait(60)
+    page.reload()
+    expect(page.locator("#tp-tune-status")).to_contain_text("Best so far: a classifier on word features")
+    expect(page.locator("#tp-tune-status")).to_contain_text("a LoRA adapter")
+    resume.set()
+
+    expect(page.locator("#tp-tune .tp-verdict")).to_contain_text("Use task:sorter")
+    expect(page.get_by_role("img", name="Accuracy if it answers only when sure")).to_be_visible()
+    page.locator("#tp-tune summary", has_text="Use it from a program").click()
+    exec(page.locator("#tp-tune .tp-actions code").inner_text().replace("your text", "a plum"))
+    assert capsys.readouterr().out.startswith("fruit 0.")
+    visitor.button("Tune").click()
+    expect(page.locator("#tp-tune-problem")).to_contain_text("Replace a task of this name")
+    page.get_by_role("link", name="Open in Chat").click()
+    visitor.send("an otter")
+    expect(page.locator(".tp-message").last).to_contain_text("animal")
+    expect(page.locator(".tp-message").last).to_contain_text("% sure")
