@@ -63,7 +63,7 @@ def chromium() -> Iterator[Browser]:
 
 
 def visit(page: Page, url: str) -> None:
-    """Usable: a message has been typed, and the page's scripts have run, so that Enter would send it."""
+    """Opens the page, types a message, and waits until Enter would send it."""
     page.goto(url, wait_until="commit")
     page.get_by_placeholder("Type a message").fill(STORY)
     page.wait_for_function("location.hash")
@@ -78,7 +78,7 @@ def browser_s() -> float:
 
 
 def time_starts(browser: Browser, target: str, starts: int) -> None:
-    """The browser is open already, as a person's is, with an empty cache."""
+    """Times the server's start up to a usable page, in a browser that is open already and has an empty cache."""
     times = []
     for _ in range(starts):
         with browser.new_page() as page:
@@ -98,7 +98,7 @@ def time_starts(browser: Browser, target: str, starts: int) -> None:
 
 
 def watch_reply(browser: Browser, url: str, tokens: int) -> tuple[list[float], list[float]]:
-    """When the reply was redrawn, and when the page was blocked for over 50 ms."""
+    """Returns when the reply was redrawn, and when the page was blocked for over 50 ms."""
     with browser.new_page() as page:
         visit(page, url)
         page.get_by_text("More settings").first.click()

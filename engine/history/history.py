@@ -49,14 +49,6 @@ class RunFigures:
     workload: str = ""
     condition: str = WARM
 
-    @property
-    def remote(self) -> bool:
-        return "remote" in self.condition
-
-    @property
-    def counts_estimated(self) -> bool:
-        return "estimated" in self.condition
-
 
 _FIGURES = TypeAdapter(RunFigures)
 

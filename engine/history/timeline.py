@@ -52,12 +52,12 @@ class Line:
     throughput_spread: tuple[float, ...]
     """The 5th, 25th, 50th, 75th and 95th percentile, or nothing if no run has a throughput."""
     batches: list[TimelinePoint]
-    """Each has the total rate of a batch, and its replies as `runs`."""
+    """A point for each batch, with its total rate as the median and its number of replies as `runs`."""
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """Runs are spaced evenly: on a time axis each visit would shrink to one dot."""
+    """The data of History's plots. Runs are spaced evenly, since on a time axis each visit would shrink to one dot."""
 
     steps: list[datetime]
     """When the first run at each place along the axis began."""

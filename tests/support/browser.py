@@ -119,6 +119,9 @@ class Visitor:
         expect(self.page.locator("#tp-transcript .tp-message")).to_have_count(0)
         self.message.fill("")
         self.field("System prompt").fill("")
+        self.field("Raw mode").uncheck()
+        for tools in self.page.get_by_label("Tools").locator("visible=true").all():
+            tools.fill("")
         self.field("Sampling preset").select_option(index=0)
 
     def open_tab(self, name):

@@ -1,11 +1,10 @@
 """The state that all tabs share, and the helpers that keep one visitor's work apart from another's."""
 
-import contextlib
 import logging
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -151,26 +150,3 @@ class SessionCache(Generic[Kept]):
     def values(self) -> list[Kept]:
         with self._lock:
             return list(self._kept.values())
-
-
-class Cancellations:
-    """Tracks each visitor's running work in one tab, so that Cancel reaches theirs and no other."""
-
-    def __init__(self) -> None:
-        self._running: dict[str, list[Callable[[], None]]] = {}
-
-    @contextlib.contextmanager
-    def of(self, visitor: gr.Request, cancel: Callable[[], None]) -> Iterator[None]:
-        tasks = self._running.setdefault(visitor.session_hash, [])
-        tasks.append(cancel)
-        try:
-            yield
-        finally:
-            cancel()
-            tasks.remove(cancel)
-            if not tasks:
-                self._running.pop(visitor.session_hash, None)
-
-    def cancel(self, visitor: gr.Request) -> None:
-        for cancel in list(self._running.get(visitor.session_hash, ())):
-            cancel()

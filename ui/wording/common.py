@@ -8,7 +8,6 @@ from tokenpace.engine.core.units import count, format_rate, format_seconds, form
 if TYPE_CHECKING:
     from tokenpace.engine.core.events import Parted
     from tokenpace.engine.core.run import Run
-    from tokenpace.engine.history.history import RunFigures
     from tokenpace.engine.models.inventory import StoredModel
     from tokenpace.engine.serving.manager import ModelCheck
 
@@ -28,7 +27,6 @@ MARK_HELP = {
 }
 LETTERS = "ABCD"
 COMPARISON_COLUMNS = ("Target", "First token", "Prefill", "Decode", "Tokens", "Memory", "Disk", "Marks")
-RUN_COLUMNS = ("When", "Target", "First token", "Decode", "Prompt tokens", "Reply tokens", "Ending", "Marks")
 OPTION_COLUMNS = ("Device", "Precision", "Memory, estimated", "Fits", "Note")
 STORED_COLUMNS = ("Model", "Kind", "Size", "Compile cache", "Revision")
 
@@ -43,7 +41,7 @@ def pictures(run: "Run") -> list[str]:
     return [] if not run.image_s else [f"{format_seconds(run.image_s)} on {count(len(run.images), 'picture')}"]
 
 
-def marks(run: "Run | RunFigures") -> list[str]:
+def marks(run: "Run") -> list[str]:
     shared = f"batch of {run.batch_size}" if run.batch_size > 1 else "contended"
     applying = {
         "cold": run.cold,
@@ -58,25 +56,12 @@ def marks(run: "Run | RunFigures") -> list[str]:
 def shortcuts(run: "Run") -> list[str]:
     taken = [f"{count(run.cached_tokens, 'token')} reused"] if run.cached_tokens else []
     if run.speculation and (rate := run.speculation.acceptance_rate) is not None:
-        taken.append(f"{rate:.0%} of {run.speculation.guessed:,} guessed right")
+        taken.append(f"{rate:.0%} of {run.speculation.guessed:,} proposed tokens accepted")
     return taken
 
 
 def marks_and_ending(run: "Run") -> list[str]:
     return marks(run) + shortcuts(run) + ([] if run.finish_reason == "eos" else [ENDINGS[run.finish_reason]])
-
-
-def run_row(run: "Run | RunFigures") -> list[str]:
-    return [
-        f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
-        run.target,
-        format_seconds(run.ttft_s),
-        format_rate(run.decode_tps),
-        f"{run.prompt_tokens:,}",
-        f"{run.completion_tokens:,}",
-        ENDINGS[run.finish_reason],
-        ", ".join(marks(run)),
-    ]
 
 
 def check_summary(check: "ModelCheck") -> str:

@@ -10,14 +10,24 @@ from tokenpace.ui.wording import common as wording
 if TYPE_CHECKING:
     from tokenpace.engine.core.run import Run
     from tokenpace.engine.history.changes import Change
-    from tokenpace.engine.history.history import Imported, RunFigures
+    from tokenpace.engine.history.history import Imported
     from tokenpace.engine.history.overview import BatchTotals, Overview, RunGroup
 
 FIGURE_NAMES = {"decode_tps": "Decode speed", "ttft_s": "First-token time"}
 FORMATS = {"decode_tps": format_rate, "ttft_s": format_seconds}
 GROUP_COLUMNS = ("Condition", "Runs", "Decode", "Mean, 95% interval", "First token", "Mean, 95% interval", "Mixes")
 BATCH_COLUMNS = ("Batches", "Replies", "All replies together")
-RUN_COLUMNS = (*wording.RUN_COLUMNS[:-1], "Condition", "Kind")
+RUN_COLUMNS = (
+    "When",
+    "Target",
+    "First token",
+    "Decode",
+    "Prompt tokens",
+    "Reply tokens",
+    "Ending",
+    "Condition",
+    "Kind",
+)
 _CONDITION_WORDS = {
     "warm": "nothing unusual",
     "cached": "prompt partly reused",
@@ -43,10 +53,22 @@ def machine_name(machine: str, processors: Mapping[str, str]) -> str:
     return f"{machine or 'unknown'} ({processors[machine]})" if processors.get(machine) else machine or "unknown"
 
 
-def run_row(run: "Run | RunFigures", condition: str) -> list[str]:
-    batch = f", batch of {run.batch_size}" if run.batch_size > 1 else ""
-    kind = f"{run.kind}: {run.workload}" if run.workload else run.kind
-    return [*wording.run_row(run)[:-1], condition + batch, kind]
+def run_row(run: "Run", condition: str) -> list[str]:
+    return [
+        f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
+        run.target,
+        format_seconds(run.ttft_s),
+        format_rate(run.decode_tps),
+        f"{run.prompt_tokens:,}",
+        f"{run.completion_tokens:,}",
+        wording.ENDINGS[run.finish_reason],
+        condition + (f", batch of {run.batch_size}" if run.batch_size > 1 else ""),
+        made_by(run),
+    ]
+
+
+def made_by(run: "Run") -> str:
+    return f"{run.kind}: {run.workload}" if run.workload else run.kind
 
 
 def group_row(group: "RunGroup") -> list[str]:

@@ -17,7 +17,7 @@ from tokenpace.ui.web.widgets.address import chat_link
 CALLING = (
     "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}{% for m in messages %}{{ m.content }}"
     "{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}"
-    "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}</tool_call>{% endfor %}{% endfor %}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
 )
 HOSTILE = (
     "List<int> <script>alert(1)</script> <img src=x onerror=alert(2)> $5 and $6 ![cat](http://127.0.0.1:9/cat.png) "
@@ -378,10 +378,10 @@ def test_a_tool_is_called_and_its_typed_result_goes_on_with_the_thoughts(visitor
     expect(visitor.field("Result of weather")).to_have_value("Sunny")
     visitor.button("Send results").click()
     expect(visitor.replies.last).to_contain_text("No rain")
-    assert engine.history.list()[0].prompt.endswith("[weather]Rain?(Ask it)<tool_call>weather</tool_call>Sunny")
+    call = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+    assert engine.history.list()[0].prompt.endswith(f"[weather]Rain?(Ask it){call}Sunny")
     expect(visitor.button("Send results")).to_have_count(0)
     visitor.unfold("Tool calls")
-    visitor.field("Tools").fill("")
 
 
 def test_presets_and_sliders_show_what_is_in_force(visitor, script, engine):
@@ -415,5 +415,4 @@ def test_presets_and_sliders_show_what_is_in_force(visitor, script, engine):
     visitor.ask("Once ")
     visitor.ask("")
     assert engine.history.list()[0].prompt == "<s>Once Hello world."
-    visitor.field("Raw mode").uncheck()
     visitor.choose("Chat template", "(the model's own)")

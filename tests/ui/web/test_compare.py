@@ -6,9 +6,8 @@ from playwright.sync_api import expect
 from tokenpace import ComparisonRequest, Request, Target
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.ui.web.site import Site
-from tokenpace.ui.web.tabs.compare.board import Board
+from tokenpace.ui.web.tabs.compare.board import Board, render_ballot
 from tokenpace.ui.web.tabs.compare.form import default_targets
-from tokenpace.ui.web.tabs.compare.results import render_ballot
 
 
 @pytest.fixture

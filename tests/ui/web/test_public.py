@@ -71,7 +71,8 @@ def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, lla
     )
     seen += answered + ann.http.get(f"/tokenpace/studies/{batch['Study']}/output").text
     seen += export(ann) + ann.fire("Refresh")
-    assert seen.count(SECRET) > 5 and "Your runs" in seen
+    assert seen.count(SECRET) > 5
+    assert "#history/" in seen, "a visitor's own runs are not listed"
     runs, chats = engine.history.list(), engine.conversations.list()
     assert (len(runs), len(chats)) == (5, 2)
 

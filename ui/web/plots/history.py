@@ -74,7 +74,7 @@ def _traces(
     x_of: Callable[[TimelinePoint], int],
     when: Callable[[TimelinePoint], str] | None = None,
 ) -> list[Spec]:
-    """With `when`, the points follow one another in time, and are joined."""
+    """Returns each target's marks and the legend. With `when`, the points follow one another in time and are joined."""
     scale, everywhere, traces = _AXES[figure][1], [point for each in points for point in each], []
 
     crowded = len(everywhere) > CROWDED_POINTS

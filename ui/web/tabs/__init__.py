@@ -1,1 +1,1 @@
-"""One folder for each tab."""
+"""The page's tabs, each a module or a folder."""

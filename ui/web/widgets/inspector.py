@@ -1,6 +1,7 @@
 """The inspector: any reply's exact prompt, or its tokens with what the model could have written instead."""
 
 import codecs
+import contextlib
 import json
 import logging
 import statistics
@@ -16,7 +17,7 @@ from tokenpace.engine.core.events import Finished
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.units import count, format_seconds
-from tokenpace.ui.web.site import Cancellations, Site
+from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.transcript import LiveReply, LiveView, run_line
@@ -34,7 +35,8 @@ class Inspector:
 
     def __init__(self, site: Site, page: gr.Blocks, panels: Sequence[gr.HTML]) -> None:
         self._site = site
-        self._running = Cancellations()
+        self._running: dict[Stream, str] = {}
+        """The page that each replay or branch is running for, so that Cancel reaches its own and no other."""
         view = gr.HTML(
             html_template='<dialog class="tp-inspector" data-by="probability"></dialog>',
             js_on_load=markup.behaviour("Inspector", "branch", "dismiss"),
@@ -47,7 +49,7 @@ class Inspector:
             panel.inspect(self._inspect, None, view, **QUIET)
         self.branched = view.branch(self._branch, None, [view, self.last_branch], **QUIET)
         view.dismiss(self._close, None, view, **QUIET)
-        page.unload(self._running.cancel)
+        page.unload(self._cancel)
 
     def _inspect(self, visitor: gr.Request, event: gr.EventData) -> Iterator[str]:
         if getattr(event, "part", "") == "prompt":
@@ -82,8 +84,13 @@ class Inspector:
             yield html, run and (event.run, run)
 
     def _close(self, visitor: gr.Request) -> str:
-        self._running.cancel(visitor)
+        self._cancel(visitor)
         return ""
+
+    def _cancel(self, visitor: gr.Request) -> None:
+        for stream, session in self._running.copy().items():
+            if session == visitor.session_hash:
+                stream.cancel()
 
     def _follow(
         self, visitor: gr.Request, run_id: str, start: Callable[[Run], Stream]
@@ -92,7 +99,9 @@ class Inspector:
         live, view = LiveReply(), LiveView(True, palette)
         try:
             stream = start(self._find(visitor, run_id))
-            with self._running.of(visitor, stream.cancel):
+            self._running[stream] = visitor.session_hash
+            with stream, contextlib.ExitStack() as ending:
+                ending.callback(self._running.pop, stream)
                 for events in stream.chunks(REDRAW_S):
                     live.add_events(events)
                     if not isinstance(last := events[-1], Finished):

@@ -12,9 +12,9 @@ from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.markup import QUIET
 
 UNKEPT = "tp-unkept"
-"""The class of a control that starts afresh."""
+"""A control with this CSS class is not restored after a reload."""
 KEPT = "tp-kept"
-"""The class of an HTML component whose value is part of the form."""
+"""An HTML component with this CSS class has its value restored like any field's."""
 _KINDS = (gr.Textbox, gr.Dropdown, gr.Checkbox, gr.CheckboxGroup, gr.Radio, gr.Slider, gr.Number)
 
 

@@ -151,7 +151,7 @@ def _typeset(latex: str, display: bool) -> str | None:
 
 
 def _safe_mathml(element: Element) -> h.Element:
-    """The library's own output leaves `\\text{<script>}` unescaped, and passes on links and styles."""
+    """Copies harmless MathML. The library's output leaves `\\text{<script>}` unescaped, and has links."""
     attributes = {name: value for name, value in element.attrib.items() if name in _MATHML_ATTRIBUTES}
     if element.tag == "mspace" and re.fullmatch(r"\d(\.\d+)?em", width := element.get("width", "")):
         attributes["width"] = width

@@ -1,4 +1,4 @@
-"""Saving what is on the screen as a preset."""
+"""A form that saves what is on the screen as a preset."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

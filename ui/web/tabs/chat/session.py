@@ -122,7 +122,7 @@ class ChatSession:
         return bool(self._stored) and self._stored == self.conversation.messages
 
     def settle(self) -> tuple[ChatReply | None, Message | None]:
-        """Takes in a reply that has ended. Returns it that once, with the message that must go back to its box."""
+        """Adds a reply that has ended to the chat. Returns it, once, with any message that must go back to its box."""
         with self._lock:
             if (live := self.live) is None or self.busy:
                 return None, None

@@ -2,7 +2,6 @@
 
 import logging
 import time
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -35,7 +34,6 @@ class _OpenChat:
 
 
 class _OwnedReply(NamedTuple):
-    key: str
     owner: str
     reply: ChatReply
 
@@ -96,7 +94,7 @@ class ChatTab:
         except TokenpaceError as error:
             return self._refusal(error)
         if live := chat.session.live:
-            self._replies.put(key := uuid.uuid4().hex, _OwnedReply(key, caller_of(visitor).owner, live))
+            self._replies.put(str(id(live)), _OwnedReply(caller_of(visitor).owner, live))
         return self._show(chat, values, visitor, toEnd=True) | {self._ui.problem: ""}
 
     def _next_request(self, values: Values, visitor: gr.Request, message: Message) -> list[Request]:
@@ -184,14 +182,12 @@ class ChatTab:
         return updates
 
     def _show_settled(self, chat: _OpenChat, values: Values, visitor: gr.Request, **extras: Any) -> Updates:
-        """Takes in the reply if it has ended, and gives back a message that got none."""
+        """Draws the chat with its reply if that has ended, and gives back a message that got none."""
         reply, unanswered = chat.session.settle()
         updates = self._ui.composer.given_back(unanswered) if unanswered else {}
         if reply:
             updates[self._ui.problem] = markup.error(reply.problem) if reply.problem else ""
-            for owned in self._replies.values():
-                if owned.reply is reply:
-                    self._replies.pop(owned.key)
+            self._replies.pop(str(id(reply)))
             if reply.chat_is_gone:
                 chat.session = self._session(visitor)
         return self._show(chat, values, visitor, **extras) | updates

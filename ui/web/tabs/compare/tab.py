@@ -11,8 +11,7 @@ from tokenpace.engine.studies.compare.records import ComparisonRequest, Comparis
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.plots.runs import as_plot, race_figure
 from tokenpace.ui.web.site import Site, Updates, Values
-from tokenpace.ui.web.tabs.compare import results
-from tokenpace.ui.web.tabs.compare.board import EMPTY, Board
+from tokenpace.ui.web.tabs.compare.board import EMPTY, Board, racers, render_ballot, render_figures, render_ranking
 from tokenpace.ui.web.tabs.compare.form import CompareForm
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.composer import Composer
@@ -80,11 +79,11 @@ class CompareTab:
         palette, running = self._site.palette, bool(study and not study.done)
         board = Board(study.latest, palette) if study and study.latest else None
         ended = board if board and not running else None
-        racing = results.racing(ended) if ended else []
+        racing = racers(ended) if ended else []
         return {
             self._turns: board.written(running) if board else EMPTY,
-            self._ballot: results.render_ballot(ended) if ended else "",
-            self._results: results.render_figures(ended, self._site.engine_for(visitor)) if ended else "",
+            self._ballot: render_ballot(ended) if ended else "",
+            self._results: render_figures(ended, self._site.engine_for(visitor)) if ended else "",
             self._race: gr.update(value=as_plot(race_figure(racing)) if racing else None, visible=bool(racing)),
             self._box.stop: gr.update(visible=running),
         }
@@ -162,7 +161,7 @@ class CompareTab:
 
     def _rank(self, visitor: gr.Request) -> str:
         try:
-            return results.render_ranking(self._site.engine_for(visitor).ranking(), self._site.palette)
+            return render_ranking(self._site.engine_for(visitor).ranking(), self._site.palette)
         except StorageError as error:
             log.info("The votes could not be read", exc_info=True)
             return markup.error(error)

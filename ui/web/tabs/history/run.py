@@ -16,7 +16,7 @@ from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
 from tokenpace.ui.web.plots.runs import as_plot, race_figure
 from tokenpace.ui.web.site import SessionCache, Site, Updates, caller_of
-from tokenpace.ui.web.tabs.history.view import made_by, render_marks
+from tokenpace.ui.web.tabs.history.view import render_marks
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.address import address_of
 from tokenpace.ui.web.widgets.inspector import Inspector
@@ -69,7 +69,7 @@ class OpenedRun:
         self.changes = [acted, self._top.ended(self._show, self._address, outputs, **FOLLOW_UP)]
 
     def check_on(self, triggers: Sequence[Any], events: Sequence[Any]) -> None:
-        """Closes the run at each of these, if it has been deleted."""
+        """Closes the opened run if it has been deleted, at each of the `triggers` and after each of the `events`."""
         arguments = (self._check, self._address, [self._box, self._address])
         gr.on(triggers, *arguments, **QUIET)
         for event in events:
@@ -173,7 +173,7 @@ def _render_facts(run: Run) -> Markup:
         {
             "Target": run.target,
             "When": markup.moment(run.created_at),
-            "Made by": made_by(run),
+            "Made by": phrases.made_by(run),
             "Marks": render_marks(run),
             "Figures": ", ".join(wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)),
             "Prompt": f"{prompt}, {format_rate(run.prefill_tps)}",

@@ -119,17 +119,13 @@ def render_runs(runs: Sequence[Run], palette: Palette) -> Markup:
             format_seconds(run.ttft_s),
             format_rate(run.decode_tps),
             f"{run.prompt_tokens:,} → {run.completion_tokens:,}",
-            made_by(run),
+            phrases.made_by(run),
             render_marks(run),
         ]
         for run in runs
     ]
     columns = ("Prompt", "When", "Target", "First token", "Throughput", "Tokens in → out", "Made by", "Marks")
     return markup.table(columns, rows) if rows else join()
-
-
-def made_by(run: Run) -> str:
-    return f"{run.kind}: {run.workload}" if run.workload else run.kind
 
 
 def render_marks(run: Run) -> Markup:

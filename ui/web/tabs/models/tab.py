@@ -61,7 +61,7 @@ class ModelOperation:
 
 
 class ModelsTab:
-    """The address holds the model whose details are open."""
+    """Finds, loads and removes models. The tab's address names the model whose details are open."""
 
     def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
         self._site, self._models, self._guide = site, site.engine.models, site.engine.guide
