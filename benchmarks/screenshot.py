@@ -8,7 +8,7 @@ import io
 from pathlib import Path
 
 import PIL.Image
-from playwright.sync_api import Browser, Page, expect
+from playwright.sync_api import Browser, Page, ViewportSize, expect
 
 from benchmarks.common import MODEL
 from benchmarks.page import address, chromium, serve
@@ -21,6 +21,7 @@ From April the shop opens at 7 instead of 8.
 """
 QUESTIONS = ["Why is the sky blue?", "Give me three names for a bakery.", "What is a prime number?"]
 COMPARED = "Name three rivers, and say in one sentence where each flows."
+WINDOW: ViewportSize = {"width": 1280, "height": 800}
 WAIT_MS = 900_000  # a target may have to be converted first
 
 
@@ -41,7 +42,7 @@ def make_visit(targets: list[str], with_batch: bool) -> None:
 
 
 def take_pictures(browser: Browser, url: str, folder: Path) -> None:
-    page = browser.new_page(viewport={"width": 1280, "height": 800})
+    page = browser.new_page(viewport=WINDOW)
     page.set_default_timeout(WAIT_MS)
     page.goto(url)
     page.get_by_label("Sampling preset").select_option("greedy")
@@ -66,8 +67,10 @@ def take_pictures(browser: Browser, url: str, folder: Path) -> None:
     page.locator("#tp-race .js-line").first.wait_for(state="attached")
     page.evaluate("scrollTo(0, 0)")
     page.mouse.move(0, 0)
+    page.set_viewport_size({"width": 1280, "height": 720})  # down to the table
     save(page, folder / "compare.png")
 
+    page.set_viewport_size(WINDOW)
     page.get_by_role("tab", name="History").click()
     page.locator("#tp-throughput .point").first.wait_for()
     save(page, folder / "history.png")

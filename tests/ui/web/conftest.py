@@ -1,7 +1,6 @@
 import contextlib
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -50,12 +49,6 @@ def visit(browser):
 @pytest.fixture
 def targets(roomy_llama):
     return [Target(str(roomy_llama), "cpu")]
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if {"browser", "url", "host", "server"} & set(item.fixturenames) and Path(__file__).parent in item.path.parents:
-            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

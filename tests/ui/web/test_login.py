@@ -9,6 +9,8 @@ from tokenpace import Engine, StorageError
 from tokenpace.engine.hosting.configuration import Hosting
 from tokenpace.ui.web.site import Site
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def server(engine, targets):

@@ -16,6 +16,8 @@ from tokenpace.engine.hosting.configuration import Hosting
 from tokenpace.engine.hosting.limits import Limits
 from tokenpace.ui.web.site import Site
 
+pytestmark = pytest.mark.slow
+
 SECRET, OPERATORS = "zebra7", "walrus9"
 READ_THEIR_EVENT = ("action", "inspect", "branch", "opened", "manage", "browse")
 ROOMY = {"requests_per_minute": 10_000}

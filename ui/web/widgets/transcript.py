@@ -128,7 +128,7 @@ def render_message(
 
 def render_attached(images: Sequence[Image], files: Sequence[Attachment]) -> Markup:
     """Shows a message's pictures and the names of its files. The editor removes one by its `data-part`."""
-    parts = [
+    parts: list[h.Node] = [
         h.img(src=_thumbnail(image), alt=f"Picture {place + 1}", data_part=f"image {place}")
         for place, image in enumerate(images)
     ]

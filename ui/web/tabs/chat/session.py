@@ -61,7 +61,7 @@ class ChatReply(LiveReply):
                 self.conversation, self.answered = self._with([*self.asked.messages, reply]), True
                 self._save(conversations, self.conversation)
             else:
-                self.problem, self.run = run and run.error, None
+                self.problem, self.run = run.error if run else None, None
         except StorageError as error:
             log.info("A chat was not saved", exc_info=True)
             self.problem = f"This chat was not saved. {error}" if self.answered else error
