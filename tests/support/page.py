@@ -16,6 +16,7 @@ from tokenpace.ui.wording.problems import LABELS
 @contextlib.contextmanager
 def serving(site, port=0, **options):
     with site, socket.create_server(("127.0.0.1", port)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms for an ACK
         app = create_app(site, **options)
         server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
         thread = threading.Thread(target=server.run, args=([listener],))
