@@ -46,7 +46,9 @@ def test_on_a_full_disk_chat_goes_on_and_nothing_stored_is_lost(engine, ask, lla
         for turn in (1, 2):
             chat.send(Message(role="user", content="Hi"), ChatSetup(target=f"{llama}@cpu"))
             assert chat.live.done.wait(60)
-            assert "not saved" in chat.settle().problem and len(chat.conversation.messages) == 2 * turn
+            reply, _ = chat.settle()
+            assert "not saved" in reply.problem
+            assert len(chat.conversation.messages) == 2 * turn
         assert engine.history.list() == [first]
         assert "disk is full" in engine.storage.notice
     last, (newest, *held, oldest) = ask(), engine.history.list()
