@@ -16,7 +16,8 @@ HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
 
 def test_a_named_preset_is_prepared_unasked_and_keeps_its_template(script, engine, llama, monkeypatch):
     engine.presets.folder.mkdir(parents=True)
-    presets = "".join(f"[models.{name}]\nmodel = '{llama}'\ntemplate = '{name}'\n" for name in "ab")
+    templates = {"a": "zephyr", "b": "inst"}
+    presets = "".join(f"[models.{name}]\nmodel = '{llama}'\ntemplate = '{own}'\n" for name, own in templates.items())
     (engine.presets.folder / "mine.toml").write_text(presets)
     library, resume, placed = engine.router.local.placer.library, threading.Event(), []
     prepare, prepare_requests = library.prepare, engine.router.local.prepare
