@@ -47,7 +47,11 @@ def loss_chart(result: TuneReport) -> Chart:
 
 
 def _coverage(result: TuneReport) -> Chart:
-    points = [Point(at.answered, at.accuracy, label=f"at least {at.threshold:.0%} sure") for at in result.coverage]
+    half = next((at for at in result.coverage if at.answered >= 0.5), None)
+    points = [
+        Point(at.answered, at.accuracy, label=f"at least {at.threshold:.0%} sure" if at is half else "")
+        for at in result.coverage
+    ]
     axes = Axis("Share of cases answered, surest first", share=True), Axis("Right answers", share=True)
     note = "On cases that it had not seen. A task can abstain on the rest, or pass them to a larger model."
     series = [Series("The best method", None, points)] if points else []

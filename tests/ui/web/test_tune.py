@@ -2,12 +2,16 @@
 
 import json
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.tasks import labelled
+from tests.support.page import serving
+from tests.support.tasks import labelled, save_classifier
+from tokenpace import Target
 from tokenpace.engine.measures import memory
 from tokenpace.engine.studies.tune import study
+from tokenpace.ui.web.site import Site
 
 pytestmark = pytest.mark.slow
 
@@ -45,3 +49,10 @@ def test_one_button_gives_a_task_that_opens_in_chat_and_answers_a_program(
     visitor.send("an otter")
     expect(page.locator(".tp-message").last).to_contain_text("animal")
     expect(page.locator(".tp-message").last).to_contain_text("% sure")
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_the_page_starts_with_a_task_as_its_only_target(engine, public):
+    save_classifier(engine)
+    with serving(Site(engine, [Target("task:sorter")], public=public)) as url:
+        assert "task:sorter" in httpx.get(f"{url}/config", timeout=60).text

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import gradio as gr
 
 from tokenpace.engine.core.errors import InputError, StorageError
-from tokenpace.engine.core.target import AUTO, Target
+from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
 from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS, QualityRequest
 from tokenpace.ui.web.site import Site, Values
 from tokenpace.ui.web.widgets import markup
@@ -39,19 +39,20 @@ class QualityPart(StudyPage):
     @classmethod
     def is_offered(cls, site: Site) -> bool:
         """A public server with one target has no reference for it."""
-        return not site.public or sum(not target.remote for target in site.targets) > 1
+        return not site.public or sum(not (target.remote or target.task) for target in site.targets) > 1
 
     def _lay_out_form(self) -> None:
         site, opened, labels = self._site, self._opened, self.labels
         gr.HTML(markup.heading(labels["target"]), js_on_load=None, apply_default_css=False)
         # The highest precision on offer has nothing to be measured against.
-        local = [target for target in site.targets if site.public and not target.remote]
+        local = [target for target in site.targets if site.public and not (target.remote or target.task)]
         lowest = min(local, key=lambda target: target.fidelity, default=None)
         self._target = target_picker(site, opened, lowest, labels["target"], remote=False)
         best = "on offer" if site.public else "that fits"
         self._automatic = gr.Checkbox(True, label=_AUTOMATIC, info=f"The same model, at the highest precision {best}")
         with gr.Column(visible=False, elem_classes="tp-side") as reference_box:
-            start = site.targets[-1] if site.public else Target(site.default_target.model, AUTO, "fp32")
+            model = DEFAULT_MODEL if site.default_target.task else site.default_target.model
+            start = local[-1] if local else Target(model, AUTO, "fp32")
             self._reference = target_picker(site, [self._automatic.change], start, labels["reference"], remote=False)
         self._source = gr.Radio(
             [BUILT_IN, PROMPTS, CHAT], value=BUILT_IN, label="Measure on", elem_classes="tp-segments"
