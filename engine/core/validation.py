@@ -6,6 +6,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.units import parse_size
 
 
 def _whole_unicode(text: str) -> str:
@@ -17,6 +19,16 @@ def _whole_unicode(text: str) -> str:
 
 
 Text = Annotated[str, AfterValidator(_whole_unicode)]
+
+
+def one_as_tuple(value: Any) -> Any:
+    """Lets a field that holds several values be given just one."""
+    return (value,) if isinstance(value, str | int | Target) else value
+
+
+def size_in_bytes(value: Any) -> Any:
+    """Lets a number of bytes be given as text, such as 4GB."""
+    return parse_size(value) if isinstance(value, str) else value
 
 
 def _problems(error: ValidationError) -> Iterator[tuple[str, str]]:

@@ -49,6 +49,10 @@ class Item:
         return 1 + len(self.follow_ups)
 
     @property
+    def characters(self) -> int:
+        return len(self.prompt or "") + sum(message.characters for message in self.messages)
+
+    @property
     def context(self) -> str:
         """Returns the last thing that the model is asked."""
         text = self.follow_ups[-1] if self.follow_ups else self.messages[-1].content if self.messages else self.prompt

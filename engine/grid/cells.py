@@ -3,7 +3,8 @@
 import itertools
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import BaseModel
@@ -63,6 +64,7 @@ class RowRunner:
         job: Job,
         target: PreparedTarget,
         reader: CaseReader,
+        variant: str,
         cache: Cache,
         *,
         choices: Sequence[str] | None = None,
@@ -71,6 +73,7 @@ class RowRunner:
     ) -> None:
         """With `choices`, the model ranks those, or a case's own, and writes no reply."""
         self.target, self._job, self._reader, self._cache = target, job, reader, cache
+        self._variant = variant
         self._choices, self._shared_start = choices if target.placed else None, shared_start
         # The key is new for each row, so that nothing that an earlier row read makes this one look faster.
         self._reuse_key = f"evaluate:{uuid.uuid4().hex}" if prefix_cache else None
@@ -89,13 +92,15 @@ class RowRunner:
 
     def request(self, case: Case) -> Request:
         own_prompt = self.target.method.prompt
-        if self.target.is_draft or (own_prompt and own_prompt in self._reader.variants):  # the task applies these
-            return Request(prompt=input_text(case), reuse_key=self._reuse_key)
+        if self.target.is_unsaved_task or (
+            own_prompt and own_prompt in self._reader.variants
+        ):
+            return Request(prompt=input_text(case), reuse_key=self._reuse_key)  # the task applies its prompt itself
         return self._reader.request(case.item, reuse_key=self._reuse_key)
 
-    def cells(self, cases: Iterable[Case], longest: Case | None = None) -> Iterator[tuple[Case, Cell]]:
-        """Yields each case with its cell. If the `longest` case does not fit, that is refused before any is asked."""
-        waiting = iter(cases)
+    def cells(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[Case, Cell]]:
+        """Yields these cases with their cells. If the longest case does not fit, it is refused before any is asked."""
+        waiting = itertools.islice(self._reader.under(self._variant), start, stop)
         while chunk := list(itertools.islice(waiting, _LOOKED_UP_TOGETHER)):
             requests = list(map(self.request, chunk))
             keys = list(map(self._key, chunk, requests))
@@ -105,29 +110,35 @@ class RowRunner:
                 if key in known:
                     yield case, Cell.model_validate(known[key] | {"key": key, "reused": True})
                     continue
-                at_fault = longest or case
-                try:
-                    self._warm_up(request, longest)
-                    at_fault = case
+                self._warm_up(request)
+                with self._naming(case):
                     cell = self._write(case, request) if self._choices is None else self._rank(case, request)
-                except InputError as error:
-                    is_general = error.field is not None or isinstance(error, EndpointFault)
-                    raise error if is_general else self._reader.at(at_fault.item.line, at_fault.number, error) from None
                 yield case, cell.model_copy(update={"key": key, "busy": self._machine_is_busy() or cell.busy})
+
+    @contextmanager
+    def _naming(self, case: Case) -> Iterator[None]:
+        """Puts the case's place in front of a refusal, unless a setting or the endpoint is at fault."""
+        try:
+            yield
+        except InputError as error:
+            is_general = error.field is not None or isinstance(error, EndpointFault)
+            raise error if is_general else self._reader.at(case.item.line, case.number, error) from None
 
     def _key(self, case: Case, request: Request) -> str:
         asked = request.model_dump(mode="json", exclude={"reuse_key"}, exclude_defaults=True)
         choices = None if self._choices is None else case.choices or self._choices
         return fingerprint([self._conditions, asked, case.item.follow_ups, choices])
 
-    def _warm_up(self, request: Request, longest: Case | None) -> None:
+    def _warm_up(self, request: Request) -> None:
         """Loads the model and reads what the prompts share, as a service has done before its users come."""
         if self._is_warm or self.target.remote:
             return
         self._is_warm = True
-        if longest and self.target.placed:
-            resolved = self.target.with_templates(self.request(longest))
-            self.target.use(self._job, lambda lease: open_reply(lease.model, resolved, EVALUATE, 0, lambda delta: None))
+        if self.target.placed:
+            longest = max(self._reader.under(self._variant), key=lambda case: case.item.characters)
+            with self._naming(longest):
+                resolved = self.target.with_templates(self.request(longest))
+                self.target.use(self._job, lambda lease: open_reply(lease.model, resolved, EVALUATE, 0, lambda _: None))
         first = request.conversation()[0]
         # All else is kept: a template can depend on it, and a grammar's vocabulary is built at its first use.
         start = {"system": first.content if first.role == "system" else None, "prompt": f"{self._shared_start}…"}

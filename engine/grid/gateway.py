@@ -44,16 +44,13 @@ class ResolvedTarget:
     """Both are None for a target that is not a model on this machine."""
     method: Method = BARE_PROMPT
     """How a saved task answers."""
+    is_unsaved_task: bool = False
+    """Whether it is a task that a study has made in its own folder, to try it."""
 
     @property
     def remote(self) -> bool:
         """Whether any of its replies come from an endpoint."""
         return self.target.remote or any(each.is_remote for each in (self.method, self.method.fallback) if each)
-
-    @property
-    def is_draft(self) -> bool:
-        """Whether it is a task that a study has made, and not saved."""
-        return any(part == "studies" for part in Path(self.target.task or "").parts[-3:-2])
 
     @property
     def exact_name(self) -> str:
@@ -71,6 +68,10 @@ class Gateway:
     owner: str | None = None
     may_evict: bool = True
     """Whether a load may push out a model that others use. If not, a model that would have to is refused."""
+
+    @property
+    def studies_folder(self) -> Path:
+        return self.home / "studies"
 
     @property
     def presets(self) -> Presets:
@@ -99,11 +100,16 @@ class Gateway:
         placer = self._placer
         return {"memory_budget": placer.memory_budget, "trust_remote_code": placer.library.trust_remote_code}
 
+    def method_of(self, name: str) -> Method:
+        """Returns how a target answers, without looking for its model."""
+        return self.router.tasks.method(name)
+
     def resolve(self, name: str) -> ResolvedTarget:
         """Returns the one target that a name means here, or refuses it. No weights are downloaded."""
         asked = self.router.check(name)
         if asked.remote or asked.task is not None:
-            return ResolvedTarget(asked, name, method=self.router.tasks.method(asked))
+            is_unsaved = Path(asked.task or "").is_relative_to(self.studies_folder)
+            return ResolvedTarget(asked, name, method=self.method_of(name), is_unsaved_task=is_unsaved)
         source = self._source(asked)
         option = choose(asked, self._placer.options(source))
         return ResolvedTarget(option.target, name, source, option)
@@ -194,7 +200,8 @@ class Gateway:
         if resolved.target.task is not None:
             self.router.tasks.prepare(job, resolved.target)
         if resolved.source is None:
-            return PreparedTarget(resolved.target, resolved.name, method=resolved.method, gateway=self)
+            of_task = (resolved.method, resolved.is_unsaved_task)
+            return PreparedTarget(resolved.target, resolved.name, None, None, *of_task, gateway=self)
         placed = self._placer.place(job, resolved.name, tokenizer, threads)
         placed = self._placer.with_draft(job, placed, draft) if draft else placed
         import_backend(placed.option.target)

@@ -275,7 +275,7 @@ class Studies:
         return kind
 
     def _folder(self, study_id: str) -> Path:
-        return self._gateway.home / "studies" / study_id
+        return self._gateway.studies_folder / study_id
 
 
 def _kept_in(folder: Path, request: BaseModel) -> BaseModel:

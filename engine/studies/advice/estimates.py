@@ -31,10 +31,10 @@ def seconds_needed(
     candidates = [candidate for candidate in candidates if candidate.todo]
     if any(candidate.source.parameters is None for candidate in candidates):
         return None
-    timed = [characters(item) / _CHARACTERS_PER_TOKEN for item in timed_items] or [
+    timed = [item.characters / _CHARACTERS_PER_TOKEN for item in timed_items] or [
         request.prompt_tokens or PROMPT_TOKENS
     ]
-    text = sum(map(characters, items)) or sum(map(len, built_in_texts("quality").values()))
+    text = sum(item.characters for item in items) or sum(map(len, built_in_texts("quality").values()))
     written = len(items) * DEFAULT_REPLY_TOKENS
     scored = text / _CHARACTERS_PER_TOKEN + written
     total, references = 0.0, {}
@@ -82,10 +82,6 @@ def disk_needed(candidates: Sequence[Candidate]) -> int | None:
         if "quality" in candidate.todo:
             temporary.append(ROUND_BYTES)
     return None if kept is None else kept + max(temporary)
-
-
-def characters(item: Item) -> int:
-    return len(item.prompt or "") + sum(len(message.content) for message in item.messages)
 
 
 def _effort(source: Source, target: Target) -> Effort:

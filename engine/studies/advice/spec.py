@@ -1,13 +1,11 @@
 """What the advisor is asked."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tokenpace.engine.core.target import Target
-from tokenpace.engine.core.units import parse_size
-from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.core.validation import Text, Validated, one_as_tuple, size_in_bytes
 from tokenpace.engine.datasets.items import Prompts
 from tokenpace.engine.studies.bench.spec import check_own_prompts
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
@@ -46,15 +44,8 @@ class AdviceRequest(Validated):
     evaluation: EvalRequest | None = None
     """The cases on which the options within the limits are tried. Their verdict then is the advisor's."""
 
-    @field_validator("models", "threads", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str | int | Target) else value
-
-    @field_validator("max_memory", mode="before")
-    @classmethod
-    def _size(cls, value: Any) -> Any:
-        return parse_size(value) if isinstance(value, str) else value
+    _several = field_validator("models", "threads", mode="before")(one_as_tuple)
+    _size = field_validator("max_memory", mode="before")(size_in_bytes)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -5,42 +5,32 @@ Each record is also an item of the study, in short. A resumed batch asks for wha
 
 import hashlib
 import itertools
-import json
-import logging
 import os
-import statistics
-import threading
 import uuid
-from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from filelock import FileLock, Timeout
 
 from tokenpace.engine.core.appearance import short_name
-from tokenpace.engine.core.errors import Cancelled, InputError, StorageError
+from tokenpace.engine.core.errors import Cancelled, InputError
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.policy import BATCH
-from tokenpace.engine.core.run import Run
-from tokenpace.engine.core.settings import SEED_LIMIT, Settings, new_seed
+from tokenpace.engine.core.settings import SEED_LIMIT, new_seed
 from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.datasets.reader import PromptSurvey, read_items
 from tokenpace.engine.grid.gateway import PreparedTarget
 from tokenpace.engine.grid.sending import Dialogue, send, with_own_defaults
-from tokenpace.engine.history.study_items import ItemWriter, StudyItem, StudyItems
-from tokenpace.engine.studies.batch.output import OutputFile, Written, check_output, read_rows
+from tokenpace.engine.studies.batch.counting import Meter, item_of, recount
+from tokenpace.engine.studies.batch.output import OutputFile, Written, check_output
+from tokenpace.engine.studies.batch.plan import SEED_STRIDE, possible_plans
 from tokenpace.engine.studies.batch.records import BatchRecord
-from tokenpace.engine.studies.batch.results import BatchResult, ConcurrencyPoint
-from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_TOKENS, Batch
+from tokenpace.engine.studies.batch.results import BatchResult
+from tokenpace.engine.studies.batch.spec import Batch
 from tokenpace.engine.studies.kind import StudyContext, StudyKind
 
-log = logging.getLogger(__name__)
-
-SEED_STRIDE = 1_000_003  # so that batches with the seeds 0, 1, 2… share no samples
-SHOWN_CHARACTERS = 600
 _NETWORK = Notice("The target is remote, so timings include the network.", "remote_timing", severity="info")
 _ESTIMATED = Notice("The server gave no token counts for some results, so rates are estimates.", "estimated_counts")
 _CHATS = Notice(
@@ -51,43 +41,6 @@ _AS_BEGUN = Notice("This goes on with the settings that its output was begun wit
 Entry = tuple[int, Item]
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How prompts are sent, once the defaults are filled in."""
-
-    chat: bool
-    settings: Settings
-    greedy: bool
-    """Whether a row that says nothing of sampling is answered greedily."""
-
-
-class Meter:
-    """Adds up the tokens of runs as they end, and the time during which any of them was being written."""
-
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.tokens = self.requests = self.failed = 0
-        self.seconds = 0.0
-        self._clock, self._lock, self._last_end = clock, threading.Lock(), float("-inf")
-        self._latencies_s, self._first_tokens_s = array("d"), array("d")
-
-    def add(self, run: Run) -> None:
-        if run.finish_reason == "cancelled":
-            return
-        waited_s = run.queue_s if run.remote else 0.0
-        with self._lock:
-            now = self._clock()
-            self.seconds += min(waited_s + (run.total_s or 0.0), now - self._last_end)
-            self.tokens, self._last_end = self.tokens + run.completion_tokens, now
-            if run.remote and run.total_s is not None and run.ttft_s is not None:
-                self._latencies_s.append(waited_s + run.total_s)
-                self._first_tokens_s.append(waited_s + run.ttft_s)
-
-    def point(self, concurrency: int) -> ConcurrencyPoint:
-        medians = (statistics.median(each) if each else None for each in (self._latencies_s, self._first_tokens_s))
-        rate = self.tokens / self.seconds if self.seconds else None
-        return ConcurrencyPoint(concurrency, self.requests, self.failed, rate, *medians)
-
-
 class BatchRun:
     """Making one reads the whole input, so that an ambiguous file is refused before any work. Calling it runs it."""
 
@@ -95,7 +48,7 @@ class BatchRun:
         # Until a record is written, the file is still the one that was to be replaced.
         if context.earlier and batch.output and (context.earlier.done or not batch.overwrite):
             batch = batch.model_copy(update={"resume": True, "overwrite": False})
-        method = context.gateway.router.tasks.method(batch.target)
+        method = context.gateway.method_of(batch.target)
         if len(method.columns) > 1 and batch.file and not (batch.prompt_template or batch.column):
             batch = batch.model_copy(update={"prompt_template": method.prompt})  # the task's input is made of these
         self._batch, self._context, gateway = batch, context, context.gateway
@@ -104,7 +57,7 @@ class BatchRun:
         if batch.template:
             gateway.presets.template(batch.template)
         self._resolved = gateway.resolve(batch.target)
-        self._plans = self._possible_plans()
+        self._plans = possible_plans(batch, gateway, self._resolved)
         self._plan, remote = self._plans[0], self._resolved.target.remote
         notices = [*self._contents.notes, *[_CHATS] * bool(batch.raw and self._contents.chats), *[_NETWORK] * remote]
         if batch.settings.temperature == 0 and batch.samples_per_prompt > 1:
@@ -155,18 +108,18 @@ class BatchRun:
         under_way, before = deque[Entry](), (result.timed_tokens, result.duration_seconds)
 
         def dialogues() -> Iterator[Dialogue]:
-            for entry in entries:
-                under_way.append(entry)
-                yield self._dialogue(*entry)
+            for index, item in entries:
+                under_way.append((index, item))
+                yield self._plan.dialogue(item, self._seed(index, item), self._reuse_key)
 
         users, size = (level, 1) if target.target.remote else (1, level)
-        policy, job = with_own_defaults(BATCH, self._batch.settings), self._job_id(self._plan)
+        policy, job = with_own_defaults(BATCH, self._batch.settings), self._plan.job_id(self._resolved)
         answered = send(context.job, target, dialogues(), policy, users=users, batch_size=size, on_run=meter.add)
         with closing(answered):
             for dialogue in answered:
                 record = self._record(*under_way.popleft(), dialogue, job)
                 output.write(record) if output else self._records.append(record)
-                context.items.put(_item(record.index, record.to_dict()))
+                context.items.put(item_of(record.index, record.to_dict()))
                 self._count(record)
                 meter.requests, meter.failed = meter.requests + 1, meter.failed + record.failed
                 result.timed_tokens, result.duration_seconds = before[0] + meter.tokens, before[1] + meter.seconds
@@ -178,55 +131,8 @@ class BatchRun:
         if target.target.remote and meter.requests >= level:
             result.by_concurrency.append(meter.point(level))
 
-    def _possible_plans(self) -> list[Plan]:
-        """Returns the plan for a new batch, and then those that a stored output of the same request may have."""
-        batch, settings = self._batch, self._batch.settings
-        if settings.temperature is None and (batch.unconditional or batch.samples_per_prompt > 1):
-            settings = settings.replace(temperature=1.0)  # greedy samples would all be the same
-        short = settings.replace(max_tokens=settings.max_tokens or DEFAULT_BATCH_TOKENS)
-        if batch.unconditional:
-            return [Plan(False, short, False)]
-        has_template = self._context.gateway.has_chat_template(self._resolved)
-        chat = (
-            bool(has_template or batch.system or batch.template or batch.tools) if batch.chat == "auto" else batch.chat
-        )
-        chat &= not batch.raw
-        return [
-            Plan(chat, settings, True),
-            Plan(chat, short, False),
-            *[Plan(False, short, False)] * (batch.chat == "auto"),
-        ]
-
-    def _job_id(self, plan: Plan) -> str:
-        """Returns what a resumed batch must have in common with its start. Stored records hold it, so it is fixed."""
-        batch, resolved = self._batch, self._resolved
-        settings = _greedy(plan.settings) if plan.greedy else plan.settings
-        facts = [
-            str(resolved.target),
-            resolved.source.revision if resolved.source else resolved.target.task and resolved.method.digest,
-            settings.model_dump(exclude={"seed", "kv_cache", "speculate", "draft"}, exclude_defaults=True),
-            batch.model_dump(include={"system", "template", "tokenizer"}) | {"chat": plan.chat},
-            batch.samples_per_prompt,
-            *(tool.model_dump() for tool in batch.tools),
-        ]
-        return "job-" + hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
-
-    def _dialogue(self, index: int, item: Item) -> Dialogue:
-        batch, plan = self._batch, self._plan
-        common = {name: getattr(batch, name) for name in ("system", "template", "tokenizer", "tools")}
-        try:
-            request = item.request(plan.settings, raw=not plan.chat, reuse_key=self._reuse_key, **common)
-        except InputError as error:
-            return Dialogue(None, error=error)
-        settings = (_greedy(request.settings) if plan.greedy else request.settings).replace(
-            seed=self._seed(index, item)
-        )
-        return Dialogue(request.model_copy(update={"settings": settings}), item.follow_ups)
-
     def _seed(self, index: int, item: Item) -> int:
-        if "seed" in item.settings:
-            return (item.settings["seed"] + index % self._batch.samples_per_prompt * SEED_STRIDE) % SEED_LIMIT
-        return (self._result.seed + index * SEED_STRIDE) % SEED_LIMIT
+        return self._plan.seed(self._result.seed, index, item)
 
     def _record(self, index: int, item: Item, dialogue: Dialogue, job: str) -> BatchRecord:
         turns = [(request.conversation()[-1].content, run) for request, run in dialogue.turns]
@@ -261,7 +167,7 @@ class BatchRun:
     def _failed_in(self, output: OutputFile, todo: Iterator[Entry]) -> list[Entry]:
         """Takes from `todo` all that the output has already, and returns the entries whose records failed."""
         result, failed, seed_is_known = self._result, [], self._batch.settings.seed is not None
-        plans = {self._job_id(plan): plan for plan in reversed(self._plans)}
+        plans = {plan.job_id(self._resolved): plan for plan in reversed(self._plans)}
         for written in output.read_back():
             index, item = next(todo, (-1, Item(None)))
             # A stored output may have trimmed its prompts, and may have seeded a row that has a seed from the batch's.
@@ -289,29 +195,6 @@ class BatchRun:
         return failed
 
 
-def recount(batch: Batch, result: BatchResult, items: ItemWriter, stored: StudyItems) -> BatchResult:
-    """Makes the result and the items agree with the output file. They are saved less often, so a kill parts them."""
-    try:
-        saved = stored.count()
-    except StorageError:
-        log.info("A batch's saved rows cannot be counted", exc_info=True)
-        return result
-    if batch.overwrite and not (saved or result.done):  # the file may still be the one that was to be replaced
-        return result
-    result = replace(result, done=0, failed=0, completion_tokens=0)
-    for item in itertools.starmap(_item, enumerate(read_rows(batch.output))) if batch.output else stored.each():
-        result.done, result.failed = result.done + 1, result.failed + (item.mark == "failed")
-        result.completion_tokens += item.content["length"]
-        if item.row >= saved or item.mark == "failed":
-            items.put(item)
-    return result
-
-
-def _greedy(settings: Settings) -> Settings:
-    samples = settings.temperature is not None or settings.top_k or settings.top_p or settings.min_p
-    return settings if samples else settings.model_copy(update={"temperature": 0.0})
-
-
 def _open_input(batch: Batch) -> tuple[Iterable[Item], PromptSurvey]:
     if batch.unconditional:
         return [Item(None, prompt="")], PromptSurvey(total=1)
@@ -324,16 +207,6 @@ def _open_input(batch: Batch) -> tuple[Iterable[Item], PromptSurvey]:
         if batch.prompt_template and error.field == "prompts":  # that is an evaluation's name for its templates
             error.field = "prompt_template"
         raise
-
-
-def _item(index: int, row: dict[str, Any]) -> StudyItem:
-    """Returns the item for a record as its file has it. In a CSV, all values are text."""
-    seconds, message, ending = row.get("duration_seconds"), row.get("message") or None, row.get("finish_reason")
-    texts = {name: row.get(name) or "" for name in ("context", "text")}
-    content = {name: text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS) for name, text in texts.items()}
-    content |= {"length": int(row.get("length") or 0), "finish_reason": ending, "message": message}
-    content["duration_seconds"] = None if seconds in (None, "") else float(seconds)
-    return StudyItem(index, 0, content, mark="failed" if ending == "error" else "noted" if message else "")
 
 
 def _title(batch: Batch) -> str:

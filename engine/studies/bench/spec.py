@@ -1,7 +1,7 @@
 """What a benchmark asks for."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -9,8 +9,7 @@ from tokenpace.engine.analysis.baseline import DEFAULT_TOLERANCE
 from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.statistics import MIN_REPEATS
-from tokenpace.engine.core.target import Target
-from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.core.validation import Text, Validated, one_as_tuple
 from tokenpace.engine.datasets.items import Prompts
 
 DEFAULT_WORKLOAD = "chat"
@@ -45,10 +44,7 @@ class Benchmark(Validated):
     tolerance: float = Field(default=DEFAULT_TOLERANCE, ge=0, lt=1000)
     """The slowdown from the baseline that still passes, in percent."""
 
-    @field_validator("targets", "workloads", "threads", "concurrency", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str | int | Target) else value
+    _several = field_validator("targets", "workloads", "threads", "concurrency", mode="before")(one_as_tuple)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,6 +1,7 @@
 """Runs an evaluation's judge, after all of the timing."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.errors import ContextLengthError, InputError, ModelError, TokenpaceError
@@ -13,6 +14,7 @@ from tokenpace.engine.grid.cells import Cell
 from tokenpace.engine.grid.gateway import Gateway, PreparedTarget
 from tokenpace.engine.grid.sending import Dialogue, send
 from tokenpace.engine.measures.checks.base import Check, Reply, Score
+from tokenpace.engine.measures.checks.case_set import Commonest
 from tokenpace.engine.measures.checks.judge import JudgeCheck
 from tokenpace.engine.serving.remote.failures import EndpointFault
 from tokenpace.engine.studies.evaluate.results import EvalReport, Judgement
@@ -53,10 +55,15 @@ class Judge:
             cell.judgement.clear()
         return score
 
-    def control(self, cases: Iterable[Case]) -> list[bool | None]:
-        """Returns for each case whether the judge passes `CONTROL_REPLY`."""
+    def tested(self, report: EvalReport, cases: Iterable[Case]) -> tuple[EvalReport, list[bool]]:
+        """Scores `CONTROL_REPLY` as the constant answer, and returns the report with that, and where it passed."""
+        assert report.judge
         self._job.report("judge", "Testing the judge with a reply that answers nothing")
-        return [self.score(case, Cell(reply=CONTROL_REPLY)).passed for case in cases]
+        # Where the judge gives no verdict, the constant answer gets the benefit of the doubt.
+        passes = [self.score(case, Cell(reply=CONTROL_REPLY)).passed is not False for case in cases]
+        passed = [number for number, did_pass in enumerate(passes) if did_pass]
+        record = replace(report.judge, control_passes=passed, samples=list(self.samples))
+        return replace(report, judge=record, commonest=Commonest(CONTROL_REPLY, len(passed), len(passes))), passes
 
     def _answer(self, request: Request, cell: Cell) -> str:
         # The model behind an endpoint can change unseen, so its answers serve only the study that asked for them.

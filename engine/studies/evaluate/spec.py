@@ -1,14 +1,13 @@
 """What an evaluation asks for."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, field_validator
 
 from tokenpace.engine.core.request import TargetText
-from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
-from tokenpace.engine.core.units import parse_size
-from tokenpace.engine.core.validation import Text
+from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL
+from tokenpace.engine.core.validation import Text, one_as_tuple, size_in_bytes
 from tokenpace.engine.datasets.cases import CaseSpec
 from tokenpace.engine.tasks.method import MAX_SHOTS
 
@@ -40,12 +39,5 @@ class EvalRequest(CaseSpec):
     overwrite: bool = False
     """Whether a task that has the name already may be replaced."""
 
-    @field_validator("targets", "users", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str | int | Target) else value
-
-    @field_validator("max_memory", mode="before")
-    @classmethod
-    def _size(cls, value: Any) -> Any:
-        return parse_size(value) if isinstance(value, str) else value
+    _several = field_validator("targets", "users", mode="before")(one_as_tuple)
+    _size = field_validator("max_memory", mode="before")(size_in_bytes)

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,28 +11,26 @@ from typing import Any
 
 import numpy as np
 
-from tokenpace.engine.analysis.baseline import AccuracyBaseline, shown_prompt
-from tokenpace.engine.analysis.significance import UNCHECKED, Outcomes, discordant, wilson
+from tokenpace.engine.analysis.baseline import AccuracyBaseline
+from tokenpace.engine.analysis.significance import UNCHECKED
 from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import short_name
-from tokenpace.engine.core.errors import Incomplete, InputError, ModelError, TokenpaceError
-from tokenpace.engine.core.notices import WITH_CODES, Notice, by_severity
+from tokenpace.engine.core.errors import Incomplete, InputError, ModelError
+from tokenpace.engine.core.notices import Notice, by_severity
 from tokenpace.engine.core.policy import LOAD
-from tokenpace.engine.core.statistics import percentile
 from tokenpace.engine.core.units import count
 from tokenpace.engine.datasets.cases import Case
-from tokenpace.engine.grid.cells import Cell, RowRunner
+from tokenpace.engine.grid.cells import Cell
 from tokenpace.engine.grid.gateway import ResolvedTarget
 from tokenpace.engine.grid.sending import with_own_defaults
-from tokenpace.engine.history.study_items import StudyItem
 from tokenpace.engine.measures.checks.base import Reply, Score
-from tokenpace.engine.measures.checks.case_set import CaseSet, Commonest
-from tokenpace.engine.measures.checks.summary import ScoreTally
-from tokenpace.engine.measures.latency import Capacity, measure_capacity, users_served
-from tokenpace.engine.measures.memory import Footprint, measure_footprint
+from tokenpace.engine.measures.checks.case_set import CaseSet
+from tokenpace.engine.measures.latency import measure_capacity, users_served
+from tokenpace.engine.measures.memory import measure_footprint
 from tokenpace.engine.serving.remote.failures import EndpointFault
-from tokenpace.engine.studies.evaluate.judging import CONTROL_REPLY, open_judge, with_doubts_about_judge
-from tokenpace.engine.studies.evaluate.results import FAILED, PASSED, EvalReport, EvalRow, Flips, JudgeRecord
+from tokenpace.engine.studies.evaluate.judging import open_judge, with_doubts_about_judge
+from tokenpace.engine.studies.evaluate.results import EvalReport, JudgeRecord
+from tokenpace.engine.studies.evaluate.rows import Row, options_of
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.evaluate.task_rows import Drafts, for_saved_tasks, with_choice_saved
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
@@ -42,81 +39,9 @@ from tokenpace.engine.studies.kind import Publish, StudyContext, StudyKind, Work
 log = logging.getLogger(__name__)
 
 MAX_ROWS = 128
-MAX_NOTICES = 5
 _SAMPLE_CASES = 100
 _VOTED_ON = (("none", "auto"), ("free_text", "auto"))
 _PUBLISH_EVERY_S = 1.0
-
-
-class Row:
-    """A row while it runs. Its cells are reduced to a few numbers each, so memory hardly grows with the cases."""
-
-    def __init__(self, column: int, resolved: ResolvedTarget, variant: str, cases: CaseSet) -> None:
-        self.column, self.resolved, self.variant, self._cases = column, resolved, variant, cases
-        self.runner: RowRunner | None = None
-        self.outcomes: Outcomes = np.full(cases.count, UNCHECKED, dtype=np.int8)
-        self.confidences = np.full(cases.count, np.nan)
-        self.scores = ScoreTally(cases)
-        self.unscored: list[tuple[Case, Cell]] = []
-        self.capacity: list[Capacity] = []
-        self.footprint = Footprint(None)
-        self.error: TokenpaceError | None = None
-        self.dropped: str | None = None
-        self.done = self.longest_tokens = self.longest_reply_tokens = 0
-        self._times = np.full((cases.count, 2), np.nan)  # to the first token, and to the last
-        self._trusted = np.zeros(cases.count, dtype=bool)
-        self._counts: Counter[str] = Counter()
-        self._notices: list[Notice] = []
-
-    def add(self, case: Case, cell: Cell) -> None:
-        self.done += 1
-        self.unscored.append((case, cell))
-        self._times[case.number], self.confidences[case.number] = (cell.ttft_s, cell.total_s), cell.confidence
-        self._trusted[case.number] = not (cell.cold or (cell.busy and cell.reused))
-        self._counts.update(reused=int(cell.reused), cut=int(cell.cut), busy=int(cell.busy))
-        self._counts.update(prompt_tokens=cell.prompt_tokens, cached_tokens=cell.cached_tokens)
-        self.longest_tokens = max(self.longest_tokens, cell.prompt_tokens + cell.completion_tokens)
-        self.longest_reply_tokens = max(self.longest_reply_tokens, cell.completion_tokens)
-        self._notices = by_severity([*self._notices, *cell.warnings])[:MAX_NOTICES]
-
-    def result(self) -> EvalRow:
-        scores, counts, done = self.scores.summary(), self._counts, self.done
-        target, method = self.resolved.target, self.resolved.method
-        is_draft = self.resolved.is_draft
-        timed = ~np.isnan(self._times).any(axis=1)
-        firsts, lasts = self._times[trusted if (trusted := timed & self._trusted).any() else timed].T
-        notices = [*self._notices, *self.footprint.notices]
-        if counts["cut"]:
-            notices.append(Notice(f"In {count(counts['cut'], 'case')}, the reply was cut at the length limit.", "cut"))
-        if counts["busy"] * 20 > done:  # that is enough to move the 95th percentile
-            busy = f"The machine was busy during {count(counts['busy'], 'case')}, so these times are high."
-            notices.append(Notice(busy, "busy_machine"))
-        return EvalRow(
-            target=(method.model or method.label) if is_draft else str(target),
-            variant=self.variant,
-            variant_name=self._cases.variants.get(self.variant, ""),
-            method=method.name,
-            method_label=method.label if is_draft else "",
-            task=None if target.task is None else str(target),
-            done=done,
-            **{name: getattr(scores, name) for name in ("passed", "total", "confusion", "fields", "field_f1")},
-            accuracy=scores.passed / scores.total if scores.total else None,
-            ci95=wilson(scores.passed, scores.total) if scores.total else None,
-            diagnosis=scores.diagnosis,
-            p50_s=percentile(lasts, 50),
-            p95_s=percentile(lasts, 95),
-            ttft_p50_s=percentile(firsts, 50),
-            ttft_p95_s=percentile(firsts, 95),
-            process_memory_bytes=self.footprint.bytes,
-            prompt_tokens=counts["prompt_tokens"] / done if done else None,
-            cached_tokens=counts["cached_tokens"] / done if done else None,
-            reused=counts["reused"],
-            capacity=self.capacity,
-            error=str(self.error) if self.error else None,
-            errors=int(self.error is not None),
-            dropped=self.dropped,
-            warnings=by_severity(notices),
-        )
 
 
 class Evaluation:
@@ -132,7 +57,6 @@ class Evaluation:
         self.rows: list[Row] = []
         self._baseline = AccuracyBaseline(request.baseline, cases) if request.baseline else None
         self._judge = open_judge(self._gateway, self._job, request.judge, cases.check, context.folder.name)
-        self._constant: Outcomes = np.array(cases.has_commonest, dtype=np.int8)
         self._published_at = 0.0
         self.notices = by_severity(cases.notes)
         if request.template:
@@ -182,7 +106,7 @@ class Evaluation:
     def add_targets(self, names: Iterable[str]) -> None:
         """Adds the rows of each target under each prompt. A model with no @ stands for its advised options."""
         drafts = Drafts(self._request, self._context)
-        found = {resolved.target: resolved for name in names for resolved in self._options(name)}
+        found = {each.target: each for name in names for each in options_of(self._gateway, name, self.notices)}
         for resolved, variant in itertools.product(found.values(), self.cases.variants):
             for target in drafts.rows_for(resolved, variant):
                 self.add(target, variant)
@@ -191,12 +115,11 @@ class Evaluation:
     def run(self, row: Row, limit: int | None = None) -> None:
         """Asks a row's cases from where it was, up to case number `limit`. A failure stops this row and no other."""
         with self._stopping(row):
-            waiting = itertools.islice(self.cases.under(row.variant), row.done, limit)
             self._report_case(row)
-            for case, cell in self._runner(row).cells(waiting, self._longest_case(row)):
+            for case, cell in row.runner(self._job, self._gateway, self._cache, self._request).cells(row.done, limit):
                 row.add(case, cell)
                 if self.cases.check.needs_judge:  # it would disturb the timing, so the cell waits, saved but unscored
-                    self._store(row, case, cell, None)
+                    self._context.items.put(row.item(case, cell, None))
                 else:
                     self.score([row])
                 self._report_case(row)
@@ -210,14 +133,14 @@ class Evaluation:
                 score = self._score(row, case, cell)
                 row.outcomes[case.number] = UNCHECKED if score.passed is None else score.passed
                 row.scores.add(case, score)
-                self._store(row, case, cell, score)
+                self._context.items.put(row.item(case, cell, score))
             row.unscored.clear()
 
     def measure(self, row: Row) -> None:
-        """Measures a row's capacity, if users were named, and its memory on the longest case of its target."""
+        """Measures a row's capacity, if users were named, and its memory with that many on its longest case."""
         if row.error or not row.done:
             return
-        runner, request = self._runner(row), self._request
+        runner, request = row.runner(self._job, self._gateway, self._cache, self._request), self._request
         spread = itertools.islice(self.cases.under(row.variant), 0, None, self.cases.count // _SAMPLE_CASES + 1)
         samples = list(map(runner.request, spread))
         # A seeded request shares no step. A ranking is served as a reply that is as long as the longest answer.
@@ -232,10 +155,9 @@ class Evaluation:
             row.capacity = measure_capacity(self._job, runner.target, served, request.users, policy)
             kin = [other for other in self.rows if other.resolved.target == row.resolved.target]
             footprint = next((other.footprint for other in kin if other.footprint.bytes), None)
-            tokens = max(other.longest_tokens for other in kin)
-            row.footprint = footprint or measure_footprint(
-                self._job, runner.target, self._cache, tokens, 1, samples[:4]
-            )
+            tokens, users = max(other.longest_tokens for other in kin), max(request.users, default=1)
+            size = (tokens, users, samples[:4])
+            row.footprint = footprint or measure_footprint(self._job, runner.target, self._cache, *size)
 
     def drop(self, row: Row, why: str) -> None:
         """Gives up on a row. It leaves the result complete, and is never recommended."""
@@ -265,21 +187,26 @@ class Evaluation:
     def conclude(self, leader: Row | None = None) -> EvalReport:
         """Compares the rows with each other, the baseline and a constant answer. A search may name the `leader`."""
         self.score(self.rows)
-        self._test_judge()
+        report, constant = self._report, self.cases.has_commonest
+        if self._judge and not all(row.error for row in self.rows):
+            report, constant = self._judge.tested(report, self.cases.under(self.rows[0].variant))
+            for row in self.rows:
+                row.error = row.error or self._judge.error
         results = [row.result() for row in self.rows]
         scored = [row for row in self.rows if results[row.column].total and not (row.error or row.dropped)]
         for row in scored:
             result = results[row.column]
             name = (result.target, row.variant, result.method)
             change = self._baseline.change(name, row.outcomes) if self._baseline else None
-            results[row.column] = replace(result, baseline=change, flips=_flips(row, scored))
+            results[row.column] = replace(result, baseline=change, flips=row.flips(scored))
         if limit := self._request.max_p95_s:
             results = [
                 replace(r, users_held=users_served(r.capacity, r.p95_s, limit)) if r.capacity else r for r in results
             ]
-        report = replace(self._report, rows=results, complete=not any(r.error for r in results))
+        report = replace(report, rows=results, complete=not any(r.error for r in results))
         column = leader.column if leader else None
-        report = report.with_tests({row.column: row.outcomes for row in scored}, self._constant, column)
+        outcomes = {row.column: row.outcomes for row in scored}
+        report = report.with_tests(outcomes, np.array(constant, dtype=np.int8), column)
         return with_doubts_about_judge(with_verdict(report, column))
 
     def show_progress(self) -> None:
@@ -301,58 +228,6 @@ class Evaluation:
         self._judge.note(row.column, case, score)
         return score
 
-    def _test_judge(self) -> None:
-        """Has the judge score a reply that answers nothing, which then stands for the constant answer."""
-        if not (self._judge and self._report.judge) or all(row.error for row in self.rows):
-            return
-        passes = self._judge.control(self.cases.under(self.rows[0].variant))
-        for row in self.rows:
-            row.error = row.error or self._judge.error
-        # Where the judge gave no verdict, the constant answer gets the benefit of the doubt.
-        self._constant = np.array([passed is not False for passed in passes], dtype=np.int8)
-        control_passes = np.flatnonzero(self._constant).tolist()
-        judge = replace(self._report.judge, control_passes=control_passes, samples=list(self._judge.samples))
-        commonest = Commonest(CONTROL_REPLY, len(judge.control_passes), self.cases.count)
-        self._report = replace(self._report, judge=judge, commonest=commonest)
-
-    def _options(self, name: str) -> list[ResolvedTarget]:
-        usual = self._gateway.resolve(name)
-        if "@" in name or not usual.source:
-            return [usual]
-        options = []
-        for each in self._gateway.expand(name):
-            if each.option and each.option.problem is None:
-                options.append(each)
-            elif each.option and not each.option.unavailable:
-                self.notices.append(Notice(f"{each.target} was left out: {each.option.problem}.", "left_out"))
-        if new := sum(not self._gateway.is_stored(each) for each in options):
-            stands_for = f"{usual.target.model} stands for {count(len(options), 'option')}"
-            advice = "To run only the usual one, end its name with @auto."
-            message = f"{stands_for}, with {new} to download or convert first. {advice}"
-            self.notices.append(Notice(message, "several_options", field="targets", severity="info"))
-        return options
-
-    def _runner(self, row: Row) -> RowRunner:
-        if row.runner is None:
-            request, cases = self._request, self.cases
-            row.resolved = self._gateway.prepare(self._job, row.resolved, request.tokenizer, request.settings.draft)
-            row.runner = RowRunner(
-                self._job,
-                row.resolved,
-                cases,
-                self._cache,
-                choices=cases.choices if request.ranks else None,
-                shared_start=cases.shared_start.get(row.variant, ""),
-                prefix_cache=request.prefix_cache,
-            )
-        return row.runner
-
-    def _longest_case(self, row: Row) -> Case | None:
-        def size(case: Case) -> int:
-            return len(case.item.prompt or "") + sum(message.characters for message in case.item.messages)
-
-        return max(self.cases.under(row.variant), key=size) if row.resolved.source and not row.done else None
-
     @contextmanager
     def _stopping(self, row: Row) -> Iterator[None]:
         try:
@@ -362,14 +237,6 @@ class Evaluation:
         except (InputError, ModelError, EndpointFault) as error:
             log.info("%s could not be evaluated", row.resolved.target, exc_info=True)
             row.error = error
-
-    def _store(self, row: Row, case: Case, cell: Cell, score: Score | None) -> None:
-        content = cell.model_dump(context=WITH_CODES) | {"key": case.key, "id": case.id, "expected": case.expected}
-        content |= {"text": case.text, "prompt": shown_prompt(case), "passed": None}
-        if score:
-            content |= {name: getattr(score, name) for name in ("passed", "answer", "failure", "reason")}
-        mark = {True: PASSED, False: FAILED, None: ""}[score.passed if score else None]
-        self._context.items.put(StudyItem(case.number, row.column, content, cell.key, mark))
 
     def _report_case(self, row: Row) -> None:
         if row.done < (total := self.cases.count):
@@ -381,14 +248,6 @@ class Evaluation:
 
 class _CheckFailed(InputError):
     """The check itself failed on a reply, which ends the whole evaluation."""
-
-
-def _flips(row: Row, rows: Sequence[Row]) -> Flips | None:
-    same = (row.resolved.target.model, row.variant)
-    kin = [each for each in rows if each.resolved.source and (each.resolved.target.model, each.variant) == same]
-    reference = max(kin, key=lambda each: each.resolved.target.fidelity) if row in kin else row
-    _, gained, lost = discordant(row.outcomes, reference.outcomes)
-    return None if reference is row else Flips(str(reference.resolved.target), lost, gained)
 
 
 def _prepare(request: EvalRequest, context: StudyContext[EvalReport]) -> Work:
