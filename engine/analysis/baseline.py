@@ -58,7 +58,7 @@ class _EarlierCase(BaseModel):
     key: str = ""
     text: str = ""
     prompt: str = ""
-    reply: str = ""
+    reply: str | None = None
     tool_calls: list[dict[str, Any]] = []
     error: str | None = None
 
@@ -73,7 +73,6 @@ class _EarlierRow(BaseModel):
 class _EarlierEvaluation(BaseModel):
     rows: list[_EarlierRow] = Field(min_length=1)
     leader: int | None = None
-    check: str = ""
 
 
 class _EarlierSeries(BaseModel, allow_inf_nan=False):
@@ -91,11 +90,9 @@ class AccuracyBaseline:
         earlier = _read(path, _EarlierEvaluation, "an evaluation")
         self._rows: dict[RowName, Outcomes] = {}
         self.shared = most = 0
-        # A more lenient check would hide a loss, so the earlier replies are scored as today's are.
-        rescore = earlier.check != cases.check.name and not cases.check.needs_judge and not cases.spec.ranks
         for row in earlier.rows:
             scored = [case for case in row.cases if case.passed is not None and not case.error]
-            outcomes = _paired(scored, cases, row.variant, rescore)
+            outcomes = _paired(scored, cases, row.variant)
             most = max(most, shared := int((outcomes != UNCHECKED).sum()))
             if shared >= MIN_OVERLAP * max(len(scored), cases.checked):
                 self._rows[row.target, row.variant, row.method], self.shared = outcomes, max(self.shared, shared)
@@ -155,7 +152,7 @@ def _read(path: Path, shape: type[Shape], what: str) -> Shape:
         raise InputError(message, field="baseline") from None  # its traceback would quote the replies
 
 
-def _paired(earlier: Sequence[_EarlierCase], cases: CaseSet, variant: str, rescore: bool) -> Outcomes:
+def _paired(earlier: Sequence[_EarlierCase], cases: CaseSet, variant: str) -> Outcomes:
     """Returns the earlier outcome of each of today's cases. A case stored with no key is known by what it shows."""
     keyed = all(case.key for case in earlier)
     keys = (
@@ -163,12 +160,16 @@ def _paired(earlier: Sequence[_EarlierCase], cases: CaseSet, variant: str, resco
         for case in earlier
     )
     by_key, seen = dict(zip(_numbered(keys), earlier, strict=True)), Counter[Hashable]()
+    # A check that has become more lenient, even under the same name, would hide a loss. So it scores both sides.
+    rescore = not (cases.check.needs_judge or cases.spec.ranks)
     outcomes = np.full(cases.count, UNCHECKED, dtype=np.int8)
     for case in cases.under(variant if variant in cases.variants else next(iter(cases.variants))):
         expected = str(parse_cell(case.expected))
         seen[key := case.key if keyed else fingerprint([case.text or shown_prompt(case), expected])] += 1
         if then := by_key.get((key, seen[key])):
-            passed = cases.check.score(case, Reply(then.reply, then.tool_calls)).passed if rescore else then.passed
+            passed = then.passed
+            if rescore and then.reply is not None:
+                passed = cases.check.score(case, Reply(then.reply, then.tool_calls)).passed
             outcomes[case.number] = bool(passed)
     return outcomes
 

@@ -92,9 +92,7 @@ class RowRunner:
 
     def request(self, case: Case) -> Request:
         own_prompt = self.target.method.prompt
-        if self.target.is_unsaved_task or (
-            own_prompt and own_prompt in self._reader.variants
-        ):
+        if self.target.is_unsaved_task or (own_prompt and own_prompt in self._reader.variants):
             return Request(prompt=input_text(case), reuse_key=self._reuse_key)  # the task applies its prompt itself
         return self._reader.request(case.item, reuse_key=self._reuse_key)
 

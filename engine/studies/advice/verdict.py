@@ -47,13 +47,16 @@ def judge(candidates: Sequence[Candidate], request: AdviceRequest) -> tuple[Cand
     (best,), within = winners, eligible(candidates, request)
     model, how = short_name(best.target.model), _placement(best)
     evidence = (_why(best, [c for c in within if _is_lossy(c, request) <= _is_lossy(best, request)]), _figures(best))
+    failures = _failures(candidates)
     if _is_lossy(best, request):
         headline = f"Only {how} runs {model} within your limits, and it has {_drift(best)}: check its answers first."
-        return best, Verdict("undecided", headline, evidence[1:], (_GIVE_CASES,))
+        return best, Verdict("undecided", headline, evidence[1:] + failures, (_GIVE_CASES,))
     if (faster := _fastest(within)) is not best:
         evidence += (f"{_placement(faster)} is faster, but has {_drift(faster)}.",)
     rank = f"the best of the {len(candidates)} options" if len(candidates) > 1 else "the one option, and it fits"
-    return best, Verdict("use", f"To run {model} here, use {how}: it is {rank}.", evidence, (_GIVE_CASES,))
+    if failures:
+        rank = f"the best that could be measured, with {len(failures)} of the {len(candidates)} options failing"
+    return best, Verdict("use", f"To run {model} here, use {how}: it is {rank}.", evidence + failures, (_GIVE_CASES,))
 
 
 def choice_for_auto(kin: Sequence[Candidate], current: Target) -> tuple[Candidate, str] | None:
@@ -117,7 +120,12 @@ def _nothing_fits(candidates: Sequence[Candidate], request: AdviceRequest) -> Ve
     closest = min(ran, key=lambda candidate: (bool(candidate.ruled_out), shortfall(misses[candidate])))
     evidence = f"The closest is {short_name(str(closest.target))}: {'; '.join(m.text for m in misses[closest])}."
     steps = tuple(miss.advice for miss in misses[closest] if miss.advice) or ("Try a smaller model.",)
-    return Verdict("reject", "No option fits your limits.", (evidence,), steps)
+    return Verdict("reject", "No option fits your limits.", (evidence, *_failures(candidates)), steps)
+
+
+def _failures(candidates: Sequence[Candidate]) -> tuple[str, ...]:
+    errors = {c: miss.text for c in candidates for miss in c.ruled_out if miss.name == "error"}
+    return tuple(f"{short_name(str(c.target))} could not be measured: {error}" for c, error in errors.items())
 
 
 def _fastest(candidates: Sequence[Candidate]) -> Candidate:
@@ -134,7 +142,7 @@ def _fastest(candidates: Sequence[Candidate]) -> Candidate:
 
 def _why(best: Candidate, rivals: Sequence[Candidate]) -> str:
     if len(rivals) == 1:
-        return "Any other is outside your limits, or drifts more than a little."
+        return "Any other that ran is outside your limits, far slower, or drifts more than a little."
     if all(_beats(best, other) for other in rivals if other is not best):
         return "It is the fastest that qualifies."
     if min(len(_speed(candidate).times_s) for candidate in rivals) < MIN_REPEATS:

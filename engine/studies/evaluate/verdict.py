@@ -140,11 +140,12 @@ class _Judge:
         steps = [miss.advice for miss in misses if miss.advice]
         if row.total and not (self._does_task(closest) and self._accuracy(closest) >= self._floor):
             steps.append(row.diagnosis or BETTER_METHOD)
-        # A gate must not pass on a useless row, while every row that does the task misses a requirement.
-        fails = not self._eligible or any(self._misses[i] and self._does_task(i) for i in self._live)
+        # A useless row must not pass the gate for another that has regressed, or does the task but misses a limit.
+        regressed = [i for i in self._live if any(miss.name == "baseline" for miss in self._misses[i])]
+        fails = not self._eligible or regressed or any(self._misses[i] and self._does_task(i) for i in self._live)
         missed = [self._line(i) for i in self._live if self._misses[i]] if fails else self._regressions()
         headline = f"None of these does your task{' within your requirements' * bool(misses)}."
-        if any(miss.name == "baseline" for miss in misses):
+        if closest in regressed:
             headline = f"{self._names[closest]} has regressed from the baseline."
         verdict = Verdict("reject", headline, tuple(evidence), tuple(dict.fromkeys(map(str, steps))))
         return self._report.concluded(verdict, closest=closest, missed=missed)

@@ -62,6 +62,20 @@ def test_a_more_lenient_check_hides_no_regression(gate):
     assert gate(style="It is {}.", wrong=range(8)).exit_status == 3
 
 
+def test_a_check_that_changed_under_its_name_hides_no_regression(gate):
+    assert gate(check=lambda reply, expected: False).rows[0].passed == 0
+    assert gate(check=lambda reply, expected: reply == expected, wrong=range(8)).exit_status == 3
+
+
+def test_a_baseline_without_its_replies_keeps_its_scores(gate, tmp_path):
+    gate()
+    stored = json.loads((file := tmp_path / "before.json").read_text())
+    for case in stored["rows"][0]["cases"]:
+        del case["reply"]
+    file.write_text(json.dumps(stored))
+    assert gate(wrong=range(8), check="exact").exit_status == 3
+
+
 @settings(max_examples=20)
 @given(st.permutations(CASES[:6]))
 def test_a_released_baseline_pairs_its_cases_in_any_order(cases):

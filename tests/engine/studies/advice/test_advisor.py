@@ -7,6 +7,7 @@ import pytest
 from tests.support import run_with_optimum
 from tests.support.timing import PROCESS_BYTES, steady_machine
 from tokenpace import AdviceRequest, Engine, InputError, Request, Settings, Target
+from tokenpace.engine.analysis.limits import Miss
 from tokenpace.engine.backends import script as scripts
 from tokenpace.engine.core.machine import CpuWatch
 from tokenpace.engine.grid.gateway import ResolvedTarget
@@ -61,6 +62,13 @@ def test_a_faster_option_with_noticeable_drift_is_recommended_only_if_that_drift
     assert best.target.precision == "int8"
     assert "OpenVINO int4 is faster, but has noticeable drift" in str(verdict)
     assert judge(options, AdviceRequest(models="m", max_kl=0.2))[0].target.precision == "int4"
+
+
+def test_an_option_that_failed_is_not_said_to_be_beaten():
+    broken = replace(OPTIONS[2], speed=None, ruled_out=[Miss("error", "The disk is full.", 1)])
+    _, verdict = judge([OPTIONS[0], broken], AdviceRequest(models="m"))
+    assert verdict.headline.endswith("the best that could be measured, with 1 of the 2 options failing.")
+    assert "m · OpenVINO int8 could not be measured: The disk is full." in verdict.evidence
 
 
 def test_a_noisy_leader_does_not_hide_a_clear_difference():

@@ -14,6 +14,8 @@ from tokenpace import Benchmark, Engine, EvalRequest, InputError
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.machine import CpuWatch
 from tokenpace.engine.studies.evaluate.study import EVALUATE_STUDY, Evaluation
+from tokenpace.engine.tasks.method import Method
+from tokenpace.engine.tasks.task import Manifest, write_manifest
 from tokenpace.ui.cli.main import main
 from tokenpace.ui.report.draw import to_html
 from tokenpace.ui.report.evaluation import evaluation_report
@@ -196,6 +198,18 @@ def test_a_local_models_times_memory_and_capacity(script, llama):
         2,
     )
     assert report.recommended is None and "memory 300 MB is over the limit of 200 MB" in report.missed[0]
+
+
+def test_the_memory_limit_must_hold_with_all_users(engine, script, llama, monkeypatch):
+    monkeypatch.setattr("tokenpace.engine.measures.memory.run_child", lambda _, __, task: 10**8 * len(task["requests"]))
+    report = engine.evaluate(EvalRequest(targets=f"{llama}@cpu", cases=CASES[:2], users=3, max_memory="200MB"))
+    assert report.rows[0].missed == ["memory 300 MB is over the limit of 200 MB"]
+
+
+def test_a_task_in_a_folder_named_studies_is_a_saved_one(remote, tmp_path):
+    write_manifest(folder := tmp_path / "mine/studies/spring/router", Manifest(method=Method(model="upto9@box")))
+    (row,) = remote.evaluate(EvalRequest(targets=f"task:{folder}", cases=CASES[:2])).rows
+    assert row.target == row.task
 
 
 def test_a_shared_system_prompt_is_read_once_and_changes_no_reply(engine, llama):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tokenpace import EvalReport, EvalRow
+from tokenpace.engine.analysis.baseline import BaselineChange
 from tokenpace.engine.analysis.significance import paired_tests, wilson
 from tokenpace.engine.measures.checks.case_set import Commonest
 from tokenpace.engine.measures.latency import Capacity
@@ -75,6 +76,14 @@ def test_the_closest_is_the_row_that_misses_by_least(minimum):
     report = judged({"passed": 0}, {"passed": 33, "process_memory_bytes": int(1.06 * GB)}, max_memory=GB, **minimum)
     assert (report.recommended, report.featured, report.exit_status) == (None, 1, 3)
     assert report.conclusion.next_steps == ("Allow 1.06 GB of memory, or try a lower precision.",)
+
+
+def test_a_useless_row_does_not_pass_the_gate_for_a_new_row_that_has_collapsed():
+    (test,) = paired_tests([(np.arange(40) < 8, np.arange(40) < 36)])
+    collapsed = {"passed": 8, "baseline": BaselineChange("a@cpu/bf16", "", False, test)}
+    report = judged(collapsed, {"passed": 12})
+    assert report.exit_status == 3
+    assert "28 cases lost" in report.missed[0]
 
 
 def test_a_number_of_users_is_a_requirement():
