@@ -117,6 +117,11 @@ class SpeedChange:
     regressed: bool
     busy: bool
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether it looks slower, while the repeats vary too much to tell. A gate must not pass on that."""
+        return self.interval is None and self.slowdown > 1 + DEFAULT_TOLERANCE / 100
+
     def __str__(self) -> str:
         what = f"{self.label} on {self.case}: {FIGURES[self.figure].lower()}"
         if self.interval is None:
@@ -140,7 +145,9 @@ class BenchReport:
     def exit_status(self) -> int:
         if not self.complete or any(result.error for result in self.results):
             return INCOMPLETE
-        return REQUIREMENT_MISSED if any(change.regressed for change in self.changes) else SUCCESS
+        if any(change.regressed for change in self.changes):
+            return REQUIREMENT_MISSED
+        return INCOMPLETE if any(change.in_doubt for change in self.changes) else SUCCESS
 
     @property
     def conclusion(self) -> Verdict:
@@ -151,12 +158,15 @@ class BenchReport:
         if not lines and (timed := next((result for result in self.results if result.repeats), None)):
             speed, first = format_rate(timed.decode_tps.median), format_seconds(timed.ttft_s.median)
             lines = [f"On {timed.case}: {timed.named(palette)} decodes {speed}, with the first token after {first}."]
-        if self.exit_status == INCOMPLETE:
+        if not self.complete or any(result.error for result in self.results):
             failed = [f"{r.named(palette)} on {r.case}: {r.error}" for r in self.results if r.error][:3]
             headline = "Some targets did not finish." if failed else "Not every repeat has been timed."
             return Verdict("incomplete", headline, (*failed, *lines))
         if regressed := [str(change) for change in self.changes if change.regressed]:
             return Verdict("reject", "This is slower than the baseline.", tuple(regressed))
+        if doubts := tuple(str(change) for change in self.changes if change.in_doubt):
+            headline = "No verdict: this looks slower than the baseline, but the times vary too much to tell."
+            return Verdict("incomplete", headline, doubts, ("Use more repeats, or a quieter machine.",))
         if self.changes:
             return Verdict("measured", "Nothing is clearly slower than the baseline.", tuple(lines))
         return Verdict("measured", lines[0], tuple(lines[1:]))

@@ -36,6 +36,12 @@ def test_only_a_clear_slowdown_beyond_the_tolerance_counts(against, now, regress
     ]
 
 
+def test_times_that_look_slower_but_vary_too_much_to_tell_do_not_pass(engine, llama, against):
+    report = engine.bench(Benchmark(targets=f"{llama}@cpu", workloads="8x3", repeats=1))
+    report = replace(report, changes=against([1, 1.001, 0.999], [1, 2, 6]))
+    assert (report.exit_status, report.conclusion.outcome) == (1, "incomplete")
+
+
 def test_noise_alone_seldom_fails(against):
     chance = random.Random(0)
 
