@@ -1,6 +1,7 @@
 """The one way in which studies reach models: resolve a name, prepare its files, and then run it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ from tokenpace.engine.presets import Presets
 from tokenpace.engine.serving.local import Prepared
 from tokenpace.engine.serving.manager import ModelManager
 from tokenpace.engine.serving.router import Router
+from tokenpace.engine.serving.scheduler import Scheduler
 from tokenpace.engine.tasks.encoders import Encoders
 from tokenpace.engine.tasks.method import BARE_PROMPT, Method
 from tokenpace.engine.tasks.server import TaskServer
@@ -99,6 +101,10 @@ class Gateway:
         """The arguments with which another process makes an Engine like this one."""
         placer = self._placer
         return {"memory_budget": placer.memory_budget, "trust_remote_code": placer.library.trust_remote_code}
+
+    def is_local_model(self, name: str) -> bool:
+        """Says whether a name is neither an endpoint's model nor a task. It refuses an unknown endpoint."""
+        return not (asked := self.router.check(name)).remote and asked.task is None
 
     def method_of(self, name: str) -> Method:
         """Returns how a target answers, without looking for its model."""
@@ -207,6 +213,28 @@ class Gateway:
         import_backend(placed.option.target)
         where = (placed.option.target, resolved.name, placed.ready.source, placed.option)
         return PreparedTarget(*where, gateway=self, placed=placed, tokenizer_name=tokenizer, draft_name=draft)
+
+    def prepare_request(self, job: Job, request: Request) -> Prepared | Request:
+        """Downloads and converts all that one request needs. A request for an endpoint or a task stays as it is."""
+        if self.is_local_model(request.target):
+            return self.router.local.prepare(job, [request])
+        if Target.parse(request.target).task is not None:
+            self.router.tasks.prepare(job, request.target)
+        return request
+
+    def generate(self, job: Job, request: Prepared | Request, policy: RunPolicy) -> None:
+        """Runs what `prepare_request` returned, and emits its events. A cold local model is warmed up first."""
+        if isinstance(request, Request):
+            return self.router.generate(job, [request], policy)
+        self.router.local.generate(job, request, policy, warm_up=True)
+
+    def generate_together(self, job: Job, parts: Iterable[tuple[Job, Prepared]], policy: RunPolicy) -> None:
+        """Decodes these requests at the same time. Those that do not fit on their device together are not run."""
+        local, by_device = self.router.local, dict[Scheduler, list[tuple[Job, Prepared]]]()
+        for part, prepared in parts:
+            by_device.setdefault(local.scheduler(prepared.placed), []).append((part, prepared))
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda batch: local.generate_together(job, batch, policy), by_device.values()))
 
     def fit_together(self, targets: Iterable["PreparedTarget"]) -> bool:
         """Says whether these targets can all stay loaded at once."""

@@ -13,10 +13,8 @@ from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import new_seed
 from tokenpace.engine.core.stream import Job
-from tokenpace.engine.core.target import Target
+from tokenpace.engine.grid.gateway import Gateway
 from tokenpace.engine.serving.local import Prepared
-from tokenpace.engine.serving.router import Router
-from tokenpace.engine.serving.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +24,8 @@ _NO_ROOM = "These targets cannot be in memory together, so they took turns."
 
 
 class Comparison:
-    def __init__(self, router: Router, job: Job, policy: RunPolicy = COMPARE) -> None:
-        self._policy = policy
-        self._router = router
-        self._local = router.local
+    def __init__(self, gateway: Gateway, job: Job, policy: RunPolicy = COMPARE) -> None:
+        self._gateway, self._policy = gateway, policy
         self._runs: dict[int, Run] = {}
         self._refused: set[int] = set()
 
@@ -45,45 +41,27 @@ class Comparison:
 
     def run(self, requests: Sequence[Request], together: bool) -> None:
         seed = new_seed()  # shared, so that sampled replies differ only where the models do
-        local: dict[int, Request] = {}
-        routed: dict[int, Request] = {}
-        for index, request in enumerate(requests):
+        columns: dict[int, Prepared | Request] = {}
+        # All is converted before anything is timed. Local models come last, so the others say at once that they wait.
+        for index, request in sorted(
+            enumerate(requests), key=lambda each: self._gateway.is_local_model(each[1].target)
+        ):
             if request.settings.seed is None:
                 request = request.model_copy(update={"settings": request.settings.replace(seed=seed)})
-            target = self._router.check(request.target)
-            (routed if target.remote or target.task else local)[index] = request
-        for index, request in routed.items():
             with self._as_column(index) as job:
-                if Target.parse(request.target).task:
-                    self._router.tasks.prepare(job, request.target)
+                columns[index] = self._gateway.prepare_request(job, request)
                 job.report("wait", _WAITING)
-        routed = {index: request for index, request in routed.items() if index not in self._refused}
-        columns = dict(self._prepare(local))
         if together:
-            self._run_together(columns, routed)
-        for index in range(len(requests)):
-            if index in self._runs.keys() | self._refused:
-                continue
-            if index in routed:
-                self._send(index, routed[index])
-                continue
+            self._run_together(columns)
+        for index in sorted(columns.keys() - self._runs.keys() - self._refused):
             column = columns[index]
-            if together:
+            if together and isinstance(column, Prepared):
                 column = replace(column, placed=replace(column.placed, warnings=(*column.placed.warnings, _NO_ROOM)))
-            with self._as_column(index) as job:
-                self._local.generate(job, column, self._policy, warm_up=True)
+            self._send(index, column)
 
-    def _send(self, index: int, request: Request) -> None:
+    def _send(self, index: int, column: Prepared | Request) -> None:
         with self._as_column(index) as job:
-            self._router.generate(job, [request], self._policy)
-
-    def _prepare(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Prepared]]:
-        """Downloads and converts every target before anything is timed."""
-        for index, request in requests.items():
-            with self._as_column(index) as job:
-                prepared = self._local.prepare(job, [request])
-                job.report("wait", _WAITING)
-                yield index, prepared
+            self._gateway.generate(job, column, self._policy)
 
     def _job_of(self, index: int) -> Job:
         return self._job.part(lambda event: self._job.emit(replace(event, index=index)))
@@ -100,16 +78,11 @@ class Comparison:
             log.info("Column %d of a comparison failed", index + 1, exc_info=True)
             self._job.emit(Refused(error, index))
 
-    def _run_together(self, columns: Mapping[int, Prepared], routed: Mapping[int, Request]) -> None:
+    def _run_together(self, columns: Mapping[int, Prepared | Request]) -> None:
         """Runs the columns of each device as one batch, while the endpoints and the tasks are asked."""
-        batches: dict[Scheduler, list[tuple[Job, Prepared]]] = {}
-        for index, column in columns.items():
-            batches.setdefault(self._local.scheduler(column.placed), []).append((self._job_of(index), column))
+        local = [(self._job_of(index), each) for index, each in columns.items() if isinstance(each, Prepared)]
+        others = {index: each for index, each in columns.items() if isinstance(each, Request)}
         with ThreadPoolExecutor(MAX_COLUMNS) as threads:
-            sent = threads.map(self._send, routed, routed.values())
-            list(
-                threads.map(
-                    lambda parts: self._local.generate_together(self._job, parts, self._policy), batches.values()
-                )
-            )
+            sent = threads.map(self._send, others, others.values())
+            self._gateway.generate_together(self._job, local, self._policy)
             list(sent)

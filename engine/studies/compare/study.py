@@ -43,9 +43,7 @@ class TurnWriter:
         job = context.job.part(lambda event: self._note(replace(event, index=self._columns[event.index])))
         try:
             job.cancelled.wait(request.pause_s)
-            comparison = Comparison(
-                context.gateway.router, job, policy.BLIND if self._result.hidden else policy.COMPARE
-            )
+            comparison = Comparison(context.gateway, job, policy.BLIND if self._result.hidden else policy.COMPARE)
             comparison.run([self._seeded(column) for column in self._columns], request.together)
             if any(run.finish_reason == "cancelled" for run in map(self._turn.runs.get, self._columns) if run):
                 raise Cancelled

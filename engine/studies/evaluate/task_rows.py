@@ -2,11 +2,11 @@
 
 import itertools
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tokenpace.engine.analysis.significance import UNCHECKED, Outcomes
+from tokenpace.engine.analysis.significance import UNCHECKED
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.target import TASK_PREFIX, Target
@@ -16,6 +16,7 @@ from tokenpace.engine.datasets.cases import CaseReader
 from tokenpace.engine.datasets.splits import duplicate_key
 from tokenpace.engine.grid.gateway import Gateway, ResolvedTarget
 from tokenpace.engine.studies.evaluate.results import EvalReport
+from tokenpace.engine.studies.evaluate.rows import Row
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.kind import StudyContext
 from tokenpace.engine.tasks.confidence import calibrate, log_odds
@@ -24,13 +25,6 @@ from tokenpace.engine.tasks.task import Manifest, write_manifest
 from tokenpace.engine.tasks.training_set import TrainingSet, input_text, plain_cases
 
 AnyReport = TypeVar("AnyReport", bound=EvalReport)
-
-
-class ScoredRow(Protocol):
-    column: int
-    resolved: ResolvedTarget
-    outcomes: Outcomes
-    confidences: np.ndarray
 
 
 def for_saved_tasks(request: EvalRequest, gateway: Gateway) -> tuple[EvalRequest, list[Notice]]:
@@ -103,7 +97,7 @@ def model_fields(gateway: Gateway, resolved: ResolvedTarget) -> tuple[str, str |
     return str(resolved.target) if is_same else resolved.exact_name, resolved.source.revision
 
 
-def calibrated(row: ScoredRow, method: Method | None = None, among: Any = True) -> Method:
+def calibrated(row: Row, method: Method | None = None, among: Any = True) -> Method:
     """Returns the row's method, or another that answered the cases `among`, with its confidence calibrated on them."""
     method, scored = method or row.resolved.method, (row.outcomes != UNCHECKED) & among
     if method.calibration or not scored.any():
@@ -113,7 +107,7 @@ def calibrated(row: ScoredRow, method: Method | None = None, among: Any = True) 
 
 
 def save_row(
-    gateway: Gateway, report: AnyReport, row: ScoredRow, method: Method, name: str, overwrite: bool, accuracy: Any
+    gateway: Gateway, report: AnyReport, row: Row, method: Method, name: str, overwrite: bool, accuracy: Any
 ) -> AnyReport:
     """Saves a row as a task, and returns the report with that task in it."""
     rows, draft = list(report.rows), gateway.tasks.get(row.resolved.target.model)
@@ -123,7 +117,7 @@ def save_row(
     return replace(report, rows=rows, task=target, recommended=report.recommended and target)
 
 
-def with_choice_saved(request: EvalRequest, gateway: Gateway, report: EvalReport, rows: list[Any]) -> EvalReport:
+def with_choice_saved(request: EvalRequest, gateway: Gateway, report: EvalReport, rows: list[Row]) -> EvalReport:
     """Saves the row that leads, unless no row does the task."""
     verdict = report.conclusion
     if report.leader is None or verdict.outcome == "measured":

@@ -10,7 +10,7 @@ from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.units import count, format_seconds
 from tokenpace.engine.studies.evaluate.results import EvalReport
-from tokenpace.engine.studies.evaluate.study import Row
+from tokenpace.engine.studies.evaluate.rows import Row
 from tokenpace.engine.studies.evaluate.task_rows import calibrated
 from tokenpace.engine.studies.evaluate.verdict import BETTER_METHOD, USUAL_MIN_ACCURACY
 from tokenpace.engine.studies.tune.results import TuneReport

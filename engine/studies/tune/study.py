@@ -21,7 +21,8 @@ from tokenpace.engine.core.target import DEFAULT_MODEL, TASK_PREFIX
 from tokenpace.engine.core.units import count, format_seconds
 from tokenpace.engine.grid.gateway import ResolvedTarget
 from tokenpace.engine.studies.evaluate.results import EvalReport
-from tokenpace.engine.studies.evaluate.study import Evaluation, Row
+from tokenpace.engine.studies.evaluate.rows import Row
+from tokenpace.engine.studies.evaluate.study import Evaluation
 from tokenpace.engine.studies.evaluate.task_rows import calibrated, model_fields, save_row
 from tokenpace.engine.studies.evaluate.verdict import USUAL_MIN_ACCURACY
 from tokenpace.engine.studies.kind import StudyContext, StudyKind
