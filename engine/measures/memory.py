@@ -95,7 +95,7 @@ def measure_footprint(
         key["draft"] = _key(gateway, target.draft, tokens, users)
 
     def measure() -> int:
-        name = target.method.label if target.is_draft else target.target
+        name = target.method.label if target.is_unsaved_task else target.target
         job.report("memory", f"Measuring the memory of {name}, in a process of its own")
         requests = [_filler(target, key["tokens"])] * users if target.placed else samples
         asked = [request.model_dump(mode="json") | {"target": str(target.target)} for request in requests]
