@@ -389,7 +389,11 @@ class Tuning:
             )
             return PlanStep(name, trial.state, trial.note)
 
-        own = {"scoring": self._division.description, "loss": self._loss, "seconds": self._budget.spent_s}
+        own: dict[str, Any] = {
+            "scoring": self._division.description,
+            "loss": self._loss,
+            "seconds": self._budget.spent_s,
+        }
         own |= {"plan": list(map(step, self._trials)), "check_description": self._cases.all.check.description}
         return TuneReport(**vars(report) | own | {"takes_votes": False})  # votes could not change the saved task
 
