@@ -8,7 +8,8 @@ from typing import Any
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.units import count
 from tokenpace.engine.datasets.cases import Case
-from tokenpace.engine.datasets.cells import as_text, folded
+from tokenpace.engine.datasets.cells import as_text, column_key, folded
+from tokenpace.engine.datasets.layouts import LABEL_COLUMNS
 from tokenpace.engine.datasets.splits import assign_folds, duplicate_key
 from tokenpace.engine.measures.checks.case_set import CaseSet
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
@@ -37,7 +38,13 @@ class TuningCases:
     """Making one reads the cases and the test file, and refuses what could not be learnt or scored."""
 
     def __init__(self, request: TuneRequest) -> None:
-        self._request, self.all = request, CaseSet(request)
+        self.all = CaseSet(request)
+        if self.all.answers.kind == "none":  # these cases must have answers, so a column such as `category` is them
+            columns = list(map(column_key, next(self.all.under(next(iter(self.all.variants)))).item.columns))
+            if len(found := [name for name in columns if name in LABEL_COLUMNS]) != 1:
+                raise InputError("No column holds the expected answers. Name the right one.", field="expected")
+            self.all = CaseSet(request := request.model_copy(update={"expected": found[0]}))
+        self._request = request
         self.answers, self.variants = self.all.answers, list(self.all.variants)
         if self.answers.kind == "free_text" and request.check_name == "auto":
             raise InputError(

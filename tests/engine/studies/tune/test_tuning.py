@@ -85,6 +85,10 @@ def test_an_evaluation_leaves_out_the_cases_that_a_task_learnt_from(engine):
         engine.evaluate(EvalRequest(targets="task:sorter", cases=labelled()))
 
 
+def test_a_column_of_categories_is_taken_for_the_labels(engine):
+    assert tune(engine, [{"text": row["text"], "category": row["label"]} for row in labelled()]).task == "task:sorter"
+
+
 def test_labels_that_look_wrong_are_listed(engine):
     wrong = [{"text": "apple pear plum mango", "label": "tool"}, {**labelled(1)[0], "label": "animal"}]
     suspects = tune(engine, labelled(120) + wrong).suspects
@@ -95,6 +99,7 @@ def test_labels_that_look_wrong_are_listed(engine):
     ("cases", "fields", "message"),
     [
         (labelled(6), {}, "at least 10 different cases"),
+        ([{"text": row["text"], "team": row["label"]} for row in labelled()], {}, "No column holds"),
         (labelled(3) * 9, {}, "has 3"),
         ([*labelled(), {"text": "a rock", "label": "mineral"}], {}, "'mineral' has only one"),
         ([{"text": f"case {n}", "label": "same"} for n in range(20)], {}, "same answer"),
