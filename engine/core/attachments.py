@@ -9,8 +9,9 @@ import os
 import re
 import time
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from xml.etree import ElementTree
 
 from pydantic import Field
@@ -23,20 +24,40 @@ from tokenpace.engine.core.validation import Text, Validated
 
 MAX_FILES = 20
 """In one message."""
-MAX_FILE_BYTES = 20_000_000
 MAX_FILE_CHARACTERS = 1_000_000
 MAX_PDF_PAGES = 500
-MAX_UNPACKED_BYTES = 20_000_000
-"""For one stream of a PDF, and for the XML of a Word file."""
-MAX_READING_S = 20
 _NAME_LENGTH = 200
 _KINDS = "Attach text, code, PDF or Word (.docx) files."
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the start of any Office file that has a password
+_PDF_PACKINGS = ("zlib", "lzw", "run_length", "brotli", "array_based_stream")
 _WORD_PARTS = [rf"word/{part}\d*\.xml" for part in ("header", "document", "footnotes", "endnotes", "footer")]
 _WORD_CHARACTERS = {"p": "\n", "br": "\n", "cr": "\n", "tab": "\t", "noBreakHyphen": "-"}
 
 # pypdf logs each flaw that it repairs, which Python would print to the terminal.
 logging.getLogger("pypdf").addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class FileLimits:
+    """The limits on reading one attached file. A public server has lower ones."""
+
+    bytes: int = 20_000_000
+    unpacked_bytes: int = 20_000_000
+    """This bounds one page's streams in a PDF, and the XML of a Word file."""
+    characters: int = MAX_FILE_CHARACTERS
+    reading_s: float = 20
+    """This bounds the processor time that a PDF takes."""
+
+    def check_bytes(self, name: str, size: int) -> None:
+        if size > self.bytes:
+            raise _too_large(f"{name} is larger than the limit of {format_size(self.bytes)} for a file.")
+
+    def check_characters(self, name: str, characters: int) -> None:
+        if characters > self.characters:
+            raise _too_large(f"{name} has more text than the limit of {self.characters:,} characters.")
+
+
+FILE_LIMITS = FileLimits()
 
 
 class Attachment(Validated):
@@ -47,27 +68,27 @@ class Attachment(Validated):
     pages_without_text: tuple[int, ...] = Field(default=(), max_length=MAX_PDF_PAGES, exclude_if=operator.not_)
 
     @classmethod
-    def read(cls, name: str, data: bytes, max_bytes: int = MAX_FILE_BYTES) -> Self:
+    def read(cls, name: str, data: bytes, limits: FileLimits = FILE_LIMITS) -> Self:
         """Reads a file by its content, whatever its name ends with. It is read whole, or refused."""
         name = "".join(filter(str.isprintable, name)).strip()[-_NAME_LENGTH:] or "file"
-        check_file_size(name, len(data), max_bytes)
+        limits.check_bytes(name, len(data))
         empty_pages: list[int] = []
         if data[:1024].lstrip().startswith(b"%PDF-"):
-            pages = _read_pdf(name, data)
+            pages = _read_pdf(name, data, limits)
             empty_pages = [number for number, page in enumerate(pages, 1) if not page]
             if len(empty_pages) == len(pages):
                 scan = f"{name} has no text, so it is probably a scan. Run text recognition (OCR) on it first."
                 raise InputError(scan, "file_without_text")
             text = "\n\n".join(page or f"[Page {number} has no text.]" for number, page in enumerate(pages, 1))
         elif data.startswith(b"PK\x03\x04"):
-            text = _read_word(name, data)
+            text = _read_word(name, data, limits)
         elif data.startswith(_OLD_OFFICE):
             raise InputError(f"{name} is an old Office file, or has a password. Save it as .docx or PDF, without one.")
         else:
             text = _read_text(name, data)
         if not text.strip():
             raise InputError(f"{name} has no text. {_KINDS}", "file_without_text")
-        _check_length(name, len(text))
+        limits.check_characters(name, len(text))
         return cls(name=name, text=text, pages_without_text=empty_pages)
 
     @classmethod
@@ -75,18 +96,18 @@ class Attachment(Validated):
         path = Path(path).expanduser()
         try:
             with path.open("rb") as file:
-                return cls.read(path.name, file.read(MAX_FILE_BYTES + 1))
+                return cls.read(path.name, file.read(FILE_LIMITS.bytes + 1))
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
     @classmethod
-    def from_base64(cls, name: str, encoded: str, max_bytes: int = MAX_FILE_BYTES) -> Self:
+    def from_base64(cls, name: str, encoded: str, limits: FileLimits = FILE_LIMITS) -> Self:
         """Reads a file as an API carries it: in base64, bare or as a data URL."""
         try:
             data = base64.b64decode("".join(encoded.rpartition(",")[2].split()), validate=True)
         except ValueError:
             raise InputError(f"The data of {name[:_NAME_LENGTH]} is not valid base64. Encode it again.") from None
-        return cls.read(name, data, max_bytes)
+        return cls.read(name, data, limits)
 
     @property
     def warnings(self) -> list[Notice]:
@@ -100,16 +121,8 @@ class Attachment(Validated):
         return f"<file name={json.dumps(self.name, ensure_ascii=False)}>\n{self.text.rstrip()}\n</file>"
 
 
-def check_file_size(name: str, size: int, max_bytes: int) -> None:
-    if size > max_bytes:
-        limit = format_size(max_bytes)
-        raise InputError(f"{name} is larger than the limit of {limit} for a file. Attach a part.", "file_too_large")
-
-
-def _check_length(name: str, characters: int) -> None:
-    if characters > MAX_FILE_CHARACTERS:
-        limit = f"{MAX_FILE_CHARACTERS:,} characters"
-        raise InputError(f"{name} has more text than the limit of {limit}. Attach a part.", "file_too_large")
+def _too_large(problem: str) -> InputError:
+    return InputError(f"{problem} Attach a part.", "file_too_large")
 
 
 def _read_text(name: str, data: bytes) -> str:
@@ -119,26 +132,27 @@ def _read_text(name: str, data: bytes) -> str:
         raise InputError(f"{error} {_KINDS}") from None
 
 
-def _read_pdf(name: str, data: bytes) -> list[str]:
+def _read_pdf(name: str, data: bytes, limits: FileLimits) -> list[str]:
     """Returns the text of each page."""
     import pypdf
 
-    deadline, pages = time.thread_time() + MAX_READING_S, list[str]()
+    deadline, pages = time.thread_time() + limits.reading_s, list[str]()
+    unpacked: dict[str, Any] = {f"{kind}_maximum_output_length": limits.unpacked_bytes for kind in _PDF_PACKINGS}
 
     def check_time(*_: object) -> None:
         if time.thread_time() > deadline:
-            raise InputError(f"{name} could not be read within {MAX_READING_S} s. Attach a part.", "file_too_large")
+            raise _too_large(f"{name} could not be read within {limits.reading_s} s.")
 
     try:
-        with pypdf.apply_configuration(zlib_maximum_output_length=MAX_UNPACKED_BYTES):
+        with pypdf.apply_configuration(**unpacked):
             reader = pypdf.PdfReader(io.BytesIO(data))
             if (length := len(reader.pages)) > MAX_PDF_PAGES:
-                too_long = f"{name} has {length:,} pages, and the limit is {MAX_PDF_PAGES}. Attach a part."
-                raise InputError(too_long, "file_too_large")
+                raise _too_large(f"{name} has {length:,} pages, and the limit is {MAX_PDF_PAGES}.")
             for page in reader.pages:
+                check_time()
                 text = page.extract_text(visitor_operand_before=check_time)
                 pages.append(text.encode(errors="replace").decode().replace("\0", "").strip())
-                _check_length(name, sum(map(len, pages)))
+                limits.check_characters(name, sum(map(len, pages)))
     except InputError:
         raise
     except pypdf.errors.FileNotDecryptedError:
@@ -148,15 +162,14 @@ def _read_pdf(name: str, data: bytes) -> list[str]:
     return pages
 
 
-def _read_word(name: str, data: bytes) -> str:
+def _read_word(name: str, data: bytes, limits: FileLimits) -> str:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             parts = [part for kind in _WORD_PARTS for part in archive.infolist() if re.fullmatch(kind, part.filename)]
             if not parts:
                 raise InputError(f"{name} is not a Word file. {_KINDS} Save a spreadsheet as CSV.")
-            if sum(part.file_size for part in parts) > MAX_UNPACKED_BYTES:
-                limit = format_size(MAX_UNPACKED_BYTES)
-                raise InputError(f"{name} unpacks to more than the limit of {limit}. Attach a part.", "file_too_large")
+            if sum(part.file_size for part in parts) > limits.unpacked_bytes:
+                raise _too_large(f"{name} unpacks to more than the limit of {format_size(limits.unpacked_bytes)}.")
             texts = [_word_text(ElementTree.fromstring(archive.read(part))).strip() for part in parts]
     except InputError:
         raise

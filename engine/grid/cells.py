@@ -14,6 +14,7 @@ from tokenpace.engine.core.machine import CpuWatch
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.policy import EVALUATE, WARM_UP
 from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.datasets.cases import Case, CaseReader
@@ -93,7 +94,9 @@ class RowRunner:
     def request(self, case: Case) -> Request:
         own_prompt = self.target.method.prompt
         if self.target.is_unsaved_task or (own_prompt and own_prompt in self._reader.variants):
-            return Request(prompt=input_text(case), reuse_key=self._reuse_key)  # the task applies its prompt itself
+            # The task applies its prompt and its settings itself. A limit on the length holds beside its own.
+            length = Settings(max_tokens=case.item.settings_over(self._reader.spec.settings).max_tokens)
+            return Request(prompt=input_text(case), settings=length, reuse_key=self._reuse_key)
         return self._reader.request(case.item, reuse_key=self._reuse_key)
 
     def cells(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[Case, Cell]]:

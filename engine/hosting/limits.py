@@ -4,18 +4,23 @@ import math
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import Field
 
+from tokenpace.engine.core.attachments import FILE_LIMITS, FileLimits
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.image_files import ImageLimits
 from tokenpace.engine.core.units import count
 from tokenpace.engine.core.validation import Validated
 
 REMEMBERED_CLIENTS = 10_000
+UNPACKED_TIMES = 8  # a packed upload may unpack to this many times the limit on uploads
+FILE_READING_S = 3  # reading a PDF takes processor time from everyone's replies
+TOKEN_COUNTS_PER_REQUEST = 20  # the page counts a message several times while it is typed
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Work = TypeVar("Work")
 
@@ -71,6 +76,19 @@ class Limits(Validated):
     @property
     def for_a_picture(self) -> ImageLimits:
         return ImageLimits(self.picture_bytes, self.picture_pixels, self.pictures)
+
+    @property
+    def unpacked_bytes(self) -> int:
+        return UNPACKED_TIMES * self.upload_bytes
+
+    @property
+    def for_a_file(self) -> FileLimits:
+        return FileLimits(
+            min(self.upload_bytes, FILE_LIMITS.bytes),
+            min(self.unpacked_bytes, FILE_LIMITS.unpacked_bytes),
+            min(self.prompt_characters, FILE_LIMITS.characters),
+            FILE_READING_S,
+        )
 
 
 @dataclass(frozen=True)
@@ -136,6 +154,7 @@ class Admission:
     def __init__(self, limits: Limits) -> None:
         self.rate = Rate(limits.requests_per_minute, "requests")
         self.history_rate = Rate(limits.history_views_per_minute, "views of the history")
+        self.counting_rate = Rate(TOKEN_COUNTS_PER_REQUEST * limits.requests_per_minute, "token counts")
         self._limits = limits
         self._open: list[_Admitted] = []
         self._lock = threading.Lock()
@@ -161,6 +180,16 @@ class Admission:
             work, is_over = start()
             self._open.append(_Admitted(client, owner, is_over, measurement))
         return work
+
+    @contextmanager
+    def admitted(self, client: str) -> Iterator[None]:
+        """Counts the block as one of the client's requests for as long as it runs, or raises Busy."""
+        ended = threading.Event()
+        self.admit(client, lambda: (None, ended.is_set))
+        try:
+            yield
+        finally:
+            ended.set()
 
     def _check_measurements(self, client: str, owner: str | None) -> None:
         limits, measuring = self._limits, [each for each in self._open if each.measurement]

@@ -1,6 +1,7 @@
 """Checks visitors' requests against the limits. Each check returns the request that will run, or refuses it."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.datasets.cases import BUILT_IN_TOKENS, Case, CaseReader
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.datasets.items import Item
-from tokenpace.engine.datasets.layouts import ASSERTION_COLUMN
 from tokenpace.engine.datasets.pictures import Pictures
 from tokenpace.engine.datasets.reader import read_items
 from tokenpace.engine.datasets.templates import only_names_columns
@@ -33,13 +33,14 @@ from tokenpace.engine.studies.quality.spec import QualityRequest
 from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run
-UNPACKED_TIMES = 8  # a packed upload may unpack to this many times the limit on uploads
+_REGEX_ASSERTION = re.compile(r"regex(?:\([\d.]+\))?:")
 
 
 class VisitorPolicy:
     def __init__(self, engine: Engine, served: ServedTargets, limits: Limits) -> None:
         self.served, self.limits, self.admission = served, limits, Admission(limits)
         self._sizes = SizeChecks(limits)
+        self._method_of = engine.router.tasks.method
         self._presets, self.retention = engine.presets, Retention(engine, limits)
 
     def request(self, request: Request) -> Request:
@@ -93,7 +94,8 @@ class VisitorPolicy:
         self._template(batch.template)
         self._prompt_templates([batch.prompt_template] if batch.prompt_template else [])
         target, settings = self.served.resolve(batch.target), self._settings(batch.settings, DEFAULT_BATCH_TOKENS)
-        items = [Item(None, prompt="")] if batch.unconditional else self._items(batch)
+        as_sent = batch.with_prompt_of(self._method_of(target))
+        items = [Item(None, prompt="")] if batch.unconditional else self._items(as_sent)
         self._prompt_set(items, batch.system, settings, batch.samples_per_prompt)
         size = min(batch.batch_size, self.limits.batch_replies)
         size = min(size, self.limits.requests_at_once) if target.remote else size
@@ -132,15 +134,18 @@ class VisitorPolicy:
         length = BUILT_IN_TOKENS if request.built_in else DEFAULT_BATCH_TOKENS
         settings = request.settings if request.ranks else self._settings(request.settings, length)
         targets = tuple(dict.fromkeys(map(self._target, request.targets)))
+        if request.ranks and any(Target.parse(target).task for target in targets):  # its reply would have no limit
+            raise InputError("A saved task writes its answer, and ranks none. Choose another check.", field="check")
         request = request.model_copy(update={"targets": targets, "settings": settings})
         pictures = Pictures(limits=self.limits.for_a_picture)  # no folder, so a cell names no file of the server's
-        reader, tokens = CaseReader(request, UNPACKED_TIMES * self.limits.upload_bytes, pictures), list[int]()
+        as_sent = request.with_prompts_of(map(self._method_of, targets))
+        reader, tokens = CaseReader(as_sent, self.limits.unpacked_bytes, pictures), list[int]()
         for variant in reader.variants:
             cases = list(itertools.islice(reader.under(variant), self.limits.evaluation_replies + 1))
             answers = request.choices or {as_text(case.expected) for case in cases}
             for case in cases:
                 try:
-                    if case.expected_column.startswith(ASSERTION_COLUMN) and "regex" in as_text(case.expected):
+                    if _REGEX_ASSERTION.search(as_text(case.expected)):  # any column can be read as assertions
                         raise InputError("This server runs no regular expression of your own. Use another assertion.")
                     tokens += self._case(request, case, reader.request(case.item), answers) * len(targets)
                 except InputError as error:
@@ -196,7 +201,7 @@ class VisitorPolicy:
 
     def _items(self, asked: Batch | QualityRequest) -> list[Item]:
         """Reads one row more than the limit allows, which is enough to refuse a longer file."""
-        unpacked, pictures = UNPACKED_TIMES * self.limits.upload_bytes, Pictures(limits=self.limits.for_a_picture)
+        unpacked, pictures = self.limits.unpacked_bytes, Pictures(limits=self.limits.for_a_picture)
         template = asked.prompt_template if isinstance(asked, Batch) else None
         items = read_items(asked.prompts, asked.file, asked.column, unpacked, template=template, pictures=pictures)
         return list(itertools.islice(items, self.limits.batch_replies + 1))

@@ -90,6 +90,8 @@ class PathRedactor(Redactor):
                 return value.reworded(redact_paths(value, self.replacements()))
             case str():
                 return redact_paths(value, self.replacements()) if "/" in value or "\\" in value else value
+            case Path():
+                return Path(value.name)
             case TokenpaceError():
                 error = type(value).__new__(type(value))
                 vars(error).update(vars(value))

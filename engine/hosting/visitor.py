@@ -59,6 +59,7 @@ class Visitor:
 
     def count_tokens(self, request: Request) -> PromptSize:
         """A prompt that this server would refuse is not tokenised, since that takes time, and gets an estimate."""
+        self._policy.admission.counting_rate.charge(self._caller.client)
         with self._names.redacting_errors():
             target = str(self._policy.served.resolve(request.target))
             try:

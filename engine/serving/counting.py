@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from functools import lru_cache
 
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.backends.vision import is_multimodal
@@ -19,15 +20,16 @@ from tokenpace.engine.text.prompt import PromptBuilder
 from tokenpace.engine.text.tokenizer import Tokenizer, has_tokenizer
 
 log = logging.getLogger(__name__)
+_KEPT_TOKENIZERS = 4  # a comparison counts each message for up to this many targets
 
 
 class TokenCounter:
-    """Keeps the tokenizer that it used last, since a chat counts with the same one again and again."""
+    """Keeps the tokenizers that it used last, since reading one takes far longer than counting with it."""
 
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
         self._lock = threading.Lock()
-        self._last: tuple[object, Tokenizer] | None = None
+        self._read = lru_cache(_KEPT_TOKENIZERS)(lambda place, revision, trusted: read_tokenizer(place, trusted))
 
     def count(self, job: Job, request: Request, presets: Presets) -> PromptSize:
         target = Target.parse(request.target)
@@ -58,6 +60,4 @@ class TokenCounter:
         elif named or not has_tokenizer(place):
             return None
         with self._lock:
-            if self._last is None or self._last[0] != (place, source.revision):
-                self._last = (place, source.revision), read_tokenizer(place, library.trust_remote_code)
-            return self._last[1]
+            return self._read(place, source.revision, library.trust_remote_code)

@@ -13,6 +13,7 @@ from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.policy import REPEAT, RunPolicy
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import EndpointNames, Target, unknown_device
 from tokenpace.engine.models.placer import Placer
@@ -78,8 +79,9 @@ class Router:
 
     def repeat(self, job: Job, run: Run) -> None:
         if (target := self.check(run.target)).task is not None:
-            again = Request(target=run.target, prompt=run.prompt, images=run.images, owner=run.owner, reuse_key=None)
-            self.generate(job, [again], REPEAT)
+            asked = {name: getattr(run, name) for name in ("target", "prompt", "images", "owner")}
+            length = Settings(max_tokens=run.settings.max_tokens if run.owner else None)  # a visitor's limit holds
+            self.generate(job, [Request(**asked, settings=length, reuse_key=None)], REPEAT)
         elif target.remote:
             self.generate(job, [request_again(run)], REPEAT)
         else:

@@ -11,6 +11,7 @@ from tokenpace.engine.core.stream import Job
 from tokenpace.engine.grid.cache import Cache
 from tokenpace.engine.grid.gateway import Gateway
 from tokenpace.engine.history.history import History
+from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.study_items import ItemWriter, StudyItems
 
 Asked = TypeVar("Asked", bound=BaseModel)
@@ -34,6 +35,8 @@ class StudyContext(Generic[Result]):
     """The result that a resumed study had."""
     items: ItemWriter
     stored_items: StudyItems
+    redactor: Redactor
+    """Removes the server's paths from what goes into a file that the study's owner can download."""
 
     @property
     def owner(self) -> str | None:

@@ -200,6 +200,7 @@ class Studies:
             earlier=attempt.latest,
             items=items,
             stored_items=StudyItems(self._database, status.id, Redactor(), items),
+            redactor=self._redactor,
         )
         return attempt, kind.prepare(request, context)
 

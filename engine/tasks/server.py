@@ -1,6 +1,7 @@
 """Answers requests for `task:NAME`. The router hands them here, whether they come from a chat, the API or a study."""
 
 import math
+import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from tokenpace.engine.serving.router import Router
 from tokenpace.engine.tasks.classifier import word_counts
 from tokenpace.engine.tasks.confidence import Calibration, log_odds
 from tokenpace.engine.tasks.encoders import MAX_TEXT_CHARACTERS, Encoders
-from tokenpace.engine.tasks.method import BARE_PROMPT, Method
+from tokenpace.engine.tasks.method import BARE_PROMPT, Example, Method
 from tokenpace.engine.tasks.store import Tasks
 from tokenpace.engine.tasks.task import SavedTask
 
@@ -203,10 +204,11 @@ class _Answering:
                 return
             message = f"The task gave no answer: it is {confidence:.0%} sure, and needs {method.threshold:.0%}."
             changes |= _emptied(run, Notice(message, ABSTAINED, severity="info"))
-        if request.owner and not method.labels and _quotes(run.reasoning + run.text, self._texts[index], method):
+        text = self._texts[index]
+        if request.owner and not method.labels and _quotes(run, text, self._task.examples_for(method, text)):
             message = "The reply was withheld, because it repeats one of the task's private examples."
             changes |= _emptied(run, Notice(message, WITHHELD, severity="serious"))
-        changes |= {"target": self._task.target, "prompt": self._texts[index], "prompt_token_ids": []}
+        changes |= {"target": self._task.target, "prompt": text, "prompt_token_ids": []}
         changes |= {"revision": self._task.digest, "owner": request.owner, "workload": request.workload}
         run = run.model_copy(update=changes)
         if not self._streams(index):
@@ -244,9 +246,14 @@ def _emptied(run: Run, why: Notice) -> dict[str, Any]:
     return {"text": "", "reasoning": "", "token_ids": [], "tool_calls": (), "warnings": [*run.warnings, why]}
 
 
-def _quotes(reply: str, text: str, method: Method) -> bool:
-    """Whether a reply repeats a stretch of an example's input that the user's own text does not hold."""
-    reply, text, size = reply.casefold(), text.casefold(), _QUOTED_CHARACTERS
-    stretches = {part for at in range(len(reply) - size + 1) if (part := reply[at : at + size]) not in text}
-    inputs = (example.text.casefold() for example in method.examples)
-    return any(each[at : at + size] in stretches for each in inputs for at in range(len(each) - size + 1))
+def _quotes(run: Run, text: str, shown: Sequence[Example]) -> bool:
+    """Whether a reply repeats a stretch of a shown example's input that the user's own text does not hold."""
+    written = " ".join([run.reasoning, run.text, *(call.arguments for call in run.tool_calls)])
+    private = set[str]().union(*(_stretches(example.text) for example in shown)) - _stretches(text)
+    return not private.isdisjoint(_stretches(written))
+
+
+def _stretches(text: str) -> set[str]:
+    """Returns each stretch of a text that is long enough to be a quotation, whatever its case and its line breaks."""
+    plain = re.sub(r"(?:\s|\\[nrt])+", " ", text).casefold()  # JSON spells a line break with a backslash
+    return {plain[at : at + _QUOTED_CHARACTERS] for at in range(len(plain) - _QUOTED_CHARACTERS + 1)}

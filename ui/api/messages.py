@@ -2,12 +2,13 @@
 
 import base64
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from tokenpace.engine.core.attachments import MAX_FILE_BYTES, MAX_FILES, Attachment
+from tokenpace.engine.core.attachments import FILE_LIMITS, MAX_FILES, Attachment, FileLimits
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.image_files import IMAGE_LIMITS, ImageLimits
 from tokenpace.engine.core.images import Image
@@ -70,9 +71,9 @@ class Uploads:
     """Decodes the pictures and files in a request, within the server's limits."""
 
     pictures: ImageLimits = IMAGE_LIMITS
-    file_bytes: int = MAX_FILE_BYTES
-    before_file: Callable[[], object] = lambda: None
-    """Reading a PDF can take seconds, so a public server counts each file towards its caller's rate."""
+    files: FileLimits = FILE_LIMITS
+    reading_file: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Reading a PDF can take seconds, so a public server counts each file as one of its caller's requests."""
 
     def check_counts(self, contents: Iterable[Content]) -> None:
         """Refuses a request with too many, before any is decoded."""
@@ -93,8 +94,8 @@ class Uploads:
     def _file(self, given: FileData) -> Attachment:
         if given.file_data is None:
             raise InputError("Tokenpace keeps no files and fetches none. Send the file itself, as `file_data`.")
-        self.before_file()
-        return Attachment.from_base64(given.filename or "file", given.file_data, self.file_bytes)
+        with self.reading_file():
+            return Attachment.from_base64(given.filename or "file", given.file_data, self.files)
 
 
 class FunctionDefinition(EchoedFields):

@@ -95,8 +95,8 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Visi
         if policy is None:
             return engine, Uploads()
         caller, limits = request.state.caller, policy.limits
-        charge = partial(policy.admission.rate.charge, caller.client)
-        return Visitor(engine, policy, caller), Uploads(limits.for_a_picture, limits.upload_bytes, charge)
+        admitted = partial(policy.admission.admitted, caller.client)
+        return Visitor(engine, policy, caller), Uploads(limits.for_a_picture, limits.for_a_file, admitted)
 
     def respond(body: Body, answer: AnswerClass, request: Request) -> GenerationResponse:
         if policy and not (request.state.caller.name or body.prompt_cache_key):  # strangers can share an address

@@ -14,6 +14,7 @@ from starlette.background import BackgroundTask
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.hosting.limits import Busy
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.files import REPORTS, RUN_SUFFIXES, report_of, save, whole_result
 from tokenpace.ui.web.site import Site
@@ -34,6 +35,8 @@ def add_download_route(app: FastAPI, site: Site) -> None:
             raise HTTPException(403, "This browser keeps no cookie, so the server cannot tell whose result this is.")
         folder = Path(tempfile.mkdtemp(dir=site.scratch))
         try:
+            if site.policy:
+                site.policy.admission.rate.charge(request.state.caller.client)
             studies = site.engine_for(gr.Request(request)).studies
             if not (study := studies.open(study_id)).done:
                 raise InputError("This is still running. Wait for it to end, or stop it.")
@@ -43,7 +46,7 @@ def add_download_route(app: FastAPI, site: Site) -> None:
         except (TokenpaceError, OSError) as error:
             log.info("A study's file cannot be sent", exc_info=True)
             shutil.rmtree(folder, ignore_errors=True)
-            raise HTTPException(404, site.redact(str(error))) from None
+            raise HTTPException(429 if isinstance(error, Busy) else 404, site.redact(str(error))) from None
         tidy = BackgroundTask(shutil.rmtree, folder, ignore_errors=True)
         return FileResponse(path, filename=path.name, headers={"Cache-Control": "no-store"}, background=tidy)
 

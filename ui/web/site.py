@@ -12,6 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 import gradio as gr
 
 from tokenpace.engine.core.appearance import Palette
+from tokenpace.engine.core.attachments import FILE_LIMITS
 from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.image_files import IMAGE_LIMITS
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
@@ -67,6 +68,7 @@ class Site:
         self.served = ServedTargets(engine, self.targets, public=public, prepare=prepare, announce=announce)
         self.policy = VisitorPolicy(engine, self.served, self.hosting.limits) if public else None
         self.image_limits = self.hosting.limits.for_a_picture if public else IMAGE_LIMITS
+        self.file_limits = self.hosting.limits.for_a_file if public else FILE_LIMITS
         if public:
             self.targets = [Target.parse(offer.name) for offer in self.served.named]
         self.default_target = self.targets[0] if self.targets else Target(DEFAULT_MODEL)

@@ -13,6 +13,7 @@ from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.datasets.formats import InputFormat
 from tokenpace.engine.datasets.items import Prompts
 from tokenpace.engine.datasets.messages import to_tools
+from tokenpace.engine.tasks.method import Method
 
 DEFAULT_BATCH_TOKENS = 64
 """The default length of a sample from no prompt, and of a visitor's replies."""
@@ -83,6 +84,11 @@ class Batch(Validated):
         if len(set(self.concurrency)) < len(self.concurrency):
             raise ValueError("Give each concurrency once")
         return self
+
+    def with_prompt_of(self, method: Method) -> Self:
+        """Takes over a task's prompt that is filled from several columns, unless the batch says how to ask."""
+        is_needed = len(method.columns) > 1 and self.file and not (self.prompt_template or self.column)
+        return self.model_copy(update={"prompt_template": method.prompt}) if is_needed else self
 
     @property
     def unconditional(self) -> bool:

@@ -48,9 +48,7 @@ class BatchRun:
         # Until a record is written, the file is still the one that was to be replaced.
         if context.earlier and batch.output and (context.earlier.done or not batch.overwrite):
             batch = batch.model_copy(update={"resume": True, "overwrite": False})
-        method = context.gateway.method_of(batch.target)
-        if len(method.columns) > 1 and batch.file and not (batch.prompt_template or batch.column):
-            batch = batch.model_copy(update={"prompt_template": method.prompt})  # the task's input is made of these
+        batch = batch.with_prompt_of(context.gateway.method_of(batch.target))
         self._batch, self._context, gateway = batch, context, context.gateway
         self._items, self._contents = _open_input(batch)
         check_output(batch)
@@ -135,9 +133,10 @@ class BatchRun:
         return self._plan.seed(self._result.seed, index, item)
 
     def _record(self, index: int, item: Item, dialogue: Dialogue, job: str) -> BatchRecord:
-        turns = [(request.conversation()[-1].content, run) for request, run in dialogue.turns]
+        redact = self._context.redactor.redact  # the output file is downloaded as it is
+        turns = [(request.conversation()[-1].content, redact(run)) for request, run in dialogue.turns]
         was_refused = dialogue.error and not (turns and turns[-1][1].error)
-        run, problem = (None, str(dialogue.error)) if was_refused else (turns.pop()[1], None)
+        run, problem = (None, str(redact(dialogue.error))) if was_refused else (turns.pop()[1], None)
         of_row = (item.id, item.expected, item.columns, tuple(turns))
         return BatchRecord(index, item.line, item.context, self._seed(index, item), job, run, problem, *of_row)
 

@@ -1,7 +1,8 @@
 """What an evaluation asks for."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field, field_validator
 
@@ -9,7 +10,7 @@ from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL
 from tokenpace.engine.core.validation import Text, one_as_tuple, size_in_bytes
 from tokenpace.engine.datasets.cases import CaseSpec
-from tokenpace.engine.tasks.method import MAX_SHOTS
+from tokenpace.engine.tasks.method import MAX_SHOTS, Method
 
 
 class EvalRequest(CaseSpec):
@@ -41,3 +42,8 @@ class EvalRequest(CaseSpec):
 
     _several = field_validator("targets", "users", mode="before")(one_as_tuple)
     _size = field_validator("max_memory", mode="before")(size_in_bytes)
+
+    def with_prompts_of(self, methods: Iterable[Method]) -> Self:
+        """Takes over each task's prompt that is filled from several columns, unless the request says how to ask."""
+        needed = tuple(dict.fromkeys(method.prompt for method in methods if len(method.columns) > 1))
+        return self if self.prompts or self.column or self.built_in else self.model_copy(update={"prompts": needed})

@@ -30,9 +30,7 @@ AnyReport = TypeVar("AnyReport", bound=EvalReport)
 def for_saved_tasks(request: EvalRequest, gateway: Gateway) -> tuple[EvalRequest, list[Notice]]:
     """Leaves out the cases that a task among the targets learnt from, and takes over a prompt that it needs."""
     methods = {name: gateway.tasks.get(name).method for name in request.targets if Target.parse(name).task is not None}
-    needed = {method.prompt for method in methods.values() if len(method.columns) > 1}
-    if needed and not (request.prompts or request.column or request.built_in):
-        request = request.model_copy(update={"prompts": tuple(needed)})
+    request = request.with_prompts_of(methods.values())
     seen = {key for method in methods.values() for key in method.seen}
     if not seen or gateway.owner is not None:  # a visitor must not find out which texts a task learnt from
         return request, []

@@ -9,6 +9,7 @@ from tests.support.documents import paragraph, pdf, word
 from tests.support.pictures import square
 from tokenpace import Attachment, InputError, Message, Request
 from tokenpace.engine.core import attachments
+from tokenpace.engine.core.attachments import FileLimits
 
 ROW = f"<w:tbl><w:tr><w:tc>{paragraph('Tea')}</w:tc><w:tc>{paragraph('4')}</w:tc></w:tr></w:tbl>"
 TRACKED = "<w:p><w:del><w:r><w:delText>Old</w:delText></w:r></w:del><w:ins><w:r><w:t>New</w:t></w:r></w:ins></w:p>"
@@ -48,10 +49,12 @@ def test_a_file_that_cannot_be_read_whole_is_refused_by_name(kind):
         Attachment.read("mine", data)
 
 
-@pytest.mark.parametrize(("limit", "words"), [("MAX_PDF_PAGES", "has 2 pages"), ("MAX_READING_S", "within")])
-def test_a_pdf_has_limits_on_pages_and_time(monkeypatch, limit, words):
-    monkeypatch.setattr(attachments, limit, -1)
-    with pytest.raises(InputError, match=words):
+def test_a_pdf_has_limits_on_pages_time_and_text(monkeypatch):
+    for limits, words in ((FileLimits(reading_s=-1), "within"), (FileLimits(characters=5), "limit of 5 characters")):
+        with pytest.raises(InputError, match=words):
+            Attachment.read("a.pdf", pdf("One", "Two"), limits)
+    monkeypatch.setattr(attachments, "MAX_PDF_PAGES", 1)
+    with pytest.raises(InputError, match="has 2 pages"):
         Attachment.read("a.pdf", pdf("One", "Two"))
 
 

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.documents import paragraph, word
 from tests.support.pictures import square
 from tests.support.runs import make_run, store
+from tests.support.tasks import save_method
 from tests.support.timing import no_memory_child
 from tokenpace import (
     AdviceRequest,
+    Attachment,
     Batch,
     Benchmark,
     ComparisonRequest,
@@ -26,7 +29,7 @@ from tokenpace import (
 )
 from tokenpace.engine.front import Front
 from tokenpace.engine.history.conversations import Conversation
-from tokenpace.engine.hosting.limits import Busy, Caller, Limits
+from tokenpace.engine.hosting.limits import Admission, Busy, Caller, Limits
 from tokenpace.engine.hosting.open_fields import OPEN_FIELDS
 from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.served import ServedTargets
@@ -148,6 +151,7 @@ def test_a_rows_own_settings_and_turns_count(visit, words):
 CASES = [{"text": f"Ticket {number}", "label": "ab"[number % 2]} for number in range(4)]
 EVALUATIONS = {
     "no check of your own": {"check": " Regex"},
+    "no regular expression": {"cases": [{"text": "a", "__expected": "a"}, {"text": "b", "label": "not-regex: b+"}]},
     "only name columns": {"prompts": "{{text * 9}}"},
     "cannot set baseline, users": {"users": 2, "baseline": "earlier.json"},
     "can have 6 replies": {"targets": [HIGH, LOW]},
@@ -181,13 +185,13 @@ def test_a_visitors_studies_are_their_own_and_show_no_folder(engine, visit, scri
     columns = [Request(target=target, prompt=prompt, settings=Settings(max_tokens=40)) for target in (HIGH, LOW)]
     requests = [
         ComparisonRequest(requests=columns, mark_partings=False),
-        Batch(target=HIGH, prompts=[prompt]),
+        Batch(target=HIGH, prompts=[prompt], output="out.jsonl"),
         Benchmark(targets=HIGH, workloads="8x4", repeats=1),
         QualityRequest(target=LOW, prompts=[prompt], max_tokens=4),
         EvalRequest(targets=[HIGH, LOW], cases=[{"text": prompt, "label": script.reply}], prompts="/a {{text}}"),
     ]
     for request in requests:
-        visit().studies.start(request).result()
+        visit().studies.start(request, keep_files=True).result()
     statuses = visit().studies.list()
     assert len(statuses) == 5
     assert visit("bob").studies.list() == engine.studies.list() == []
@@ -195,6 +199,10 @@ def test_a_visitors_studies_are_their_own_and_show_no_folder(engine, visit, scri
     shown = {status.kind: visit().studies.open(status.id) for status in statuses}
     for study in shown.values():
         assert str(llama.parent) not in repr((study.status, study.request, study.latest, list(study.items.each())))
+    assert shown["batch"].latest.output == Path("out.jsonl")
+    record = json.loads(visit().studies.kept_file(shown["batch"].id, "output").read_text())
+    assert (record["target"], record["context"], record["text"]) == (HIGH, prompt, script.reply)
+    assert str(llama.parent) not in repr(record), "a batch's download names the model's folder"
     (turn,), (row,) = shown["compare"].latest.turns, shown["batch"].items.each()
     assert turn.prompt == row.content["context"] == shown["compare"].status.title == prompt
     assert turn.replies[0].text == row.content["text"] == script.reply
@@ -271,6 +279,53 @@ def test_the_historys_plots_are_rationed(visit):
     visitor.shared_history.overview(["target"]), visitor.history.timeline(["target"])
     with pytest.raises(Busy, match="2 views of the history"):
         visitor.shared_history.timeline(["target"])
+
+
+def test_token_counts_are_rationed_apart_from_replies(visit):
+    visitor, request = visit(requests_per_minute=1), Request(target=HIGH, prompt="Hi")
+    with pytest.raises(Busy, match="20 token counts"):
+        for _ in range(100):
+            visitor.count_tokens(request)
+    assert list(visitor.stream(request))[-1].run.text == "Hello world."
+
+
+def test_an_attached_file_unpacks_within_the_limit_and_takes_a_place_while_it_is_read():
+    limits, padded = Limits(upload_bytes=1000, requests_at_once=1), word(paragraph("Hi") + "<w:p/>" * 2000)
+    assert Attachment.read("a.docx", padded).text == "Hi"
+    admission = Admission(limits)
+    with pytest.raises(InputError, match="unpacks to more"), admission.admitted("ann"):
+        Attachment.read("a.docx", padded, limits.for_a_file)
+    with admission.admitted("ann"), pytest.raises(Busy, match="1 under way"), admission.admitted("ann"):
+        pass
+
+
+@pytest.fixture
+def task_visitor(engine, script, llama, monkeypatch):
+    """A visitor to a server whose one task has a prompt of two columns, and no limit of its own on a reply."""
+    no_memory_child(monkeypatch)
+    save_method(engine, "pair", model=f"{llama}@cpu", prompt="{{first}} or {{second}}?")
+    served = ServedTargets(engine, [Target("task:pair")], public=True)
+    limits = Limits(reply_tokens=4, prompt_characters=100)
+    yield Visitor(engine, VisitorPolicy(engine, served, limits), Caller("ann", "home"))
+    served.close()
+
+
+def test_a_tasks_replies_keep_to_the_limit_when_repeated_or_evaluated(engine, task_visitor):
+    *_, finished = task_visitor.stream(Request(target="task:pair", prompt="a or b?"))
+    list(task_visitor.repeat(finished.run))
+    cases = [{"first": label, "second": "c", "label": label} for label in "ab"]
+    task_visitor.studies.start(EvalRequest(targets="task:pair", cases=cases)).result()
+    lengths = {(run.kind, run.completion_tokens) for run in engine.history.list() if run.kind != "warm-up"}
+    assert lengths == {("generate", 4), ("repeat", 4), ("evaluate", 4)}
+    with pytest.raises(InputError, match="ranks none"):
+        task_visitor.studies.start(EvalRequest(targets="task:pair", cases=cases, check="choice"))
+
+
+def test_the_columns_that_fill_a_tasks_prompt_count_towards_the_limit(task_visitor):
+    Path("rows.csv").write_text(f"text,first,second,label\nHi,a,{LONG},a\n")
+    for request in (Batch(target="task:pair", file="rows.csv"), EvalRequest(targets="task:pair", file="rows.csv")):
+        with pytest.raises(InputError, match="The prompt has 606 characters"):
+            task_visitor.studies.start(request)
 
 
 def test_pictures_are_limited_and_name_no_file_of_the_servers(visit, tmp_path):

@@ -206,6 +206,8 @@ def test_the_queue_shows_a_place_and_then_refuses_and_a_new_cookie_resets_no_rat
     assert 4 <= len(answers) < 10 and "Hello world." in answers[2]
     refusal = cat.http.post("/v1/completions", json={"model": "llama", "prompt": "a"})
     assert refusal.status_code == 429 and 1 <= int(refusal.headers["retry-after"]) <= 20
+    downloads = [cat.http.get(f"/tokenpace/studies/{'0' * 32}/html").status_code for _ in range(3)]
+    assert 429 in downloads, "a report is written however often it is asked for"
 
 
 def test_a_prompts_start_is_reused_only_by_the_same_caller(host, engine):

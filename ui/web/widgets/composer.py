@@ -17,7 +17,7 @@ from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse
 from markupsafe import Markup
 
-from tokenpace.engine.core.attachments import MAX_FILE_BYTES, MAX_FILES, Attachment, check_file_size
+from tokenpace.engine.core.attachments import MAX_FILES, Attachment
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.notices import Notice
@@ -41,7 +41,7 @@ class Composer:
         self._site = site
         pictures = site.image_limits
         limits = {"pictures": pictures.pictures, "pictureBytes": pictures.bytes}
-        limits |= {"files": MAX_FILES, "fileBytes": _file_limit(site)}
+        limits |= {"files": MAX_FILES, "fileBytes": site.file_limits.bytes}
         about = "Attach text, code, PDF or Word files, or pictures"
         attach = h.button(".tp-attach", type="button", aria_label="Attach files", title=about)[
             h.svg(viewBox="0 0 24 24", aria_hidden="true")[h.path(d=_PAPER_CLIP)]
@@ -97,9 +97,7 @@ class Composer:
                 message = Message(role="user", content=values[self.message] or ".", files=files.values())
                 requests = build(values, visitor, message)
                 for request in requests:
-                    _check_public_limit(
-                        self._site, "The conversation", sum(m.characters for m in request.conversation())
-                    )
+                    _check_public_limit(self._site, request)
                 meter, sizes = _measure(self._site.engine_for(visitor), requests)
                 labels = dict(zip(files, sizes, strict=False))
             except TokenpaceError as error:  # with no file at stake, sending will say what is wrong
@@ -120,29 +118,25 @@ def add_file_route(app: FastAPI, site: Site) -> None:
 
     @app.post(READ_FILE, include_in_schema=False)
     async def read_file(name: str, request: HttpRequest) -> JSONResponse:
-        data, limit = bytearray(), _file_limit(site)
+        data, limits = bytearray(), site.file_limits
         try:
             if site.policy:
                 site.policy.admission.rate.charge(request.state.caller.client)
             async for chunk in request.stream():
                 data += chunk
-                check_file_size(name, len(data), limit)
+                limits.check_bytes(name, len(data))
             async with one_at_a_time:
-                file = await asyncio.to_thread(Attachment.read, name, bytes(data), limit)
-            _check_public_limit(site, file.name, len(file.text))
+                file = await asyncio.to_thread(Attachment.read, name, bytes(data), limits)
         except TokenpaceError as error:
             log.info("An attached file was refused (%s)", error.code)
             return JSONResponse({"error": str(error)}, 400)
         return JSONResponse(_entry_of(file))
 
 
-def _file_limit(site: Site) -> int:
-    return min(site.hosting.limits.upload_bytes, MAX_FILE_BYTES) if site.public else MAX_FILE_BYTES
-
-
-def _check_public_limit(site: Site, subject: str, characters: int) -> None:
+def _check_public_limit(site: Site, request: Request) -> None:
+    characters = sum(message.characters for message in request.conversation())
     if site.public and characters > (limit := site.hosting.limits.prompt_characters):
-        message = f"{subject} has {characters:,} characters, and this server takes {limit:,}. Send less at once."
+        message = f"The conversation has {characters:,} characters, and this server takes {limit:,}. Send less at once."
         raise InputError(message, _OVER_LIMIT)
 
 
