@@ -15,7 +15,7 @@ import platformdirs
 import psutil
 
 HEADLINE_ROWS = ["int4-decode", "int4-prompt", "int8-decode", "int8-prompt", "visitors", "json-extraction"]
-HEADLINE_ROWS += ["choice", "memory", "whole-reply", "kl"]
+HEADLINE_ROWS += ["choice", "memory", "whole-reply", "int8-kl", "int4-kl"]
 FURTHER_ROWS = ["busy", "kernel", "gguf", "lookup", "speculation", "next-turn", "shared-prompt", "concurrent"]
 FURTHER_ROWS += ["own-work", "pytorch"]
 WORKLOADS = ("edit", "extract", "story")

@@ -47,7 +47,7 @@ class Rows:
 
 
 class PeerRows(Rows):
-    """These compare runtimes on the CPU. Our int4 stands against q4_0, which loses more, as the row `kl` shows."""
+    """These compare runtimes on the CPU. Our int4 stands against q4_0, which loses more, as `int4-kl` shows."""
 
     def int4_decode(self) -> None:
         """The long prompt is read once and then reused, so that many rounds can time the decoding after it."""
@@ -142,30 +142,11 @@ class PeerRows(Rows):
         )
         fresh.close()
 
-    def kl(self) -> None:
-        """Nothing is timed here, so the machine need not be quiet."""
-        lineup, ids = self._lineup, self._lineup.task(self._lineup.prose(1000)).prompt_ids
+    def int8_kl(self) -> None:
+        self._compare_kl(INT8, None)
 
-        def read(placement: str, kernels: bool = True) -> np.ndarray:
-            logits = (contender := lineup.ours(placement, kernels=kernels)).call("logits", ids)
-            contender.close()
-            return log_probabilities(logits)
-
-        reference = read("cpu/fp32")
-
-        def mean_kl(placement: str, kernels: bool = True) -> float:
-            return float((np.exp(reference) * (reference - read(placement, kernels))).sum(axis=1).mean())
-
-        for placement, gguf in ((INT8, "llamacpp/q8_0"), (INT4, Q4)):
-            ours, title = mean_kl(placement), f"`{placement}`, mean KL from fp32"
-            self._table.at_most(
-                f"{title}, against OpenVINO's own products",
-                ours,
-                KL_TARGET * (own := mean_kl(placement, False)),
-                "{:.4f}",
-                own,
-            )
-            self._table.at_most(f"{title}, against `{gguf}`", ours, theirs := mean_kl(gguf), "{:.4f}", theirs)
+    def int4_kl(self) -> None:
+        self._compare_kl(INT4, Q4)
 
     def kernel(self) -> None:
         """The kernel must make nothing slower than OpenVINO's own products, on any processor."""
@@ -203,6 +184,24 @@ class PeerRows(Rows):
         ):
             rounds = {OURS: turn(lineup.ours(placement), task, task, speculate=True), **turns(peers, task)}
             self._table.compare(self._trial(f"`{placement}` editing code", rounds, 4), OURS, [peer], 1)
+
+    def _compare_kl(self, placement: str, rival: str | None) -> None:
+        """Measures the mean KL from fp32 on 1,000 tokens of prose. Nothing is timed, so the machine may be busy."""
+        lineup, ids = self._lineup, self._lineup.task(self._lineup.prose(1000)).prompt_ids
+
+        def read(placement: str, kernels: bool = True) -> np.ndarray:
+            logits = (contender := lineup.ours(placement, kernels=kernels)).call("logits", ids)
+            contender.close()
+            return log_probabilities(logits)
+
+        def mean_kl(placement: str, kernels: bool = True) -> float:
+            return float((np.exp(reference) * (reference - read(placement, kernels))).sum(axis=1).mean())
+
+        reference, title = read("cpu/fp32"), f"`{placement}`, mean KL against"
+        ours, own = mean_kl(placement), mean_kl(placement, kernels=False)
+        self._table.at_most(f"{title} OpenVINO's own products", ours, KL_TARGET * own, "{:.5f}", own)
+        if rival:
+            self._table.at_most(f"{title} `{rival}`", ours, theirs := mean_kl(rival), "{:.5f}", theirs)
 
     def _in_four_bits(self) -> dict[str, Contender]:
         return self._lineup.start({OURS: self._lineup.ours(INT4), **self._lineup.llamas("q4_0")})

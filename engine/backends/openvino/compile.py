@@ -49,7 +49,8 @@ class Graph:
         kernel = files.kernel if self._for_kernel and self._for_kernel.rewrite() else None
         if state == "paged":
             join_narrow_projections(model)
-        # A graph with the kernel holds addresses of this process, so it cannot be cached. It compiles quickly.
+        if kernel:  # Such a graph holds addresses of this process, so it cannot be cached, and it compiles quickly.
+            shutil.rmtree(files.compile_cache, ignore_errors=True)
         if kernel or (device == "CPU" and files.precision.bits == _BITS_SLOWER_FROM_CACHE):
             compiled = core.compile_model(model, device, config)
         else:

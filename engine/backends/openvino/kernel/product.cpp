@@ -94,7 +94,9 @@ Floats silu(Floats x) {
 struct Block {
     float scale;
     float sum;      // of its integers, which the zero point is multiplied by
-    int32_t start;  // A dot product starts from this, which shifts the weights to the middle of their range.
+    // A dot product starts from this, which has the effect of counting the weights from the middle of their range.
+    // A sum may wrap around on the way, but its final value then fits.
+    int32_t start;
 };
 
 // The input as one matrix needs it. The integers are ordered as `unpack` yields the weights: for each word of weights,
@@ -108,7 +110,10 @@ struct RoundedInput {
         // These are the longest blocks whose sums fit: 32 * 8 * 127 in 16 bits, and 256 * 128 * 32767 in 32.
         block_inputs = matrix.bits == 4 ? 64 : 256;
         while (matrix.group % block_inputs) block_inputs -= GROUP_MULTIPLE;
-        rows = row_count, bits = matrix.bits, row_blocks = inputs / block_inputs, row_words = inputs * bits / 16;
+        rows = row_count;
+        bits = matrix.bits;
+        row_blocks = inputs / block_inputs;
+        row_words = inputs * bits / 16;
         words.resize(std::max<size_t>(words.size(), rows * row_words));
         blocks.resize(std::max<size_t>(blocks.size(), rows * row_blocks));
     }
@@ -127,6 +132,7 @@ float largest_magnitude(const float* values, int count) {
     return magnitude;
 }
 
+// Rounds one block to integers, which it writes to `words`.
 template <int Bits>
 Block round_block(const float* values, int count, int32_t* words) {
     const float scale = largest_magnitude(values, count) / (Bits == 4 ? INT8_MAX : INT16_MAX);
@@ -148,7 +154,8 @@ Block round_block(const float* values, int count, int32_t* words) {
         }
     }
     // Of each eight values, the first four go into the low half of a 16-bit sum, and the others into its high half.
-    sums = _mm256_hadd_epi32(sums, sums), sums = _mm256_hadd_epi32(sums, sums);
+    sums = _mm256_hadd_epi32(sums, sums);
+    sums = _mm256_hadd_epi32(sums, sums);
     const int32_t low = _mm256_extract_epi32(sums, 0), high = _mm256_extract_epi32(sums, 4), middle = 1 << (Bits - 1);
     const bool in_halves = Bits == 4 && !HAS_VNNI;
     const int32_t start = in_halves ? (-middle * low & 0xffff) | -middle * high * 0x10000 : -middle * (low + high);
@@ -164,7 +171,7 @@ void round_row(const float* values, int64_t row, RoundedInput& input) {
     }
 }
 
-// The result is valid until this thread's next call.
+// Applies the layer's RMS normalisation to a row. The result is valid until this thread's next call.
 const float* normalise(const Layer& layer, const float* values) {
     __m256 squares = _mm256_setzero_ps();
     for (int i = 0; i < layer.inputs; i += 8) squares += _mm256_loadu_ps(values + i) * _mm256_loadu_ps(values + i);
@@ -185,13 +192,14 @@ using TileResult = Floats[TILE_ROWS][TILE_VECTORS];
 
 // A tile's weights, and the memory to ask for while they are multiplied.
 struct Tile {
-    const Ints* weights;  // those of its first vector of outputs
+    const Ints* weights;   // those of its first vector of outputs
     int64_t half_vectors;  // how much further on those of the second one are
     int group;
     uintptr_t ahead;
     int64_t ahead_stride;  // `ahead` moves on by this many bytes for each vector of weights.
 };
 
+// Multiplies `Rows` rows by one tile. Nearly all of a model's time is spent in the innermost loop.
 template <int Bits, int Rows>
 void multiply_tile(Tile tile, const RoundedInput& input, int64_t row, TileResult& __restrict totals) {
     constexpr int STEP_WORDS = GROUP_MULTIPLE * Bits / 32;
@@ -202,7 +210,11 @@ void multiply_tile(Tile tile, const RoundedInput& input, int64_t row, TileResult
     const Ints *weights = tile.weights, *header = nullptr;
     for (int r = 0; r < Rows; ++r) totals[r][0] = totals[r][1] = Floats{};
     for (int block = 0, next_group = 0; block < row_blocks; ++block) {
-        if (block == next_group) header = weights++, next_group += group_blocks, tile.ahead += tile.ahead_stride;
+        if (block == next_group) {
+            header = weights++;
+            next_group += group_blocks;
+            tile.ahead += tile.ahead_stride;
+        }
         Ints sums[Rows][TILE_VECTORS];
         for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Ints{} + blocks[r * row_blocks + block].start;
         for (int step = 0; step < steps; ++step, tile.ahead += STEP_WORDS * tile.ahead_stride) {
@@ -221,7 +233,8 @@ void multiply_tile(Tile tile, const RoundedInput& input, int64_t row, TileResult
                     sums[r][1] = add_dot<Bits>(sums[r][1], right, value);
                 }
             }
-            weights += STEP_WORDS, values += 2 * STEP_WORDS;
+            weights += STEP_WORDS;
+            values += 2 * STEP_WORDS;
         }
         for (int v = 0; v < TILE_VECTORS; ++v) {
             const Floats scale = Floats(header[v * second] & ~0xff);
@@ -260,8 +273,9 @@ void multiply_rows(const Matrix& matrix, int number, const RoundedInput& input, 
 // Stores one row of a tile's result. The last tile of a matrix can have fewer outputs than the others.
 void store_row(const Floats (&values)[TILE_VECTORS], int outputs, const float* residual, float* result) {
     for (int v = 0; v < outputs / LANES; ++v) {
-        Floats sum = values[v], addend;
-        if (residual) std::memcpy(&addend, residual + v * LANES, sizeof addend), sum += addend;
+        Floats sum{};
+        if (residual) std::memcpy(&sum, residual + v * LANES, sizeof sum);
+        sum += values[v];
         std::memcpy(result + v * LANES, &sum, sizeof sum);
     }
     for (int i = outputs - outputs % LANES; i < outputs; ++i)
@@ -292,7 +306,8 @@ void share_out(int items, int at_a_time, const Work& work) {
 
 int tokenpace_lanes() { return LANES; }
 
-void tokenpace_multiply(const Layer* layer, const float* input, int rows, const float* residual, float* const* results) {
+void tokenpace_multiply(const Layer* layer, const float* input, int rows, const float* residual,
+                        float* const* results) {
     const Matrix* matrices = layer->matrices;
 
     // Matrices of one kind share their rounded input. Its memory is kept for this thread's next call.
@@ -328,7 +343,8 @@ void tokenpace_multiply(const Layer* layer, const float* input, int rows, const 
             multiply_rows(matrices[m], tile, *rounded[m], row, result);
             if (layer->gated) multiply_rows(matrices[1], tile, *rounded[1], row, second);
             for (int r = 0; r < TILE_ROWS && row + r < rows; ++r) {
-                for (int v = 0; layer->gated && v < TILE_VECTORS; ++v) result[r][v] = silu(result[r][v]) * second[r][v];
+                if (layer->gated)
+                    for (int v = 0; v < TILE_VECTORS; ++v) result[r][v] = silu(result[r][v]) * second[r][v];
                 const int64_t place = int64_t(row + r) * width + tile * TILE_OUTPUTS;
                 store_row(result[r], outputs, residual ? residual + place : nullptr, results[m] + place);
             }
