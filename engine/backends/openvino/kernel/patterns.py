@@ -47,7 +47,7 @@ def compressed_matrix(node: Any) -> CompressedMatrix | None:
         return spread.reshape(outputs, -1) if by_output else spread.reshape(-1, outputs).T
 
     try:
-        zeros, factors = by_group(_array(zero_points) if shift else np.int8(0)), by_group(_array(scales))
+        zeros, factors = by_group(_array(zero_points) if shift else np.zeros(1, np.int8)), by_group(_array(scales))
     except ValueError:  # They vary within a group.
         return None
     if by_output:

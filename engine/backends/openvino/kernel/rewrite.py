@@ -52,7 +52,9 @@ class KernelGraph:
         return use_kernel(self.model, self._kernel, self._bits, lambda: self._file.madvise(mmap.MADV_DONTNEED))
 
 
-def use_kernel(model: Any, kernel: Kernel, bits: Collection[int], after_packing: Callable[[], None] = bool) -> int:
+def use_kernel(
+    model: Any, kernel: Kernel, bits: Collection[int], after_packing: Callable[[], None] = lambda: None
+) -> int:
     """Replaces the products whose weights have one of these widths, and returns how many there were."""
     by_input: dict[Any, list[tuple[Any, CompressedMatrix]]] = {}
     for node in model.get_ordered_ops():
