@@ -67,7 +67,9 @@ def generate(
     else:
         print_reply("\n" if live else f"{run.text}\n")
         figures = wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)
-        figures += wording.pictures(run) + ([] if run.confidence is None else [f"{run.confidence:.0%} sure"])
+        figures += wording.pictures(run)
+        if run.confidence is not None:
+            figures.append(f"{min(run.confidence, 0.99):.0%} sure")
         if run.reasoning_tokens:
             figures.append(f"{run.reasoning_tokens:,} of thought, answer after {format_seconds(run.answer_ttft_s)}")
         say(
