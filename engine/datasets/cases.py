@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import string
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -152,12 +152,6 @@ class Case:
 def built_in_cases() -> list[dict[str, Any]]:
     tasks: dict[str, Any] = built_in_texts("tasks")
     return [{"id": name, "prompt": prompt, "expected": expected} for name, (prompt, expected) in tasks.items()]
-
-
-def read_cases(file: Path | str | None = None, *, cases: Iterable[Any] | None = None, **fields: Any) -> list[Case]:
-    """Returns all the cases of a file or a list, under the first template if `fields` has any."""
-    reader = CaseReader(CaseSpec(file=file, cases=cases, **fields))
-    return list(reader.under(next(iter(reader.variants))))
 
 
 class CaseReader:

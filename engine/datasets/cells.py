@@ -3,7 +3,6 @@
 import ast
 import json
 import logging
-import re
 import unicodedata
 from typing import Any
 
@@ -16,7 +15,7 @@ _TYPOGRAPHY = str.maketrans("‘’ʼ“”„‐‒–−", "'''\"\"\"----", "\
 
 def column_key(name: object) -> str:
     """Returns a column's name in the form that is matched: "Ticket text" and "ticket-text" give `ticket_text`."""
-    return re.sub(r"\W", "_", "_".join(str(name).replace("\ufeff", "").split()).casefold())
+    return "_".join(str(name).replace("\ufeff", "").split()).replace("-", "_").casefold()
 
 
 def is_blank(value: Any) -> bool:

@@ -67,6 +67,8 @@ def read_options(row: Mapping[str, Any]) -> Options | None:
     if not isinstance(listed, list | tuple) or not listed or any(isinstance(each, Mapping) for each in listed):
         return None  # the column means something else
     if not 2 <= len(listed) <= MAX_CHOICES or any(map(is_blank, listed)):
+        if columns == ("options",) and "question" not in row:
+            return None
         raise InputError(
             f"The column {columns[0]!r} must list 2 to {MAX_CHOICES} options, none of them empty. "
             "If it holds something else, rename it."

@@ -14,6 +14,7 @@ from tokenpace.engine.text.templates import render_limited, sandbox
 # Jinja would take "Ticket text", "e-mail" or "Price (USD)" for a mistake or for a sum.
 _HEADING = re.compile(r"(?<=\{\{) *+(?!-)((?:[\w ?#$€£%/&:]|(?<=\w)-(?=\w)|(?<= )\([^(){}]*\))++)(?=\}\}|\|)")
 _CODE = re.compile(r"\sif\s|^not\s|\s[/%]\s*\d")
+_PREFIX = "column__"
 _PLACEHOLDER = re.compile(r"\{\{\s*\w+\s*\}\}")
 
 
@@ -60,14 +61,15 @@ class PromptTemplate:
 
 
 def _with_variables(source: str) -> str:
-    """Rewrites each column heading between braces as a variable that Jinja accepts."""
+    """Rewrites each column heading between braces as a variable that Jinja accepts, by spelling it in hexadecimal."""
 
     def variable(found: re.Match[str]) -> str:
         heading = found[1].strip()
-        return found[0] if heading.isidentifier() or _CODE.search(heading) else f"column__{column_key(heading)}"
+        return found[0] if heading.isidentifier() or _CODE.search(heading) else _PREFIX + heading.encode().hex()
 
     return _HEADING.sub(variable, source)
 
 
 def _column_of(variable: str) -> str:
-    return column_key(variable.removeprefix("column__"))
+    is_heading = re.fullmatch(rf"{_PREFIX}((?:[0-9a-f]{{2}})+)", variable)
+    return column_key(bytes.fromhex(is_heading[1]).decode(errors="replace") if is_heading else variable)

@@ -1,4 +1,4 @@
-"""A model's logits for tokens that are already known."""
+"""Computes a model's logits for tokens that are already known, without sampling any."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ SCORING_CHUNK_TOKENS = 32
 
 
 def log_probabilities(logits: Logits) -> Weights:
-    """Over the last axis."""
+    """Returns the log-softmax over the last axis, and refuses logits that have overflowed."""
     highest = logits.max(axis=-1, keepdims=True)
     if not np.isfinite(highest).all():
         raise ModelError("The model's output overflowed or is not a number. Try a higher precision.")
@@ -31,7 +31,7 @@ def replay(
     cancelled: threading.Event,
     images: Sequence[Image] = (),
 ) -> Iterator[Logits]:
-    """The logits before each token of the reply, and after its last, by the steps of a run that took no shortcut."""
+    """Yields the logits before each token of a reply and after its last, one step at a time as in a plain run."""
     slot = model.prefix_cache.open(prompt, spans=model.locate_images(prompt, images))
     try:
         yield slot.next_logits(cancelled)
@@ -49,7 +49,7 @@ def score(
     cancelled: threading.Event,
     images: Sequence[Image] = (),
 ) -> Iterator[Logits]:
-    """The logits before each token of the reply, [tokens, vocabulary], a chunk at a time. Quicker than `replay`."""
+    """Yields the logits before each token of a reply in chunks of [tokens, vocabulary]. `replay` is slower."""
     if not model.backend.chunk_tokens:
         yield from (logits[None] for logits in replay(model, prompt, reply[:-1], cancelled, images))
         return

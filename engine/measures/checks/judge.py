@@ -62,6 +62,7 @@ class JudgeCheck(Check):
         return Request(
             system=_INSTRUCTIONS.format(rubric=self.argument.strip()),
             prompt=_CONTROL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text),
+            images=[image for message in case.item.messages for image in message.images],
             settings=Settings(temperature=0, max_tokens=2048, json_schema=_SCHEMA),
             reuse_key="judge",
         )

@@ -110,7 +110,7 @@ def _at(value: Any, path: Sequence[str]) -> Any:
 
 def _filled_fields(value: Any, prefix: str = "") -> dict[str, Any]:
     """Returns an object's fields that have a value. Those of an inner object are named as in `address.city`."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, inner in value.items() if isinstance(value, Mapping) else ():
         if isinstance(inner, Mapping):
             fields |= _filled_fields(inner, f"{prefix}{name}.")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tokenpace import EvalRequest, InputError
 from tokenpace.engine.datasets.answers import survey_answers
-from tokenpace.engine.datasets.cases import read_cases
+from tokenpace.engine.datasets.cases import CaseReader, CaseSpec
 from tokenpace.engine.datasets.templates import PromptTemplate, only_names_columns
 from tokenpace.engine.measures.checks.case_set import CaseSet
 
@@ -45,6 +45,11 @@ PUBLISHED = {
     "promptfoo.csv": ("prompt,__expected1,__expected2\nHi,contains:a,is-json\n", "Hi", ["contains:a", "is-json"]),
     "objects.csv": ('text,expected\nHi,"{""a"": null}"\n', "Hi", {"a": None}),
 }
+
+
+def read_cases(file=None, **fields):
+    reader = CaseReader(CaseSpec(file=file, **fields))
+    return list(reader.under(next(iter(reader.variants))))
 
 
 def saved(folder, name, content):
@@ -115,6 +120,10 @@ def test_a_template_names_a_column_as_its_heading_does(tmp_path, heading):
     file = saved(tmp_path, "a.csv", f"n,{heading}\n1,hi\n")
     (case,) = read_cases(file, prompts=f"<{{{{{heading}}}}} {{{{ {heading} | upper }}}}>")
     assert case.item.prompt == "<hi HI>"
+
+
+def test_headings_that_differ_only_in_a_symbol_are_different_columns():
+    assert PromptTemplate("{{Price (€)}} {{Price ($)}}").render({"Price ($)": 1, "Price (€)": 2}) == "2 1"
 
 
 def test_a_template_still_runs_jinja():

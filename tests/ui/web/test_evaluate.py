@@ -166,7 +166,7 @@ def test_a_judge_and_blind_votes_with_a_reload_between_them(stage):
     visitor.button("Evaluate").click()
     visitor.button("Vote on the replies").click()
     expect(panel).to_contain_text("Case 1 of 2")
-    expect(panel).not_to_contain_text("CPU")
+    expect(page.locator(".tp-outcome:visible .tp-target")).to_have_count(0)
     visitor.button("Reply 1 is good").click()
     visitor.button("Save my vote").click()
     expect(panel).to_contain_text("Case 2 of 2")

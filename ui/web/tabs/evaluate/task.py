@@ -60,9 +60,9 @@ class TaskPart(StudyPage):
                 return {self._answers: ""}
             if event.action not in ballot.ACTIONS:
                 return {self._answers: self._draw_answers(study, event)}
-            # The verdict stays as it is until the voting ends, since its change would show whose reply was marked.
+            # The report is hidden until the voting ends, since it would show whose replies these are.
             if shown := ballot.after(event, self._site.engine_for(visitor).studies, study_id):
-                return {self._answers: shown}
+                return {self._result: "", self._answers: shown}
             updates = self._show(self.view.study(study_id, visitor), visitor)
             return {panel: updates[panel] for panel in (self._result, self._answers)}
         except TokenpaceError as error:
