@@ -37,8 +37,6 @@ Read = Callable[[Sequence[tuple[Tokens, int]]], Logits]
 class Ranking:
     log_likelihoods: dict[str, float]
     """An answer that was dropped because it could not win has the figure for its start, which is an upper bound."""
-    probabilities: dict[str, float]
-    """These sum to 1. Answers that were dropped with the same start share that start's probability."""
     winner: str
     prompt_tokens: int
     cached_tokens: int
@@ -106,8 +104,7 @@ def rank_answers(
         model.prefix_cache.close(slot, request.reuse_key)
     totals = {answer: each.log_likelihood for answer, each in zip(answers, candidates, strict=True)}
     winner = max(zip(answers, candidates, strict=True), key=lambda pair: (pair[1].done, pair[1].log_likelihood))[0]
-    shares = dict(zip(answers, _probabilities(candidates), strict=True))
-    return Ranking(totals, shares, winner, len(context), cached, longest, read_s, clock() - began, prompt.warnings)
+    return Ranking(totals, winner, len(context), cached, longest, read_s, clock() - began, prompt.warnings)
 
 
 def _tokenise(tokenizer: Tokenizer, prompt: Prompt, answers: Sequence[str]) -> tuple[list[int], list[Tokens]]:
@@ -206,11 +203,3 @@ def _rereading(model: LoadedModel, context: list[int], prompt: Prompt, cancelled
         return np.concatenate([chunk.copy() for chunk in chunks])[depth:]
 
     return read
-
-
-def _probabilities(candidates: Sequence[_Candidate]) -> list[float]:
-    dropped = [each.start for each in candidates if not each.done]
-    logs = np.array(
-        [each.log_likelihood - np.log(1 if each.done else dropped.count(each.start)) for each in candidates]
-    )
-    return np.exp(logs - np.logaddexp.reduce(logs)).tolist()
