@@ -1,4 +1,4 @@
-"""What app.py does: `tokenpace serve`, set up for a Hugging Face Space if it runs on one."""
+"""Runs `tokenpace serve` for app.py, set up for a Hugging Face Space if it runs on one."""
 
 import os
 import sys

@@ -37,7 +37,7 @@ def figures(ttft_s: float | None, decode_tps: float | None, tokens: int) -> list
 
 
 def pictures(run: "Run") -> list[str]:
-    """Their share of the first token's time, unless they had been read before."""
+    """Says how much of the first token's time went to pictures, unless they had been read before."""
     return [] if not run.image_s else [f"{format_seconds(run.image_s)} on {count(len(run.images), 'picture')}"]
 
 
@@ -100,7 +100,7 @@ def stored_row(stored: "StoredModel") -> list[str]:
 
 
 def visible(token: str) -> str:
-    """A token with its white space and control characters in sight."""
+    """Returns a token with its white space and control characters made visible."""
     marked = token.translate({ord(" "): "·", ord("\n"): "↵", ord("\t"): "→"})
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in marked)
 
