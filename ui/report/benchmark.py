@@ -45,10 +45,9 @@ def benchmark_report(benchmark: BenchReport, palette: Palette) -> Report:
 
 def _comparisons(benchmark: BenchReport, palette: Palette) -> list[Table]:
     changes, comparisons = [[str(each)] for each in benchmark.changes], benchmark.comparisons(palette)
-    untold = any(str(each) not in str(benchmark.conclusion) for each in comparisons)
     return [
         Table("Against the baseline", ["Finding"], changes),
-        Table("Every comparison", ["Finding"], [[str(each)] for each in comparisons] * untold, detail=True),
+        Table("Every comparison", ["Finding"], [[str(each)] for each in comparisons], detail=True),
     ]
 
 

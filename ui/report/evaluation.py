@@ -75,9 +75,13 @@ def answered_case(cells: Sequence[EvalCase | None]) -> AnsweredCase:
 
 
 def _notices(result: EvalReport, row: EvalRow) -> list[str | None]:
-    """Returns what the verdict has not said of a row. Why it answers badly is only a note beside that verdict."""
-    diagnosis = row.diagnosis and Notice(row.diagnosis, row.diagnosis.code, severity="info")
-    return [*(each for each in (failure(row.error), diagnosis) if each and each not in result.reason), *row.warnings]
+    """A verdict that rejects says why its own row answers badly. For the other rows that is only a note."""
+    diagnosis = row.diagnosis
+    if result.featured is not None and row is result.rows[result.featured]:
+        diagnosis = None if result.conclusion.outcome == "reject" else diagnosis
+    elif diagnosis and result.featured is not None:
+        diagnosis = Notice(diagnosis, diagnosis.code, field=diagnosis.field, severity="info")
+    return [failure(row.error), diagnosis, *row.warnings]
 
 
 def _overview(result: EvalReport, rows: Rows) -> Table:

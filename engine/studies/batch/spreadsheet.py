@@ -50,14 +50,19 @@ class ResultTable:
         self._records, self._own = records, own
         self._numeric = set(own if untyped else ())
         fields, used = dict[str, None](), {"reply", *(["prompt"] if chats or not own else [])}
+        json_lead, has_bare_json = 0, False
         for record in records():
-            fields |= dict.fromkeys(list(_json_fields(record["text"]))[: MAX_JSON_FIELDS - len(fields)])
+            found = _json_fields(record["text"])
+            fields |= dict.fromkeys(list(found)[: MAX_JSON_FIELDS - len(fields)])
+            json_lead += 1 if found else -bool(record["text"])
+            has_bare_json |= bool(found) and record["text"].lstrip().startswith(("{", "```json"))
             used |= {name for name, value in _results(record).items() if value is not None}
             self._numeric -= {name for name, cell in record["columns"].items() if cell and not _is_exact_number(cell)}
         used -= set() if chats else {"expected"}  # a plain row has it among its own columns
         used -= set() if chats or not own else {"prompt"}
         self._before = [name for name in ("prompt", "reply") if name in used]
-        self._fields = list(fields)
+        # A few replies in prose that quote an object are no reason for columns.
+        self._fields = list(fields) if has_bare_json or json_lead > 0 else []
         self._after = [name for name in ("confidence", "expected", "turns", "message") if name in used]
 
     def write_csv(self, path: Path) -> None:

@@ -158,5 +158,8 @@ class OwnPrompts:
         """Returns the request's fields, which are none if there are no prompts."""
         prompts = lines(values[self._typed])
         if prompts and file:
-            raise InputError(f"There are typed prompts and also the file {file.name}. Clear one.", field="prompts")
+            way_out = (
+                "Clear one." if values[self.file.uploads[0]] else f"Clear them, or untick “Use {file.name} again”."
+            )
+            raise InputError(f"There are typed prompts and also a file. {way_out}", field="prompts")
         return {"file": file, **self._column.read(values)} if file else {"prompts": prompts} if prompts else {}

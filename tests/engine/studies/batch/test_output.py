@@ -51,6 +51,11 @@ def test_a_workbook_has_the_inputs_columns_typed_then_the_reply_and_its_fields(t
     ]
 
 
+def test_an_object_that_one_reply_quotes_in_prose_adds_no_column(tmp_path):
+    write(tmp_path / "o.xlsx", [record(0, 'Write {"a": 1} there.'), record(1, "Yes.")])
+    assert table(tmp_path / "o.xlsx")[0] == ["prompt", "reply"]
+
+
 def test_a_csvs_column_becomes_numbers_only_if_every_cell_reads_the_same(tmp_path):
     rows = [{"price": "-1.50", "zip": "02134", "card": "4" * 16}, {"price": "", "zip": "90210", "card": "1"}]
     write(tmp_path / "o.xlsx", [record(index, **row) for index, row in enumerate(rows)], file="in.csv")
