@@ -12,7 +12,7 @@ from tokenpace.engine.studies.advice.results import Advice, AdviceCandidate
 from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, AdviceRequest
 from tokenpace.ui.report.common import MEMORY_NOTE, attributed
 from tokenpace.ui.report.evaluation import evaluation_report
-from tokenpace.ui.report.model import Bar, BarChart, Named, Report, Table, TextBlock
+from tokenpace.ui.report.model import Bar, BarChart, Named, Report, Table, Verbatim
 
 _STEPS = {
     "speed": "measure speed and memory",
@@ -39,7 +39,7 @@ def advice_report(advice: Advice, palette: Palette, request: AdviceRequest | Non
         notices=[*advice.warnings, *(cases.notices if cases else ()), *own, *automatic],
         tables=[_overview(advice, rows, request), *explaining, _statistics(rows, palette)],
         charts=_charts(rows),
-        listings=[TextBlock("A script that runs it without Tokenpace", advice.script)] if advice.script else [],
+        listings=[Verbatim("A script that runs it without Tokenpace", advice.script)] if advice.script else [],
         target=advice.recommended,
     )
 

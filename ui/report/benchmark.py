@@ -9,7 +9,7 @@ from tokenpace.engine.core.units import UNKNOWN, format_rate, format_seconds, fo
 from tokenpace.engine.measures.latency import FIGURES
 from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
 from tokenpace.ui.report.common import MEMORY_NOTE, attributed, failure, machine_listing
-from tokenpace.ui.report.model import Axis, Bar, BarChart, Chart, Named, Point, Report, Series, Table, TextBlock
+from tokenpace.ui.report.model import Axis, Bar, BarChart, Chart, Named, Point, Report, Series, Table, Verbatim
 
 _EXACT_LENGTHS = re.compile(r"\d+x\d+")
 _INTERVALS = "Means, each with a line for its 95% interval."
@@ -20,7 +20,7 @@ def benchmark_report(benchmark: BenchReport, palette: Palette) -> Report:
     rows = [(Named(result.named(palette), result.target), result) for result in benchmark.results]
     timed = [(name, result) for name, result in rows if result.repeats]
     listings = [
-        TextBlock(f"The first reply of {name} on {own.case}", own.runs[0].text) for name, own in rows if own.runs
+        Verbatim(f"The first reply of {name} on {own.case}", own.runs[0].text) for name, own in rows if own.runs
     ]
     if run := next((result.cold_run for _, result in rows if result.cold_run), None):
         listings.append(machine_listing(run.machine, run.versions, run.created_at, (name.target for name, _ in rows)))

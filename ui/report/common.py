@@ -7,7 +7,7 @@ from typing import Any
 from tokenpace.engine.core.notices import Notice, as_notice
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.measures.memory import MEMORY_MEANING
-from tokenpace.ui.report.model import TextBlock
+from tokenpace.ui.report.model import Verbatim
 
 MEMORY_NOTE = f"Memory is {MEMORY_MEANING}."
 
@@ -41,7 +41,7 @@ def clipped(text: str, limit: int) -> str:
 
 def machine_listing(
     machine: Mapping[str, Any], versions: Mapping[str, str], when: datetime | None, targets: Iterable[str]
-) -> TextBlock:
+) -> Verbatim:
     memory = format_size(machine.get("memory_bytes"))
     lines = [
         f"{when:%Y-%m-%d %H:%M} UTC" if when else "",
@@ -49,4 +49,4 @@ def machine_listing(
         ", ".join(f"{name} {version}" for name, version in versions.items()),
         *dict.fromkeys(targets),
     ]
-    return TextBlock("Machine, versions and targets", "\n".join(filter(None, lines)))
+    return Verbatim("Machine, versions and targets", "\n".join(filter(None, lines)))

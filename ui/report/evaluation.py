@@ -23,7 +23,7 @@ from tokenpace.ui.report.model import (
     Report,
     Series,
     Table,
-    TextBlock,
+    Verbatim,
 )
 
 MAX_ANSWERS = 2000
@@ -233,14 +233,14 @@ def _accuracy_chart(result: EvalReport, rows: Rows) -> Chart:
     return Chart("Accuracy against waiting time", *axes, series, guides, note)
 
 
-def _setup(result: EvalReport) -> list[TextBlock]:
+def _setup(result: EvalReport) -> list[Verbatim]:
     texts = {f"Prompt {row.variant_name}".strip(): row.variant for row in result.rows}
     texts |= {"System prompt": result.system or ""}
     texts |= {f"Rubric of the judge, {short_name(result.judge.target)}": result.judge.rubric} if result.judge else {}
     for title, value in (("Settings", result.settings), ("Tools", result.tools)):
         texts[title] = json.dumps(value, ensure_ascii=False, indent=1) if value else ""
     machine = machine_listing(result.machine, result.versions, result.created_at, (row.target for row in result.rows))
-    return [*(TextBlock(title, text) for title, text in texts.items() if text), machine]
+    return [*(Verbatim(title, text) for title, text in texts.items() if text), machine]
 
 
 def _most_telling_answers(rows: Rows) -> AnswerGrid | None:
@@ -273,6 +273,4 @@ def _answer(cell: EvalCase, expected: str) -> CaseReply:
         + ", measured before" * cell.reused,
     }
     text = clipped(cell.error or cell.answer or cell.reply or calls, 60) or "(nothing)"
-    return CaseReply(
-        cell.passed, text, [TextBlock(title, shown) for title, shown in details.items() if shown], cell.run
-    )
+    return CaseReply(cell.passed, text, [Verbatim(title, shown) for title, shown in details.items() if shown], cell.run)

@@ -92,7 +92,7 @@ class BarChart:
 
 
 @dataclass(frozen=True)
-class TextBlock:
+class Verbatim:
     """A text that is shown exactly and one click away, such as a prompt or a script."""
 
     title: str
@@ -105,7 +105,7 @@ class CaseReply:
 
     passed: bool | None
     text: str
-    details: Sequence[TextBlock]
+    details: Sequence[Verbatim]
     run: str | None = None
     """The id of its run in the history."""
 
@@ -142,7 +142,7 @@ class Report:
     notices: Sequence[str] = ()
     tables: Sequence[Table] = ()
     charts: Sequence[Chart | BarChart] = ()
-    listings: Sequence[TextBlock] = ()
+    listings: Sequence[Verbatim] = ()
     answers: AnswerGrid | None = None
     target: str | None = None
     """The target that the result leads to, which the page offers to open in Chat."""

@@ -26,7 +26,7 @@ from tokenpace.ui.report.model import (
     Report,
     Series,
     Table,
-    TextBlock,
+    Verbatim,
 )
 from tokenpace.ui.report.plot import Plot
 
@@ -44,9 +44,9 @@ def filled_with(text):
             Chart(text, Axis(text), Axis(text), series, [Guide(text, x=1), Guide(text, y=1)], text),
             BarChart(text, [Bar(name, 1, text, (0, 2))], text),
         ],
-        listings=[TextBlock(text, f"{text}\n{text}")],
+        listings=[Verbatim(text, f"{text}\n{text}")],
         answers=AnswerGrid(
-            [name], [AnsweredCase(text, text, text, [CaseReply(False, text, [TextBlock(text, text)])])], 2
+            [name], [AnsweredCase(text, text, text, [CaseReply(False, text, [Verbatim(text, text)])])], 2
         ),
     )
 
