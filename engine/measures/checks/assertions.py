@@ -51,11 +51,12 @@ class AssertionCheck(Check):
     has_labels = takes_any_of = False
 
     def expected_text(self, case: Case) -> str:
+        """Returns the text that the assertions ask for, which is the constant reply likeliest to pass them."""
         for name, cell in case.item.columns.items():
             if cell and column_key(name).startswith(_UNOBEYED_COLUMNS):
                 raise InputError(f"promptfoo's column {name!r} cannot be obeyed here. Remove it.")
         self.compare(case, Reply(""))
-        return as_text(case.expected)
+        return " ".join(value for negated, _, value in assertions_of(case) if not negated).strip()
 
     def compare(self, case: Case, reply: Reply) -> Score:
         text = normalise(reply.text).strip()

@@ -120,7 +120,7 @@ def _how_to_ask(cases: CaseSet) -> str:
     if cases.answers.kind in ("labels", "options"):
         lacks_task = cases.answers.kind == "labels" and not (cases.spec.prompts or cases.spec.system)
         ask = "Write a prompt that lists the labels" if lacks_task else "Ask for the answer alone in the prompt"
-        return f"{ask}, or use the check 'choice', which makes the model pick one."
+        return f"{ask}, or use the check 'choice', which makes a local model pick one."
     return f"Ask for {check.wants} alone in the prompt."
 
 

@@ -12,12 +12,13 @@ from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import as_text, folded, normalise
 from tokenpace.engine.datasets.numbers import expected_number, find_numbers, plain_maths
 from tokenpace.engine.measures.checks.base import Check, Reply, Score
-from tokenpace.engine.measures.checks.label import LabelCheck
+from tokenpace.engine.measures.checks.label import SHORT_REPLY_WORDS, LabelCheck
 from tokenpace.engine.measures.checks.mentions import Mention, conclusion, find_mentions, readable
 from tokenpace.engine.measures.checks.number import NumberCheck
 
 PATTERN_LIMIT_S = 1.0
 _MAX_REPEATS = 1_000_000
+_COPIED_CHARACTERS = 250
 _HEDGE_BEFORE = re.compile(r"\w\W{0,3} or (?:maybe |perhaps )?[*\"']*\Z|(?:或者?|还是)\Z")
 _HEDGE_AFTER = re.compile(r"[*\"']*(?:(?:, [\w ]{1,20})+,?)? or \S|或|还是")
 
@@ -31,6 +32,10 @@ class AnswerCheck(Check):
         text, accepted = readable(reply.text), list(map(as_text, case.accepted))
         if folded(text) in map(folded, accepted):
             return Score(True, text)
+        # An extractive task's answer stands in its passage, so a model that copies that would pass every case.
+        is_long = len(text.split()) > SHORT_REPLY_WORDS and not conclusion(text)
+        if is_long and _words(text)[-_COPIED_CHARACTERS:] in _words(case.item.context):
+            return Score(False, None, "no_answer", "The reply only repeats the prompt.")
         numeric = [each for each in case.accepted if expected_number(each)]
         as_number = numeric and NumberCheck("", "", self.answers).compare(replace(case, expected=numeric), reply)
         if as_number and (as_number.passed or len(numeric) == len(accepted)):
@@ -44,6 +49,10 @@ class AnswerCheck(Check):
         if len({each.answer for each in meant}) == 1 and all(map(_is_hedged, meant)):
             return Score(False, text, "several", "The reply offers the expected answer only as one of several.")
         return Score(True, meant[0].answer)
+
+
+def _words(text: str) -> str:
+    return " ".join(folded(text).split())
 
 
 def _essence(answer: str) -> str:
@@ -87,11 +96,15 @@ class ContainsCheck(Check):
 
     def compare(self, case: Case, reply: Reply) -> Score:
         text, labels = readable(reply.text), case.choices or self.answers.labels
-        named = {each.answer for each in find_mentions(text, {label: label for label in labels})}
-        if len(labels) > 2 and len(named) == len(labels):  # such a reply would pass every case
+        mentions = find_mentions(text, {label: label for label in labels})
+        if labels and {each.answer for each in mentions if not each.negated} == set(
+            labels
+        ):  # such a reply would pass every case
             return Score(False, text, "several", "The reply lists every label.")
         for expected in case.accepted:
-            if number := expected_number(expected, self.answers.decimal_marks == {","}):
+            if label := self.answers.label_of(expected):  # the longest label wins, so "not spam" is not `spam`
+                is_there = any(each.answer == label for each in mentions)
+            elif number := expected_number(expected, self.answers.decimal_marks == {","}):
                 is_there = any(map(number.equals, find_numbers(plain_maths(reply.text))))
             else:
                 is_there = bool(find_mentions(text, {as_text(expected): ""}))

@@ -223,6 +223,20 @@ def test_a_reply_that_lists_every_label_contains_none_of_them():
     assert_judged(["bug or billing"], [", ".join(TEAMS)], "bug", check="contains", others=TEAMS, column="label")
 
 
+def test_a_constant_reply_does_not_contain_both_of_two_labels():
+    assert_judged(["It is spam."], ["not spam"], "spam", check="contains", others=["not spam"], column="label")
+    assert_judged(["up, not down"], ["up or down"], "up", check="contains", others=["down"], column="label")
+
+
+def test_copying_the_passage_is_no_answer():
+    passage = "The mill was built by Ada. " + "It ground the corn of the whole valley for many years. " * 4
+    assert_judged(["The mill was built by Ada."], [passage], "Ada", prompt=f"{passage}\n\nWho built it?")
+
+
+def test_the_constant_answer_to_an_assertion_is_its_text():
+    assert CaseSet(CaseSpec(cases=[{"prompt": "?", "__expected": "icontains: ciao"}])).commonest.answer == "ciao"
+
+
 def calls(*arguments, name="ring"):
     return Reply("", [{"name": name, "arguments": each} for each in arguments])
 
