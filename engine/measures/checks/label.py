@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from tokenpace.engine.datasets.answers import Answers, label_key
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import folded
+from tokenpace.engine.datasets.options import MAX_CHOICES
 from tokenpace.engine.measures.checks.base import Check, Reply, Score
 from tokenpace.engine.measures.checks.mentions import Mention, find_mentions, readable
 
@@ -28,13 +29,15 @@ class LabelCheck(Check):
 
     def __init__(self, name: str, argument: str, answers: Answers) -> None:
         super().__init__(name, argument, answers)
-        self.description = f"A reply passes if it picks the right one of the {len(answers.labels)} labels."
+        # The user may ask for this check where the answers repeat too seldom to look like labels.
+        self._labels = answers.labels or (tuple(answers.counts) if len(answers.counts) <= MAX_CHOICES else ())
+        self.description = "A reply passes if it picks the right label."
         if answers.kind == "options":
             self.wants = "one of the options"
             self.description = "A reply passes if it picks the right option, by its letter or its text."
 
     def compare(self, case: Case, reply: Reply) -> Score:
-        labels = case.choices or self.answers.labels or [self.expected_text(case)]
+        labels = case.choices or self._labels or [self.expected_text(case)]
         accepted = set(map(label_key, case.accepted))
         others = [each for each in case.accepted if isinstance(each, str) and not case.choices]
         picked = picked_labels(reply.text, {label: label for label in (*others, *labels)} | case.markers)

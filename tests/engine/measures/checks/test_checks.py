@@ -237,6 +237,10 @@ def test_the_constant_answer_to_an_assertion_is_its_text():
     assert CaseSet(CaseSpec(cases=[{"prompt": "?", "__expected": "icontains: ciao"}])).commonest.answer == "ciao"
 
 
+def test_the_label_check_knows_labels_that_come_only_once():
+    assert_judged(["card"], ["card declined"], "card", check="label", others=["card declined"])
+
+
 def calls(*arguments, name="ring"):
     return Reply("", [{"name": name, "arguments": each} for each in arguments])
 
