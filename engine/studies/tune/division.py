@@ -57,7 +57,7 @@ class TuningCases:
         cases = [case for case in self._cases[self.variants[0]] if case.expected is not None]
         if request.test:
             reader = CaseSet(self._evaluation(file=request.test, cases=None))
-            self._test = [case for case in plain_cases(reader, self.variants[0]) if case.expected is not None]
+            self._test = _first_of_each([c for c in plain_cases(reader, self.variants[0]) if c.expected is not None])
             if not self._test:
                 raise InputError(f"No case of {reader.name} has an expected answer. Add them.", field="test")
         tested = {duplicate_key(input_text(case)) for case in self._test or ()}
@@ -74,7 +74,7 @@ class TuningCases:
             # A classifier can afford them all, and a language model is dropped if it cannot.
             scored = self._fold(self._test, 1 if self.answers.labels else -(-len(self._test) // most))
             sample = f"a sample of {len(scored):,} of " if len(scored) < len(self._test) else ""
-            said = f"Scored on {sample}the {count(len(self._test), 'case')} of {request.test.name}."
+            said = f"Scored on {sample}the {count(len(self._test), 'different case')} of {request.test.name}."
             said += (
                 f" Its duplicates of {count(self._also_tested, 'case')} were not learnt." if self._also_tested else ""
             )

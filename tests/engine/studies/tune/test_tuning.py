@@ -77,6 +77,17 @@ def test_with_a_test_file_the_task_gives_the_very_replies_that_were_scored(engin
         assert (run.text, run.confidence) == (case.reply, case.confidence)
 
 
+def test_copies_in_a_test_file_count_once(engine, tmp_path):
+    report = tune(engine, labelled(), test=write(tmp_path / "test.jsonl", labelled(3, seed=5) * 20))
+    assert (report.rows[0].total, report.task) == (3, None)
+
+
+def test_a_task_keeps_its_prompt_when_another_prompt_names_another_column(engine):
+    cases = [{"body": row["text"], "subject": "hello", "label": row["label"]} for row in labelled()]
+    tune(engine, cases, prompts=["Sort: {{body}}", "Sort: {{subject}}"])
+    assert engine.tasks.get("sorter").method.prompt == "Sort: {{body}}"
+
+
 def test_an_evaluation_leaves_out_the_cases_that_a_task_learnt_from(engine):
     tune(engine, labelled())
     report = engine.evaluate(EvalRequest(targets="task:sorter", cases=labelled(6) + labelled(30, seed=5)))
