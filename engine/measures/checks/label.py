@@ -31,7 +31,9 @@ class LabelCheck(Check):
         super().__init__(name, argument, answers)
         # The user may ask for this check where the answers repeat too seldom to look like labels.
         self._labels = answers.labels or (tuple(answers.counts) if len(answers.counts) <= MAX_CHOICES else ())
-        self.description = "A reply passes if it picks the right label."
+        self.description = (
+            f"A reply passes if it picks the right one of the {len(self._labels or answers.counts)} labels."
+        )
         if answers.kind == "options":
             self.wants = "one of the options"
             self.description = "A reply passes if it picks the right option, by its letter or its text."
