@@ -14,7 +14,13 @@ from tokenpace.engine.datasets.cells import as_text, normalise
 log = logging.getLogger(__name__)
 logging.getLogger("pylatexenc").setLevel(logging.ERROR)  # it warns of every formula that was cut short
 
-_SCALES = {"%": Fraction(1, 100), "percent": Fraction(1, 100), "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SCALES: dict[str, Fraction | int] = {
+    "%": Fraction(1, 100),
+    "percent": Fraction(1, 100),
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+}
 _SCALES |= {"万": 10**4, "萬": 10**4, "亿": 10**8, "億": 10**8}
 _DIGITS = r"""(?:
       [1-9]\d{0,2}(?P<separator>[,.'\ ])\d{3}(?:(?P=separator)\d{3}){0,9}(?!\d)(?:(?!(?P=separator))[.,]\d{1,40})?
