@@ -395,7 +395,8 @@ class Tuning:
             "seconds": self._budget.spent_s,
         }
         own |= {"plan": list(map(step, self._trials)), "check_description": self._cases.all.check.description}
-        return TuneReport(**vars(report) | own | {"takes_votes": False})  # votes could not change the saved task
+        own["takes_votes"] = False  # votes could not change the saved task
+        return TuneReport(**vars(report) | own)
 
 
 def _accuracy(row: Row | None) -> float:
