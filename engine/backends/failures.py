@@ -21,7 +21,9 @@ class OutOfMemory(ModelError):
 def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
     text = str(error)
     if "trust_remote_code" in text:
-        return InputError(f"{name} runs Python code of its own, which is not trusted.", "remote_code")
+        return InputError(
+            f"{name} runs Python code of its own. Read it, then start Tokenpace trusting remote code.", "remote_code"
+        )
     if "weights_only" in text:  # torch's own message advises turning the protection off
         return ModelError(
             f"{name} has a .bin file that is damaged or holds more than weights, and could run code. "

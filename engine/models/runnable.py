@@ -17,7 +17,8 @@ def check_runnable(source: Source, trust_remote_code: bool) -> None:
         raise InputError(f"{source.name} has no weights that Tokenpace reads: model.safetensors, {names}.")
     if source.weight_files and _needs_own_code(source) and not trust_remote_code:
         raise InputError(
-            f"{source.name} runs Python code of its own, which is not trusted. Read that code first.", "remote_code"
+            f"{source.name} runs Python code of its own. Read it, then start Tokenpace trusting remote code.",
+            "remote_code",
         )
     if source.exports:  # those may run, whatever the weights beside them are
         return

@@ -34,7 +34,7 @@ HINTS = {
     "output_exists": "Add --resume or --overwrite.",
     "task_name_in_use": "To replace it, add --overwrite.",
     "no_such_task": "`tokenpace tasks list` shows those that there are.",
-    "remote_code": "To allow it, add --trust-remote-code.",
+    "remote_code": "The flag for that is --trust-remote-code.",
     "unknown_device": "A remote server is named first, with --endpoint NAME=URL.",
 }
 """The way out that a command offers for the code of an error or a notice."""

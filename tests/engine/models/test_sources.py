@@ -52,7 +52,7 @@ def test_remote_code_needs_the_flag(engine, copy, tmp_path, monkeypatch):
         "class Model(LlamaForCausalLM):\n    config_class = Config\n"
     )
     edit_config(copy, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
-    with pytest.raises(InputError, match="--trust-remote-code"):
+    with pytest.raises(InputError, match="trusting remote code"):
         reply(engine, f"{copy}@cpu")
     assert not (tmp_path / "ran").exists()
     with Engine(trust_remote_code=True) as trusting:
@@ -137,7 +137,7 @@ def test_a_stateless_export_decodes_several_prompts_in_turns(engine, exports, ll
 def test_an_export_finds_its_base_models_tokenizer_or_says_how(engine, exports, llama, tmp_path):
     folder = shutil.copytree(exports / "INT8", tmp_path / "export")
     edit_config(folder, _name_or_path="")
-    with pytest.raises(InputError, match="--tokenizer"):
+    with pytest.raises(InputError, match="`tokenizer`"):
         reply(engine, folder)
     (folder / "README.md").write_text(f"---\nbase_model:\n- {llama}\n---\n")
     assert reply(engine, folder).prompt == "<s>user: Hello\nassistant:"
