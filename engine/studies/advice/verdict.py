@@ -18,7 +18,7 @@ from tokenpace.engine.studies.advice.results import AdviceCandidate
 from tokenpace.engine.studies.advice.spec import AdviceRequest
 
 CLOSE_SPEED = 0.85
-_GIVE_CASES = "To learn what does your task, give the advisor some cases with their right answers."
+_GIVE_CASES = "To learn what does your task, evaluate it on some cases with their right answers."
 
 
 def eligible(candidates: Sequence[Candidate], request: AdviceRequest) -> list[Candidate]:
