@@ -70,11 +70,12 @@ class RowRunner:
         *,
         choices: Sequence[str] | None = None,
         shared_start: str = "",
+        longest: Case | None = None,
         prefix_cache: bool = True,
     ) -> None:
         """With `choices`, the model ranks those, or a case's own, and writes no reply."""
         self.target, self._job, self._reader, self._cache = target, job, reader, cache
-        self._variant = variant
+        self._variant, self._longest = variant, longest
         self._choices, self._shared_start = choices if target.placed else None, shared_start
         # The key is new for each row, so that nothing that an earlier row read makes this one look faster.
         self._reuse_key = f"evaluate:{uuid.uuid4().hex}" if prefix_cache else None
@@ -135,8 +136,7 @@ class RowRunner:
         if self._is_warm or self.target.remote:
             return
         self._is_warm = True
-        if self.target.placed:
-            longest = max(self._reader.under(self._variant), key=lambda case: case.item.characters)
+        if self.target.placed and (longest := self._longest):
             with self._naming(longest):
                 resolved = self.target.with_templates(self.request(longest))
                 self.target.use(self._job, lambda lease: open_reply(lease.model, resolved, EVALUATE, 0, lambda _: None))

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from tokenpace.engine.backends.failures import OUT_OF_MEMORY, LoadFailed
 from tokenpace.engine.backends.memory import kv_cache_bytes
+from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
 from tokenpace.engine.core.events import Event, Finished, Refused
 from tokenpace.engine.core.policy import BRANCH, REPEAT, RunPolicy
@@ -52,6 +53,7 @@ class LocalServer:
         self.presets = presets
         self.recorder = recorder
         self._schedulers: dict[str, Scheduler] = {}
+        self._devices: dict[str, Device] = {}
         self._lock = threading.Lock()
 
     def prepare(self, job: Job, requests: Sequence[Request], wait_for_kernel: bool = True) -> Prepared:
@@ -194,7 +196,9 @@ class LocalServer:
         self.generate(job, self._with_draft(job, placed, [again]), REPEAT, warm_up=True)
 
     def scheduler(self, placed: Placed) -> Scheduler:
-        device = self.placer.device_of(placed)
+        name = placed.option.target.device
+        if (device := self._devices.get(name)) is None:  # finding it looks at the disk, too slowly for every request
+            device = self._devices[name] = self.placer.device_of(placed)
         with self._lock:
             if device.memory_pool not in self._schedulers:
                 pool = ModelPool(device.memory_pool, self.placer.budget(device))

@@ -37,6 +37,8 @@ class CaseSet(CaseReader):
         self.check = make_check(spec.check, self.answers)
         self.shared_start: dict[str, str] = {}
         """For each template, the text that all of its prompts begin with."""
+        self.longest: dict[str, Case] = {}
+        """For each template, the case with the longest prompt."""
         self._spellings: dict[str, str] = {}
         self._needs_common_choices = False
         constants = self._validate(first)
@@ -83,6 +85,7 @@ class CaseSet(CaseReader):
             text = request.conversation()[-1].content
             start = os.path.commonprefix([text if start is None else start, text])  # noqa: RUF071
             longest = max(longest, len(text))
+            self.longest[variant] = max(self.longest.get(variant, case), case, key=lambda each: each.item.characters)
         # If all the prompts are the same, reading their shared start in advance would leave nothing to time.
         self.shared_start[variant] = start if start and len(start) < longest else ""
         return constants

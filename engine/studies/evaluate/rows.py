@@ -71,6 +71,7 @@ class Row:
                 cache,
                 choices=self._cases.choices if request.ranks else None,
                 shared_start=self._cases.shared_start.get(self.variant, ""),
+                longest=self._cases.longest[self.variant],
                 prefix_cache=request.prefix_cache,
             )
         return self._runner

@@ -142,7 +142,7 @@ class Evaluation:
             return
         runner, request = row.runner(self._job, self._gateway, self._cache, self._request), self._request
         spread = itertools.islice(self.cases.under(row.variant), 0, None, self.cases.count // _SAMPLE_CASES + 1)
-        samples = list(map(runner.request, spread))
+        samples = list(map(runner.request, spread)) if request.users or row.resolved.target.task else []
         # A seeded request shares no step. A ranking is served as a reply that is as long as the longest answer.
         ranked = (
             {"max_tokens": row.longest_reply_tokens, "ignore_eos": True}
