@@ -28,7 +28,7 @@ def test_histories_merge_without_duplicates(engine, tmp_path):
         assert vars(other.history.merge("server.jsonl", "all.jsonl")) == {"added": 2, "duplicates": 1}
         assert vars(other.history.merge("all.jsonl")) == {"added": 0, "duplicates": 2}
         assert other.history.list() == [own, *RUNS]
-    for path in (engine.home / "tokenpace.db", tmp_path, "no/folder.jsonl"):
+    for path in (*engine.home.glob("tokenpace.db"), tmp_path, "no/folder.jsonl"):  # no such file on Postgres
         with pytest.raises(InputError):
             engine.history.export(path)
     assert engine.history.list() == RUNS
@@ -54,7 +54,7 @@ BAD_FILES = {
     "format 2.*Upgrade": '{"format": "tokenpace-history", "version": 2}\n' + LINES,
     "line 3: this is not a run": LINES + '{"prompt": "Hi"}',
     "nested too deeply": '{"a":' * 100_000,
-    "line 3: ttft_s: input should be a valid number": changed(ttft_s="fast"),
+    "line 3: ttft_s: 'fast' is not a number": changed(ttft_s="fast"),
     "decode_tps must be": changed(decode_tps="nan"),
     "prompt_tokens must be": changed(prompt_tokens=2**70),
     "id must be": changed(id="x" * 33),
