@@ -74,7 +74,7 @@ def drop_a_weight(folder):
         (lambda folder: (folder / "config.json").write_text("{\n,"), "line 2"),
         (lambda folder: (folder / "model.safetensors").unlink(), "no weights"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "damaged"),
-        (lambda folder: (folder / "tokenizer.json").unlink(), "--tokenizer"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "`tokenizer`"),
         (lambda folder: edit_config(folder, architectures=["BertForMaskedLM"]), "not a causal"),
         (lambda folder: edit_config(folder, is_encoder_decoder=True), "not a causal"),
         (lambda folder: edit_config(folder, num_hidden_layers=10**9), "too little memory"),

@@ -87,7 +87,10 @@ def test_the_commands(mock, capsys):
     assert json.loads(call("doctor --json")[1])["endpoints"][0]["models"] == ["m", "<b>"]
     mock.answers = [[delta("No usage", "stop"), DONE]]
     status, out, err = call("batch --samples 6 -m m@box --concurrency 1,2")
-    assert (status, [line.split()[:3] for line in out.splitlines()[3:5]]) == (0, [["1", "2", "0"], ["2", "4", "0"]])
+    table = [
+        line.split()[:3] for line in out.partition("Requests at once")[2].splitlines() if line.strip()[:1].isdigit()
+    ]
+    assert (status, table) == (0, [["1", "2", "0"], ["2", "4", "0"]]), out
     assert "include the network" in err and "rates are estimates" in err
     for line in ("generate Hi -m m@bocks", "batch -m m@bocks -o new.csv", "compare Hi -m m@box -m m@bocks"):
         status, out, err = call(line)
