@@ -28,7 +28,7 @@ from tokenpace.engine.serving.remote.endpoints import (
     load_endpoints,
     make_endpoint,
 )
-from tokenpace.engine.serving.remote.redaction import Redactor
+from tokenpace.engine.serving.remote.redaction import KeyRedactor
 
 if TYPE_CHECKING:
     from tokenpace.engine.serving.remote.server import RemoteServer
@@ -51,7 +51,7 @@ class Router:
         self.local = local
         self.endpoints = load_endpoints(home, endpoints)
         self._endpoint_names = EndpointNames(self.endpoints)
-        self._redactor = Redactor(endpoint.key for endpoint in self.endpoints.values())
+        self._redactor = KeyRedactor(endpoint.key for endpoint in self.endpoints.values())
         self._redactor.guard_logs(True)
         self._servers: dict[str, RemoteServer] = {}
         self._lock = threading.Lock()

@@ -24,13 +24,13 @@ from tokenpace.ui.api.messages import MAX_MESSAGES, Content, FilePart, ImagePart
 Json = dict[str, Any]
 
 
-class Source(BaseModel):
+class BlockSource(BaseModel):
     type: Literal["base64", "text"] = Field(description="Nothing is fetched or kept, so there are no URLs or file ids.")
     media_type: str = Field(max_length=100)
     data: Text
 
 
-InlineSource = Annotated[Source, only_types("sources", "base64", "text")]
+InlineSource = Annotated[BlockSource, only_types("sources", "base64", "text")]
 
 
 class TextBlock(BaseModel):

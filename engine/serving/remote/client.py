@@ -23,7 +23,7 @@ from tokenpace.engine.serving.remote.chunks import (
 )
 from tokenpace.engine.serving.remote.endpoints import Endpoint
 from tokenpace.engine.serving.remote.failures import Transient, Unavailable, error_for_status, retry_after_s
-from tokenpace.engine.serving.remote.redaction import Redactor
+from tokenpace.engine.serving.remote.redaction import KeyRedactor
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 class Client:
     """The connections to one endpoint, and what its answers have shown about it."""
 
-    def __init__(self, endpoint: Endpoint, redactor: Redactor, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, endpoint: Endpoint, redactor: KeyRedactor, tls: ssl.SSLContext | None) -> None:
         self.endpoint = endpoint
         self.renamings: set[tuple[str, str]] = set()
         """Pairs of the model that answered and the one that was asked for, which have been reported once."""

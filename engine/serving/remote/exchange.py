@@ -20,7 +20,7 @@ from tokenpace.engine.serving.remote import client as http
 from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.client import Client
 from tokenpace.engine.serving.remote.failures import Transient, Unavailable
-from tokenpace.engine.serving.remote.redaction import Redactor
+from tokenpace.engine.serving.remote.redaction import KeyRedactor
 from tokenpace.engine.serving.remote.reply import RemoteReply, estimate_tokens
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class RemoteExchange:
         self._queued = self._sent = self._clock()
         self._has_started = False
 
-    async def run(self, client: Client, redactor: Redactor) -> Run:
+    async def run(self, client: Client, redactor: KeyRedactor) -> Run:
         """Returns the run, or raises. Only a reply whose text has been streamed becomes a run that failed."""
         self._queued, tries = self._clock(), 0
         while True:
@@ -68,7 +68,7 @@ class RemoteExchange:
             await asyncio.sleep(pause_s)
             tries += 1
 
-    async def _attempt(self, client: Client, redactor: Redactor) -> Run:
+    async def _attempt(self, client: Client, redactor: KeyRedactor) -> Run:
         call, held = self.call, list[Delta]()
         response = await client.open(call, self._start_clock)
         if not self._has_started:

@@ -12,7 +12,7 @@ MIN_SECRET_LENGTH = 8
 _HTTP_LOGGERS = ("httpx", "httpcore.http11")
 
 
-class Redactor(logging.Filter):
+class KeyRedactor(logging.Filter):
     """Replaces the endpoints' keys in messages and log records, however they are escaped."""
 
     def __init__(self, keys: Iterable[str]) -> None:
@@ -40,7 +40,7 @@ class Redactor(logging.Filter):
 class StreamRedactor:
     """Hides keys in a text that arrives in pieces, and holds back only what may still become one."""
 
-    def __init__(self, redactor: Redactor) -> None:
+    def __init__(self, redactor: KeyRedactor) -> None:
         self._secrets = redactor.secrets
         self._held = ""
 

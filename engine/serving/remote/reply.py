@@ -15,7 +15,7 @@ from tokenpace.engine.core.run import FinishReason, decode_rate
 from tokenpace.engine.core.tools import ToolCall, new_call_id
 from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import CallPiece, Chunk, TokenCounts
-from tokenpace.engine.serving.remote.redaction import Redactor, StreamRedactor
+from tokenpace.engine.serving.remote.redaction import KeyRedactor, StreamRedactor
 from tokenpace.engine.text.markers import THINK
 from tokenpace.engine.text.reply_parser import UNREADABLE_CALL, Parts, ReplyParser
 from tokenpace.engine.text.stops import StopFilter
@@ -34,7 +34,7 @@ def estimate_tokens(text: str) -> int:
 class _RedactedText:
     """A thought or an answer as it grows, with any key that the server repeats hidden."""
 
-    def __init__(self, redactor: Redactor) -> None:
+    def __init__(self, redactor: KeyRedactor) -> None:
         self._secrets = StreamRedactor(redactor)
         self._pieces: list[str] = []
 
@@ -51,7 +51,7 @@ class RemoteReply:
     """Collects the chunks of one reply, and works out its text, counts and times."""
 
     def __init__(
-        self, call: RemoteCall, redactor: Redactor, emit: Callable[[Delta], None], in_thought: bool = False
+        self, call: RemoteCall, redactor: KeyRedactor, emit: Callable[[Delta], None], in_thought: bool = False
     ) -> None:
         """`in_thought` streams the first text as a thought, for a model that is known to leave out the opener."""
         self._call = call

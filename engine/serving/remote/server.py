@@ -21,7 +21,7 @@ from tokenpace.engine.serving.remote.client import Client
 from tokenpace.engine.serving.remote.endpoints import Endpoint
 from tokenpace.engine.serving.remote.exchange import RemoteExchange
 from tokenpace.engine.serving.remote.failures import Unavailable
-from tokenpace.engine.serving.remote.redaction import Redactor
+from tokenpace.engine.serving.remote.redaction import KeyRedactor
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 class RemoteServer:
     """Runs the requests for one endpoint, on an event loop in a thread of its own."""
 
-    def __init__(self, endpoint: Endpoint, redactor: Redactor, recorder: Recorder) -> None:
+    def __init__(self, endpoint: Endpoint, redactor: KeyRedactor, recorder: Recorder) -> None:
         self._endpoint = endpoint
         self._redactor = redactor
         self._recorder = recorder

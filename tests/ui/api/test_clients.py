@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -42,7 +43,8 @@ def run_agent(url, model, responses, question, streamed=False, after_call=lambda
                 pass
             return result
 
-    return asyncio.run(run()).final_output, towns
+    with ThreadPoolExecutor(1) as thread:  # the browser's tests leave Playwright's event loop running on this one
+        return thread.submit(asyncio.run, run()).result().final_output, towns
 
 
 def test_the_agents_sdk_runs_a_tool_loop_over_both_protocols(script, url):

@@ -23,7 +23,7 @@ from tokenpace import (
 from tokenpace.engine.core.policy import CHAT
 from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import read_chunk
-from tokenpace.engine.serving.remote.redaction import Redactor
+from tokenpace.engine.serving.remote.redaction import KeyRedactor
 from tokenpace.engine.serving.remote.reply import RemoteReply
 
 
@@ -61,7 +61,7 @@ def test_counts_come_from_usage_and_nothing_is_invented(mock):
 
 @pytest.mark.parametrize(("tokens", "total_s", "rate"), [(2, 2, 1), (3, 3, 1), (20, 2, 10)])
 def test_the_rate_allows_for_a_counted_end_token_and_for_bundles(tokens, total_s, rate):
-    reply = RemoteReply(RemoteCall(ask(), CHAT), Redactor([]), lambda text: None)
+    reply = RemoteReply(RemoteCall(ask(), CHAT), KeyRedactor([]), lambda text: None)
     for time_s, step in enumerate([delta("a"), delta("b"), delta(finish="stop"), usage(7, tokens)], 1):
         reply.accept(read_chunk(step.decode().removeprefix("data:")), time_s)
     fields = reply.finish(None)
