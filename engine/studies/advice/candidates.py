@@ -64,7 +64,7 @@ class Loss(BaseModel, allow_inf_nan=False):
 
 
 @dataclass(eq=False)
-class Candidate:
+class CandidateState:
     """One device and precision of one model, while the advisor measures it."""
 
     resolved: ResolvedTarget
@@ -143,14 +143,14 @@ class Candidate:
         return misses
 
 
-def by_model(candidates: Iterable[Candidate]) -> dict[str, list[Candidate]]:
-    groups: dict[str, list[Candidate]] = {}
+def by_model(candidates: Iterable[CandidateState]) -> dict[str, list[CandidateState]]:
+    groups: dict[str, list[CandidateState]] = {}
     for candidate in candidates:
         groups.setdefault(candidate.target.model, []).append(candidate)
     return groups
 
 
-def faithful(kin: Sequence[Candidate]) -> list[Candidate]:
+def faithful(kin: Sequence[CandidateState]) -> list[CandidateState]:
     """Returns a model's candidates that drift no more than its int8 may or, with no int8, by a negligible amount."""
     losses = {candidate: candidate.loss for candidate in kin if candidate.loss and not candidate.ruled_out}
     bounds = [(loss.kl_ci95 or (0, loss.kl_mean))[1] for c, loss in losses.items() if c.target.precision == "int8"]
@@ -164,7 +164,7 @@ def thread_counts(request: AdviceRequest) -> tuple[int, ...]:
     return tuple(sorted({max(physical // 2, 1), physical, usable_cores()}))
 
 
-def update_shortlist(candidates: Sequence[Candidate], request: AdviceRequest) -> None:
+def update_shortlist(candidates: Sequence[CandidateState], request: AdviceRequest) -> None:
     """Marks the hopeless candidates and, once nothing else is left to do, those that should try thread counts.
 
     This follows from the measurements alone, so asking again gives the same list.
@@ -189,7 +189,7 @@ def update_shortlist(candidates: Sequence[Candidate], request: AdviceRequest) ->
                     each.threads_to_try = tuple(sorted(counts))
 
 
-def next_to_judge(candidates: Sequence[Candidate]) -> list[Candidate]:
+def next_to_judge(candidates: Sequence[CandidateState]) -> list[CandidateState]:
     """Returns each model's fastest candidates whose memory or drift is unknown, since one may rule out the rest."""
     groups = by_model(candidate for candidate in candidates if {"memory", "quality"} & set(candidate.todo)).values()
     return [
@@ -197,5 +197,5 @@ def next_to_judge(candidates: Sequence[Candidate]) -> list[Candidate]:
     ]
 
 
-def _seconds(candidate: Candidate) -> float:
+def _seconds(candidate: CandidateState) -> float:
     return candidate.seconds

@@ -15,7 +15,7 @@ from tokenpace.engine.measures.kl import ROUND_BYTES
 from tokenpace.engine.measures.memory import STANDARD_TOKENS
 from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.presets import built_in_texts
-from tokenpace.engine.studies.advice.candidates import Candidate
+from tokenpace.engine.studies.advice.candidates import CandidateState
 from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, AdviceRequest
 from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS
 from tokenpace.engine.studies.quality.study import PROMPTS_TOGETHER
@@ -25,7 +25,7 @@ _START_S, _LOAD_S, _EXPORT_S, _COMPARE_TOKEN_S = 3.0, 3.0, 15.0, 0.001
 
 
 def seconds_needed(
-    candidates: Sequence[Candidate], items: Sequence[Item], timed_items: Sequence[Item], request: AdviceRequest
+    candidates: Sequence[CandidateState], items: Sequence[Item], timed_items: Sequence[Item], request: AdviceRequest
 ) -> float | None:
     """Returns the time without downloads, or None if a model's size is not known."""
     candidates = [candidate for candidate in candidates if candidate.todo]
@@ -55,7 +55,7 @@ def seconds_needed(
     return total + sum(references.values())
 
 
-def download_needed(candidates: Sequence[Candidate]) -> int | None:
+def download_needed(candidates: Sequence[CandidateState]) -> int | None:
     missing: dict[tuple[str, str], int | None] = {}
     for candidate in candidates:
         source, target = candidate.source, candidate.target
@@ -68,7 +68,7 @@ def download_needed(candidates: Sequence[Candidate]) -> int | None:
     return None if None in missing.values() else sum(size or 0 for size in missing.values())
 
 
-def disk_needed(candidates: Sequence[Candidate]) -> int | None:
+def disk_needed(candidates: Sequence[CandidateState]) -> int | None:
     """Returns the most disk in use: downloads, conversions, their compile caches, and the largest temporary file."""
     kept, temporary = download_needed(candidates), [0]
     for candidate in (candidate for candidate in candidates if candidate.todo):

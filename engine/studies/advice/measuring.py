@@ -20,7 +20,7 @@ from tokenpace.engine.measures.bandwidth import usable_cores
 from tokenpace.engine.measures.memory import cached_footprint, measure_footprint
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.studies.advice.candidates import (
-    Candidate,
+    CandidateState,
     Loss,
     Speed,
     ThreadSweep,
@@ -48,7 +48,7 @@ class Measurements:
         self.timed = [by_length[place] for place in sorted({0, len(by_length) // 2, len(by_length) - 1}) if own]
         """The shortest, the middle and the longest of the user's prompts."""
 
-    def recall(self, candidate: Candidate) -> None:
+    def recall(self, candidate: CandidateState) -> None:
         """Fills in what the cache knows of a candidate, and rules it out if its weights alone are too large."""
         gateway, cache, request, resolved = self._gateway, self._cache, self._request, candidate.resolved
         candidate.reference = reference = gateway.reference_for(resolved)
@@ -78,12 +78,12 @@ class Measurements:
             why = f"its weights alone, at least {format_size(least)}, are over the memory limit of {format_size(limit)}"
             candidate.ruled_out.append(Miss("memory", why, least / limit))
 
-    def fetch(self, job: Job, candidate: Candidate) -> None:
+    def fetch(self, job: Job, candidate: CandidateState) -> None:
         with _ruling_out([candidate]):
             self._gateway.prepare(job, candidate.resolved)
             candidate.stored = True
 
-    def time(self, job: Job, candidates: Sequence[Candidate], repeats: int) -> None:
+    def time(self, job: Job, candidates: Sequence[CandidateState], repeats: int) -> None:
         """Times the candidates in one benchmark, so that they take turns."""
         with _ruling_out(candidates):
             for candidate, result in zip(candidates, self._bench(job, candidates, repeats, ()), strict=True):
@@ -93,7 +93,7 @@ class Measurements:
                     if not result.busy_repeats:
                         candidate.speed.warnings += self._cache.save(candidate.speed, candidate.keys[Speed])
 
-    def try_threads(self, job: Job, candidate: Candidate) -> None:
+    def try_threads(self, job: Job, candidate: CandidateState) -> None:
         candidate.sweep = ThreadSweep(speeds={})
         try:
             results = self._bench(job, [candidate], self._request.repeats, candidate.threads_to_try)
@@ -107,13 +107,13 @@ class Measurements:
         if not any(result.busy_repeats for result in results):
             self._cache.save(candidate.sweep, candidate.keys[ThreadSweep])
 
-    def measure_memory(self, job: Job, candidate: Candidate) -> None:
+    def measure_memory(self, job: Job, candidate: CandidateState) -> None:
         with _ruling_out([candidate]):
             target = self._gateway.prepare(job, candidate.resolved)
             tokens = candidate.speed and candidate.speed.longest_tokens
             candidate.footprint = measure_footprint(job, target, self._cache, tokens or 0, self._request.users)
 
-    def measure_drift(self, job: Job, kin: Sequence[Candidate]) -> None:
+    def measure_drift(self, job: Job, kin: Sequence[CandidateState]) -> None:
         """Measures the drift of one model's candidates against one reading by its reference."""
         names = {"target": kin[0].resolved.name, "reference": kin[0].reference and kin[0].reference.name}
         with _ruling_out(kin):
@@ -126,7 +126,7 @@ class Measurements:
                     candidate.loss.warnings += self._cache.save(candidate.loss, candidate.keys[Loss])
 
     def _bench(
-        self, job: Job, candidates: Sequence[Candidate], repeats: int, threads: Sequence[int]
+        self, job: Job, candidates: Sequence[CandidateState], repeats: int, threads: Sequence[int]
     ) -> list[BenchResult]:
         request, prompts = self._request, [replace(item, settings={}, follow_ups=()) for item in self.timed]
         spec = Benchmark(
@@ -143,7 +143,7 @@ class Measurements:
 
 
 @contextmanager
-def _ruling_out(candidates: Sequence[Candidate]) -> Iterator[None]:
+def _ruling_out(candidates: Sequence[CandidateState]) -> Iterator[None]:
     """Rules these candidates out if the block fails, so that the others go on."""
     try:
         yield

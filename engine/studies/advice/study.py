@@ -16,7 +16,7 @@ from tokenpace.engine.grid.gateway import Gateway
 from tokenpace.engine.measures.checks.case_set import CaseSet
 from tokenpace.engine.studies.advice import estimates
 from tokenpace.engine.studies.advice.candidates import (
-    Candidate,
+    CandidateState,
     by_model,
     next_to_judge,
     update_shortlist,
@@ -85,7 +85,7 @@ class Advisor:
         automatic = dict(self._settle_auto())
         context.publish(replace(advice, automatic=automatic, script=self._script(context.job, advice)))
 
-    def _options_of(self, name: str) -> Iterator[Candidate]:
+    def _options_of(self, name: str) -> Iterator[CandidateState]:
         asked = Target.parse(name)
         for resolved in self._gateway.expand(name, self._request.every_option):
             option, target = resolved.option, resolved.target
@@ -93,7 +93,7 @@ class Advisor:
                 precision = f"/{target.precision}" if option.budget_bytes and not option.install else ""
                 self._unavailable[f"{target.device}{precision}: {option.unavailable}"] = None
                 continue
-            candidate = Candidate(
+            candidate = CandidateState(
                 resolved, self._gateway.is_stored(resolved), AUTO not in (asked.device, asked.precision)
             )
             if option and option.problem:

@@ -13,7 +13,7 @@ from tokenpace.engine.core.statistics import MIN_REPEATS, summarize
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import count, format_rate, format_seconds
 from tokenpace.engine.measures.kl import NEGLIGIBLE_KL, SAFE_KL, drift_words, format_kl
-from tokenpace.engine.studies.advice.candidates import Candidate, Speed, by_model, faithful
+from tokenpace.engine.studies.advice.candidates import CandidateState, Speed, by_model, faithful
 from tokenpace.engine.studies.advice.results import AdviceCandidate
 from tokenpace.engine.studies.advice.spec import AdviceRequest
 
@@ -21,18 +21,18 @@ CLOSE_SPEED = 0.85
 _GIVE_CASES = "To learn what does your task, evaluate it on some cases with their right answers."
 
 
-def eligible(candidates: Sequence[Candidate], request: AdviceRequest) -> list[Candidate]:
+def eligible(candidates: Sequence[CandidateState], request: AdviceRequest) -> list[CandidateState]:
     """Returns the candidates within the limits, or none while anything is still to be measured."""
     return [] if any(c.todo for c in candidates) else [c for c in candidates if not c.misses(request)]
 
 
-def best_of_each(candidates: Sequence[Candidate], request: AdviceRequest) -> dict[str, Candidate]:
+def best_of_each(candidates: Sequence[CandidateState], request: AdviceRequest) -> dict[str, CandidateState]:
     """Returns each model's best candidate. Unless the user has set a limit on drift, that is one that drifts little."""
     groups = by_model(eligible(candidates, request)).items()
     return {model: _fastest([c for c in kin if not _is_lossy(c, request)] or kin) for model, kin in groups}
 
 
-def judge(candidates: Sequence[Candidate], request: AdviceRequest) -> tuple[Candidate | None, Verdict]:
+def judge(candidates: Sequence[CandidateState], request: AdviceRequest) -> tuple[CandidateState | None, Verdict]:
     """Returns the recommended candidate, if there is one, and the verdict."""
     if waiting := sum(bool(candidate.todo) for candidate in candidates):
         return None, Verdict("incomplete", f"Still to be measured: {waiting} of {len(candidates)} options.")
@@ -59,7 +59,7 @@ def judge(candidates: Sequence[Candidate], request: AdviceRequest) -> tuple[Cand
     return best, Verdict("use", f"To run {model} here, use {how}: it is {rank}.", evidence + failures, (_GIVE_CASES,))
 
 
-def choice_for_auto(kin: Sequence[Candidate], current: Target) -> tuple[Candidate, str] | None:
+def choice_for_auto(kin: Sequence[CandidateState], current: Target) -> tuple[CandidateState, str] | None:
     """Returns a model's fastest candidate that drifts no more than int8, and why, if the comparison was fair."""
     timed = [candidate for candidate in kin if candidate.speed and not candidate.ruled_out]
     rivals = [candidate for candidate in faithful(timed) if candidate.stored and not candidate.rough]
@@ -74,7 +74,7 @@ def choice_for_auto(kin: Sequence[Candidate], current: Target) -> tuple[Candidat
     return (best, f"The advisor timed {_placement(best)} as faster than with other counts.") if best.threads else None
 
 
-def describe(candidates: Sequence[Candidate], request: AdviceRequest) -> list[AdviceCandidate]:
+def describe(candidates: Sequence[CandidateState], request: AdviceRequest) -> list[AdviceCandidate]:
     def costs(c: AdviceCandidate) -> tuple[float, ...]:
         return c.reply_s or 0, max(c.kl_mean or 0, NEGLIGIBLE_KL), c.memory_bytes or math.inf
 
@@ -86,7 +86,7 @@ def describe(candidates: Sequence[Candidate], request: AdviceRequest) -> list[Ad
     return [replace(c, unbeaten=c.measured and not any(dominates(other, c) for other in described)) for c in described]
 
 
-def _described(candidate: Candidate, request: AdviceRequest) -> AdviceCandidate:
+def _described(candidate: CandidateState, request: AdviceRequest) -> AdviceCandidate:
     speed, loss, footprint = candidate.best_speed, candidate.loss, candidate.footprint
     warnings = [
         *(w for record in (speed, loss) if record for w in record.warnings),
@@ -110,7 +110,7 @@ def _described(candidate: Candidate, request: AdviceRequest) -> AdviceCandidate:
     return replace(described, ttft_s=speed.ttft_s, reply_s=reply.mean, reply_ci95=reply.ci95)
 
 
-def _nothing_fits(candidates: Sequence[Candidate], request: AdviceRequest) -> Verdict:
+def _nothing_fits(candidates: Sequence[CandidateState], request: AdviceRequest) -> Verdict:
     misses = {candidate: candidate.misses(request) for candidate in candidates}
     ran = [candidate for candidate in candidates if all(miss.name != "error" for miss in misses[candidate])]
     if not ran:
@@ -123,24 +123,24 @@ def _nothing_fits(candidates: Sequence[Candidate], request: AdviceRequest) -> Ve
     return Verdict("reject", "No option fits your limits.", (evidence, *_failures(candidates)), steps)
 
 
-def _failures(candidates: Sequence[Candidate]) -> tuple[str, ...]:
+def _failures(candidates: Sequence[CandidateState]) -> tuple[str, ...]:
     errors = {c: miss.text for c in candidates for miss in c.ruled_out if miss.name == "error"}
     return tuple(f"{short_name(str(c.target))} could not be measured: {error}" for c, error in errors.items())
 
 
-def _fastest(candidates: Sequence[Candidate]) -> Candidate:
+def _fastest(candidates: Sequence[CandidateState]) -> CandidateState:
     """Returns the candidate that drifts least among those that are as fast as any."""
 
-    def as_fast(candidate: Candidate, best: Candidate) -> bool:
+    def as_fast(candidate: CandidateState, best: CandidateState) -> bool:
         return CLOSE_SPEED * _speed(candidate).mean_s <= _speed(best).mean_s
 
-    def cost(candidate: Candidate) -> tuple[float, float]:
+    def cost(candidate: CandidateState) -> tuple[float, float]:
         return max(candidate.loss.kl_mean if candidate.loss else 0, NEGLIGIBLE_KL), _speed(candidate).mean_s
 
     return pick_winner(sorted(candidates, key=lambda c: _speed(c).mean_s), _beats, as_fast, cost)[0]
 
 
-def _why(best: Candidate, rivals: Sequence[Candidate]) -> str:
+def _why(best: CandidateState, rivals: Sequence[CandidateState]) -> str:
     if len(rivals) == 1:
         return "Any other that ran is outside your limits, far slower, or drifts more than a little."
     if all(_beats(best, other) for other in rivals if other is not best):
@@ -150,14 +150,14 @@ def _why(best: Candidate, rivals: Sequence[Candidate]) -> str:
     return "No option that qualifies is clearly faster, and none as fast drifts less."
 
 
-def _figures(best: Candidate) -> str:
+def _figures(best: CandidateState) -> str:
     speed = _speed(best)
     memory = f" needs {best.footprint} of memory," if best.footprint and best.footprint.bytes else ""
     times = f"the first token in {format_seconds(speed.ttft_s)} and a whole reply in {format_seconds(speed.mean_s)}"
     return f"It writes {format_rate(fmean(speed.decode_tps))}, with {times},{memory} and has {_drift(best)}."
 
 
-def _drift(candidate: Candidate) -> str:
+def _drift(candidate: CandidateState) -> str:
     loss, reference = candidate.loss, candidate.reference
     if not (loss and reference) or reference.target == candidate.target:
         return "no drift, being its own reference"
@@ -165,19 +165,19 @@ def _drift(candidate: Candidate) -> str:
     return f"{words} drift from {reference.target.precision} (a mean KL of {format_kl(loss.kl_mean)})"
 
 
-def _placement(candidate: Candidate) -> str:
+def _placement(candidate: CandidateState) -> str:
     threads = f" with {count(candidate.threads, 'thread')}" if candidate.threads else ""
     return placement_name(candidate.target.device, candidate.target.precision) + threads
 
 
-def _is_lossy(candidate: Candidate, request: AdviceRequest) -> bool:
+def _is_lossy(candidate: CandidateState, request: AdviceRequest) -> bool:
     return request.max_kl is None and bool(candidate.loss and candidate.loss.kl_mean >= SAFE_KL)
 
 
-def _beats(one: Candidate, other: Candidate) -> bool:
+def _beats(one: CandidateState, other: CandidateState) -> bool:
     return _speed(one).clearly_faster(_speed(other))
 
 
-def _speed(candidate: Candidate) -> Speed:
+def _speed(candidate: CandidateState) -> Speed:
     assert candidate.best_speed
     return candidate.best_speed

@@ -18,7 +18,7 @@ MAX_NOTICES = 5
 
 
 @dataclass(eq=False)
-class Row:
+class BenchRow:
     """A target at one thread count."""
 
     resolved: ResolvedTarget
@@ -33,10 +33,10 @@ class Row:
 
 
 @dataclass(eq=False)
-class Series:
+class BenchSeries:
     """The repeats of one row on one workload, at one concurrency."""
 
-    row: Row
+    row: BenchRow
     workload: Workload
     concurrency: int
     requests: list[Request] = field(default_factory=list)

@@ -25,7 +25,7 @@ from tokenpace.engine.measures import bandwidth
 from tokenpace.engine.measures.latency import Timing, exact_prompt, mean_of_known, numbered, time_requests
 from tokenpace.engine.measures.memory import measure_footprint
 from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
-from tokenpace.engine.studies.bench.series import Row, Series
+from tokenpace.engine.studies.bench.series import BenchRow, BenchSeries
 from tokenpace.engine.studies.bench.spec import Benchmark
 from tokenpace.engine.studies.bench.workloads import Workload, resolve_workloads
 from tokenpace.engine.studies.kind import Publish, StudyKind
@@ -43,13 +43,13 @@ class Bench:
         if spec.threads and not any(target.traits.is_cpu for target in targets):
             raise InputError("A thread count applies only to targets on this machine's CPU.", field="threads")
         self._rows = [
-            Row(resolved, threads if target.traits.is_cpu else None)
+            BenchRow(resolved, threads if target.traits.is_cpu else None)
             for place, threads in enumerate(sorted(set(spec.threads)) or [None])
             for target, resolved in targets.items()
             if target.traits.is_cpu or not place
         ]
         grid = itertools.product(workloads, sorted(set(spec.concurrency)), self._rows)
-        self._results = {(series := Series(row, work, users)): series.result(None) for work, users, row in grid}
+        self._results = {(series := BenchSeries(row, work, users)): series.result(None) for work, users, row in grid}
         names = [result.name for result in self._results.values()]
         self._baseline = SpeedBaseline(spec.baseline, spec.tolerance, names) if spec.baseline else None
         self._bandwidth: float | None = None
@@ -78,9 +78,9 @@ class Bench:
         self._take_turns(self._prepare())
         return list(self._results.values())
 
-    def _prepare(self) -> list[list[Row]]:
+    def _prepare(self) -> list[list[BenchRow]]:
         """Converts everything before any timing, and returns the groups of rows that can stay loaded together."""
-        gateway, spec, groups = self._gateway, self._spec, list[list[Row]]()
+        gateway, spec, groups = self._gateway, self._spec, list[list[BenchRow]]()
         for series in self._results:
             with self._attempt(series):
                 if not isinstance((row := series.row).resolved, PreparedTarget):
@@ -89,7 +89,7 @@ class Bench:
                     row.resolved = gateway.prepare(self._job, exact, spec.tokenizer, spec.settings.draft, row.threads)
                 series.requests = _requests(row, series.workload)
 
-        def fits(group: list[Row], row: Row) -> bool:  # a target is loaded with one thread count at a time
+        def fits(group: list[BenchRow], row: BenchRow) -> bool:  # a target is loaded with one thread count at a time
             alone = all(other.resolved.target != row.resolved.target for other in group)
             return alone and gateway.fit_together(each.prepared for each in (*group, row))
 
@@ -104,7 +104,7 @@ class Bench:
             self._announce("load", "Measuring the memory bandwidth")
             self._bandwidth = max(self._bandwidth or 0, bandwidth.measure_bandwidth() or 0) or None
 
-    def _take_turns(self, groups: list[list[Row]]) -> None:
+    def _take_turns(self, groups: list[list[BenchRow]]) -> None:
         for group in groups:
             members = [series for series in self._results if series.row in group]
             for series in sorted(members, key=lambda series: group.index(series.row)):
@@ -120,7 +120,7 @@ class Bench:
         if (error := next(iter(self._results)).error) and not any(series.repeats for series in self._results):
             raise error
 
-    def _warm_up(self, series: Series) -> None:
+    def _warm_up(self, series: BenchSeries) -> None:
         row, follow_ups = series.row, series.workload.follow_ups
         if first := row.cold_run is None:
             if self._gateway.may_evict:
@@ -136,7 +136,7 @@ class Bench:
             self._announce("load", f"Warming up {row.resolved.target} on {series.workload.name}")
             self._time(series, series.concurrency, series.concurrency)
 
-    def _repeat(self, series: Series) -> None:
+    def _repeat(self, series: BenchSeries) -> None:
         result, repeat = self._results[series], len(series.repeats) + 1
         self._announce("bench", f"Repeat {repeat} of {self._spec.repeats}: {result.case} on {result.label}")
         for _ in range(2):  # other work may have unloaded the model, or the backend may have had to compile
@@ -147,7 +147,7 @@ class Bench:
                 return
         raise ModelError("Other work keeps unloading this model. Let that work end, or raise the memory budget.")
 
-    def _time(self, series: Series, size: int, users: int) -> Timing:
+    def _time(self, series: BenchSeries, size: int, users: int) -> Timing:
         """Its runs are added to the uncounted ones, where they stay if it is cut short."""
         requests = list(itertools.islice(itertools.cycle(series.requests), size))
         if series.row.resolved.target.remote:  # a server's prompt cache cannot be turned off from here
@@ -155,11 +155,11 @@ class Bench:
         policy = with_own_defaults(BENCH if users == 1 else LOAD, self._spec.settings)
         return time_requests(self._job, series.row.prepared, requests, users, policy, series.uncounted.append)
 
-    def _live(self) -> list[Series]:
+    def _live(self) -> list[BenchSeries]:
         return [series for series in self._results if not series.error]
 
     @contextmanager
-    def _attempt(self, series: Series) -> Iterator[None]:
+    def _attempt(self, series: BenchSeries) -> Iterator[None]:
         """Ends this series if the block fails, and leaves the others running."""
         try:
             yield
@@ -183,7 +183,7 @@ def longest_tokens(runs: list[Run]) -> int:
     return max((run.prompt_tokens + run.completion_tokens for run in runs), default=0)
 
 
-def _requests(row: Row, workload: Workload) -> list[Request]:
+def _requests(row: BenchRow, workload: Workload) -> list[Request]:
     own: dict[str, object] = {"threads": row.threads}
     if workload.prompt_tokens:
         context = row.resolved.source.context_length if row.resolved.source else None

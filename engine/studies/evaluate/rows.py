@@ -28,7 +28,7 @@ from tokenpace.engine.studies.evaluate.spec import EvalRequest
 MAX_NOTICES = 5
 
 
-class Row:
+class RowState:
     """A row while it runs. Its cells are reduced to a few numbers each, so memory hardly grows with the cases."""
 
     def __init__(self, column: int, resolved: ResolvedTarget, variant: str, cases: CaseSet) -> None:
@@ -85,7 +85,7 @@ class Row:
         mark = {True: PASSED, False: FAILED, None: ""}[score.passed if score else None]
         return StudyItem(case.number, self.column, content, cell.key, mark)
 
-    def flips(self, rows: Sequence["Row"]) -> Flips | None:
+    def flips(self, rows: Sequence["RowState"]) -> Flips | None:
         """Compares this row with the one among `rows` that has its model and prompt at the highest precision."""
         same = (self.resolved.target.model, self.variant)
         kin = [each for each in rows if each.resolved.source and (each.resolved.target.model, each.variant) == same]

@@ -30,7 +30,7 @@ from tokenpace.engine.measures.memory import measure_footprint
 from tokenpace.engine.serving.remote.failures import EndpointFault
 from tokenpace.engine.studies.evaluate.judging import open_judge, with_doubts_about_judge
 from tokenpace.engine.studies.evaluate.results import EvalReport, JudgeRecord
-from tokenpace.engine.studies.evaluate.rows import Row, options_of
+from tokenpace.engine.studies.evaluate.rows import RowState, options_of
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.evaluate.task_rows import Drafts, for_saved_tasks, with_choice_saved
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
@@ -54,7 +54,7 @@ class Evaluation:
         self._context, self._job, self._request, self._publish = context, context.job, request, publish
         self._gateway, self._cache = context.gateway, replace(context.cache, fresh=request.fresh)
         self.cases = cases = CaseSet(request)
-        self.rows: list[Row] = []
+        self.rows: list[RowState] = []
         self._baseline = AccuracyBaseline(request.baseline, cases) if request.baseline else None
         self._judge = open_judge(self._gateway, self._job, request.judge, cases.check, context.folder.name)
         self._published_at = 0.0
@@ -91,7 +91,7 @@ class Evaluation:
             id=context.folder.name,
         )
 
-    def add(self, target: str | ResolvedTarget, variant: str | None = None) -> Row:
+    def add(self, target: str | ResolvedTarget, variant: str | None = None) -> RowState:
         """Adds a row, by default under the first prompt."""
         resolved = self._gateway.resolve(target) if isinstance(target, str) else target
         if self._request.ranks and resolved.target.remote:
@@ -100,7 +100,7 @@ class Evaluation:
         if len(self.rows) == MAX_ROWS:
             raise InputError(f"Targets times prompts can be {MAX_ROWS} at most. Choose fewer.", field="targets")
         variant = next(iter(self.cases.variants)) if variant is None else variant
-        self.rows.append(Row(len(self.rows), resolved, variant, self.cases))
+        self.rows.append(RowState(len(self.rows), resolved, variant, self.cases))
         return self.rows[-1]
 
     def add_targets(self, names: Iterable[str]) -> None:
@@ -112,7 +112,7 @@ class Evaluation:
                 self.add(target, variant)
         self.show_progress()
 
-    def run(self, row: Row, limit: int | None = None) -> None:
+    def run(self, row: RowState, limit: int | None = None) -> None:
         """Asks a row's cases from where it was, up to case number `limit`. A failure stops this row and no other."""
         with self._stopping(row):
             self._report_case(row)
@@ -126,7 +126,7 @@ class Evaluation:
                 if time.monotonic() - self._published_at > _PUBLISH_EVERY_S:
                     self.show_progress()
 
-    def score(self, rows: Sequence[Row]) -> None:
+    def score(self, rows: Sequence[RowState]) -> None:
         """The scoring pass: gives each cell that has no score yet to the check, and stores it."""
         for row in rows:
             for case, cell in row.unscored:
@@ -136,7 +136,7 @@ class Evaluation:
                 self._context.items.put(row.item(case, cell, score))
             row.unscored.clear()
 
-    def measure(self, row: Row) -> None:
+    def measure(self, row: RowState) -> None:
         """Measures a row's capacity, if users were named, and its memory with that many on its longest case."""
         if row.error or not row.done:
             return
@@ -159,7 +159,7 @@ class Evaluation:
             size = (tokens, users, samples[:4])
             row.footprint = footprint or measure_footprint(self._job, runner.target, self._cache, *size)
 
-    def drop(self, row: Row, why: str) -> None:
+    def drop(self, row: RowState, why: str) -> None:
         """Gives up on a row. It leaves the result complete, and is never recommended."""
         row.dropped = why
 
@@ -184,7 +184,7 @@ class Evaluation:
             raise errors[0] if is_refusal else Incomplete(f"{report.conclusion.headline} {errors[0]}")
         return report
 
-    def conclude(self, leader: Row | None = None) -> EvalReport:
+    def conclude(self, leader: RowState | None = None) -> EvalReport:
         """Compares the rows with each other, the baseline and a constant answer. A search may name the `leader`."""
         self.score(self.rows)
         report, constant = self._report, self.cases.has_commonest
@@ -215,7 +215,7 @@ class Evaluation:
         self._publish(self._report.concluded(verdict, rows=[row.result() for row in self.rows]))
         self._published_at = time.monotonic()
 
-    def _score(self, row: Row, case: Case, cell: Cell) -> Score:
+    def _score(self, row: RowState, case: Case, cell: Cell) -> Score:
         if self._judge is None:
             try:
                 return self.cases.check.score(case, Reply(cell.reply, cell.tool_calls, cell.cut))
@@ -229,7 +229,7 @@ class Evaluation:
         return score
 
     @contextmanager
-    def _stopping(self, row: Row) -> Iterator[None]:
+    def _stopping(self, row: RowState) -> Iterator[None]:
         try:
             yield
         except _CheckFailed:
@@ -238,7 +238,7 @@ class Evaluation:
             log.info("%s could not be evaluated", row.resolved.target, exc_info=True)
             row.error = error
 
-    def _report_case(self, row: Row) -> None:
+    def _report_case(self, row: RowState) -> None:
         if row.done < (total := self.cases.count):
             done = sum(each.done for each in self.rows) / (len(self.rows) * total)
             name = row.resolved.method.label if row.resolved.target.task else short_name(str(row.resolved.target))

@@ -16,7 +16,7 @@ from tokenpace.engine.datasets.cases import CaseReader
 from tokenpace.engine.datasets.splits import duplicate_key
 from tokenpace.engine.grid.gateway import Gateway, ResolvedTarget
 from tokenpace.engine.studies.evaluate.results import EvalReport
-from tokenpace.engine.studies.evaluate.rows import Row
+from tokenpace.engine.studies.evaluate.rows import RowState
 from tokenpace.engine.studies.evaluate.spec import EvalRequest
 from tokenpace.engine.studies.kind import StudyContext
 from tokenpace.engine.tasks.confidence import calibrate, log_odds
@@ -95,7 +95,7 @@ def model_fields(gateway: Gateway, resolved: ResolvedTarget) -> tuple[str, str |
     return str(resolved.target) if is_same else resolved.exact_name, resolved.source.revision
 
 
-def calibrated(row: Row, method: Method | None = None, among: Any = True) -> Method:
+def calibrated(row: RowState, method: Method | None = None, among: Any = True) -> Method:
     """Returns the row's method, or another that answered the cases `among`, with its confidence calibrated on them."""
     method, scored = method or row.resolved.method, (row.outcomes != UNCHECKED) & among
     if method.calibration or not scored.any():
@@ -105,7 +105,7 @@ def calibrated(row: Row, method: Method | None = None, among: Any = True) -> Met
 
 
 def save_row(
-    gateway: Gateway, report: AnyReport, row: Row, method: Method, name: str, overwrite: bool, accuracy: Any
+    gateway: Gateway, report: AnyReport, row: RowState, method: Method, name: str, overwrite: bool, accuracy: Any
 ) -> AnyReport:
     """Saves a row as a task, and returns the report with that task in it."""
     rows, draft = list(report.rows), gateway.tasks.get(row.resolved.target.model)
@@ -115,7 +115,7 @@ def save_row(
     return replace(report, rows=rows, task=target, recommended=report.recommended and target)
 
 
-def with_choice_saved(request: EvalRequest, gateway: Gateway, report: EvalReport, rows: list[Row]) -> EvalReport:
+def with_choice_saved(request: EvalRequest, gateway: Gateway, report: EvalReport, rows: list[RowState]) -> EvalReport:
     """Saves the row that leads, unless no row does the task."""
     verdict = report.conclusion
     if report.leader is None or verdict.outcome == "measured":

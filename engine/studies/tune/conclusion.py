@@ -10,7 +10,7 @@ from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.units import count, format_seconds
 from tokenpace.engine.studies.evaluate.results import EvalReport
-from tokenpace.engine.studies.evaluate.rows import Row
+from tokenpace.engine.studies.evaluate.rows import RowState
 from tokenpace.engine.studies.evaluate.task_rows import calibrated
 from tokenpace.engine.studies.evaluate.verdict import BETTER_METHOD, USUAL_MIN_ACCURACY
 from tokenpace.engine.studies.tune.results import TuneReport
@@ -22,11 +22,11 @@ _RESAMPLES = 1000
 _FITTED_LOSS = 0.1
 
 
-def choose(report: EvalReport, finished: Sequence[Row], may_miss: bool) -> Row | None:
+def choose(report: EvalReport, finished: Sequence[RowState], may_miss: bool) -> RowState | None:
     """Returns the most accurate row that does the task. A language model must beat a classifier by a margin."""
     floor = 0 if may_miss else report.requirements.get("min_accuracy", USUAL_MIN_ACCURACY)
 
-    def merit(row: Row) -> tuple[object, ...]:
+    def merit(row: RowState) -> tuple[object, ...]:
         result, method = report.rows[row.column], row.resolved.method
         accuracy = (result.accuracy or 0) + (NEGLIGIBLE + 1e-9) * method.is_classifier
         # On a tie the encoder wins, since it copes better with wording that the cases lack.
@@ -53,7 +53,7 @@ def without_selection_bias(outcomes: Sequence[Outcomes]) -> float:
     return float(passed.mean(axis=1).max() - max(optimism, 0) * (len(outcomes) > 1))
 
 
-def confidences(row: Row) -> np.ndarray:
+def confidences(row: RowState) -> np.ndarray:
     """Returns the confidence that the saved task would have given each of the row's answers."""
     if row.resolved.method.calibration:
         return row.confidences
@@ -63,7 +63,11 @@ def confidences(row: Row) -> np.ndarray:
 
 
 def with_findings(
-    report: TuneReport, request: TuneRequest, rivals: Sequence[Row], alone: Row | None, chosen: Row | None
+    report: TuneReport,
+    request: TuneRequest,
+    rivals: Sequence[RowState],
+    alone: RowState | None,
+    chosen: RowState | None,
 ) -> TuneReport:
     """Adds the honest figure and the coverage, and words the verdict. `chosen` is `alone`, or its pair with a model."""
     suspects = sorted(report.suspects, key=lambda suspect: -(suspect.confidence or 2))[:MAX_SUSPECTS]
@@ -107,11 +111,13 @@ def unsaved(report: TuneReport) -> TuneReport:
     return report.concluded(verdict, recommended=None, missed=report.missed or [verdict.headline])
 
 
-def _classifies(row: Row) -> bool:
+def _classifies(row: RowState) -> bool:
     return row.resolved.method.is_classifier
 
 
-def _when_unsure(report: TuneReport, request: TuneRequest, curve: list[Coverage], alone: Row, chosen: Row) -> list[str]:
+def _when_unsure(
+    report: TuneReport, request: TuneRequest, curve: list[Coverage], alone: RowState, chosen: RowState
+) -> list[str]:
     if request.threshold is None:
         half = next(point for point in curve if point.answered >= 0.5)
         return [f"The surer half of its answers were {half.accuracy:.0%} right."] * (half.answered < 0.6)
@@ -128,7 +134,7 @@ def _when_unsure(report: TuneReport, request: TuneRequest, curve: list[Coverage]
     ]
 
 
-def _more_examples(report: TuneReport, best: Row | None) -> str:
+def _more_examples(report: TuneReport, best: RowState | None) -> str:
     """Judges from an adapter's training, since there is no time to train a second one on fewer cases."""
     if not (best and best.resolved.method.name == "lora" and report.loss):
         return "More examples would let an adapter be trained or improved. A prompt shows the model only a few."

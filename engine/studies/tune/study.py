@@ -21,7 +21,7 @@ from tokenpace.engine.core.target import DEFAULT_MODEL, TASK_PREFIX
 from tokenpace.engine.core.units import count, format_seconds
 from tokenpace.engine.grid.gateway import ResolvedTarget
 from tokenpace.engine.studies.evaluate.results import EvalReport
-from tokenpace.engine.studies.evaluate.rows import Row
+from tokenpace.engine.studies.evaluate.rows import RowState
 from tokenpace.engine.studies.evaluate.study import Evaluation
 from tokenpace.engine.studies.evaluate.task_rows import calibrated, model_fields, save_row
 from tokenpace.engine.studies.evaluate.verdict import USUAL_MIN_ACCURACY
@@ -62,7 +62,7 @@ class Trial:
     """The user named its model, so a failure leaves the result incomplete."""
     state: StepState = "waiting"
     note: str = ""
-    row: Row | None = None
+    row: RowState | None = None
     fitted: FittedClassifier | None = None
 
 
@@ -232,7 +232,7 @@ class Tuning:
         assert trial.model
         return self._training[trial.variant].method(name, *model_fields(self._gateway, trial.model), shots)
 
-    def _race(self, row: Row, allowed_s: Callable[[], float]) -> None:
+    def _race(self, row: RowState, allowed_s: Callable[[], float]) -> None:
         """Runs a row a few cases at a time, and drops it once it cannot win or cannot finish."""
         evaluation, total = self._evaluation, self._evaluation.cases.count
         while row.done < total and not (row.error or row.dropped):
@@ -248,7 +248,7 @@ class Tuning:
                 ):
                     evaluation.drop(row, f"At {format_seconds(pace_s)} for a case, it could not finish in the time.")
 
-    def _why_hopeless(self, row: Row) -> str | None:
+    def _why_hopeless(self, row: RowState) -> str | None:
         result, request = row.result(), self._request
         if not result.total or (self._labels and len(result.confusion or "ab") < 2):  # a sorted file starts with one
             return None
@@ -320,11 +320,11 @@ class Tuning:
     def _folder(self, trial: Trial) -> Path:
         return self._context.folder / f"{trial.method.name}-{self._trials.index(trial) + 1}"
 
-    def _add(self, trial: Trial) -> Row:
+    def _add(self, trial: Trial) -> RowState:
         trial.row = self._evaluation.add(f"{TASK_PREFIX}{self._folder(trial)}@auto", trial.variant)
         return trial.row
 
-    def _finished(self) -> list[Row]:
+    def _finished(self) -> list[RowState]:
         rows = self._evaluation.rows
         return [row for row in rows if row.done == self._evaluation.cases.count and not (row.dropped or row.error)]
 
@@ -356,7 +356,7 @@ class Tuning:
         method = method.model_copy(update={"threshold": request.threshold})
         return save_row(self._gateway, report, chosen, method, request.name, request.overwrite, report.accuracy)
 
-    def _score_pair(self, alone: Row) -> Row:
+    def _score_pair(self, alone: RowState) -> RowState:
         """Adds the row in which the best method passes the inputs that it is unsure of to the larger model."""
         pair = Trial(Method(name="nearest"), self._fallback, alone.variant, named=True)
         fields = {"threshold": self._request.threshold, "fallback": self._method("nearest", pair, DEFAULT_SHOTS)}
@@ -368,7 +368,7 @@ class Tuning:
         self._attempt(pair, partial(self._evaluation.run, row := self._add(pair)), math.inf)
         return row
 
-    def _pair_method(self, alone: Row, pair: Row) -> Method:
+    def _pair_method(self, alone: RowState, pair: RowState) -> Method:
         method, passed_on = pair.resolved.method, conclusion.confidences(alone) < (self._request.threshold or 0)
         return method.model_copy(update={"fallback": calibrated(pair, method.fallback, passed_on)})
 
@@ -399,7 +399,7 @@ class Tuning:
         return TuneReport(**vars(report) | own)
 
 
-def _accuracy(row: Row | None) -> float:
+def _accuracy(row: RowState | None) -> float:
     return (row and row.result().accuracy) or 0.0
 
 

@@ -12,7 +12,7 @@ from tokenpace.engine.backends import script as scripts
 from tokenpace.engine.core.machine import CpuWatch
 from tokenpace.engine.grid.gateway import ResolvedTarget
 from tokenpace.engine.measures.memory import Footprint
-from tokenpace.engine.studies.advice.candidates import Candidate, Loss, Speed
+from tokenpace.engine.studies.advice.candidates import CandidateState, Loss, Speed
 from tokenpace.engine.studies.advice.verdict import describe, judge
 
 GB = 10**9
@@ -28,7 +28,7 @@ def option(precision, speeds, ttft_s, memory, kl, model="m"):
     target = Target(model, "openvino", precision)
     resolved, reference = ResolvedTarget(target, ""), ResolvedTarget(replace(target, precision="fp32"), "")
     loss, footprint = Loss(kl_mean=kl, top1_agreement=1), Footprint(memory * GB, True)
-    return Candidate(resolved, reference=reference, speed=speed, loss=loss, footprint=footprint)
+    return CandidateState(resolved, reference=reference, speed=speed, loss=loss, footprint=footprint)
 
 
 OPTIONS = [
