@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import threading
 import uuid
@@ -75,6 +76,18 @@ class PageClient:
         """Follows the live area in an answer to its end."""
         key = answer.partition("tokenpace/live/")[2].partition("\\")[0]
         return self.http.get(f"/tokenpace/live/{key}").text if key else ""
+
+    def watch_study(self, started, status):
+        """Follows a study to its end, and returns all that was shown and the values of a page that has it open.
+
+        A live area ends at each of the study's milestones, and the page then asks for another.
+        """
+        values = {"Study": re.search(r'"([0-9a-f]{32})"', started.partition('"data"')[2])[1]}
+        seen = answer = started
+        while True:
+            seen += self.watch(answer) + (answer := self.fire(status, "ended", values))
+            if "tokenpace/live/" not in answer:
+                return seen, values
 
     def ask(self, message, **values):
         answer = self.fire("Send", values={"Message": message, **values})

@@ -101,7 +101,8 @@ def test_the_command_is_public_on_a_space_and_prepares_the_configured_targets(ll
             loads = [each for each in client.listeners if "load" in [kind for _, kind in each["targets"]]]
             shown = "".join(client.call(listener, {}, {}) for listener in loads)
             assert all(words in shown for words in ("disk is temporary", "reply 7 tokens", "could not be prepared"))
-            client.watch(client.fire("Run batch", values={"file": client.upload("a.txt", "Hi")}))
+            started = client.fire("Run batch", values={"file": client.upload("a.txt", "Hi")})
+            client.watch_study(started, "tp-batch-status")
             assert "Finished: 1 of 1" in client.fire("tp-address-batch", "opened", item="", reloaded=False)
             framed = client.http.get("/", headers=CROSS_SITE | {"Sec-Fetch-Dest": "iframe"})
             assert framed.is_success and "content-security-policy" not in framed.headers

@@ -121,7 +121,7 @@ def test_in_public_a_double_click_starts_one_batch_and_only_its_owner_gets_it(sc
         values = {"file": owner.upload("zebra7.txt", "Hi"), "Results as": "CSV"}
         with ThreadPoolExecutor() as clicks:
             answers = list(clicks.map(lambda _: owner.fire("Run batch", values=values), range(2)))
-        owner.watch("".join(answers))
+        owner.watch_study("".join(answers), "tp-batch-status")
         assert (len(engine.history.list()), "tp-error" in "".join(answers)) == (1, False)
         shown = owner.fire("tp-address-batch", "opened", item="", reloaded=False)
         address = re.search(r"tokenpace/studies/(\w+)/output", shown)

@@ -52,8 +52,7 @@ def study(client, button, status, values):
     """Runs one to its end, and gives all that was shown, and the values of a page that has it open."""
     started = client.fire(button, values=values)
     assert "tp-error" not in started, started[started.find("tp-error") :][:400]
-    shown = {"Study": re.search(r'"([0-9a-f]{32})"', started.partition('"data"')[2])[1]}
-    return started + client.watch(started) + client.fire(status, "ended", shown), shown
+    return client.watch_study(started, status)
 
 
 def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, llama, roomy_llama, monkeypatch):
