@@ -171,7 +171,8 @@ def main() -> None:
             if not find_postgres():
                 install_from_debian("postgresql")
         os.chdir(ROOT)
-        command = [str(PYTHON), "-m", "pytest", *sys.argv[2:]]
+        processes = ["--numprocesses", "2"] if "--quick" in sys.argv else []
+        command = [str(PYTHON), "-m", "pytest", *processes, *sys.argv[2:]]
     if os.name == "nt":
         sys.exit(subprocess.call(command))
     os.execv(command[0], command)

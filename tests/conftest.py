@@ -48,7 +48,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def is_slow(item):
-    return bool(item.get_closest_marker("slow") or {"shared_engine", "postgres", "browser"} & set(item.fixturenames))
+    return bool(
+        item.get_closest_marker("slow")
+        or {"shared_engine", "postgres", "browser", "installed"} & set(item.fixturenames)
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,7 +17,7 @@ from tokenpace.engine.core.validation import explain
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import parse_cell
 from tokenpace.engine.grid.cache import fingerprint
-from tokenpace.engine.measures.checks.base import Reply
+from tokenpace.engine.measures.checks.base import ModelOutput
 from tokenpace.engine.measures.checks.case_set import CaseSet
 
 MIN_OVERLAP = 2 / 3
@@ -169,7 +169,7 @@ def _paired(earlier: Sequence[_EarlierCase], cases: CaseSet, variant: str) -> Ou
         if then := by_key.get((key, seen[key])):
             passed = then.passed
             if rescore and then.reply is not None:
-                passed = cases.check.score(case, Reply(then.reply, then.tool_calls)).passed
+                passed = cases.check.score(case, ModelOutput(then.reply, then.tool_calls)).passed
             outcomes[case.number] = bool(passed)
     return outcomes
 

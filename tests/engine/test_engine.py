@@ -180,6 +180,7 @@ def test_a_reader_that_waits_does_not_hold_up_the_model(engine, script, ask):
     assert isinstance([event for events in stream.chunks() for event in events][-1], Finished)
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_while_others_generate(engine, ask):
     requests = [ask(temperature=1, seed=seed, max_tokens=20, ignore_eos=True) for seed in (1, 2, 1, 3, 1)]
     with ThreadPoolExecutor(5) as pool:

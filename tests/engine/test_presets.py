@@ -37,6 +37,7 @@ def test_one_bad_entry_costs_no_other(tmp_path):
         presets.settings("bad")
 
 
+@pytest.mark.slow
 @given(name=st.from_regex(r"\w[\w.+-]{0,12}", fullmatch=True), stop=st.text(min_size=1, max_size=20))
 def test_what_is_saved_comes_back(tmp_path_factory, name, stop):
     store, preset = PresetStore(tmp_path_factory.mktemp("presets")), SamplingPreset(temperature=0, stop=[stop])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import as_text, column_key, normalise
-from tokenpace.engine.measures.checks.base import Check, Reply, Score
+from tokenpace.engine.measures.checks.base import Check, ModelOutput, Score
 from tokenpace.engine.measures.checks.objects import json_values
 from tokenpace.engine.measures.checks.text import compile_pattern, search
 
@@ -55,10 +55,10 @@ class AssertionCheck(Check):
         for name, cell in case.item.columns.items():
             if cell and column_key(name).startswith(_UNOBEYED_COLUMNS):
                 raise InputError(f"promptfoo's column {name!r} cannot be obeyed here. Remove it.")
-        self.compare(case, Reply(""))
+        self.compare(case, ModelOutput(""))
         return " ".join(value for negated, _, value in assertions_of(case) if not negated).strip()
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         text = normalise(reply.text).strip()
         unmet = [
             f"{'not-' * negated}{kind}: {value}".rstrip(": ")

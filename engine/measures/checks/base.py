@@ -15,7 +15,7 @@ Failure = Literal["wrong", "no_answer", "several", "format", "cut", "empty", "ju
 
 
 @dataclass(frozen=True)
-class Reply:
+class ModelOutput:
     """What a check is given of a run."""
 
     text: str
@@ -76,7 +76,7 @@ class Check(ABC):
             raise InputError("The expected answer is an object. Use the check 'json' or 'tool'.", field="check")
         return as_text(case.accepted[0]).strip()
 
-    def score(self, case: Case, reply: Reply) -> Score:
+    def score(self, case: Case, reply: ModelOutput) -> Score:
         if not self.applies_to(case):
             return Score(None)
         score = self.compare(case, reply)
@@ -87,5 +87,5 @@ class Check(ABC):
         return score
 
     @abstractmethod
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         """Scores a reply to a case that the check applies to."""

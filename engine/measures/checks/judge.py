@@ -10,7 +10,7 @@ from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.datasets.answers import Answers
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import folded
-from tokenpace.engine.measures.checks.base import Check, Reply, Score
+from tokenpace.engine.measures.checks.base import Check, ModelOutput, Score
 from tokenpace.engine.measures.checks.objects import json_values
 
 _INSTRUCTIONS = """You grade a reply against this rubric:
@@ -52,7 +52,7 @@ class JudgeCheck(Check):
     def expected_text(self, case: Case) -> str:
         return ""
 
-    def request(self, case: Case, reply: Reply) -> Request:
+    def request(self, case: Case, reply: ModelOutput) -> Request:
         """Returns what the judge is asked. The reply is a JSON string, so nothing in it can end its own quotation."""
         turns = [{"role": each.role, "content": each.content} for each in case.item.conversation()]
         turns += [{"role": "user", "content": text} for text in case.item.follow_ups]
@@ -67,7 +67,7 @@ class JudgeCheck(Check):
             reuse_key="judge",
         )
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         if not (reply.text.strip() or reply.tool_calls):
             return Score.of(False, None)
         answer = self.ask(self.request(case, reply)).strip()

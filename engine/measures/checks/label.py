@@ -7,7 +7,7 @@ from tokenpace.engine.datasets.answers import Answers, label_key
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import folded
 from tokenpace.engine.datasets.options import MAX_CHOICES
-from tokenpace.engine.measures.checks.base import Check, Reply, Score
+from tokenpace.engine.measures.checks.base import Check, ModelOutput, Score
 from tokenpace.engine.measures.checks.mentions import Mention, find_mentions, readable
 
 SHORT_REPLY_WORDS = 30
@@ -38,7 +38,7 @@ class LabelCheck(Check):
             self.wants = "one of the options"
             self.description = "A reply passes if it picks the right option, by its letter or its text."
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         labels = case.choices or self._labels or [self.expected_text(case)]
         accepted = set(map(label_key, case.accepted))
         others = [each for each in case.accepted if isinstance(each, str) and not case.choices]

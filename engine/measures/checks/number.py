@@ -7,7 +7,7 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.datasets.numbers import Number, expected_number, find_numbers, plain_maths
-from tokenpace.engine.measures.checks.base import Check, Reply, Score
+from tokenpace.engine.measures.checks.base import Check, ModelOutput, Score
 from tokenpace.engine.measures.checks.mentions import Mention, conclusion
 
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*+)\}")
@@ -39,7 +39,7 @@ class NumberCheck(Check):
             numbers.append(number)
         return numbers
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         wanted, question = self.expected_numbers(case), case.item.context[-2000:]
         # A model may write its numbers in English even where the file has decimal commas.
         for decimal_comma in (False, True)[: 1 + ("," in self.answers.decimal_marks)]:

@@ -13,7 +13,7 @@ from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import as_text, folded, is_blank, parse_cell
 from tokenpace.engine.datasets.messages import plain_calls, to_calls
 from tokenpace.engine.datasets.numbers import expected_number
-from tokenpace.engine.measures.checks.base import Check, FieldCounts, Reply, Score
+from tokenpace.engine.measures.checks.base import Check, FieldCounts, ModelOutput, Score
 
 _ABSENT = object()
 _MAX_DEPTH = 50
@@ -41,7 +41,7 @@ class JsonCheck(Check):
             raise InputError(f"The expected answer {wanted[:80]!r} is not valid JSON. Repair it.")
         return as_text(wanted).strip()
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         wanted, documents = self._wanted(case), list(json_values(reply.text))
         if self._path:
             found = [value for each in documents if (value := _at(each, self._path)) is not _ABSENT]
@@ -148,7 +148,7 @@ class ToolCheck(Check):
     def expected_text(self, case: Case) -> str:
         return as_text(_expected_calls(case.expected))
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         wanted, left = _expected_calls(case.expected), list(reply.tool_calls)
         answer = as_text(left)
         if wanted and not left:
@@ -162,7 +162,7 @@ class ToolCheck(Check):
             left.remove(alike[0])
         return Score.of(not left, answer, "The reply makes a call that is not expected.")
 
-    def score(self, case: Case, reply: Reply) -> Score:
+    def score(self, case: Case, reply: ModelOutput) -> Score:
         score = super().score(case, reply)
         if score.passed and reply.cut and not reply.tool_calls:  # it may have been about to call one
             return Score(False, score.answer, "cut", "The reply was cut at the length limit.")

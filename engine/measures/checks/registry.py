@@ -8,7 +8,7 @@ from tokenpace.engine.datasets.answers import Answers, TaskKind
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.measures.checks.assertions import AssertionCheck
-from tokenpace.engine.measures.checks.base import Check, Reply, Score
+from tokenpace.engine.measures.checks.base import Check, ModelOutput, Score
 from tokenpace.engine.measures.checks.judge import JudgeCheck
 from tokenpace.engine.measures.checks.label import LabelCheck
 from tokenpace.engine.measures.checks.number import NumberCheck
@@ -73,7 +73,7 @@ class FunctionCheck(Check):
     def expected_text(self, case: Case) -> str:
         return as_text(case.expected).strip()
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         try:
             return Score.of(
                 self._function(reply.text, case.expected if case.choices else case.item.expected), reply.text

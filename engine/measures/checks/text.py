@@ -11,7 +11,7 @@ from tokenpace.engine.datasets.answers import Answers, label_key
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import as_text, folded, normalise
 from tokenpace.engine.datasets.numbers import expected_number, find_numbers, plain_maths
-from tokenpace.engine.measures.checks.base import Check, Reply, Score
+from tokenpace.engine.measures.checks.base import Check, ModelOutput, Score
 from tokenpace.engine.measures.checks.label import SHORT_REPLY_WORDS, LabelCheck
 from tokenpace.engine.measures.checks.mentions import Mention, conclusion, find_mentions, readable
 from tokenpace.engine.measures.checks.number import NumberCheck
@@ -28,7 +28,7 @@ class AnswerCheck(Check):
 
     description = "A reply passes if it gives the expected answer, alone or in a sentence."
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         text, accepted = readable(reply.text), list(map(as_text, case.accepted))
         if folded(text) in map(folded, accepted):
             return Score(True, text)
@@ -67,7 +67,7 @@ def _is_hedged(mention: Mention) -> bool:
 class ExactCheck(Check):
     description = "A reply passes if it is the expected answer and nothing else, in any case."
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         if folded(reply.text) in map(folded, case.accepted):
             return Score(True, reply.text.strip())
         return _near_miss(self.answers, case, reply, Score.of(False, reply.text.strip()))
@@ -78,11 +78,11 @@ class ChoiceCheck(Check):
 
     description = "The model writes nothing. A case passes if, of the listed answers, it finds the right one likeliest."
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         return Score.of(label_key(reply.text) in map(label_key, case.accepted), reply.text.strip())
 
 
-def _near_miss(answers: Answers, case: Case, reply: Reply, strict: Score) -> Score:
+def _near_miss(answers: Answers, case: Case, reply: ModelOutput, strict: Score) -> Score:
     """Reads a reply that a strict check failed as the default check would, to say why it failed."""
     kind = LabelCheck if answers.kind in ("labels", "options") else AnswerCheck
     lenient = kind("", "", answers).compare(case, reply)
@@ -94,7 +94,7 @@ def _near_miss(answers: Answers, case: Case, reply: Reply, strict: Score) -> Sco
 class ContainsCheck(Check):
     description = "A reply passes if it has the expected answer in it, as whole words or a whole number."
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         text, labels = readable(reply.text), case.choices or self.answers.labels
         mentions = find_mentions(text, {label: label for label in labels})
         if labels and {each.answer for each in mentions if not each.negated} == set(
@@ -132,7 +132,7 @@ class RegexCheck(Check):
             self._expected_patterns(case)
         return super().expected_text(case)
 
-    def compare(self, case: Case, reply: Reply) -> Score:
+    def compare(self, case: Case, reply: ModelOutput) -> Score:
         text = reply.text.strip()
         if not self._pattern:
             return Score.of(any(search(pattern, text) for pattern in self._expected_patterns(case)), text)

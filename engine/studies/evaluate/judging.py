@@ -13,7 +13,7 @@ from tokenpace.engine.grid.cache import fingerprint
 from tokenpace.engine.grid.cells import Cell
 from tokenpace.engine.grid.gateway import Gateway, PreparedTarget
 from tokenpace.engine.grid.sending import Dialogue, send
-from tokenpace.engine.measures.checks.base import Check, Reply, Score
+from tokenpace.engine.measures.checks.base import Check, ModelOutput, Score
 from tokenpace.engine.measures.checks.case_set import Commonest
 from tokenpace.engine.measures.checks.judge import JudgeCheck
 from tokenpace.engine.serving.remote.failures import EndpointFault
@@ -47,7 +47,7 @@ class Judge:
         """Scores a cell, and keeps the judge's answer in it, so that a resumed evaluation need not ask again."""
         self._check.ask = lambda request: self._answer(request, cell)
         try:
-            score = self._check.score(case, Reply(cell.reply, cell.tool_calls, cell.cut))
+            score = self._check.score(case, ModelOutput(cell.reply, cell.tool_calls, cell.cut))
         except (InputError, ModelError, EndpointFault) as error:
             self.error = self.error if isinstance(error, ContextLengthError) else error
             score = Score(None, None, "judge_failed", f"The judge failed: {error}")

@@ -23,7 +23,7 @@ from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.grid.cells import Cell
 from tokenpace.engine.grid.gateway import ResolvedTarget
 from tokenpace.engine.grid.sending import with_own_defaults
-from tokenpace.engine.measures.checks.base import Reply, Score
+from tokenpace.engine.measures.checks.base import ModelOutput, Score
 from tokenpace.engine.measures.checks.case_set import CaseSet
 from tokenpace.engine.measures.latency import measure_capacity, users_served
 from tokenpace.engine.measures.memory import measure_footprint
@@ -218,7 +218,7 @@ class Evaluation:
     def _score(self, row: RowState, case: Case, cell: Cell) -> Score:
         if self._judge is None:
             try:
-                return self.cases.check.score(case, Reply(cell.reply, cell.tool_calls, cell.cut))
+                return self.cases.check.score(case, ModelOutput(cell.reply, cell.tool_calls, cell.cut))
             except InputError as error:
                 raise _CheckFailed(str(self.cases.at(case.item.line, case.number, error))) from error
         done, cells = row.column * self.cases.count + case.number, len(self.rows) * self.cases.count

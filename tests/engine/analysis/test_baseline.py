@@ -36,6 +36,7 @@ def gate(tmp_path):
         yield evaluate
 
 
+@pytest.mark.slow
 def test_a_deleted_row_or_a_new_wording_hides_no_regression(gate):
     gate()
     assert gate(CASES[1:]).exit_status == 0
@@ -44,6 +45,7 @@ def test_a_deleted_row_or_a_new_wording_hides_no_regression(gate):
     assert gate(CASES[::-1], wrong=range(10, 16), prompts="Odd or even: {{text}}").exit_status == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lost", "status"), [(2, 0), (3, 3)])
 def test_a_drop_of_over_ten_points_fails_however_few_the_cases(gate, lost, status):
     gate()
@@ -57,16 +59,19 @@ def test_too_little_overlap_is_refused(gate):
             gate(cases)
 
 
+@pytest.mark.slow
 def test_a_more_lenient_check_hides_no_regression(gate):
     assert gate(style="It is {}.", check="exact").rows[0].passed == 0
     assert gate(style="It is {}.", wrong=range(8)).exit_status == 3
 
 
+@pytest.mark.slow
 def test_a_check_that_changed_under_its_name_hides_no_regression(gate):
     assert gate(check=lambda reply, expected: False).rows[0].passed == 0
     assert gate(check=lambda reply, expected: reply == expected, wrong=range(8)).exit_status == 3
 
 
+@pytest.mark.slow
 def test_a_baseline_without_its_replies_keeps_its_scores(gate, tmp_path):
     gate()
     stored = json.loads((file := tmp_path / "before.json").read_text())

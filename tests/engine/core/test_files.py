@@ -55,6 +55,7 @@ def test_a_models_json_is_utf8(tmp_path):
         read_json(tmp_path / "a")
 
 
+@pytest.mark.slow
 @given(values=st.lists(OBJECTS, max_size=4), indent=st.sampled_from([None, 1]), listed=st.booleans())
 def test_json_is_read_as_lines_as_a_list_or_indented(tmp_path, values, indent, listed):
     text = json.dumps(values, indent=indent) if listed else "\n".join(json.dumps(v, indent=indent) for v in values)

@@ -58,6 +58,7 @@ def test_files_as_people_save_them(tmp_path, name, newline, encoding):
 cells = st.text(st.characters(exclude_categories=("Cs", "Cc")) | st.sampled_from(',;"\n\t|'), max_size=12)
 
 
+@pytest.mark.slow
 @given(rows=st.lists(st.tuples(cells, cells), min_size=1, max_size=5), delimiter=st.sampled_from(",;\t"))
 def test_any_table_round_trips(tmp_path, rows, delimiter):
     content = table([["note", "prompt", "n"], *([*row, n] for n, row in enumerate(rows))], delimiter)

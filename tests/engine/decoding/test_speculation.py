@@ -34,6 +34,7 @@ def test_lookup_changes_no_token(shared_engine, llama, device, sampling):
     assert 0 < run.speculation.accepted < run.speculation.guessed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.3])
 def test_a_draft_changes_no_token(engine, llama, monkeypatch, temperature):
     monkeypatch.setattr("tokenpace.engine.decoding.speculation.draft._SMALL_MODEL_OVERHEAD", 0.05)
@@ -43,6 +44,7 @@ def test_a_draft_changes_no_token(engine, llama, monkeypatch, temperature):
     assert run.speculation.accepted > 10
 
 
+@pytest.mark.slow
 def test_a_draft_that_is_wrong_is_soon_left_alone(engine, llama, tmp_path):
     stranger = tiny.save_model(tmp_path / "stranger", seed=1, num_hidden_layers=1)
     run = engine.generate(ask(f"{llama}@cpu", temperature=5, max_tokens=300, draft=str(stranger)))
@@ -121,6 +123,7 @@ def test_a_copy_never_runs_from_one_example_into_the_next():
     assert (lookup.next_after([])[0], lookup.next_after([ord("c")])) == (ord("c"), None)
 
 
+@pytest.mark.slow
 def test_earlier_replies_are_copied_only_for_their_owner(engine, llama):
     def accepted(policy=CHAT, seed=None, **fields):
         request = ask(f"{llama}@cpu/fp32", temperature=0, seed=seed, speculate=True, max_tokens=30)

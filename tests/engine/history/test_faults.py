@@ -142,6 +142,7 @@ def sound(tmp_path_factory):
     return (engine.home / "tokenpace.db").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.places("disk")
 @given(data=st.data(), junk=st.sampled_from([b"\0", b"\xff", b"x"]), size=st.sampled_from([1, 60, PAGE]))
 @settings(max_examples=40)

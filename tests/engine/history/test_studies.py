@@ -156,6 +156,7 @@ def test_a_refused_request_stores_nothing_and_a_failure_is_kept(engine, tmp_path
         assert (handle().status.error, handle().latest) == ("It broke.", Counted(3))
 
 
+@pytest.mark.slow
 @SHARED
 def test_another_engine_watches_and_cancels_a_running_study(engine, pause, monkeypatch):
     monkeypatch.setattr("tokenpace.engine.studies.supervisor.SILENCE_S", 0)  # here the lock decides

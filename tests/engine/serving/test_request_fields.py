@@ -133,6 +133,7 @@ def test_each_field_shows_in_the_run(engine, llama, other, path):
         assert all(map(check, runs_of(PATHS[path](engine, request)))), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", PATHS)
 def test_logprobs_the_prefix_cache_and_the_kv_cache(engine, llama, path):
     deltas = [e for e in PATHS[path](engine, ask(llama, logprobs=3)) if isinstance(e, Delta) and e.token_ids]

@@ -75,6 +75,7 @@ _VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(st.dictionaries(_KEYS, _VALUES), min_size=1, max_size=9))
 def test_an_inferred_schema_allows_every_example_and_can_be_enforced(objects):
     schema = Settings(json_schema=infer_schema(objects, [""] * len(objects))).json_schema

@@ -53,6 +53,7 @@ def test_a_role_token_that_is_not_marked_special_is_text_too():
     assert backend.token_to_id("<table>") in prompt.ids, "an added token that the template never writes is a word"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [tiny.byte_level_bpe, tiny.sentencepiece_with_byte_fallback])
 @settings(max_examples=60)
 @given(text=TYPED)

@@ -71,6 +71,7 @@ def test_any_token_sequence(backend, prompt, data):
     assert backend.decode(prompt_ids) + ours == full
 
 
+@pytest.mark.slow
 @given(text=texts)
 def test_each_character_goes_out_as_soon_as_it_is_whole(backend, text):
     ids = backend.encode(text.replace("\ufffd", ""), add_special_tokens=False).ids
@@ -100,6 +101,7 @@ def test_the_work_per_token_does_not_grow(backend, text):
     assert max(lengths) <= 2
 
 
+@pytest.mark.slow
 @given(text=texts)
 def test_a_tokenizer_written_in_python(text):
     inner = transformers.ByT5Tokenizer(extra_ids=0)

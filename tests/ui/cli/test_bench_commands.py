@@ -39,6 +39,7 @@ def test_bench_exits_with_3_on_a_regression(call, llama):
         assert call(*flags[:5], *bad)[:2] == (2, "")
 
 
+@pytest.mark.slow
 def test_advise(call, llama):
     flags = ["advise", f"{llama}@cpu/fp32", "--repeats", 2]
     assert "will take roughly" in call(*flags, "--plan")[1]
@@ -52,6 +53,7 @@ def test_advise(call, llama):
         assert call(*flags, *bad)[:2] == (2, "")
 
 
+@pytest.mark.slow
 def test_advise_on_cases(call, script, llama):
     flags, script.reply = ["advise", f"{llama}@cpu/fp32", "--repeats", 2, "--threads", "none"], "billing"
     assert "--tasks" in call(*flags)[2]

@@ -19,6 +19,7 @@ def call(capsys, monkeypatch):
     return call
 
 
+@pytest.mark.slow
 def test_a_study_is_cancelled_resumed_shown_and_deleted(call, engine, script, llama, monkeypatch, capsys):
     monkeypatch.setattr("tokenpace.engine.studies.supervisor.SAVE_EVERY_S", 0.05)
     script.reply = [70] * 9  # and no end token, so it writes until it is stopped

@@ -23,6 +23,7 @@ def cases(tmp_path, monkeypatch):
     return write(tmp_path / "cases.csv", labelled())
 
 
+@pytest.mark.slow
 def test_a_tuned_task_answers_in_generate_batch_and_eval(call, cases, tmp_path):
     status, out, _ = call("tune", cases, "--name", "sorter", "--method", "words", "--json", "-o", "report.html")
     result = json.loads(out)
@@ -40,6 +41,7 @@ def test_a_tuned_task_answers_in_generate_batch_and_eval(call, cases, tmp_path):
     assert call("eval", new, "-m", "task:sorter", "--baseline", "before.json")[0] == status == 0
 
 
+@pytest.mark.slow
 def test_a_task_made_of_several_columns_finds_them_in_a_new_file(call, cases, tmp_path):
     def split(rows):
         return [{"subject": "hello", "body": row["text"], "label": row["label"]} for row in rows]
@@ -51,6 +53,7 @@ def test_a_task_made_of_several_columns_finds_them_in_a_new_file(call, cases, tm
     assert json.loads((tmp_path / "out.jsonl").read_text().splitlines()[0])["text"] == "fruit"
 
 
+@pytest.mark.slow
 def test_a_name_in_use_is_replaced_only_if_the_person_agrees(call, cases, engine, monkeypatch):
     digest, command = save_classifier(engine).digest, ("tune", cases, "--name", "sorter", "--method", "words")
     status, _, said = call(*command)

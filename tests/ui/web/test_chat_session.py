@@ -37,6 +37,7 @@ def test_an_edit_that_writes_nothing_loses_no_turn(engine, script, say):
     assert (saved_questions(engine), len(chat.conversation.messages)) == ([["One", "Two"]], 4)
 
 
+@pytest.mark.slow
 def test_two_tabs_on_one_chat_keep_both_continuations(engine, say):
     first = ChatSession(engine)
     say(first, "One")

@@ -66,6 +66,7 @@ class Parsed(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 @given(documents.map("".join))
 def test_nothing_can_run_or_be_fetched(text):
     parsed = Parsed(render_markdown(text))
@@ -127,6 +128,7 @@ def test_text_stays_text(text):
 operands = st.sampled_from(["a", "_b", "__c__", "d_", "*p", "**q", "t[i]", "t[i](x)", "f(*g)", "(T*)v", "n*m", "<T>"])
 
 
+@pytest.mark.slow
 @given(operands, st.lists(st.tuples(st.sampled_from([", ", " = ", "; ", " * ", " -> "]), operands).map("".join)))
 def test_any_line_of_code_stays_whole(first, rest):
     code = first + "".join(rest)
@@ -202,6 +204,7 @@ def test_markdown_is_rendered():
     assert "\\" not in parsed.text
 
 
+@pytest.mark.slow
 @given(documents)
 def test_growing_text_renders_like_whole_text(pieces):
     growing, text = GrowingMarkdown(), ""
@@ -218,11 +221,13 @@ def test_thinking_is_told_from_the_answer():
     assert split_thinking("the <think> tag") == (None, "the <think> tag")
 
 
+@pytest.mark.slow
 @given(st.lists(st.text("a\\nt\n\t ", min_size=1)))
 def test_stop_texts_survive_their_text_box(stops):
     assert read_stop_texts(write_stop_texts(tuple(stops))) == stops
 
 
+@pytest.mark.slow
 def test_one_long_list_is_not_parsed_at_every_frame(monkeypatch):
     growing, text, parses = GrowingMarkdown(), "", []
     render = growing._render

@@ -131,6 +131,7 @@ def test_the_wheel_is_taken_where_it_suits(indexes, monkeypatch, flags, compiler
     assert install.prefers_wheel() == takes_wheel
 
 
+@pytest.mark.slow
 def test_the_makers_wheel_is_installed_and_doctor_says_what_it_lacks(indexes, monkeypatch, engine):
     pretend(monkeypatch, AVX512, compiler=False)
     monkeypatch.setattr(install.Pip, "has_own_index", lambda pip: False)  # the test's own stands for pip's default
@@ -144,6 +145,7 @@ def test_the_makers_wheel_is_installed_and_doctor_says_what_it_lacks(indexes, mo
     assert not part.is_installed()  # it is another processor
 
 
+@pytest.mark.slow
 def test_a_users_index_is_respected_and_a_cancelled_build_goes_on(indexes, monkeypatch):
     pretend(monkeypatch, AVX2)
     monkeypatch.setenv("BUILD_SECONDS", "600")

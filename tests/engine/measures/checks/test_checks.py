@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tokenpace import InputError
 from tokenpace.engine.datasets.cases import CaseSpec
-from tokenpace.engine.measures.checks.base import Reply
+from tokenpace.engine.measures.checks.base import ModelOutput
 from tokenpace.engine.measures.checks.case_set import CaseSet
 from tokenpace.engine.measures.checks.summary import ScoreTally
 
@@ -18,7 +18,7 @@ TOOLS = [{"name": "ring"}, {"name": "wait"}]
 def score(reply, expected, check=None, prompt="?", others=(), column="expected", **fields):
     rows = [{"prompt": prompt, column: each} for each in (expected, *others)]
     cases = CaseSet(CaseSpec(cases=rows, check=check, **fields))
-    return cases.check.score(next(cases.under()), reply if isinstance(reply, Reply) else Reply(reply))
+    return cases.check.score(next(cases.under()), reply if isinstance(reply, ModelOutput) else ModelOutput(reply))
 
 
 def assert_judged(right, wrong, expected, **options):
@@ -135,7 +135,7 @@ def test_labels_of_other_shapes(labels, reply, picked):
 )
 def test_an_option_is_picked_by_its_letter_or_its_text(reply, passed):
     cases = CaseSet(CaseSpec(cases=[{"question": "A fruit?", "choices": ["nail", "pear", "lake"], "answer": 1}]))
-    assert cases.check.score(next(cases.under()), Reply(reply)).passed is passed
+    assert cases.check.score(next(cases.under()), ModelOutput(reply)).passed is passed
 
 
 @pytest.mark.parametrize(
@@ -242,13 +242,13 @@ def test_the_label_check_knows_labels_that_come_only_once():
 
 
 def calls(*arguments, name="ring"):
-    return Reply("", [{"name": name, "arguments": each} for each in arguments])
+    return ModelOutput("", [{"name": name, "arguments": each} for each in arguments])
 
 
 @pytest.mark.parametrize(
     ("expected", "right", "wrong"),
     [
-        ("none", [Reply("Hello")], [calls({}), Reply("Let me", cut=True)]),
+        ("none", [ModelOutput("Hello")], [calls({}), ModelOutput("Let me", cut=True)]),
         ("ring", [calls({"who": "Ada"})], [calls(), calls({}, name="Ring"), calls({}, {})]),
         ({"name": "ring", "arguments": {"n": 2}}, [calls({"n": 2.0})], [calls({"n": "2"}), calls({"n": 2, "x": 1})]),
         (
@@ -316,7 +316,7 @@ def test_a_pattern_that_never_ends_is_stopped(monkeypatch):
 def test_no_built_in_task_is_passed_by_repeating_it():
     cases = CaseSet(CaseSpec())
     assert cases.checked == 40
-    assert [case.id for case in cases.under() if cases.check.score(case, Reply(case.item.context)).passed] == []
+    assert [case.id for case in cases.under() if cases.check.score(case, ModelOutput(case.item.context)).passed] == []
 
 
 def test_the_best_constant_answer_can_be_any_of_a_list():
@@ -332,7 +332,7 @@ def summary(rows, replies, **fields):
     cases = CaseSet(CaseSpec(cases=rows, **fields))
     tally = ScoreTally(cases)
     for case, reply in zip(cases.under(), replies, strict=True):
-        tally.add(case, cases.check.score(case, reply if isinstance(reply, Reply) else Reply(reply)))
+        tally.add(case, cases.check.score(case, reply if isinstance(reply, ModelOutput) else ModelOutput(reply)))
     return tally.summary()
 
 
@@ -357,7 +357,7 @@ LABELLED = [{"text": str(n), "label": ("bug", "billing")[n > 0]} for n in range(
     [
         ("Sorry to hear that!", None, "replies_no_answer", "lists the labels"),
         ("bug or billing", None, "replies_several", "'choice'"),
-        (Reply("Let me think", cut=True), None, "replies_cut", "more tokens"),
+        (ModelOutput("Let me think", cut=True), None, "replies_cut", "more tokens"),
         ("It is billing.", "exact", "replies_format", "too strict"),
         ("Sorry to hear that!", "exact", "replies_no_answer", "without giving"),
         ("", None, "replies_empty", "stop texts"),

@@ -102,6 +102,7 @@ def test_no_model_is_recommended_for_its_speed_alone():
     assert [line.partition(" is ")[0] for line in verdict.evidence] == ["m · OpenVINO int8", "small · OpenVINO fp32"]
 
 
+@pytest.mark.slow
 def test_a_model_that_someone_uses_is_never_unloaded(engine, script, llama):
     chatting, rival = f"{llama}@cpu/fp32", f"{llama}@cpu/bf16"
     fields = {"repeats": 2, "reply_tokens": 2, "threads": [1, 7], "prompts": ["Hi"]}

@@ -22,6 +22,7 @@ def rows(path):
         return list(csv.DictReader(file)) if path.suffix == ".csv" else [json.loads(line) for line in file]
 
 
+@pytest.mark.slow
 def test_records(engine, batch, tmp_path):
     prompts = ["Hello", "#" * 2000, "", "#" * 600, {"messages": [{"role": "user", "content": "Hi"}]}, "\udc80"]
     result = engine.batch(
@@ -48,6 +49,7 @@ def test_finished_means_ended_by_itself_or_a_stop(engine, batch, script):
         assert (record.finished, record.run.prompt) == (finished, "<s>user: Hi\nassistant:")
 
 
+@pytest.mark.slow
 def test_an_items_seed_does_not_depend_on_the_batch(engine, batch, llama):
     results = [engine.batch(batch(batch_size=size, settings=SAMPLED.replace(seed=7))) for size in (1, 2, 5)]
     replies = [[record.run.token_ids for record in result.records] for result in results]
@@ -56,6 +58,7 @@ def test_an_items_seed_does_not_depend_on_the_batch(engine, batch, llama):
     assert engine.generate(alone).token_ids == replies[0][2]
 
 
+@pytest.mark.slow
 def test_no_input_gives_ten_different_samples(engine, batch):
     records = engine.batch(batch(prompts=None, settings=Settings(max_tokens=8, seed=1))).records
     others = engine.batch(batch(prompts=None, settings=Settings(max_tokens=8, seed=2))).records
@@ -96,6 +99,7 @@ def test_resume_from_any_cut_loses_and_doubles_nothing(engine, batch, tmp_path, 
         assert (result.done, result.completion_tokens) == (5, total)
 
 
+@pytest.mark.slow
 def test_existing_output_is_never_harmed(engine, batch, tmp_path):
     path = tmp_path / "o.jsonl"
     engine.batch(batch(output=path, prompts=PROMPTS[:2]))
@@ -167,6 +171,7 @@ def test_turns_are_asked_in_one_chat(engine, batch, script):
     assert result.completion_tokens == 4 * alone["length"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["o.jsonl", "o.csv"])
 def test_a_rows_own_settings_are_used_and_its_columns_are_written(engine, batch, tmp_path, name):
     own = {"id": "q7", "=note": "=1", "system": "Be kind.", "prompt": "Hi", "max_tokens": 2, "seed": 11, "answer": "Yo"}
@@ -184,6 +189,7 @@ def test_a_rows_own_settings_are_used_and_its_columns_are_written(engine, batch,
     assert [rows(path)[2][key] for key in ("text", "seed")] == [third["text"], third["seed"]]
 
 
+@pytest.mark.slow
 def test_the_chat_template_is_used_unless_raw_text_is_asked_for(engine, batch, script):
     def is_chat(**fields):
         return "user:" in engine.batch(batch(**{"prompts": "Hi", **fields})).records[0].run.prompt

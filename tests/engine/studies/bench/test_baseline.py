@@ -42,6 +42,7 @@ def test_times_that_look_slower_but_vary_too_much_to_tell_do_not_pass(engine, ll
     assert (report.exit_status, report.conclusion.outcome) == (1, "incomplete")
 
 
+@pytest.mark.slow
 def test_noise_alone_seldom_fails(against):
     chance = random.Random(0)
 

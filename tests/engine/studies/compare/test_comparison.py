@@ -51,6 +51,7 @@ def test_together_really_overlaps_and_is_marked(engine, scripts, llama):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("together", [False, True])
 def test_targets_that_do_not_fit_together_are_loaded_in_turn(llama, together):
     with Engine(memory_budget="2MB") as engine:

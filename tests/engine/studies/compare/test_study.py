@@ -27,6 +27,7 @@ def texts(result):
     return tuple(reply.text for reply in result.turns[-1].replies)
 
 
+@pytest.mark.slow
 def test_blind_columns_are_shuffled_and_a_vote_counts_once(scripts, engine, ask):
     rounds = [engine.studies.start(ask(blind=True, variants=["", "top_k 1"], mark_partings=False)) for _ in range(25)]
     assert {texts(study.result()) for study in rounds} == {("It is 1", "It is 2"), ("It is 2", "It is 1")}

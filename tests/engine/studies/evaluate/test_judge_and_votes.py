@@ -124,6 +124,7 @@ def test_blind_votes_lead_to_the_same_verdict(engine):
     }
 
 
+@pytest.mark.slow
 def test_a_ballot_does_not_give_the_rows_away(engine):
     timed = engine.evaluate(EvalRequest(targets=["rude@box", "kind@box"], cases=[f"Hi {n}" for n in range(30)]))
     firsts = set()
@@ -134,6 +135,7 @@ def test_a_ballot_does_not_give_the_rows_away(engine):
     assert firsts == {"We", "Go"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("judge", "agreed", "total"), [("Welcome", 16, 12), ("Go", 0, 8)])
 def test_votes_show_how_often_the_judge_agrees_and_overrule_a_bad_one(engine, judge, agreed, total):
     report = vote_for(engine, judged(engine, judge).id, "Welcome", 8)

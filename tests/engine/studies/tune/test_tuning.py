@@ -37,6 +37,7 @@ def write(path, rows):
     return path
 
 
+@pytest.mark.slow
 def test_labels_are_cross_validated_and_the_best_method_is_saved(engine):
     report = tune(engine, labelled())
     assert (report.recommended, report.exit_status, report.conclusion.outcome) == ("task:sorter", 0, "use")
@@ -47,6 +48,7 @@ def test_labels_are_cross_validated_and_the_best_method_is_saved(engine):
     assert engine.studies.open(report.id).result().plan == report.plan, "the stored result lost its plan"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copies", [1, 3])
 def test_shuffled_labels_score_at_chance_and_nothing_is_recommended(engine, copies):
     rows = labelled(90)
@@ -68,6 +70,7 @@ def test_the_best_of_many_equal_methods_is_not_credited_with_its_luck():
     assert np.mean([without_selection_bias(list(each)) for each in draws]) == pytest.approx(0.5, abs=0.035)
 
 
+@pytest.mark.slow
 def test_with_a_test_file_the_task_gives_the_very_replies_that_were_scored(engine, tmp_path):
     tested = labelled(30, seed=5)
     report = tune(engine, labelled() + tested[:2], test=write(tmp_path / "test.jsonl", tested))
@@ -82,12 +85,14 @@ def test_copies_in_a_test_file_count_once(engine, tmp_path):
     assert (report.rows[0].total, report.task) == (3, None)
 
 
+@pytest.mark.slow
 def test_a_task_keeps_its_prompt_when_another_prompt_names_another_column(engine):
     cases = [{"body": row["text"], "subject": "hello", "label": row["label"]} for row in labelled()]
     tune(engine, cases, prompts=["Sort: {{body}}", "Sort: {{subject}}"])
     assert engine.tasks.get("sorter").method.prompt == "Sort: {{body}}"
 
 
+@pytest.mark.slow
 def test_an_evaluation_leaves_out_the_cases_that_a_task_learnt_from(engine):
     tune(engine, labelled())
     report = engine.evaluate(EvalRequest(targets="task:sorter", cases=labelled(6) + labelled(30, seed=5)))
@@ -96,10 +101,12 @@ def test_an_evaluation_leaves_out_the_cases_that_a_task_learnt_from(engine):
         engine.evaluate(EvalRequest(targets="task:sorter", cases=labelled()))
 
 
+@pytest.mark.slow
 def test_a_column_of_categories_is_taken_for_the_labels(engine):
     assert tune(engine, [{"text": row["text"], "category": row["label"]} for row in labelled()]).task == "task:sorter"
 
 
+@pytest.mark.slow
 def test_labels_that_look_wrong_are_listed(engine):
     wrong = [{"text": "apple pear plum mango", "label": "tool"}, {**labelled(1)[0], "label": "animal"}]
     suspects = tune(engine, labelled(120) + wrong).suspects
@@ -124,6 +131,7 @@ def test_what_cannot_be_tuned_is_refused_before_any_work(engine, cases, fields, 
     assert engine.studies.list() == []
 
 
+@pytest.mark.slow
 def test_a_name_in_use_is_refused_and_a_failed_tuning_keeps_the_old_task(engine):
     tune(engine, labelled())
     with pytest.raises(InputError, match="already"):
