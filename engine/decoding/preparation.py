@@ -1,4 +1,4 @@
-"""Turns a request into a Reply that is ready to decode on one model."""
+"""Turns a request into a ReplyWriter that is ready to decode on one model."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, DEFAULT_THINKING_TOKENS, ENDS_WITH_ITS_JSON, Settings
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import LoadedModel
-from tokenpace.engine.decoding.reply import Reply
+from tokenpace.engine.decoding.reply import ReplyWriter
 from tokenpace.engine.decoding.sequence import Shortcuts
 from tokenpace.engine.presets import Presets, TemplatePreset
 from tokenpace.engine.text.prompt import Prompt
@@ -60,7 +60,7 @@ def resolve_again(run: Run, forced: tuple[int, ...], **fields: Any) -> ResolvedR
 
 def open_reply(
     model: LoadedModel, resolved: ResolvedRequest, policy: RunPolicy, index: int, emit: Callable[[Delta], None]
-) -> Reply:
+) -> ReplyWriter:
     request = resolved.request
     settings = request.settings.resolve(model.generation_config)
     _check_token_ids(settings, model.tokenizer)
@@ -101,7 +101,7 @@ def open_reply(
             prompt.warnings.append(
                 Notice(f"{squeeze} The reply is capped there.", "reply_capped", field="settings.max_tokens")
             )
-    return Reply(index, model, prompt, settings, min(limit, room), emit, resolved.forced, request.logprobs)
+    return ReplyWriter(index, model, prompt, settings, min(limit, room), emit, resolved.forced, request.logprobs)
 
 
 def _with_room_to_think(settings: Settings, room: int | None) -> Settings:
@@ -113,7 +113,7 @@ def _with_room_to_think(settings: Settings, room: int | None) -> Settings:
     return settings.model_copy(update={"thinking_tokens": budget, "max_tokens": budget + DEFAULT_MAX_TOKENS})
 
 
-def shortcuts_for(request: Request, reply: Reply, policy: RunPolicy, model: LoadedModel) -> Shortcuts:
+def shortcuts_for(request: Request, reply: ReplyWriter, policy: RunPolicy, model: LoadedModel) -> Shortcuts:
     """Chooses prefix reuse and speculative decoding. Live replies get both, and measured runs only if they ask."""
     asked, live = request.settings, policy.live
     repeatable = policy.shared and asked.seed is not None

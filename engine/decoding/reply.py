@@ -44,7 +44,7 @@ _NO_TEXT = Notice("Nothing was generated but tokens that have no text.", "empty_
 _EMPTY = Notice("Nothing was generated: the reply ended before its first character.", "empty_reply", severity="serious")
 
 
-class Reply:
+class ReplyWriter:
     def __init__(
         self,
         index: int,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tokenpace.engine.backends.base import Feed, Logits
 from tokenpace.engine.core.errors import ModelError
 from tokenpace.engine.decoding.model import LoadedModel
-from tokenpace.engine.decoding.reply import Reply
+from tokenpace.engine.decoding.reply import ReplyWriter
 from tokenpace.engine.decoding.scoring import SCORING_CHUNK_TOKENS
 from tokenpace.engine.decoding.speculation.draft import DraftModel
 from tokenpace.engine.decoding.speculation.lookup import Lookup
@@ -38,7 +38,7 @@ class Sequence:
         self,
         model: LoadedModel,
         draft: LoadedModel | None,
-        reply: Reply,
+        reply: ReplyWriter,
         shortcuts: Shortcuts,
         cancelled: threading.Event,
         elapsed_s: Callable[[], float],

@@ -149,10 +149,10 @@ def test_a_prompt_is_scored_as_transformers_scores_it_a_few_tokens_at_a_time(
     import torch
     import transformers
 
-    from tokenpace.engine.decoding.reply import Reply
+    from tokenpace.engine.decoding.reply import ReplyWriter
 
-    rows, score = [], Reply.score_prompt
-    monkeypatch.setattr(Reply, "score_prompt", lambda *given: rows.append(len(given[-1])) or score(*given))
+    rows, score = [], ReplyWriter.score_prompt
+    monkeypatch.setattr(ReplyWriter, "score_prompt", lambda *given: rows.append(len(given[-1])) or score(*given))
     ids = list(range(3, 103))
     request = Request(
         target=f"{llama}@cpu", prompt="", raw=True, prompt_ids=ids, score_prompt=scoring, settings={"max_tokens": 2}

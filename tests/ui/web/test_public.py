@@ -153,7 +153,7 @@ def test_each_limit_is_refused_with_its_figure_before_any_work(host, script, roo
     assert client.http.post("/gradio_api/upload", files={"files": ("a", b"a" * 1_000_001)}).status_code == 413
     for body, status in [({"max_tokens": 21}, 400), ({"n": 3}, 400), ({"model": f"{roomy_llama}@cpu"}, 404)]:
         assert client.http.post("/v1/completions", json={"model": "llama", "prompt": "a"} | body).status_code == status
-    for size, words in ((201, "takes 200"), (1_000_001, "limit of 1")):
+    for size, words in ((201, "limit of 200 characters"), (1_000_001, "limit of 1")):
         assert words in client.http.post("/tokenpace/read-file?name=a", content=b"a" * size).json()["error"]
     assert script.steps == 0
     script.reply = [5]
