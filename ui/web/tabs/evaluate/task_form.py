@@ -153,7 +153,7 @@ class TaskForm:
         self._limits = limit_boxes(site)
         with gr.Accordion("Examples, and saving as a task", open=False, visible=not site.public):
             self._examples = FileBox(site, LABELS["examples"])
-            self._saving = Boxes(LABELS, shots=str(DEFAULT_SHOTS), save="such as router")
+            self._saving = Boxes(LABELS, shots=str(DEFAULT_SHOTS), save=None if site.public else "such as router")
             self._overwrite = gr.Checkbox(label=LABELS["overwrite"], elem_classes=UNKEPT)
         self.cases.file.uploads += [*self._examples.uploads, self._overwrite]  # read, and not stored with the form
         with gr.Accordion("System prompt and settings", open=False):
