@@ -85,7 +85,12 @@ class LocalServer:
             if warm_up and lease.model.cold:
                 yield [warm_up_group(job, lease, context, prepared.requests[0])]
                 job.check_cancelled()
-            yield [SequenceGroup(self._storing(job, callbacks, policy), lease, context, prepared.requests)]
+            group = SequenceGroup(self._storing(job, callbacks, policy), lease, context, prepared.requests)
+            # Only now are the tokens of the template, tools and pictures known, and the room left for thinking.
+            ready, replies = prepared.placed.ready, [sequence.reply for sequence in group.sequences]
+            lengths = (len(reply.prompt.ids) + reply.limit for reply in replies)
+            work.kv_cache_bytes = sum(kv_cache_bytes(ready.source, ready.files.precision, each) for each in lengths)
+            yield [group]
 
         shared = policy.shared and not warm_up
         activity = job.activity or ("other replies" if shared else "a timed run")

@@ -132,7 +132,6 @@ class PagedPyTorch(TorchBackend, PagedBackend):
 
     @torch.inference_mode()
     def _rebuild_pool(self, kept: list[int], capacity: int) -> None:
-        """Replaces one tensor at a time, so that the old pool and the new one are never both in memory."""
         try:
             with self._explaining_memory():
                 self._replace_caches(kept, capacity)
@@ -144,11 +143,18 @@ class PagedPyTorch(TorchBackend, PagedBackend):
 
     def _replace_caches(self, kept: list[int], capacity: int) -> None:
         places, tokens = self._tensor(_token_places(kept)), capacity * BLOCK_TOKENS
-        for pair, index in itertools.product(self._pool.values(), range(2)):
-            if len(pair[index]) != tokens:
-                cache = pair[index].new_empty((tokens, *pair[index].shape[1:]))
-                torch.index_select(pair[index], 0, places, out=cache[: len(places)])
-                pair[index] = cache
+
+        def resized(old: Any) -> Any:
+            cache = old.new_empty((tokens, *old.shape[1:]))
+            torch.index_select(old, 0, places, out=cache[: len(places)])
+            return cache
+
+        wanted = itertools.product(self._pool.values(), range(2))
+        changes = ((pair, index, resized(pair[index])) for pair, index in wanted if len(pair[index]) != tokens)
+        # Growing goes one tensor at a time, so that two pools are never in memory. Shrinking moves blocks, so nothing
+        # is replaced until every small tensor exists.
+        for pair, index, cache in list(changes) if capacity < self._capacity else changes:
+            pair[index] = cache
 
     def _set_detail(self, **details: Any) -> None:
         self.runtime = self.runtime.model_copy(update={"details": {**self.runtime.details, **details}})

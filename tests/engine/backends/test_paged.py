@@ -92,6 +92,24 @@ def test_the_pool_grows_and_shrinks_around_what_it_holds(llama, tmp_path):
     np.testing.assert_allclose(backend.step([Feed(20, 511, [9, 8])]), before, atol=1e-5)
 
 
+def test_a_shrink_that_runs_out_of_memory_leaves_the_pool_whole(llama, tmp_path, monkeypatch):
+    def new_empty(tensor, shape):
+        if next(calls) % 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return torch.empty(shape, dtype=tensor.dtype)
+
+    backend, calls = pytorch.open_backend(files(llama, "cpu", tmp_path)), itertools.count()
+    for slot in range(1, 21):
+        backend.step([Feed(slot, 0, [slot + 5] * 480 + [7] * 32)])
+    before = backend.step([Feed(20, 511, [9, 8])]).copy()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "new_empty", new_empty)
+        for slot in range(1, 20):
+            backend.release(slot)
+    assert backend._capacity == 512, "the shrink was meant to fail"
+    np.testing.assert_allclose(backend.step([Feed(20, 511, [9, 8])]), before, atol=1e-5)
+
+
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_joining_projections_changes_no_figure(converted, tmp_path, monkeypatch, precision):
     def logits_and_products():

@@ -209,6 +209,19 @@ def test_a_timed_run_that_needs_the_memory_of_a_later_reply_lets_it_end(script, 
     assert (timed.completion_tokens, later.completion_tokens, later.batch_size) == (5, 20, 2)
 
 
+def test_a_running_reply_holds_memory_for_the_tokens_that_its_template_adds(script, engine, llama):
+    def reserved(template):
+        reached, resume = script.pause_at(1)
+        stream = engine.stream(ask(f"{llama}@cpu", 5).model_copy(update={"template": template}))
+        assert reached.wait(60)
+        (work,) = engine._local._schedulers["system"]._running()
+        resume.set()
+        return work.kv_cache_bytes, last_run(stream).prompt_tokens + 5
+
+    (small, few), (large, many) = (reserved("word " * count + "{{ messages[0].content }}") for count in (1, 40))
+    assert large / small == pytest.approx(many / few)
+
+
 def test_a_study_frees_its_own_models_and_none_that_is_in_use(script, llama):
     with Engine(memory_budget=int(1.7 * size_of(llama))) as engine:
         local, job = engine._local, Job()
