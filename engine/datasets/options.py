@@ -58,8 +58,10 @@ def read_options(row: Mapping[str, Any]) -> Options | None:
     match listed:
         case str() if columns == ("choices",) and "|" in listed:
             listed = listed.split("|")
-        case {"text": [*texts], **others}:
-            listed, labels = texts, others.get("label") or []
+        case {"text": [*texts], "label": [*names]}:
+            listed, labels = texts, names
+        case {"text": [*texts]}:
+            listed = texts
         case {}:
             listed, labels = list(listed.values()), list(listed)
         case [*entries] if all(isinstance(entry, Mapping) and "text" in entry for entry in entries):
