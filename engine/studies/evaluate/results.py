@@ -225,10 +225,10 @@ class EvalReport:
         """Tests the rows that have `outcomes` against each other and against a constant answer."""
         pairs, rows = list(itertools.combinations(outcomes, 2)), list(self.rows)
         tests = paired_tests([(outcomes[row], outcomes[other]) for row, other in pairs])
-        # A leader that was chosen on other cases is not the best of many, so its test needs no adjustment.
-        rivals = [leader] if leader is not None and leader in outcomes else list(outcomes)
-        for row, test in zip(rivals, paired_tests([(outcomes[row], constant) for row in rivals]), strict=True):
-            rows[row] = replace(rows[row], beats_constant=test.clearly_better)
+        # A leader that was chosen on other cases is not the best of many, so it is tested by itself.
+        for family in ([row for row in outcomes if row == leader], [row for row in outcomes if row != leader]):
+            for row, test in zip(family, paired_tests([(outcomes[row], constant) for row in family]), strict=True):
+                rows[row] = replace(rows[row], beats_constant=test.clearly_better)
         comparisons = [RowComparison(*pair, test) for pair, test in zip(pairs, tests, strict=True)]
         return replace(self, rows=rows, comparisons=comparisons)
 

@@ -101,3 +101,11 @@ def test_a_row_that_was_only_timed_is_not_recommended():
     report = with_verdict(EvalReport(None, "", rows, complete=True))
     assert (report.recommended, report.leader, report.conclusion.outcome) == (None, 1, "measured")
     assert "only timed" in report.conclusion.headline
+
+
+@pytest.mark.parametrize("leader", [None, 0, 2])
+def test_every_row_is_tested_against_the_constant_answer_whichever_leads(leader):
+    outcomes = {row: (np.arange(40) < passed).astype(np.int8) for row, passed in enumerate((38, 36, 10))}
+    report = EvalReport(None, "", [EvalRow(f"{name}@cpu/fp32", "") for name in "abc"])
+    tested = report.with_tests(outcomes, (np.arange(40) % 4 == 0).astype(np.int8), leader)
+    assert [row.beats_constant for row in tested.rows] == [True, True, False]
