@@ -11,6 +11,14 @@ from tokenpace.ui.web.site import Site
 
 pytestmark = pytest.mark.slow
 
+# Both happen in one task of the page. Otherwise any request under way could find the login gone before the click.
+EXPIRE_AND_CLICK = """button => {
+  const logout = new XMLHttpRequest();
+  logout.open("POST", "logout", false);
+  logout.send();
+  button.click();
+}"""
+
 
 @pytest.fixture
 def server(engine, targets):
@@ -96,8 +104,7 @@ def test_drafts_outlive_a_login_and_a_server_but_never_reach_the_next_user(serve
             expect(banner).to_be_hidden()
             expect(page.locator(".tp-face .tp-note").first).to_be_visible()
             expect(message).to_have_value("Ann's question")
-            context.request.post(f"{url}/logout")  # as when the login expires
-            message.press("Enter")
+            page.get_by_role("button", name="Send", exact=True).evaluate(EXPIRE_AND_CLICK)
             enter(page, "ann")
             expect(message).to_have_value("Ann's question")
             message.press("Enter")
