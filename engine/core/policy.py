@@ -30,7 +30,8 @@ class RunPolicy:
 
 
 _SEED = frozenset({"seed"})
-_TIMING = frozenset({"seed", "temperature", "ignore_eos"})
+STUDY_DEFAULTS = frozenset({"seed", "temperature", "ignore_eos"})
+"""The settings that a study fills in by itself where the user has left them out."""
 
 
 CHAT = RunPolicy("chat", shared=True, live=True, remote_reuse=True, drops_turns=True, strict=False, streamed=True)
@@ -46,7 +47,7 @@ REPEAT = RunPolicy("repeat", streamed=True)
 BATCH = RunPolicy("batch", remote_reuse=True)
 EVALUATE = RunPolicy("evaluate", remote_reuse=True)
 JUDGE = RunPolicy("judge", remote_reuse=True, stored=False, optional_settings=frozenset({"temperature", "json_schema"}))
-BENCH = RunPolicy("bench", optional_settings=_TIMING)
-LOAD = RunPolicy("load", shared=True, optional_settings=_TIMING)
+BENCH = RunPolicy("bench", optional_settings=STUDY_DEFAULTS)
+LOAD = RunPolicy("load", shared=True, optional_settings=STUDY_DEFAULTS)
 QUALITY = RunPolicy("quality")
-WARM_UP = RunPolicy("warm-up", optional_settings=_TIMING)
+WARM_UP = RunPolicy("warm-up", optional_settings=STUDY_DEFAULTS)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from tokenpace.engine.core.errors import Cancelled, ModelError, TokenpaceError
 from tokenpace.engine.core.events import Event, Finished, Progress, Refused
-from tokenpace.engine.core.policy import RunPolicy
+from tokenpace.engine.core.policy import STUDY_DEFAULTS, RunPolicy
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import Settings
@@ -64,7 +64,7 @@ class _PartCancelled(threading.Event):
 
 def with_own_defaults(policy: RunPolicy, asked: Settings) -> RunPolicy:
     """Returns a policy under which an endpoint may reject a setting that the study added, but none that was asked."""
-    added = frozenset({"temperature", "seed", "ignore_eos"}) - asked.model_dump(exclude_defaults=True).keys()
+    added = STUDY_DEFAULTS - asked.model_dump(exclude_defaults=True).keys()
     return replace(policy, optional_settings=added)
 
 
