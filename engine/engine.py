@@ -10,13 +10,12 @@ from typing import Any, Self
 import platformdirs
 
 from tokenpace.engine.backends.devices import Device
-from tokenpace.engine.core.environment import environment
+from tokenpace.engine.core.data_folder import make_data_folder
+from tokenpace.engine.core.environment import environment, start_logging
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.events import Finished
-from tokenpace.engine.core.log import start_logging
 from tokenpace.engine.core.machine import total_memory
 from tokenpace.engine.core.policy import BATCH, GENERATE, RunPolicy
-from tokenpace.engine.core.privacy import make_data_folder
 from tokenpace.engine.core.request import PromptSize, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job, Jobs, Stream

@@ -2,7 +2,6 @@
 
 from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.attachments import Attachment
-from tokenpace.engine.core.choices import Candidate, Choice
 from tokenpace.engine.core.errors import (
     Cancelled,
     ContextLengthError,
@@ -11,7 +10,18 @@ from tokenpace.engine.core.errors import (
     StorageError,
     TokenpaceError,
 )
-from tokenpace.engine.core.events import Delta, Embedded, Event, Finished, Parted, Progress, Refused, Started
+from tokenpace.engine.core.events import (
+    Candidate,
+    Choice,
+    Delta,
+    Embedded,
+    Event,
+    Finished,
+    Parted,
+    Progress,
+    Refused,
+    Started,
+)
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run, Runtime, Speculation

@@ -1,5 +1,6 @@
 """The environment variables that Tokenpace reads. docs/reference.md is generated from their docstrings."""
 
+import logging
 import os
 from functools import lru_cache
 from pathlib import Path
@@ -12,6 +13,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from tokenpace.engine.core.errors import InputError
 
 PREFIX = "TOKENPACE_"
+LEVELS = ("debug", "info", "warning", "error")
+_HANDLER = "tokenpace-stderr"
 
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
@@ -118,3 +121,25 @@ def _environment_under(variables: frozenset[tuple[str, str]]) -> Environment:
         name = str(problem["loc"][0])
         wanted = Environment.model_fields[name].description or "valid text"
         raise InputError(f"{PREFIX}{name.upper()} should be {wanted}, not {problem['input']!r:.80}.") from None
+
+
+def start_logging(verbose: bool = False) -> None:
+    """Logs to standard error if `verbose` or TOKENPACE_LOG asks. A program's own logging set-up is left alone.
+
+    Modules log to `logging.getLogger(__name__)`, and never a prompt, a reply or a key.
+    """
+    level = "debug" if verbose else (environment().log or "0").lower()
+    level = {"1": "debug", "true": "debug", "false": "0"}.get(level, level)
+    if level == "0":
+        return
+    if level not in LEVELS:
+        raise InputError(f"TOKENPACE_LOG should be one of {', '.join(LEVELS)}, not {level[:80]!r}.")
+    logger = logging.getLogger("tokenpace")
+    if not any(handler.name == _HANDLER for handler in logger.handlers):
+        handler = logging.StreamHandler()
+        handler.name = _HANDLER
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(threadName)s %(name)s: %(message)s"))
+        logger.addHandler(handler)
+    elif not verbose:  # the flag has been read, and wins
+        return
+    logger.setLevel(level.upper())

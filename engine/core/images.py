@@ -3,20 +3,193 @@
 import base64
 import binascii
 import hashlib
+import io
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from urllib.parse import unquote
 
 from pydantic_core import core_schema
 
-from tokenpace.engine.core import image_files
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.image_files import IMAGE_LIMITS, ImageLimits
 
 if TYPE_CHECKING:
     import PIL.Image
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+ORIENTATION = 0x0112  # the EXIF tag; from 5 on, width and height change places
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+_JPEG_END = 0xD9
+_JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # E0 and EE say how the colours are coded
+
+
+class ImageLimits(NamedTuple):
+    bytes: int = 20_000_000
+    pixels: int = 64_000_000
+    pictures: int = 64
+    """The most pictures in one request, counting its earlier turns."""
+
+    @property
+    def data_url_bytes(self) -> int:
+        return self.bytes * 4 // 3
+
+    def check_count(self, pictures: int) -> None:
+        if pictures > self.pictures:
+            raise InputError(
+                f"There are {pictures:,} pictures, with any earlier turns; the limit is {self.pictures:,}. "
+                "Send fewer, or start a new chat.",
+                "too_many_pictures",
+                field="images",
+            )
+
+    def check_bytes(self, size: int) -> None:
+        if size > self.bytes:
+            raise InputError(f"The picture has {size:,} bytes; the limit is {self.bytes:,}. Send a smaller one.")
+
+    def check_pixels(self, width: int, height: int) -> None:
+        if width * height > self.pixels:
+            raise InputError(f"The picture has {width:,} by {height:,} pixels; {self.too_many()}")
+
+    def too_many(self) -> str:
+        return f"the limit is {self.pixels:,} pixels in all. Scale it down."
+
+
+IMAGE_LIMITS = ImageLimits()
+
+
+def is_pil(value: object) -> bool:
+    import PIL.Image
+
+    return isinstance(value, PIL.Image.Image)
+
+
+@contextmanager
+def _opened(
+    data: bytes, limits: ImageLimits = IMAGE_LIMITS, formats: tuple[str, ...] = FORMATS
+) -> Iterator["PIL.Image.Image"]:
+    """Opens a picture and checks it against the limits, without decoding it."""
+    import PIL.Image
+
+    limits.check_bytes(len(data))
+    try:
+        with PIL.Image.open(io.BytesIO(data), formats=formats) as picture:
+            limits.check_pixels(*picture.size)
+            yield picture
+    except InputError:
+        raise
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
+        raise InputError(f"The picture is too large; {limits.too_many()}") from None
+    except PIL.UnidentifiedImageError:
+        raise InputError("That is no picture that Tokenpace reads: JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF.") from None
+    except Exception as error:  # each of Pillow's decoders has errors of its own
+        raise InputError(f"The picture is damaged ({error}). Save it again.") from None
+
+
+def cleaned(data: bytes, limits: ImageLimits) -> bytes:
+    """Strips a picture's metadata. A JPEG is not compressed again, so it loses nothing and does not grow."""
+    with _opened(data, limits) as picture:
+        picture.load()
+        if picture.format not in ("JPEG", "MPO") or picture.mode == "CMYK":
+            return encoded(picture, limits)
+        return b"".join([data[:2], _orientation_segment(_orientation(picture)), *_jpeg_parts(data), b"\xff\xd9"])
+
+
+def encoded(picture: "PIL.Image.Image", limits: ImageLimits) -> bytes:
+    """Encodes a picture as PNG, or as JPEG if only that fits the size limit."""
+    if not is_pil(picture):
+        raise InputError("A picture is made from a file's path, its bytes, a data URL or a PIL image.")
+    limits.check_pixels(*picture.size)
+    plain = _plain(picture)
+    if len(data := _saved(plain, "PNG", compress_level=3)) > limits.bytes:
+        data = _saved(plain, "JPEG", quality=90)
+    limits.check_bytes(len(data))
+    return data
+
+
+def header(data: bytes) -> tuple[str, int, int]:
+    """Returns a cleaned file's media type, and its width and height when upright."""
+    with _opened(data, formats=("JPEG", "PNG")) as picture:
+        if picture.format == "PNG":  # asking a PNG for its EXIF would decode it
+            return "image/png", *picture.size
+        width, height = picture.size
+        return ("image/jpeg", height, width) if _orientation(picture) >= 5 else ("image/jpeg", width, height)
+
+
+def pixels(data: bytes) -> "PIL.Image.Image":
+    with _opened(data) as picture:
+        return _plain(picture)
+
+
+def upright(data: bytes) -> bytes:
+    with _opened(data) as picture:
+        turned = picture.format == "JPEG" and _orientation(picture) != 1
+        return _saved(_plain(picture), "JPEG", quality=95) if turned else data
+
+
+def thumbnail(data: bytes, side: int) -> bytes:
+    with _opened(data) as picture:
+        picture.draft("RGB", (side, side))  # a JPEG is then decoded small
+        (small := _plain(picture)).thumbnail((side, side))
+        return _saved(small, "JPEG", quality=80)
+
+
+def _plain(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Returns the first frame, upright and in RGB, with white behind any transparency."""
+    import PIL.Image
+
+    turn = PIL.Image.Transpose
+    turns = {2: turn.FLIP_LEFT_RIGHT, 3: turn.ROTATE_180, 4: turn.FLIP_TOP_BOTTOM, 5: turn.TRANSPOSE}
+    turns |= {6: turn.ROTATE_270, 7: turn.TRANSVERSE, 8: turn.ROTATE_90}
+    picture.load()
+    if (orientation := _orientation(picture)) in turns:
+        picture = picture.transpose(turns[orientation])
+    if picture.mode[0] in "IF":  # Pillow would cut these off at 255
+        deep, picture = picture.mode.startswith("I;16"), picture.convert("F")
+        brightest = 65535 if deep else picture.getextrema()[1] or 1
+        picture = picture.point(lambda value: value * (255 / brightest) + 0.5)  # type: ignore[operator]
+    elif picture.has_transparency_data:
+        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    plain = picture.convert("RGB")
+    plain.info = {}
+    return plain
+
+
+def _saved(picture: "PIL.Image.Image", kind: str, **options: int) -> bytes:
+    picture.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def _orientation(picture: "PIL.Image.Image") -> int:
+    value = picture.getexif().get(ORIENTATION, 1)
+    return int(value) if value in range(1, 9) else 1
+
+
+def _orientation_segment(orientation: int) -> bytes:
+    import PIL.Image
+
+    if orientation == 1:
+        return b""
+    exif = PIL.Image.Exif()
+    exif[ORIENTATION] = orientation
+    body = exif.tobytes()
+    return b"\xff\xe1" + (len(body) + 2).to_bytes(2) + body
+
+
+def _jpeg_parts(data: bytes) -> Iterator[bytes]:
+    """Yields a JPEG's segments, without metadata or trailing data such as a phone's video."""
+    at = 2
+    while marker := _JPEG_MARKER.search(data, at):
+        yield data[at : marker.start()]
+        if marker[0][1] == _JPEG_END:
+            return
+        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+        if marker[0][1] not in _JPEG_METADATA:
+            yield data[marker.start() : at]
+    yield data[at:]
+
 
 MAX_IMAGES = IMAGE_LIMITS.pictures
 
@@ -43,9 +216,9 @@ class Image:
         if isinstance(source, str | os.PathLike):
             data = _from_file(Path(source).expanduser(), limits)
         elif isinstance(source, bytes):
-            data = image_files.cleaned(source, limits)
+            data = cleaned(source, limits)
         else:
-            data = image_files.encoded(source, limits)
+            data = encoded(source, limits)
         self._hold(data)
 
     @classmethod
@@ -61,19 +234,19 @@ class Image:
         return image
 
     def _hold(self, data: bytes) -> None:
-        self.media_type, self.width, self.height = image_files.header(data)
+        self.media_type, self.width, self.height = header(data)
         self.data, self.digest = data, hashlib.sha256(data).hexdigest()
 
     def pil(self) -> "PIL.Image.Image":
         """Decodes the picture, upright and in RGB."""
-        return image_files.pixels(self.data)
+        return pixels(self.data)
 
     def data_url(self) -> str:
         """Returns a data URL of the upright picture, since other programs may ignore EXIF orientation."""
-        return self._url(image_files.upright(self.data))
+        return self._url(upright(self.data))
 
     def thumbnail_url(self, side: int) -> str:
-        return f"data:image/jpeg;base64,{base64.b64encode(image_files.thumbnail(self.data, side)).decode()}"
+        return f"data:image/jpeg;base64,{base64.b64encode(thumbnail(self.data, side)).decode()}"
 
     def _url(self, data: bytes) -> str:
         return f"data:{self.media_type};base64,{base64.b64encode(data).decode()}"
@@ -112,7 +285,7 @@ class Image:
             return cls.restore(_payload(value["url"], IMAGE_LIMITS))
         if isinstance(value, str) and is_url(value):
             return cls.from_url(value)
-        if isinstance(value, bytes | os.PathLike) or image_files.is_pil(value):
+        if isinstance(value, bytes | os.PathLike) or is_pil(value):
             return cls(value)
         raise InputError('A picture is a data URL, or in Python an Image("photo.jpg").')
 
@@ -141,7 +314,7 @@ def _from_file(path: Path, limits: ImageLimits) -> bytes:
     try:
         limits.check_bytes(path.stat().st_size)
         with path.open("rb") as file:
-            return image_files.cleaned(file.read(limits.bytes + 1), limits)  # a pipe has no size
+            return cleaned(file.read(limits.bytes + 1), limits)  # a pipe has no size
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (OSError, ValueError) as error:

@@ -8,8 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tokenpace.engine.core.attachments import MAX_FILES, Attachment
-from tokenpace.engine.core.image_files import IMAGE_LIMITS
-from tokenpace.engine.core.images import MAX_IMAGES, Image
+from tokenpace.engine.core.images import IMAGE_LIMITS, MAX_IMAGES, Image
 from tokenpace.engine.core.settings import Settings, TokenId
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.core.tools import MAX_TOOLS, Tool, ToolCall

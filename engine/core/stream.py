@@ -6,6 +6,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Self
 
 from tokenpace.engine.core.errors import Cancelled, TokenpaceError
@@ -146,3 +148,25 @@ def abandon(thread: threading.Thread) -> None:
 def has_abandoned_threads() -> bool:
     """Says whether Python would wait at exit for work that nobody wants."""
     return any(thread.name == _ABANDONED for thread in threading.enumerate())
+
+
+@contextmanager
+def locked(job: Job, path: Path, waiting_message: str) -> Iterator[None]:
+    """Holds a lock across processes. The wait for it is reported, and can be cancelled."""
+    from filelock import FileLock, Timeout
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    announced = False
+    while not lock.is_locked:
+        job.check_cancelled()
+        try:
+            lock.acquire(timeout=POLL_S)
+        except Timeout:
+            if not announced:
+                job.report("wait", waiting_message)
+            announced = True
+    try:
+        yield
+    finally:
+        lock.release()

@@ -4,10 +4,10 @@ import re
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from tokenpace.engine.core.devices import DeviceTraits, precision_named, precision_names, registered, traits_of
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.hub_url import without_url
 from tokenpace.engine.core.precision import Precision
 
 AUTO = "auto"
@@ -16,6 +16,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ENDPOINT = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 # These read as something on this machine, so none may send a prompt elsewhere.
 _HARDWARE = re.compile(r"auto|(cpu|gpu|npu|tpu|xpu|mps|rocm|fp|bf|int)\d*")
+_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^?#]*).*", re.IGNORECASE)
+_VIEWS = ("tree", "blob", "resolve", "raw", "commit")
+_OTHER_PAGES = ("", "datasets", "spaces", "collections", "papers", "docs", "blog", "models", "organizations")
 
 
 class EndpointNames:
@@ -150,3 +153,24 @@ def _split(text: str) -> tuple[str, str, str]:
 def covers_placement(wanted: Target, actual: Target) -> bool:
     """Whether `actual` has the device and precision of `wanted`, where `auto` matches any."""
     return wanted.device in (AUTO, actual.device, actual.device_kind) and wanted.precision in (AUTO, actual.precision)
+
+
+def without_url(name: str) -> str:
+    """Turns the address of a model's page on the Hub into OWNER/NAME[/FOLDER or GGUF]. Other names are unchanged."""
+    if not (match := _URL.fullmatch(name)):
+        return name
+    steps = unquote(match[1]).strip("/").split("/")
+    if steps[0] in _OTHER_PAGES or not "".join(steps).isprintable():
+        raise InputError(f"{name[:200]} is not a model's page. Paste the address of one, or its id: OWNER/NAME.")
+    length = 1 if steps[1:2] and steps[1] in _VIEWS else 2  # the oldest models have no owner
+    repository, rest = "/".join(steps[:length]).removesuffix(".git"), steps[length:]
+    if len(rest) < 2 or rest[0] not in _VIEWS:
+        return repository
+    view, revision, *path = rest
+    if revision != "main":
+        raise InputError(
+            f"Tokenpace fetches a model's main branch, and this address names {revision!r}. Name {repository}, "
+            "or fetch that revision with `hf download --revision` and name its folder."
+        )
+    is_part = len(path) == 1 and (view == "tree" or path[0].endswith(".gguf"))
+    return f"{repository}/{path[0]}" if is_part else repository

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.image_files import IMAGE_LIMITS, ImageLimits
-from tokenpace.engine.core.images import Image, is_url
+from tokenpace.engine.core.images import IMAGE_LIMITS, Image, ImageLimits, is_url
 from tokenpace.engine.datasets.cells import is_blank, parse_cell
 from tokenpace.engine.datasets.items import Item
 

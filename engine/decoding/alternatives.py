@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tokenpace.engine.backends.base import Logits
-from tokenpace.engine.core.choices import Candidate, Choice
+from tokenpace.engine.core.events import Candidate, Choice
 from tokenpace.engine.decoding.scoring import log_probabilities
 from tokenpace.engine.text.detokenizer import token_bytes, token_text
 from tokenpace.engine.text.tokenizer import Tokenizer

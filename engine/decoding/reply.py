@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tokenpace.engine.backends.base import Logits
-from tokenpace.engine.core.choices import Choice
-from tokenpace.engine.core.events import Delta
+from tokenpace.engine.core.events import Choice, Delta
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.run import FinishReason
 from tokenpace.engine.core.settings import Settings

@@ -7,8 +7,8 @@ from collections import deque
 from datetime import UTC, datetime
 from pathlib import Path
 
+from tokenpace.engine.core.data_folder import make_private
 from tokenpace.engine.core.errors import InputError, StorageError
-from tokenpace.engine.core.privacy import make_private
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.history.database import Database, chunked
 from tokenpace.engine.history.rows import insert_runs

@@ -12,7 +12,7 @@ from pathlib import Path
 import sqlalchemy as sa
 from filelock import FileLock
 
-from tokenpace.engine.core.privacy import make_private
+from tokenpace.engine.core.data_folder import make_private
 from tokenpace.engine.history.storage import Storage, StorageFailure, log_without_message
 
 log = logging.getLogger(__name__)

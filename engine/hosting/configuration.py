@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tokenpace.engine.core.config import config_path, read_config
+from tokenpace.engine.core.data_folder import config_path, read_config
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import TargetText

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from tokenpace.engine.core.attachments import FILE_LIMITS, FileLimits
 from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.core.image_files import ImageLimits
+from tokenpace.engine.core.images import ImageLimits
 from tokenpace.engine.core.units import count
 from tokenpace.engine.core.validation import Validated
 

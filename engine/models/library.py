@@ -13,11 +13,10 @@ from tokenpace.engine.backends.source import ADAPTER_CONFIG, Source, is_adapter
 from tokenpace.engine.core.child import ChildFailed, run_in_child
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.files import read_json
-from tokenpace.engine.core.hub_url import without_url
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
-from tokenpace.engine.core.target import Target
+from tokenpace.engine.core.target import Target, without_url
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models import adapters
 from tokenpace.engine.models.conversion import Converter, conversion_for

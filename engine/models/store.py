@@ -16,9 +16,8 @@ from tokenpace.engine.backends.registry import DEFAULT_CONVERTER
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.files import flush_to_disk, read_json
-from tokenpace.engine.core.locks import locked
 from tokenpace.engine.core.machine import library_versions
-from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.stream import Job, locked
 from tokenpace.engine.models.folders import is_export_file
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,9 @@ from tokenpace.engine.backends.registry import DEFAULT_CONVERTER, provider_named
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import traits_of
 from tokenpace.engine.core.errors import InputError, TokenpaceError
-from tokenpace.engine.core.hub_url import without_url
 from tokenpace.engine.core.precision import FP16, FP32
 from tokenpace.engine.core.stream import Job, Jobs, Stream
-from tokenpace.engine.core.target import AUTO, Target, covers_placement
+from tokenpace.engine.core.target import AUTO, Target, covers_placement, without_url
 from tokenpace.engine.models.inventory import (
     StoredModel,
     check_destination,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenpace.engine.core.notices import Notice
-from tokenpace.engine.core.reply_format import ReplyFormat
+from tokenpace.engine.core.run import ReplyFormat
 from tokenpace.engine.core.tools import ToolCall
 from tokenpace.engine.text.calls import call_of, read_json
 from tokenpace.engine.text.markers import CALLS, HARMONY, HARMONY_BODY, HARMONY_ENDS, THOUGHTS

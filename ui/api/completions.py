@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenpace.engine.core.choices import Choice
-from tokenpace.engine.core.events import Delta, Finished
+from tokenpace.engine.core.events import Choice, Delta, Finished
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.tools import ToolCall

@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenpace.engine.core.choices import Candidate, Choice
-from tokenpace.engine.core.events import Delta
+from tokenpace.engine.core.events import Candidate, Choice, Delta
 from tokenpace.ui.api.shapes import Alternative, ChatLogprobs, TextLogprobs, TokenLogprob
 
 FLOOR = -9999.0  # the protocol's stand-in for minus infinity, which JSON lacks

@@ -10,8 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from tokenpace.engine.core.attachments import FILE_LIMITS, MAX_FILES, Attachment, FileLimits
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.image_files import IMAGE_LIMITS, ImageLimits
-from tokenpace.engine.core.images import Image
+from tokenpace.engine.core.images import IMAGE_LIMITS, Image, ImageLimits
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.tools import MAX_TOOLS, Tool, ToolCall
 from tokenpace.engine.core.validation import Text

@@ -67,7 +67,7 @@ def root(
         print_text(f"{tokenpace.__version__}\n")
         raise typer.Exit
     if verbose:
-        from tokenpace.engine.core.log import start_logging
+        from tokenpace.engine.core.environment import start_logging
 
         start_logging(verbose)
     if context.invoked_subcommand is None:

@@ -14,7 +14,7 @@ import gradio as gr
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.attachments import FILE_LIMITS
 from tokenpace.engine.core.errors import StorageError
-from tokenpace.engine.core.image_files import IMAGE_LIMITS
+from tokenpace.engine.core.images import IMAGE_LIMITS
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.front import Front

@@ -32,10 +32,9 @@ from tokenpace.engine.backends.processor import (
 )
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import ModelError, StorageError
-from tokenpace.engine.core.locks import locked
 from tokenpace.engine.core.machine import available_memory
 from tokenpace.engine.core.pip import Pip, PipFailed
-from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.stream import Job, locked
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from tokenpace.engine.core.config import config_path, read_config
+from tokenpace.engine.core.data_folder import config_path, read_config
 from tokenpace.engine.core.environment import Environment
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.target import is_endpoint_name

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.pictures import data_url, saved, square
 from tokenpace import Image, InputError, Message, Request
-from tokenpace.engine.core.image_files import ImageLimits
+from tokenpace.engine.core.images import ImageLimits
 
 NOISE = PIL.Image.frombytes("RGB", (48, 32), random.Random(0).randbytes(48 * 32 * 3))
 

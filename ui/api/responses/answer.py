@@ -6,8 +6,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from tokenpace.engine.core.choices import Choice
-from tokenpace.engine.core.events import Delta, Finished
+from tokenpace.engine.core.events import Choice, Delta, Finished
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.tools import ToolCall

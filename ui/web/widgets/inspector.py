@@ -11,9 +11,8 @@ from typing import Any
 import gradio as gr
 import htpy as h
 
-from tokenpace.engine.core.choices import Candidate, Choice
 from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
-from tokenpace.engine.core.events import Finished
+from tokenpace.engine.core.events import Candidate, Choice, Finished
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.units import count, format_seconds

@@ -12,9 +12,8 @@ from pathlib import Path
 
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import StorageError
-from tokenpace.engine.core.locks import locked
 from tokenpace.engine.core.pip import PipFailed, install_into
-from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.stream import Job, locked
 
 USUAL_TRANSFORMERS = "5.5.4"
 EXPORTER_TRANSFORMERS = {USUAL_TRANSFORMERS: "1.21.0", "5.2.0": "1.21.0", "5.0.0": "1.21.0", "4.57.6": "0.36.2"}
