@@ -39,27 +39,20 @@ from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.remote.endpoints import FoundServer
 from tokenpace.engine.serving.router import Router, open_local_server
 from tokenpace.engine.studies.advice.guide import ModelGuide
-from tokenpace.engine.studies.advice.results import Advice
-from tokenpace.engine.studies.advice.spec import AdviceRequest
+from tokenpace.engine.studies.advice.records import Advice, AdviceRequest
 from tokenpace.engine.studies.advice.study import Advisor
-from tokenpace.engine.studies.batch.results import BatchResult
-from tokenpace.engine.studies.batch.spec import Batch
-from tokenpace.engine.studies.bench.results import BenchReport
-from tokenpace.engine.studies.bench.spec import Benchmark
+from tokenpace.engine.studies.batch.records import Batch, BatchResult
+from tokenpace.engine.studies.bench.records import Benchmark, BenchReport
 from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.ranking import Standing, rank
 from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
-from tokenpace.engine.studies.evaluate.results import EvalReport
-from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.studies.evaluate.records import EvalReport, EvalRequest
 from tokenpace.engine.studies.kinds import KINDS
-from tokenpace.engine.studies.quality.results import QualityReport
-from tokenpace.engine.studies.quality.spec import QualityRequest
-from tokenpace.engine.studies.scope import Scope
-from tokenpace.engine.studies.studies import Studies
+from tokenpace.engine.studies.quality import QualityReport, QualityRequest
+from tokenpace.engine.studies.studies import Scope, Studies
 from tokenpace.engine.studies.study import Study
 from tokenpace.engine.studies.supervisor import Supervisor
-from tokenpace.engine.studies.tune.results import TuneReport
-from tokenpace.engine.studies.tune.spec import TuneRequest
+from tokenpace.engine.studies.tune.records import TuneReport, TuneRequest
 from tokenpace.engine.tasks.encoders import EmbeddingRequest, Encoders
 from tokenpace.engine.tasks.server import TaskServer
 from tokenpace.engine.tasks.store import Tasks

@@ -34,22 +34,15 @@ from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.votes import Vote
 from tokenpace.engine.measures.memory import Footprint
 from tokenpace.engine.serving.remote.endpoints import FoundServer
-from tokenpace.engine.studies.advice.results import Advice, AdviceCandidate
-from tokenpace.engine.studies.advice.spec import AdviceRequest
-from tokenpace.engine.studies.batch.records import BatchRecord
-from tokenpace.engine.studies.batch.results import BatchResult
-from tokenpace.engine.studies.batch.spec import Batch
-from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
-from tokenpace.engine.studies.bench.spec import Benchmark
+from tokenpace.engine.studies.advice.records import Advice, AdviceCandidate, AdviceRequest
+from tokenpace.engine.studies.batch.records import Batch, BatchRecord, BatchResult
+from tokenpace.engine.studies.bench.records import Benchmark, BenchReport, BenchResult
 from tokenpace.engine.studies.compare.ranking import Standing
 from tokenpace.engine.studies.compare.records import ComparisonRequest, ComparisonResult
-from tokenpace.engine.studies.evaluate.results import EvalCase, EvalReport, EvalRow
-from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.quality.results import QualityReport
-from tokenpace.engine.studies.quality.spec import QualityRequest
+from tokenpace.engine.studies.evaluate.records import EvalCase, EvalReport, EvalRequest, EvalRow
+from tokenpace.engine.studies.quality import QualityReport, QualityRequest
 from tokenpace.engine.studies.study import Study
-from tokenpace.engine.studies.tune.results import TuneReport
-from tokenpace.engine.studies.tune.spec import TuneRequest
+from tokenpace.engine.studies.tune.records import TuneReport, TuneRequest
 from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 __all__ = [

@@ -9,11 +9,11 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.tools import Tool, ToolCall
-from tokenpace.engine.studies.batch.spec import Batch
-from tokenpace.engine.studies.bench.spec import Benchmark
+from tokenpace.engine.studies.batch.records import Batch
+from tokenpace.engine.studies.bench.records import Benchmark
 from tokenpace.engine.studies.compare.records import ComparisonRequest
-from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.quality.spec import QualityRequest
+from tokenpace.engine.studies.evaluate.records import EvalRequest
+from tokenpace.engine.studies.quality import QualityRequest
 
 _PROMPTING = {"system", "raw", "template"}
 _PROMPT_SET = {"prompts", "file", "column"}

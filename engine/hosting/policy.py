@@ -24,12 +24,12 @@ from tokenpace.engine.hosting.open_fields import refuse_closed_fields
 from tokenpace.engine.hosting.retention import Retention
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.sizes import CHARACTERS_PER_TOKEN, MIN_TURN_CHARACTERS, SizeChecks
-from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_TOKENS, Batch
-from tokenpace.engine.studies.bench.spec import Benchmark
+from tokenpace.engine.studies.batch.records import DEFAULT_BATCH_TOKENS, Batch
+from tokenpace.engine.studies.bench.records import Benchmark
 from tokenpace.engine.studies.bench.workloads import resolve_workloads
 from tokenpace.engine.studies.compare.records import ComparisonRequest
-from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.quality.spec import QualityRequest
+from tokenpace.engine.studies.evaluate.records import EvalRequest
+from tokenpace.engine.studies.quality import QualityRequest
 from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run

@@ -8,7 +8,7 @@ from collections import OrderedDict, deque
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.limits import REMEMBERED_CLIENTS, Caller, Limits
-from tokenpace.engine.studies.scope import Scope
+from tokenpace.engine.studies.studies import Scope
 
 log = logging.getLogger(__name__)
 TRIM_EVERY_S = 60

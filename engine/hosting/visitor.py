@@ -18,13 +18,13 @@ from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.redaction import PathRedactor
 from tokenpace.engine.hosting.views import OwnRuns, SharedFigures, SharedVotes
 from tokenpace.engine.measures.memory import Footprint
-from tokenpace.engine.studies.attempt import Attempt
 from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.ranking import Standing, rank
 from tokenpace.engine.studies.compare.records import ComparisonResult
 from tokenpace.engine.studies.kind import StudyKind
-from tokenpace.engine.studies.scope import Scope
+from tokenpace.engine.studies.studies import Scope
 from tokenpace.engine.studies.study import Study
+from tokenpace.engine.studies.supervisor import Attempt
 from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 _NOT_MEASUREMENTS = ("compare", "batch")

@@ -1,23 +1,33 @@
-"""What a kind of study registers, and what its work is given."""
+"""What a kind of study registers, what its work is given, and how its request and result are stored."""
 
+import functools
+import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
+from tokenpace.engine.core.errors import InputError, StorageError
+from tokenpace.engine.core.notices import WITH_CODES
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.grid.cache import Cache
 from tokenpace.engine.grid.gateway import Gateway
 from tokenpace.engine.history.history import History
 from tokenpace.engine.history.redactor import Redactor
+from tokenpace.engine.history.storage import log_without_message
+from tokenpace.engine.history.studies import DAMAGED
 from tokenpace.engine.history.study_items import ItemWriter, StudyItems
+
+log = logging.getLogger(__name__)
 
 Asked = TypeVar("Asked", bound=BaseModel)
 Result = TypeVar("Result")
 Publish = Callable[[Result], None]
 Work = Callable[[], object]
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -72,3 +82,37 @@ class StudyKind(Generic[Asked, Result]):
     """Returns the result without what not even its owner may see yet."""
     recover: Callable[[Asked, Result, ItemWriter, StudyItems], Result] | None = None
     """Corrects the saved result of a study whose process was killed."""
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def encode_form(form: dict[str, Any] | None) -> str | None:
+    try:
+        return None if form is None else json.dumps(form)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A study's form must be JSON: {error}.") from error
+
+
+def encode_result(kind: type, result: object) -> str | None:
+    return None if result is None else json.dumps(_adapter(kind).dump_python(result, mode="json", context=WITH_CODES))
+
+
+def encode_request(request: BaseModel) -> str | None:
+    """Returns the request with absolute paths, or None if it holds what JSON cannot, such as a function."""
+    whole = request.model_copy(update={name: value.absolute() for name, value in request if isinstance(value, Path)})
+    try:
+        return json.dumps(whole.model_dump(mode="json", exclude_unset=True))
+    except ValueError:
+        log.info("A %s cannot be stored", type(request).__name__, exc_info=True)
+        return None
+
+
+def decode(kind: type[Value], text: str | None) -> Value | None:
+    try:
+        return None if text is None else _adapter(cast(type, kind)).validate_python(json.loads(text))
+    except ValueError as error:
+        log_without_message(log, "A stored study cannot be read", error)
+        raise StorageError(DAMAGED) from None

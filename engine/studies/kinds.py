@@ -8,7 +8,7 @@ from tokenpace.engine.studies.bench.study import BENCH_STUDY
 from tokenpace.engine.studies.compare.study import COMPARE_STUDY
 from tokenpace.engine.studies.evaluate.study import EVALUATE_STUDY
 from tokenpace.engine.studies.kind import StudyKind
-from tokenpace.engine.studies.quality.study import QUALITY_STUDY
+from tokenpace.engine.studies.quality import QUALITY_STUDY
 from tokenpace.engine.studies.tune.study import TUNE_STUDY
 
 KINDS: list[StudyKind[Any, Any]] = [

@@ -24,14 +24,12 @@ from tokenpace.engine.history.history import History
 from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.studies import MAX_ROWS, StudyRow, StudyStatus, StudyTable, visitors_studies_beyond
 from tokenpace.engine.history.study_items import ItemWriter, StudyItems
-from tokenpace.engine.studies.attempt import Attempt
-from tokenpace.engine.studies.encoding import decode, encode_result
-from tokenpace.engine.studies.kind import StudyContext, StudyKind, Work
-from tokenpace.engine.studies.scope import Scope
+from tokenpace.engine.studies.kind import StudyContext, StudyKind, Work, decode, encode_result
 from tokenpace.engine.studies.study import StoredStudy, Study
-from tokenpace.engine.studies.supervisor import Supervisor
+from tokenpace.engine.studies.supervisor import Attempt, Supervisor
 
 log = logging.getLogger(__name__)
+
 TITLE_LENGTH = 120
 STOP_WAIT_S = 20
 _ID = re.compile(r"[0-9a-f]{32}")
@@ -39,6 +37,21 @@ _GONE = "There is no such result here. It may have been deleted, or be someone e
 _RUNNING = "This is still running. Wait for it to end, or stop it."
 _CHANGED = "This has just been changed somewhere else. Open it again."
 Form = dict[str, Any]
+
+
+class Scope:
+    """The operator's scope, which allows anything. A public server has a subclass of it for each visitor."""
+
+    def __init__(self, owner: str | None = None, redactor: Redactor | None = None) -> None:
+        self.owner, self.redactor = owner, redactor or Redactor()
+
+    def allowed(self, request: BaseModel, again: bool = False) -> BaseModel:
+        """Returns the request that will really run. `again` marks a stored request that is being resumed."""
+        return request
+
+    def admitted(self, kind: StudyKind[Any, Any], start: Callable[[], Attempt]) -> Attempt:
+        """Calls `start`, if there is room for more work."""
+        return start()
 
 
 class Studies:

@@ -10,9 +10,8 @@ from tokenpace.engine.core.events import Progress
 from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.studies import StudyRow, StudyStatus
 from tokenpace.engine.history.study_items import StudyItems
-from tokenpace.engine.studies.attempt import Attempt
-from tokenpace.engine.studies.encoding import decode
-from tokenpace.engine.studies.kind import Result, StudyKind
+from tokenpace.engine.studies.kind import Result, StudyKind, decode
+from tokenpace.engine.studies.supervisor import Attempt
 
 log = logging.getLogger(__name__)
 LOOK_EVERY_S = 1.0  # short, since on Windows Ctrl-C does not interrupt a wait

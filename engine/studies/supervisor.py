@@ -7,20 +7,198 @@ import logging
 import os
 import socket
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
-from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.core.stream import POLL_S
-from tokenpace.engine.studies.attempt import SAVE_EVERY_S, Attempt
-from tokenpace.engine.studies.kind import Work
+from tokenpace.engine.core.errors import Cancelled, StorageError, TokenpaceError, brief
+from tokenpace.engine.core.events import Event, Progress
+from tokenpace.engine.core.stream import POLL_S, Job
+from tokenpace.engine.core.units import format_duration
+from tokenpace.engine.history.studies import StudyStatus, StudyTable
+from tokenpace.engine.history.study_items import ItemWriter
+from tokenpace.engine.studies.kind import StudyKind, Work, encode_form, encode_request, encode_result
 
 log = logging.getLogger(__name__)
+
+SAVE_EVERY_S = 5.0
+SAVING_SHARE = 0.02  # of a study's time, at most, goes into saving a result that keeps growing
+_UNSAVED = "The database cannot be used just now, so this is not saved yet, and a restart would lose it."
+
+_PREPARATION = ("resolve", "download", "convert", "wait", "load")  # their pace says nothing of what follows
+_MIN_WATCHED_S = 2.0
 SILENCE_S = 60
+
+
+class Estimate:
+    """Estimates the time that a study has left from the pace at which its stage's fraction has grown."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._since = clock, (0.0, 0.0)
+        self._stage, self._fraction = "", 0.0
+        self.left_s: float | None = None
+
+    def __str__(self) -> str:
+        return "" if self.left_s is None else f" · about {format_duration(self.left_s)} left"
+
+    def added_to(self, progress: Progress) -> Progress:
+        if progress.stage in _PREPARATION:  # the pace is taken anew afterwards, so a load does not count
+            self._stage = ""
+        if (fraction := progress.fraction) is None or progress.stage in _PREPARATION:
+            return progress
+        now = self._clock()
+        if progress.stage != self._stage or fraction < self._fraction:
+            self._since = now, fraction
+        self._stage, self._fraction = progress.stage, fraction
+        seconds, gained = now - self._since[0], fraction - self._since[1]
+        is_known = seconds >= _MIN_WATCHED_S and gained > 0 and fraction < 1
+        self.left_s = seconds * (1 - fraction) / gained if is_known else None
+        return replace(progress, message=f"{progress.message}{self}")
+
+
+class Attempt:
+    """One run of a study. A resume is a new attempt under the same id."""
+
+    def __init__(
+        self,
+        kind: StudyKind[Any, Any],
+        request: BaseModel,
+        form: dict[str, Any] | None,
+        status: StudyStatus,
+        owner: str | None,
+        table: StudyTable,
+        items: ItemWriter,
+        streamed: bool,
+    ) -> None:
+        self.kind, self.request, self.form, self.status, self.owner = kind, request, form, status, owner
+        self.items, self._table, self._streamed = items, table, streamed
+        self._form_text = encode_form(form)
+        self.latest: Any = None
+        self.version = 0
+        """This counts the changes of `latest`."""
+        self.error: BaseException | None = None
+        self.runner: str | None = None
+        """The name of this process, which is set once the study is accepted. Nothing is saved before that."""
+        self.settled = False
+        """Whether the database has the study's last state, so that nothing is left to save."""
+        self.outer_job = Job()
+        self.outer_job.activity = kind.activity
+        self.job = self.outer_job.part(self._note)
+        self.estimate = Estimate()
+        self._interrupted = False
+        self._changed = threading.Condition()
+        self._ended = threading.Event()
+        self._saving = threading.RLock()
+        self._saved_version: int | None = None
+        self._result_due = 0.0
+
+    def publish(self, result: Any) -> None:
+        with self._changed:
+            self.latest = result
+            self.version += 1
+            self._update(outcome=self.kind.outcome(self.kind.shown(result)))
+        if self.kind.timed and time.monotonic() >= self._result_due:
+            self.save(with_result=True)
+
+    def cancel(self, interrupted: bool = False) -> None:
+        self._interrupted |= interrupted and not self.job.cancelled.is_set()
+        self.job.cancelled.set()
+
+    def wait(self, seen: StudyStatus, least_s: float, most_s: float) -> None:
+        """Waits for a change. Within `least_s` only the end wakes a watcher, so watching costs the model little."""
+        if not self._ended.wait(least_s):
+            with self._changed:
+                self._changed.wait_for(lambda: self.status is not seen, most_s - least_s)
+
+    def run(self, work: Work, turn: AbstractContextManager[object]) -> None:
+        ending: dict[str, Any] = {"state": "done"}
+        try:
+            with turn:
+                self._update(state="running", progress=None)
+                work()
+        except Cancelled as error:
+            self.error, ending = error, {"state": "interrupted" if self._interrupted else "cancelled"}
+        except BaseException as error:
+            log.info("Study %s failed", self.status.id, exc_info=True)
+            failure = error if isinstance(error, TokenpaceError) else TokenpaceError(brief(error))
+            self.error, ending = error, {"state": "failed", "failure": failure}
+        with self._saving:  # saved first, so that whoever sees the end can open it anywhere
+            ended = replace(self.status, **ending, progress=None, updated_at=datetime.now(UTC))
+            self._update(**vars(ended) | {"unsaved": self._write(ended, with_result=True)})
+        self._ended.set()
+        if self.error and self._streamed:
+            raise self.error
+
+    def keep(self) -> None:
+        """Saves a sign of life and what has changed. The supervisor calls this every few seconds."""
+        self.save(with_result=self.status.ended or (not self.kind.timed and time.monotonic() >= self._result_due))
+
+    def save(self, with_result: bool) -> None:
+        with self._saving:
+            if self.runner and not self.settled:
+                unsaved = self._write(self.status, with_result)
+                if unsaved != self.status.unsaved:
+                    self._update(unsaved=unsaved, updated_at=self.status.updated_at)
+
+    @contextmanager
+    def abandoned(self) -> Iterator[None]:
+        """Once the block has deleted or replaced the study, this attempt is never saved again."""
+        with self._saving:
+            yield
+            self.settled = True
+
+    def texts(self) -> dict[str, str | None]:
+        return {
+            "form": self._form_text,
+            "request": encode_request(self.request),
+            "result": encode_result(self.kind.result, self.latest),
+        }
+
+    def _write(self, status: StudyStatus, with_result: bool) -> str | None:
+        """Saves the study, and returns a message for its owner if that fails."""
+        assert self.runner
+        version, began = self.version, time.monotonic()
+        try:
+            texts: dict[str, str | None] = {}
+            if self._saved_version is None:
+                texts = self.texts()
+            elif with_result and version != self._saved_version:
+                texts = {"result": encode_result(self.kind.result, self.latest)}
+            self.items.flush()
+            if not self._table.save(status, self.runner, texts) and not status.ended:
+                self.cancel()
+        except StorageError:
+            log.info("Study %s could not be saved", status.id, exc_info=True)
+            self._saved_version = None  # it may be a new database that answers next
+            self._result_due = time.monotonic() + SAVE_EVERY_S
+            return _UNSAVED
+        except Exception:  # a fault of ours, which must neither end the study nor leave its watchers waiting
+            log.warning("Study %s holds something that cannot be stored.", status.id, exc_info=True)
+            return _UNSAVED
+        if texts:
+            self._saved_version = version
+            self._result_due = time.monotonic() + (time.monotonic() - began) / SAVING_SHARE
+        self.settled = status.ended
+        return None
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._update(progress=self.estimate.added_to(event))
+        if self._streamed:
+            self.outer_job.emit(event)
+
+    def _update(self, **changes: Any) -> None:
+        with self._changed:
+            self.status = replace(self.status, **{"updated_at": datetime.now(UTC), **changes})
+            self._changed.notify_all()
 
 
 class Presence:

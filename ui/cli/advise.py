@@ -25,7 +25,7 @@ from tokenpace.ui.wording.typed import read_typed
 
 if TYPE_CHECKING:
     from tokenpace.engine.engine import Engine
-    from tokenpace.engine.studies.advice.results import Advice
+    from tokenpace.engine.studies.advice.records import Advice
 
 _MODELS_HELP = "The models to consider. MODEL@DEVICE or MODEL@DEVICE/PRECISION narrows what is tried."
 _THREADS_HELP = "Thread counts to try beside the runtime's own, or none. Default: half the cores, and all."
@@ -76,8 +76,8 @@ def advise(
     """
     from tokenpace.engine.core.settings import Settings
     from tokenpace.engine.models import inventory
-    from tokenpace.engine.studies.advice.spec import AdviceRequest
-    from tokenpace.engine.studies.evaluate.spec import EvalRequest
+    from tokenpace.engine.studies.advice.records import AdviceRequest
+    from tokenpace.engine.studies.evaluate.records import EvalRequest
     from tokenpace.ui.report.advice import plan_table
 
     of_cases = task.fields() | {"system": system}

@@ -78,7 +78,7 @@ def batch(
 
     With no FILE and no prompt, the model writes freely. Exits with 1 if a row failed or the batch was stopped.
     """
-    from tokenpace.engine.studies.batch.spec import Batch
+    from tokenpace.engine.studies.batch.records import Batch
 
     if raw and chat:
         raise InputError("Choose either --raw or --chat.")

@@ -59,7 +59,7 @@ def bench(
     Replies are greedy, as long as the workload says, and without speculative decoding, unless flags say otherwise.
     Exits with 3 if a figure has regressed from the baseline, and with 1 if a target did not finish.
     """
-    from tokenpace.engine.studies.bench.spec import Benchmark
+    from tokenpace.engine.studies.bench.records import Benchmark
     from tokenpace.engine.studies.bench.workloads import names_a_workload
 
     if tolerance is not None and not baseline:

@@ -67,7 +67,7 @@ def evaluate(
 
     Exits with 3 if no target meets your limits or one is worse than the baseline, and with 1 if one did not finish.
     """
-    from tokenpace.engine.studies.evaluate.spec import EvalRequest
+    from tokenpace.engine.studies.evaluate.records import EvalRequest
 
     check_outputs(output or (), cases)
     with options.open() as engine:

@@ -37,7 +37,7 @@ def quality(
     options: EngineOptions,
 ) -> None:
     """Find what a lower precision loses, and whether to use it."""
-    from tokenpace.engine.studies.quality.spec import QualityRequest
+    from tokenpace.engine.studies.quality import QualityRequest
 
     check_outputs(output or (), prompts)
     asked = {"file": prompts, "column": column, "raw": raw, "max_tokens": max_tokens}

@@ -52,7 +52,7 @@ def tune(
 
     Exits with 3, and saves nothing, if no method does the task within your limits.
     """
-    from tokenpace.engine.studies.tune.spec import TuneRequest
+    from tokenpace.engine.studies.tune.records import TuneRequest
 
     for source in (cases, test):
         check_outputs(output or (), source)

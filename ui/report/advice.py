@@ -8,8 +8,7 @@ from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import UNKNOWN, count, format_duration, format_rate, format_seconds, format_size
 from tokenpace.engine.measures.kl import drift_words, format_kl
-from tokenpace.engine.studies.advice.results import Advice, AdviceCandidate
-from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, AdviceRequest
+from tokenpace.engine.studies.advice.records import PROMPT_TOKENS, Advice, AdviceCandidate, AdviceRequest
 from tokenpace.ui.report.common import MEMORY_NOTE, attributed
 from tokenpace.ui.report.evaluation import evaluation_report
 from tokenpace.ui.report.model import Bar, BarChart, Named, Report, Table, Verbatim

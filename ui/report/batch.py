@@ -3,8 +3,7 @@
 from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import count, format_duration, format_rate, format_seconds
-from tokenpace.engine.studies.batch.results import BatchResult
-from tokenpace.engine.studies.batch.spec import Batch
+from tokenpace.engine.studies.batch.records import Batch, BatchResult
 from tokenpace.ui.report.model import Axis, Chart, Point, Report, Series, Table
 
 STATES = {"done": "Finished", "cancelled": "Stopped", "interrupted": "Interrupted", "failed": "Failed"}

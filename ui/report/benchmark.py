@@ -7,7 +7,7 @@ from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.statistics import MIN_REPEATS, Summary
 from tokenpace.engine.core.units import UNKNOWN, format_rate, format_seconds, format_size
 from tokenpace.engine.measures.latency import FIGURES
-from tokenpace.engine.studies.bench.results import BenchReport, BenchResult
+from tokenpace.engine.studies.bench.records import BenchReport, BenchResult
 from tokenpace.ui.report.common import MEMORY_NOTE, attributed, failure, machine_listing
 from tokenpace.ui.report.model import Axis, Bar, BarChart, Chart, Named, Point, Report, Series, Table, Verbatim
 

@@ -9,7 +9,7 @@ from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.units import UNKNOWN, count, format_seconds, format_size
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.measures.checks.summary import OTHER
-from tokenpace.engine.studies.evaluate.results import EvalCase, EvalReport, EvalRow
+from tokenpace.engine.studies.evaluate.records import EvalCase, EvalReport, EvalRow
 from tokenpace.ui.report.common import MEMORY_NOTE, attributed, clipped, failure, machine_listing
 from tokenpace.ui.report.model import (
     AnsweredCase,

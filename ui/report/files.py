@@ -14,8 +14,8 @@ from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import check_writable, write_atomically
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.studies.batch.spreadsheet import BYTE_ORDER_MARK, csv_cell
-from tokenpace.engine.studies.bench.results import BenchReport
-from tokenpace.engine.studies.evaluate.results import EvalReport
+from tokenpace.engine.studies.bench.records import BenchReport
+from tokenpace.engine.studies.evaluate.records import EvalReport
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.advice import advice_report
 from tokenpace.ui.report.batch import batch_report

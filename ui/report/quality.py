@@ -3,7 +3,7 @@
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import UNKNOWN, count, format_size
 from tokenpace.engine.measures.kl import SCALE, SOURCE, WorstToken, drift_words
-from tokenpace.engine.studies.quality.results import QualityReport
+from tokenpace.engine.studies.quality import QualityReport
 from tokenpace.ui.report.common import MEMORY_NOTE
 from tokenpace.ui.report.model import Named, Report, Table
 from tokenpace.ui.wording.common import percent, visible

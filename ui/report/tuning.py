@@ -6,7 +6,7 @@ from dataclasses import replace
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.datasets.cells import as_text
-from tokenpace.engine.studies.tune.results import TuneReport
+from tokenpace.engine.studies.tune.records import TuneReport
 from tokenpace.ui.report.common import clipped
 from tokenpace.ui.report.evaluation import evaluation_report
 from tokenpace.ui.report.model import Axis, Chart, Point, Report, Series, Table

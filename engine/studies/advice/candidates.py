@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 from pydantic import BaseModel, Field, PositiveFloat
 
-from tokenpace.engine.analysis.limits import Miss, at_most, within_memory
+from tokenpace.engine.analysis.verdict import Miss, at_most, within_memory
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.statistics import Interval, ratio
@@ -19,7 +19,7 @@ from tokenpace.engine.grid.gateway import ResolvedTarget
 from tokenpace.engine.measures.bandwidth import usable_cores
 from tokenpace.engine.measures.kl import SCALE
 from tokenpace.engine.measures.memory import Footprint
-from tokenpace.engine.studies.advice.spec import REPLY_TOKENS, AdviceRequest
+from tokenpace.engine.studies.advice.records import REPLY_TOKENS, AdviceRequest
 
 HOPELESS = 2.0
 """Neither noise nor another thread count makes up for taking this many times as long as a good candidate."""

@@ -16,9 +16,8 @@ from tokenpace.engine.measures.memory import STANDARD_TOKENS
 from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.studies.advice.candidates import CandidateState
-from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, AdviceRequest
-from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS
-from tokenpace.engine.studies.quality.study import PROMPTS_TOGETHER
+from tokenpace.engine.studies.advice.records import PROMPT_TOKENS, AdviceRequest
+from tokenpace.engine.studies.quality import DEFAULT_REPLY_TOKENS, PROMPTS_TOGETHER
 
 _CHARACTERS_PER_TOKEN = 3
 _START_S, _LOAD_S, _EXPORT_S, _COMPARE_TOKEN_S = 3.0, 3.0, 15.0, 0.001

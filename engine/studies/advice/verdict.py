@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from tokenpace.engine.analysis.limits import shortfall
-from tokenpace.engine.analysis.verdict import Verdict, pick_winner
+from tokenpace.engine.analysis.verdict import Verdict, pick_winner, shortfall
 from tokenpace.engine.core.appearance import placement_name, short_name
 from tokenpace.engine.core.notices import by_severity
 from tokenpace.engine.core.statistics import MIN_REPEATS, summarize
@@ -14,8 +13,7 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import count, format_rate, format_seconds
 from tokenpace.engine.measures.kl import NEGLIGIBLE_KL, SAFE_KL, drift_words, format_kl
 from tokenpace.engine.studies.advice.candidates import CandidateState, Speed, by_model, faithful
-from tokenpace.engine.studies.advice.results import AdviceCandidate
-from tokenpace.engine.studies.advice.spec import AdviceRequest
+from tokenpace.engine.studies.advice.records import AdviceCandidate, AdviceRequest
 
 CLOSE_SPEED = 0.85
 _GIVE_CASES = "To learn what does your task, evaluate it on some cases with their right answers."

@@ -19,8 +19,7 @@ from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import check_writable, replacing
 from tokenpace.engine.datasets.reader import PromptSurvey
 from tokenpace.engine.datasets.table import allow_long_cells
-from tokenpace.engine.studies.batch.records import FIELDS, BatchRecord
-from tokenpace.engine.studies.batch.spec import Batch
+from tokenpace.engine.studies.batch.records import FIELDS, Batch, BatchRecord
 from tokenpace.engine.studies.batch.spreadsheet import BYTE_ORDER_MARK, EXCEL_ROWS, ResultTable, column_types, csv_cell
 
 _FOR_RESUMING = {"index", "context", "seed", "job", "length", "finish_reason"}

@@ -5,32 +5,46 @@ Each record is also an item of the study, in short. A resumed batch asks for wha
 
 import hashlib
 import itertools
+import json
+import logging
 import os
+import statistics
+import threading
 import uuid
+from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from tokenpace.engine.core.appearance import short_name
-from tokenpace.engine.core.errors import Cancelled, InputError
+from tokenpace.engine.core.errors import Cancelled, InputError, StorageError
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.policy import BATCH
-from tokenpace.engine.core.settings import SEED_LIMIT, new_seed
+from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.settings import SEED_LIMIT, Settings, new_seed
 from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.datasets.reader import PromptSurvey, read_items
-from tokenpace.engine.grid.gateway import PreparedTarget
+from tokenpace.engine.grid.gateway import Gateway, PreparedTarget, ResolvedTarget
 from tokenpace.engine.grid.sending import Dialogue, send, with_own_defaults
-from tokenpace.engine.studies.batch.counting import Meter, item_of, recount
-from tokenpace.engine.studies.batch.output import OutputFile, Written, check_output
-from tokenpace.engine.studies.batch.plan import SEED_STRIDE, possible_plans
-from tokenpace.engine.studies.batch.records import BatchRecord
-from tokenpace.engine.studies.batch.results import BatchResult
-from tokenpace.engine.studies.batch.spec import Batch
+from tokenpace.engine.history.study_items import ItemWriter, StudyItem, StudyItems
+from tokenpace.engine.studies.batch.output import OutputFile, Written, check_output, read_rows
+from tokenpace.engine.studies.batch.records import (
+    DEFAULT_BATCH_TOKENS,
+    Batch,
+    BatchRecord,
+    BatchResult,
+    ConcurrencyPoint,
+)
 from tokenpace.engine.studies.kind import StudyContext, StudyKind
 
+log = logging.getLogger(__name__)
+
+SEED_STRIDE = 1_000_003  # so that batches with the seeds 0, 1, 2… share no samples
+SHOWN_CHARACTERS = 600
 _NETWORK = Notice("The target is remote, so timings include the network.", "remote_timing", severity="info")
 _ESTIMATED = Notice("The server gave no token counts for some results, so rates are estimates.", "estimated_counts")
 _CHATS = Notice(
@@ -39,6 +53,118 @@ _CHATS = Notice(
 _AS_BEGUN = Notice("This goes on with the settings that its output was begun with.", "resumed_settings")
 
 Entry = tuple[int, Item]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A batch with its defaults filled in."""
+
+    batch: Batch
+    chat: bool
+    settings: Settings
+    greedy: bool
+    """Whether a row that says nothing of sampling is answered greedily."""
+
+    def job_id(self, resolved: ResolvedTarget) -> str:
+        """Returns what a resumed batch must have in common with its start. Stored records hold it, so it is fixed."""
+        batch, settings = self.batch, self._sampled(self.settings)
+        facts = [
+            str(resolved.target),
+            resolved.source.revision if resolved.source else resolved.target.task and resolved.method.digest,
+            settings.model_dump(exclude={"seed", "kv_cache", "speculate", "draft"}, exclude_defaults=True),
+            batch.model_dump(include={"system", "template", "tokenizer"}) | {"chat": self.chat},
+            batch.samples_per_prompt,
+            *(tool.model_dump() for tool in batch.tools),
+        ]
+        return "job-" + hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+
+    def dialogue(self, item: Item, seed: int, reuse_key: str) -> Dialogue:
+        common = {name: getattr(self.batch, name) for name in ("system", "template", "tokenizer", "tools")}
+        try:
+            request = item.request(self.settings, raw=not self.chat, reuse_key=reuse_key, **common)
+        except InputError as error:
+            return Dialogue(None, error=error)
+        settings = self._sampled(request.settings).replace(seed=seed)
+        return Dialogue(request.model_copy(update={"settings": settings}), item.follow_ups)
+
+    def seed(self, batch_seed: int, index: int, item: Item) -> int:
+        """Returns the seed of result number `index`. A row's own seed wins over the batch's."""
+        if "seed" in item.settings:
+            return (item.settings["seed"] + index % self.batch.samples_per_prompt * SEED_STRIDE) % SEED_LIMIT
+        return (batch_seed + index * SEED_STRIDE) % SEED_LIMIT
+
+    def _sampled(self, settings: Settings) -> Settings:
+        samples = settings.temperature is not None or settings.top_k or settings.top_p or settings.min_p
+        return settings.model_copy(update={"temperature": 0.0}) if self.greedy and not samples else settings
+
+
+def possible_plans(batch: Batch, gateway: Gateway, resolved: ResolvedTarget) -> list[Plan]:
+    """Returns the plan for a new batch, and then those that a stored output of the same request may have."""
+    settings = batch.settings
+    if settings.temperature is None and (batch.unconditional or batch.samples_per_prompt > 1):
+        settings = settings.replace(temperature=1.0)  # greedy samples would all be the same
+    short = settings.replace(max_tokens=settings.max_tokens or DEFAULT_BATCH_TOKENS)
+    continued = Plan(batch, False, short, False)
+    if batch.unconditional:
+        return [continued]
+    suits_chat = gateway.has_chat_template(resolved) or batch.system or batch.template or batch.tools
+    chat = bool(suits_chat if batch.chat == "auto" else batch.chat) and not batch.raw
+    return [Plan(batch, chat, settings, True), replace(continued, chat=chat), *[continued] * (batch.chat == "auto")]
+
+
+class Meter:
+    """Adds up the tokens of runs as they end, and the time during which any of them was being written."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.tokens = self.requests = self.failed = 0
+        self.seconds = 0.0
+        self._clock, self._lock, self._last_end = clock, threading.Lock(), float("-inf")
+        self._latencies_s, self._first_tokens_s = array("d"), array("d")
+
+    def add(self, run: Run) -> None:
+        if run.finish_reason == "cancelled":
+            return
+        waited_s = run.queue_s if run.remote else 0.0
+        with self._lock:
+            now = self._clock()
+            self.seconds += min(waited_s + (run.total_s or 0.0), now - self._last_end)
+            self.tokens, self._last_end = self.tokens + run.completion_tokens, now
+            if run.remote and run.total_s is not None and run.ttft_s is not None:
+                self._latencies_s.append(waited_s + run.total_s)
+                self._first_tokens_s.append(waited_s + run.ttft_s)
+
+    def point(self, concurrency: int) -> ConcurrencyPoint:
+        medians = (statistics.median(each) if each else None for each in (self._latencies_s, self._first_tokens_s))
+        rate = self.tokens / self.seconds if self.seconds else None
+        return ConcurrencyPoint(concurrency, self.requests, self.failed, rate, *medians)
+
+
+def recount(batch: Batch, result: BatchResult, items: ItemWriter, stored: StudyItems) -> BatchResult:
+    """Makes the result and the items agree with the output file. They are saved less often, so a kill parts them."""
+    try:
+        saved = stored.count()
+    except StorageError:
+        log.info("A batch's saved rows cannot be counted", exc_info=True)
+        return result
+    if batch.overwrite and not (saved or result.done):  # the file may still be the one that was to be replaced
+        return result
+    result = replace(result, done=0, failed=0, completion_tokens=0)
+    for item in itertools.starmap(item_of, enumerate(read_rows(batch.output))) if batch.output else stored.each():
+        result.done, result.failed = result.done + 1, result.failed + (item.mark == "failed")
+        result.completion_tokens += item.content["length"]
+        if item.row >= saved or item.mark == "failed":
+            items.put(item)
+    return result
+
+
+def item_of(index: int, row: dict[str, Any]) -> StudyItem:
+    """Returns the item for a record as its file has it. In a CSV, all values are text."""
+    seconds, message, ending = row.get("duration_seconds"), row.get("message") or None, row.get("finish_reason")
+    texts = {name: row.get(name) or "" for name in ("context", "text")}
+    content = {name: text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS) for name, text in texts.items()}
+    content |= {"length": int(row.get("length") or 0), "finish_reason": ending, "message": message}
+    content["duration_seconds"] = None if seconds in (None, "") else float(seconds)
+    return StudyItem(index, 0, content, mark="failed" if ending == "error" else "noted" if message else "")
 
 
 class BatchRun:

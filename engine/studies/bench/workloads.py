@@ -14,7 +14,7 @@ from tokenpace.engine.core.settings import SAMPLING_FIELDS, Settings
 from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.datasets.reader import read_items
 from tokenpace.engine.presets import Presets, WorkloadPreset
-from tokenpace.engine.studies.bench.spec import DEFAULT_WORKLOAD, Benchmark
+from tokenpace.engine.studies.bench.records import DEFAULT_WORKLOAD, Benchmark
 
 MAX_PROMPTS = 1000
 MAX_EXACT_TOKENS = 500_000

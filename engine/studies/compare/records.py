@@ -13,8 +13,8 @@ from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.history.votes import Vote
-from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS
 
+MIN_COLUMNS, MAX_COLUMNS = 2, 4
 VARIANT_LENGTH = 500
 
 

@@ -17,7 +17,7 @@ from tokenpace.engine.measures.checks.base import Check, ModelOutput, Score
 from tokenpace.engine.measures.checks.case_set import Commonest
 from tokenpace.engine.measures.checks.judge import JudgeCheck
 from tokenpace.engine.serving.remote.failures import EndpointFault
-from tokenpace.engine.studies.evaluate.results import EvalReport, Judgement
+from tokenpace.engine.studies.evaluate.records import EvalReport, Judgement
 
 CONTROL_REPLY = "Thank you for your message."
 """This answers nothing. The judge scores it for every case, and a row must clearly beat that to be recommended."""

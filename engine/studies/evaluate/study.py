@@ -29,10 +29,8 @@ from tokenpace.engine.measures.latency import measure_capacity, users_served
 from tokenpace.engine.measures.memory import measure_footprint
 from tokenpace.engine.serving.remote.failures import EndpointFault
 from tokenpace.engine.studies.evaluate.judging import open_judge, with_doubts_about_judge
-from tokenpace.engine.studies.evaluate.results import EvalReport, JudgeRecord
-from tokenpace.engine.studies.evaluate.rows import RowState, options_of
-from tokenpace.engine.studies.evaluate.spec import EvalRequest
-from tokenpace.engine.studies.evaluate.task_rows import Drafts, for_saved_tasks, with_choice_saved
+from tokenpace.engine.studies.evaluate.records import EvalReport, EvalRequest, JudgeRecord
+from tokenpace.engine.studies.evaluate.rows import Drafts, RowState, for_saved_tasks, options_of, with_choice_saved
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
 from tokenpace.engine.studies.kind import Publish, StudyContext, StudyKind, Work
 

@@ -3,12 +3,19 @@
 import math
 from dataclasses import replace
 
-from tokenpace.engine.analysis.limits import Miss, at_least_accurate, at_most, shortfall, within_memory
 from tokenpace.engine.analysis.significance import PairedTest, more_cases
-from tokenpace.engine.analysis.verdict import Verdict, pick_winner
+from tokenpace.engine.analysis.verdict import (
+    Miss,
+    Verdict,
+    at_least_accurate,
+    at_most,
+    pick_winner,
+    shortfall,
+    within_memory,
+)
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import count, format_seconds, format_size
-from tokenpace.engine.studies.evaluate.results import EvalReport, EvalRow
+from tokenpace.engine.studies.evaluate.records import EvalReport, EvalRow
 
 USUAL_MIN_ACCURACY = 0.5
 """Unless the user sets a minimum, a row that is wrong more often than right does not do the task."""

@@ -12,7 +12,7 @@ from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.units import count
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.studies.evaluate.judging import with_doubts_about_judge
-from tokenpace.engine.studies.evaluate.results import EvalCase, EvalReport
+from tokenpace.engine.studies.evaluate.records import EvalCase, EvalReport
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
 from tokenpace.engine.studies.studies import Studies
 from tokenpace.engine.studies.study import Study

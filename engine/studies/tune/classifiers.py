@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.datasets.splits import assign_folds, duplicate_key
-from tokenpace.engine.studies.tune.results import Suspect
+from tokenpace.engine.studies.tune.records import Suspect
 from tokenpace.engine.tasks.classifier import Classifier
 from tokenpace.engine.tasks.confidence import Calibration, calibrate
 from tokenpace.engine.tasks.encoders import DEFAULT_ENCODER, MULTILINGUAL_ENCODER

@@ -9,12 +9,10 @@ from tokenpace.engine.analysis.significance import NEGLIGIBLE, Outcomes, wilson
 from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.units import count, format_seconds
-from tokenpace.engine.studies.evaluate.results import EvalReport
-from tokenpace.engine.studies.evaluate.rows import RowState
-from tokenpace.engine.studies.evaluate.task_rows import calibrated
+from tokenpace.engine.studies.evaluate.records import EvalReport
+from tokenpace.engine.studies.evaluate.rows import RowState, calibrated
 from tokenpace.engine.studies.evaluate.verdict import BETTER_METHOD, USUAL_MIN_ACCURACY
-from tokenpace.engine.studies.tune.results import TuneReport
-from tokenpace.engine.studies.tune.spec import TuneRequest
+from tokenpace.engine.studies.tune.records import TuneReport, TuneRequest
 from tokenpace.engine.tasks.confidence import Coverage, coverage_curve, log_odds
 
 MAX_SUSPECTS, MAX_CURVE_POINTS = 20, 100

@@ -12,10 +12,9 @@ from tokenpace.engine.datasets.cells import as_text, column_key, folded
 from tokenpace.engine.datasets.layouts import LABEL_COLUMNS
 from tokenpace.engine.datasets.splits import assign_folds, duplicate_key
 from tokenpace.engine.measures.checks.case_set import CaseSet
-from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.studies.evaluate.records import EvalRequest
 from tokenpace.engine.studies.tune.classifiers import FOLDS, MAX_CROSS_VALIDATED
-from tokenpace.engine.studies.tune.results import Suspect
-from tokenpace.engine.studies.tune.spec import TuneRequest
+from tokenpace.engine.studies.tune.records import Suspect, TuneRequest
 from tokenpace.engine.tasks.training_set import TrainingSet, input_text, plain_cases
 
 MIN_CASES = 10

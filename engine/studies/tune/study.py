@@ -20,18 +20,16 @@ from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.target import DEFAULT_MODEL, TASK_PREFIX
 from tokenpace.engine.core.units import count, format_seconds
 from tokenpace.engine.grid.gateway import ResolvedTarget
-from tokenpace.engine.studies.evaluate.results import EvalReport
-from tokenpace.engine.studies.evaluate.rows import RowState
+from tokenpace.engine.studies.evaluate.records import EvalReport
+from tokenpace.engine.studies.evaluate.rows import RowState, calibrated, model_fields, save_row
 from tokenpace.engine.studies.evaluate.study import Evaluation
-from tokenpace.engine.studies.evaluate.task_rows import calibrated, model_fields, save_row
 from tokenpace.engine.studies.evaluate.verdict import USUAL_MIN_ACCURACY
 from tokenpace.engine.studies.kind import StudyContext, StudyKind
 from tokenpace.engine.studies.tune import adapter, conclusion
 from tokenpace.engine.studies.tune.budget import TimeBudget
 from tokenpace.engine.studies.tune.classifiers import FittedClassifier, encoders_for
 from tokenpace.engine.studies.tune.division import MIN_HELD_OUT, TuningCases
-from tokenpace.engine.studies.tune.results import PlanStep, StepState, TuneReport
-from tokenpace.engine.studies.tune.spec import TuneRequest
+from tokenpace.engine.studies.tune.records import PlanStep, StepState, TuneReport, TuneRequest
 from tokenpace.engine.tasks.classifier import word_counts
 from tokenpace.engine.tasks.encoders import encode_all
 from tokenpace.engine.tasks.method import Method, MethodName

@@ -12,7 +12,7 @@ from tokenpace import Batch, Engine, Image
 from tokenpace.engine.history import migrations
 from tokenpace.engine.history.conversations import ChatMessage, Conversation
 from tokenpace.engine.history.database import choose_storage
-from tokenpace.engine.studies.scope import Scope
+from tokenpace.engine.studies.studies import Scope
 
 pytestmark = pytest.mark.places("disk", "bucket", "postgres")
 

@@ -31,10 +31,10 @@ from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.study_items import ItemWriter, StudyItem
 from tokenpace.engine.studies import kinds
-from tokenpace.engine.studies.attempt import Estimate
 from tokenpace.engine.studies.batch.output import read_rows
 from tokenpace.engine.studies.kind import StudyKind
-from tokenpace.engine.studies.scope import Scope
+from tokenpace.engine.studies.studies import Scope
+from tokenpace.engine.studies.supervisor import Estimate
 
 AWKWARD = "'); DROP TABLE studies; -- \0 今天 %_ \udcff"
 ON_DISK = pytest.mark.places("disk")
@@ -312,7 +312,7 @@ def test_an_evaluation_outlives_a_failing_database_and_a_check_that_cannot_be_st
 @ON_DISK
 def test_whoever_waits_for_a_measurement_is_told_which_and_how_long(engine, script, llama, monkeypatch):
     no_memory_child(monkeypatch)
-    monkeypatch.setattr("tokenpace.engine.studies.attempt._MIN_WATCHED_S", 0)
+    monkeypatch.setattr("tokenpace.engine.studies.supervisor._MIN_WATCHED_S", 0)
     reached, go_on = threading.Event(), threading.Event()
 
     def pause_after_a_repeat(position):

@@ -9,7 +9,7 @@ import pytest
 from tokenpace import StudyStatus
 from tokenpace.engine.history.studies import StudyTable
 from tokenpace.engine.history.study_items import ItemWriter, StudyItem
-from tokenpace.engine.studies.encoding import encode_result
+from tokenpace.engine.studies.kind import encode_result
 
 STORED = json.loads((Path(__file__).parent / "released/studies.json").read_text())
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from tokenpace import Batch
-from tokenpace.engine.studies.scope import Scope
+from tokenpace.engine.studies.studies import Scope
 from tokenpace.ui.cli.main import main
 
 

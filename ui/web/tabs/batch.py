@@ -11,7 +11,7 @@ from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.core.units import format_seconds, format_size
 from tokenpace.engine.history.study_items import StudyItem
-from tokenpace.engine.studies.batch.spec import DEFAULT_BATCH_SIZE, UNCONDITIONAL_SAMPLES, Batch
+from tokenpace.engine.studies.batch.records import DEFAULT_BATCH_SIZE, UNCONDITIONAL_SAMPLES, Batch
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.batch import STATES
 from tokenpace.ui.report.model import Report

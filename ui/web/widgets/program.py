@@ -8,7 +8,7 @@ import gradio as gr
 import htpy as h
 
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.studies.evaluate.results import EvalReport
+from tokenpace.engine.studies.evaluate.records import EvalReport
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 

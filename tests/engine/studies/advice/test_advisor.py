@@ -7,7 +7,7 @@ import pytest
 from tests.support import run_with_optimum
 from tests.support.timing import PROCESS_BYTES, steady_machine
 from tokenpace import AdviceRequest, Engine, InputError, Request, Settings, Target
-from tokenpace.engine.analysis.limits import Miss
+from tokenpace.engine.analysis.verdict import Miss
 from tokenpace.engine.backends import script as scripts
 from tokenpace.engine.core.machine import CpuWatch
 from tokenpace.engine.grid.gateway import ResolvedTarget

@@ -10,7 +10,7 @@ from tokenpace.engine.analysis.baseline import BaselineChange
 from tokenpace.engine.analysis.significance import paired_tests, wilson
 from tokenpace.engine.measures.checks.case_set import Commonest
 from tokenpace.engine.measures.latency import Capacity
-from tokenpace.engine.studies.evaluate.results import RowComparison
+from tokenpace.engine.studies.evaluate.records import RowComparison
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
 
 GB = 10**9

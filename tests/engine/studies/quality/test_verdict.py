@@ -4,7 +4,7 @@ import pytest
 
 from tokenpace import QualityReport
 from tokenpace.engine.measures.kl import drift_words
-from tokenpace.engine.studies.quality.results import with_verdict
+from tokenpace.engine.studies.quality import with_verdict
 
 MB = 10**6
 

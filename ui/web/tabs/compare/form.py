@@ -10,8 +10,13 @@ from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.request import Message, Request
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.studies.compare.comparison import MAX_COLUMNS, MIN_COLUMNS
-from tokenpace.engine.studies.compare.records import VARIANT_LENGTH, ComparisonRequest, ComparisonResult
+from tokenpace.engine.studies.compare.records import (
+    MAX_COLUMNS,
+    MIN_COLUMNS,
+    VARIANT_LENGTH,
+    ComparisonRequest,
+    ComparisonResult,
+)
 from tokenpace.ui.web.site import Site, Values
 from tokenpace.ui.web.widgets.markup import QUIET
 from tokenpace.ui.web.widgets.picker import target_picker

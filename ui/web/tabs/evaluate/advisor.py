@@ -8,8 +8,8 @@ import htpy as h
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.studies.advice.spec import PROMPT_TOKENS, REPLY_TOKENS, AdviceRequest
-from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.studies.advice.records import PROMPT_TOKENS, REPLY_TOKENS, AdviceRequest
+from tokenpace.engine.studies.evaluate.records import EvalRequest
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.advice import plan_table
 from tokenpace.ui.report.model import Report

@@ -4,7 +4,7 @@ import gradio as gr
 import htpy as h
 from markupsafe import Markup
 
-from tokenpace.engine.studies.evaluate.results import EvalReport
+from tokenpace.engine.studies.evaluate.records import EvalReport
 from tokenpace.engine.studies.evaluate.votes import Ballot, cast_vote, next_ballot
 from tokenpace.engine.studies.studies import Studies
 from tokenpace.ui.web.widgets import markup

@@ -7,7 +7,7 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.settings import Settings
-from tokenpace.engine.studies.bench.spec import DEFAULT_REPEATS, DEFAULT_WORKLOAD, Benchmark
+from tokenpace.engine.studies.bench.records import DEFAULT_REPEATS, DEFAULT_WORKLOAD, Benchmark
 from tokenpace.ui.web.site import Values
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import QUIET

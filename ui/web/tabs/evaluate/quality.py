@@ -8,7 +8,7 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
-from tokenpace.engine.studies.quality.spec import DEFAULT_REPLY_TOKENS, QualityRequest
+from tokenpace.engine.studies.quality import DEFAULT_REPLY_TOKENS, QualityRequest
 from tokenpace.ui.web.site import Site, Values
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import QUIET

@@ -7,8 +7,7 @@ import gradio as gr
 from markupsafe import Markup
 
 from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.studies.evaluate.results import FAILED
-from tokenpace.engine.studies.evaluate.spec import EvalRequest
+from tokenpace.engine.studies.evaluate.records import FAILED, EvalRequest
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.draw import answers_html
 from tokenpace.ui.report.evaluation import answered_case, named_rows

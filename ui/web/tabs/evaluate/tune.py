@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.studies.study import Study
-from tokenpace.engine.studies.tune.spec import DEFAULT_MINUTES, TuneRequest
+from tokenpace.engine.studies.tune.records import DEFAULT_MINUTES, TuneRequest
 from tokenpace.ui.report.draw import chart_html, table_html
 from tokenpace.ui.report.tuning import loss_chart, plan_table, tuning_report
 from tokenpace.ui.web.site import Site, Values

@@ -1,31 +1,170 @@
-"""A quality measurement has a reference and some targets read the same tokens. A resumed one begins again."""
+"""Measures what a model loses at a lower precision, by having it and a reference read the same tokens."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Annotated, Self
 
+from pydantic import AfterValidator, Field, model_validator
+
+from tokenpace.engine.analysis.verdict import NO_VERDICT, SUCCESS, Verdict
 from tokenpace.engine.backends.files import precision_of
-from tokenpace.engine.core.appearance import short_name
+from tokenpace.engine.core.appearance import Palette, short_name
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.notices import Notice, by_severity
 from tokenpace.engine.core.policy import QUALITY
+from tokenpace.engine.core.request import Message, TargetText
 from tokenpace.engine.core.settings import Settings
+from tokenpace.engine.core.statistics import Interval
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import AUTO, Target
-from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.core.units import format_size
+from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.datasets.items import Item, Prompts
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.grid.gateway import Gateway, PreparedTarget, ResolvedTarget
 from tokenpace.engine.grid.sending import Dialogue, send
-from tokenpace.engine.measures.kl import Drift, Passage, measure_drift
+from tokenpace.engine.measures.kl import SAFE_KL, Drift, Passage, WorstToken, drift_words, measure_drift
 from tokenpace.engine.measures.memory import measure_footprint
 from tokenpace.engine.presets import built_in_texts
 from tokenpace.engine.studies.bench.workloads import read_prompts
 from tokenpace.engine.studies.kind import StudyContext, StudyKind
-from tokenpace.engine.studies.quality.results import QualityReport, with_verdict
-from tokenpace.engine.studies.quality.spec import QualityRequest
 
+DEFAULT_REPLY_TOKENS = 128
+_CLEARLY_SMALLER = 0.95
 PROMPTS_TOGETHER = 4
+
+
+def _local(text: str) -> str:
+    Target.parse_local(text)
+    return text
+
+
+LocalTarget = Annotated[TargetText, AfterValidator(_local)]
+
+
+class QualityRequest(Validated):
+    """Asks how far a target drifts. With no prompts, file or conversation, the built-in texts are scored."""
+
+    target: LocalTarget
+    reference: LocalTarget | None = None
+    """The target to measure against, by default the same model at the highest precision that fits."""
+    prompts: Prompts | None = None
+    file: Path | None = None
+    column: Text | None = None
+    conversation: tuple[Message, ...] | None = None
+    raw: bool = False
+    system: Text | None = None
+    template: Text | None = None
+    tokenizer: Text | None = None
+    owner: Text | None = None
+    max_tokens: int = Field(default=DEFAULT_REPLY_TOKENS, ge=1, le=100_000)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        given = sum(source is not None for source in (self.prompts, self.file, self.conversation))
+        if given > 1:
+            raise ValueError("Give only one of prompts, a file and a conversation")
+        if (self.system or self.template) and (self.raw or not given):
+            raise ValueError("A system prompt or a template needs prompts of your own, and no raw mode")
+        return self
+
+
+@dataclass(frozen=True)
+class QualityReport:
+    target: str
+    reference: str
+    tokens: int
+    texts: int
+    kl_mean: float
+    kl_p99: float
+    top1_agreement: float
+    perplexity: float
+    reference_perplexity: float
+    ci95: dict[str, Interval | None]
+    """The intervals of the mean KL, the agreement, the perplexities and their change, or None with too little text."""
+    worst_tokens: list[WorstToken]
+    warnings: list[Notice]
+    perplexity_change_percent: float = 0.0
+    """Both sides read the same tokens, so how hard a text is drops out of this figure's interval."""
+    drift: str = ""
+    """Where `kl_mean` lies on the scale: negligible, small, noticeable or large."""
+    memory_bytes: int | None = None
+    reference_memory_bytes: int | None = None
+    memory_saved_bytes: int | None = None
+    verdict: str = ""
+    """The conclusion as one text."""
+    conclusion: Verdict = NO_VERDICT
+    alternative: str | None = None
+    """What the user would otherwise run: the device's default precision, or else the reference."""
+    alternative_kl_mean: float = 0.0
+    alternative_memory_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "conclusion", self.conclusion.or_stored(self.verdict))
+
+    @property
+    def exit_status(self) -> int:
+        return SUCCESS
+
+
+def with_verdict(report: QualityReport) -> QualityReport:
+    """Returns the report with its conclusion: use the target, or keep to the alternative."""
+    alternative, interval = report.alternative or report.reference, report.ci95["kl_mean"]
+    names = Palette([report.target, report.reference, alternative])
+    target, reference, other = map(names.name, (report.target, report.reference, alternative))
+    own, theirs = report.memory_bytes, report.alternative_memory_bytes
+    drift = f"{drift_words(report.kl_mean, interval)} drift"
+    evidence = [
+        f"{target} shows {drift} from {reference}: {_perplexity(report)}, and the likeliest token differs "
+        f"{1 - report.top1_agreement:.0%} of the time."
+    ]
+    if alternative != report.reference:
+        evidence.append(
+            f"{other}, which you would otherwise run, shows {drift_words(report.alternative_kl_mean)} drift."
+        )
+    if own and theirs:
+        evidence.append(f"{target} needs {format_size(own)} of memory, against {format_size(theirs)} for {other}.")
+    saved = theirs - own if own and theirs and own < _CLEARLY_SMALLER * theirs else 0
+    is_larger = bool(own and theirs and theirs < _CLEARLY_SMALLER * own)
+    gain = f", and saves {format_size(saved)} of memory" if saved else ""
+    check = ("To learn whether the answers to your task stay right, evaluate both on your cases.",)
+    if interval is None:
+        verdict = Verdict("undecided", f"There is too little text to judge {target}.", next_steps=("Add prompts.",))
+    elif report.target == alternative:
+        verdict = Verdict("measured", f"{target} is its own reference, so there is nothing to choose between.")
+    elif interval[1] < report.alternative_kl_mean >= SAFE_KL:
+        verdict = Verdict("use", f"Use {target} rather than {other}: it drifts less{gain}.")
+    elif report.kl_mean >= SAFE_KL:
+        saving = f", for a saving of {format_size(saved)} of memory" if saved else ""
+        verdict = Verdict("reject", f"Keep to {other}: {target} has {drift}{saving}.", next_steps=check)
+    elif interval[1] >= SAFE_KL:
+        verdict = Verdict("undecided", f"{target} is borderline against {other}: it has {drift}.", next_steps=check)
+    elif is_larger:
+        verdict = Verdict("reject", f"Keep to {other}: it needs less memory than {target}, and loses little.")
+    else:
+        verdict = Verdict("use", f"You can use {target} in place of {other}: it has {drift}{gain}.")
+    verdict = replace(verdict, evidence=tuple(evidence))
+    from_reference = report.reference_memory_bytes - own if own and report.reference_memory_bytes else None
+    return replace(
+        report,
+        drift=drift_words(report.kl_mean),
+        memory_saved_bytes=from_reference,
+        conclusion=verdict,
+        verdict=str(verdict),
+    )
+
+
+def _perplexity(report: QualityReport) -> str:
+    change, interval = report.perplexity_change_percent, report.ci95["perplexity_change_percent"]
+    if interval is None:
+        return f"perplexity changes by {change:+.1f}% on too little text to be sure"
+    low, high = interval
+    if low <= 0 <= high or abs(change) < 0.05:
+        return f"perplexity shows no clear change ({low:+.1f}% to {high:+.1f}%)"
+    return f"perplexity {'rises' if change > 0 else 'falls'} by {abs(change):.1f}% ({low:+.1f}% to {high:+.1f}%)"
 
 
 class Quality:

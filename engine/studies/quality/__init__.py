@@ -1,1 +1,0 @@
-"""A quality measurement finds what a model loses at a lower precision."""
