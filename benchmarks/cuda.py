@@ -25,7 +25,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from benchmarks import cuda_dry
 from benchmarks.common import print_setup
 from tokenpace import Engine, Finished, Image, Message, Request, Run, Settings
-from tokenpace.engine.backends.pytorch.model import disable_cudnn_attention
+from tokenpace.engine.backends.pytorch.weights import disable_cudnn_attention
 from tokenpace.engine.core.child import run_in_child
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.tasks import lora

@@ -19,9 +19,9 @@ from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tokenpace import Delta, Engine, Finished, Refused, Request, Settings
-from tokenpace.engine.backends.memory import TYPICAL_CONTEXT_TOKENS
-from tokenpace.engine.backends.pytorch import open as opening
+from tokenpace.engine.backends.pytorch import model as opening
 from tokenpace.engine.backends.pytorch.provider import PyTorchProvider
+from tokenpace.engine.backends.source import TYPICAL_CONTEXT_TOKENS
 from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.policy import GENERATE
 from tokenpace.engine.models import folders

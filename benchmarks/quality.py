@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.common import MODEL, STORY, print_setup
 from tokenpace import Engine, QualityRequest, Request, Settings
-from tokenpace.engine.backends.openvino.compression import compress
+from tokenpace.engine.backends.openvino.conversion import compress
 from tokenpace.engine.core.child import run_in_child
 from tokenpace.engine.core.machine import available_memory
 from tokenpace.engine.core.stream import Job

@@ -27,7 +27,7 @@ from tokenpace.engine.core.pip import kill_with_children
 from tokenpace.engine.models.store import MANIFEST
 
 PRELOADED = [
-    *(__name__, "alembic.command", "tokenpace.engine.backends.pytorch.model", "tokenpace.engine.backends.pytorch.open"),
+    *(__name__, "alembic.command", "tokenpace.engine.backends.pytorch.model"),
     "transformers.models.llama.modeling_llama",
 ]
 # A journal starts with this only while its commit is changing the database itself.

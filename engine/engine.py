@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import platformdirs
 
-from tokenpace.engine.backends.devices import Device
 from tokenpace.engine.core.data_folder import make_data_folder
+from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.environment import environment, start_logging
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.events import Finished

@@ -10,7 +10,7 @@ import numpy as np
 from filelock import FileLock
 
 from benchmarks.peers.task import Arrivals, Task, Timing, Unavailable
-from tokenpace.engine.backends.openvino.exporter.libraries import install_libraries, use_libraries
+from tokenpace.engine.backends.openvino.exporter import install_libraries, use_libraries
 from tokenpace.engine.core.stream import Job
 
 # The lookup of openvino-genai's own sample.

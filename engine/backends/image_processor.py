@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from tokenpace.engine.backends.vision import FAMILIES, IMAGE_CONFIGS
+from tokenpace.engine.backends.architectures import FAMILIES, IMAGE_CONFIGS
 from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.notices import Notice

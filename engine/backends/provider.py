@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenpace.engine.backends.files import ModelFiles, ReadyModel
-from tokenpace.engine.backends.memory import typical_memory, weight_bytes
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, DeviceTraits
 from tokenpace.engine.core.errors import InputError
@@ -23,6 +21,44 @@ if TYPE_CHECKING:  # NumPy can wait for the first model
 
 Fetch = Callable[[str], Path]
 """Takes a path within the model, and returns that file on this machine, after downloading it if need be."""
+RECIPE_FILE = "recipe.json"
+"""This file in a conversion's folder holds the recipe as it was carried out, which each run shows."""
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    target: Target
+    folder: Path
+    compile_cache: Path
+    trust_remote_code: bool
+    rope_switch: int | None = None
+    threads: int | None = None
+    weights: tuple[str, ...] = ()
+    """The names of the weight files to open, within the folder."""
+    kernel: str | None = None
+    """The kernel to run the model with, as `Provider.kernel` named it. If this is None, the runtime uses its own."""
+
+    @property
+    def precision(self) -> Precision:
+        return precision_of(self.target)
+
+
+@dataclass(frozen=True)
+class ReadyModel:
+    source: Source
+    files: ModelFiles
+    tokenizer_folder: Path
+    """The folder that holds the tokenizer, or the GGUF file that has it inside."""
+    disk_bytes: int
+    warnings: tuple[str, ...] = ()
+
+
+def precision_of(target: Target) -> Precision:
+    """Returns the precision of a target whose device and precision have been chosen, or refuses an unknown one."""
+    if precision := target.precision_record:
+        return precision
+    names = ", ".join(precision.name for precision in target.traits.precisions)
+    raise InputError(f"{target.device} has no precision {target.precision!r}. Use one of {names}.")
 
 
 @dataclass(frozen=True)
@@ -183,10 +219,10 @@ class Provider(ABC):
         return device.missing_precisions.get(precision.name)
 
     def weight_bytes(self, source: Source, precision: Precision) -> int | None:
-        return weight_bytes(source, precision)
+        return source.weight_bytes(precision)
 
     def memory_needed(self, source: Source, precision: Precision) -> int | None:
-        return typical_memory(source, precision, self.weight_bytes(source, precision))
+        return source.typical_memory(precision, self.weight_bytes(source, precision))
 
     def effort(self, source: Source, device: str, precision: Precision) -> Effort:
         return Effort()

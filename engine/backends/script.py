@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenpace.engine.backends.files import ReadyModel
+from tokenpace.engine.backends.provider import ReadyModel
 from tokenpace.engine.text.tokenizer import VERBATIM_CLASS, is_read_directly, load_tokenizer
 
 PROMPT = "Name three rivers."

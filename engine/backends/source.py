@@ -5,15 +5,56 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenpace.engine.backends.quantised import Quantisation, quantisation_of
+from tokenpace.engine.core.precision import Precision
 
+BITSANDBYTES, FP8, MXFP4 = "bitsandbytes", "fp8", "mxfp4"
+_LABELS = {
+    BITSANDBYTES: "bitsandbytes",
+    "compressed-tensors": "compressed-tensors",
+    "modelopt": "ModelOpt",
+    "auto-round": "AutoRound",
+    "bitnet": "BitNet",
+    "quanto": "Quanto",
+    "quark": "Quark",
+    "torchao": "torchao",
+    "": "an unnamed method",
+}
 _WEIGHTS = (re.compile(r"model([-.]\w+)*\.safetensors"), re.compile(r"pytorch_model([-.]\w+)*\.bin"))
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32)\b")
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 ADAPTER_CONFIG = "adapter_config.json"
 ENCODER_MODULES, ENCODER_POOLING = "modules.json", "1_Pooling"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TYPICAL_CONTEXT_TOKENS = 2048
+_WORKING_SHARE = 0.1
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    method: str
+    """The quantisation method, as transformers names it."""
+    precision: str | None = None
+    """The only precision that the checkpoint runs in. If this is None, its weights are expanded to any as they load."""
+
+    @property
+    def label(self) -> str:
+        return _LABELS.get(self.method, self.method.upper())
+
+
+def quantisation_of(config: dict[str, Any], files: Collection[str] = ()) -> Quantisation | None:
+    places = (config, config.get("text_config"))
+    found = (place.get("quantization_config") for place in places if isinstance(place, dict))
+    settings = next((each for each in found if each and isinstance(each, dict)), {})
+    if isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
+        return Quantisation("mlx")
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return Quantisation(BITSANDBYTES, "int4" if settings.get("load_in_4bit") else "int8")
+    if method := settings.get("quant_method"):
+        return Quantisation(str(method).lower()[:40])
+    if "hf_quant_config.json" in files:
+        return Quantisation("modelopt")
+    return Quantisation("") if settings else None
 
 
 @dataclass(frozen=True)
@@ -108,6 +149,18 @@ class Source:
         """Returns the first of these sizes that the config has, since most have several names, or else 0."""
         values = (self.text_config.get(key) for key in keys)
         return next((value for value in values if isinstance(value, int) and value > 0), 0)
+
+    def weight_bytes(self, precision: Precision) -> int | None:
+        return None if self.parameters is None else int(self.parameters * precision.bytes_per_parameter)
+
+    def kv_cache_bytes(self, precision: Precision, tokens: int) -> int:
+        return self.kv_values_per_token * (4 if precision.exact else 2) * min(tokens, self.context_length or tokens)
+
+    def typical_memory(self, precision: Precision, weights: int | None, copies: float = 1.0) -> int | None:
+        """Estimates the memory for `copies` of the weights, room to work, and the KV cache of a typical chat."""
+        if weights is None:
+            return None
+        return int(weights * (copies + _WORKING_SHARE)) + self.kv_cache_bytes(precision, TYPICAL_CONTEXT_TOKENS)
 
     def small_files(self, subfolder: str = "", with_code: bool = False) -> list[str]:
         suffixes = (*SMALL_SUFFIXES, ".py") if with_code else SMALL_SUFFIXES

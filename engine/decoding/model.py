@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from tokenpace.engine.backends.architectures import NOT_ON_THIS_RUNTIME, is_multimodal, why_no_images
 from tokenpace.engine.backends.base import Backend
-from tokenpace.engine.backends.files import ReadyModel
-from tokenpace.engine.backends.memory import kv_cache_bytes
-from tokenpace.engine.backends.vision import NOT_ON_THIS_RUNTIME, is_multimodal, why_no_images
+from tokenpace.engine.backends.provider import ReadyModel
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.images import Image
@@ -178,5 +177,5 @@ def load_model(ready: ReadyModel) -> LoadedModel:
         process_memory() - before,
         ImageCache(str(files.target), why_blind, (files.folder, folder_of(source), ready.tokenizer_folder), tokenizer),
         is_multimodal(source.config),
-        kv_cache_bytes(source, files.precision, 1),
+        source.kv_cache_bytes(files.precision, 1),
     )

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from tokenpace.engine.backends.files import precision_of
+from tokenpace.engine.backends.provider import precision_of
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.policy import RunPolicy

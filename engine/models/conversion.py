@@ -20,9 +20,8 @@ from tokenpace.engine.core.pip import PipFailed
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.models.adapters import MERGED_WEIGHTS, kept_files, merge_of
+from tokenpace.engine.models.adapters import MERGED_WEIGHTS, kept_files, merge, merge_of
 from tokenpace.engine.models.hub import folder_of
-from tokenpace.engine.models.merge import merge
 from tokenpace.engine.models.store import Conversion, ModelStore
 from tokenpace.engine.text.tokenizer import is_read_directly, save_tokenizer
 

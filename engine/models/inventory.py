@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenpace.engine.backends.files import RECIPE_FILE, ReadyModel
-from tokenpace.engine.backends.provider import Provider
+from tokenpace.engine.backends.provider import RECIPE_FILE, Provider, ReadyModel
 from tokenpace.engine.backends.registry import providers
 from tokenpace.engine.backends.source import Source, is_adapter
 from tokenpace.engine.core.errors import InputError, StorageError

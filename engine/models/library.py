@@ -6,8 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.backends.files import ModelFiles, ReadyModel, precision_of
-from tokenpace.engine.backends.provider import Preparation
+from tokenpace.engine.backends.provider import ModelFiles, Preparation, ReadyModel, precision_of
 from tokenpace.engine.backends.registry import provider_of, providers
 from tokenpace.engine.backends.source import ADAPTER_CONFIG, Source, is_adapter
 from tokenpace.engine.core.child import ChildFailed, run_in_child
@@ -20,11 +19,10 @@ from tokenpace.engine.core.target import Target, without_url
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models import adapters
 from tokenpace.engine.models.conversion import Converter, conversion_for
-from tokenpace.engine.models.folders import first_name, only_export, read_folder
+from tokenpace.engine.models.folders import check_runnable, first_name, only_export, read_folder
 from tokenpace.engine.models.hub import HubCatalog, download, folder_of
 from tokenpace.engine.models.placement import with_recipe
 from tokenpace.engine.models.repair import TokenizerRepair
-from tokenpace.engine.models.runnable import check_runnable
 from tokenpace.engine.models.store import ModelStore
 from tokenpace.engine.presets import PresetStore
 from tokenpace.engine.text.tokenizer import PIPELINE, TEMPLATE, TOKENIZER_FILES, has_tokenizer, read_chat_template

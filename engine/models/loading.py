@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenpace.engine.backends.base import Backend
 from tokenpace.engine.backends.failures import explain_load_failure
-from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.provider import ModelFiles
 from tokenpace.engine.backends.registry import provider_of, providers
 from tokenpace.engine.backends.source import ENCODER_MODULES
 from tokenpace.engine.core.errors import InputError, TokenpaceError

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tokenpace.engine.backends.files import precision_of
+from tokenpace.engine.backends.provider import precision_of
 from tokenpace.engine.backends.registry import DEFAULT_CONVERTER, provider_of, providers
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, DeviceTraits, traits_of
@@ -12,7 +12,7 @@ from tokenpace.engine.core.errors import InputError, ModelError, NotInstalled, b
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.models.runnable import original_of, why_unknown
+from tokenpace.engine.models.folders import original_of, why_unknown
 from tokenpace.engine.presets import Presets, RecipePreset
 
 log = logging.getLogger(__name__)

@@ -1,29 +1,31 @@
 """Turns a target's name into files that are ready to load, on a device that can run them."""
 
+import hashlib
 import logging
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from tokenpace.engine.backends.devices import as_installed, find_devices
+from pydantic import BaseModel, Field
+
+from tokenpace.engine.backends.architectures import why_no_images
 from tokenpace.engine.backends.failures import LoadFailed
-from tokenpace.engine.backends.files import RECIPE_FILE, ReadyModel
-from tokenpace.engine.backends.registry import provider_of
+from tokenpace.engine.backends.provider import RECIPE_FILE, ReadyModel
+from tokenpace.engine.backends.registry import as_installed, find_devices, provider_of
 from tokenpace.engine.backends.source import Source
-from tokenpace.engine.backends.vision import why_no_images
 from tokenpace.engine.core.child import ChildFailed
 from tokenpace.engine.core.devices import Device
-from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
-from tokenpace.engine.core.files import read_json
+from tokenpace.engine.core.errors import InputError, ModelError, StorageError, TokenpaceError
+from tokenpace.engine.core.files import read_json, write_atomically
+from tokenpace.engine.core.machine import describe_machine
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.models.library import ModelLibrary
 from tokenpace.engine.models.placement import Option, choose, list_options
-from tokenpace.engine.models.recommendations import Recommendation, Recommendations
 from tokenpace.engine.presets import Presets, PresetStore
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,46 @@ log = logging.getLogger(__name__)
 GPU_BUDGET_SHARE = 0.9
 # An estimate counts on Tokenpace's kernel. Without it a model takes this much more, so a large one waits for it.
 _MEMORY_WITHOUT_KERNEL = 2.4
+
+
+class Recommendation(BaseModel):
+    format: Literal[1] = 1
+    target: str
+    revision: str
+    recipe: dict[str, Any] | None
+    """The recipe as it was when measured, since a preset can be edited."""
+    threads: int | None = Field(ge=1)
+    reason: str
+
+
+class Recommendations:
+    """Keeps one file for each model and machine, since machines can share a data folder."""
+
+    def __init__(self, home: Path) -> None:
+        self._folder = home / "auto"
+
+    def find(self, source: Source) -> Recommendation | None:
+        if not self._folder.is_dir() or not (path := self._path(source)).is_file():
+            return None
+        try:
+            found = Recommendation.model_validate_json(path.read_bytes())
+        except (ValueError, OSError):
+            log.info("%s cannot be read, so auto chooses by its own order", path, exc_info=True)
+            return None
+        return found if found.revision == source.revision else None
+
+    def save(self, source: Source, recommendation: Recommendation | None) -> None:
+        """Saves the recommendation for a model, or deletes it if given None."""
+        try:
+            if recommendation:
+                write_atomically(self._path(source), recommendation.model_dump_json(indent=2))
+            else:
+                self._path(source).unlink(missing_ok=True)
+        except OSError as error:
+            raise StorageError(f"Cannot write to {self._folder}: {error.strerror}.") from error
+
+    def _path(self, source: Source) -> Path:
+        return self._folder / f"{describe_machine()['id']}-{hashlib.sha256(source.name.encode()).hexdigest()[:16]}.json"
 
 
 @dataclass(frozen=True)

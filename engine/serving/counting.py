@@ -4,8 +4,8 @@ import logging
 import threading
 from functools import lru_cache
 
+from tokenpace.engine.backends.architectures import is_multimodal
 from tokenpace.engine.backends.source import Source
-from tokenpace.engine.backends.vision import is_multimodal
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.request import PromptSize, Request
 from tokenpace.engine.core.stream import Job

@@ -9,7 +9,6 @@ from functools import partial
 from typing import TypeVar
 
 from tokenpace.engine.backends.failures import OUT_OF_MEMORY, LoadFailed
-from tokenpace.engine.backends.memory import kv_cache_bytes
 from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
 from tokenpace.engine.core.events import Event, Finished, Refused
@@ -89,7 +88,7 @@ class LocalServer:
             # Only now are the tokens of the template, tools and pictures known, and the room left for thinking.
             ready, replies = prepared.placed.ready, [sequence.reply for sequence in group.sequences]
             lengths = (len(reply.prompt.ids) + reply.limit for reply in replies)
-            work.kv_cache_bytes = sum(kv_cache_bytes(ready.source, ready.files.precision, each) for each in lengths)
+            work.kv_cache_bytes = sum(ready.source.kv_cache_bytes(ready.files.precision, each) for each in lengths)
             yield [group]
 
         shared = policy.shared and not warm_up
@@ -268,5 +267,5 @@ def _kv_cache_estimate(prepared: Prepared) -> int:
     for request in (resolved.request for resolved in prepared.requests):
         tokens = sum(len(message.content.encode()) for message in request.conversation()) // _BYTES_PER_TOKEN
         tokens += len(request.prompt_ids) + (request.settings.max_tokens or DEFAULT_MAX_TOKENS)
-        total += kv_cache_bytes(ready.source, ready.files.precision, tokens)
+        total += ready.source.kv_cache_bytes(ready.files.precision, tokens)
     return total

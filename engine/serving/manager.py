@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.failures import LoadFailed
-from tokenpace.engine.backends.memory import weight_bytes
 from tokenpace.engine.backends.registry import DEFAULT_CONVERTER, provider_named, providers
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import traits_of
@@ -229,7 +228,7 @@ def _download_bytes(source: Source) -> int:
     names = source.weight_files or source.adapter_files
     full = (source.config.get("dtype") or source.config.get("torch_dtype") or "float32") == "float32"
     listed = sum(source.files[name] or 0 for name in names)
-    return listed or (weight_bytes(source, FP32 if full else FP16) if names else 0) or 0
+    return listed or (source.weight_bytes(FP32 if full else FP16) if names else 0) or 0
 
 
 def _covers(wanted: Target, actual: Target) -> bool:

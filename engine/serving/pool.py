@@ -8,10 +8,10 @@ import traceback
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from tokenpace.engine.backends.devices import free_memory, release_memory
 from tokenpace.engine.backends.failures import OUT_OF_MEMORY, LoadFailed
-from tokenpace.engine.backends.files import ReadyModel
-from tokenpace.engine.backends.memory import TYPICAL_CONTEXT_TOKENS
+from tokenpace.engine.backends.provider import ReadyModel
+from tokenpace.engine.backends.registry import free_memory, release_memory
+from tokenpace.engine.backends.source import TYPICAL_CONTEXT_TOKENS
 from tokenpace.engine.core.errors import ModelError
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target

@@ -19,7 +19,7 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from tokenpace.engine.backends.files import ReadyModel
+from tokenpace.engine.backends.provider import ReadyModel
 from tokenpace.engine.core.devices import SYSTEM_MEMORY
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.stream import Job, abandon

@@ -10,7 +10,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from tokenpace.engine.analysis.verdict import NO_VERDICT, SUCCESS, Verdict
-from tokenpace.engine.backends.files import precision_of
+from tokenpace.engine.backends.provider import precision_of
 from tokenpace.engine.core.appearance import Palette, short_name
 from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.notices import Notice, by_severity

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from pydantic import Field, field_validator
 
-from tokenpace.engine.backends.encoder_config import read_encoder_config
+from tokenpace.engine.backends.openvino.encoder import read_encoder_config
 from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.events import Embedded
 from tokenpace.engine.core.request import TargetText

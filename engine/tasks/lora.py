@@ -108,7 +108,7 @@ def _with_adapter(base: Path, device: str, trust_remote_code: bool) -> Any:
     import torch
     from peft import LoraConfig, get_peft_model
 
-    from tokenpace.engine.backends.pytorch.model import load_weights
+    from tokenpace.engine.backends.pytorch.weights import load_weights
 
     has_bf16 = device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = torch.bfloat16 if has_bf16 else torch.float32

@@ -23,7 +23,7 @@ def run_command(*arguments, stdin="", **options):
 
 def run_with_optimum(program):
     """What it prints, in the environment that `pip install optimum-intel` would give."""
-    from tokenpace.engine.backends.openvino.exporter.libraries import install_libraries
+    from tokenpace.engine.backends.openvino.exporter import install_libraries
     from tokenpace.engine.core.stream import Job
 
     start = f"import sys; sys.path.insert(0, {str(install_libraries(Job()))!r}); sys.modules['kernels'] = None\n"

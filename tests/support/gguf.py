@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from tests.support import tiny
-from tokenpace.engine.backends.llamacpp import conversion, part
-from tokenpace.engine.backends.llamacpp.library import import_part
+from tokenpace.engine.backends.llamacpp import conversion
+from tokenpace.engine.backends.llamacpp.library import import_part, is_installed
 from tokenpace.engine.backends.llamacpp.sources import CONVERTED_FILE
 
 
 def use_installed_part(monkeypatch):
     monkeypatch.setenv("TOKENPACE_PARTS", os.environ["TOKENPACE_TEST_PARTS"])
-    if not part.is_installed():
+    if not is_installed():
         stop = pytest.fail if os.environ.get("TOKENPACE_TEST_LLAMACPP") == "required" else pytest.skip
         stop("llama.cpp is not installed: run `tokenpace install llamacpp`")
 

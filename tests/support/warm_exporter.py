@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from tests.support import ROOT
-from tokenpace.engine.backends.openvino.exporter import export, libraries
+from tokenpace.engine.backends.openvino import exporter
 
 
 class WarmExporter:
@@ -14,8 +14,8 @@ class WarmExporter:
         self._process = None
 
     def serves(self, function, arguments):
-        usual = libraries.libraries_folder(libraries.USUAL_TRANSFORMERS)
-        return function is export.export and arguments["libraries"] == str(usual)
+        usual = exporter.libraries_folder(exporter.USUAL_TRANSFORMERS)
+        return function is exporter.export and arguments["libraries"] == str(usual)
 
     def run(self, arguments):
         """False if the export failed."""
@@ -39,15 +39,15 @@ class WarmExporter:
 def serve(folder):
     statuses = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    libraries.use_libraries(folder)
-    export.use_libraries = lambda folder: None
+    exporter.use_libraries(folder)
+    exporter.use_libraries = lambda folder: None
     from optimum.exporters.openvino import main_export  # noqa: F401
     from optimum.intel import OVConfig  # noqa: F401
 
     for line in sys.stdin:
         if not (pid := os.fork()):
             try:
-                export.export(print, **json.loads(line))
+                exporter.export(print, **json.loads(line))
                 os._exit(0)
             finally:
                 os._exit(1)

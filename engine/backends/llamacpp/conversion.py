@@ -2,30 +2,128 @@
 
 import ctypes
 import json
+import math
+import re
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.backends.files import RECIPE_FILE
-from tokenpace.engine.backends.llamacpp.architectures import Architecture
 from tokenpace.engine.backends.llamacpp.header import read_header
 from tokenpace.engine.backends.llamacpp.library import import_part, library, take_error
 from tokenpace.engine.backends.llamacpp.precisions import F16
 from tokenpace.engine.backends.llamacpp.sources import CONVERTED_FILE
-from tokenpace.engine.backends.llamacpp.vocabulary import add_tokenizer
-from tokenpace.engine.backends.memory import weight_bytes
-from tokenpace.engine.backends.provider import ConversionJob
+from tokenpace.engine.backends.provider import RECIPE_FILE, ConversionJob
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.text.tokenizer import CONFIG, PIPELINE, Tokenizer, has_tokenizer, load_tokenizer, save_tokenizer
 
 Report = Callable[..., None]
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
+"""Maps transformers' model type to llama.cpp's architecture."""
+_ROPE_TYPES = ("default", "linear", "llama3")
+_LENGTH = "max_position_embeddings"
+_ADVICE = "Name a GGUF repository of this model, or a .gguf file"
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# Each text in tokenizer.json's pre-tokenizer marks one of llama.cpp's ways of splitting. The first that fits wins.
+_SPLITTERS = (("Digits", "smollm"), (r"\\p{Lu}", "tekken"), (r"\\p{N}{1,3}", "llama-bpe"), (r"\\p{N}|", "qwen2"))
+
+
+def why_not_writable(config: dict[str, Any]) -> str | None:
+    """Returns why a model cannot be converted. One with a setting that the file would lose would run and be wrong."""
+    kind = config.get("model_type")
+    if kind not in ARCHITECTURES:
+        return f"Tokenpace writes GGUF only for {', '.join(ARCHITECTURES)} models, not {kind}. {_ADVICE}"
+    window = config.get("sliding_window", 4096) if kind == "mistral" else None
+    rope = _rope(config)
+    unusual = {
+        "quantised weights": config.get("quantization_config"),
+        f"{rope['type']} RoPE scaling": rope["type"] not in _ROPE_TYPES
+        or (rope["type"] == "llama3" and ARCHITECTURES[kind] != "llama"),
+        "a sliding window": config.get("use_sliding_window") or 0 < (window or 0) < config.get(_LENGTH, math.inf),
+        "another activation": config.get("hidden_act", "silu") != "silu"
+        or config.get("activation_function", "gelu_new") not in ("gelu_new", "gelu_pytorch_tanh"),
+        "another scale of attention": config.get("scale_attn_by_inverse_layer_idx")
+        or config.get("scale_attn_weights") is False,
+        "biases in attention": kind == "qwen3" and config.get("attention_bias"),
+    }
+    found = next((what for what, present in unusual.items() if present), None)
+    return found and f"Tokenpace cannot write GGUF for a {kind} model with {found}. {_ADVICE}"
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    theta = rope.get("rope_theta") or config.get("rope_theta") or 10000.0
+    return {**rope, "type": rope.get("rope_type") or rope.get("type") or "default", "theta": float(theta)}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any
+    """This is transformers' config object, which knows each default."""
+
+    @property
+    def name(self) -> str:
+        return ARCHITECTURES[self.config.model_type]
+
+    @property
+    def head_size(self) -> int:
+        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+
+    def describe(self, writer: Any) -> None:
+        config = self.config
+        writer.add_block_count(config.num_hidden_layers)
+        writer.add_context_length(config.max_position_embeddings)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_vocab_size(config.vocab_size)
+        if self.name == "gpt2":
+            writer.add_feed_forward_length(config.n_inner or 4 * config.hidden_size)
+            writer.add_layer_norm_eps(config.layer_norm_epsilon)
+            return
+        rope = _rope(config.to_dict())
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        writer.add_rope_dimension_count(self.head_size)
+        writer.add_rope_freq_base(rope["theta"])
+        if rope["type"] == "linear":
+            writer.add_string(f"{self.name}.rope.scaling.type", "linear")
+            writer.add_rope_scaling_factor(rope["factor"])
+
+    def is_needed(self, name: str) -> bool:
+        """Whether a tensor belongs in the file. Old checkpoints also hold masks, frequencies and tied copies."""
+        if name.endswith((".attn.bias", ".attn.masked_bias", ".inv_freq")):
+            return False
+        return not (name == "lm_head.weight" and self.config.tie_word_embeddings)
+
+    def arrange(self, name: str, tensor: Any) -> Any:
+        if self.name == "gpt2" and name.endswith(("c_attn.weight", "c_proj.weight", "c_fc.weight")):
+            return tensor.T
+        if self.name == "llama" and (".q_proj." in name or ".k_proj." in name):
+            # transformers rotates a head's two halves against each other; llama.cpp rotates neighbours.
+            halves = tensor.reshape(-1, 2, self.head_size // 2, *tensor.shape[1:])
+            return halves.transpose(1, 2).reshape(tensor.shape)
+        return tensor
+
+    def extra_tensors(self) -> Iterator[tuple[str, Any]]:
+        """Llama 3's RoPE scaling is stored as what each frequency is divided by."""
+        rope = _rope(self.config.to_dict())
+        if rope["type"] == "llama3":
+            import torch
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+            scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](self.config, "cpu")
+            yield "rope_freqs.weight", rope["theta"] ** -(torch.arange(0, self.head_size, 2) / self.head_size) / scaled
 
 
 def convert(job: ConversionJob) -> Path:
     full = job.stored(F16)
     written = {job.precision} if full else {job.precision, F16}
-    job.check_disk(sum(weight_bytes(job.source, precision) or 0 for precision in written))
+    job.check_disk(sum(job.source.weight_bytes(precision) or 0 for precision in written))
     if full is None:
         full = job.workspace / "full"
         names, trusted = job.source.weight_files, job.trust_remote_code
@@ -129,3 +227,46 @@ def quantise(report: Report, source: str, output: str, file_type: int) -> None:
     full, small = (bytes(Path(folder, CONVERTED_FILE)) for folder in (source, output))
     if llama.llama_model_quantize(full, small, ctypes.byref(parameters)):
         raise RuntimeError(take_error())
+
+
+def add_tokenizer(writer: Any, tokenizer: Tokenizer | None, size: int, ends: list[int]) -> None:
+    """Adds the tokenizer, unless GGUF lacks its kind. Tokenpace itself reads the original beside the file."""
+    described = json.loads(tokenizer.as_json() or "{}") if tokenizer else {}
+    model = described.get("model", {})
+    byte_level = tokenizer is not None and tokenizer.decoder_steps == ("ByteLevel",)
+    if tokenizer is None or model.get("type") != "BPE" or not (byte_level or model.get("byte_fallback")):
+        writer.add_tokenizer_model("none")
+        return
+    spellings = [tokenizer.token(token) for token in range(size)]
+    added = {token["id"]: _CONTROL if token["special"] else _USER_DEFINED for token in described["added_tokens"]}
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    if byte_level:
+        splitter = json.dumps(described["pre_tokenizer"])
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(next((name for sign, name in _SPLITTERS if sign in splitter), "gpt-2"))
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+    else:
+        ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
+        added |= {n: _BYTE for n, spelling in enumerate(spellings) if _BYTE_TOKEN.fullmatch(spelling or "")}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(ranks.get(spelling or "", len(merges))) for spelling in spellings])
+        writer.add_add_space_prefix(str(tokenizer.token(tokenizer.encode("a", False)[0])).startswith("▁"))
+        if (unknown := tokenizer.named_id("unk_token")) is not None:
+            added[unknown] = _UNKNOWN
+            writer.add_unk_token_id(unknown)
+    writer.add_token_list([spelling or f"[PAD{token}]" for token, spelling in enumerate(spellings)])
+    writer.add_token_types([added.get(n, _NORMAL) if spelling else _UNUSED for n, spelling in enumerate(spellings)])
+    _add_special_tokens(writer, tokenizer, ends)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+
+
+def _add_special_tokens(writer: Any, tokenizer: Tokenizer, configured_ends: list[int]) -> None:
+    start, end = tokenizer.named_id("bos_token"), tokenizer.named_id("eos_token")
+    ends = [token for token in dict.fromkeys([end, *configured_ends]) if token is not None]
+    adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, token in zip(adders, ends, strict=False):
+        add(token)
+    if start is not None:
+        writer.add_bos_token_id(start)
+    writer.add_add_bos_token(tokenizer.encode("a", add_special_tokens=True)[0] == start)

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import psutil
 
-from tokenpace.engine.backends.llamacpp.library import features_in
-from tokenpace.engine.backends.llamacpp.part import (
+from tokenpace.engine.backends.llamacpp.library import (
     COMPANIONS,
     PACKAGE,
     RECORD,
     VERSION,
     cache_folder,
+    features_in,
     part_folder,
     part_record,
 )

@@ -1,24 +1,62 @@
-"""Imports llama-cpp-python from where it was installed, and binds the few calls of llama.cpp that it lacks."""
+"""Finds and imports llama-cpp-python, and binds the few calls of llama.cpp that it lacks."""
 
 import ctypes
+import hashlib
 import logging
+import platform
 import re
 import sys
 import threading
 from collections import deque
 from functools import cache
 from importlib import import_module
+from importlib.metadata import distributions
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tokenpace.engine.backends.llamacpp.part import RECORD, is_installed, part_folder
-from tokenpace.engine.core.errors import NotInstalled
+from tokenpace.engine.backends.llamacpp.header import damaged
+from tokenpace.engine.backends.processor import vector_flags
+from tokenpace.engine.core.environment import environment
+from tokenpace.engine.core.errors import InputError, ModelError, NotInstalled
+from tokenpace.engine.core.files import read_json
 
 log = logging.getLogger(__name__)
 
+PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
+COMPANIONS = ("diskcache==5.6.3", "gguf==0.19.0")
+"""These are installed with it: its one dependency that Tokenpace lacks, and the writer of GGUF files."""
+RECORD = "installed.json"
 _LOG_ERROR = 4
 _GPU_TYPES = (1, 2)  # with memory of its own, and integrated
 _POINTER = ctypes.c_void_p
+
+
+def cache_folder() -> Path:
+    return environment().parts_folder / "llamacpp"
+
+
+def part_folder() -> Path:
+    """Returns llama.cpp's folder for this processor. A shared disk may meet a lesser one, where a build would crash."""
+    key = repr((platform.system(), sorted(vector_flags()), COMPANIONS))
+    return cache_folder() / f"{VERSION}-{platform.machine()}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
+
+
+def part_record() -> dict[str, Any]:
+    """Returns the record of how llama.cpp was installed, which is empty if it was not."""
+    return read_json(part_folder() / RECORD)
+
+
+def is_installed() -> bool:
+    return (part_folder() / RECORD).is_file() or _is_in_the_environment()
+
+
+@cache
+def _is_in_the_environment() -> bool:
+    """Says whether the user has installed this very version with pip, apart from Tokenpace's own installation."""
+    folders = [folder for folder in sys.path if not Path(folder, RECORD).is_file()]
+    versions = {name: [found.version for found in distributions(name=name, path=folders)] for name in (PACKAGE, "gguf")}
+    return VERSION in versions[PACKAGE][:1] and bool(versions["gguf"])
 
 
 class _ThreadPoolParameters(ctypes.Structure):
@@ -71,6 +109,23 @@ def library() -> Any:
     llama.llama_log_set(ctypes.cast(_on_log, llama.llama_log_callback), None)
     llama.llama_backend_init()
     return llama
+
+
+def load_file(path: Path, **parameters: object) -> int:
+    """Loads a GGUF file with these of llama.cpp's model parameters changed, and returns the model's address."""
+    llama = library()
+    changed = llama.llama_model_default_params()
+    for name, value in parameters.items():
+        setattr(changed, name, value)
+    take_error()
+    if model := llama.llama_model_load_from_file(bytes(path), changed):
+        return model
+    cause = take_error()
+    if "alloc" in cause or "out of memory" in cause:
+        raise ModelError(f"There is too little memory to load {path} ({cause}). Unload a model or lower the precision.")
+    if "unknown model architecture" in cause or "unknown pre-tokenizer" in cause:
+        raise InputError(f"{path} is of a kind that this llama.cpp does not know ({cause}). Choose another model.")
+    raise damaged(path, cause)
 
 
 def features_in(system_info: str) -> list[str]:

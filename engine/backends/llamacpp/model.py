@@ -1,28 +1,52 @@
-"""The backend that runs a GGUF file with llama.cpp."""
+"""Runs a GGUF file with llama.cpp, on a GPU if the build has one that can take it."""
 
+import hashlib
+import logging
+import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import psutil
 
 from tokenpace.engine.backends.base import Backend, Feed, Logits
-from tokenpace.engine.backends.llamacpp.context import PASS_TOKENS, Context
-from tokenpace.engine.backends.llamacpp.header import damaged, read_header
-from tokenpace.engine.backends.llamacpp.kv_cache import KvCache
-from tokenpace.engine.backends.llamacpp.library import ThreadPool, build_features, gpus, library, take_error
-from tokenpace.engine.backends.llamacpp.part import VERSION
+from tokenpace.engine.backends.llamacpp.header import damaged, parts_of, read_header
+from tokenpace.engine.backends.llamacpp.kv_cache import PASS_TOKENS, Context, KvCache
+from tokenpace.engine.backends.llamacpp.library import (
+    VERSION,
+    ThreadPool,
+    build_features,
+    cache_folder,
+    gpus,
+    library,
+    load_file,
+    part_folder,
+    part_record,
+)
 from tokenpace.engine.backends.openmp import SpinGuard
 from tokenpace.engine.backends.processor import slow_build_notices
+from tokenpace.engine.backends.provider import RECIPE_FILE, ModelFiles
+from tokenpace.engine.core.child import ChildCrashed, ChildFailed, ChildTimedOut, run_in_child
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
+from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.machine import cpu_name
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.run import Runtime
+from tokenpace.engine.core.stream import Job
+
+log = logging.getLogger(__name__)
 
 MAX_THREADS = 512  # llama.cpp's limit
 # For these types, the processor's kernels take four tokens at once and the rest singly: three take longer than four.
 _REPACKED = ("q4_0", "q4_k", "iq4_nl", "mxfp4")
 _ROWS_AT_ONCE = 4
+Use = Literal["tokenizer", "processor", "gpu"]
+_KILLED = -9
+_BASE_LIMIT_S, _SLOWEST_BYTES_PER_S = 180, 2 * 10**6
+# Every byte that UTF-8 can hold: a vocabulary that lacks one makes llama.cpp abort only when it meets it.
+_EVERY_BYTE = "".join(map(chr, [*range(0x800), *range(0x800, 0xD800, 0x800), *range(0xE000, 0x110000, 0x1000)]))
 
 
 def default_threads() -> int:
@@ -49,14 +73,9 @@ class LlamaCpp(Backend):
 
     def _open(self, precision: str, threads: int, gpu_names: list[str]) -> None:
         llama, header = self._llama, read_header(self._path)
-        parameters = llama.llama_model_default_params()
-        parameters.n_gpu_layers = -1 if gpu_names else 0
         # The file is not mapped: overwriting it would then end the process, and repacked weights are a copy anyway.
-        parameters.load_mode, parameters.lazy_mode = llama.LLAMA_LOAD_MODE_NONE, llama.LLAMA_LAZY_MODE_OFF
-        take_error()
-        self._model = model = llama.llama_model_load_from_file(bytes(self._path), parameters)
-        if not model:
-            raise explain_failure(self._path, take_error())
+        unmapped = {"load_mode": llama.LLAMA_LOAD_MODE_NONE, "lazy_mode": llama.LLAMA_LAZY_MODE_OFF}
+        self._model = model = load_file(self._path, n_gpu_layers=-1 if gpu_names else 0, **unmapped)
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
             raise InputError(f"{self._path} is not a causal language model. Choose a text-generation model.")
         self.vocab_size = size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
@@ -109,11 +128,68 @@ class LlamaCpp(Backend):
         self._cache = self._pool = self._model = None
 
 
-def explain_failure(path: Path, cause: str) -> TokenpaceError:
-    if "alloc" in cause or "out of memory" in cause:
-        return ModelError(
-            f"There is too little memory to load {path} ({cause}). Unload a model or lower the precision."
-        )
-    if "unknown model architecture" in cause or "unknown pre-tokenizer" in cause:
-        return InputError(f"{path} is of a kind that this llama.cpp does not know ({cause}). Choose another model.")
-    return damaged(path, cause)
+def open_backend(files: ModelFiles) -> Backend:
+    if not gpus():
+        return _open(files, use_gpu=False)
+    try:
+        return _open(files, use_gpu=True)
+    except TokenpaceError:
+        log.info("%s could not be loaded on a GPU", files.target, exc_info=True)
+    backend = _open(files, use_gpu=False)
+    text = "The GPU could not take this model, so it ran on the processor. Try a lower precision."
+    backend.warnings += (Notice(text, "gpu_passed_over"),)
+    return backend
+
+
+def _open(files: ModelFiles, use_gpu: bool) -> Backend:
+    path = files.folder / files.weights[0]
+    try_out(path, "gpu" if use_gpu else "processor")
+    backend = LlamaCpp(path, files.target.precision, files.threads, use_gpu)
+    backend.runtime.details["recipe"] = read_json(files.folder / RECIPE_FILE)
+    return backend
+
+
+def try_out(path: Path, use: Use) -> None:
+    """Opens the file in a child process, unless it has passed before with this build of llama.cpp."""
+    read_header(path)
+    stats = [path.with_name(name).stat() for name in parts_of(path.name)]
+    saved = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    key = repr((str(path), use, saved, part_folder().name, part_record()))
+    passed = cache_folder() / "tried" / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
+    if passed.exists():
+        return
+    _run(path, use, _BASE_LIMIT_S + sum(stat.st_size for stat in stats) / _SLOWEST_BYTES_PER_S)
+    try:
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
+    except OSError:
+        log.info("The trial of %s could not be noted, and will be repeated", path, exc_info=True)
+
+
+def _run(path: Path, use: Use, limit_s: float) -> None:
+    arguments, variables = {"file": str(path), "use": use}, {"GGML_NO_BACKTRACE": "1"}  # or it would start a debugger
+    try:
+        run_in_child(Job(), "trial", open_in_child, arguments, time_cap_s=limit_s, variables=variables)
+    except ChildTimedOut:
+        raise damaged(path, f"it had not loaded after {limit_s:.0f} s") from None
+    except ChildFailed as error:
+        raise damaged(path, str(error)[:200]) from None
+    except ChildCrashed as crash:
+        if crash.status == _KILLED:
+            advice = "Unload a model or lower the precision."
+            raise ModelError(f"There is too little memory to load {path}. {advice}") from None
+        cause = crash.last_line.rpartition("/")[2].strip()[:200]
+        raise damaged(path, cause or f"llama.cpp crashed with status {crash.status}") from None
+    except InputError as error:  # the request is not at fault, and a GPU's refusal must let the processor try
+        raise ModelError(str(error)) from None
+
+
+def open_in_child(report: object, file: str, use: Use) -> None:
+    from tokenpace.engine.backends.llamacpp.tokenizer import GgufTokenizer
+
+    if use == "tokenizer":
+        tokenizer = GgufTokenizer(Path(file))
+        tokenizer.decode(tokenizer.encode(_EVERY_BYTE, add_special_tokens=True))
+        tokenizer.decode(list(tokenizer.vocabulary().values()), with_special=True)
+    else:
+        LlamaCpp(Path(file), "", use_gpu=use == "gpu").step([Feed(0, 0, [0] * 5, keep=5)])

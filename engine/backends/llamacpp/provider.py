@@ -5,14 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenpace.engine.backends.files import ModelFiles, ReadyModel
-from tokenpace.engine.backends.llamacpp import neighbours, sources
-from tokenpace.engine.backends.llamacpp.architectures import why_not_writable
+from tokenpace.engine.backends.llamacpp import sources
+from tokenpace.engine.backends.llamacpp.conversion import why_not_writable
 from tokenpace.engine.backends.llamacpp.header import is_gguf, parts_of
-from tokenpace.engine.backends.llamacpp.part import PACKAGE, VERSION, is_installed
+from tokenpace.engine.backends.llamacpp.library import PACKAGE, VERSION, is_installed
 from tokenpace.engine.backends.llamacpp.precisions import F16, PRECISIONS, PREFERRED, WRITTEN
 from tokenpace.engine.backends.processor import slow_build_notices
-from tokenpace.engine.backends.provider import ConversionJob, Effort, Fetch, Preparation, Provider
+from tokenpace.engine.backends.provider import (
+    ConversionJob,
+    Effort,
+    Fetch,
+    ModelFiles,
+    Preparation,
+    Provider,
+    ReadyModel,
+)
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device, DeviceTraits
 from tokenpace.engine.core.machine import cpu_name
@@ -66,10 +73,10 @@ class LlamaCppProvider(Provider):
         return slow_build_notices(features)
 
     def find_source(self, name: str) -> Source | None:
-        return neighbours.find(name) or sources.at_path(name)
+        return sources.find_stored(name) or sources.at_path(name)
 
     def stored_elsewhere(self) -> list[str]:
-        return neighbours.names()
+        return sources.stored_elsewhere()
 
     def describe_repository(self, files: Collection[str], info: Any) -> tuple[dict[str, Any], int | None] | None:
         return sources.describe_repository(info.id, files, info.gguf or {})
@@ -113,8 +120,8 @@ class LlamaCppProvider(Provider):
         return convert(job)
 
     def read_tokenizer(self, file: Path) -> "Tokenizer | None":
+        from tokenpace.engine.backends.llamacpp.model import try_out
         from tokenpace.engine.backends.llamacpp.tokenizer import GgufTokenizer
-        from tokenpace.engine.backends.llamacpp.trial import try_out
 
         if not is_gguf(file):
             return None
@@ -127,7 +134,7 @@ class LlamaCppProvider(Provider):
         library()
 
     def open(self, files: ModelFiles) -> "Backend":
-        from tokenpace.engine.backends.llamacpp.open import open_backend
+        from tokenpace.engine.backends.llamacpp.model import open_backend
 
         return open_backend(files)
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.llamacpp.header import read_header
-from tokenpace.engine.backends.llamacpp.library import library, take_error
-from tokenpace.engine.backends.llamacpp.model import explain_failure
+from tokenpace.engine.backends.llamacpp.library import library, load_file
 from tokenpace.engine.backends.llamacpp.sources import sampling_of
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.text.tokenizer import Tokenizer
@@ -27,11 +26,7 @@ class GgufTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         self._llama = llama = library()
         header = read_header(path)
-        parameters = llama.llama_model_default_params()
-        parameters.vocab_only = True
-        take_error()
-        if not (model := llama.llama_model_load_from_file(bytes(path), parameters)):
-            raise explain_failure(path, take_error())
+        model = load_file(path, vocab_only=True)
         weakref.finalize(self, llama.llama_model_free, model).atexit = False
         self._vocab = vocab = llama.llama_model_get_vocab(model)
         if llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_NONE:

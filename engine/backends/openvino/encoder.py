@@ -1,26 +1,77 @@
-"""A sentence encoder on OpenVINO. It gives the vectors that sentence-transformers gives, without torch."""
+"""Runs a sentence encoder on OpenVINO. It gives the vectors that sentence-transformers gives, without torch."""
 
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import openvino as ov
-import tokenizers
+from pydantic import TypeAdapter, ValidationError
 
-from tokenpace.engine.backends.encoder_config import EncoderConfig
 from tokenpace.engine.backends.openvino.exports import EXACT_CONFIG, MODEL_XML
+from tokenpace.engine.backends.source import ENCODER_MODULES, ENCODER_POOLING
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.run import Runtime
 from tokenpace.engine.text.tokenizer import PIPELINE
 
+_POOLING, _OWN = f"{ENCODER_POOLING}/config.json", "sentence_bert_config.json"
+_SHARED = "config_sentence_transformers.json"
+ENCODER_FILES = (ENCODER_MODULES, _POOLING, _OWN, _SHARED)
+_POOLINGS = {"mean_tokens": "mean", "max_tokens": "max", "cls_token": "cls", "lasttoken": "lasttoken"}
 # Every length of text is a shape of its own, whose kernels OpenVINO would otherwise keep.
 _CONFIG = {"PERFORMANCE_HINT": "LATENCY", "NUM_STREAMS": "1", "CPU_RUNTIME_CACHE_CAPACITY": "500", **EXACT_CONFIG}
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    pooling: str
+    normalise: bool
+    max_tokens: int
+    lower_case: bool
+    prompts: dict[str, str]
+    """The prefixes that the encoder was trained with, by name, such as "query"."""
+    default_prompt: str
+
+
+def read_encoder_config(name: str, folder: Path) -> EncoderConfig:
+    """Reads the files of a sentence-transformers model, and refuses one whose vectors would come out differently."""
+    way_out = "Choose an encoder such as sentence-transformers/all-MiniLM-L6-v2."
+    try:
+        listed = TypeAdapter(list[dict[str, object]]).validate_json((folder / ENCODER_MODULES).read_bytes())
+    except ValidationError as error:
+        raise InputError(f"The {ENCODER_MODULES} of {name} is damaged. Download or save the model again.") from error
+    layers = {str(module.get("type")).rpartition(".")[2] for module in listed}
+    if other := sorted(layers - {"Transformer", "Pooling", "Normalize"}):
+        raise InputError(f"{name} has a {other[0][:40]} layer after its transformer, which is not run here. {way_out}")
+    pooling = read_json(folder / _POOLING)
+    modes = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if "pooling_mode_" in key and on]
+    mode = pooling.get("pooling_mode") or (_POOLINGS.get(modes[0]) if len(modes) == 1 else None)
+    if mode not in _POOLINGS.values() or not pooling.get("include_prompt", True):
+        raise InputError(f"{name} pools its tokens in a way that is not run here. {way_out}")
+    own, shared = read_json(folder / _OWN), read_json(folder / _SHARED)
+    limits = (
+        read_json(folder / "config.json").get("max_position_embeddings"),
+        read_json(folder / "tokenizer_config.json").get("model_max_length"),
+    )
+    prompts = shared.get("prompts") or {}
+    return EncoderConfig(
+        pooling=str(mode),
+        normalise="Normalize" in layers,
+        max_tokens=int(own.get("max_seq_length") or min(filter(None, limits), default=512)),
+        lower_case=bool(own.get("do_lower_case")),
+        prompts=prompts,
+        default_prompt=prompts.get(shared.get("default_prompt_name"), ""),
+    )
 
 
 class Encoder:
     """Threads may share one. Each text is encoded by itself, so its vector does not depend on the others."""
 
     def __init__(self, folder: Path, config: EncoderConfig, revision: str) -> None:
+        import openvino as ov
+        import tokenizers
+
         self.config, self.revision = config, revision
         self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / PIPELINE))
         self._tokenizer.no_padding()

@@ -7,24 +7,32 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenpace.engine.backends.files import ModelFiles, ReadyModel, precision_of
-from tokenpace.engine.backends.memory import typical_memory
-from tokenpace.engine.backends.openvino.architectures import exported_graphs, why_not_exportable
-from tokenpace.engine.backends.openvino.exporter.libraries import EXPORTER_TRANSFORMERS, install_libraries
+from tokenpace.engine.backends.architectures import is_multimodal
+from tokenpace.engine.backends.openvino.exporter import EXPORTER_TRANSFORMERS, install_libraries
 from tokenpace.engine.backends.openvino.exports import (
     EXACT_CONFIG,
     MODEL_XML,
     PER_CHANNEL,
     describe_weights,
+    exported_graphs,
     graphs_in,
     precision_folders,
+    why_not_exportable,
     with_weights,
 )
 from tokenpace.engine.backends.openvino.kernel import build
-from tokenpace.engine.backends.provider import ConversionJob, Effort, Fetch, Preparation, Provider
+from tokenpace.engine.backends.provider import (
+    ConversionJob,
+    Effort,
+    Fetch,
+    ModelFiles,
+    Preparation,
+    Provider,
+    ReadyModel,
+    precision_of,
+)
 from tokenpace.engine.backends.script import generate_script
 from tokenpace.engine.backends.source import Source
-from tokenpace.engine.backends.vision import is_multimodal
 from tokenpace.engine.core.devices import Device, DeviceTraits
 from tokenpace.engine.core.machine import cpu_name, installed_version
 from tokenpace.engine.core.precision import BF16, FP16, FP32, INT4, INT8, Precision
@@ -139,7 +147,7 @@ class OpenVINOProvider(Provider):
 
     def memory_needed(self, source: Source, precision: Precision) -> int | None:
         copies = _KERNEL_COPIES if _uses_kernel(source, precision) else _EXACT_COPIES if precision.exact else _COPIES
-        return typical_memory(source, precision, self.weight_bytes(source, precision), copies)
+        return source.typical_memory(precision, self.weight_bytes(source, precision), copies)
 
     def effort(self, source: Source, device: str, precision: Precision) -> Effort:
         recipe = self.preparation(source, precision).recipe or {}
@@ -177,10 +185,10 @@ class OpenVINOProvider(Provider):
         return (build.finished_build(job) if wait else build.start_build()).name
 
     def import_library(self) -> None:
-        import_module("tokenpace.engine.backends.openvino.open")
+        import_module("tokenpace.engine.backends.openvino.model")
 
     def open(self, files: ModelFiles) -> "Backend":
-        from tokenpace.engine.backends.openvino.open import open_backend
+        from tokenpace.engine.backends.openvino.model import open_backend
 
         return open_backend(files)
 

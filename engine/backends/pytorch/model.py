@@ -1,54 +1,56 @@
-"""Loads a transformers model onto the CPU or a GPU, and holds what the paged and the plain backend share."""
+"""Runs a transformers model: with its KV cache in a paged pool where it can, and otherwise with its own cache."""
 
+import contextlib
+import inspect
+import itertools
+import logging
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-import transformers
-import transformers.modeling_utils  # now, so that its memory is not counted as the first model's
 
-from tokenpace.engine.backends.base import Backend, Logits
+from tokenpace.engine.backends.architectures import attention_windows
+from tokenpace.engine.backends.base import Backend, Feed, Logits
 from tokenpace.engine.backends.failures import OutOfMemory
-from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.model_types import loader_name
+from tokenpace.engine.backends.image_feeds import bidirectional_tokens
 from tokenpace.engine.backends.openmp import SpinGuard
-from tokenpace.engine.backends.pytorch import AMPERE, private, vision
-from tokenpace.engine.backends.quantised import FP8, MXFP4, quantisation_of
-from tokenpace.engine.core.files import read_json
+from tokenpace.engine.backends.paged import (
+    BLOCK_TOKENS,
+    SMALLEST_POOL_BLOCKS,
+    NotPageable,
+    PagedBackend,
+    flatten,
+    unpaged_warning,
+)
+from tokenpace.engine.backends.provider import ModelFiles
+from tokenpace.engine.backends.pytorch import AMPERE, attention, private, vision
+from tokenpace.engine.backends.pytorch.attention import AttentionPlan, PackedFeeds, PaddedFeeds, Places
+from tokenpace.engine.backends.pytorch.compiled import RECORDING_STEPS, SMALLEST_WIDTH, CompiledStep, width_for
+from tokenpace.engine.backends.pytorch.vision import token_inputs
+from tokenpace.engine.backends.pytorch.weights import load_model
+from tokenpace.engine.core.environment import environment
+from tokenpace.engine.core.errors import brief
 from tokenpace.engine.core.machine import cpu_name
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.run import Runtime
 from tokenpace.engine.text.image_tokens import Features, Tile
 
+log = logging.getLogger(__name__)
+
 _DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_FEW_ROWS = 32
-_BUILT_IN_KERNELS = (None, "eager", "sdpa", "grouped_mm", "batched_mm")
 _DEFAULT_THREADS = torch.get_num_threads()
-
-
-def load_model(files: ModelFiles) -> Any:
-    device = torch.device(files.target.device)
-    options = precision_options(files.precision, device)
-    torch.ones(1, device=device).add_(1).item()  # a GPU that cannot compute fails now, and not in the first reply
-    model = load_weights(files.folder, files.trust_remote_code, device_map={"": device}, **options)
-    if device.type == "cpu" and model.dtype == torch.float32 and private.has_onednn_linear():
-        for module in model.modules():
-            if type(module) is torch.nn.Linear:
-                module.__class__ = _DecodingLinear
-    return model
-
-
-class _DecodingLinear(torch.nn.Linear):
-    """For a few rows in fp32, oneDNN reads the weights faster than the BLAS that torch would use."""
-
-    def forward(self, rows: Any) -> Any:
-        if 0 < rows.numel() <= _FEW_ROWS * self.in_features:
-            return private.onednn_linear(rows, self.weight, self.bias)
-        return super().forward(rows)
+# transformers renamed the second and third to the first, and a model's own code may use any.
+_KV_CACHE_ARGUMENTS = ("cache", "past_key_values")
+_CACHE_ARGUMENTS = (*_KV_CACHE_ARGUMENTS, "cache_params", "state")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "conv"}
+_PROBE = (3, 1, 4, 2, 5)
+_PROBE_TOLERANCE = 0.1  # above the rounding of 16 bits, and far below attending to the wrong tokens
+_OWN_SLOT = 0
 
 
 class TorchBackend(Backend):
@@ -134,57 +136,267 @@ def has_flash_kernel(model: Any, files: ModelFiles) -> bool:
     return is_built and torch.cuda.get_device_capability(files.target.device)[0] >= AMPERE
 
 
-def disable_cudnn_attention() -> None:
-    """torch prefers cuDNN's attention on recent GPUs, but that makes a new plan for each shape, and so at each step."""
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
-def load_weights(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
-    """Loads a model from a folder. It fetches nothing, and runs no code from the Hub unless that is trusted."""
-    transformers.utils.logging.disable_progress_bar()
-    disable_cudnn_attention()
-    config = read_json(folder / "config.json")
-    with nullcontext() if trust_remote_code else private.without_hub_kernels():
-        model, report = getattr(transformers, loader_name(config)).from_pretrained(
-            folder,
-            weights_only=True,
-            local_files_only=True,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-            **options | _built_in_kernels(config),
-        )
-    if missing := sorted(report["missing_keys"]):
-        # transformers would fill them with random numbers and carry on.
-        raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
-    return model.eval()
-
-
-def _built_in_kernels(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options that keep a checkpoint's config from asking for kernels on the Hub."""
-    options: dict[str, Any] = {}
-    expanding = {FP8: transformers.FineGrainedFP8Config, MXFP4: transformers.Mxfp4Config}
-    if (packed := quantisation_of(config)) and packed.method in expanding:
-        options["quantization_config"] = expanding[packed.method](dequantize=True)
-    parts = [config, *(part for part in config.values() if isinstance(part, dict))]
-    for name in ("attn_implementation", "experts_implementation"):
-        if any(part.get(key) not in _BUILT_IN_KERNELS for part in parts for key in (name, f"_{name}")):
-            options[name] = None
-    return options
-
-
-def precision_options(precision: Precision, device: Any) -> dict[str, Any]:
-    if not precision.quantised:
-        return {"dtype": getattr(torch, precision.recipe["dtype"])}
-    # Some models' activations overflow fp16.
-    has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= AMPERE
-    dtype = torch.bfloat16 if has_bf16 else torch.float16
-    private.quieten_int8_casts()
-    config = transformers.BitsAndBytesConfig(**precision.recipe["bitsandbytes"], bnb_4bit_compute_dtype=dtype)
-    return {"dtype": dtype, "quantization_config": config}
-
-
 def _notices(model: Any, precision: Precision) -> Iterator[str]:
     stacked = (weights for weights in model.parameters() if weights.ndim == 3 and weights.is_floating_point())
     if precision.quantised and (share := sum(weights.numel() for weights in stacked) / model.num_parameters()) > 0.1:
         kept = f"bitsandbytes does not quantise a mixture's experts, so {share:.0%} of the weights stay in 16 bits."
         yield Notice(kept, "experts_not_quantised")
+
+
+def _cache_argument(model: Any) -> str | None:
+    arguments = inspect.signature(model.forward).parameters
+    return next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
+
+
+def _layer_types(model: Any) -> set[str]:
+    return set(getattr(model.config.get_text_config(), "layer_types", None) or ["full_attention"])
+
+
+def _has_kv_cache(model: Any) -> bool:
+    return _cache_argument(model) in _KV_CACHE_ARGUMENTS and not _layer_types(model) <= _RECURRENT_LAYERS
+
+
+def has_plain_attention(model: Any) -> bool:
+    """Says whether the state is a KV cache alone, so that a prompt can be read in chunks."""
+    return _has_kv_cache(model) and _layer_types(model) <= _ATTENTION_LAYERS
+
+
+class PlainPyTorch(TorchBackend):
+    def __init__(self, model: Any, files: ModelFiles) -> None:
+        self._arguments = inspect.signature(model.forward).parameters
+        self._cache_name = _cache_argument(model)
+        super().__init__(model, files, has_kv_cache=_has_kv_cache(model))
+        self._caches: dict[int, Any] = {}
+        self.has_cache = self._cache_name is not None
+        self.rope_switch = files.rope_switch
+        if self.rope_switch or not has_plain_attention(model):
+            self.chunk_tokens = None
+
+    @torch.inference_mode()
+    def step(self, feeds: Sequence[Feed]) -> Logits:
+        (feed,) = feeds
+        self._use_own_threads()
+        offered: dict[str, Any] = {"logits_to_keep": feed.keep, "use_cache": self.has_cache}
+        if self.runtime.kv_cache:
+            offered["attention_mask"] = torch.ones((1, feed.end), dtype=torch.int64, device=self._device)
+        if self._cache_name:
+            offered[self._cache_name] = self._caches[feed.slot] if feed.start else None
+        if any(span.tile.bidirectional and feed.start < span.end for span in feed.spans):
+            offered["token_type_ids"] = self._tensor(bidirectional_tokens(feed)[None])
+        with self._explaining_memory(), token_inputs(self._model, feeds) as inputs:
+            output = self._model(
+                **{name: value for name, value in (inputs | offered).items() if name in self._arguments}
+            )
+        if self._cache_name:
+            self._caches[feed.slot] = output[self._cache_name]
+        return to_host(output.logits[0, -feed.keep :])
+
+    def release(self, slot: int) -> None:
+        self._caches.pop(slot, None)
+
+    def close(self) -> None:
+        self._model, self._caches = None, {}
+
+
+class PagedPyTorch(TorchBackend, PagedBackend):
+    def __init__(self, model: Any, files: ModelFiles, windows: list[int | None], flash: bool) -> None:
+        super().__init__(model, files, has_kv_cache=True)
+        self._windows, self._flash = windows, flash
+        self._pool: dict[int, list[Any]] = {}
+        self._compile_options: dict[str, Any] | None = None
+        self._compiled: CompiledStep | None = None
+        self._delays: list[str] = []
+        if flash:
+            self._set_detail(attention="flash")
+
+    @property
+    def needs_preparing(self) -> bool:
+        return self._compile_options is not None
+
+    def compile(self, **options: Any) -> None:
+        """Asks `prepare` to compile the step of a lone reply, with these options for torch.compile."""
+        self._compile_options = options
+
+    @torch.inference_mode()
+    def prepare(self) -> None:
+        options, self._compile_options = self._compile_options or {}, None
+        feed, width = Feed(_OWN_SLOT, 0, _PROBE[:1]), SMALLEST_WIDTH
+        self.step([feed])  # makes the pool, and gives the slot a block
+        try:
+            self._compiled = CompiledStep(_forward, **options)
+            self.proposal_cost = 0.5  # a step with proposed tokens is not compiled
+            self._set_detail(compiled=True)
+            while self._compiled and width <= SMALLEST_POOL_BLOCKS * BLOCK_TOKENS:
+                for _ in range(RECORDING_STEPS):
+                    self._run([feed], [self._blocks[_OWN_SLOT]], width)
+                width *= 2
+        finally:
+            self._delays.clear()
+            self.release(_OWN_SLOT)
+
+    def take_delays(self) -> list[str]:
+        delays, self._delays = self._delays, []
+        return delays
+
+    def close(self) -> None:
+        self._stop_compiling()
+        self._model, self._pool = None, {}
+
+    @torch.inference_mode()
+    def _step(self, feeds: Sequence[Feed], blocks: list[list[int]]) -> Logits:
+        # A picture's grid gives positions another shape, which would have to be compiled too.
+        is_plain = len(feeds) == len(feeds[0].ids) == 1 and not any(span.tile.grid for span in feeds[0].spans)
+        return self._run(feeds, blocks, width_for(feeds[0].end) if self._compiled and is_plain else None)
+
+    def _run(self, feeds: Sequence[Feed], blocks: list[list[int]], width: int | None) -> Logits:
+        """Runs the compiled step if it is given a `width`, and else the eager one."""
+        self._use_own_threads()
+        places = [_token_places(row)[: feed.end] for feed, row in zip(feeds, blocks, strict=True)]
+        written = np.concatenate([row[feed.start :] for feed, row in zip(feeds, places, strict=True)])
+        with self._explaining_memory(), token_inputs(self._model, feeds) as inputs:
+            pool_tokens, groups = self._capacity * BLOCK_TOKENS, self._groups(feeds, places, width)
+            plan = AttentionPlan(self._pool, pool_tokens, self._windows, self._tensor(written), groups)
+            arguments = (self._model, inputs, self._tensor(flatten(feeds)[2]), plan)
+            if width and self._compiled and "input_ids" in inputs:
+                if self._compiled.is_new(pool_tokens, width):
+                    recorded = f"A CUDA graph for {width:,} tokens was recorded during this run."
+                    self._delays.append(Notice(recorded, "graph_recorded", severity="info"))
+                try:
+                    return to_host(self._compiled(*arguments))
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:
+                    log.info("The decode step could not be compiled", exc_info=True)
+                    self._stop_compiling()
+                    failed = f"The decode step could not be compiled, so it runs eagerly ({brief(error)})."
+                    self.warnings += (Notice(failed, "not_compiled"),)
+            return to_host(_forward(*arguments))
+
+    def _groups(
+        self, feeds: Sequence[Feed], places: list[Places], width: int | None
+    ) -> list[tuple[int, PackedFeeds | PaddedFeeds]]:
+        # The flash kernel knows only causal attention, and the tokens of some pictures also see those after them.
+        looks_ahead = any(span.tile.bidirectional and feed.start < span.end for feed in feeds for span in feed.spans)
+        if self._flash and not looks_ahead:
+            return [(sum(len(feed.ids) for feed in feeds), attention.pack(feeds, places, width, self._device))]
+        shape = width, set(self._windows), self._model.dtype, self._device
+        return [
+            (sum(len(feed.ids) for feed in feeds[run]), attention.pad(feeds[run], places[run], *shape))
+            for run in attention.similar_feeds(feeds)
+        ]
+
+    def _stop_compiling(self) -> None:
+        if self._compiled:
+            self._compiled.close()
+            self._compiled = None
+            self._set_detail(compiled=False)
+
+    @torch.inference_mode()
+    def _copy_blocks(self, sources: list[int], destinations: list[int]) -> None:
+        with self._explaining_memory():
+            source, destination = (self._tensor(_token_places(blocks)) for blocks in (sources, destinations))
+            for cache in itertools.chain.from_iterable(self._pool.values()):
+                cache[destination] = cache[source]
+
+    @torch.inference_mode()
+    def _rebuild_pool(self, kept: list[int], capacity: int) -> None:
+        try:
+            with self._explaining_memory():
+                self._replace_caches(kept, capacity)
+        except OutOfMemory:
+            if capacity > self._capacity:  # no block has moved, so the tensors that grew can give their memory back
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    self._replace_caches(kept, self._capacity)
+            raise
+
+    def _replace_caches(self, kept: list[int], capacity: int) -> None:
+        places, tokens = self._tensor(_token_places(kept)), capacity * BLOCK_TOKENS
+
+        def resized(old: Any) -> Any:
+            cache = old.new_empty((tokens, *old.shape[1:]))
+            torch.index_select(old, 0, places, out=cache[: len(places)])
+            return cache
+
+        wanted = itertools.product(self._pool.values(), range(2))
+        changes = ((pair, index, resized(pair[index])) for pair, index in wanted if len(pair[index]) != tokens)
+        # Growing goes one tensor at a time, so that two pools are never in memory. Shrinking moves blocks, so nothing
+        # is replaced until every small tensor exists.
+        for pair, index, cache in list(changes) if capacity < self._capacity else changes:
+            pair[index] = cache
+
+    def _set_detail(self, **details: Any) -> None:
+        self.runtime = self.runtime.model_copy(update={"details": {**self.runtime.details, **details}})
+
+
+def open_paged(model: Any, files: ModelFiles) -> PagedPyTorch:
+    """Raises NotPageable, and leaves the model unchanged, unless it gives the same logits with our attention."""
+    config = model.config.get_text_config()
+    windows = attention_windows({**config.to_dict(), "num_hidden_layers": getattr(config, "num_hidden_layers", None)})
+    if files.rope_switch:
+        raise NotPageable("LongRoPE encodes every position anew past a certain length")
+    if windows is None or not has_plain_attention(model):
+        raise NotPageable("its layers keep more than a plain KV cache")
+    if private.attention_of(config) != "sdpa" or not private.takes_other_attention(model):
+        raise NotPageable("its attention cannot be replaced")
+    if has_flash_kernel(model, files):
+        try:
+            return _probed(PagedPyTorch(model, files, windows, flash=True), model)
+        except NotPageable:  # the kernel takes only some head sizes
+            log.info("%s cannot use the flash kernel", files.target, exc_info=True)
+    return _probed(PagedPyTorch(model, files, windows, flash=False), model)
+
+
+def _probed(backend: PagedPyTorch, model: Any) -> PagedPyTorch:
+    """Checks a prompt that is read in two parts, and a step that two sequences share, against the model's logits."""
+    config = model.config.get_text_config()
+    try:
+        with torch.inference_mode():
+            expected = to_host(model(torch.tensor([_PROBE], device=model.device), use_cache=True).logits[0, 1:])
+        private.set_attention(config, attention.NAME)
+        backend.step([Feed(0, 0, _PROBE[:2]), Feed(1, 0, _PROBE[:1])])
+        middle = backend.step([Feed(0, 2, _PROBE[2:4], keep=2)])
+        last, second = backend.step([Feed(0, 4, _PROBE[4:]), Feed(1, 1, _PROBE[1:2])])
+        for slot in range(2):
+            backend.release(slot)
+        found = np.vstack([second, middle, last])
+        if not np.linalg.norm(found - expected) <= _PROBE_TOLERANCE * np.linalg.norm(expected - expected.mean()):
+            raise ValueError("the logits differ from its own")
+    except Exception as error:  # it does not pass the plan on, or its attention has parts that ours lacks
+        private.set_attention(config, "sdpa")
+        raise NotPageable(f"it failed a trial ({brief(error, 160)})") from error
+    return backend
+
+
+def _forward(model: Any, inputs: dict[str, Any], kept: Any, plan: AttentionPlan) -> Any:
+    return model(**inputs, logits_to_keep=kept, use_cache=False, plan=plan).logits[0]
+
+
+def _token_places(blocks: list[int]) -> Places:
+    return (np.array(blocks, np.int64)[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()
+
+
+def open_backend(files: ModelFiles) -> Backend:
+    model = load_model(files)
+    try:
+        backend = open_paged(model, files)
+    except NotPageable as reason:
+        log.info("%s is neither paged nor compiled: %s", files.target, reason, exc_info=reason.__cause__)
+        plain = PlainPyTorch(model, files)
+        plain.warnings += (unpaged_warning(reason),)
+        return plain
+    if why_not := _why_not_compiled(model, files):
+        log.info("%s is paged, and not compiled: %s", files.target, why_not)
+    else:
+        log.info("%s is paged, and its decode step will be compiled", files.target)
+        backend.compile(mode="reduce-overhead")
+    return backend
+
+
+def _why_not_compiled(model: Any, files: ModelFiles) -> str | None:
+    if not files.target.traits.own_memory:
+        return "only CUDA's steps are"
+    if not environment().compile:
+        return "TOKENPACE_COMPILE is 0"
+    if getattr(model, "is_quantized", False):
+        return "it is quantised"
+    return None if private.compiles_whole(model) else "transformers does not compile this architecture"

@@ -10,13 +10,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from tokenpace.engine.backends.files import ModelFiles, ReadyModel
-from tokenpace.engine.backends.model_types import loader_name
-from tokenpace.engine.backends.provider import Effort, Provider
+from tokenpace.engine.backends.architectures import loader_name
+from tokenpace.engine.backends.provider import Effort, ModelFiles, Provider, ReadyModel
 from tokenpace.engine.backends.pytorch import AMPERE
-from tokenpace.engine.backends.quantised import BITSANDBYTES, FP8, MXFP4
 from tokenpace.engine.backends.script import generate_script
-from tokenpace.engine.backends.source import Source
+from tokenpace.engine.backends.source import BITSANDBYTES, FP8, MXFP4, Source
 from tokenpace.engine.core.devices import Device, DeviceTraits
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import ModelError
@@ -111,10 +109,10 @@ class PyTorchProvider(Provider):
         return usual if precision.exact else Effort(prefill_token_s=_HALF_PRECISION_PREFILL_TOKEN_S)
 
     def import_library(self) -> None:
-        import_module("tokenpace.engine.backends.pytorch.open")
+        import_module("tokenpace.engine.backends.pytorch.model")
 
     def open(self, files: ModelFiles) -> "Backend":
-        from tokenpace.engine.backends.pytorch.open import open_backend
+        from tokenpace.engine.backends.pytorch.model import open_backend
 
         return open_backend(files)
 

@@ -10,12 +10,10 @@ from typing import Any
 
 import tomli_w
 
-from tokenpace.engine.backends.devices import Device, hosted_gpu
-from tokenpace.engine.backends.files import precision_of
-from tokenpace.engine.backends.memory import weight_bytes
-from tokenpace.engine.backends.provider import Provider
-from tokenpace.engine.backends.registry import provider_of
+from tokenpace.engine.backends.provider import Provider, precision_of
+from tokenpace.engine.backends.registry import hosted_gpu, provider_of
 from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.stream import Job
@@ -84,7 +82,7 @@ class SpaceContents:
         # A public Space's files are public, so gated and private weights stay out of them.
         self.supplied = [o for o in converted if private or _anyone_can_fetch(o.source, o.source.weight_files[-1])]
         self.notes: list[str] = []
-        _check_size(sum(weight_bytes(each.source, precision_of(each.target)) or 0 for each in self.supplied))
+        _check_size(sum(each.source.weight_bytes(precision_of(each.target)) or 0 for each in self.supplied))
 
     def gather(self, job: Job) -> Files:
         """Returns all of the Space's files, after converting the models that are not converted yet."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from tokenpace.engine.backends.devices import Device
+from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.errors import Cancelled, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.events import Event, Finished
 from tokenpace.engine.core.notices import Notice

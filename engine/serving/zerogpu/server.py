@@ -10,8 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.backends.devices import hosted_gpu
-from tokenpace.engine.backends.registry import provider_of
+from tokenpace.engine.backends.registry import hosted_gpu, provider_of
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import Cancelled, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.events import Event, Finished

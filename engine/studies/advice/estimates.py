@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenpace.engine.backends.files import precision_of
-from tokenpace.engine.backends.memory import weight_bytes
-from tokenpace.engine.backends.provider import Effort
+from tokenpace.engine.backends.provider import Effort, precision_of
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.precision import FP16
@@ -60,7 +58,7 @@ def download_needed(candidates: Sequence[CandidateState]) -> int | None:
         source, target = candidate.source, candidate.target
         if candidate.todo and source.on_hub:
             files = provider_of(target.device).preparation(source, precision_of(target)).downloads
-            guess = weight_bytes(source, FP16 if files == source.weight_files else precision_of(target))
+            guess = source.weight_bytes(FP16 if files == source.weight_files else precision_of(target))
             for name in dict.fromkeys([*files, *source.weight_files]):  # the reference needs the weights too
                 if not (folder_of(source) / name).is_file():
                     missing[source.name, name] = source.files.get(name) or (guess and guess // len(files))
@@ -71,7 +69,7 @@ def disk_needed(candidates: Sequence[CandidateState]) -> int | None:
     """Returns the most disk in use: downloads, conversions, their compile caches, and the largest temporary file."""
     kept, temporary = download_needed(candidates), [0]
     for candidate in (candidate for candidate in candidates if candidate.todo):
-        weights = weight_bytes(candidate.source, precision_of(candidate.target))
+        weights = candidate.source.weight_bytes(precision_of(candidate.target))
         if weights is None or kept is None:
             return None
         if "convert" in candidate.todo:

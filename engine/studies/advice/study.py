@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import median
 
 from tokenpace.engine.analysis.verdict import Miss
-from tokenpace.engine.backends.files import precision_of
+from tokenpace.engine.backends.provider import precision_of
 from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.errors import InputError, ModelError, StorageError, TokenpaceError
 from tokenpace.engine.core.events import Event, Progress

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.backends.files import precision_of
+from tokenpace.engine.backends.provider import precision_of
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.core.child import run_in_child
 from tokenpace.engine.core.files import read_json, write_atomically

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from tests.support import tiny
 from tokenpace import Batch, InputError, ModelError, Request, Settings
 from tokenpace.engine.backends.base import Feed
-from tokenpace.engine.backends.files import ModelFiles
+from tokenpace.engine.backends.provider import ModelFiles
 from tokenpace.engine.backends.pytorch import private
-from tokenpace.engine.backends.pytorch.model import precision_options
-from tokenpace.engine.backends.pytorch.open import open_backend
+from tokenpace.engine.backends.pytorch.model import open_backend
+from tokenpace.engine.backends.pytorch.weights import precision_options
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.precision import COMMON

@@ -12,13 +12,12 @@ from tests.support import tiny
 from tests.support.scripted import use_backend
 from tokenpace import Finished, Request, Settings, Target
 from tokenpace.engine.backends.base import Feed
-from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.openvino import compile as openvino_compile
-from tokenpace.engine.backends.openvino import open as openvino
+from tokenpace.engine.backends.openvino import graph as openvino_graph
+from tokenpace.engine.backends.openvino import model as openvino
+from tokenpace.engine.backends.provider import ModelFiles
 from tokenpace.engine.backends.pytorch import attention
-from tokenpace.engine.backends.pytorch import open as pytorch
-from tokenpace.engine.backends.pytorch import paged as pytorch_paged
-from tokenpace.engine.backends.pytorch.model import load_model
+from tokenpace.engine.backends.pytorch import model as pytorch
+from tokenpace.engine.backends.pytorch.weights import load_model
 
 
 def files(folder, device, tmp_path, precision="fp32"):
@@ -44,7 +43,7 @@ def kernel(request, monkeypatch):
     with torch.library._scoped_library("aten", "IMPL") as library:
         if request.param == "flash":
             library.impl("_flash_attention_forward", flash_on_the_cpu, "CPU")
-            monkeypatch.setattr(pytorch_paged, "has_flash_kernel", lambda model, files: True)
+            monkeypatch.setattr(pytorch, "has_flash_kernel", lambda model, files: True)
         yield request.param
 
 
@@ -120,7 +119,7 @@ def test_joining_projections_changes_no_figure(converted, tmp_path, monkeypatch,
         return backend.step([Feed(1, 0, [1, 40, 41], 3)]).copy(), sum("FullyConnected" in kind for kind in kinds)
 
     joined, fewer = logits_and_products()
-    monkeypatch.setattr(openvino_compile, "join_narrow_projections", lambda model: None)
+    monkeypatch.setattr(openvino_graph, "join_narrow_projections", lambda model: None)
     apart, more = logits_and_products()
     assert fewer < more
     np.testing.assert_allclose(joined, apart, atol=1e-2)

@@ -13,11 +13,11 @@ import torch
 from tests.support import ROOT, tiny
 from tokenpace import Request, Settings, Target
 from tokenpace.engine.backends.base import Feed
-from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.openvino import open as opening
+from tokenpace.engine.backends.openvino import model as opening
 from tokenpace.engine.backends.openvino import private as openvino_private
+from tokenpace.engine.backends.provider import ModelFiles
 from tokenpace.engine.backends.pytorch import private as torch_private
-from tokenpace.engine.backends.pytorch.model import load_weights
+from tokenpace.engine.backends.pytorch.weights import load_weights
 
 
 def test_no_other_file_reaches_in():

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import run_command, run_with_optimum, start_command, tiny, wait_until
 from tokenpace import Cancelled, Engine, ModelError, Progress, Request, Settings
-from tokenpace.engine.backends.openvino.compression import fitting_group_size
+from tokenpace.engine.backends.openvino.conversion import fitting_group_size
 from tokenpace.engine.models.store import Conversion
 
 pytestmark = [pytest.mark.cold_exporter, pytest.mark.slow]

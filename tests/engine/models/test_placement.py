@@ -3,9 +3,9 @@ import pytest
 
 from tests.support import tiny
 from tokenpace import Engine, InputError, ModelError, Request, Settings, Target
-from tokenpace.engine.backends.devices import Device
 from tokenpace.engine.backends.openvino.kernel import build
 from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.devices import Device
 from tokenpace.engine.models.placement import choose, list_options
 
 SEVEN_B = Source("m", "r", True, {"model.safetensors": None}, {"model_type": "llama"}, 7 * 10**9)

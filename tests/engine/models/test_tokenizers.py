@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from tests.support import GPT2, SMOL, run_with_optimum, tiny
 from tokenpace import Cancelled, Engine, Request, Settings
-from tokenpace.engine.backends.openvino import compression
+from tokenpace.engine.backends.openvino.conversion import compress
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.models.repair import with_likely_pipeline
@@ -194,7 +194,7 @@ def test_calibration_reads_its_texts_with_the_models_own(engine, misnamed, conve
     monkeypatch.setattr("tokenpace.engine.models.conversion.run_in_child", note)
     with pytest.raises(Cancelled):
         list(engine.models.convert(f"{misnamed}@openvino/int4"))
-    assert (asked["function"], asked["tokenizer"]) == (compression.compress, str(misnamed))
+    assert (asked["function"], asked["tokenizer"]) == (compress, str(misnamed))
 
 
 def test_the_advisors_script_reads_it_too(engine, misnamed):

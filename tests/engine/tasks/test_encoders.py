@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.tasks import save_encoder
 from tokenpace import ContextLengthError, InputError, Request
-from tokenpace.engine.backends.encoder_config import read_encoder_config
+from tokenpace.engine.backends.openvino.encoder import read_encoder_config
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.tasks.encoders import EmbeddingRequest
 

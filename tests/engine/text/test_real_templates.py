@@ -12,7 +12,7 @@ from platformdirs import user_cache_path
 
 from tests.support import tiny
 from tokenpace import InputError, Message, Request, Tool
-from tokenpace.engine.backends.llamacpp.part import PACKAGE, VERSION
+from tokenpace.engine.backends.llamacpp.library import PACKAGE, VERSION
 from tokenpace.engine.core.tools import ToolCall
 from tokenpace.engine.text.markers import CALLS
 from tokenpace.engine.text.prompt import PromptBuilder

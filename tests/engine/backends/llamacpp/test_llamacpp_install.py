@@ -12,13 +12,13 @@ import pytest
 
 from tokenpace import InputError, Request
 from tokenpace.engine.backends import processor
-from tokenpace.engine.backends.llamacpp import install, part
+from tokenpace.engine.backends.llamacpp import install, library
 from tokenpace.engine.backends.llamacpp.provider import LlamaCppProvider
 from tokenpace.engine.core.errors import Cancelled, ModelError, NotInstalled
 from tokenpace.engine.core.stream import Job
 
 AVX2, AVX512 = {"avx2"}, {"avx2", "avx512f"}
-NAME = f"llama_cpp_python-{part.VERSION}"
+NAME = f"llama_cpp_python-{library.VERSION}"
 BUILDER = """
 import os, shutil, time
 def build_wheel(folder, config_settings=None, metadata_directory=None):
@@ -92,7 +92,7 @@ class Indexes(ThreadingHTTPServer):
 def indexes(tmp_path, monkeypatch):
     server = Indexes(tmp_path / "indexes")
     server.offer("makers/cpu", bindings("AVX2 = 1"))
-    for package in (source(), *(wheel(pin.replace("==", "-"), {}) for pin in part.COMPANIONS)):
+    for package in (source(), *(wheel(pin.replace("==", "-"), {}) for pin in library.COMPANIONS)):
         server.offer("own", package)
     for name in [name for name in os.environ if name.startswith("PIP_")] + ["CMAKE_ARGS", "TOKENPACE_WHEEL_INDEX"]:
         monkeypatch.delenv(name, raising=False)
@@ -108,7 +108,7 @@ def indexes(tmp_path, monkeypatch):
 
 
 def pretend(monkeypatch, flags, compiler=True):
-    for module in (install, part, processor):
+    for module in (install, library, processor):
         monkeypatch.setattr(module, "vector_flags", lambda: frozenset(flags))
     monkeypatch.setattr(processor.shutil, "which", lambda name: compiler)
 
@@ -137,12 +137,12 @@ def test_the_makers_wheel_is_installed_and_doctor_says_what_it_lacks(indexes, mo
     monkeypatch.setattr(install.Pip, "has_own_index", lambda pip: False)  # the test's own stands for pip's default
     assert "llamacpp" in engine.models.installable()
     list(engine.models.install("llamacpp"))
-    assert (engine.models.installable(), part.part_record()["built"], indexes.asked("makers")) == ({}, False, True)
+    assert (engine.models.installable(), library.part_record()["built"], indexes.asked("makers")) == ({}, False, True)
     assert not any(device.installable for device in engine.devices())
     [problem] = LlamaCppProvider().problems()
     assert "without this processor's AVX512" in problem
     pretend(monkeypatch, AVX2)
-    assert not part.is_installed()  # it is another processor
+    assert not library.is_installed()  # it is another processor
 
 
 @pytest.mark.slow
@@ -153,14 +153,14 @@ def test_a_users_index_is_respected_and_a_cancelled_build_goes_on(indexes, monke
     job.emit = lambda progress: progress.fraction == 0.5 and job.cancelled.set()
     with pytest.raises(Cancelled):
         install.install(job)
-    assert not part.is_installed()
+    assert not library.is_installed()
     monkeypatch.delenv("BUILD_SECONDS")
     indexes.requests.clear()
     install.install(Job())
-    assert "NATIVE" in part.part_record()["features"]
+    assert "NATIVE" in library.part_record()["features"]
     assert not [path for path in indexes.requests if path.endswith(".tar.gz")]
     assert not indexes.asked("makers")
-    assert not (part.cache_folder() / "build").exists()
+    assert not (library.cache_folder() / "build").exists()
     indexes.requests.clear()
     install.install(Job())
     assert indexes.requests == []
@@ -170,7 +170,7 @@ def test_an_index_that_was_named_is_obeyed_or_refused(indexes, monkeypatch):
     monkeypatch.setenv("TOKENPACE_WHEEL_INDEX", f"{indexes.url}/empty")
     with pytest.raises(ModelError, match="TOKENPACE_WHEEL_INDEX gave no"):
         install.install(Job())
-    assert not part.is_installed()
+    assert not library.is_installed()
 
 
 def test_choosing_it_says_how_to_install_it_and_auto_does_not_wait(engine, llama):

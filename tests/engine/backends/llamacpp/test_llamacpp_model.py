@@ -13,8 +13,8 @@ from tests.support.timing import steady_machine
 from tokenpace import InputError, QualityRequest, Request, Settings
 from tokenpace.engine.backends.base import Feed
 from tokenpace.engine.backends.llamacpp import kv_cache
-from tokenpace.engine.backends.llamacpp import open as llamacpp_open
-from tokenpace.engine.backends.llamacpp.architectures import why_not_writable
+from tokenpace.engine.backends.llamacpp import model as llamacpp_model
+from tokenpace.engine.backends.llamacpp.conversion import why_not_writable
 from tokenpace.engine.backends.llamacpp.model import LlamaCpp
 from tokenpace.engine.backends.llamacpp.tokenizer import GgufTokenizer
 from tokenpace.engine.core.errors import ModelError
@@ -196,8 +196,8 @@ def test_a_gpu_that_cannot_take_the_model_gives_way_to_the_processor(file, engin
         if use == "gpu":
             raise ModelError("out of memory")
 
-    monkeypatch.setattr(llamacpp_open, "gpus", lambda: ["Vulkan0, a card"])
-    monkeypatch.setattr(llamacpp_open, "try_out", try_out)
+    monkeypatch.setattr(llamacpp_model, "gpus", lambda: ["Vulkan0, a card"])
+    monkeypatch.setattr(llamacpp_model, "try_out", try_out)
     run = engine.generate(Request(target=str(file), prompt="Hello", settings=Settings(max_tokens=2)))
     assert "card" not in run.runtime.device_name
     assert any("ran on the processor" in warning for warning in run.warnings)

@@ -8,11 +8,11 @@ import pytest
 
 from tokenpace import Engine, Progress, Request, Settings, Target
 from tokenpace.engine.backends.base import Feed
-from tokenpace.engine.backends.files import ModelFiles
-from tokenpace.engine.backends.openvino import open as opening
-from tokenpace.engine.backends.openvino.compile import Graph
+from tokenpace.engine.backends.openvino import model as opening
+from tokenpace.engine.backends.openvino.graph import Graph
 from tokenpace.engine.backends.openvino.kernel import build, packing, trial
-from tokenpace.engine.backends.openvino.plain import PlainOpenVINO
+from tokenpace.engine.backends.openvino.model import PlainOpenVINO
+from tokenpace.engine.backends.provider import ModelFiles
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.doctor import diagnose
 from tokenpace.engine.grid.gateway import Gateway
