@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import as_text, folded
+from tokenpace.engine.datasets.items import MAX_CHOICES
 from tokenpace.engine.datasets.layouts import ASSERTION_COLUMN, LABEL_COLUMNS
 from tokenpace.engine.datasets.numbers import expected_number
-from tokenpace.engine.datasets.options import MAX_CHOICES
 
 TaskKind = Literal[
     "labels", "options", "numbers", "short_answers", "objects", "tool_calls", "assertions", "free_text", "none"

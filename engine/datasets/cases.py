@@ -16,14 +16,11 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import SEED_LIMIT, Settings
 from tokenpace.engine.core.tools import Tool
-from tokenpace.engine.core.validation import Text, Validated
-from tokenpace.engine.datasets.cells import as_text, column_key, folded, is_blank, parse_cell
-from tokenpace.engine.datasets.formats import Row
-from tokenpace.engine.datasets.items import Item, Prompts
+from tokenpace.engine.core.validation import Text, Validated, one_as_tuple
+from tokenpace.engine.datasets.cells import as_text, folded, is_blank, parse_cell
+from tokenpace.engine.datasets.items import MAX_CHOICES, READINGS, Item, Prompts
 from tokenpace.engine.datasets.layouts import ASSERTION_COLUMN, Layout
-from tokenpace.engine.datasets.messages import to_tools
-from tokenpace.engine.datasets.options import MAX_CHOICES, READINGS
-from tokenpace.engine.datasets.pictures import Pictures
+from tokenpace.engine.datasets.messages import Pictures, to_tools
 from tokenpace.engine.datasets.reader import read_items
 from tokenpace.engine.datasets.templates import PromptTemplate
 from tokenpace.engine.presets import built_in_texts
@@ -61,15 +58,8 @@ class CaseSpec(Validated):
     tools: tuple[Tool, ...] = ()
     """The tools offered with every case that has none of its own. OpenAI's JSON is taken too, also as text."""
 
-    @field_validator("prompts", mode="before")
-    @classmethod
-    def _one_prompt_is_a_list(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _read_tools(cls, value: Any) -> Any:
-        return to_tools(value)
+    _one_or_several = field_validator("prompts", mode="before")(one_as_tuple)
+    _read_tools = field_validator("tools", mode="before")(to_tools)
 
     @model_validator(mode="after")
     def _cases_are_consistent(self) -> Self:
@@ -121,7 +111,10 @@ class Case:
     """The start of the cells that a template was filled with, for a report to show."""
     inputs: tuple[str, ...] = ()
     """The whole text of the cells that the prompt was made from."""
-    expected_column: str = ""
+
+    @property
+    def expected_column(self) -> str:
+        return next(iter(self.item.expected_columns), "")
 
     @property
     def accepted(self) -> list[Any]:
@@ -172,9 +165,9 @@ class CaseReader:
     def under(self, variant: str = "") -> Iterator[Case]:
         """Yields the cases with their prompts made by this template."""
         only, numbers = None if self.spec.only is None else set(self.spec.only), itertools.count()
-        for position, row, item in self._items(variant):
+        for position, item in self._items(variant):
             if only is None or position in only:
-                yield self._case(next(numbers), position, row, item)
+                yield self._case(next(numbers), position, item)
 
     def at(self, line: int | None, number: int, error: Exception) -> InputError:
         """Returns the error with the place of its case in front."""
@@ -195,57 +188,47 @@ class CaseReader:
             changes["seed"] = int(_digest([own.seed, item.identity()]), 16) % min(SEED_LIMIT, 2**31)
         return request.model_copy(update={"settings": own.model_copy(update=changes)})
 
-    def _items(self, variant: str) -> Iterator[tuple[int, Row, Item]]:
-        spec = self.spec
-        items = replace(
-            self._set, layout=Layout(spec.column, self._templates.get(variant), spec.expected, not spec.ranks)
-        )
-        for position, row in enumerate(items.rows()):
+    def _items(self, variant: str) -> Iterator[tuple[int, Item]]:
+        layout = Layout(self.spec.column, self._templates.get(variant), self.spec.expected, not self.spec.ranks)
+        for position, item in enumerate(replace(self._set, layout=layout)):
             if position % 64 == 0 and self._file_stamp() != self._stamp:
                 raise InputError(f"{self.name} has changed since the evaluation began. Run it again.")
-            item = items.item(row)
             if item.problem:
-                raise self.at(row.line, position, InputError(item.problem, field=item.problem_field))
+                raise self.at(item.line, position, InputError(item.problem, field=item.problem_field))
             if len(item.expected_columns) > 1:
                 either = " or ".join(map(repr, item.expected_columns))
                 error = InputError(f"The expected answer could be {either}. Name its column.", field="expected")
-                raise self.at(row.line, position, error)
-            yield position, row, item
+                raise self.at(item.line, position, error)
+            yield position, item
 
-    def _case(self, number: int, position: int, row: Row, item: Item) -> Case:
-        column, expected = next(iter(item.expected_columns), ""), item.expected
+    def _case(self, number: int, position: int, item: Item) -> Case:
+        column, expected, choices = next(iter(item.expected_columns), ""), item.expected, tuple[str, ...]()
         if isinstance(parsed := parse_cell(expected), dict) and not column.startswith(ASSERTION_COLUMN):
             expected = parsed
-        if expected is None and column and self.spec.check_name.strip().lower().startswith("json"):
-            cells = {column_key(name): cell for name, cell in row.value.items()}
-            expected = "null" if cells[column] is None else None  # an empty cell of a table still expects nothing
-        choices = item.options.texts if item.options and self._option_reading else ()
-        if item.options and self._option_reading and expected is not None:
-            expected = item.options.named_by(expected)[self._option_reading]
-        inputs = self._inputs(row, item)
-        text = " · ".join(inputs)[:_SHOWN_CHARACTERS] if self._templates else ""
-        own_id = position + 1 if item.id is None else item.id
-        return Case(number, own_id, item, expected, () if self.spec.choices else choices, text, inputs, column)
-
-    def _inputs(self, row: Row, item: Item) -> tuple[str, ...]:
-        if not isinstance(row.value, Mapping):
-            return (row.value if isinstance(row.value, str) else as_text(item.identity()),)
+        is_null = expected is None and column and item.cells[column] is None  # a table's empty cell is not a null
+        if is_null and self.spec.check_name.strip().lower().startswith("json"):
+            expected = "null"
+        if item.options and self._option_reading:
+            choices = () if self.spec.choices else item.options.texts
+            expected = None if expected is None else item.options.named_by(expected)[self._option_reading]
         used = {name for template in self._templates.values() for name in template.variables} or set(item.sources)
-        cells = {column_key(name): cell for name, cell in row.value.items()}
-        return tuple(as_text(cells[name]) for name in sorted(used & cells.keys()))
+        inputs = [item.cells[name] for name in sorted(used & item.cells.keys())] or [item.identity()]
+        texts = tuple(map(as_text, inputs))
+        shown = " · ".join(texts)[:_SHOWN_CHARACTERS] if self._templates else ""
+        return Case(number, position + 1 if item.id is None else item.id, item, expected, choices, shown, texts)
 
     @cached_property
     def _option_reading(self) -> str | None:
         """Returns the one way in which the whole file names its right options, or `None` if it names none."""
         fitting, any_fits, misfit = list(READINGS), False, None
-        for position, row, item in self._items(next(iter(self.variants))):
+        for position, item in self._items(next(iter(self.variants))):
             if item.options and item.expected is not None:
                 own = item.options.named_by(item.expected)
                 any_fits |= bool(own)
                 if not (left := [reading for reading in fitting if reading in own]) and not misfit:
                     before = f" by {fitting[0]}, as the rows before it do" if own else ""
                     problem = f"The expected answer {as_text(item.expected)[:80]!r} does not name an option{before}."
-                    misfit = self.at(row.line, position, InputError(f"{problem} Give every answer as a letter."))
+                    misfit = self.at(item.line, position, InputError(f"{problem} Give every answer as a letter."))
                 fitting = left or fitting
         if misfit and (any_fits or self.spec.ranks):
             raise misfit

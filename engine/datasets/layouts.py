@@ -10,9 +10,8 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS, Message
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.datasets.cells import column_key, is_blank, parse_cell, shortened
-from tokenpace.engine.datasets.items import Item
+from tokenpace.engine.datasets.items import Item, Options, read_options
 from tokenpace.engine.datasets.messages import is_message, plain_calls, to_message, tool_use
-from tokenpace.engine.datasets.options import read_options
 from tokenpace.engine.datasets.templates import PromptTemplate
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "turns")
@@ -29,6 +28,7 @@ _EXPECTED_COLUMNS = (
     ("response",),
     ("answers", "answerkey", "ideal", "target", "expected_answer", "expected_output"),
 )
+ANSWER_COLUMNS = (*LABEL_COLUMNS, *(name for group in _EXPECTED_COLUMNS for name in group))
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 # Each pair of columns makes one prompt, in this order. They are the layouts of Alpaca, Dolly, SQuAD and BoolQ.
 _PAIRS = (("instruction", "input"), ("instruction", "context"), ("context", "question"), ("passage", "question"))
@@ -57,39 +57,33 @@ class Layout:
 
 def to_item(value: Any, line: int | None, layout: Layout = Layout()) -> Item:
     """Reads a string, a list of messages or a row. A row that cannot be used gives an item with a problem."""
-    if isinstance(value, Item):
-        return value
     is_row = isinstance(value, Mapping)
     columns = {name if isinstance(name, str) else str(name): _plain(value[name]) for name in value} if is_row else {}
-    row = _flattened({column_key(name): cell for name, cell in columns.items()}) if is_row else {"prompt": value}
-    item = Item(line, id=_first(row, ID_COLUMNS), columns=columns)
-    asked = None
+    cells = {column_key(name): cell for name, cell in columns.items()}
+    row = _flattened(cells) if is_row else {"prompt": value}
+    if isinstance(value, str):
+        cells = {"text": value, "prompt": value}
+    item, asked = _with_expected(Item(line, id=_first(row, ID_COLUMNS), columns=columns), row, layout), None
     try:
         if layout.template and not (is_row or isinstance(value, str)):
             raise InputError("A prompt template needs rows with columns. Leave it out to send the chats as they are.")
-        item = _with_expected(item, row, layout)
         sources = tuple(layout.template.variables) if layout.template else _sources(row, layout.column)
-        item = replace(item, sources=sources, options=read_options(row))
-        if layout.template:
-            asked = layout.template.render(columns or {"text": value, "prompt": value})
-        elif len(sources) > 1:
-            asked = "\n\n".join(_text(row[name]) for name in sources if not is_blank(row[name]))
-        elif not isinstance(asked := _prompt_cell(row, sources[0]), str):
-            item = replace(
-                item, columns={name: cell for name, cell in columns.items() if column_key(name) != sources[0]}
-            )
-        if item.options and isinstance(asked, str) and asked.strip() and _lacks_options(item, layout):
+        item = replace(item, cells=cells, sources=sources, options=read_options(row))
+        asked = layout.template.render(columns or cells) if layout.template else _prompt_in(row, sources)
+        if not isinstance(asked, str):
+            item = replace(item, columns={name: columns[name] for name in columns if column_key(name) != sources[0]})
+        elif item.options and asked.strip() and _lacks_options(item, item.options, layout):
             asked = item.options.after(asked)
         used = (*sources, *item.expected_columns[:1])
         return _read(item, asked, {name: cell for name, cell in row.items() if name not in used}, layout)
     except InputError as error:
         prompt = shortened(asked) if isinstance(asked, str) else None
         columns = {name: shortened(cell) for name, cell in item.columns.items()}
-        return replace(item, prompt=prompt, columns=columns, problem=str(error), problem_field=error.field)
+        return replace(item, prompt=prompt, columns=columns, cells={}, problem=str(error), problem_field=error.field)
 
 
 def _plain(value: Any) -> Any:
-    """Makes JSON of a data frame's cell, which can be a date, an array, or NaN if it is empty."""
+    """Returns the JSON value of a data frame's cell, which can be a date, an array, or NaN if it is empty."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, float) and not math.isfinite(value):
         return None
@@ -129,6 +123,7 @@ def _with_expected(item: Item, row: Mapping[str, Any], layout: Layout) -> Item:
 
 
 def _sources(row: Mapping[str, Any], column: str | None) -> tuple[str, ...]:
+    """Returns the keys of the one or two columns that hold the prompt."""
     given = {name for name, value in row.items() if value is not None}
     if column:
         if column_key(column) not in row:
@@ -153,20 +148,23 @@ def _sources(row: Mapping[str, Any], column: str | None) -> tuple[str, ...]:
     return (found[0],)
 
 
-def _prompt_cell(row: Mapping[str, Any], name: str) -> Any:
+def _prompt_in(row: Mapping[str, Any], sources: Sequence[str]) -> Any:
+    """Returns what the row asks: the texts of a pair of columns, or one cell's text, chat or request."""
+    if len(sources) > 1:
+        return "\n\n".join(_text(row[name]) for name in sources if not is_blank(row[name]))
+    name = sources[0]
     parsed = parse_cell(row[name])
     is_chat = isinstance(parsed, list) and parsed and all(map(is_message, parsed))
     return parsed if is_chat or name in (*CHAT_COLUMNS, "body") else row[name]
 
 
-def _lacks_options(item: Item, layout: Layout) -> bool:
+def _lacks_options(item: Item, options: Options, layout: Layout) -> bool:
     """Returns whether the prompt is a bare question, which cannot be answered unless its options are added."""
-    assert item.options
     is_question = layout.adds_options and item.sources[-1] in ("question", "ctx") and not layout.column
     if layout.template is None:
         return is_question
-    is_nested = not any(column_key(name) in item.options.columns for name in item.columns)
-    return is_question and not is_nested and set(item.sources).isdisjoint(item.options.columns)
+    is_nested = not any(column_key(name) in options.columns for name in item.columns)
+    return is_question and not is_nested and set(item.sources).isdisjoint(options.columns)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -1,14 +1,17 @@
-"""Reads messages, tools and tool calls as OpenAI's files and ShareGPT write them."""
+"""Reads a row's messages, pictures, tools and tool calls, as OpenAI's files, ShareGPT and Hugging Face write them."""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.images import Image
+from tokenpace.engine.core.images import IMAGE_LIMITS, Image, ImageLimits, is_url
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.tools import Tool, ToolCall
-from tokenpace.engine.datasets.cells import column_key, parse_cell
+from tokenpace.engine.datasets.cells import column_key, is_blank, parse_cell
+from tokenpace.engine.datasets.items import Item
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "developer": "system"}
 
@@ -50,6 +53,37 @@ def _picture(part: Any) -> Image:
         case {"image_url": {"url": str(url)}} | {"image_url": str(url)}:
             return Image.from_url(url)
     raise InputError("it has a part that is neither text nor an image_url.")
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Reads a row's `image` column, which holds files' names, data URLs, or the bytes of a Hugging Face dataset."""
+
+    folder: Path | None = None
+    """The folder that the names of picture files are relative to. If it is `None`, no file is read."""
+    limits: ImageLimits = IMAGE_LIMITS
+
+    def added_to(self, item: Item) -> Item:
+        """Returns the item with its row's pictures in the user's first turn."""
+        cells = (item.cells.get(name) for name in ("image", "images") if name not in item.expected_columns)
+        if not (images := [self._read(each) for cell in cells for each in _listed(cell) if not is_blank(each)]):
+            return item
+        messages = item.conversation()
+        first = next(number for number, message in enumerate(messages) if message.role == "user")
+        messages[first] = messages[first].model_copy(update={"images": (*images, *messages[first].images)})
+        return replace(item, prompt=None, messages=tuple(messages))
+
+    def _read(self, cell: Any) -> Image:
+        if isinstance(cell, Mapping):
+            data = cell.get("bytes")
+            cell = f"data:;base64,{data}" if isinstance(data, str) else data or cell.get("path")
+        if isinstance(cell, Image):
+            return cell
+        if not isinstance(cell, str | Path) or is_url(str(cell)):
+            return Image(cell, self.limits)
+        if self.folder is None:
+            raise InputError("On this server a picture cannot be a file's name. Give it as a data URL.")
+        return Image(self.folder / Path(cell).expanduser(), self.limits)
 
 
 def to_tools(value: Any) -> tuple[Tool, ...]:

@@ -1,32 +1,73 @@
-"""Finds the header and the rows of a table, as a spreadsheet, a script or a person saves it."""
+"""Reads the rows of a CSV file or a workbook, as a spreadsheet, a script or a person saves it."""
 
 import csv
 import itertools
+import math
 import re
 import string
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime, time
-from typing import Any
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.errors import InputError, brief
+from tokenpace.engine.core.files import TextFile
+from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.request import MAX_PROMPT_CHARACTERS
+from tokenpace.engine.core.units import count
 from tokenpace.engine.datasets.cells import column_key
-from tokenpace.engine.datasets.layouts import PROMPT_COLUMNS
+from tokenpace.engine.datasets.layouts import ANSWER_COLUMNS, PROMPT_COLUMNS
+from tokenpace.engine.datasets.numbers import expected_number
 
 HEADER_SEARCH_LINES = 50
 LONGEST_LINE = 8 * MAX_PROMPT_CHARACTERS  # this leaves room for a picture as a data URL
 _ONE_COLUMN = "\0"  # the delimiter of a file in which commas and semicolons are part of the prompt
 _EMPTY = re.compile(r'[\s,;"\x1a]*|```\w*\s*|\W?sep=.?\W?\s*')  # a fence comes with text pasted from a chat
+_TOTAL = re.compile(r"(?i)(?:(?:grand )?total[es]?|sum|summe|gesamt(?:summe)?|totaal|итого|合计|合計|总计) ?[:：]?")
 
 Cells = tuple[int, Sequence[Any]]
 """The line on which a row begins, and its cells."""
 
 
-class NoHeader(InputError):
-    """No line of the table names the column that was looked for."""
+class Row(NamedTuple):
+    """One entry of a file or a list, before its layout is worked out."""
 
-    first_line = ""
+    line: int | None
+    value: Any
+    original: Mapping[str, Any] | None = None
+    """The cells with their own types and spaces, if `value` has them as tidy text."""
+
+
+class Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str | None = None
+    """This is `None` for a workbook."""
+
+
+class NoHeader(InputError):
+    """No line of the table names the column that was looked for. The message suggests a header."""
+
+    def __init__(self, first: Header, column: str | None, file_name: str) -> None:
+        cells, name = first.names, column or "prompt"
+        letters = list(string.ascii_uppercase[: len(cells) - 2])
+        if 4 <= len(cells) <= 12 and cells[-1] in letters:  # as in MMLU's files
+            example = [column or "question", *letters, "answer"]
+        else:
+            example = ["expected" if len(cells) == 2 else f"column{number}" for number in range(1, len(cells) + 1)]
+            example[cells.index(max(cells, key=len))] = name
+        self.line, self.found = first.line, ", ".join(cells)[:80]
+        super().__init__(
+            f"{file_name}, line {first.line}: no column is named {name!r}; the line has {self.found!r}. If that is the "
+            "header, name the column that holds the prompts. If the file has no header, add a first line that names "
+            f"its columns, such as: {(first.delimiter or ',').join(example)[:200]}",
+            "no_header",
+            field="column",
+        )
 
 
 class Unnamed(str):
@@ -36,40 +77,91 @@ class Unnamed(str):
 
 
 @dataclass(frozen=True)
-class Header:
-    line: int
-    names: list[str]
-    delimiter: str | None
-    """This is `None` for a workbook."""
-    titles: int
-    """How many lines above the header hold text."""
+class Table:
+    file_name: str
+    header: Header
+    cells: Callable[[], Iterator[Cells]]
+    """Each call reads the file again."""
+    column: str | None
+    notes: list[Notice]
+
+    def rows(self) -> Iterator[Row]:
+        """Yields the rows under the header. A closing row of totals is left out, and `notes` then says so."""
+        held = None
+        for row in self._named_rows():
+            if held:
+                yield held
+            held = row if _TOTAL.fullmatch(next(filter(None, row.value.values()))) else None
+            if not held:
+                yield row
+        if not held:
+            return
+        notice = Notice(f"Left out the row of totals on line {held.line}.", "totals_skipped")
+        if notice in self.notes:
+            return
+        if self._sums_up(held):
+            self.notes.append(notice)
+        else:
+            yield held
+
+    def _named_rows(self) -> Iterator[Row]:
+        header = self.header
+        width = max(position for position, name in enumerate(header.names, 1) if name)
+        keys, names = [column_key(name) for name in header.names], list[str]()
+        for line, cells in self.cells():
+            texts = list(map(_text, cells))
+            is_header = width > 1 and list(map(column_key, texts)) == keys  # it comes again where files were joined
+            if line <= header.line or is_header or all(map(_EMPTY.fullmatch, texts)):
+                continue
+            used = max(width, *(position for position, text in enumerate(texts, 1) if text))
+            if used > width and header.delimiter and len(cells) != len(header.names):
+                raise InputError(
+                    f"{self.file_name}, line {line}: the row has {len(cells)} cells under {width} named columns. "
+                    f"Put quotes around a cell that holds {header.delimiter!r}, or name every column."
+                )
+            names += [_column_name(header.names, keys, position) for position in range(len(names), used)]
+            tidy = dict(itertools.zip_longest(names[:used], texts[:used], fillvalue=""))
+            yield Row(line, tidy, dict(itertools.zip_longest(names[:used], cells[:used])))
+
+    def _sums_up(self, last: Row) -> bool:
+        """Returns whether a last row that begins with a word such as "Total" is plainly no case.
+
+        That word can be a prompt. So the rest of the row must be figures, and either one of them is its column's total,
+        or the row lacks the prompt or the answer that every other row has.
+        """
+        _, *others = (name for name, text in last.value.items() if text)
+        figures = {name: number.value for name in others if (number := expected_number(last.value[name]))}
+        if len(figures) < len(others):
+            return False
+        above, filled, numbers = 0, Counter[str](), defaultdict(list)
+        for row in itertools.takewhile(lambda row: row.line != last.line, self._named_rows()):
+            above += 1
+            filled.update(name for name, text in row.value.items() if text)
+            for name in figures:
+                if number := expected_number(row.value.get(name)):
+                    numbers[name].append(number.value)
+        needed = {*_prompt_columns(self.column), *ANSWER_COLUMNS}
+        lacking = [name for name in filled if not last.value.get(name) and column_key(name) in needed]
+        has_total = any(_is_total(figure, numbers[name], filled[name]) for name, figure in figures.items())
+        return above > 1 and (has_total or any(filled[name] == above for name in lacking))
 
 
-def csv_header(lines: Iterable[str], column: str | None, file_name: str) -> Header:
-    sniffer, found = csv.Sniffer(), list[Header]()
-    sniffer.preferred = ["\t", ";", ",", "|"]  # a heading is likelier to hold a comma than a tab or a semicolon
-    for number, line in enumerate(itertools.islice(lines, HEADER_SEARCH_LINES), 1):
-        if not _EMPTY.fullmatch(line := line[:10_000].rstrip("\n")):
-            try:
-                delimiter = sniffer.sniff(re.sub(r'"[^"]*"|\'', "", line), "".join(sniffer.preferred)).delimiter
-            except csv.Error:
-                delimiter = _ONE_COLUMN
-            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            found.append(Header(number, list(map(_tidy, names)), delimiter, len(found)))
-    return _choose_header(found, column, file_name)
+def _is_total(figure: Fraction, numbers: Sequence[Fraction], filled: int) -> bool:
+    """Returns whether a figure is the sum of a column's numbers, or the count of a column of text."""
+    if not numbers:
+        return 0 < figure == filled
+    is_next_id = figure == numbers[-1] + 1  # 3 follows 1 and 2, and is their sum too
+    return math.isclose(sum(numbers), figure) and figure not in numbers and not is_next_id
 
 
-def sheet_header(rows: Iterable[Cells], column: str | None, file_name: str) -> Header:
-    head = ((line, list(map(_tidy, cells))) for line, cells in itertools.islice(rows, HEADER_SEARCH_LINES))
-    filled = ((line, names) for line, names in head if any(names))
-    return _choose_header([Header(*each, None, titles) for titles, each in enumerate(filled)], column, file_name)
+def _prompt_columns(column: str | None) -> Sequence[str]:
+    return [column_key(column)] if column else PROMPT_COLUMNS
 
 
-def _choose_header(lines: Sequence[Header], column: str | None, file_name: str) -> Header:
+def _choose_header(lines: Sequence[Header], column: str | None, file_name: str, notes: list[Notice]) -> Header:
     """Returns the first line that names a column of prompts. The lines above it are titles."""
-    wanted = [column_key(column)] if column else PROMPT_COLUMNS
     keys = [[column_key(name) for name in line.names if name] for line in lines]
-    matches = [next((name for name in wanted if name in each), None) for each in keys]
+    matches = [next((name for name in _prompt_columns(column) if name in each), None) for each in keys]
     for at, (header, name) in enumerate(zip(lines, matches, strict=True)):
         has_header_below = any(matches[at + 1 : at + 2])
         if not name or (len(keys[at]) == 1 and has_header_below and (len(keys[at + 1]) > 1 or name == "prompts")):
@@ -77,58 +169,58 @@ def _choose_header(lines: Sequence[Header], column: str | None, file_name: str) 
         may_be_data = len(keys[at]) > 1 and not column and (name != "prompt" or any(map(str.isdecimal, keys[at])))
         as_wide = [above for above in lines[:at] if sum(map(bool, above.names)) >= len(keys[at])]
         if may_be_data and (above := [line for line in as_wide if line.delimiter == header.delimiter]):
-            raise _no_header(above[0], column, file_name)
+            raise NoHeader(above[0], column, file_name)
         if keys[at].count(name) > 1:
             raise InputError(f"{file_name}, line {header.line}: two columns are named {name!r}. Rename one.")
+        if at:
+            text = f"Skipped {count(at, 'line')} above the header on line {header.line}."
+            notes.append(Notice(text, "titles_skipped", severity="info"))
         return header
-    raise _no_header(lines[0] if lines else Header(1, [""], ",", 0), column, file_name)
+    raise NoHeader(lines[0] if lines else Header(1, [""]), column, file_name)
 
 
-def _no_header(first: Header, column: str | None, file_name: str) -> NoHeader:
-    cells, name, delimiter = first.names, column or "prompt", first.delimiter or ","
-    if 4 <= len(cells) <= 12 and cells[-1] in list(string.ascii_uppercase[: len(cells) - 2]):  # as in MMLU's files
-        example = [column or "question", *string.ascii_uppercase[: len(cells) - 2], "answer"]
-    else:
-        example = ["expected" if len(cells) == 2 else f"column{number}" for number in range(1, len(cells) + 1)]
-        example[cells.index(max(cells, key=len))] = name
-    shown = f"line {first.line} has {', '.join(cells)[:80]!r}"
-    error = NoHeader(
-        f"{file_name}, line {first.line}: no column is named {name!r}; the line has {', '.join(cells)[:80]!r}. "
-        "If that is the header, name the column that holds the prompts. If the file has no header, add a first line "
-        f"that names its columns, such as: {delimiter.join(example)[:200]}",
-        "no_header",
-        field="column",
-    )
-    error.first_line = shown
-    return error
-
-
-def csv_cells(lines: Callable[[], Iterable[str]], header: Header, file_name: str) -> Callable[[], Iterator[Cells]]:
-    """Returns a function that reads the rows under the header. `lines` gives the file's lines from its start."""
+def csv_table(file: TextFile, column: str | None, notes: list[Notice]) -> Table:
+    """Opens a CSV or TSV file whose header names `column`, or else a usual column of prompts."""
+    name, head = file.path.name, itertools.islice(file.line_starts(LONGEST_LINE), HEADER_SEARCH_LINES)
+    header = _choose_header(list(_possible_headers(head)), column, name, notes)
 
     def body() -> Iterator[tuple[int, str]]:
-        for number, line in itertools.islice(enumerate(lines(), 1), header.line, None):
+        for number, line in itertools.islice(enumerate(file.line_starts(LONGEST_LINE), 1), header.line, None):
             if len(line) >= LONGEST_LINE:
                 raise InputError(
-                    f"{file_name}, line {number}: a row can have {LONGEST_LINE:,} characters at most. Shorten it."
+                    f"{name}, line {number}: a row can have {LONGEST_LINE:,} characters at most. Shorten it."
                 )
             yield number, line
 
     def quoted() -> Iterator[Cells]:
-        return _quoted_cells(body(), header.delimiter or ",", file_name)
+        return _quoted_cells(body(), header.delimiter or ",", name)
 
     def plain() -> Iterator[Cells]:
         return ((number, line.rstrip("\n").split("\t")) for number, line in body())
 
-    if header.delimiter != "\t":
-        return quoted
-    # Spreadsheets quote the cells of a TSV file. Most programs do not, and then a quote is just a character.
-    try:
-        spans_lines = sum(1 for _ in quoted()) < sum(1 for _ in body())
-    except InputError:
-        return plain
-    has_full_lines = all(len(cells) == len(header.names) for _, cells in plain() if any(cells))
-    return plain if spans_lines and has_full_lines else quoted
+    def has_bare_quotes() -> bool:
+        """Spreadsheets quote the cells of a TSV file. Most programs do not, and then a quote is just a character."""
+        try:
+            spans_lines = sum(1 for _ in quoted()) < sum(1 for _ in body())
+        except InputError:
+            return True
+        return spans_lines and all(len(cells) == len(header.names) for _, cells in plain() if any(cells))
+
+    return Table(name, header, plain if header.delimiter == "\t" and has_bare_quotes() else quoted, column, notes)
+
+
+def _possible_headers(lines: Iterable[str]) -> Iterator[Header]:
+    """Yields each line that holds text, split at the delimiter that it seems to have."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = ["\t", ";", ",", "|"]  # a heading is likelier to hold a comma than a tab or a semicolon
+    for number, line in enumerate(lines, 1):
+        if not _EMPTY.fullmatch(line := line[:10_000].rstrip("\n")):
+            try:
+                delimiter = sniffer.sniff(re.sub(r'"[^"]*"|\'', "", line), "".join(sniffer.preferred)).delimiter
+            except csv.Error:
+                delimiter = _ONE_COLUMN
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            yield Header(number, list(map(_tidy, names)), delimiter)
 
 
 def _quoted_cells(lines: Iterator[tuple[int, str]], delimiter: str, file_name: str) -> Iterator[Cells]:
@@ -159,29 +251,61 @@ def _quoted_cells(lines: Iterator[tuple[int, str]], delimiter: str, file_name: s
         yield number, spaced if list(map(str.strip, spaced)) == list(map(str.strip, cells)) else cells
 
 
-def named_rows(
-    rows: Iterable[Cells], header: Header, file_name: str
-) -> Iterator[tuple[int, dict[str, str], dict[str, Any]]]:
-    """Yields each row's line, its cells as tidy text, and its cells as the file has them."""
-    width = max(position for position, name in enumerate(header.names, 1) if name)
-    keys, names = [column_key(name) for name in header.names], list[str]()
-    for line, cells in rows:
-        texts = list(map(_text, cells))
-        is_header = width > 1 and list(map(column_key, texts)) == keys  # it comes again where files were joined
-        if line <= header.line or is_header or all(map(_EMPTY.fullmatch, texts)):
-            continue
-        used = max(width, *(position for position, text in enumerate(texts, 1) if text))
-        if used > width and header.delimiter and len(cells) != len(header.names):
-            raise InputError(
-                f"{file_name}, line {line}: the row has {len(cells)} cells under {width} named columns. "
-                f"Put quotes around a cell that holds {header.delimiter!r}, or name every column."
-            )
-        names += [_column_name(header.names, keys, position) for position in range(len(names), used)]
-        yield (
-            line,
-            dict(itertools.zip_longest(names[:used], texts[:used], fillvalue="")),
-            dict(itertools.zip_longest(names[:used], cells[:used])),
-        )
+def workbook_table(path: Path, column: str | None, notes: list[Notice]) -> Table:
+    """Opens the one visible sheet that has a header for prompts."""
+    headers, refusals = {}, []
+    with _sheets(path) as sheets:
+        for title, sheet in sheets.items():
+            head = itertools.islice(_sheet_cells(sheet), HEADER_SEARCH_LINES)
+            lines = [Header(line, names) for line, cells in head if any(names := list(map(_tidy, cells)))]
+            try:
+                headers[title] = _choose_header(lines, column, path.name, notes)
+            except NoHeader as refusal:
+                refusals.append(refusal)
+        if not headers:
+            raise refusals[0]
+    if len(headers) > 1:
+        raise InputError(f"{path.name} has prompts on the sheets {', '.join(headers)}. Hide or delete all but one.")
+    ((title, header),) = headers.items()
+    if refusals:
+        notes.append(Notice(f"Only the sheet {title!r} has prompts.", "sheet_chosen", severity="info"))
+
+    def cells() -> Iterator[Cells]:
+        with _sheets(path) as sheets:
+            yield from _sheet_cells(sheets[title])
+
+    return Table(path.name, header, cells, column, notes)
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Turns the many kinds of error that a library raises for a damaged file into one refusal."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path.name} cannot be read as {kind} ({brief(error)}). Save it as CSV or JSONL.") from error
+
+
+@contextmanager
+def _sheets(path: Path) -> Iterator[dict[str, Any]]:
+    import openpyxl
+
+    with (
+        reading(path, "a workbook"),
+        path.open("rb") as file,
+        closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
+    ):
+        yield {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
+
+
+def _sheet_cells(sheet: Any) -> Iterator[Cells]:
+    from openpyxl.utils.escape import unescape
+
+    sheet.reset_dimensions()  # some programs write them wrongly
+    rows = sheet.iter_rows(values_only=True)
+    return enumerate(([unescape(cell) if isinstance(cell, str) else cell for cell in row] for row in rows), 1)
 
 
 def _column_name(headings: Sequence[str], keys: Sequence[str], position: int) -> str:

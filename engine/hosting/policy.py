@@ -15,7 +15,7 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.datasets.cases import BUILT_IN_TOKENS, Case, CaseReader
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.datasets.items import Item
-from tokenpace.engine.datasets.pictures import Pictures
+from tokenpace.engine.datasets.messages import Pictures
 from tokenpace.engine.datasets.reader import read_items
 from tokenpace.engine.datasets.templates import only_names_columns
 from tokenpace.engine.engine import Engine

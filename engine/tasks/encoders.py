@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -14,7 +14,7 @@ from tokenpace.engine.core.events import Embedded
 from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.core.validation import Text, Validated, one_as_tuple
 from tokenpace.engine.models.placer import Placer
 
 if TYPE_CHECKING:
@@ -37,10 +37,7 @@ class EmbeddingRequest(Validated):
     prompt_name: Text | None = None
     """The name of one of the encoder's own prefixes, such as "query". By default its files choose."""
 
-    @field_validator("texts", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
+    _one_or_several = field_validator("texts", mode="before")(one_as_tuple)
 
 
 class Encoders:

@@ -11,7 +11,7 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.datasets.answers import Answers
 from tokenpace.engine.datasets.cases import Case, CaseReader, CaseSpec
-from tokenpace.engine.datasets.cells import as_text, column_key
+from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.datasets.splits import duplicate_key
 from tokenpace.engine.datasets.templates import PromptTemplate
 from tokenpace.engine.tasks.method import Example, Method, MethodName
@@ -27,8 +27,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 def input_text(case: Case) -> str:
     """Returns what a user would send to a task for this case: its one cell, or else its filled prompt."""
     if case.text and len(case.item.sources) == 1 and not case.item.options:  # a template was filled with one cell
-        cells = {column_key(name): cell for name, cell in case.item.columns.items()}
-        return as_text(cells.get(case.item.sources[0], case.inputs[0]))
+        return as_text(case.item.cells[case.item.sources[0]])
     return case.item.messages[-1].content if case.item.messages else case.item.prompt or ""
 
 

@@ -56,26 +56,25 @@ class AssertionCheck(Check):
             if cell and column_key(name).startswith(_UNOBEYED_COLUMNS):
                 raise InputError(f"promptfoo's column {name!r} cannot be obeyed here. Remove it.")
         self.compare(case, ModelOutput(""))
-        return " ".join(value for negated, _, value in assertions_of(case) if not negated).strip()
+        return " ".join(value for negated, _, value in _assertions_of(case) if not negated).strip()
 
     def compare(self, case: Case, reply: ModelOutput) -> Score:
         text = normalise(reply.text).strip()
         unmet = [
             f"{'not-' * negated}{kind}: {value}".rstrip(": ")
-            for negated, kind, value in assertions_of(case)
+            for negated, kind, value in _assertions_of(case)
             if bool(_ASSERTIONS[kind](text, value if kind == "regex" else normalise(value))) == negated
         ]
         return Score.of(not unmet, text, f"The reply does not meet {'; '.join(unmet)[:200]}.")
 
 
-def assertions_of(case: Case) -> list[tuple[bool, str, str]]:
+def _assertions_of(case: Case) -> list[tuple[bool, str, str]]:
     """Returns for each of a case's assertions whether it is negated, its type, and its value."""
     assertions = []
     for cell in map(as_text, case.expected if isinstance(case.expected, list) else [case.expected]):
-        found = _TYPED.fullmatch(cell.strip())
-        negated, kind, value = (
-            (bool(found[1]), found[2], found[3].strip()) if found else (False, "equals", cell.strip())
-        )
+        negated, kind, value = False, "equals", cell.strip()
+        if found := _TYPED.fullmatch(value):
+            negated, kind, value = bool(found[1]), found[2], found[3].strip()
         if kind not in _ASSERTIONS or (kind.endswith("json") and value):
             raise InputError(
                 f"The assertion {cell[:60]!r} is not one that Tokenpace has. Use one of {', '.join(_ASSERTIONS)}, "

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.datasets.answers import Answers
@@ -16,21 +16,13 @@ Failure = Literal["wrong", "no_answer", "several", "format", "cut", "empty", "ju
 
 @dataclass(frozen=True)
 class ModelOutput:
-    """What a check is given of a run."""
+    """The parts of a run that a check reads."""
 
     text: str
     tool_calls: Sequence[Mapping[str, Any]] = ()
     """Each call has a `name` and its `arguments`."""
     cut: bool = False
     """The reply was stopped by the length limit."""
-
-
-class FieldCounts(NamedTuple):
-    """The counts behind one field's precision and recall. A wrong value is both extra and missed."""
-
-    right: int = 0
-    extra: int = 0
-    missed: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,7 +34,8 @@ class Score:
     failure: Failure | None = None
     reason: str = ""
     """A sentence on why the reply failed, or a judge's reasons."""
-    fields: Mapping[str, FieldCounts] = field(default_factory=dict)
+    fields: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """What each field of an object counts as: `right`, `extra` or `missed`. A wrong value is both extra and missed."""
 
     @classmethod
     def of(cls, passed: object, answer: str | None, reason: str = "") -> "Score":
@@ -80,7 +73,7 @@ class Check(ABC):
         if not self.applies_to(case):
             return Score(None)
         score = self.compare(case, reply)
-        if score.passed is False and reply.cut and (score.failure != "format"):
+        if score.passed is False and reply.cut and score.failure != "format":
             return replace(score, failure="cut", reason=f"{score.reason} It was cut at the length limit.".strip())
         if score.passed is False and not (reply.text.strip() or reply.tool_calls):
             return replace(score, failure="empty", reason="The reply is empty.")

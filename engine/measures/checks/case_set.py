@@ -11,7 +11,7 @@ from tokenpace.engine.core.settings import SAMPLING_FIELDS
 from tokenpace.engine.datasets.answers import LABEL_CHARACTERS, label_key, survey_answers
 from tokenpace.engine.datasets.cases import Case, CaseReader, CaseSpec
 from tokenpace.engine.datasets.cells import as_text, folded
-from tokenpace.engine.datasets.options import MAX_CHOICES
+from tokenpace.engine.datasets.items import MAX_CHOICES
 from tokenpace.engine.measures.checks.registry import make_check
 
 MAX_CONFUSION_LABELS = 20
@@ -28,7 +28,7 @@ class Commonest:
 
 
 class CaseSet(CaseReader):
-    """Creating one reads every case under every template, so that a bad case is refused before any work."""
+    """The cases with their check. Making one reads them under every template, and refuses a bad case."""
 
     def __init__(self, spec: CaseSpec) -> None:
         super().__init__(spec)
@@ -91,20 +91,16 @@ class CaseSet(CaseReader):
         return constants
 
     def _constants(self, case: Case) -> tuple[str, ...]:
-        is_literal = self.check.name in ("exact", "contains")
-        if (
-            not (is_literal or self.check.needs_judge)
-            and isinstance(case.expected, str)
-            and _SPREADSHEET_ERROR.fullmatch(case.expected)
-        ):
+        """Returns the replies that would pass this case, for the count of the commonest answer."""
+        is_literal = self.check.name in ("exact", "contains") or self.check.needs_judge
+        if not is_literal and isinstance(case.expected, str) and _SPREADSHEET_ERROR.fullmatch(case.expected):
             raise InputError(f"The expected answer is a spreadsheet's error, {case.expected}. Repair its formula.")
         text = self.check.expected_text(case)
         if case.choices:  # the constant answer to a multiple-choice test is a letter
             return (next((marker for marker, option in case.markers.items() if option == case.expected), text),)
-        is_any_of = self.check.takes_any_of and len(case.accepted) > 1
-        texts = (
-            [self.check.expected_text(replace(case, expected=each)) for each in case.accepted] if is_any_of else [text]
-        )
+        texts = [text]
+        if self.check.takes_any_of and len(case.accepted) > 1:
+            texts = [self.check.expected_text(replace(case, expected=each)) for each in case.accepted]
         return tuple(dict.fromkeys(self._spelling(case, text) for text in texts if text))
 
     def _spelling(self, case: Case, text: str) -> str:

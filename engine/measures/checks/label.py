@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tokenpace.engine.datasets.answers import Answers, label_key
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import folded
-from tokenpace.engine.datasets.options import MAX_CHOICES
+from tokenpace.engine.datasets.items import MAX_CHOICES
 from tokenpace.engine.measures.checks.base import Check, ModelOutput, Score
 from tokenpace.engine.measures.checks.mentions import Mention, find_mentions, readable
 

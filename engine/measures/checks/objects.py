@@ -4,7 +4,6 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
@@ -13,7 +12,7 @@ from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import as_text, folded, is_blank, parse_cell
 from tokenpace.engine.datasets.messages import plain_calls, to_calls
 from tokenpace.engine.datasets.numbers import expected_number
-from tokenpace.engine.measures.checks.base import Check, FieldCounts, ModelOutput, Score
+from tokenpace.engine.measures.checks.base import Check, ModelOutput, Score
 
 _ABSENT = object()
 _MAX_DEPTH = 50
@@ -27,10 +26,11 @@ class JsonCheck(Check):
 
     def __init__(self, name: str, argument: str, answers: Answers) -> None:
         super().__init__(name, argument, answers)
-        self._path = re.findall(r"[^.\[\]]+", argument.strip().removeprefix("$"))
+        self.argument = argument = argument.strip()
+        self._path = re.findall(r"[^.\[\]]+", argument.removeprefix("$"))
         self.has_labels = self.takes_any_of = bool(self._path)
         self.description = (
-            f"A reply passes if its JSON has the expected value at {argument.strip()}."
+            f"A reply passes if its JSON has the expected value at {argument}."
             if self._path
             else "A reply passes if its JSON has every expected field right, and invents none."
         )
@@ -49,17 +49,15 @@ class JsonCheck(Check):
         else:
             found = [each for each in documents if isinstance(each, dict) == isinstance(wanted, dict)] or documents
         given = found[0] if found else None
-        fields = _field_counts(given, wanted) if isinstance(wanted, dict) or isinstance(given, dict) else {}
+        fields = _compared_fields(given, wanted)
         if not found:
-            reason = (
-                f"The reply's JSON has no {self.argument.strip()}." if documents else "The reply has no valid JSON."
-            )
+            reason = f"The reply's JSON has no {self.argument}." if documents else "The reply has no valid JSON."
             return Score(False, None, "no_answer", reason, fields)
-        if fields or isinstance(wanted, dict):
-            faulty = [name for name, counts in fields.items() if counts.extra or counts.missed]
-            is_record = isinstance(given, dict) and isinstance(wanted, dict | None)
-            reason = f"These fields differ: {', '.join(faulty)[:200]}." if faulty else ""
-            return replace(Score.of(is_record and not faulty, as_text(given), reason), fields=fields)
+        if faulty := [name for name in fields if fields[name] != ["right"]]:
+            return Score(False, as_text(given), "wrong", f"These fields differ: {', '.join(faulty)[:200]}.", fields)
+        if isinstance(wanted, dict):
+            is_object = isinstance(given, dict)
+            return Score(is_object, as_text(given), None if is_object else "wrong", fields=fields)
         any_of = self._path and isinstance(wanted, list) and not isinstance(given, list)
         accepted = [*(wanted if any_of else [wanted]), *(case.accepted if case.choices else ())]
         return Score.of(any(_same_value(given, each) for each in accepted), as_text(given))
@@ -119,18 +117,18 @@ def _filled_fields(value: Any, prefix: str = "") -> dict[str, Any]:
     return fields
 
 
-def _field_counts(given: Any, wanted: Any) -> dict[str, FieldCounts]:
-    has, needs, counts = _filled_fields(given), _filled_fields(wanted), {}
+def _compared_fields(given: Any, wanted: Any) -> dict[str, list[str]]:
+    has, needs, fields = _filled_fields(given), _filled_fields(wanted), {}
     for name in needs | has:
         is_right = name in has and name in needs and _same_value(has[name], needs[name])
-        counts[name] = FieldCounts(right=1) if is_right else FieldCounts(0, int(name in has), int(name in needs))
-    return counts
+        fields[name] = ["right"] if is_right else ["extra"] * (name in has) + ["missed"] * (name in needs)
+    return fields
 
 
 def _same_value(given: Any, wanted: Any) -> bool:
     """Compares two values loosely: case does not count, and 3.0 is the "3" of a table's cell."""
     if isinstance(given, Mapping) and isinstance(wanted, Mapping):
-        return all(counts.right for counts in _field_counts(given, wanted).values())
+        return all(counted == ["right"] for counted in _compared_fields(given, wanted).values())
     if isinstance(given, list | tuple) and isinstance(wanted, list | tuple):
         return len(given) == len(wanted) and all(map(_same_value, given, wanted))
     if is_blank(given) or is_blank(wanted):

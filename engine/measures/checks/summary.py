@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.datasets.answers import label_key
 from tokenpace.engine.datasets.cases import Case
-from tokenpace.engine.measures.checks.base import FieldCounts, Score
+from tokenpace.engine.measures.checks.base import Score
 from tokenpace.engine.measures.checks.case_set import CaseSet
 
 OTHER = "(other)"
@@ -28,24 +28,10 @@ class FieldScore:
     missed: int
 
     @classmethod
-    def of(cls, right: int, extra: int, missed: int) -> "FieldScore":
+    def of(cls, counts: Counter[str]) -> "FieldScore":
+        right, extra, missed = counts["right"], counts["extra"], counts["missed"]
         precision, recall = (right / (right + wrong) if right + wrong else None for wrong in (extra, missed))
         return cls(precision, recall, 2 * right / (2 * right + extra + missed), right, extra, missed)
-
-
-@dataclass(frozen=True)
-class ScoreSummary:
-    passed: int
-    total: int
-    failures: dict[str, int]
-    """How many replies have each kind of failure."""
-    confusion: dict[str, dict[str, int]] | None
-    """For each expected label, how often each label was given."""
-    fields: dict[str, FieldScore]
-    field_f1: float | None
-    """The F1 score over the values of all fields together."""
-    diagnosis: Notice | None
-    """Why most replies failed and what to try, if they did."""
 
 
 class ScoreTally:
@@ -53,40 +39,51 @@ class ScoreTally:
 
     def __init__(self, cases: CaseSet) -> None:
         self._cases, self._labels = cases, {label_key(label): label for label in cases.labels}
-        self._passed = self._total = 0
+        self.passed = self.total = 0
         self._failures, self._wrong_answers = Counter[str](), Counter[str]()
         self._confusion = Counter[tuple[str, str]]()
-        self._fields: dict[str, FieldCounts] = defaultdict(FieldCounts)
+        self._fields = defaultdict[str, Counter[str]](Counter)
 
     def add(self, case: Case, score: Score) -> None:
         if score.failure:
             self._failures[score.failure] += 1
         if score.passed is None:
             return
-        self._passed, self._total = self._passed + score.passed, self._total + 1
+        self.passed, self.total = self.passed + score.passed, self.total + 1
         if score.failure == "wrong" and score.answer and self._cases.answers.kind == "labels":
             self._wrong_answers[self._cases.answers.label_of(score.answer) or ""] += 1
-        for name, counts in score.fields.items():
-            self._fields[name] = FieldCounts(*map(sum, zip(self._fields[name], counts, strict=True)))
+        for name, counted in score.fields.items():
+            self._fields[name].update(counted)
         if self._labels and (expected := self._labels.get(label_key(self._cases.check.expected_text(case)))):
             given = self._labels.get(label_key(score.answer or ""), OTHER)
             self._confusion[expected, expected if score.passed else OTHER if given == expected else given] += 1
 
-    def summary(self) -> ScoreSummary:
-        labels, known = self._cases.labels, self._cases.answers.fields
-        confusion = {a: {b: self._confusion[a, b] for b in (*labels, OTHER)} for a in labels}
-        groups = defaultdict(list)
-        for name, counts in self._fields.items():
-            groups[name if counts.right or counts.missed or name in known else OTHER_FIELDS].append(counts)
-        fields = {name: _total(groups[name]) for name in sorted(groups, key=lambda name: (name == OTHER_FIELDS, name))}
-        f1 = _total(list(self._fields.values())).f1 if fields else None
-        failures = dict(self._failures)
-        return ScoreSummary(self._passed, self._total, failures, confusion or None, fields, f1, self._diagnosis())
+    @property
+    def confusion(self) -> dict[str, dict[str, int]] | None:
+        """For each expected label, how often each label was given."""
+        labels = self._cases.labels
+        return {a: {b: self._confusion[a, b] for b in (*labels, OTHER)} for a in labels} or None
 
-    def _diagnosis(self) -> Notice | None:
-        failures, total, check, kind = self._failures, self._total, self._cases.check, self._cases.answers.kind
+    @property
+    def fields(self) -> dict[str, FieldScore]:
+        groups = defaultdict[str, Counter[str]](Counter)
+        for name, counts in self._fields.items():
+            is_expected = counts["right"] or counts["missed"] or name in self._cases.answers.fields
+            groups[name if is_expected else OTHER_FIELDS] += counts
+        names = sorted(groups, key=lambda name: (name == OTHER_FIELDS, name))
+        return {name: FieldScore.of(groups[name]) for name in names}
+
+    @property
+    def field_f1(self) -> float | None:
+        """The F1 score over the values of all fields together."""
+        return FieldScore.of(sum(self._fields.values(), Counter())).f1 if self._fields else None
+
+    @property
+    def diagnosis(self) -> Notice | None:
+        """If most replies failed, this notice says why, and what to try."""
+        failures, total, check, kind = self._failures, self.total, self._cases.check, self._cases.answers.kind
         faults = Counter({code: number for code, number in failures.items() if code not in ("wrong", "judge_failed")})
-        if 2 * self._passed >= total or not (2 * faults.total() >= total or failures.total() >= _MOSTLY_WRONG * total):
+        if 2 * self.passed >= total or not (2 * faults.total() >= total or failures.total() >= _MOSTLY_WRONG * total):
             return None
         code, number = faults.most_common(1)[0] if faults.total() >= failures["wrong"] else ("wrong", failures["wrong"])
         share, field = f"{number:,} of {total:,} replies", "prompts"
@@ -122,7 +119,3 @@ def _how_to_ask(cases: CaseSet) -> str:
         ask = "Write a prompt that lists the labels" if lacks_task else "Ask for the answer alone in the prompt"
         return f"{ask}, or use the check 'choice', which makes a local model pick one."
     return f"Ask for {check.wants} alone in the prompt."
-
-
-def _total(counts: list[FieldCounts]) -> FieldScore:
-    return FieldScore.of(*map(sum, zip(*counts, strict=True)))

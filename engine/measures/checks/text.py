@@ -97,9 +97,8 @@ class ContainsCheck(Check):
     def compare(self, case: Case, reply: ModelOutput) -> Score:
         text, labels = readable(reply.text), case.choices or self.answers.labels
         mentions = find_mentions(text, {label: label for label in labels})
-        if labels and {each.answer for each in mentions if not each.negated} == set(
-            labels
-        ):  # such a reply would pass every case
+        named = {each.answer for each in mentions if not each.negated}
+        if labels and named == set(labels):  # such a reply would pass every case
             return Score(False, text, "several", "The reply lists every label.")
         for expected in case.accepted:
             if label := self.answers.label_of(expected):  # the longest label wins, so "not spam" is not `spam`

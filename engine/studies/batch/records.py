@@ -15,9 +15,9 @@ from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.core.tools import Tool
 from tokenpace.engine.core.validation import Text, Validated
-from tokenpace.engine.datasets.formats import InputFormat
 from tokenpace.engine.datasets.items import Prompts
 from tokenpace.engine.datasets.messages import to_tools
+from tokenpace.engine.datasets.reader import InputFormat
 from tokenpace.engine.tasks.method import Method
 
 DEFAULT_BATCH_TOKENS = 64

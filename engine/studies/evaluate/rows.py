@@ -105,7 +105,7 @@ class RowState:
         return None if reference is self else Flips(str(reference.resolved.target), lost, gained)
 
     def result(self) -> EvalRow:
-        scores, counts, done = self.scores.summary(), self._counts, self.done
+        scores, counts, done = self.scores, self._counts, self.done
         target, method = self.resolved.target, self.resolved.method
         is_unsaved = self.resolved.is_unsaved_task
         timed = ~np.isnan(self._times).any(axis=1)

@@ -371,7 +371,7 @@ class Tuning:
         return method.model_copy(update={"fallback": calibrated(pair, method.fallback, passed_on)})
 
     def _publish(self, report: EvalReport) -> None:
-        best = max((row for row in self._finished() if row.scores.summary().total), key=_accuracy, default=None)
+        best = max((row for row in self._finished() if row.scores.total), key=_accuracy, default=None)
         headline = "No method has been scored yet."
         if best:
             headline = f"Best so far: {report.row_names()[best.column]}, with {_accuracy(best):.0%} right."

@@ -162,7 +162,7 @@ LEAVES = st.none() | st.floats() | st.sampled_from(["", "a", "user", "assistant"
 def test_any_value_gives_a_prompt_or_a_problem(value):
     item = to_item(value, 1)
     assert item.problem or item.prompt or item.messages
-    assert to_item(item, 2) is item
+    assert next(iter(read_items([item], None))) is item
 
 
 def test_one_sheet_with_prompts_is_found_and_two_are_refused(tmp_path):
@@ -195,7 +195,7 @@ def test_the_users_columns_keep_their_types(tmp_path, suffix):
 
 
 def test_a_file_that_unpacks_to_too_much_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenpace.engine.datasets.formats.MAX_UNPACKED_BYTES", 10**6)
+    monkeypatch.setattr("tokenpace.engine.datasets.reader.MAX_UNPACKED_BYTES", 10**6)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", "a" * 2 * 10**6)
     with pytest.raises(InputError, match=r"over the limit of 1 MB.*Save it as CSV"):

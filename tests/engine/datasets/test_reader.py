@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 
+import PIL.Image
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -160,3 +161,46 @@ def test_a_huge_row_of_a_table_names_its_line(tmp_path):
     (tmp_path / "a.csv").write_text(f"id,prompt\n1,Hi\n2,{'x' * 40_000_000}\n")
     with pytest.raises(InputError, match="line 3: a row can have"):
         list(read_items(None, tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "question,answer\nHi,2\nHo,5\nTotal,7",
+        "text;price\nHi;1,50\nHo;2,25\n;\nSumme:;3,75\n;",
+        "text,label\nHi,a\nHo,b\nGrand Total,2",
+        "text,label\nHi,a\nHo,b\nTOTAL,",
+        "id,prompt,mean\n1,Hi,3\n2,Ho,4\nTotal,,3.5",
+    ],
+)
+def test_a_closing_row_of_totals_is_left_out_with_one_notice(tmp_path, rows):
+    (tmp_path / "a.csv").write_text(rows)
+    items = read_items(None, tmp_path / "a.csv")
+    assert [notice.code for notice in items.survey().notes].count("totals_skipped") == 1
+    assert [item.prompt for item in items] == ["Hi", "Ho"]
+    assert [notice.code for notice in items.notes] == ["totals_skipped"]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "prompt\nHi\nHo\nTotal",
+        "text,expected\nHi,Hallo\nBye,Tschüss\nTotal,Summe",
+        "text,syllables\nHello,2\nBanana,3\nTotal,2",
+        "text,label\nHi,0\nHo,1\nTotal,1",
+        "text,id\nHi,1\nHo,2\nTotal,3",
+        "text,note\nHi,a\nHo,b\nTotal,",
+        "text,label\nHi,\nHo,b\nTotal,",
+        "text,n\nHi,2\nHo,5\nTotal,7\nBye,1",
+        "id,text,n\n1,Hi,2\n2,Ho,5\n3,Total,7",
+    ],
+)
+def test_a_prompt_that_is_the_word_total_is_kept(tmp_path, rows):
+    found = prompts(tmp_path, "a.csv", rows)
+    assert (len(found), found[2]) == (rows.count("\n"), "Total")
+
+
+def test_an_item_that_is_read_again_does_not_get_its_picture_twice(tmp_path):
+    PIL.Image.new("RGB", (8, 8)).save(tmp_path / "dot.png")
+    (item,) = read_items(read(tmp_path, "a.csv", "prompt,image\nWhat is it?,dot.png\n"), None)
+    assert (item.problem, len(item.messages[0].images)) == (None, 1)

@@ -333,7 +333,7 @@ def summary(rows, replies, **fields):
     tally = ScoreTally(cases)
     for case, reply in zip(cases.under(), replies, strict=True):
         tally.add(case, cases.check.score(case, reply if isinstance(reply, ModelOutput) else ModelOutput(reply)))
-    return tally.summary()
+    return tally
 
 
 def test_fields_have_a_precision_and_a_recall():
