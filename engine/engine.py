@@ -28,7 +28,7 @@ from tokenpace.engine.history.database import FILE_NAME, Database, choose_storag
 from tokenpace.engine.history.history import History
 from tokenpace.engine.history.logins import Logins
 from tokenpace.engine.history.retention import trim_visitors_history, trim_visitors_pictures
-from tokenpace.engine.history.storage import StorageStatus
+from tokenpace.engine.history.storage import SqliteStorage, StorageStatus
 from tokenpace.engine.history.votes import Votes
 from tokenpace.engine.measures.memory import Footprint, known_footprint
 from tokenpace.engine.models.placer import Placer
@@ -78,7 +78,7 @@ class Engine:
         self.home = Path(folder).expanduser().resolve()
         make_data_folder(self.home)
         self._jobs = Jobs()
-        self._database = Database(self.home / FILE_NAME if home else choose_storage(self.home))
+        self._database = Database(SqliteStorage(self.home / FILE_NAME) if home else choose_storage(self.home))
         self.presets = PresetStore(self.home / "presets")
         self.history = self.shared_history = History(self._database)
         self.conversations = Conversations(self._database)
@@ -233,7 +233,7 @@ class Engine:
         self._backlog.close()
         self.router.close()
         self._encoders.close()
-        self._database.close()
+        self._database.storage.close()
 
     def __enter__(self) -> Self:
         return self

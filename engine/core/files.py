@@ -203,7 +203,7 @@ def write_atomically(path: Path, text: str) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields another name to write a file under, and then moves it into place, so that a kill leaves no half of it."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"  # a name made from the file's own could be too long
     try:
         yield partial
         flush_to_disk(partial)

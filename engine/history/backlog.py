@@ -10,9 +10,8 @@ from pathlib import Path
 from tokenpace.engine.core.data_folder import make_private
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.history.database import Database, chunked
-from tokenpace.engine.history.rows import insert_runs
-from tokenpace.engine.history.schema import runs
+from tokenpace.engine.history.database import Database
+from tokenpace.engine.history.history import History
 from tokenpace.engine.history.transfer import save_runs
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ class Backlog:
     """Tries the waiting runs again every few seconds. Those still waiting at the end are saved as an export file."""
 
     def __init__(self, database: Database, home: Path) -> None:
-        self._database, self._home = database, home
+        self._database, self._history, self._home = database, History(database), home
         self._waiting: deque[Run] = deque(maxlen=MAX_WAITING)
         self._lock, self._storing = threading.Lock(), threading.Lock()
         self._timer: threading.Timer | None = None
@@ -32,8 +31,7 @@ class Backlog:
 
     def add(self, run: Run) -> None:
         try:
-            with self._database.transaction() as connection:
-                insert_runs(connection, [run], runs.insert())
+            self._history.add(run)
         except StorageError as error:
             if not self._database.failing:  # the database works, and refused this very run
                 raise
@@ -83,9 +81,7 @@ class Backlog:
                 taken = list(self._waiting)
                 self._waiting.clear()
             try:
-                for chunk in chunked(taken):
-                    with self._database.transaction() as connection:
-                        insert_runs(connection, chunk)  # it skips those that an earlier try got in
+                self._history.add_new(taken)  # an earlier try may have stored some
             except StorageError:
                 log.info("%d runs go on waiting for the database", len(taken), exc_info=True)
                 self._hold(taken)

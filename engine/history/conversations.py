@@ -5,7 +5,7 @@ import contextlib
 import json
 import operator
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
@@ -22,11 +22,10 @@ from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.target import DEFAULT_MODEL
 from tokenpace.engine.core.tools import Tool, ToolCall
-from tokenpace.engine.history.damage import NO_TIME
-from tokenpace.engine.history.database import Database, chunked, to_stored_time
+from tokenpace.engine.history.database import Database, chunked
 from tokenpace.engine.history.parts import Holder, PartWriter, read_whole, release, select_with, without_parts
 from tokenpace.engine.history.redactor import Redactor
-from tokenpace.engine.history.schema import conversations
+from tokenpace.engine.history.schema import NO_TIME, conversations
 
 TITLE_LENGTH = 60
 MAX_NAME_LENGTH = 200
@@ -127,7 +126,7 @@ class Conversations:
         If other messages are stored, another tab has gone on with it, and this is saved as a branch. If it has been
         deleted, it is refused.
         """
-        with self._transaction(exclusive=True) as connection:
+        with self._transaction(write=True) as connection:
             row, stored = self._read(connection, conversation.id)
             if over and row is None:
                 raise _not_there(row)
@@ -136,7 +135,7 @@ class Conversations:
                 conversation, row = conversation.model_copy(update=branch), None
             elif stored:  # it may have been renamed since it was opened
                 conversation = conversation.model_copy(update={"name": stored.name})
-            self._write(connection, conversation, row, updated_at=to_stored_time(datetime.now(UTC)))
+            self._write(connection, conversation, row, updated_at=datetime.now(UTC))
         self._database.damage.forget("chat", [conversation.id])
         return conversation
 
@@ -152,10 +151,7 @@ class Conversations:
         words = set(search.casefold().split())
         query = select_with(conversations, "content").filter_by(**self._own).order_by(conversations.c.updated_at.desc())
         # Searched here, since the databases fold the case of different alphabets, and store the text escaped.
-        with (
-            self._transaction() as connection,
-            connection.execute(query.limit(None if words else limit)) as rows,
-        ):
+        with self._transaction() as connection, connection.execute(query.limit(None if words else limit)) as rows:
             return builtins.list(islice(filter(None, (self._listed(row, words) for row in rows)), limit))
 
     def rename(self, conversation_id: str, name: str) -> None:
@@ -163,19 +159,24 @@ class Conversations:
         name = " ".join(name.replace("\0", "").encode(errors="replace").decode().split())
         if len(name) > MAX_NAME_LENGTH:
             raise InputError(f"A chat's name has at most {MAX_NAME_LENGTH} characters, and this has {len(name):,}.")
-        with self._transaction(exclusive=True) as connection:
+        with self._transaction(write=True) as connection:
             row, stored = self._read(connection, conversation_id)
             if stored is None:
                 raise _not_there(row)
             self._write(connection, stored.model_copy(update={"name": name or None}), row)
 
-    def delete(self, conversation_id: str) -> None:
-        with self._redactor.redacting_errors():
-            delete_conversations(self._database, [conversation_id], **self._own)
+    def delete(self, *ids: str) -> None:
+        for chunk in chunked(ids):
+            with self._transaction(write=True) as connection:
+                chosen = sa.select(conversations.c.id).filter_by(**self._own).where(conversations.c.id.in_(chunk))
+                found = builtins.list(connection.scalars(chosen))
+                connection.execute(conversations.delete().where(conversations.c.id.in_(found)))
+                release(connection, ["chat"], found)
+            self._database.damage.forget("chat", found)
 
     @contextlib.contextmanager
-    def _transaction(self, exclusive: bool = False) -> Iterator[sa.Connection]:
-        with self._redactor.redacting_errors(), self._database.transaction(exclusive=exclusive) as connection:
+    def _transaction(self, write: bool = False) -> Iterator[sa.Connection]:
+        with self._redactor.redacting_errors(), self._database.transaction(write=write) as connection:
             yield connection
 
     def _read(self, connection: sa.Connection, conversation_id: str) -> tuple[_Row | None, Conversation | None]:
@@ -198,33 +199,20 @@ class Conversations:
         part_writer.store(connection, replacing=True)
 
     def _listed(self, row: sa.Row, words: set[str]) -> ConversationTitle | None:
-        """A damaged chat is listed by its title, so that it can be deleted."""
+        """Returns the chat's entry if it has all the words. A damaged chat is listed, so that it can be deleted."""
         text, is_branch = str(row.title), False
         with self._database.damage.skipped("chat", row.id):
             content = json.loads(without_parts(row.content))
             files = [file["name"] for message in content["messages"] for file in message.get("files", ())]
-            text = "\n".join(
-                [content.get("name", ""), *(message["content"] for message in content["messages"]), *files]
-            )
+            said = [message["content"] for message in content["messages"]]
+            text = "\n".join([content.get("name", ""), *said, *files])
             is_branch = "branch_of" in content
         if words and not all(word in text.casefold() for word in words):
             return None
-        return ConversationTitle(row.id, str(row.title), (row.updated_at or NO_TIME).replace(tzinfo=UTC), is_branch)
-
-
-def delete_conversations(database: Database, ids: Iterable[str], **own: str) -> None:
-    for chunk in chunked(ids):
-        with database.transaction(exclusive=True) as connection:
-            chosen = sa.select(conversations.c.id).filter_by(**own).where(conversations.c.id.in_(chunk))
-            found = list(connection.scalars(chosen))
-            connection.execute(conversations.delete().where(conversations.c.id.in_(found)))
-            release(connection, ["chat"], found)
-        database.damage.forget("chat", found)
+        return ConversationTitle(row.id, str(row.title), row.updated_at or NO_TIME, is_branch)
 
 
 def _not_there(row: _Row | None) -> InputError:
-    return (
-        InputError(_DAMAGED)
-        if row
-        else InputError("That chat no longer exists. Choose another, or start a new one.", CHAT_GONE)
-    )
+    if row:
+        return InputError(_DAMAGED)
+    return InputError("That chat no longer exists. Choose another, or start a new one.", CHAT_GONE)

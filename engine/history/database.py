@@ -6,76 +6,92 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import InputError, StorageError
-from tokenpace.engine.history.damage import Damage
 from tokenpace.engine.history.schema import REVISION
-from tokenpace.engine.history.sqlite import SqliteStorage
-from tokenpace.engine.history.storage import MIGRATING, Storage, StorageFailure, StorageStatus, log_without_message
+from tokenpace.engine.history.storage import (
+    MIGRATING,
+    SqliteStorage,
+    Storage,
+    StorageFailure,
+    StorageStatus,
+    log_without_message,
+)
 
 log = logging.getLogger(__name__)
 LOCK_TIMEOUT_S = 3
 BRIEF_TIMEOUT_S = 0.25  # after a failure, so that only one chat waits long for a lock that stays
 QUEUE_TIMEOUT_S = 30
+BUCKET_SLOWNESS = 10
 CHUNK = 500  # runs in one transaction, so that a reply that ends meanwhile can still be stored
 HEAVY_CHUNK = 50  # rows that are in memory whole, as each can hold pictures
 FILE_NAME = "tokenpace.db"
 SPACE_BUCKET = Path("/data")
+GARBLED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+"""The errors that parsing a damaged row can raise."""
 T = TypeVar("T")
-_GARBLED = (json.JSONDecodeError, UnicodeDecodeError)
 _ALEMBIC = threading.Lock()  # it keeps the running migration in a global
+_DAMAGED_ROWS_NAMED = 5
+_DAMAGE_CONSEQUENCES = {
+    "run": "is left out. `tokenpace history delete ID` removes it",
+    "chat": "cannot be opened. Delete it from the list of chats",
+    "study": "what cannot be read is left out. `tokenpace studies delete ID` removes it",
+    "vote": "is not counted",
+}
 
 
-def to_stored_time(moment: datetime) -> datetime:
-    return moment.astimezone(UTC).replace(tzinfo=None)
+class Damage:
+    """Keeps track of the rows that cannot be read, so that one damaged row fails no query."""
 
+    def __init__(self) -> None:
+        self._found: frozenset[tuple[str, str]] = frozenset()
 
-def insert_new(connection: sa.Connection, table: sa.Table) -> sa.Insert:
-    """Returns an INSERT that skips rows whose key is taken, even by another process at the same moment."""
-    return _insert(connection, table).on_conflict_do_nothing()
+    @contextmanager
+    def skipped(self, kind: str, row_id: str) -> Iterator[None]:
+        """Catches a failure to parse the row in this block. It logs the row's id once, and lets the caller go on."""
+        try:
+            yield
+        except GARBLED as error:
+            log_without_message(log, f"A {kind} cannot be read", error)
+            if (kind, row_id) not in self._found:
+                self._found |= {(kind, row_id)}
+                log.warning("%s %r is damaged, and %s.", kind.capitalize(), row_id, _DAMAGE_CONSEQUENCES[kind])
 
+    def ids(self, kind: str) -> list[str]:
+        return sorted(row_id for each, row_id in self._found if each == kind)
 
-def insert_or_replace(connection: sa.Connection, table: sa.Table) -> sa.Insert:
-    """Returns an INSERT that overwrites a row whose key is taken, if its values differ."""
-    insert = _insert(connection, table)
-    new = {column.name: insert.excluded[column.name] for column in table.columns if not column.primary_key}
-    differs = sa.or_(*(table.c[name].is_distinct_from(value) for name, value in new.items()))
-    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=new, where=differs)
+    def forget(self, kind: str, ids: Iterable[str]) -> None:
+        self._found -= {(kind, row_id) for row_id in ids}
 
-
-def _insert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
-    return postgresql.insert(table) if connection.dialect.name == "postgresql" else sqlite.insert(table)
-
-
-@dataclass
-class _Use:
-    """Notes whether a transaction has taken the write lock."""
-
-    writes: bool = False
+    @property
+    def notice(self) -> str | None:
+        """A sentence that names the damaged rows, if there are any, except for votes, which cannot be deleted."""
+        named = [f"{kind} {row_id[:8]}" for kind, row_id in sorted(self._found) if kind != "vote"]
+        listed = ", ".join(named[:_DAMAGED_ROWS_NAMED]) + (", …" if len(named) > _DAMAGED_ROWS_NAMED else "")
+        return f"These are damaged, and what cannot be read is left out: {listed}." if named else None
 
 
 class Database:
-    def __init__(self, storage: Storage | Path) -> None:
-        self._storage = SqliteStorage(storage) if isinstance(storage, Path) else storage
+    """Runs transactions, turns every failure into a StorageError, and remembers whether the last ones worked."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.damage = Damage()
         self._migrated = False
-        self._writer = threading.Lock()
+        self._turn = threading.RLock()
         self._unwritable: str | None = None
         self._unreadable: str | None = None
         self._set_aside: str | None = None
-        self.damage = Damage()
-        driver = self._storage.engine.dialect.loaded_dbapi
-        self._failures = (sa.exc.DBAPIError, sa.exc.TimeoutError, driver.Error, OSError, *_GARBLED)
-        sa.event.listen(self._storage.engine, "before_cursor_execute", self._before_statement)
+        of_driver = (sa.exc.DBAPIError, sa.exc.TimeoutError, storage.engine.dialect.loaded_dbapi.Error)
+        self._failures = (*of_driver, OSError, json.JSONDecodeError, UnicodeDecodeError)
 
     @property
     def status(self) -> StorageStatus:
@@ -88,49 +104,52 @@ class Database:
             notices.append(f"The history was damaged, so a new one was begun. The old is kept as {self._set_aside}.")
         if self.damage.notice:
             notices.append(self.damage.notice)
-        return StorageStatus(self._storage.location, self._storage.temporary, " ".join(notices) or None)
-
-    @property
-    def path(self) -> Path | None:
-        return self._storage.path
+        return StorageStatus(self.storage.location, self.storage.temporary, " ".join(notices) or None)
 
     @property
     def failing(self) -> bool:
         return bool(self._unwritable or self._unreadable or self._set_aside)
 
-    def is_at(self, path: Path) -> bool:
-        return self.path is not None and self.path.exists() and path.exists() and path.samefile(self.path)
-
     @contextmanager
-    def transaction(self, exclusive: bool = False) -> Iterator[sa.Connection]:
-        """Opens a transaction, which takes the write lock at its first write, or at once if `exclusive`.
-
-        Never nest two.
-        """
-        try:
-            with self._storage.turn(self._wait_s):
+    def transaction(self, write: bool = False) -> Iterator[sa.Connection]:
+        """Opens a transaction. With `write`, it keeps out every other writer until it ends. Never nest two."""
+        with self._own_turn() if write or self.storage.on_bucket else nullcontext():
+            if not (self._migrated and self.storage.exists()):
                 self._prepare()
-                with self._connection() as connection:
-                    if exclusive:
-                        self._lock(connection)
-                    yield connection
-        except TimeoutError as error:
-            self._unwritable = str(error)
-            raise self._error(StorageFailure(str(error), "Try again soon.")) from error
+            with self._connection(write) as connection:
+                yield connection
 
-    def close(self) -> None:
-        self._storage.close()
+    def read(self, query: sa.Select) -> Sequence[sa.Row]:
+        """Returns the rows of one query."""
+        with self.transaction() as connection:
+            return connection.execute(query).all()
 
-    @property
-    def _wait_s(self) -> float:
-        return BRIEF_TIMEOUT_S if self._unwritable or self._unreadable else LOCK_TIMEOUT_S
+    def write(self, *statements: sa.Executable) -> None:
+        """Runs the statements in one transaction."""
+        with self.transaction(write=True) as connection:
+            for statement in statements:
+                connection.execute(statement)
 
     @contextmanager
-    def _connection(self) -> Iterator[sa.Connection]:
-        use = _Use()
+    def _own_turn(self) -> Iterator[None]:
+        """Waits for this process's other threads. Their queue moves, so it gets longer than another program's lock."""
+        deadline = time.monotonic() + QUEUE_TIMEOUT_S
+        while not self._turn.acquire(timeout=BRIEF_TIMEOUT_S * (BUCKET_SLOWNESS if self.storage.on_bucket else 1)):
+            if self._unwritable or time.monotonic() > deadline:
+                self._unwritable = cause = self._unwritable or "it is busy, or does not answer"
+                raise self._error(StorageFailure(cause, "Try again soon."))
         try:
-            with self._storage.connect(self._wait_s) as connection:
-                yield connection.execution_options(use=use)
+            yield
+        finally:
+            self._turn.release()
+
+    @contextmanager
+    def _connection(self, write: bool) -> Iterator[sa.Connection]:
+        wait_s = BRIEF_TIMEOUT_S if self._unwritable or self._unreadable else LOCK_TIMEOUT_S
+        try:
+            with self.storage.connect() as connection:
+                self.storage.begin(connection, write, wait_s)
+                yield connection
                 connection.commit()
         except (sa.exc.IntegrityError, sa.exc.DataError) as error:
             log_without_message(log, "The database refused a record", error)
@@ -138,53 +157,28 @@ class Database:
             raise self._error(refused) from None
         except self._failures as error:
             log_without_message(log, "The database failed", error)
-            raise self._failed(self._storage.recover(getattr(error, "orig", None) or error), use.writes) from None
-        else:
-            self._unreadable = None
-            if use.writes:
-                self._unwritable = None
-        finally:
-            if use.writes:
-                self._writer.release()
+            raise self._failed(self.storage.recover(getattr(error, "orig", None) or error), write) from None
+        self._unreadable = None
+        if write:
+            self._unwritable = None
 
-    def _failed(self, failure: StorageFailure, writing: bool) -> StorageError:
+    def _failed(self, failure: StorageFailure, write: bool) -> StorageError:
+        """Notes a failure for `status`, and returns the error to raise."""
         self._migrated = False  # it may be a new database that answers next
         error = self._error(failure)
         if failure.set_aside:
             self._set_aside, self._unwritable, self._unreadable = failure.set_aside, None, None
             log.warning("%s", error)
-        elif writing:
+        elif write:
             self._unwritable = failure.cause
         else:
             self._unreadable = failure.cause
         return error
 
     def _error(self, failure: StorageFailure) -> StorageError:
-        return StorageError(f"The database {self._storage.location} cannot be used: {failure.cause}. {failure.way_out}")
-
-    def _before_statement(self, connection: sa.Connection, *details: Any) -> None:
-        context = details[3]
-        if context.isinsert or context.isupdate or context.isdelete:
-            self._lock(connection)
-
-    def _lock(self, connection: sa.Connection) -> None:
-        use = connection.get_execution_options()["use"]
-        if not use.writes:
-            self._wait_for_own_writers()
-            use.writes = True
-            self._storage.lock(connection, self._wait_s)
-
-    def _wait_for_own_writers(self) -> None:
-        """Waits for this process's other writers. Their queue moves, so it gets longer than another program's lock."""
-        deadline = time.monotonic() + QUEUE_TIMEOUT_S
-        while not self._writer.acquire(timeout=BRIEF_TIMEOUT_S):
-            if self._unwritable or time.monotonic() > deadline:
-                self._unwritable = cause = self._unwritable or "it is too slow"
-                raise self._error(StorageFailure(cause, "Try again soon."))
+        return StorageError(f"The database {self.storage.location} cannot be used: {failure.cause}. {failure.way_out}")
 
     def _prepare(self) -> None:
-        if self._migrated and self._storage.exists():
-            return
         set_aside = self._set_aside
         try:
             self._migrate()
@@ -193,27 +187,30 @@ class Database:
                 raise
             log.info("A new database takes the place of a damaged one", exc_info=True)
             self._migrate()
-
-    def _migrate(self) -> None:
-        with self._connection() as connection:
-            has_version = sa.inspect(connection).has_table("alembic_version")
-            if not has_version or connection.scalar(sa.text("SELECT version_num FROM alembic_version")) != REVISION:
-                self._upgrade(connection)
         self._migrated = True
 
-    def _upgrade(self, connection: sa.Connection) -> None:
+    def _migrate(self) -> None:
+        with self._connection(write=False) as connection:
+            has_version = sa.inspect(connection).has_table("alembic_version")
+            if has_version and connection.scalar(sa.text("SELECT version_num FROM alembic_version")) == REVISION:
+                return
         from alembic import command, config, util  # slow to import, and most starts need none of it
 
-        settings = config.Config(attributes={"connection": connection.execution_options(**{MIGRATING: True})})
-        settings.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
-        self._lock(connection)  # it also starts the transaction, without which a kill could leave half a schema
         log.info("Upgrading the database to revision %s", REVISION)
-        try:
-            with _ALEMBIC:
+        # It is all one transaction, so a kill leaves no half of a schema.
+        with self._own_turn(), self._connection(write=True) as connection, _ALEMBIC:
+            settings = config.Config(attributes={"connection": connection.execution_options(**{MIGRATING: True})})
+            settings.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
+            try:
                 command.upgrade(settings, "head")
-        except util.CommandError as error:
-            newer = StorageFailure("it was written by a newer Tokenpace", "Upgrade, or keep history elsewhere.")
-            raise self._failed(newer, writing=True) from error
+            except util.CommandError as error:
+                newer = StorageFailure("it was written by a newer Tokenpace", "Upgrade, or keep history elsewhere.")
+                raise self._failed(newer, write=True) from error
+
+
+def insert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    """Returns an INSERT that can say what happens on a conflict, which each database spells in its own way."""
+    return postgresql.insert(table) if connection.dialect.name == "postgresql" else sqlite.insert(table)
 
 
 def chunked(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:

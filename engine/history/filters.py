@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, time
+from datetime import date, datetime, time
 from typing import Any, Self
 from zoneinfo import ZoneInfo
 
@@ -12,7 +12,6 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tokenpace.engine.core.machine import describe_machine
 from tokenpace.engine.core.validation import Text, Validated
-from tokenpace.engine.history.database import to_stored_time
 from tokenpace.engine.history.schema import runs, series
 from tokenpace.engine.history.series import CONDITIONS
 
@@ -40,7 +39,6 @@ class RunFilter(Validated):
     """The zone of `since` and `until`, unless they name their own. None stands for this machine's."""
     since: datetime | None = None
     until: datetime | None = None
-    without: frozenset[Text] = frozenset()
     owner: Text | None = None
     of_visitors: bool = False
 
@@ -69,6 +67,7 @@ class RunFilter(Validated):
         return self
 
     def of_series(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
+        """Returns the conditions on the table of series."""
         column = series.c
         machine = describe_machine()["id"] if self.machine == "this" else self.machine
         exact = {"machine": machine, "session": self.session, "kind": self.kind, "workload": self.workload}
@@ -86,7 +85,8 @@ class RunFilter(Validated):
         return clauses
 
     def of_runs(self) -> list[sa.ColumnElement[bool]]:
-        clauses: list[sa.ColumnElement[bool]] = [runs.c.id.not_in(self.without)] if self.without else []
+        """Returns the conditions on the table of runs."""
+        clauses: list[sa.ColumnElement[bool]] = []
         # Through the owners' index, since that column lies behind the texts.
         other = runs.alias()
         if self.owner is not None:
@@ -98,9 +98,9 @@ class RunFilter(Validated):
         if self.max_prompt_tokens is not None:
             clauses.append(runs.c.prompt_tokens <= self.max_prompt_tokens)
         if self.since:
-            clauses.append(runs.c.created_at >= to_stored_time(self.since))
+            clauses.append(runs.c.created_at >= self.since)
         if self.until:
-            clauses.append(runs.c.created_at <= to_stored_time(self.until))
+            clauses.append(runs.c.created_at <= self.until)
         return clauses
 
     def _has_version(self, versions: dict[str, str]) -> bool:
@@ -134,10 +134,7 @@ def read_choices(connection: sa.Connection, wanted: RunFilter) -> Choices:
     return Choices(
         targets=list(dict.fromkeys(row.target for row in rows)),
         machines={row.machine: row.hardware for row in rows if row.machine},
-        sessions={
-            session: moment.replace(tzinfo=UTC)
-            for session, moment in sorted(sessions.items(), key=lambda item: item[1], reverse=True)
-        },
+        sessions=dict(sorted(sessions.items(), key=lambda item: item[1], reverse=True)),
         kinds=sorted({row.kind for row in rows}),
         workloads=sorted({row.workload for row in rows} - {""}),
         versions=[f"{name}={version}" for name, version in sorted(versions)],
@@ -145,7 +142,7 @@ def read_choices(connection: sa.Connection, wanted: RunFilter) -> Choices:
 
 
 def _parse_moment(text: str, last: bool) -> date | None:
-    """A time stands for the whole of its last unit, so that 16:32 lasts until 16:33."""
+    """Reads a date or a time. With `last`, a time means the end of its last unit, so 16:32 lasts until 16:33."""
     if not text:
         return None
     try:

@@ -2,9 +2,7 @@
 
 from datetime import UTC, datetime
 
-import sqlalchemy as sa
-
-from tokenpace.engine.history.database import Database, to_stored_time
+from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.schema import logins
 
 
@@ -15,14 +13,11 @@ class Logins:
         self._database = database
 
     def open(self, login_id: str, until: datetime) -> None:
-        with self._database.transaction() as connection:
-            connection.execute(logins.delete().where(logins.c.expires_at < to_stored_time(datetime.now(UTC))))
-            connection.execute(logins.insert(), {"id": login_id, "expires_at": to_stored_time(until)})
+        expired = logins.delete().where(logins.c.expires_at < datetime.now(UTC))
+        self._database.write(expired, logins.insert().values(id=login_id, expires_at=until))
 
     def is_open(self, login_id: str) -> bool:
-        with self._database.transaction() as connection:
-            return connection.scalar(sa.select(logins.c.id).where(logins.c.id == login_id)) is not None
+        return bool(self._database.read(logins.select().filter_by(id=login_id)))
 
     def close(self, login_id: str) -> None:
-        with self._database.transaction() as connection:
-            connection.execute(logins.delete().where(logins.c.id == login_id))
+        self._database.write(logins.delete().filter_by(id=login_id))

@@ -10,10 +10,9 @@ import numpy as np
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.statistics import Summary, summarize
-from tokenpace.engine.history.batches import SeparatedRuns
 from tokenpace.engine.history.changes import Change, find_changes
 from tokenpace.engine.history.series import WARM, RunSeries
-from tokenpace.engine.history.timings import Figure, as_datetime, numbered, split_by
+from tokenpace.engine.history.timings import Figure, Timings, numbered, split_by
 
 GROUPINGS = ("target", "machine", "workload", "kind", "session", "date", "version")
 
@@ -24,17 +23,15 @@ class RunGroup:
     """The group's value for each grouping. An unknown value is empty."""
     condition: str
     """The runs' condition, or empty where runs of all conditions are together."""
-    _table: np.ndarray = field(repr=False)
-    _positions: np.ndarray = field(repr=False)
-    _series: Sequence[RunSeries] = field(repr=False)
+    _timings: Timings = field(repr=False)
 
     @property
     def runs(self) -> int:
-        return len(self._positions)
+        return len(self._timings)
 
     def values(self, name: str) -> np.ndarray:
         """Returns each run's `created_at`, `prompt_tokens`, `ttft_s` or `decode_tps`, oldest first, or NaN."""
-        return self._table[name][self._positions]
+        return self._timings[name]
 
     def summary(self, figure: Figure) -> Summary:
         values = self.values(figure)
@@ -42,16 +39,17 @@ class RunGroup:
 
     def distinct(self, name: str) -> set[str]:
         """Returns the targets, machines, workloads, kinds or sessions among the group's runs."""
-        return {getattr(one, name) for one in self._members}
+        return {getattr(one, name) for one, _ in self._members}
 
     def marked(self, mark: str) -> int:
         """Returns how many of the group's runs had that condition."""
-        places, sizes = (each.tolist() for each in np.unique(self.values("series"), return_counts=True))
-        return sum(size for place, size in zip(places, sizes, strict=True) if mark in self._series[place].condition)
+        return sum(runs for one, runs in self._members if mark in one.condition)
 
     @cached_property
-    def _members(self) -> list[RunSeries]:
-        return [self._series[position] for position in np.flatnonzero(np.bincount(self.values("series"))).tolist()]
+    def _members(self) -> list[tuple[RunSeries, int]]:
+        """Each series in the group, with its number of runs."""
+        sizes = np.bincount(self._timings["series"])
+        return [(self._timings.series[place], int(sizes[place])) for place in np.flatnonzero(sizes).tolist()]
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,6 @@ class BatchTotals:
 class Overview:
     runs: int
     """How many runs match the filters, whether or not they count in the groups."""
-    sessions: int
     machines: dict[str, str]
     """Each machine's processor, by the machine's id."""
     groups: list[RunGroup]
@@ -85,50 +82,39 @@ class Overview:
 
 
 def build_overview(
-    table: np.ndarray,
-    series: Sequence[RunSeries],
-    separated: SeparatedRuns,
-    by: Sequence[str],
-    conditions_apart: bool = True,
-    zone: tzinfo | None = None,
+    timings: Timings, counted: Timings, by: Sequence[str], zone: tzinfo | None, conditions_apart: bool = True
 ) -> Overview:
-    """Groups the runs in `separated.alone`. Dates are those of `zone`, or of this machine."""
+    """Sums up all the `timings`, and groups those that are `counted`. Dates are those of `zone`, or of this machine."""
     if unknown := [name for name in by if name not in GROUPINGS]:
         raise InputError(f"Runs cannot be grouped by {unknown[0]!r}. Use {', '.join(GROUPINGS)}.")
-    if not (runs := len(table)):
-        return Overview(0, 0, {}, [], [], [])
-    table = separated.alone
-    versions = _version_names({one.versions for one in series})
-    keys = [
-        {name: versions[one.versions] if name == "version" else getattr(one, name) for name in by if name != "date"}
-        for one in series
-    ]
-    conditions = [one.condition if conditions_apart else "" for one in series]
-    numbers = numbered([(*key.values(), each) for key, each in zip(keys, conditions, strict=True)])[table["series"]]
+    versions = _version_names({one.versions for one in timings.series})
+
+    def key_of(one: RunSeries) -> dict[str, str]:
+        facts = one._asdict() | {"version": versions[one.versions]}
+        return {name: facts[name] for name in by if name != "date"}
+
+    numbers = numbered((*key_of(one).values(), conditions_apart and one.condition) for one in timings.series)
+    numbers = numbers[counted["series"]]
     if "date" in by:
-        numbers += len(series) * _local_days(table["created_at"], zone)
-    groups, dates, owners = [], table["created_at"], table["series"]
-    for positions in split_by(numbers):
-        owner = owners[positions[0]]
-        day = {"date": str(as_datetime(dates[positions[0]]).astimezone(zone).date())} if "date" in by else {}
-        groups.append(RunGroup(keys[owner] | day, conditions[owner], table, positions, series))
+        numbers += len(timings.series) * _local_days(counted["created_at"], zone)
+    groups = []
+    for runs in map(counted.take, split_by(numbers)):
+        first = runs.series_at(0)
+        day = {"date": str(runs.time_at(0).astimezone(zone).date())} if "date" in by else {}
+        groups.append(RunGroup(key_of(first) | day, first.condition if conditions_apart else "", runs))
+    batches = timings.batches
     return Overview(
-        runs=runs,
-        sessions=len({one.session for one in series}),
-        machines={one.machine: one.hardware for one in series},
+        runs=len(timings),
+        machines={one.machine: one.hardware for one in timings.series},
         groups=sorted(groups, key=lambda group: group.condition != WARM),
-        changes=find_changes(table, series),
-        batches=_batch_totals(separated.batches, series),
+        changes=find_changes(counted),
+        batches=[_totals(batches.take(each)) for each in split_by(batches.numbered("target", "machine"))],
     )
 
 
-def _batch_totals(batches: np.ndarray, series: Sequence[RunSeries]) -> list[BatchTotals]:
-    totals = []
-    for positions in split_by(numbered([(one.target, one.machine) for one in series])[batches["series"]]):
-        own, one = batches.take(positions), series[batches["series"][positions[0]]]
-        replies, rate = int(own["batch_size"].sum()), float(np.median(own["decode_tps"]))
-        totals.append(BatchTotals(one.target, one.machine, len(own), replies, rate))
-    return totals
+def _totals(batches: Timings) -> BatchTotals:
+    replies, rate = int(batches["batch_size"].sum()), float(np.median(batches["decode_tps"]))
+    return BatchTotals(batches.series_at(0).target, batches.series_at(0).machine, len(batches), replies, rate)
 
 
 def _version_names(texts: set[str]) -> dict[str, str]:

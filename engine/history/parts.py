@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from tokenpace.engine.history.damage import GARBLED
-from tokenpace.engine.history.database import chunked, insert_new, insert_or_replace, to_stored_time
+from tokenpace.engine.history.database import GARBLED, chunked, insert
 from tokenpace.engine.history.schema import holdings, parts
 
 BLOCK = 896  # four rows fill one of SQLite's pages
@@ -86,15 +85,15 @@ class PartWriter:
         """Writes the parts. With `replacing`, it also frees those that the same rows held before and do not need."""
         if self._parts:
             rows = [{"id": name, **part._asdict()} for name, part in self._parts.items()]
-            connection.execute(insert_or_replace(connection, parts), rows)  # or a garbled part would spoil new rows too
-            now = to_stored_time(datetime.now(UTC))
+            connection.execute(_insert_or_repair(connection), rows)
+            now = datetime.now(UTC)
             rows = [
                 {"holder": holder.id, "kind": holder.kind, "part": part, "owner": holder.owner}
                 | {"picture_bytes": size, "since": now}
                 for holder, held in self._held.items()
                 for part, size in held.items()
             ]
-            connection.execute(insert_new(connection, holdings), rows)
+            connection.execute(insert(connection, holdings).on_conflict_do_nothing(), rows)
         if replacing:
             for holder, held in self._held.items():
                 own = sa.and_(holdings.c.holder == holder.id, holdings.c.kind == holder.kind)
@@ -104,6 +103,14 @@ class PartWriter:
     def _add(self, part: SharedPart) -> str:
         self._parts[name := part.id] = part
         return name
+
+
+def _insert_or_repair(connection: sa.Connection) -> sa.Insert:
+    """Returns an INSERT that overwrites a stored part if it is garbled, since it would spoil new rows too."""
+    new = insert(connection, parts)
+    values = {"parent": new.excluded.parent, "data": new.excluded.data}
+    differs = sa.or_(*(parts.c[name].is_distinct_from(value) for name, value in values.items()))
+    return new.on_conflict_do_update(index_elements=["id"], set_=values, where=differs)
 
 
 def release(connection: sa.Connection, kinds: Sequence[str], ids: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from psycopg.abc import RV, Buffer, PQGen
 from psycopg.types.string import StrDumperUnknown
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.history.storage import MIGRATING, Storage, StorageFailure, log_without_message
+from tokenpace.engine.history.storage import LOCKED, MIGRATING, Storage, StorageFailure, log_without_message
 
 log = logging.getLogger(__name__)
 WRITERS_LOCK = int.from_bytes(b"tokenpac")
@@ -46,10 +46,9 @@ class PostgresStorage(Storage):
         sa.event.listen(self.engine, "before_cursor_execute", _before_statement)
         sa.event.listen(self.engine, "checkin", _on_idle)
 
-    def connect(self, wait_s: float) -> sa.Connection:
-        return self.engine.connect()
-
-    def lock(self, connection: sa.Connection, wait_s: float) -> None:
+    def begin(self, connection: sa.Connection, write: bool, wait_s: float) -> None:
+        if not write:
+            return
         # One writer at a time, as in SQLite, so that the same queries are right on both and none can deadlock.
         # All of it ends with the transaction, which a pooler such as PgBouncer needs.
         connection.exec_driver_sql(
@@ -60,7 +59,7 @@ class PostgresStorage(Storage):
 
     def recover(self, error: BaseException) -> StorageFailure:
         if isinstance(error, psycopg.errors.LockNotAvailable):
-            return StorageFailure("another program holds its lock", "Close that program, or let it finish.")
+            return LOCKED
         said = str(error)
         for secret in self._secrets:
             said = said.replace(secret, "…")
@@ -73,10 +72,7 @@ class PostgresStorage(Storage):
         super().close()
 
     def _dial(self, dialect: object, record: object, args: list[Any], given: dict[str, Any]) -> "_Connection":
-        """Connects.
-
-        Once the server has kept a caller waiting, others fail at once while it is retried in the background.
-        """
+        """Connects. Once the server has kept a caller waiting, others fail at once while `_watch` retries it."""
         if outage := self._outage:
             raise psycopg.OperationalError(outage)
         options = {"connect_timeout": self._connect_s, **given, "client_encoding": "utf8", "prepare_threshold": None}
@@ -132,10 +128,7 @@ class _Connection(psycopg.Connection):
 
 
 class _WithoutNul(StrDumperUnknown):
-    """Replaces NUL, which PostgreSQL's text cannot hold.
-
-    Prompts and replies keep theirs, as they are stored as JSON.
-    """
+    """Replaces NUL, which PostgreSQL's text cannot hold. Prompts and replies keep theirs, as they are JSON."""
 
     def dump(self, obj: str) -> Buffer | None:
         return super().dump(obj.replace("\0", "\ufffd"))

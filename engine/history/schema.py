@@ -1,180 +1,167 @@
 """The database's tables. Any change to them needs a migration."""
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import (
-    JSON,
-    BigInteger,
-    Boolean,
-    Column,
-    ColumnElement,
-    DateTime,
-    Float,
-    Index,
-    Integer,
-    LargeBinary,
-    MetaData,
-    String,
-    Table,
-    Text,
-    func,
-    select,
-)
-from sqlalchemy.dialects import sqlite
+import sqlalchemy as sa
 
 REVISION = "0005"
 """The number of the newest migration."""
+NO_TIME = datetime(1971, 1, 1, tzinfo=UTC)
+"""The time that is shown for a row whose own is damaged. The row is still listed, so that it can be deleted."""
 
 
-class _TimeAsText(sqlite.DATETIME):
-    """A time column in which a damaged value reads as None, so that it fails its own row and not the query."""
+class _Time(sa.TypeDecorator):
+    """A moment, stored in UTC without its zone. A damaged one reads as None, so that it fails only its own row."""
 
-    def result_processor(self, dialect: Any, coltype: Any) -> Callable[[Any], datetime | None]:
-        def read(text: Any) -> datetime | None:
+    impl, cache_ok = sa.DateTime, True
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> datetime:
+        return value.astimezone(UTC).replace(tzinfo=None)
+
+    def result_processor(self, dialect: sa.Dialect, coltype: Any) -> Callable[[Any], datetime | None]:
+        def read(stored: Any) -> datetime | None:
             try:
-                return datetime.fromisoformat(text)
-            except (ValueError, TypeError):
+                return datetime.fromisoformat(str(stored)).replace(tzinfo=UTC)
+            except ValueError:
                 return None
 
         return read
 
 
-_TIME = DateTime().with_variant(_TimeAsText(), "sqlite")
+metadata = sa.MetaData()
 
-metadata = MetaData()
-
-runs = Table(
+runs = sa.Table(
     "runs",
     metadata,
-    Column("id", String(32), primary_key=True),
-    Column("created_at", _TIME, nullable=False, index=True),  # UTC
-    Column("session", String(32), nullable=False),
-    Column("kind", String(32), nullable=False),
-    Column("target", Text, nullable=False),
-    Column("prompt_tokens", Integer, nullable=False),
-    Column("cached_tokens", Integer, nullable=False),
-    Column("completion_tokens", Integer, nullable=False),
-    Column("finish_reason", String(16), nullable=False),
-    Column("load_s", Float),
-    Column("queue_s", Float, nullable=False),
-    Column("ttft_s", Float),
-    Column("total_s", Float),
-    Column("decode_tps", Float),
-    Column("prefill_tps", Float),
-    Column("cold", Boolean, nullable=False),
-    Column("contended", Boolean, nullable=False),
-    Column("batch_size", Integer, nullable=False),
-    Column("peak_memory_bytes", BigInteger),
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("created_at", _Time, nullable=False, index=True),
+    sa.Column("session", sa.String(32), nullable=False),
+    sa.Column("kind", sa.String(32), nullable=False),
+    sa.Column("target", sa.Text, nullable=False),
+    sa.Column("prompt_tokens", sa.Integer, nullable=False),
+    sa.Column("cached_tokens", sa.Integer, nullable=False),
+    sa.Column("completion_tokens", sa.Integer, nullable=False),
+    sa.Column("finish_reason", sa.String(16), nullable=False),
+    sa.Column("load_s", sa.Float),
+    sa.Column("queue_s", sa.Float, nullable=False),
+    sa.Column("ttft_s", sa.Float),
+    sa.Column("total_s", sa.Float),
+    sa.Column("decode_tps", sa.Float),
+    sa.Column("prefill_tps", sa.Float),
+    sa.Column("cold", sa.Boolean, nullable=False),
+    sa.Column("contended", sa.Boolean, nullable=False),
+    sa.Column("batch_size", sa.Integer, nullable=False),
+    sa.Column("peak_memory_bytes", sa.BigInteger),
     # The run's other fields. After the figures, so that reading those does not read the text.
-    Column("details", JSON, nullable=False),
-    Column("series", BigInteger),  # null until the history has placed the run
-    Column("work", BigInteger),
-    Column("owner", String(64)),
+    sa.Column("details", sa.JSON, nullable=False),
+    sa.Column("series", sa.BigInteger),  # null until the history has placed the run
+    sa.Column("work", sa.BigInteger),
+    sa.Column("owner", sa.String(64)),
     # Holds all that an overview reads, so that it never touches the wide rows.
-    Index("ix_runs_figures", "series", "created_at", "work", "prompt_tokens", "ttft_s", "decode_tps", "id"),
-    Index("ix_runs_owner", "owner", "id"),
+    sa.Index("ix_runs_figures", "series", "created_at", "work", "prompt_tokens", "ttft_s", "decode_tps", "id"),
+    sa.Index("ix_runs_owner", "owner", "id"),
 )
 
-series = Table(
+series = sa.Table(
     "series",
     metadata,
-    Column("id", BigInteger, primary_key=True, autoincrement=False),
-    Column("target", Text, nullable=False),
-    Column("revision", Text, nullable=False),
-    Column("machine", Text, nullable=False),
-    Column("hardware", Text, nullable=False),
-    Column("session", Text, nullable=False),
-    Column("kind", Text, nullable=False),
-    Column("workload", Text, nullable=False),
-    Column("versions", Text, nullable=False),
-    Column("condition", Text, nullable=False),
+    sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("target", sa.Text, nullable=False),
+    sa.Column("revision", sa.Text, nullable=False),
+    sa.Column("machine", sa.Text, nullable=False),
+    sa.Column("hardware", sa.Text, nullable=False),
+    sa.Column("session", sa.Text, nullable=False),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("workload", sa.Text, nullable=False),
+    sa.Column("versions", sa.Text, nullable=False),
+    sa.Column("condition", sa.Text, nullable=False),
 )
 
-votes = Table(
+votes = sa.Table(
     "votes",
     metadata,
-    Column("id", String(32), primary_key=True),
-    Column("created_at", _TIME, nullable=False),  # UTC
-    Column("content", JSON, nullable=False),
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("created_at", _Time, nullable=False),
+    sa.Column("content", sa.JSON, nullable=False),
 )
 
-conversations = Table(
+conversations = sa.Table(
     "conversations",
     metadata,
-    Column("id", String(32), primary_key=True),
-    Column("updated_at", _TIME, nullable=False, index=True),  # UTC
-    Column("title", Text, nullable=False),
-    Column("content", JSON, nullable=False),
-    Column("owner", String(64), index=True),
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("updated_at", _Time, nullable=False, index=True),
+    sa.Column("title", sa.Text, nullable=False),
+    sa.Column("content", sa.JSON, nullable=False),
+    sa.Column("owner", sa.String(64), index=True),
 )
 
-studies = Table(
+studies = sa.Table(
     "studies",
     metadata,
-    Column("id", String(32), primary_key=True),
-    Column("owner", String(64)),
-    Column("kind", String(32), nullable=False),
-    Column("created_at", _TIME, nullable=False),  # UTC, as are the next two
-    Column("updated_at", _TIME, nullable=False),
-    Column("heard_at", _TIME, nullable=False),  # the runner's last sign of life
-    Column("state", String(16), nullable=False),
-    Column("runner", String(64), nullable=False),
-    Column("cancel_asked", Boolean, nullable=False),
-    Column("title", Text, nullable=False),
-    Column("outcome", Text, nullable=False),
-    Column("progress", JSON),
-    Column("failure", JSON),
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("owner", sa.String(64)),
+    sa.Column("kind", sa.String(32), nullable=False),
+    sa.Column("created_at", _Time, nullable=False),
+    sa.Column("updated_at", _Time, nullable=False),
+    sa.Column("heard_at", _Time, nullable=False),  # the runner's last sign of life
+    sa.Column("state", sa.String(16), nullable=False),
+    sa.Column("runner", sa.String(64), nullable=False),
+    sa.Column("cancel_asked", sa.Boolean, nullable=False),
+    sa.Column("title", sa.Text, nullable=False),
+    sa.Column("outcome", sa.Text, nullable=False),
+    sa.Column("progress", sa.JSON),
+    sa.Column("failure", sa.JSON),
     # JSON in text columns, since a figure can be infinite and PostgreSQL's JSON cannot.
-    Column("form", Text),
-    Column("request", Text),
-    Column("result", Text),
-    Index("ix_studies_owner", "owner", "created_at"),
+    sa.Column("form", sa.Text),
+    sa.Column("request", sa.Text),
+    sa.Column("result", sa.Text),
+    sa.Index("ix_studies_owner", "owner", "created_at"),
 )
 
-study_items = Table(
+study_items = sa.Table(
     "study_items",
     metadata,
-    Column("study", String(32), primary_key=True),
-    Column("row", Integer, primary_key=True, autoincrement=False),
-    Column("column", Integer, primary_key=True, autoincrement=False),
-    Column("key", String(64), index=True),
-    Column("mark", Text, nullable=False),
-    Column("content", Text, nullable=False),
+    sa.Column("study", sa.String(32), primary_key=True),
+    sa.Column("row", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("column", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("key", sa.String(64), index=True),
+    sa.Column("mark", sa.Text, nullable=False),
+    sa.Column("content", sa.Text, nullable=False),
 )
 
-parts = Table(
+parts = sa.Table(
     "parts",
     metadata,
-    Column("id", String(32), primary_key=True),  # a hash of the other two
-    Column("parent", String(32), index=True),
-    Column("data", LargeBinary, nullable=False),
+    sa.Column("id", sa.String(32), primary_key=True),  # a hash of the other two
+    sa.Column("parent", sa.String(32), index=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),
 )
 
-holdings = Table(
+holdings = sa.Table(
     "holdings",
     metadata,
-    Column("holder", String(32), primary_key=True),
-    Column("kind", String(8), primary_key=True),
-    Column("part", String(32), primary_key=True, index=True),
-    Column("owner", String(64)),
-    Column("picture_bytes", Integer, nullable=False, index=True),  # 0 for a prompt
-    Column("since", _TIME, nullable=False),  # UTC
+    sa.Column("holder", sa.String(32), primary_key=True),
+    sa.Column("kind", sa.String(8), primary_key=True),
+    sa.Column("part", sa.String(32), primary_key=True, index=True),
+    sa.Column("owner", sa.String(64)),
+    sa.Column("picture_bytes", sa.Integer, nullable=False, index=True),  # 0 for a prompt
+    sa.Column("since", _Time, nullable=False),
 )
 
-logins = Table(
+logins = sa.Table(
     "logins",
     metadata,
-    Column("id", String(64), primary_key=True),
-    Column("expires_at", _TIME, nullable=False),  # UTC
+    sa.Column("id", sa.String(64), primary_key=True),
+    sa.Column("expires_at", _Time, nullable=False),
 )
 
 # A migration that comes with a new or lower retention limit adds a row here.
-retention_start = Table("retention_start", metadata, Column("at", _TIME, primary_key=True))  # UTC
+retention_start = sa.Table("retention_start", metadata, sa.Column("at", _Time, primary_key=True))
 
 
-def may_expire(time: Column) -> ColumnElement[bool]:
+def may_expire(time: sa.Column) -> sa.ColumnElement[bool]:
     """Selects the rows that retention limits count and delete: those that were written after the last upgrade."""
-    start = select(func.max(retention_start.c.at)).scalar_subquery()
+    start = sa.select(sa.func.max(retention_start.c.at)).scalar_subquery()
     return start.is_(None) | (time > start)

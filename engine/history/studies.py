@@ -11,10 +11,9 @@ import sqlalchemy as sa
 
 from tokenpace.engine.core.errors import Incomplete, InputError, ModelError, StorageError, TokenpaceError
 from tokenpace.engine.core.events import Progress
-from tokenpace.engine.history.damage import NO_TIME
-from tokenpace.engine.history.database import Database, to_stored_time
+from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.parts import Holder, PartWriter, read_whole, release, select_with, undecoded
-from tokenpace.engine.history.schema import may_expire, studies, study_items
+from tokenpace.engine.history.schema import NO_TIME, may_expire, studies, study_items
 
 StudyState = Literal["waiting", "running", "done", "cancelled", "failed", "interrupted"]
 UNDER_WAY = ("waiting", "running")
@@ -84,7 +83,7 @@ class StudyTable:
         """Also a sign of life. Says whether to go on: another process may have cancelled it, or taken it over."""
         part_writer = PartWriter()
         values = _values(status) | self._cut(part_writer, status.id, texts)
-        with self._database.transaction(exclusive=True) as connection:
+        with self._database.transaction(write=True) as connection:
             stored = connection.execute(sa.select(*_BRIEF).filter_by(id=status.id)).one_or_none()
             if stored is None:
                 if texts.keys() != set(_TEXTS):
@@ -99,21 +98,21 @@ class StudyTable:
 
     def replace(self, seen: StudyStatus, status: StudyStatus, runner: str, texts: dict[str, str | None]) -> bool:
         """Only if nobody has changed the study since it was `seen`."""
-        unchanged = {"id": seen.id, "state": seen.state, "updated_at": to_stored_time(seen.updated_at)}
+        unchanged = {"id": seen.id, "state": seen.state, "updated_at": seen.updated_at}
         part_writer = PartWriter()
         values = _values(status) | self._cut(part_writer, seen.id, texts) | self._running(runner)
         return self._update(unchanged, values, part_writer)
 
     def interrupt(self, row: StudyRow) -> None:
         """Unless its runner has been heard from since."""
-        silent = {"id": row.status.id, "heard_at": to_stored_time(row.heard_at)}
+        silent = {"id": row.status.id, "heard_at": row.heard_at}
         self._update(silent, {"state": "interrupted"})
 
     def ask_to_cancel(self, study_id: str) -> None:
         self._update({"id": study_id}, {"cancel_asked": True})
 
     def delete(self, study_id: str) -> None:
-        with self._database.transaction() as connection:
+        with self._database.transaction(write=True) as connection:
             if connection.execute(studies.delete().filter_by(id=study_id, owner=self._owner)).rowcount:
                 connection.execute(study_items.delete().filter_by(study=study_id))
                 release(connection, [*_TEXTS, "items"], [study_id])
@@ -126,7 +125,7 @@ class StudyTable:
         return {"owner": self._owner, "runner": runner, "cancel_asked": False}
 
     def _update(self, where: dict[str, Any], values: dict[str, Any], part_writer: PartWriter | None = None) -> bool:
-        with self._database.transaction() as connection:
+        with self._database.transaction(write=True) as connection:
             done = bool(connection.execute(studies.update().filter_by(owner=self._owner, **where), values).rowcount)
             if done and part_writer:
                 part_writer.store(connection, replacing=True)
@@ -140,7 +139,7 @@ class StudyTable:
         """A damaged study is listed as failed, so that it can be deleted."""
         with self._database.damage.skipped("study", row["id"]):
             return _sound_row(row)
-        at = (row["created_at"] or NO_TIME).replace(tzinfo=UTC)
+        at = row["created_at"] or NO_TIME
         named = (row["id"], str(row["kind"]), str(row["title"]))
         status = StudyStatus(*named, at, at, "failed", failure=StorageError(DAMAGED))
         return StudyRow(status, "", at, {name: "" for name in _TEXTS if name in row})
@@ -167,9 +166,9 @@ def _values(status: StudyStatus) -> dict[str, Any]:
         "title": storable(status.title),
         "outcome": storable(status.outcome),
         "state": status.state,
-        "created_at": to_stored_time(status.created_at),
-        "updated_at": to_stored_time(status.updated_at),
-        "heard_at": to_stored_time(datetime.now(UTC)),
+        "created_at": status.created_at,
+        "updated_at": status.updated_at,
+        "heard_at": datetime.now(UTC),
         "progress": status.progress and asdict(status.progress),
         "failure": failure
         and [
@@ -182,18 +181,16 @@ def _values(status: StudyStatus) -> dict[str, Any]:
 
 
 def _sound_row(row: dict[str, Any]) -> StudyRow:
-    if row["state"] not in get_args(StudyState):
-        raise ValueError("No such state")
+    if row["state"] not in get_args(StudyState) or not (row["created_at"] and row["updated_at"] and row["heard_at"]):
+        raise ValueError("The state or a time is damaged")
     progress, failure = (row[name] and json.loads(row[name]) for name in _NOTES)
     status = StudyStatus(
-        **{name: row[name] for name in ("id", "kind", "title", "state", "outcome")},
-        created_at=row["created_at"].replace(tzinfo=UTC),
-        updated_at=row["updated_at"].replace(tzinfo=UTC),
+        **{name: row[name] for name in ("id", "kind", "title", "created_at", "updated_at", "state", "outcome")},
         progress=Progress(**progress) if progress else None,
         failure=_failure(*failure) if failure else None,
     )
     texts = {name: row[name] for name in _TEXTS if name in row}
-    return StudyRow(status, row["runner"], row["heard_at"].replace(tzinfo=UTC), texts)
+    return StudyRow(status, row["runner"], row["heard_at"], texts)
 
 
 def _failure(kind: str, message: str, code: str | None = None, field: str | None = None) -> TokenpaceError:

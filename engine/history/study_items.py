@@ -73,7 +73,7 @@ class ItemWriter:
             while chunk := self._waiting[:CHUNK]:
                 part_writer = PartWriter()
                 rows = list({(item.row, item.column): self._values(item, part_writer) for item in chunk}.values())
-                with self._database.transaction() as connection:
+                with self._database.transaction(write=True) as connection:
                     connection.execute(study_items.delete().where(study_items.c.study == self._study, place), rows)
                     connection.execute(study_items.insert(), rows)
                     part_writer.store(connection)

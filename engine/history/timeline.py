@@ -6,11 +6,9 @@ from datetime import datetime, tzinfo
 
 import numpy as np
 
-from tokenpace.engine.history.batches import SeparatedRuns
-from tokenpace.engine.history.changes import PAUSE
 from tokenpace.engine.history.overview import Overview, build_overview
 from tokenpace.engine.history.series import RunSeries, marks_in
-from tokenpace.engine.history.timings import FIGURES, Figure, as_datetime, numbered, percentiles_by, split_by
+from tokenpace.engine.history.timings import FIGURES, PAUSE, Figure, Timings, split_by
 
 MAX_LINES = 8
 SEPARATE_VISITS = 20  # the newest; those before them share one band
@@ -72,30 +70,28 @@ class Timeline:
         return sum(band.visits for band in self.bands)
 
 
-def build_timeline(
-    table: np.ndarray, series: Sequence[RunSeries], separated: SeparatedRuns, by: Sequence[str], zone: tzinfo | None
-) -> Timeline:
-    overview = build_overview(table, series, separated, by, conditions_apart=False, zone=zone)
-    if not len(table := np.concatenate(separated)):
+def build_timeline(timings: Timings, counted: Timings, by: Sequence[str], zone: tzinfo | None) -> Timeline:
+    """Lays out the runs that are `counted`, and a mark for each batch among all the `timings`."""
+    overview = build_overview(timings, counted, by, zone, conditions_apart=False)
+    table = np.concatenate([counted.table, timings.batches.table])
+    if not len(table):
         return Timeline([], [], [], 0, overview)
     order = np.argsort(table["created_at"], kind="stable")
-    table, is_batch = table.take(order), order >= len(separated.alone)
-    steps, bands = _lay_out(_visits(table, series))
-    firsts = np.unique(steps, return_index=True)[1]
-    places = [(one.target, one.machine) for one in series]
-    each_line = split_by(numbered(places)[table["series"]])
-    conditions, lines = _conditions(series), []
+    shown, is_batch = Timings(table, timings.series).take(order), order >= len(counted)
+    steps, bands = _lay_out(_visits(shown))
+    each_line = split_by(shown.numbered("target", "machine"))
+    conditions, lines = _conditions(timings.series), []
     for positions in each_line[:MAX_LINES]:
-        target, machine = places[table["series"][positions[0]]]
+        first = shown.series_at(positions[0])
         alone, batched = positions[~is_batch[positions]], positions[is_batch[positions]]
-        runs, replies = table.take(alone), np.bincount(steps[batched], table["batch_size"][batched])
-        batches = _points(table.take(batched), steps[batched], "decode_tps", {})
-        elsewhere = any(place[0] == target and place[1] != machine for place in places)
+        runs, replies = shown.take(alone), np.bincount(steps[batched], shown["batch_size"][batched])
+        batches = _points(shown.take(batched), steps[batched], "decode_tps", {})
+        elsewhere = any(one.target == first.target and one.machine != first.machine for one in timings.series)
         rates = runs["decode_tps"][~np.isnan(runs["decode_tps"])]
         lines.append(
             Line(
-                target=target,
-                machine=(machine or "unknown") if elsewhere else "",
+                target=first.target,
+                machine=(first.machine or "unknown") if elsewhere else "",
                 by_step={figure: _points(runs, steps[alone], figure, conditions) for figure in FIGURES},
                 first_token_by_length=_points(runs, _length_steps(runs["prompt_tokens"]), "ttft_s", conditions),
                 throughput_spread=tuple(np.percentile(rates, [5, 25, 50, 75, 95]).tolist()) if len(rates) else (),
@@ -103,7 +99,7 @@ def build_timeline(
             )
         )
     return Timeline(
-        steps=[as_datetime(moment) for moment in table["created_at"][firsts]],
+        steps=[shown.time_at(position) for position in np.unique(steps, return_index=True)[1]],
         bands=bands,
         lines=sorted(lines, key=lambda line: (line.target, line.machine)),
         lines_left_out=len(each_line) - len(lines),
@@ -111,13 +107,13 @@ def build_timeline(
     )
 
 
-def _visits(table: np.ndarray, series: Sequence[RunSeries]) -> np.ndarray:
+def _visits(runs: Timings) -> np.ndarray:
     """Returns each run's visit, numbered from the first. A visit is a session's runs with no long pause among them."""
-    sessions = numbered([one.session for one in series])[table["series"]]
+    sessions = runs.numbered("session")
     order = np.argsort(sessions, kind="stable")
-    begins = np.r_[True, (np.diff(sessions[order]) != 0) | (np.diff(table["created_at"][order]) > PAUSE)]
+    begins = np.r_[True, (np.diff(sessions[order]) != 0) | (np.diff(runs["created_at"][order]) > PAUSE)]
     numbers = np.argsort(np.argsort(order[begins]))
-    visits = np.empty(len(table), "i8")
+    visits = np.empty(len(runs), "i8")
     visits[order] = numbers[np.cumsum(begins) - 1]
     return visits
 
@@ -151,21 +147,26 @@ def _conditions(series: Sequence[RunSeries]) -> dict[str, np.ndarray]:
 
 
 def _points(
-    runs: np.ndarray, places: np.ndarray, figure: Figure, conditions: dict[str, np.ndarray]
+    runs: Timings, places: np.ndarray, figure: Figure, conditions: dict[str, np.ndarray]
 ) -> list[TimelinePoint]:
+    """Sums up the runs at each place. Those that lack the figure are left out."""
     known = ~np.isnan(runs[figure])
     if not known.any():
         return []
-    runs, places = runs.compress(known), places[known]
-    used, sizes = np.unique(places, return_counts=True)
-    spreads = percentiles_by(places, runs[figure], SPREAD).tolist()
-    lengths = percentiles_by(places, runs["prompt_tokens"], [50])[:, 0].tolist()
+    runs, places = runs.where(known), places[known]
+    spreads = _percentiles_by(places, runs[figure], SPREAD).tolist()
+    lengths = _percentiles_by(places, runs["prompt_tokens"], [50])[:, 0].tolist()
+    sizes = np.bincount(places)
     marked = {name: np.bincount(places, has[runs["series"]]).astype(int).tolist() for name, has in conditions.items()}
-    return [
-        TimelinePoint(
-            place, size, low, median, high, round(length), {name: n[place] for name, n in marked.items() if n[place]}
-        )
-        for place, size, (low, median, high), length in zip(
-            used.tolist(), sizes.tolist(), spreads, lengths, strict=True
-        )
-    ]
+    points = []
+    for place, (low, median, high), length in zip(np.flatnonzero(sizes).tolist(), spreads, lengths, strict=True):
+        marks = {name: counts[place] for name, counts in marked.items() if counts[place]}
+        points.append(TimelinePoint(place, int(sizes[place]), low, median, high, round(length), marks))
+    return points
+
+
+def _percentiles_by(keys: np.ndarray, values: np.ndarray, percents: Sequence[float]) -> np.ndarray:
+    """Returns a row of percentiles for each key, from the least key up. There must be at least one value."""
+    sizes = np.unique(keys, return_counts=True)[1]
+    ranks = (np.cumsum(sizes) - sizes)[:, None] + np.outer(sizes - 1, percents) / 100
+    return np.interp(ranks, np.arange(len(values)), values[np.lexsort((values, keys))])

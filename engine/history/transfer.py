@@ -1,17 +1,15 @@
 """Exports runs to a file, and imports them. An imported file is not trusted, so each run is checked."""
 
-import contextlib
 import json
-import uuid
 from collections.abc import Iterable, Iterator
 from datetime import UTC
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from pydantic import ValidationError
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.files import TextFile, flush_to_disk
+from tokenpace.engine.core.files import JsonValue, TextFile, replacing
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.validation import explain
 from tokenpace.engine.history.filters import YEARS
@@ -40,62 +38,47 @@ def write_runs(file: TextIO, runs: Iterable[Run]) -> int:
 
 
 def save_runs(path: Path, runs: Iterable[Run]) -> int:
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            written = write_runs(file, runs)
-        flush_to_disk(partial)
-        partial.replace(path)
+        with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+            return write_runs(file, runs)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-    return written
-
-
-class _Fault(Exception):
-    """A fault in an imported file. Its arguments are the line's number and what is wrong there."""
 
 
 def read_runs(path: Path) -> Iterator[Run]:
     """Yields a file's runs one at a time, from JSON Lines or from a JSON list."""
     file = TextFile(path)
-    try:
-        if not any(line.strip() for line in file.lines(_PIECE)):
-            raise _Fault(1, "the file is empty")
-        for entry in file.json_values():
-            if entry.problem and entry.value[:1] in ("", "{"):
-                raise _Fault(entry.line, entry.problem)
-            if not isinstance(entry.value, dict):
-                raise _Fault(entry.line, f"a run starts with {{, not with {entry.value!r:.20}")
-            if entry.value.get("format") == FORMAT:
-                _check_version(entry.line, entry.value.get("version"))
-            else:
-                yield _to_run(entry.line, entry.value)
-    except _Fault as fault:
-        line, problem = fault.args
-        raise InputError(f"{path.name}, line {line}: {problem.rstrip('.')}. {_WAY_OUT}") from None
+    if not any(line.strip() for line in file.lines(_PIECE)):
+        raise InputError(f"{path.name}, line 1: the file is empty. {_WAY_OUT}")
+    for entry in file.json_values():
+        try:
+            if run := _to_run(entry):
+                yield run
+        except ValueError as error:
+            problem = explain(error) if isinstance(error, ValidationError) else str(error)
+            raise InputError(f"{path.name}, line {entry.line}: {problem[:300].rstrip('.')}. {_WAY_OUT}") from None
 
 
-def _check_version(line: int, version: object) -> None:
-    if version != VERSION:
-        raise _Fault(line, f"this is format {version!r:.20}, and this Tokenpace reads format {VERSION}. Upgrade it")
-
-
-def _to_run(line: int, fields: dict[str, Any]) -> Run:
+def _to_run(entry: JsonValue) -> Run | None:
+    """Returns the entry's run, or None for the header of an export. Raises ValueError for anything else."""
+    fields = entry.value
+    if entry.problem and fields[:1] in ("", "{"):
+        raise ValueError(entry.problem)
+    if not isinstance(fields, dict):
+        raise ValueError(f"a run starts with {{, not with {fields!r:.20}")
+    if fields.get("format") == FORMAT:
+        if (version := fields.get("version")) != VERSION:
+            raise ValueError(f"this is format {version!r:.20}, and this Tokenpace reads format {VERSION}. Upgrade it")
+        return None
     if not {"id", "target"} <= fields.keys():
-        raise _Fault(line, "this is not a run")
+        raise ValueError("this is not a run")
     try:
         json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
-        raise _Fault(line, "a number is not finite, or a text is not valid Unicode") from None
-    try:
-        run = Run.model_validate(fields | {"owner": None})
-        _check(run)
-        run.model_dump(mode="json")  # what cannot be stored must fail now, before anything is
-    except ValueError as error:
-        raise _Fault(line, (explain(error) if isinstance(error, ValidationError) else str(error))[:300]) from None
+        raise ValueError("a number is not finite, or a text is not valid Unicode") from None
+    run = Run.model_validate(fields | {"owner": None})
+    _check(run)
+    run.model_dump(mode="json")  # what cannot be stored must fail now, before anything is
     return run if run.created_at.tzinfo else run.model_copy(update={"created_at": run.created_at.replace(tzinfo=UTC)})
 
 

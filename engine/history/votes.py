@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from pydantic import model_validator
 
 from tokenpace.engine.core.validation import Validated
-from tokenpace.engine.history.database import Database, to_stored_time
+from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.parts import undecoded
 from tokenpace.engine.history.schema import votes
 
@@ -36,14 +36,12 @@ class Votes:
         self._database = database
 
     def add(self, vote: Vote) -> None:
-        row = {"id": uuid.uuid4().hex, "created_at": to_stored_time(datetime.now(UTC))}
-        with self._database.transaction() as connection:
-            connection.execute(votes.insert(), {**row, "content": vote.model_dump(mode="json")})
+        row = {"id": uuid.uuid4().hex, "created_at": datetime.now(UTC), "content": vote.model_dump(mode="json")}
+        self._database.write(votes.insert().values(row))
 
     def list(self) -> builtins.list[Vote]:
         query, found = sa.select(votes.c.id, undecoded(votes.c.content)).order_by(votes.c.created_at), []
-        with self._database.transaction() as connection:
-            for vote_id, content in connection.execute(query).all():
-                with self._database.damage.skipped("vote", vote_id):
-                    found.append(Vote(**json.loads(content)))
+        for vote_id, content in self._database.read(query):
+            with self._database.damage.skipped("vote", vote_id):
+                found.append(Vote(**json.loads(content)))
         return found

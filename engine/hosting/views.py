@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.history.filters import Choices
-from tokenpace.engine.history.history import History, RunFigures
+from tokenpace.engine.history.history import History
 from tokenpace.engine.history.overview import Overview
 from tokenpace.engine.history.timeline import Timeline
 from tokenpace.engine.history.transfer import save_runs
@@ -36,17 +36,13 @@ class SharedFigures:
         with self._names.redacting_errors():
             return self._names.redact(self._history.timeline(by, **self._scoped(filters)))
 
-    def figures(self, limit: int, *, offset: int = 0, **filters: Any) -> list[RunFigures]:
-        with self._names.redacting_errors():
-            return self._names.redact(self._history.figures(limit, offset=offset, **self._scoped(filters)))
-
     def count(self, **filters: Any) -> int:
         with self._names.redacting_errors():
             return self._history.count(**self._scoped(filters))
 
-    def choices(self, without: Iterable[str] = ()) -> Choices:
+    def choices(self) -> Choices:
         with self._names.redacting_errors():
-            return self._names.redact(self._history.choices(without, **self._scope))
+            return self._names.redact(self._history.choices(**self._scope))
 
     def _scoped(self, filters: dict[str, Any]) -> dict[str, Any]:
         targets = [self._names.real(target) for target in filters.get("targets", ())]
@@ -68,6 +64,10 @@ class OwnRuns(SharedFigures):
     def ids(self, **filters: Any) -> list[str]:
         with self._names.redacting_errors():
             return self._history.ids(**self._scoped(filters))
+
+    def page(self, offset: int, limit: int, /, **filters: Any) -> list[str]:
+        with self._names.redacting_errors():
+            return self._history.page(offset, limit, **self._scoped(filters))
 
     def export(self, file: Path, **filters: Any) -> int:
         self._admission.rate.charge(self._client)

@@ -104,7 +104,7 @@ class Speeds:
 def _median_rates(history: History) -> dict[Target, float]:
     """Returns each target's median speed over replies that ran alone and wrote one token a step."""
     try:
-        runs = history.figures(RECENT_RUNS, with_batches=False, machine="this")
+        runs = history.recent_speeds(RECENT_RUNS)
     except StorageError:
         log.info("Speeds are estimated without the history", exc_info=True)
         return {}

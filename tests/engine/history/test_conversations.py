@@ -50,7 +50,7 @@ def test_a_chat_as_the_first_release_stored_it_opens_and_is_found(engine):
     messages = [{"role": "user", "content": "Old question", "run_id": None}]
     content = {"setup": setup | {"settings": {"top_k": 5, "stop": []}}, "messages": messages}
     with engine._database.transaction() as connection:
-        row = {"id": "old", "updated_at": datetime(2026, 1, 2), "title": "Old question", "content": content}
+        row = {"id": "old", "updated_at": datetime(2026, 1, 2, tzinfo=UTC), "title": "Old question", "content": content}
         connection.execute(conversations.insert(), row)
     assert engine.conversations.list("QUESTION") == [
         ConversationTitle("old", "Old question", datetime(2026, 1, 2, tzinfo=UTC), is_branch=False)

@@ -31,7 +31,7 @@ def in_tokyo(monkeypatch):
 
 @pytest.mark.places("disk", "bucket")
 def test_a_database_of_the_first_release_opens(home, monkeypatch):
-    monkeypatch.setattr("tokenpace.engine.history.rows.CHUNK", 2)
+    monkeypatch.setattr("tokenpace.engine.history.history.PLACED_AT_ONCE", 2)
     home.mkdir()
     old = [make_run(n, cold=n == 0, prompt="今天\0") for n in range(5)]
     with sa.create_engine(f"sqlite:///{home}/tokenpace.db", poolclass=sa.NullPool).begin() as connection:
@@ -80,10 +80,9 @@ def test_every_filter_means_the_same_everywhere(history, in_tokyo):
         ({"since": "2026-03-02"}, [late]),
         ({"until": date(2026, 3, 1)}, [other, plain]),
         ({"since": "2026-03-01 21:30", "until": "2026-03-01T13:00Z"}, [other]),
-        ({"without": {late.id, "unknown"}}, [other, plain]),
     ]:
         assert history.list(**filters) == expected, filters
-        assert history.ids(**filters) == [run.id for run in history.figures(**filters)] == [run.id for run in expected]
+        assert history.ids(**filters) == history.page(0, 9, **filters) == [run.id for run in expected]
         assert history.count(**filters) == history.overview(**filters).runs == len(expected)
     for by, expected in {
         "date": [("2026-03-01", 2), ("2026-03-02", 1)],
@@ -91,8 +90,14 @@ def test_every_filter_means_the_same_everywhere(history, in_tokyo):
         "kind": [("bench", 1), ("chat", 1), ("chat", 1)],
     }.items():
         assert [(group.key[by], group.runs) for group in history.overview([by]).groups] == expected
-    choices = history.choices(without={other.id})
-    assert (choices.targets, list(choices.sessions), choices.workloads) == ([plain.target], ["s2", "s1"], [])
+    assert history.page(1, 1) == [other.id]
+    assert [speed.target for speed in history.recent_speeds(9)] == [other.target]
+    choices = history.choices()
+    assert (choices.targets, list(choices.sessions), choices.workloads) == (
+        [plain.target, other.target],
+        ["s2", "s1"],
+        ["story"],
+    )
 
 
 @pytest.mark.places("disk")

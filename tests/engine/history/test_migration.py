@@ -22,7 +22,7 @@ ROWS = json.loads(Path(__file__).with_name("released_rows.json").read_text(encod
 
 def test_a_database_of_the_release_opens_whole_and_takes_studies(home, script, llama):
     place = choose_storage(home)
-    with place.connect(1) as connection:
+    with place.connect() as connection:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(Path(migrations.__file__).parent))
         command.upgrade(settings, "0002")

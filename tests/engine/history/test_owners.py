@@ -12,7 +12,7 @@ def test_owners_stay_apart_in_every_place(engine):
     _, anns, bobs = store(history, [make_run(n, owner=owner) for n, owner in enumerate([None, ANN, BOB])])
     for scope, expected in [({"owner": ANN}, [anns]), ({"of_visitors": True}, [bobs, anns])]:
         assert history.list(**scope) == expected
-        assert history.overview(**scope).runs == len(history.figures(**scope)) == len(expected)
+        assert history.overview(**scope).runs == len(history.page(0, 9, **scope)) == len(expected)
         assert history.choices(**scope).targets == [anns.target]
     chat = chats.of(ANN).save(Conversation(messages=[ChatMessage(role="user", content="Mine")]))
     with pytest.raises(InputError):

@@ -51,7 +51,7 @@ def test_runs_of_the_release_are_made_flat_and_keep_their_prompts(home, monkeypa
         patch.setattr("tokenpace.engine.history.parts.PartWriter.cut", lambda *arguments: None)
         store(engine.history, chat)
         before = size(engine)
-        with engine._database.transaction(exclusive=True) as connection:
+        with engine._database.transaction(write=True) as connection:
             settings = config.Config(attributes={"connection": connection})
             settings.set_main_option("script_location", str(Path(migrations.__file__).parent))
             for table in (holdings, parts, retention_start):

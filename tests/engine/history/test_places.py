@@ -105,7 +105,7 @@ def test_a_frozen_server_is_waited_for_once(engine, postgres, monkeypatch):
             with pytest.raises(StorageError, match="no connection"):
                 engine.history.add(make_run())
     assert callers.count(threading.current_thread()) == 1
-    wait_until(lambda: engine._database._storage._outage is None)
+    wait_until(lambda: engine._database.storage._outage is None)
     assert [*store(engine.history, [make_run(1)]), first] == engine.history.list()
 
 

@@ -96,7 +96,7 @@ def test_a_write_behind_our_own_is_not_taken_for_a_locked_database(engine, monke
     engine.history.count()
     monkeypatch.setattr("tokenpace.engine.history.database.LOCK_TIMEOUT_S", 0.001)
     with ThreadPoolExecutor(1) as pool:
-        with engine._database.transaction(exclusive=True):
+        with engine._database.transaction(write=True):
             adding = pool.submit(engine.history.add, make_run())
             assert not wait([adding], timeout=0.3).done
         adding.result()
@@ -134,7 +134,7 @@ def test_a_deleted_text_leaves_the_file_whatever_sqlite_was_built_with(home, eng
     def as_some_builds_do(connection, record):
         connection.execute("PRAGMA secure_delete = OFF")
 
-    sa.event.listen(engine._database._storage.engine, "connect", as_some_builds_do)
+    sa.event.listen(engine._database.storage.engine, "connect", as_some_builds_do)
     _, secret = store(engine.history, [make_run(), make_run(text="zebra7 " * 2000)])
     assert b"zebra7" in (home / "tokenpace.db").read_bytes()
     engine.history.delete([secret.id])

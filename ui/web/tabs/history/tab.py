@@ -144,7 +144,7 @@ class HistoryTab:
         try:
             filters = self._filters.read(values)
             total = own.count(**filters)
-            ids = [run.id for run in own.figures(SEARCHED_RUNS if words else page, offset=offset, **filters)]
+            ids = own.page(offset, SEARCHED_RUNS if words else page, **filters)
             found = list(islice(search_runs(own.find, ids, words), page))
         except TokenpaceError as error:
             log.info("The runs could not be listed", exc_info=True)
