@@ -73,7 +73,7 @@ def rank_answers(
         unthinking = request.model_copy(update={"settings": request.settings.replace(think=False)})
         resolved = replace(resolved, request=unthinking)
     prompt = open_reply(model, resolved, EVALUATE, 0, lambda delta: None).prompt
-    templated = not request.raw and (resolved.template or resolved.fallback_template or model.tokenizer.chat_template)
+    templated = not request.raw and resolved.jinja(model.tokenizer)
     space = "" if templated or prompt.text[-1:].isspace() else " "
     context, endings = _tokenise(model.tokenizer, prompt, [space + answer for answer in answers])
     longest = max(map(len, endings))
@@ -89,8 +89,7 @@ def rank_answers(
     ]
     ends = model.end_tokens(request.settings) | _ending_tokens(model.tokenizer)
     switches_rope = len(context) <= (backend.rope_switch or 0) < len(context) + longest
-    slot = model.prefix_cache.open(context, request.reuse_key, spans=prompt.spans)
-    try:
+    with model.prefix_cache.holding(context, request.reuse_key, prompt.spans) as slot:
         cached = slot.read
         _advance(candidates, (), log_probabilities(slot.next_logits(cancelled)), ends)
         read_s = clock() - began
@@ -100,8 +99,6 @@ def rank_answers(
                 _search(candidates, ends, read, min(most, _MOST_FEEDS), cancelled)
         else:
             _search(candidates, ends, _rereading(model, context, prompt, cancelled), 1, cancelled)
-    finally:
-        model.prefix_cache.close(slot, request.reuse_key)
     totals = {answer: each.log_likelihood for answer, each in zip(answers, candidates, strict=True)}
     winner = max(zip(answers, candidates, strict=True), key=lambda pair: (pair[1].done, pair[1].log_likelihood))[0]
     return Ranking(totals, winner, len(context), cached, longest, read_s, clock() - began, prompt.warnings)

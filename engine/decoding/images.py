@@ -1,14 +1,15 @@
 """Prepares pictures for a loaded model, and caches the most recent ones."""
 
 import logging
-from collections.abc import Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenpace.engine.backends.architectures import NOT_ON_THIS_RUNTIME, why_no_images
+from tokenpace.engine.backends.provider import ReadyModel
 from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.text.image_tokens import ImageTokens, PreparedImage
 from tokenpace.engine.text.tokenizer import Tokenizer
 
@@ -23,9 +24,10 @@ KEPT_IMAGE_BYTES = 128 * 2**20  # the newest picture is kept however large it is
 class ImageCache:
     """Keeps prepared pictures, so that a chat encodes each only once, even if its prompt is read again."""
 
-    def __init__(self, name: str, why_not: str | None, folders: Sequence[Path], tokenizer: Tokenizer) -> None:
-        """`why_not` says why the model cannot see pictures, in words that follow its name, or is None if it can."""
-        self._name, self._why_not, self._folders, self._tokenizer = name, why_not, folders, tokenizer
+    def __init__(self, ready: ReadyModel, tokenizer: Tokenizer, backend_takes_images: bool) -> None:
+        self._name, self._tokenizer = ready.files.target, tokenizer
+        self._folders = ready.files.folder, folder_of(ready.source), ready.tokenizer_folder
+        self._why_not = why_no_images(ready.source.config) or (None if backend_takes_images else NOT_ON_THIS_RUNTIME)
         self._kept: dict[tuple[str, str], PreparedImage] = {}  # least recently used first
         self._delays: list[str] = []
 

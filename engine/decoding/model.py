@@ -6,49 +6,78 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from tokenpace.engine.backends.architectures import NOT_ON_THIS_RUNTIME, is_multimodal, why_no_images
-from tokenpace.engine.backends.base import Backend
+from tokenpace.engine.backends.architectures import is_multimodal
 from tokenpace.engine.backends.provider import ReadyModel
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.machine import process_memory, release_freed_memory
 from tokenpace.engine.core.settings import Settings
-from tokenpace.engine.core.target import Target
-from tokenpace.engine.decoding.earlier_replies import EarlierReplies
 from tokenpace.engine.decoding.images import ImageCache
+from tokenpace.engine.decoding.lookup import EarlierReplies
 from tokenpace.engine.decoding.prefix_cache import PrefixCache
-from tokenpace.engine.decoding.proposal_cost import ProposalCost
-from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.models.loading import import_backend, open_backend, read_tokenizer
 from tokenpace.engine.text.image_tokens import ImageSpan
 from tokenpace.engine.text.prompt import PromptBuilder
-from tokenpace.engine.text.tokenizer import Tokenizer
+
+_LEARNING_RATE = 0.1
+# A proposal's cost drifts back to the expected one. Otherwise noise could stop all speculation for good.
+_FORGETTING_RATE = 0.002
 
 
-@dataclass(eq=False)
+class ProposalCost:
+    """Learns from a model's steps what each proposed token adds to one, as a share of a step without any."""
+
+    def __init__(self, expected: float) -> None:
+        self.expected = expected
+        """The backend's own figure. A seeded reply goes by this one, so that it takes the same steps every time."""
+        self.share = expected
+        self._plain_s: float | None = None
+
+    def observe(self, proposals: int, seconds: float) -> None:
+        if not proposals:
+            # One slow step, such as a cold one, must not make proposals look free for long.
+            self._plain_s = seconds if self._plain_s is None else min(seconds, 1.05 * self._plain_s)
+            self.share += _FORGETTING_RATE * (self.expected - self.share)
+        elif self._plain_s:
+            measured = min(max((seconds / self._plain_s - 1) / proposals, 0.02), 1.5)
+            self.share += _LEARNING_RATE * (measured - self.share)
+
+
 class LoadedModel:
-    target: Target
-    revision: str
-    backend: Backend
-    tokenizer: Tokenizer
-    generation_config: dict[str, Any]
-    context_length: int | None
-    disk_bytes: int
-    growth_bytes: int | None
-    """How much the process grew during the load and the first run, or None if other work ran meanwhile."""
-    images: ImageCache
-    multimodal: bool = False
-    kv_token_bytes: int = 0
-    """An estimate of the KV cache that one token takes."""
-    memory_bytes: int | None = None
-    """The estimate of the model's size that the memory budget counts."""
-    cold: bool = True
-
-    def __post_init__(self) -> None:
-        self.prefix_cache = PrefixCache(self.backend)
-        self.proposal_cost = ProposalCost(self.backend.proposal_cost)
-        self.earlier_replies = EarlierReplies(partial(self.tokenizer.encode, add_special_tokens=False))
+    def __init__(self, ready: ReadyModel, memory_bytes: int | None) -> None:
+        """Reads a model into memory. `memory_bytes` is the estimate of its size that the memory budget counts."""
+        files, source = ready.files, ready.source
+        self.target, self.revision = files.target, source.revision
+        self.memory_bytes, self.disk_bytes = memory_bytes, ready.disk_bytes
+        self.tokenizer = tokenizer = read_tokenizer(ready.tokenizer_folder, files.trust_remote_code)
+        import_backend(files.target)  # first, so that the library's memory is not counted as the model's
+        release_freed_memory()
+        before = process_memory()
+        self.backend = backend = open_backend(files)
+        release_freed_memory()
+        self.growth_bytes: int | None = process_memory() - before
+        """How much the process grew during the load and the first run, or None if other work ran meanwhile."""
+        if files.threads:  # so that the run can be repeated with them
+            details = {**backend.runtime.details, "threads_asked": files.threads}
+            backend.runtime = backend.runtime.model_copy(update={"details": details})
+        self.generation_config: dict[str, Any] = (
+            tokenizer.generation_config
+            or read_json(files.folder / "generation_config.json")
+            or read_json(ready.tokenizer_folder / "generation_config.json")
+            or source.text_config
+        )
+        self.context_length = tokenizer.generation_config.get("max_position_embeddings") or source.context_length
+        self.kv_token_bytes = source.kv_cache_bytes(files.precision, 1)
+        """An estimate of the KV cache that one token takes."""
+        self.cold = True
+        self.served_at: float | None = None
+        """When anything other than a study last asked for the model."""
+        self.images = ImageCache(ready, tokenizer, backend.takes_images)
+        self.prefix_cache = PrefixCache(backend)
+        self.proposal_cost = ProposalCost(backend.proposal_cost)
+        self.earlier_replies = EarlierReplies(partial(tokenizer.encode, add_special_tokens=False))
+        self._multimodal = is_multimodal(source.config)
         self._before_first_run: int | None = None
 
     def begin_run(self) -> bool:
@@ -59,10 +88,7 @@ class LoadedModel:
         return cold
 
     def end_first_run(self, peak_bytes: int | None) -> None:
-        """Adds the first run's growth to the model's memory.
-
-        Pass None if other work ran too, which spoils the figure.
-        """
+        """Adds the first run's growth to the model's memory. The peak is None if other work ran too and spoilt it."""
         before, self._before_first_run = self._before_first_run, None
         if before is not None and self.growth_bytes is not None:
             self.growth_bytes = None if peak_bytes is None else self.growth_bytes + peak_bytes - before
@@ -124,7 +150,7 @@ class LoadedModel:
     def prompt_builder(self, reuse_key: str | None = None, with_images: bool = False) -> PromptBuilder:
         starts = self._special_ids("bos_token") + self._special_ids("eos_token")
         images = self.images.for_request(reuse_key) if with_images else None
-        return PromptBuilder(self.tokenizer, self.context_length, next(iter(starts), None), self.multimodal, images)
+        return PromptBuilder(self.tokenizer, self.context_length, next(iter(starts), None), self._multimodal, images)
 
     def _special_ids(self, name: str) -> list[int]:
         configured = self.generation_config.get(f"{name}_id")
@@ -146,36 +172,3 @@ class Lease:
     @property
     def models(self) -> list[LoadedModel]:
         return [self.model, self.draft] if self.draft else [self.model]
-
-
-def load_model(ready: ReadyModel) -> LoadedModel:
-    files, source = ready.files, ready.source
-    tokenizer = read_tokenizer(ready.tokenizer_folder, files.trust_remote_code)
-    import_backend(files.target)  # first, so that the library's memory is not counted as the model's
-    release_freed_memory()
-    before = process_memory()
-    backend = open_backend(files)
-    if files.threads:  # so that the run can be repeated with them
-        details = {**backend.runtime.details, "threads_asked": files.threads}
-        backend.runtime = backend.runtime.model_copy(update={"details": details})
-    release_freed_memory()
-    generation_config = (
-        tokenizer.generation_config
-        or read_json(files.folder / "generation_config.json")
-        or read_json(ready.tokenizer_folder / "generation_config.json")
-        or source.text_config
-    )
-    why_blind = why_no_images(source.config) or (None if backend.takes_images else NOT_ON_THIS_RUNTIME)
-    return LoadedModel(
-        files.target,
-        source.revision,
-        backend,
-        tokenizer,
-        generation_config,
-        tokenizer.generation_config.get("max_position_embeddings") or source.context_length,
-        ready.disk_bytes,
-        process_memory() - before,
-        ImageCache(str(files.target), why_blind, (files.folder, folder_of(source), ready.tokenizer_folder), tokenizer),
-        is_multimodal(source.config),
-        source.kv_cache_bytes(files.precision, 1),
-    )

@@ -5,7 +5,8 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,13 +52,12 @@ class Slot:
         end = self.read + min(chunk, room or chunk) if chunk else len(self.tokens)
         if tiles := [span for span in self.spans if self.read < span.end and span.start < end]:
             if chunk:  # one tile at a time, so that Stop is seen and others get their turn
-                end = tiles[1].start if tiles[1:] else max(end, tiles[0].end) if tiles[0].tile.bidirectional else end
+                if len(tiles) > 1:
+                    end = tiles[1].start
+                elif tiles[0].tile.bidirectional:
+                    end = max(end, tiles[0].end)
             self._encode([span.tile for span in tiles if span.start < end])
         return Feed(self.number, self.read, self.tokens[self.read : end], spans=self.spans)
-
-    def known_feed(self, start: int, ids: Sequence[int]) -> Feed:
-        """Returns a feed of tokens that are known already, which asks for the logits of each."""
-        return Feed(self.number, start, ids, len(ids), self.spans)
 
     def _encode(self, tiles: list[Tile]) -> None:
         began = time.perf_counter()
@@ -94,6 +94,8 @@ class Slot:
 
 
 class PrefixCache:
+    """Hands out a model's slots, and keeps those of ended sequences for later prompts that begin the same way."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._ended: dict[Slot, str] = {}  # with their reuse keys, oldest first
@@ -127,11 +129,19 @@ class PrefixCache:
         slot.read, slot.exact = length, best.exact_within(length)
         return slot
 
-    def share(self, slot: Slot, reuse_key: str, may_follow: bool) -> None:
-        """Lets later slots with the same key copy a prefix from this running one.
+    @contextmanager
+    def holding(
+        self, tokens: Sequence[int], reuse_key: str | None = None, spans: tuple[ImageSpan, ...] = ()
+    ) -> Iterator[Slot]:
+        """Opens a slot for the length of a block."""
+        slot = self.open(tokens, reuse_key, spans=spans)
+        try:
+            yield slot
+        finally:
+            self.close(slot, reuse_key)
 
-        With `may_follow`, it can copy too.
-        """
+    def share(self, slot: Slot, reuse_key: str, may_follow: bool) -> None:
+        """Lets later slots with this key copy a prefix from a running one. With `may_follow`, it can copy one too."""
         if self._backend.rewinds and slot.use_cache:
             self._running[slot] = reuse_key
             if may_follow:

@@ -14,7 +14,6 @@ from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, DEFAULT_THINKING_
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.reply import ReplyWriter
-from tokenpace.engine.decoding.sequence import Shortcuts
 from tokenpace.engine.presets import Presets, TemplatePreset
 from tokenpace.engine.text.prompt import Prompt
 from tokenpace.engine.text.tokenizer import Tokenizer
@@ -31,6 +30,14 @@ class ResolvedRequest:
     """An earlier run's prompt, which is then used in place of the request's."""
     forced: tuple[int, ...] = ()
     """The tokens with which the reply must begin."""
+
+    def preset(self, tokenizer: Tokenizer) -> TemplatePreset | None:
+        """Returns the template that is used in place of the model's own, if any."""
+        return self.template or (None if tokenizer.chat_template else self.fallback_template)
+
+    def jinja(self, tokenizer: Tokenizer) -> str | None:
+        preset = self.preset(tokenizer)
+        return preset.jinja if preset else tokenizer.chat_template
 
 
 def resolve_requests(requests: Iterable[Request], presets: Presets) -> list[ResolvedRequest]:
@@ -69,17 +76,16 @@ def open_reply(
         if not set(map(model.tokenizer.token_id, settings.stop)) <= model.end_tokens(settings):
             raise InputError(f"{ENDS_WITH_ITS_JSON}.")
         settings = settings.replace(stop=())
-    preset = resolved.template or (None if model.tokenizer.chat_template else resolved.fallback_template)
+    preset = resolved.preset(model.tokenizer)
     if preset and not (request.raw or settings.ignore_eos or settings.json_schema is not None or request.must_call):
         settings = settings.replace(stop=tuple(dict.fromkeys(settings.stop + preset.stop)))
     settings = _with_special_stops(settings, model.tokenizer)
     limit = 0 if request.score_prompt == "only" else settings.max_tokens or 0
-    template = preset.jinja if preset else model.tokenizer.chat_template
     if prompt := resolved.prompt:
         prompt = prompt.with_images(model.images.for_request(None), prompt.images) if prompt.images else prompt
     else:
-        builder = model.prompt_builder(_reuse_key(request, policy), bool(request.all_images))
-        prompt = builder.build(request, template, limit, may_drop_turns=policy.drops_turns)
+        builder = model.prompt_builder(reuse_key(request, policy), bool(request.all_images))
+        prompt = builder.build(request, resolved.jinja(model.tokenizer), limit, may_drop_turns=policy.drops_turns)
     if model.backend.vocab_size and max(prompt.ids) >= model.backend.vocab_size:
         raise InputError(
             f"The prompt has token id {max(prompt.ids)}, and the model knows only {model.backend.vocab_size:,} "
@@ -100,11 +106,11 @@ def open_reply(
             prompt.warnings.append(
                 Notice(f"{squeeze} The reply is capped there.", "reply_capped", field="settings.max_tokens")
             )
-    return ReplyWriter(index, model, prompt, settings, min(limit, room), emit, resolved.forced, request.logprobs)
+    return ReplyWriter(model, request, prompt, settings, min(limit, room), resolved.forced, index, emit)
 
 
 def _with_room_to_think(settings: Settings, room: int | None) -> Settings:
-    """The default length is for the answer. A thought gets a budget on top, which leaves the answer its room."""
+    """Adds a budget for the thought to the default length, so that the answer still has its room."""
     budget = settings.thinking_tokens
     if budget is None:
         spare = DEFAULT_THINKING_TOKENS if room is None else max(room - DEFAULT_MAX_TOKENS, room // 2)
@@ -112,31 +118,8 @@ def _with_room_to_think(settings: Settings, room: int | None) -> Settings:
     return settings.model_copy(update={"thinking_tokens": budget, "max_tokens": budget + DEFAULT_MAX_TOKENS})
 
 
-def shortcuts_for(request: Request, reply: ReplyWriter, policy: RunPolicy, model: LoadedModel) -> Shortcuts:
-    """Chooses prefix reuse and speculative decoding. Live replies get both, and measured runs only if they ask."""
-    asked, live = request.settings, policy.live
-    repeatable = policy.shared and asked.seed is not None
-    can_speculate = model.backend.rewinds and asked.kv_cache and not reply.forced
-    wanted = bool(asked.draft) if asked.speculate is None else asked.speculate
-    if wanted and not (can_speculate or reply.forced):
-        message = "Speculative decoding was not used: it needs a KV cache which can be rewound."
-        reply.prompt.warnings.append(Notice(message, "no_speculation", field="settings.speculate"))
-    by_default = asked.speculate is None and live and not repeatable
-    if request.score_prompt:  # every token of the prompt has to be read
-        return Shortcuts(repeatable=True, scores_prompt=True)
-    key = _reuse_key(request, policy)
-    return Shortcuts(
-        key,
-        can_speculate and (wanted or by_default),
-        repeatable,
-        skips_dictated=can_speculate and asked.speculate is not False,
-        # What came before must change neither a seeded reply's steps nor a measurement's time.
-        replies_key=(request.owner, key) if live and key is not None and not repeatable else None,
-        likely_replies=request.likely_replies,
-    )
-
-
-def _reuse_key(request: Request, policy: RunPolicy) -> str | None:
+def reuse_key(request: Request, policy: RunPolicy) -> str | None:
+    """Returns the key under which a request shares the caches. A measured one shares them only if it names a key."""
     return request.reuse_key if policy.live else request.reuse_key or None
 
 
@@ -152,6 +135,5 @@ def _check_token_ids(settings: Settings, tokenizer: Tokenizer) -> None:
 def _with_special_stops(settings: Settings, tokenizer: Tokenizer) -> Settings:
     """Turns a stop text that spells a special token into a stop at its id, since that token has no text."""
     special = [(token,) for token in map(tokenizer.token_id, settings.stop) if token in tokenizer.special_ids]
-    return (
-        settings.replace(stop_tokens=tuple(dict.fromkeys([*settings.stop_tokens, *special]))) if special else settings
-    )
+    stops = tuple(dict.fromkeys([*settings.stop_tokens, *special]))
+    return settings.replace(stop_tokens=stops) if special else settings

@@ -6,24 +6,25 @@ from collections.abc import Callable
 from tokenpace.engine.backends.base import Logits
 from tokenpace.engine.core.events import Choice, Delta
 from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.run import FinishReason
 from tokenpace.engine.core.settings import Settings
-from tokenpace.engine.decoding.alternatives import describe_choice, describe_first_token
 from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.decoding.sampler import Sampler
+from tokenpace.engine.decoding.scoring import describe_choice, describe_first_token
 from tokenpace.engine.decoding.steering import Steering
 from tokenpace.engine.text.prompt import Prompt
 from tokenpace.engine.text.reply_text import ReplyText
 from tokenpace.engine.text.stops import StopFilter
 
 _LENGTH = "settings.max_tokens"
-_CUT_IN_THOUGHT = Notice(
+CUT_IN_THOUGHT = Notice(
     "The length limit came while the model was thinking. Allow more, or set a thinking budget.",
     "cut_in_thought",
     field=_LENGTH,
     severity="serious",
 )
-_JSON_CUT = Notice(
+JSON_CUT = Notice(
     "The length limit cut the JSON short, so it may not be valid. Allow more tokens.",
     "json_cut",
     field=_LENGTH,
@@ -44,22 +45,21 @@ _EMPTY = Notice("Nothing was generated: the reply ended before its first charact
 
 
 class ReplyWriter:
+    """Draws a reply's tokens and emits them. `settings` are the request's, with the model's own filled in."""
+
     def __init__(
         self,
-        index: int,
         model: LoadedModel,
+        request: Request,
         prompt: Prompt,
         settings: Settings,
         limit: int,
+        forced: tuple[int, ...],
+        index: int,
         emit: Callable[[Delta], None],
-        forced: tuple[int, ...] = (),
-        alternatives: int | None = None,
     ) -> None:
-        self.index = index
-        self.prompt = prompt
-        self.settings = settings
-        self.limit = limit
-        self.forced = forced
+        self.request, self.prompt, self.settings = request, prompt, settings
+        self.limit, self.forced, self.index = limit, forced, index
         self.content = ReplyText(model.tokenizer, prompt, settings.stop)
         self.choices: list[Choice] = []
         self.end_choice: Choice | None = None
@@ -71,18 +71,9 @@ class ReplyWriter:
         self.error: str | None = None
         self._emit = emit
         self._tokenizer = model.tokenizer
-        self._alternatives = alternatives
-        self._end_tokens = model.end_tokens(settings)
         self._to_force = deque(forced)
         self._sampler = Sampler(settings, prompt.ids)
-        self.steering = Steering(
-            settings,
-            prompt.reply_format,
-            self.content.parser,
-            model.tokenizer,
-            self._end_tokens,
-            lambda: model.grammar_vocabulary,
-        )
+        self.steering = Steering(model, settings, prompt.reply_format, self.content.parser)
         self._token_stops: StopFilter[tuple[int, ...]] = StopFilter(settings.stop_tokens, ())
         self._held_times_s: deque[float] = deque()
         self._prompt_choices: list[Choice] = []
@@ -95,8 +86,8 @@ class ReplyWriter:
         """Returns the notices about how the reply ended."""
         content, cut = self.content, self.finish_reason == "length" and self.limit > 0
         applies = {
-            _CUT_IN_THOUGHT: cut and content.parser.thinking,
-            _JSON_CUT: cut and not content.parser.thinking and self.steering.has_schema,
+            CUT_IN_THOUGHT: cut and content.parser.thinking,
+            JSON_CUT: cut and not content.parser.thinking and self.steering.has_schema,
             _CONTEXT_FULL: cut and self.limit < (self.settings.max_tokens or 0),
             _THOUGHT_CUT: self.steering.cut_the_thought,
             _NO_TEXT: content.is_empty and cut,
@@ -118,14 +109,14 @@ class ReplyWriter:
         token = self._to_force.popleft() if self._to_force else self._sampler.sample(self.steering.restrict(logits))
         self.steering.advance(token)
         self._sampler.remember(token)
-        if self._alternatives is not None:
+        if self.request.logprobs is not None:
             self.choices.append(self._describe(logits, token))
         return token
 
     def accept(self, token: int, time_s: float) -> None:
         if self.first_token_s is None:
             self.first_token_s = time_s
-        if token in self._end_tokens:
+        if token in self.steering.end_tokens:
             self.end_choice = self.choices[-1] if self.choices else None
             return self.finish("eos")
         self._held_times_s.append(time_s)
@@ -164,4 +155,4 @@ class ReplyWriter:
             )
 
     def _describe(self, logits: Logits, token: int) -> Choice:
-        return describe_choice(logits, token, self._tokenizer, self._alternatives or 0)
+        return describe_choice(logits, token, self._tokenizer, self.request.logprobs or 0)

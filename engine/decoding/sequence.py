@@ -3,72 +3,66 @@
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tokenpace.engine.backends.base import Feed, Logits
 from tokenpace.engine.core.errors import ModelError
-from tokenpace.engine.decoding.model import LoadedModel
+from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.core.policy import RunPolicy
+from tokenpace.engine.decoding.lookup import Lookup
+from tokenpace.engine.decoding.model import Lease, LoadedModel
+from tokenpace.engine.decoding.preparation import reuse_key
 from tokenpace.engine.decoding.reply import ReplyWriter
 from tokenpace.engine.decoding.scoring import SCORING_CHUNK_TOKENS
-from tokenpace.engine.decoding.speculation.draft import DraftModel
-from tokenpace.engine.decoding.speculation.lookup import Lookup
-from tokenpace.engine.decoding.speculation.proposer import Proposer
+from tokenpace.engine.decoding.speculation import DraftModel, Proposer
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Shortcuts:
-    """The speed-ups that a reply may use. Each can change the logits by a rounding error."""
-
-    reuse_key: str | None = None
-    speculate: bool = False
-    repeatable: bool = False
-    """The reply must be computed the same way whatever else runs or ran before."""
-    scores_prompt: bool = False
-    skips_dictated: bool = False
-    """Tokens that a schema dictates go through the model together, even without other speculation."""
-    replies_key: tuple[str | None, str] | None = None
-    """Proposals may copy from earlier replies with the same key, which is the owner and the reuse key."""
-    likely_replies: tuple[str, ...] = ()
-
-
 class Sequence:
+    """A reply being decoded. A measured one reuses and speculates only if it asks, as both can change the rounding."""
+
     def __init__(
         self,
-        model: LoadedModel,
-        draft: LoadedModel | None,
+        lease: Lease,
         reply: ReplyWriter,
-        shortcuts: Shortcuts,
+        policy: RunPolicy,
         cancelled: threading.Event,
         elapsed_s: Callable[[], float],
     ) -> None:
-        self.reply = reply
-        self.shortcuts = shortcuts
-        self.cancelled = cancelled
+        model, request, prompt, use_cache = lease.model, reply.request, reply.prompt, reply.settings.kv_cache
+        self.reply, self.cancelled = reply, cancelled
         self.batch_size = 1
         self.proposals: list[int] = []
-        self._model = model
-        self._elapsed_s = elapsed_s
-        key = shortcuts.reuse_key
-        prompt = reply.prompt
-        self.slot = model.prefix_cache.open(
-            prompt.ids, key, shortcuts.repeatable, reply.settings.kv_cache, prompt.spans
-        )
-        self.shares_steps = model.backend.shares_steps and reply.settings.kv_cache and not shortcuts.repeatable
+        self._model, self._elapsed_s = model, elapsed_s
+        # A repeatable reply is computed the same way whatever else runs or ran before.
+        self._repeatable = bool(request.score_prompt) or (policy.shared and request.settings.seed is not None)
+        self._key = None if request.score_prompt else reuse_key(request, policy)  # scoring reads every token
+        self.slot = model.prefix_cache.open(prompt.ids, self._key, self._repeatable, use_cache, prompt.spans)
+        self.shares_steps = model.backend.shares_steps and use_cache and not self._repeatable
         self.cached_tokens = self.slot.read
         self._has_begun = False
-        if key is not None:
-            model.prefix_cache.share(self.slot, key, may_follow=not shortcuts.repeatable)
-        self.proposer: Proposer | None = None
-        if shortcuts.speculate:
-            drafting = (
-                DraftModel(draft, model, self.slot.tokens, None if shortcuts.repeatable else key) if draft else None
-            )
-            others = model.earlier_replies.texts_for(shortcuts.replies_key, shortcuts.likely_replies)
-            self.proposer = Proposer(Lookup(self.slot.tokens, others), drafting)
-        elif shortcuts.skips_dictated and reply.steering.has_schema:
-            self.proposer = Proposer(None, None)
+        if self._key is not None:
+            model.prefix_cache.share(self.slot, self._key, may_follow=not self._repeatable)
+        # What came before must change neither a seeded reply's steps nor a measurement's time.
+        may_adapt = policy.live and not self._repeatable
+        self._replies_key = (request.owner, self._key) if may_adapt and self._key is not None else None
+        self.proposer = self._choose_proposer(lease.draft, speculates_by_default=may_adapt)
+
+    def _choose_proposer(self, draft: LoadedModel | None, speculates_by_default: bool) -> Proposer | None:
+        model, reply, request, tokens = self._model, self.reply, self.reply.request, self.slot.tokens
+        asked = request.settings
+        is_possible = model.backend.rewinds and asked.kv_cache
+        is_wanted = bool(asked.draft) if asked.speculate is None else asked.speculate
+        if is_wanted and not (is_possible or reply.forced):
+            message = "Speculative decoding was not used: it needs a KV cache which can be rewound."
+            reply.prompt.warnings.append(Notice(message, "no_speculation", field="settings.speculate"))
+        if not is_possible or reply.forced or request.score_prompt or asked.speculate is False:
+            return None
+        if not (is_wanted or speculates_by_default):
+            return Proposer(None, None) if reply.steering.has_schema else None
+        drafting = DraftModel(draft, model, tokens, None if self._repeatable else self._key) if draft else None
+        others = model.earlier_replies.texts_for(self._replies_key, request.likely_replies)
+        return Proposer(Lookup(tokens, others), drafting)
 
     @property
     def decoding(self) -> bool:
@@ -81,7 +75,7 @@ class Sequence:
 
     @property
     def _is_scoring(self) -> bool:
-        return self.shortcuts.scores_prompt and self.reply.first_token_s is None
+        return bool(self.reply.request.score_prompt) and self.reply.first_token_s is None
 
     def begin(self, may_wait: bool = True) -> bool:
         """Returns False while this waits for another sequence to read the prefix that their prompts share."""
@@ -97,8 +91,8 @@ class Sequence:
             return feed._replace(ids=ids, keep=len(ids))
         if self.proposer and feed.end == len(self.slot.tokens) and self.reply.room > 1:
             most, schema, cost = self.reply.room - 1, self.reply.steering.schema_ahead(), self._model.proposal_cost
-            if self.shortcuts.speculate and may_speculate and self.decoding:
-                share = cost.expected if self.shortcuts.repeatable else cost.share
+            if self.proposer.guesses and may_speculate and self.decoding:
+                share = cost.expected if self._repeatable else cost.share
                 self.proposals = self.proposer.propose(most, share, schema, self.cancelled)
             else:
                 self.proposals = self.proposer.dictated(most, schema)
@@ -131,10 +125,10 @@ class Sequence:
 
     def close(self) -> None:
         failed = self.reply.finish_reason == "error"
-        self._model.prefix_cache.close(self.slot, None if failed else self.shortcuts.reuse_key)
+        self._model.prefix_cache.close(self.slot, None if failed else self._key)
         if self.proposer:
             self.proposer.close(failed)
-        if self.shortcuts.replies_key and not failed:  # The prompt's end lets the next reply's start match it.
+        if self._replies_key and not failed:  # the prompt's end lets the next reply's start match it
             self._model.earlier_replies.remember(
-                self.shortcuts.replies_key, [*self.reply.prompt.ids[-2:], *self.reply.token_ids]
+                self._replies_key, [*self.reply.prompt.ids[-2:], *self.reply.token_ids]
             )

@@ -1,40 +1,93 @@
-"""Holds a reply to a budget for its thoughts, and to a schema for its answer or its call."""
+"""Holds a reply to a budget for its thoughts, and, with llguidance, to a schema for its answer or its call."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import copy
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tokenpace.engine.backends.base import Logits
-from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.errors import InputError, ModelError
 from tokenpace.engine.core.run import ReplyFormat
-from tokenpace.engine.core.schemas import nest_schema, read_schema, without_unique_items
+from tokenpace.engine.core.schemas import grammar_of, nest_schema, read_schema, without_unique_items
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.tools import Tool
-from tokenpace.engine.decoding.constraint import Constraint
+from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.text.markers import THOUGHTS
 from tokenpace.engine.text.reply_parser import ReplyParser
-from tokenpace.engine.text.tokenizer import Tokenizer
+
+
+class Dictated(NamedTuple):
+    """The next token of text that the schema leaves no choice about."""
+
+    token: int
+    certain: bool
+    """If this is false, the text is fixed but another token may spell it, such as one that also begins a value."""
+
+
+class Constraint:
+    """Tracks where one reply is in its schema. `vocabulary` is llguidance's view of the tokenizer."""
+
+    def __init__(self, schema: dict[str, Any], vocabulary: Any) -> None:
+        from llguidance import LLMatcher
+
+        self._vocabulary = vocabulary
+        self._matcher = LLMatcher(vocabulary, grammar_of(json.dumps(schema)), log_level=0)
+        if self._matcher.is_error():
+            raise InputError(f"The schema cannot be enforced with this tokenizer ({self._cause()}). Simplify it.")
+
+    @property
+    def complete(self) -> bool:
+        """Says whether the value is whole and nothing can follow it."""
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def restrict(self, logits: Logits) -> Logits:
+        """Returns a copy of the logits in which the tokens that the schema rules out are minus infinity."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        return np.where(allowed, logits, np.float32(-np.inf))
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def try_advance(self, token: int) -> bool:
+        """Advances by the token if the schema allows it, and says whether it did."""
+        return self._matcher.try_consume_tokens([token]) == 1
+
+    def dictated_token(self) -> Dictated | None:
+        if forced := self._matcher.compute_ff_tokens():
+            return Dictated(forced[0], certain=True)
+        spelt = self._vocabulary.tokenize_bytes(self._matcher.compute_ff_bytes())
+        return Dictated(spelt[0], certain=False) if spelt else None
+
+    def fork(self) -> Self:
+        """Returns a copy, in which tokens can be tried without moving this reply on."""
+        forked = copy.copy(self)
+        forked._matcher = self._matcher.deep_copy()
+        return forked
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise ModelError(f"The reply could not be held to the schema ({self._cause()}).")
+
+    def _cause(self) -> str:
+        return self._matcher.get_error().partition("\n")[0][:300]
 
 
 class Steering:
     """Limits which tokens one reply may write. It follows the parser, so that a schema begins where a thought ends."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        reply_format: ReplyFormat,
-        parser: ReplyParser,
-        tokenizer: Tokenizer,
-        end_tokens: frozenset[int],
-        grammar_vocabulary: Callable[[], Any],
-    ) -> None:
-        self._format, self._parser, self._tokenizer, self._end_tokens = reply_format, parser, tokenizer, end_tokens
+    def __init__(self, model: LoadedModel, settings: Settings, reply_format: ReplyFormat, parser: ReplyParser) -> None:
+        self._format, self._parser, self._tokenizer = reply_format, parser, model.tokenizer
+        self.end_tokens = model.end_tokens(settings)
         self._budget = 0 if settings.think is False else settings.thinking_tokens  # it may think unprompted
         self.cut_the_thought = False
         self._has_begun = False
         schema = call_schema(reply_format.tools) if reply_format.must_call else settings.json_schema
-        self._constraint = None if schema is None else Constraint(schema, grammar_vocabulary())
+        self._constraint = None if schema is None else Constraint(schema, model.grammar_vocabulary)
 
     @property
     def has_schema(self) -> bool:
@@ -62,7 +115,7 @@ class Steering:
         if self._constraint is None:
             return logits
         if self._parser.thinking:  # anything but the end, since the answer is still owed
-            return _with(logits.copy(), self._end_tokens, np.float32(-np.inf))
+            return _with(logits.copy(), self.end_tokens, np.float32(-np.inf))
         allowed = self._constraint.restrict(logits)
         openers = self._opener_tokens()
         return _with(allowed, openers, logits[[token for token in openers if token < len(logits)]])

@@ -64,9 +64,8 @@ def _plan(model: LoadedModel, sequences: list[Sequence]) -> dict[Sequence, Feed]
     feeds = {sequence: sequence.next_feed(None, may_speculate=False) for sequence in sequences if sequence.decoding}
     room = max(1, (model.backend.chunk_tokens or 0) // (_BUSY_CHUNK_SHARE if feeds else 1))
     # The shortest first, so that a short question does not wait for a long document.
-    for sequence in sorted(
-        (sequence for sequence in sequences if sequence not in feeds), key=lambda sequence: sequence.slot.unread
-    ):
+    reading = [sequence for sequence in sequences if sequence not in feeds]
+    for sequence in sorted(reading, key=lambda sequence: sequence.slot.unread):
         if room > 0:
             feeds[sequence] = sequence.next_feed(room, may_speculate=False)
             room -= len(feeds[sequence].ids)

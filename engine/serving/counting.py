@@ -47,9 +47,8 @@ class TokenCounter:
         if tokenizer is None:
             return PromptSize.guess(request, context_length)
         (resolved,) = resolve_requests([request], presets)
-        template = resolved.template or (None if tokenizer.chat_template else resolved.fallback_template)
         builder = PromptBuilder(tokenizer, None, 0, is_multimodal(source.config))
-        ids = builder.build(request, template.jinja if template else tokenizer.chat_template, 0).ids
+        ids = builder.build(request, resolved.jinja(tokenizer), 0).ids
         pictures = len(request.all_images)
         return PromptSize(len(ids) + pictures * PromptSize.PICTURE_TOKENS, context_length, bool(pictures))
 

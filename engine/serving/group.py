@@ -1,11 +1,10 @@
 """Tracks requests that start together on one model. Each becomes a sequence to decode, and then a Run."""
 
+import itertools
 import logging
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
 
 import psutil
 
@@ -17,8 +16,9 @@ from tokenpace.engine.core.policy import RunPolicy
 from tokenpace.engine.core.run import Run, decode_rate
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.decoding.model import Lease
-from tokenpace.engine.decoding.preparation import ResolvedRequest, open_reply, shortcuts_for
+from tokenpace.engine.decoding.preparation import ResolvedRequest, open_reply
 from tokenpace.engine.decoding.sequence import Sequence
+from tokenpace.engine.models.placer import Placed
 
 log = logging.getLogger(__name__)
 
@@ -28,51 +28,44 @@ _MEMORY_EVERY_STEPS = 8  # reading it costs a third of the rest of our work in a
 
 
 @dataclass(frozen=True)
-class RunContext:
-    """The facts that go into every run of one group."""
+class Generation:
+    """Requests that are to start together on one model, with all that is needed to make their runs."""
 
-    session: str
+    job: Job
+    placed: Placed
+    requests: list[ResolvedRequest]
     policy: RunPolicy
-    machine: dict[str, Any]
-    versions: dict[str, str]
-    warnings: tuple[str, ...]
+    make_run: Callable[..., Run]
     clock: Callable[[], float]
     converting: Callable[[], bool]
-    chosen_because: str | None = None
+    """This says whether a model is being converted, which takes the processor from the replies."""
 
 
 class SequenceGroup:
-    """The sequences of one job on one model.
+    """The sequences of one generation. It lives on the scheduler's thread, and times them from when it is made."""
 
-    It lives on the scheduler's thread, and times them from when it is made.
-    """
-
-    def __init__(self, job: Job, lease: Lease, context: RunContext, requests: list[ResolvedRequest]) -> None:
+    def __init__(self, generation: Generation, lease: Lease) -> None:
         self.lease = lease
         self.sequences: list[Sequence] = []
-        self.contended = False
-        self._job = job
+        self._generation, self._job = generation, generation.job
         self._model = model = lease.model
-        self._context = context
-        self._requests = requests
         self._process = psutil.Process()
         self._delays: list[str] = []
         self._peak_memory = self._steps = 0
-        self._cpu, self._created_at, self._began = CpuWatch(), datetime.now(UTC), context.clock()
+        self._cpu, self._created_at, self._began = CpuWatch(), datetime.now(UTC), generation.clock()
         try:
-            for index, resolved in enumerate(requests):
+            for index, resolved in enumerate(generation.requests):
                 self._open(index, resolved)
         except BaseException:
             self.abandon()
             raise
         self._cold = bool(self.sequences) and model.begin_run()
-        self._on_gpu = model.backend.device_memory_bytes is not None
         model.backend.peak_device_memory()  # starts a new peak; each step's is taken as it ends
-        self._converting = context.converting()
-        self.contended |= len(self.sequences) > 1
+        self._converting = generation.converting()
+        self.contended = len(self.sequences) > 1
         for reply in (sequence.reply for sequence in self.sequences):
-            warnings = (*context.warnings, *reply.prompt.warnings)
-            job.emit(
+            warnings = (*generation.placed.warnings, *reply.prompt.warnings)
+            self._job.emit(
                 Started(str(model.target), reply.prompt.text, len(reply.prompt.ids), self._cold, warnings, reply.index)
             )
 
@@ -91,7 +84,7 @@ class SequenceGroup:
         """Records the replies that the step has ended."""
         ended = [sequence for sequence in self.sequences if sequence.reply.finish_reason]
         self._delays += delays
-        self._converting |= self._context.converting()
+        self._converting |= self._generation.converting()
         if device_peak is not None:
             self._peak_memory = max(self._peak_memory, device_peak)
         elif ended or not self._steps % _MEMORY_EVERY_STEPS:
@@ -111,38 +104,37 @@ class SequenceGroup:
             self.sequences.pop().close()
 
     def _open(self, index: int, resolved: ResolvedRequest) -> None:
-        model, policy = self._model, self._context.policy
+        model, policy = self._model, self._generation.policy
         try:
             reply = open_reply(model, resolved, policy, index, self._job.emit)
-            _check_memory(self.lease, len(reply.prompt.ids))
+            if (room := self.lease.kv_tokens) is not None and (size := len(reply.prompt.ids)) >= room:
+                message = f"The prompt has {size:,} tokens, and the GPU has room for {room:,} beside {model.target}."
+                raise OutOfMemory(message)
         except (InputError, OutOfMemory) as error:
             log.info("A request for %s was refused", model.target, exc_info=True)
             self._job.emit(Refused(error, index))
             return
-        shortcuts = shortcuts_for(resolved.request, reply, policy, model)
-        self.sequences.append(Sequence(model, self.lease.draft, reply, shortcuts, self._job.cancelled, self._elapsed_s))
+        self.sequences.append(Sequence(self.lease, reply, policy, self._job.cancelled, self._elapsed_s))
 
     def _elapsed_s(self) -> float:
-        return self._context.clock() - self._began
+        return self._generation.clock() - self._began
 
     def _record(self, sequence: Sequence) -> Run:
-        model, context, reply = self._model, self._context, sequence.reply
-        request, times, ttft_s = self._requests[reply.index].request, reply.token_times_s, reply.first_token_s
-        return Run(
-            id=uuid.uuid4().hex,
+        model, placed, reply = self._model, self._generation.placed, sequence.reply
+        request, times, ttft_s = reply.request, reply.token_times_s, reply.first_token_s
+        on_cpu = model.backend.device_memory_bytes is None
+        notices = (placed.warnings, model.backend.warnings, reply.prompt.warnings, reply.warnings(), self._delays)
+        return self._generation.make_run(
+            request,
+            model.backend.runtime,
             created_at=self._created_at,
-            session=context.session,
-            kind=context.policy.kind,
             target=str(model.target),
             revision=model.revision,
             tokenizer=request.tokenizer,
-            workload=request.workload,
-            owner=request.owner,
             prompt_token_ids=reply.prompt.ids,
             forced_tokens=min(len(reply.forced), len(reply.token_ids)),
             model_memory_bytes=model.measured_memory(),
             model_disk_bytes=model.disk_bytes,
-            runtime=model.backend.runtime,
             prompt=reply.prompt.text,
             text=reply.content.answer,
             reasoning=reply.content.reasoning,
@@ -166,38 +158,26 @@ class SequenceGroup:
             token_times_s=times,
             speculation=sequence.proposer.summary() if sequence.proposer else None,
             cold=self._cold or bool(self._delays),
-            contended=self.contended or (not self._on_gpu and (self._converting or self._cpu.others_were_busy())),
+            contended=self.contended or (on_cpu and (self._converting or self._cpu.others_were_busy())),
             batch_size=sequence.batch_size,
             peak_memory_bytes=self._peak_memory,
-            machine=context.machine,
-            versions=context.versions | ({"kernel": kernel} if (kernel := model.backend.runtime.kernel) else {}),
-            chosen_because=context.chosen_because,
+            chosen_because=placed.reason,
             images=reply.prompt.images,
             image_s=sequence.image_s,
-            warnings=[
-                *context.warnings,
-                *model.backend.warnings,
-                *reply.prompt.warnings,
-                *reply.warnings(),
-                *self._delays,
-            ],
+            warnings=list(itertools.chain(*notices)),
         )
 
 
-def _check_memory(lease: Lease, prompt_tokens: int) -> None:
-    if lease.kv_tokens is not None and prompt_tokens >= lease.kv_tokens:
-        room = f"the GPU has room for {lease.kv_tokens:,} beside {lease.model.target}"
-        raise OutOfMemory(f"The prompt has {prompt_tokens:,} tokens, and {room}.")
-
-
-def warm_up_group(job: Job, lease: Lease, context: RunContext, resolved: ResolvedRequest) -> SequenceGroup:
-    """Returns a group that writes a few tokens for the same prompt, which are neither shown nor stored."""
+def warm_up_group(generation: Generation, lease: Lease) -> SequenceGroup:
+    """Returns a group that writes a few tokens for the first prompt, which are neither shown nor stored."""
+    job, resolved = generation.job, generation.requests[0]
     job.report("load", f"Warming up {lease.model.target}")
     settings = resolved.request.settings.replace(
         max_tokens=WARM_UP_TOKENS, ignore_eos=True, stop=(), stop_tokens=(), json_schema=None
     )
     short = resolved.request.model_copy(update={"settings": settings, "reuse_key": None, "score_prompt": False})
-    return SequenceGroup(job.part(lambda event: None), lease, context, [replace(resolved, request=short)])
+    unseen = replace(generation, job=job.part(lambda event: None), requests=[replace(resolved, request=short)])
+    return SequenceGroup(unseen, lease)
 
 
 def record_step(groups: list[SequenceGroup]) -> None:

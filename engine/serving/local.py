@@ -18,17 +18,16 @@ from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.decoding.alternatives import ALTERNATIVES, describe_choice
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.preparation import ResolvedRequest, resolve_again, resolve_requests
-from tokenpace.engine.decoding.scoring import replay
+from tokenpace.engine.decoding.scoring import ALTERNATIVES, describe_choice, replay
 from tokenpace.engine.models.placer import Placed, Placer
 from tokenpace.engine.presets import PresetStore
-from tokenpace.engine.serving.group import RunContext, SequenceGroup, warm_up_group
+from tokenpace.engine.serving.group import Generation, SequenceGroup, warm_up_group
 from tokenpace.engine.serving.pool import ModelPool, Resident, keys_of
 from tokenpace.engine.serving.recorder import Recorder
 from tokenpace.engine.serving.scheduler import Scheduler
-from tokenpace.engine.serving.work import Callbacks, ModelRequest, Stages, Work, as_stages
+from tokenpace.engine.serving.work import ModelRequest, Stages, Work, as_stages, unloading
 
 log = logging.getLogger(__name__)
 
@@ -76,59 +75,61 @@ class LocalServer:
             self.generate(job, self._with_draft(job, placed, prepared.requests), policy, warm_up)
 
     def _generate(self, job: Job, prepared: Prepared, policy: RunPolicy, warm_up: bool) -> None:
-        scheduler, callbacks, queued = self.scheduler(prepared.placed), Callbacks(), self.recorder.clock()
-        wanted, context = ModelRequest(job, prepared.placed, policy.live), self._context(policy, prepared.placed)
+        scheduler, queued = self.scheduler(prepared.placed), self.recorder.clock()
+        wanted = ModelRequest(job, prepared.placed, policy.live)
 
         def stages() -> Stages:
             lease = scheduler.lease(wanted, self.recorder.clock() - queued)
             if warm_up and lease.model.cold:
-                yield [warm_up_group(job, lease, context, prepared.requests[0])]
+                yield [warm_up_group(generation, lease)]
                 job.check_cancelled()
-            group = SequenceGroup(self._storing(job, callbacks, policy), lease, context, prepared.requests)
+            group = SequenceGroup(generation, lease)
             # Only now are the tokens of the template, tools and pictures known, and the room left for thinking.
-            ready, replies = prepared.placed.ready, [sequence.reply for sequence in group.sequences]
-            lengths = (len(reply.prompt.ids) + reply.limit for reply in replies)
-            work.kv_cache_bytes = sum(ready.source.kv_cache_bytes(ready.files.precision, each) for each in lengths)
+            replies = (sequence.reply for sequence in group.sequences)
+            work.kv_cache_bytes = _kv_cache_bytes(prepared, (len(reply.prompt.ids) + reply.limit for reply in replies))
             yield [group]
 
         shared = policy.shared and not warm_up
         activity = job.activity or ("other replies" if shared else "a timed run")
-        work = Work(stages(), activity, [wanted], shared, len(prepared.requests), _kv_cache_estimate(prepared))
-        scheduler.run(job, work, callbacks)
+        estimate = _kv_cache_bytes(prepared, (_rough_length(resolved.request) for resolved in prepared.requests))
+        work = Work(stages(), activity, [wanted], shared, len(prepared.requests), estimate)
+        generation = self._generation(job, prepared, policy, work)
+        scheduler.run(job, work)
 
     def generate_together(self, job: Job, parts: Sequence[tuple[Job, Prepared]], policy: RunPolicy) -> None:
         """Decodes several targets of one scheduler at the same time, each with a job of its own for its events.
 
         A target that cannot be loaded is Refused. If they do not fit in memory together, none runs.
         """
-        scheduler, callbacks, queued = self.scheduler(parts[0][1].placed), Callbacks(), self.recorder.clock()
+        scheduler, queued = self.scheduler(parts[0][1].placed), self.recorder.clock()
         models = [ModelRequest(part, prepared.placed) for part, prepared in parts]
 
         def stages() -> Stages:
             if any(isinstance(each.error, LoadFailed) and each.error.code == OUT_OF_MEMORY for each in models):
                 return
             queue_s, ready = self.recorder.clock() - queued - sum(each.load_s for each in models), []
-            for wanted, (part, prepared) in zip(models, parts, strict=True):
+            for wanted, generation in zip(models, generations, strict=True):
                 try:
                     lease = scheduler.lease(wanted, queue_s + wanted.load_s)
                 except Cancelled:
                     raise
                 except TokenpaceError as error:
-                    log.info("%s could not be loaded", prepared.placed.option.target, exc_info=True)
-                    part.emit(Refused(error))
+                    log.info("%s could not be loaded", wanted.placed.option.target, exc_info=True)
+                    wanted.job.emit(Refused(error))
                     continue
-                context = self._context(policy, prepared.placed)
                 if lease.model.cold:
-                    yield [warm_up_group(part, lease, context, prepared.requests[0])]
-                ready.append((self._storing(part, callbacks, policy), lease, context, prepared.requests))
+                    yield [warm_up_group(generation, lease)]
+                ready.append((generation, lease))
             job.check_cancelled()
-            groups = [SequenceGroup(*arguments) for arguments in ready]
+            groups = [SequenceGroup(generation, lease) for generation, lease in ready]
             for group in groups:
                 group.contended = True
             yield groups
 
+        work = Work(stages(), job.activity or "a comparison", models)
+        generations = [self._generation(part, prepared, policy, work) for part, prepared in parts]
         if scheduler.pool.fits_budget(each.placed for each in models):
-            scheduler.run(job, Work(stages(), job.activity or "a comparison", models), callbacks)
+            scheduler.run(job, work)
 
     def use(self, job: Job, placed: Placed, work: Callable[[Lease], Result]) -> Result:
         """Calls `work` with the model, alone on the device. It is for scoring and other uses that make no run."""
@@ -147,8 +148,10 @@ class LocalServer:
         try:
             scheduler.run(job, Work(as_stages(partial(scheduler.lease, wanted)), "a load", [wanted], shared=True))
         except Cancelled:
-            _submit_release(scheduler, placed.option.target.__eq__)
+            scheduler.submit(unloading(partial(scheduler.pool.release, placed.option.target.__eq__)))
             raise
+        except LoadFailed as error:
+            self.load(job, self.placer.fall_back(job, placed, error))
 
     def fit_together(self, placements: Iterable[Placed]) -> bool:
         """Says whether these models can all stay loaded at once, within the budget and the memory that is free."""
@@ -159,13 +162,14 @@ class LocalServer:
 
     def make_room(self, job: Job, placed: Placed) -> None:
         """Makes room for a study's model without unloading one that is in use, or raises a ModelError."""
-        pool = (scheduler := self.scheduler(placed)).pool
+        scheduler = self.scheduler(placed)
+        pool = scheduler.pool
 
         def free() -> None:
             if needed := sum(size for _, size in pool.missing(placed)):
                 pool.make_room_for_study(job, str(placed.option.target), needed, keys_of(placed), budgeted=True)
 
-        scheduler.run(job, Work(as_stages(free), "a model to be unloaded", shared=True, needs_loader=True))
+        scheduler.run(job, unloading(free))
 
     def run_in_background(self, job: Job, placed: Placed, function: Callable[[], Result], memory_bytes: int) -> Result:
         """Calls a function that starts a process of this size. Replies go on, but nothing is timed or loaded."""
@@ -214,16 +218,15 @@ class LocalServer:
 
     def unload(self, matches: Callable[[Target], bool]) -> list[Target]:
         """Unloads the matching models, once the work that already needs them has ended."""
-        works = []
-        for scheduler in list(self._schedulers.values()):
-            stages = as_stages(partial(scheduler.pool.unload, matches))
-            work = Work(stages, "a model to be unloaded", shared=True, blocked_by=matches, needs_loader=True)
-            works.append(scheduler.submit(work))
+        schedulers = list(self._schedulers.values())
+        works = [each.submit(unloading(partial(each.pool.unload, matches), blocked_by=matches)) for each in schedulers]
         return [target for work in works for target in work.future.result()]
 
     def release(self, matches: Callable[[Target], bool]) -> None:
         """Unloads the matching models that only studies have used. Behind other work, that is done later."""
-        works = [_submit_release(scheduler, matches) for scheduler in list(self._schedulers.values())]
+        works = [
+            each.submit(unloading(partial(each.pool.release, matches))) for each in list(self._schedulers.values())
+        ]
         futures.wait([work.future for work in works], _RELEASE_WAIT_S)
 
     def close(self) -> None:
@@ -234,38 +237,25 @@ class LocalServer:
         draft = requests[0].request.settings.draft
         return Prepared(self.placer.with_draft(job, placed, draft) if draft else placed, requests)
 
-    def _context(self, policy: RunPolicy, placed: Placed) -> RunContext:
-        recorder, converting = self.recorder, self.placer.library.converter.busy.is_set
-        return RunContext(
-            recorder.session, policy, *recorder.provenance, placed.warnings, recorder.clock, converting, placed.reason
-        )
-
-    def _storing(self, job: Job, callbacks: Callbacks, policy: RunPolicy) -> Job:
-        """Returns a job that stores each run, on the request's thread, before it emits the run's Finished."""
-
-        def store(event: Finished) -> None:
-            self.recorder.store(event.run, policy)
-            job.emit(event)
-
+    def _generation(self, job: Job, prepared: Prepared, policy: RunPolicy, work: Work) -> Generation:
         def emit(event: Event) -> None:
-            if isinstance(event, Finished):
-                callbacks.put(partial(store, event))
+            if isinstance(event, Finished):  # its run is stored on the request's thread
+                work.callbacks.put(partial(self.recorder.emit, job, policy, event))
             else:
                 job.emit(event)
 
-        return job.part(emit)
+        make_run, converting = self.recorder.run_maker(policy), self.placer.library.converter.busy.is_set
+        return Generation(
+            job.part(emit), prepared.placed, prepared.requests, policy, make_run, self.recorder.clock, converting
+        )
 
 
-def _submit_release(scheduler: Scheduler, matches: Callable[[Target], bool]) -> Work:
-    stages = as_stages(partial(scheduler.pool.release, matches))
-    return scheduler.submit(Work(stages, "a model to be unloaded", shared=True, needs_loader=True))
+def _kv_cache_bytes(prepared: Prepared, lengths: Iterable[int]) -> int:
+    ready = prepared.placed.ready
+    return sum(ready.source.kv_cache_bytes(ready.files.precision, tokens) for tokens in lengths)
 
 
-def _kv_cache_estimate(prepared: Prepared) -> int:
-    """Estimates from the prompts' length in bytes, since they are not tokenised yet."""
-    ready, total = prepared.placed.ready, 0
-    for request in (resolved.request for resolved in prepared.requests):
-        tokens = sum(len(message.content.encode()) for message in request.conversation()) // _BYTES_PER_TOKEN
-        tokens += len(request.prompt_ids) + (request.settings.max_tokens or DEFAULT_MAX_TOKENS)
-        total += ready.source.kv_cache_bytes(ready.files.precision, tokens)
-    return total
+def _rough_length(request: Request) -> int:
+    """Estimates the tokens of a prompt and its reply from the prompt's bytes, since it is not tokenised yet."""
+    text = sum(len(message.content.encode()) for message in request.conversation()) // _BYTES_PER_TOKEN
+    return text + len(request.prompt_ids) + (request.settings.max_tokens or DEFAULT_MAX_TOKENS)

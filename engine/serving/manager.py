@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.backends.failures import LoadFailed
 from tokenpace.engine.backends.registry import DEFAULT_CONVERTER, provider_named, providers
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import traits_of
@@ -14,15 +13,8 @@ from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.precision import FP16, FP32
 from tokenpace.engine.core.stream import Job, Jobs, Stream
 from tokenpace.engine.core.target import AUTO, Target, covers_placement, without_url
-from tokenpace.engine.models.inventory import (
-    StoredModel,
-    check_destination,
-    copy_out,
-    list_stored,
-    remove_stored,
-)
+from tokenpace.engine.models.inventory import StoredModel, check_destination, copy_out, list_stored, remove_stored
 from tokenpace.engine.models.placement import Option, choose
-from tokenpace.engine.models.placer import Placed
 from tokenpace.engine.serving.local import LocalServer
 from tokenpace.engine.serving.pool import Resident
 
@@ -116,17 +108,14 @@ class ModelManager:
         return self._jobs.start(provider.install)
 
     def ready(self, model: str) -> dict[Option, bool]:
-        """Each option, and whether it can load with no download or conversion. Never asks the Hub.
-
-        Empty if the model is not on this machine.
-        """
+        """Maps each option of a model on this machine to whether it can load with no download or conversion."""
         library, preset = self._placer.offline_library, self._presets.load().model(model)
 
         def is_ready(target: Target) -> bool:
             try:
-                return library.is_stored(source, target) and bool(
-                    library.prepare(Job(), source, target, preset.tokenizer)
-                )
+                if is_stored := library.is_stored(source, target):
+                    library.prepare(Job(), source, target, preset.tokenizer)  # it raises if a file is missing
+                return is_stored
             except (TokenpaceError, OSError):
                 log.debug("%s is not ready", target, exc_info=True)
                 return False
@@ -152,17 +141,7 @@ class ModelManager:
 
     def load(self, target: str, *, tokenizer: str | None = None) -> Stream:
         wanted = Target.parse_local(target)
-
-        def work(job: Job) -> None:
-            load(job, self._placer.place(job, str(wanted), tokenizer))
-
-        def load(job: Job, placed: Placed) -> None:
-            try:
-                self._local.load(job, placed)
-            except LoadFailed as error:
-                load(job, self._placer.fall_back(job, placed, error))
-
-        return self._jobs.start(work)
+        return self._jobs.start(lambda job: self._local.load(job, self._placer.place(job, str(wanted), tokenizer)))
 
     def export(self, target: str, destination: str | os.PathLike[str]) -> Stream:
         """Copies a converted model to a folder that its runtime can open, converting it first if need be."""

@@ -16,7 +16,7 @@ from tokenpace.engine.core.errors import ModelError
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.decoding.model import LoadedModel, load_model
+from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.models.placer import Placed
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Resident:
 
 
 class ModelPool:
-    """Only the scheduler's thread adds and unloads models. Any thread may ask what is loaded."""
+    """Holds the loaded models. Only the scheduler's thread adds and unloads them, and any thread may list them."""
 
     def __init__(self, memory: str, budget_bytes: int) -> None:
         self.memory = memory
@@ -48,7 +48,6 @@ class ModelPool:
         self.pinned: set[ModelKey] = set()
         """The models of the work that is running or paused. These are never unloaded."""
         self._models: dict[ModelKey, LoadedModel] = {}  # least recently used first
-        self._served_at: dict[ModelKey, float] = {}  # when each was last wanted by anything but a study
         self._lock = threading.Lock()
 
     def residents(self) -> list[Resident]:
@@ -68,7 +67,7 @@ class ModelPool:
         return [(ready, size or 0) for ready, size in placed.needs if _key(ready) not in self._models]
 
     def fits_budget(self, placements: Iterable[Placed]) -> bool:
-        """Says whether all can be loaded at once. Two thread counts or tokenizers of one target cannot."""
+        """Says whether these models can be loaded at once. Two thread counts or tokenizers of one target cannot."""
         needs = {_key(ready): (ready.files.target, size or 0) for placed in placements for ready, size in placed.needs}
         targets = {target for target, _ in needs.values()}
         return len(targets) == len(needs) and sum(size for _, size in needs.values()) <= self.budget_bytes
@@ -84,23 +83,22 @@ class ModelPool:
             for key in keys_of(placed):
                 self._models[key] = self._models.pop(key)
                 if serves:
-                    self._served_at[key] = time.monotonic()
+                    self._models[key].served_at = time.monotonic()
             return [self._models[key] for key in keys_of(placed)]
 
     def load(self, ready: ReadyModel, memory_bytes: int) -> LoadedModel:
         """Reads a model into memory, on any thread. The scheduler then passes it to `add`."""
         try:
-            model = load_model(ready)
+            model = LoadedModel(ready, memory_bytes or None)
         except Exception as error:
             traceback.clear_frames((error.__context__ or error).__traceback__)  # its frames hold the weights
             self._collect_garbage()
             raise
-        model.memory_bytes = memory_bytes or None
         log.info("Loaded %s: %s", model.target, model.backend.runtime.summary())
         return model
 
     def add(self, ready: ReadyModel, model: LoadedModel, spared: Collection[ModelKey], serves: bool) -> None:
-        """Replaces any other revision, tokenizer or thread count of the target. A study replaces only its own."""
+        """Adds a model in place of any other revision or setup of its target. A study replaces none that is in use."""
         kept = {*spared, *(() if serves else self._in_use())}
         self._drop(key for key, other in self._models.items() if other.target == model.target and key not in kept)
         with self._lock:
@@ -111,8 +109,8 @@ class ModelPool:
 
     def release(self, matches: Callable[[Target], bool]) -> list[Target]:
         """Unloads the matching models that only studies have used."""
-        unserved = (key for key in self._models if key not in self._served_at)
-        return self._drop(key for key in unserved if matches(self._models[key].target))
+        models = self._models.items()
+        return self._drop(key for key, model in models if model.served_at is None and matches(model.target))
 
     def make_room(
         self, job: Job, target: Target, needed: int, own: Collection[ModelKey], others: Collection[ModelKey]
@@ -132,7 +130,7 @@ class ModelPool:
         is_contested = any(key in self._models and key not in own for key in others)
         if is_contested and needed > min(free, self.spare_bytes()) + self._bytes_of(idle):
             return False
-        self._unload_until_free(job, needed, idle)
+        self._unload_until(job, lambda: needed <= self._room(budgeted=True), idle)
         return True
 
     def make_room_for_study(self, job: Job, what: str, needed: int, own: Collection[ModelKey], budgeted: bool) -> None:
@@ -143,7 +141,7 @@ class ModelPool:
         in_use = [key for key in self._models if key in self._in_use() and key not in own]
         idle = [key for key in self._models if key not in in_use and key not in own]
         if needed <= (room := self._room(budgeted) + self._bytes_of(idle)):
-            return self._unload_until_free(job, needed, idle, budgeted)
+            return self._unload_until(job, lambda: needed <= self._room(budgeted), idle)
         names = ", ".join(str(self._models[key].target) for key in in_use)
         way_out = f"Unload {names}, which is in use, and try again." if in_use else "Close other programs."
         message = f"{what} needs about {format_size(needed)}, and {format_size(max(room, 0))} is free. {way_out}"
@@ -163,21 +161,19 @@ class ModelPool:
             if not fits():
                 model.prefix_cache.clear()
         spared = self.pinned if serves else self._in_use()
-        for key in [key for key in self._models if key not in spared]:
-            if not fits():
-                job.report("load", f"Unloading {self._models[key].target} to make room")
-                self._drop([key])
+        self._unload_until(job, fits, [key for key in self._models if key not in spared])
 
     def _in_use(self) -> set[ModelKey]:
-        return self.pinned | {key for key, at in self._served_at.items() if time.monotonic() - at < IN_USE_S}
+        since = time.monotonic() - IN_USE_S
+        return self.pinned | {key for key, model in self._models.items() if (model.served_at or since) > since}
 
     def _room(self, budgeted: bool) -> int:
         free = free_memory(self.memory)
         return min(free, self.spare_bytes()) if budgeted else free
 
-    def _unload_until_free(self, job: Job, needed: int, idle: list[ModelKey], budgeted: bool = True) -> None:
+    def _unload_until(self, job: Job, fits: Callable[[], bool], idle: list[ModelKey]) -> None:
         for key in idle:
-            if needed <= self._room(budgeted):
+            if fits():
                 return
             job.report("load", f"Unloading {self._models[key].target} to make room")
             self._drop([key])
@@ -189,7 +185,6 @@ class ModelPool:
         unpinned = [key for key in keys if key not in self.pinned]
         with self._lock:
             dropped = [self._models.pop(key) for key in unpinned]
-            self._served_at = {key: at for key, at in self._served_at.items() if key in self._models}
         targets = [model.target for model in dropped]
         while dropped:
             dropped.pop().backend.close()

@@ -1,4 +1,4 @@
-"""Stores finished runs, and holds what all runs of one engine share: its clock, session and machine."""
+"""Makes and stores runs, and holds what all runs of one engine share: its clock, session and machine."""
 
 import logging
 import uuid
@@ -7,14 +7,24 @@ from functools import cached_property
 from typing import Any
 
 from tokenpace.engine.core.errors import StorageError
+from tokenpace.engine.core.events import Event, Finished
 from tokenpace.engine.core.machine import describe_machine, library_versions
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.policy import RunPolicy
-from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.run import Run, Runtime
+from tokenpace.engine.core.stream import Job
 
 log = logging.getLogger(__name__)
 
 NOT_STORED = "not_stored"
+_WITHOUT_A_LOCAL_MODEL = {
+    **dict.fromkeys(["revision", "tokenizer", "load_s", "peak_memory_bytes", "model_memory_bytes", "model_disk_bytes"]),
+    **dict.fromkeys(["token_ids", "prompt_token_ids", "token_times_s"], ()),
+    "forced_tokens": 0,
+    "cold": False,
+    "batch_size": 1,
+}
 
 
 class Recorder:
@@ -29,6 +39,31 @@ class Recorder:
     def provenance(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The description of this machine, and the versions of the libraries."""
         return describe_machine(), library_versions()
+
+    def run_maker(self, policy: RunPolicy) -> Callable[..., Run]:
+        """Returns a function that makes a request's run. The fields that only a local model has may be left out."""
+        machine, versions = self.provenance  # here, since it is slow at first and runs are made where tokens are timed
+
+        def make_run(request: Request, runtime: Runtime, **fields: Any) -> Run:
+            return Run(
+                id=uuid.uuid4().hex,
+                session=self.session,
+                kind=policy.kind,
+                workload=request.workload,
+                owner=request.owner,
+                runtime=runtime,
+                machine=machine,
+                versions=versions | ({"kernel": runtime.kernel} if runtime.kernel else {}),
+                **_WITHOUT_A_LOCAL_MODEL | fields,
+            )
+
+        return make_run
+
+    def emit(self, job: Job, policy: RunPolicy, event: Event) -> None:
+        """Passes an event on to the job. If it ends a reply, the run is stored first."""
+        if isinstance(event, Finished):
+            self.store(event.run, policy)
+        job.emit(event)
 
     def store(self, run: Run, policy: RunPolicy) -> None:
         log.debug("Run %s of %s: %d tokens, %s", run.id, run.target, run.completion_tokens, run.finish_reason)

@@ -1,4 +1,4 @@
-"""Sends requests to where their target runs."""
+"""Sends each request to where its target runs: an endpoint, a saved task or this machine."""
 
 import logging
 import threading
@@ -25,19 +25,19 @@ from tokenpace.engine.serving.remote.endpoints import (
     KNOWN_SERVERS,
     Endpoint,
     FoundServer,
+    KeyRedactor,
     load_endpoints,
     make_endpoint,
 )
-from tokenpace.engine.serving.remote.redaction import KeyRedactor
 
 if TYPE_CHECKING:
-    from tokenpace.engine.serving.remote.server import RemoteServer
+    from tokenpace.engine.serving.remote.client import Client
 
 log = logging.getLogger(__name__)
 
 
 class TaskAnswers(Protocol):
-    """What the router needs of `tasks.server.TaskServer`, which lies in a higher layer."""
+    """The methods of `tasks.server.TaskServer`, which lies in a higher layer than the router."""
 
     def method(self, target: str | Target) -> Any: ...
     def prepare(self, job: Job, target: str | Target) -> None: ...
@@ -53,7 +53,7 @@ class Router:
         self._endpoint_names = EndpointNames(self.endpoints)
         self._redactor = KeyRedactor(endpoint.key for endpoint in self.endpoints.values())
         self._redactor.guard_logs(True)
-        self._servers: dict[str, RemoteServer] = {}
+        self._clients: dict[str, Client] = {}
         self._lock = threading.Lock()
 
     def check(self, target: str) -> Target:
@@ -65,15 +65,12 @@ class Router:
         return parsed
 
     def generate(self, job: Job, requests: Sequence[Request], policy: RunPolicy) -> None:
-        """Runs requests that share a target.
-
-        It emits their events, stores their runs, and returns when all have ended.
-        """
+        """Runs requests that share a target: it emits their events, stores their runs, and waits for their end."""
         target = self.check(requests[0].target)
         if target.task is not None:
             return self.tasks.generate(job, requests, policy)
         if target.remote:
-            return self._server(target.device).generate(job, requests, policy)
+            return self._client(target.device).generate(job, requests, policy)
         must_repeat = not policy.live or any(request.settings.seed is not None for request in requests)
         self.local.generate(job, self.local.prepare(job, requests, wait_for_kernel=must_repeat), policy)
 
@@ -89,7 +86,7 @@ class Router:
 
     def models(self, endpoint: str) -> list[str]:
         """Returns an endpoint's models, from a recent answer if there is one."""
-        return self._server(endpoint).models()
+        return self._client(endpoint).models()
 
     def find_servers(self) -> list[FoundServer]:
         """Adds each local server that answers as an endpoint, unless the operator has an endpoint of its name."""
@@ -97,8 +94,8 @@ class Router:
         for name, (program, url) in KNOWN_SERVERS.items():
             endpoint = self.endpoints.get(name) or replace(make_endpoint(name, {"url": url}), key="")
             try:
-                with closing(self._connect(endpoint)) as server:
-                    models = server.models()
+                with closing(self._connect(endpoint)) as client:
+                    models = client.models()
             except TokenpaceError:
                 log.info("%s was not found", program, exc_info=True)
                 continue
@@ -107,27 +104,27 @@ class Router:
         return found
 
     def close(self) -> None:
-        while self._servers:
-            self._servers.popitem()[1].close()
+        while self._clients:
+            self._clients.popitem()[1].close()
         self._redactor.guard_logs(False)
         self._endpoint_names.release()
         self.local.close()
 
-    def _server(self, name: str) -> "RemoteServer":
+    def _client(self, name: str) -> "Client":
         with self._lock:
-            if name not in self._servers:
-                self._servers[name] = self._connect(self.endpoints[name])
-            return self._servers[name]
+            if name not in self._clients:
+                self._clients[name] = self._connect(self.endpoints[name])
+            return self._clients[name]
 
-    def _connect(self, endpoint: Endpoint) -> "RemoteServer":
-        from tokenpace.engine.serving.remote.server import RemoteServer  # spares local work the HTTP library
+    def _connect(self, endpoint: Endpoint) -> "Client":
+        from tokenpace.engine.serving.remote.client import Client  # spares local work the HTTP library
 
-        return RemoteServer(endpoint, self._redactor, self.local.recorder)
+        return Client(endpoint, self._redactor, self.local.recorder)
 
 
 def open_local_server(home: Path, placer: Placer, presets: PresetStore, recorder: Recorder) -> LocalServer:
     if environment().zero_gpu:
-        from tokenpace.engine.serving.zerogpu.server import ZeroGpuServer
+        from tokenpace.engine.serving.zerogpu import ZeroGpuServer
 
         return ZeroGpuServer(home, placer, presets, recorder)
     return LocalServer(placer, presets, recorder)

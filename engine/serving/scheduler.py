@@ -17,31 +17,26 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from queue import Empty
 from typing import Any
 
 from tokenpace.engine.backends.provider import ReadyModel
 from tokenpace.engine.core.devices import SYSTEM_MEMORY
-from tokenpace.engine.core.errors import TokenpaceError
-from tokenpace.engine.core.stream import Job, abandon
+from tokenpace.engine.core.errors import Cancelled, TokenpaceError
+from tokenpace.engine.core.stream import POLL_S, Job, abandon
+from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.decoding.model import Lease, LoadedModel
 from tokenpace.engine.decoding.step import step
 from tokenpace.engine.serving.group import SequenceGroup, record_step
 from tokenpace.engine.serving.pool import ModelPool
-from tokenpace.engine.serving.work import (
-    Callbacks,
-    ModelRequest,
-    Obstacle,
-    QueuePosition,
-    Stages,
-    Work,
-    as_stages,
-    wait_for,
-)
+from tokenpace.engine.serving.work import ModelRequest, Obstacle, Stages, Work, as_stages
 
 log = logging.getLogger(__name__)
 
 MAX_BATCHED_SEQUENCES = 32
 KV_POOL_FACTOR = 2  # a pool doubles when it is full, so it can be twice the size of what it holds
+_REPORT_EVERY_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -79,10 +74,26 @@ class Scheduler:
         self._changed.set()
         return work
 
-    def run(self, job: Job, work: Work, callbacks: Callbacks | None = None) -> Any:
-        """Submits the work, and waits for its result."""
+    def run(self, job: Job, work: Work) -> Any:
+        """Returns the work's result. Until it starts, the job hears what it waits for and can cancel it at once."""
         job.check_cancelled()
-        return wait_for(job, self.submit(work), self._position, callbacks or Callbacks())
+        self.submit(work).future.add_done_callback(lambda _: work.callbacks.put(None))
+        said, due = None, 0.0
+        while True:
+            if is_queued := work.started_at is None:
+                if job.cancelled.is_set() and work.future.cancel():
+                    raise Cancelled
+                if time.monotonic() >= due and (message := self._describe_wait(work)):
+                    if message != said:
+                        job.report("wait", message)
+                    said, due = message, time.monotonic() + _REPORT_EVERY_S
+            try:
+                callback = work.callbacks.get(timeout=POLL_S if is_queued else None)
+            except Empty:
+                continue
+            if callback is None:
+                return work.future.result()
+            callback()
 
     def lease(self, wanted: ModelRequest, waited_s: float = 0.0) -> Lease:
         """Gives running work a model that it asked for, or raises the error of its load."""
@@ -96,7 +107,9 @@ class Scheduler:
         # Compiling would stall any other reply, so until the device is free, steps stay as they are.
         if len(running) == 1 or not running[0].shared:
             for each in (model, *drafts):
-                self._prepare(wanted, each)
+                if each.backend.needs_preparing:
+                    wanted.job.report("load", f"Compiling {each.target}")
+                    self._timed_as_load(wanted, each.backend.prepare)
         return Lease(model, wanted.load_s, queue_s, next(iter(drafts), None), self._make_room_for_kv(wanted, model))
 
     def kv_cache_allowance(self) -> int:
@@ -219,22 +232,15 @@ class Scheduler:
     # Loading
 
     def _begin_load(self, wanted: ModelRequest, ready: ReadyModel, size: int) -> None:
-        def load() -> LoadedModel:
-            began = self._clock()
-            model = self.pool.load(ready, size)
-            wanted.load_s += self._clock() - began
-            return model
-
         wanted.job.report("load", f"Loading {ready.files.target}")
-        self._start_loader(load)
+        self._start_loader(lambda: self._timed_as_load(wanted, partial(self.pool.load, ready, size)))
         self._load = _Load(wanted, ready, self._steps)
 
-    def _prepare(self, wanted: ModelRequest, model: LoadedModel) -> None:
-        if model.backend.needs_preparing:
-            wanted.job.report("load", f"Compiling {model.target}")
-            began = self._clock()
-            model.backend.prepare()
-            wanted.load_s += self._clock() - began
+    def _timed_as_load(self, wanted: ModelRequest, function: Callable[[], Any]) -> Any:
+        began = self._clock()
+        result = function()
+        wanted.load_s += self._clock() - began
+        return result
 
     def _make_room_for_kv(self, wanted: ModelRequest, model: LoadedModel) -> int | None:
         """Returns the longest sequence that fits on a GPU. In system memory, a pool takes only what it has written."""
@@ -328,13 +334,13 @@ class Scheduler:
 
     # Telling those who wait
 
-    def _position(self, work: Work) -> QueuePosition | None:
-        """Returns None if the work is about to start, or waits for nothing but its own model. Safe from any thread."""
+    def _describe_wait(self, work: Work) -> str | None:
+        """Says what the work waits for, unless it is about to start or waits for its own model. Any thread may ask."""
         earlier = [other for other in self._before(work) if not other.future.done()]
         if work.started_at is not None or work.obstacle == "own load":
             return None
         if work.obstacle == "loader" or (earlier and not work.shared and earlier[0].obstacle == "loader"):
-            return QueuePosition(1, "a model to load" if self._load else "a memory measurement", None)
+            return f"Waiting for {'a model to load' if self._load else 'a memory measurement'}: number 1 in the queue"
         if work.shared and work.obstacle is None:
             if not (earlier and _holds_up_the_rest(earlier[0])):
                 return None
@@ -345,9 +351,10 @@ class Scheduler:
             return None
         estimates = [self._remaining_s(other) for other in ahead]
         known = [seconds for seconds in estimates if seconds is not None]
-        wait_s = max(known[: len(running)], default=0) + sum(known[len(running) :]) if known == estimates else None
+        wait_s = max(known[: len(running)], default=0) + sum(known[len(running) :])  # replies may end before that
+        how_long = f", for up to about {format_duration(wait_s)}" if known == estimates else ""
         behind = next((other for other in ahead if not other.shared), ahead[0]).activity
-        return QueuePosition(len(queued) + 1, behind, wait_s)
+        return f"Waiting for {behind}{how_long}: number {len(queued) + 1} in the queue"
 
     def _remaining_s(self, work: Work) -> float | None:
         """Estimates from the pace of the work's replies, or else from how long the last work of its kind took."""
@@ -359,4 +366,5 @@ class Scheduler:
 
 
 def _holds_up_the_rest(oldest: Work) -> bool:
+    """Says whether later work must wait, because the oldest lacks room or is running alone."""
     return oldest.obstacle == "room" or (oldest.started_at is not None and not oldest.shared)

@@ -1,21 +1,16 @@
-"""The unit of work that a scheduler runs, and how a request's thread waits for it."""
+"""The unit of work that a scheduler runs."""
 
-import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, Literal
 
-from tokenpace.engine.core.errors import Cancelled
-from tokenpace.engine.core.stream import POLL_S, Job
+from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.models.placer import Placed
 from tokenpace.engine.serving.group import SequenceGroup
 from tokenpace.engine.serving.pool import ModelKey, keys_of
-
-_REPORT_EVERY_S = 1.0
 
 Stages = Generator[list[SequenceGroup] | None, None, Any]
 """A generator that runs on the scheduler's thread, and whose return value is the work's result.
@@ -24,8 +19,6 @@ The scheduler decodes the groups that it yields to their end. It yields None whi
 """
 Obstacle = Literal["own load", "loader", "room"]
 """Work can wait for its own model, for the loader to finish something else, or for running work to make room."""
-Callbacks = SimpleQueue[Callable[[], None] | None]
-"""Functions that the request's thread calls for the scheduler, which must never wait for a disk."""
 
 
 @dataclass(eq=False)
@@ -56,6 +49,8 @@ class Work:
     needs_loader: bool = False
     """The work starts only while no model is loading."""
     future: "Future[Any]" = field(default_factory=Future)
+    callbacks: SimpleQueue[Callable[[], None] | None] = field(default_factory=SimpleQueue)
+    """The request's thread calls these functions for the scheduler, which must never wait for a disk."""
     groups: list[SequenceGroup] = field(default_factory=list)
     obstacle: Obstacle | None = None
     started_at: float | None = None
@@ -78,41 +73,12 @@ class Work:
             group.contended = True
 
 
-@dataclass(frozen=True)
-class QueuePosition:
-    number: int
-    """The first in the queue is number 1."""
-    behind: str
-    wait_s: float | None
-    """A rough upper estimate, since a reply can end before its limit."""
-
-    def __str__(self) -> str:
-        how_long = "" if self.wait_s is None else f", for up to about {format_duration(self.wait_s)}"
-        return f"Waiting for {self.behind}{how_long}: number {self.number} in the queue"
-
-
 def as_stages(function: Callable[[], Any]) -> Stages:
     """Wraps work that decodes nothing, such as scoring or unloading."""
     yield from ()
     return function()
 
 
-def wait_for(job: Job, work: Work, position: Callable[[Work], QueuePosition | None], callbacks: Callbacks) -> Any:
-    """Returns the work's result. Until the work starts, the job hears what it waits for and can cancel it at once."""
-    work.future.add_done_callback(lambda _: callbacks.put(None))
-    said, due = None, 0.0
-    while True:
-        if is_queued := work.started_at is None:
-            if job.cancelled.is_set() and work.future.cancel():
-                raise Cancelled
-            if time.monotonic() >= due and (place := position(work)):
-                due = time.monotonic() + _REPORT_EVERY_S
-                if said != (said := str(place)):
-                    job.report("wait", said)
-        try:
-            callback = callbacks.get(timeout=POLL_S if is_queued else None)
-        except Empty:
-            continue
-        if callback is None:
-            return work.future.result()
-        callback()
+def unloading(function: Callable[[], Any], blocked_by: Callable[[Target], bool] | None = None) -> Work:
+    """Returns work that unloads models while replies go on."""
+    return Work(as_stages(function), "a model to be unloaded", shared=True, blocked_by=blocked_by, needs_loader=True)

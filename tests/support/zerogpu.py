@@ -44,7 +44,7 @@ def pretend():
     os.environ.update(SPACES_ZERO_GPU="true", SPACES_ZERO_DEVICE_API_URL=f"http://127.0.0.1:{scheduler.server_port}")
     import spaces
 
-    from tokenpace.engine.serving.zerogpu import server as zerogpu
+    from tokenpace.engine.serving import zerogpu
 
     spaces.zero.torch.init = spaces.zero.torch.move = lambda *arguments, **options: None  # these two need CUDA
     zerogpu.is_lent = lambda target: target.device == "cpu"

@@ -1,1 +1,1 @@
-"""Targets that run on an OpenAI-compatible server."""
+"""Runs requests on a server that speaks the OpenAI protocol."""

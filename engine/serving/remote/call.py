@@ -1,5 +1,6 @@
 """Puts a request into the OpenAI protocol's terms, and adapts it to what a particular server accepts."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -26,6 +27,8 @@ _LOCAL_REQUEST_FIELDS = ("template", "tokenizer", "threads", "logprobs", "score_
 _ALWAYS_REQUIRED = {"json_schema", "max_tokens"}
 # These two parts are Tokenpace's own, and their last spelling leaves them out.
 _USAGE, _EARLIER_THOUGHTS = "usage", "earlier thoughts"
+# A refusal may name a part by a field inside it.
+_INNER_FIELDS = {"json_schema": "json_schema", "think": "enable_thinking", _USAGE: "include_usage"}
 _FORBIDS_UNKNOWN_FIELDS = re.compile(r"Extra inputs|extra_forbidden")
 
 
@@ -43,7 +46,8 @@ class RemoteCall:
         asked = request.settings.model_dump(exclude_defaults=True)
         self._sent = {name: asked.pop(name) for name in (*_STANDARD, *_EXTENSIONS) if name in asked}
         self._required = self._sent.keys() - policy.optional_settings
-        self._required &= self._required if policy.strict else _ALWAYS_REQUIRED
+        if not policy.strict:
+            self._required &= _ALWAYS_REQUIRED
         if request.raw:  # the protocol's default for a completion is 16 tokens
             self._sent.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
         if asked.get("speculate") is False:  # there is no speculative decoding on this side
@@ -72,7 +76,7 @@ class RemoteCall:
         return Settings(**self._sent)
 
     def adapt_to(self, server: str, dialect: Dialect) -> None:
-        """`server` is the owner that the endpoint lists for its models, which is where some name their software."""
+        """Uses what is known of the server. `server` is its models' listed owner, where some name their software."""
         self._server, self.dialect = server, dict(dialect)
         if server in _KNOWN_SERVERS:  # with its seed on record, a reply can be repeated
             self._sent.setdefault("seed", new_seed())
@@ -125,12 +129,7 @@ class RemoteCall:
         replays = any(message.reasoning for message in self.request.messages)
         parts = [*self._sent, _USAGE, *([_EARLIER_THOUGHTS] if replays else [])]
         words = set(re.findall(r"\w+", complaint))
-
-        def fields(part: str) -> set[str]:
-            inner = {"json_schema": "json_schema", "think": "enable_thinking", _USAGE: "include_usage"}
-            return {*self._spelling(part), *([inner[part]] if part in inner else [])}
-
-        return [part for part in parts if fields(part) & words]
+        return [part for part in parts if words & {*self._spelling(part), _INNER_FIELDS.get(part)}]
 
     def _key(self, part: str) -> str:
         return f"think={self._sent.get(part)}" if part == "think" else part
@@ -178,11 +177,10 @@ def _chat(request: Request, reasoning_field: str | None) -> dict[str, Any]:
     fields: dict[str, Any] = {"messages": [_message(message, reasoning_field) for message in request.conversation()]}
     if request.tools:
         forced = request.forced_tool and {"type": "function", "function": {"name": request.forced_tool}}
-        fields |= {
-            "tools": [tool.as_function() for tool in request.tools],
-            "tool_choice": forced or request.tool_choice,
-        }
-        fields |= {} if request.parallel_tool_calls else {"parallel_tool_calls": False}
+        fields["tools"] = [tool.as_function() for tool in request.tools]
+        fields["tool_choice"] = forced or request.tool_choice
+        if not request.parallel_tool_calls:
+            fields["parallel_tool_calls"] = False
     if request.continue_final_message:
         fields |= {"continue_final_message": True, "add_generation_prompt": False}
     if request.template_arguments:
@@ -202,15 +200,10 @@ def request_again(run: Run) -> Request:
     def with_picture(value: dict[str, Any]) -> Any:
         return next((image for image in run.images if image.digest == value.get("digest")), value)
 
-    chat = run.runtime.details.get("path") != "/completions"
-    try:
-        given = (
-            {"messages": json.loads(run.prompt, object_hook=with_picture)}
-            if chat
-            else {"prompt": run.prompt, "raw": True}
-        )
-    except ValueError:  # an imported run can hold anything
-        given = {"prompt": run.prompt}
+    given: dict[str, Any] = {"prompt": run.prompt, "raw": run.runtime.details.get("path") == "/completions"}
+    if not given["raw"]:
+        with contextlib.suppress(ValueError):  # an imported run can hold anything
+            given = {"messages": json.loads(run.prompt, object_hook=with_picture)}
     if asked := run.reply_format:
         choice = "required" if asked.must_call else "auto"
         given |= {"tools": asked.tools, "tool_choice": choice, "parallel_tool_calls": not asked.one_call}

@@ -1,34 +1,28 @@
 """Reads what a server sends: events, chunks of a reply, errors and model lists. It assumes little about their shape."""
 
 import codecs
+import io
 import json
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 MAX_EVENT_CHARACTERS = 16_000_000
-# Only these end a line. A model can write U+2028 and its kin, at which str.splitlines would cut too.
-_LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 class EventReader:
     """Reads server-sent events from bytes that may be cut anywhere."""
 
     def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8-sig")("replace")
+        utf8 = codecs.getincrementaldecoder("utf-8-sig")("replace")
+        # Only CR and LF end a line. A model can write U+2028 and its kin, at which httpx's line reader would cut too.
+        self._decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
         self._line = ""
-        self._after_return = False
         self._data: list[str] = []
         self._size = 0
 
-    def push(self, data: bytes) -> list[str]:
+    def push(self, data: bytes, final: bool = False) -> list[str]:
         """Returns the data of each event that these bytes complete."""
-        text = self._decoder.decode(data)
-        if not text:
-            return []
-        first, *later = _LINE_END.split(text.removeprefix("\n") if self._after_return else text)
-        self._after_return = text.endswith("\r")
+        first, *later = self._decoder.decode(data, final).split("\n")
         *lines, self._line = self._line + first, *later
         events = [event for line in lines if (event := self._read(line))]
         if self._size + len(self._line) > MAX_EVENT_CHARACTERS:
@@ -37,7 +31,7 @@ class EventReader:
 
     def flush(self) -> list[str]:
         """Returns a last event whose line is whole, but which lacks the blank line after it."""
-        return [event] if (event := self._read("")) else []
+        return list(filter(None, [*self.push(b"", final=True), self._read("")]))
 
     def _read(self, line: str) -> str | None:
         if not line:
@@ -53,10 +47,10 @@ class EventReader:
 
 @dataclass(frozen=True)
 class TokenCounts:
-    prompt: int | None
-    completion: int | None
-    cached: int | None
-    reasoning: int | None
+    prompt: int | None = None
+    completion: int | None = None
+    cached: int | None = None
+    reasoning: int | None = None
 
 
 @dataclass(frozen=True)
@@ -96,8 +90,7 @@ def read_chunk(data: str) -> Chunk:
         return Chunk(error="it sent something other than the OpenAI protocol's JSON")
     if value.get("error") or value.get("object") == "error":
         return Chunk(error=error_message(data))
-    choices = value.get("choices")
-    choice = _table(choices[0]) if isinstance(choices, list) and choices else {}
+    choice = next(iter(_tables(value.get("choices"))), {})
     delta = _table(choice.get("delta") or choice.get("message"))
     return Chunk(
         text=_text(delta.get("content") or choice.get("text") or delta.get("refusal")),
@@ -106,23 +99,22 @@ def read_chunk(data: str) -> Chunk:
         matched_no_stop=choice.get("stop_reason", "") is None,
         usage=_usage(value),
         model=_text(value.get("model")),
-        calls=tuple(_call_pieces(delta.get("tool_calls"))),
+        calls=tuple(_call_piece(call, place) for place, call in enumerate(_tables(delta.get("tool_calls")))),
     )
 
 
 def _thoughts(content: object) -> str:
-    """Mistral sends a thought as a part of the content."""
-    return "".join(_text(_table(part).get("thinking")) for part in (content if isinstance(content, list) else ()))
+    """Returns the thought that Mistral sends as a part of the content."""
+    return "".join(_text(part.get("thinking")) for part in _tables(content))
 
 
-def _call_pieces(calls: object) -> Iterator[CallPiece]:
-    for place, call in enumerate(map(_table, calls if isinstance(calls, list) else ())):
-        function, index = _table(call.get("function")), call.get("index")
-        given = function.get("arguments")
-        arguments = json.dumps(given) if isinstance(given, dict) else _text(given)
-        yield CallPiece(
-            index if type(index) is int else place, _text(call.get("id")), _text(function.get("name")), arguments
-        )
+def _call_piece(call: dict[str, Any], place: int) -> CallPiece:
+    function, index = _table(call.get("function")), call.get("index")
+    given = function.get("arguments")
+    arguments = json.dumps(given) if isinstance(given, dict) else _text(given)
+    return CallPiece(
+        index if type(index) is int else place, _text(call.get("id")), _text(function.get("name")), arguments
+    )
 
 
 def error_message(body: str) -> str:
@@ -152,7 +144,7 @@ def read_models(body: str) -> dict[str, str]:
     listed = _table(_json(body)).get("data")
     if not isinstance(listed, list):
         raise ValueError("something other than a list of models")
-    owners = {_text(model.get("id")): _text(model.get("owned_by")) for model in map(_table, listed)}
+    owners = {_text(model.get("id")): _text(model.get("owned_by")) for model in _tables(listed)}
     return {name: owner for name, owner in owners.items() if name.strip() and name.isprintable()}
 
 
@@ -160,9 +152,8 @@ def _usage(chunk: dict[str, Any]) -> TokenCounts | None:
     usage = _table(chunk.get("usage") or _table(chunk.get("x_groq")).get("usage"))
     if not usage:
         return None
-    cached = _table(usage.get("prompt_tokens_details")).get(
-        "cached_tokens", _table(chunk.get("timings")).get("cache_n")
-    )
+    from_llama_cpp = _table(chunk.get("timings")).get("cache_n")
+    cached = _table(usage.get("prompt_tokens_details")).get("cached_tokens", from_llama_cpp)
     reasoning = _table(usage.get("completion_tokens_details")).get("reasoning_tokens")
     counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"), cached, reasoning)
     return TokenCounts(*(count if type(count) is int and 0 <= count < 2**31 else None for count in counts))
@@ -179,7 +170,12 @@ def _table(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def _tables(value: object) -> list[dict[str, Any]]:
+    return list(map(_table, value)) if isinstance(value, list) else []
+
+
 def _text(value: object) -> str:
-    if isinstance(value, list):
-        return "".join(part for item in value if isinstance(part := _table(item).get("text"), str))
-    return value if isinstance(value, str) else ""
+    """Returns a text, or the text of a list of parts. Anything else counts as empty."""
+    if isinstance(value, str):
+        return value
+    return "".join(part["text"] for part in _tables(value) if isinstance(part.get("text"), str))

@@ -1,10 +1,15 @@
-"""Reads the endpoints that the operator has named. No message here repeats a URL or a value, which may hold a key."""
+"""Reads the endpoints that the operator has named, and keeps their keys out of whatever is shown or logged.
 
+No message here repeats a URL or a value, which may hold a key.
+"""
+
+import json
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from pydantic import Field
 
@@ -14,6 +19,10 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.target import is_endpoint_name
 from tokenpace.engine.core.validation import Validated
 
+HIDDEN = "[key]"
+# Shorter ones are stand-ins such as "EMPTY" or "none", and hiding those would change honest replies.
+MIN_SECRET_LENGTH = 8
+_HTTP_LOGGERS = ("httpx", "httpcore.http11")
 DEFAULT_TIMEOUT_S = 120.0
 KNOWN_SERVERS = {
     "ollama": ("Ollama", "http://127.0.0.1:11434/v1"),
@@ -112,3 +121,33 @@ def _base_url(text: str, key_env: str) -> str:
         raise InputError("its URL should look like http://localhost:8000/v1.")
     path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/")) if parts.path.strip("/") else "/v1"
     return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+class KeyRedactor(logging.Filter):
+    """Replaces the endpoints' keys in messages and log records, however they are escaped."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        super().__init__()
+        spellings = {spelling for key in keys if key for spelling in _spellings(key)}
+        self._all = sorted(spellings, key=len, reverse=True)
+        self.secrets = [spelling for spelling in self._all if len(spelling) >= MIN_SECRET_LENGTH]
+
+    def hide(self, message: str) -> str:
+        for key in self._all:
+            pattern = re.escape(key) if key in self.secrets else rf"(?<!\w){re.escape(key)}(?!\w)"
+            message = re.sub(pattern, HIDDEN, message)
+        return message
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args = self.hide(record.getMessage()), ()
+        return True
+
+    def guard_logs(self, on: bool) -> None:
+        """Filters the HTTP library's loggers, which show a server's status line and headers if logging is on."""
+        for logger in map(logging.getLogger, _HTTP_LOGGERS if self._all else ()):
+            (logger.addFilter if on else logger.removeFilter)(self)
+
+
+def _spellings(key: str) -> set[str]:
+    in_json = json.dumps(key)[1:-1]
+    return {key, in_json, in_json.replace("/", "\\/"), quote(key, safe="", errors="replace")}

@@ -14,7 +14,7 @@ _OUT_OF_CREDIT = re.compile(r"insufficient_quota|exceeded your current quota")
 
 
 class EndpointFault(TokenpaceError):
-    """Any other prompt would fail in the same way, so a study stops asking this target."""
+    """The endpoint would fail any other prompt in the same way, so a study stops asking this target."""
 
 
 class Unavailable(EndpointFault, ModelError):
@@ -34,7 +34,7 @@ class NotServed(EndpointFault, InputError):
 def error_for_status(
     endpoint: Endpoint, path: str, status: int, complaint: str, setting: str | None = None
 ) -> TokenpaceError:
-    """`complaint` is the server's own message, and `setting` the field of the request that it names, if any."""
+    """Returns the error for an HTTP status. `complaint` is the server's own message, which may name a `setting`."""
     who, said = f"The endpoint {endpoint.name}", f" It said: {complaint}" if complaint else ""
     if 300 <= status < 400:
         message = f"{who} answered with a redirect ({status}), which is never followed. Give its final URL."

@@ -12,16 +12,18 @@ from tokenpace.engine.core.events import Delta
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.run import FinishReason, ReplyFormat, decode_rate
 from tokenpace.engine.core.tools import ToolCall, new_call_id
+from tokenpace.engine.decoding.reply import CUT_IN_THOUGHT, JSON_CUT
 from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import CallPiece, Chunk, TokenCounts
-from tokenpace.engine.serving.remote.redaction import KeyRedactor, StreamRedactor
+from tokenpace.engine.serving.remote.endpoints import HIDDEN, KeyRedactor
 from tokenpace.engine.text.markers import THINK
 from tokenpace.engine.text.reply_parser import UNREADABLE_CALL, Parts, ReplyParser
 from tokenpace.engine.text.stops import StopFilter
 
 BYTES_PER_TOKEN = 4
 MAX_REPLY_CHARACTERS = 16_000_000
-_CUT_WHILE_THINKING = "The length limit came while the model was thinking. Allow more tokens."
+# A remote target takes no thinking budget, so the way out does not offer one.
+_CUT_IN_THOUGHT = CUT_IN_THOUGHT.reworded("The length limit came while the model was thinking. Allow more tokens.")
 _ENDINGS: dict[str, FinishReason] = {"eos": "eos", "eos_token": "eos", "stop_sequence": "stop", "length": "length"}
 _ENDINGS |= {"tool_calls": "eos", "model_length": "length"}
 
@@ -30,20 +32,29 @@ def estimate_tokens(text: str) -> int:
     return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)
 
 
-class _RedactedText:
+class RedactedText:
     """A thought or an answer as it grows, with any key that the server repeats hidden."""
 
     def __init__(self, redactor: KeyRedactor) -> None:
-        self._secrets = StreamRedactor(redactor)
+        self._secrets = redactor.secrets
         self._pieces: list[str] = []
+        self._held = ""
 
     @property
     def text(self) -> str:
         return "".join(self._pieces)
 
-    def add(self, text: str, last: bool) -> str:
-        self._pieces.append(self._secrets.push(text) + (self._secrets.flush() if last else ""))
-        return self._pieces[-1]
+    def add(self, piece: str, last: bool = False) -> str:
+        """Returns what can be shown of the piece. An end that may still become a key is held back until the `last`."""
+        text = self._held + piece
+        for secret in self._secrets:
+            text = text.replace(secret, HIDDEN)
+        reach = 0 if last else max(map(len, self._secrets), default=0)
+        starts = range(max(0, len(text) - reach), len(text))
+        cut = next((i for i in starts if any(secret.startswith(text[i:]) for secret in self._secrets)), len(text))
+        self._pieces.append(text[:cut])
+        self._held = text[cut:]
+        return text[:cut]
 
 
 class RemoteReply:
@@ -57,17 +68,20 @@ class RemoteReply:
         self._settings = call.settings
         self._emit = emit
         self._redactor = redactor
-        self._answer, self._reasoning = _RedactedText(redactor), _RedactedText(redactor)
-        # A server that does not separate thoughts sends their markers, less an opener that was in its own prompt.
-        chat = ReplyFormat(thoughts=THINK, begins="undecided", may_close_unopened=self._settings.json_schema is None)
+        self._answer, self._reasoning = RedactedText(redactor), RedactedText(redactor)
         self._presumes_thought = in_thought and not call.request.raw and self._settings.think is not False
-        chat = chat.model_copy(update={"begins": "thought"}) if self._presumes_thought else chat
+        # A server that does not separate thoughts sends their markers, less an opener that was in its own prompt.
+        chat = ReplyFormat(
+            thoughts=THINK,
+            begins="thought" if self._presumes_thought else "undecided",
+            may_close_unopened=self._settings.json_schema is None,
+        )
         self._parser = ReplyParser(ReplyFormat() if call.request.raw else chat)
         self.closed_unopened = False
+        """The reply closed a thought that it had not opened."""
         self._calls: list[list[CallPiece]] = []
         self._answer_s: float | None = None
         self._stops: StopFilter[str] = StopFilter(call.request.settings.stop, "")
-        # JSON can carry half of a surrogate pair in one chunk, and the other half in the next.
         self._pairs = codecs.getincrementaldecoder("utf-16-le")("replace")
         self._written: list[str] = []
         self._size = 0
@@ -125,9 +139,9 @@ class RemoteReply:
         calls = self._whole_calls(was_cut)
         if self._presumes_thought and self._parser.thinking and not was_cut:  # this time the model did not think
             self._reasoning.add(rest.reasoning, last=True)
-            rest, self._reasoning = Parts(answer=self._reasoning.text), _RedactedText(self._redactor)
+            rest, self._reasoning = Parts(answer=self._reasoning.text), RedactedText(self._redactor)
         self._show(rest.reasoning, self._stops.push(rest.answer) + self._stops.flush(), calls, last=True)
-        usage, times = self._usage or TokenCounts(None, None, None, None), self._times_s
+        usage, times = self._usage or TokenCounts(), self._times_s
         # Servers that do not count send zeros.
         counted = usage.completion if usage.prompt != 0 and (usage.completion or not times) else None
         guess = min(estimate_tokens("".join(self._written)), self._settings.max_tokens or MAX_REPLY_CHARACTERS)
@@ -171,8 +185,8 @@ class RemoteReply:
         parts = self._parser.push(self._whole(chunk.text))
         if parts.answer_was_thought:
             self.closed_unopened = True
-            self._reasoning.add(self._answer.text + self._answer.add(self._stops.flush(), last=True), last=False)
-            self._answer, self._answer_s = _RedactedText(self._redactor), None
+            self._reasoning.add(self._answer.text + self._answer.add(self._stops.flush(), last=True))
+            self._answer, self._answer_s = RedactedText(self._redactor), None
         for piece in chunk.calls:
             self._pieces_of_call(piece).append(piece)
         if self._answer_s is None and (parts.answer or chunk.calls):
@@ -180,10 +194,11 @@ class RemoteReply:
         self._show(reasoning + parts.reasoning, self._stops.push(parts.answer))
 
     def _whole(self, text: str) -> str:
+        """Returns the text's whole characters. JSON can carry the halves of a surrogate pair in two chunks."""
         return self._pairs.decode(text.encode("utf-16-le", "surrogatepass"))
 
     def _pieces_of_call(self, piece: CallPiece) -> list[CallPiece]:
-        """Some servers give every call the index 0, so a new name with a new id also starts a new call."""
+        """Returns the call that a piece belongs to. Some servers number every call 0, so a new id also starts one."""
         pieces = next((each for each in reversed(self._calls) if each[0].index == piece.index), None)
         if pieces is None or (piece.name and piece.id and pieces[0].id not in ("", piece.id)):
             self._calls.append(pieces := [])
@@ -193,7 +208,8 @@ class RemoteReply:
         """Returns the calls that have a name and all their arguments. One that was cut short is never delivered."""
         calls = []
         for pieces in self._calls:
-            name, given_id = (next(filter(None, (getattr(p, part) for p in pieces)), "") for part in ("name", "id"))
+            name = next((piece.name for piece in pieces if piece.name), "")
+            given_id = next((piece.id for piece in pieces if piece.id), "")
             arguments = "".join(self._whole(piece.arguments) for piece in pieces)
             name, given_id, arguments = map(self._redactor.hide, (name, given_id, arguments))
             with contextlib.suppress(InputError):
@@ -251,13 +267,16 @@ class RemoteReply:
             for field, what in ignored.items()
             if what
         ]
-        faults = {
-            "ended_by_server": said not in (None, "stop", *_ENDINGS) and f"The server ended the reply itself: {said}",
-            "json_cut": has_schema and reason == "length" and "The length limit cut the JSON short.",
-            "cut_while_thinking": reason == "length" and thought and not (text or called) and _CUT_WHILE_THINKING,
-            "empty_reply": not (text or called or thought) and "Nothing was generated: the server sent no text.",
-        }
-        self._warnings += [Notice(message, code, severity="serious") for code, message in faults.items() if message]
+        if said not in (None, "stop", *_ENDINGS):
+            message = f"The server ended the reply itself: {said}"
+            self._warnings.append(Notice(message, "ended_by_server", severity="serious"))
+        if reason == "length" and thought and not (text or called):
+            self._warnings.append(_CUT_IN_THOUGHT)
+        elif reason == "length" and has_schema:
+            self._warnings.append(JSON_CUT)
+        if not (text or called or thought):
+            message = "Nothing was generated: the server sent no text."
+            self._warnings.append(Notice(message, "empty_reply", severity="serious"))
 
 
 def _most_tokens(chunks: int) -> float:

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from tests.support import tiny
 from tokenpace import Delta, Finished, InputError, Request, Settings, Tool
 from tokenpace.engine.core.policy import BENCH, CHAT, COMPARE
-from tokenpace.engine.decoding.earlier_replies import EarlierReplies, IndexedText
-from tokenpace.engine.decoding.proposal_cost import ProposalCost
-from tokenpace.engine.decoding.speculation.lookup import Lookup
-from tokenpace.engine.decoding.speculation.proposer import Proposer
+from tokenpace.engine.decoding.lookup import EarlierReplies, IndexedText, Lookup
+from tokenpace.engine.decoding.model import ProposalCost
+from tokenpace.engine.decoding.speculation import Proposer
 
 # Two tokens only, so that the reply often repeats itself, and often does not.
 NARROW = {40: 100, 41: 100}
@@ -37,7 +36,7 @@ def test_lookup_changes_no_token(shared_engine, llama, device, sampling):
 @pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.3])
 def test_a_draft_changes_no_token(engine, llama, monkeypatch, temperature):
-    monkeypatch.setattr("tokenpace.engine.decoding.speculation.draft._SMALL_MODEL_OVERHEAD", 0.05)
+    monkeypatch.setattr("tokenpace.engine.decoding.speculation._SMALL_MODEL_OVERHEAD", 0.05)
     plain = engine.generate(ask(f"{llama}@cpu/fp32", temperature=temperature, speculate=False))
     run = engine.generate(ask(f"{llama}@cpu/fp32", temperature=temperature, draft=f"{llama}@auto/bf16"))
     assert (run.token_ids, run.speculation.source) == (plain.token_ids, f"lookup and {llama}@cpu/bf16")

@@ -42,7 +42,7 @@ def test_a_branch_keeps_the_start_and_goes_on_from_the_alternative(shared_engine
 
 
 def test_an_ordinary_run_computes_no_probabilities(engine, llama, monkeypatch):
-    monkeypatch.setattr("tokenpace.engine.decoding.alternatives.log_probabilities", None)
+    monkeypatch.setattr("tokenpace.engine.decoding.scoring.log_probabilities", None)
     finished = list(engine.stream(ask(f"{llama}@cpu")))[-1]
     assert (finished.run.error, finished.choices) == (None, ())
 

@@ -10,7 +10,8 @@ from tests.engine.serving.remote.mock import DONE, Status, delta, event, saying
 from tokenpace import Engine, InputError, ModelError, Request, Target, TokenpaceError
 from tokenpace.engine.doctor import diagnose
 from tokenpace.engine.serving.remote.chunks import EventReader, read_chunk
-from tokenpace.engine.serving.remote.redaction import KeyRedactor, StreamRedactor
+from tokenpace.engine.serving.remote.endpoints import KeyRedactor
+from tokenpace.engine.serving.remote.reply import RedactedText
 
 KEY = "sk-made/up-4-tests"
 HI = Request(target="m@box", prompt="Hi")
@@ -143,5 +144,6 @@ def test_json_of_any_shape_is_read_as_text_and_counts(value):
 
 @given(st.lists(st.sampled_from([KEY, KEY[:5], KEY[5:], "s", " "])).map("".join), st.lists(st.integers(0, 99)))
 def test_a_key_is_hidden_wherever_the_text_is_cut(text, places):
-    redactor = StreamRedactor(KeyRedactor([KEY]))
-    assert "".join(map(redactor.push, cut(text, places))) + redactor.flush() == text.replace(KEY, "[key]")
+    growing = RedactedText(KeyRedactor([KEY]))
+    shown = "".join(map(growing.add, cut(text, places))) + growing.add("", last=True)
+    assert shown == growing.text == text.replace(KEY, "[key]")

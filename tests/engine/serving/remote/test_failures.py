@@ -75,6 +75,13 @@ def test_a_call_that_is_not_whole_is_never_delivered(engine, mock, arguments, fi
     assert "unreadable_call" in {notice.code for notice in run.warnings}
 
 
+@pytest.mark.parametrize(("step", "code"), [(delta(reasoning="Hm"), "cut_in_thought"), (delta("{"), "json_cut")])
+def test_a_cut_reply_has_the_notice_that_a_local_one_has(engine, mock, step, code):
+    mock.answers = [[step, delta(finish="length"), usage(7, 1), DONE]]
+    (notice,) = events_of(engine, settings=Settings(json_schema={}))[-1].run.warnings
+    assert (notice.code, notice.field) == (code, "settings.max_tokens")
+
+
 def test_a_closer_alone_ends_a_thought(engine, mock):
     mock.answers = [saying("Lyon? ", "No.</th", "ink>\n", "Nice")]
     run = events_of(engine)[-1].run

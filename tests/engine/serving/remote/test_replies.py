@@ -23,7 +23,7 @@ from tokenpace import (
 from tokenpace.engine.core.policy import CHAT
 from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import read_chunk
-from tokenpace.engine.serving.remote.redaction import KeyRedactor
+from tokenpace.engine.serving.remote.endpoints import KeyRedactor
 from tokenpace.engine.serving.remote.reply import RemoteReply
 
 

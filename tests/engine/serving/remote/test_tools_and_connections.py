@@ -32,7 +32,7 @@ def test_tools_pass_through_in_both_directions(engine, mock):
 def test_requests_reuse_one_connection(engine, mock, monkeypatch):
     connections, accept = [], mock.process_request
     monkeypatch.setattr(mock, "process_request", lambda *given: connections.append(given) or accept(*given))
-    monkeypatch.setattr("tokenpace.engine.serving.remote.exchange._LAST_BYTES_S", 60)
+    monkeypatch.setattr("tokenpace.engine.serving.remote.client._LAST_BYTES_S", 60)
     monkeypatch.setattr("tokenpace.engine.serving.remote.client.KEPT_OPEN_S", 600)
     assert [engine.generate(Request(target="m@box", prompt="Hi")).text for _ in range(3)] == ["Hello world"] * 3
     assert len(connections) == 1

@@ -63,7 +63,7 @@ def test_a_reply_is_written_in_the_fork_and_stored_here(space, scheduler, ask, m
     assert near.recv(1) == b""
 
     assert not list(space.stream(ask()))[-1].run.cold
-    monkeypatch.setattr("tokenpace.engine.serving.zerogpu.server.is_lent", lambda target: False)
+    monkeypatch.setattr("tokenpace.engine.serving.zerogpu.is_lent", lambda target: False)
     assert space.generate(ask()).token_ids == run.token_ids
     assert len(space.models.unload()) == 1
 

@@ -1,1 +1,0 @@
-"""Speculative decoding: tokens are proposed ahead, so that one step can check several."""

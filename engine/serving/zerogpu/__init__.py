@@ -1,1 +1,0 @@
-"""Runs GPU work on Hugging Face's ZeroGPU, which lends a GPU to a forked process for one call at a time."""
