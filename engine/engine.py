@@ -55,7 +55,7 @@ from tokenpace.engine.studies.supervisor import Supervisor
 from tokenpace.engine.studies.tune.records import TuneReport, TuneRequest
 from tokenpace.engine.tasks.encoders import EmbeddingRequest, Encoders
 from tokenpace.engine.tasks.server import TaskServer
-from tokenpace.engine.tasks.store import Tasks
+from tokenpace.engine.tasks.task import Tasks
 
 log = logging.getLogger(__name__)
 DEFAULT_BUDGET_SHARE = 0.8

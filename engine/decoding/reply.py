@@ -14,8 +14,8 @@ from tokenpace.engine.decoding.sampler import Sampler
 from tokenpace.engine.decoding.scoring import describe_choice, describe_first_token
 from tokenpace.engine.decoding.steering import Steering
 from tokenpace.engine.text.prompt import Prompt
+from tokenpace.engine.text.reply_parser import StopFilter
 from tokenpace.engine.text.reply_text import ReplyText
-from tokenpace.engine.text.stops import StopFilter
 
 _LENGTH = "settings.max_tokens"
 CUT_IN_THOUGHT = Notice(

@@ -28,7 +28,7 @@ from tokenpace.engine.serving.scheduler import Scheduler
 from tokenpace.engine.tasks.encoders import Encoders
 from tokenpace.engine.tasks.method import BARE_PROMPT, Method
 from tokenpace.engine.tasks.server import TaskServer
-from tokenpace.engine.tasks.store import Tasks
+from tokenpace.engine.tasks.task import Tasks
 from tokenpace.engine.text.tokenizer import Tokenizer
 
 Result = TypeVar("Result")

@@ -14,7 +14,7 @@ from tokenpace.engine.core.errors import ModelError
 from tokenpace.engine.decoding.prefix_cache import shared_length
 from tokenpace.engine.models.loading import read_tokenizer
 from tokenpace.engine.tasks.method import Example, Method
-from tokenpace.engine.tasks.objects import ValueSwapper
+from tokenpace.engine.tasks.training_set import ValueSwapper
 from tokenpace.engine.text.prompt import PromptBuilder
 
 RANK, LEARNING_RATE, BATCH_SIZE, WARM_UP_STEPS, MAX_EPOCHS = 16, 1e-3, 4, 8, 16

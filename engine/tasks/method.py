@@ -105,11 +105,9 @@ class Method(Validated):
         if self.raw:
             shown = "".join(f"{question} {answer}\n\n" for question, answer in turns)
             return Request(prompt=shown + self._filled(text), **own | fields)
-        messages = [
-            Message(role=role, content=content)
-            for turn in turns
-            for role, content in zip(("user", "assistant"), turn, strict=True)
-        ]
+        messages = []
+        for question, answer in turns:
+            messages += [Message(role="user", content=question), Message(role="assistant", content=answer)]
         messages.append(Message(role="user", content=self._filled(text), images=fields.pop("images", ())))
         return Request(messages=messages, system=self.system, template=self.template, tools=self.tools, **own | fields)
 

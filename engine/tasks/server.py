@@ -22,23 +22,18 @@ from tokenpace.engine.tasks.classifier import word_counts
 from tokenpace.engine.tasks.confidence import Calibration, log_odds
 from tokenpace.engine.tasks.encoders import MAX_TEXT_CHARACTERS, Encoders
 from tokenpace.engine.tasks.method import BARE_PROMPT, Example, Method
-from tokenpace.engine.tasks.store import Tasks
-from tokenpace.engine.tasks.task import SavedTask
+from tokenpace.engine.tasks.task import SavedTask, Tasks
 
 ABSTAINED, PASSED_ON, WITHHELD = "abstained", "passed_on", "withheld"
 """The codes of the notices on a run whose reply is not simply the method's own answer."""
-_FREE_FIELDS = {
-    "target",
-    "prompt",
-    "messages",
-    "images",
-    "files",
-    "settings",
-    "reuse_key",
-    "workload",
-    "owner",
-    "tool_choice",
-}
+_MODEL_CHANGED = Notice("The model has changed since this task was scored. Tune it again.", "model_changed")
+_PASSED_ON = Notice("The task was unsure, so its larger model answered.", PASSED_ON, severity="info")
+_WITHHELD = Notice(
+    "The reply was withheld, because it repeats one of the task's private examples.", WITHHELD, severity="serious"
+)
+_NO_REPLY = {"text": "", "reasoning": "", "token_ids": [], "tool_calls": ()}
+_INPUT_FIELDS = {"prompt", "messages", "images", "files"}
+_FREE_FIELDS = {*_INPUT_FIELDS, "target", "settings", "reuse_key", "workload", "owner", "tool_choice"}
 _FREE_SETTINGS = {"max_tokens", "seed", "speculate"}
 _QUOTED_CHARACTERS = 24
 
@@ -185,30 +180,29 @@ class _Answering:
         request, ended = self._requests[index], run.finish_reason not in ("cancelled", "error")
         known = ended and (score is not None or method.calibration is not None)
         confidence = (method.calibration or Calibration()).confidence(score or 0.0) if known else None
-        changes: dict[str, Any] = {"confidence": confidence, "warnings": list(run.warnings)}
+        changes: dict[str, Any] = {"confidence": confidence}
+        warnings = list(run.warnings)
         if method.revision and run.revision != method.revision and method.name != "lora":
-            changes["warnings"].append(
-                Notice("The model has changed since this task was scored. Tune it again.", "model_changed")
-            )
+            warnings.append(_MODEL_CHANGED)
         if first := self._unsure.get(index):
             changes |= {
                 name: (first.total_s or 0) + time_s
                 for name in ("ttft_s", "answer_ttft_s", "total_s")
                 if (time_s := getattr(run, name)) is not None
             }
-            message = "The task was unsure, so its larger model answered."
-            changes["warnings"].append(Notice(message, PASSED_ON, severity="info"))
+            warnings.append(_PASSED_ON)
         elif confidence is not None and confidence < (method.threshold or 0):
             if method.fallback:
                 self._unsure[index] = run
                 return
             message = f"The task gave no answer: it is {confidence:.0%} sure, and needs {method.threshold:.0%}."
-            changes |= _emptied(run, Notice(message, ABSTAINED, severity="info"))
+            warnings.append(Notice(message, ABSTAINED, severity="info"))
+            changes |= _NO_REPLY
         text = self._texts[index]
         if request.owner and not method.labels and _quotes(run, text, self._task.examples_for(method, text)):
-            message = "The reply was withheld, because it repeats one of the task's private examples."
-            changes |= _emptied(run, Notice(message, WITHHELD, severity="serious"))
-        changes |= {"target": self._task.target, "prompt": text, "prompt_token_ids": []}
+            warnings.append(_WITHHELD)
+            changes |= _NO_REPLY
+        changes |= {"target": self._task.target, "prompt": text, "prompt_token_ids": [], "warnings": warnings}
         changes |= {"revision": self._task.digest, "owner": request.owner, "workload": request.workload}
         run = run.model_copy(update=changes)
         if not self._streams(index):
@@ -240,10 +234,6 @@ def _input_of(request: Request, method: Method) -> str:
     if method.is_classifier and (size := len(turns[-1].content)) > MAX_TEXT_CHARACTERS:
         raise InputError(f"The text has {size:,} characters, and a classifier reads {MAX_TEXT_CHARACTERS:,} at most.")
     return turns[-1].content
-
-
-def _emptied(run: Run, why: Notice) -> dict[str, Any]:
-    return {"text": "", "reasoning": "", "token_ids": [], "tool_calls": (), "warnings": [*run.warnings, why]}
 
 
 def _quotes(run: Run, text: str, shown: Sequence[Example]) -> bool:

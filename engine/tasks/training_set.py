@@ -1,10 +1,12 @@
-"""Cases as material to learn from, and the methods that can be made of them."""
+"""Cases as material to learn from, and what is made of them: methods, a JSON schema, and varied examples."""
 
+import contextlib
 import json
 import random
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import combinations, pairwise, zip_longest
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
@@ -15,13 +17,15 @@ from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.datasets.splits import duplicate_key
 from tokenpace.engine.datasets.templates import PromptTemplate
 from tokenpace.engine.tasks.method import Example, Method, MethodName
-from tokenpace.engine.tasks.objects import infer_schema
 
 DEFAULT_SHOTS = 4
 MAX_CASES = 20_000
 _MAX_LISTED = 40  # of labels or fields in an instruction; the reply is held to all of them regardless
 _SPARE_TOKENS = 32
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_MAX_ENUM_VALUES, _CASES_FOR_EACH_VALUE = 20, 4
+_SWAPPED_SHARE = 0.5
 
 
 def input_text(case: Case) -> str:
@@ -67,9 +71,8 @@ class TrainingSet:
         self.prompt, self._system = variant if fills else None, _system_of(first) or spec.system
         self._has_instruction = bool(variant or self._system or spec.raw)
         self._schema = spec.settings.json_schema
-        objects = [(case.accepted[0], input_text(case)) for case in self.cases]
         if answers.kind == "objects" and self._schema is None and not spec.check_name.startswith("json:"):
-            self._schema = infer_schema(*zip(*objects, strict=True))
+            self._schema = infer_schema([(case.accepted[0], input_text(case)) for case in self.cases])
 
     @property
     def seen(self) -> tuple[str, ...]:
@@ -103,11 +106,7 @@ class TrainingSet:
         return given.model_copy(update=fields)
 
     def _answer(self, case: Case) -> str:
-        answer = case.accepted[0]
-        if self.labels:
-            return self._answers.label_of(answer) or as_text(answer)
-        is_json = isinstance(answer, dict | list | tuple)
-        return json.dumps(answer, ensure_ascii=False, default=str) if is_json else as_text(answer)
+        return self._answers.label_of(case.accepted[0]) or as_text(case.accepted[0])
 
     def _instruction(self) -> str | None:
         if self.labels:
@@ -127,3 +126,82 @@ class TrainingSet:
 
 def _system_of(case: Case) -> str | None:
     return case.item.messages[0].content if case.item.has_system else None
+
+
+def infer_schema(answers: Sequence[tuple[Any, str]]) -> dict[str, Any]:
+    """Returns a schema that allows each of the values. Each comes with the input that it was the answer to."""
+    options = []
+    for kind in dict.fromkeys(type(value) for value, _ in answers):
+        own = [(value, text) for value, text in answers if type(value) is kind]
+        schema: dict[str, Any] = {"type": _TYPES.get(kind, "null")}
+        if kind is dict:
+            schema |= _object_schema(own)
+        elif kind is list and (items := [(item, text) for value, text in own for item in value]):
+            schema["items"] = infer_schema(items)
+        elif kind is str and _are_categories(own):
+            schema["enum"] = sorted({value for value, _ in own})
+        options.append(schema)
+    return options[0] if len(options) == 1 else {"anyOf": options}
+
+
+def _object_schema(answers: Sequence[tuple[Any, str]]) -> dict[str, Any]:
+    objects = [each for each, _ in answers]
+    names = list(dict.fromkeys(name for each in objects for name in each))
+    earlier = {pair for each in objects for pair in combinations(each, 2)}
+    names.sort(key=lambda name: sum(second == name for _, second in earlier))
+    fields = {name: infer_schema([(each[name], text) for each, text in answers if name in each]) for name in names}
+    if all(names.index(first) < names.index(second) for first, second in earlier):
+        required = [name for name in names if all(name in each for each in objects)]
+        return {"properties": fields, "required": required, "additionalProperties": False}
+    # The examples list their fields in different orders, usually that of the text. `properties` would force one.
+    patterns = {"^" + re.sub(r"([\\.^$*+?()\[\]{}|])", r"\\\1", name) + "$": field for name, field in fields.items()}
+    return {"patternProperties": patterns, "additionalProperties": False, "maxProperties": len(names)}
+
+
+def _are_categories(answers: Sequence[tuple[Any, str]]) -> bool:
+    """Whether a field chooses among a few fixed values. One that is copied from the text may have others."""
+    counts = Counter(value for value, _ in answers)
+    few = len(counts) <= min(_MAX_ENUM_VALUES, len(answers) // _CASES_FOR_EACH_VALUE) and min(counts.values()) > 1
+    copied = sum(value.casefold() in text.casefold() for value, text in answers)
+    return few and len(counts) > 1 and copied < len(answers) / 2
+
+
+class ValueSwapper:
+    """Makes a new example by replacing extracted values, in its text and its answer, with other examples' values.
+
+    A model then learns to copy from the text, where it would otherwise learn the few examples by heart. This is done
+    only if every value of the answer is quoted from the text, so that no other field can be made wrong.
+    """
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self._spans = {example: spans for example in examples if (spans := _quoted_spans(example))}
+        self._values = defaultdict(list)
+        for example, spans in self._spans.items():
+            for start, end, name in spans:
+                self._values[name].append(example.text[start:end])
+
+    def varied(self, example: Example, rng: random.Random) -> Example:
+        if example not in self._spans:
+            return example
+        text, answer = example.text, json.loads(example.answer)
+        for start, end, name in reversed(self._spans[example]):
+            if rng.random() < _SWAPPED_SHARE:
+                answer[name] = rng.choice(self._values[name])
+                text = text[:start] + answer[name] + text[end:]
+        return Example(text=text, answer=json.dumps(answer, ensure_ascii=False))
+
+
+def _quoted_spans(example: Example) -> list[tuple[int, int, str]]:
+    """Returns where each field's value stands in the text, or nothing unless each stands there once, by itself."""
+    answer, spans = None, []
+    with contextlib.suppress(ValueError):
+        answer = json.loads(example.answer)
+    for name, value in answer.items() if isinstance(answer, dict) else ():
+        if value is None or value == "":
+            continue
+        found = list(re.finditer(rf"(?<!\w){re.escape(value)}(?!\w)", example.text)) if isinstance(value, str) else []
+        if len(found) != 1:
+            return []
+        spans.append((*found[0].span(), name))
+    spans.sort()
+    return spans if all(before[1] <= after[0] for before, after in pairwise(spans)) else []

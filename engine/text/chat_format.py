@@ -54,7 +54,7 @@ class ChatFormat:
         probe, settings = self._probe, request.settings
         self._quote = ControlTokens(tokenizer, template).quote
         # Clients send an earlier thought back inside the assistant's text, and templates look for its markers there.
-        markers = THOUGHTS[probe.thoughts or THINK]
+        self._markers = markers = THOUGHTS[probe.thoughts or THINK]
         self._quote_reply = ControlTokens(tokenizer, template, (markers.opener, markers.closer)).quote
         self._variables: dict[str, Any] = self._quote(request.template_arguments)
         self._warnings: list[Notice] = []
@@ -98,7 +98,9 @@ class ChatFormat:
             if _CUT not in text:
                 message = "The chat template leaves the last message out, so it cannot be continued."
                 raise InputError(message, "cannot_continue", field="continue_final_message")
-            return text.rpartition(_CUT)[0], self._reply_format("answer"), warnings
+            begun = messages[-1].content.lstrip()
+            is_open = begun.startswith(self._markers.opening.rstrip()) and self._markers.closer not in begun
+            return text.rpartition(_CUT)[0], self._reply_format("thought" if is_open else "answer"), warnings
         text, begins = self._with_thought(text)
         if request.must_call and self._own_calls in (None, HERMES) and (begins == "answer" or not self.may_think):
             text, begins = f"{text}{CALLS[HERMES].opener}\n", "answer"  # this is where the model expects its JSON
@@ -119,16 +121,15 @@ class ChatFormat:
     def _with_thought(self, text: str) -> tuple[str, Beginning]:
         """Opens or closes a thought at the end of the prompt, where the template did not do as the settings ask."""
         probe, request, think = self._probe, self._request, self._request.settings.think
-        if not probe.thoughts:
+        markers, trimmed = self._markers, text.rstrip()
+        is_open = trimmed.endswith((markers.opening.rstrip(), probe.thought_start))
+        if not (probe.thoughts or is_open):
             return text, "undecided"
-        markers = THOUGHTS[probe.thoughts]
-        if text.rstrip().endswith(markers.closer):
-            if not think or not (
-                empty := re.search(rf"{re.escape(markers.opener)}\s*{re.escape(markers.closer)}\s*\Z", text)
-            ):
-                return text, "answer"
-            return text[: empty.start()] + markers.opening, "thought"
-        is_open = text.rstrip().endswith(markers.opening.rstrip())
+        if trimmed.endswith(markers.closer):
+            before = trimmed.removesuffix(markers.closer).rstrip()
+            if think and before.endswith(markers.opener):  # the template has written an empty thought
+                return before.removesuffix(markers.opener) + markers.opening, "thought"
+            return text, "answer"
         if think is False and (is_open or not probe.has_switch):
             return text + ("" if is_open else markers.opening) + markers.ending, "answer"
         is_constrained = request.must_call or request.settings.json_schema is not None
@@ -160,11 +161,8 @@ class ChatFormat:
         if not isinstance(arguments, dict):
             message = "A tool call's arguments are not a JSON object. Send them back as the model wrote them."
             raise InputError(message, field="messages")
-        return {
-            "type": "function",
-            "id": self._call_id(call.id),
-            "function": {"name": call.name, "arguments": arguments},
-        }
+        function = {"name": call.name, "arguments": arguments}
+        return {"type": "function", "id": self._call_id(call.id), "function": function}
 
     def _call_id(self, given: str) -> str:
         if self._own_calls != MISTRAL or re.fullmatch(f"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}", given):
@@ -175,7 +173,7 @@ class ChatFormat:
         """Rewrites calls and results into the shapes that the template shows."""
         probe = self._probe
         if self._plain_tools:
-            turns = list(_results_as_user_turns([_calls_as_text(turn, HERMES) for turn in turns]))
+            turns = _results_as_user_turns([_calls_as_text(turn, HERMES) for turn in turns])
             listed = "\n".join(json.dumps(self._quote(tool.model_dump()), ensure_ascii=False) for tool in self._tools)
             own = next((place for place, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
             described = {"role": "system", "content": _PLAIN_TOOL_INSTRUCTIONS.format(tools=listed)}
@@ -220,27 +218,24 @@ class ChatFormat:
 def _calls_as_text(turn: Turn, call_format: str) -> Turn:
     write, turn = CALLS[call_format].write, dict(turn)
     if write and (calls := turn.pop("tool_calls", None)):
-        written = write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+        written = write([call["function"] for call in calls])
         turn["content"] = "\n".join(filter(None, [turn["content"], written]))
     return turn
 
 
-def _results_as_user_turns(turns: list[Turn]) -> Iterator[Turn]:
-    """Many templates insist that the user and the assistant alternate, so results join the user's next message."""
-    waiting: list[Turn] = []
-    for turn in [*turns, None]:
-        if turn and turn["role"] == "tool":
+def _results_as_user_turns(turns: list[Turn]) -> list[Turn]:
+    """Joins results to the user's next message, since many templates insist that user and assistant alternate."""
+    joined: list[Turn] = []
+    for previous, turn in zip([{}, *turns], turns, strict=False):
+        if turn["role"] == "tool":
             said = f"The tool {turn.get('name') or 'that you called'} returned: {turn['content']}"
-            waiting.append(turn | {"content": said})
-            continue
-        if waiting and turn and turn["role"] == "user":
-            waiting, turn = [*waiting, turn], None
-        if waiting:
-            pictures = sum(each["pictures"] for each in waiting)
-            yield {"role": "user", "content": "\n".join(each["content"] for each in waiting), "pictures": pictures}
-            waiting = []
-        if turn:
-            yield turn
+            turn = {"role": "user", "content": said, "pictures": turn["pictures"]}
+        if turn["role"] == "user" and previous.get("role") == "tool":
+            joined[-1]["content"] += f"\n{turn['content']}"
+            joined[-1]["pictures"] += turn["pictures"]
+        else:
+            joined.append(turn)
+    return joined
 
 
 def _text_before_calls(turns: list[Turn]) -> Iterator[Turn]:

@@ -55,11 +55,6 @@ def encode_quoted(tokenizer: Tokenizer, text: str, add_special_tokens: bool = Fa
     return ids
 
 
-def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Tokenises a text in which nothing is a control token."""
-    return encode_quoted(tokenizer, ControlTokens(tokenizer).quote(text))
-
-
 def _marked(found: re.Match[str]) -> str:
     """Cuts where the last word meets the closing punctuation, since tokenizers split there anyway."""
     cut = word.end() if (word := _LAST_WORD_END.match(found[0])) else 1

@@ -1,6 +1,7 @@
 """Turns a request into the exact tokens that the model reads."""
 
 import itertools
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -65,32 +66,24 @@ class PromptBuilder:
 
     def build(self, request: Request, template: str | None, max_tokens: int, may_drop_turns: bool = True) -> Prompt:
         """Builds a request's prompt. A chat that fits is sent whole, however little room that leaves for the reply."""
-        messages = request.conversation()
-        chat = self._chat_format(request, template)
-        prompt = self._given(request.prompt_ids) if request.prompt_ids else self._render(messages, request.raw, chat)
-        if self.context_length is not None:
-            prompt = self._fitted(prompt, request, chat, max_tokens, may_drop_turns and not request.raw)
-        return prompt.with_images(self.image_tokens, prompt.images) if self.image_tokens and prompt.images else prompt
-
-    def _fitted(
-        self, prompt: Prompt, request: Request, chat: ChatFormat | None, max_tokens: int, may_drop_turns: bool
-    ) -> Prompt:
-        assert self.context_length is not None
-        if len(prompt.ids) >= self.context_length and may_drop_turns:
+        chat, limit = self._chat_format(request, template), self.context_length or math.inf
+        if request.prompt_ids:
+            prompt = self._given(request.prompt_ids)
+        else:
+            prompt = self._render(request.conversation(), request.raw, chat)
+        if len(prompt.ids) >= limit and may_drop_turns and not request.raw:
             # Leave room for the reply, but never give it more than half of the context at the chat's cost.
-            room = self.context_length - min(max_tokens, self.context_length // 2)
-            prompt = self._drop_oldest_turns(request, chat, room) or prompt
-        if len(prompt.ids) >= self.context_length:
+            prompt = self._drop_oldest_turns(request, chat, limit - min(max_tokens, limit // 2)) or prompt
+        if len(prompt.ids) >= limit:
             over = "over " if isinstance(prompt.ids, _PartialIds) else ""
             raise ContextLengthError(
                 f"The prompt has {over}{len(prompt.ids):,} tokens, and the model's context holds "
-                f"{self.context_length:,} including the reply. Shorten it, or choose a model with a longer context."
+                f"{limit:,} including the reply. Shorten it, or choose a model with a longer context."
             )
-        if 2 * len(prompt.ids) >= self.context_length:
-            used = f"{len(prompt.ids):,} of {self.context_length:,} tokens"
-            message = f"The prompt fills half of the context or more: {used}."
+        if 2 * len(prompt.ids) >= limit:
+            message = f"The prompt fills half of the context or more: {len(prompt.ids):,} of {limit:,} tokens."
             prompt.warnings.append(Notice(message, "context_half_full", severity="info"))
-        return prompt
+        return prompt.with_images(self.image_tokens, prompt.images) if self.image_tokens and prompt.images else prompt
 
     def _chat_format(self, request: Request, template: str | None) -> ChatFormat | None:
         if request.raw:
@@ -108,7 +101,7 @@ class PromptBuilder:
             raise InputError(f"This model's tokenizer has no token with id {unknown}. Check the prompt's token ids.")
         return self._prompt(list(ids), [])
 
-    def _drop_oldest_turns(self, request: Request, chat: ChatFormat | None, room: int) -> Prompt | None:
+    def _drop_oldest_turns(self, request: Request, chat: ChatFormat | None, room: float) -> Prompt | None:
         """Drops several turns at once, so that the next prompts begin alike and the prefix cache serves them."""
         messages = request.conversation()
         starts = [i for i, message in enumerate(messages) if message.role == "user"][1:]
@@ -163,7 +156,7 @@ class PromptBuilder:
         # A template writes its own special tokens, so the tokenizer must add none.
         ids = self._single_bos(self._encode(text, False))
         ids = ids if whole else _PartialIds(ids)
-        may_think = chat.may_think and reply_format.begins != "answer"
+        may_think = chat.may_think if reply_format.begins == "undecided" else reply_format.begins == "thought"
         return replace(self._prompt(ids, warnings), reply_format=reply_format, images=images, may_think=may_think)
 
     def _prompt(self, ids: list[int], warnings: list[Notice]) -> Prompt:

@@ -1,18 +1,20 @@
-"""Splits a reply into reasoning, answer and tool calls as it streams, wherever its pieces are cut."""
+"""Splits a reply into reasoning, answer and tool calls as it streams, and ends it at a stop, wherever it is cut."""
 
 import logging
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.run import ReplyFormat
 from tokenpace.engine.core.tools import ToolCall
-from tokenpace.engine.text.calls import call_of, read_json
-from tokenpace.engine.text.markers import CALLS, HARMONY, HARMONY_BODY, HARMONY_ENDS, THOUGHTS
+from tokenpace.engine.text.markers import CALLS, HARMONY, HARMONY_BODY, HARMONY_ENDS, THOUGHTS, call_of, read_json
 
 log = logging.getLogger(__name__)
 
+Stretch = TypeVar("Stretch", str, tuple[int, ...])
+"""Some of a reply, as text or as token ids."""
 State = Literal["undecided", "thought", "answer", "call", "header"]
 """A header is what gpt-oss's harmony format writes before each message, to say whom it is for."""
 
@@ -120,7 +122,7 @@ class ReplyParser:
             text, self._held = self._held[:place], self._held[place + len(marker) :]
             self._pass_marker(text, marker, parts)
         elif self.state in ("thought", "answer"):
-            safe = self._before_a_possible_marker()
+            safe = _settled_length(self._held, self._markers)
             text, self._held = self._held[:safe], self._held[safe:]
             self._release(text, parts)
         return bool(found)
@@ -190,11 +192,6 @@ class ReplyParser:
         self._recipient = recipient[1] if recipient and self._calls and not self._format.must_call else None
         return "call" if self._recipient else "thought" if "analysis" in header else "answer"
 
-    def _before_a_possible_marker(self) -> int:
-        held, longest = self._held, max(map(len, self._markers), default=0)
-        starts = range(max(0, len(held) - longest + 1), len(held))
-        return next((n for n in starts if any(marker.startswith(held[n:]) for marker in self._markers)), len(held))
-
     def _close(self, text: str, parts: Parts, marker: str | None) -> None:
         if self.state == "call":
             return self._read_call(text, parts, closed=marker is not None)
@@ -242,3 +239,39 @@ class ReplyParser:
                 return
         self.unreadable_calls += not self._is_bare_call
         self._release(text, parts)
+
+
+class StopFilter(Generic[Stretch]):
+    """Passes on everything before the first stop, and holds back only what may still become one."""
+
+    def __init__(self, stops: Iterable[Stretch], empty: Stretch) -> None:
+        self._stops: list[Stretch] = list(stops)
+        self._empty: Stretch = empty
+        self._held: Stretch = empty
+        self.stopped = False
+
+    def push(self, piece: Stretch) -> Stretch:
+        if self.stopped:
+            return self._empty
+        if not self._stops:
+            return piece
+        # Item by item, so that the stop that is complete first wins however the text was tokenized.
+        seen = self._held + piece
+        for end in range(len(self._held) + 1, len(seen) + 1):
+            lengths = [len(stop) for stop in self._stops if seen[max(0, end - len(stop)) : end] == stop]
+            if lengths:
+                self.stopped, self._held = True, self._empty
+                return seen[: end - max(lengths)]
+        start = _settled_length(seen, self._stops)
+        self._held = seen[start:]
+        return seen[:start]
+
+    def flush(self) -> Stretch:
+        held, self._held = self._held, self._empty
+        return held
+
+
+def _settled_length(seen: Stretch, markers: Collection[Stretch]) -> int:
+    """Returns how much of `seen` comes before any ending that could still grow into one of the markers."""
+    starts = range(max(0, len(seen) - max(map(len, markers), default=0) + 1), len(seen))
+    return next((n for n in starts if any(marker[: len(seen) - n] == seen[n:] for marker in markers)), len(seen))

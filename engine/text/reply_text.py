@@ -7,8 +7,7 @@ from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.tools import ToolCall
 from tokenpace.engine.text.detokenizer import Detokenizer
 from tokenpace.engine.text.prompt import Prompt
-from tokenpace.engine.text.reply_parser import UNREADABLE_CALL, Parts, ReplyParser
-from tokenpace.engine.text.stops import StopFilter
+from tokenpace.engine.text.reply_parser import UNREADABLE_CALL, Parts, ReplyParser, StopFilter
 from tokenpace.engine.text.tokenizer import Tokenizer
 
 
@@ -81,9 +80,8 @@ class ReplyText:
             self._unknown_ids.add(token)
         is_marker = spelling is not None and token in self._tokenizer.special_ids and parser.needs_text_of(spelling)
         was_thinking, was_calling = parser.thinking, parser.state == "call"
-        parts = parser.push(
-            self._detokenizer.flush() + (spelling or "") if is_marker else self._detokenizer.push(token)
-        )
+        text = self._detokenizer.flush() + (spelling or "") if is_marker else self._detokenizer.push(token)
+        parts = parser.push(text)
         self._tokens += 1
         if parts.answer_was_thought:
             self.reasoning_tokens, self.is_answering = self._tokens, False

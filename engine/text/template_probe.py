@@ -88,6 +88,14 @@ class TemplateProbe:
         return next((name for name in named if name != HARMONY), None)
 
     @cached_property
+    def thought_start(self) -> str:
+        """The text with which the template's prompt leaves a thought open. It can go on, as in "<think>Okay,"."""
+        markers = THOUGHTS[self.prompted_thoughts or THINK]
+        history = self._try([_ASKING], _ON | {"add_generation_prompt": False})
+        _, opener, rest = self._try([_ASKING], _ON).removeprefix(history).rpartition(markers.opener)
+        return (opener + rest).rstrip() if opener and markers.closer not in rest else markers.opener
+
+    @cached_property
     def thoughts(self) -> str | None:
         """The thought format of the template's prompts, or else the one in which it writes an earlier thought."""
         if self.prompted_thoughts:
@@ -127,9 +135,8 @@ class TemplateProbe:
         if _TOOL.name not in prompt or _RESULT not in self._try([_ASKING, *_calling("Oslo")], _WITH_TOOL):
             return None
         if not self.writes_calls:
-            return next(
-                (name for name, each in CALLS.items() if each.announced_by and each.announced_by in prompt), None
-            )
+            announced = (name for name, each in CALLS.items() if each.announced_by and each.announced_by in prompt)
+            return next(announced, None)
         written = self._written(_calling("Oslo")[0], _WITH_TOOL)
         # A format whose opener is there comes before one that would take the call for bare JSON.
         names = [name for name, markers in CALLS.items() if markers.opener in written] or ["llama"]
@@ -161,17 +168,12 @@ class TemplateProbe:
     def _written(self, turn: Turn, variables: Mapping[str, Any]) -> str:
         """Returns what the model would have written for this turn: its rendering, less the header and the end."""
         as_history = {**variables, "add_generation_prompt": False}
-        prompt, whole, answer = (
-            self._try(turns, given).rpartition(_QUESTION)[2]
-            for turns, given in (
-                ([_ASKING], variables),
-                ([_ASKING, turn], as_history),
-                ([_ASKING, _ANSWERING], as_history),
-            )
-        )
+        prompt = self._try([_ASKING], variables).rpartition(_QUESTION)[2]
+        whole = self._try([_ASKING, turn], as_history).rpartition(_QUESTION)[2]
+        end = self._try([_ASKING, _ANSWERING], as_history).partition(_ANSWER)[2].strip()
         shared = next(n for n in range(len(prompt), -1, -1) if whole.startswith(prompt[:n]))
         header = re.sub(r"<[^<>]*\Z", "", prompt[:shared])  # two different markers can begin alike
-        return whole[len(header) :].rstrip().removesuffix(answer.partition(_ANSWER)[2].strip())
+        return whole[len(header) :].rstrip().removesuffix(end)
 
     def _try(self, turns: Sequence[Turn], variables: Mapping[str, Any] | None = None) -> str:
         """Renders a sample. A template that fails on it gives no text."""

@@ -9,8 +9,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
@@ -51,12 +50,6 @@ _LOOKING_UP = {"get", "default", "d", "first", "last", "attr"}  # these return a
 _spent_bytes: ContextVar[int] = ContextVar("spent_bytes", default=0)
 
 
-class TemplateRefusal(InputError):
-    """The template itself rejects these messages."""
-
-    code = "template_refuses"
-
-
 class TemplateTooCostly(InputError):
     """The template passed its limit on time or memory."""
 
@@ -64,7 +57,7 @@ class TemplateTooCostly(InputError):
 
 
 class _OverLimit(SecurityError):
-    pass
+    """A limit was passed in the middle of a rendering."""
 
 
 def _size(value: Any) -> int:
@@ -166,9 +159,9 @@ class _ChargeExpressions(NodeTransformer):
         if isinstance(node, nodes.Concat):
             return nodes.Filter(nodes.List(node.nodes), "join", [], [], None, None, lineno=node.lineno)
         is_literal = isinstance(node, nodes.List | nodes.Dict) or (isinstance(node, nodes.Tuple) and node.ctx == "load")
-        if is_literal or (isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)):
-            return nodes.Filter(node, _CHARGE, [], [], None, None, lineno=node.lineno)
-        if isinstance(node, nodes.Name) and node.ctx == "load" and node.name in ("varargs", "kwargs"):
+        is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+        is_collected = isinstance(node, nodes.Name) and node.ctx == "load" and node.name in ("varargs", "kwargs")
+        if is_literal or is_slice or is_collected:
             return nodes.Filter(node, _CHARGE, [], [], None, None, lineno=node.lineno)
         return node
 
@@ -214,7 +207,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _refuse(message: str) -> NoReturn:
-    raise TemplateRefusal(f"The chat template refuses this conversation: {message}", field="template")
+    raise InputError(f"The chat template refuses this conversation: {message}", "template_refuses", field="template")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -254,13 +247,14 @@ def compile_template(source: str) -> jinja2.Template:
     raise InputError(message, "template_invalid", field="template")
 
 
-@contextmanager
-def _time_limit(limit_s: float) -> Iterator[None]:
-    """Jinja has no timeout, and an empty loop calls no hook, so this traces the template's own lines."""
+def render_limited(template: jinja2.Template, variables: Mapping[str, Any], messages: int = 0) -> str:
+    """Renders a template from `sandbox` within the limits on time and memory. What it raises comes through."""
+    limit_s = TIME_LIMIT_S * max(1, messages / _MESSAGES_IN_THE_TIME_LIMIT)
     deadline = time.thread_time() + limit_s
     next_check = time.monotonic() + limit_s
 
     def trace(frame: FrameType, event: str, argument: object) -> Any:
+        """Jinja has no timeout, and an empty loop calls no hook, so this traces the template's own lines."""
         nonlocal next_check
         if time.monotonic() > next_check:  # a busy machine is not the template's fault, so processor time decides
             if (left_s := deadline - time.thread_time()) <= 0:
@@ -268,19 +262,13 @@ def _time_limit(limit_s: float) -> Iterator[None]:
             next_check = time.monotonic() + left_s
         return trace if frame.f_code.co_filename == "<template>" else None
 
+    _spent_bytes.set(0)
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        yield
+        text = _joined(template.generate(variables))
     finally:
         sys.settrace(previous)
-
-
-def render_limited(template: jinja2.Template, variables: Mapping[str, Any], messages: int = 0) -> str:
-    """Renders a template from `sandbox` within the limits on time and memory. What it raises comes through."""
-    _spent_bytes.set(0)
-    with _time_limit(TIME_LIMIT_S * max(1, messages / _MESSAGES_IN_THE_TIME_LIMIT)):
-        text = _joined(template.generate(variables))
     return text.encode().decode()  # this refuses half a character, which an escape in the template can spell
 
 
@@ -290,7 +278,7 @@ def render_template(source: str, messages: Sequence[Mapping[str, Any]], variable
     standard = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
     try:
         return render_limited(template, {**standard, **variables}, len(messages))
-    except TemplateRefusal:
+    except InputError:  # the template's own refusal
         raise
     except _OverLimit as error:
         message = f"The chat template was stopped: {error}. Fix it or choose another."

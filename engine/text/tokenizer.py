@@ -137,7 +137,7 @@ def was_saved_verbatim(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
-    """tokenizer.json is read as it is: `AutoTokenizer` would swap its pipeline for that of the class in the config."""
+    """Loads a folder's tokenizer. `AutoTokenizer` comes second, as it swaps tokenizer.json's pipeline for its own."""
     if is_read_directly(folder, trust_remote_code):
         return _read_pipeline(folder)
     from transformers import AutoTokenizer
@@ -190,9 +190,8 @@ def _read_pipeline(folder: Path) -> FastTokenizer:
             named[name] = by_id[number].content
     added = {token.content: token for token in by_id.values()}
     extra = config.get("additional_special_tokens") or config.get("extra_special_tokens")
-    unmarked = (
-        [token for token in extra if isinstance(token, str) and token not in added] if isinstance(extra, list) else []
-    )
+    listed = extra if isinstance(extra, list) else []
+    unmarked = [token for token in listed if isinstance(token, str) and token not in added]
     for token in (*named.values(), *unmarked):
         if backend.token_to_id(token) is not None and not (token in added and added[token].special):
             backend.add_special_tokens([token])

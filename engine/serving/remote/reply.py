@@ -17,8 +17,7 @@ from tokenpace.engine.serving.remote.call import RemoteCall
 from tokenpace.engine.serving.remote.chunks import CallPiece, Chunk, TokenCounts
 from tokenpace.engine.serving.remote.endpoints import HIDDEN, KeyRedactor
 from tokenpace.engine.text.markers import THINK
-from tokenpace.engine.text.reply_parser import UNREADABLE_CALL, Parts, ReplyParser
-from tokenpace.engine.text.stops import StopFilter
+from tokenpace.engine.text.reply_parser import UNREADABLE_CALL, Parts, ReplyParser, StopFilter
 
 BYTES_PER_TOKEN = 4
 MAX_REPLY_CHARACTERS = 16_000_000

@@ -14,7 +14,7 @@ from tokenpace.engine.datasets.splits import assign_folds, duplicate_key
 from tokenpace.engine.tasks.classifier import Classifier, word_counts
 from tokenpace.engine.tasks.confidence import calibrate, coverage_curve
 from tokenpace.engine.tasks.method import Example
-from tokenpace.engine.tasks.objects import ValueSwapper, infer_schema
+from tokenpace.engine.tasks.training_set import ValueSwapper, infer_schema
 
 
 @given(st.lists(st.tuples(st.text("abAB .!", max_size=3), st.integers(0, 2)), min_size=1, max_size=40))
@@ -78,7 +78,7 @@ _VALUES = st.recursive(
 @pytest.mark.slow
 @given(st.lists(st.dictionaries(_KEYS, _VALUES), min_size=1, max_size=9))
 def test_an_inferred_schema_allows_every_example_and_can_be_enforced(objects):
-    schema = Settings(json_schema=infer_schema(objects, [""] * len(objects))).json_schema
+    schema = Settings(json_schema=infer_schema([(each, "") for each in objects])).json_schema
     validator = jsonschema.Draft202012Validator(schema)
     assert all(map(validator.is_valid, objects))
     assert not validator.is_valid(objects[0] | {"invented": 1})
@@ -86,7 +86,7 @@ def test_an_inferred_schema_allows_every_example_and_can_be_enforced(objects):
 
 def test_only_a_field_that_is_not_quoted_is_held_to_its_values():
     objects = [{"mood": mood, "town": town} for mood in ("glad", "sad") for town in ("Oslo", "Lima")] * 3
-    fields = infer_schema(objects, [f"in {each['town']}" for each in objects])["properties"]
+    fields = infer_schema([(each, f"in {each['town']}") for each in objects])["properties"]
     assert fields == {"mood": {"type": "string", "enum": ["glad", "sad"]}, "town": {"type": "string"}}
 
 

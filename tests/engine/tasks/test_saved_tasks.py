@@ -67,6 +67,11 @@ def test_a_task_abstains_below_its_threshold(engine):
     assert ask(engine, "apple pear plum").text == "fruit"
 
 
+def test_a_task_that_abstains_still_says_that_its_model_has_changed(engine):
+    save_classifier(engine, threshold=0.65, revision="an earlier one")
+    assert codes(ask(engine, "nothing of the kind")) == ["model_changed", "abstained"]
+
+
 def test_an_unsure_input_goes_to_the_fallback(engine, llama, script):
     script.reply = '"tool"'
     save_classifier(engine, threshold=0.65, fallback=Method(model=f"{llama}@cpu", labels=LABELS))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support import SMOL, gguf, tiny
 from tokenpace import Request
-from tokenpace.engine.text.control_tokens import encode_text
+from tokenpace.engine.text.control_tokens import ControlTokens, encode_quoted
 from tokenpace.engine.text.prompt import PromptBuilder
 
 TEMPLATE = (
@@ -25,6 +25,10 @@ def conversation(text):
     ]
     tool = {"name": "f", "description": text, "parameters": {"properties": {text: {"description": text}}}}
     return Request(messages=messages, tools=[tool], template_arguments={"note": text})
+
+
+def encode_text(tokenizer, text):
+    return encode_quoted(tokenizer, ControlTokens(tokenizer).quote(text))
 
 
 def build(tokenizer, request, template):

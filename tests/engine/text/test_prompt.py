@@ -8,6 +8,7 @@ from tokenizers import normalizers
 from tests.support import tiny
 from tokenpace import InputError, Request
 from tokenpace.engine.text.prompt import PromptBuilder
+from tokenpace.engine.text.reply_parser import ReplyParser
 
 TURNS = [
     {"role": role, "content": text} for role, text in zip(["system", "user", "assistant", "user"], "SABC", strict=True)
@@ -133,3 +134,34 @@ def test_a_message_that_the_template_leaves_out_is_reported(builder):
     assert (notice.code, notice.severity) == ("template_drops_messages", "serious")
     escaped = builder.build(Request(prompt='a "b"\n'), "{{ messages[-1].content | tojson }}", 10)
     assert not escaped.warnings, "escaping a message does not lose it"
+
+
+def template_ending(text):
+    return "{% for m in messages %}[{{ m.content }}]{% endfor %}{% if add_generation_prompt %}" + text + "{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("ending", "fields"),
+    [
+        ("<think>\n", {"prompt": "Hi"}),
+        ("<think>\nOkay, let me see. ", {"prompt": "Hi"}),
+        ("{% if deep %}<think>{% endif %}", {"prompt": "Hi", "template_arguments": {"deep": True}}),
+        ("", {"messages": [TURNS[1], {"role": "assistant", "content": "<think>So"}], "continue_final_message": True}),
+    ],
+)
+def test_a_thought_that_the_prompt_leaves_open_streams_as_reasoning(builder, ending, fields):
+    prompt = builder.build(Request(**fields), template_ending(ending), 10)
+    parser = ReplyParser(prompt.reply_format)
+    pieces = [parser.push(text) for text in ("Lyon?", "</think>", "Nice")]
+    assert [(piece.reasoning, piece.answer) for piece in pieces] == [("Lyon?", ""), ("", ""), ("", "Nice")]
+    assert prompt.may_think
+
+
+def test_a_thought_with_a_begun_sentence_is_closed_when_thinking_is_off(builder):
+    prompt = builder.build(Request(prompt="Hi", settings={"think": False}), template_ending("<think>Okay,"), 10)
+    assert (prompt.text, prompt.reply_format.begins) == ("[Hi]<think>Okay,\n</think>\n\n", "answer")
+
+
+def test_a_prompt_that_only_speaks_of_the_opener_leaves_no_thought_open(builder):
+    template = "{{ messages[0].content }} Begin with <think>.{% if add_generation_prompt %} Bot:{% endif %}"
+    assert builder.build(Request(prompt="Hi"), template, 10).reply_format.begins == "undecided"

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenpace.engine.text.stops import StopFilter
+from tokenpace.engine.text.reply_parser import StopFilter
 
 words = st.text("ab", min_size=1, max_size=4)
 
