@@ -1,27 +1,26 @@
 """Anthropic's Messages protocol, translated to and from the same requests and events as OpenAI's."""
 
+import base64
+import itertools
 import json
-import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.events import Delta, Finished
+from tokenpace.engine.core.events import Delta
 from tokenpace.engine.core.request import Message, Request
-from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.tools import MAX_TOOLS, Tool, ToolCall
 from tokenpace.engine.core.validation import Text
-from tokenpace.engine.hosting.served import ServedTargets
-from tokenpace.ui.api.answer import Answer, ServerEvent
-from tokenpace.ui.api.bodies import Body, Effort, Length, Stops, refused_as, thinking_at
-from tokenpace.ui.api.errors import ApiError
-from tokenpace.ui.api.fields import Fields, only_types
-from tokenpace.ui.api.messages import MAX_MESSAGES, Content, FilePart, ImagePart, TextPart, Uploads, text_as_part
-
-Json = dict[str, Any]
+from tokenpace.ui.api import content
+from tokenpace.ui.api.answer import Output, TextAnswer, blocks_of
+from tokenpace.ui.api.bodies import Body, Effort, Fields, FunctionName, Json, Length, Stops, thinking_at, tool_fields
+from tokenpace.ui.api.content import MAX_MESSAGES, TextPart, UnreadMessage, Uploads, only_types, text_as_part
+from tokenpace.ui.api.errors import ApiError, invalid, refused_as
 
 
 class BlockSource(BaseModel):
@@ -93,6 +92,9 @@ class CustomTool(BaseModel):
     description: Text | None = None
     input_schema: Json
 
+    def tool(self) -> Tool:
+        return Tool(name=self.name, description=self.description or "", parameters=self.input_schema)
+
 
 class ToolChoice(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
@@ -129,17 +131,13 @@ class CountBody(Body):
 
     def requests(self, target: str, uploads: Uploads) -> list[Request]:
         with refused_as("messages"):
-            blocks = [block for message in self.messages for block in message.content]
-            in_results = [inner for block in blocks if isinstance(block, ToolResultBlock) for inner in block.content]
-            uploads.check_counts([_parts(blocks), _parts(in_results)])
-            messages = [each for message in self.messages for each in _messages(message, uploads)]
-        with refused_as("tools"):
-            tools = [Tool(name=t.name, description=t.description or "", parameters=t.input_schema) for t in self.tools]
+            messages = uploads.read([each for message in self.messages for each in _unread(message)])
         if system := "\n\n".join(block.text for block in self.system):
             messages.insert(0, Message(role="system", content=system))
         choice, thinking = self.tool_choice, self.thinking
         if (choice.type == "tool") != (choice.name is not None):
-            raise ApiError(400, "`tool_choice` has a `name` if its type is tool.", "tool_choice", "invalid_value")
+            raise invalid("tool_choice", "`tool_choice` has a `name` if its type is tool.")
+        chosen = FunctionName(name=choice.name) if choice.name is not None else {"any": "required"}.get(choice.type)
         settings: Json = {"max_tokens": self.max_tokens, **thinking_at(self.output_config.effort)}
         switches = {}
         if thinking.type == "disabled" or (thinking.type == "enabled" and Target.parse(target).remote):
@@ -151,12 +149,9 @@ class CountBody(Body):
             settings,
             target=target,
             messages=messages,
-            tools=tools,
-            tool_choice="required" if choice.type in ("any", "tool") else choice.type,
-            forced_tool=choice.name,
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
             continue_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
             template_arguments=switches,
+            **tool_fields(self.tools, chosen or choice.type, not choice.disable_parallel_tool_use),
         )
         return [request]
 
@@ -168,138 +163,100 @@ class MessagesBody(CountBody):
     max_tokens: Length
 
 
-def _parts(blocks: Sequence[BaseModel]) -> Content:
+def _parts(blocks: Sequence[BaseModel]) -> content.Content:
     """Returns the texts, pictures and documents among some blocks, as the content parts of OpenAI's protocol."""
-    parts: Content = []
+    parts: content.Content = []
     for block in blocks:
         if isinstance(block, TextBlock):
             parts.append(TextPart(type="text", text=block.text))
         elif isinstance(block, ImageBlock):
             url = f"data:{block.source.media_type};base64,{block.source.data}"
-            parts.append(ImagePart(type="image_url", image_url=url))
+            parts.append(content.ImagePart(type="image_url", image_url=url))
         elif isinstance(block, DocumentBlock):
-            parts.append(FilePart.holding(block.title, block.source.data, block.source.type == "text"))
+            data = block.source.data
+            data = base64.b64encode(data.encode()).decode() if block.source.type == "text" else data
+            parts.append(content.FilePart(type="file", filename=block.title, file_data=data))
             parts += [TextPart(type="text", text=block.context)] if block.context else []
     return parts
 
 
-def _messages(message: MessageParam, uploads: Uploads) -> Iterator[Message]:
-    """Tools' results lie inside the user's message here, and are messages of their own for a chat template."""
+def _unread(message: MessageParam) -> Iterator[UnreadMessage]:
+    """Splits a message: this protocol has tools' results inside the user's, and a chat template has them apart."""
     blocks = message.content
     results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     if results and message.role != "user":
         raise InputError("only the user's messages hold a tool_result.")
-    for result in results:
-        said = uploads.read(_parts(result.content))
-        said["content"] = f"Error: {said['content']}" if result.is_error else said["content"]
-        yield Message(role="tool", tool_call_id=result.tool_use_id, **said)
+    for each in results:
+        yield UnreadMessage("tool", _parts(each.content), tool_call_id=each.tool_use_id, is_error=bool(each.is_error))
     if len(results) < len(blocks) or not results:
-        yield Message(
-            role=message.role,
-            reasoning="\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)),
-            tool_calls=[
-                ToolCall(id=b.id, name=b.name, arguments=b.input) for b in blocks if isinstance(b, ToolUseBlock)
-            ],
-            **uploads.read(_parts(blocks)),
-        )
+        reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
+        calls = [ToolCall(id=b.id, name=b.name, arguments=b.input) for b in blocks if isinstance(b, ToolUseBlock)]
+        yield UnreadMessage(message.role, _parts(blocks), reasoning, calls)
 
 
-class MessageObject(BaseModel):
-    id: str
-    type: Literal["message"]
-    role: Literal["assistant"]
-    model: str
-    content: list[Json]
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
-    stop_sequence: str | None
-    usage: dict[str, int]
+@dataclass
+class MessageAnswer(TextAnswer):
+    """The answer is a list of content blocks, which a stream builds up event by event."""
 
+    asked: MessagesBody
+    _blocks: list[Json] = field(default_factory=list)
 
-class TokenCount(BaseModel):
-    input_tokens: int
-
-
-class MessageAnswer(Answer):
-    """The answer of /v1/messages: a list of content blocks, which a stream builds up event by event."""
-
-    _asked: MessagesBody
-
-    def __init__(self, asked: MessagesBody, requests: Sequence[Request], served: ServedTargets) -> None:
-        super().__init__(asked, requests, served)
-        self._id = f"msg_{uuid.uuid4().hex}"
-        self._blocks: list[Json] = []
-        self._written: list[str] = []
-        self._is_block_open = self._has_begun = False
-
-    def add(self, event: Delta | Finished) -> list[ServerEvent]:
-        events = [] if self._has_begun else [_event("message_start", message=self._message(None))]
-        self._has_begun = True
-        if isinstance(event, Finished):
-            events += self._close() if self._blocks else [*self._open(type="text", text=""), *self._close()]
-            return events if self._asked.stream else []
-        self._written.append(event.written or "")
-        events += self._write("thinking", event.reasoning) + self._write("text", event.text)
-        for call in event.tool_calls:
-            events += self._open(type="tool_use", id=call.id, name=call.name, input={})
-            self._blocks[-1]["input"] = json.loads(call.arguments)
-            events += [self._delta("input_json_delta", partial_json=call.arguments), *self._close()]
-        return events if self._asked.stream else []
-
-    def whole(self) -> str:
-        return json.dumps(self._message(self._runs[0]), ensure_ascii=False)
-
-    def ending(self, failure: ApiError | None) -> list[ServerEvent]:
-        if failure:
-            return [ServerEvent(failure.json(anthropic=True), "error")]
-        message = self._message(self._runs[0])
-        delta = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-        rest = {name: message[name] for name in ("usage", "warnings", "confidence") if name in message}
-        return [_event("message_delta", delta=delta, **rest), _event("message_stop")]
-
-    def _write(self, kind: str, text: str) -> list[ServerEvent]:
-        if not text:
-            return []
-        # Clients require a signature on a thought, which only Anthropic's own servers check.
-        empty = {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
-        events = [] if self._is_block_open and self._blocks[-1]["type"] == kind else self._open(**empty)
-        self._blocks[-1][kind] += text
-        return [*events, self._delta(f"{kind}_delta", **{kind: text})]
-
-    def _open(self, **block: Any) -> list[ServerEvent]:
-        events = [*self._close(), _event("content_block_start", index=len(self._blocks), content_block=block)]
-        self._blocks.append(block)
-        self._is_block_open = True
-        return events
-
-    def _delta(self, kind: str, **fields: str) -> ServerEvent:
-        return _event("content_block_delta", index=len(self._blocks) - 1, delta={"type": kind, **fields})
-
-    def _close(self) -> list[ServerEvent]:
-        was_open, self._is_block_open = self._is_block_open, False
-        return [_event("content_block_stop", index=len(self._blocks) - 1)] if was_open else []
-
-    def _message(self, run: Run | None) -> Json:
-        message: Json = {"id": self._id, "type": "message", "role": "assistant", "model": self._model}
+    def write(self, output: Iterator[Output]) -> Json:
+        message: Json = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
         message |= {"content": self._blocks, "stop_reason": None, "stop_sequence": None}
-        if run is None:
-            return message | {"usage": {"input_tokens": self._started[0].prompt_tokens, "output_tokens": 0}}
-        stop = self._stop_sequence() if run.finish_reason == "stop" else None
+        usage = {"input_tokens": self.started[0].prompt_tokens, "output_tokens": 0}
+        self._event("message_start", message=message | {"usage": usage})
+        output, past = itertools.tee(output)
+        for kind, pieces in blocks_of(output):
+            if kind == "call":
+                for call in filter(None, (piece.call for piece in pieces)):
+                    with self._block(type="tool_use", id=call.id, name=call.name, input={}) as block:
+                        block["input"] = json.loads(call.arguments)
+                        self._delta(type="input_json_delta", partial_json=call.arguments)
+                continue
+            # Clients require a signature on a thought, which only Anthropic's own servers check.
+            signature = {"signature": ""} if kind == "thinking" else {}
+            with self._block(type=kind, **{kind: ""}, **signature) as block:
+                for piece in pieces:
+                    block[kind] += piece.text
+                    self._delta(type=f"{kind}_delta", **{kind: piece.text})
+        ending = self._ending("".join(event.written or "" for event in past if isinstance(event, Delta)))
+        figures = self._figures()
+        self._event("message_delta", delta=ending, **figures)
+        self._event("message_stop")
+        return message | ending | figures
+
+    def fail(self, failure: ApiError) -> None:
+        self.send(failure.json(anthropic=True), "error")
+
+    @contextmanager
+    def _block(self, **block: Any) -> Iterator[Json]:
+        self._event("content_block_start", index=len(self._blocks), content_block=block)
+        self._blocks.append(block)
+        yield block
+        self._event("content_block_stop", index=len(self._blocks) - 1)
+
+    def _delta(self, **delta: str) -> None:
+        self._event("content_block_delta", index=len(self._blocks) - 1, delta=delta)
+
+    def _event(self, kind: str, **fields: Any) -> None:
+        self.send({"type": kind, **fields}, kind)
+
+    def _ending(self, written: str) -> Json:
+        """Says why the reply ended. A remote server does not say at which stop text, so there it is the first."""
+        run, stop = self.runs[0], None
+        if run.finish_reason == "stop" and (stops := list(filter(None, self.asked.stop_sequences))):
+            found = [(written.find(stop) + len(stop), -len(stop), stop) for stop in stops if stop in written]
+            stop = min(found)[2] if found else stops[0] if run.remote else None
         reason = "tool_use" if run.tool_calls else "stop_sequence" if stop else "end_turn"
-        message |= {"stop_reason": "max_tokens" if run.finish_reason == "length" else reason, "stop_sequence": stop}
-        message["usage"] = {
+        return {"stop_reason": "max_tokens" if run.finish_reason == "length" else reason, "stop_sequence": stop}
+
+    def _figures(self) -> Json:
+        run = self.runs[0]
+        usage = {
             "input_tokens": run.prompt_tokens - run.cached_tokens,  # the protocol counts reused tokens apart
             "cache_read_input_tokens": run.cached_tokens,
             "output_tokens": run.completion_tokens,
         }
-        extras = {"warnings": self._warnings([run]) or None, "confidence": run.confidence}
-        return message | {name: value for name, value in extras.items() if value is not None}
-
-    def _stop_sequence(self) -> str | None:
-        """Returns the stop text that ended the reply. A remote server does not say which, so there it is the first."""
-        written, stops = "".join(self._written), [stop for stop in self._asked.stop_sequences if stop]
-        found = [(written.find(stop) + len(stop), -len(stop), stop) for stop in stops if stop in written]
-        return min(found)[2] if found else next(iter(stops), None) if self._runs[0].remote else None
-
-
-def _event(kind: str, **fields: Any) -> ServerEvent:
-    return ServerEvent(json.dumps({"type": kind, **fields}, ensure_ascii=False), kind)
+        confidence = {} if run.confidence is None else {"confidence": run.confidence}
+        return {"usage": usage, **confidence, **self.warnings([run])}

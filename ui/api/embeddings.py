@@ -1,21 +1,19 @@
-"""/v1/embeddings, on the sentence encoders that are stored or served."""
+"""Serves /v1/embeddings, on the sentence encoders that are stored or served."""
 
-import asyncio
 import base64
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, field_validator
-from starlette.requests import Request
+from pydantic import Field, field_validator
 
 from tokenpace.engine.core.errors import Cancelled
 from tokenpace.engine.core.events import Embedded
-from tokenpace.engine.front import Front
-from tokenpace.engine.hosting.served import ServedTargets
+from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.tasks.encoders import MAX_TEXTS, EmbeddingRequest
-from tokenpace.ui.api.async_stream import AsyncStream
-from tokenpace.ui.api.errors import ApiError
-from tokenpace.ui.api.fields import Fields
+from tokenpace.ui.api.answer import Answer
+from tokenpace.ui.api.bodies import Fields, Json, listed
+from tokenpace.ui.api.errors import invalid
 
 
 class EmbeddingsBody(Fields):
@@ -32,45 +30,31 @@ class EmbeddingsBody(Fields):
             raise ValueError(
                 "Token ids are those of another tokenizer. Send text (in LangChain, check_embedding_ctx_length=False)"
             )
-        return [given] if isinstance(given, str) else given
+        return listed(given)
 
 
-class Embedding(BaseModel):
-    object: Literal["embedding"] = "embedding"
-    index: int
-    embedding: list[float] | str
+@dataclass
+class EmbeddingsAnswer(Answer):
+    asked: EmbeddingsBody
+    _target: str = ""
 
+    def start(self) -> Stream:
+        self._target = str(self.served.spelling(self.asked.model))
+        request = EmbeddingRequest(target=self._target, texts=self.asked.input, prompt_name=self.asked.prompt_name)
+        return self.front.stream_embeddings(request)
 
-class EmbeddingList(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[Embedding]
-    model: str
-    usage: dict[str, int]
-
-
-async def embed(front: Front, served: ServedTargets, body: EmbeddingsBody, request: Request) -> EmbeddingList:
-    target = str(await asyncio.to_thread(served.spelling, body.model))
-    asked = EmbeddingRequest(target=target, texts=body.input, prompt_name=body.prompt_name)
-    stream = await asyncio.to_thread(front.stream_embeddings, asked)
-    hung_up = asyncio.ensure_future(request.receive())  # the body has been read, so only a disconnection can come
-    hung_up.add_done_callback(lambda _: stream.cancel())
-    try:
-        with AsyncStream(stream) as events:
-            results = [event async for event in events if isinstance(event, Embedded)]
-    finally:
-        hung_up.cancel()
-    if not results:
-        raise Cancelled
-    vectors, tokens = results[0].vectors, results[0].tokens
-    if body.dimensions not in (None, width := len(vectors[0])):
-        message = f"This encoder's vectors have {width} dimensions, and cannot be shortened. Leave `dimensions` out."
-        raise ApiError(400, message, "dimensions", "invalid_value")
-
-    def encoded(vector: list[float]) -> list[float] | str:
-        return vector if body.encoding_format == "float" else base64.b64encode(np.array(vector, "<f4").data).decode()
-
-    return EmbeddingList(
-        data=[Embedding(index=index, embedding=encoded(vector)) for index, vector in enumerate(vectors)],
-        model=served.public_name(target),
-        usage={"prompt_tokens": tokens, "total_tokens": tokens},
-    )
+    def read(self, stream: Stream) -> Json:
+        if not (results := [event for event in stream if isinstance(event, Embedded)]):
+            raise Cancelled
+        vectors: list[Any] = results[0].vectors
+        if self.asked.dimensions not in (None, width := len(vectors[0])):
+            message = f"This encoder's vectors have {width} dimensions, and cannot be shortened."
+            raise invalid("dimensions", f"{message} Leave `dimensions` out.")
+        if self.asked.encoding_format == "base64":
+            vectors = [base64.b64encode(np.array(vector, "<f4").data).decode() for vector in vectors]
+        return {
+            "object": "list",
+            "data": [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(vectors)],
+            "model": self.served.public_name(self._target),
+            "usage": {"prompt_tokens": results[0].tokens, "total_tokens": results[0].tokens},
+        }

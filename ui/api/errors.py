@@ -2,11 +2,12 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
 
 from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
 from tokenpace.engine.hosting.limits import Busy
@@ -30,7 +31,7 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
-        self.headers = _HEADERS.get(status)
+        self.headers: Mapping[str, str] | None = _HEADERS.get(status)
 
     def json(self, anthropic: bool = False) -> str:
         kind = _OWN_ERROR_TYPES.get(self.status, "invalid_request_error")
@@ -40,20 +41,27 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else kind
         return json.dumps({"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}})
 
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return _ErrorResponse(self, headers or self.headers)
+    def response(self, scope: Scope) -> Response:
+        """Returns the error in the shape of the protocol whose route was called."""
+        body = self.json(anthropic=scope["path"].startswith("/v1/messages"))
+        return Response(body, self.status, self.headers, "application/json")
 
 
-class _ErrorResponse(Response):
-    """Takes the shape of the protocol whose route was called, wherever the error was raised."""
+def invalid(param: str, message: str) -> ApiError:
+    return ApiError(400, message, param, "invalid_value")
 
-    def __init__(self, error: ApiError, headers: Mapping[str, str] | None) -> None:
-        super().__init__(status_code=error.status)
-        self._error, self._given_headers = error, headers
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = self._error.json(anthropic=scope["path"].startswith("/v1/messages"))
-        await Response(body, self.status_code, self._given_headers, "application/json")(scope, receive, send)
+def unsupported(param: str, message: str) -> ApiError:
+    return ApiError(400, message, param, "unsupported_parameter")
+
+
+@contextmanager
+def refused_as(param: str) -> Iterator[None]:
+    """Blames one field of the body for any InputError raised in this block."""
+    try:
+        yield
+    except InputError as error:
+        raise invalid(param, f"`{param}`: {error}") from None
 
 
 def from_validation(problem: Mapping[str, Any]) -> ApiError:
@@ -64,14 +72,14 @@ def from_validation(problem: Mapping[str, Any]) -> ApiError:
     if not steps:
         return ApiError(400, "The body must be a JSON object.")
     if problem["type"] == "extra_forbidden":
-        return ApiError(400, f"Tokenpace does not support `{param}`. Leave it out.", param, "unsupported_parameter")
+        return unsupported(param, f"Tokenpace does not support `{param}`. Leave it out.")
     if problem["type"] == "missing":
         return ApiError(400, f"`{param}` is required.", param, "missing_required_parameter")
     message = problem["msg"].removeprefix("Value error, ")
-    return ApiError(400, f"`{param}`: {message[0].lower()}{message[1:]}.", param, "invalid_value")
+    return invalid(param, f"`{param}`: {message[0].lower()}{message[1:]}.")
 
 
-def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
+def from_engine(error: BaseException, folders: Mapping[str, str]) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if not isinstance(error, TokenpaceError):
@@ -84,9 +92,8 @@ def from_engine(error: Exception, folders: Mapping[str, str]) -> ApiError:
         return ApiError(404, _NO_MODEL, "model", "model_not_found")
     message = redact_paths(str(error), folders)
     if isinstance(error, Busy | NotReady):
-        refusal = (
-            ApiError(429, message, code="rate_limit_exceeded") if isinstance(error, Busy) else ApiError(503, message)
-        )
+        status, code = (429, "rate_limit_exceeded") if isinstance(error, Busy) else (503, None)
+        refusal = ApiError(status, message, code=code)
         refusal.headers = {"Retry-After": str(error.retry_s)}
         return refusal
     return ApiError(400 if isinstance(error, InputError) else 503, message, code=error.code)

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenpace.engine.core.events import Candidate, Choice, Delta
-from tokenpace.ui.api.shapes import Alternative, ChatLogprobs, TextLogprobs, TokenLogprob
+from tokenpace.engine.core.events import Candidate, Choice, Delta, Finished
+from tokenpace.ui.api.bodies import Json
 
 FLOOR = -9999.0  # the protocol's stand-in for minus infinity, which JSON lacks
 
@@ -16,15 +16,11 @@ def _logprob(candidate: Candidate) -> float:
     return math.log(candidate.probability) if candidate.probability > 0 else FLOOR
 
 
-def for_chat(choices: Sequence[Choice]) -> ChatLogprobs:
-    def describe(candidate: Candidate) -> Alternative:
-        return Alternative(token=candidate.text, logprob=_logprob(candidate), bytes=list(candidate.utf8))
+def for_chat(choices: Sequence[Choice]) -> list[Json]:
+    def describe(candidate: Candidate) -> Json:
+        return {"token": candidate.text, "logprob": _logprob(candidate), "bytes": list(candidate.utf8)}
 
-    content = [
-        TokenLogprob(**dict(describe(choice.token)), top_logprobs=[describe(other) for other in choice.alternatives])
-        for choice in choices
-    ]
-    return ChatLogprobs(content=content, refusal=None)
+    return [describe(each.token) | {"top_logprobs": list(map(describe, each.alternatives))} for each in choices]
 
 
 class TextPosition:
@@ -34,15 +30,15 @@ class TextPosition:
         self._offset = offset
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def logprobs(self, choices: Sequence[Choice]) -> TextLogprobs:
+    def logprobs(self, choices: Sequence[Choice]) -> Json:
         """Describes the next tokens. A prompt's first token has no probability."""
         known = [None if math.isnan(choice.token.probability) else choice for choice in choices]
-        return TextLogprobs(
-            tokens=[choice.token.text for choice in choices],
-            token_logprobs=[_logprob(choice.token) if choice else None for choice in known],
-            top_logprobs=[_top(choice) if choice else None for choice in known],
-            text_offset=[self._pass(choice.token) for choice in choices],
-        )
+        return {
+            "tokens": [choice.token.text for choice in choices],
+            "token_logprobs": [_logprob(choice.token) if choice else None for choice in known],
+            "top_logprobs": [_top(choice) if choice else None for choice in known],
+            "text_offset": [self._pass(choice.token) for choice in choices],
+        }
 
     def _pass(self, token: Candidate) -> int:
         start = self._offset
@@ -82,10 +78,16 @@ class ShownTokens:
         self._held: deque[tuple[Choice, str]] = deque()
         self._uncovered = 0  # characters that are out, and whose tokens are not
 
-    def push(self, delta: Delta) -> list[Choice]:
-        if delta.written is not None:
-            self._held += [(choice, delta.written) for choice in delta.choices]
-        self._uncovered += len(delta.text)
+    def push(self, event: Delta | Finished) -> list[Choice]:
+        """Returns the tokens that an event completes. At the end that is the one in which a stop text began, if any."""
+        if isinstance(event, Finished):
+            if not (self._held and self._uncovered):
+                return []
+            choice, text = self._held[0]
+            return [cut(choice, text[: self._uncovered])]
+        if event.written is not None:
+            self._held += [(choice, event.written) for choice in event.choices]
+        self._uncovered += len(event.text)
         shown = []
         while self._held and len(self._held[0][1]) <= self._uncovered:
             choice, text = self._held.popleft()
@@ -94,10 +96,3 @@ class ShownTokens:
             is_whole = choice.token.text.encode() == choice.token.utf8 and "\ufffd" not in text
             shown.append(cut(choice, text) if is_whole and text != choice.token.text else choice)
         return shown
-
-    def finish(self) -> list[Choice]:
-        """Returns the last token, cut where a stop text began in it."""
-        if not (self._held and self._uncovered):
-            return []
-        choice, text = self._held[0]
-        return [cut(choice, text[: self._uncovered])]

@@ -21,25 +21,20 @@ from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 from tokenpace.ui.api import shapes
-from tokenpace.ui.api.anthropic import CountBody, MessageAnswer, MessageObject, MessagesBody, TokenCount
-from tokenpace.ui.api.bodies import Body, ChatBody, CompletionBody
-from tokenpace.ui.api.completions import ChoicesAnswer
-from tokenpace.ui.api.embeddings import EmbeddingList, EmbeddingsBody, embed
+from tokenpace.ui.api.answer import Answer
+from tokenpace.ui.api.anthropic import CountBody, MessageAnswer, MessagesBody
+from tokenpace.ui.api.bodies import Body
+from tokenpace.ui.api.completions import ChatAnswer, ChatBody, CompletionAnswer, CompletionBody
+from tokenpace.ui.api.content import Uploads
+from tokenpace.ui.api.embeddings import EmbeddingsAnswer, EmbeddingsBody
 from tokenpace.ui.api.errors import ApiError, from_engine, from_validation
-from tokenpace.ui.api.messages import Uploads
 from tokenpace.ui.api.metrics import Metrics
-from tokenpace.ui.api.response import AnswerClass, GenerationResponse
-from tokenpace.ui.api.responses.answer import ResponseAnswer
-from tokenpace.ui.api.responses.body import ResponsesBody
+from tokenpace.ui.api.responses import ResponseAnswer, ResponsesBody
 
 log = logging.getLogger(__name__)
 
-_STREAMED: dict[int | str, dict[str, Any]] = {
-    200: {
-        "description": "The reply; with `stream`, server-sent events that each hold a part of it.",
-        "content": {"text/event-stream": {}},
-    }
-}
+_REPLY = "The reply; with `stream`, server-sent events that each hold a part of it."
+_STREAMED: dict[int | str, Any] = {200: {"description": _REPLY, "content": {"text/event-stream": {}}}}
 _NO_ROUTE = "There is no such route. GET /v1/openapi.json lists those that this server has."
 _OLLAMA_ROUTES = ("chat", "generate", "tags", "show", "ps", "version", "pull", "embed", "embeddings")
 _NOT_OLLAMA = (
@@ -53,9 +48,7 @@ def add_api(
 ) -> Metrics:
     metrics = Metrics(served.public_name)
     engine.watchers.append(metrics.record)
-    v1 = _protocol(engine, served, has_key, policy)
-    _explain_errors(v1, served)
-    app.mount("/v1", v1)
+    app.mount("/v1", _protocol(engine, served, has_key, policy))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
@@ -98,37 +91,36 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Visi
         admitted = partial(policy.admission.admitted, caller.client)
         return Visitor(engine, policy, caller), Uploads(limits.for_a_picture, limits.for_a_file, admitted)
 
-    def respond(body: Body, answer: AnswerClass, request: Request) -> GenerationResponse:
+    def respond(body: Body, answer: type[Answer], request: Request) -> Answer:
         if policy and not (request.state.caller.name or body.prompt_cache_key):  # strangers can share an address
             body = body.model_copy(update={"prompt_cache_key": uuid.uuid4().hex})
-        front, uploads = front_for(request)
-        return GenerationResponse(front, served, body, answer, uploads)
+        return answer(body, served, *front_for(request))
 
     @v1.post("/chat/completions", response_model=shapes.ChatCompletion, responses=_STREAMED)
     async def create_chat_completion(body: ChatBody, request: Request) -> Response:
-        return respond(body, ChoicesAnswer, request)
+        return respond(body, ChatAnswer, request)
 
     @v1.post("/completions", response_model=shapes.Completion, responses=_STREAMED)
     async def create_completion(body: CompletionBody, request: Request) -> Response:
-        return respond(body, ChoicesAnswer, request)
+        return respond(body, CompletionAnswer, request)
 
     @v1.post("/responses", response_model=shapes.ResponseObject, responses=_STREAMED)
     async def create_response(body: ResponsesBody, request: Request) -> Response:
         return respond(body, ResponseAnswer, request)
 
-    @v1.post("/messages", response_model=MessageObject, responses=_STREAMED)
+    @v1.post("/messages", response_model=shapes.MessageObject, responses=_STREAMED)
     async def create_message(body: MessagesBody, request: Request) -> Response:
         return respond(body, MessageAnswer, request)
 
     @v1.post("/messages/count_tokens")
-    def count_tokens(body: CountBody, request: Request) -> TokenCount:
+    def count_tokens(body: CountBody, request: Request) -> shapes.TokenCount:
         front, uploads = front_for(request)
         (asked,) = body.requests(str(served.spelling(body.model)), uploads)
-        return TokenCount(input_tokens=front.count_tokens(asked).tokens)
+        return shapes.TokenCount(input_tokens=front.count_tokens(asked).tokens)
 
-    @v1.post("/embeddings")
-    async def create_embeddings(body: EmbeddingsBody, request: Request) -> EmbeddingList:
-        return await embed(front_for(request)[0], served, body, request)
+    @v1.post("/embeddings", response_model=shapes.EmbeddingList)
+    async def create_embeddings(body: EmbeddingsBody, request: Request) -> Response:
+        return EmbeddingsAnswer(body, served, *front_for(request))
 
     @v1.get("/models")
     def list_models() -> shapes.ModelList:
@@ -139,18 +131,16 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Visi
         served.spelling(model)
         return shapes.Model(id=model, created=started)
 
-    return v1
-
-
-def _explain_errors(v1: FastAPI, served: ServedTargets) -> None:
     async def explain(request: Request, error: Exception) -> Response:
         if isinstance(error, RequestValidationError):  # not logged, since it quotes the body
-            return from_validation(error.errors()[0]).response()
+            return from_validation(error.errors()[0]).response(request.scope)
         log.info("An API request was refused", exc_info=error)
-        if isinstance(error, HTTPException):
-            message = _NO_ROUTE if error.status_code == 404 else error.detail
-            return ApiError(error.status_code, message).response(error.headers)
-        return from_engine(error, served.folders()).response()
+        if not isinstance(error, HTTPException):
+            return from_engine(error, served.folders()).response(request.scope)
+        refusal = ApiError(error.status_code, _NO_ROUTE if error.status_code == 404 else error.detail)
+        refusal.headers = error.headers or refusal.headers
+        return refusal.response(request.scope)
 
     for kind in (RequestValidationError, HTTPException, ApiError, TokenpaceError, Exception):
         v1.add_exception_handler(kind, explain)
+    return v1

@@ -1,10 +1,8 @@
-"""The shapes of OpenAI's responses. `warnings`, and a choice's `completion_tokens` and `confidence`, are ours."""
+"""Describes the answers for /v1/openapi.json. `warnings`, `confidence` and a choice's `completion_tokens` are ours."""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel
-
-FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Alternative(BaseModel):
@@ -35,7 +33,6 @@ class CalledFunction(BaseModel):
 
 
 class ToolCallObject(BaseModel):
-    index: int | None = None
     id: str
     type: Literal["function"]
     function: CalledFunction
@@ -50,7 +47,7 @@ class AssistantMessage(BaseModel):
 
 class ReplyChoice(BaseModel):
     index: int
-    finish_reason: FinishReason | None
+    finish_reason: Literal["stop", "length", "tool_calls"]
     completion_tokens: int | None = None
     confidence: float | None = None
 
@@ -62,11 +59,6 @@ class TextChoice(ReplyChoice):
 
 class ChatChoice(ReplyChoice):
     message: AssistantMessage
-    logprobs: ChatLogprobs | None
-
-
-class ChunkChoice(ReplyChoice):
-    delta: AssistantMessage
     logprobs: ChatLogprobs | None
 
 
@@ -104,11 +96,6 @@ class ChatCompletion(Envelope):
     choices: list[ChatChoice]
 
 
-class ChatChunk(Envelope):
-    object: Literal["chat.completion.chunk"]
-    choices: list[ChunkChoice]
-
-
 class ResponseObject(BaseModel):
     """The main fields of a response. The rest repeat those of the request."""
 
@@ -117,6 +104,34 @@ class ResponseObject(BaseModel):
     status: Literal["completed", "incomplete"]
     output: list[dict[str, Any]]
     usage: dict[str, Any]
+
+
+class MessageObject(BaseModel):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[dict[str, Any]]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: dict[str, int]
+
+
+class TokenCount(BaseModel):
+    input_tokens: int
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingList(BaseModel):
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    usage: dict[str, int]
 
 
 class Model(BaseModel):

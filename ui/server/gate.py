@@ -262,5 +262,5 @@ def _refusal(scope: Scope, error: HTTPException | Busy) -> Response:
     else:
         refusal = ApiError(error.status_code, error.detail, code=_ERROR_CODES.get(error.status_code))
     if _is_api(scope):
-        return refusal.response()
+        return refusal.response(scope)
     return JSONResponse({"error": str(refusal), "detail": str(refusal)}, refusal.status, refusal.headers)
