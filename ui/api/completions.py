@@ -201,7 +201,8 @@ class ChoicesAnswer(TextAnswer):
             self.send(self._envelope([self._choice(event.index, [event])]) | warnings)
         if self.asked.stream_options.include_usage:
             self.send(self._envelope([], self._usage()))
-        return self.send("[DONE]")
+        self.send("[DONE]")
+        return None
 
     def fail(self, failure: ApiError) -> None:
         self.send(failure.json())

@@ -22,8 +22,8 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.configuration import read_hosting
 from tokenpace.ui.api.routes import add_api
-from tokenpace.ui.server.gate import Access, Gate
-from tokenpace.ui.server.login import KEY_HOLDER, Login
+from tokenpace.ui.server.callers import KEY_HOLDER, Login
+from tokenpace.ui.server.gate import Gate
 from tokenpace.ui.web.gradio_compat import leftovers
 from tokenpace.ui.web.page import mount_page
 from tokenpace.ui.web.site import Site
@@ -46,10 +46,9 @@ def create_app(
     app, engine, policy = FastAPI(openapi_url=None), site.operator, site.policy
     metrics = add_api(app, engine, site.served, api_key is not None, policy)
     page = mount_page(app, site) if with_page else None
-    login = Login(site.hosting.users, engine.logins) if site.hosting.users else None
-    if api_key and key_guards_page and not login:
-        login = Login({KEY_HOLDER: api_key}, engine.logins)
-    app.add_middleware(Gate, site, Access(api_key, hosts, login), metrics, page)
+    users = site.hosting.users or ({KEY_HOLDER: api_key} if api_key and key_guards_page else {})
+    login = Login(users, engine.logins) if users else None
+    app.add_middleware(Gate, site, metrics, page, api_key, login, hosts)
     return app
 
 

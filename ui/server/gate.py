@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import json
 import logging
+import re
 import secrets
 import time
 from collections import Counter
@@ -11,6 +13,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import gradio as gr
 from starlette.datastructures import MutableHeaders
@@ -19,11 +22,12 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenpace.engine.core.units import format_size
 from tokenpace.engine.hosting.limits import Busy, Caller, Rate
 from tokenpace.ui.api.errors import ApiError, from_engine
 from tokenpace.ui.api.metrics import Metrics
-from tokenpace.ui.server import callers, checks
-from tokenpace.ui.server.login import FAILURES_PER_MINUTE, KEY_HOLDER, Login
+from tokenpace.ui.server import callers
+from tokenpace.ui.server.callers import FAILURES_PER_MINUTE, KEY_HOLDER, Login
 from tokenpace.ui.web.gradio_compat import leftovers
 from tokenpace.ui.web.gradio_compat import routes as gradio_routes
 from tokenpace.ui.web.site import Site
@@ -36,51 +40,55 @@ MAX_CONNECTIONS = 256  # of one client of a public server
 MAX_API_CONNECTIONS = 64  # of one client of a public server
 MAX_OPEN_API_REQUESTS = 256  # of everyone, in either mode
 MAX_API_BODY_BYTES = 4 * 2**20
+BODY_WAIT_S = 60
 _FORM_BYTES = 2**16
+_FOREIGN = "Other websites cannot use this server. Open its page, or call it from a program."
 _ERROR_CODES = {401: "invalid_api_key", 403: "foreign_origin", 429: "rate_limit_exceeded"}
 
 
-@dataclass(frozen=True)
-class Access:
-    """The operator's rules for who may use the server."""
-
-    api_key: str | None = None
-    hosts: Collection[str] | None = None
-    """The only names that the server answers to. Without them, a website could point its own name here."""
-    login: Login | None = None
-
-
+@dataclass
 class Gate:
-    def __init__(self, app: ASGIApp, site: Site, access: Access, metrics: Metrics, page: gr.Blocks | None) -> None:
-        self._app, self._site, self._access = app, site, access
-        self._metrics, self._page = metrics, page
-        hosting = site.hosting
-        self._framable = hosting.proxy or (site.public and access.hosts is None)
+    app: ASGIApp
+    site: Site
+    metrics: Metrics
+    page: gr.Blocks | None
+    api_key: str | None
+    login: Login | None
+    hosts: Collection[str] | None
+    """The only names that the server answers to. Without them, a website could point its own name here."""
+
+    def __post_init__(self) -> None:
+        hosting = self.site.hosting
+        self._framable = hosting.proxy or (self.site.public and self.hosts is None)
         self._calls = Rate(max(MIN_CALLS_PER_MINUTE, CALLS_PER_REQUEST * hosting.limits.requests_per_minute), "calls")
         self._wrong_keys = Rate(FAILURES_PER_MINUTE, "wrong keys")
         self._connections: Counter[tuple[str, bool]] = Counter()
         self._open_api_requests = 0
+        self.metrics.open_requests.set_function(lambda: self._open_api_requests)
         self._next_sweep = 0.0
-        self._salt = callers.new_token()  # a bare hash of an address is easily reversed
+        self._salt = secrets.token_urlsafe(32)  # a bare hash of an address is easily reversed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
+            return await self.app(scope, receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
         request = HTTPConnection(scope)
         with contextlib.ExitStack() as stack:
-            app = self._app
+            app = self.app
             if _is_api(scope):
                 send = stack.enter_context(self._measured(send))
             try:
                 self._check_origin(request)
                 if not _is_open_to_all(scope):
                     caller, logged_in = await self._identify(request)
-                    if self._site.public:
+                    if self.site.public:
                         stack.enter_context(self._counted(caller.client, _is_api(scope)))
-                    app, scope, receive = await self._admit(request, receive, caller, logged_in)
-                    if self._site.public and scope["path"] == gradio_routes.UPLOAD:
+                    if form := await self._ask_for_login(request, receive, caller.client, logged_in):
+                        app = form
+                    else:
+                        scope, receive = await self._admit(request, receive, caller)
+                    if self.site.public and scope["path"] == gradio_routes.UPLOAD:
                         send = self._noting_uploads(send, caller.owner)
             except (HTTPException, Busy) as error:
                 log.info("Refused %s %r", scope["method"], scope["path"][:80], exc_info=True)
@@ -100,11 +108,10 @@ class Gate:
 
         self._open_api_requests += 1
         try:
-            with self._metrics.open_requests.track_inprogress():
-                yield noted
+            yield noted
         finally:
             self._open_api_requests -= 1
-            self._metrics.responses.labels(status).inc()
+            self.metrics.responses.labels(status).inc()
 
     @contextlib.contextmanager
     def _counted(self, client: str, is_api: bool) -> Iterator[None]:
@@ -113,7 +120,7 @@ class Gate:
             raise Busy(f"You have {limit} connections open, which is the limit.", 5)
         if time.monotonic() > self._next_sweep:
             self._next_sweep = time.monotonic() + leftovers.SWEEP_EVERY_S
-            asyncio.get_running_loop().run_in_executor(None, leftovers.sweep, self._site.cache)
+            asyncio.get_running_loop().run_in_executor(None, leftovers.sweep, self.site.cache)
         self._connections[client, is_api] += 1
         try:
             yield
@@ -121,49 +128,47 @@ class Gate:
             self._connections -= Counter([(client, is_api)])
 
     def _check_origin(self, request: HTTPConnection) -> None:
-        checks.check_host(request, self._access.hosts)
+        if self.hosts is not None and re.sub(r":\d*$", "", request.headers.get("host", "")).lower() not in self.hosts:
+            raise HTTPException(400, "This server does not go by that name. Behind a proxy, set TOKENPACE_PROXY=1.")
         # No website can send a key, as no preflight is granted; a browser's extension can.
         keyed = _is_api(request.scope) and bool(callers.key_of(request))
-        if not keyed and checks.is_from_another_site(request, self._framable):
-            raise HTTPException(403, checks.FOREIGN)
+        if not keyed and _is_from_another_site(request, self._framable):
+            raise HTTPException(403, _FOREIGN)
 
     async def _identify(self, request: HTTPConnection) -> tuple[Caller, bool]:
         """Returns the caller, and whether they are logged in. A browser that keeps no cookie has an empty owner."""
-        address, login = callers.address_of(request, self._site.hosting.proxy), self._access.login
+        address, login = callers.address_of(request, self.site.hosting.proxy), self.login
         name = login and (login.by_key(request, address) or await login.by_cookie(request))
         if name and name != KEY_HOLDER:
-            return callers.user(name), True
+            return Caller(callers.digest("user", name), f"user {name}", name), True
         if _is_api(request.scope):
             return Caller(callers.digest(self._salt, address, callers.key_of(request)), address), bool(name)
         token = callers.token_of(request)
         return Caller(callers.digest("cookie", token) if token else "", address), bool(name)
 
-    async def _admit(
-        self, request: HTTPConnection, receive: Receive, caller: Caller, logged_in: bool
-    ) -> tuple[ASGIApp, Scope, Receive]:
+    async def _admit(self, request: HTTPConnection, receive: Receive, caller: Caller) -> tuple[Scope, Receive]:
+        """Returns the request as the app gets it: with its caller, and with a limit on its body."""
         scope = request.scope
-        if answer := await self._ask_for_login(request, receive, caller.client, logged_in):
-            return answer, scope, receive
         if _is_api(scope):
             receive = self._admit_to_api(request, receive, caller)
         else:
             scope, receive, caller = await self._admit_to_page(request, receive, caller)
         if scope["method"] == "POST" or _is_api(scope):
-            self._site.served.start()
-        return self._app, {**scope, "state": {**scope.get("state", {}), "caller": caller}}, receive
+            self.site.served.start()
+        return {**scope, "state": {**scope.get("state", {}), "caller": caller}}, receive
 
     async def _ask_for_login(
         self, request: HTTPConnection, receive: Receive, address: str, logged_in: bool
     ) -> Response | None:
-        login, route = self._access.login, (request.scope["method"], request.scope["path"])
+        login, route = self.login, (request.scope["method"], request.scope["path"])
         if login is None:
             return None
         if route == ("POST", "/login"):
-            body = await Request(request.scope, checks.limit_body(request, receive, _FORM_BYTES)).body()
+            body = await Request(request.scope, _limit_body(request, receive, _FORM_BYTES)).body()
             return await login.enter(request, body, address)
         if route == ("POST", "/logout"):
             return await login.leave(request)
-        if logged_in or (self._access.api_key and _is_api(request.scope)):  # the key is checked next
+        if logged_in or (self.api_key and _is_api(request.scope)):  # the key is checked next
             return None
         if route in (("GET", "/"), ("HEAD", "/"), ("GET", "/login")):
             return login.form()
@@ -171,15 +176,15 @@ class Gate:
         raise HTTPException(401, f"Log in on the page. A program sends `Authorization: Bearer {key}`.")
 
     def _admit_to_api(self, request: HTTPConnection, receive: Receive, caller: Caller) -> Receive:
-        if self._access.api_key and not caller.name:
-            if self._site.public:
+        if self.api_key and not caller.name:
+            if self.site.public:
                 self._wrong_keys.check(caller.client)
-            if not secrets.compare_digest(callers.key_of(request).encode(), self._access.api_key.encode()):
-                if self._site.public:
+            if not secrets.compare_digest(callers.key_of(request).encode(), self.api_key.encode()):
+                if self.site.public:
                     self._wrong_keys.charge(caller.client)
                 raise HTTPException(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
-        elif checks.may_be_from_another_site(request):
-            raise HTTPException(403, checks.FOREIGN)
+        elif _may_be_from_another_site(request):
+            raise HTTPException(403, _FOREIGN)
         if self._open_api_requests > MAX_OPEN_API_REQUESTS:
             raise HTTPException(429, f"{MAX_OPEN_API_REQUESTS} requests are open, which is the limit. Try again soon.")
         if request.scope["method"] != "POST":
@@ -187,21 +192,21 @@ class Gate:
         # A form or a plain fetch on another website cannot send this type, and no preflight is ever granted.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise HTTPException(415, "Send the body as JSON, with the header `Content-Type: application/json`.")
-        pictures = 0 if request.scope["path"] == "/v1/completions" else self._site.image_limits.data_url_bytes
-        return checks.limit_body(request, receive, MAX_API_BODY_BYTES + pictures)
+        pictures = 0 if request.scope["path"] == "/v1/completions" else self.site.image_limits.data_url_bytes
+        return _limit_body(request, receive, MAX_API_BODY_BYTES + pictures)
 
     async def _admit_to_page(
         self, request: HTTPConnection, receive: Receive, caller: Caller
     ) -> tuple[Scope, Receive, Caller]:
-        scope, policy = request.scope, self._site.policy
+        scope, policy = request.scope, self.site.policy
         if policy and scope["method"] == "POST":
             if scope["path"] == gradio_routes.UPLOAD:
                 policy.admission.rate.charge(caller.client)
-                receive = checks.limit_body(request, receive, policy.limits.upload_bytes, _FORM_BYTES)
+                receive = _limit_body(request, receive, policy.limits.upload_bytes, _FORM_BYTES)
             else:
                 typed = 8 * policy.limits.prompt_characters + 4 * _FORM_BYTES
-                receive = checks.limit_body(request, receive, typed + self._site.image_limits.data_url_bytes)
-        may_open = partial(self._site.may_open, owner=caller.owner)
+                receive = _limit_body(request, receive, typed + self.site.image_limits.data_url_bytes)
+        may_open = partial(self.site.may_open, owner=caller.owner)
         if not scope["path"].startswith("/api/"):  # Ollama's routes, which only say where our API is
             gradio_routes.check_route(scope, may_open)
 
@@ -212,7 +217,7 @@ class Gate:
             return callers.digest(caller.owner, named)[:32]
 
         scope, receive = await gradio_routes.rename_session(
-            scope, receive, own_session, may_open, self._page if policy else None
+            scope, receive, own_session, may_open, self.page if policy else None
         )
         return scope, receive, caller
 
@@ -226,7 +231,7 @@ class Gate:
                 succeeded = message["status"] == 200
             elif succeeded and message.get("body"):
                 for path in json.loads(message["body"]):
-                    self._site.file_owners.add(Path(path), owner)
+                    self.site.file_owners.add(Path(path), owner)
             await send(message)
 
         return noted
@@ -238,8 +243,8 @@ class Gate:
                 if not self._framable:
                     headers.append("Content-Security-Policy", "frame-ancestors 'self'")
                 if message["status"] == 200:
-                    token = callers.token_of(request) or callers.new_token()
-                    cookie = callers.cookie_header(request, callers.COOKIE, token, callers.COOKIE_DAYS)
+                    token = callers.token_of(request) or secrets.token_urlsafe(32)
+                    cookie = callers.cookie_header(request, callers.VISITOR_COOKIE, token, callers.VISITOR_DAYS)
                     headers.append("Set-Cookie", cookie)
                 headers["Cache-Control"] = "no-store"
             await send(message)
@@ -264,3 +269,52 @@ def _refusal(scope: Scope, error: HTTPException | Busy) -> Response:
     if _is_api(scope):
         return refusal.response(scope)
     return JSONResponse({"error": str(refusal), "detail": str(refusal)}, refusal.status, refusal.headers)
+
+
+def _is_from_another_site(request: HTTPConnection, framable: bool) -> bool:
+    """Says whether another website made the browser send this. Such a site may only link to the page or frame it."""
+    headers = request.headers
+    if (site := headers.get("sec-fetch-site")) is None:  # browsers send it only over https and to loopback
+        own = (headers.get("host"), headers.get("x-forwarded-host"))
+        return "origin" in headers and headers["origin"].partition("://")[2] not in own
+    if site in ("same-origin", "none"):
+        return False
+    opens = request.scope["method"] == "GET" and not request.scope["path"].startswith(gradio_routes.PREFIX)
+    return not (opens and headers.get("sec-fetch-dest") in ("document", "iframe" if framable else "document"))
+
+
+def _may_be_from_another_site(request: HTTPConnection) -> bool:
+    """Says the same more strictly, for an API with no key. No host name is trusted, since a site can point its own."""
+    if "origin" not in request.headers:
+        return False
+    try:
+        origin = urlsplit(request.headers["origin"])
+        if origin.hostname != "localhost":
+            ipaddress.ip_address(origin.hostname or "")
+    except ValueError:
+        return True
+    return origin.netloc != request.headers.get("host")
+
+
+def _limit_body(request: HTTPConnection, receive: Receive, limit: int, slack: int = 0) -> Receive:
+    """Returns a `receive` that refuses a body over `limit` bytes, plus `slack` for a form's own markup."""
+    in_words = format_size(limit) if limit % 2**20 else f"{limit // 2**20} MiB"
+    too_large = HTTPException(413, f"That is larger than this server's limit of {in_words}. Send less at once.")
+    if (length := request.headers.get("content-length", "")).isdecimal() and int(length) > limit + slack:
+        raise too_large
+    size = 0
+    deadline: float | None = asyncio.get_running_loop().time() + BODY_WAIT_S
+
+    async def limited() -> Message:
+        nonlocal size, deadline
+        try:
+            async with asyncio.timeout_at(deadline):
+                message = await receive()
+        except TimeoutError:
+            raise HTTPException(408, f"The request did not arrive within {BODY_WAIT_S} s. Send it again.") from None
+        deadline = deadline if message.get("more_body") else None
+        if (size := size + len(message.get("body", b""))) > limit + slack:
+            raise too_large
+        return message
+
+    return limited

@@ -94,6 +94,16 @@ def test_a_kind_of_tool_or_part_that_is_lacking_is_named(script, http):
         assert (response.status_code, f"'{named}'" in response.json()["error"]["message"]) == (400, True), response.text
 
 
+def test_a_forced_tool_that_is_not_given_is_blamed_on_tool_choice_in_each_protocol(script, http):
+    for route, fields in {
+        "chat/completions": {"messages": ASK, "tool_choice": {"function": {"name": "f"}}},
+        "responses": {"input": "Hi", "tool_choice": {"type": "function", "name": "f"}},
+        "messages": {"messages": ASK, "max_tokens": 9, "tool_choice": {"type": "any"}},
+    }.items():
+        response = http.post(f"/v1/{route}", json={"model": "llama", **fields})
+        assert (response.status_code, "`tool_choice`" in response.text) == (400, True), response.text
+
+
 def test_ollama_s_routes_point_to_ours(http):
     for response in (http.get("/api/tags"), http.post("/api/chat", json={})):
         assert (response.status_code, "/v1" in response.json()["error"]) == (404, True)

@@ -163,7 +163,7 @@ def test_a_page_behind_the_key_keeps_its_visitors_and_their_files_apart(engine, 
 
 @pytest.mark.slow
 def test_a_stalled_body_is_given_up(engine, targets, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.server.checks.BODY_WAIT_S", 0.1)
+    monkeypatch.setattr("tokenpace.ui.server.gate.BODY_WAIT_S", 0.1)
     with serving(Site(engine, targets, public=True)) as url:
         for route in ("/v1/completions", "/gradio_api/run/predict"):
             with socket.create_connection(("127.0.0.1", httpx.URL(url).port), 60) as stalled:

@@ -43,7 +43,7 @@ def log_out(url, cookie):
 
 
 def test_log_out_ends_that_cookie_for_good_and_no_other(server, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.server.login.RECHECK_S", 0)
+    monkeypatch.setattr("tokenpace.ui.server.callers.RECHECK_S", 0)
     with server(with_page=False) as url, Engine() as other, server(engine=other, with_page=False) as replica:
         laptop, phone = log_in(url), log_in(url)
         assert opens(url, laptop) and opens(replica, laptop)
@@ -59,7 +59,7 @@ def test_a_failing_database_locks_nobody_out_and_never_fakes_a_log_out(server, e
     def fail(*arguments):
         raise StorageError("The database cannot be used.")
 
-    monkeypatch.setattr("tokenpace.ui.server.login.RECHECK_S", 0)
+    monkeypatch.setattr("tokenpace.ui.server.callers.RECHECK_S", 0)
     with server(with_page=False) as url:
         before = log_in(url)
         for method in ("open", "is_open", "close"):
