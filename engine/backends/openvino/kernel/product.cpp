@@ -40,24 +40,41 @@ constexpr int TILE_VECTORS = 2;  // A lane is one output.
 constexpr int TILE_OUTPUTS = TILE_VECTORS * LANES;
 constexpr int TILE_ROWS = 5;  // The sums of more rows would not fit into the registers.
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 // Adds to each lane the dot product of its unsigned weights and signed values: four bytes each, or two 16-bit halves.
-// Without VNNI, a lane's sum for 4-bit weights is kept as two 16-bit halves, which `widen` adds up.
 template <int Bits>
 Ints add_dot(Ints sums, Ints weights, Ints values) {
-#if defined(__AVX512VNNI__)
+#ifdef __AVX512VNNI__
     const auto s = __m512i(sums), w = __m512i(weights), v = __m512i(values);
     return Ints(Bits == 4 ? _mm512_dpbusd_epi32(s, w, v) : _mm512_dpwssd_epi32(s, w, v));
-#elif defined(__AVXVNNI__)
+#else
     const auto s = __m256i(sums), w = __m256i(weights), v = __m256i(values);
     return Ints(Bits == 4 ? _mm256_dpbusd_avx_epi32(s, w, v) : _mm256_dpwssd_avx_epi32(s, w, v));
+#endif
+}
+#endif
+
+// Adds the dot products of one word of values with both vectors of a tile's weights to their sums.
+// Without VNNI, a lane's sum for 4-bit weights is kept as two 16-bit halves, which `widen` adds up.
+template <int Bits>
+void add_dots(Ints (&sums)[TILE_VECTORS], Ints left, Ints right, const int32_t* word) {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+    sums[0] = add_dot<Bits>(sums[0], left, Ints{} + *word);
+    sums[1] = add_dot<Bits>(sums[1], right, Ints{} + *word);
 #else
+    float as_float;  // Loading a float into every lane is a little faster than loading an integer.
+    std::memcpy(&as_float, word, sizeof as_float);
+    Ints values = Ints(_mm256_set1_ps(as_float)), products;
     // With intrinsics, the compiler regroups the additions of a whole block, and runs out of registers.
-    Ints products;
+    // Both multiplications come before both additions, which spreads them better over the processor's units.
     if (Bits == 4)
-        asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(weights), "x"(values));
+        asm("vpmaddubsw %3, %4, %2; vpmaddubsw %3, %5, %3; vpaddw %2, %0, %0; vpaddw %3, %1, %1"
+            : "+x"(sums[0]), "+x"(sums[1]), "=&x"(products), "+&x"(values)
+            : "x"(left), "x"(right));
     else
-        asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(weights), "x"(values));
-    return sums;
+        asm("vpmaddwd %3, %4, %2; vpmaddwd %3, %5, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
+            : "+x"(sums[0]), "+x"(sums[1]), "=&x"(products), "+&x"(values)
+            : "x"(left), "x"(right));
 #endif
 }
 
@@ -72,8 +89,9 @@ Ints widen(Ints sums) {
 // Picks the even or the odd weights of each word.
 template <int Bits>
 Ints unpack(Ints words, int odd) {
-    const Halves shifted = Halves(words) >> (odd * Bits);
-    return Ints(Bits == 4 ? shifted & 0x0f0f : shifted & 0x00ff);
+    const Halves halves = Halves(words);
+    if (Bits == 4) return Ints((odd ? halves >> 4 : halves) & 0x0f0f);
+    return Ints(odd ? halves >> 8 : halves & 0x00ff);
 }
 
 Floats to_floats(Ints integers) { return __builtin_convertvector(integers, Floats); }
@@ -100,7 +118,8 @@ struct Block {
 };
 
 // The input as one matrix needs it. The integers are ordered as `unpack` yields the weights: for each word of weights,
-// a word with the values for the even ones and a word with those for the odd ones.
+// a word with the values for the even ones and a word with those for the odd ones. The rows that share a pass
+// over a tile take turns, GROUP_MULTIPLE inputs at a time, and so do their blocks: one pointer then serves them all.
 struct RoundedInput {
     int rows = 0, bits = 0, block_inputs = 0, row_blocks = 0, row_words = 0;
     std::vector<int32_t> words;
@@ -132,13 +151,13 @@ float largest_magnitude(const float* values, int count) {
     return magnitude;
 }
 
-// Rounds one block to integers, which it writes to `words`.
+// Rounds one block to integers, which it writes to `words`, leaving room for the other rows of its pass.
 template <int Bits>
-Block round_block(const float* values, int count, int32_t* words) {
+Block round_block(const float* values, int count, int32_t* words, int pass_rows) {
     const float scale = largest_magnitude(values, count) / (Bits == 4 ? INT8_MAX : INT16_MAX);
     const __m256 factor = _mm256_set1_ps(scale >= FLT_MIN ? 1 / scale : 0);
     __m256i sums = _mm256_setzero_si256();
-    for (int i = 0; i < count; i += 16, words += Bits) {
+    for (int i = 0; i < count; i += 16, words += Bits * pass_rows) {
         const __m256i first = _mm256_cvtps_epi32(_mm256_loadu_ps(values + i) * factor);
         const __m256i second = _mm256_cvtps_epi32(_mm256_loadu_ps(values + i + 8) * factor);
         sums = _mm256_add_epi32(sums, _mm256_add_epi32(first, second));
@@ -164,10 +183,13 @@ Block round_block(const float* values, int count, int32_t* words) {
 
 void round_row(const float* values, int64_t row, RoundedInput& input) {
     const auto round = input.bits == 4 ? round_block<4> : round_block<8>;
+    const int64_t turn = row % TILE_ROWS, first_row = row - turn;
+    const int pass_rows = std::min<int64_t>(TILE_ROWS, input.rows - first_row);
+    const int block_words = pass_rows * input.row_words / input.row_blocks;
     for (int block = 0; block < input.row_blocks; ++block) {
-        const int first = block * input.block_inputs;
-        int32_t* words = &input.words[row * input.row_words + first * input.bits / 16];
-        input.blocks[row * input.row_blocks + block] = round(values + first, input.block_inputs, words);
+        int32_t* words = &input.words[first_row * input.row_words + block * block_words + turn * input.bits];
+        input.blocks[first_row * input.row_blocks + block * pass_rows + turn] =
+            round(values + block * input.block_inputs, input.block_inputs, words, pass_rows);
     }
 }
 
@@ -203,21 +225,21 @@ struct Tile {
 template <int Bits, int Rows>
 void multiply_tile(Tile tile, const RoundedInput& input, int64_t row, TileResult& __restrict totals) {
     constexpr int STEP_WORDS = GROUP_MULTIPLE * Bits / 32;
-    const int steps = input.block_inputs / GROUP_MULTIPLE, group_blocks = tile.group / input.block_inputs;
-    const int64_t row_words = input.row_words, row_blocks = input.row_blocks, second = tile.half_vectors;
-    const int32_t* values = &input.words[row * row_words];
+    const int block_words = input.block_inputs * Bits / 32, group_blocks = tile.group / input.block_inputs;
+    const int64_t row_blocks = input.row_blocks, second = tile.half_vectors;
+    const int32_t* values = &input.words[row * input.row_words];
     const Block* blocks = &input.blocks[row * row_blocks];
     const Ints *weights = tile.weights, *header = nullptr;
     for (int r = 0; r < Rows; ++r) totals[r][0] = totals[r][1] = Floats{};
-    for (int block = 0, next_group = 0; block < row_blocks; ++block) {
+    for (int block = 0, next_group = 0; block < row_blocks; ++block, blocks += Rows) {
         if (block == next_group) {
             header = weights++;
             next_group += group_blocks;
             tile.ahead += tile.ahead_stride;
         }
         Ints sums[Rows][TILE_VECTORS];
-        for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Ints{} + blocks[r * row_blocks + block].start;
-        for (int step = 0; step < steps; ++step, tile.ahead += STEP_WORDS * tile.ahead_stride) {
+        for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Ints{} + blocks[r].start;
+        for (const Ints* end = weights + block_words; weights != end; tile.ahead += STEP_WORDS * tile.ahead_stride) {
             for (size_t line = 0; line < STEP_WORDS * sizeof(Ints); line += 64) {
                 __builtin_prefetch(reinterpret_cast<const Ints*>(tile.ahead + line));
                 __builtin_prefetch(reinterpret_cast<const Ints*>(tile.ahead + line) + second);
@@ -227,22 +249,17 @@ void multiply_tile(Tile tile, const RoundedInput& input, int64_t row, TileResult
                 const int word = half_word / 2, odd = half_word % 2;
                 const Ints left = unpack<Bits>(weights[word], odd), right = unpack<Bits>(weights[second + word], odd);
 #pragma GCC unroll 8
-                for (int r = 0; r < Rows; ++r) {
-                    const Ints value = Ints{} + values[r * row_words + half_word];
-                    sums[r][0] = add_dot<Bits>(sums[r][0], left, value);
-                    sums[r][1] = add_dot<Bits>(sums[r][1], right, value);
-                }
+                for (int r = 0; r < Rows; ++r) add_dots<Bits>(sums[r], left, right, values + r * Bits + half_word);
             }
             weights += STEP_WORDS;
-            values += 2 * STEP_WORDS;
+            values += Rows * Bits;
         }
         for (int v = 0; v < TILE_VECTORS; ++v) {
             const Floats scale = Floats(header[v * second] & ~0xff);
             const Floats zero_point = to_floats(header[v * second] << 24 >> 24);
             for (int r = 0; r < Rows; ++r) {
-                const Block& rounded = blocks[r * row_blocks + block];
-                const Floats dot = to_floats(widen<Bits>(sums[r][v])) - zero_point * rounded.sum;
-                totals[r][v] += dot * (scale * rounded.scale);
+                const Floats dot = to_floats(widen<Bits>(sums[r][v])) - zero_point * blocks[r].sum;
+                totals[r][v] += dot * (scale * blocks[r].scale);
             }
         }
     }
