@@ -14,7 +14,7 @@ from tokenpace.engine.core.devices import Device
 from tokenpace.engine.core.environment import environment, start_logging
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.events import Finished
-from tokenpace.engine.core.machine import total_memory
+from tokenpace.engine.core.machine import total_memory, use_one_heap
 from tokenpace.engine.core.policy import BATCH, GENERATE, RunPolicy
 from tokenpace.engine.core.request import PromptSize, Request
 from tokenpace.engine.core.run import Run
@@ -74,6 +74,7 @@ class Engine:
         endpoints: Mapping[str, str] | None = None,
     ) -> None:
         start_logging()
+        use_one_heap()
         folder = home or environment().home or platformdirs.user_data_dir("tokenpace", appauthor=False)
         self.home = Path(folder).expanduser().resolve()
         make_data_folder(self.home)

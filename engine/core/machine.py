@@ -75,6 +75,18 @@ def process_memory() -> int:
     return psutil.Process().memory_info().rss
 
 
+def use_one_heap() -> None:
+    """Makes all threads allocate from one heap, unless MALLOC_ARENA_MAX says otherwise.
+
+    glibc gives threads heaps of their own, and each keeps up to 64 MB that `release_freed_memory` cannot hand back.
+    Every request has a thread, so a server would grow, and an unloaded model would leave some of its memory behind.
+    """
+    m_arena_max = -8  # as in malloc.h
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        with contextlib.suppress(OSError, AttributeError):  # another C library
+            ctypes.CDLL("libc.so.6").mallopt(m_arena_max, 1)
+
+
 def release_freed_memory() -> None:
     """Hands freed memory back to the system, which glibc does only when asked."""
     with contextlib.suppress(OSError, AttributeError):  # another C library

@@ -1,7 +1,10 @@
-import psutil
+import platform
+import subprocess
+import sys
+
 import pytest
 
-from tests.support import tiny
+from tests.support import ROOT, tiny
 from tokenpace import Engine, InputError, ModelError, Request, Settings, Target
 from tokenpace.engine.backends.openvino.kernel import build
 from tokenpace.engine.backends.source import Source
@@ -70,18 +73,53 @@ def test_the_model_used_longest_ago_makes_room(llama, tmp_path):
         assert engine.models.unload(str(llama)) == [Target.parse(a)]
 
 
+LOAD_AND_UNLOAD = """
+import sys, psutil
+from tokenpace import Engine, Request, Settings
+
+with Engine() as engine:
+    for _ in range(8):
+        engine.generate(Request(target=sys.argv[1], prompt="Hi", settings=Settings(max_tokens=2)))
+        loaded = psutil.Process().memory_info().rss
+        engine.models.unload()
+        print(loaded, psutil.Process().memory_info().rss)
+"""
+
+
 @pytest.mark.parametrize("device", ["cpu/fp32", "openvino/fp32"])
 @pytest.mark.slow
 def test_memory_returns_after_many_loads(engine, tmp_path, device):
+    """It measures a process of its own, since this one's memory depends on the tests that came before."""
     folder = tiny.save_model(tmp_path / "wide", intermediate_size=50_000)
-    weights, process = (folder / "model.safetensors").stat().st_size, psutil.Process()
+    weights, target = (folder / "model.safetensors").stat().st_size, f"{folder}@{device}"
+    list(engine.models.convert(target))
+    printed = subprocess.check_output([sys.executable, "-c", LOAD_AND_UNLOAD, target], text=True, cwd=ROOT)
+    (_, first), *_, (loaded, last) = (map(int, line.split()) for line in printed.splitlines())
+    assert loaded - last > 0.4 * weights, "unloading freed too little"
+    assert (last - first) / 7 < 0.1 * weights, "each load left more behind than OpenVINO's few compiled kernels"
 
-    def cycle():
-        engine.generate(Request(target=f"{folder}@{device}", prompt="Hi", settings=Settings(max_tokens=2)))
-        loaded = process.memory_info().rss
-        engine.models.unload()
-        return loaded, process.memory_info().rss
 
-    (_, first), *_, (loaded, last) = (cycle() for _ in range(8))
-    assert loaded - last > 0.4 * weights
-    assert (last - first) / 7 < 0.1 * weights  # OpenVINO keeps a few megabytes of kernels for each load
+THREADS_THAT_ALLOCATE = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from tokenpace import Engine
+from tokenpace.engine.core.machine import process_memory, release_freed_memory
+
+def allocate(together):
+    together.wait()
+    for _ in range(2):  # Having freed one large block, glibc takes the next from the thread's heap.
+        b"x" * 20_000_000
+
+with Engine(), ThreadPoolExecutor(6) as threads:
+    before = process_memory()
+    list(threads.map(allocate, [threading.Barrier(6)] * 6))
+    release_freed_memory()
+    print(process_memory() - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps a heap for each thread")
+@pytest.mark.slow
+def test_memory_that_other_threads_freed_returns_too(monkeypatch):
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    assert int(subprocess.check_output([sys.executable, "-c", THREADS_THAT_ALLOCATE], cwd=ROOT)) < 10_000_000
