@@ -21,14 +21,13 @@ from tokenpace.ui.cli.main import app
 
 PAGE = Path(__file__).with_name("reference.md")
 SHARED_BY = 3
-"""A flag that this many commands take is listed once, and not under each."""
+"""A flag or argument that this many commands take is listed once, and not under each."""
 
 Row = tuple[str, str]
 
 
-def table(heading: Row, rows: Iterable[Row]) -> str:
-    lines = [" | ".join(cell.replace("|", "\\|") for cell in row) for row in (heading, *rows)]
-    return "\n".join(f"| {line} |" for line in [lines[0], "--- | ---", *lines[1:]]) if lines[1:] else ""
+def listing(rows: Iterable[Row]) -> str:
+    return "\n".join(f"- {name}: {text}" for name, text in rows)
 
 
 def commands(command: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -60,17 +59,18 @@ def command_sections() -> Iterator[str]:
             takers[row].append(name.removeprefix("tokenpace "))
     shared = defaultdict(list)
     for row, names in takers.items():
-        if len(names) >= SHARED_BY and row[0].startswith("`-"):
+        if len(names) >= SHARED_BY:
             shared[tuple(names)].append(row)
     listed = set(itertools.chain.from_iterable(shared.values()))
-    yield "## Commands"
+    yield "## Commands\n\nMost also take some [shared flags and arguments](#shared-flags-and-arguments)."
     for name, command in every.items():
-        yield f"### {name}\n\n{inspect.cleandoc(command.help)}"
-        yield table(("give", "meaning"), (row for row in rows[name] if row not in listed))
-    yield "## Shared flags"
+        arguments = [each.human_readable_name for each in command.params if each.param_type_name == "argument"]
+        yield f"### {' '.join([name, *arguments])}\n\n{inspect.cleandoc(command.help)}"
+        yield listing(row for row in rows[name] if row not in listed)
+    yield "## Shared flags and arguments"
     for names_taking, its_rows in shared.items():
         yield f"For {', '.join(f'`{name}`' for name in names_taking)}:"
-        yield table(("give", "meaning"), its_rows)
+        yield listing(its_rows)
 
 
 def field_rows(record: type[BaseModel]) -> Iterator[tuple[str, FieldInfo, str]]:
@@ -101,7 +101,7 @@ def variable_name(name: str, field: FieldInfo) -> str:
 
 def reference() -> str:
     def fields(record: type[BaseModel]) -> str:
-        return table(("name", "meaning"), ((f"`{name}`", text) for name, _, text in field_rows(record)))
+        return listing((f"`{name}`", text) for name, _, text in field_rows(record))
 
     variables = ((f"`{variable_name(name, field)}`", text) for name, field, text in field_rows(Environment))
     parts = [
@@ -115,7 +115,7 @@ def reference() -> str:
         "## Limits of public mode\n\nSet them under `[limits]` in `config.toml`: see [Hosting](hosting.md).",
         fields(Limits),
         "## Environment variables\n\nHugging Face's `HF_HOME`, `HF_TOKEN` and `HF_HUB_OFFLINE` apply to downloads too.",
-        table(("variable", "meaning"), variables),
+        listing(variables),
     ]
     return re.sub(r"\n{3,}", "\n\n", "\n\n".join(parts)) + "\n"
 
