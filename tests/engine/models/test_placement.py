@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support import ROOT, tiny
-from tokenpace import Engine, InputError, ModelError, Request, Settings, Target
+from tokenpace import Engine, InputError, ModelError, Target
 from tokenpace.engine.backends.openvino.kernel import build
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.devices import Device
