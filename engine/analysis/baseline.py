@@ -1,7 +1,7 @@
 """An earlier result, read from its JSON, and the rules by which a new one has regressed from it."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +16,6 @@ from tokenpace.engine.core.statistics import MIN_REPEATS, Ratio
 from tokenpace.engine.core.validation import explain
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import parse_cell
-from tokenpace.engine.grid.cache import fingerprint
 from tokenpace.engine.measures.checks.base import ModelOutput
 from tokenpace.engine.measures.checks.case_set import CaseSet
 
@@ -93,7 +92,8 @@ class AccuracyBaseline:
         for row in earlier.rows:
             scored = [case for case in row.cases if case.passed is not None and not case.error]
             outcomes = _paired(scored, cases, row.variant)
-            most = max(most, shared := int((outcomes != UNCHECKED).sum()))
+            shared = int((outcomes != UNCHECKED).sum())
+            most = max(most, shared)
             if shared >= MIN_OVERLAP * max(len(scored), cases.checked):
                 self._rows[row.target, row.variant, row.method], self.shared = outcomes, max(self.shared, shared)
         if not self._rows:
@@ -153,30 +153,24 @@ def _read(path: Path, shape: type[Shape], what: str) -> Shape:
 
 
 def _paired(earlier: Sequence[_EarlierCase], cases: CaseSet, variant: str) -> Outcomes:
-    """Returns the earlier outcome of each of today's cases. A case stored with no key is known by what it shows."""
+    """Returns the earlier outcome of each of today's cases. Equal cases pair one to one, in their order."""
     keyed = all(case.key for case in earlier)
-    keys = (
-        case.key if keyed else fingerprint([case.text or case.prompt, str(parse_cell(case.expected))])
-        for case in earlier
-    )
-    by_key, seen = dict(zip(_numbered(keys), earlier, strict=True)), Counter[Hashable]()
+
+    def identity(case: Case | _EarlierCase, prompt: str) -> Hashable:
+        """A baseline that was stored with no keys knows its cases by what it shows of them."""
+        return case.key if keyed else (case.text or prompt, str(parse_cell(case.expected)))
+
+    unpaired = defaultdict[Hashable, deque[_EarlierCase]](deque)
+    for then in earlier:
+        unpaired[identity(then, then.prompt)].append(then)
     # A check that has become more lenient, even under the same name, would hide a loss. So it scores both sides.
     rescore = not (cases.check.needs_judge or cases.spec.ranks)
     outcomes = np.full(cases.count, UNCHECKED, dtype=np.int8)
     for case in cases.under(variant if variant in cases.variants else next(iter(cases.variants))):
-        expected = str(parse_cell(case.expected))
-        seen[key := case.key if keyed else fingerprint([case.text or shown_prompt(case), expected])] += 1
-        if then := by_key.get((key, seen[key])):
+        if equals := unpaired.get(identity(case, shown_prompt(case))):
+            then = equals.popleft()
             passed = then.passed
             if rescore and then.reply is not None:
                 passed = cases.check.score(case, ModelOutput(then.reply, then.tool_calls)).passed
             outcomes[case.number] = bool(passed)
     return outcomes
-
-
-def _numbered(keys: Iterable[Hashable]) -> Iterator[tuple[Hashable, int]]:
-    """Numbers the repeats of each key, so that equal cases pair one to one."""
-    seen = Counter[Hashable]()
-    for key in keys:
-        seen[key] += 1
-        yield key, seen[key]

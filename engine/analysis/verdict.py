@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from tokenpace.engine.core.units import format_size
@@ -29,6 +29,9 @@ class Verdict:
 
     def __str__(self) -> str:
         return " ".join([self.headline, *self.evidence, *self.next_steps])
+
+    def with_evidence(self, *sentences: str) -> "Verdict":
+        return replace(self, evidence=(*self.evidence, *sentences))
 
     def or_stored(self, text: str) -> "Verdict":
         """Returns this verdict or, for a result that was stored with only a text, that text as a neutral one."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from tokenpace.engine.backends.provider import precision_of
+from tokenpace.engine.backends.provider import Effort, precision_of
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.policy import RunPolicy
@@ -58,6 +58,27 @@ class ResolvedTarget:
     def exact_name(self) -> str:
         """The name with nothing left to `auto`."""
         return str(replace(self.target, model=Target.parse(self.name).model)) if self.source else self.name
+
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot run on this machine, or None if it can."""
+        return self.option.problem if self.option else None
+
+    @property
+    def converts(self) -> bool:
+        """Whether it runs from a conversion of the model's own files."""
+        return bool(self.option and self.option.converts)
+
+    @property
+    def billions(self) -> float:
+        """The model's number of parameters in billions, or 0 if that is not known."""
+        return ((self.source and self.source.parameters) or 0) / 1e9
+
+    @property
+    def effort(self) -> Effort:
+        """The backend's estimates of the time and disk that this local model takes."""
+        assert self.source
+        return provider_of(self.target.device).effort(self.source, self.target.device, precision_of(self.target))
 
 
 @dataclass(frozen=True)
@@ -145,12 +166,12 @@ class Gateway:
 
     def reference_for(self, resolved: ResolvedTarget) -> ResolvedTarget:
         """Returns the same model at the highest precision that can run here."""
-        usable = [each for each in self.expand(Target.parse(resolved.name).model + "@auto", True) if _can_run(each)]
+        usable = [each for each in self.expand(Target.parse(resolved.name).model + "@auto", True) if not each.problem]
         # An accelerator that `auto` never picks may compute in fewer bits than it stores.
         trusted = [each for each in usable if each.target.traits.auto_rank is not None or each.target.traits.is_cpu]
 
         def merit(each: ResolvedTarget) -> tuple[object, ...]:
-            return precision_of(each.target).fidelity, self.is_stored(each), not (each.option and each.option.converts)
+            return precision_of(each.target).fidelity, self.is_stored(each), not each.converts
 
         return max(trusted or usable, key=merit)
 
@@ -321,7 +342,3 @@ class PreparedTarget(ResolvedTarget):
         if not self.gateway.may_evict:
             self.gateway.router.local.make_room(job, self.placed)
         return self.placed
-
-
-def _can_run(resolved: ResolvedTarget) -> bool:
-    return not (resolved.option and resolved.option.problem)

@@ -2,10 +2,12 @@
 
 import contextvars
 import itertools
+import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from tokenpace.engine.core.errors import Cancelled, ModelError, TokenpaceError
@@ -17,6 +19,8 @@ from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import POLL_S, Job
 from tokenpace.engine.grid.gateway import PreparedTarget
 from tokenpace.engine.serving.remote.failures import EndpointFault
+
+log = logging.getLogger(__name__)
 
 ROUNDS_AHEAD = 32
 """Results leave in order, so later ones wait in memory for a slow one. Sending pauses when this many rounds wait."""
@@ -51,15 +55,27 @@ class Dialogue:
         return request.model_copy(update=whole)
 
 
-class _PartCancelled(threading.Event):
-    """Cancels the requests under way, either with their study or, after a failure, without it."""
+class CancelledWhen(threading.Event):
+    """The cancel flag of a part of a job. It counts as set while `condition` holds, and setting it spares the job."""
 
-    def __init__(self, study_cancelled: threading.Event) -> None:
+    def __init__(self, condition: Callable[[], bool]) -> None:
         super().__init__()
-        self._study_cancelled = study_cancelled
+        self._condition = condition
 
     def is_set(self) -> bool:
-        return super().is_set() or self._study_cancelled.is_set()
+        return super().is_set() or self._condition()
+
+
+@contextmanager
+def isolated(on_failure: Callable[[TokenpaceError], object]) -> Iterator[None]:
+    """Hands an error of the block to `on_failure`, so that one target's failure leaves the others running."""
+    try:
+        yield
+    except Cancelled:
+        raise
+    except TokenpaceError as error:
+        log.info("A part of a study failed", exc_info=True)
+        on_failure(error)
 
 
 def with_own_defaults(policy: RunPolicy, asked: Settings) -> RunPolicy:
@@ -91,7 +107,7 @@ def send(
             yield from batch
         return
     part, faults = job.part(job.emit), list[BaseException]()
-    part.cancelled = _PartCancelled(job.cancelled)
+    part.cancelled = CancelledWhen(job.cancelled.is_set)
 
     def work(batch: list[Dialogue]) -> None:
         try:

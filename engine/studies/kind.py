@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, TypeAdapter
 
@@ -27,7 +27,7 @@ Asked = TypeVar("Asked", bound=BaseModel)
 Result = TypeVar("Result")
 Publish = Callable[[Result], None]
 Work = Callable[[], object]
-Value = TypeVar("Value")
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,8 @@ class StudyContext(Generic[Result]):
     """Removes the server's paths from what goes into a file that the study's owner can download."""
 
     @property
-    def owner(self) -> str | None:
-        return self.gateway.owner
-
-    @property
-    def home(self) -> Path:
-        return self.gateway.home
-
-    @property
     def cache(self) -> Cache:
-        return Cache(self.home, self.items, resumed=self.earlier is not None)
+        return Cache(self.gateway.home, self.items, resumed=self.earlier is not None)
 
 
 @dataclass(frozen=True)
@@ -83,10 +75,9 @@ class StudyKind(Generic[Asked, Result]):
     recover: Callable[[Asked, Result, ItemWriter, StudyItems], Result] | None = None
     """Corrects the saved result of a study whose process was killed."""
 
-
-@functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+    def summary(self, result: Result) -> str:
+        """Returns the few words that a list of studies shows for a result."""
+        return self.outcome(self.shown(result))
 
 
 def encode_form(form: dict[str, Any] | None) -> str | None:
@@ -110,9 +101,9 @@ def encode_request(request: BaseModel) -> str | None:
         return None
 
 
-def decode(kind: type[Value], text: str | None) -> Value | None:
+def decode(kind: type, text: str | None) -> Any:
     try:
-        return None if text is None else _adapter(cast(type, kind)).validate_python(json.loads(text))
+        return None if text is None else _adapter(kind).validate_python(json.loads(text))
     except ValueError as error:
         log_without_message(log, "A stored study cannot be read", error)
         raise StorageError(DAMAGED) from None

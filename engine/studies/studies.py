@@ -7,7 +7,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -24,9 +24,10 @@ from tokenpace.engine.history.history import History
 from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.studies import MAX_ROWS, StudyRow, StudyStatus, StudyTable, visitors_studies_beyond
 from tokenpace.engine.history.study_items import ItemWriter, StudyItems
-from tokenpace.engine.studies.kind import StudyContext, StudyKind, Work, decode, encode_result
+from tokenpace.engine.studies.kind import StudyContext, StudyKind, encode_result
 from tokenpace.engine.studies.study import StoredStudy, Study
 from tokenpace.engine.studies.supervisor import Attempt, Supervisor
+from tokenpace.engine.tasks.task import MANIFEST
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,8 @@ class Scope:
 
 
 class Studies:
+    """`engine.studies`: the studies of one owner, whether this process runs them or the database holds them."""
+
     def __init__(
         self,
         kinds: Sequence[StudyKind[Any, Any]],
@@ -129,29 +132,27 @@ class Studies:
             if self._kind_of(request) is not earlier.kind:
                 raise InputError(f"This is {earlier.kind.activity}, and cannot go on as anything else.")
             status = replace(earlier.status, state="waiting", progress=None, failure=None, updated_at=datetime.now(UTC))
-            attempt, work = self._prepare(request, earlier.form if form is None else form, status, False, earlier)
-            self._launch(attempt, work, partial(self._take_over, earlier, attempt))
-            return self._shown(attempt)
+            return self._shown(self._launch(request, earlier.form if form is None else form, status, earlier=earlier))
 
     def amend(self, study_id: str, change: Callable[[Any], Any]) -> Study[Any]:
         """Replaces the result of a study that has ended. Of two that try at once, the second sees the first's."""
         with self._redactor.redacting_errors(), self._supervisor.changing:
             if unsaved := self._attempts().get(study_id):
-                unsaved.keep()
+                unsaved.heartbeat()
             source = self._ended(study_id)
             if isinstance(source, Attempt):
                 raise StorageError(f"{source.status.unsaved} Try again soon.")
-            kind, result, runner = source.kind, change(source.latest), self._supervisor.presence.announce()
-            status = replace(source.status, outcome=kind.outcome(kind.shown(result)), updated_at=datetime.now(UTC))
-            if not self._table.replace(source.status, status, runner, {"result": encode_result(kind.result, result)}):
+            changed = replace(source.status, updated_at=datetime.now(UTC))
+            if not self._replace_result(source, changed, change(source.latest), self._supervisor.presence.announce()):
                 raise InputError(_CHANGED)
             return self.open(study_id)
 
     def delete(self, study_id: str) -> None:
-        """Stops a study, and removes it with its items and its folder. Its runs stay in the history."""
+        """Stops a study, and removes it with its items, its folder and its unsaved tasks. Its runs stay in History."""
         deadline = time.monotonic() + STOP_WAIT_S
         if not self.status(study_id).ended:
-            (study := self.open(study_id)).cancel()
+            study = self.open(study_id)
+            study.cancel()
             if not next(s for s in study.watch() if s.ended or time.monotonic() > deadline).ended:
                 raise InputError("This is still stopping. Delete it when it has stopped.")
         with self._redactor.redacting_errors(), self._supervisor.changing:
@@ -159,14 +160,15 @@ class Studies:
                 raise InputError(_RUNNING)
             with unsaved.abandoned() if (unsaved := self._attempts().get(study_id)) else nullcontext():
                 self._table.delete(study_id)
+        for manifest in list(self._folder(study_id).glob(f"*/{MANIFEST}")):
+            self._gateway.tasks.discard(manifest.parent)  # with its adapter, unless a saved task uses that
         shutil.rmtree(self._folder(study_id), ignore_errors=True)
 
     def kept_file(self, study_id: str, name: str) -> Path | None:
         """Returns where `keep_files` put the request's `file` or `output`. Never show this path to a visitor."""
+        files = (self._folder(self.status(study_id).id) / name).glob("*")
         # A batch's table has a shorter name than the file of records that lies beside it.
-        return min(
-            (self._folder(self.status(study_id).id) / name).glob("*"), key=lambda path: len(path.name), default=None
-        )
+        return min(files, key=lambda path: len(path.name), default=None)
 
     def trim_visitors(self, kept: int) -> int:
         """Deletes all visitors' ended studies but the newest `kept`, and returns how many it deleted."""
@@ -185,21 +187,15 @@ class Studies:
         status = StudyStatus(uuid.uuid4().hex, kind.name, title, now, now)
         folder = self._folder(status.id)
         try:
-            attempt, work = self._prepare(_kept_in(folder, request) if keep_files else request, form, status, streamed)
-            self._launch(attempt, work, claim=lambda runner: None)
+            return self._launch(_kept_in(folder, request) if keep_files else request, form, status, streamed)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        return attempt
 
-    def _prepare(
-        self,
-        request: BaseModel,
-        form: Form | None,
-        status: StudyStatus,
-        streamed: bool,
-        earlier: Attempt | StoredStudy | None = None,
-    ) -> tuple[Attempt, Work]:
+    def _launch(
+        self, request: BaseModel, form: Form | None, status: StudyStatus, streamed: bool = False, earlier: Any = None
+    ) -> Attempt:
+        """Checks the request and starts its work. `earlier` is the Attempt or StoredStudy that is being resumed."""
         kind = self._kind_of(request)
         items = earlier.items if isinstance(earlier, Attempt) else ItemWriter(self._database, status.id, self._owner)
         attempt = Attempt(kind, request, form, status, self._owner, self._table, items, streamed)
@@ -215,12 +211,13 @@ class Studies:
             stored_items=StudyItems(self._database, status.id, Redactor(), items),
             redactor=self._redactor,
         )
-        return attempt, kind.prepare(request, context)
+        work, claim = kind.prepare(request, context), partial(self._take_over, earlier, attempt)
+        return self._scope.admitted(kind, lambda: self._supervisor.start(attempt, work, claim))
 
-    def _launch(self, attempt: Attempt, work: Work, claim: Callable[[str], None]) -> None:
-        self._scope.admitted(attempt.kind, lambda: self._supervisor.start(attempt, work, claim))
-
-    def _take_over(self, earlier: Attempt | StoredStudy, attempt: Attempt, runner: str) -> None:
+    def _take_over(self, earlier: Attempt | StoredStudy | None, attempt: Attempt, runner: str) -> None:
+        """Makes `attempt` the one that continues a study, and refuses if another has got there first."""
+        if earlier is None:
+            return
         seen = earlier.status
         if isinstance(earlier, Attempt) and self._attempts().get(seen.id) is earlier:
             with earlier.abandoned():
@@ -234,10 +231,11 @@ class Studies:
         return source
 
     def _source(self, study_id: str) -> Attempt | StoredStudy:
-        if attempt := self._attempts().get(study_id):
-            return attempt
-        row = self._row(study_id)
-        if (kind := next((kind for kind in self._kinds if kind.name == row.status.kind), None)) is None:
+        return self._attempts().get(study_id) or self._stored(self._row(study_id))
+
+    def _stored(self, row: StudyRow) -> StoredStudy:
+        study_id, kind = row.status.id, next((kind for kind in self._kinds if kind.name == row.status.kind), None)
+        if kind is None:
             raise StorageError("This study is from a newer Tokenpace. Upgrade, or delete it.")
         return StoredStudy(kind, row, partial(self._row, study_id), partial(self._table.ask_to_cancel, study_id))
 
@@ -252,28 +250,29 @@ class Studies:
             return row
         try:
             self._table.interrupt(row)
-            self._recover(row.status)
+            if any(kind.recover for kind in self._kinds if kind.name == row.status.kind):
+                self._recover(row.status.id)
             return self._table.find(row.status.id, whole) or row
         except StorageError:
             log.info("Study %s cannot be marked as interrupted", row.status.id, exc_info=True)
             return replace(row, status=replace(row.status, state="interrupted"))
 
-    def _recover(self, status: StudyStatus) -> None:
-        kind = next((kind for kind in self._kinds if kind.name == status.kind), None)
-        if not (kind and kind.recover and (row := self._table.find(status.id, whole=True)) and row.status.ended):
+    def _recover(self, study_id: str) -> None:
+        """Corrects the result of a study whose process was killed, from the files that it wrote."""
+        row, items = self._table.find(study_id, whole=True), ItemWriter(self._database, study_id, self._owner)
+        if not (row and row.status.ended):
             return
-        request, result = decode(kind.request, row.texts["request"]), decode(kind.result, row.texts["result"])
-        items = ItemWriter(self._database, status.id, self._owner)
-        try:
-            stored = StudyItems(self._database, status.id, Redactor(), items)
-            result = request and result and kind.recover(request, result, items, stored)
-        except (InputError, OSError):
-            log.info("The files of study %s cannot be read", status.id, exc_info=True)
-            return
-        if result:
-            items.flush()
-            recovered = replace(row.status, outcome=kind.outcome(result))
-            self._table.replace(row.status, recovered, row.runner, {"result": encode_result(kind.result, result)})
+        study, stored = self._stored(row), StudyItems(self._database, study_id, Redactor(), items)
+        if study.kind.recover and study.request and study.latest:
+            with suppress(InputError, OSError):  # its files cannot be read, so the saved result stands
+                result = study.kind.recover(study.request, study.latest, items, stored)
+                items.flush()
+                self._replace_result(study, row.status, result, row.runner)
+
+    def _replace_result(self, study: StoredStudy, status: StudyStatus, result: Any, runner: str) -> bool:
+        """Stores another result for an ended study. Returns False if the study has changed since it was read."""
+        texts = {"result": encode_result(study.kind.result, result)}
+        return self._table.replace(study.status, replace(status, outcome=study.kind.summary(result)), runner, texts)
 
     def _shown(self, source: Attempt | StoredStudy) -> Study[Any]:
         writer = source.items if isinstance(source, Attempt) else None

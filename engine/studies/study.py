@@ -18,13 +18,13 @@ LOOK_EVERY_S = 1.0  # short, since on Windows Ctrl-C does not interrupt a wait
 
 
 class StoredStudy:
-    """A study that has ended, or that another process runs. It reads like an Attempt."""
+    """A study that has ended, or that another process runs. It has the attributes of an Attempt that a Study reads."""
 
     def __init__(
         self, kind: StudyKind[Any, Any], row: StudyRow, read: Callable[[], StudyRow], cancel: Callable[[], None]
     ) -> None:
         self.kind, self._read, self.cancel = kind, read, cancel
-        self.request: Any = decode(kind.request, row.texts["request"])
+        self.request = decode(kind.request, row.texts["request"])
         self.form = decode(dict[str, Any], row.texts["form"])
         self.version = 0
         self._result_text: str | None = None
@@ -100,7 +100,8 @@ class Study(Generic[Result]):
         shown = None
         for status in self._statuses(0):
             if status.progress and status.progress != shown and not status.ended:
-                yield self._redactor.redact(shown := status.progress)
+                shown = status.progress
+                yield self._redactor.redact(shown)
 
     def result(self) -> Result:
         """Waits for the end, and returns the result. If the study was cut short or is incomplete, that is partial."""

@@ -1,6 +1,5 @@
 """Runs this process's studies, each on a thread of its own, and keeps saving them on one more."""
 
-import contextlib
 import contextvars
 import hashlib
 import logging
@@ -10,7 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -30,12 +29,11 @@ from tokenpace.engine.studies.kind import StudyKind, Work, encode_form, encode_r
 log = logging.getLogger(__name__)
 
 SAVE_EVERY_S = 5.0
+SILENCE_S = 60
 SAVING_SHARE = 0.02  # of a study's time, at most, goes into saving a result that keeps growing
 _UNSAVED = "The database cannot be used just now, so this is not saved yet, and a restart would lose it."
-
 _PREPARATION = ("resolve", "download", "convert", "wait", "load")  # their pace says nothing of what follows
 _MIN_WATCHED_S = 2.0
-SILENCE_S = 60
 
 
 class Estimate:
@@ -52,7 +50,8 @@ class Estimate:
     def added_to(self, progress: Progress) -> Progress:
         if progress.stage in _PREPARATION:  # the pace is taken anew afterwards, so a load does not count
             self._stage = ""
-        if (fraction := progress.fraction) is None or progress.stage in _PREPARATION:
+            return progress
+        if (fraction := progress.fraction) is None:
             return progress
         now = self._clock()
         if progress.stage != self._stage or fraction < self._fraction:
@@ -104,7 +103,7 @@ class Attempt:
         with self._changed:
             self.latest = result
             self.version += 1
-            self._update(outcome=self.kind.outcome(self.kind.shown(result)))
+            self._update(outcome=self.kind.summary(result))
         if self.kind.timed and time.monotonic() >= self._result_due:
             self.save(with_result=True)
 
@@ -137,8 +136,8 @@ class Attempt:
         if self.error and self._streamed:
             raise self.error
 
-    def keep(self) -> None:
-        """Saves a sign of life and what has changed. The supervisor calls this every few seconds."""
+    def heartbeat(self) -> None:
+        """Saves what has changed, and so shows other processes that the study is alive."""
         self.save(with_result=self.status.ended or (not self.kind.timed and time.monotonic() >= self._result_due))
 
     def save(self, with_result: bool) -> None:
@@ -220,7 +219,7 @@ class Presence:
             try:
                 self._held = self._take(self._name)
             except OSError:
-                log.info("The data folder takes no lock, so only signs of life tell that we run", exc_info=True)
+                log.info("The data folder takes no lock, so only heartbeats show that we are alive", exc_info=True)
                 self._name = uuid.uuid4().hex
         return self._name
 
@@ -248,13 +247,13 @@ class Presence:
 
 def _remove(lock: FileLock) -> None:
     lock.release()
-    try:
-        Path(lock.lock_file).unlink(missing_ok=True)
-    except OSError:
-        log.info("A runner's lock file stays behind", exc_info=True)
+    with suppress(OSError):  # a lock file that stays behind does no harm
+        Path(lock.lock_file).unlink()
 
 
 class Supervisor:
+    """Starts the studies of one Engine, saves them every few seconds, and ends them when it closes."""
+
     def __init__(self, home: Path) -> None:
         self.presence = Presence(home)
         self.changing = threading.RLock()
@@ -262,7 +261,7 @@ class Supervisor:
         self._measuring = threading.Lock()
         self._measurement: Attempt | None = None
         self._attempts: dict[Attempt, threading.Thread] = {}
-        self._keeper: threading.Thread | None = None
+        self._saver = threading.Thread(target=self._save_regularly, name="tokenpace-saver", daemon=True)
         self._closed = threading.Event()
 
     def attempts(self, owner: str | None) -> dict[str, Attempt]:
@@ -277,15 +276,14 @@ class Supervisor:
             claim(runner := self.presence.announce())
             attempt.runner = runner
             attempt.save(with_result=True)
-            turn = self._measuring_turn(attempt) if attempt.kind.timed else contextlib.nullcontext()
+            turn = self._measuring_turn(attempt) if attempt.kind.timed else nullcontext()
             # The caller's context goes along: ZeroGPU reads from it whose quota to charge.
             steps = (attempt.outer_job.run, lambda job: attempt.run(work, turn))
             thread = threading.Thread(target=contextvars.copy_context().run, args=steps, name="tokenpace-study")
             self._attempts[attempt] = thread
             thread.start()
-            if self._keeper is None:
-                self._keeper = threading.Thread(target=self._keep, name="tokenpace-keeper", daemon=True)
-                self._keeper.start()
+            if not self._saver.is_alive():
+                self._saver.start()
         return attempt
 
     def interrupt(self) -> None:
@@ -296,25 +294,25 @@ class Supervisor:
 
     def close(self) -> None:
         self.interrupt()
-        attempts, keeper = dict(self._attempts), self._keeper
-        for thread in filter(None, [*attempts.values(), keeper]):
+        attempts = dict(self._attempts)
+        for thread in filter(threading.Thread.is_alive, [*attempts.values(), self._saver]):
             thread.join()
         for attempt in attempts:
-            attempt.keep()
+            attempt.heartbeat()
             if not attempt.settled:
                 log.warning("Study %s could not be saved, as the database cannot be used.", attempt.status.id)
         self._attempts = {}
         self.presence.close()
 
-    @contextlib.contextmanager
+    @contextmanager
     def _measuring_turn(self, attempt: Attempt) -> Iterator[None]:
         """Waits until no other timed study runs, since two at once would disturb each other's figures."""
-        said = None
         while not self._measuring.acquire(timeout=POLL_S):
             attempt.job.check_cancelled()
-            ahead = self._measurement
-            if ahead and said != (message := f"Waiting for {ahead.kind.activity} to end{ahead.estimate}"):
-                attempt.job.report("wait", said := message)
+            if ahead := self._measurement:
+                message = f"Waiting for {ahead.kind.activity} to end{ahead.estimate}"
+                if attempt.status.progress != Progress("wait", message):
+                    attempt.job.report("wait", message)
         self._measurement = attempt
         try:
             yield
@@ -322,14 +320,9 @@ class Supervisor:
             self._measurement = None
             self._measuring.release()
 
-    def _keep(self) -> None:
+    def _save_regularly(self) -> None:
         while not self._closed.wait(SAVE_EVERY_S):
-            for attempt in list(self._attempts):
-                attempt.keep()
-            with self.changing:
-                self._attempts = {
-                    a: thread for a, thread in self._attempts.items() if thread.is_alive() or not a.settled
-                }
-                if not self._attempts:
-                    self._keeper = None
-                    return
+            for attempt, thread in list(self._attempts.items()):
+                attempt.heartbeat()
+                if attempt.settled and not thread.is_alive():
+                    del self._attempts[attempt]

@@ -186,7 +186,7 @@ class Tasks:
                 if folder.exists():
                     shutil.rmtree(old, ignore_errors=True)
                     folder.rename(old)  # `_find` takes this one until the new one is in place
-            self._discard(old)
+            self.discard(old)
         return self.get(name)
 
     def export(self, name: str, destination: str | PathLike[str]) -> Path:
@@ -213,8 +213,8 @@ class Tasks:
         if folder.parent != self._folder:
             raise InputError(f"{folder} is supplied through {SUPPLIED_VARIABLE}, which is only read. Delete it there.")
         with _writing(self._folder), FileLock(self._folder / ".lock"):
-            self._discard(self._folder / f"{name}.old")
-            self._discard(self._folder / name)
+            self.discard(self._folder / f"{name}.old")
+            self.discard(self._folder / name)
 
     @staticmethod
     def _base_of(task: SavedTask, method: Method) -> Target:
@@ -258,7 +258,7 @@ class Tasks:
             places = [Path(name).expanduser().resolve()] if name and len(name) < 1000 else []
         return next((place for place in places if (place / MANIFEST).is_file()), None)
 
-    def _discard(self, folder: Path) -> None:
+    def discard(self, folder: Path) -> None:
         """Removes a task's folder, and what was made from its adapter unless another task shares that."""
         try:
             task = SavedTask(folder.name, folder)

@@ -199,7 +199,7 @@ class BatchRun:
                 field="concurrency",
             )
         # What the rows share is read once, and for this batch alone.
-        self._reuse_key = "" if remote and context.owner is None else f"batch:{uuid.uuid4().hex}"
+        self._reuse_key = "" if remote and gateway.owner is None else f"batch:{uuid.uuid4().hex}"
         self._failed_lengths: dict[int, int] = {}
         self._records: list[BatchRecord] = []
         context.publish(context.earlier or self._snapshot())
@@ -283,7 +283,7 @@ class BatchRun:
             return None
         name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
         try:
-            stack.enter_context(FileLock(self._context.home / "locks" / name, timeout=0))
+            stack.enter_context(FileLock(self._context.gateway.home / "locks" / name, timeout=0))
         except Timeout as error:
             raise InputError(f"Another batch is writing {path}. Wait for it, or name another file.") from error
         check_output(self._batch)  # again, since no other batch can create it any more

@@ -178,7 +178,7 @@ class TurnWriter:
         result = self._result.with_last_turn(replace(self._turn, replies=replies))
         if result.hidden and any(reply.failed for reply in replies):  # an error names its target
             self._context.publish(replace(result, hidden=False))
-            blind.release_runs(result, self._context.history, self._context.owner)
+            blind.release_runs(result, self._context.history, self._context.gateway.owner)
         else:
             self._context.publish(replace(result, ready_for_vote=result.hidden and all(r.finished for r in replies)))
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator
 
 from tokenpace.engine.analysis.baseline import BaselineChange
-from tokenpace.engine.analysis.significance import Outcomes, PairedTest, paired_tests
+from tokenpace.engine.analysis.significance import UNCHECKED, Outcomes, PairedTest, paired_tests, wilson
 from tokenpace.engine.analysis.verdict import INCOMPLETE, NO_VERDICT, REQUIREMENT_MISSED, SUCCESS, Verdict
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import StorageError
@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 PASSED, FAILED = "passed", "failed"
 """These mark a study's items. A cell that was only timed has no mark."""
+CONTROL_REPLY = "Thank you for your message."
+"""This answers nothing. A judge scores it for every case, and a row must clearly beat that to be recommended."""
 
 
 class EvalRequest(CaseSpec):
@@ -98,9 +100,6 @@ class EvalCase:
     reason: str = ""
     voted: bool = False
     """`passed` is a person's blind vote."""
-
-    def with_vote(self, good: bool) -> "EvalCase":
-        return replace(self, passed=good, voted=True, failure=None if good else self.failure or "wrong")
 
     @classmethod
     def of(cls, item: StudyItem) -> "EvalCase":
@@ -171,6 +170,12 @@ class EvalRow:
     """Why most of its replies fail, and what to try."""
     fields: dict[str, FieldScore] = field(default_factory=dict)
     field_f1: float | None = None
+
+    def scored(self, outcomes: Outcomes) -> "EvalRow":
+        """Returns the row with the accuracy that these outcomes add up to."""
+        passed, total = int((outcomes == 1).sum()), int((outcomes != UNCHECKED).sum())
+        accuracy, ci95 = (passed / total, wilson(passed, total)) if total else (None, None)
+        return replace(self, passed=passed, total=total, accuracy=accuracy, ci95=ci95)
 
 
 @dataclass(frozen=True)
@@ -280,7 +285,8 @@ class EvalReport:
         """Returns a stored cell with the score that counts: its vote, or else the check's."""
         case = EvalCase.of(item)
         if item.row in self.votes:
-            return case.with_vote(self.votes[item.row][item.column])
+            good = self.votes[item.row][item.column]
+            return replace(case, passed=good, voted=True, failure=None if good else case.failure or "wrong")
         only_votes_count = self.votes and not (self.judge and self.judge.trusted)
         return replace(case, passed=None, failure=None) if only_votes_count else case
 
@@ -294,9 +300,8 @@ class EvalReport:
             cells = {(item.row, item.column): self.case_of(item) for item in items.unsaved()}
             if len(cells) < sum(row.done for row in self.rows):
                 warnings.append(error.notice.reworded(f"The rows lack some of their cases. {error}"))
-        cases: list[list[EvalCase]] = [[] for _ in self.rows]
-        for number, column in sorted(cells):
-            if column < len(cases) and number < self.rows[column].done:  # a resumed study may have had more
-                cases[column].append(cells[number, column])
-        rows = [replace(row, cases=own) for row, own in zip(self.rows, cases, strict=True)]
+        rows = [
+            replace(row, cases=[cells[number, column] for number in range(row.done) if (number, column) in cells])
+            for column, row in enumerate(self.rows)
+        ]
         return replace(self, rows=rows, warnings=warnings)

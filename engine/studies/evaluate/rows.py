@@ -1,25 +1,21 @@
-"""The rows of an evaluation: what each adds up while it runs, and the unsaved tasks that some of them stand for."""
+"""The rows of an evaluation: what each adds up while it runs, and which rows a request stands for."""
 
-import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from tokenpace.engine.analysis.baseline import shown_prompt
-from tokenpace.engine.analysis.significance import UNCHECKED, Outcomes, discordant, wilson
+from tokenpace.engine.analysis.significance import UNCHECKED, Outcomes, discordant
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.notices import WITH_CODES, Notice, by_severity
 from tokenpace.engine.core.statistics import percentile
-from tokenpace.engine.core.stream import Job
-from tokenpace.engine.core.target import TASK_PREFIX, Target
+from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import count
 from tokenpace.engine.datasets.answers import survey_answers
 from tokenpace.engine.datasets.cases import Case, CaseReader
 from tokenpace.engine.datasets.splits import duplicate_key
-from tokenpace.engine.grid.cache import Cache
 from tokenpace.engine.grid.cells import Cell, RowRunner
 from tokenpace.engine.grid.gateway import Gateway, ResolvedTarget
 from tokenpace.engine.history.study_items import StudyItem
@@ -28,15 +24,12 @@ from tokenpace.engine.measures.checks.case_set import CaseSet
 from tokenpace.engine.measures.checks.summary import ScoreTally
 from tokenpace.engine.measures.latency import Capacity
 from tokenpace.engine.measures.memory import Footprint
-from tokenpace.engine.studies.evaluate.records import FAILED, PASSED, EvalReport, EvalRequest, EvalRow, Flips
-from tokenpace.engine.studies.kind import StudyContext
+from tokenpace.engine.studies.evaluate.records import FAILED, PASSED, EvalRequest, EvalRow, Flips
 from tokenpace.engine.tasks.confidence import calibrate, log_odds
 from tokenpace.engine.tasks.method import Method
-from tokenpace.engine.tasks.task import Manifest, write_manifest
 from tokenpace.engine.tasks.training_set import TrainingSet, input_text, plain_cases
 
 MAX_NOTICES = 5
-AnyReport = TypeVar("AnyReport", bound=EvalReport)
 
 
 class RowState:
@@ -44,20 +37,24 @@ class RowState:
 
     def __init__(self, column: int, resolved: ResolvedTarget, variant: str, cases: CaseSet) -> None:
         self.column, self.resolved, self.variant, self._cases = column, resolved, variant, cases
-        self._runner: RowRunner | None = None
+        self.runner: RowRunner | None = None
         self.outcomes: Outcomes = np.full(cases.count, UNCHECKED, dtype=np.int8)
         self.confidences = np.full(cases.count, np.nan)
         self.scores = ScoreTally(cases)
-        self.unscored: list[tuple[Case, Cell]] = []
+        self.unscored: deque[tuple[Case, Cell]] = deque()
         self.capacity: list[Capacity] = []
         self.footprint = Footprint(None)
         self.error: TokenpaceError | None = None
         self.dropped: str | None = None
+        """Why a search gave up on it. Unlike an error, that leaves the result complete."""
         self.done = self.longest_tokens = self.longest_reply_tokens = 0
         self._times = np.full((cases.count, 2), np.nan)  # to the first token, and to the last
         self._trusted = np.zeros(cases.count, dtype=bool)
         self._counts: Counter[str] = Counter()
         self._notices: list[Notice] = []
+
+    def fail(self, error: TokenpaceError) -> None:
+        self.error = self.error or error
 
     def add(self, case: Case, cell: Cell) -> None:
         self.done += 1
@@ -69,23 +66,6 @@ class RowState:
         self.longest_tokens = max(self.longest_tokens, cell.prompt_tokens + cell.completion_tokens)
         self.longest_reply_tokens = max(self.longest_reply_tokens, cell.completion_tokens)
         self._notices = by_severity([*self._notices, *cell.warnings])[:MAX_NOTICES]
-
-    def runner(self, job: Job, gateway: Gateway, cache: Cache, request: EvalRequest) -> RowRunner:
-        """Returns what gets this row's cells. The first call downloads and converts the target, if need be."""
-        if self._runner is None:
-            self.resolved = gateway.prepare(job, self.resolved, request.tokenizer, request.settings.draft)
-            self._runner = RowRunner(
-                job,
-                self.resolved,
-                self._cases,
-                self.variant,
-                cache,
-                choices=self._cases.choices if request.ranks else None,
-                shared_start=self._cases.shared_start.get(self.variant, ""),
-                longest=self._cases.longest[self.variant],
-                prefix_cache=request.prefix_cache,
-            )
-        return self._runner
 
     def item(self, case: Case, cell: Cell, score: Score | None) -> StudyItem:
         """Returns a cell as it is stored, with its score if it has one yet."""
@@ -109,14 +89,15 @@ class RowState:
         target, method = self.resolved.target, self.resolved.method
         is_unsaved = self.resolved.is_unsaved_task
         timed = ~np.isnan(self._times).any(axis=1)
-        firsts, lasts = self._times[trusted if (trusted := timed & self._trusted).any() else timed].T
+        trusted = timed & self._trusted
+        firsts, lasts = self._times[trusted if trusted.any() else timed].T
         notices = [*self._notices, *self.footprint.notices]
         if counts["cut"]:
             notices.append(Notice(f"In {count(counts['cut'], 'case')}, the reply was cut at the length limit.", "cut"))
         if counts["busy"] * 20 > done:  # that is enough to move the 95th percentile
             busy = f"The machine was busy during {count(counts['busy'], 'case')}, so these times are high."
             notices.append(Notice(busy, "busy_machine"))
-        return EvalRow(
+        row = EvalRow(
             target=(method.model or method.label) if is_unsaved else str(target),
             variant=self.variant,
             variant_name=self._cases.variants.get(self.variant, ""),
@@ -124,9 +105,9 @@ class RowState:
             method_label=method.label if is_unsaved else "",
             task=None if target.task is None else str(target),
             done=done,
-            **{name: getattr(scores, name) for name in ("passed", "total", "confusion", "fields", "field_f1")},
-            accuracy=scores.passed / scores.total if scores.total else None,
-            ci95=wilson(scores.passed, scores.total) if scores.total else None,
+            confusion=scores.confusion,
+            fields=scores.fields,
+            field_f1=scores.field_f1,
             diagnosis=scores.diagnosis,
             p50_s=percentile(lasts, 50),
             p95_s=percentile(lasts, 95),
@@ -142,6 +123,26 @@ class RowState:
             dropped=self.dropped,
             warnings=by_severity(notices),
         )
+        return row.scored(self.outcomes)
+
+    def calibrated(self, method: Method | None = None, among: Any = True) -> Method:
+        """Returns the row's method, or another that answered the cases `among`, calibrated on their outcomes."""
+        method, scored = method or self.resolved.method, (self.outcomes != UNCHECKED) & among
+        if method.calibration or not scored.any():
+            return method
+        calibration = calibrate(_log_odds(self.confidences[scored]), (self.outcomes[scored] == 1).tolist())
+        return method.model_copy(update={"calibration": calibration})
+
+    def calibrated_confidences(self) -> np.ndarray:
+        """Returns the confidence that the saved task would have given each of the row's answers."""
+        calibration = self.calibrated().calibration
+        if self.resolved.method.calibration or not calibration:
+            return self.confidences
+        return np.array([calibration.confidence(score) for score in _log_odds(self.confidences)])
+
+
+def _log_odds(confidences: np.ndarray) -> list[float]:
+    return [0.0 if np.isnan(each) else log_odds(each) for each in confidences]
 
 
 def options_of(gateway: Gateway, name: str, notices: list[Notice]) -> list[ResolvedTarget]:
@@ -149,12 +150,9 @@ def options_of(gateway: Gateway, name: str, notices: list[Notice]) -> list[Resol
     usual = gateway.resolve(name)
     if "@" in name or not usual.source:
         return [usual]
-    options = []
-    for each in gateway.expand(name):
-        if each.option and each.option.problem is None:
-            options.append(each)
-        elif each.option and not each.option.unavailable:
-            notices.append(Notice(f"{each.target} was left out: {each.option.problem}.", "left_out"))
+    available = [each for each in gateway.expand(name) if each.option and not each.option.unavailable]
+    options = [each for each in available if not each.problem]
+    notices += [Notice(f"{e.target} was left out: {e.problem}.", "left_out") for e in available if e.problem]
     if new := sum(not gateway.is_stored(each) for each in options):
         stands_for = f"{usual.target.model} stands for {count(len(options), 'option')}"
         advice = "To run only the usual one, end its name with @auto."
@@ -171,93 +169,42 @@ def for_saved_tasks(request: EvalRequest, gateway: Gateway) -> tuple[EvalRequest
     if not seen or gateway.owner is not None:  # a visitor must not find out which texts a task learnt from
         return request, []
     reader = CaseReader(request.model_copy(update={"only": None}))
-    cases = reader.under(next(iter(reader.variants)))
-    is_new = {
-        c.number: duplicate_key(input_text(c)) not in seen for c in cases if c.number in (request.only or [c.number])
-    }
-    if all(is_new.values()):
+    cases = (c for c in reader.under(next(iter(reader.variants))) if c.number in (request.only or [c.number]))
+    is_new = {case.number: duplicate_key(input_text(case)) not in seen for case in cases}
+    only = tuple(number for number, new in is_new.items() if new)
+    if len(only) == len(is_new):
         return request, []
     names = " or ".join(name for name, method in methods.items() if method.seen)
-    if not (only := tuple(number for number, new in is_new.items() if new)):
+    if not only:
         raise InputError(f"{names} learnt from every one of these cases, so a score would mean nothing. Use new ones.")
     left_out = f"Left out {count(len(is_new) - len(only), 'case')} that {names} learnt from."
     return request.model_copy(update={"only": only}), [Notice(left_out, "seen_cases")]
 
 
-class Drafts:
-    """Makes the unsaved tasks that stand for a target in an evaluation that has examples, or saves its choice."""
-
-    def __init__(self, request: EvalRequest, context: StudyContext[Any]) -> None:
-        self._request, self._context, self._numbers = request, context, itertools.count(1)
-        if request.shots and not request.examples:
-            raise InputError("`shots` counts examples. Give a file of them, or leave it out.", field="shots")
-        if request.save:
-            context.gateway.tasks.check_name(request.save, request.overwrite, "save")
-
-    def rows_for(self, resolved: ResolvedTarget, variant: str) -> list[ResolvedTarget | str]:
-        request = self._request
-        if resolved.target.task is not None or not (request.examples or request.save):
-            return [resolved]
-        cases = shown = plain_cases(CaseReader(request), variant)
-        if request.examples:
-            source = request.model_copy(update={"file": request.examples, "cases": None, "only": None})
-            shown = [case for case in plain_cases(CaseReader(source), variant) if case.expected is not None]
-            if not shown:
-                raise InputError(f"No case of {request.examples.name} has an expected answer.", field="examples")
-        answers = survey_answers([*shown, *cases] if request.examples else cases, request.choices)
-        if request.ranks and not answers.labels:
-            raise InputError("A task can rank only labels that all cases share. Choose another check.", field="check")
-        training, model = TrainingSet(request, variant, shown, answers), model_fields(self._context.gateway, resolved)
-        # A row that may be saved runs as a task already, so the saved task gives the very replies that were scored.
-        given = training.as_given(*model).model_copy(update={"labels": answers.labels * request.ranks})
-        rows: list[ResolvedTarget | str] = [self._written(given) if request.save else resolved]
-        if request.examples:
-            rows += [self._written(training.method(name, *model, request.shots)) for name in ("examples", "nearest")]
-        return rows
-
-    def _written(self, method: Method) -> str:
-        write_manifest(folder := self._context.folder / f"{method.name}-{next(self._numbers)}", Manifest(method=method))
-        return f"{TASK_PREFIX}{folder}@auto"
+def unsaved_methods(gateway: Gateway, request: EvalRequest, resolved: ResolvedTarget, variant: str) -> list[Method]:
+    """Returns the methods that a model is tried with when an evaluation has examples, or saves its choice."""
+    cases = shown = plain_cases(CaseReader(request), variant)
+    if request.examples:
+        source = request.model_copy(update={"file": request.examples, "cases": None, "only": None})
+        shown = [case for case in plain_cases(CaseReader(source), variant) if case.expected is not None]
+        if not shown:
+            raise InputError(f"No case of {request.examples.name} has an expected answer.", field="examples")
+    answers = survey_answers([*shown, *cases] if request.examples else cases, request.choices)
+    if request.ranks and not answers.labels:
+        raise InputError("A task can rank only labels that all cases share. Choose another check.", field="check")
+    training, model = TrainingSet(request, variant, shown, answers), model_fields(gateway, resolved)
+    methods = []
+    if request.save:  # the bare prompt runs as a task too, so the saved task gives the very replies that were scored
+        methods.append(training.as_given(*model).model_copy(update={"labels": answers.labels * request.ranks}))
+    if request.examples:
+        methods += [training.method(name, *model, request.shots) for name in ("examples", "nearest")]
+    return methods
 
 
 def model_fields(gateway: Gateway, resolved: ResolvedTarget) -> tuple[str, str | None]:
     """Returns the name and the revision by which a task keeps a model, which hold in any folder and on any machine."""
     if resolved.source is None:
         return str(resolved.target), None
-    named, by_id = (
-        gateway.presets.model(model) for model in (Target.parse(resolved.name).model, resolved.target.model)
-    )
+    named, by_id = map(gateway.presets.model, (Target.parse(resolved.name).model, resolved.target.model))
     is_same = (named.template, named.tokenizer) == (by_id.template, by_id.tokenizer)
     return str(resolved.target) if is_same else resolved.exact_name, resolved.source.revision
-
-
-def calibrated(row: RowState, method: Method | None = None, among: Any = True) -> Method:
-    """Returns the row's method, or another that answered the cases `among`, with its confidence calibrated on them."""
-    method, scored = method or row.resolved.method, (row.outcomes != UNCHECKED) & among
-    if method.calibration or not scored.any():
-        return method
-    scores = [0.0 if np.isnan(raw) else log_odds(raw) for raw in row.confidences[scored]]
-    return method.model_copy(update={"calibration": calibrate(scores, (row.outcomes[scored] == 1).tolist())})
-
-
-def save_row(
-    gateway: Gateway, report: AnyReport, row: RowState, method: Method, name: str, overwrite: bool, accuracy: Any
-) -> AnyReport:
-    """Saves a row as a task, and returns the report with that task in it."""
-    rows, draft = list(report.rows), gateway.tasks.get(row.resolved.target.model)
-    manifest = Manifest(method=method, accuracy=accuracy, cases=rows[row.column].total)
-    target = gateway.tasks.save(name, manifest, draft, overwrite).target
-    rows[row.column] = replace(rows[row.column], task=target)
-    return replace(report, rows=rows, task=target, recommended=report.recommended and target)
-
-
-def with_choice_saved(request: EvalRequest, gateway: Gateway, report: EvalReport, rows: list[RowState]) -> EvalReport:
-    """Saves the row that leads, unless no row does the task."""
-    verdict = report.conclusion
-    if report.leader is None or verdict.outcome == "measured":
-        why = "No task was saved, since no row is known to do the task."
-        return report.concluded(replace(verdict, evidence=(*verdict.evidence, why)), missed=report.missed or [why])
-    row, name = rows[report.leader], str(request.save)
-    report = save_row(gateway, report, row, calibrated(row), name, request.overwrite, report.rows[row.column].accuracy)
-    saved = f"{report.row_names()[row.column]} was saved as {report.task}."
-    return report.concluded(replace(verdict, evidence=(*verdict.evidence, saved)))

@@ -1,13 +1,12 @@
 """An evaluation sends every case to every row, scores the replies, and measures what each row costs."""
 
 import itertools
-import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,28 +17,34 @@ from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.errors import Incomplete, InputError, ModelError
 from tokenpace.engine.core.notices import Notice, by_severity
 from tokenpace.engine.core.policy import LOAD
+from tokenpace.engine.core.target import TASK_PREFIX
 from tokenpace.engine.core.units import count
 from tokenpace.engine.datasets.cases import Case
-from tokenpace.engine.grid.cells import Cell
+from tokenpace.engine.grid.cells import Cell, RowRunner
 from tokenpace.engine.grid.gateway import ResolvedTarget
-from tokenpace.engine.grid.sending import with_own_defaults
+from tokenpace.engine.grid.sending import isolated, with_own_defaults
 from tokenpace.engine.measures.checks.base import ModelOutput, Score
-from tokenpace.engine.measures.checks.case_set import CaseSet
+from tokenpace.engine.measures.checks.case_set import CaseSet, Commonest
 from tokenpace.engine.measures.latency import measure_capacity, users_served
 from tokenpace.engine.measures.memory import measure_footprint
-from tokenpace.engine.serving.remote.failures import EndpointFault
-from tokenpace.engine.studies.evaluate.judging import open_judge, with_doubts_about_judge
-from tokenpace.engine.studies.evaluate.records import EvalReport, EvalRequest, JudgeRecord
-from tokenpace.engine.studies.evaluate.rows import Drafts, RowState, for_saved_tasks, options_of, with_choice_saved
+from tokenpace.engine.studies.evaluate.judging import open_judge
+from tokenpace.engine.studies.evaluate.records import CONTROL_REPLY, EvalReport, EvalRequest
+from tokenpace.engine.studies.evaluate.rows import (
+    RowState,
+    for_saved_tasks,
+    options_of,
+    unsaved_methods,
+)
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
 from tokenpace.engine.studies.kind import Publish, StudyContext, StudyKind, Work
-
-log = logging.getLogger(__name__)
+from tokenpace.engine.tasks.method import Method
+from tokenpace.engine.tasks.task import Manifest, write_manifest
 
 MAX_ROWS = 128
 _SAMPLE_CASES = 100
 _VOTED_ON = (("none", "auto"), ("free_text", "auto"))
 _PUBLISH_EVERY_S = 1.0
+AnyReport = TypeVar("AnyReport", bound=EvalReport)
 
 
 class Evaluation:
@@ -54,7 +59,8 @@ class Evaluation:
         self.cases = cases = CaseSet(request)
         self.rows: list[RowState] = []
         self._baseline = AccuracyBaseline(request.baseline, cases) if request.baseline else None
-        self._judge = open_judge(self._gateway, self._job, request.judge, cases.check, context.folder.name)
+        self.judge = open_judge(context, request.judge, cases.check)
+        self._constant_passes = cases.has_commonest
         self._published_at = 0.0
         self.notices = by_severity(cases.notes)
         if request.template:
@@ -75,7 +81,7 @@ class Evaluation:
             case_count=cases.count,
             check=cases.check.name,
             check_description=cases.check.description,
-            judge=JudgeRecord(str(self._judge.resolved.target), cases.check.argument.strip()) if self._judge else None,
+            judge=self.judge.record if self.judge else None,
             takes_votes=cases.check.needs_judge or (cases.answers.kind, request.check_name) in _VOTED_ON,
             system=request.system,
             settings=request.settings.model_dump(mode="json", exclude_defaults=True),
@@ -89,77 +95,86 @@ class Evaluation:
             id=context.folder.name,
         )
 
-    def add(self, target: str | ResolvedTarget, variant: str | None = None) -> RowState:
-        """Adds a row, by default under the first prompt."""
-        resolved = self._gateway.resolve(target) if isinstance(target, str) else target
+    def add(self, resolved: ResolvedTarget, variant: str) -> RowState:
+        """Adds a row for a target under one of the prompts."""
         if self._request.ranks and resolved.target.remote:
             advice = "Choose another check."
             raise InputError(f"Ranking answers needs a model's logits, and {resolved.name} is remote. {advice}")
         if len(self.rows) == MAX_ROWS:
             raise InputError(f"Targets times prompts can be {MAX_ROWS} at most. Choose fewer.", field="targets")
-        variant = next(iter(self.cases.variants)) if variant is None else variant
         self.rows.append(RowState(len(self.rows), resolved, variant, self.cases))
         return self.rows[-1]
 
+    def add_task(self, folder: Path, variant: str) -> RowState:
+        """Adds a row for the unsaved task that has been written to a folder of the study."""
+        return self.add(self._gateway.resolve(f"{TASK_PREFIX}{folder}@auto"), variant)
+
     def add_targets(self, names: Iterable[str]) -> None:
         """Adds the rows of each target under each prompt. A model with no @ stands for its advised options."""
-        drafts = Drafts(self._request, self._context)
+        request, numbers = self._request, itertools.count(1)
+        if request.shots and not request.examples:
+            raise InputError("`shots` counts examples. Give a file of them, or leave it out.", field="shots")
+        if request.save:
+            self._gateway.tasks.check_name(request.save, request.overwrite, "save")
         found = {each.target: each for name in names for each in options_of(self._gateway, name, self.notices)}
         for resolved, variant in itertools.product(found.values(), self.cases.variants):
-            for target in drafts.rows_for(resolved, variant):
-                self.add(target, variant)
+            is_task = resolved.target.task is not None
+            if is_task or not request.save:
+                self.add(resolved, variant)
+            if not is_task and (request.examples or request.save):
+                for method in unsaved_methods(self._gateway, request, resolved, variant):
+                    folder = self._context.folder / f"{method.name}-{next(numbers)}"
+                    write_manifest(folder, Manifest(method=method))
+                    self.add_task(folder, variant)
         self.show_progress()
 
     def run(self, row: RowState, limit: int | None = None) -> None:
         """Asks a row's cases from where it was, up to case number `limit`. A failure stops this row and no other."""
-        with self._stopping(row):
+        self._report_case(row)
+        for case, cell in self._cells(row, limit):
+            row.add(case, cell)
+            if self.judge:  # it would disturb the timing, so the cell waits, saved but unscored
+                self._context.items.put(row.item(case, cell, None))
+            else:
+                self.score(row)
             self._report_case(row)
-            for case, cell in row.runner(self._job, self._gateway, self._cache, self._request).cells(row.done, limit):
-                row.add(case, cell)
-                if self.cases.check.needs_judge:  # it would disturb the timing, so the cell waits, saved but unscored
-                    self._context.items.put(row.item(case, cell, None))
-                else:
-                    self.score([row])
-                self._report_case(row)
-                if time.monotonic() - self._published_at > _PUBLISH_EVERY_S:
-                    self.show_progress()
+            self.show_progress(at_most_every_s=_PUBLISH_EVERY_S)
 
-    def score(self, rows: Sequence[RowState]) -> None:
-        """The scoring pass: gives each cell that has no score yet to the check, and stores it."""
-        for row in rows:
-            for case, cell in row.unscored:
-                score = self._score(row, case, cell)
-                row.outcomes[case.number] = UNCHECKED if score.passed is None else score.passed
-                row.scores.add(case, score)
-                self._context.items.put(row.item(case, cell, score))
-            row.unscored.clear()
+    def score(self, row: RowState) -> None:
+        """Gives each of a row's cells that has no score yet to the check, and stores it with its score."""
+        while row.unscored:
+            case, cell = row.unscored[0]
+            score = self._score(row, case, cell)
+            row.unscored.popleft()
+            row.outcomes[case.number] = UNCHECKED if score.passed is None else score.passed
+            row.scores.add(case, score)
+            self._context.items.put(row.item(case, cell, score))
+
+    def test_judge(self) -> None:
+        """Has the judge score a reply that answers nothing, which then is the constant answer that rows must beat."""
+        if self.judge:
+            passes = self.judge.try_control_reply(self.cases.under(next(iter(self.cases.variants))))
+            self._constant_passes = passes
+            self._report = replace(self._report, commonest=Commonest(CONTROL_REPLY, sum(passes), len(passes)))
 
     def measure(self, row: RowState) -> None:
         """Measures a row's capacity, if users were named, and its memory with that many on its longest case."""
-        if row.error or not row.done:
+        if row.error or not (row.done and row.runner):
             return
-        runner, request = row.runner(self._job, self._gateway, self._cache, self._request), self._request
+        target, request = row.runner.target, self._request
         spread = itertools.islice(self.cases.under(row.variant), 0, None, self.cases.count // _SAMPLE_CASES + 1)
-        samples = list(map(runner.request, spread)) if request.users or row.resolved.target.task else []
-        # A seeded request shares no step. A ranking is served as a reply that is as long as the longest answer.
-        ranked = (
-            {"max_tokens": row.longest_reply_tokens, "ignore_eos": True}
-            if request.ranks and row.resolved.source
-            else {}
-        )
-        served = [each.model_copy(update={"settings": each.settings.replace(seed=None, **ranked)}) for each in samples]
-        with self._stopping(row):
+        samples = list(map(row.runner.request, spread)) if request.users or target.target.task else []
+        changes: dict[str, Any] = {"seed": None}  # a seeded request shares no step
+        if request.ranks and target.source:  # a ranking is served as a reply that is as long as the longest answer
+            changes |= {"max_tokens": row.longest_reply_tokens, "ignore_eos": True}
+        served = [each.model_copy(update={"settings": each.settings.replace(**changes)}) for each in samples]
+        with isolated(row.fail):
             policy = with_own_defaults(LOAD, request.settings)
-            row.capacity = measure_capacity(self._job, runner.target, served, request.users, policy)
-            kin = [other for other in self.rows if other.resolved.target == row.resolved.target]
-            footprint = next((other.footprint for other in kin if other.footprint.bytes), None)
+            row.capacity = measure_capacity(self._job, target, served, request.users, policy)
+            kin = [other for other in self.rows if other.resolved.target == target.target]
+            known = next((other.footprint for other in kin if other.footprint.bytes), None)
             tokens, users = max(other.longest_tokens for other in kin), max(request.users, default=1)
-            size = (tokens, users, samples[:4])
-            row.footprint = footprint or measure_footprint(self._job, runner.target, self._cache, *size)
-
-    def drop(self, row: RowState, why: str) -> None:
-        """Gives up on a row. It leaves the result complete, and is never recommended."""
-        row.dropped = why
+            row.footprint = known or measure_footprint(self._job, target, self._cache, tokens, users, samples[:4])
 
     def run_all(self) -> EvalReport:
         """Runs one target after another, so that only one is in memory, and publishes the verdict."""
@@ -173,9 +188,13 @@ class Evaluation:
                     self._gateway.unload(rows[0].resolved)
         finally:
             self.show_progress()
+        for row in self.rows:
+            self.score(row)
+        if not all(row.error for row in self.rows):
+            self.test_judge()
         report = self.conclude()
         if self._request.save and report.complete:
-            report = with_choice_saved(self._request, self._gateway, report, self.rows)
+            report = self._with_leader_saved(report, self._request.save)
         self._publish(report)
         if errors := [row.error for row in self.rows if row.error]:
             is_refusal = len(errors) == len(self.rows) and all(isinstance(error, InputError) for error in errors)
@@ -184,12 +203,9 @@ class Evaluation:
 
     def conclude(self, leader: RowState | None = None) -> EvalReport:
         """Compares the rows with each other, the baseline and a constant answer. A search may name the `leader`."""
-        self.score(self.rows)
-        report, constant = self._report, self.cases.has_commonest
-        if self._judge and not all(row.error for row in self.rows):
-            report, constant = self._judge.tested(report, self.cases.under(self.rows[0].variant))
+        if self.judge and self.judge.error:
             for row in self.rows:
-                row.error = row.error or self._judge.error
+                row.fail(self.judge.error)
         results = [row.result() for row in self.rows]
         scored = [row for row in self.rows if results[row.column].total and not (row.error or row.dropped)]
         for row in scored:
@@ -201,40 +217,68 @@ class Evaluation:
             results = [
                 replace(r, users_held=users_served(r.capacity, r.p95_s, limit)) if r.capacity else r for r in results
             ]
-        report = replace(report, rows=results, complete=not any(r.error for r in results))
-        column = leader.column if leader else None
-        outcomes = {row.column: row.outcomes for row in scored}
-        report = report.with_tests(outcomes, np.array(constant, dtype=np.int8), column)
-        return with_doubts_about_judge(with_verdict(report, column))
+        judge, column = self.judge.record if self.judge else None, leader.column if leader else None
+        report = replace(self._report, rows=results, judge=judge, complete=not any(row.error for row in self.rows))
+        outcomes, constant = {row.column: row.outcomes for row in scored}, np.array(self._constant_passes, np.int8)
+        return with_verdict(report.with_tests(outcomes, constant, column), column)
 
-    def show_progress(self) -> None:
-        done, cells = sum(row.done for row in self.rows), len(self.rows) * self.cases.count
-        verdict = Verdict("incomplete", f"No verdict yet: {done:,} of {cells:,} replies are in.")
-        self._publish(self._report.concluded(verdict, rows=[row.result() for row in self.rows]))
-        self._published_at = time.monotonic()
+    def save(self, report: AnyReport, row: RowState, name: str, method: Method, accuracy: float | None) -> AnyReport:
+        """Saves a row as a task with this method, and returns the report with that task in it."""
+        tasks, rows = self._gateway.tasks, list(report.rows)
+        manifest = Manifest(method=method, accuracy=accuracy, cases=rows[row.column].total)
+        target = tasks.save(name, manifest, tasks.get(row.resolved.target.model), self._request.overwrite).target
+        rows[row.column] = replace(rows[row.column], task=target)
+        return replace(report, rows=rows, task=target, recommended=report.recommended and target)
+
+    def show_progress(self, at_most_every_s: float = 0.0) -> None:
+        """Publishes the rows as they stand."""
+        if time.monotonic() - self._published_at >= at_most_every_s:
+            done, cells = sum(row.done for row in self.rows), len(self.rows) * self.cases.count
+            verdict = Verdict("incomplete", f"No verdict yet: {done:,} of {cells:,} replies are in.")
+            self._publish(self._report.concluded(verdict, rows=[row.result() for row in self.rows]))
+            self._published_at = time.monotonic()
+
+    def _cells(self, row: RowState, limit: int | None) -> Iterator[tuple[Case, Cell]]:
+        """Yields a row's next cells. The first call downloads and converts its target, if need be."""
+        request, cases = self._request, self.cases
+        with isolated(row.fail):
+            if row.runner is None:
+                row.resolved = self._gateway.prepare(self._job, row.resolved, request.tokenizer, request.settings.draft)
+                row.runner = RowRunner(
+                    self._job,
+                    row.resolved,
+                    cases,
+                    row.variant,
+                    self._cache,
+                    choices=cases.choices if request.ranks else None,
+                    shared_start=cases.shared_start.get(row.variant, ""),
+                    longest=cases.longest[row.variant],
+                    prefix_cache=request.prefix_cache,
+                )
+            yield from row.runner.cells(row.done, limit)
 
     def _score(self, row: RowState, case: Case, cell: Cell) -> Score:
-        if self._judge is None:
+        if self.judge is None:
             try:
                 return self.cases.check.score(case, ModelOutput(cell.reply, cell.tool_calls, cell.cut))
-            except InputError as error:
-                raise _CheckFailed(str(self.cases.at(case.item.line, case.number, error))) from error
+            except InputError as error:  # the check itself is at fault, which ends the whole evaluation
+                raise self.cases.at(case.item.line, case.number, error) from error
         done, cells = row.column * self.cases.count + case.number, len(self.rows) * self.cases.count
         self._job.report("judge", f"Judging reply {done + 1:,} of {cells:,}", done / cells)
-        if (score := self._judge.score(case, cell)).passed is None:
-            row.error = row.error or ModelError(score.reason, "judge_failed", field="judge")
-        self._judge.note(row.column, case, score)
+        score = self.judge.score(case, cell)
+        if score.passed is None:
+            row.fail(ModelError(score.reason, "judge_failed", field="judge"))
+        self.judge.keep_sample(row.column, case, score)
         return score
 
-    @contextmanager
-    def _stopping(self, row: RowState) -> Iterator[None]:
-        try:
-            yield
-        except _CheckFailed:
-            raise
-        except (InputError, ModelError, EndpointFault) as error:
-            log.info("%s could not be evaluated", row.resolved.target, exc_info=True)
-            row.error = error
+    def _with_leader_saved(self, report: EvalReport, name: str) -> EvalReport:
+        verdict = report.conclusion
+        if report.leader is None or verdict.outcome == "measured":
+            why = "No task was saved, since no row is known to do the task."
+            return report.concluded(verdict.with_evidence(why), missed=report.missed or [why])
+        row = self.rows[report.leader]
+        report = self.save(report, row, name, row.calibrated(), report.rows[row.column].accuracy)
+        return report.concluded(verdict.with_evidence(f"{report.row_names()[row.column]} was saved as {report.task}."))
 
     def _report_case(self, row: RowState) -> None:
         if row.done < (total := self.cases.count):
@@ -242,10 +286,6 @@ class Evaluation:
             name = row.resolved.method.label if row.resolved.target.task else short_name(str(row.resolved.target))
             prompt = f", prompt {letter}" if (letter := self.cases.variants.get(row.variant)) else ""
             self._job.report("evaluate", f"Case {row.done + 1:,} of {total:,} on {name}{prompt}", done)
-
-
-class _CheckFailed(InputError):
-    """The check itself failed on a reply, which ends the whole evaluation."""
 
 
 def _prepare(request: EvalRequest, context: StudyContext[EvalReport]) -> Work:

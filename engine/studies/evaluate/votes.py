@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokenpace.engine.analysis.significance import UNCHECKED, wilson
+from tokenpace.engine.analysis.significance import UNCHECKED
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.units import count
 from tokenpace.engine.datasets.cells import as_text
-from tokenpace.engine.studies.evaluate.judging import with_doubts_about_judge
 from tokenpace.engine.studies.evaluate.records import EvalCase, EvalReport
 from tokenpace.engine.studies.evaluate.verdict import with_verdict
 from tokenpace.engine.studies.studies import Studies
@@ -107,11 +106,10 @@ def _with_votes(report: EvalReport, judged: np.ndarray) -> EvalReport:
             outcomes[:] = UNCHECKED
             warnings.append(Notice(f"{agreement}, so only your votes count.", "judge_set_aside", field="judge"))
     outcomes[:, voted] = votes
-    rows = []
-    for row, own in zip(report.rows, outcomes, strict=True):
-        passed, total = int((own == 1).sum()), int((own != UNCHECKED).sum())
-        scores = {"passed": passed, "total": total, "accuracy": passed / total, "ci95": wilson(passed, total)}
-        rows.append(replace(row, **scores, confusion=None, diagnosis=None, flips=None))  # type: ignore[arg-type]
+    rows = [
+        replace(row.scored(own), confusion=None, diagnosis=None, flips=None)
+        for row, own in zip(report.rows, outcomes, strict=True)
+    ]
     commonest = report.commonest if judge and judge.trusted else None
     report = replace(
         report,
@@ -123,4 +121,4 @@ def _with_votes(report: EvalReport, judged: np.ndarray) -> EvalReport:
         commonest=commonest and replace(commonest, passed=int(constant.sum())),
     )
     undecided = replace(report, recommended=None, leader=None, runner_up=None, closest=None, more_cases=None, missed=[])
-    return with_doubts_about_judge(with_verdict(undecided.with_tests(dict(enumerate(outcomes)), constant)))
+    return with_verdict(undecided.with_tests(dict(enumerate(outcomes)), constant))

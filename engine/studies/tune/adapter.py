@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.backends.provider import precision_of
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.core.child import run_in_child
 from tokenpace.engine.core.files import read_json, write_atomically
@@ -27,17 +26,13 @@ _MERGING_S_PER_BILLION, _LOADING_S_PER_BILLION, _CASE_S_PER_BILLION = 15.0, 25.0
 
 def converting_s(model: ResolvedTarget) -> float:
     """Estimates how long it takes to convert a model to its target's precision."""
-    if not (model.source and model.option and model.option.converts):
-        return 0.0
-    effort = provider_of(model.target.device).effort(model.source, model.target.device, precision_of(model.target))
-    return 2 * STARTING_S + effort.convert_s * _billions(model)
+    return 2 * STARTING_S + model.effort.convert_s * model.billions if model.converts else 0.0
 
 
 def finishing_s(model: ResolvedTarget, cases: int, case_s: float | None) -> float:
     """Estimates how long it takes to merge, convert, load, score and measure an adapter of this model."""
-    size = _billions(model)
-    ready_s = STARTING_S + (_MERGING_S_PER_BILLION + _LOADING_S_PER_BILLION) * size + converting_s(model)
-    return ready_s + cases * (case_s or _CASE_S_PER_BILLION * size) + MEASURING_S
+    ready_s = STARTING_S + (_MERGING_S_PER_BILLION + _LOADING_S_PER_BILLION) * model.billions + converting_s(model)
+    return ready_s + cases * (case_s or _CASE_S_PER_BILLION * model.billions) + MEASURING_S
 
 
 def train(
@@ -77,7 +72,3 @@ def train(
     write_atomically(folder / ADAPTER_CONFIG, json.dumps(config, indent=2))
     fields = {"weights": file_digest(folder / ADAPTER_WEIGHTS), "seen": training.seen}
     write_manifest(folder, Manifest(method=method.model_copy(update=fields)))
-
-
-def _billions(model: ResolvedTarget) -> float:
-    return ((model.source and model.source.parameters) or 0) / 1e9

@@ -1,69 +1,49 @@
 """Keeps a search within its time."""
 
-import threading
-import time
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from tokenpace.engine.core.errors import Cancelled
 from tokenpace.engine.core.events import Event, Progress
-from tokenpace.engine.core.stream import POLL_S, Job
+from tokenpace.engine.core.stream import Job
+from tokenpace.engine.grid.sending import CancelledWhen
 
 _NOT_COUNTED = ("download", "install")
 
 
 class TimeBudget:
-    """Its `job` is cancelled when the time is up, or when the study is. The clock stands still during downloads."""
+    """Its `job` is cancelled when a step's time is up, or when the study is. Downloads do not count as time."""
 
-    def __init__(self, study: Job, seconds: float) -> None:
-        self.seconds, self.spent_s, self._study = seconds, 0.0, study
+    def __init__(self, study: Job, seconds: float, clock: Callable[[], float]) -> None:
+        self.seconds, self._study, self._clock = seconds, study, clock
         self.job = study.part(self._relay)
-        self.job.cancelled = threading.Event()
+        self.job.cancelled = CancelledWhen(lambda: study.cancelled.is_set() or self.spent_s > self._limit_s)
         self.note = ""
         """This is added to each message of progress."""
-        self._limit_s, self._paused = seconds, False
-        self._lock = threading.Lock()
+        self._limit_s = math.inf
+        self._stopwatch: tuple[float, float | None] = 0.0, None
+        """The seconds counted up to a moment, and that moment. It is None while the stopwatch stands still."""
 
     @property
-    def left_s(self) -> float:
-        return self.seconds - self.spent_s
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        ended = threading.Event()
-
-        def watch() -> None:
-            last = time.monotonic()
-            while not ended.wait(POLL_S):
-                last, before = time.monotonic(), last
-                self.spent_s += 0 if self._paused else last - before
-                with self._lock:
-                    if self._study.cancelled.is_set() or self.spent_s > self._limit_s:
-                        self.job.cancelled.set()
-
-        watcher = threading.Thread(target=watch, name="tokenpace-budget")
-        watcher.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            watcher.join()
+    def spent_s(self) -> float:
+        counted_s, since = self._stopwatch
+        return counted_s if since is None else counted_s + self._clock() - since
 
     @contextmanager
     def until(self, seconds: float) -> Iterator[None]:
         """Ends the block quietly once so many seconds of the whole search have passed. A study's cancel is raised."""
-        with self._lock:
-            self._limit_s = seconds
-            self.job.cancelled.clear()
+        self._limit_s, self._stopwatch = seconds, (self.spent_s, self._clock())
         with suppress(Cancelled):
             yield
         self._study.check_cancelled()
 
     def _relay(self, event: Event) -> None:
         if isinstance(event, Progress):
-            self._paused = event.stage in _NOT_COUNTED
+            counts = event.stage not in _NOT_COUNTED
+            self._stopwatch = self.spent_s, self._clock() if counts else None
             if event.stage == "resolve":  # it comes with every request
                 return
-            if not self._paused:
+            if counts:
                 event = Progress("tune", event.message + self.note, min(self.spent_s / self.seconds, 0.99))
         self._study.emit(event)

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.core.units import count
 from tokenpace.engine.datasets.splits import assign_folds, duplicate_key
 from tokenpace.engine.studies.tune.records import Suspect
-from tokenpace.engine.tasks.classifier import Classifier
+from tokenpace.engine.tasks.classifier import Classifier, word_counts
 from tokenpace.engine.tasks.confidence import Calibration, calibrate
-from tokenpace.engine.tasks.encoders import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
+from tokenpace.engine.tasks.encoders import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, Encoders, encode_all
 from tokenpace.engine.tasks.method import Method
 from tokenpace.engine.tasks.task import Manifest, write_classifiers, write_manifest
 from tokenpace.engine.tasks.training_set import TrainingSet
@@ -45,12 +46,25 @@ class HeldOut:
 
 
 class FittedClassifier:
-    """Making one fits the classifier of all the cases, and those of the folds. `features` has a row for each case."""
+    """Making one fits the classifier of all the cases, and those of the folds.
 
-    def __init__(self, job: Job, method: Method, training: TrainingSet, features: Any) -> None:
+    `vectors` has what the method's encoder has made of each text so far, so that a second fit need not encode again.
+    """
+
+    def __init__(
+        self, job: Job, encoders: Encoders, method: Method, training: TrainingSet, vectors: dict[str, np.ndarray]
+    ) -> None:
+        texts = [example.text for example in training.examples]
+        if method.model:
+            encoder, new = encoders.open(job, method.model), [text for text in texts if text not in vectors]
+            job.report("tune", f"Encoding {count(len(texts), 'case')} with {short_name(method.model)}")
+            if windows := [encoder.windows(encoder.config.default_prompt + text) for text in new]:
+                vectors.update(zip(new, encode_all(job, encoder, windows), strict=True))
+            method = method.model_copy(update={"revision": encoder.revision})
+        job.report("tune", f"Fitting {method.label}")
+        features = np.stack([vectors[text] for text in texts]) if method.model else word_counts(texts)
         self._job, self._training, self._features = job, training, features
         self._labels = np.array([training.labels.index(example.answer) for example in training.examples])
-        texts = [example.text for example in training.examples]
         self._folds = np.array(assign_folds(texts, self._labels.tolist(), FOLDS))
         self._classifiers, self._held_out = self._cross_validate(np.ones(len(texts), bool))
         self._classifiers["all"] = Classifier.fit(features, self._labels)
@@ -82,9 +96,8 @@ class FittedClassifier:
         for at in np.flatnonzero(~held_out.right):
             if (confidence := self.calibration.confidence(held_out.margins[at])) >= _SUSPECT_CONFIDENCE:
                 case, example = training.cases[held_out.positions[at]], training.examples[held_out.positions[at]]
-                found.append(
-                    Suspect(case.id, example.text, example.answer, training.labels[held_out.labels[at]], confidence)
-                )
+                suggested = training.labels[held_out.labels[at]]
+                found.append(Suspect(case.id, example.text, example.answer, suggested, confidence))
         return found
 
     def _cross_validate(self, usable: np.ndarray) -> tuple[dict[str, Classifier], HeldOut]:

@@ -10,10 +10,10 @@ from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.units import count, format_seconds
 from tokenpace.engine.studies.evaluate.records import EvalReport
-from tokenpace.engine.studies.evaluate.rows import RowState, calibrated
+from tokenpace.engine.studies.evaluate.rows import RowState
 from tokenpace.engine.studies.evaluate.verdict import BETTER_METHOD, USUAL_MIN_ACCURACY
 from tokenpace.engine.studies.tune.records import TuneReport, TuneRequest
-from tokenpace.engine.tasks.confidence import Coverage, coverage_curve, log_odds
+from tokenpace.engine.tasks.confidence import Coverage, coverage_curve
 
 MAX_SUSPECTS, MAX_CURVE_POINTS = 20, 100
 _RESAMPLES = 1000
@@ -30,11 +30,11 @@ def choose(report: EvalReport, finished: Sequence[RowState], may_miss: bool) -> 
         # On a tie the encoder wins, since it copes better with wording that the cases lack.
         return not result.missed, accuracy, result.field_f1 or 0, method.name == "encoder", -(result.p50_s or 0)
 
-    results = ((row, report.rows[row.column]) for row in finished)
-    useful = [
-        row for row, r in results if r.beats_constant and (r.accuracy or 0) >= floor and (may_miss or not r.missed)
-    ]
-    return max(useful, key=merit, default=None)
+    def is_useful(row: RowState) -> bool:
+        result = report.rows[row.column]
+        return result.beats_constant and (result.accuracy or 0) >= floor and (may_miss or not result.missed)
+
+    return max(filter(is_useful, finished), key=merit, default=None)
 
 
 def without_selection_bias(outcomes: Sequence[Outcomes]) -> float:
@@ -49,15 +49,6 @@ def without_selection_bias(outcomes: Sequence[Outcomes]) -> float:
     picked, left_out = passed[(drawn @ passed.T).argmax(axis=1)], drawn == 0
     optimism = passed.mean(axis=1).max() - (picked & left_out).sum() / max(left_out.sum(), 1)
     return float(passed.mean(axis=1).max() - max(optimism, 0) * (len(outcomes) > 1))
-
-
-def confidences(row: RowState) -> np.ndarray:
-    """Returns the confidence that the saved task would have given each of the row's answers."""
-    if row.resolved.method.calibration:
-        return row.confidences
-    calibration = calibrated(row).calibration
-    assert calibration
-    return np.array([calibration.confidence(0 if np.isnan(raw) else log_odds(raw)) for raw in row.confidences])
 
 
 def with_findings(
@@ -85,8 +76,9 @@ def with_findings(
         why = f"It got {row.accuracy:.0%}, but as the best of {len(rivals)} it is likely to get {accuracy:.0%}."
         return report.concluded(Verdict("undecided", headline, (why,), ("Add more cases.",)), accuracy=accuracy)
     low, high = wilson(round(accuracy * row.total), row.total)
-    curve = coverage_curve(confidences(alone).tolist(), (alone.outcomes == 1).tolist())
-    evidence = [f"It uses {name}{', and needs no language model' * (chosen is alone and _classifies(alone))}."]
+    curve = coverage_curve(alone.calibrated_confidences().tolist(), (alone.outcomes == 1).tolist())
+    only_classifies = chosen is alone and alone.resolved.method.is_classifier
+    evidence = [f"It uses {name}{', and needs no language model' * only_classifies}."]
     evidence += [report.conclusion.evidence[0], f"It got {row.passed:,} of {row.total:,} right."]
     if f"{accuracy:.0%}" != f"{row.accuracy:.0%}":
         evidence[-1] += f" The figure above allows for its being the best of {len(rivals)}."
@@ -105,12 +97,8 @@ def unsaved(report: TuneReport) -> TuneReport:
     steps = [step for step in verdict.next_steps if step not in tried_already]
     if verdict.outcome == "reject":
         steps.append("Check that the expected answers follow from the texts, add cases, or name a larger model.")
-    verdict = replace(verdict, evidence=(*verdict.evidence, "No task was saved."), next_steps=tuple(steps))
+    verdict = replace(verdict.with_evidence("No task was saved."), next_steps=tuple(steps))
     return report.concluded(verdict, recommended=None, missed=report.missed or [verdict.headline])
-
-
-def _classifies(row: RowState) -> bool:
-    return row.resolved.method.is_classifier
 
 
 def _when_unsure(
@@ -141,6 +129,5 @@ def _more_examples(report: TuneReport, best: RowState | None) -> str:
         return "More examples would mainly make the score surer, since the adapter got every case right."
     if np.mean([loss for _, loss in report.loss[-20:]]) > _FITTED_LOSS:
         return "More minutes would help before more examples: the adapter had not yet learnt the cases that it has."
-    return (
-        f"More examples would probably help: the adapter learnt its own cases, and got {count(wrong, 'new one')} wrong."
-    )
+    mistakes = count(wrong, "new one")
+    return f"More examples would probably help: the adapter learnt its own cases, and got {mistakes} wrong."

@@ -1,5 +1,6 @@
 """Divides a tuning's cases into those to learn from and those to score on."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,8 +27,8 @@ _SCORED_IN_A_MINUTE = {True: 100, False: 10}  # by a classifier, and by a langua
 class Division:
     evaluation: EvalRequest
     """The evaluation of the scored cases."""
-    taught: frozenset[int]
-    """The positions of the cases to learn from."""
+    training: dict[str, TrainingSet]
+    """The cases to learn from, under each prompt."""
     cross_validated: bool
     """Whether the scored cases are among those. A method that cannot leave a case out, such as a LoRA, cannot run."""
     description: str
@@ -59,47 +60,46 @@ class TuningCases:
             self._test = _first_of_each([c for c in plain_cases(reader, self.variants[0]) if c.expected is not None])
             if not self._test:
                 raise InputError(f"No case of {reader.name} has an expected answer. Add them.", field="test")
-        tested = {duplicate_key(input_text(case)) for case in self._test or ()}
-        self._usable = [case for case in cases if duplicate_key(input_text(case)) not in tested]
+        tested = {_key(case) for case in self._test or ()}
+        self._usable = [case for case in cases if _key(case) not in tested]
         self._also_tested = len(cases) - len(self._usable)
         self.distinct = _first_of_each(self._usable)
         self._refuse_if_too_few()
 
     def divide(self, hold_out: bool) -> Division:
         """Scores on the test file if there is one; else on held-out cases if asked to, and else on all of them."""
-        request, everything = self._request, frozenset(case.number for case in self._usable)
+        request, size, taught = self._request, len(self.distinct), self._usable
         most = max(int(request.minutes * _SCORED_IN_A_MINUTE[bool(self.answers.labels)]), 2 * MIN_HELD_OUT)
+        source, cross_validated = {}, False
         if self._test and request.test:
+            source = {"file": request.test, "cases": None}
             # A classifier can afford them all, and a language model is dropped if it cannot.
-            scored = self._fold(self._test, 1 if self.answers.labels else -(-len(self._test) // most))
+            scored = self._fold(self._test, 1 if self.answers.labels else math.ceil(len(self._test) / most))
             sample = f"a sample of {len(scored):,} of " if len(scored) < len(self._test) else ""
             said = f"Scored on {sample}the {count(len(self._test), 'different case')} of {request.test.name}."
-            said += (
-                f" Its duplicates of {count(self._also_tested, 'case')} were not learnt." if self._also_tested else ""
-            )
-            return Division(
-                self._evaluation(file=request.test, cases=None, only=_numbers(scored)), everything, False, said
-            )
-        size = len(self.distinct)
-        if size > MAX_CROSS_VALIDATED or (hold_out and size >= 2 * MIN_CASES):
-            scored = self._fold(self.distinct, max(2, min(FOLDS, round(size / MIN_HELD_OUT)), -(-size // most)))
-            keys = {duplicate_key(input_text(case)) for case in scored}
-            taught = frozenset(case.number for case in self._usable if duplicate_key(input_text(case)) not in keys)
-            said = (
-                f"Scored on {count(len(scored), 'held-out case')}; the methods learnt from the other {len(taught):,}."
-            )
-            return Division(self._evaluation(only=_numbers(scored)), taught, False, said)
-        said = f"Scored by cross-validation: each of the {size:,} cases was answered by a method that had not seen it."
-        return Division(self._evaluation(only=_numbers(self.distinct)), everything, True, said)
-
-    def training(self, division: Division, variant: str) -> TrainingSet:
-        taught = [case for case in self._cases[variant] if case.number in division.taught]
-        return TrainingSet(self._request, variant, taught, self.answers)
+            if self._also_tested:
+                said += f" Its duplicates of {count(self._also_tested, 'case')} were not learnt."
+        elif size > MAX_CROSS_VALIDATED or (hold_out and size >= 2 * MIN_CASES):
+            scored = self._fold(self.distinct, max(2, min(FOLDS, round(size / MIN_HELD_OUT)), math.ceil(size / most)))
+            held_out = set(map(_key, scored))
+            taught = [case for case in taught if _key(case) not in held_out]
+            learnt = f"the methods learnt from the other {len(taught):,}"
+            said = f"Scored on {count(len(scored), 'held-out case')}; {learnt}."
+        else:
+            scored, cross_validated = self.distinct, True
+            each = f"each of the {size:,} cases was answered by a method that had not seen it"
+            said = f"Scored by cross-validation: {each}."
+        training = {
+            variant: TrainingSet(request, variant, [cases[case.number] for case in taught], self.answers)
+            for variant, cases in self._cases.items()
+        }
+        evaluation = self._evaluation(**source, only=tuple(case.number for case in scored))
+        return Division(evaluation, training, cross_validated, said)
 
     def contradictions(self) -> list[Suspect]:
         """Returns the cases that expect another answer than an earlier duplicate of theirs."""
-        firsts = {duplicate_key(input_text(case)): case for case in self.distinct}
-        pairs = ((case, firsts[duplicate_key(input_text(case))]) for case in self._usable)
+        firsts = {_key(case): case for case in self.distinct}
+        pairs = ((case, firsts[_key(case)]) for case in self._usable)
         return [
             Suspect(case.id, input_text(case), as_text(case.expected), as_text(first.expected), None)
             for case, first in pairs
@@ -141,9 +141,9 @@ def _first_of_each(cases: Sequence[Case]) -> list[Case]:
     """Leaves out later duplicates, which would count as independent evidence if they were scored."""
     firsts: dict[str, Case] = {}
     for case in cases:
-        firsts.setdefault(duplicate_key(input_text(case)), case)
+        firsts.setdefault(_key(case), case)
     return list(firsts.values())
 
 
-def _numbers(cases: Sequence[Case]) -> tuple[int, ...]:
-    return tuple(case.number for case in cases)
+def _key(case: Case) -> str:
+    return duplicate_key(input_text(case))

@@ -1,11 +1,11 @@
 """A tuning tries methods as the rows of one evaluation, the cheap ones first, and saves the best as a task."""
 
+import itertools
 import logging
 import math
 import shutil
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,10 @@ from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.errors import ContextLengthError, Incomplete, InputError, ModelError
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.target import DEFAULT_MODEL, TASK_PREFIX
-from tokenpace.engine.core.units import count, format_seconds
+from tokenpace.engine.core.units import format_seconds
 from tokenpace.engine.grid.gateway import ResolvedTarget
 from tokenpace.engine.studies.evaluate.records import EvalReport
-from tokenpace.engine.studies.evaluate.rows import RowState, calibrated, model_fields, save_row
+from tokenpace.engine.studies.evaluate.rows import RowState, model_fields
 from tokenpace.engine.studies.evaluate.study import Evaluation
 from tokenpace.engine.studies.evaluate.verdict import USUAL_MIN_ACCURACY
 from tokenpace.engine.studies.kind import StudyContext, StudyKind
@@ -30,8 +30,6 @@ from tokenpace.engine.studies.tune.budget import TimeBudget
 from tokenpace.engine.studies.tune.classifiers import FittedClassifier, encoders_for
 from tokenpace.engine.studies.tune.division import MIN_HELD_OUT, TuningCases
 from tokenpace.engine.studies.tune.records import PlanStep, StepState, TuneReport, TuneRequest
-from tokenpace.engine.tasks.classifier import word_counts
-from tokenpace.engine.tasks.encoders import encode_all
 from tokenpace.engine.tasks.method import Method, MethodName
 from tokenpace.engine.tasks.task import MANIFEST, Manifest, write_manifest
 from tokenpace.engine.tasks.training_set import DEFAULT_SHOTS, input_text
@@ -40,8 +38,10 @@ log = logging.getLogger(__name__)
 
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMALLEST_MODEL_BELOW_MINUTES = 5
+_CLASSIFIERS: tuple[MethodName, ...] = ("words", "encoder")
 _PROMPTED: tuple[MethodName, ...] = ("prompt", "examples", "nearest")
 _PROMPTED_SHARE = 0.3  # of the time, if an adapter is to be trained after them
+_PAIR_SHARE = 0.3  # of the time, kept for scoring the best method together with the model that it passes inputs to
 _FIRST_LOOK = 8  # cases, before a row can be called hopeless
 _MAX_FIXED_SHOTS = 16
 _GOOD_CLASSIFIER, _SOME_SIGNAL = 0.75, 0.1
@@ -58,10 +58,30 @@ class Trial:
     variant: str
     named: bool = False
     """The user named its model, so a failure leaves the result incomplete."""
-    state: StepState = "waiting"
-    note: str = ""
+    skipped: str = ""
+    """Why it never got a row."""
+    running: bool = False
     row: RowState | None = None
     fitted: FittedClassifier | None = None
+    vectors: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def note(self) -> str:
+        return (self.row.dropped or str(self.row.error or "")) if self.row else self.skipped
+
+    @property
+    def state(self) -> StepState:
+        if self.running:
+            return "running"
+        if self.row:
+            return "dropped" if self.note else "done"
+        return "skipped" if self.note else "waiting"
+
+    def give_up(self, why: str) -> None:
+        if self.row:
+            self.row.dropped = why
+        else:
+            self.skipped = why
 
 
 class Tuning:
@@ -70,40 +90,47 @@ class Tuning:
     def __init__(self, request: TuneRequest, context: StudyContext[TuneReport]) -> None:
         self._request, self._context, self._gateway = request, context, context.gateway
         self._gateway.tasks.check_name(request.name, request.overwrite)
-        self._budget = TimeBudget(context.job, request.minutes * 60)
+        self._budget = TimeBudget(context.job, request.minutes * 60, self._gateway.clock)
+        self._search_s = self._budget.seconds * (1 - _PAIR_SHARE if request.pass_to else 1)
+        self._judging_s = 0.0
+        """How long the judge takes over one row, if there is a judge."""
         self._cases = TuningCases(request)
         self._labels = self._cases.answers.labels
-        self._features: dict[str | None, dict[str, Any]] = {}
         self._loss = list(context.earlier.loss) if context.earlier else []
-        self._shown_at = 0.0
         self._fallback = self._named(request.pass_to, "pass_to") if request.pass_to else None
         self._trials = self._plan([self._named(name, "targets") for name in dict.fromkeys(request.targets)])
         self._divide(hold_out=not self._labels and self._wants("lora"))
         self._evaluation.show_progress()
 
-    def run(self) -> TuneReport:
-        budget = self._budget
-        if self._fallback or self._request.judge:  # the pair and the judge come last, and run to their end
-            budget.seconds *= 1 - _PROMPTED_SHARE
+    def run(self) -> None:
         try:
-            with budget.running():
-                self._try_classifiers()
-                self._try_prompts()
-                for trial in self._waiting("lora"):
-                    self._attempt(trial, partial(self._train, trial), budget.seconds * _OVERRUN)
-                self._finish_the_best()
-                report = self._conclude()
+            for trial in self._waiting(*_CLASSIFIERS):
+                self._attempt(trial, self._fit, self._search_s)
+            for trial in self._waiting("lora"):
+                self._decide_on_adapter(trial)
+            self._time_the_judge()
+            for trial in self._waiting(*_CLASSIFIERS):
+                # With no judge this takes a moment, and without it a search that is late would have nothing.
+                self._attempt(trial, self._score_classifier, self._search_s if self._request.judge else math.inf)
+            self._try_prompts()
+            for trial in self._waiting("lora"):
+                self._attempt(trial, self._train, self._search_s * _OVERRUN)
+            self._finish_the_best()
+            report = self._conclude()
         except BaseException:
             self._evaluation.show_progress()
             raise
         self._context.publish(report)
         if not report.complete:
             raise Incomplete(str(report.conclusion))
-        return report
 
-    def _named(self, name: str, field: str) -> ResolvedTarget:
+    @property
+    def _left_s(self) -> float:
+        return self._search_s - self._budget.spent_s
+
+    def _named(self, name: str, field_name: str) -> ResolvedTarget:
         if (resolved := self._gateway.resolve(name)).target.task is not None:
-            raise InputError(f"{name} is a task, and tuning needs a model. Name one.", field=field)
+            raise InputError(f"{name} is a task, and tuning needs a model. Name one.", field=field_name)
         return resolved
 
     def _wants(self, name: MethodName) -> bool:
@@ -112,7 +139,7 @@ class Tuning:
     def _plan(self, named: list[ResolvedTarget]) -> list[Trial]:
         encoders = [each for each in named if each.source and each.source.is_encoder]
         models, first, trials = [each for each in named if each not in encoders], self._cases.variants[0], []
-        if not self._labels and (encoders or {"words", "encoder"} & set(self._request.methods)):
+        if not self._labels and (encoders or set(_CLASSIFIERS) & set(self._request.methods)):
             raise InputError("A classifier needs labels, and these cases expect other answers. Leave it out.")
         if self._labels and self._wants("words"):
             trials.append(Trial(Method(name="words"), None, first))
@@ -126,12 +153,11 @@ class Tuning:
             except (InputError, ModelError) as error:
                 if not trials:
                     raise
-                trials.append(Trial(Method(model=DEFAULT_MODEL), None, first, state="skipped", note=str(error)))
+                trials.append(Trial(Method(model=DEFAULT_MODEL), None, first, skipped=str(error)))
         fixed = min(max(len(self._labels), DEFAULT_SHOTS), _MAX_FIXED_SHOTS)
-        for model, variant, name in ((m, v, n) for m in models for v in self._cases.variants for n in _PROMPTED):
+        for model, variant, name in itertools.product(models, self._cases.variants, filter(self._wants, _PROMPTED)):
             shots = self._request.shots or (fixed if name == "examples" else DEFAULT_SHOTS)
-            method = Method(name=name, model=model.exact_name, shots=shots)
-            trials += [Trial(method, model, variant, bool(named))] * self._wants(name)
+            trials.append(Trial(Method(name=name, model=model.exact_name, shots=shots), model, variant, bool(named)))
         if self._wants("lora") and (base := next((m for m in models if m.source and m.source.weight_files), None)):
             trials.append(Trial(Method(name="lora", model=base.exact_name), base, first))
         if not trials:
@@ -148,57 +174,71 @@ class Tuning:
 
     def _divide(self, hold_out: bool) -> None:
         self._division = self._cases.divide(hold_out)
-        self._training = {variant: self._cases.training(self._division, variant) for variant in self._cases.variants}
         context = replace(self._context, job=self._budget.job)
         self._evaluation = Evaluation(context, self._division.evaluation, self._publish)
 
     def _waiting(self, *names: MethodName) -> list[Trial]:
         return [trial for trial in self._trials if trial.state == "waiting" and trial.method.name in names]
 
-    def _try_classifiers(self) -> None:
-        trials = self._waiting("words", "encoder")
-        for trial in trials:
-            self._attempt(trial, partial(self._fit, trial), self._budget.seconds, "waiting")
-        self._decide_on_an_adapter(max((trial.fitted.accuracy for trial in trials if trial.fitted), default=None))
-        for trial in self._waiting("words", "encoder"):
-            # Scoring a fitted classifier takes a moment, and without it a search that is late would have nothing.
-            self._attempt(trial, partial(self._score_classifier, trial), math.inf)
+    def _attempt(self, trial: Trial, step: Callable[[Trial], None], until_s: float) -> None:
+        """Does one step of the plan, with any judging, and notes why if it was not finished by `until_s`."""
+        trial.running, problem = True, "The time ran out."
+        self._evaluation.show_progress()
+        with self._budget.until(until_s):
+            self._budget.job.check_cancelled()
+            try:
+                step(trial)
+                if trial.row and not trial.note:
+                    self._evaluation.score(trial.row)
+                problem = ""
+            except (InputError, ModelError) as error:
+                if trial.named:
+                    raise
+                log.info("%s could not be tried", trial.method.label, exc_info=True)
+                problem = str(error)
+                self._evaluation.notices.append(Notice(f"It could not try {trial.method.label}. {error}", error.code))
+        if (row := trial.row) and row.error:
+            was_asked_for = trial.named or row.error.field == "judge"
+            if not was_asked_for or row.error.code == ContextLengthError.code:
+                problem, row.error = str(row.error), None
+        if problem:
+            trial.give_up(problem)
+        trial.running = False
 
     def _fit(self, trial: Trial) -> None:
-        job, training, model = self._budget.job, self._training[trial.variant], trial.method.model
-        texts = [example.text for example in training.examples]
-        if model:
-            encoder, known = self._gateway.encoders.open(job, model), self._features.setdefault(model, {})
-            job.report("tune", f"Encoding {count(len(texts), 'case')} with {short_name(model)}")
-            if new := [text for text in texts if text not in known]:
-                windows = [encoder.windows(encoder.config.default_prompt + text) for text in new]
-                known.update(zip(new, encode_all(job, encoder, windows), strict=True))
-            trial.method = trial.method.model_copy(update={"revision": encoder.revision})
-        job.report("tune", f"Fitting {trial.method.label}")
-        features = np.stack([known[text] for text in texts]) if model else word_counts(texts)
-        trial.fitted = FittedClassifier(job, trial.method, training, features)
+        training = self._division.training[trial.variant]
+        trial.fitted = FittedClassifier(self._budget.job, self._gateway.encoders, trial.method, training, trial.vectors)
 
-    def _decide_on_an_adapter(self, classified: float | None) -> None:
+    def _best_classifier(self) -> FittedClassifier | None:
+        return max((trial.fitted for trial in self._trials if trial.fitted), key=lambda f: f.accuracy, default=None)
+
+    def _decide_on_adapter(self, trial: Trial) -> None:
         """For labels, an adapter is tried where it may win. It needs held-out cases, which cost the others some."""
-        if not (trial := next(iter(self._waiting("lora")), None)):
-            return
-        request, size, counts = self._request, len(self._cases.distinct), self._cases.answers.counts.values()
-        if self._labels and classified is not None and not request.methods:
-            has_signal = classified > max(counts) / sum(counts) + _SOME_SIGNAL
-            is_weak = has_signal and classified < max(_GOOD_CLASSIFIER, request.min_accuracy or 0)
-            can_spare = not self._division.cross_validated or size >= (4 if is_weak else 8) * MIN_HELD_OUT
+        request, classifier, fewest_cases = self._request, self._best_classifier(), 0
+        if classifier and not request.methods:
+            counts = self._cases.answers.counts.values()
+            has_signal = classifier.accuracy > max(counts) / sum(counts) + _SOME_SIGNAL
+            is_weak = has_signal and classifier.accuracy < max(_GOOD_CLASSIFIER, request.min_accuracy or 0)
             if not (is_weak or request.targets):
                 why = "seldom beats it" if has_signal else "is unlikely to find what it cannot"
-                trial.state, trial.note = "skipped", f"A classifier gets {classified:.0%}, and an adapter {why}."
-                return
-        else:
-            can_spare = True
-        if can_spare and self._division.cross_validated:
+                return trial.give_up(f"A classifier gets {classifier.accuracy:.0%}, and an adapter {why}.")
+            fewest_cases = (4 if is_weak else 8) * MIN_HELD_OUT
+        if self._division.cross_validated and len(self._cases.distinct) >= fewest_cases:
             self._divide(hold_out=True)
             for other in self._trials:
                 other.fitted = None
         if self._division.cross_validated:
-            trial.state, trial.note = "skipped", "There are too few cases to hold some out. Add more, or a test file."
+            trial.give_up("There are too few cases to hold some out. Add more, or a test file.")
+
+    def _time_the_judge(self) -> None:
+        """Tests the judge before any row, which shows how much time each row must leave for its judging."""
+        if judge := self._evaluation.judge:
+            began_s = self._budget.spent_s
+            with self._budget.until(self._search_s):
+                self._evaluation.test_judge()
+            self._judging_s = self._budget.spent_s - began_s
+            if judge.error:
+                raise judge.error
 
     def _score_classifier(self, trial: Trial) -> None:
         if not trial.fitted:
@@ -208,43 +248,46 @@ class Tuning:
         self._evaluation.run(self._add(trial))
 
     def _try_prompts(self) -> None:
-        budget, trials = self._budget, self._waiting(*_PROMPTED)
         share = _PROMPTED_SHARE if self._waiting("lora") else 0.9
-        end_s = budget.spent_s + budget.left_s * share
-        for number, trial in enumerate(trials):
+        end_s = self._budget.spent_s + self._left_s * share
+        for trial in self._waiting(*_PROMPTED):
             assert trial.model
-            if not self._gateway.is_stored(trial.model) and adapter.converting_s(trial.model) > end_s - budget.spent_s:
-                trial.state, trial.note = "skipped", "There is too little time to convert its model."
+            converting_s = 0 if self._gateway.is_stored(trial.model) else adapter.converting_s(trial.model)
+            if converting_s and self._budget.spent_s + converting_s > end_s:
+                trial.give_up("There is too little time to convert its model.")
                 continue
-            self._attempt(trial, partial(self._prompt, trial, end_s, len(trials) - number), budget.seconds)
-            if all(later.model is not trial.model for later in trials[number + 1 :]) and not self._waiting("lora"):
+            self._attempt(trial, partial(self._race, end_s=end_s), self._search_s)
+            if not (self._waiting("lora") or any(later.model is trial.model for later in self._waiting(*_PROMPTED))):
                 self._gateway.unload(trial.model)
 
-    def _prompt(self, trial: Trial, end_s: float, rows_left: int) -> None:
-        trial.method = self._method(trial.method.name, trial, trial.method.shots)
-        write_manifest(self._folder(trial), Manifest(method=trial.method))
-        # The later rows are likelier to win, so this one leaves them their share.
-        self._race(self._add(trial), lambda: (end_s - self._budget.spent_s) / math.sqrt(rows_left))
-
-    def _method(self, name: MethodName, trial: Trial, shots: int = 0) -> Method:
+    def _method(self, trial: Trial) -> Method:
+        """Returns the whole method of a language model's trial, with what it takes from the cases."""
         assert trial.model
-        return self._training[trial.variant].method(name, *model_fields(self._gateway, trial.model), shots)
+        training, model = self._division.training[trial.variant], model_fields(self._gateway, trial.model)
+        return training.method(trial.method.name, *model, trial.method.shots)
 
-    def _race(self, row: RowState, allowed_s: Callable[[], float]) -> None:
-        """Runs a row a few cases at a time, and drops it once it cannot win or cannot finish."""
-        evaluation, total = self._evaluation, self._evaluation.cases.count
-        while row.done < total and not (row.error or row.dropped):
-            evaluation.run(row, row.done + max(1, row.done // 4))
-            if min(3, total) <= row.done < total and not row.error:
-                pace_s, limit_s = row.result().p50_s or 0, self._request.max_p95_s or math.inf
-                if pace_s > limit_s:
-                    evaluation.drop(row, f"It takes {format_seconds(pace_s)} for a case, which is over your limit.")
-                elif row.done >= _FIRST_LOOK and (why := self._why_hopeless(row)):
-                    evaluation.drop(row, why)
-                elif pace_s * (total - row.done) > allowed_s() and (
-                    row.done >= _FIRST_LOOK or pace_s * 8 > allowed_s()
-                ):
-                    evaluation.drop(row, f"At {format_seconds(pace_s)} for a case, it could not finish in the time.")
+    def _race(self, trial: Trial, end_s: float) -> None:
+        """Runs a prompt a few cases at a time, and drops it once it cannot win, or cannot finish by `end_s`."""
+        trial.method = self._method(trial)
+        write_manifest(self._folder(trial), Manifest(method=trial.method))
+        row, total = self._add(trial), self._evaluation.cases.count
+        # The later rows are likelier to win, so this one leaves them their share.
+        share = 1 / math.sqrt(1 + len(self._waiting(*_PROMPTED)))
+        while row.done < total and not trial.note:
+            self._evaluation.run(row, row.done + max(1, row.done // 4))
+            if 3 <= row.done < total and not row.error:
+                row.dropped = self._why_drop(row, (end_s - self._budget.spent_s) * share - self._judging_s)
+
+    def _why_drop(self, row: RowState, allowed_s: float) -> str | None:
+        pace_s, had_first_look = row.result().p50_s or 0, row.done >= _FIRST_LOOK
+        if pace_s > (self._request.max_p95_s or math.inf):
+            return f"It takes {format_seconds(pace_s)} for a case, which is over your limit."
+        if had_first_look and (why := self._why_hopeless(row)):
+            return why
+        cases_left = self._evaluation.cases.count - row.done
+        if pace_s * (cases_left if had_first_look else min(cases_left, _FIRST_LOOK)) > allowed_s:
+            return f"At {format_seconds(pace_s)} for a case, it could not finish in the time."
+        return None
 
     def _why_hopeless(self, row: RowState) -> str | None:
         result, request = row.result(), self._request
@@ -264,62 +307,37 @@ class Tuning:
 
     def _train(self, trial: Trial) -> None:
         assert trial.model
-        folder, evaluation, budget = self._folder(trial), self._evaluation, self._budget
+        folder, evaluation = self._folder(trial), self._evaluation
         if not (folder / MANIFEST).is_file():  # a resumed study may have trained it already
             paces = [t.row.result().p50_s for t in self._trials if t.row and t.model is trial.model and t.row.done]
-            after_s = adapter.finishing_s(trial.model, evaluation.cases.count, min(filter(None, paces), default=None))
-            if budget.left_s - after_s < adapter.STARTING_S + _MIN_TRAINING_S:
-                trial.state, trial.note = "skipped", "There is too little time to train it. Allow more minutes."
-                return
+            case_s = min(filter(None, paces), default=None)
+            after_s = adapter.finishing_s(trial.model, evaluation.cases.count, case_s) + self._judging_s
+            if self._left_s - after_s < adapter.STARTING_S + _MIN_TRAINING_S:
+                return trial.give_up("There is too little time to train it. Allow more minutes.")
             self._gateway.unload(trial.model)
-            training, method = self._training[trial.variant], self._method("lora", trial)
-            left_s = lambda: budget.left_s - after_s  # noqa: E731
-            adapter.train(self._gateway, budget.job, method, training, folder, left_s, self._note_loss)
-        evaluation.run(row := self._add(trial))
+            job, training, method = self._budget.job, self._division.training[trial.variant], self._method(trial)
+            adapter.train(self._gateway, job, method, training, folder, lambda: self._left_s - after_s, self._note_loss)
+        row = self._add(trial)
+        evaluation.run(row)
         self._gateway.tasks.remove_merge(row.resolved.target.model)
 
     def _note_loss(self, data: dict[str, Any]) -> None:
         self._loss = [*(point for point in self._loss if point[0] < data["epochs"]), (data["epochs"], data["loss"])]
-        if time.monotonic() - self._shown_at > 1:
-            self._evaluation.show_progress()
+        self._evaluation.show_progress(at_most_every_s=1)
 
     def _finish_the_best(self) -> None:
         """If every row was dropped, the best of them is run to its end, so that the verdict has a figure."""
-        dropped = [trial for trial in self._trials if trial.row and trial.row.dropped and trial.row.done]
+        dropped = {trial.row: trial for trial in self._trials if trial.row and trial.row.dropped and trial.row.done}
         if dropped and not self._finished():
-            best = max(dropped, key=lambda trial: _accuracy(trial.row))
-            assert best.row
-            best.row.dropped, best.note = None, ""
-            self._attempt(best, partial(self._evaluation.run, best.row), self._budget.seconds)
-
-    def _attempt(self, trial: Trial, work: Callable[[], None], until_s: float, then: StepState = "done") -> None:
-        """Does one step of the plan, and notes how it ended. Only a cancel of the study is raised."""
-        trial.state, problem = "running", "The time ran out."
-        self._evaluation.show_progress()
-        with self._budget.until(until_s):
-            try:
-                if self._budget.spent_s < until_s:
-                    work()
-                    problem = ""
-            except (InputError, ModelError) as error:
-                if trial.named:
-                    raise
-                log.info("%s could not be tried", trial.method.label, exc_info=True)
-                problem = str(error)
-                self._evaluation.notices.append(Notice(f"It could not try {trial.method.label}. {error}", error.code))
-        if (row := trial.row) and row.error and (not trial.named or row.error.code == ContextLengthError.code):
-            problem, row.error = str(row.error), None
-        if row and problem:
-            self._evaluation.drop(row, problem)
-        trial.note = (row and (row.dropped or str(row.error or ""))) or problem or trial.note
-        if trial.state == "running":
-            trial.state = then if not trial.note else "dropped" if row else "skipped"
+            best = max(dropped, key=_accuracy)
+            best.dropped = None
+            self._attempt(dropped[best], lambda trial: self._evaluation.run(best), self._search_s)
 
     def _folder(self, trial: Trial) -> Path:
         return self._context.folder / f"{trial.method.name}-{self._trials.index(trial) + 1}"
 
     def _add(self, trial: Trial) -> RowState:
-        trial.row = self._evaluation.add(f"{TASK_PREFIX}{self._folder(trial)}@auto", trial.variant)
+        trial.row = self._evaluation.add_task(self._folder(trial), trial.variant)
         return trial.row
 
     def _finished(self) -> list[RowState]:
@@ -327,48 +345,46 @@ class Tuning:
         return [row for row in rows if row.done == self._evaluation.cases.count and not (row.dropped or row.error)]
 
     def _conclude(self) -> TuneReport:
-        evaluation, request, budget = self._evaluation, self._request, self._budget
+        evaluation, request, budget, fitted = self._evaluation, self._request, self._budget, self._best_classifier()
         with budget.until(math.inf):
             for row in self._finished() if request.max_memory or request.users else ():
                 evaluation.measure(row)
-            rows = evaluation.conclude()
-            alone = chosen = conclusion.choose(rows, self._finished(), may_miss=self._fallback is not None)
-            if alone and self._fallback:
-                chosen = self._score_pair(alone)
+        rivals = self._finished()
+        alone = conclusion.choose(evaluation.conclude(), rivals, may_miss=self._fallback is not None)
+        chosen = self._score_pair(alone) if alone and self._fallback else alone
+        with budget.until(math.inf):
             if chosen and not chosen.footprint.bytes:
                 evaluation.measure(chosen)
-            fitted = max((t.fitted for t in self._trials if t.fitted), key=lambda f: f.accuracy, default=None)
             more_examples = fitted.more_examples() if fitted else ""
         with budget.until(budget.seconds):
             for row in evaluation.rows:
-                if not row.footprint.bytes and budget.left_s > adapter.MEASURING_S:
+                if not row.footprint.bytes and budget.spent_s + adapter.MEASURING_S < budget.seconds:
                     evaluation.measure(row)
-        rivals = [row for row in self._finished() if row is alone or row is not chosen]
-        report = self._as_tuned(evaluation.conclude(chosen) if chosen else evaluation.conclude())
         suspects = [*self._cases.contradictions(), *(fitted.suspects() if fitted else ())]
-        report = replace(report, more_examples=more_examples, suspects=suspects)
+        report = replace(self._as_tuned(evaluation.conclude(chosen)), more_examples=more_examples, suspects=suspects)
         report = conclusion.with_findings(report, request, rivals, alone, chosen)
-        if not (chosen and report.conclusion.outcome == "use"):
+        if not (alone and chosen and report.conclusion.outcome == "use"):
             return conclusion.unsaved(report)
-        method = self._pair_method(alone, chosen) if alone and alone is not chosen else calibrated(chosen)
-        method = method.model_copy(update={"threshold": request.threshold})
-        return save_row(self._gateway, report, chosen, method, request.name, request.overwrite, report.accuracy)
+        method = chosen.calibrated().model_copy(update={"threshold": request.threshold})
+        if method.fallback:
+            passed_on = alone.calibrated_confidences() < (request.threshold or 0)
+            method = method.model_copy(update={"fallback": chosen.calibrated(method.fallback, passed_on)})
+        return evaluation.save(report, chosen, request.name, method, report.accuracy)
 
     def _score_pair(self, alone: RowState) -> RowState:
         """Adds the row in which the best method passes the inputs that it is unsure of to the larger model."""
-        pair = Trial(Method(name="nearest"), self._fallback, alone.variant, named=True)
-        fields = {"threshold": self._request.threshold, "fallback": self._method("nearest", pair, DEFAULT_SHOTS)}
-        pair.method = calibrated(alone).model_copy(update=fields)
+        pair = Trial(Method(name="nearest", shots=DEFAULT_SHOTS), self._fallback, alone.variant, named=True)
+        fields = {"threshold": self._request.threshold, "fallback": self._method(pair)}
+        pair.method = alone.calibrated().model_copy(update=fields)
         self._trials.append(pair)
         draft = self._gateway.tasks.get(alone.resolved.target.model)
         shutil.copytree(draft.folder, self._folder(pair), dirs_exist_ok=True)
         write_manifest(self._folder(pair), draft.manifest.model_copy(update={"method": pair.method}))
-        self._attempt(pair, partial(self._evaluation.run, row := self._add(pair)), math.inf)
+        row = self._add(pair)
+        self._attempt(pair, lambda trial: self._evaluation.run(row), self._budget.seconds)
+        if row.dropped:  # the pair is what was asked for, so no other row may stand in for it
+            row.error, row.dropped = Incomplete(row.dropped), None
         return row
-
-    def _pair_method(self, alone: RowState, pair: RowState) -> Method:
-        method, passed_on = pair.resolved.method, conclusion.confidences(alone) < (self._request.threshold or 0)
-        return method.model_copy(update={"fallback": calibrated(pair, method.fallback, passed_on)})
 
     def _publish(self, report: EvalReport) -> None:
         best = max((row for row in self._finished() if row.scores.total), key=_accuracy, default=None)
@@ -376,29 +392,22 @@ class Tuning:
         if best:
             headline = f"Best so far: {report.row_names()[best.column]}, with {_accuracy(best):.0%} right."
             self._budget.note = f" · best so far {_accuracy(best):.0%}"
-        self._shown_at = time.monotonic()
         self._context.publish(self._as_tuned(report.concluded(Verdict("incomplete", headline))))
 
     def _as_tuned(self, report: EvalReport) -> TuneReport:
         def step(trial: Trial) -> PlanStep:
             method, letter = trial.method, self._cases.all.variants[trial.variant]
-            name = ", ".join(
-                filter(None, [method.model and short_name(method.model), method.label, letter and f"prompt {letter}"])
-            )
-            return PlanStep(name, trial.state, trial.note)
+            parts = [method.model and short_name(method.model), method.label, letter and f"prompt {letter}"]
+            return PlanStep(", ".join(filter(None, parts)), trial.state, trial.note)
 
-        own: dict[str, Any] = {
-            "scoring": self._division.description,
-            "loss": self._loss,
-            "seconds": self._budget.spent_s,
-        }
-        own |= {"plan": list(map(step, self._trials)), "check_description": self._cases.all.check.description}
-        own["takes_votes"] = False  # votes could not change the saved task
-        return TuneReport(**vars(report) | own)
+        # Votes could not change the saved task, so a tuning takes none.
+        report = replace(report, check_description=self._cases.all.check.description, takes_votes=False)
+        plan, scoring = list(map(step, self._trials)), self._division.description
+        return TuneReport(**vars(report), plan=plan, scoring=scoring, loss=self._loss, seconds=self._budget.spent_s)
 
 
-def _accuracy(row: RowState | None) -> float:
-    return (row and row.result().accuracy) or 0.0
+def _accuracy(row: RowState) -> float:
+    return row.result().accuracy or 0.0
 
 
 TUNE_STUDY = StudyKind(

@@ -256,10 +256,10 @@ def test_the_right_tool_and_arguments_are_checked(engine, script, llama):
 def test_a_search_can_run_rows_in_steps_and_drop_one(remote, mock, monkeypatch):
     def search(request, context):
         evaluation = Evaluation(context, request, context.publish)
-        weak, strong = evaluation.add("upto2@box"), evaluation.add("upto24@box")
+        weak, strong = (evaluation.add(context.gateway.resolve(name), "") for name in ("upto2@box", "upto24@box"))
         for row in (weak, strong):
             evaluation.run(row, limit=8)
-        evaluation.drop(weak, "It fell behind.")
+        weak.dropped = "It fell behind."
         evaluation.run(strong)
         return lambda: context.publish(evaluation.conclude(strong))
 

@@ -2,7 +2,7 @@
 
 import json
 import random
-import threading
+import shutil
 
 import numpy as np
 import pytest
@@ -191,15 +191,15 @@ def test_an_evaluation_adds_rows_with_examples_and_saves_its_choice(engine, llam
 
 
 def test_the_time_budget_ends_a_step_and_leaves_out_downloads():
-    budget, began = TimeBudget(Job(), 0.1), threading.Event()
-    with budget.running(), budget.until(0.1):
-        budget.job.report("download", "Downloading")
-        assert not budget.job.cancelled.wait(0.4)
-        budget.job.report("load", "Loading")
-        assert budget.job.cancelled.wait(30)
-        began.set()
-        budget.job.check_cancelled()
-    assert began.is_set()
+    now, reached = [0.0], []
+    budget = TimeBudget(Job(), 10, lambda: now[0])
+    with budget.until(10):
+        for stage, seconds in [("load", 6), ("download", 100), ("load", 3), ("evaluate", 2), ("evaluate", 1)]:
+            budget.job.report(stage, "Working")
+            now[0] += seconds
+            budget.job.check_cancelled()
+            reached.append(budget.spent_s)
+    assert reached == [6, 6, 9]
 
 
 def test_the_encoder_suits_the_language():
@@ -233,3 +233,29 @@ def test_an_adapter_is_trained_after_a_cancel_and_its_task_gives_the_scored_repl
     for case in row.cases[:3]:
         assert json.loads(case.reply)["kind"] in TOPICS
         assert engine.generate(Request(target=row.task, prompt=case.prompt)).text == case.reply
+
+
+@pytest.mark.slow
+def test_with_a_test_file_an_adapter_learns_every_case_and_goes_with_its_study(engine, llama, tmp_path):
+    def records(rows):
+        return [{"text": row["text"], "expected": {"kind": row["label"]}} for row in rows]
+
+    test = write(tmp_path / "test.jsonl", records(labelled(3, seed=5)))
+    report = tune(engine, records(labelled(21)), test=test, targets=[f"{llama}@cpu"], methods=["lora"])
+    draft = engine.tasks.get(report.rows[0].task.removesuffix("@auto"))
+    assert (len(draft.method.seen), report.rows[0].total, report.task) == (21, 3, None)
+    (adapter,) = engine.home.glob("adapters/*-lora-*")
+    assert engine.generate(Request(target=f"{adapter}@cpu", prompt="a plum", settings={"max_tokens": 1})).token_ids
+    engine.tasks.save("kept", draft.manifest, draft)
+    shutil.copytree(draft.folder, spare := tmp_path / "spare")
+    engine.studies.delete(report.id)
+    assert adapter.is_dir(), "a saved task's adapter was deleted with the study that trained it"
+    engine.tasks.delete("kept")
+
+    # The same adapter, as a study leaves it when no task is saved.
+    other = tune(engine, labelled(), test=write(test, labelled(3, seed=5)))
+    shutil.copytree(spare, folder := engine.home / "studies" / other.id / "lora-2")
+    engine.generate(Request(target=f"task:{folder}", prompt="a plum"))
+    assert adapter.is_dir()
+    engine.studies.delete(other.id)
+    assert (adapter.exists(), engine.models.stored(f"{adapter}@auto")) == (False, [])
