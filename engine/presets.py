@@ -1,4 +1,4 @@
-"""Built-in presets, with the user's own laid over them."""
+"""Reads the built-in presets, and then the user's own, which replace those of the same name."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self, TypeVar
 
 import tomli_w
 from pydantic import Field, model_validator
@@ -52,11 +52,11 @@ class TemplatePreset(Validated):
 
 
 class WorkloadPreset(Validated):
-    """A prompt or a conversation for benchmarks."""
+    """A workload is a prompt or a conversation for benchmarks."""
 
     description: Text = ""
     extends: Text | None = None
-    """An earlier workload, whose values fill this one's gaps."""
+    """The name of an earlier workload, whose values fill this one's gaps."""
     prompt: Text | None = None
     messages: tuple[Message, ...] = ()
     system: Text | None = None
@@ -73,7 +73,7 @@ class WorkloadPreset(Validated):
 
 
 class RecipePreset(Validated):
-    """How to quantise. What is left out is as in the precision that its name starts with."""
+    """A recipe says how to quantise. A field that is left out is as in the precision that its name starts with."""
 
     description: Text = ""
     symmetric: bool | None = None
@@ -87,6 +87,7 @@ class RecipePreset(Validated):
 
 
 Preset = ModelPreset | SamplingPreset | TemplatePreset | WorkloadPreset | RecipePreset
+Kind = TypeVar("Kind", bound=Preset)
 _TABLES: dict[str, type[Preset]] = {
     "models": ModelPreset,
     "sampling": SamplingPreset,
@@ -111,26 +112,24 @@ class Presets:
         return self.models.get(name) or next(by_id, None) or ModelPreset(model=name)
 
     def settings(self, name: str) -> Settings:
-        if name not in self.sampling:
-            raise InputError(self._unknown("sampling preset", name, self.sampling))
-        return self.sampling[name].settings()
+        return self._find("sampling preset", self.sampling, name).settings()
 
     def template(self, name_or_jinja: str) -> TemplatePreset:
-        if name_or_jinja in self.templates:
-            return self.templates[name_or_jinja]
-        if "{{" not in name_or_jinja and "{%" not in name_or_jinja:
-            raise InputError(self._unknown("template", name_or_jinja, self.templates) + " Or give Jinja of your own.")
-        return TemplatePreset(jinja=name_or_jinja)
+        if "{{" in name_or_jinja or "{%" in name_or_jinja:
+            return TemplatePreset(jinja=name_or_jinja)
+        return self._find("template", self.templates, name_or_jinja, "Or give Jinja of your own.")
 
     def workload(self, name: str) -> WorkloadPreset:
-        if name not in self.workloads:
-            raise InputError(self._unknown("workload", name, self.workloads))
-        return self.workloads[name]
+        return self._find("workload", self.workloads, name)
 
     def recipe(self, name: str) -> RecipePreset:
-        if name not in self.recipes:
-            raise InputError(self._unknown("recipe", name, self.recipes))
-        return self.recipes[name]
+        return self._find("recipe", self.recipes, name)
+
+    def _find(self, kind: str, known: dict[str, Kind], name: str, *advice: str) -> Kind:
+        if name not in known:
+            refusal = f"There is no {kind} {name[:80]!r}. Choose from {', '.join(known)}."
+            raise InputError(" ".join([refusal, *self.problems, *advice]))
+        return known[name]
 
     def add(self, text: str, origin: str) -> None:
         """Adds a file's presets. A bad entry goes into `problems`, so that one typing error does not cost the rest."""
@@ -142,9 +141,8 @@ class Presets:
             return
         for table, entries in document.items():
             if table not in _TABLES or not isinstance(entries, dict):
-                self.problems.append(
-                    f"{origin}: {table!r} was skipped. Use {', '.join(f'[{t}.NAME]' for t in _TABLES)}."
-                )
+                headings = ", ".join(f"[{known}.NAME]" for known in _TABLES)
+                self.problems.append(f"{origin}: {table!r} was skipped. Use {headings}.")
                 continue
             for name, fields in entries.items():
                 try:
@@ -162,35 +160,30 @@ class Presets:
         replaced = {"prompt", "messages"} if own.keys() & {"prompt", "messages"} else set()
         return WorkloadPreset(**self.workloads[preset.extends].model_dump(exclude=replaced) | own)
 
-    def _unknown(self, kind: str, name: str, known: dict[str, Any]) -> str:
-        return " ".join([f"There is no {kind} {name[:80]!r}. Choose from {', '.join(known)}.", *self.problems])
-
 
 def _build(table: str, name: str, fields: object) -> Preset:
-    _check_name(name)
     if not isinstance(fields, dict):
         raise InputError(f"it should be a table, headed [{table}.NAME].")
     if any(isinstance(value, dict) and key not in _TABLES[table].model_fields for key, value in fields.items()):
         raise InputError(f'a name with a dot needs quotes, as in [{table}."my-1.5b"].')
     preset = _TABLES[table](**fields)
-    if isinstance(preset, RecipePreset):
-        _check_recipe(name, preset)
+    _check_name(name, preset)
     return preset
 
 
-def _check_recipe(name: str, recipe: RecipePreset) -> None:
-    if not RECIPE_NAME.fullmatch(name):
-        raise InputError("a recipe's name is int8- or int4-, then lower-case letters, digits, . or -, as in int4-mine.")
-    of_int4 = recipe.model_dump(exclude_none=True, exclude={"description", "symmetric"})
-    if name.startswith("int8") and of_int4:
-        raise InputError(f"{next(iter(of_int4))} applies only to int4. An int8 recipe can only be symmetric or not.")
-
-
-def _check_name(name: str) -> None:
+def _check_name(name: str, preset: Preset) -> None:
+    """Refuses a malformed name, and a recipe that does not suit the precision that its name starts with."""
     if not _NAME.fullmatch(name) or name != name.strip():
         raise InputError(
             "A preset's name has 1 to 60 letters, digits, spaces or . + - _, and starts with a letter or digit."
         )
+    if not isinstance(preset, RecipePreset):
+        return
+    if not RECIPE_NAME.fullmatch(name):
+        raise InputError("a recipe's name is int8- or int4-, then lower-case letters, digits, . or -, as in int4-mine.")
+    of_int4 = preset.model_dump(exclude_none=True, exclude={"description", "symmetric"})
+    if name.startswith("int8") and of_int4:
+        raise InputError(f"{next(iter(of_int4))} applies only to int4. An int8 recipe can only be symmetric or not.")
 
 
 def built_in_texts(name: str) -> dict[str, str]:
@@ -226,10 +219,8 @@ class PresetStore:
 
     def save(self, name: str, preset: Preset, replace: bool = False) -> Path:
         """Saves a preset in a file of its own, so that no file of the user's is rewritten."""
-        _check_name(name)
+        _check_name(name, preset)
         table = next(table for table, kind in _TABLES.items() if isinstance(preset, kind))
-        if isinstance(preset, RecipePreset):
-            _check_recipe(name, preset)
         if not replace and name in getattr(self.load(), table):
             raise InputError(f"A preset named {name!r} exists. Choose another name, or choose to replace it.")
         # Escaping capitals keeps two names apart on file systems that ignore case.

@@ -16,7 +16,10 @@ FAMILIES = {
     "qwen3_5": "qwen",
     "qwen3_5_moe": "qwen",
 }
-"""Maps a config's `model_type` to the family whose way of laying out and encoding pictures it follows."""
+"""Maps a config's `model_type` to the family whose way of laying out and encoding pictures it follows.
+
+A type is listed once a test shows that it gives transformers' tokens.
+"""
 IMAGE_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _NAMES = "SmolVLM, Idefics3, Gemma 3, Mistral 3, Qwen3-VL or Qwen3.5"
 NOT_ON_THIS_RUNTIME = "reads only text on this runtime. For pictures, choose PyTorch or OpenVINO."
@@ -27,7 +30,7 @@ _EVERY_LAYER_SLIDES = ("mistral", "mixtral", "phi3", "starcoder2")
 def loader_name(config: Mapping[str, Any]) -> str:
     """Names the class of transformers that loads the model, with its vision encoder if Tokenpace can use that."""
     kind = str(config.get("model_type"))
-    as_vision = takes_images(config) or (kind not in causal_types() and kind in vision_types())
+    as_vision = kind in FAMILIES or (kind not in causal_types() and kind in vision_types())
     return "AutoModelForImageTextToText" if as_vision else "AutoModelForCausalLM"
 
 
@@ -46,6 +49,7 @@ def known_types() -> frozenset[str]:
 
 @cache
 def _table(name: str) -> frozenset[str]:
+    """Reads one of transformers' tables from its source, since importing it takes seconds and brings in torch."""
     file = distribution("transformers").locate_file("transformers/models/auto/modeling_auto.py")
     text = Path(str(file)).read_text(encoding="utf-8")
     tables = re.findall(rf"^{name} = OrderedDict\(.*?^\)", text, re.MULTILINE | re.DOTALL)
@@ -56,18 +60,14 @@ def family_of(config: Mapping[str, Any]) -> str | None:
     return FAMILIES.get(str(config.get("model_type")))
 
 
-def takes_images(config: Mapping[str, Any]) -> bool:
-    return family_of(config) is not None
-
-
 def is_multimodal(config: Mapping[str, Any]) -> bool:
     """Says whether the model has a vision encoder, even one that Tokenpace cannot use."""
-    return "vision_config" in config
+    return config.get("vision_config") is not None
 
 
 def why_no_images(config: Mapping[str, Any]) -> str | None:
     """Says why the model takes no pictures on any runtime, in words that follow its name, or None if it does."""
-    if takes_images(config):
+    if family_of(config):
         return None
     if not is_multimodal(config):
         return "reads only text, and cannot see pictures. Leave them out, or choose a vision model such as SmolVLM."

@@ -50,6 +50,8 @@ class Backend(ABC):
     """If this is True, a feed can start anywhere in what its slot holds, and not just at its start or end."""
     takes_images = False
     """If this is True, the backend can encode a picture's tiles, and uses a feed's `spans`."""
+    needs_preparing = False
+    """If this is True, `prepare` is called before the next run."""
     proposal_cost = 0.25
     """The time that each further token adds to a step, as a share of a one-token step."""
 
@@ -74,10 +76,6 @@ class Backend(ABC):
     def encode_tile(self, tile: Tile) -> Features:
         """Runs the vision encoder on one tile of a picture. It is called only on a backend that takes images."""
         raise NotImplementedError
-
-    @property
-    def needs_preparing(self) -> bool:
-        return False
 
     def prepare(self) -> None:
         """Does slow work that speeds later steps up, such as compiling. It runs on the steps' thread, between runs."""

@@ -18,12 +18,15 @@ class OutOfMemory(ModelError):
         super().__init__(f"{message} Shorten the prompt or the reply, unload another model, or lower the precision.")
 
 
+def untrusted_code(name: str) -> InputError:
+    text = f"{name} runs Python code of its own. Read it, then start Tokenpace trusting remote code."
+    return InputError(text, "remote_code")
+
+
 def explain_load_failure(name: str, error: Exception) -> TokenpaceError:
     text = str(error)
     if "trust_remote_code" in text:
-        return InputError(
-            f"{name} runs Python code of its own. Read it, then start Tokenpace trusting remote code.", "remote_code"
-        )
+        return untrusted_code(name)
     if "weights_only" in text:  # torch's own message advises turning the protection off
         return ModelError(
             f"{name} has a .bin file that is damaged or holds more than weights, and could run code. "

@@ -59,5 +59,6 @@ def is_apple_silicon() -> bool:
     return (platform.system(), platform.machine()) == ("Darwin", "arm64")
 
 
-def is_x86() -> bool:
-    return platform.machine().lower() in ("x86_64", "amd64")
+def lacks_avx2() -> bool:
+    """Says whether this is an x86 processor that is too old for a build with AVX2."""
+    return platform.machine().lower() in ("x86_64", "amd64") and "avx2" not in vector_flags()

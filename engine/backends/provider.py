@@ -27,6 +27,8 @@ RECIPE_FILE = "recipe.json"
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Holds what a backend needs to open a model whose files are on disk."""
+
     target: Target
     folder: Path
     compile_cache: Path
@@ -45,6 +47,8 @@ class ModelFiles:
 
 @dataclass(frozen=True)
 class ReadyModel:
+    """Describes a model whose weights and tokenizer are on disk, and ready to load."""
+
     source: Source
     files: ModelFiles
     tokenizer_folder: Path
@@ -83,6 +87,8 @@ class Preparation:
 
 @dataclass(frozen=True)
 class ConversionJob:
+    """Holds what `Provider.convert` needs to make one conversion."""
+
     source: Source
     weights: Path
     """The folder with the model's own files."""
@@ -106,7 +112,7 @@ class ConversionJob:
 
 @dataclass(frozen=True)
 class Effort:
-    """Rough estimates for the advisor's plan. The times are in seconds for a billion parameters, on two cores."""
+    """Holds rough estimates for the advisor's plan. Times are in seconds for a billion parameters, on two cores."""
 
     prefill_token_s: float = 0.016
     decode_token_s: float = 0.28

@@ -1,13 +1,16 @@
 """A `Source` holds what is known about a model before any of its weights are read."""
 
+import hashlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.core.precision import Precision
 
 BITSANDBYTES, FP8, MXFP4 = "bitsandbytes", "fp8", "mxfp4"
+NF4_BYTES = 9 / 16  # for each weight, with a 32-bit scale for each 64 of them
 _LABELS = {
     BITSANDBYTES: "bitsandbytes",
     "compressed-tensors": "compressed-tensors",
@@ -99,6 +102,10 @@ class Source:
         return quantisation_of(self.config, self.files) if self.weight_files else None
 
     @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type"))
+
+    @property
     def text_config(self) -> dict[str, Any]:
         return self.config.get("text_config") or self.config
 
@@ -133,7 +140,14 @@ class Source:
         return 3 * width * self.experts * self.size("num_hidden_layers")
 
     @property
+    def embedding_parameters(self) -> int:
+        """The parameters of the embeddings, and of the output layer if it does not share them."""
+        tied = self.text_config.get("tie_word_embeddings", self.config.get("tie_word_embeddings", True))
+        return (1 if tied else 2) * self.size("vocab_size") * self.size("hidden_size", "n_embd")
+
+    @property
     def rope_switch(self) -> int | None:
+        """The length past which LongRoPE encodes every position anew, or None for a model without LongRoPE."""
         config = self.text_config
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         if (rope.get("rope_type") or rope.get("type")) not in ("longrope", "su"):
@@ -164,9 +178,15 @@ class Source:
 
     def small_files(self, subfolder: str = "", with_code: bool = False) -> list[str]:
         suffixes = (*SMALL_SUFFIXES, ".py") if with_code else SMALL_SUFFIXES
-        return [
-            n for n in self.files if n.endswith(suffixes) and n.rpartition("/")[0] in ("", subfolder, ENCODER_POOLING)
-        ]
+        folders = ("", subfolder, ENCODER_POOLING)
+        return [name for name in self.files if name.endswith(suffixes) and name.rpartition("/")[0] in folders]
+
+
+def revision_of(folder: Path, names: Iterable[str]) -> str:
+    """Makes a revision for files on this machine, which have none, from what changes when they are saved again."""
+    stats = {name: (folder / name).stat() for name in names}
+    saved = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+    return hashlib.sha256(repr(saved).encode()).hexdigest()[:40]
 
 
 def is_adapter(files: Collection[str]) -> bool:

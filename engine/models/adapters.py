@@ -54,6 +54,7 @@ def base_names(adapter: Source) -> Iterator[str]:
 
 
 def merge_of(source: Source) -> Conversion:
+    """Returns the key under which the store keeps a merged model."""
     return Conversion(source.name, source.revision, MERGED, {"dtype": source.config["dtype"]}, "peft")
 
 
@@ -104,7 +105,7 @@ def merge(
     dtype: str,
     trust_remote_code: bool,
 ) -> None:
-    """Writes the merged model to `output`. `files` maps each small file to the folder that it comes from."""
+    """Writes the merged model to `output`, in a child process. `files` maps each small file to its folder."""
     report("loading the base model")
     from peft import PeftModel, load_peft_weights
 

@@ -2,24 +2,23 @@
 
 import contextlib
 import json
-import shutil
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tokenpace.engine.backends.disk import check_disk, workspace
 from tokenpace.engine.backends.provider import ConversionJob, Provider
 from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.child import ChildFailed, ChildTimedOut, run_in_child
 from tokenpace.engine.core.environment import environment
-from tokenpace.engine.core.errors import ModelError, StorageError, TokenpaceError
+from tokenpace.engine.core.errors import ModelError, TokenpaceError
 from tokenpace.engine.core.files import read_json, write_atomically
 from tokenpace.engine.core.machine import available_memory, library_versions
 from tokenpace.engine.core.pip import PipFailed
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
-from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.adapters import MERGED_WEIGHTS, kept_files, merge, merge_of
 from tokenpace.engine.models.hub import folder_of
 from tokenpace.engine.models.store import Conversion, ModelStore
@@ -37,7 +36,9 @@ class Converter:
     def __init__(self, store: ModelStore, trust_remote_code: bool) -> None:
         self._store = store
         self._trust_remote_code = trust_remote_code
+        self._check_disk = partial(check_disk, "The conversion", store.folder, "TOKENPACE_HOME")
         self.busy = threading.Event()
+        """This is set while a conversion runs, and so competes with replies for the processor."""
 
     def convert(self, job: Job, source: Source, weights: Path, provider: Provider, precision: Precision) -> Path:
         conversion = conversion_for(source, provider, precision)
@@ -47,10 +48,10 @@ class Converter:
             return self._store.find(conversion_for(source, provider, other))
 
         try:
-            with self._workspace(job) as workspace:
+            with self._workspace(job) as scratch:
                 if folder := self._store.find(conversion):  # made while this one waited
                     return folder
-                inputs = (source, weights, precision, conversion.options, workspace, self._trust_remote_code)
+                inputs = (source, weights, precision, conversion.options, scratch, self._trust_remote_code)
                 built = provider.convert(ConversionJob(*inputs, run, stored, self._check_disk, job))
                 if is_read_directly(weights, self._trust_remote_code):
                     save_tokenizer(weights, built)
@@ -68,10 +69,11 @@ class Converter:
     def merge(self, job: Job, source: Source, base: Source, adapter: Source) -> None:
         """Merges an adapter into its base. `source` describes the result."""
         try:
-            with self._workspace(job) as workspace:
+            with self._workspace(job) as scratch:
                 if self._store.find(merge_of(source)):
                     return
                 self._check_disk(source.files[MERGED_WEIGHTS] or 0)
+                built = scratch / "merged"
                 _run(
                     job,
                     f"Merging {Path(source.name).name} into its base, once: ",
@@ -80,7 +82,7 @@ class Converter:
                     base=str(folder_of(base)),
                     adapter=str(folder_of(adapter)),
                     files={name: str(folder_of(p)) for p in (base, adapter) for name in kept_files(p, adapter)},
-                    output=str(built := workspace / "merged"),
+                    output=str(built),
                     dtype=source.config["dtype"],
                     trust_remote_code=self._trust_remote_code,
                 )
@@ -98,29 +100,16 @@ class Converter:
 
     @contextlib.contextmanager
     def _workspace(self, job: Job) -> Iterator[Path]:
-        try:
-            with self._store.workspace(job) as workspace:
-                self.busy.set()
-                try:
-                    yield workspace
-                finally:
-                    self.busy.clear()
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write to {self._store.folder}: {error.strerror}. Free some space, or move TOKENPACE_HOME."
-            ) from error
+        with workspace(job, self._store.folder, "conversion", "TOKENPACE_HOME") as folder:
+            self.busy.set()
+            try:
+                yield folder
+            finally:
+                self.busy.clear()
 
     def _circumstances(self) -> dict[str, object]:
         """Returns what a failure may depend on. Tokenpace's version stands for the exporter's pinned libraries."""
         return {**library_versions(), "trust_remote_code": self._trust_remote_code}
-
-    def _check_disk(self, needed: int) -> None:
-        free = shutil.disk_usage(self._store.folder).free
-        if needed > free:
-            raise ModelError(
-                f"The conversion needs about {format_size(needed)} of disk, and {self._store.folder} has "
-                f"{format_size(free)} free. Free some space, or move TOKENPACE_HOME."
-            )
 
 
 def _run(job: Job, label: str, function: Callable[..., None], **arguments: Any) -> None:

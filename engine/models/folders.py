@@ -1,18 +1,27 @@
 """Describes a model from its list of files, its config and its card, and refuses one that no backend can run."""
 
-import hashlib
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.architectures import causal_types, known_types, vision_types
+from tokenpace.engine.backends.failures import untrusted_code
 from tokenpace.engine.backends.provider import Fetch
 from tokenpace.engine.backends.registry import providers
-from tokenpace.engine.backends.source import ADAPTER_CONFIG, MXFP4, SMALL_SUFFIXES, Source, is_adapter, weight_files
+from tokenpace.engine.backends.source import (
+    ADAPTER_CONFIG,
+    MXFP4,
+    NF4_BYTES,
+    SMALL_SUFFIXES,
+    Source,
+    is_adapter,
+    revision_of,
+    weight_files,
+)
 from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.machine import installed_version
@@ -22,39 +31,42 @@ log = logging.getLogger(__name__)
 _NEEDED_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
 _SIZES = (*_NEEDED_SIZES, "num_key_value_heads", "head_dim", "vocab_size")
 # These are the bytes for one weight, with its share of the scales.
-_MXFP4_BYTES, _NF4_BYTES, _NESTED_NF4_BYTES = 17 / 32, 9 / 16, 0.516
+_MXFP4_BYTES, _NESTED_NF4_BYTES = 17 / 32, 0.516
 
 
 def export_patterns() -> list[str]:
     return [pattern for provider in providers() for pattern in provider.export_patterns]
 
 
-def is_export_file(name: str) -> bool:
-    return any(fnmatch(name.rpartition("/")[2], pattern) for pattern in export_patterns())
+def is_export_file(name: str, patterns: Sequence[str] | None = None) -> bool:
+    """Says whether a file belongs to an export for any backend, or for the one with these patterns."""
+    return any(fnmatch(name.rpartition("/")[2], each) for each in (export_patterns() if patterns is None else patterns))
 
 
-def find_exports(files: Collection[str], fetch: Fetch, parameters: int | None) -> tuple[dict[str, str], int | None]:
-    """Returns the model's exports in the backends' own formats, and its parameter count if that was unknown."""
+def completed(source: Source, fetch: Fetch) -> Source:
+    """Adds a model's exports, and the sizes that its config and its count of tensors leave out or get wrong."""
+    source = replace(source, config=_with_defaults(source.config))
+    files, parameters = source.files, _packed_parameters(source) or source.parameters
     exports: dict[str, str] = {}
     for provider in providers():
-        if any(fnmatch(name.rpartition("/")[2], pattern) for pattern in provider.export_patterns for name in files):
+        if any(is_export_file(name, provider.export_patterns) for name in files):
             found = provider.find_exports(files, fetch)
             exports = found | exports
             if found and not parameters:
                 parameters = provider.count_export_parameters(files, min(found.values(), key=bool), fetch)
-    return exports, parameters
+    return replace(source, exports=exports, parameters=parameters)
 
 
 def only_export(source: Source, subfolder: str, fetch: Fetch) -> Source:
     """Narrows a repository to the exported model in one of its subfolders."""
-    files = [name for name in source.files if name == subfolder or name.startswith(f"{subfolder}/")]
-    exports, _ = find_exports(files, fetch, source.parameters or 1)
-    if not exports:
+    files = {name: size for name, size in source.files.items() if f"{name}/".startswith(f"{subfolder}/")}
+    if not (exports := completed(replace(source, files=files), fetch).exports):
         raise InputError(f"{source.name} has no exported model in a precision's subfolder named {subfolder!r}.")
     return replace(source, name=f"{source.name}/{subfolder}", exports=exports)
 
 
 def config_file(name: str, files: Collection[str]) -> str:
+    """Returns the path of the file that describes a model or an adapter, or refuses a model that has none."""
     if is_adapter(files):
         return ADAPTER_CONFIG
     beside_exports = sorted(f"{file.rpartition('/')[0]}/config.json" for file in files if is_export_file(file))
@@ -70,24 +82,18 @@ def config_file(name: str, files: Collection[str]) -> str:
 def read_folder(folder: Path) -> Source:
     patterns = ("*", "*/config.json", *(f"*/{pattern}" for pattern in export_patterns()))
     paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    stats = {path.relative_to(folder).as_posix(): path.stat() for path in paths}
-    files: dict[str, int | None] = {name: stat.st_size for name, stat in stats.items()}
+    files: dict[str, int | None] = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
     # An export may be one precision's subfolder, with the model's config and card above it.
     above = [folder.parent] if any("/" not in name and is_export_file(name) for name in files) else []
     if above and "config.json" not in files and (folder.parent / "config.json").is_file():
         config = read_json(folder.parent / "config.json")
     else:
         config = read_json(folder / config_file(str(folder), files))
-    exports, parameters = find_exports(files, folder.joinpath, count_parameters(folder, files, config))
-    # A folder has no revision, so one is made from what changes when the model is saved again.
-    saved = sorted(
-        (name, stat.st_size, stat.st_mtime_ns)
-        for name, stat in stats.items()
-        if name.endswith((*SMALL_SUFFIXES, ".py", ".safetensors", ".bin", ".xml")) or is_export_file(name)
-    )
-    revision = hashlib.sha256(repr(saved).encode()).hexdigest()[:40]
-    base_model = _base_model([folder, *above])
-    return with_sizes(Source(str(folder), revision, False, files, config, parameters, exports, base_model))
+    suffixes = (*SMALL_SUFFIXES, ".py", ".safetensors", ".bin", ".xml")
+    revision = revision_of(folder, sorted(name for name in files if name.endswith(suffixes) or is_export_file(name)))
+    parameters, base_model = count_parameters(folder, files, config), _base_model([folder, *above])
+    source = Source(str(folder), revision, False, files, config, parameters, base_model=base_model)
+    return completed(source, folder.joinpath)
 
 
 def count_parameters(folder: Path, files: dict[str, int | None], config: dict[str, Any]) -> int | None:
@@ -130,20 +136,11 @@ def first_name(value: object) -> str | None:
     return value if isinstance(value, str) and value else None
 
 
-def with_sizes(source: Source) -> Source:
-    """Fills in the sizes that a model's config and its count of tensors leave out or get wrong."""
-    source = replace(source, config=_with_defaults(source.config))
-    return replace(source, parameters=_packed_parameters(source) or source.parameters)
-
-
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """Fills in a vision model's text_config, which may hold only what differs from its class's defaults."""
-    text = config.get("text_config")
-    if (
-        not isinstance(text, dict)
-        or all(map(text.get, _NEEDED_SIZES))
-        or str(text.get("model_type")) not in known_types()
-    ):
+    text: Any = config.get("text_config")
+    is_partial = isinstance(text, dict) and not all(map(text.get, _NEEDED_SIZES))
+    if not is_partial or str(text.get("model_type")) not in known_types():
         return config
     from transformers import AutoConfig
 
@@ -160,13 +157,13 @@ def _packed_parameters(source: Source) -> int | None:
         return source.expert_parameters + max(0, int(size - source.expert_parameters * _MXFP4_BYTES) // 2)
     if packed.precision != "int4":
         return None
-    tables = 1 if source.config.get("tie_word_embeddings", True) else 2
-    embeddings = min(size // 2, tables * source.size("vocab_size") * source.size("hidden_size", "n_embd"))
+    embeddings = min(size // 2, source.embedding_parameters)
     nested = source.config.get("quantization_config", {}).get("bnb_4bit_use_double_quant")
-    return embeddings + int((size - 2 * embeddings) / (_NESTED_NF4_BYTES if nested else _NF4_BYTES))
+    return embeddings + int((size - 2 * embeddings) / (_NESTED_NF4_BYTES if nested else NF4_BYTES))
 
 
 def check_runnable(source: Source, trust_remote_code: bool) -> None:
+    """Refuses a model that no backend can run. It reads only the config, so no weights are downloaded first."""
     if source.is_encoder and source.weight_files:
         return
     _check_causal(source)
@@ -174,10 +171,7 @@ def check_runnable(source: Source, trust_remote_code: bool) -> None:
         names = " or ".join(("pytorch_model.bin", *export_patterns()))
         raise InputError(f"{source.name} has no weights that Tokenpace reads: model.safetensors, {names}.")
     if source.weight_files and _needs_own_code(source) and not trust_remote_code:
-        raise InputError(
-            f"{source.name} runs Python code of its own. Read it, then start Tokenpace trusting remote code.",
-            "remote_code",
-        )
+        raise untrusted_code(source.name)
     if source.exports:  # those may run, whatever the weights beside them are
         return
     if unknown := why_unknown(source):
@@ -207,7 +201,7 @@ def original_of(source: Source) -> str:
 
 
 def _check_causal(source: Source) -> None:
-    config, kind = source.config, str(source.config.get("model_type"))
+    config, kind = source.config, source.model_type
     architectures = [str(name) for name in config.get("architectures") or []]
     has_vision = "text_config" in config or kind in vision_types()
     causal = (
@@ -223,7 +217,7 @@ def _check_causal(source: Source) -> None:
 
 
 def _is_built_in(source: Source) -> bool:
-    return str(source.config.get("model_type")) in causal_types() | vision_types()
+    return source.model_type in causal_types() | vision_types()
 
 
 def _needs_own_code(source: Source) -> bool:

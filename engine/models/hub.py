@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
 import re
 import shutil
 import time
@@ -19,14 +18,7 @@ from tokenpace.engine.backends.source import Source, weight_files
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
 from tokenpace.engine.core.files import read_json, write_atomically
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.models.folders import (
-    config_file,
-    find_exports,
-    first_name,
-    parameters_from_sizes,
-    read_folder,
-    with_sizes,
-)
+from tokenpace.engine.models.folders import completed, config_file, first_name, parameters_from_sizes, read_folder
 from tokenpace.engine.models.store import with_supplied
 from tokenpace.engine.text.tokenizer import CONFIG, has_tokenizer
 
@@ -103,72 +95,56 @@ class HubCatalog:
 
     def __init__(self, folder: Path, offline: bool = False) -> None:
         self._offline = offline
-        self._folder = folder
         self._places = with_supplied(folder)
 
-    def find(self, name: str, update: bool = False) -> Source:
-        _check_id(name)
-        known = None if update else self._read(self._record(record_name(name)))
-        cached_revision = _cached_revision(name)
-        if known and cached_revision in (None, known.revision):
+    def find(self, name: str, update: bool = False, revision: str | None = None) -> Source:
+        """Looks up a model. Asking for a commit, tag or branch does not change the revision that its name means."""
+        from huggingface_hub.utils import validate_repo_id
+
+        with hub_errors(name):
+            validate_repo_id(name)
+        if revision:
+            record = f"{_PINNED}/{record_name(f'{name}@{revision}')}"
+            cached = revision if _COMMIT.fullmatch(revision) else None
+        else:
+            record, cached = record_name(name), None if update else _cached_revision(name)
+        records = (place / record for place in self._places)
+        known = None if update else next(filter(None, map(_read_record, records)), None)
+        if known and cached in (None, known.revision):
             return known
-        source = None if update else _from_cache(name, cached_revision)
+        source = _from_cache(name, cached) if cached else None
         if self._offline:
             if source is None:
                 raise ModelError(f"{name} is not stored.")
             return source
         try:
-            source = source or _ask_hub(name)
+            source = source or _ask_hub(name, revision)
         except ModelError:
             if not known:
                 raise
             # Another program began to fetch a newer revision, and the Hub is out of reach.
             log.info("%s stays at the revision that is known", name, exc_info=True)
             return known
-        return self._saved(source, record_name(name))
-
-    def find_revision(self, name: str, revision: str, update: bool = False) -> Source:
-        """Looks up a model at a commit, tag or branch, which leaves the revision that its bare name means alone."""
-        _check_id(name)
-        record = f"{_PINNED}/{record_name(f'{name}@{revision}')}"
-        if not update and (known := self._read(self._record(record))):
-            return known
-        cached = _from_cache(name, revision) if _COMMIT.fullmatch(revision) else None
-        if cached is None and self._offline:
-            raise ModelError(f"{name} is not stored.")
-        return self._saved(cached or _ask_hub(name, revision), record)
-
-    def known(self, with_pinned: bool = False) -> list[Source]:
-        patterns = ("*.json", f"{_PINNED}/*.json") if with_pinned else ("*.json",)
-        paths = {path.name: path for place in reversed(self._places) for each in patterns for path in place.glob(each)}
-        sources = (source for _, path in sorted(paths.items()) if (source := self._read(path)))
-        return list({(source.name, source.revision): source for source in sources}.values())
-
-    def _saved(self, source: Source, record: str) -> Source:
         try:
-            write_atomically(self._folder / record, json.dumps(asdict(source)))
+            write_atomically(self._places[0] / record, json.dumps(asdict(source)))
         except OSError:
-            log.info("What is known of %s could not be kept", source.name, exc_info=True)
+            log.info("What is known of %s could not be kept", name, exc_info=True)
         return source
 
-    def _record(self, record: str) -> Path:
-        paths = [place / record for place in self._places]
-        return next(filter(os.path.exists, paths), paths[0])
-
-    @staticmethod
-    def _read(path: Path) -> Source | None:
-        try:
-            return Source(**record) if (record := read_json(path)) else None
-        except (TypeError, TokenpaceError):
-            log.info("%s is damaged, and is passed over", path, exc_info=True)
-            return None
+    def known(self, with_pinned: bool = False) -> list[Source]:
+        """Returns the models that have been looked up, and with `with_pinned` those asked for at a revision too."""
+        patterns = ("*.json", f"{_PINNED}/*.json") if with_pinned else ("*.json",)
+        paths = {path.name: path for place in reversed(self._places) for each in patterns for path in place.glob(each)}
+        sources = filter(None, (_read_record(path) for _, path in sorted(paths.items())))
+        return list({(source.name, source.revision): source for source in sources}.values())
 
 
-def _check_id(name: str) -> None:
-    from huggingface_hub.utils import validate_repo_id
-
-    with hub_errors(name):
-        validate_repo_id(name)
+def _read_record(path: Path) -> Source | None:
+    try:
+        return Source(**record) if (record := read_json(path)) else None
+    except (OSError, TypeError, TokenpaceError):
+        log.info("%s is damaged, and is passed over", path, exc_info=True)
+        return None
 
 
 def record_name(name: str) -> str:
@@ -202,7 +178,7 @@ def download(report: Callable[[str, float], None], name: str, revision: str, fil
 
 
 def delete_download(source: Source) -> None:
-    """Deletes all revisions. The library deletes by commit hash, which a mirror of the model would share."""
+    """Deletes all of a model's revisions. The Hub's client deletes by commit, which a mirror would share."""
     if (folder := _repository_folder(source.repository)).exists():
         shutil.rmtree(folder)
 
@@ -216,47 +192,42 @@ def _cached_revision(name: str) -> str | None:
         return None
 
 
-def _from_cache(name: str, revision: str | None) -> Source | None:
+def _from_cache(name: str, revision: str) -> Source | None:
     """Describes a model that another program has downloaded into the Hub's cache, if all its files are there."""
-    if revision is None:
-        return None
     folder = snapshot_folder(name, revision)
     try:
         source = read_folder(folder)
-        shards = {
-            shard for index in folder.glob("*.index.json") for shard in read_json(index).get("weight_map", {}).values()
-        }
-        sharded = any("-of-" in file for file in source.weight_files)
-        suffix = Path(source.weight_files[0]).suffix if source.weight_files else ""
-        whole = not sharded or {shard for shard in shards if shard.endswith(suffix)} == set(source.weight_files)
-        if source.adapter_files or ((source.weight_files or source.exports) and whole and has_tokenizer(folder)):
+        weights, indexes = set(source.weight_files), map(read_json, folder.glob("*.index.json"))
+        sharded = any("-of-" in file for file in weights)
+        whole = not sharded or any(set(index.get("weight_map", {}).values()) == weights for index in indexes)
+        if source.adapter_files or ((weights or source.exports) and whole and has_tokenizer(folder)):
             return replace(source, name=name, revision=revision, on_hub=True)
     except InputError:
         log.debug("The cache does not hold the whole of %s", name, exc_info=True)
     return None
 
 
-def _ask_hub(name: str, pinned: str | None = None) -> Source:
+def _ask_hub(name: str, pinned: str | None) -> Source:
     from huggingface_hub import hf_hub_download, model_info
+
+    def fetch(file: str) -> Path:
+        return Path(hf_hub_download(name, file, revision=revision))
 
     with hub_errors(name):
         info = model_info(name, revision=pinned, files_metadata=True, timeout=HUB_TIMEOUT_S)
-        files = {file.rfilename: file.size for file in info.siblings or []}
-        base_model = first_name(info.card_data.get("base_model")) if info.card_data else None
+        files, revision = {file.rfilename: file.size for file in info.siblings or []}, str(info.sha)
         descriptions = (provider.describe_repository(files, info) for provider in providers())
-        if not weight_files(files) and (described := next(filter(None, descriptions), None)):
-            if ".gitattributes" in files and not pinned:  # for the cache's note of the revision, as below
-                hf_hub_download(name, ".gitattributes")
-            exports, _ = find_exports(files, lambda file: Path(hf_hub_download(name, file, revision=info.sha)), 1)
-            return Source(name, str(info.sha), True, files, *described, exports, base_model)
-        # Unless it is pinned, this comes from the main branch, so that the cache notes which revision that is.
-        config_path = Path(hf_hub_download(name, config_file(name, files), revision=pinned and info.sha))
-        revision = (None if pinned else _cached_revision(name)) or str(info.sha)
-        config = read_json(config_path)
-        for file in {"generation_config.json", CONFIG} & set(files):  # its sampling values and its chat template
-            hf_hub_download(name, file, revision=revision)
-        parameters = info.safetensors.total if info.safetensors else parameters_from_sizes(files, config)
-        exports, parameters = find_exports(
-            files, lambda file: Path(hf_hub_download(name, file, revision=revision)), parameters
-        )
-    return with_sizes(Source(name, revision, True, files, config, parameters, exports, base_model))
+        described = None if weight_files(files) else next(filter(None, descriptions), None)
+        first = ".gitattributes" if described else config_file(name, files)
+        if first in files and not pinned:  # only a file from the main branch makes the cache note its revision
+            hf_hub_download(name, first)
+            revision = _cached_revision(name) or revision
+        if described:
+            config, parameters = described
+        else:
+            config = read_json(fetch(first))
+            parameters = info.safetensors.total if info.safetensors else parameters_from_sizes(files, config)
+            for file in {"generation_config.json", CONFIG} & set(files):  # its sampling values and its chat template
+                fetch(file)
+        base_model = first_name(info.card_data.get("base_model")) if info.card_data else None
+        return completed(Source(name, revision, True, files, config, parameters, base_model=base_model), fetch)

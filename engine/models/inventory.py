@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,18 +20,18 @@ from tokenpace.engine.text.tokenizer import PIPELINE, save_tokenizer
 
 @dataclass(frozen=True)
 class StoredModel:
-    """A conversion, a merged adapter or a download that takes room on this machine."""
+    """Describes a conversion, a merged adapter or a download that takes room on this machine."""
 
     kind: Literal["converted", "merged", "download"]
     model: str
     revision: str
-    precision: str | None
-    recipe: dict[str, Any]
-    size_bytes: int
-    compile_cache_bytes: int
     folder: Path
+    size_bytes: int
+    compile_cache_bytes: int = 0
+    precision: str | None = None
     backend: str | None = None
     """The backend that it was converted for."""
+    recipe: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -39,42 +39,21 @@ class StoredModel:
 
 
 def list_stored(library: ModelLibrary) -> list[StoredModel]:
-    store = library.store
-    converted = [
-        StoredModel(
-            "converted",
-            conversion.model,
-            conversion.revision,
-            conversion.precision,
-            read_json(folder / RECIPE_FILE),
-            folder_size(folder),
-            folder_size(store.compile_cache(conversion.model, conversion.precision, conversion.backend)),
-            folder,
-            conversion.backend,
-        )
-        for conversion, folder in store.entries()
-        if conversion.precision != MERGED
-    ]
-    merged = [
-        StoredModel("merged", conversion.model, conversion.revision, None, {}, folder_size(folder), 0, folder)
-        for conversion, folder in store.entries()
-        if conversion.precision == MERGED
-    ]
-    downloads = [
-        StoredModel(
-            "download",
-            source.name,
-            source.revision,
-            None,
-            {},
-            folder_size(folder_of(source)),
-            sum(map(folder_size, _export_caches(library, source))),
-            folder_of(source),
-        )
-        for source in library.catalog.known(with_pinned=True)
-        if any((folder_of(source) / name).is_file() for name in _weights(source))
-    ]
-    return sorted(converted + merged + downloads, key=lambda stored: stored.name)
+    found = []
+    for conversion, folder in library.store.entries():
+        model, precision, backend = conversion.model, conversion.precision, conversion.backend
+        place = (model, conversion.revision, folder, folder_size(folder))
+        if precision == MERGED:
+            found.append(StoredModel("merged", *place))
+        else:
+            cache = folder_size(library.store.compile_cache(model, precision, backend))
+            found.append(StoredModel("converted", *place, cache, precision, backend, read_json(folder / RECIPE_FILE)))
+    for source in library.catalog.known(with_pinned=True):
+        folder = folder_of(source)
+        if any((folder / name).is_file() for name in _weights(source)):
+            cache = sum(map(folder_size, _export_caches(library, source)))
+            found.append(StoredModel("download", source.name, source.revision, folder, folder_size(folder), cache))
+    return sorted(found, key=lambda stored: stored.name)
 
 
 def remove_stored(library: ModelLibrary, stored: StoredModel) -> None:
@@ -114,6 +93,7 @@ def check_destination(destination: Path) -> None:
 
 
 def copy_out(ready: ReadyModel, destination: Path) -> None:
+    """Copies a converted model with its tokenizer to a new folder, which is then whole or absent."""
     check_destination(destination)
     destination = destination.resolve()
     partial = destination.with_name(f".{destination.name}.{uuid.uuid4().hex}")

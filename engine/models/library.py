@@ -1,11 +1,11 @@
 """Finds a model by name, and gets its files ready to load by downloading, merging or converting them."""
 
 import logging
-import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tokenpace.engine.backends.disk import check_disk
 from tokenpace.engine.backends.provider import ModelFiles, Preparation, ReadyModel, precision_of
 from tokenpace.engine.backends.registry import provider_of, providers
 from tokenpace.engine.backends.source import ADAPTER_CONFIG, Source, is_adapter
@@ -16,12 +16,10 @@ from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target, without_url
-from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models import adapters
 from tokenpace.engine.models.conversion import Converter, conversion_for
 from tokenpace.engine.models.folders import check_runnable, first_name, only_export, read_folder
 from tokenpace.engine.models.hub import HubCatalog, download, folder_of
-from tokenpace.engine.models.placement import with_recipe
 from tokenpace.engine.models.repair import TokenizerRepair
 from tokenpace.engine.models.store import ModelStore
 from tokenpace.engine.presets import PresetStore
@@ -31,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelLibrary:
-    """All the models that this machine has or can fetch, in any form."""
+    """Knows every model that this machine has or can fetch, in any form."""
 
     def __init__(self, home: Path, trust_remote_code: bool, offline: bool = False) -> None:
         """An offline library takes the steps of a real load, and fails wherever that would fetch something."""
@@ -44,6 +42,7 @@ class ModelLibrary:
         self.trust_remote_code = trust_remote_code
 
     def find(self, name: str, update: bool = False) -> Source:
+        """Describes a model without downloading its weights. `update` asks the Hub for a newer revision."""
         name = without_url(name)
         if own := next(filter(None, (provider.find_source(name) for provider in providers())), None):
             return own
@@ -65,16 +64,8 @@ class ModelLibrary:
         failures, revision = [], adapters.base_revision(adapter)
         for name in adapters.base_names(adapter):
             try:
-                # What a repository says never leads to a folder of this machine.
-                folder = None if adapter.on_hub else local_folder(name)
-                if folder:
-                    base = read_folder(folder)
-                else:
-                    base = (
-                        self.catalog.find_revision(name, revision, update)
-                        if revision
-                        else self.catalog.find(name, update)
-                    )
+                folder = _folder_named_by(adapter, name)
+                base = read_folder(folder) if folder else self.catalog.find(name, update, revision)
             except InputError as error:
                 if error.code == "no_such_revision":
                     raise InputError(
@@ -100,57 +91,56 @@ class ModelLibrary:
         return provider_of(target.device).preparation(source, self._precision(target))
 
     def is_stored(self, source: Source, target: Target) -> bool:
-        """Whether the target needs no download and no conversion."""
+        """Says whether the target needs no download and no conversion."""
         if self.preparation_of(source, target).converts:
             return self._converted(source, target) is not None
         if source.merged_from:
             return self.store.find(adapters.merge_of(source)) is not None
-        return not self._missing(source, self._files_for(source, target))
+        return not _missing(source, self._files_for(source, target))
 
     def earlier_failure(self, source: Source, target: Target) -> ChildFailed | None:
         return self.converter.earlier_failure(source, provider_of(target.device), self._precision(target))
 
     def prepare(self, job: Job, source: Source, target: Target, tokenizer: str | None) -> ReadyModel:
-        named_tokenizer = self._fetch_tokenizer(job, tokenizer) if tokenizer else None
-        provider, preparation = provider_of(target.device), self.preparation_of(source, target)
+        """Downloads, merges and converts what the target lacks. `tokenizer` names a model whose tokenizer to use."""
+        named = self._tokenizer_of(job, tokenizer) if tokenizer else None
+        preparation = self.preparation_of(source, target)
         folder = self._converted(source, target) if preparation.converts else None
-        if folder is None:
-            if source.merged_from:
-                self._merge(job, source, *source.merged_from)
-            else:
-                if not (named_tokenizer or preparation.holds_tokenizer or self._may_have_tokenizer(job, source)):
-                    self._base_tokenizer(job, source)  # a missing tokenizer is refused before the download
-                self._download(job, source, self._files_for(source, target))
-            folder = folder_of(source) / preparation.subfolder
-            if preparation.converts:
-                if not named_tokenizer and not has_tokenizer(folder):  # and again before the conversion
-                    self._base_tokenizer(job, source)
-                folder = self.converter.convert(job, source, folder, provider, self._precision(target))
+        folder = folder or self._make(job, source, target, needs_tokenizer=not (named or preparation.holds_tokenizer))
         # An export's tokenizer is often kept once, above the precisions' folders.
         places = [folder, folder_of(source), *([] if source.weight_files else [folder.parent])]
-        own_tokenizer = next((place for place in places if has_tokenizer(place)), None)
-        if preparation.holds_tokenizer:
-            own_tokenizer = folder / preparation.weights[0]
-        tokenizer_folder = named_tokenizer or own_tokenizer or self._base_tokenizer(job, source)
+        own = (
+            folder / preparation.weights[0]
+            if preparation.holds_tokenizer
+            else next(filter(has_tokenizer, places), None)
+        )
+        tokenizer_folder = named or own or self._base_tokenizer(job, source)
         warnings: list[Notice] = []
         # Where the model has no tokenizer.json, the exporter made the conversion's as `load_tokenizer` would.
         may_be_altered = PIPELINE in source.files or tokenizer_folder != folder or not preparation.converts
-        if may_be_altered and not self._offline and not (source.merged_from and tokenizer_folder == own_tokenizer):
+        if may_be_altered and not self._offline and not (source.merged_from and tokenizer_folder == own):
             tokenizer_folder, warnings = self.tokenizers.repair(tokenizer_folder, partial(_fetch, job))
-        cache = self.store.compile_cache(source.name, target.precision, provider.name)
-        return ReadyModel(
-            source,
-            ModelFiles(
-                target, folder, cache, self.trust_remote_code, source.rope_switch, None, tuple(preparation.weights)
-            ),
-            tokenizer_folder,
-            sum((folder / name).stat().st_size for name in preparation.weights),
-            tuple(warnings),
-        )
+        cache = self.store.compile_cache(source.name, target.precision, provider_of(target.device).name)
+        weights = tuple(preparation.weights)
+        files = ModelFiles(target, folder, cache, self.trust_remote_code, source.rope_switch, weights=weights)
+        size = sum((folder / name).stat().st_size for name in weights)
+        return ReadyModel(source, files, tokenizer_folder, size, tuple(warnings))
 
-    def _may_have_tokenizer(self, job: Job, source: Source) -> bool:
-        listed = any(Path(name).name in TOKENIZER_FILES for name in source.files)
-        return listed or not source.on_hub or self.own_tokenizer(job, source) is not None
+    def _make(self, job: Job, source: Source, target: Target, needs_tokenizer: bool) -> Path:
+        """Returns the folder that the target runs from. A missing tokenizer is refused before each slow step."""
+        if source.merged_from:
+            self._merge(job, source, *source.merged_from)
+        else:
+            if needs_tokenizer and source.on_hub and not (_lists_tokenizer(source) or self.own_tokenizer(job, source)):
+                self._base_tokenizer(job, source)
+            self._download(job, source, self._files_for(source, target))
+        preparation = self.preparation_of(source, target)
+        folder = folder_of(source) / preparation.subfolder
+        if not preparation.converts:
+            return folder
+        if needs_tokenizer and not has_tokenizer(folder):
+            self._base_tokenizer(job, source)
+        return self.converter.convert(job, source, folder, provider_of(target.device), self._precision(target))
 
     def _merge(self, job: Job, source: Source, base: Source, adapter: Source) -> None:
         if self.store.find(adapters.merge_of(source)):
@@ -166,15 +156,14 @@ class ModelLibrary:
         return next(filter(None, configs), {})
 
     def has_chat_template(self, source: Source, tokenizer: str | None = None) -> bool:
-        """Whether the model has a chat template, as far as the files on this machine show."""
+        """Says whether the model has a chat template, as far as the files on this machine show."""
         if not tokenizer and source.config.get("chat_template"):  # it is inside the weights
             return True
         folders = self._folders_of(source)
-        borrowed = tokenizer or (
-            None if any(Path(name).name in TOKENIZER_FILES for name in source.files) else source.base_model
-        )
+        borrowed = tokenizer or (None if _lists_tokenizer(source) else source.base_model)
         if borrowed:
-            folders = [Path(borrowed).expanduser(), *(folder_of(s) for s in self.catalog.known() if s.name == borrowed)]
+            folders = [folder_of(other) for other in self.catalog.known() if other.name == borrowed]
+            folders += [Path(borrowed).expanduser()] if tokenizer or not source.on_hub else []
         return (not borrowed and TEMPLATE in source.files) or any(map(read_chat_template, folders))
 
     def _folders_of(self, source: Source) -> list[Path]:
@@ -183,6 +172,7 @@ class ModelLibrary:
         return own + self.store.folders_of(source.name, source.revision)
 
     def own_tokenizer(self, job: Job, source: Source) -> Path | None:
+        """Downloads the model's small files, and returns their folder if it has a tokenizer."""
         self._download(job, source, source.small_files(with_code=self.trust_remote_code))
         return folder_of(source) if has_tokenizer(folder_of(source)) else None
 
@@ -192,7 +182,9 @@ class ModelLibrary:
 
     def _precision(self, target: Target) -> Precision:
         precision = precision_of(target)
-        return with_recipe(target, self._presets.load()) if precision.base else precision
+        if not precision.base:
+            return precision
+        return provider_of(target.device).follow_recipe(precision, self._presets.load().recipe(target.precision))
 
     def _converted(self, source: Source, target: Target) -> Path | None:
         return self.store.find(conversion_for(source, provider_of(target.device), self._precision(target)))
@@ -203,40 +195,30 @@ class ModelLibrary:
         small = [] if preparation.holds_tokenizer else source.small_files(preparation.subfolder, self.trust_remote_code)
         return small + preparation.downloads
 
-    @staticmethod
-    def _missing(source: Source, files: list[str]) -> list[str]:
-        return [name for name in files if not (folder_of(source) / name).is_file()]
-
     def _download(self, job: Job, source: Source, files: list[str]) -> None:
-        missing = self._missing(source, files)
-        if not missing:
+        if not (missing := _missing(source, files)):
             return
         if not source.on_hub:
             raise InputError(f"{source.name} lacks {missing[0]}. Copy or export the model again.")
         if self._offline:
             raise ModelError(f"{source.name} is not stored.")
-        needed = sum(source.files.get(name) or 0 for name in missing)
-        free = shutil.disk_usage(next(path for path in folder_of(source).parents if path.exists())).free
-        if needed > free:
-            raise ModelError(
-                f"{source.name} needs {format_size(needed)} of disk, and {format_size(free)} is free. "
-                "Free some space, or move HF_HOME."
-            )
+        check_disk(source.name, folder_of(source), "HF_HOME", sum(source.files.get(name) or 0 for name in missing))
         _fetch(job, source.repository, source.revision, missing)
 
-    def _fetch_tokenizer(self, job: Job, name: str) -> Path:
+    def _tokenizer_of(self, job: Job, name: str, named_by: Source | None = None) -> Path:
         name = without_url(name)
-        folder = local_folder(name) or self.own_tokenizer(job, self.catalog.find(name))
+        folder = _folder_named_by(named_by, name) or self.own_tokenizer(job, self.catalog.find(name))
         if folder is None or not has_tokenizer(folder):
             raise InputError(f"{name} has no tokenizer files. Name a model or folder that has.")
         return folder
 
     def _base_tokenizer(self, job: Job, source: Source) -> Path:
+        """Returns the tokenizer of the model that a card or a config names as the base, or refuses the model."""
         failure = ""
         for name in (source.base_model, first_name(source.config.get("_name_or_path"))):
             if name and name != source.name:
                 try:
-                    return self._fetch_tokenizer(job, name)
+                    return self._tokenizer_of(job, name, source)
                 except (InputError, ModelError) as error:
                     log.info("The tokenizer of %s cannot be used", name, exc_info=True)
                     failure = f" Its base model's could not be used: {error}"
@@ -245,6 +227,19 @@ class ModelLibrary:
             f"or in a preset.{failure}",
             field="tokenizer",
         )
+
+
+def _missing(source: Source, files: list[str]) -> list[str]:
+    return [name for name in files if not (folder_of(source) / name).is_file()]
+
+
+def _lists_tokenizer(source: Source) -> bool:
+    return any(Path(name).name in TOKENIZER_FILES for name in source.files)
+
+
+def _folder_named_by(source: Source | None, name: str) -> Path | None:
+    """Returns the folder that a name in a model's files means. A Hub model never leads to a folder of this machine."""
+    return None if source and source.origins[0].on_hub else local_folder(name)
 
 
 def _fetch(job: Job, name: str, revision: str, files: list[str]) -> None:

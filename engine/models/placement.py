@@ -4,23 +4,22 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tokenpace.engine.backends.provider import precision_of
 from tokenpace.engine.backends.registry import DEFAULT_CONVERTER, provider_of, providers
 from tokenpace.engine.backends.source import Source
-from tokenpace.engine.core.devices import Device, DeviceTraits, traits_of
+from tokenpace.engine.core.devices import Device, traits_of
 from tokenpace.engine.core.errors import InputError, ModelError, NotInstalled, brief
 from tokenpace.engine.core.precision import Precision
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.models.folders import original_of, why_unknown
-from tokenpace.engine.presets import Presets, RecipePreset
+from tokenpace.engine.presets import RecipePreset
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Option:
-    """One device and precision for one model."""
+    """An option is one device and precision for one model, with the memory that it needs there."""
 
     target: Target
     memory_bytes: int | None
@@ -65,38 +64,29 @@ def list_options(
 def _options_on(
     device: Device, source: Source, budget: Callable[[Device], int], recipes: Mapping[str, RecipePreset]
 ) -> list[Option]:
-    provider, room = provider_of(device.name), None if device.unavailable and not device.installable else budget(device)
-    beside = 0 if device.traits.own_memory else provider.library_bytes
+    provider, options = provider_of(device.name), []
+    room = None if device.unavailable and not device.installable else budget(device)
+    libraries = 0 if device.traits.own_memory else provider.library_bytes
     try:
-        offered = [*provider.offered(source, device), *recipe_precisions(device.traits, recipes)]
-        needs = {precision: provider.memory_needed(source, precision) for precision in offered}
-        faults = {p: None if room is None else _why_not(source, device, p) for p in needs}
-        options = [
-            Option(
+        varied = ((device.traits.precision(name), recipe) for name, recipe in recipes.items())
+        of_recipes = [provider.follow_recipe(precision, recipe) for precision, recipe in varied if precision]
+        for precision in [*provider.offered(source, device), *of_recipes]:
+            needed = provider.memory_needed(source, precision)
+            fault = None if room is None else _why_not(source, device, precision)
+            option = Option(
                 Target(source.name, device.name, precision.name),
-                needed,
-                room,
-                faults[precision] or device.unavailable,
-                provider.preparation(source, precision).converts,
-                needed and needed + beside,
-                provider.name if device.installable and not faults[precision] else None,
+                memory_bytes=needed,
+                budget_bytes=room,
+                unavailable=fault or device.unavailable,
+                converts=provider.preparation(source, precision).converts,
+                process_bytes=needed and needed + libraries,
+                install=provider.name if device.installable and not fault else None,
             )
-            for precision, needed in needs.items()
-        ]
+            options.append(option)
     except Exception as error:  # one backend's fault must not keep the model from the others
         log.info("%s could not judge %s", provider.label, source.name, exc_info=True)
         return [Option(Target(source.name, device.name), None, None, f"{provider.label} failed ({brief(error)})")]
     return options or [Option(Target(source.name, device.name), None, None, device.unavailable)]
-
-
-def recipe_precisions(traits: DeviceTraits, recipes: Mapping[str, RecipePreset]) -> list[Precision]:
-    """Returns a precision, such as `int4-sym`, for each recipe preset that the device can follow."""
-    varied = ((traits.precision(name), recipe) for name, recipe in recipes.items())
-    return [provider_of(traits.name).follow_recipe(precision, recipe) for precision, recipe in varied if precision]
-
-
-def with_recipe(target: Target, presets: Presets) -> Precision:
-    return provider_of(target.device).follow_recipe(precision_of(target), presets.recipe(target.precision))
 
 
 def _why_not(source: Source, device: Device, precision: Precision) -> str | None:
@@ -156,7 +146,7 @@ def _in_order_of_preference(options: Sequence[Option], precision: str) -> list[O
 
 
 def matches_device(wanted: str, device: str) -> bool:
-    """Whether a wanted name covers a device. `cuda` covers `cuda:1`, but `openvino` covers only the CPU."""
+    """Says whether a wanted name covers a device. `cuda` covers `cuda:1`, but `openvino` covers only the CPU."""
     if wanted == AUTO:
         return traits_of(device).auto_rank is not None
     return device == wanted or (not traits_of(wanted).is_cpu and device.startswith((f"{wanted}:", f"{wanted}.")))

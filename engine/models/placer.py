@@ -1,9 +1,7 @@
 """Turns a target's name into files that are ready to load, on a device that can run them."""
 
-import hashlib
 import logging
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -24,6 +22,7 @@ from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import AUTO, Target
+from tokenpace.engine.models.hub import record_name
 from tokenpace.engine.models.library import ModelLibrary
 from tokenpace.engine.models.placement import Option, choose, list_options
 from tokenpace.engine.presets import Presets, PresetStore
@@ -36,6 +35,8 @@ _MEMORY_WITHOUT_KERNEL = 2.4
 
 
 class Recommendation(BaseModel):
+    """Names the target that `auto` takes for a model which has been measured on this machine."""
+
     format: Literal[1] = 1
     target: str
     revision: str
@@ -45,39 +46,9 @@ class Recommendation(BaseModel):
     reason: str
 
 
-class Recommendations:
-    """Keeps one file for each model and machine, since machines can share a data folder."""
-
-    def __init__(self, home: Path) -> None:
-        self._folder = home / "auto"
-
-    def find(self, source: Source) -> Recommendation | None:
-        if not self._folder.is_dir() or not (path := self._path(source)).is_file():
-            return None
-        try:
-            found = Recommendation.model_validate_json(path.read_bytes())
-        except (ValueError, OSError):
-            log.info("%s cannot be read, so auto chooses by its own order", path, exc_info=True)
-            return None
-        return found if found.revision == source.revision else None
-
-    def save(self, source: Source, recommendation: Recommendation | None) -> None:
-        """Saves the recommendation for a model, or deletes it if given None."""
-        try:
-            if recommendation:
-                write_atomically(self._path(source), recommendation.model_dump_json(indent=2))
-            else:
-                self._path(source).unlink(missing_ok=True)
-        except OSError as error:
-            raise StorageError(f"Cannot write to {self._folder}: {error.strerror}.") from error
-
-    def _path(self, source: Source) -> Path:
-        return self._folder / f"{describe_machine()['id']}-{hashlib.sha256(source.name.encode()).hexdigest()[:16]}.json"
-
-
 @dataclass(frozen=True)
 class Placed:
-    """A model on disk, and where it will run."""
+    """A placed model has its files on disk, and a device and precision to run on."""
 
     ready: ReadyModel
     option: Option
@@ -93,10 +64,6 @@ class Placed:
         """The models that must be in memory together, each with its estimated size."""
         return [(self.ready, self.option.memory_bytes), *(self.draft.needs if self.draft else ())]
 
-    @property
-    def recipe(self) -> dict[str, Any]:
-        return read_json(self.ready.files.folder / RECIPE_FILE) if self.option.target.traits.converts else {}
-
 
 class Placer:
     """Chooses the device and precision for a target, within each device's memory budget."""
@@ -106,7 +73,7 @@ class Placer:
         self.offline_library = ModelLibrary(home, trust_remote_code, offline=True)
         self.memory_budget = memory_budget
         self._presets = presets
-        self._recommendations = Recommendations(home)
+        self._recommendations = home / "auto"
         self._lock = threading.Lock()
         self._devices: list[Device] | None = None
         # Failures are remembered only to spare `auto` the wait. Naming the device always tries again.
@@ -126,17 +93,32 @@ class Placer:
 
     def options(self, source: Source, presets: Presets | None = None) -> list[Option]:
         options = list_options(source, self.devices(), self.budget, (presets or self._presets.load()).recipes)
-        measured = self._recommendations.find(source)
-        return [self._marked(source, option, measured) for option in options] if measured else options
+        if not (measured := self._recommendation(source)):
+            return options
+        return [self._marked(source, option, measured) for option in options]
 
     def recommend(self, source: Source, target: Target, threads: int | None, reason: str) -> None:
         """Makes `auto` take this target, for as long as it is stored and fits."""
         recipe, name = self.library.preparation_of(source, target).recipe, str(replace(target, model=source.name))
         measured = Recommendation(target=name, revision=source.revision, recipe=recipe, threads=threads, reason=reason)
-        self._recommendations.save(source, measured)
+        try:
+            write_atomically(self._recommendation_file(source), measured.model_dump_json(indent=2))
+        except OSError as error:
+            raise StorageError(f"Cannot write to {self._recommendations}: {error.strerror}.") from error
 
-    def forget(self, source: Source) -> None:
-        self._recommendations.save(source, None)
+    def _recommendation(self, source: Source) -> Recommendation | None:
+        if not self._recommendations.is_dir() or not (path := self._recommendation_file(source)).is_file():
+            return None
+        try:
+            found = Recommendation.model_validate_json(path.read_bytes())
+        except (ValueError, OSError):
+            log.info("%s cannot be read, so auto chooses by its own order", path, exc_info=True)
+            return None
+        return found if found.revision == source.revision else None
+
+    def _recommendation_file(self, source: Source) -> Path:
+        """Returns the file for this model on this machine, since machines can share a data folder."""
+        return self._recommendations / f"{describe_machine()['id']}-{record_name(source.name)}"
 
     def _marked(self, source: Source, option: Option, measured: Recommendation) -> Option:
         holds = (
@@ -160,24 +142,25 @@ class Placer:
 
         Without `wait_for_kernel`, the model runs with its runtime's own kernels while Tokenpace's is being compiled.
         """
-        presets = self._presets.load()
-        wanted = Target.parse_local(target)
+        presets, wanted = self._presets.load(), Target.parse_local(target)
         if (precision := wanted.precision_record) and precision.base:
             presets.recipe(precision.name)  # its refusal names the recipes that there are
-        placed = self._prepare(job, wanted, presets, tokenizer, update)
-        if placed.option.reason and wanted.device == wanted.precision == AUTO:
-            log.info("auto chose %s: %s", placed.option.target, placed.option.reason)
-            placed, threads = replace(placed, reason=placed.option.reason), threads or placed.option.threads
-        if threads and not placed.option.target.traits.is_cpu:
-            raise InputError(f"A thread count applies only to the CPU, not to {placed.option.target}. Leave it out.")
-        needs_kernel = (placed.option.memory_bytes or 0) * _MEMORY_WITHOUT_KERNEL > self.memory_budget
-        chosen = placed.option.target
+        preset = presets.model(wanted.model)
+        job.report("resolve", f"Looking up {preset.model}")
+        source = self.library.find(preset.model, update)
+        options = self.options(source, presets)
+        option, ready, notices = self._prepare(job, source, wanted, options, tokenizer or preset.tokenizer)
+        chosen, reason = option.target, option.reason if wanted.device == wanted.precision == AUTO else None
+        if reason:
+            log.info("auto chose %s: %s", chosen, reason)
+            threads = threads or option.threads
+        if threads and not chosen.traits.is_cpu:
+            raise InputError(f"A thread count applies only to the CPU, not to {chosen}. Leave it out.")
+        needs_kernel = (option.memory_bytes or 0) * _MEMORY_WITHOUT_KERNEL > self.memory_budget
         kernel = provider_of(chosen.device).kernel(job, chosen, wait=wait_for_kernel or needs_kernel)
-        ready = replace(placed.ready, files=replace(placed.ready.files, threads=threads, kernel=kernel))
+        ready = replace(ready, files=replace(ready.files, threads=threads, kernel=kernel))
         automatic = (target, tokenizer) if wanted.device == AUTO else None
-        return replace(
-            placed, ready=ready, warnings=(*placed.warnings, *ready.warnings, *presets.problems), automatic=automatic
-        )
+        return Placed(ready, option, (*notices, *ready.warnings, *presets.problems), automatic=automatic, reason=reason)
 
     def source_of(self, model: str) -> Source:
         """Looks up a model or a preset, without downloading its weights."""
@@ -201,7 +184,9 @@ class Placer:
     def place_again(self, job: Job, run: Run) -> Placed:
         """Places the exact model that wrote a run, and refuses if its revision or recipe has changed."""
         placed = self.place(job, run.target, run.tokenizer, run.runtime.details.get("threads_asked"))
-        if placed.ready.source.revision != run.revision or placed.recipe != run.runtime.details.get("recipe", {}):
+        files = placed.ready.files
+        recipe = read_json(files.folder / RECIPE_FILE) if files.target.traits.converts else {}
+        if placed.ready.source.revision != run.revision or recipe != run.runtime.details.get("recipe", {}):
             raise InputError(f"{run.target} has changed since this reply was written. Generate the reply again.")
         return placed
 
@@ -216,27 +201,25 @@ class Placer:
             raise ModelError(f"There is too little memory for {target} and its draft together. Leave the draft out.")
         return both
 
-    def _prepare(self, job: Job, target: Target, presets: Presets, tokenizer: str | None, update: bool) -> Placed:
-        preset = presets.model(target.model)
-        job.report("resolve", f"Looking up {preset.model}")
-        source = self.library.find(preset.model, update)
-        options, tokenizer = self.options(source, presets), tokenizer or preset.tokenizer
-        option = choose(target, options)
-        if target.device != AUTO:
-            return Placed(self.library.prepare(job, source, option.target, tokenizer), option)
-        passed_over: dict[Target, ModelError] = {}
+    def _prepare(
+        self, job: Job, source: Source, wanted: Target, options: list[Option], tokenizer: str | None
+    ) -> tuple[Option, ReadyModel, list[Notice]]:
+        """Prepares the best option. `auto` moves on from a device that fails, and returns a notice for each."""
+        option = choose(wanted, options)
+        if wanted.device != AUTO:
+            return option, self.library.prepare(job, source, option.target, tokenizer), []
+        passed_over: dict[str, ModelError] = {}
         while True:
             if not (failure := self._known_failure(source, option.target)):
                 try:
                     ready = self.library.prepare(job, source, option.target, tokenizer)
-                    return Placed(ready, option, tuple(_fallback_warnings(passed_over, option.target)))
+                    return option, ready, [_fell_back(*each, option.target.device) for each in passed_over.items()]
                 except ChildFailed as error:
                     log.info("auto passes over %s", option.target, exc_info=True)
                     failure = self._failures[option.target, source.revision] = ChildFailed(str(error))
-            passed_over[option.target] = failure
-            options = [other for other in options if other.target.device != option.target.device]
+            passed_over[option.target.device] = failure
             try:
-                option = choose(target, options)
+                option = choose(wanted, [other for other in options if other.target.device not in passed_over])
             except TokenpaceError:
                 raise ModelError(str(next(iter(passed_over.values())))) from None
 
@@ -246,13 +229,7 @@ class Placer:
         return None if converted_since else failure
 
 
-def _fallback_warnings(passed_over: dict[Target, ModelError], chosen: Target) -> Iterator[Notice]:
-    for target, failure in passed_over.items():
-        backend = provider_of(target.device).label
-        what = f"converted for {backend}" if isinstance(failure, ChildFailed) else f"loaded on {target.device}"
-        yield Notice(
-            f"This model could not be {what}, so auto chose {provider_of(chosen.device).label} ({chosen.device}). "
-            f"Name @{target.device} to try again, and to see why.",
-            "auto_fell_back",
-            field="target",
-        )
+def _fell_back(device: str, failure: ModelError, chosen: str) -> Notice:
+    what = f"converted for {provider_of(device).label}" if isinstance(failure, ChildFailed) else f"loaded on {device}"
+    text = f"This model could not be {what}, so auto chose {provider_of(chosen).label} ({chosen})."
+    return Notice(f"{text} Name @{device} to try again, and to see why.", "auto_fell_back", field="target")

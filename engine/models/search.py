@@ -27,7 +27,7 @@ _WEIGHT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 @dataclass(frozen=True)
 class Listing:
-    """A model on the Hub that has not been looked up yet."""
+    """Describes a model on the Hub that has not been looked up yet."""
 
     source: Source
     download_bytes: int | None

@@ -1,13 +1,10 @@
 """Stores converted models. A folder appears by one rename, with a manifest of what it should hold."""
 
-import contextlib
 import hashlib
 import json
 import logging
 import re
 import shutil
-import uuid
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +14,6 @@ from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.files import flush_to_disk, read_json
 from tokenpace.engine.core.machine import library_versions
-from tokenpace.engine.core.stream import Job, locked
 from tokenpace.engine.models.folders import is_export_file
 
 log = logging.getLogger(__name__)
@@ -35,7 +31,7 @@ def with_supplied(own: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class Conversion:
-    """Everything that decides a conversion's result, and so its cache key."""
+    """These fields decide a conversion's result, and so the name of its folder."""
 
     model: str
     revision: str
@@ -52,13 +48,12 @@ class Conversion:
 
 
 class ModelStore:
-    """The conversions in the data folder, and those in the supplied folder, which is only ever read."""
+    """Holds the conversions in the data folder, and those in the supplied folder, which is only ever read."""
 
     def __init__(self, home: Path) -> None:
         self.folder = home / "models"
         self._places = with_supplied(self.folder)
         self._compiled = home / "compiled"
-        self._scratch = self.folder / ".scratch"
 
     def find(self, conversion: Conversion) -> Path | None:
         return next(filter(_read_manifest, (place / conversion.folder_name for place in self._places)), None)
@@ -79,18 +74,6 @@ class ModelStore:
     def tokenizer_copy(self, model: str, revision: str) -> Path:
         """Returns where a repaired tokenizer is kept, for a conversion whose folder Tokenpace may not write."""
         return self.folder / ".tokenizers" / Conversion(model, revision, "tokenizer", {}).folder_name
-
-    @contextlib.contextmanager
-    def workspace(self, job: Job) -> Iterator[Path]:
-        """Yields an empty folder, under the lock that lets one conversion run at a time across processes."""
-        with locked(job, self.folder / ".lock", "Waiting for another conversion to end"):
-            try:
-                shutil.rmtree(self._scratch, ignore_errors=True)  # left by a conversion that was killed
-                workspace = self._scratch / uuid.uuid4().hex
-                workspace.mkdir(parents=True)
-                yield workspace
-            finally:
-                shutil.rmtree(self._scratch, ignore_errors=True)
 
     def failure_record(self, conversion: Conversion) -> Path:
         return self.folder / ".failed" / f"{conversion.folder_name}.json"

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,8 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Architecture:
+    """Translates a transformers model's settings and tensors into llama.cpp's terms."""
+
     config: Any
     """This is transformers' config object, which knows each default."""
 
@@ -95,12 +98,13 @@ class Architecture:
             writer.add_rope_scaling_factor(rope["factor"])
 
     def is_needed(self, name: str) -> bool:
-        """Whether a tensor belongs in the file. Old checkpoints also hold masks, frequencies and tied copies."""
+        """Says whether a tensor belongs in the file. Old checkpoints also hold masks, frequencies and tied copies."""
         if name.endswith((".attn.bias", ".attn.masked_bias", ".inv_freq")):
             return False
         return not (name == "lm_head.weight" and self.config.tie_word_embeddings)
 
     def arrange(self, name: str, tensor: Any) -> Any:
+        """Returns a tensor in the order of elements that llama.cpp reads."""
         if self.name == "gpt2" and name.endswith(("c_attn.weight", "c_proj.weight", "c_fc.weight")):
             return tensor.T
         if self.name == "llama" and (".q_proj." in name or ".k_proj." in name):
@@ -110,7 +114,7 @@ class Architecture:
         return tensor
 
     def extra_tensors(self) -> Iterator[tuple[str, Any]]:
-        """Llama 3's RoPE scaling is stored as what each frequency is divided by."""
+        """Yields Llama 3's RoPE scaling, which GGUF stores as the number that each frequency is divided by."""
         rope = _rope(self.config.to_dict())
         if rope["type"] == "llama3":
             import torch
@@ -139,6 +143,7 @@ def convert(job: ConversionJob) -> Path:
 
 def write_f16(report: Report, source: str, weights: list[str], output: str, trust_remote_code: bool) -> None:
     report("starting the writer")
+    import numpy as np
     from transformers import AutoConfig
 
     gguf, folder, built = import_part("gguf"), Path(source), Path(output)
@@ -152,28 +157,23 @@ def write_f16(report: Report, source: str, weights: list[str], output: str, trus
     ends: Any = (read_json(folder / "generation_config.json") or read_json(folder / "config.json")).get("eos_token_id")
     add_tokenizer(writer, tokenizer, architecture.config.vocab_size, ends if isinstance(ends, list) else [ends])
 
-    def tensors() -> Iterator[tuple[str, Any]]:
-        return _renamed(gguf, architecture, [folder / name for name in weights])
+    def tensors() -> Iterator[tuple[str, Any, np.dtype]]:
+        for name, tensor in _renamed(gguf, architecture, [folder / name for name in weights]):
+            is_matrix = tensor.ndim == 2 and not name.startswith("position_embd")
+            yield name, tensor, np.dtype(np.float16 if is_matrix else np.float32)
 
     # The header lists every tensor, so they are gone through twice, and memory holds one at a time.
     count = 0
-    for name, tensor in tensors():
-        dtype = _dtype(name, tensor)
+    for name, tensor, dtype in tensors():
         writer.add_tensor_info(name, tensor.shape, dtype, tensor.numel() * dtype.itemsize)
         count += 1
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for done, (name, tensor) in enumerate(tensors()):
+    for done, (_, tensor, dtype) in enumerate(tensors()):
         report("writing the weights", done / count)
-        writer.write_tensor_data(tensor.float().contiguous().numpy().astype(_dtype(name, tensor), copy=False))
+        writer.write_tensor_data(tensor.float().contiguous().numpy().astype(dtype, copy=False))
     writer.close()
-
-
-def _dtype(name: str, tensor: Any) -> Any:
-    import numpy as np
-
-    return np.dtype(np.float16 if tensor.ndim == 2 and not name.startswith("position_embd") else np.float32)
 
 
 def _renamed(gguf: Any, architecture: Architecture, files: list[Path]) -> Iterator[tuple[str, Any]]:
@@ -192,8 +192,6 @@ def _renamed(gguf: Any, architecture: Architecture, files: list[Path]) -> Iterat
 
 
 def _read_tensors(file: Path) -> Iterator[tuple[str, Any]]:
-    import zipfile
-
     import torch
     from safetensors import safe_open
 

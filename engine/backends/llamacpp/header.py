@@ -13,10 +13,11 @@ from typing import Any, BinaryIO
 from tokenpace.engine.core.errors import InputError
 
 MAGIC = b"GGUF"
-SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+SPLIT = re.compile(r"-(\d{5})-of-(?!00000)(\d{5})\.gguf$")
 _VERSIONS = (2, 3)
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_LONGEST_TEXT, _MOST_ITEMS = 2**26, 2**22
 _LONGEST_KEPT_ARRAY = 1024  # a size for each layer is kept, and a vocabulary is not
 _TENSOR_TYPES = {
     **dict(enumerate(("f32", "f16", "q4_0", "q4_1"))),
@@ -28,7 +29,7 @@ _TENSOR_TYPES = {
 
 @dataclass(frozen=True)
 class GgufHeader:
-    """A GGUF file's metadata, and a summary of its tensors."""
+    """Holds a GGUF file's metadata, and a summary of its tensors."""
 
     values: dict[str, Any]
     parameters_by_type: Counter[str]
@@ -44,7 +45,7 @@ class GgufHeader:
 
     @property
     def is_ollama_only(self) -> bool:
-        """Whether Ollama's own converter wrote the file, in a layout that llama.cpp does not read."""
+        """Says whether Ollama's own converter wrote the file, in a layout that llama.cpp does not read."""
         architecture, names = self.architecture, self.tensor_names
         return (
             architecture in ("gptoss", "deepseekocr")
@@ -83,7 +84,7 @@ def damaged(path: Path, cause: str) -> InputError:
 
 
 def is_gguf(path: Path) -> bool:
-    """Whether a path may be a GGUF file. Those in Ollama's store have no suffix."""
+    """Says whether a path may be a GGUF file. Those in Ollama's store have no suffix."""
     return path.suffix.lower() in (".gguf", "")
 
 
@@ -91,9 +92,7 @@ def parts_of(name: str) -> list[str]:
     """Returns the names of all the files of a split model, given one of them."""
     if not (split := SPLIT.search(name)):
         return [name]
-    return [f"{name[: split.start()]}-{number:05}-of-{split[2]}.gguf" for number in range(1, int(split[2]) + 1)] or [
-        name
-    ]
+    return [f"{name[: split.start()]}-{number:05}-of-{split[2]}.gguf" for number in range(1, int(split[2]) + 1)]
 
 
 def read_header(path: Path) -> GgufHeader:
@@ -127,10 +126,10 @@ class _HeaderReader:
         version, tensors, keys = self._unpack("IQQ")
         if version not in _VERSIONS:
             raise ValueError(f"its format has version {version}, not 2 or 3")
-        values = {self._text(): self._value(*self._unpack("I")) for _ in self._count(keys)}
+        values = {self._text(): self._value(*self._unpack("I")) for _ in range(self._checked(keys))}
         parameters: Counter[str] = Counter()
         names = set()
-        for _ in self._count(tensors):
+        for _ in range(self._checked(tensors)):
             names.add(self._text())
             (dimensions,) = self._unpack("I")
             if dimensions > 4:
@@ -148,7 +147,7 @@ class _HeaderReader:
             return self._unpack(self._number(kind))[0]
         kind, length = self._unpack("IQ")
         if kind == _STRING:
-            for _ in self._count(length):
+            for _ in range(self._checked(length)):
                 self._skip(*self._unpack("Q"))
         elif length <= _LONGEST_KEPT_ARRAY:
             return self._unpack(f"{length}{self._number(kind)}")
@@ -163,9 +162,7 @@ class _HeaderReader:
         return _NUMBERS[kind]
 
     def _text(self) -> str:
-        (length,) = self._unpack("Q")
-        self._within(length, 2**26)
-        return self._file.read(length).decode(errors="replace")
+        return self._file.read(self._checked(self._unpack("Q")[0], _LONGEST_TEXT)).decode(errors="replace")
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         layout = f"<{layout}"
@@ -175,13 +172,10 @@ class _HeaderReader:
             raise ValueError("it is cut short") from None
 
     def _skip(self, length: int) -> None:
-        self._within(length, self._size)
-        self._file.seek(length, os.SEEK_CUR)
+        self._file.seek(self._checked(length, self._size), os.SEEK_CUR)
 
-    def _count(self, items: int) -> range:
-        self._within(items, 2**22)
-        return range(items)
-
-    def _within(self, length: int, limit: int) -> None:
+    def _checked(self, length: int, limit: int = _MOST_ITEMS) -> int:
+        """Returns a length that the file states, or refuses one that no whole file could have."""
         if length > min(limit, self._size):
             raise ValueError("its header is cut short or garbled")
+        return length

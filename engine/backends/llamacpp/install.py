@@ -5,45 +5,32 @@ import logging
 import os
 import re
 import shutil
-import subprocess
 import sys
-import tarfile
+from importlib import import_module
 from pathlib import Path
 
 import psutil
 
-from tokenpace.engine.backends.llamacpp.library import (
-    COMPANIONS,
-    PACKAGE,
-    RECORD,
-    VERSION,
-    cache_folder,
-    features_in,
-    part_folder,
-    part_record,
-)
-from tokenpace.engine.backends.processor import (
-    GET_A_COMPILER,
-    has_compiler,
-    is_apple_silicon,
-    is_x86,
-    unused_by,
-    vector_flags,
-)
+from tokenpace.engine.backends.disk import workspace
+from tokenpace.engine.backends.llamacpp import library
+from tokenpace.engine.backends.llamacpp.library import PACKAGE, VERSION, part_folder
+from tokenpace.engine.backends.processor import GET_A_COMPILER, has_compiler, is_apple_silicon, lacks_avx2, unused_by
+from tokenpace.engine.core.child import run_in_child
 from tokenpace.engine.core.environment import environment
-from tokenpace.engine.core.errors import ModelError, StorageError
+from tokenpace.engine.core.errors import ModelError
+from tokenpace.engine.core.files import write_atomically
 from tokenpace.engine.core.machine import available_memory
 from tokenpace.engine.core.pip import Pip, PipFailed
-from tokenpace.engine.core.stream import Job, locked
+from tokenpace.engine.core.stream import Job
 
 log = logging.getLogger(__name__)
 
 MAKERS_INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
 STAGE = "install"
 _REQUIREMENT = f"{PACKAGE}=={VERSION}"
+_VERBOSE = "`tokenpace --verbose install llamacpp`"
 _BYTES_PER_COMPILER = 10**9
 _BUILD_STEP = re.compile(r"\[(\d+)/(\d+)\] ")
-_PROBE = "import sys; sys.path.insert(0, sys.argv[1]); import llama_cpp as l; print(l.llama_print_system_info())"
 
 
 def prefers_wheel() -> bool:
@@ -51,7 +38,7 @@ def prefers_wheel() -> bool:
     asked = environment()
     if asked.cmake_args or asked.wheel_index:
         return not asked.cmake_args
-    if is_x86() and "avx2" not in vector_flags():
+    if lacks_avx2():
         return False
     return is_apple_silicon() or not unused_by(["AVX2"]) or not has_compiler()
 
@@ -67,12 +54,28 @@ def describe() -> str:
 
 def install(job: Job) -> None:
     """Installs llama.cpp, whose folder is then whole or absent. A build that was stopped goes on where it was."""
-    try:
-        with locked(job, cache_folder() / ".lock", "Waiting for another installation of llama.cpp to end"):
-            if not _is_as_asked():
-                _install(job, cache_folder() / "build")
-    except OSError as error:
-        raise StorageError(f"Cannot write to {cache_folder()}: {error.strerror}. Free some space there.") from error
+    with workspace(job, library.cache_folder(), "installation of llama.cpp", "TOKENPACE_PARTS") as scratch:
+        if _is_as_asked():
+            return
+        staged, pip, work = scratch / "part", Pip(job, scratch), library.cache_folder() / "build"
+        try:
+            built = not (prefers_wheel() and _take_wheel(job, pip, staged))
+            if built:
+                _build(job, pip, work, scratch / "wheel")
+                _stage(pip, scratch / "wheel", staged)
+        except PipFailed as error:
+            raise ModelError(
+                f"llama.cpp could not be installed ({error}). Check the network and pip's settings, and try again; "
+                f"{_VERBOSE} shows the whole error."
+            ) from error
+        job.report(STAGE, "Checking llama.cpp")
+        if (features := features_of(staged)) is None:
+            raise ModelError(f"llama.cpp was built, but does not start. {_VERBOSE} shows why.")
+        (staged / library.RECORD).write_text(json.dumps({"built": built, "features": features, "asked": _asked()}))
+        if part_folder().exists():
+            part_folder().rename(scratch / "replaced")
+        staged.rename(part_folder())
+        shutil.rmtree(work, ignore_errors=True)
 
 
 def _asked() -> dict[str, str]:
@@ -84,10 +87,10 @@ def _asked() -> dict[str, str]:
 
 def _is_as_asked() -> bool:
     """Says whether the installed llama.cpp can stay: it starts, has the options asked for, and suits the processor."""
-    record = part_record()
+    record = library.part_record()
     if not record or _asked() not in ({}, record.get("asked")):
         return False
-    features = _features(part_folder())
+    features = features_of(part_folder())
     return features is not None and (record.get("built") or not _could_be_better(features, record.get("asked")))
 
 
@@ -95,45 +98,15 @@ def _could_be_better(features: list[str], asked: object) -> bool:
     return bool(unused_by(features)) and has_compiler() and not asked and not is_apple_silicon()
 
 
-def _install(job: Job, work: Path) -> None:
-    _prepare(work)
-    staged, pip = work / "part", Pip(job, work)
-    try:
-        built = not (prefers_wheel() and _take_wheel(job, pip, staged))
-        if built:
-            _stage(pip, staged, _build(job, pip, work))
-    except PipFailed as error:
-        raise ModelError(
-            f"llama.cpp could not be installed ({error}). Check the network and pip's settings, and try again; "
-            "`tokenpace --verbose install llamacpp` shows the whole error."
-        ) from error
-    job.report(STAGE, "Checking llama.cpp")
-    if (features := _features(staged)) is None:
-        raise ModelError("llama.cpp was built, but does not start. `tokenpace --verbose install llamacpp` shows why.")
-    (staged / RECORD).write_text(json.dumps({"built": built, "features": features, "asked": _asked()}))
-    if part_folder().exists():
-        part_folder().rename(work / "replaced")
-    staged.rename(part_folder())
-    shutil.rmtree(work, ignore_errors=True)
-
-
-def _prepare(work: Path) -> None:
-    """Clears the build folder, but keeps what an earlier try compiled for the same version, processor and options."""
-    stamp, purpose = work / "purpose.json", json.dumps([part_folder().name, _asked()])
-    reusable = stamp.is_file() and stamp.read_text() == purpose
-    for stale in [work / name for name in ("part", "wheel", "replaced")] if reusable else [work]:
-        shutil.rmtree(stale, ignore_errors=True)
-    work.mkdir(exist_ok=True)
-    stamp.write_text(purpose)
-
-
-def _stage(pip: Pip, staged: Path, wheel: Path) -> None:
+def _stage(pip: Pip, wheels: Path, staged: Path) -> None:
+    """Installs the wheel that is in a folder, with its companions, in place of any that was tried before."""
     shutil.rmtree(staged, ignore_errors=True)
-    pip.run("install", "--target", staged, "--no-user", wheel, *COMPANIONS)
-    wheel.unlink()
+    pip.run("install", "--target", staged, "--no-user", next(wheels.glob("*.whl")), *library.COMPANIONS)
+    shutil.rmtree(wheels)
 
 
 def _take_wheel(job: Job, pip: Pip, staged: Path) -> bool:
+    """Stages a ready-made wheel, and says whether there is one that starts and is as good as a build."""
     job.report(STAGE, "Looking for a ready-made build of llama.cpp")
     named, wheels = environment().wheel_index, staged.with_name("wheel")
     makers = f"{MAKERS_INDEX}/{'metal' if is_apple_silicon() else 'cpu'}"
@@ -146,16 +119,21 @@ def _take_wheel(job: Job, pip: Pip, staged: Path) -> bool:
             raise ModelError(f"TOKENPACE_WHEEL_INDEX gave no {_REQUIREMENT} for this machine ({error}).") from error
         log.info("There is no wheel of llama.cpp to be had", exc_info=True)
         return False
-    _stage(pip, staged, next(wheels.glob("*.whl")))
-    features = _features(staged)
+    _stage(pip, wheels, staged)
+    features = features_of(staged)
     if features is None and named:
         raise ModelError("The build from TOKENPACE_WHEEL_INDEX does not start here. Check your GPU's libraries.")
     return features is not None and not _could_be_better(features, named)
 
 
-def _build(job: Job, pip: Pip, work: Path) -> Path:
+def _build(job: Job, pip: Pip, work: Path, wheels: Path) -> None:
+    """Compiles a wheel. `work` keeps what an earlier try compiled for the same version, processor and options."""
     if not has_compiler() and os.name != "nt":  # CMake finds Visual Studio off the PATH
         raise ModelError(f"There is no ready-made llama.cpp for this machine. {GET_A_COMPILER}, and try again.")
+    stamp, purpose = work / "purpose.json", json.dumps([part_folder().name, _asked()])
+    if not stamp.is_file() or stamp.read_text() != purpose:
+        shutil.rmtree(work, ignore_errors=True)
+        write_atomically(stamp, purpose)
     source = _fetch_source(job, pip, work)
     # llama-cpp-python forces the library of llama.cpp's programs on, which would double the time.
     library_only = work / "library-only.cmake"
@@ -178,11 +156,12 @@ def _build(job: Job, pip: Pip, work: Path) -> Path:
 
     job.report(STAGE, "Preparing to compile llama.cpp")
     options = (f"--config-settings={name}={value}" for name, value in settings.items())
-    pip.run("wheel", "--verbose", "--wheel-dir", work / "wheel", *options, source, on_line=show)
-    return next((work / "wheel").glob("*.whl"))
+    pip.run("wheel", "--verbose", "--wheel-dir", wheels, *options, source, on_line=show)
 
 
 def _fetch_source(job: Job, pip: Pip, work: Path) -> Path:
+    import tarfile
+
     source, download = work / f"llama_cpp_python-{VERSION}", work / "download"
     if not source.exists():
         job.report(STAGE, "Downloading llama.cpp's source")
@@ -196,15 +175,14 @@ def _fetch_source(job: Job, pip: Pip, work: Path) -> Path:
     return source
 
 
-def _features(part: Path) -> list[str] | None:
+def features_of(part: Path) -> list[str] | None:
     """Returns a build's features, or None if it does not start. A child process asks, in case the build crashes."""
-    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE, part], capture_output=True, errors="replace")
-    if probe.returncode:
-        log.info("llama.cpp in %s ended with status %s:\n%s", part, probe.returncode, probe.stderr)
+    try:
+        return run_in_child(Job(), "trial", _read_features, {"part": str(part)})
+    except ModelError:  # the runner has logged why
         return None
-    return features_in(probe.stdout)
 
 
-def installed_features() -> list[str] | None:
-    """Returns the features of the installed llama.cpp, or None if it does not start."""
-    return _features(part_folder())
+def _read_features(report: object, part: str) -> list[str]:
+    sys.path.insert(0, part)
+    return library.features_in(str(import_module("llama_cpp").llama_print_system_info()))

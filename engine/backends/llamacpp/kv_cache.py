@@ -174,6 +174,11 @@ class KvCache:
             except ModelError:
                 log.info("The KV cache keeps its size", exc_info=True)
 
+    def close(self) -> None:
+        self._numbers.clear()  # so that releasing a slot afterwards does nothing
+        self.context.close()
+        del self.context
+
     def _open(self, slot: int) -> None:
         if len(self._numbers) == MAX_SEQUENCES:
             raise ModelError(f"llama.cpp holds at most {MAX_SEQUENCES} sequences. Send fewer at once.")

@@ -7,7 +7,6 @@ import platform
 import re
 import sys
 import threading
-from collections import deque
 from functools import cache
 from importlib import import_module
 from importlib.metadata import distributions
@@ -30,9 +29,12 @@ RECORD = "installed.json"
 _LOG_ERROR = 4
 _GPU_TYPES = (1, 2)  # with memory of its own, and integrated
 _POINTER = ctypes.c_void_p
+_first_errors: dict[int, str] = {}
+"""Maps a thread to its first error line, since llama.cpp gives the reason for a failure only in its log."""
 
 
 def cache_folder() -> Path:
+    """Returns where llama.cpp is installed: outside the virtual environment, so that every checkout shares it."""
     return environment().parts_folder / "llamacpp"
 
 
@@ -70,31 +72,22 @@ class _ThreadPoolParameters(ctypes.Structure):
     )
 
 
-class _Errors(threading.local):
-    """Collects each thread's error lines, since llama.cpp gives the reason for a failure only in its log."""
-
-    def __init__(self) -> None:
-        self.lines: deque[str] = deque(maxlen=4)
-
-
-_errors = _Errors()
-
-
 @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, _POINTER)
 def _on_log(level: int, text: bytes, _: object) -> None:
     if level == _LOG_ERROR:
-        _errors.lines.append(line := text.decode(errors="replace").strip())
+        line = text.decode(errors="replace").strip()
+        _first_errors.setdefault(threading.get_ident(), line)
         log.info("llama.cpp: %s", line)
 
 
 def take_error() -> str:
     """Returns the first error that llama.cpp logged on this thread since the last call. Later ones follow from it."""
-    first = _errors.lines[0] if _errors.lines else "it gave no reason"
-    _errors.lines.clear()
+    first = _first_errors.pop(threading.get_ident(), "it gave no reason")
     return re.sub(r"^(\w+: )?(error loading model: )?", "", first)[:300]
 
 
 def import_part(name: str) -> ModuleType:
+    """Imports a module that is installed with llama.cpp, or says how to install it."""
     folder = part_folder()
     if (folder / RECORD).is_file() and str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
@@ -173,4 +166,3 @@ class ThreadPool:
 
     def close(self) -> None:
         _function("ggml-cpu", "ggml_threadpool_free", None, _POINTER)(self._pool)
-        self._pool = None

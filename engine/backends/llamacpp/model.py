@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -12,19 +13,10 @@ import numpy as np
 import psutil
 
 from tokenpace.engine.backends.base import Backend, Feed, Logits
+from tokenpace.engine.backends.llamacpp import library
 from tokenpace.engine.backends.llamacpp.header import damaged, parts_of, read_header
 from tokenpace.engine.backends.llamacpp.kv_cache import PASS_TOKENS, Context, KvCache
-from tokenpace.engine.backends.llamacpp.library import (
-    VERSION,
-    ThreadPool,
-    build_features,
-    cache_folder,
-    gpus,
-    library,
-    load_file,
-    part_folder,
-    part_record,
-)
+from tokenpace.engine.backends.llamacpp.tokenizer import GgufTokenizer
 from tokenpace.engine.backends.openmp import SpinGuard
 from tokenpace.engine.backends.processor import slow_build_notices
 from tokenpace.engine.backends.provider import RECIPE_FILE, ModelFiles
@@ -59,49 +51,47 @@ class LlamaCpp(Backend):
     shares_steps = True
 
     def __init__(self, path: Path, precision: str, threads: int | None = None, use_gpu: bool = True) -> None:
-        self._llama, self._path = library(), path
-        self._model: int | None = None
-        self._cache: KvCache | None = None
-        self._pool: ThreadPool | None = None
-        if (threads or 0) > MAX_THREADS:
+        threads = threads or default_threads()
+        if threads > MAX_THREADS:
             raise InputError(f"llama.cpp takes at most {MAX_THREADS} threads. Ask for fewer.")
+        self._opened = ExitStack()
         try:
-            self._open(precision, threads or default_threads(), gpus() if use_gpu else [])
+            self._open(path, precision, threads, library.gpus() if use_gpu else [])
         except BaseException:
             self.close()
             raise
 
-    def _open(self, precision: str, threads: int, gpu_names: list[str]) -> None:
-        llama, header = self._llama, read_header(self._path)
+    def _open(self, path: Path, precision: str, threads: int, gpus: list[str]) -> None:
+        llama, types, features = library.library(), read_header(path).type_shares(), library.build_features()
         # The file is not mapped: overwriting it would then end the process, and repacked weights are a copy anyway.
         unmapped = {"load_mode": llama.LLAMA_LOAD_MODE_NONE, "lazy_mode": llama.LLAMA_LAZY_MODE_OFF}
-        self._model = model = load_file(self._path, n_gpu_layers=-1 if gpu_names else 0, **unmapped)
+        model = library.load_file(path, n_gpu_layers=-1 if gpus else 0, **unmapped)
+        self._opened.callback(llama.llama_model_free, model)
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
-            raise InputError(f"{self._path} is not a causal language model. Choose a text-generation model.")
+            raise InputError(f"{path} is not a causal language model. Choose a text-generation model.")
         self.vocab_size = size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self.rewinds = not (llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model))
-        self.chunk_tokens = PASS_TOKENS if gpu_names else Backend.chunk_tokens
-        features, types = build_features(), header.type_shares()
-        repacked = not gpu_names and "REPACK" in features and next(iter(types), None) in _REPACKED
-        self._pads = repacked and self.rewinds
+        self.chunk_tokens = PASS_TOKENS if gpus else Backend.chunk_tokens
+        self._pads = self.rewinds and not gpus and "REPACK" in features and next(iter(types), None) in _REPACKED
         kv_cache, kv_type = ("f32", llama.GGML_TYPE_F32) if precision == "f32" else ("f16", llama.GGML_TYPE_F16)
-        self._pool, self._spin_guard = ThreadPool(threads), SpinGuard(threads)
-        self._cache = KvCache(partial(Context, model, self._pool, size, kv_type), self.rewinds)
+        pool = self._opened.enter_context(closing(library.ThreadPool(threads)))
+        self._spin_guard = SpinGuard(threads)
+        self._cache = KvCache(partial(Context, model, pool, size, kv_type), self.rewinds)
+        self._opened.callback(self._cache.close)
         if not np.isfinite(self.step([Feed(0, 0, [0])]).max()):
-            raise damaged(self._path, "its weights give no numbers")
+            raise damaged(path, "its weights give no numbers")
         self.release(0)
-        self.warnings = () if gpu_names else tuple(slow_build_notices(features))
+        self.warnings = () if gpus else tuple(slow_build_notices(features))
         self.runtime = Runtime(
             backend="llama.cpp",
-            device_name="; ".join(gpu_names) or cpu_name(),
+            device_name="; ".join(gpus) or cpu_name(),
             weights=precision,
             kv_cache=kv_cache,
             threads=threads,
-            details={"llama-cpp-python": VERSION, "build": features, "tensor_types": types},
+            details={"llama-cpp-python": library.VERSION, "build": features, "tensor_types": types},
         )
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
-        assert self._cache
         self._spin_guard.adapt()
         if not self._pads or sum(len(feed.ids) for feed in feeds) % _ROWS_AT_ONCE != _ROWS_AT_ONCE - 1:
             return self._cache.step(feeds)
@@ -111,51 +101,44 @@ class LlamaCpp(Backend):
         return logits[:-1]
 
     def copy(self, source: int, slot: int, length: int) -> None:
-        assert self._cache
         self._cache.copy(source, slot, length)
 
     def release(self, slot: int) -> None:
-        if self._cache:
-            self._cache.release(slot)
+        self._cache.release(slot)
 
     def close(self) -> None:
-        if self._cache:
-            self._cache.context.close()
-        if self._pool:
-            self._pool.close()
-        if self._model:
-            self._llama.llama_model_free(self._model)
-        self._cache = self._pool = self._model = None
+        self._opened.close()
 
 
 def open_backend(files: ModelFiles) -> Backend:
-    if not gpus():
-        return _open(files, use_gpu=False)
+    """Opens a GGUF file on a GPU if the build has one that can take it, and otherwise on the processor."""
+    if not library.gpus():
+        return _open(files, "processor")
     try:
-        return _open(files, use_gpu=True)
+        return _open(files, "gpu")
     except TokenpaceError:
         log.info("%s could not be loaded on a GPU", files.target, exc_info=True)
-    backend = _open(files, use_gpu=False)
+    backend = _open(files, "processor")
     text = "The GPU could not take this model, so it ran on the processor. Try a lower precision."
     backend.warnings += (Notice(text, "gpu_passed_over"),)
     return backend
 
 
-def _open(files: ModelFiles, use_gpu: bool) -> Backend:
+def _open(files: ModelFiles, use: Use) -> Backend:
     path = files.folder / files.weights[0]
-    try_out(path, "gpu" if use_gpu else "processor")
-    backend = LlamaCpp(path, files.target.precision, files.threads, use_gpu)
+    try_out(path, use)
+    backend = LlamaCpp(path, files.target.precision, files.threads, use_gpu=use == "gpu")
     backend.runtime.details["recipe"] = read_json(files.folder / RECIPE_FILE)
     return backend
 
 
 def try_out(path: Path, use: Use) -> None:
-    """Opens the file in a child process, unless it has passed before with this build of llama.cpp."""
+    """Opens a file in a child process, since llama.cpp aborts on some damage. Each build tries a file only once."""
     read_header(path)
     stats = [path.with_name(name).stat() for name in parts_of(path.name)]
     saved = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    key = repr((str(path), use, saved, part_folder().name, part_record()))
-    passed = cache_folder() / "tried" / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
+    key = repr((str(path), use, saved, library.part_folder().name, library.part_record()))
+    passed = library.cache_folder() / "tried" / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
     if passed.exists():
         return
     _run(path, use, _BASE_LIMIT_S + sum(stat.st_size for stat in stats) / _SLOWEST_BYTES_PER_S)
@@ -185,8 +168,6 @@ def _run(path: Path, use: Use, limit_s: float) -> None:
 
 
 def open_in_child(report: object, file: str, use: Use) -> None:
-    from tokenpace.engine.backends.llamacpp.tokenizer import GgufTokenizer
-
     if use == "tokenizer":
         tokenizer = GgufTokenizer(Path(file))
         tokenizer.decode(tokenizer.encode(_EVERY_BYTE, add_special_tokens=True))

@@ -68,16 +68,12 @@ PREFERRED = tuple(precision.name for precision in (*QUANTISED, F16, BF16, F32))
 WRITTEN = (F16, *QUANTISED[:6])
 """A model can be converted to these precisions."""
 
-_BY_FILE_TYPE = {precision.recipe["file_type"]: precision.name for precision in PRECISIONS if precision.recipe}
+BY_FILE_TYPE = {precision.recipe["file_type"]: precision.name for precision in PRECISIONS if precision.recipe}
 _SPELLINGS = {precision.name: precision.name for precision in PRECISIONS} | {"fp16": "f16", "fp32": "f32"}
 _SPELLINGS |= {f"q{bits}_k": f"q{bits}_k_m" for bits in (3, 4, 5)}  # llama.cpp's quantiser takes these short forms
 _IN_A_NAME = re.compile(
     rf"(?<![a-z0-9])({'|'.join(sorted(_SPELLINGS, key=len, reverse=True))})(?![a-z0-9]|_x*\w\b|_\d)"
 )
-
-
-def of_file_type(number: object) -> str | None:
-    return _BY_FILE_TYPE.get(number)
 
 
 def in_file_name(path: str) -> str | None:

@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenpace.engine.backends.llamacpp import sources
-from tokenpace.engine.backends.llamacpp.conversion import why_not_writable
+from tokenpace.engine.backends.llamacpp import conversion, install, sources
 from tokenpace.engine.backends.llamacpp.header import is_gguf, parts_of
-from tokenpace.engine.backends.llamacpp.library import PACKAGE, VERSION, is_installed
+from tokenpace.engine.backends.llamacpp.library import PACKAGE, VERSION, is_installed, library, part_folder
 from tokenpace.engine.backends.llamacpp.precisions import F16, PRECISIONS, PREFERRED, WRITTEN
 from tokenpace.engine.backends.processor import slow_build_notices
 from tokenpace.engine.backends.provider import (
@@ -42,38 +41,28 @@ class LlamaCppProvider(Provider):
     export_patterns = (sources.PATTERN,)
 
     def traits(self, device: str) -> DeviceTraits | None:
-        traits = super().traits(device)
+        traits, advised = super().traits(device), ("q8_0", "q4_k_m", "iq4_nl", "q4_0")
         # `auto` tries it last, unless a measurement has shown better.
-        return traits and replace(
-            traits, preferred=PREFERRED, auto_rank=90, advised=("q8_0", "q4_k_m", "iq4_nl", "q4_0")
-        )
+        return traits and replace(traits, preferred=PREFERRED, auto_rank=90, advised=advised)
 
     def find_devices(self) -> list[Device]:
         return [Device(self.name, f"{self.label} on {cpu_name()}, or a GPU that its build can use")]
 
     def installation(self) -> str | None:
-        if is_installed():
-            return None
-        from tokenpace.engine.backends.llamacpp.install import describe
-
-        return describe()
+        return None if is_installed() else install.describe()
 
     def install(self, job: Job) -> None:
-        from tokenpace.engine.backends.llamacpp.install import install
-
-        install(job)
+        install.install(job)
 
     def problems(self) -> list[str]:
-        from tokenpace.engine.backends.llamacpp.install import installed_features
-
         if not is_installed():
             return []
-        if (features := installed_features()) is None:
+        if (features := install.features_of(part_folder())) is None:
             return ["llama.cpp is installed, but does not start. Run `tokenpace install llamacpp` to repair it."]
         return slow_build_notices(features)
 
     def find_source(self, name: str) -> Source | None:
-        return sources.find_stored(name) or sources.at_path(name)
+        return sources.find(name)
 
     def stored_elsewhere(self) -> list[str]:
         return sources.stored_elsewhere()
@@ -94,7 +83,7 @@ class LlamaCppProvider(Provider):
         return [precision for precision in self.precisions if precision in published or precision in written]
 
     def why_not(self, source: Source, device: Device, precision: Precision) -> str | None:
-        return why_not_writable(source.config)
+        return conversion.why_not_writable(source.config)
 
     def weight_bytes(self, source: Source, precision: Precision) -> int | None:
         parts = parts_of(source.exports[precision.name]) if self.has_export(source, precision.name) else []
@@ -115,9 +104,7 @@ class LlamaCppProvider(Provider):
         return Preparation(source.weight_files, [sources.CONVERTED_FILE], recipe=dict(precision.recipe))
 
     def convert(self, job: ConversionJob) -> Path:
-        from tokenpace.engine.backends.llamacpp.conversion import convert
-
-        return convert(job)
+        return conversion.convert(job)
 
     def read_tokenizer(self, file: Path) -> "Tokenizer | None":
         from tokenpace.engine.backends.llamacpp.model import try_out
@@ -129,8 +116,6 @@ class LlamaCppProvider(Provider):
         return GgufTokenizer(file)
 
     def import_library(self) -> None:
-        from tokenpace.engine.backends.llamacpp.library import library
-
         library()
 
     def open(self, files: ModelFiles) -> "Backend":

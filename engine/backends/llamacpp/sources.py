@@ -1,16 +1,15 @@
 """Describes GGUF files as models: a file, a folder, a Hub repository, or what Ollama or LM Studio has stored."""
 
-import hashlib
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tokenpace.engine.backends.llamacpp import precisions
 from tokenpace.engine.backends.llamacpp.header import SPLIT, GgufHeader, parts_of, read_header, run_it_in_ollama
-from tokenpace.engine.backends.source import Source
+from tokenpace.engine.backends.source import Source, revision_of
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.files import read_json
@@ -18,7 +17,7 @@ from tokenpace.engine.core.files import read_json
 log = logging.getLogger(__name__)
 
 PATTERN = "*.gguf"
-OLLAMA = "ollama:"
+OLLAMA, LM_STUDIO = "ollama:", "lmstudio:"
 CONVERTED_FILE = "model.gguf"
 _COMPANION = re.compile(r"mmproj|(^|[-_.])imatrix\.gguf$|^(mtp|dflash|eagle3)-", re.IGNORECASE)
 _OTHER_WEIGHTS = ("*.safetensors", "*.bin")
@@ -31,14 +30,6 @@ _CONFIG_KEYS = {
     "head_dim": "attention.key_length",
     "num_experts": "expert_count",
 }
-_SAMPLING_KEYS = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
-LM_STUDIO = "lmstudio:"
 _OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
 _OLLAMA_LAYER = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
@@ -76,27 +67,27 @@ def describe_repository(
     return {key: value for key, value in config.items() if value}, summary.get("total")
 
 
-def at_path(name: str) -> Source | None:
+def _at_path(name: str) -> Source | None:
     """Describes a GGUF file, or a folder whose only weights are such files. Any other name gives None."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's can raise, as can its tests of a path)
     if path.suffix.lower() == ".gguf" and os.path.isfile(path):  # noqa: PTH113
         # The link is not followed: in the Hub's cache, only it has the name, and the other parts beside it.
         first = path.parent.resolve() / parts_of(path.name)[0]
-        return of_files(str(first), first.parent, [first.name])
+        return _of_files(str(first), first.parent, [first.name])
     if os.path.isdir(path):  # noqa: PTH112
         has_others = any(any(path.glob(pattern)) for pattern in _OTHER_WEIGHTS)
-        return None if has_others else of_folder(str(path.resolve()), path.resolve())
+        return None if has_others else _of_folder(str(path.resolve()), path.resolve())
     if name.endswith(".gguf") and (path.is_absolute() or name.startswith(".") or "/" not in name):
         raise InputError(f"There is no file {name}. Check the path.")
     return None
 
 
-def of_folder(name: str, folder: Path) -> Source | None:
+def _of_folder(name: str, folder: Path) -> Source | None:
     models = first_parts(path.name for path in folder.glob(PATTERN))
-    return of_files(name, folder, models) if models else None
+    return _of_files(name, folder, models) if models else None
 
 
-def of_files(name: str, folder: Path, models: list[str]) -> Source:
+def _of_files(name: str, folder: Path, models: list[str]) -> Source:
     """Describes files that hold the same model, in one or more precisions."""
     headers = {model: _language_model(folder / model) for model in models}
     if any(header.is_ollama_only for header in headers.values()):
@@ -105,28 +96,16 @@ def of_files(name: str, folder: Path, models: list[str]) -> Source:
     exports = {_precision_of(folder / model, header): model for model, header in headers.items()}
     if len(exports) < len(models) or len({(h.architecture, h.parameters) for h in headers.values()}) > 1:
         raise InputError(f"{name} holds several models. Name one file, such as {folder / models[0]}.")
-    stats = {part: (folder / part).stat() for model in models for part in parts_of(model)}
-    saved = [(part, stat.st_size, stat.st_mtime_ns) for part, stat in stats.items()]
-    revision = hashlib.sha256(repr(saved).encode()).hexdigest()[:40]
-    files: dict[str, int | None] = {part: stat.st_size for part, stat in stats.items()}
-    header = headers[models[0]]
-    return Source(name, revision, False, files, config_of(header), header.parameters, exports, folder=str(folder))
-
-
-def config_of(header: GgufHeader) -> dict[str, Any]:
-    """Returns the parts of a transformers config that Tokenpace reads."""
+    files: dict[str, int | None] = {part: (folder / part).stat().st_size for one in models for part in parts_of(one)}
+    header, revision = headers[models[0]], revision_of(folder, files)
     config: dict[str, Any] = {ours: header.size(theirs) for ours, theirs in _CONFIG_KEYS.items()}
     config |= {"model_type": header.architecture, "chat_template": header.values.get("tokenizer.chat_template")}
-    return {key: value for key, value in config.items() if value}
-
-
-def sampling_of(header: GgufHeader) -> dict[str, Any]:
-    values = {ours: header.values.get(f"general.sampling.{theirs}") for ours, theirs in _SAMPLING_KEYS.items()}
-    sampling = {key: round(value, 6) for key, value in values.items() if isinstance(value, int | float)}
-    return sampling | {"do_sample": True} if sampling.get("temperature") else sampling
+    config = {key: value for key, value in config.items() if value}
+    return Source(name, revision, False, files, config, header.parameters, exports, folder=str(folder))
 
 
 def _language_model(path: Path) -> GgufHeader:
+    """Returns a file's header, or refuses a file that is not a whole causal language model."""
     header = read_header(path)
     values, architecture = header.values, header.architecture
     if values.get("split.count", 1) not in (0, 1) and not SPLIT.search(path.name):
@@ -143,10 +122,10 @@ def _language_model(path: Path) -> GgufHeader:
 def _precision_of(path: Path, header: GgufHeader) -> str:
     """Returns the header's precision, unless the name gives a publisher's own mix, which the header cannot state."""
     named = precisions.in_file_name(path.name)
-    if named and not next(p for p in precisions.PRECISIONS if p.name == named).recipe:
+    if named and named not in precisions.BY_FILE_TYPE.values():
         return named
     commonest = next(iter(header.type_shares()))
-    stated = precisions.of_file_type(header.values.get("general.file_type"))
+    stated = precisions.BY_FILE_TYPE.get(header.values.get("general.file_type"))
     if precision := stated or named or precisions.in_file_name(commonest) or precisions.in_file_name(f"{commonest}_m"):
         return precision
     raise InputError(f"{path} has weights of {commonest}, which Tokenpace does not know. Choose another precision.")
@@ -154,7 +133,7 @@ def _precision_of(path: Path, header: GgufHeader) -> str:
 
 def stored_elsewhere() -> list[str]:
     """Lists the models that llama.cpp can run. The rest of Ollama's are reached through Ollama itself."""
-    return [*(name for name, manifest in _ollama_models().items() if not _needs_ollama(manifest)), *_lm_studio_models()]
+    return [name for name, manifest in _ollama_models().items() if not _needs_ollama(manifest)] + [*_lm_studio_models()]
 
 
 def _needs_ollama(manifest: Path) -> bool:
@@ -164,14 +143,14 @@ def _needs_ollama(manifest: Path) -> bool:
         return False
 
 
-def find_stored(name: str) -> Source | None:
-    """Describes a stored model. The name is looked up among those found, and never joined to a path."""
+def find(name: str) -> Source | None:
+    """Describes the GGUF model that a name means. Another program's name is looked up, and never joined to a path."""
     if name.startswith(OLLAMA):
         tagged = name if ":" in name.removeprefix(OLLAMA) else f"{name}:latest"
         return _from_manifest(tagged, _listed(tagged, _ollama_models(), "Ollama"))
     if name.startswith(LM_STUDIO):
-        return of_folder(name, _listed(name, _lm_studio_models(), "LM Studio"))
-    return None
+        return _of_folder(name, _listed(name, _lm_studio_models(), "LM Studio"))
+    return _at_path(name)
 
 
 def _listed(name: str, models: dict[str, Path], program: str) -> Path:
@@ -209,7 +188,7 @@ def _from_manifest(name: str, manifest: Path) -> Source:
         raise run_it_in_ollama(name, "it lays an adapter over its weights", name.removeprefix(OLLAMA))
     if not blob.is_file():
         raise InputError(f"{name} lacks its weights, {blob}. Pull it again with Ollama.")
-    return of_files(name, blob.parent, [blob.name])
+    return _of_files(name, blob.parent, [blob.name])
 
 
 def _lm_studio_models() -> dict[str, Path]:
@@ -223,9 +202,8 @@ def _lm_studio_models() -> dict[str, Path]:
     return found
 
 
-def _below(folder: Path, pattern: str) -> Iterator[Path]:
-    if os.access(folder, os.R_OK | os.X_OK):  # a service's store may be closed to us
-        yield from sorted(folder.glob(pattern))
+def _below(folder: Path, pattern: str) -> list[Path]:
+    return sorted(folder.glob(pattern)) if os.access(folder, os.R_OK | os.X_OK) else []  # a service's may be closed
 
 
 def _settings(path: Path) -> dict[str, Any]:

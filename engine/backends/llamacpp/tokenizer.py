@@ -8,9 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenpace.engine.backends.llamacpp.header import read_header
+from tokenpace.engine.backends.llamacpp.header import GgufHeader, read_header
 from tokenpace.engine.backends.llamacpp.library import library, load_file
-from tokenpace.engine.backends.llamacpp.sources import sampling_of
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.text.tokenizer import Tokenizer
 
@@ -18,6 +17,13 @@ _DECODER_STEPS = {"gpt2": ("ByteLevel",), "llama": ("ByteFallback",), "gemma4": 
 # llama.cpp splits some families' text with a recursive matcher, whose stack a longer run would overflow.
 _LONG_RUN = re.compile(r"(?<!\S)\S{4000}|(?<!\W)\W{4000}")
 _PIECE_BYTES = 256
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 class GgufTokenizer(Tokenizer):
@@ -49,7 +55,7 @@ class GgufTokenizer(Tokenizer):
         self.special_ids = frozenset(token for token, kind in enumerate(kinds) if kind & special)
         self.decoder_steps = _DECODER_STEPS.get(str(header.values.get("tokenizer.ggml.model")), ())
         ends = [token for token in range(self._size) if llama.llama_vocab_is_eog(vocab, token)]
-        self.generation_config = {**sampling_of(header), "eos_token_id": ends}
+        self.generation_config = {**_sampling_of(header), "eos_token_id": ends}
         if context_length := header.size("context_length"):
             self.generation_config["max_position_embeddings"] = context_length
 
@@ -118,6 +124,12 @@ class _GrammarView:
         if isinstance(text, bytes):  # it then sends whole characters, as text
             raise TypeError("text only")
         return self._tokenizer._continuation(text.encode(), parse_special=False)
+
+
+def _sampling_of(header: GgufHeader) -> dict[str, Any]:
+    values = {ours: header.values.get(f"general.sampling.{theirs}") for ours, theirs in _SAMPLING_KEYS.items()}
+    sampling = {key: round(value, 6) for key, value in values.items() if isinstance(value, int | float)}
+    return sampling | {"do_sample": True} if sampling.get("temperature") else sampling
 
 
 def _without_long_runs(text: str) -> list[str]:

@@ -9,17 +9,10 @@ from typing import Any
 
 from tokenpace.engine.backends.architectures import IMAGE_CONFIGS
 from tokenpace.engine.backends.base import Feed
+from tokenpace.engine.backends.openvino import exports
 from tokenpace.engine.backends.openvino.encoder import ENCODER_FILES, read_encoder_config
-from tokenpace.engine.backends.openvino.exporter import export, install_libraries
-from tokenpace.engine.backends.openvino.exports import (
-    EMBEDDINGS_XML,
-    LAYER_EMBEDDINGS_XML,
-    PER_CHANNEL,
-    exporter_transformers,
-    is_multi_part,
-    main_graph,
-    with_weights,
-)
+from tokenpace.engine.backends.openvino.exporter import USUAL_TRANSFORMERS, export, install_libraries
+from tokenpace.engine.backends.openvino.exports import EMBEDDINGS_XML, LAYER_EMBEDDINGS_XML, PER_CHANNEL
 from tokenpace.engine.backends.openvino.inputs import TokenInputs
 from tokenpace.engine.backends.provider import RECIPE_FILE, ConversionJob
 from tokenpace.engine.core.files import read_json
@@ -42,11 +35,11 @@ def convert(job: ConversionJob) -> Path:
         exported = job.workspace / "exported"
         job.run(
             export,
-            libraries=str(install_libraries(job.job, exporter_transformers(job.source.config))),
+            libraries=str(install_libraries(job.job, exports.EXPORTED.get(job.source.model_type, USUAL_TRANSFORMERS))),
             source=str(job.weights),
             output=str(exported),
             dtype=dtype.name,
-            multi_part=is_multi_part(job.source.config),
+            multi_part=job.source.model_type in exports.MULTI_PART,
             trust_remote_code=job.trust_remote_code,
             encoder=job.source.is_encoder,
         )
@@ -78,10 +71,10 @@ def compress(
     report: Callable[[str], None], source: str, output: str, options: dict[str, Any], tokenizer: str | None = None
 ) -> None:
     """Writes a compressed copy of the source. `tokenizer` is the folder of the one for the calibration texts."""
-    main = main_graph(Path(source))
+    main = exports.main_graph(Path(source))
     tables = [xml for xml in (EMBEDDINGS_XML, LAYER_EMBEDDINGS_XML) if Path(source, xml).is_file()]
     # A vision encoder stays in 16 bits: it runs once for a picture, and no quality figure would show its loss.
-    shutil.copytree(source, output, ignore=shutil.ignore_patterns(*with_weights([main.name, *tables])))
+    shutil.copytree(source, output, ignore=shutil.ignore_patterns(*exports.with_weights([main.name, *tables])))
     tokenizer_folder = Path(tokenizer or source)
     # This keeps NNCF to NumPy on one core. By default it would take every core from a running chat.
     os.environ["NNCF_DISABLE_OPTIMIZED_COMPRESSION"] = "1"
@@ -90,9 +83,8 @@ def compress(
 
     core = ov.Core()
     for xml in tables:  # in int8, as NNCF keeps the embeddings of a model in one part
-        ov.save_model(
-            nncf.compress_weights(core.read_model(Path(source, xml))), Path(output, xml), compress_to_fp16=False
-        )
+        table = nncf.compress_weights(core.read_model(Path(source, xml)))
+        ov.save_model(table, Path(output, xml), compress_to_fp16=False)
     model = core.read_model(main)
     recipe = dict(options)
     if not has_tokenizer(tokenizer_folder):  # the texts cannot be read

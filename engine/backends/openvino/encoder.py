@@ -25,6 +25,8 @@ _CONFIG = {"PERFORMANCE_HINT": "LATENCY", "NUM_STREAMS": "1", "CPU_RUNTIME_CACHE
 
 @dataclass(frozen=True)
 class EncoderConfig:
+    """Says how an encoder turns its tokens' states into one vector, as its sentence-transformers files do."""
+
     pooling: str
     normalise: bool
     max_tokens: int
@@ -66,7 +68,7 @@ def read_encoder_config(name: str, folder: Path) -> EncoderConfig:
 
 
 class Encoder:
-    """Threads may share one. Each text is encoded by itself, so its vector does not depend on the others."""
+    """Encodes each text by itself, so that its vector does not depend on the others. Threads may share an encoder."""
 
     def __init__(self, folder: Path, config: EncoderConfig, revision: str) -> None:
         import openvino as ov

@@ -15,12 +15,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tokenpace.engine.backends.disk import workspace
 from tokenpace.engine.backends.failures import LoadFailed, explain_load_failure
 from tokenpace.engine.core.environment import environment
-from tokenpace.engine.core.errors import StorageError
 from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.pip import PipFailed, install_into
-from tokenpace.engine.core.stream import Job, locked
+from tokenpace.engine.core.stream import Job
 
 USUAL_TRANSFORMERS = "5.5.4"
 EXPORTER_TRANSFORMERS = {USUAL_TRANSFORMERS: "1.21.0", "5.2.0": "1.21.0", "5.0.0": "1.21.0", "4.57.6": "0.36.2"}
@@ -48,31 +48,19 @@ def install_libraries(job: Job, transformers: str = USUAL_TRANSFORMERS) -> Path:
     folder = libraries_folder(transformers)
     if folder.is_dir():
         return folder
-    try:
-        with locked(job, folder.with_name(".lock"), "Waiting for another installation of the exporter to end"):
-            if not folder.is_dir():
-                job.report("install", f"Installing the OpenVINO exporter with transformers {transformers}, once")
-                _install(job, requirements(transformers), folder)
-    except PipFailed as error:
-        raise PipFailed(
-            f"The OpenVINO exporter could not be installed ({error}). It needs a package index, once: check the "
-            "network and pip's or uv's settings, and run `tokenpace install openvino`. PyTorch (@cpu) runs without it."
-        ) from error
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write to {folder.parent}: {error.strerror}. Free some space there, or set TOKENPACE_PARTS."
-        ) from error
-    return folder
-
-
-def _install(job: Job, wanted: list[str], folder: Path) -> None:
-    work = folder.with_name(".scratch")
-    shutil.rmtree(work, ignore_errors=True)  # left by an installation that was killed
-    try:
-        install_into(job, work / "libraries", wanted, work)
-        (work / "libraries").rename(folder)
-    finally:
-        shutil.rmtree(work, ignore_errors=True)
+    with workspace(job, folder.parent, "installation of the exporter", "TOKENPACE_PARTS") as scratch:
+        if folder.is_dir():  # installed while this one waited
+            return folder
+        job.report("install", f"Installing the OpenVINO exporter with transformers {transformers}, once")
+        try:
+            install_into(job, scratch / "libraries", requirements(transformers), scratch)
+        except PipFailed as error:
+            raise PipFailed(
+                f"The OpenVINO exporter could not be installed ({error}). It needs a package index, once: check "
+                "the network and pip's or uv's settings, and run `tokenpace install openvino`. "
+                "PyTorch (@cpu) runs without it."
+            ) from error
+        return (scratch / "libraries").rename(folder)
 
 
 def use_libraries(folder: str | Path) -> None:
@@ -95,6 +83,7 @@ def export(
     trust_remote_code: bool,
     encoder: bool = False,
 ) -> None:
+    """Traces a model into OpenVINO's format. It runs only in a child process."""
     report("starting the exporter")
     use_libraries(libraries)
     import transformers
@@ -145,14 +134,16 @@ def _restate_rope(config: Any) -> bool:
 
 
 def restated(source: Path, scratch: Path) -> Path:
-    """Returns the source if the exporter can read it as it is, and otherwise a renamed copy in `scratch`."""
+    """Returns the source, or a copy in `scratch` with the names of settings and tensors that the exporter knows."""
     config, shards = read_json(source / "config.json"), sorted(source.glob("model*.safetensors"))
     change: Callable[[Weights], Weights] | None = None
-    if (rope := config.get("vision_config", {}).get("rope_parameters") or {}).get("rope_type") == "axial":
+    rope = (config.get("vision_config") or {}).get("rope_parameters") or {}
+    if rope.get("rope_type") == "axial":
         rope["rope_type"] = "default"  # which for a vision encoder was the same
         _name_global_heads(config.get("text_config", {}))
     elif shards and _is_dense_granite(config):  # the exporter fails on a hybrid that has no recurrent layer
-        config |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"], "layer_types": None}
+        config |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+        del config["layer_types"]
         config["intermediate_size"], change = config["shared_intermediate_size"], _split_granites_mlp
     elif config.get("model_type") == "gemma3" and any(map(_has_newer_siglip_names, shards)):
         change = _with_older_siglip_names
@@ -160,9 +151,7 @@ def restated(source: Path, scratch: Path) -> Path:
         return source
     shutil.copytree(source, scratch, ignore=shutil.ignore_patterns(".*", *(["*.safetensors"] if change else [])))
     (scratch / "config.json").unlink()  # a copy from the Hub's cache may be read-only
-    (scratch / "config.json").write_text(
-        json.dumps({name: v for name, v in config.items() if v or name != "layer_types"})
-    )
+    (scratch / "config.json").write_text(json.dumps(config))
     if change:
         _rewrite(shards, scratch, change)
     return scratch

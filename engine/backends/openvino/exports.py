@@ -13,7 +13,9 @@ from xml.etree import ElementTree
 
 from tokenpace.engine.backends.architectures import family_of
 from tokenpace.engine.backends.openvino.exporter import USUAL_TRANSFORMERS
+from tokenpace.engine.backends.source import Source
 from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.target import Target
 
 MODEL_XML = "openvino_model.xml"
 MODEL_BIN = "openvino_model.bin"
@@ -21,6 +23,7 @@ MODEL_BIN = "openvino_model.bin"
 LANGUAGE_XML = "openvino_language_model.xml"
 EMBEDDINGS_XML = "openvino_text_embeddings_model.xml"
 LAYER_EMBEDDINGS_XML = "openvino_text_embeddings_per_layer_model.xml"
+_PART_XML = "openvino_{}_model.xml"
 PER_CHANNEL = -1
 """This group size means one scale for each output channel."""
 # By default OpenVINO may compute in bf16 and quantise activations and the KV cache.
@@ -30,9 +33,8 @@ EXACT_CONFIG = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
 }
 
-_PRECISION_OF = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"} | dict.fromkeys(
-    ("u4", "i4", "nf4", "f4e2m1"), "int4"
-)
+PRECISION_OF = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"}
+PRECISION_OF |= dict.fromkeys(("u4", "i4", "nf4", "f4e2m1"), "int4")
 _PRECISION_FOLDER = re.compile(r"(fp32|fp16|bf16|int8|int4)([-_].*)?", re.IGNORECASE)
 _TEXT = {
     USUAL_TRANSFORMERS: """
@@ -51,6 +53,9 @@ _MULTI_PART = {
     "5.0.0": "gemma3 qwen3_vl",
     "4.57.6": "idefics3 smolvlm",
 }
+MULTI_PART = {kind: version for version, kinds in _MULTI_PART.items() for kind in kinds.split()}
+EXPORTED = {kind: version for version, kinds in _TEXT.items() for kind in kinds.split()} | MULTI_PART
+"""Maps a config's `model_type` to the version of transformers that exports it."""
 _VISION_PARTS = {
     "idefics3": ("vision_embeddings",),
     "gemma3": ("vision_embeddings",),
@@ -66,12 +71,13 @@ class Weights:
     parameters: int
 
 
+def device_of(target: Target) -> str:
+    """Returns OpenVINO's own name for a target's device, such as CPU or GPU.1."""
+    return target.device.partition(":")[2] or "CPU"
+
+
 def main_graph(folder: Path) -> Path:
     return folder / (LANGUAGE_XML if (folder / LANGUAGE_XML).is_file() else MODEL_XML)
-
-
-def part_xml(part: str) -> str:
-    return f"openvino_{part}_model.xml"
 
 
 def with_weights(graphs: Iterable[str]) -> list[str]:
@@ -83,7 +89,7 @@ def graphs_in(files: Iterable[str], place: str) -> list[str]:
     names = {name for folder, _, name in (file.rpartition("/") for file in files) if folder == place}
     if LANGUAGE_XML not in names:
         return [MODEL_XML] if MODEL_XML in names else []
-    return [LANGUAGE_XML, *sorted(name for name in names - {LANGUAGE_XML} if fnmatch(name, part_xml("*")))]
+    return [LANGUAGE_XML, *sorted(name for name in names - {LANGUAGE_XML} if fnmatch(name, _PART_XML.format("*")))]
 
 
 def describe_weights(xml: Path) -> Weights:
@@ -99,11 +105,11 @@ def _read_weights(xml: Path, size: int, modified_ns: int) -> Weights:
     try:
         for _, node in ElementTree.iterparse(xml):
             data = node.attrib
-            if node.tag == "data" and "offset" in data and data.get("element_type") in _PRECISION_OF:
+            if node.tag == "data" and "offset" in data and data.get("element_type") in PRECISION_OF:
                 if data["offset"] not in seen:  # tied weights are stored once
                     seen.add(data["offset"])
                     sizes = (int(size) for size in data["shape"].split(",") if size.strip())
-                    elements[_PRECISION_OF[data["element_type"]]] += math.prod(sizes)
+                    elements[PRECISION_OF[data["element_type"]]] += math.prod(sizes)
             elif node.tag == "layer":
                 node.clear()
     except (ElementTree.ParseError, ValueError, KeyError) as error:
@@ -127,35 +133,12 @@ def precision_folders(files: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def _by_type(table: dict[str, str]) -> dict[str, str]:
-    return {model_type: version for version, types in table.items() for model_type in types.split()}
-
-
-MULTI_PART = _by_type(_MULTI_PART)
-EXPORTED = _by_type(_TEXT) | MULTI_PART
-"""Maps a config's `model_type` to the version of transformers that exports it."""
-
-
-def why_not_exportable(config: dict[str, Any]) -> str | None:
-    """Says why the model cannot be exported, in words that follow a colon, or None if it can."""
-    if (model_type := str(config.get("model_type"))) not in EXPORTED:
-        return f"OpenVINO's exporter does not take the {model_type[:60]} architecture"
-    return None
-
-
-def is_multi_part(config: dict[str, Any]) -> bool:
-    """Says whether the model's export is a language model with separate graphs for embedding text and pictures."""
-    return str(config.get("model_type")) in MULTI_PART
-
-
 def vision_graphs(config: dict[str, Any]) -> list[str]:
     """Returns the file names of the graphs that encode a picture, in the order in which they run."""
-    return [part_xml(part) for part in _VISION_PARTS.get(family_of(config) or "", ())]
+    return [_PART_XML.format(part) for part in _VISION_PARTS.get(family_of(config) or "", ())]
 
 
-def exported_graphs(config: dict[str, Any]) -> list[str]:
-    return [LANGUAGE_XML, EMBEDDINGS_XML, *vision_graphs(config)] if is_multi_part(config) else [MODEL_XML]
-
-
-def exporter_transformers(config: dict[str, Any]) -> str:
-    return EXPORTED.get(str(config.get("model_type")), USUAL_TRANSFORMERS)
+def exported_graphs(source: Source) -> list[str]:
+    """Returns the graphs that exporting a model gives. A multimodal one has separate graphs for its embeddings."""
+    is_multi_part = source.model_type in MULTI_PART
+    return [LANGUAGE_XML, EMBEDDINGS_XML, *vision_graphs(source.config)] if is_multi_part else [MODEL_XML]

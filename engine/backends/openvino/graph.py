@@ -11,7 +11,13 @@ import openvino.opset13 as ops
 from filelock import FileLock
 
 from tokenpace.engine.backends.openvino import private
-from tokenpace.engine.backends.openvino.exports import EXACT_CONFIG, describe_weights, main_graph
+from tokenpace.engine.backends.openvino.exports import (
+    EXACT_CONFIG,
+    PRECISION_OF,
+    describe_weights,
+    device_of,
+    main_graph,
+)
 from tokenpace.engine.backends.openvino.inputs import TOKEN_INPUTS
 from tokenpace.engine.backends.openvino.kernel.rewrite import KernelGraph
 from tokenpace.engine.backends.paged import NotPageable
@@ -21,7 +27,6 @@ from tokenpace.engine.core.run import Runtime
 
 log = logging.getLogger(__name__)
 
-_TYPE_NAMES = {"f32": "fp32", "f16": "fp16", "u8": "int8", "i8": "int8", "u4": "int4"}
 # Read back from the compile cache, such weights decode about a third more slowly and take more memory.
 _BITS_SLOWER_FROM_CACHE = 16
 # This is renamed whenever the graph's edits change, which clears out blobs that would never be read again.
@@ -30,59 +35,79 @@ KEPT = "kept_positions"
 _NARROW = 1024  # A product with fewer outputs than this runs slowly in OpenVINO.
 
 
-def device_of(files: ModelFiles) -> str:
-    return files.target.device.partition(":")[2] or "CPU"
-
-
 class Graph:
-    """A model's main graph, to edit and then compile. It must be kept for as long as the compiled model runs."""
+    """Holds a model's main graph, to edit and then compile. It must be kept for as long as the compiled model runs."""
 
     def __init__(self, files: ModelFiles) -> None:
-        self.files, xml = files, main_graph(files.folder)
-        self._for_kernel = KernelGraph(xml, files.kernel) if files.kernel else None
-        self.model = self._for_kernel.model if self._for_kernel else ov.Core().read_model(xml)
+        self.files, self._xml = files, main_graph(files.folder)
+        self.device = device_of(files.target)
+        # An export's config may be kept once, above the precisions' folders.
+        self.config = read_json(files.folder / "config.json") or read_json(files.folder.parent / "config.json")
+        self._for_kernel = KernelGraph(self._xml, files.kernel) if files.kernel else None
+        self.model = self._for_kernel.model if self._for_kernel else ov.Core().read_model(self._xml)
 
     def compile(self, state: str, int8_cache: bool = False) -> tuple[Any, Runtime]:
-        """`state` says how the graph keeps its KV cache: paged, stateful or stateless."""
-        files, model, core = self.files, self.model, ov.Core()
-        device, config = device_of(files), _config(files)
+        """Returns the compiled model. `state` says how the graph keeps its KV cache: paged, stateful or stateless."""
+        files, model, device, core, options = self.files, self.model, self.device, ov.Core(), self._options()
         if int8_cache:
-            config |= {"KV_CACHE_PRECISION": "u8", **private.KEYS_SCALED_BY_TOKEN}
+            options |= {"KV_CACHE_PRECISION": "u8", **private.KEYS_SCALED_BY_TOKEN}
         elif state == "paged" and not files.precision.exact:
             uses_bf16 = core.get_property(device, "INFERENCE_PRECISION_HINT") == ov.Type.bf16
-            config["KV_CACHE_PRECISION"] = "bf16" if uses_bf16 else "f16"
+            options["KV_CACHE_PRECISION"] = "bf16" if uses_bf16 else "f16"
         kernel = files.kernel if self._for_kernel and self._for_kernel.rewrite() else None
         if state == "paged":
             join_narrow_projections(model)
         if kernel:  # Such a graph holds addresses of this process, so it cannot be cached, and it compiles quickly.
             shutil.rmtree(files.compile_cache, ignore_errors=True)
         if kernel or (device == "CPU" and files.precision.bits == _BITS_SLOWER_FROM_CACHE):
-            compiled = core.compile_model(model, device, config)
+            compiled = core.compile_model(model, device, options)
         else:
-            compiled = _compile_cached(core, model, device, config, files.compile_cache)
+            compiled = _compile_cached(core, model, device, options, files.compile_cache)
         self.model = None  # The compiled model keeps what it needs of it.
-        runtime = _describe(compiled, core.get_property(device, "FULL_DEVICE_NAME"), files, state)
-        has_choice = device == "CPU" and files.precision.quantised
-        return compiled, runtime.model_copy(update={"kernel": kernel or "openvino"} if has_choice else {})
+        return compiled, self._describe(compiled, core.get_property(device, "FULL_DEVICE_NAME"), state, kernel)
 
+    def compile_part(self, xml: str) -> Any:
+        """Compiles one of a multimodal model's smaller graphs, such as its table of embeddings."""
+        return ov.Core().compile_model(self.files.folder / xml, self.device, self._options())
 
-def compile_part(files: ModelFiles, xml: str) -> Any:
-    """Compiles one of a multimodal model's smaller graphs, such as its table of embeddings."""
-    return ov.Core().compile_model(files.folder / xml, device_of(files), _config(files))
+    def _options(self) -> dict[str, str]:
+        options = {"PERFORMANCE_HINT": "LATENCY"} | ({} if self.device.startswith("NPU") else {"NUM_STREAMS": "1"})
+        if self.device == "CPU":
+            options["ENABLE_CPU_PINNING"] = "NO"  # A pinned thread cannot leave a core that another program has taken.
+            options |= private.BOUNDED_RUNTIME_CACHE
+            if self.files.threads:
+                options["INFERENCE_NUM_THREADS"] = str(self.files.threads)
+        return options | EXACT_CONFIG if self.files.precision.exact else options
 
+    def _describe(self, compiled: Any, device_name: str, state: str, kernel: str | None) -> Runtime:
+        supported, weights = compiled.get_property("SUPPORTED_PROPERTIES"), describe_weights(self._xml)
 
-def _config(files: ModelFiles) -> dict[str, str]:
-    device = device_of(files)
-    config = {"PERFORMANCE_HINT": "LATENCY"} | ({} if device.startswith("NPU") else {"NUM_STREAMS": "1"})
-    if device == "CPU":
-        config["ENABLE_CPU_PINNING"] = "NO"  # A pinned thread cannot leave a core that another program has taken.
-        config |= private.BOUNDED_RUNTIME_CACHE | (
-            {"INFERENCE_NUM_THREADS": str(files.threads)} if files.threads else {}
+        def reported(name: str) -> Any:
+            return compiled.get_property(name) if name in supported else None
+
+        def type_name(name: str) -> str | None:
+            value = reported(name)
+            return None if value is None else PRECISION_OF.get(value.get_type_name(), value.get_type_name())
+
+        return Runtime(
+            backend="openvino",
+            device_name=device_name.strip(),
+            weights=weights.precision,
+            compute=type_name("INFERENCE_PRECISION_HINT"),
+            kv_cache=type_name("INFERENCE_PRECISION_HINT" if state == "stateless" else "KV_CACHE_PRECISION"),
+            threads=reported("INFERENCE_NUM_THREADS"),
+            kernel=(kernel or "openvino") if self.device == "CPU" and self.files.precision.quantised else None,
+            details={
+                "stateful": state != "stateless",
+                "paged": state == "paged",
+                "weight_shares": weights.shares,
+                "activation_group_size": reported("DYNAMIC_QUANTIZATION_GROUP_SIZE"),
+                "recipe": read_json(self.files.folder / RECIPE_FILE),
+            },
         )
-    return config | EXACT_CONFIG if files.precision.exact else config
 
 
-def _compile_cached(core: Any, model: Any, device: str, config: dict[str, str], cache: Path) -> Any:
+def _compile_cached(core: Any, model: Any, device: str, options: dict[str, str], cache: Path) -> Any:
     """Compiles through a cache that is trusted only if the last compilation ran to its end."""
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
@@ -91,7 +116,7 @@ def _compile_cached(core: Any, model: Any, device: str, config: dict[str, str], 
             if not marker.exists():
                 shutil.rmtree(cache, ignore_errors=True)
             marker.unlink(missing_ok=True)
-            compiled = core.compile_model(model, device, config | {"CACHE_DIR": str(cache)})
+            compiled = core.compile_model(model, device, options | {"CACHE_DIR": str(cache)})
             if shutil.disk_usage(cache.parent).free > 2**20:  # else the blob may have been cut short
                 cache.mkdir(exist_ok=True)
                 for blob in cache.iterdir():
@@ -100,37 +125,7 @@ def _compile_cached(core: Any, model: Any, device: str, config: dict[str, str], 
             return compiled
     except OSError:  # a cache that cannot be written only costs time
         log.info("The compile cache %s cannot be used", cache, exc_info=True)
-        return core.compile_model(model, device, config)
-
-
-def _describe(compiled: Any, device_name: str, files: ModelFiles, state: str) -> Runtime:
-    supported = compiled.get_property("SUPPORTED_PROPERTIES")
-
-    def reported(name: str) -> Any:
-        return compiled.get_property(name) if name in supported else None
-
-    def type_name(name: str) -> str | None:
-        value = reported(name)
-        return None if value is None else _TYPE_NAMES.get(value.get_type_name(), value.get_type_name())
-
-    weights = describe_weights(main_graph(files.folder))
-    compute = type_name("INFERENCE_PRECISION_HINT")
-    details = {
-        "stateful": state != "stateless",
-        "paged": state == "paged",
-        "weight_shares": weights.shares,
-        "activation_group_size": reported("DYNAMIC_QUANTIZATION_GROUP_SIZE"),
-        "recipe": read_json(files.folder / RECIPE_FILE),
-    }
-    return Runtime(
-        backend="openvino",
-        device_name=device_name.strip(),
-        weights=weights.precision,
-        compute=compute,
-        kv_cache=compute if state == "stateless" else type_name("KV_CACHE_PRECISION"),
-        threads=reported("INFERENCE_NUM_THREADS"),
-        details=details,
-    )
+        return core.compile_model(model, device, options)
 
 
 def input_names(model: Any) -> set[str]:
@@ -141,11 +136,6 @@ def has_plain_attention(model: Any) -> bool:
     """Says whether the model's state is only a KV cache, so that a prompt can be read in chunks."""
     variables = (variable.get_info().variable_id for variable in model.get_variables())
     return "position_ids" in input_names(model) and all("key_values" in name for name in variables)
-
-
-def vocabulary_size(model: Any) -> int | None:
-    width = model.output("logits").get_partial_shape()[-1]
-    return width.get_length() if width.is_static else None
 
 
 def page_attention(model: Any, windows: list[int | None]) -> None:

@@ -27,7 +27,7 @@ class TokenInputs:
         self._tables = {name: compile_part(xml) for name, xml in _LOOKED_UP.items() if name in shapes}
         axes = shapes["position_ids"][0] if "position_ids" in shapes and self._tables else None
         self._position_axes = axes.get_length() if axes is not None and axes.is_static else 0
-        self._deepstack_layers = len(config.get("vision_config", {}).get("deepstack_visual_indexes") or ())
+        self._deepstack_layers = len((config.get("vision_config") or {}).get("deepstack_visual_indexes") or ())
 
     def of(self, feeds: Sequence[Feed]) -> dict[str, np.ndarray]:
         """Returns the graph's token inputs for these feeds, laid end to end as a batch of one row."""

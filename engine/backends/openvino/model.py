@@ -7,7 +7,6 @@ import mmap
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,23 +14,20 @@ import openvino as ov
 
 from tokenpace.engine.backends.architectures import attention_windows
 from tokenpace.engine.backends.base import Backend, Feed, Logits
+from tokenpace.engine.backends.openvino.exports import device_of
 from tokenpace.engine.backends.openvino.graph import (
     KEPT,
     Graph,
-    compile_part,
-    device_of,
     has_plain_attention,
     input_names,
     page_attention,
     project_kept_positions_only,
-    vocabulary_size,
 )
 from tokenpace.engine.backends.openvino.inputs import TOKEN_INPUTS, TYPES, TokenInputs, VisionEncoder
 from tokenpace.engine.backends.openvino.private import as_paged, is_cache
 from tokenpace.engine.backends.paged import NotPageable, PagedBackend, flatten, unpaged_warning
 from tokenpace.engine.backends.provider import ModelFiles
 from tokenpace.engine.core.errors import brief
-from tokenpace.engine.core.files import read_json
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.text.image_tokens import Features, Tile
 
@@ -41,16 +37,17 @@ _KERNEL_PROPOSAL_COST = 0.17
 
 
 class OpenVINOBackend(Backend):
+    """Holds what an OpenVINO backend needs however its graph keeps the KV cache."""
+
     _compiled: Any
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self._graph, model, files = graph, graph.model, graph.files
-        config = read_json(files.folder / "config.json") or read_json(files.folder.parent / "config.json")
-        self.vocab_size = vocabulary_size(model)
-        self._tokens = TokenInputs(model, config, partial(compile_part, files))
-        self._vision = VisionEncoder(files.folder, config, partial(compile_part, files))
-        if files.kernel:
+        self._graph, width = graph, graph.model.output("logits").get_partial_shape()[-1]
+        self.vocab_size = width.get_length() if width.is_static else None
+        self._tokens = TokenInputs(graph.model, graph.config, graph.compile_part)
+        self._vision = VisionEncoder(graph.files.folder, graph.config, graph.compile_part)
+        if graph.files.kernel:
             self.proposal_cost = _KERNEL_PROPOSAL_COST
         self.takes_images = self._vision.is_whole
 
@@ -119,6 +116,8 @@ def _empty_cache(port: Any, blocks: int) -> np.ndarray:
 
 
 class PlainOpenVINO(OpenVINOBackend):
+    """Runs a graph without paged attention, with an infer request for each sequence."""
+
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         model, files = graph.model, graph.files
@@ -203,19 +202,18 @@ def _with_kernel_or_without(open_graph: Callable[[ModelFiles], Backend], files: 
 
 
 def _open_paged(files: ModelFiles) -> PagedOpenVINO:
-    if device_of(files) != "CPU":
+    if device_of(files.target) != "CPU":
         raise NotPageable("on OpenVINO only the CPU has it")
     if files.rope_switch:
         raise NotPageable("LongRoPE encodes every position anew past a certain length")
     graph = Graph(files)
-    model = graph.model
-    if not model.get_sinks():
+    if not graph.model.get_sinks():
         raise NotPageable("it was exported without state")
-    windows = attention_windows(read_json(files.folder / "config.json"))
-    if windows is None or not has_plain_attention(model):
+    windows = attention_windows(graph.config)
+    if windows is None or not has_plain_attention(graph.model):
         raise NotPageable("its layers keep more than a plain KV cache")
     try:
-        page_attention(model, windows)
+        page_attention(graph.model, windows)
         # On ARM, OpenVINO computes in fp16, and its paged attention then takes only an int8 cache.
         return PagedOpenVINO(graph, int8_cache=is_arm() and not files.precision.exact)
     except NotPageable:

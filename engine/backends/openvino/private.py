@@ -1,4 +1,4 @@
-"""Every use of OpenVINO's undocumented names. Tests fail if a new version moves one."""
+"""Holds every use of OpenVINO's undocumented names. Tests fail if a new version moves one."""
 
 from typing import Any
 

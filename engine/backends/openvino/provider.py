@@ -8,18 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenpace.engine.backends.architectures import is_multimodal
+from tokenpace.engine.backends.openvino import exports
 from tokenpace.engine.backends.openvino.exporter import EXPORTER_TRANSFORMERS, install_libraries
-from tokenpace.engine.backends.openvino.exports import (
-    EXACT_CONFIG,
-    MODEL_XML,
-    PER_CHANNEL,
-    describe_weights,
-    exported_graphs,
-    graphs_in,
-    precision_folders,
-    why_not_exportable,
-    with_weights,
-)
+from tokenpace.engine.backends.openvino.exports import describe_weights, graphs_in, with_weights
 from tokenpace.engine.backends.openvino.kernel import build
 from tokenpace.engine.backends.provider import (
     ConversionJob,
@@ -95,9 +86,8 @@ class OpenVINOProvider(Provider):
             lacking = no_bf16 | ({"fp32": "an NPU does not compute in fp32"} if kind == "NPU" else {})
             devices += [Device(f"openvino:{unit}", f"OpenVINO on {names[unit]}", None, lacking) for unit in units]
             if not units:
-                devices.append(
-                    Device(f"openvino:{kind}", f"OpenVINO on an Intel {kind}", f"OpenVINO finds no Intel {kind}")
-                )
+                reason = f"OpenVINO finds no Intel {kind}"
+                devices.append(Device(f"openvino:{kind}", f"OpenVINO on an Intel {kind}", reason))
         return devices
 
     def problems(self) -> list[str]:
@@ -123,7 +113,7 @@ class OpenVINOProvider(Provider):
         if recipe.symmetric:
             options["mode"] = f"{precision.base}_sym"
         if recipe.group_size is not None:
-            options["group_size"] = recipe.group_size or PER_CHANNEL
+            options["group_size"] = recipe.group_size or exports.PER_CHANNEL
         if recipe.calibration is not None:
             options[_CALIBRATE] = recipe.calibration
         size = precision.bytes_per_parameter
@@ -134,7 +124,7 @@ class OpenVINOProvider(Provider):
 
     def find_exports(self, files: Collection[str], fetch: Fetch) -> dict[str, str]:
         at_the_top = {describe_weights(fetch(xml)).precision: "" for xml in graphs_in(files, "")[:1]}
-        return precision_folders(files) | at_the_top
+        return exports.precision_folders(files) | at_the_top
 
     def count_export_parameters(self, files: Collection[str], place: str, fetch: Fetch) -> int:
         return sum(describe_weights(fetch(_within(place, xml))).parameters for xml in graphs_in(files, place))
@@ -143,7 +133,9 @@ class OpenVINOProvider(Provider):
         return precision in source.exports and bool(graphs_in(source.files, source.exports[precision]))
 
     def why_not(self, source: Source, device: Device, precision: Precision) -> str | None:
-        return super().why_not(source, device, precision) or why_not_exportable(source.config)
+        if source.model_type not in exports.EXPORTED:
+            return f"OpenVINO's exporter does not take the {source.model_type[:60]} architecture"
+        return super().why_not(source, device, precision)
 
     def memory_needed(self, source: Source, precision: Precision) -> int | None:
         copies = _KERNEL_COPIES if _uses_kernel(source, precision) else _EXACT_COPIES if precision.exact else _COPIES
@@ -170,7 +162,7 @@ class OpenVINOProvider(Provider):
         by_default = precision.bits == INT4.bits and 0 < (source.parameters or 0) <= MAX_CALIBRATED_PARAMETERS
         if recipe.pop(_CALIBRATE, by_default):
             recipe |= CALIBRATION
-        return Preparation(source.weight_files, with_weights(exported_graphs(source.config)), recipe=recipe)
+        return Preparation(source.weight_files, with_weights(exports.exported_graphs(source)), recipe=recipe)
 
     def convert(self, job: ConversionJob) -> Path:
         from tokenpace.engine.backends.openvino.conversion import convert
@@ -194,15 +186,15 @@ class OpenVINOProvider(Provider):
 
     def write_script(self, ready: ReadyModel, fallback_template: str | None) -> str:
         files = ready.files
-        options = f"device={files.target.device.partition(':')[2] or 'CPU'!r}"
-        loader = "OVModelForCausalLM" if MODEL_XML in files.weights else "OVModelForVisualCausalLM"
+        options = f"device={exports.device_of(files.target)!r}"
+        loader = "OVModelForCausalLM" if exports.MODEL_XML in files.weights else "OVModelForVisualCausalLM"
         return generate_script(
             ready,
             fallback_template,
             imports=[f"from optimum.intel import {loader}  # pip install optimum-intel"],
             name=f"{str(files.folder)!r}  # or an exported copy",
             loader=loader,
-            options=options + (f", ov_config={EXACT_CONFIG}" if files.precision.exact else ""),
+            options=options + (f", ov_config={exports.EXACT_CONFIG}" if files.precision.exact else ""),
         )
 
 

@@ -1,4 +1,4 @@
-"""Attention over a pool of KV state, which transformers calls for each layer in place of its own.
+"""Computes attention over a pool of KV state. transformers calls it for each layer, in place of its own.
 
 Where the flash kernel runs, a step's sequences are packed end to end, with no padding and no mask. Elsewhere,
 sequences of similar length are padded into groups. Either way, attention reads at most twice the live KV state.
@@ -25,7 +25,7 @@ Places = np.ndarray
 
 @dataclass
 class PackedFeeds:
-    """A step's feeds, laid end to end for the variable-length flash kernel."""
+    """Holds a step's feeds laid end to end, for the variable-length flash kernel."""
 
     places: Any
     query_starts: Any
@@ -45,7 +45,7 @@ class PackedFeeds:
 
 @dataclass
 class PaddedFeeds:
-    """Neighbouring feeds with the same number of new tokens, padded to the longest of their sequences."""
+    """Holds neighbouring feeds with the same number of new tokens, padded to the longest of their sequences."""
 
     places: Any
     """[feeds, context]"""

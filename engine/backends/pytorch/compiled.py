@@ -1,4 +1,4 @@
-"""The compiled decode step for a reply that is alone on a GPU.
+"""Compiles the decode step of a reply that is alone on a GPU.
 
 It is compiled once for each model, with the pool's size and the context's width left symbolic. Contexts are padded to
 a power of two, since a CUDA graph is recorded for each shape that the step meets.

@@ -54,7 +54,7 @@ _OWN_SLOT = 0
 
 
 class TorchBackend(Backend):
-    """The part of a PyTorch backend that does not depend on how the KV state is kept."""
+    """Holds what a PyTorch backend needs however it keeps the KV cache."""
 
     takes_images = True
 
@@ -162,6 +162,8 @@ def has_plain_attention(model: Any) -> bool:
 
 
 class PlainPyTorch(TorchBackend):
+    """Runs any transformers model, with the model's own kind of cache for each sequence."""
+
     def __init__(self, model: Any, files: ModelFiles) -> None:
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_name = _cache_argument(model)
@@ -203,27 +205,23 @@ class PagedPyTorch(TorchBackend, PagedBackend):
         super().__init__(model, files, has_kv_cache=True)
         self._windows, self._flash = windows, flash
         self._pool: dict[int, list[Any]] = {}
-        self._compile_options: dict[str, Any] | None = None
+        self._compile_options: dict[str, Any] = {}
         self._compiled: CompiledStep | None = None
         self._delays: list[str] = []
         if flash:
             self._set_detail(attention="flash")
 
-    @property
-    def needs_preparing(self) -> bool:
-        return self._compile_options is not None
-
     def compile(self, **options: Any) -> None:
         """Asks `prepare` to compile the step of a lone reply, with these options for torch.compile."""
-        self._compile_options = options
+        self._compile_options, self.needs_preparing = options, True
 
     @torch.inference_mode()
     def prepare(self) -> None:
-        options, self._compile_options = self._compile_options or {}, None
+        self.needs_preparing = False
         feed, width = Feed(_OWN_SLOT, 0, _PROBE[:1]), SMALLEST_WIDTH
         self.step([feed])  # makes the pool, and gives the slot a block
         try:
-            self._compiled = CompiledStep(_forward, **options)
+            self._compiled = CompiledStep(_forward, **self._compile_options)
             self.proposal_cost = 0.5  # a step with proposed tokens is not compiled
             self._set_detail(compiled=True)
             while self._compiled and width <= SMALLEST_POOL_BLOCKS * BLOCK_TOKENS:

@@ -1,4 +1,4 @@
-"""All uses of the parts of torch, transformers and bitsandbytes that those libraries do not promise to keep."""
+"""Holds all uses of the parts of torch, transformers and bitsandbytes that those libraries do not promise to keep."""
 
 import logging
 import threading

@@ -14,7 +14,7 @@ from tokenpace.engine.backends.architectures import loader_name
 from tokenpace.engine.backends.provider import Effort, ModelFiles, Provider, ReadyModel
 from tokenpace.engine.backends.pytorch import AMPERE
 from tokenpace.engine.backends.script import generate_script
-from tokenpace.engine.backends.source import BITSANDBYTES, FP8, MXFP4, Source
+from tokenpace.engine.backends.source import BITSANDBYTES, FP8, MXFP4, NF4_BYTES, Source
 from tokenpace.engine.core.devices import Device, DeviceTraits
 from tokenpace.engine.core.environment import environment
 from tokenpace.engine.core.errors import ModelError
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 _CUDA = re.compile(r"cuda(:(0|[1-9]\d{0,2}))?", re.ASCII)
 _GPU_SPEED_UP = 10
-_NF4_BYTES = 9 / 16  # with a 32-bit scale for each 64 weights
 _HALF_PRECISION_PREFILL_TOKEN_S = 0.1
 
 
@@ -81,7 +80,7 @@ class PyTorchProvider(Provider):
 
     def why_not(self, source: Source, device: Device, precision: Precision) -> str | None:
         in_fp16 = precision.name == "fp16" or (precision.quantised and "bf16" in device.missing_precisions)
-        if in_fp16 and str(source.config.get("model_type")).startswith("gemma"):
+        if in_fp16 and source.model_type.startswith("gemma"):
             return "Gemma's activations overflow fp16, in which this would be computed"
         if packed := source.quantisation:
             if packed.precision:
@@ -96,10 +95,8 @@ class PyTorchProvider(Provider):
         if not (precision.quantised and source.parameters):
             return super().weight_bytes(source, precision)
         # bitsandbytes leaves the embeddings, the output layer and a mixture's stacked experts in 16 bits.
-        tied = source.text_config.get("tie_word_embeddings", source.config.get("tie_word_embeddings", True))
-        embeddings = (1 if tied else 2) * source.size("vocab_size") * source.size("hidden_size", "n_embd")
-        wide = min(source.parameters, embeddings + source.expert_parameters)
-        each = _NF4_BYTES if precision.bits == 4 else precision.bytes_per_parameter
+        wide = min(source.parameters, source.embedding_parameters + source.expert_parameters)
+        each = NF4_BYTES if precision.bits == 4 else precision.bytes_per_parameter
         return int(wide * BF16.bytes_per_parameter + (source.parameters - wide) * each)
 
     def effort(self, source: Source, device: str, precision: Precision) -> Effort:

@@ -1,4 +1,4 @@
-"""Pictures on PyTorch: transformers encodes a tile, and its features take the place of its tokens' embeddings."""
+"""Encodes a picture's tile with transformers, and puts its features in the place of its tokens' embeddings."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager

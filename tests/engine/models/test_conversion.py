@@ -125,3 +125,11 @@ def test_export_opens_in_optimum_and_remove_frees_the_disk(seeded_engine, llama,
     seeded_engine.models.remove(stored)
     assert not stored.folder.exists()
     assert (llama / "model.safetensors").exists()
+
+
+def test_a_folders_revision_is_the_one_that_its_stored_conversions_name(engine, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    for name, text in {"pytorch_model.bin": "weights", "config.json": '{"model_type": "llama"}', "a.md": ""}.items():
+        (folder / name).write_text(text)
+        os.utime(folder / name, (1, 1))
+    assert engine.models.check(str(folder)).revision == "ce79d78953522b10b3ac70c74c4a7a7250eb4a2f"

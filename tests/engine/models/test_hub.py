@@ -71,6 +71,16 @@ def test_an_export_on_the_hub_runs_then_works_offline(hub, command, converted, l
     assert command("models", "list") == []
 
 
+def test_a_hub_models_card_does_not_lead_to_a_folder_of_this_machine(hub, engine, llama, tmp_path):
+    hub.models["org/bare"] = shutil.copytree(
+        llama, tmp_path / "bare", ignore=shutil.ignore_patterns("token*", "*.jinja")
+    )
+    hub.cards["org/bare"] = {"base_model": str(llama)}
+    with pytest.raises(InputError, match="has no tokenizer"):
+        list(engine.models.convert("org/bare@cpu"))
+    list(engine.models.convert("org/bare@cpu", tokenizer=str(llama)))
+
+
 def test_a_newer_revision_is_taken_when_asked_for(hub, command, llama):
     hub.models["org/tiny"] = llama
 

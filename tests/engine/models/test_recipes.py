@@ -94,5 +94,3 @@ def test_auto_follows_a_measurement_of_this_machine_and_says_why(engine, llama, 
     (record,) = (engine.home / "auto").iterdir()
     record.write_text("{")
     assert engine.models.check(str(llama)).choose().target == usual
-    placer.forget(source)
-    assert not record.exists()

@@ -150,3 +150,16 @@ def test_an_export_finds_its_base_models_tokenizer_or_says_how(engine, exports, 
 def test_an_export_is_never_run_as_something_else(engine, exports, placement):
     with pytest.raises(InputError, match="in int8 only"):
         reply(engine, f"{exports / 'INT8'}@{placement}")
+
+
+def test_an_export_whose_config_is_above_its_folder_is_paged(engine, exports, llama, tmp_path):
+    folder = shutil.copytree(exports / "FP16", tmp_path / "export" / "FP16")
+    (folder / "config.json").rename(folder.parent / "config.json")
+    run = reply(engine, folder.parent, tokenizer=str(llama))
+    assert (run.runtime.details["paged"], run.warnings) == (True, [])
+
+
+def test_a_null_vision_config_is_a_text_model(engine, exports, llama, tmp_path):
+    folder = shutil.copytree(exports / "FP16", tmp_path / "export")
+    edit_config(folder, vision_config=None)
+    assert reply(engine, folder, tokenizer=str(llama)).runtime.details["paged"]

@@ -186,7 +186,7 @@ def test_a_garbled_header_is_read_or_refused(file, tmp_path):
             out.truncate(len(content))
         try:
             assert read_header(path).parameters
-            sources.at_path(str(path))
+            sources.find(str(path))
         except InputError:
             refused += 1
     assert 0 < refused < 150

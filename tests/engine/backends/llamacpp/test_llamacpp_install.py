@@ -108,7 +108,7 @@ def indexes(tmp_path, monkeypatch):
 
 
 def pretend(monkeypatch, flags, compiler=True):
-    for module in (install, library, processor):
+    for module in (library, processor):
         monkeypatch.setattr(module, "vector_flags", lambda: frozenset(flags))
     monkeypatch.setattr(processor.shutil, "which", lambda name: compiler)
 

@@ -196,7 +196,7 @@ def test_a_gpu_that_cannot_take_the_model_gives_way_to_the_processor(file, engin
         if use == "gpu":
             raise ModelError("out of memory")
 
-    monkeypatch.setattr(llamacpp_model, "gpus", lambda: ["Vulkan0, a card"])
+    monkeypatch.setattr(llamacpp_model.library, "gpus", lambda: ["Vulkan0, a card"])
     monkeypatch.setattr(llamacpp_model, "try_out", try_out)
     run = engine.generate(Request(target=str(file), prompt="Hello", settings=Settings(max_tokens=2)))
     assert "card" not in run.runtime.device_name
