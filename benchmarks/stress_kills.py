@@ -23,7 +23,7 @@ import psutil
 from benchmarks.stress_server import public_server
 from tokenpace import Batch, Engine, Request, Settings
 from tokenpace.engine.backends.openvino.exports import MODEL_BIN, MODEL_XML
-from tokenpace.engine.core.pip import kill_with_children
+from tokenpace.engine.core.child import kill_with_children
 from tokenpace.engine.models.store import MANIFEST
 
 PRELOADED = [

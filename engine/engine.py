@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import platformdirs
 
@@ -62,7 +62,10 @@ DEFAULT_BUDGET_SHARE = 0.8
 
 
 class Engine:
-    """Safe to share between threads. Use it in a `with` block, or call `close`, to free its models."""
+    """Runs models and studies, and keeps their history. It is safe to share between threads.
+
+    Use it in a `with` block, or call `close`, to free its models.
+    """
 
     def __init__(
         self,
@@ -104,7 +107,7 @@ class Engine:
 
     @property
     def storage(self) -> StorageStatus:
-        """Where history is kept, and how that last went. It asks nothing of the database."""
+        """Where the history is kept, and any fault that it last had. Reading this does not query the database."""
         return self._database.status
 
     def stream(self, request: Request, *, policy: RunPolicy = GENERATE) -> Stream:
@@ -132,11 +135,11 @@ class Engine:
         return self._jobs.start(lambda job: job.emit(self._encoders.embed(job, request)))
 
     def batch(self, batch: Batch) -> BatchResult:
-        """Runs to the end. Records go to the output file, or into the result if there is none."""
+        """Runs a batch to its end. Its records go to the output file, or into the result if there is none."""
         return self.studies.start(batch).result()
 
     def compare(self, requests: Sequence[Request], *, together: bool = False, mark_partings: bool = True) -> Stream:
-        """Two to four requests, timed in turns after a warm-up. Each ends with Finished or Refused; Parted follows."""
+        """Times two to four requests in turns. Each ends with Finished or Refused, and Parted events follow."""
         return self.studies.stream(ComparisonRequest(requests=requests, together=together, mark_partings=mark_partings))
 
     def vote(self, study_id: str, choice: int | str) -> Study[ComparisonResult]:
@@ -149,7 +152,7 @@ class Engine:
         return self._jobs.start(lambda job: self._local.inspect(job, run))
 
     def branch(self, run: Run, position: int, token_id: int) -> Stream:
-        """A new run that is the same up to `position`, has `token_id` there, and goes on by itself."""
+        """Starts a run that copies this one up to `position`, has `token_id` there, and then samples freely."""
         Target.parse_local(run.target)
         if not 0 <= position < run.completion_tokens or token_id < 0:
             raise InputError(f"Name a position from 0 to {run.completion_tokens - 1}, and a token id from 0 up.")
@@ -157,7 +160,7 @@ class Engine:
         return self._jobs.start(lambda job: self._local.branch(job, run, forced), raise_refusals=True)
 
     def repeat(self, run: Run) -> Stream:
-        """A new run with the same prompt, settings and seed, after a warm-up and with nothing reused."""
+        """Starts a run with the same prompt, settings and seed, after a warm-up and with nothing reused."""
         return self._jobs.start(lambda job: self.router.repeat(job, run), raise_refusals=True)
 
     def quality(self, request: QualityRequest) -> QualityReport:
@@ -167,19 +170,20 @@ class Engine:
         return self.studies.start(benchmark).result()
 
     def plan_advice(self, request: AdviceRequest) -> Advice:
-        """The options, what is known of them, and what the rest will take. Nothing is downloaded or measured."""
+        """Returns the advisor's candidates and what measuring them would take. Nothing is downloaded or measured."""
         return Advisor(self._gateway, request).advice()
 
     def advise(self, request: AdviceRequest) -> Advice:
         return self.studies.start(request).result()
 
     def evaluate(self, request: EvalRequest) -> EvalReport:
-        """Runs to the end, and returns the report with every row's cases."""
-        return (study := self.studies.start(request)).result().with_cases(study.items)
+        """Runs an evaluation to its end, and returns the report with every row's cases."""
+        study = self.studies.start(request)
+        return study.result().with_cases(study.items)
 
     def tune(self, request: TuneRequest) -> TuneReport:
-        """Runs to the end, saves the best method as a task, and returns the report with every row's cases."""
-        return (study := self.studies.start(request)).result().with_cases(study.items)
+        """Runs a tuning to its end, saves the best method as a task, and returns the report with every row's cases."""
+        return cast(TuneReport, self.evaluate(request))
 
     def ranking(self) -> list[Standing]:
         return rank(self.votes.list())
@@ -193,7 +197,7 @@ class Engine:
         return list(self.router.endpoints)
 
     def remote_models(self, endpoint: str) -> list[str]:
-        """Asks that server, unless it has just been asked."""
+        """Returns the names of an endpoint's models. A recent answer from its server is reused."""
         return self.router.models(endpoint)
 
     def find_servers(self) -> list[FoundServer]:
@@ -201,16 +205,16 @@ class Engine:
         return self.router.find_servers()
 
     def footprint(self, target: str) -> Footprint:
-        """The memory of a process that runs only this target: as measured, or else estimated. Nothing is loaded."""
+        """Returns the measured or estimated memory of a process that runs only this target. Nothing is loaded."""
         return known_footprint(self._gateway, target)
 
     def own_sampling(self, target: str) -> dict[str, Any]:
-        """The model's generation_config.json, which fills in what a request leaves out. Empty if it is not known."""
+        """Returns the model's generation_config.json, which fills in what a request leaves out, or {} if unknown."""
         parsed = self.router.check(target)
         return {} if parsed.remote or parsed.task else self.models.check(parsed.model).sampling
 
     def check_target(self, target: str) -> Target:
-        """Refuses a device that is neither one of this machine's kinds nor an endpoint. Looks nothing up."""
+        """Parses a target, and refuses one whose device is unknown. It does not look the model up."""
         return self.router.check(target)
 
     def trim_visitors_history(self, kept_runs: int, kept_chats: int) -> None:

@@ -21,7 +21,7 @@ from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 
 class HistoryFigures(Protocol):
-    """Runs without their texts. History describes the methods."""
+    """The methods of History that show no run's text."""
 
     def overview(self, by: Sequence[str], **filters: Any) -> Overview: ...
     def timeline(self, by: Sequence[str], **filters: Any) -> Timeline: ...
@@ -38,7 +38,7 @@ class HistoryRuns(HistoryFigures, Protocol):
 
 
 class Front(Protocol):
-    """Engine describes the methods. What manages the machine, such as `models`, is the Engine's alone."""
+    """The methods of Engine that a visitor has too. Those that manage the machine, such as `models`, are left out."""
 
     @property
     def history(self) -> HistoryRuns:

@@ -1,4 +1,5 @@
-"""The names that `tokenpace` exports."""
+"""Every name that is imported here is public: `tokenpace` exports it, and lists it in `__all__`."""
+# ruff: noqa: F401
 
 from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.attachments import Attachment
@@ -44,62 +45,3 @@ from tokenpace.engine.studies.quality import QualityReport, QualityRequest
 from tokenpace.engine.studies.study import Study
 from tokenpace.engine.studies.tune.records import TuneReport, TuneRequest
 from tokenpace.engine.tasks.encoders import EmbeddingRequest
-
-__all__ = [
-    "Advice",
-    "AdviceCandidate",
-    "AdviceRequest",
-    "Attachment",
-    "Batch",
-    "BatchRecord",
-    "BatchResult",
-    "BenchReport",
-    "BenchResult",
-    "Benchmark",
-    "Cancelled",
-    "Candidate",
-    "Choice",
-    "ComparisonRequest",
-    "ComparisonResult",
-    "ContextLengthError",
-    "Delta",
-    "Embedded",
-    "EmbeddingRequest",
-    "Engine",
-    "EvalCase",
-    "EvalReport",
-    "EvalRequest",
-    "EvalRow",
-    "Event",
-    "Finished",
-    "Footprint",
-    "FoundServer",
-    "Image",
-    "InputError",
-    "Message",
-    "ModelError",
-    "Parted",
-    "Progress",
-    "QualityReport",
-    "QualityRequest",
-    "Refused",
-    "Request",
-    "Run",
-    "Runtime",
-    "Settings",
-    "Speculation",
-    "Standing",
-    "Started",
-    "StorageError",
-    "Stream",
-    "Study",
-    "StudyStatus",
-    "Target",
-    "TokenpaceError",
-    "Tool",
-    "ToolCall",
-    "TuneReport",
-    "TuneRequest",
-    "Verdict",
-    "Vote",
-]

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     """Imports the engine at first use, so that `tokenpace --help` does not wait for it."""
     if name == "__all__" or name[:1].isupper():
-        public = importlib.import_module("tokenpace.engine.public")
-        if name == "__all__" or name in public.__all__:
-            return getattr(public, name)
+        public = vars(importlib.import_module("tokenpace.engine.public"))
+        if name == "__all__":
+            return sorted(each for each in public if each[0].isupper())
+        if name in public:
+            return public[name]
     raise AttributeError(f"module 'tokenpace' has no attribute {name!r}")

@@ -35,8 +35,7 @@ class Palette:
     """Gives each target a colour, a shape and a name, in order of first appearance."""
 
     def __init__(self, targets: Iterable[str] = ()) -> None:
-        self._places = {target: place for place, target in enumerate(dict.fromkeys(targets))}
-        self._names = {target: _names(target) for target in self._places}
+        self._names = {target: _names(target) for target in targets}
         self._lock = threading.Lock()
 
     def colour(self, target: str) -> str:
@@ -54,6 +53,6 @@ class Palette:
 
     def _place(self, target: str) -> int:
         with self._lock:
-            if target not in self._places:
-                self._places[target], self._names[target] = len(self._places), _names(target)
-            return self._places[target]
+            if target not in self._names:
+                self._names[target] = _names(target)
+            return list(self._names).index(target)

@@ -23,7 +23,7 @@ from tokenpace.engine.core.units import count, format_size
 from tokenpace.engine.core.validation import Text, Validated
 
 MAX_FILES = 20
-"""In one message."""
+"""One message can have this many files."""
 MAX_FILE_CHARACTERS = 1_000_000
 MAX_PDF_PAGES = 500
 _NAME_LENGTH = 200

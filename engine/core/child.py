@@ -17,14 +17,14 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from subprocess import PIPE
 from typing import IO, Any
 
 import psutil
 
 from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError, brief
-from tokenpace.engine.core.pip import kill_with_children
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import format_size
 
@@ -73,7 +73,7 @@ def run_in_child(
     name = function if isinstance(function, str) else f"{function.__module__}:{function.__qualname__}"
     outcome: dict[str, Any] = {}
 
-    def relay(lines: IO[bytes]) -> None:
+    def relay(lines: IO[str]) -> None:
         for line in lines:
             with contextlib.suppress(json.JSONDecodeError):  # a kill can cut a line short
                 if "progress" not in (message := json.loads(line)):
@@ -83,18 +83,19 @@ def run_in_child(
                 if on_data and message["data"]:
                     on_data(message["data"])
 
-    with tempfile.TemporaryFile() as printed, _start(printed, variables or {}) as child:
-        assert child.stdin
-        reader = threading.Thread(target=relay, args=(child.stdout,), name="tokenpace-child")
-        reader.start()
-        try:
-            with contextlib.suppress(BrokenPipeError), child.stdin:
-                child.stdin.write(json.dumps({"function": name, "arguments": arguments}).encode())
-            _watch(child, reader, job, stage, memory_cap, time_cap_s)
-        finally:
-            if child.poll() is None:
-                kill_with_children(child.pid)
-            reader.join()
+    def check_limits(pid: int) -> None:
+        if time_cap_s is not None and time.monotonic() - started > time_cap_s:
+            raise ChildTimedOut(f"The {stage} process was stopped after {time_cap_s:g} s.")
+        if memory_cap is not None and _own_memory(pid) > memory_cap:
+            allowed = f"the {format_size(memory_cap)} of memory that it may use"
+            raise ModelError(f"The {stage} process needed more than {allowed}. {_LESS_MEMORY}")
+
+    command = python_command(f"import {__name__} as c; c.main({os.getpid()})")
+    call, started = json.dumps({"function": name, "arguments": arguments}), time.monotonic()
+    with tempfile.TemporaryFile() as printed:
+        status = run_process(
+            job, command, relay, call, check_limits, stderr=printed, env={**os.environ, **(variables or {})}
+        )
         if "result" in outcome:
             return outcome["result"]
         if "error" in outcome:
@@ -103,8 +104,8 @@ def run_in_child(
             raise kind(outcome["error"], outcome.get("code"), field=outcome.get("field"))
         printed.seek(0)
         lines = printed.read().decode(errors="replace").strip().splitlines()
-        log.info("The %s process ended with status %s:\n%s", stage, child.wait(), "\n".join(lines[-50:]))
-        raise ChildCrashed(stage, child.returncode, "".join(lines[-1:])[-300:])
+        log.info("The %s process ended with status %s:\n%s", stage, status, "\n".join(lines[-50:]))
+        raise ChildCrashed(stage, status, "".join(lines[-1:])[-300:])
 
 
 def python_command(program: str) -> list[str]:
@@ -113,43 +114,58 @@ def python_command(program: str) -> list[str]:
     return [sys.executable, "-P", "-c", f"import sys; sys.path.append({package_parent!r}); {program}"]
 
 
-def _start(printed: IO[bytes], variables: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+def run_process(
+    job: Job,
+    command: Sequence[object],
+    read: Callable[[IO[str]], None],
+    standard_input: str = "",
+    check: Callable[[int], None] = lambda pid: None,
+    **options: Any,
+) -> int:
+    """Runs a command until `read`, which is given its output on another thread, returns. Returns its exit status.
+
+    If the job is cancelled or `check` raises, the process is killed with all that it started. `options` are Popen's.
+    """
+    options["start_new_session"] = os.name == "posix"  # Ctrl-C reaches only the parent, which cancels in order
     try:
-        return subprocess.Popen(
-            python_command(f"import {__name__} as c; c.main({os.getpid()})"),
-            env={**os.environ, **variables},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=printed,
-            start_new_session=os.name == "posix",  # Ctrl-C reaches only the parent, which cancels in order
-        )
+        process = subprocess.Popen(list(map(str, command)), stdin=PIPE, stdout=PIPE, errors="replace", **options)
     except OSError as error:
         raise ModelError(f"A process could not be started: {error.strerror}. Close other programs.") from error
+    with process:
+        assert process.stdin
+        reader = threading.Thread(target=read, args=(process.stdout,), name="tokenpace-child")
+        reader.start()
+        try:
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(standard_input)
+            while reader.is_alive():
+                job.check_cancelled()
+                check(process.pid)
+                reader.join(WATCH_INTERVAL_S)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # its own exit status says more than that of a kill
+                process.wait(1)
+        finally:
+            if process.poll() is None:
+                kill_with_children(process.pid)
+            reader.join()
+    return process.returncode
 
 
-def _watch(
-    child: "subprocess.Popen[bytes]",
-    reader: threading.Thread,
-    job: Job,
-    stage: str,
-    memory_cap: int | None,
-    time_cap_s: float | None,
-) -> None:
-    """Waits until the child has answered or died, and raises if it is cancelled or goes over a limit."""
-    started = time.monotonic()
-    while reader.is_alive():
-        job.check_cancelled()
-        if time_cap_s is not None and time.monotonic() - started > time_cap_s:
-            raise ChildTimedOut(f"The {stage} process was stopped after {time_cap_s:g} s.")
-        with contextlib.suppress(psutil.Error):
-            memory = psutil.Process(child.pid).memory_info()
-            # Mapped files are left out: the system drops them when it needs the room.
-            if memory_cap is not None and memory.rss - getattr(memory, "shared", 0) > memory_cap:
-                allowed = f"the {format_size(memory_cap)} of memory that it may use"
-                raise ModelError(f"The {stage} process needed more than {allowed}. {_LESS_MEMORY}")
-        reader.join(WATCH_INTERVAL_S)
-    with contextlib.suppress(subprocess.TimeoutExpired):  # its own exit status says more than that of a kill
-        child.wait(1)
+def kill_with_children(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in [parent, *parent.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _own_memory(pid: int) -> int:
+    """Returns a process's memory without its mapped files, which the system drops when it needs the room."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 def main(parent: int) -> None:

@@ -1,4 +1,4 @@
-"""What a device's name means. Only the backends know, so they are asked: `tokenpace.engine` connects them."""
+"""Looks up what a device's name means. The backends supply the answers, through `use_registry`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ class DeviceTraits:
     preferred: tuple[str, ...] = ()
     """The precisions that `auto` tries, in order."""
     auto_rank: int | None = None
-    """`auto` tries the devices from the lowest rank up, and never one without."""
+    """`auto` tries the devices from the lowest rank up, and skips those that have no rank."""
     is_cpu: bool = False
     """The device is this machine's CPU."""
     own_memory: bool = False

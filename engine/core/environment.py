@@ -14,7 +14,7 @@ from tokenpace.engine.core.errors import InputError
 
 PREFIX = "TOKENPACE_"
 LEVELS = ("debug", "info", "warning", "error")
-_HANDLER = "tokenpace-stderr"
+_LOG_HANDLER = "tokenpace-stderr"
 
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
@@ -135,9 +135,9 @@ def start_logging(verbose: bool = False) -> None:
     if level not in LEVELS:
         raise InputError(f"TOKENPACE_LOG should be one of {', '.join(LEVELS)}, not {level[:80]!r}.")
     logger = logging.getLogger("tokenpace")
-    if not any(handler.name == _HANDLER for handler in logger.handlers):
+    if not any(handler.name == _LOG_HANDLER for handler in logger.handlers):
         handler = logging.StreamHandler()
-        handler.name = _HANDLER
+        handler.name = _LOG_HANDLER
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(threadName)s %(name)s: %(message)s"))
         logger.addHandler(handler)
     elif not verbose:  # the flag has been read, and wins

@@ -26,7 +26,7 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """Work before the reply. `stage` is resolve, download, convert, wait, load or score."""
+    """Reports on the work before a reply. Its `stage` is resolve, download, convert, wait, load or score."""
 
     stage: str
     message: str
@@ -86,7 +86,7 @@ class Refused:
 
 @dataclass(frozen=True, slots=True)
 class Parted:
-    """Where the replies of two columns with one model first differ. Pairs are in the order (other, index)."""
+    """Marks where two compared replies of one model first differ. Pairs are in the order (`other`, `index`)."""
 
     other: int
     index: int

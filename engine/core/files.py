@@ -137,10 +137,10 @@ def _json_lines(lines: Iterable[str]) -> Iterator[JsonValue]:
         except (ValueError, RecursionError):
             yield JsonValue(number, text, problem="a number is too long, or the JSON is nested too deeply")
         else:
-            is_list = isinstance(value, list)
-            yield from (
-                JsonValue(number, each, number if is_list else None) for each in (value if is_list else [value])
-            )
+            if isinstance(value, list):
+                yield from (JsonValue(number, each, list_line=number) for each in value)
+            else:
+                yield JsonValue(number, value)
 
 
 def _streamed_json(pieces: Iterable[str], is_list: bool) -> Iterator[JsonValue]:

@@ -1,7 +1,6 @@
-"""A picture for a vision model: checked once, when it is made, and then known by its digest."""
+"""Pictures for vision models. Each is checked and stripped of its metadata once, and is then known by its digest."""
 
 import base64
-import binascii
 import hashlib
 import io
 import os
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 ORIENTATION = 0x0112  # the EXIF tag; from 5 on, width and height change places
+_URL = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _JPEG_END = 0xD9
 _JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # E0 and EE say how the colours are coded
@@ -51,16 +51,153 @@ class ImageLimits(NamedTuple):
 
     def check_pixels(self, width: int, height: int) -> None:
         if width * height > self.pixels:
-            raise InputError(f"The picture has {width:,} by {height:,} pixels; {self.too_many()}")
+            raise self.too_many_pixels(f"has {width:,} by {height:,} pixels")
 
-    def too_many(self) -> str:
-        return f"the limit is {self.pixels:,} pixels in all. Scale it down."
+    def too_many_pixels(self, problem: str) -> InputError:
+        return InputError(f"The picture {problem}; the limit is {self.pixels:,} pixels in all. Scale it down.")
 
 
 IMAGE_LIMITS = ImageLimits()
 
 
-def is_pil(value: object) -> bool:
+class Image:
+    """A picture, made from a file's path, its bytes, a data URL or a PIL image.
+
+    A record's field takes an Image, a Path, bytes or a data URL, but no path as text: JSON can never name a file."""
+
+    data: bytes
+    """A JPEG or PNG file without metadata."""
+    digest: str
+    media_type: str
+    width: int
+    height: int
+
+    def __init__(
+        self, source: "str | os.PathLike[str] | bytes | PIL.Image.Image", limits: ImageLimits = IMAGE_LIMITS
+    ) -> None:
+        if isinstance(source, str) and is_url(source):
+            source = _payload(source, limits)
+        if isinstance(source, str | os.PathLike):
+            data = _from_file(Path(source).expanduser(), limits)
+        elif isinstance(source, bytes):
+            data = _cleaned(source, limits)
+        else:
+            data = _encoded(source, limits)
+        self._hold(data)
+
+    @classmethod
+    def from_url(cls, url: str, limits: ImageLimits = IMAGE_LIMITS) -> Self:
+        """Reads a data URL. Use this for untrusted text, which must never be taken for a path."""
+        return cls(_payload(url, limits), limits)
+
+    @classmethod
+    def restore(cls, data: bytes) -> Self:
+        """Rebuilds a stored image from its `data`, reading only the header."""
+        image = cls.__new__(cls)
+        image._hold(data)
+        return image
+
+    def _hold(self, data: bytes) -> None:
+        self.data, self.digest = data, hashlib.sha256(data).hexdigest()
+        with _opened(data, formats=("JPEG", "PNG")) as picture:
+            is_png = picture.format == "PNG"  # it is upright already, and asking for its EXIF would decode it
+            self.media_type = "image/png" if is_png else "image/jpeg"
+            self._orientation = 1 if is_png else _orientation(picture)
+            self.width, self.height = picture.size[::-1] if self._orientation >= 5 else picture.size
+
+    def pil(self) -> "PIL.Image.Image":
+        """Decodes the picture, upright and in RGB."""
+        with _opened(self.data) as picture:
+            return _plain(picture)
+
+    def data_url(self) -> str:
+        """Returns a data URL of the upright picture, since other programs may ignore EXIF orientation."""
+        upright = self.data if self._orientation == 1 else _saved(self.pil(), "JPEG", quality=95)
+        return _data_url(self.media_type, upright)
+
+    def thumbnail_url(self, side: int) -> str:
+        with _opened(self.data) as picture:
+            picture.draft("RGB", (side, side))  # a JPEG is then decoded small
+            small = _plain(picture)
+        small.thumbnail((side, side))
+        return _data_url("image/jpeg", _saved(small, "JPEG", quality=80))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Image) and other.digest == self.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"Image({self.width}x{self.height}, {self.digest[:16]})"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
+        as_json = core_schema.plain_serializer_function_ser_schema(cls._serialized, info_arg=True)
+        return core_schema.no_info_plain_validator_function(
+            cls._validated, serialization=as_json, json_schema_input_schema=core_schema.any_schema()
+        )
+
+    def _serialized(self, info: core_schema.SerializationInfo) -> Any:
+        """With `context={"images": found}`, the JSON only names the picture, and `found` gets it by its digest."""
+        if not info.mode_is_json():
+            return self
+        named = {"digest": self.digest, "width": self.width, "height": self.height}
+        if (found := (info.context or {}).get("images")) is None:
+            return {**named, "url": _data_url(self.media_type, self.data)}
+        found[self.digest] = self
+        return named
+
+    @classmethod
+    def _validated(cls, value: Any) -> "Image":
+        if isinstance(value, Image):
+            return value
+        if isinstance(value, dict) and isinstance(value.get("url"), str):
+            return cls.restore(_payload(value["url"], IMAGE_LIMITS))
+        if isinstance(value, str) and is_url(value):
+            return cls.from_url(value)
+        if isinstance(value, bytes | os.PathLike) or _is_pil(value):
+            return cls(value)
+        raise InputError('A picture is a data URL, or in Python an Image("photo.jpg").')
+
+
+def is_url(text: str) -> bool:
+    return _is_data_url(text) or bool(_URL.match(text))
+
+
+def _data_url(media_type: str, data: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def _is_data_url(text: str) -> bool:
+    return text[:64].lstrip().lower().startswith("data:")
+
+
+def _payload(url: str, limits: ImageLimits) -> bytes:
+    """Returns the bytes of a data URL."""
+    head, _, body = url.partition(",")
+    if not _is_data_url(head):
+        raise InputError("Tokenpace fetches no URL. Send the picture itself, as a data URL: data:image/png;base64,…")
+    body = "".join(unquote(body).split()).rstrip("=")
+    limits.check_bytes(len(body) * 3 // 4)
+    try:
+        return base64.b64decode(body.replace("-", "+").replace("_", "/") + "=" * (-len(body) % 4), validate=True)
+    except ValueError:
+        raise InputError("The picture's data URL is not valid base64. Write it as data:image/png;base64,…") from None
+
+
+def _from_file(path: Path, limits: ImageLimits) -> bytes:
+    try:
+        limits.check_bytes(path.stat().st_size)
+        with path.open("rb") as file:
+            return _cleaned(file.read(limits.bytes + 1), limits)  # a pipe has no size
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the picture {str(path)[:200]}: {getattr(error, 'strerror', error)}.") from None
+
+
+def _is_pil(value: object) -> bool:
     import PIL.Image
 
     return isinstance(value, PIL.Image.Image)
@@ -81,25 +218,25 @@ def _opened(
     except InputError:
         raise
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
-        raise InputError(f"The picture is too large; {limits.too_many()}") from None
+        raise limits.too_many_pixels("is too large") from None
     except PIL.UnidentifiedImageError:
         raise InputError("That is no picture that Tokenpace reads: JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF.") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own
         raise InputError(f"The picture is damaged ({error}). Save it again.") from None
 
 
-def cleaned(data: bytes, limits: ImageLimits) -> bytes:
+def _cleaned(data: bytes, limits: ImageLimits) -> bytes:
     """Strips a picture's metadata. A JPEG is not compressed again, so it loses nothing and does not grow."""
     with _opened(data, limits) as picture:
         picture.load()
         if picture.format not in ("JPEG", "MPO") or picture.mode == "CMYK":
-            return encoded(picture, limits)
+            return _encoded(picture, limits)
         return b"".join([data[:2], _orientation_segment(_orientation(picture)), *_jpeg_parts(data), b"\xff\xd9"])
 
 
-def encoded(picture: "PIL.Image.Image", limits: ImageLimits) -> bytes:
+def _encoded(picture: "PIL.Image.Image", limits: ImageLimits) -> bytes:
     """Encodes a picture as PNG, or as JPEG if only that fits the size limit."""
-    if not is_pil(picture):
+    if not _is_pil(picture):
         raise InputError("A picture is made from a file's path, its bytes, a data URL or a PIL image.")
     limits.check_pixels(*picture.size)
     plain = _plain(picture)
@@ -107,33 +244,6 @@ def encoded(picture: "PIL.Image.Image", limits: ImageLimits) -> bytes:
         data = _saved(plain, "JPEG", quality=90)
     limits.check_bytes(len(data))
     return data
-
-
-def header(data: bytes) -> tuple[str, int, int]:
-    """Returns a cleaned file's media type, and its width and height when upright."""
-    with _opened(data, formats=("JPEG", "PNG")) as picture:
-        if picture.format == "PNG":  # asking a PNG for its EXIF would decode it
-            return "image/png", *picture.size
-        width, height = picture.size
-        return ("image/jpeg", height, width) if _orientation(picture) >= 5 else ("image/jpeg", width, height)
-
-
-def pixels(data: bytes) -> "PIL.Image.Image":
-    with _opened(data) as picture:
-        return _plain(picture)
-
-
-def upright(data: bytes) -> bytes:
-    with _opened(data) as picture:
-        turned = picture.format == "JPEG" and _orientation(picture) != 1
-        return _saved(_plain(picture), "JPEG", quality=95) if turned else data
-
-
-def thumbnail(data: bytes, side: int) -> bytes:
-    with _opened(data) as picture:
-        picture.draft("RGB", (side, side))  # a JPEG is then decoded small
-        (small := _plain(picture)).thumbnail((side, side))
-        return _saved(small, "JPEG", quality=80)
 
 
 def _plain(picture: "PIL.Image.Image") -> "PIL.Image.Image":
@@ -189,133 +299,3 @@ def _jpeg_parts(data: bytes) -> Iterator[bytes]:
         if marker[0][1] not in _JPEG_METADATA:
             yield data[marker.start() : at]
     yield data[at:]
-
-
-MAX_IMAGES = IMAGE_LIMITS.pictures
-
-_URL = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-NOT_FETCHED = "Tokenpace fetches no URL. Send the picture itself, as a data URL: data:image/png;base64,…"
-
-
-class Image:
-    """Made from a file's path, its bytes, a data URL or a PIL image. `data` is a JPEG or PNG file without metadata.
-
-    A record's field takes an Image, a Path, bytes or a data URL, but no path as text: JSON can never name a file."""
-
-    data: bytes
-    digest: str
-    media_type: str
-    width: int
-    height: int
-
-    def __init__(
-        self, source: "str | os.PathLike[str] | bytes | PIL.Image.Image", limits: ImageLimits = IMAGE_LIMITS
-    ) -> None:
-        if isinstance(source, str) and is_url(source):
-            source = _payload(source, limits)
-        if isinstance(source, str | os.PathLike):
-            data = _from_file(Path(source).expanduser(), limits)
-        elif isinstance(source, bytes):
-            data = cleaned(source, limits)
-        else:
-            data = encoded(source, limits)
-        self._hold(data)
-
-    @classmethod
-    def from_url(cls, url: str, limits: ImageLimits = IMAGE_LIMITS) -> Self:
-        """Reads a data URL. Use this for untrusted text, which must never be taken for a path."""
-        return cls(_payload(url, limits), limits)
-
-    @classmethod
-    def restore(cls, data: bytes) -> Self:
-        """Rebuilds a stored image from its `data`, reading only the header."""
-        image = cls.__new__(cls)
-        image._hold(data)
-        return image
-
-    def _hold(self, data: bytes) -> None:
-        self.media_type, self.width, self.height = header(data)
-        self.data, self.digest = data, hashlib.sha256(data).hexdigest()
-
-    def pil(self) -> "PIL.Image.Image":
-        """Decodes the picture, upright and in RGB."""
-        return pixels(self.data)
-
-    def data_url(self) -> str:
-        """Returns a data URL of the upright picture, since other programs may ignore EXIF orientation."""
-        return self._url(upright(self.data))
-
-    def thumbnail_url(self, side: int) -> str:
-        return f"data:image/jpeg;base64,{base64.b64encode(thumbnail(self.data, side)).decode()}"
-
-    def _url(self, data: bytes) -> str:
-        return f"data:{self.media_type};base64,{base64.b64encode(data).decode()}"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Image) and other.digest == self.digest
-
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
-    def __repr__(self) -> str:
-        return f"Image({self.width}x{self.height}, {self.digest[:16]})"
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
-        as_json = core_schema.plain_serializer_function_ser_schema(cls._serialized, info_arg=True)
-        return core_schema.no_info_plain_validator_function(
-            cls._validated, serialization=as_json, json_schema_input_schema=core_schema.any_schema()
-        )
-
-    def _serialized(self, info: core_schema.SerializationInfo) -> Any:
-        """With `context={"images": found}`, the JSON only names the picture, and `found` gets it by its digest."""
-        if not info.mode_is_json():
-            return self
-        named = {"digest": self.digest, "width": self.width, "height": self.height}
-        if (found := (info.context or {}).get("images")) is None:
-            return {**named, "url": self._url(self.data)}
-        found[self.digest] = self
-        return named
-
-    @classmethod
-    def _validated(cls, value: Any) -> "Image":
-        if isinstance(value, Image):
-            return value
-        if isinstance(value, dict) and isinstance(value.get("url"), str):
-            return cls.restore(_payload(value["url"], IMAGE_LIMITS))
-        if isinstance(value, str) and is_url(value):
-            return cls.from_url(value)
-        if isinstance(value, bytes | os.PathLike) or is_pil(value):
-            return cls(value)
-        raise InputError('A picture is a data URL, or in Python an Image("photo.jpg").')
-
-
-def is_url(text: str) -> bool:
-    return _is_data_url(text) or bool(_URL.match(text))
-
-
-def _is_data_url(text: str) -> bool:
-    return text[:64].lstrip().lower().startswith("data:")
-
-
-def _payload(url: str, limits: ImageLimits) -> bytes:
-    head, _, body = url.partition(",")
-    if not _is_data_url(head):
-        raise InputError(NOT_FETCHED)
-    body = "".join(unquote(body).split()).rstrip("=")
-    limits.check_bytes(len(body) * 3 // 4)
-    try:
-        return base64.b64decode(body.replace("-", "+").replace("_", "/") + "=" * (-len(body) % 4), validate=True)
-    except (binascii.Error, ValueError):
-        raise InputError("The picture's data URL is not valid base64. Write it as data:image/png;base64,…") from None
-
-
-def _from_file(path: Path, limits: ImageLimits) -> bytes:
-    try:
-        limits.check_bytes(path.stat().st_size)
-        with path.open("rb") as file:
-            return cleaned(file.read(limits.bytes + 1), limits)  # a pipe has no size
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read the picture {str(path)[:200]}: {getattr(error, 'strerror', error)}.") from None

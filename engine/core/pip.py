@@ -1,6 +1,5 @@
-"""Running pip or uv, which know the user's package index, proxy and certificates, as a step that can be cancelled."""
+"""Runs pip or uv, which know the user's package index, proxy and certificates, as a step that can be cancelled."""
 
-import contextlib
 import logging
 import os
 import re
@@ -8,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import threading
 import venv
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -16,10 +14,9 @@ from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
-
+from tokenpace.engine.core.child import run_process
 from tokenpace.engine.core.errors import ModelError
-from tokenpace.engine.core.stream import POLL_S, Job
+from tokenpace.engine.core.stream import Job
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +28,8 @@ class PipFailed(ModelError):
 
 
 class Pip:
+    """Runs this environment's pip, or one that is made in `scratch` if the environment has none."""
+
     def __init__(self, job: Job, scratch: Path) -> None:
         self._job = job
         self._python = sys.executable
@@ -72,33 +71,7 @@ def _run(job: Job, name: str, command: Sequence[object], on_line: Callable[[str]
             last_lines.append(line.strip())
             on_line(line)
 
-    with subprocess.Popen(
-        [str(word) for word in command],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        start_new_session=os.name == "posix",  # Ctrl-C reaches only the parent, which cancels in order
-    ) as process:
-        reader = threading.Thread(target=read, args=(process.stdout,), daemon=True)
-        reader.start()
-        try:
-            while process.poll() is None:
-                job.cancelled.wait(POLL_S)
-                job.check_cancelled()
-        finally:
-            if process.poll() is None:
-                kill_with_children(process.pid)
-            reader.join()
-    if process.returncode:
+    if status := run_process(job, command, read, stderr=subprocess.STDOUT):
         log.info("%s ended with:\n%s", name, "\n".join(last_lines))
         causes = (line for line in last_lines if re.search(r"(?i)\berror\b|no space left", line))
-        raise PipFailed(next(causes, f"{name} ended with status {process.returncode}")[:300])
-
-
-def kill_with_children(pid: int) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(pid)
-        for process in [parent, *parent.children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        raise PipFailed(next(causes, f"{name} ended with status {status}")[:300])

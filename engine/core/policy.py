@@ -22,7 +22,7 @@ class RunPolicy:
     stored: bool = True
     """The run goes into History when it ends."""
     recorded: bool = True
-    """Otherwise the run is neither stored nor counted, because a task makes a run of its own from it."""
+    """The run is reported and counted. A task turns this off, because it makes a run of its own from this one."""
     streamed: bool = False
     """The reply is read as it arrives, so a remote one that breaks off keeps its text. Otherwise it is asked again."""
     optional_settings: frozenset[str] = frozenset()

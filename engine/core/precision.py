@@ -1,4 +1,4 @@
-"""How a model's weights are stored. These five are shared; a backend adds its recipes, or has precisions of its own."""
+"""How a model's weights are stored. Backends share the five precisions here, and can add their own."""
 
 import re
 from collections.abc import Mapping
@@ -42,4 +42,3 @@ FP16 = Precision("fp16", 16, 2.0, exponent_bits=5)
 BF16 = Precision("bf16", 16, 2.0, exponent_bits=8)
 INT8 = Precision("int8", 8, 1.0)
 INT4 = Precision("int4", 4, 0.7)
-COMMON = {precision.name: precision for precision in (FP32, FP16, BF16, INT8, INT4)}

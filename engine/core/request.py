@@ -1,4 +1,4 @@
-"""What a caller asks for."""
+"""A request for one reply, and the messages in it."""
 
 import json
 import operator
@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tokenpace.engine.core.attachments import MAX_FILES, Attachment
-from tokenpace.engine.core.images import IMAGE_LIMITS, MAX_IMAGES, Image
+from tokenpace.engine.core.images import IMAGE_LIMITS, Image
 from tokenpace.engine.core.settings import Settings, TokenId
 from tokenpace.engine.core.target import DEFAULT_MODEL, Target
 from tokenpace.engine.core.tools import MAX_TOOLS, Tool, ToolCall
@@ -36,7 +36,7 @@ class Message(Validated):
     tool_calls: tuple[ToolCall, ...] = Field(default=(), max_length=MAX_TOOLS, exclude_if=operator.not_)
     tool_call_id: Text | None = Field(default=None, max_length=200, exclude_if=operator.not_)
     """The call that a tool's message answers."""
-    images: tuple[Image, ...] = Field(default=(), max_length=MAX_IMAGES, exclude_if=operator.not_)
+    images: tuple[Image, ...] = Field(default=(), max_length=IMAGE_LIMITS.pictures, exclude_if=operator.not_)
     """The pictures, which the model sees before the text."""
     files: tuple[Attachment, ...] = Field(default=(), max_length=MAX_FILES, exclude_if=operator.not_)
     """The attached files, whose text the model reads before the message's own."""
@@ -116,7 +116,7 @@ class Request(Validated):
     """The model reads exactly these token ids. The request must be raw, with an empty prompt."""
     score_prompt: Literal[False, "and reply", "only"] = False
     """The first `Delta` then has `prompt_choices`: the probability of each of the prompt's tokens."""
-    images: tuple[Image, ...] = Field(default=(), max_length=MAX_IMAGES, exclude_if=operator.not_)
+    images: tuple[Image, ...] = Field(default=(), max_length=IMAGE_LIMITS.pictures, exclude_if=operator.not_)
     """The pictures that go with `prompt`. Messages hold their own."""
     files: tuple[Attachment, ...] = Field(default=(), max_length=MAX_FILES, exclude_if=operator.not_)
     """The files that go with `prompt`, such as `Attachment.from_path("report.pdf")`."""

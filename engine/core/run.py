@@ -25,10 +25,10 @@ class ReplyFormat(BaseModel):
 
     thoughts: str | None = None
     begins: Literal["undecided", "thought", "answer"] = "answer"
-    """Where the prompt leaves off."""
+    """The part of the reply in which the prompt ends, and so the reply begins."""
     calls: str | None = None
     tools: tuple[Tool, ...] = ()
-    """Those that may be called."""
+    """The tools that the reply may call."""
     must_call: bool = False
     one_call: bool = False
     may_close_unopened: bool = False
@@ -62,7 +62,7 @@ class Runtime(BaseModel):
 
 
 class Speculation(BaseModel):
-    """Tokens that were proposed ahead, and those of them that the model then wrote."""
+    """Counts the tokens that speculative decoding proposed, and those of them that the model accepted."""
 
     model_config = ConfigDict(frozen=True)
 

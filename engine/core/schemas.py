@@ -1,4 +1,4 @@
-"""Checking that a JSON schema can be enforced."""
+"""Reads JSON schemas, checks that they can be enforced, and turns them into grammars."""
 
 import itertools
 import json
@@ -96,9 +96,9 @@ def _without_lookaround(schema: dict[str, Any]) -> dict[str, Any]:
     def narrowed(part: dict[str, Any]) -> dict[str, Any]:
         if part.get("pattern") == _PYDANTIC_DECIMAL:
             return part | {"pattern": r"^-?[0-9]+(\.[0-9]+)?$"}
-        others = (
-            [each for each in part["anyOf"] if not looks_around(each)] if isinstance(part.get("anyOf"), list) else []
-        )
+        if not isinstance(part.get("anyOf"), list):
+            return part
+        others = [each for each in part["anyOf"] if not looks_around(each)]
         # A value that can only be null is no answer, so such a schema is refused as it stands.
         return part | {"anyOf": others} if any(each != {"type": "null"} for each in others) else part
 
@@ -142,9 +142,8 @@ def _needs_distinct_keys(part: Any) -> bool:
 def grammar_of(schema: str) -> str:
     from llguidance import LLMatcher
 
-    grammar = LLMatcher.grammar_from_json_schema(
-        _without_lookaround(_with_named_keys(json.loads(schema))), overrides=_OPTIONS
-    )
+    enforceable = _without_lookaround(_with_named_keys(json.loads(schema)))
+    grammar = LLMatcher.grammar_from_json_schema(enforceable, overrides=_OPTIONS)
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
         first, *later = messages[0].splitlines()  # for a bad pattern, a later line says what is wrong with it

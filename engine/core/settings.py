@@ -6,11 +6,11 @@ import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.schemas import read_schema
-from tokenpace.engine.core.validation import Text, Validated
+from tokenpace.engine.core.validation import Text, Validated, one_as_tuple
 
 DEFAULT_MAX_TOKENS = 512
 DEFAULT_THINKING_TOKENS = 4096
@@ -43,7 +43,7 @@ class Settings(Validated):
     """Above 1, tokens already in the prompt or the reply become less likely."""
     seed: int | None = Field(default=None, ge=0, lt=SEED_LIMIT)
     """Makes the reply repeatable. By default it is random, and recorded in the run."""
-    stop: tuple[StopText, ...] = Field(default=(), max_length=100)
+    stop: Annotated[tuple[StopText, ...], BeforeValidator(one_as_tuple)] = Field(default=(), max_length=100)
     """The reply ends before any of these texts, each of up to 1,000 characters."""
     stop_tokens: tuple[StopTokens, ...] = Field(default=(), max_length=100)
     """The reply ends before any of these token ids, or sequences of up to 100 ids."""
@@ -71,11 +71,6 @@ class Settings(Validated):
     """How long a model that has such levels thinks."""
     thinking_tokens: int | None = Field(default=None, ge=0, le=10_000_000)
     """The model's thought is ended after this many tokens. They count towards `max_tokens`."""
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_stop_text(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
 
     @field_validator("stop_tokens", mode="before")
     @classmethod

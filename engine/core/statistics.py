@@ -37,11 +37,11 @@ class Ratio:
 
     value: float
     interval: Interval | None
-    """None when there are too few values to tell."""
+    """The ratio's confidence interval, or `None` if there are too few values."""
 
     @property
     def supported(self) -> bool:
-        """Whether the data supports a difference. Rounding errors are none."""
+        """Whether the interval excludes 1 by more than a rounding error."""
         return self.interval is not None and (self.interval[0] > 1 + 1e-9 or self.interval[1] < 1 - 1e-9)
 
 

@@ -16,7 +16,7 @@ from tokenpace.engine.backends.pytorch.model import open_backend
 from tokenpace.engine.backends.pytorch.weights import precision_options
 from tokenpace.engine.backends.registry import provider_of
 from tokenpace.engine.backends.source import Source
-from tokenpace.engine.core.precision import COMMON
+from tokenpace.engine.core.precision import BF16, FP16, FP32, INT4, INT8
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.models.folders import read_folder
 
@@ -32,7 +32,7 @@ def test_fp32_equals_transformers(engine, llama):
 
 
 @needs_gpu
-@pytest.mark.parametrize("precision", COMMON)
+@pytest.mark.parametrize("precision", [each.name for each in (FP32, FP16, BF16, INT8, INT4)])
 def test_each_precision_runs_and_unloads(engine, llama, precision):
     if precision not in engine.devices()[0].precisions:
         pytest.skip(engine.devices()[0].missing_precisions[precision])
@@ -147,7 +147,7 @@ def test_embeddings_are_counted_in_16_bits(bitsandbytes_as_on_a_gpu, llama):
     qwen3_8b = Source(
         "m", "r", True, {}, {"vocab_size": 151936, "hidden_size": 4096, "tie_word_embeddings": False}, 8.19e9
     )
-    assert provider_of("cuda").weight_bytes(qwen3_8b, COMMON["int8"]) == pytest.approx(9.4e9, rel=0.01)
+    assert provider_of("cuda").weight_bytes(qwen3_8b, INT8) == pytest.approx(9.4e9, rel=0.01)
 
 
 @pytest.mark.parametrize(("gpu", "chosen"), [((7, 5), "cuda:0/fp32"), ((8, 0), "cuda:0/bf16")])

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support import ROOT, wait_until
-from tokenpace import Cancelled, InputError
+from tokenpace import Cancelled, InputError, ModelError
 from tokenpace.engine.core.child import ChildCrashed, ChildFailed, ChildTimedOut, run_in_child
 from tokenpace.engine.core.stream import Job
 
@@ -68,6 +68,8 @@ def test_each_kind_of_failure_has_its_own_error():
         run_in_child(Job(), "train", "work:crash", {})
     with pytest.raises(ChildTimedOut):
         run_in_child(Job(), "train", "work:linger", {}, time_cap_s=0)
+    with pytest.raises(ModelError, match="needed more than the 1 kB"):
+        run_in_child(Job(), "train", "work:linger", {}, memory_cap=1000)
 
 
 def test_a_cancel_ends_the_child_and_what_it_started():
