@@ -1,19 +1,23 @@
-"""Sends a study's files to its owner, and to nobody else."""
+"""Sends a study's files and exports of the history to their owner, and to nobody else."""
 
+import json
 import logging
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Callable
+from datetime import date
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
-import gradio as gr
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import FileResponse
 from starlette.background import BackgroundTask
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
+from tokenpace.engine.front import Front
 from tokenpace.engine.hosting.limits import Busy
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.files import REPORTS, RUN_SUFFIXES, report_of, save, whole_result
@@ -21,6 +25,7 @@ from tokenpace.ui.web.site import Site
 
 log = logging.getLogger(__name__)
 BATCH_OUTPUT, CONVERTED_MODEL = "output", "model"
+_EXPORT = "tokenpace/history.jsonl"
 
 
 def download_link(study_id: str, what: str) -> str:
@@ -28,30 +33,58 @@ def download_link(study_id: str, what: str) -> str:
     return f"tokenpace/studies/{study_id}/{what}"
 
 
-def add_download_route(app: FastAPI, site: Site) -> None:
+def export_link(filters: dict[str, Any]) -> str:
+    return f"{_EXPORT}?{urlencode({'filters': json.dumps(filters, default=str)})}"
+
+
+def add_download_routes(app: FastAPI, site: Site) -> None:
     @app.get("/" + download_link("{study_id}", "{what}"), include_in_schema=False)
     def download(study_id: str, what: str, request: Request) -> FileResponse:
-        if site.public and not request.state.caller.owner:
-            raise HTTPException(403, "This browser keeps no cookie, so the server cannot tell whose result this is.")
-        folder = Path(tempfile.mkdtemp(dir=site.scratch))
-        try:
+        def write(engine: Front, folder: Path) -> Path:
             if site.policy:
                 site.policy.admission.rate.charge(request.state.caller.client)
-            studies = site.engine_for(gr.Request(request)).studies
-            if not (study := studies.open(study_id)).done:
+            if not (study := engine.studies.open(study_id)).done:
                 raise InputError("This is still running. Wait for it to end, or stop it.")
-            path = studies.kept_file(study_id, what) if what == BATCH_OUTPUT else _write(site, study, what, folder)
+            path = (
+                engine.studies.kept_file(study_id, what) if what == BATCH_OUTPUT else _file(site, study, what, folder)
+            )
             if path is None:
                 raise InputError("This result has no such file on this server.")
-        except (TokenpaceError, OSError) as error:
-            log.info("A study's file cannot be sent", exc_info=True)
-            shutil.rmtree(folder, ignore_errors=True)
-            raise HTTPException(429 if isinstance(error, Busy) else 404, site.redact(str(error))) from None
-        tidy = BackgroundTask(shutil.rmtree, folder, ignore_errors=True)
-        return FileResponse(path, filename=path.name, headers={"Cache-Control": "no-store"}, background=tidy)
+            return path
+
+        return _send(site, request, write, failure_status=404)
+
+    @app.get(f"/{_EXPORT}", include_in_schema=False)
+    def export(filters: str, request: Request) -> FileResponse:
+        """An export is written when it is downloaded, so it holds the caller's own runs and none that were deleted."""
+
+        def write(engine: Front, folder: Path) -> Path:
+            path = folder / f"tokenpace-history-{date.today()}.jsonl"
+            try:
+                engine.history.export(path, **json.loads(filters))
+            except (ValueError, TypeError) as error:
+                raise InputError(str(error)) from error
+            return path
+
+        return _send(site, request, write, failure_status=400)
 
 
-def _write(site: Site, study: Study[Any], what: str, folder: Path) -> Path | None:
+def _send(site: Site, request: Request, write: Callable[[Front, Path], Path], failure_status: int) -> FileResponse:
+    """Sends the file that `write` returns. It gets the caller's engine, and a folder that is removed afterwards."""
+    if site.public and not request.state.caller.owner:
+        raise HTTPException(403, "This browser keeps no cookie, so the server cannot tell what is yours.")
+    folder = Path(tempfile.mkdtemp(dir=site.scratch))
+    try:
+        path = write(site.engine_for(request.state.caller), folder)
+    except (TokenpaceError, OSError) as error:
+        log.info("A file cannot be sent", exc_info=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        raise HTTPException(429 if isinstance(error, Busy) else failure_status, site.redact(str(error))) from None
+    tidy = BackgroundTask(shutil.rmtree, folder, ignore_errors=True)
+    return FileResponse(path, filename=path.name, headers={"Cache-Control": "no-store"}, background=tidy)
+
+
+def _file(site: Site, study: Study[Any], what: str, folder: Path) -> Path | None:
     if study.kind not in REPORTS or study.latest is None:
         return None
     if what == CONVERTED_MODEL and study.kind == "advice" and study.latest.recommended and not site.public:

@@ -25,12 +25,14 @@ DRAWING_SHARE = 0.03  # of one core at most, however long the reply
 
 
 class LiveAreas:
+    """Holds the areas that are changing now, each under a secret key, and streams them to whoever has the key."""
+
     def __init__(self) -> None:
         self._areas: dict[str, tuple[Callable[[], str], Callable[[], bool]]] = {}
         self._lock = threading.Lock()
 
     def open(self, draw: Callable[[], str], going: Callable[[], bool]) -> Markup:
-        """Returns an area for a `markup.live_panel`, which shows `draw()` for as long as `going()` is true."""
+        """Returns an area for a `markup.panel`, which shows `draw()` for as long as `going()` is true."""
         key = secrets.token_urlsafe(24)  # whoever knows it can watch
         with self._lock:
             self._areas = {other: area for other, area in self._areas.items() if area[1]()} | {key: (draw, going)}
@@ -66,4 +68,5 @@ async def _frames(draw: Callable[[], str], going: Callable[[], bool]) -> AsyncIt
 
 
 def _shared_bytes(a: bytes, b: bytes) -> int:
+    """Returns the length of the start that both have in common."""
     return bisect.bisect_left(range(min(len(a), len(b))), True, key=lambda n: a[: n + 1] != b[: n + 1])

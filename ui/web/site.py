@@ -4,12 +4,10 @@ import logging
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
-
-import gradio as gr
+from typing import Generic, Self, TypeVar
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.attachments import FILE_LIMITS
@@ -31,16 +29,7 @@ from tokenpace.ui.web.live import LiveAreas
 log = logging.getLogger(__name__)
 Shown = TypeVar("Shown")
 Kept = TypeVar("Kept")
-Values = Mapping[Any, Any]
-"""What a handler gets: the value of each of its input components."""
-Updates = dict[Any, Any]
-"""What a handler returns: a new value for each component that changes."""
 MAX_SESSIONS = 256
-
-
-def caller_of(visitor: gr.Request) -> Caller:
-    """Returns who sent the call, as the gate identified them. Nothing in a request's body can change it."""
-    return visitor.request.state.caller
 
 
 def _by_id(target: Target, presets: Presets) -> Target:
@@ -50,6 +39,8 @@ def _by_id(target: Target, presets: Presets) -> Target:
 
 
 class Site:
+    """The server's engine and targets as the page may use them: in full on a private server, else within limits."""
+
     def __init__(
         self,
         engine: Engine,
@@ -99,8 +90,8 @@ class Site:
     def storage(self) -> StorageStatus:
         return self._engine.storage
 
-    def engine_for(self, visitor: gr.Request) -> Front:
-        return Visitor(self._engine, self.policy, caller_of(visitor)) if self.policy else self._engine
+    def engine_for(self, caller: Caller) -> Front:
+        return Visitor(self._engine, self.policy, caller) if self.policy else self._engine
 
     def presets(self) -> Presets:
         presets = self._engine.presets.load()

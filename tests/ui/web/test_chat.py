@@ -12,7 +12,7 @@ from tests.support.page import PageClient
 from tokenpace import Settings
 from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation
 from tokenpace.engine.presets import ModelPreset, SamplingPreset, TemplatePreset
-from tokenpace.ui.web.widgets.address import chat_link
+from tokenpace.ui.web.widgets.page_tab import chat_link
 
 CALLING = (
     "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}{% for m in messages %}{{ m.content }}"

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.timing import steady_machine
 from tokenpace.engine.history.conversations import ChatMessage, Conversation
-from tokenpace.ui.web.tabs.evaluate.task_form import typed_cases
+from tokenpace.ui.web.tabs.evaluate.task import typed_cases
 
 PHONE = {"width": 390, "height": 720}
 

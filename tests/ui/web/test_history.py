@@ -9,7 +9,7 @@ from tests.support.runs import START, make_run, sitting, store
 from tokenpace import Engine, Request, Settings
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.history.transfer import read_runs
-from tokenpace.ui.web.plots.history import distribution_figure, prompt_length_figure, trend_figure
+from tokenpace.ui.web.plots import distribution_figure, prompt_length_figure, trend_figure
 
 TAG = "<img src=x onerror=alert(1)>"
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.history.conversations import ChatMessage
 from tokenpace.ui.web.widgets.markdown import GrowingMarkdown, render_markdown, split_thinking
-from tokenpace.ui.web.widgets.sampling_controls import read_stop_texts, write_stop_texts
+from tokenpace.ui.web.widgets.settings import read_stop_texts, write_stop_texts
 from tokenpace.ui.web.widgets.transcript import render_message
 
 PIECES = [

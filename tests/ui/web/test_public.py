@@ -102,7 +102,7 @@ def test_no_listener_shows_or_changes_what_is_anothers(script, host, engine, lla
             reads_event = any(kind in READ_THEIR_EVENT for _, kind in listener["targets"])
             if (call := (listener["id"], bob.fill(listener, values), reads_event and event)) not in sent:
                 sent.append(call)
-                answers += (answer := bob.call(listener, values, event | {"files": []})) + bob.watch(answer)
+                answers += (answer := bob.call(listener, values, event | {"waiting": []})) + bob.watch(answer)
                 answers += download(bob, answer) if "file=" in answer else ""
     answers += export(bob, owner=runs[0].owner) + export(bob, of_visitors=True, owner=None)
     assert "all visitors" in answers

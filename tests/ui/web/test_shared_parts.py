@@ -8,7 +8,7 @@ from tokenpace import InputError, Settings
 from tokenpace.engine.core.appearance import Palette, short_name
 from tokenpace.engine.core.notices import Notice
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.sampling_controls import SamplingForm
+from tokenpace.ui.web.widgets.settings import SamplingForm
 from tokenpace.ui.wording.problems import in_page_words
 
 SMOL = "HuggingFaceTB/SmolLM2-360M"

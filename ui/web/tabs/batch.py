@@ -5,29 +5,25 @@ from typing import Any, ClassVar
 
 import gradio as gr
 import htpy as h
-from markupsafe import Markup
 
-from tokenpace.engine.core.errors import InputError, TokenpaceError
-from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
+from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.units import format_seconds, format_size
+from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.study_items import StudyItem
 from tokenpace.engine.studies.batch.records import DEFAULT_BATCH_SIZE, UNCONDITIONAL_SAMPLES, Batch
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.batch import STATES
 from tokenpace.ui.report.model import Report
 from tokenpace.ui.web.downloads import BATCH_OUTPUT
-from tokenpace.ui.web.site import Site, Updates, Values
+from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.markup import FOLLOW_UP
-from tokenpace.ui.web.widgets.picker import target_picker
-from tokenpace.ui.web.widgets.prompt_controls import PromptControls
-from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
+from tokenpace.ui.web.widgets.calls import EVERY, Call, Updates, on
+from tokenpace.ui.web.widgets.page_tab import PageTab
 from tokenpace.ui.web.widgets.studies import Pager, study_link
-from tokenpace.ui.web.widgets.study_fields import Boxes, OwnPrompts
+from tokenpace.ui.web.widgets.study_form import Fields, StudyForm
 from tokenpace.ui.web.widgets.study_page import StudyPage, download
 from tokenpace.ui.wording.common import ENDINGS
 from tokenpace.ui.wording.problems import in_page_words
-from tokenpace.ui.wording.typed import read_typed
 
 OTHER_BATCHES = 5
 REDRAW_EVERY_S = 3
@@ -42,115 +38,77 @@ class BatchTab(StudyPage):
         "Type prompts, one on each line, or choose a file. The replies appear here, and come back as a spreadsheet "
         "with your own columns."
     )
-    labels: ClassVar[Mapping[str, str]] = {
-        "prompts": "Prompts",
-        "column": "Prompt column",
-        "prompt_template": "Ask each as",
-        "chat": "Apply the chat template",
-        "raw": "Apply the chat template",
-        "samples": "Replies to each prompt",
-        "batch_size": "Batch size",
-        "concurrency": "Requests at once",
-        "output": "Results as",
-    }
     downloads: ClassVar[Mapping[str, str]] = {}
 
-    def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
+    def __init__(self, site: Site, tab: PageTab) -> None:
         super().__init__(site, tab)
-        self.view.ended.then(self._picker.explain, self._picker.inputs, self._picker.note, **FOLLOW_UP)
+        self._picker.redraw_on(self._ended.then)
 
-    def _lay_out_form(self) -> None:
-        site, opened, labels, limits = self._site, self._opened, self.labels, self._site.hosting.limits
-        self._picker = target_picker(site, opened)
+    def _lay_out_form(self, form: StudyForm) -> None:
+        site, limits = self._site, self._site.hosting.limits
+        self._picker = form.target("target", "Model")
         limit = f". Up to {limits.batch_replies:,} results, and a file of {format_size(limits.upload_bytes)}"
-        self._prompts = OwnPrompts(site, labels, "One on each line" + limit * site.public)
-        self._template = gr.Textbox(
-            label=labels["prompt_template"],
-            info="Optional. {{text}} is the line, or name a column of the file",
-            placeholder="Label this ticket: {{text}}",
-            lines=2,
-        )
-        self._format = gr.Dropdown(list(_FORMATS), value="Excel", label=labels["output"], filterable=False)
+        form.prompts("Prompts", "One on each line" + limit * site.public)
+        about, example = "Optional. {{text}} is the line, or name a column of the file", "Label this ticket: {{text}}"
+        form.add("prompt_template", gr.Textbox(label="Ask each as", info=about, placeholder=example, lines=2))
+        form.add("output", gr.Dropdown(list(_FORMATS), value="Excel", label="Results as", filterable=False))
         with gr.Accordion("Options", open=False):
             about = "Automatic asks a chat model, and lets any other continue the text"
-            self._chat = gr.Radio(list(_CHAT), value="Automatic", label=labels["chat"], info=about)
-            self._boxes = Boxes(
-                labels,
-                samples=f"1, or {UNCONDITIONAL_SAMPLES} with no prompt",
-                batch_size=str(DEFAULT_BATCH_SIZE),
-                concurrency="if remote, such as 1, 2, 4" if not site.public and site.engine.endpoints else None,
+            form.add("chat", gr.Radio(list(_CHAT), value="Automatic", label="Apply the chat template", info=about))
+            form.labels["raw"] = form.labels["chat"]
+            has_endpoints = not site.public and site.engine.endpoints
+            form.boxes(
+                samples=("Replies to each prompt", f"1, or {UNCONDITIONAL_SAMPLES} with no prompt"),
+                batch_size=("Batch size", str(DEFAULT_BATCH_SIZE)),
+                concurrency=("Requests at once", "if remote, such as 1, 2, 4" if has_endpoints else None),
             )
-            self._unprompted = gr.Checkbox(label=_UNPROMPTED, info="The model starts from nothing")
+            form.add("unprompted", gr.Checkbox(label=_UNPROMPTED, info="The model starts from nothing"))
         with gr.Accordion("System prompt and template", open=False):
-            self._prompting = PromptControls(site, opened)
+            form.system_prompt_and_template()
         with gr.Accordion("Sampling", open=False):
-            self._sampling = SamplingControls(site, opened, DEFAULT_MAX_TOKENS)
-        groups = (self._picker, self._prompts, self._boxes, self._prompting, self._sampling)
-        self._form = [control for group in groups for control in group.inputs]
-        self._form += [self._template, self._format, self._chat, self._unprompted]
-        self._file = self._prompts.file
+            form.sampling()
+
+    def _request(self, fields: Fields, call: Call) -> Batch:
+        prompted, unprompted = "prompts" in fields or "file" in fields, fields.pop("unprompted")
+        if prompted and unprompted:
+            raise InputError(f"“{_UNPROMPTED}” is ticked in Options. Untick it, or clear the prompts.", field="prompts")
+        if not (prompted or unprompted):
+            way_out = f"To let the model write freely, tick “{_UNPROMPTED}” in Options."
+            raise InputError(f"Type some prompts or choose a file. {way_out}", field="prompts")
+        if "prompt_template" in fields and "prompts" in fields:
+            fields["prompts"] = [{"text": line} for line in fields["prompts"]]
+        name = fields["file"].name.partition(".")[0][:100] if "file" in fields else "samples" if unprompted else ""
+        chat, shape = _CHAT.get(fields.pop("chat"), "auto"), fields.pop("output")
+        output = f"{name or 'prompts'}.results.{_FORMATS.get(shape, 'xlsx')}"
+        return Batch(output=output, brief=shape == "CSV", chat=chat, raw=chat is False, **fields)
 
     def _lay_out_panels(self) -> list[gr.HTML]:
         self._rows, self._others = markup.panel(elem_id="tp-batch-results"), markup.panel(elem_id="tp-batch-others")
-        self._rows.action(self._turn_page, self.view.current, self._rows, **FOLLOW_UP)
+        on(self._site, self._rows.action, self._turn_page, [self.current], errors=self._rows, mode=EVERY)
         return [self._rows, self._others]
-
-    def _read(self, values: Values, visitor: gr.Request) -> Batch:
-        own = self._prompts.read(values, self._own_file(values, visitor))
-        if values[self._unprompted] and own:
-            raise InputError(f"“{_UNPROMPTED}” is ticked in Options. Untick it, or clear the prompts.", field="prompts")
-        if not (own or values[self._unprompted]):
-            way_out = f"To let the model write freely, tick “{_UNPROMPTED}” in Options."
-            raise InputError(f"Type some prompts or choose a file. {way_out}", field="prompts")
-        template = read_typed(prompt_template=values[self._template])
-        if template and "prompts" in own:
-            own["prompts"] = [{"text": line} for line in own["prompts"]]
-        name = own["file"].name.partition(".")[0][:100] if "file" in own else "prompts" if own else "samples"
-        chat, shape = _CHAT.get(values[self._chat], "auto"), values[self._format]
-        return Batch(
-            target=self._picker.read(values),
-            output=f"{name or 'prompts'}.results.{_FORMATS.get(shape, 'xlsx')}",
-            brief=shape == "CSV",
-            chat=chat,
-            raw=chat is False,
-            settings=self._sampling.read(values),
-            **own | template | self._boxes.read(values) | self._prompting.read(values),
-        )
 
     def _milestone(self, study: Study[Any]) -> object:
         """Drawing takes the model's processor, so the first rows are drawn as they come and later ones now and then."""
         result = study.latest
         return (result.done.bit_length(), result.duration_seconds // REDRAW_EVERY_S) if result else (0, 0)
 
-    def _actions(self, study: Study[Any], report: Report, visitor: gr.Request) -> list[h.Node]:
-        file = self._site.engine_for(visitor).studies.kept_file(study.id, BATCH_OUTPUT)
+    def _actions(self, study: Study[Any], report: Report, call: Call) -> list[h.Node]:
+        file = call.engine.studies.kept_file(study.id, BATCH_OUTPUT)
         kind = file and ("Excel" if file.suffix == ".xlsx" else file.suffix[1:].upper())
         about = h.span(".tp-note")[study.status.title, " · ", markup.moment(study.status.created_at)]
         output = download(f"Download {kind}", study, BATCH_OUTPUT) if file else None
-        return [output, *super()._actions(study, report, visitor), about]
+        return [output, *super()._actions(study, report, call), about]
 
-    def _fill_panels(self, study: Study[Any], visitor: gr.Request) -> Updates:
-        recent = self._site.engine_for(visitor).studies.list([self.kind], limit=OTHER_BATCHES + 1)
-        others = [
-            h.li[
-                markup.link(status.title, study_link(status)),
-                h.small[
-                    markup.moment(status.created_at), f" · {STATES.get(status.state, 'Running')}: {status.outcome}"
-                ],
-            ]
-            for status in recent
-            if status.id != study.id
-        ]
+    def _fill_panels(self, study: Study[Any], call: Call) -> Updates:
+        recent = call.engine.studies.list([self.kind], limit=OTHER_BATCHES + 1)
+        others = [_other_batch(status) for status in recent if status.id != study.id]
         listed = markup.card(h.ul[others[:OTHER_BATCHES]], "Your other batches") if others else ""
         return {self._rows: self._draw_rows(study), self._others: listed}
 
-    def _turn_page(self, study_id: str, visitor: gr.Request, event: gr.EventData) -> Markup | str:
-        try:
-            return self._draw_rows(study, event) if (study := self.view.study(study_id, visitor)) else ""
-        except TokenpaceError as error:
-            return markup.error(error)
+    def _turn_page(self, call: Call) -> str:
+        return self._draw_rows(study, call.event) if (study := self._study(call)) else ""
 
-    def _draw_rows(self, study: Study[Any], event: gr.EventData | None = None) -> Markup | str:
+    def _draw_rows(self, study: Study[Any], event: gr.EventData | None = None) -> str:
         failed = {"Only the failed": {"marks": ["failed"]}} if study.latest and study.latest.failed else {}
         pager = Pager(study, {"All rows": {}, **failed}, event)
         cells = [self._cells(item) for (item,) in pager.rows]
@@ -159,9 +117,14 @@ class BatchTab(StudyPage):
 
     def _cells(self, item: StudyItem) -> list[object]:
         content = item.content
-        notes = [in_page_words(content["message"], self.labels)] if content["message"] else []
+        notes = [in_page_words(content["message"], self._labels)] if content["message"] else []
         if content["finish_reason"] not in (None, "eos", "error"):
             notes.append(f"Ended: {ENDINGS[content['finish_reason']]}")
         reply = markup.join(content["text"], [h.small(data_mark=item.mark)[note] for note in notes])
         figures = f"{content['length']:,}", format_seconds(content["duration_seconds"])
         return [f"{item.row + 1:,}", content["context"], reply, *figures]
+
+
+def _other_batch(status: StudyStatus) -> h.Node:
+    about = h.small[markup.moment(status.created_at), f" · {STATES.get(status.state, 'Running')}: {status.outcome}"]
+    return h.li[markup.link(status.title, study_link(status)), about]

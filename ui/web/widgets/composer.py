@@ -25,18 +25,19 @@ from tokenpace.engine.core.request import Message, PromptSize, Request
 from tokenpace.engine.core.units import count
 from tokenpace.engine.front import Front
 from tokenpace.ui.web.gradio_compat.routes import READ_FILE
-from tokenpace.ui.web.site import Site, Updates, Values
+from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.markup import LATEST, QUIET
+from tokenpace.ui.web.widgets.calls import LATEST, Call, Updates, in_browser, on
 
 log = logging.getLogger(__name__)
 UNCOUNTED_CHARACTERS = 200  # a first message this short fits any model
 _OVER_LIMIT = "over_public_limit"
-_RECOUNT = "() => { dispatchEvent(new Event('tp-recount')) }"
 _PAPER_CLIP = "m20 11.5-8 8a5 5 0 0 1-7-7l8.5-8.5a3.3 3.3 0 0 1 4.7 4.7l-8.5 8.5a1.7 1.7 0 0 1-2.4-2.4l7.7-7.7"
 
 
 class Composer:
+    """Lays out the box with its buttons, which have the labels `send` and `stop`."""
+
     def __init__(self, site: Site, label: str, placeholder: str, send: str, stop: str, **options: Any) -> None:
         self._site = site
         pictures = site.image_limits
@@ -48,17 +49,8 @@ class Composer:
         ]
         parts = [h.div(".tp-tray"), attach, h.input(type="file", multiple=True, hidden=True), h.div(".tp-meter")]
         with gr.Row(elem_classes="tp-composer", **options):
-            self.attached = gr.HTML(
-                [],
-                label=f"Attached to {label}",
-                html_template=markup.join(parts),
-                js_on_load=markup.behaviour("Composer", "count"),
-                apply_default_css=False,
-                elem_classes="tp-attachments",
-                limits=limits,
-                command=None,
-                sizes=None,
-            )
+            props = {"label": f"Attached to {label}", "limits": limits, "command": None, "sizes": None}
+            self.attached = markup.widget("Composer", ["count"], parts, [], elem_classes="tp-attachments", **props)
             self.message = gr.Textbox(
                 label=label, placeholder=placeholder, container=False, max_lines=8, autofocus=label == "Message"
             )
@@ -68,45 +60,43 @@ class Composer:
         self.inputs = [self.message, self.attached]
         self.triggers = [self.message.submit, self.send.click]
 
-    def read(self, values: Values) -> Message:
-        waiting, limits = _entries(values[self.attached]), self._site.image_limits
+    def read(self, call: Call) -> Message:
+        waiting, limits = _entries(call[self.attached]), self._site.image_limits
         urls = [str(entry["url"]) for entry in waiting if "url" in entry]
         limits.check_count(len(urls))
         images, files = [Image.from_url(url, limits) for url in urls], _files(waiting).values()
-        return Message(role="user", content=values[self.message] or "", images=images, files=files)
+        return Message(role="user", content=call[self.message] or "", images=images, files=files)
 
-    def taken(self, values: Values) -> Updates:
+    def taken(self, call: Call) -> Updates:
         """Removes what was sent from the box. The browser does it, so that letters typed since then stay."""
-        ids = [entry.get("id") for entry in _entries(values[self.attached])]
-        return self._command(taken=values[self.message] or "", ids=ids)
+        ids = [entry.get("id") for entry in _entries(call[self.attached])]
+        return self._command(taken=call[self.message] or "", ids=ids)
 
     def given_back(self, message: Message) -> Updates:
         """Puts a message that got no reply in front of whatever the box holds."""
         entries = [{"url": image.data_url()} for image in message.images] + list(map(_entry_of, message.files))
         return self._command(back=message.content, entries=entries)
 
-    def count_with(
-        self, build: Callable[[Values, gr.Request, Message], list[Request]], inputs: Sequence[Any], changes: list[Any]
-    ) -> None:
+    def count_with(self, build: Callable[[Call, Message], list[Request]], inputs: Any, changes: list[Any]) -> None:
         """Keeps the meter current. `build` returns the request that each target would get for a message."""
 
-        def measure(values: Values, visitor: gr.Request, event: gr.EventData) -> Any:
-            labels: dict[str, Any] = {}
+        def measure(call: Call) -> Any:
+            waiting, labels = _entries(call.event.waiting), {}
             try:
-                files = _files(_entries(event.files))
-                message = Message(role="user", content=values[self.message] or ".", files=files.values())
-                requests = build(values, visitor, message)
+                files = _files(waiting)
+                requests = build(call, Message(role="user", content=call[self.message] or ".", files=files.values()))
                 for request in requests:
                     _check_public_limit(self._site, request)
-                meter, sizes = _measure(self._site.engine_for(visitor), requests)
-                labels = dict(zip(files, sizes, strict=False))
+                meter, sizes = _measure(call.engine, requests, new_pictures=len(waiting) - len(files))
+                labels = dict(zip(files, sizes, strict=True))
             except TokenpaceError as error:  # with no file at stake, sending will say what is wrong
                 log.info("A message's tokens could not be counted", exc_info=True)
-                meter = markup.warnings([error.notice] if event.files or error.code == _OVER_LIMIT else [])
+                at_stake = any("file" in entry for entry in waiting) or error.code == _OVER_LIMIT
+                meter = markup.warnings([error.notice] if at_stake else [])
             return gr.update(sizes={"meter": meter, "files": labels, "failed": not labels})
 
-        self.attached.count(measure, {self.message, *inputs}, self.attached, **LATEST)
-        gr.on(changes, None, js=_RECOUNT, **QUIET)
+        on(self._site, self.attached.count, measure, [self.message, *inputs], [self.attached], mode=LATEST)
+        in_browser(changes, "() => { dispatchEvent(new Event('tp-recount')) }")
 
     def _command(self, **command: Any) -> Updates:
         return {self.attached: gr.update(command=command | {"id": secrets.token_hex(4)})}
@@ -152,10 +142,10 @@ def _files(entries: Sequence[dict[str, Any]]) -> dict[str, Attachment]:
     return {str(e.get("id")): Attachment(**e["file"]) for e in entries if isinstance(e.get("file"), dict)}
 
 
-def _measure(engine: Front, requests: Sequence[Request]) -> tuple[Markup, list[dict[str, Any]]]:
+def _measure(engine: Front, requests: Sequence[Request], new_pictures: int) -> tuple[Markup, list[dict[str, Any]]]:
     """Returns the meter for the target with the least room, and the size of each file of the new message."""
     earlier, new = requests[0].messages[:-1], requests[0].messages[-1]
-    if not (earlier or new.characters > UNCOUNTED_CHARACTERS or new.files):
+    if not (earlier or new.characters > UNCOUNTED_CHARACTERS or new.files or new_pictures):
         return markup.join(), []
 
     def size_of(request: Request, messages: Sequence[Message]) -> PromptSize:
@@ -168,14 +158,17 @@ def _measure(engine: Front, requests: Sequence[Request]) -> tuple[Markup, list[d
     alone = bare = size_of(request, [new.model_copy(update={"files": ()})]).tokens
     for file in new.files:
         tokens = size_of(request, [new.model_copy(update={"files": (file,)})]).tokens - bare
-        fits = None if context is None else (alone := alone + tokens) < context
+        alone += tokens
+        fits = None if context is None else alone < context
         verdict = {True: " · fits", False: " · does not fit", None: ""}[fits]
         files.append({"label": f"{about}{count(tokens, 'token')}{verdict}", "fits": fits})
-    pictures = ", not counting pictures" * bool(request.all_images)
+    # Only a loaded model can tell how many tokens a picture takes, and that is from tens to thousands.
+    pictures = len(request.all_images) + new_pictures
+    on_top = f", and on top of that the tokens of {count(pictures, 'picture')}" if pictures else ""
     if context is None:
-        return markup.join(h.span[f"{about}{count(size.tokens, 'token')}{pictures}".capitalize()]), files
+        return markup.join(h.span[f"{about}{count(size.tokens, 'token')}{on_top}".capitalize()]), files
     bar = h.meter(value=size.tokens, max=context, high=int(0.8 * context), aria_label="How full the context is")
-    line = markup.join(bar, h.span[f"Context: {about}{size.tokens:,} of {context:,} tokens{pictures}"])
+    line = markup.join(bar, h.span[f"Context: {about}{size.tokens:,} of {context:,} tokens{on_top}"])
     if size.tokens < context:
         return line, files
     if alone >= context:

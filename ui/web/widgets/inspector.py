@@ -1,7 +1,6 @@
 """The inspector: any reply's exact prompt, or its tokens with what the model could have written instead."""
 
 import codecs
-import contextlib
 import json
 import logging
 import statistics
@@ -18,7 +17,7 @@ from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.units import count, format_seconds
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.markup import QUIET
+from tokenpace.ui.web.widgets.calls import Call, on
 from tokenpace.ui.web.widgets.transcript import LiveReply, LiveView, run_line
 from tokenpace.ui.wording import common as wording
 
@@ -26,94 +25,84 @@ log = logging.getLogger(__name__)
 REDRAW_S = 0.2
 SLOWEST_SHADE = 3.0  # times the reply's median step
 _Utf8 = codecs.getincrementaldecoder("utf-8")
-_GONE = "This reply's run is no longer in History, so it cannot be inspected. Generate it again."
 
 
 class Inspector:
-    """A dialog that opens when an Inspect button in one of `panels` is pressed."""
+    """A dialog that opens when an Inspect button in the `panel` is pressed."""
 
-    def __init__(self, site: Site, page: gr.Blocks, panels: Sequence[gr.HTML]) -> None:
-        self._site = site
+    def __init__(self, site: Site, page: gr.Blocks, panel: gr.HTML) -> None:
         self._running: dict[Stream, str] = {}
         """The page that each replay or branch is running for, so that Cancel reaches its own and no other."""
-        view = gr.HTML(
-            html_template='<dialog class="tp-inspector" data-by="probability"></dialog>',
-            js_on_load=markup.behaviour("Inspector", "branch", "dismiss"),
-            apply_default_css=False,
-            elem_classes="tp-floating",
-        )
+        dialog = h.dialog(".tp-inspector", data_by="probability")
+        view = markup.widget("Inspector", ["branch", "dismiss"], dialog, elem_classes="tp-floating")
         self.last_branch = gr.State()
         """Holds the id of the run that was branched from, and the new run."""
-        for panel in panels:
-            panel.inspect(self._inspect, None, view, **QUIET)
-        self.branched = view.branch(self._branch, None, [view, self.last_branch], **QUIET)
-        view.dismiss(self._close, None, view, **QUIET)
+        on(site, panel.inspect, self._inspect, outputs=[view])
+        self.branched = on(site, view.branch, self._branch, outputs=[view, self.last_branch])
+        on(site, view.dismiss, self._close, outputs=[view])
         page.unload(self._cancel)
 
-    def _inspect(self, visitor: gr.Request, event: gr.EventData) -> Iterator[str]:
-        if getattr(event, "part", "") == "prompt":
-            yield self._exact_prompt(visitor, event.run)
-            return
-        for html, _ in self._follow(visitor, event.run, self._site.engine_for(visitor).inspect):
-            yield html
+    def _inspect(self, call: Call) -> Iterator[str]:
+        if getattr(call.event, "part", "") == "prompt":
+            yield _exact_prompt(call)
+        else:
+            yield from (html for html, _ in self._follow(call, call.engine.inspect))
 
-    def _exact_prompt(self, visitor: gr.Request, run_id: str) -> str:
-        try:
-            run = self._find(visitor, run_id)
-        except TokenpaceError as error:
-            log.info("A prompt could not be shown", exc_info=True)
-            return _frame(markup.error(error), title="Exact prompt")
-        source = (
-            "As it was sent to the server"
-            if run.remote
-            else f"The {count(run.prompt_tokens, 'token')} that the model read"
-        )
-        return _frame([markup.note(source), markup.preformatted(run.prompt)], title="Exact prompt")
+    def _branch(self, call: Call) -> Iterator[tuple[str, Any]]:
+        position, token = int(call.event.position), int(call.event.token)
+        for html, branch in self._follow(call, lambda run: call.engine.branch(run, position, token)):
+            yield html, branch and (call.event.run, branch)
 
-    def _find(self, visitor: gr.Request, run_id: str) -> Run:
-        if run := self._site.engine_for(visitor).history.find([run_id]).get(run_id):
-            return run
-        raise InputError(_GONE)
-
-    def _branch(self, visitor: gr.Request, event: gr.EventData) -> Iterator[tuple[str, Any]]:
-        def start(run: Run) -> Stream:
-            return self._site.engine_for(visitor).branch(run, int(event.position), int(event.token))
-
-        for html, run in self._follow(visitor, event.run, start):
-            yield html, run and (event.run, run)
-
-    def _close(self, visitor: gr.Request) -> str:
-        self._cancel(visitor)
+    def _close(self, call: Call) -> str:
+        self._cancel(call.request)
         return ""
 
-    def _cancel(self, visitor: gr.Request) -> None:
-        for stream, session in self._running.copy().items():
-            if session == visitor.session_hash:
+    def _cancel(self, request: gr.Request) -> None:
+        for stream, page_id in self._running.copy().items():
+            if page_id == request.session_hash:
                 stream.cancel()
 
-    def _follow(
-        self, visitor: gr.Request, run_id: str, start: Callable[[Run], Stream]
-    ) -> Iterator[tuple[str, Run | None]]:
-        palette = self._site.palette
+    def _follow(self, call: Call, start: Callable[[Run], Stream]) -> Iterator[tuple[str, Run | None]]:
+        """Yields the dialog's content as a replay or a branch is written, and with the last of them its run."""
+        palette, stream = call.site.palette, None
         live, view = LiveReply(), LiveView(True, palette)
         try:
-            stream = start(self._find(visitor, run_id))
-            self._running[stream] = visitor.session_hash
-            with stream, contextlib.ExitStack() as ending:
-                ending.callback(self._running.pop, stream)
-                for events in stream.chunks(REDRAW_S):
-                    live.add_events(events)
-                    if not isinstance(last := events[-1], Finished):
-                        yield _frame(view.render(live), "Cancel"), None
-                    elif last.run.id != run_id and last.run.finish_reason == "cancelled":
-                        raise Cancelled
-                    else:
-                        yield _frame(run_line(last.run, palette) + render_tokens(last.run, last.choices)), last.run
+            stream = start(_run_of(call))
+            self._running[stream] = call.page_id
+            for events in stream.chunks(REDRAW_S):
+                live.add_events(events)
+                if not isinstance(last := events[-1], Finished):
+                    yield _frame(view.render(live), "Cancel"), None
+                elif last.run.id != call.event.run and last.run.finish_reason == "cancelled":
+                    raise Cancelled
+                else:
+                    yield _frame(run_line(last.run, palette) + render_tokens(last.run, last.choices)), last.run
         except Cancelled:
             yield "", None
         except TokenpaceError as error:
             log.info("A reply could not be inspected", exc_info=True)
             yield _frame(markup.error(error)), None
+        finally:
+            if stream:
+                stream.cancel()
+                del self._running[stream]
+
+
+def _run_of(call: Call) -> Run:
+    if run := call.engine.history.find([call.event.run]).get(call.event.run):
+        return run
+    raise InputError("This reply's run is no longer in History, so it cannot be inspected. Generate it again.")
+
+
+def _exact_prompt(call: Call) -> str:
+    try:
+        run = _run_of(call)
+    except TokenpaceError as error:
+        log.info("A prompt could not be shown", exc_info=True)
+        return _frame(markup.error(error), title="Exact prompt")
+    read = f"The {count(run.prompt_tokens, 'token')} that the model read"
+    source = markup.note("As it was sent to the server" if run.remote else read)
+    return _frame([source, markup.preformatted(run.prompt)], title="Exact prompt")
 
 
 def _frame(content: h.Node, way_out: str = "Close", title: str = "Token inspector") -> str:

@@ -17,15 +17,12 @@ from tokenpace.ui.report.draw import rows_html
 from tokenpace.ui.wording.common import MARK_HELP, MARK_WORDS
 from tokenpace.ui.wording.problems import in_page_words, page_problems
 
-# How listeners are attached: no spinner over the output, and no entry in Gradio's API.
-QUIET: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
-# For a step that follows another. By default Gradio drops a call while the one before it is under way.
-FOLLOW_UP = QUIET | {"trigger_mode": "multiple"}
-# For a view that only needs to end up current.
-LATEST = QUIET | {"trigger_mode": "always_last"}
+UNKEPT = "tp-unkept"
+"""A control with this CSS class is not restored after a reload."""
+KEPT = "tp-kept"
+"""An HTML component with this CSS class has its value restored like any field's."""
 UNFOLDED_NOTICES = 2
 STATIC = Path(__file__).parents[1] / "static"
-_RAISE_ENDED = 'element.addEventListener("tp-ended", () => trigger("ended"));'
 
 
 def join(*nodes: h.Node) -> Markup:
@@ -33,31 +30,42 @@ def join(*nodes: h.Node) -> Markup:
     return Markup(h.fragment[nodes])
 
 
-def script(name: str) -> str:
-    return (STATIC / name).read_text(encoding="utf-8")
+def static(html: str, **options: Any) -> gr.HTML:
+    """Adds HTML that has no script."""
+    return gr.HTML(html, js_on_load=None, apply_default_css=False, **options)
 
 
-def behaviour(name: str, *events: str) -> str:
-    """Returns a component's script, which calls `tokenpaceName` in static/head/. Gradio looks for `events` in it."""
-    return f"tokenpace{name}({{element, trigger, props, watch}}); /* {json.dumps(events)} */"
-
-
-PANEL_JS = behaviour("Panel", "action", "inspect")
+def widget(name: str, events: Sequence[str], template: h.Node, value: Any = None, **options: Any) -> gr.HTML:
+    """Adds HTML that the function `tokenpaceName` in static/head/ brings to life. That may raise the `events`."""
+    # Gradio finds a component's own events by searching its script for their names.
+    script = f"tokenpace{name}({{element, trigger, props, watch}}); /* {json.dumps(events)} */"
+    return gr.HTML(value, html_template=join(template), js_on_load=script, apply_default_css=False, **options)
 
 
 def panel(value: str = "", **options: Any) -> gr.HTML:
-    """Adds an area whose buttons, made with `button`, raise its `action` event."""
-    return gr.HTML(value, js_on_load=PANEL_JS, apply_default_css=False, **options)
+    """Adds an area for a handler to fill. A `button` in it raises `action`, and a live area's end raises `ended`."""
+    return widget("Panel", ["action", "inspect", "ended"], "${value}", value, **options)
 
 
-def live_panel(value: str = "", **options: Any) -> gr.HTML:
-    """Adds a panel that can also hold a live area, and raises `ended` when that is over."""
-    return gr.HTML(value, js_on_load=PANEL_JS + _RAISE_ENDED, apply_default_css=False, **options)
+def hidden_box(label: str, value: str = "", kept: bool = True) -> gr.Textbox:
+    """Adds a text that the browser holds for the server, so that it outlives the server and, if `kept`, a reload."""
+    classes = ["tp-hidden"] if kept else ["tp-hidden", UNKEPT]
+    return gr.Textbox(value, label=label, container=False, elem_classes=classes)
 
 
-def button(label: str, action: str, **data: object) -> Markup:
+def search_box(label: str, placeholder: str = "", **options: Any) -> gr.Textbox:
+    return gr.Textbox("", label=label, placeholder=placeholder or label, container=False, max_lines=1, **options)
+
+
+def button(label: str, action: str, pressed: bool | None = None, **data: object) -> Markup:
+    """Returns a button whose event has the `action` and the `data`, as text. With `pressed`, it is a toggle."""
     attributes = {f"data-{name}": str(value) for name, value in data.items()}
-    return join(h.button(".tp-action", attributes, type="button", data_action=action)[label])
+    state = None if pressed is None else str(pressed).lower()
+    return join(h.button(".tp-action", attributes, type="button", data_action=action, aria_pressed=state)[label])
+
+
+def link_button(label: str, href: str, download: bool = False) -> Markup:
+    return join(h.a(".tp-action", href=href, download=download)[label])
 
 
 def actions(*buttons: h.Node) -> Markup:
@@ -77,10 +85,10 @@ def error(problem: object, labels: Mapping[str, str] | None = None) -> Markup:
     return join(h.p(".tp-error", role="alert")[causes])
 
 
-def warnings(messages: Iterable[str], labels: Mapping[str, str] | None = None) -> Markup:
+def warnings(messages: Iterable[str | None]) -> Markup:
     """Shows notices, the most serious first. Every serious one is in sight, and a crowd of small ones is folded."""
-    notices = by_severity(messages)
-    lines = [h.p(".tp-warning", data_severity=n.severity)[in_page_words(n, labels)] for n in notices]
+    notices = by_severity(filter(None, messages))
+    lines = [h.p(".tp-warning", data_severity=n.severity)[in_page_words(n)] for n in notices]
     unfolded = max(UNFOLDED_NOTICES, sum(notice.severity == "serious" for notice in notices))
     rest = lines[unfolded:]
     return join(lines[:unfolded], fold(count(len(rest), "more note"), rest) if rest else None)
@@ -99,7 +107,7 @@ def card(content: h.Node, title: str = "") -> Markup:
 
 
 def empty(title: str, how: str) -> Markup:
-    """Stands in a view that has nothing yet. `how` says how to fill it."""
+    """Shows that a view has nothing yet. `how` says how to fill it."""
     return join(h.div(".tp-empty")[h.h2[title], h.p[how]])
 
 
@@ -141,9 +149,10 @@ def waiting(message: str) -> Markup:
     return progress(message, 0.0)
 
 
-def target(target: str, palette: Palette) -> Markup:
-    dot = h.i(style=f"background:{palette.colour(target)}")
-    return join(h.span(".tp-target", title=target)[dot, palette.name(target)])
+def target(target: object, palette: Palette) -> Markup:
+    """Shows a target's short name after a dot of its colour."""
+    name = str(target)
+    return join(h.span(".tp-target", title=name)[h.i(style=f"background:{palette.colour(name)}"), palette.name(name)])
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], style: str = "") -> Markup:

@@ -14,10 +14,11 @@ from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import AUTO, DEFAULT_MODEL, Target
 from tokenpace.engine.models.placement import Option
 from tokenpace.engine.serving.manager import ModelCheck
-from tokenpace.ui.web.site import Site, Updates, Values
+from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.address import link
-from tokenpace.ui.web.widgets.markup import LATEST, join
+from tokenpace.ui.web.widgets.calls import LATEST, Call, Updates, on, only_logged
+from tokenpace.ui.web.widgets.markup import join
+from tokenpace.ui.web.widgets.page_tab import link
 
 log = logging.getLogger(__name__)
 _REMOTE = "Runs on {} · timings include the network"
@@ -31,33 +32,29 @@ class Picker(ABC):
         self._site, self._label = site, label
         with gr.Column(elem_classes="tp-picker", min_width=220):
             self._text = gr.Textbox(start, label=label, max_lines=1, container=False, elem_classes="tp-hidden")
-            self.note = gr.HTML(self._face(short_name(start)), js_on_load=None, apply_default_css=False)
-            menu = gr.HTML(
-                "",
-                html_template=join(h.div(".tp-menu", popover=True)[searchable and _SEARCH, h.div["${value}"]]),
-                js_on_load=markup.behaviour("Picker", "browse"),
-                apply_default_css=False,
-            )
+            self._button = markup.static(self._face(short_name(start)))
+            frame = h.div(".tp-menu", popover=True)[searchable and _SEARCH, h.div["${value}"]]
+            menu = markup.widget("Picker", ["browse"], frame, "")
         self.inputs, self.changed = [self._text], self._text.change
-        gr.on([*opened, self.changed], self.explain, self.inputs, self.note, **LATEST)
-        menu.browse(self._browse, None, menu, **LATEST)
+        self.redraw_on([*opened, self.changed])
+        on(site, menu.browse, lambda call: self._menu(str(call.event.target_text)), outputs=[menu], mode=LATEST)
 
-    def read(self, values: Values) -> Target:
-        return self._parse(values[self._text])
+    def redraw_on(self, events: Any) -> None:
+        """Has the button say again what its target means on this machine, such as whether it is loaded."""
+        on(self._site, events, self._explain, self.inputs, [self._button], mode=LATEST)
+
+    def read(self, call: Call) -> Target:
+        return self._parse(call[self._text])
 
     def show(self, target: Target) -> Updates:
         return {self._text: str(target)}
 
-    def explain(self, text: str) -> Markup:
-        """Draws the button, and says what the choice means on this machine."""
+    def _explain(self, call: Call) -> Markup:
         try:
-            return self._describe(self._parse(text))
+            return self._describe(self.read(call))
         except TokenpaceError as error:
             log.info("The chosen target cannot run", exc_info=True)
-            return self._face(short_name(text or "") or "Choose a model") + markup.error(error)
-
-    def _browse(self, event: gr.EventData) -> Markup:
-        return self._menu(str(event.target_text))
+            return self._face(short_name(call.text(self._text)) or "Choose a model") + markup.error(error)
 
     def _face(self, name: str, state: str = "") -> Markup:
         label = h.span(".tp-unseen")[f"{self._label}: "]
@@ -65,7 +62,7 @@ class Picker(ABC):
         return join(h.div(".tp-face")[button, state and markup.note(state)])
 
     def _runs_as(self, target: Target, state: str) -> Markup:
-        return self._face(markup.target(str(target), self._site.palette), state)
+        return self._face(markup.target(target, self._site.palette), state)
 
     @abstractmethod
     def _parse(self, text: str | None) -> Target: ...
@@ -83,9 +80,9 @@ class TargetPicker(Picker):
     def __init__(self, site: Site, opened: list[Any], start: Target | None, label: str, remote: bool) -> None:
         self._remote = remote
         start = start or site.default_target
-        if not remote and any(not _is_local(each) and each.model == start.model for each in (start, *site.targets)):
-            start = next(filter(_is_local, site.targets), Target(DEFAULT_MODEL))
-        self._named = [target.model for target in (start, *site.targets) if _is_local(target)]
+        if not remote and any(not is_local(each) and each.model == start.model for each in (start, *site.targets)):
+            start = next(filter(is_local, site.targets), Target(DEFAULT_MODEL))
+        self._named = [target.model for target in (start, *site.targets) if is_local(target)]
         super().__init__(site, opened, str(start), label, searchable=True)
 
     def _parse(self, text: str | None) -> Target:
@@ -100,8 +97,7 @@ class TargetPicker(Picker):
         if target.remote:
             served, problem = self._served(target.device)
             unlisted = f"{target.device} does not list this model." if served and target.model not in served else ""
-            face = self._runs_as(target, _REMOTE.format(target.device))
-            return face + markup.warnings(filter(None, [problem, unlisted]))
+            return self._runs_as(target, _REMOTE.format(target.device)) + markup.warnings([problem, unlisted])
         check = self._site.engine.models.check(target.model)
         option = check.choose(target.device, target.precision)
         preset = f"Preset {target.model} · " if target.model in self._site.presets().models else ""
@@ -119,7 +115,7 @@ class TargetPicker(Picker):
     def _menu(self, text: str) -> Markup:
         try:
             target = self._parse(text)
-            if _is_local(target):
+            if is_local(target):
                 chosen, ways = {target.model, self._site.presets().model(target.model).model}, self._ways(target)
             else:
                 about = "A task runs as it was saved." if target.task else _REMOTE.format(target.device)
@@ -145,16 +141,14 @@ class TargetPicker(Picker):
             named = [target.model for target in self._site.targets if target.device == endpoint]
             targets = dict.fromkeys(f"{model}@{endpoint}" for model in [*named, *served])
             entries += [_entry(target, "A remote server", target in chosen) for target in targets]
-            entries.append(markup.warnings([problem] if problem else []))
+            entries.append(markup.warnings([problem]))
         return entries
 
     def _writes(self, model: str) -> bool:
         """Returns False for a sentence encoder, which is stored like any model but cannot reply."""
-        try:
+        with only_logged("A stored model could not be looked up"):
             return not self._site.engine.models.is_encoder(model)
-        except TokenpaceError:
-            log.info("A stored model could not be looked up", exc_info=True)
-            return True
+        return True
 
     def _ways(self, target: Target) -> Markup:
         """Lists the automatic choice and the two other sensible ones, with the rest one click away."""
@@ -205,16 +199,14 @@ class PublicPicker(Picker):
     """Offers a public server's visitors the targets that its operator named."""
 
     def __init__(self, site: Site, opened: list[Any], start: Target | None, label: str, remote: bool) -> None:
-        self._names = [each.name for each in site.served.named if remote or _is_local(each.target)]
+        self._names = [each.name for each in site.served.named if remote or is_local(each.target)]
         first = next((name for name in self._names if Target.parse(name) == start), self._names[0])
         super().__init__(site, opened, first, label, searchable=False)
 
     def show(self, target: Target) -> Updates:
-        try:
+        with only_logged("A stored target is not offered"):
             return {self._text: self._site.served.find(str(target)).name}
-        except InputError:
-            log.info("A stored target is not offered", exc_info=True)
-            return {}
+        return {}
 
     def _parse(self, text: str | None) -> Target:
         if not text:
@@ -239,7 +231,8 @@ def target_picker(
     return (PublicPicker if site.public else TargetPicker)(site, opened, start, label, remote)
 
 
-def _is_local(target: Target) -> bool:
+def is_local(target: Target) -> bool:
+    """Says whether the target is a model on this machine, and neither an endpoint's nor a saved task."""
     return not (target.remote or target.task)
 
 

@@ -1,8 +1,10 @@
 """Renders the messages of a conversation, and a reply while it is being written."""
 
 import json
+import logging
+import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 
 import htpy as h
@@ -10,20 +12,24 @@ from markupsafe import Markup
 
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.attachments import Attachment
-from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.errors import TokenpaceError, brief
 from tokenpace.engine.core.events import Delta, Event, Finished, Progress, Refused, Started
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.run import Run, decode_rate
+from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.tools import ToolCall
 from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
 from tokenpace.engine.history.conversations import ChatMessage
+from tokenpace.engine.studies.compare.records import ComparedReply
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markdown import GrowingMarkdown, render_markdown, split_thinking
 from tokenpace.ui.web.widgets.markup import join
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording.problems import LABELS
 
+log = logging.getLogger(__name__)
+STARTING = Progress("resolve", "Starting")
 _THUMBNAIL_PIXELS = 360  # for a screen of twice the usual density
 _PLACEHOLDER = "\ue000"
 _PARTING_MARK = join(h.mark(".tp-part", title="The replies part here"))
@@ -34,7 +40,7 @@ _PARTING_MARK_SHIFTS = 8
 class LiveReply:
     """A reply as far as it has come. One thread adds its events, and the page reads it whenever it draws."""
 
-    progress: Progress = field(default_factory=lambda: Progress("resolve", "Starting"))
+    progress: Progress = STARTING
     started: Started | None = None
     text: str = ""
     reasoning: str = ""
@@ -59,6 +65,30 @@ class LiveReply:
                     self.problem = event.error
 
 
+class FollowedStream(LiveReply):
+    """Reads a stream on a thread of its own, so that its work goes on whatever the page shows meanwhile."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__()
+        self._stream, self.cancelled = stream, False
+        self._thread = threading.Thread(target=self._follow, name="tokenpace-followed-stream", daemon=True)
+        self._thread.start()
+
+    def is_going(self) -> bool:
+        return self._thread.is_alive()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._stream.cancel()
+
+    def _follow(self) -> None:
+        try:
+            self.add_events(self._stream)
+        except Exception as error:
+            log.info("Work that the page had started did not finish", exc_info=True)
+            self.problem = error if isinstance(error, TokenpaceError) else brief(error)
+
+
 class LiveView:
     """Draws one reply again and again as it grows."""
 
@@ -67,17 +97,16 @@ class LiveView:
         self._palette = palette
         self._thinking, self._answer = GrowingMarkdown(), GrowingMarkdown()
 
-    def render(self, live: LiveReply) -> Markup:
-        started, progress, text, times = live.started, live.progress, live.text, live.times_s
+    def render(self, live: LiveReply | ComparedReply) -> Markup:
+        started, progress, text, times = live.started, live.progress or STARTING, live.text, live.times_s
         body = None
         if text or live.reasoning:
             thinking, answer = self._thinking.render, self._answer.render
             body = _plain(live.reasoning + text) if self._raw else _body(thinking(live.reasoning), answer(text))
         if started is None:
             fraction = 0 if progress.stage in ("resolve", "wait") else progress.fraction
-            return join(
-                body and h.article(".tp-message.tp-assistant")[body], markup.progress(progress.message, fraction)
-            )
+            so_far = body and h.article(".tp-message.tp-assistant")[body]
+            return join(so_far, markup.progress(progress.message, fraction))
         remote = Target.parse(started.target).remote
         reading = "Waiting for the server" if remote else f"Reading the prompt: {count(started.prompt_tokens, 'token')}"
         rate = decode_rate(len(times), times[0], times[-1]) if times else None
@@ -101,22 +130,24 @@ def render_message(
     parts_at: int | None = None,
 ) -> Markup:
     """Renders one message. With its `index` in a chat it can be edited or regenerated. `parts_at` gets a mark."""
-    in_chat, buttons = index is not None, [markup.button("Copy", "copy")]
+    in_chat = index is not None
+    buttons: list[h.Node] = [markup.button("Copy", "copy")]
     if message.role == "tool":
         body = join(markup.note("The tool's result"), _plain(message.content))
     elif message.role == "user":
         attached = render_attached(message.images, message.files)
         body = join(attached, _plain(message.content) if message.content or not attached else None)
-        # The style sheet shows Ask again, Regenerate and Continue only on the last message.
-        buttons += [markup.button("Edit", "edit", index=index), markup.button("Ask again", "regenerate")] * in_chat
+        if in_chat:  # the style sheet shows Ask again, Regenerate and Continue only on the last message
+            buttons += [markup.button("Edit", "edit", index=index), markup.button("Ask again", "regenerate")]
     else:
         body = _reply_body(message, run, raw, parts_at) + _calls(message.tool_calls, answerable=in_chat)
-        buttons += [markup.button("Regenerate", "regenerate")] * in_chat
-        buttons += [markup.button("Plain text", "plain")] * (not raw) + [markup.button("Details", "details")] * bool(
-            run
-        )
-        if in_chat and run and _can_continue(run):
-            buttons.insert(0, markup.button("Continue", "continue"))
+        buttons = [
+            in_chat and run and _can_continue(run) and markup.button("Continue", "continue"),
+            *buttons,
+            in_chat and markup.button("Regenerate", "regenerate"),
+            not raw and markup.button("Plain text", "plain"),
+            run and markup.button("Details", "details"),
+        ]
     # As JSON, since a browser would turn the text's carriage returns into newlines.
     text = json.dumps(message.content, ensure_ascii=False)
     return join(
@@ -161,11 +192,6 @@ def _can_continue(run: Run) -> bool:
     """A reply under a schema cannot go on, since the schema would make it start again."""
     unfinished = run.finish_reason in ("length", "cancelled", "error")
     return unfinished and not run.tool_calls and run.settings.json_schema is None
-
-
-def describe_settings(run: Run) -> str:
-    used = run.settings.model_dump(exclude_defaults=True)
-    return ", ".join(f"{LABELS.get(name, name)} {value}" for name, value in used.items())
 
 
 @lru_cache(maxsize=8)
@@ -219,19 +245,25 @@ def _figures_line(target: str, figures: Sequence[str], palette: Palette, marks: 
     return join(h.div(".tp-figures")[markup.target(target, palette), [h.span[figure] for figure in figures], marks])
 
 
-def _details(run: Run) -> Markup:
-    """Lists a reply's other figures. The prompt holds every earlier turn, so the inspector fetches it on demand."""
-    facts = {
+def run_facts(run: Run) -> dict[str, h.Node]:
+    """Returns what a reply's Details and an opened run in History both list."""
+    settings = run.settings.model_dump(exclude_defaults=True)
+    read = count(run.prompt_tokens - run.cached_tokens, "token")
+    return {
         "Model": run.target,
         "Chosen because": run.chosen_because,
-        "Prompt": f"{count(run.prompt_tokens - run.cached_tokens, 'token')} read at {format_rate(run.prefill_tps)}",
+        "Prompt": f"{read} read at {format_rate(run.prefill_tps)}",
         "Reply": f"{count(run.completion_tokens, 'token')} in {format_seconds(run.total_s)}",
         "Shortcuts": ", ".join(wording.shortcuts(run)),
         "Before that": f"{format_seconds(run.queue_s)} waiting, {format_seconds(run.load_s or 0)} loading",
-        "Runtime": ": ".join(filter(None, [run.runtime.device_name, run.runtime.summary()])),
+        "Runtime": ": ".join(filter(None, [run.runtime.device_name, run.runtime.summary()])) or run.runtime.backend,
         "Peak memory": f"{format_size(peak)}, with all that was loaded" if (peak := run.peak_memory_bytes) else "",
-        "Settings": describe_settings(run),
+        "Settings": ", ".join(f"{LABELS.get(name, name)} {value}" for name, value in settings.items()),
     }
+
+
+def _details(run: Run) -> Markup:
+    """Lists a reply's other figures. The prompt holds every earlier turn, so the inspector fetches it on demand."""
     prompt = markup.button("Exact prompt", "inspect", run=run.id, part="prompt")
     tokens = markup.button("Inspect tokens", "inspect", run=run.id) if run.token_ids else None
-    return join(h.div(".tp-details", hidden=True)[markup.facts(facts), markup.actions(prompt, tokens)])
+    return join(h.div(".tp-details", hidden=True)[markup.facts(run_facts(run)), markup.actions(prompt, tokens)])

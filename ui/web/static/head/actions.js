@@ -5,7 +5,7 @@
       await navigator.clipboard.writeText(text);
     } else {
       // A page served over plain HTTP to another machine has no clipboard API.
-      const area = Object.assign(document.createElement("textarea"), { value: text });
+      const area = tokenpace.make("textarea", { value: text });
       document.body.append(area);
       area.select();
       document.execCommand("copy");
@@ -17,10 +17,8 @@
 
   function togglePlain(message, button) {
     const shown = message.querySelector(".tp-source");
-    const source = Object.assign(document.createElement("div"), { className: "tp-source tp-plain" });
-    source.textContent = JSON.parse(message.dataset.text);
     if (shown) shown.remove();
-    else message.prepend(source);
+    else message.prepend(tokenpace.make("div", { className: "tp-source tp-plain" }, JSON.parse(message.dataset.text)));
     button.ariaPressed = !shown;
   }
 
@@ -28,7 +26,8 @@
     button.ariaExpanded = !message.querySelector(".tp-details").toggleAttribute("hidden");
   }
 
-  window.tokenpacePanel = ({ element, trigger }) =>
+  window.tokenpacePanel = ({ element, trigger }) => {
+    element.addEventListener("tp-ended", () => trigger("ended"));
     element.addEventListener("click", (event) => {
       const button = event.target.closest("[data-action]");
       if (!button || event.defaultPrevented) return;
@@ -43,4 +42,5 @@
         trigger("inspect", { ...button.dataset });
       } else if (!confirm || window.confirm(confirm)) trigger("action", { ...button.dataset });
     });
+  };
 })();

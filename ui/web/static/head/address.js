@@ -1,4 +1,4 @@
-// Follows one tab's open item in the address, from when the tab is first shown. See address.py and kept_forms.py.
+// Follows one tab's open item in the address, from when the tab is first shown. See page_tab.py.
 
 window.tokenpaceAddress = ({ element, trigger, props, watch }) => {
   const tab = props.tab;

@@ -74,14 +74,13 @@ window.tokenpaceTranscript = ({ element, trigger, props, watch }) => {
     for (const other of messages.querySelectorAll(".tp-user form")) other.remove();
     const area = make("textarea", { ariaLabel: "Edited message", rows: 3, value: edit.text });
     const parts = [...message.querySelectorAll("[data-part]")].filter(({ dataset }) => !edit.removed.includes(dataset.part));
-    const chips = parts.map((part) => {
-      const chip = tokenpace.chip(part.alt ?? part.textContent, part.src, () => {
+    const chips = parts.map((part) =>
+      tokenpace.chip(part.alt ?? part.textContent, part.src, ({ target }) => {
         edit.removed.push(part.dataset.part);
         keepEdit(edit);
-        chip.remove();
-      });
-      return chip;
-    });
+        target.parentElement.remove();
+      }),
+    );
     const button = (textContent, type) => make("button", { className: "tp-action", textContent, type });
     const form = make("form", {}, make("div", { className: "tp-tray" }, ...chips), area, button("Resend", "submit"), " ", button("Cancel", "reset"));
     area.oninput = () => keepEdit(Object.assign(edit, { text: area.value }));
@@ -134,6 +133,7 @@ window.tokenpaceTranscript = ({ element, trigger, props, watch }) => {
   addEventListener("focus", () => shown.version && !shown.busy && trigger("look"));
   // Until a chat that the address names has come, the page must not look as if it were empty.
   element.closest("#tp-log").toggleAttribute("data-opening", Boolean(tokenpace.namedItem("chat")));
+  tokenpacePanel({ element, trigger });
   watch("value", apply);
   apply();
 };

@@ -48,7 +48,7 @@ window.tokenpaceComposer = async ({ element, trigger, props, watch }) => {
     counting = setTimeout(() => {
       if (!row.offsetParent) return;
       countedLength = box().value.length;
-      trigger("count", { files: entries.filter(({ file }) => file) });
+      trigger("count", { waiting: entries.map(({ id, file }) => ({ id, file })) }); // a picture's data is not needed
     }, delay);
   }
 

@@ -1,6 +1,7 @@
 // The token inspector's dialog. See inspector.py.
 
 window.tokenpaceInspector = ({ element, trigger, props, watch }) => {
+  const { make } = tokenpace;
   const dialog = element.querySelector("dialog");
   let pinned = null;
   let dismissing = false;
@@ -12,13 +13,11 @@ window.tokenpaceInspector = ({ element, trigger, props, watch }) => {
     const { about, options } = JSON.parse(token.dataset.choice);
     for (const other of element.querySelectorAll(".tp-token[tabindex='0']")) other.tabIndex = -1;
     token.tabIndex = 0;
-    list.replaceChildren(Object.assign(document.createElement("p"), { textContent: about }));
+    list.replaceChildren(make("p", {}, about));
     for (const [id, text, share, chosen] of options) {
-      const button = Object.assign(document.createElement("button"), { type: "button", className: "tp-action" });
-      button.append(Object.assign(document.createElement("code"), { textContent: text }), ` ${share}`);
-      button.ariaCurrent = chosen;
-      button.onclick = () => trigger("branch", { run: list.dataset.run, position, token: id });
-      list.append(button);
+      const onclick = () => trigger("branch", { run: list.dataset.run, position, token: id });
+      const fields = { type: "button", className: "tp-action", ariaCurrent: chosen, onclick };
+      list.append(make("button", fields, make("code", {}, text), ` ${share}`));
     }
   }
 

@@ -54,5 +54,5 @@
     }
   }
 
-  if (!customElements.get("tp-live")) customElements.define("tp-live", Live);
+  customElements.define("tp-live", Live);
 })();

@@ -1,4 +1,4 @@
-// The sampling form. Its value is the JSON of what was changed in it. See sampling_controls.py.
+// The sampling form. Its value is the JSON of what was changed in it. See settings.py.
 (() => {
   const CHANGED = "(changed)";
   const canonical = (typed) => JSON.stringify(Object.entries(typed).sort());

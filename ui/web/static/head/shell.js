@@ -85,8 +85,8 @@
     dispatchEvent(new Event("tp-address"));
   }
 
-  tokenpace.start = () => {
-    if (!tabs().length) return setTimeout(tokenpace.start, 20);
+  window.tokenpaceShell = () => {
+    if (!tabs().length) return setTimeout(tokenpaceShell, 20);
     followAddress();
     addEventListener("hashchange", followAddress);
     const selection = { subtree: true, attributeFilter: ["aria-selected"] };

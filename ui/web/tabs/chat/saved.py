@@ -17,9 +17,8 @@ from tokenpace.engine.core.request import Message
 from tokenpace.engine.history.conversations import Conversation, ConversationTitle
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.address import link
-from tokenpace.ui.web.widgets.kept_forms import UNKEPT
-from tokenpace.ui.web.widgets.markup import LATEST, QUIET
+from tokenpace.ui.web.widgets.calls import Call, on
+from tokenpace.ui.web.widgets.page_tab import link
 
 log = logging.getLogger(__name__)
 PAGE_LENGTH = 30
@@ -29,30 +28,18 @@ class SavedChats:
     """The search box and the list. Deleting raises `action`, for the tab to handle, since it may be the open chat."""
 
     def __init__(self, site: Site, address: gr.HTML) -> None:
-        self._site = site
-        self.search = gr.Textbox(
-            label="Search chats", placeholder="Search chats", container=False, max_lines=1, elem_classes=UNKEPT
-        )
-        self.panel = gr.HTML(
-            js_on_load=markup.behaviour("SavedChats", "action", "manage"),
-            apply_default_css=False,
-            elem_id="tp-saved",
-            file=None,
-        )
+        self._address = address
+        self.search = markup.search_box("Search chats", elem_classes=markup.UNKEPT)
+        self.panel = markup.widget("SavedChats", ["action", "manage"], "${value}", elem_id="tp-saved", file=None)
         inputs = [self.search, address]
-        self.search.change(self.render, inputs, self.panel, **LATEST)
-        self.panel.manage(self._manage, inputs, self.panel, **QUIET)
+        on(site, self.search.change, lambda call: self.render(call, call[address]), inputs, [self.panel])
+        on(site, self.panel.manage, self._manage, inputs, [self.panel])
 
-    def render(
-        self,
-        search: str | None,
-        current: str | None,
-        visitor: gr.Request,
-        length: int = PAGE_LENGTH,
-        writing: Collection[str] = (),
-    ) -> Markup:
+    def render(self, call: Call, current: str, length: int = PAGE_LENGTH, writing: Collection[str] = ()) -> Markup:
+        """Lists the chats that match the search. `current` is open, and in those of `writing` a reply is under way."""
+        search = call[self.search] or ""
         try:
-            chats = self._site.engine_for(visitor).conversations.list(search or "", length + 1)
+            chats = call.engine.conversations.list(search, length + 1)
         except StorageError as error:
             log.info("The saved chats could not be listed", exc_info=True)
             return markup.error(error)
@@ -62,19 +49,19 @@ class SavedChats:
         items = [_item(chat, chat.id == current, chat.id in writing) for chat in chats[:length]]
         return markup.join(h.ul(".tp-list")[items], older)
 
-    def _manage(self, search: str, current: str, visitor: gr.Request, event: gr.EventData) -> Any:
-        conversations = self._site.engine_for(visitor).conversations
+    def _manage(self, call: Call) -> Any:
+        conversations, event, current = call.engine.conversations, call.event, call[self._address]
         try:
             if event.action == "older":
-                return self.render(search, current, visitor, min(int(event.length), 10**6))
+                return self.render(call, current, min(int(event.length), 10**6))
             if event.action == "rename":
                 conversations.rename(str(event.id), str(event.name))
-                return self.render(search, current, visitor)
+                return self.render(call, current)
             chat = conversations.open(str(event.id))
         except TokenpaceError as error:
             log.info("A saved chat could not be renamed or exported", exc_info=True)
-            return markup.error(error) + self.render(search, current, visitor)
-        chat = chat.model_copy(update={"setup": self._site.redact(chat.setup)})  # the messages are the visitor's own
+            return markup.error(error) + self.render(call, current)
+        chat = chat.model_copy(update={"setup": call.site.redact(chat.setup)})  # the messages are the visitor's own
         suffix, text = ("json", as_json(chat)) if event.action == "json" else ("md", as_markdown(chat))
         name = "-".join(re.findall(r"\w+", chat.title)) or "chat"
         return gr.update(file={"id": uuid.uuid4().hex, "name": f"{name}.{suffix}", "text": text})

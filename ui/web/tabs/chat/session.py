@@ -37,6 +37,8 @@ class ChatReply(LiveReply):
     """The new message, which goes back to its box if it gets no reply."""
     continued: ChatMessage | None = None
     """The reply that this one goes on from."""
+    owner: str = ""
+    """The visitor who asked for it."""
     answered: bool = False
     stopped_by_hand: bool = False
     watched_at: float = field(default_factory=time.monotonic)
@@ -102,6 +104,8 @@ class ChatReply(LiveReply):
 
 
 class ChatSession:
+    """One conversation, with the ways to get a reply in it. Each starts a `ChatReply`, which `settle` adds."""
+
     def __init__(self, engine: Front, conversation: Conversation | None = None, live: ChatReply | None = None) -> None:
         """`live` is a reply in this conversation that was asked for earlier, perhaps by another page."""
         self._engine = engine

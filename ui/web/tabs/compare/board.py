@@ -1,13 +1,11 @@
 """Renders a comparison: each message with its row of replies, then the ballot, the figures and the ranking."""
 
-import logging
 from collections.abc import Callable, Sequence
 
 import htpy as h
 from markupsafe import Markup
 
 from tokenpace.engine.core.appearance import Palette
-from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.notices import as_notice
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.units import UNKNOWN, format_rate, format_seconds, format_size
@@ -18,11 +16,11 @@ from tokenpace.engine.studies.compare.ranking import MIN_VOTES, Standing
 from tokenpace.engine.studies.compare.records import ComparedReply, ComparedTurn, ComparisonResult
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.web.widgets import markup
+from tokenpace.ui.web.widgets.calls import only_logged
 from tokenpace.ui.web.widgets.markup import join
-from tokenpace.ui.web.widgets.transcript import LiveReply, LiveView, render_attached, render_message
+from tokenpace.ui.web.widgets.transcript import LiveView, render_attached, render_message
 from tokenpace.ui.wording import common as wording
 
-log = logging.getLogger(__name__)
 _COLUMNS = ("Target", "First token", "Throughput", "Total time", "Tokens", "Prompt read at", "Memory", "Disk", "Marks")
 _NOT_COUNTED = "Every column ran the same target with the same settings, so your vote was not stored."
 _REMOTE = "A remote target's timings include the network. It gives no token times, so it is not in the race."
@@ -64,9 +62,8 @@ class Board:
                 self._cell(number, column, kept.get(column) or _growing(views[column], turn.replies[column]))
                 for column in range(len(turn.replies))
             ]
-            return self._row(
-                turn, cells, markup.waiting(progress.message) if progress and progress.stage == "score" else ""
-            )
+            scoring = markup.waiting(progress.message) if progress and progress.stage == "score" else ""
+            return self._row(turn, cells, scoring)
 
         return draw
 
@@ -116,13 +113,7 @@ class Board:
 
 
 def _growing(view: LiveView, reply: ComparedReply) -> str:
-    if reply.problem:
-        return markup.error(reply.problem)
-    live = LiveReply(
-        started=reply.started, text=reply.text, reasoning=reply.reasoning, times_s=reply.times_s, run=reply.run
-    )
-    live.progress = reply.progress or live.progress
-    return view.render(live)
+    return markup.error(reply.problem) if reply.problem else view.render(reply)
 
 
 def render_ballot(board: Board) -> str:
@@ -191,22 +182,17 @@ def render_ranking(standings: Sequence[Standing], palette: Palette) -> str:
         ]
         for standing in standings
     ]
-    return (
-        heading
-        + markup.table(("Contender", "Rating", "95% interval", "Votes", "Wins", "Group"), rows)
-        + markup.note(
-            "Bradley-Terry ratings: 400 points more means odds of ten to one. Where intervals overlap, the order is "
-            "not settled. Ratings compare only within a group, whose members are connected by votes."
-        )
+    key = markup.note(
+        "Bradley-Terry ratings: 400 points more means odds of ten to one. Where intervals overlap, the order is "
+        "not settled. Ratings compare only within a group, whose members are connected by votes."
     )
+    return heading + markup.table(("Contender", "Rating", "95% interval", "Votes", "Wins", "Group"), rows) + key
 
 
 def _memory(engine: Front, target: str) -> str:
-    try:
+    with only_logged("A compared target has no memory figure"):  # a public server may not offer it any more, or yet
         return str(engine.footprint(target))
-    except TokenpaceError:  # a public server may no longer offer it, or not yet
-        log.info("A compared target has no memory figure", exc_info=True)
-        return UNKNOWN
+    return UNKNOWN
 
 
 def _contender(name: str, palette: Palette) -> str:

@@ -8,20 +8,13 @@ import gradio as gr
 
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.request import Message, Request
-from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.studies.compare.records import (
-    MAX_COLUMNS,
-    MIN_COLUMNS,
-    VARIANT_LENGTH,
-    ComparisonRequest,
-    ComparisonResult,
-)
-from tokenpace.ui.web.site import Site, Values
-from tokenpace.ui.web.widgets.markup import QUIET
-from tokenpace.ui.web.widgets.picker import target_picker
-from tokenpace.ui.web.widgets.prompt_controls import PromptControls
-from tokenpace.ui.web.widgets.sampling_controls import SamplingControls
+from tokenpace.engine.studies.compare import records
+from tokenpace.engine.studies.compare.records import MAX_COLUMNS, MIN_COLUMNS, ComparisonRequest, ComparisonResult
+from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.widgets.calls import Call, Updates, on
+from tokenpace.ui.web.widgets.picker import is_local, target_picker
+from tokenpace.ui.web.widgets.settings import PromptControls, SamplingControls
 from tokenpace.ui.wording.common import LETTERS
 
 log = logging.getLogger(__name__)
@@ -37,21 +30,21 @@ class ColumnControls:
             with gr.Accordion("Own prompt and settings", open=False) as fold:
                 self.system = gr.Textbox(label="Own system prompt", placeholder="Empty: the shared one", lines=2)
                 self.own = gr.Checkbox(label="Own sampling settings", elem_classes="tp-own")
-                self.sampling = SamplingControls(site, [fold.expand], DEFAULT_MAX_TOKENS, picker=self.picker)
+                self.sampling = SamplingControls(site, [fold.expand], self.picker)
         self.inputs = [*self.picker.inputs, self.system, self.own, *self.sampling.inputs]
 
-    def read(self, values: Values, shared: dict[str, Any], messages: list[Message]) -> tuple[Request, str]:
+    def read(self, call: Call, shared: dict[str, Any], messages: list[Message]) -> tuple[Request, str]:
         """Returns the column's request, and a description of the settings that are its own."""
         own, variant = dict[str, Any](), []
-        if values[self.own]:
-            own["settings"] = self.sampling.read(values)
+        if call[self.own]:
+            own["settings"] = self.sampling.read(call)
             chosen = own["settings"].model_dump(exclude_defaults=True)
             variant.append(", ".join(f"{name} {value}" for name, value in chosen.items()) or "model defaults")
-        if (system := values[self.system] or "").strip():
+        if (system := call[self.system] or "").strip():
             own["system"] = system
             variant.append(f"system prompt {json.dumps(system, ensure_ascii=False)}")
-        request = Request(target=self.picker.read(values), messages=messages, **shared | own)
-        return request, ", ".join(variant)[:VARIANT_LENGTH]
+        request = Request(target=self.picker.read(call), messages=messages, **shared | own)
+        return request, ", ".join(variant)[: records.VARIANT_LENGTH]
 
 
 class CompareForm:
@@ -62,22 +55,19 @@ class CompareForm:
 
     def lay_out_options(self) -> None:
         counts = [(f"{count} columns", count) for count in range(MIN_COLUMNS, MAX_COLUMNS + 1)]
-        self._count = gr.Radio(counts, value=MIN_COLUMNS, label="Columns", elem_id="tp-count", container=False)
+        self.count = gr.Radio(counts, value=MIN_COLUMNS, label="Columns", elem_id="tp-count", container=False)
         self.blind = gr.Checkbox(label="Blind vote", elem_id="tp-blind", container=False)
         self._together = gr.Checkbox(label="Run together", container=False)
 
     def lay_out_headers(self) -> None:
-        self._columns = [
+        self.columns = [
             ColumnControls(self._site, self._opened, LETTERS[index], start, index < MIN_COLUMNS)
             for index, start in enumerate(named_targets(self._site))
         ]
-        self._count.change(
-            lambda count: [gr.update(visible=index < count) for index in range(MAX_COLUMNS)],
-            self._count,
-            [column.box for column in self._columns],
-            trigger_mode="always_last",
-            **QUIET,
-        )
+        on(self._site, self.count.change, self._show_columns, [self.count], [column.box for column in self.columns])
+
+    def _show_columns(self, call: Call) -> list[Any]:
+        return [gr.update(visible=index < call[self.count]) for index in range(MAX_COLUMNS)]
 
     def lay_out_shared(self) -> None:
         with gr.Accordion("Shared prompt and sampling", open=False) as fold, gr.Row():
@@ -85,47 +75,33 @@ class CompareForm:
                 self._raw = gr.Checkbox(label="Raw mode", info="Continue the text, with no template or system prompt")
                 self._prompting = PromptControls(self._site, [fold.expand])
             with gr.Column():
-                self._sampling = SamplingControls(self._site, [fold.expand], DEFAULT_MAX_TOKENS)
+                self._sampling = SamplingControls(self._site, [fold.expand])
 
     @property
     def inputs(self) -> list[Any]:
-        shared = [self._count, self.blind, self._together, self._raw, *self._prompting.inputs, *self._sampling.inputs]
-        return [*shared, *(control for column in self._columns for control in column.inputs)]
+        """The order matters: a stored form tells controls with the same label apart by it."""
+        shared = [self.count, self.blind, self._together, self._raw, *self._prompting.inputs, *self._sampling.inputs]
+        return [*shared, *(control for column in self.columns for control in column.inputs)]
 
-    @property
-    def changes(self) -> list[Any]:
-        """The events after which the columns have other targets."""
-        return [self._count.change, *(column.picker.changed for column in self._columns)]
-
-    def describe_targets_after(self, event: Any) -> None:
-        """Updates the pickers after the event, since a comparison loads its targets."""
-        pickers = [column.picker for column in self._columns]
-        event.then(
-            lambda *texts: [picker.explain(text) for picker, text in zip(pickers, texts, strict=True)],
-            [box for picker in pickers for box in picker.inputs],
-            [picker.note for picker in pickers],
-            **QUIET,
-        )
-
-    def defaults(self) -> dict[Any, Any]:
-        pairs = zip(self._columns, default_targets(self._site), strict=True)
+    def defaults(self) -> Updates:
+        pairs = zip(self.columns, default_targets(self._site), strict=True)
         return {box: value for column, target in pairs for box, value in column.picker.show(target).items()}
 
     def read(
-        self, values: Values, question: Message, earlier: ComparisonResult, turn: int, only: int | None = None
+        self, call: Call, question: Message, earlier: ComparisonResult, turn: int, only: int | None = None
     ) -> ComparisonRequest:
-        shared = self._prompting.read(values) | {"settings": self._sampling.read(values)}
-        if values[self._raw]:
+        shared = self._prompting.read(call) | {"settings": self._sampling.read(call)}
+        if call[self._raw]:
             shared |= {"raw": True, "system": None, "template": None}
         read = [
-            column.read(values, shared, [*earlier.conversation(index, turn), question])
-            for index, column in enumerate(self._columns[: values[self._count]])
+            column.read(call, shared, [*earlier.conversation(index, turn), question])
+            for index, column in enumerate(self.columns[: call[self.count]])
         ]
         return ComparisonRequest(
             requests=[request for request, _ in read],
             variants=[variant for _, variant in read],
-            together=values[self._together],
-            blind=values[self.blind],
+            together=call[self._together],
+            blind=call[self.blind],
             pause_s=PAUSE_S,
             turn=turn,
             only=only,
@@ -141,10 +117,7 @@ def default_targets(site: Site) -> list[Target]:
     """Returns the named targets, then those that are ready to load, then those that need no conversion."""
     if site.public:
         return named_targets(site)
-    models, first = (
-        site.engine.models,
-        next((t for t in (*site.targets, site.default_target) if not (t.remote or t.task)), None),
-    )
+    models, first = site.engine.models, next(filter(is_local, [*site.targets, site.default_target]), None)
     chosen, options = list(site.targets), {}
     try:
         if first:

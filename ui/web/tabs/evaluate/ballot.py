@@ -39,26 +39,20 @@ def _numbers(text: object) -> list[int]:
 
 
 def _draw(ballot: Ballot, good: set[int]) -> Markup:
-    def carrying(marks: set[int]) -> dict[str, str]:
-        return {"data-case": str(ballot.case), "data-good": " ".join(map(str, sorted(marks)))}
+    def button(label: str, action: str, marks: set[int], pressed: bool | None = None) -> Markup:
+        return markup.button(label, action, pressed, case=ballot.case, good=" ".join(map(str, sorted(marks))))
 
     def reply(place: int, text: str) -> h.Node:
-        pressed = place in good
-        state = carrying(good ^ {place}) | {"aria-pressed": str(pressed).lower()}
-        label = f"Reply {place + 1} is good{' ✓' * pressed}"
-        toggle = h.button(".tp-action", state, type="button", data_action="mark")[label]
-        return h.section(".tp-card")[markup.preformatted(text or "(nothing)"), markup.actions(toggle)]
+        toggle = button(f"Reply {place + 1} is good{' ✓' * (place in good)}", "mark", good ^ {place}, place in good)
+        return markup.card([markup.preformatted(text or "(nothing)"), markup.actions(toggle)])
 
-    send = h.button(".tp-action", carrying(good), type="button", data_action="vote")
+    vote = button("Save my vote" if good else "None is good", "vote", good)
     return markup.join(
         h.div(".tp-ballot")[
             markup.heading(f"Which replies are good? Case {ballot.voted + 1:,} of {ballot.total:,}"),
             markup.preformatted(ballot.prompt),
             ballot.reference and markup.note(f"Expected: {ballot.reference}"),
             h.div(".tp-ballot-replies")[[reply(*each) for each in enumerate(ballot.replies)]],
-            markup.actions(
-                send["Save my vote" if good else "None is good"],
-                markup.button("Stop and see the verdict", "stop-voting"),
-            ),
+            markup.actions(vote, markup.button("Stop and see the verdict", "stop-voting")),
         ]
     )

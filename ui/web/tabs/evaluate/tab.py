@@ -1,17 +1,15 @@
 """The Evaluate tab. A person chooses their question, and each question is one kind of study."""
 
-from typing import Any
-
 import gradio as gr
 
-from tokenpace.ui.web.site import Site, Values
+from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.evaluate.advisor import AdvisorPart
 from tokenpace.ui.web.tabs.evaluate.bench import BenchPart
 from tokenpace.ui.web.tabs.evaluate.quality import QualityPart
 from tokenpace.ui.web.tabs.evaluate.task import TaskPart
 from tokenpace.ui.web.tabs.evaluate.tune import TunePart
-from tokenpace.ui.web.widgets.address import address_of
-from tokenpace.ui.web.widgets.markup import LATEST
+from tokenpace.ui.web.widgets.calls import LATEST, Call, Updates, on
+from tokenpace.ui.web.widgets.page_tab import PageTab
 from tokenpace.ui.web.widgets.study_page import StudyPage
 
 PARTS: tuple[type[StudyPage], ...] = (TaskPart, TunePart, AdvisorPart, BenchPart, QualityPart)
@@ -19,17 +17,17 @@ PARTS: tuple[type[StudyPage], ...] = (TaskPart, TunePart, AdvisorPart, BenchPart
 
 
 class EvaluateTab:
-    def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
+    def __init__(self, site: Site, tab: PageTab) -> None:
         offered = [part for part in PARTS if part.is_offered(site)]
         questions = [(f"{part.question}\n{part.title}", part.title) for part in offered]
-        self._switch = gr.Radio(questions, value=offered[0].title, label="Part", container=False, elem_id="tp-parts")
-        self._parts = [part(site, tab, self._switch) for part in offered]
-        frames, shown = [part.frame for part in self._parts], [part.view.current for part in self._parts]
-        self._switch.change(self._show_part, self._switch, frames, **LATEST)
-        self._switch.input(self._address, {self._switch, *shown}, address_of(tab), **LATEST)
+        switch = gr.Radio(questions, value=offered[0].title, label="Part", container=False, elem_id="tp-parts")
+        parts = [part(site, tab, switch) for part in offered]
 
-    def _show_part(self, title: str) -> list[Any]:
-        return [gr.update(visible=part.title == title) for part in self._parts]
+        def show_part(call: Call) -> Updates:
+            return {part.frame: gr.update(visible=part.title == call[switch]) for part in parts}
 
-    def _address(self, values: Values) -> str:
-        return next((values[part.view.current] for part in self._parts if part.title == values[self._switch]), "")
+        def shown_study(call: Call) -> str:
+            return next((call[part.current] for part in parts if part.title == call[switch]), "")
+
+        on(site, switch.change, show_part, [switch], [part.frame for part in parts])
+        on(site, switch.input, shown_study, [switch, *(part.current for part in parts)], [tab.address], mode=LATEST)

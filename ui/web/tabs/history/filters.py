@@ -6,13 +6,11 @@ from zoneinfo import ZoneInfo, available_timezones
 
 import gradio as gr
 
-from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.history.filters import Choices
 from tokenpace.engine.history.series import CONDITIONS
-from tokenpace.ui.web.site import Values
-from tokenpace.ui.web.widgets.kept_forms import UNKEPT
-from tokenpace.ui.web.widgets.markup import QUIET
+from tokenpace.ui.web.site import Site
+from tokenpace.ui.web.widgets import markup
+from tokenpace.ui.web.widgets.calls import Call, Updates, on
 from tokenpace.ui.wording import history as phrases
 
 LISTED_SESSIONS = 200
@@ -42,16 +40,13 @@ _zones = cache(available_timezones)
 
 
 class FilterControls:
-    def __init__(self, toolbar: gr.Row) -> None:
+    """Puts the commonest filters into the toolbar, and the rest into a fold below it."""
+
+    def __init__(self, site: Site, toolbar: gr.Row) -> None:
         with toolbar:
+            marks = [*((label, name) for name, label in _MARKS.items()), ("Shared", _SHARED)]
             self._included = gr.CheckboxGroup(
-                [*((label, name) for name, label in _MARKS.items()), ("Shared", _SHARED)],
-                value=list(_MARKS),
-                label="Include",
-                container=False,
-                scale=0,
-                min_width=290,
-                elem_id="tp-included",
+                marks, value=[*_MARKS], label="Include", container=False, scale=0, min_width=290, elem_id="tp-included"
             )
         with gr.Accordion("More filters", open=False) as self.fold:
             with gr.Row():
@@ -65,40 +60,41 @@ class FilterControls:
                     for name, label in _DATES.items()
                 }
             clear = gr.Button("Clear filters", size="sm")
-        self.zone_box = gr.Textbox(label="Time zone", container=False, elem_classes=["tp-hidden", UNKEPT])
+        self.zone_box = markup.hidden_box("Time zone", kept=False)
         self._boxes = boxes = self.lists | self.dates
         self.inputs = [self._included, self.zone_box, *boxes.values()]
-        self.cleared = clear.click(
-            lambda: [list(_MARKS), *[""] * len(boxes)], None, [self._included, *boxes.values()], **QUIET
-        )
+        cleared = {self._included: list(_MARKS)} | dict.fromkeys(boxes.values(), "")
+        self.cleared = on(site, clear.click, lambda call: dict(cleared), outputs=cleared)
         self.triggers = [self._included.change, *(control.change for control in self.lists.values())]
         self.triggers += [trigger for control in self.dates.values() for trigger in (control.submit, control.blur)]
 
-    def zone(self, values: Values) -> ZoneInfo | None:
+    def zone(self, call: Call) -> ZoneInfo | None:
         """Returns the browser's time zone, or None for the server's."""
-        return ZoneInfo(name) if (name := values[self.zone_box]) in _zones() else None
+        return ZoneInfo(name) if (name := call[self.zone_box]) in _zones() else None
 
-    def counts_shared(self, values: Values) -> bool:
+    def counts_shared(self, call: Call) -> bool:
         """Returns whether runs that shared the machine count in the plots and medians."""
-        return _SHARED in (values[self._included] or ())
+        return _SHARED in (call[self._included] or ())
 
-    def read(self, values: Values) -> dict[str, Any]:
-        chosen: dict[str, Any] = self._chosen(values)
+    def read(self, call: Call) -> dict[str, Any]:
+        chosen: dict[str, Any] = self._chosen(call)
         if "targets" in chosen:
             chosen["targets"] = [chosen["targets"]]
         if length := chosen.pop("length", None):
             if length not in _LENGTHS:
                 raise InputError("Choose one from its list.", field="length")
             chosen["min_prompt_tokens"], chosen["max_prompt_tokens"] = _LENGTHS[length]
-        return chosen | {"without_conditions": self._left_out(values), "zone": self.zone(values)}
+        return chosen | {"without_conditions": self._left_out(call), "zone": self.zone(call)}
 
-    def describe(self, values: Values) -> str:
-        parts = [f"{LABELS[name].lower()} {value}" for name, value in self._chosen(values).items()]
-        parts += [f"no {_MARKS[name].lower()} runs" for name in self._left_out(values)]
+    def describe(self, call: Call) -> str:
+        parts = [f"{LABELS[name].lower()} {value}" for name, value in self._chosen(call).items()]
+        parts += [f"no {_MARKS[name].lower()} runs" for name in self._left_out(call)]
         return f"Filters: {', '.join(parts)}." if parts else ""
 
-    def offer(self, choices: Choices, values: Values, palette: Palette) -> dict[Any, Any]:
-        sessions, zone = list(choices.sessions.items())[:LISTED_SESSIONS], self.zone(values)
+    def offer(self, call: Call) -> Updates:
+        """Fills each filter's list with what the history holds."""
+        choices, palette = call.engine.shared_history.choices(), call.site.palette
+        sessions, zone = list(choices.sessions.items())[:LISTED_SESSIONS], self.zone(call)
         labels = {
             "targets": {target: palette.name(target) for target in sorted(choices.targets)},
             "condition": {name: phrases.condition_word(name) for name in CONDITIONS},
@@ -112,8 +108,8 @@ class FilterControls:
             for name, control in self.lists.items()
         }
 
-    def _chosen(self, values: Values) -> dict[str, str]:
-        return {name: str(values[control]) for name, control in self._boxes.items() if values[control]}
+    def _chosen(self, call: Call) -> dict[str, str]:
+        return {name: str(call[control]) for name, control in self._boxes.items() if call[control]}
 
-    def _left_out(self, values: Values) -> list[str]:
-        return [name for name in _MARKS if name not in (values[self._included] or ())]
+    def _left_out(self, call: Call) -> list[str]:
+        return [name for name in _MARKS if name not in (call[self._included] or ())]

@@ -1,7 +1,6 @@
 """Shows the run that the History tab's address names, and repeats it."""
 
 import logging
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +11,15 @@ from markupsafe import Markup
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.run import Run
-from tokenpace.engine.core.stream import Stream
-from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
-from tokenpace.ui.web.plots.runs import as_plot, race_figure
-from tokenpace.ui.web.site import SessionCache, Site, Updates, caller_of
+from tokenpace.engine.core.units import format_rate, format_seconds
+from tokenpace.ui.web.plots import as_plot, race_figure
+from tokenpace.ui.web.site import SessionCache, Site
 from tokenpace.ui.web.tabs.history.view import render_marks
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.address import address_of
+from tokenpace.ui.web.widgets.calls import EVERY, Call, Updates, in_browser, on
 from tokenpace.ui.web.widgets.inspector import Inspector
-from tokenpace.ui.web.widgets.markup import FOLLOW_UP, QUIET
-from tokenpace.ui.web.widgets.transcript import LiveReply, describe_settings
+from tokenpace.ui.web.widgets.page_tab import PageTab
+from tokenpace.ui.web.widgets.transcript import FollowedStream, run_facts
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording import history as phrases
 
@@ -29,110 +27,76 @@ log = logging.getLogger(__name__)
 _REVEAL = "() => setTimeout(() => document.querySelector('#tp-opened h2')?.scrollIntoView({ block: 'start' }), 100)"
 
 
-class Repeat:
-    """A run that is being repeated. It goes on whichever run is opened meanwhile, and shows only under its own."""
-
-    def __init__(self, stream: Stream) -> None:
-        self.live, self.going, self.cancel = LiveReply(), True, stream.cancel
-        threading.Thread(target=self._follow, args=[stream], name="tokenpace-repeat").start()
-
-    def _follow(self, stream: Stream) -> None:
-        try:
-            self.live.add_events(stream)
-        except TokenpaceError as error:
-            log.info("A repeat did not start", exc_info=True)
-            self.live.problem = error
-        finally:
-            self.going = False
-
-    def draw(self) -> str:
-        """Draws a line that stays the same while the run is being timed."""
-        return markup.waiting("Repeating" if self.live.started else self.live.progress.message)
-
-
 class OpenedRun:
-    def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
-        self._site, self._address = site, address_of(tab)
-        self._repeats = SessionCache[Repeat](lambda repeat: repeat.going)
+    """The card of one run. `changes` are its listeners that can change the history."""
+
+    def __init__(self, site: Site, tab: PageTab) -> None:
+        self._site, self._address = site, tab.address
+        self._repeats = SessionCache[FollowedStream](FollowedStream.is_going)
+        """A repeat goes on whichever run is opened meanwhile, and shows only under its own."""
         with gr.Column(visible=False, elem_id="tp-opened", elem_classes=["tp-card", "tp-main"]) as self._box:
-            self._top = markup.live_panel(elem_id="tp-repeat")
+            self._top = markup.panel(elem_id="tp-repeat")
             with gr.Row():
                 with gr.Column(min_width=280):
                     self._details = markup.panel()
                 with gr.Column(min_width=280):
                     self._facts = markup.panel()
                     self._timeline = gr.Plot(show_label=False, container=False, elem_id="tp-timeline")
-            Inspector(site, page, [self._top])
-        self._outputs = outputs = [self._box, self._top, self._details, self._facts, self._timeline]
-        self._address.opened(self._open, None, outputs, **FOLLOW_UP).then(None, js=_REVEAL, **QUIET)
-        acted = self._top.action(self._act, None, [*outputs, self._address], **QUIET)
-        self.changes = [acted, self._top.ended(self._show, self._address, outputs, **FOLLOW_UP)]
+            Inspector(site, tab.page, self._top)
+        outputs, address = [self._box, self._top, self._details, self._facts, self._timeline], tab.address
+        opened = on(site, address.opened, lambda call: self._show(call, str(call.event.item)), (), outputs, mode=EVERY)
+        in_browser(opened.then, _REVEAL)
+        self.changes = [
+            on(site, self._top.action, self._act, outputs=[*outputs, address]),
+            on(site, self._top.ended, lambda call: self._show(call, call[address]), [address], outputs, mode=EVERY),
+        ]
 
-    def check_on(self, triggers: Sequence[Any], events: Sequence[Any]) -> None:
-        """Closes the opened run if it has been deleted, at each of the `triggers` and after each of the `events`."""
-        arguments = (self._check, self._address, [self._box, self._address])
-        gr.on(triggers, *arguments, **QUIET)
-        for event in events:
-            event.then(*arguments, **QUIET)
+    def close_if_deleted_on(self, events: Any) -> None:
+        def check(call: Call) -> Updates | None:
+            run_id = call[self._address]
+            return self._closed() if run_id and not call.engine.history.find([run_id]) else None
 
-    def _check(self, run_id: str, visitor: gr.Request) -> Any:
-        try:
-            gone = run_id and not self._site.engine_for(visitor).history.find([run_id])
-        except TokenpaceError:  # the tab reports it
-            log.info("The opened run could not be read", exc_info=True)
-            return gr.skip()
-        return self._closed() if gone else gr.skip()
+        on(self._site, events, check, [self._address], [self._box, self._address])
 
     def _closed(self) -> Updates:
         return {self._box: gr.update(visible=False), self._address: ""}
 
-    def _open(self, visitor: gr.Request, event: gr.EventData) -> Updates:
-        return self._show(str(event.item), visitor)
-
-    def _act(self, visitor: gr.Request, event: gr.EventData) -> Updates:
-        engine, run_id = self._site.engine_for(visitor), str(event.run)
-        repeat = self._repeats.get(key := _key(visitor, run_id))
+    def _act(self, call: Call) -> Updates:
+        action, run_id = call.event.action, str(call.event.run)
+        repeat = self._repeats.get(key := _key(call, run_id))
         try:
-            if event.action == "delete":
-                engine.history.delete([run_id])
-            elif event.action == "stop" and repeat:
+            if action == "delete":
+                call.engine.history.delete([run_id])
+            elif action == "stop" and repeat:
                 repeat.cancel()
-            elif event.action == "repeat" and not (repeat and repeat.going):
-                self._repeats.put(key, Repeat(engine.repeat(self._find(run_id, visitor))))
+            elif action == "repeat" and not (repeat and repeat.is_going()):
+                self._repeats.put(key, FollowedStream(call.engine.repeat(_find(call, run_id))))
         except TokenpaceError as error:
             log.info("An action on a run was refused", exc_info=True)
-            return self._show(run_id, visitor, markup.error(error))
-        return self._closed() if event.action in ("delete", "close") else self._show(run_id, visitor)
+            return self._show(call, run_id, markup.error(error))
+        return self._closed() if action in ("delete", "close") else self._show(call, run_id)
 
-    def _find(self, run_id: str, visitor: gr.Request) -> Run:
-        if run := self._site.engine_for(visitor).history.find([run_id]).get(run_id):
-            return run
-        raise InputError("This run is not in your history. It may have been deleted.")
-
-    def _show(self, run_id: str, visitor: gr.Request, problem: str = "") -> Updates:
+    def _show(self, call: Call, run_id: str, problem: str = "") -> Updates:
+        shown = {self._box: gr.update(visible=bool(run_id))}
         if not run_id:
-            return {self._box: gr.update(visible=False)}
-        palette, shown = self._site.palette, {self._box: gr.update(visible=True)}
+            return shown
         try:
-            run = self._find(run_id, visitor)
+            run = _find(call, run_id)
         except TokenpaceError as error:
             log.info("A run could not be opened", exc_info=True)
-            top = _header("Run", [markup.button("Close", "close", run=run_id)]) + markup.error(error)
-            return shown | {
-                self._top: top,
-                self._details: "",
-                self._facts: "",
-                self._timeline: gr.update(visible=False),
-            }
-        repeat, runs, outcome = self._repeats.get(_key(visitor, run_id)), [("This run", run)], ""
-        going = bool(repeat and repeat.going)
-        if repeat and going:
-            outcome = self._site.live.open(repeat.draw, lambda: repeat.going)
-        elif repeat and repeat.live.run:
-            runs.append(("Repeat", repeat.live.run))
+            shown[self._top] = _header("Run", [markup.button("Close", "close", run=run_id)]) + markup.error(error)
+            return shown | {self._details: "", self._facts: "", self._timeline: gr.update(visible=False)}
+        repeat, runs, outcome = self._repeats.get(_key(call, run_id)), [("This run", run)], ""
+        going, palette = bool(repeat and repeat.is_going()), call.site.palette
+        if repeat and going:  # its line stays the same while the run is being timed
+            outcome = call.site.live.open(
+                lambda: markup.waiting("Repeating" if repeat.started else repeat.progress.message), repeat.is_going
+            )
+        elif repeat and repeat.run:
+            runs.append(("Repeat", repeat.run))
             outcome = _render_repeat(runs)
         elif repeat:
-            outcome = markup.error(repeat.live.problem)
+            outcome = markup.error(repeat.problem)
         timed = [(name, palette.colour(run.target), each) for name, each in runs if each.token_times_s]
         return shown | {
             self._top: _render_top(run, going, palette) + problem + outcome,
@@ -142,8 +106,14 @@ class OpenedRun:
         }
 
 
-def _key(visitor: gr.Request, run_id: str) -> str:
-    return f"{caller_of(visitor).owner}:{run_id}"
+def _find(call: Call, run_id: str) -> Run:
+    if run := call.engine.history.find([run_id]).get(run_id):
+        return run
+    raise InputError("This run is not in your history. It may have been deleted.")
+
+
+def _key(call: Call, run_id: str) -> str:
+    return f"{call.caller.owner}:{run_id}"
 
 
 def _header(title: str, buttons: Sequence[str]) -> Markup:
@@ -168,25 +138,18 @@ def _render_texts(run: Run) -> Markup:
 
 def _render_facts(run: Run) -> Markup:
     machine = str(run.machine.get("id") or "")
-    prompt = f"{count(run.prompt_tokens, 'token')}, {run.cached_tokens:,} reused"
-    return markup.facts(
-        {
-            "Target": run.target,
-            "When": markup.moment(run.created_at),
-            "Made by": phrases.made_by(run),
-            "Marks": render_marks(run),
-            "Figures": ", ".join(wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens)),
-            "Prompt": f"{prompt}, {format_rate(run.prefill_tps)}",
-            "Time": f"{format_seconds(run.total_s)}, {wording.ENDINGS[run.finish_reason]}",
-            "Before that": f"{format_seconds(run.queue_s)} waiting, {format_seconds(run.load_s or 0)} loading",
-            "Peak memory": format_size(run.peak_memory_bytes),
-            "Settings": describe_settings(run),
-            "Runtime": run.runtime.summary() or run.runtime.backend,
-            "Machine": phrases.machine_name(machine, {machine: str(run.machine.get("cpu") or "")}),
-            "Versions": ", ".join(f"{name} {version}" for name, version in run.versions.items()),
-            "Id": f"{run.id}, in session {run.session}",
-        }
-    )
+    figures = [*wording.figures(run.ttft_s, run.decode_tps, run.completion_tokens), wording.ENDINGS[run.finish_reason]]
+    facts = {
+        "When": markup.moment(run.created_at),
+        "Made by": phrases.made_by(run),
+        "Marks": render_marks(run),
+        "Figures": ", ".join(figures),
+        **run_facts(run),
+        "Machine": phrases.machine_name(machine, {machine: str(run.machine.get("cpu") or "")}),
+        "Versions": ", ".join(f"{name} {version}" for name, version in run.versions.items()),
+        "Id": f"{run.id}, in session {run.session}",
+    }
+    return markup.facts(facts)
 
 
 def _render_repeat(runs: Sequence[tuple[str, Run]]) -> Markup:

@@ -18,8 +18,8 @@ from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.timeline import SPREAD, Timeline
 from tokenpace.engine.history.timings import Figure
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.address import link
 from tokenpace.ui.web.widgets.markup import join
+from tokenpace.ui.web.widgets.page_tab import link
 from tokenpace.ui.web.widgets.studies import KIND_WORDS, STATE_WORDS, study_link
 from tokenpace.ui.wording import history as phrases
 

@@ -5,80 +5,58 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import gradio as gr
 import htpy as h
 
 from tokenpace.engine.core.appearance import placement_name, short_name
-from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError, brief
-from tokenpace.engine.core.events import Progress
+from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.presets import ModelPreset
-from tokenpace.ui.web.site import Site, Updates, Values
+from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.models import view
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.address import address_of
-from tokenpace.ui.web.widgets.markup import FOLLOW_UP
-from tokenpace.ui.web.widgets.preset_form import preset_form
+from tokenpace.ui.web.widgets.calls import EVERY, Call, Updates, in_browser, on
+from tokenpace.ui.web.widgets.page_tab import PageTab
+from tokenpace.ui.web.widgets.settings import preset_form
+from tokenpace.ui.web.widgets.transcript import FollowedStream
 
 log = logging.getLogger(__name__)
 _REACHED = {"load": "loaded", "store": "ready", "install": "installed"}
 _TO_THE_TOP = "() => scrollTo({ top: 0 })"  # where a model's details open
 
 
-class ModelOperation:
+class ModelOperation(FollowedStream):
     """A download, a load or an installation. It belongs to the server, so it outlives a reload."""
 
     def __init__(self, action: Literal["load", "store", "install"], subject: str, stream: Stream) -> None:
         """The subject is a target, or the backend to install."""
         self.action, self.subject = action, subject
-        self.progress = Progress("resolve", "Starting")
-        self.problem: TokenpaceError | None = None
-        self.cancelled = False
-        self._stream = stream
-        self._thread = threading.Thread(target=self._follow, name="tokenpace-model-operation", daemon=True)
-        self._thread.start()
+        self.name = (placement_name if action == "install" else short_name)(subject)
+        super().__init__(stream)
 
-    def is_going(self) -> bool:
-        return self._thread.is_alive()
-
-    def cancel(self) -> None:
-        self.cancelled = True
-        self._stream.cancel()
-
-    def _follow(self) -> None:
-        try:
-            for event in self._stream:
-                if isinstance(event, Progress):
-                    self.progress = event
-        except Cancelled:
-            log.debug("The preparation of %s was cancelled", self.subject)
-        except Exception as error:
-            log.info("%s could not be prepared", self.subject, exc_info=True)
-            self.problem = error if isinstance(error, TokenpaceError) else TokenpaceError(brief(error))
+    def draw(self) -> str:
+        if self.cancelled:
+            return markup.waiting("Cancelling, once the step under way has ended")
+        bar = markup.progress(self.progress.message.replace(self.subject, self.name), self.progress.fraction or 0.0)
+        return _line(bar, markup.button("Cancel", "cancel"))
 
 
 class ModelsTab:
     """Finds, loads and removes models. The tab's address names the model whose details are open."""
 
-    def __init__(self, site: Site, page: gr.Blocks, tab: gr.Tab) -> None:
+    def __init__(self, site: Site, tab: PageTab) -> None:
         self._site, self._models, self._guide = site, site.engine.models, site.engine.guide
         self._operation: ModelOperation | None = None
         self._starting = threading.Lock()
-        self._address = address_of(tab)
+        self._address = tab.address
         with gr.Row(elem_classes="tp-toolbar"):
-            self._words = gr.Textbox(
-                "",
-                label="Search for a model",
-                placeholder="Search the Hub, or type an id or a folder",
-                container=False,
-                max_lines=1,
-                min_width=160,
-            )
+            how = "Search the Hub, or type an id or a folder"
+            self._words = markup.search_box("Search for a model", how, min_width=160)
             search = gr.Button("Search", size="md", scale=0, min_width=90)
-        self._status = markup.live_panel(elem_id="tp-model-status", elem_classes="tp-models-part")
+        self._status = markup.panel(elem_id="tp-model-status", elem_classes="tp-models-part")
         with gr.Row():
             with gr.Column(scale=5, min_width=320, elem_classes="tp-main"):
                 self._details = markup.panel(elem_id="tp-model-details", elem_classes="tp-models-part")
@@ -90,24 +68,21 @@ class ModelsTab:
                 with gr.Accordion("For an export with no tokenizer", open=False):
                     self._tokenizer = gr.Textbox("", label="Tokenizer", info="Its base model", max_lines=1)
                 preset_form(site, "model", [self._address, self._tokenizer], self._preset)
-        self._connect(tab, search)
 
-    def _connect(self, tab: gr.Tab, search: gr.Button) -> None:
-        state = [self._status, self._inventory, self._details]
-        tab.select(self._show, self._address, [*state, self._good], **FOLLOW_UP)
-        ended = self._status.ended(self._show, self._address, [*state, self._good], **FOLLOW_UP)
-        ended.then(self._search_again, [self._words, self._found], self._found, **FOLLOW_UP)
-        found = [self._address, self._details, self._found]
-        self._address.opened(self._open, self._words, found, **FOLLOW_UP)
-        self._address.opened(None, js=_TO_THE_TOP, **FOLLOW_UP)
-        gr.on([search.click, self._words.submit], self._search, self._words, found, **FOLLOW_UP)
-        outputs = [*state, self._good, self._servers, self._address]
-        for panel in (*state, self._found, self._good, self._servers):
-            panel.action(self._act, [self._address, self._tokenizer], outputs, **FOLLOW_UP)
+        address, state = tab.address, [self._status, self._inventory, self._details, self._good]
+        on(site, tab.select, self._show, [address], state, errors=self._details, mode=EVERY)
+        ended = on(site, self._status.ended, self._show, [address], state, errors=self._details, mode=EVERY)
+        on(site, ended.then, self._search_again, [self._words, self._found], errors=self._found, mode=EVERY)
+        for events, handler in ((address.opened, self._open), ([search.click, self._words.submit], self._search)):
+            on(site, events, handler, [self._words], [address, self._details], errors=self._found, mode=EVERY)
+        in_browser(address.opened, _TO_THE_TOP, mode=EVERY)
+        outputs = [*state, self._servers, address]
+        for panel in (*state, self._found, self._servers):
+            on(site, panel.action, self._act, [address, self._tokenizer], outputs, errors=self._details, mode=EVERY)
 
-    def _show(self, opened: str) -> Iterator[Updates]:
+    def _show(self, call: Call) -> Iterator[Updates]:
         """Draws the good models last, since the first look at the machine's devices takes seconds."""
-        yield self._refresh(opened)
+        yield self._refresh(call[self._address])
         yield self._recommend()
 
     def _refresh(self, opened: str) -> Updates:
@@ -135,16 +110,16 @@ class ModelsTab:
             return markup.error(error)
         return view.details(check, self._guide.speeds(check.model), [each.target for each in self._models.loaded()])
 
-    def _open(self, words: str, event: gr.EventData) -> Iterator[Updates]:
-        if model := str(event.item):
+    def _open(self, call: Call) -> Iterator[Updates]:
+        if model := str(call.event.item):
             yield {self._details: markup.waiting("Looking the model up")}
             yield {self._details: self._describe(model)}
-        elif not self._is_a_model(words.strip()):  # a reload has put the words back
-            yield from self._search(words)
+        elif not self._is_a_model(call.text(self._words)):  # a reload has put the words back
+            yield from self._search(call)
 
-    def _search(self, words: str) -> Iterator[Updates]:
+    def _search(self, call: Call) -> Iterator[Updates]:
         cleared = {self._address: "", self._details: "", self._found: ""}
-        if not (words := words.strip()):
+        if not (words := call.text(self._words)):
             yield cleared
         elif self._is_a_model(words):
             yield {self._details: markup.waiting("Looking the model up")}
@@ -153,26 +128,22 @@ class ModelsTab:
             yield cleared | {self._found: markup.waiting("Searching the Hub")}
             yield {self._found: self._hits(words)}
 
-    def _search_again(self, words: str, shown: str) -> Any:
+    def _search_again(self, call: Call) -> str | None:
         """Redraws the hits of a search, one of which may just have been loaded."""
-        return self._hits(words) if shown and (words := words.strip()) and not self._is_a_model(words) else gr.skip()
+        words = call.text(self._words)
+        return self._hits(words) if call[self._found] and words and not self._is_a_model(words) else None
 
     def _is_a_model(self, words: str) -> bool:
         """Returns whether the words name a model or a folder, which is then never sent to the Hub's search."""
         return bool(re.search(r"[/\\:]|\.gguf$", words)) or words in self._site.presets().models or os.path.isdir(words)  # noqa: PTH112
 
     def _hits(self, words: str) -> str:
-        try:
-            found = self._guide.search(words)
-        except TokenpaceError as error:
-            log.info("A search failed", exc_info=True)
-            return markup.error(error)
-        if not found:
+        if not (found := self._guide.search(words)):
             return markup.empty("No model that Tokenpace can run has that name", "Try fewer or other words.")
         return view.outlooks(f"On the Hub: {words}", found, *self._present())
 
-    def _act(self, opened: str, tokenizer: str, event: gr.EventData) -> Iterator[Updates]:
-        said = markup.join()
+    def _act(self, call: Call) -> Iterator[Updates]:
+        event, said = call.event, markup.join()
         try:
             match event.action:
                 case "close":
@@ -188,16 +159,16 @@ class ModelsTab:
                     self._operation.cancel()
                 case "load" | "store" | "install":
                     yield {self._status: markup.waiting("Starting")}
-                    self._start(event.action, event.name, tokenizer.strip() or None)
+                    self._start(event.action, event.name, call.text(self._tokenizer) or None)
                 case "unload" | "remove":
                     yield {self._status: markup.waiting("Waiting for any reply that is being written")}
-                    said = markup.note(
-                        self._unload(event.name) if event.action == "unload" else self._remove(event.folder)
-                    )
+                    self._forget_ended()
+                    outcome = self._unload(event.name) if event.action == "unload" else self._remove(event.folder)
+                    said = markup.note(outcome)
         except TokenpaceError as error:
             log.info("A model could not be loaded, unloaded or removed", exc_info=True)
             said = markup.error(error)
-        updates = self._refresh(opened)
+        updates = self._refresh(call[self._address])
         going = self._operation and self._operation.is_going()
         yield updates | {self._status: said + updates[self._status] if going or not said else _line(said)}
         if event.action in ("remove", "unload"):
@@ -210,7 +181,7 @@ class ModelsTab:
             subject = str(models.check(wanted.model).choose(wanted.device, wanted.precision).target)
         with self._starting:
             if (earlier := self._operation) and earlier.is_going():
-                raise InputError(f"{_name(earlier)} is still being prepared. Wait, or cancel it.")
+                raise InputError(f"{earlier.name} is still being prepared. Wait, or cancel it.")
             if action == "install":
                 stream = models.install(subject)
             else:
@@ -218,11 +189,9 @@ class ModelsTab:
             self._operation = ModelOperation(action, subject, stream)
 
     def _unload(self, target: str) -> str:
-        self._forget_ended()
         return f"{short_name(target)} {'was unloaded' if self._models.unload(target) else 'is not loaded'}."
 
     def _remove(self, folder: str) -> str:
-        self._forget_ended()
         for stored in self._models.stored():
             if str(stored.folder) == folder:
                 self._models.remove(stored)
@@ -239,10 +208,10 @@ class ModelsTab:
         if (operation := self._operation) is None:
             return ""
         if operation.is_going():
-            return self._site.live.open(lambda: _progress(operation), operation.is_going)
-        if operation.problem:
+            return self._site.live.open(operation.draw, operation.is_going)
+        if operation.problem and not isinstance(operation.problem, Cancelled):
             return _line(markup.error(operation.problem))
-        subject, name, state = operation.subject, _name(operation), _REACHED[operation.action]
+        subject, name, state = operation.subject, operation.name, _REACHED[operation.action]
         if not self._has_reached(operation):
             return _line(markup.note(f"Cancelled: {name} is not {state}.")) if operation.cancelled else ""
         chat = operation.action == "load" and view.chat_button(subject, "Chat with it")
@@ -256,24 +225,12 @@ class ModelsTab:
             return any(resident.target == target for resident in self._models.loaded())
         return any(ready and option.target == target for option, ready in self._models.ready(target.model).items())
 
-    def _preset(self, values: Values) -> ModelPreset:
-        if not values[self._address]:
+    def _preset(self, call: Call) -> ModelPreset:
+        if not call[self._address]:
             raise InputError("Open a model first: click its name, or type its id or folder above.")
-        known = self._site.presets().model(values[self._address])
-        tokenizer = values[self._tokenizer].strip() or known.tokenizer
+        known = self._site.presets().model(call[self._address])
+        tokenizer = call.text(self._tokenizer) or known.tokenizer
         return ModelPreset(model=self._models.full_name(known.model), template=known.template, tokenizer=tokenizer)
-
-
-def _name(operation: ModelOperation) -> str:
-    return (placement_name if operation.action == "install" else short_name)(operation.subject)
-
-
-def _progress(operation: ModelOperation) -> str:
-    if operation.cancelled:
-        return markup.waiting("Cancelling, once the step under way has ended")
-    progress = operation.progress
-    message = progress.message.replace(operation.subject, _name(operation))
-    return _line(markup.progress(message, progress.fraction or 0.0), markup.button("Cancel", "cancel"))
 
 
 def _line(content: h.Node, button: str = markup.button("Dismiss", "dismiss")) -> str:

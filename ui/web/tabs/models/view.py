@@ -15,8 +15,9 @@ from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.engine.serving.pool import Resident
 from tokenpace.engine.serving.remote.endpoints import FoundServer
 from tokenpace.engine.studies.advice.guide import ExpectedSpeed, Outlook
-from tokenpace.ui.web.widgets import address, markup
+from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import join
+from tokenpace.ui.web.widgets.page_tab import chat_link, link
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording.problems import in_page_words
 
@@ -32,7 +33,7 @@ def outlooks(title: str, found: Sequence[Outlook], stored: Collection[str], load
     """Lists models with whether they fit and how fast they would be. `stored` names those that are on disk."""
     rows = []
     for each in found:
-        name = markup.link(each.model.rpartition("/")[2], address.link("Models", each.model))
+        name = markup.link(each.model.rpartition("/")[2], link("Models", each.model))
         download = "on disk" if each.model in stored else f"{format_size(each.download_bytes)} to download"
         option = each.option
         button = join()
@@ -96,7 +97,7 @@ def additions(installable: Mapping[str, str], elsewhere: Sequence[str]) -> str:
         markup.note(in_page_words(about)) + markup.button(f"Install {placement_name(name)}", "install", name=name)
         for name, about in installable.items()
     )
-    models = join(_item(markup.link(short_name(name), address.link("Models", name)), [], []) for name in elsewhere)
+    models = join(_item(markup.link(short_name(name), link("Models", name)), [], []) for name in elsewhere)
     cards = {"Stored by other programs": models, "More runtimes": runtimes}
     return join(markup.card(html, title) for title, html in cards.items() if html)
 
@@ -112,14 +113,14 @@ def servers(found: Sequence[FoundServer] | None) -> str:
 
 
 def chat_button(target: Target | str, label: str = "Chat") -> Markup:
-    return join(h.a(".tp-action", href=address.chat_link(str(target)))[label])
+    return markup.link_button(label, chat_link(target))
 
 
 def _resident(resident: Resident, palette: Palette) -> str:
     measured, estimated = resident.measured_bytes, resident.memory_bytes
     memory = f"{format_size(measured)} of memory" if measured else f"about {format_size(estimated)}"
     buttons = [chat_button(resident.target), markup.button("Unload", "unload", name=resident.target)]
-    return _item(markup.target(str(resident.target), palette), [memory, resident.runtime], buttons)
+    return _item(markup.target(resident.target, palette), [memory, resident.runtime], buttons)
 
 
 def _stored(stored: StoredModel) -> str:
@@ -128,7 +129,7 @@ def _stored(stored: StoredModel) -> str:
     shared = " Other programs share this download." if stored.kind == "download" else ""
     remove = markup.button("Remove", "remove", folder=stored.folder, confirm=f"Remove {name} from disk?{shared}")
     facts = [size, kind, cache and f"{cache} of compiled code", f"revision {revision}"]
-    return _item(markup.link(name, address.link("Models", stored.model)), facts, [remove])
+    return _item(markup.link(name, link("Models", stored.model)), facts, [remove])
 
 
 def _item(name: str, facts: Iterable[str], buttons: Iterable[Markup]) -> Markup:

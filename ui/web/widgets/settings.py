@@ -1,28 +1,26 @@
-"""Every field of Settings, as one component whose sliders show the value in force, the model's own included."""
+"""The controls for how a model is asked: the system prompt, the chat template and sampling, and their presets."""
 
+import contextlib
 import json
-import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import gradio as gr
 import htpy as h
+from markupsafe import Markup
 
-from tokenpace.engine.core.errors import InputError, TokenpaceError
-from tokenpace.engine.core.settings import SAMPLING_FIELDS, Settings, parse_token_sequence
-from tokenpace.engine.presets import SamplingPreset
-from tokenpace.ui.web.site import Site, Values
+from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, SAMPLING_FIELDS, Settings, parse_token_sequence
+from tokenpace.engine.presets import Preset, SamplingPreset, TemplatePreset
+from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
-from tokenpace.ui.web.widgets.kept_forms import KEPT
-from tokenpace.ui.web.widgets.markup import LATEST, QUIET
+from tokenpace.ui.web.widgets.calls import LATEST, Call, Updates, on, only_logged
 from tokenpace.ui.web.widgets.picker import Picker
-from tokenpace.ui.web.widgets.preset_form import preset_form
 from tokenpace.ui.wording.problems import LABELS
 
-log = logging.getLogger(__name__)
-LABEL = "Sampling settings"
+MODELS_OWN, USERS_OWN = "(the model's own)", "(my own Jinja)"  # in brackets, which no preset's name has
 Typed = dict[str, str | bool]
 """The fields that differ from an untouched form. Numbers are text, so that a large seed keeps every digit."""
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
@@ -30,6 +28,8 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 @dataclass(frozen=True)
 class FormField:
+    """One field of Settings, as the sampling form shows it."""
+
     name: str
     hint: str
     slider: tuple[float, float, float] | None = None
@@ -68,72 +68,123 @@ _MORE = (
 )
 
 
+def preset_form(site: Site, what: str, inputs: Sequence[Any], build: Callable[[Call], Preset]) -> Any:
+    """Adds a form that saves a preset, and returns its listener, so that lists can refresh after it."""
+    with gr.Accordion(f"Save as a {what} preset", open=False):
+        name = gr.Textbox(label=f"Name of the {what} preset", info="Commands know it by this name too", max_lines=1)
+        overwrite = gr.Checkbox(label="Replace a preset of that name", info="Otherwise a name in use is refused")
+        button = gr.Button(f"Save {what} preset", size="md")
+        outcome = markup.panel()
+
+    def save(call: Call) -> str:
+        return markup.note(f"Saved in {site.engine.presets.save(call.text(name), build(call), call[overwrite])}")
+
+    return on(site, button.click, save, [name, overwrite, *inputs], errors=outcome)
+
+
+class PromptControls:
+    """The system prompt and the chat template. A private server also takes Jinja, and another tokenizer."""
+
+    def __init__(self, site: Site, opened: list[Any], folded: bool = False) -> None:
+        """With `folded`, everything but the system prompt is one click away."""
+        self._site, self._own_choice = site, [] if site.public else [USERS_OWN]
+        self._system = gr.Textbox(label="System prompt", placeholder="Standing instructions", lines=2)
+        with gr.Accordion("Template", open=False) if folded else contextlib.nullcontext():
+            choices, about = [MODELS_OWN, *self._own_choice], "How turns are laid out for the model"
+            self._template = gr.Dropdown(choices, label="Chat template", info=about, allow_custom_value=True)
+            self.inputs = [self._system, self._template]
+            on(site, opened, self._list_templates, outputs=[self._template])
+            if not site.public:
+                self._add_jinja_and_tokenizer()
+
+    def _add_jinja_and_tokenizer(self) -> None:
+        site, template = self._site, self._template
+        with gr.Column(visible=False) as own:
+            self._jinja = gr.Textbox(label="Jinja template", info="Loops over messages; runs in a sandbox", lines=5)
+            saved = preset_form(site, "template", [self._jinja], lambda call: TemplatePreset(jinja=self._own(call)))
+        self._tokenizer = gr.Textbox(label="Tokenizer", info="The base model, for an export that has none", max_lines=1)
+        self.inputs += [self._jinja, self._tokenizer]
+        on(site, template.change, lambda call: gr.update(visible=call[template] == USERS_OWN), [template], [own])
+        on(site, saved.then, self._list_templates, outputs=[template])
+
+    def read(self, call: Call) -> dict[str, Any]:
+        name = call[self._template]
+        chosen = {
+            "system": call[self._system] if call.text(self._system) else None,
+            "template": None if name == MODELS_OWN else str(name or "") or None,
+        }
+        if self._site.public:
+            return chosen
+        own = {"template": self._own(call)} if name == USERS_OWN else {}
+        return chosen | own | {"tokenizer": call.text(self._tokenizer) or None}
+
+    def show(self, system: str | None, template: str | None, tokenizer: str | None) -> Updates:
+        shown = {self._system: system or "", self._template: template or MODELS_OWN}
+        if self._site.public:
+            return shown
+        own = {self._template: USERS_OWN, self._jinja: template} if "{" in (template or "") else {}
+        return shown | own | {self._tokenizer: tokenizer or ""}
+
+    def _own(self, call: Call) -> str:
+        if "{" not in call.text(self._jinja):
+            raise InputError("This holds no Jinja. Write some, or choose another chat template.", field="jinja")
+        return call[self._jinja]
+
+    def _list_templates(self, call: Call) -> Any:
+        return gr.update(choices=[MODELS_OWN, *self._site.presets().templates, *self._own_choice])
+
+
 class SamplingControls:
-    def __init__(
-        self,
-        site: Site,
-        opened: list[Any],
-        default_max_tokens: int,
-        speculates: bool = False,
-        picker: Picker | None = None,
-        saveable: bool = False,
-    ) -> None:
-        """With a `picker`, a slider that was not moved shows that model's own value."""
+    """Every field of Settings, as one component whose sliders show the value in force."""
+
+    def __init__(self, site: Site, opened: list[Any], picker: Picker | None = None, in_chat: bool = False) -> None:
+        """With a `picker`, a slider that was not moved shows that model's own value.
+
+        In the chat, speculative decoding starts ticked, and the settings can be saved as a preset.
+        """
         self._site, self._picker = site, picker
         limit = site.hosting.limits.reply_tokens if site.public else None
-        self._form = SamplingForm(limit, speculates)
-        longest = min(default_max_tokens, limit or default_max_tokens)
+        self._form = SamplingForm(limit, speculates=in_chat)
+        longest = min(DEFAULT_MAX_TOKENS, limit or DEFAULT_MAX_TOKENS)
         self._defaults = {"max_tokens": longest, "presence_penalty": 0, "frequency_penalty": 0}
-        self._typed = gr.HTML(
-            "{}",
-            label=LABEL,
-            html_template=self._form.render(),
-            js_on_load=markup.behaviour("Sampling"),
-            apply_default_css=False,
-            elem_classes=["tp-sampling", KEPT],
-            presets=self._presets(),
-            defaults=self._defaults,
-        )
+        props = {"label": "Sampling settings", "presets": self._presets(), "defaults": self._defaults}
+        classes = ["tp-sampling", markup.KEPT]
+        self._typed = markup.widget("Sampling", [], self._form.render(), "{}", elem_classes=classes, **props)
         self.inputs = [self._typed]
-        chosen = picker.inputs if picker else []
-        triggers = [*opened, self._typed.select, *(control.change for control in chosen)]
-        gr.on(triggers, self._refresh, {self._typed, *chosen}, self._typed, **LATEST)
-        if saveable and not site.public:
-            saved = preset_form(
-                site, "sampling", self.inputs, lambda values: SamplingPreset(**self.read(values).model_dump())
-            )
-            saved.then(self._refresh, {self._typed, *chosen}, self._typed, **QUIET)
+        events = [[*opened, self._typed.select, *([picker.changed] if picker else [])]]
+        if in_chat and not site.public:
+            events.append(preset_form(site, "sampling", self.inputs, self._as_preset).then)
+        for each in events:
+            on(site, each, self._refresh, [self._typed, *(picker.inputs if picker else ())], self.inputs, mode=LATEST)
 
-    def read(self, values: Values) -> Settings:
+    def read(self, call: Call) -> Settings:
         try:
-            typed = dict(json.loads(values[self._typed] or "{}"))
+            typed = dict(json.loads(call[self._typed] or "{}"))
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError("The sampling settings could not be read. Choose a preset to start again.") from error
         return self._form.read(typed)
 
-    def show(self, settings: Settings) -> dict[Any, Any]:
+    def show(self, settings: Settings) -> Updates:
         return {self._typed: json.dumps(self._form.write(settings))}
 
-    def _refresh(self, values: Values, visitor: gr.Request) -> Any:
-        return gr.update(presets=self._presets(), defaults=self._defaults | self._models_own(values, visitor))
+    def _as_preset(self, call: Call) -> SamplingPreset:
+        return SamplingPreset(**self.read(call).model_dump())
+
+    def _refresh(self, call: Call) -> Any:
+        defaults = dict[str, Any](self._defaults)
+        with only_logged("The model's own sampling values are unknown"):
+            if self._picker and not (target := self._picker.read(call)).remote:
+                config = call.engine.own_sampling(str(target))
+                defaults |= Settings().resolve(config).model_dump(include=set(SAMPLING_FIELDS))
+                # A greedy model samples once a cut-off is set, and so has a second temperature.
+                defaults["temperature_with_cut_off"] = Settings(top_k=1).resolve(config).temperature
+        return gr.update(presets=self._presets(), defaults=defaults)
 
     def _presets(self) -> list[dict[str, Any]]:
         return [
             {"name": name, "about": preset.description, "typed": self._form.write(self._site.redact(preset.settings()))}
             for name, preset in self._site.presets().sampling.items()
         ]
-
-    def _models_own(self, values: Values, visitor: gr.Request) -> dict[str, Any]:
-        try:
-            if self._picker is None or (target := self._picker.read(values)).remote:
-                return {}
-            config = self._site.engine_for(visitor).own_sampling(str(target))
-            own = Settings().resolve(config).model_dump(include=set(SAMPLING_FIELDS))
-            # A greedy model samples once a cut-off is set, and so has a second temperature.
-            return own | {"temperature_with_cut_off": Settings(top_k=1).resolve(config).temperature}
-        except TokenpaceError:
-            log.info("The model's own sampling values are unknown", exc_info=True)  # the picker says why
-            return {}
 
 
 class SamplingForm:
@@ -151,11 +202,11 @@ class SamplingForm:
             del fields["kv_cache"]
         self._fields = fields
 
-    def render(self) -> str:
+    def render(self) -> Markup:
         rows = [_row(field) for field in self._fields.values()]
         preset = h.div(".tp-field")[h.span["Preset"], h.select(aria_label="Sampling preset"), h.small]
         form = markup.join(preset, rows[: len(_COMMON)], markup.fold("More settings", rows[len(_COMMON) :]))
-        return f"{form}".replace("\\", "&#92;")  # Gradio reads the form as a JavaScript template
+        return form.replace("\\", Markup("&#92;"))  # Gradio reads the form as a JavaScript template
 
     def read(self, typed: Mapping[str, Any]) -> Settings:
         given: dict[str, Any] = {}

@@ -1,16 +1,28 @@
-"""Pure functions from a timeline of runs to Plotly figures."""
+"""Pure functions from runs to the Plotly figures of History and Compare."""
 
+import html
+import json
 import math
 from collections.abc import Callable, Sequence
 from datetime import datetime, tzinfo
+from typing import Any
 
 from tokenpace.engine.core.appearance import SHAPES, Palette
+from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.units import count
 from tokenpace.engine.history.timeline import Line, Timeline, TimelinePoint
 from tokenpace.engine.history.timings import Figure
-from tokenpace.ui.web.plots.runs import DASHES, GREY, Spec, as_text, figure_of, titled
+from tokenpace.ui.web.gradio_compat.building import plot_value
 from tokenpace.ui.wording import history as phrases
 
+# Plotly's own objects check every field, which takes longer than working the figures out. The tests check these.
+Spec = dict[str, Any]
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+GREY = "#8a94a0"
+_GRID = "rgba(128, 138, 150, 0.25)"
+# Along the frame's lower edge, where Plotly makes room for it however many rows it needs.
+_LEGEND = {"orientation": "h", "traceorder": "normal", "xref": "container", "x": 0, "yref": "container", "y": 0}
+_LEGEND |= {"yanchor": "bottom"}
 MAX_TICKS, AXIS_CHARACTERS = 5, 42  # as many as fit on a phone
 LOGARITHMIC_FROM = 30  # times the least first-token time
 CROWDED_POINTS = 100  # with more, marks are smaller, and the bars of several lines would hide them
@@ -18,12 +30,30 @@ _AXES = {"decode_tps": ("Tokens/s", 1), "ttft_s": ("Milliseconds", 1000)}
 _SHADE = "rgba(128, 138, 150, 0.12)"
 # Drawn around or over a point where most of its runs had the condition: the symbol, and how much larger it is.
 _OVERLAYS = {"cold": ("circle-open", 9), "contended": ("x-thin-open", 5), "unusual": ("square-open", 9)}
+_HOVER = "%{text}<extra></extra>"
 _BATCH_SYMBOL = "cross"
 _UNUSUAL = ("threads=", "no-kv-cache", "branch", "estimated", "failed")
 
 
-def line_name(line: Line, palette: Palette) -> str:
-    return palette.name(line.target) + (f" on {line.machine[:6]}" if line.machine else "")
+def as_plot(figure: Spec) -> Any:
+    return plot_value(json.dumps(figure))
+
+
+def race_figure(runs: Sequence[tuple[str, str, Run]]) -> Spec:
+    """Plots each named, coloured run's tokens against the time since its own work began."""
+    traces = [
+        {
+            "type": "scatter",
+            "x": [0, *run.token_times_s],
+            "y": list(range(len(run.token_times_s) + 1)),
+            "name": _as_text(name),
+            "mode": "lines",
+            "line": {"color": colour, "dash": dash, "shape": "hv"},
+            "hovertemplate": "Token %{y} at %{x:.3f} s<extra></extra>",
+        }
+        for (name, colour, run), dash in zip(runs, DASHES, strict=False)
+    ]
+    return _figure_of(traces, _titled("Time (s)"), _titled("Tokens written"), 320, showlegend=len(traces) > 1)
 
 
 def trend_figure(timeline: Timeline, figure: Figure, palette: Palette, zone: tzinfo | None) -> Spec:
@@ -44,26 +74,54 @@ def trend_figure(timeline: Timeline, figure: Figure, palette: Palette, zone: tzi
         "ticks": "outside",
         "tickcolor": GREY,
     }
-    return figure_of(traces, x_axis, _y_axis(figure, points), _height(timeline), **_visit_marks(timeline))
+    return _figure_of(traces, x_axis, _y_axis(figure, points), _height(timeline), **_visit_marks(timeline))
 
 
 def prompt_length_figure(timeline: Timeline, palette: Palette) -> Spec:
     points = [line.first_token_by_length for line in timeline.lines]
     traces = _traces(timeline.lines, points, "ttft_s", palette, lambda point: point.prompt_tokens)
-    x_axis = titled("Prompt (tokens)") | {"rangemode": "tozero"}
-    return figure_of(traces, x_axis, _y_axis("ttft_s", points), _height(timeline))
+    x_axis = _titled("Prompt (tokens)") | {"rangemode": "tozero"}
+    return _figure_of(traces, x_axis, _y_axis("ttft_s", points), _height(timeline))
 
 
 def distribution_figure(timeline: Timeline, palette: Palette) -> Spec:
     parts = ("lowerfence", "q1", "median", "q3", "upperfence")
     traces = [
-        {"type": "box", "x": [place], "name": as_text(line_name(line, palette)), "yhoverformat": ".1f"}
+        {"type": "box", "x": [place], "name": _line_name(line, palette), "yhoverformat": ".1f"}
         | {"line": {"color": palette.colour(line.target), "width": 1.5}}
         | {part: [value] for part, value in zip(parts, line.throughput_spread, strict=True)}
         for place, line in enumerate(timeline.lines)
         if line.throughput_spread
     ]
-    return figure_of(traces, {"showticklabels": False}, titled(_AXES["decode_tps"][0]), _height(timeline))
+    return _figure_of(traces, {"showticklabels": False}, _titled(_AXES["decode_tps"][0]), _height(timeline))
+
+
+def _figure_of(traces: list[Spec], x_axis: Spec, y_axis: Spec, height: int, **layout: Any) -> Spec:
+    style = {
+        "height": height,
+        "font": {"family": "system-ui, sans-serif"},
+        "margin": {"l": 60, "r": 10, "t": 24, "b": 50},
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "showlegend": True,
+        "legend": _LEGEND,
+        "xaxis": {"showgrid": False, "zeroline": False, "automargin": True} | x_axis,
+        "yaxis": {"gridcolor": _GRID, "zerolinecolor": _GRID, "rangemode": "tozero"} | y_axis,
+    }
+    return {"data": traces, "layout": style | layout}
+
+
+def _titled(text: str) -> Spec:
+    return {"title": {"text": text, "standoff": 8}}
+
+
+def _as_text(name: str) -> str:
+    """Escapes a name, since Plotly reads a few HTML tags in any text."""
+    return html.escape(name, quote=False)
+
+
+def _line_name(line: Line, palette: Palette) -> str:
+    return _as_text(palette.name(line.target) + (f" on {line.machine[:6]}" if line.machine else ""))
 
 
 def _traces(
@@ -89,7 +147,7 @@ def _traces(
     for number, (line, own) in enumerate(zip(lines, points, strict=True)):
         if not own:
             continue
-        name, colour, shape = as_text(line_name(line, palette)), palette.colour(line.target), palette.shape(line.target)
+        name, colour, shape = _line_name(line, palette), palette.colour(line.target), palette.shape(line.target)
         twins = sum(other.target == line.target for other in lines[:number])
         shape = SHAPES[(SHAPES.index(shape) + 2 * twins) % len(SHAPES)]
         look = {
@@ -99,26 +157,13 @@ def _traces(
         }
         marker = {"symbol": shape, "color": colour, "size": 9, "opacity": 1, "line": {"width": 1.5, "color": colour}}
         traces.append(_key(name, marker) | look)
-        traces.append(
-            placed(own)
-            | look
-            | {
-                "name": name,
-                "showlegend": False,
-                "marker": marker
-                | {"symbol": [shape + "-open" * _mostly(p, "cached") for p in own], "size": [size(p) for p in own]},
-                "error_y": {
-                    "array": [(p.high - p.median) * scale for p in own],
-                    "arrayminus": [(p.median - p.low) * scale for p in own],
-                    "visible": not crowded or len(lines) <= 2,
-                    "width": 0,
-                    "thickness": 1,
-                    "color": colour,
-                },
-                "text": ["<br>".join([name, *([when(p)] if when else []), *_describe(p, figure)]) for p in own],
-                "hovertemplate": "%{text}<extra></extra>",
-            }
-        )
+        each_marker = {"symbol": [shape + "-open" * _mostly(p, "cached") for p in own], "size": [size(p) for p in own]}
+        bars = {"visible": not crowded or len(lines) <= 2, "width": 0, "thickness": 1, "color": colour}
+        bars["array"] = [(p.high - p.median) * scale for p in own]
+        bars["arrayminus"] = [(p.median - p.low) * scale for p in own]
+        about = ["<br>".join([name, *([when(p)] if when else []), *_describe(p, figure)]) for p in own]
+        marks = {"name": name, "showlegend": False, "marker": marker | each_marker, "error_y": bars}
+        traces.append(placed(own) | look | marks | {"text": about, "hovertemplate": _HOVER})
         for mark, (symbol, more) in _OVERLAYS.items():
             if marked := [point for point in own if _mostly(point, mark)]:
                 over = _grey(symbol) | {"size": [size(point) + more / (1 + crowded) for point in marked]}
@@ -136,7 +181,7 @@ def _batch_traces(timeline: Timeline, palette: Palette, moments: Sequence[dateti
     """Marks each batch once, at its total rate, and apart from the line of replies that ran alone."""
     traces = []
     for line in timeline.lines:
-        name = as_text(line_name(line, palette))
+        name = _line_name(line, palette)
         marker = {"symbol": _BATCH_SYMBOL, "size": 14, "color": palette.colour(line.target)}
         about = [
             f"{name}<br>{moments[point.place]:%Y-%m-%d %H:%M}<br><b>{phrases.FORMATS['decode_tps'](point.median)}</b> "
@@ -145,7 +190,7 @@ def _batch_traces(timeline: Timeline, palette: Palette, moments: Sequence[dateti
         ]
         placed = {"x": [point.place for point in line.batches], "y": [point.median for point in line.batches]}
         named = {"meta": "batch", "legendgroup": name, "showlegend": not line.by_step["decode_tps"]}
-        hover = {"text": about, "hovertemplate": "%{text}<extra></extra>"}
+        hover = {"text": about, "hovertemplate": _HOVER}
         traces += [_key(name, marker) | placed | named | hover] * bool(line.batches)
     return traces and [*traces, _key(phrases.PLOT_MARKS["batch"], _grey(_BATCH_SYMBOL) | {"size": 11})]
 
@@ -166,7 +211,7 @@ def _mostly(point: TimelinePoint, mark: str) -> bool:
 
 def _describe(point: TimelinePoint, figure: Figure) -> list[str]:
     show, prompt = phrases.FORMATS[figure], count(point.prompt_tokens, "token")
-    words = {as_text(phrases.condition_word(name)): runs for name, runs in point.conditions.items()}
+    words = {_as_text(phrases.condition_word(name)): runs for name, runs in point.conditions.items()}
     if point.runs == 1:
         return [f"<b>{show(point.median)}</b>, a prompt of {prompt}", *words]
     return [
@@ -181,8 +226,8 @@ def _y_axis(figure: Figure, points: Sequence[Sequence[TimelinePoint]]) -> Spec:
     medians = [point.median for each in points for point in each]
     if figure == "ttft_s" and medians and 0 < min(medians) * LOGARITHMIC_FROM < max(medians):
         values = [factor * 10**power for power in range(7) for factor in (1, 3)]
-        return titled(f"{_AXES[figure][0]}, logarithmic") | {"type": "log", "tickvals": values, "tickformat": ","}
-    return titled(_AXES[figure][0]) | {"tickformat": ","}
+        return _titled(f"{_AXES[figure][0]}, logarithmic") | {"type": "log", "tickvals": values, "tickformat": ","}
+    return _titled(_AXES[figure][0]) | {"tickformat": ","}
 
 
 def _ticks(timeline: Timeline) -> list[int]:
