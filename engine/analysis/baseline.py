@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, TypeAdapter, ValidationError
 
-from tokenpace.engine.analysis.significance import ALPHA, UNCHECKED, Outcomes, PairedTest, paired_tests, speed_ratio
+from tokenpace.engine.analysis.significance import ALPHA, UNCHECKED, Outcomes, PairedTest, paired_tests
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.files import read_text
-from tokenpace.engine.core.statistics import MIN_REPEATS, Ratio
+from tokenpace.engine.core.statistics import MIN_REPEATS
 from tokenpace.engine.core.validation import explain
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.datasets.cells import parse_cell
@@ -120,22 +120,13 @@ class SpeedBaseline:
             raise InputError(f"The tolerance is a percentage such as 5, not {tolerance:g}.", field="tolerance")
         earlier = _read(path, list[_EarlierSeries], "a benchmark")
         self.samples = {(s.target, s.workload, s.threads, s.concurrency): s.samples for s in earlier}
-        self._tolerance = tolerance
+        self.allowed_slowdown = 1 + tolerance / 100
         if not (shared := [self.samples[name] for name in series if name in self.samples]):
             held = "; ".join(f"{target} on {workload}" for target, workload, *_ in list(self.samples)[:4])
             raise InputError(f"{path} has none of these targets and workloads. It has {held}.", field="baseline")
         if any(max(map(len, samples.values()), default=0) < MIN_REPEATS for samples in shared):
             advice = f"Make it again with {MIN_REPEATS} or more."
             raise InputError(f"{path} has too few repeats to compare with. {advice}", field="baseline")
-
-    def slowdown(
-        self, name: SeriesName, figure: str, now: Sequence[float | None], comparisons: int
-    ) -> tuple[Ratio, bool]:
-        """Returns how many times as long the same work takes today, and whether that is a regression."""
-        before = self.samples[name][figure]
-        above, below = (now, before) if figure.endswith("_s") else (before, now)
-        found = speed_ratio(above, below, comparisons=comparisons)
-        return found, found.supported and found.value > 1 + self._tolerance / 100
 
 
 def shown_prompt(case: Case) -> str:

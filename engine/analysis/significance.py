@@ -103,13 +103,14 @@ def more_cases(test: PairedTest, tests: int) -> int:
     return math.ceil(more / step) * step
 
 
-def speed_ratio(
-    above: Sequence[float | None], below: Sequence[float | None], paired: bool = False, comparisons: int = 1
+def slowdown(
+    figure: str, own: Sequence[float | None], other: Sequence[float | None], paired: bool = False, comparisons: int = 1
 ) -> Ratio:
-    """Returns the ratio of two sets of repeats, with no interval if they are too few to tell.
+    """Returns how many times as long one set of repeats takes as another, with no interval if they are too few.
 
     Picking the best of several looks at every pair, so the interval widens with the number of comparisons.
     """
+    above, below = (other, own) if figure.endswith("_tps") else (own, other)
     both = [(x, y) for x, y in zip(above, below, strict=False) if x and y]
     paired = paired and bool(both)
     xs, ys = zip(*both, strict=True) if paired else (tuple(filter(None, above)), tuple(filter(None, below)))

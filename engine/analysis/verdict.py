@@ -30,6 +30,10 @@ class Verdict:
     def __str__(self) -> str:
         return " ".join([self.headline, *self.evidence, *self.next_steps])
 
+    @property
+    def exit_status(self) -> int:
+        return {"incomplete": INCOMPLETE, "reject": REQUIREMENT_MISSED}.get(self.outcome, SUCCESS)
+
     def with_evidence(self, *sentences: str) -> "Verdict":
         return replace(self, evidence=(*self.evidence, *sentences))
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -21,16 +20,15 @@ from tokenpace.engine.core.statistics import Interval
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import AUTO, Target
 from tokenpace.engine.core.units import format_size
-from tokenpace.engine.core.validation import Text, Validated
-from tokenpace.engine.datasets.items import Item, Prompts
+from tokenpace.engine.core.validation import Text
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.grid.gateway import Gateway, PreparedTarget, ResolvedTarget
 from tokenpace.engine.grid.sending import Dialogue, send
 from tokenpace.engine.measures.kl import SAFE_KL, Drift, Passage, WorstToken, drift_words, measure_drift
 from tokenpace.engine.measures.memory import measure_footprint
 from tokenpace.engine.presets import built_in_texts
-from tokenpace.engine.studies.bench.workloads import read_prompts
 from tokenpace.engine.studies.kind import StudyContext, StudyKind
+from tokenpace.engine.studies.prompts import OwnPrompts
 
 DEFAULT_REPLY_TOKENS = 128
 _CLEARLY_SMALLER = 0.95
@@ -45,17 +43,13 @@ def _local(text: str) -> str:
 LocalTarget = Annotated[TargetText, AfterValidator(_local)]
 
 
-class QualityRequest(Validated):
+class QualityRequest(OwnPrompts):
     """Asks how far a target drifts. With no prompts, file or conversation, the built-in texts are scored."""
 
     target: LocalTarget
     reference: LocalTarget | None = None
     """The target to measure against, by default the same model at the highest precision that fits."""
-    prompts: Prompts | None = None
-    file: Path | None = None
-    column: Text | None = None
     conversation: tuple[Message, ...] | None = None
-    raw: bool = False
     system: Text | None = None
     template: Text | None = None
     tokenizer: Text | None = None
@@ -122,9 +116,8 @@ def with_verdict(report: QualityReport) -> QualityReport:
         f"{1 - report.top1_agreement:.0%} of the time."
     ]
     if alternative != report.reference:
-        evidence.append(
-            f"{other}, which you would otherwise run, shows {drift_words(report.alternative_kl_mean)} drift."
-        )
+        their_drift = drift_words(report.alternative_kl_mean)
+        evidence.append(f"{other}, which you would otherwise run, shows {their_drift} drift.")
     if own and theirs:
         evidence.append(f"{target} needs {format_size(own)} of memory, against {format_size(theirs)} for {other}.")
     saved = theirs - own if own and theirs and own < _CLEARLY_SMALLER * theirs else 0
@@ -146,7 +139,7 @@ def with_verdict(report: QualityReport) -> QualityReport:
         verdict = Verdict("reject", f"Keep to {other}: it needs less memory than {target}, and loses little.")
     else:
         verdict = Verdict("use", f"You can use {target} in place of {other}: it has {drift}{gain}.")
-    verdict = replace(verdict, evidence=tuple(evidence))
+    verdict = verdict.with_evidence(*evidence)
     from_reference = report.reference_memory_bytes - own if own and report.reference_memory_bytes else None
     return replace(
         report,
@@ -172,11 +165,10 @@ class Quality:
 
     def __init__(self, job: Job, gateway: Gateway, request: QualityRequest) -> None:
         self._job, self._gateway, self._request = job, gateway, request
-        prompts, turns = request.prompts, request.conversation
-        if turns is not None:
+        if (turns := request.conversation) is not None:
             prompts = tuple(turns[: i + 1] for i, turn in enumerate(turns) if turn.role == "user")
-        own = prompts is not None or request.file is not None
-        self._items, self.notices = read_prompts(prompts, request.file, request.column, limit=None) if own else ([], [])
+            request = request.model_copy(update={"prompts": prompts})
+        self._items, self.notices = request.read_prompts(limit=None)
         self.target = gateway.resolve(request.target)
         self.reference = gateway.resolve(request.reference) if request.reference else gateway.reference_for(self.target)
 
@@ -199,24 +191,19 @@ class Quality:
         if not any(drift.tokens or drift.error for drift in drifts):
             raise InputError("The reference wrote nothing for these prompts, so there is nothing to measure.")
         placed = (each.placed for each in (*prepared, reference) if each.placed)
-        self.notices += [
-            *by_severity(w for each in placed for w in each.warnings),
-            *reference_notices(reference.target),
-        ]
+        self.notices += by_severity(warning for each in placed for warning in each.warnings)
+        self.notices += reference_notices(reference.target)
         return drifts
 
     def _replies(self, reference: PreparedTarget) -> Iterator[Passage]:
         request = self._request
         settings = Settings(temperature=0, repetition_penalty=1, max_tokens=request.max_tokens)
         fields = request.model_dump(include={"raw", "system", "template", "tokenizer"})
-
-        def ask(item: Item) -> Dialogue:
-            return Dialogue(item.request(settings, **fields), item.follow_ups)
-
         for start in range(0, len(self._items), PROMPTS_TOGETHER):
             self._job.report("score", f"The reference is answering prompt {start + 1:,} of {len(self._items):,}")
             items = self._items[start : start + PROMPTS_TOGETHER]
-            answered = list(send(self._job, reference, map(ask, items), QUALITY, batch_size=PROMPTS_TOGETHER))
+            asked = [Dialogue(item.request(settings, **fields), item.follow_ups) for item in items]
+            answered = list(send(self._job, reference, asked, QUALITY, batch_size=PROMPTS_TOGETHER))
             for number, (item, dialogue) in enumerate(zip(items, answered, strict=True), start + 1):
                 if error := dialogue.error:
                     kind = InputError if isinstance(error, InputError) else ModelError

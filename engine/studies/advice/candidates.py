@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from statistics import fmean
 from typing import Any
 
@@ -24,9 +25,10 @@ from tokenpace.engine.studies.advice.records import REPLY_TOKENS, AdviceRequest
 HOPELESS = 2.0
 """Neither noise nor another thread count makes up for taking this many times as long as a good candidate."""
 WORTH_TUNING, WORTH_SETTING = 1.3, 1.05
+_seconds = attrgetter("seconds")
 
 
-# These three are stored, in files that are named after their classes.
+# Speed, ThreadSweep and Loss are stored in files that are named after them, so they must keep their names.
 class Speed(BaseModel, allow_inf_nan=False):
     decode_tps: list[PositiveFloat] = Field(min_length=1)
     ttft_s: float
@@ -70,7 +72,7 @@ class CandidateState:
     resolved: ResolvedTarget
     stored: bool = True
     named: bool = False
-    """It was asked for by device and precision, so it is measured however slow it is."""
+    """Whether it was asked for by device and precision, so it is measured however slow it is."""
     reference: ResolvedTarget | None = None
     keys: dict[type, dict[str, Any]] = field(default_factory=dict)
     """The cache key of each kind of record."""
@@ -81,9 +83,9 @@ class CandidateState:
     threads_to_try: tuple[int, ...] = ()
     reused: bool = False
     rough: bool = False
-    """Its speed has too few repeats, and only tells whether it is worth more."""
+    """Whether its speed has too few repeats, and only tells whether it is worth more."""
     busy: bool = False
-    """It was timed on a busy machine."""
+    """Whether it was timed on a busy machine."""
     ruled_out: list[Miss] = field(default_factory=list)
     too_slow: Miss | None = None
 
@@ -111,8 +113,7 @@ class CandidateState:
         missing = [step for step, needed in needs.items() if needed]
         if self.ruled_out or self.too_slow or not missing:
             return []
-        converts = self.resolved.option and self.resolved.option.converts
-        return missing if self.stored else ["convert" if converts else "download", *missing]
+        return missing if self.stored else ["convert" if self.resolved.converts else "download", *missing]
 
     @property
     def own_threads(self) -> int:
@@ -127,7 +128,9 @@ class CandidateState:
         return threads if best.clearly_faster(own) and own.mean_s > WORTH_SETTING * best.mean_s else None
 
     @property
-    def best_speed(self) -> Speed | None:
+    def best_speed(self) -> Speed:
+        """Its speed with its best thread count. It must have been timed."""
+        assert self.speed
         return self.sweep.speeds[threads] if self.sweep and (threads := self.threads) else self.speed
 
     def misses(self, request: AdviceRequest) -> list[Miss]:
@@ -135,9 +138,10 @@ class CandidateState:
         misses = [*self.ruled_out, *filter(None, [self.too_slow])]
         if self.footprint:
             misses += within_memory(self.footprint.bytes, request.max_memory)
-        if (speed := self.best_speed) and not self.rough:
+        if self.speed and not self.rough:
             advice = "Allow {} for the first token, or try shorter prompts or a smaller model."
-            misses += at_most("ttft", "first-token time", speed.ttft_s, request.max_ttft_s, format_seconds, advice)
+            ttft_s = self.best_speed.ttft_s
+            misses += at_most("ttft", "first-token time", ttft_s, request.max_ttft_s, format_seconds, advice)
         if self.loss:
             misses += at_most("kl", "mean KL", self.loss.kl_mean, request.max_kl, "{:.3g}".format, "Allow a KL of {}.")
         return misses
@@ -195,7 +199,3 @@ def next_to_judge(candidates: Sequence[CandidateState]) -> list[CandidateState]:
     return [
         c for kin in groups for c in kin if not c.rough or c.named or c.seconds <= HOPELESS * min(map(_seconds, kin))
     ]
-
-
-def _seconds(candidate: CandidateState) -> float:
-    return candidate.seconds

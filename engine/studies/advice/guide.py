@@ -5,7 +5,7 @@ import statistics
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
@@ -46,28 +46,13 @@ class ExpectedSpeed:
         return self.basis == "own runs"
 
 
-class MemoryBandwidth:
-    """Measures the bandwidth once, and never while other work runs, which it would slow and be slowed by."""
-
-    def __init__(self) -> None:
-        self._measured: float | None = None
-        self._lock = threading.Lock()
-
-    def __call__(self) -> float | None:
-        with self._lock:
-            if self._measured is None and psutil.cpu_percent(0.1) < BUSY_PERCENT:
-                self._measured = measure_bandwidth()
-            return self._measured
-
-
 class Speeds:
     """Estimates decode speeds from the history at this moment, or else from the memory's bandwidth."""
 
     def __init__(
-        self, history: History, parameters_of: Callable[[str], int | None], bandwidth: Callable[[], float | None]
+        self, history: History, find: Callable[[str], Source | None], bandwidth: Callable[[], float | None]
     ) -> None:
-        self._medians = _median_rates(history)
-        self._parameters_of, self._bandwidth = parameters_of, bandwidth
+        self._medians, self._find, self._bandwidth = _median_rates(history), cache(find), cache(bandwidth)
 
     def of(self, source: Source, target: Target) -> ExpectedSpeed | None:
         if rate := self._medians.get(target):
@@ -77,12 +62,11 @@ class Speeds:
         return self._from_other_runs(source.parameters, target) or self._from_memory(source.parameters, target)
 
     def _from_other_runs(self, parameters: int, target: Target) -> ExpectedSpeed | None:
-        alike = [
-            (size / parameters, rate)
-            for other, rate in self._medians.items()
-            if (other.device, other.precision) == (target.device, target.precision)
-            and (size := self._parameters_of(other.model))
-        ]
+        alike = []
+        for other, rate in self._medians.items():
+            source = self._find(other.model) if replace(other, model=target.model) == target else None
+            if source and source.parameters and not source.experts:
+                alike.append((source.parameters / parameters, rate))
         if not alike:
             return None
         ratio, rate = min(alike, key=lambda pair: max(pair[0], 1 / pair[0]))
@@ -129,9 +113,12 @@ class Outlook:
 
 
 class ModelGuide:
+    """`engine.guide`: the outlook of the recommended models, and of those that a search of the Hub finds."""
+
     def __init__(self, placer: Placer, history: History) -> None:
         self._placer, self._history = placer, history
-        self._bandwidth = MemoryBandwidth()
+        self._bandwidth: float | None = None
+        self._measuring = threading.Lock()
 
     def recommended(self) -> list[Outlook]:
         """Returns the outlook of each recommended model, with no use of the network."""
@@ -144,12 +131,12 @@ class ModelGuide:
         """Returns the expected speed of each way in which a model that has been looked up can run here."""
         if (source := self._known(model)) is None:
             return {}
-        speeds = self._speeds()
+        speeds = Speeds(self._history, self._known, self._measure_bandwidth)
         usable = (option.target for option in self._placer.options(source) if not option.problem)
         return {target: speed for target in usable if (speed := speeds.of(source, target))}
 
     def _outlooks(self, listings: list[Listing]) -> list[Outlook]:
-        speeds, outlooks = self._speeds(), []
+        speeds, outlooks = Speeds(self._history, self._known, self._measure_bandwidth), []
         for each in listings:
             source = each.source
             option = _best(source.name, self._placer.options(source))
@@ -157,12 +144,12 @@ class ModelGuide:
             outlooks.append(Outlook(source.name, each.about, source.parameters, each.download_bytes, option, speed))
         return outlooks
 
-    def _speeds(self) -> Speeds:
-        def parameters_of(model: str) -> int | None:
-            source = self._known(model)
-            return source.parameters if source and not source.experts else None
-
-        return Speeds(self._history, cache(parameters_of), cache(self._bandwidth))
+    def _measure_bandwidth(self) -> float | None:
+        """Measures the bandwidth once, and never while other work runs, which it would slow and be slowed by."""
+        with self._measuring:
+            if self._bandwidth is None and psutil.cpu_percent(0.1) < BUSY_PERCENT:
+                self._bandwidth = measure_bandwidth()
+            return self._bandwidth
 
     def _known(self, model: str) -> Source | None:
         try:

@@ -1,32 +1,26 @@
 """What the advisor is asked, and what it answers. `tokenpace advise --json` prints an Advice."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tokenpace.engine.analysis.verdict import INCOMPLETE, NO_VERDICT, REQUIREMENT_MISSED, SUCCESS, Verdict
+from tokenpace.engine.analysis.verdict import INCOMPLETE, NO_VERDICT, SUCCESS, Verdict
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.statistics import Interval
-from tokenpace.engine.core.validation import Text, Validated, one_as_tuple, size_in_bytes
-from tokenpace.engine.datasets.items import Prompts
-from tokenpace.engine.studies.bench.records import check_own_prompts
+from tokenpace.engine.core.validation import one_as_tuple, size_in_bytes
 from tokenpace.engine.studies.evaluate.records import EvalReport, EvalRequest
+from tokenpace.engine.studies.prompts import OwnPrompts
 from tokenpace.engine.studies.quality import LocalTarget
 
 DEFAULT_REPEATS = 5
 PROMPT_TOKENS, REPLY_TOKENS = 128, 64
 
 
-class AdviceRequest(Validated):
+class AdviceRequest(OwnPrompts):
     """Asks for the best way to run some models. MODEL@DEVICE or MODEL@DEVICE/PRECISION narrows a model's options."""
 
     models: tuple[LocalTarget, ...] = Field(max_length=16)
-    prompts: Prompts | None = None
-    file: Path | None = None
-    column: Text | None = None
-    raw: bool = False
     max_memory: int | None = Field(default=None, gt=0)
     """The limit in bytes, or as text such as 4GB."""
     max_ttft_s: float | None = Field(default=None, gt=0)
@@ -55,8 +49,8 @@ class AdviceRequest(Validated):
     def _consistent(self) -> Self:
         if not self.models:
             raise ValueError("Name at least one model")
-        check_own_prompts(self.prompts, self.file, self.raw)
-        if self.prompt_tokens and (self.prompts is not None or self.file is not None):
+        self.check_prompts()
+        if self.prompt_tokens and self.has_prompts:
             raise ValueError("Your own prompts have their own lengths. Leave the prompt length out")
         if self.evaluation and self.evaluation.targets != EvalRequest.model_fields["targets"].default:
             raise ValueError("The advisor chooses what to evaluate. Leave the evaluation's targets out")
@@ -127,7 +121,6 @@ class Advice:
 
     @property
     def exit_status(self) -> int:
-        if not self.complete or self.conclusion.outcome == "incomplete":
+        if not self.complete:
             return INCOMPLETE
-        missed = self.conclusion.outcome == "reject" or (self.evaluation and self.evaluation.missed)
-        return REQUIREMENT_MISSED if missed else SUCCESS
+        return self.conclusion.exit_status or (self.evaluation.exit_status if self.evaluation else SUCCESS)

@@ -12,7 +12,7 @@ from tokenpace.engine.core.statistics import MIN_REPEATS, summarize
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.core.units import count, format_rate, format_seconds
 from tokenpace.engine.measures.kl import NEGLIGIBLE_KL, SAFE_KL, drift_words, format_kl
-from tokenpace.engine.studies.advice.candidates import CandidateState, Speed, by_model, faithful
+from tokenpace.engine.studies.advice.candidates import CandidateState, by_model, faithful
 from tokenpace.engine.studies.advice.records import AdviceCandidate, AdviceRequest
 
 CLOSE_SPEED = 0.85
@@ -85,11 +85,8 @@ def describe(candidates: Sequence[CandidateState], request: AdviceRequest) -> li
 
 
 def _described(candidate: CandidateState, request: AdviceRequest) -> AdviceCandidate:
-    speed, loss, footprint = candidate.best_speed, candidate.loss, candidate.footprint
-    warnings = [
-        *(w for record in (speed, loss) if record for w in record.warnings),
-        *(footprint.notices if footprint else ()),
-    ]
+    speed, loss, footprint = candidate.speed and candidate.best_speed, candidate.loss, candidate.footprint
+    warnings = [warning for record in (speed, loss) if record for warning in record.warnings]
     described = AdviceCandidate(
         target=str(candidate.target),
         reference=str(candidate.reference.target) if candidate.reference else None,
@@ -98,7 +95,7 @@ def _described(candidate: CandidateState, request: AdviceRequest) -> AdviceCandi
         memory_bytes=footprint.bytes if footprint else None,
         **(loss.model_dump(exclude={"warnings"}) if loss else {}),
         excluded_by={miss.name: miss.text for miss in candidate.misses(request)},
-        warnings=by_severity(warnings),
+        warnings=by_severity(warnings + (footprint.notices if footprint else [])),
         threads=candidate.threads,
     )
     if speed is None:
@@ -130,12 +127,12 @@ def _fastest(candidates: Sequence[CandidateState]) -> CandidateState:
     """Returns the candidate that drifts least among those that are as fast as any."""
 
     def as_fast(candidate: CandidateState, best: CandidateState) -> bool:
-        return CLOSE_SPEED * _speed(candidate).mean_s <= _speed(best).mean_s
+        return CLOSE_SPEED * candidate.best_speed.mean_s <= best.best_speed.mean_s
 
     def cost(candidate: CandidateState) -> tuple[float, float]:
-        return max(candidate.loss.kl_mean if candidate.loss else 0, NEGLIGIBLE_KL), _speed(candidate).mean_s
+        return max(candidate.loss.kl_mean if candidate.loss else 0, NEGLIGIBLE_KL), candidate.best_speed.mean_s
 
-    return pick_winner(sorted(candidates, key=lambda c: _speed(c).mean_s), _beats, as_fast, cost)[0]
+    return pick_winner(sorted(candidates, key=lambda c: c.best_speed.mean_s), _beats, as_fast, cost)[0]
 
 
 def _why(best: CandidateState, rivals: Sequence[CandidateState]) -> str:
@@ -143,13 +140,13 @@ def _why(best: CandidateState, rivals: Sequence[CandidateState]) -> str:
         return "Any other that ran is outside your limits, far slower, or drifts more than a little."
     if all(_beats(best, other) for other in rivals if other is not best):
         return "It is the fastest that qualifies."
-    if min(len(_speed(candidate).times_s) for candidate in rivals) < MIN_REPEATS:
+    if min(len(candidate.best_speed.times_s) for candidate in rivals) < MIN_REPEATS:
         return "The repeats are too few to tell which is faster, and none as fast drifts less."
     return "No option that qualifies is clearly faster, and none as fast drifts less."
 
 
 def _figures(best: CandidateState) -> str:
-    speed = _speed(best)
+    speed = best.best_speed
     memory = f" needs {best.footprint} of memory," if best.footprint and best.footprint.bytes else ""
     times = f"the first token in {format_seconds(speed.ttft_s)} and a whole reply in {format_seconds(speed.mean_s)}"
     return f"It writes {format_rate(fmean(speed.decode_tps))}, with {times},{memory} and has {_drift(best)}."
@@ -173,9 +170,4 @@ def _is_lossy(candidate: CandidateState, request: AdviceRequest) -> bool:
 
 
 def _beats(one: CandidateState, other: CandidateState) -> bool:
-    return _speed(one).clearly_faster(_speed(other))
-
-
-def _speed(candidate: CandidateState) -> Speed:
-    assert candidate.best_speed
-    return candidate.best_speed
+    return one.best_speed.clearly_faster(other.best_speed)

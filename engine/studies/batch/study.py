@@ -188,9 +188,9 @@ class BatchRun:
             same = "At temperature 0, all samples of a prompt are the same."
             notices.append(Notice(same, "equal_samples", field="settings.temperature"))
         seed = new_seed() if batch.settings.seed is None else batch.settings.seed
-        self._result = BatchResult(
-            self._contents.total * batch.samples_per_prompt, batch.output, seed, warnings=notices
-        )
+        total = self._contents.total * batch.samples_per_prompt
+        self._result = BatchResult(total, batch.output, seed, warnings=notices)
+        """What is published is a shallow copy of this, so its lists are replaced and never changed."""
         self._levels = batch.concurrency or (batch.batch_size,)
         if len(self._levels) > 1 and self._result.total < sum(self._levels):
             raise InputError(
@@ -202,7 +202,7 @@ class BatchRun:
         self._reuse_key = "" if remote and gateway.owner is None else f"batch:{uuid.uuid4().hex}"
         self._failed_lengths: dict[int, int] = {}
         self._records: list[BatchRecord] = []
-        context.publish(context.earlier or self._snapshot())
+        context.publish(context.earlier or replace(self._result))
 
     def __call__(self) -> None:
         batch, context, result = self._batch, self._context, self._result
@@ -225,7 +225,7 @@ class BatchRun:
             result.cancelled = True
             raise
         finally:
-            context.publish(replace(self._snapshot(), records=self._records))
+            context.publish(replace(result, records=self._records))
 
     def _send(self, target: PreparedTarget, entries: Iterable[Entry], level: int, output: OutputFile | None) -> None:
         result, context, meter = self._result, self._context, Meter(self._context.gateway.clock)
@@ -247,13 +247,12 @@ class BatchRun:
                 self._count(record)
                 meter.requests, meter.failed = meter.requests + 1, meter.failed + record.failed
                 result.timed_tokens, result.duration_seconds = before[0] + meter.tokens, before[1] + meter.seconds
-                result.tokens_per_second = (
-                    result.timed_tokens / seconds if (seconds := result.duration_seconds) else None
-                )
-                context.publish(self._snapshot())
+                if result.duration_seconds:
+                    result.tokens_per_second = result.timed_tokens / result.duration_seconds
+                context.publish(replace(result))
                 context.job.report("batch", _outcome(result), result.done / result.total)
         if target.target.remote and meter.requests >= level:
-            result.by_concurrency.append(meter.point(level))
+            result.by_concurrency = [*result.by_concurrency, meter.point(level)]
 
     def _seed(self, index: int, item: Item) -> int:
         return self._plan.seed(self._result.seed, index, item)
@@ -272,11 +271,7 @@ class BatchRun:
         result.failed += record.failed - (replaced is not None)
         result.completion_tokens += record.length - (replaced or 0)
         if isinstance(record, BatchRecord) and record.run and record.run.counts_estimated:
-            result.warnings += [] if _ESTIMATED in result.warnings else [_ESTIMATED]
-
-    def _snapshot(self) -> BatchResult:
-        result = self._result
-        return replace(result, warnings=list(result.warnings), by_concurrency=list(result.by_concurrency))
+            result.warnings = list(dict.fromkeys([*result.warnings, _ESTIMATED]))
 
     def _open_output(self, stack: ExitStack) -> OutputFile | None:
         if (path := self._batch.output) is None:
@@ -296,9 +291,8 @@ class BatchRun:
         for written in output.read_back():
             index, item = next(todo, (-1, Item(None)))
             # A stored output may have trimmed its prompts, and may have seeded a row that has a seed from the batch's.
-            if written.index != index or written.context not in map(
-                output.as_written, (item.context, item.context.strip())
-            ):
+            prompts = map(output.as_written, (item.context, item.context.strip()))
+            if written.index != index or written.context not in prompts:
                 raise InputError(
                     f"{output.path}, record {result.done + 1}: it is for another prompt, so the input has changed. "
                     "Restore the input, or name another output file."
@@ -316,7 +310,8 @@ class BatchRun:
                 self._failed_lengths[index] = written.length
                 failed.append((index, item))
         result.resumed = result.done - len(failed)
-        result.warnings += [_AS_BEGUN] * (self._plan != self._plans[0])
+        if self._plan != self._plans[0]:
+            result.warnings = [*result.warnings, _AS_BEGUN]
         return failed
 
 

@@ -9,18 +9,18 @@ from typing import Annotated, Self
 from pydantic import Field, field_validator, model_validator
 
 from tokenpace.engine.analysis.baseline import DEFAULT_TOLERANCE, SeriesName, SpeedBaseline
-from tokenpace.engine.analysis.significance import speed_ratio
-from tokenpace.engine.analysis.verdict import INCOMPLETE, REQUIREMENT_MISSED, SUCCESS, Verdict
+from tokenpace.engine.analysis.significance import slowdown
+from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.request import TargetText
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import Settings
-from tokenpace.engine.core.statistics import MIN_REPEATS, Interval, Summary
+from tokenpace.engine.core.statistics import MIN_REPEATS, Interval, Ratio, Summary
 from tokenpace.engine.core.units import count, format_rate, format_seconds
-from tokenpace.engine.core.validation import Text, Validated, one_as_tuple
-from tokenpace.engine.datasets.items import Prompts
+from tokenpace.engine.core.validation import Text, one_as_tuple
 from tokenpace.engine.measures.latency import FIGURES
+from tokenpace.engine.studies.prompts import OwnPrompts
 
 DEFAULT_WORKLOAD = "chat"
 DEFAULT_REPEATS = 10
@@ -28,18 +28,12 @@ _CLAIMS = {"decode_tps": "decodes", "throughput_tps": "serves", "ttft_s": "start
 _BUSY = " The machine was busy, so try it again."
 
 
-class Benchmark(Validated):
-    """Every target runs every workload, at every thread count and concurrency, `repeats` times."""
+class Benchmark(OwnPrompts):
+    """Every target runs every workload at every thread count and concurrency. Own prompts are one more workload."""
 
     targets: tuple[TargetText, ...] = Field(max_length=64)
     workloads: tuple[Text, ...] = Field(default=(), max_length=64)
     """Presets' names, or exact lengths: 512x128, and 128,512,2048x64 for a sweep. By default, `chat`."""
-    prompts: Prompts | None = None
-    file: Path | None = None
-    """Prompts of your own, given here or in a file, are one more workload."""
-    column: Text | None = None
-    raw: bool = False
-    """Whether your own prompts go without a chat template."""
     repeats: int = Field(default=DEFAULT_REPEATS, ge=1, le=1000)
     threads: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = Field(default=(), max_length=64)
     concurrency: tuple[Annotated[int, Field(ge=1, le=256)], ...] = Field(default=(1,), max_length=64)
@@ -68,15 +62,8 @@ class Benchmark(Validated):
             raise ValueError(f"Comparing with a baseline takes {MIN_REPEATS} repeats or more")
         if self.baseline is None and self.tolerance != DEFAULT_TOLERANCE:
             raise ValueError("A tolerance applies to a baseline. Name one, or leave it out")
-        check_own_prompts(self.prompts, self.file, self.raw)
+        self.check_prompts()
         return self
-
-
-def check_own_prompts(prompts: Prompts | None, file: Path | None, raw: bool) -> None:
-    if prompts is not None and file is not None:
-        raise ValueError("Give either prompts or a file")
-    if raw and prompts is None and file is None:
-        raise ValueError("Raw mode is for prompts of your own. Give some, or leave it out")
 
 
 @dataclass(frozen=True)
@@ -143,23 +130,25 @@ class SpeedComparison:
     figure: str
     best: str
     other: str
-    times: float
-    interval: Interval | None
-    """This is None if the repeats are too few."""
-    faster: bool
-    """Whether the difference is more than chance."""
+    ratio: Ratio
+    """How many times as fast the best is. It has no interval if the repeats are too few."""
     alternated: bool
     busy: bool
 
+    @property
+    def faster(self) -> bool:
+        """Whether the difference is more than chance."""
+        return self.ratio.supported and self.ratio.value > 1
+
     def __str__(self) -> str:
         on, figure = f"On {self.case}", FIGURES[self.figure].lower()
-        if self.interval is None:
+        if self.ratio.interval is None:
             return f"{on}: too few repeats to compare {self.best} and {self.other} in {figure}."
-        interval = " to ".join(f"{end:.2f}" if end < 1000 else "over 1000" for end in self.interval)
+        interval = " to ".join(f"{end:.2f}" if end < 1000 else "over 1000" for end in self.ratio.interval)
         if not self.faster:
             return f"{on}: no clear difference in {figure} between {self.best} and {self.other} (ratio {interval})."
         doubts = "" if self.alternated else " They could not take turns, so the machine's drift is part of this."
-        claim = f"{_CLAIMS[self.figure]} {self.times:.2f} times as fast as"
+        claim = f"{_CLAIMS[self.figure]} {self.ratio.value:.2f} times as fast as"
         return f"{on}: {self.best} {claim} {self.other} ({interval}).{doubts}{_BUSY * self.busy}"
 
 
@@ -203,11 +192,7 @@ class BenchReport:
 
     @property
     def exit_status(self) -> int:
-        if not self.complete or any(result.error for result in self.results):
-            return INCOMPLETE
-        if any(change.regressed for change in self.changes):
-            return REQUIREMENT_MISSED
-        return INCOMPLETE if any(change.in_doubt for change in self.changes) else SUCCESS
+        return self.conclusion.exit_status
 
     @property
     def conclusion(self) -> Verdict:
@@ -235,19 +220,14 @@ class BenchReport:
         """Returns the best result on each workload and figure against each other result."""
         found = []
         for case, figure in dict.fromkeys((r.case, figure) for r in self.results for figure in r.judged_figures):
-            rivals, is_time = (
-                [r for r in self.results if r.case == case and any(r.samples[figure])],
-                "_tps" not in figure,
-            )
-            ranked = sorted(rivals, key=lambda result: getattr(result, figure).mean, reverse=not is_time)
-            for best, other in ((ranked[0], other) for other in ranked[1:]):
-                above, below = (other, best) if is_time else (best, other)
+            rivals = [result for result in self.results if result.case == case and any(result.samples[figure])]
+            ranked = sorted(rivals, key=lambda result: getattr(result, figure).mean, reverse=figure.endswith("_tps"))
+            for other in ranked[1:]:
+                best, pairs = ranked[0], math.comb(len(rivals), 2)
                 alternated, busy = best.group == other.group, bool(best.busy_repeats or other.busy_repeats)
-                ratio = speed_ratio(above.samples[figure], below.samples[figure], alternated, math.comb(len(rivals), 2))
-                names, faster = (best.named(palette), other.named(palette)), ratio.supported and ratio.value > 1
-                found.append(
-                    SpeedComparison(case, figure, *names, ratio.value, ratio.interval, faster, alternated, busy)
-                )
+                ratio = slowdown(figure, other.samples[figure], best.samples[figure], alternated, pairs)
+                names = best.named(palette), other.named(palette)
+                found.append(SpeedComparison(case, figure, *names, ratio, alternated, busy))
         return found
 
     def against(self, baseline: str | os.PathLike[str], tolerance: float = DEFAULT_TOLERANCE) -> list[SpeedChange]:
@@ -263,8 +243,9 @@ class BenchReport:
         ]
         changes = []
         for result, figure in compared:
-            ratio, regressed = baseline.slowdown(result.name, figure, result.samples[figure], len(compared))
-            busy = bool(result.busy_repeats)
+            before = baseline.samples[result.name][figure]
+            ratio = slowdown(figure, result.samples[figure], before, comparisons=len(compared))
+            regressed, busy = ratio.supported and ratio.value > baseline.allowed_slowdown, bool(result.busy_repeats)
             changes.append(SpeedChange(result.label, result.case, figure, ratio.value, ratio.interval, regressed, busy))
         return changes
 

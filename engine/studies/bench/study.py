@@ -4,14 +4,12 @@ A resumed one is timed afresh, since repeats that are hours apart do not compare
 """
 
 import itertools
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from tokenpace.engine.analysis.baseline import SpeedBaseline
 from tokenpace.engine.core.appearance import short_name
-from tokenpace.engine.core.errors import Cancelled, ContextLengthError, InputError, ModelError, TokenpaceError
+from tokenpace.engine.core.errors import InputError, ModelError, TokenpaceError
 from tokenpace.engine.core.notices import Notice, by_severity
 from tokenpace.engine.core.policy import BENCH, LOAD, WARM_UP
 from tokenpace.engine.core.request import Request
@@ -21,15 +19,13 @@ from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import count
 from tokenpace.engine.grid.cache import Cache
 from tokenpace.engine.grid.gateway import Gateway, PreparedTarget, ResolvedTarget
-from tokenpace.engine.grid.sending import Dialogue, send, with_own_defaults
+from tokenpace.engine.grid.sending import Dialogue, isolated, send, with_own_defaults
 from tokenpace.engine.measures import bandwidth
-from tokenpace.engine.measures.latency import FIGURES, Timing, exact_prompt, mean_of_known, numbered, time_requests
+from tokenpace.engine.measures.latency import FIGURES, Timing, mean_of_known, numbered, time_requests
 from tokenpace.engine.measures.memory import Footprint, measure_footprint
 from tokenpace.engine.studies.bench.records import Benchmark, BenchReport, BenchResult
 from tokenpace.engine.studies.bench.workloads import Workload, resolve_workloads
 from tokenpace.engine.studies.kind import Publish, StudyKind
-
-log = logging.getLogger(__name__)
 
 MAX_NOTICES = 5
 
@@ -62,6 +58,9 @@ class BenchSeries:
     error: TokenpaceError | None = None
     footprint: Footprint = field(default_factory=lambda: Footprint(None))
 
+    def fail(self, error: TokenpaceError) -> None:
+        self.error = error
+
     @property
     def runs(self) -> list[Run]:
         return [run for timing in self.repeats for run in timing.runs]
@@ -69,9 +68,7 @@ class BenchSeries:
     def result(self, bytes_per_s: float | None) -> BenchResult:
         runs, source, cold, read = self.runs, self.row.resolved.source, self.row.cold_run, None
         samples = {name: [timing.mean(name) for timing in self.repeats] for name in FIGURES}
-        figures = {
-            name: summarize(samples[name], [v for t in self.repeats for v in t.values(name)]) for name in FIGURES
-        }
+        figures = {f: summarize(samples[f], [value for t in self.repeats for value in t.values(f)]) for f in FIGURES}
         speculative, speed = bool(self.workload.requests[0].settings.speculate), figures["decode_tps"].median
         if source and self.concurrency == 1 and not speculative:  # else one reading of the weights gives several tokens
             read = mean_of_known(bandwidth.bytes_per_token(source, run) for run in runs)
@@ -147,7 +144,8 @@ class Bench:
             if target.traits.is_cpu or not place
         ]
         grid = itertools.product(workloads, sorted(set(spec.concurrency)), self._rows)
-        self._results = {(series := BenchSeries(row, work, users)): series.result(None) for work, users, row in grid}
+        self._series = [BenchSeries(row, workload, concurrency) for workload, concurrency, row in grid]
+        self._results = {series: series.result(None) for series in self._series}
         names = [result.name for result in self._results.values()]
         self._baseline = SpeedBaseline(spec.baseline, spec.tolerance, names) if spec.baseline else None
         self._bandwidth: float | None = None
@@ -158,12 +156,8 @@ class Bench:
         self._measure_bandwidth()
         self._take_turns(groups)
         self._measure_bandwidth()  # again, since a machine's speed drifts and this is to be a ceiling
-        for series in self._live():
-            with self._attempt(series):
-                cache, tokens = Cache(self._gateway.home), longest_tokens(series.runs)
-                sizes = (tokens, series.concurrency, series.requests[:4])
-                series.footprint = measure_footprint(self._job, series.row.prepared, cache, *sizes)
-        results = [series.result(self._bandwidth) for series in self._results]
+        self._do(self._measure_memory, self._series)
+        results = [series.result(self._bandwidth) for series in self._series]
         report = BenchReport(results, self._bandwidth, not any(result.error for result in results))
         if baseline := self._baseline:
             absent = (f"{r.label} on {r.case}" for r in results if r.name not in baseline.samples)
@@ -176,51 +170,61 @@ class Bench:
         self._take_turns(self._prepare())
         return list(self._results.values())
 
+    def _do(self, step: Callable[[BenchSeries], None], each: Iterable[BenchSeries]) -> None:
+        """Does a step for each series that has not failed, and publishes it. A failure ends only its own series."""
+        for series in (series for series in each if not series.error):
+            try:
+                with isolated(series.fail):
+                    step(series)
+            finally:
+                self._results[series] = series.result(self._bandwidth)
+                self._publish(BenchReport(list(self._results.values()), self._bandwidth, False))
+
     def _prepare(self) -> list[list[BenchRow]]:
         """Converts everything before any timing, and returns the groups of rows that can stay loaded together."""
-        gateway, spec, groups = self._gateway, self._spec, list[list[BenchRow]]()
-        for series in self._results:
-            with self._attempt(series):
-                if not isinstance((row := series.row).resolved, PreparedTarget):
-                    ready = gateway.prepare(self._job, row.resolved, spec.tokenizer)  # here `auto` may fall back
-                    exact = replace(ready, name=ready.exact_name)
-                    row.resolved = gateway.prepare(self._job, exact, spec.tokenizer, spec.settings.draft, row.threads)
-                series.requests = _requests(row, series.workload)
+        self._do(self._fetch, self._series)
 
         def fits(group: list[BenchRow], row: BenchRow) -> bool:  # a target is loaded with one thread count at a time
             alone = all(other.resolved.target != row.resolved.target for other in group)
-            return alone and gateway.fit_together(each.prepared for each in (*group, row))
+            return alone and self._gateway.fit_together(each.prepared for each in (*group, row))
 
+        groups: dict[int, list[BenchRow]] = {}
         for row in (row for row in self._rows if isinstance(row.resolved, PreparedTarget)):
-            row.group = next((number for number, group in enumerate(groups) if fits(group, row)), len(groups))
-            groups += [[]] if row.group == len(groups) else []
-            groups[row.group].append(row)
-        return groups
+            row.group = next((number for number, group in groups.items() if fits(group, row)), len(groups))
+            groups.setdefault(row.group, []).append(row)
+        return list(groups.values())
+
+    def _fetch(self, series: BenchSeries) -> None:
+        row, gateway, spec = series.row, self._gateway, self._spec
+        if not isinstance(row.resolved, PreparedTarget):
+            ready = gateway.prepare(self._job, row.resolved, spec.tokenizer)  # here `auto` may fall back
+            exact = replace(ready, name=ready.exact_name)
+            row.resolved = gateway.prepare(self._job, exact, spec.tokenizer, spec.settings.draft, row.threads)
+        series.requests = series.workload.requests_for(row.prepared, row.threads)
 
     def _measure_bandwidth(self) -> None:
-        if any(series.row.resolved.target.traits.is_cpu for series in self._live()):
+        if any(series.row.resolved.target.traits.is_cpu and not series.error for series in self._series):
             self._announce("load", "Measuring the memory bandwidth")
             self._bandwidth = max(self._bandwidth or 0, bandwidth.measure_bandwidth() or 0) or None
 
+    def _measure_memory(self, series: BenchSeries) -> None:
+        sizes = (longest_tokens(series.runs), series.concurrency, series.requests[:4])
+        series.footprint = measure_footprint(self._job, series.row.prepared, Cache(self._gateway.home), *sizes)
+
     def _take_turns(self, groups: list[list[BenchRow]]) -> None:
         for group in groups:
-            members = [series for series in self._results if series.row in group]
-            for series in sorted(members, key=lambda series: group.index(series.row)):
-                if not series.error:
-                    with self._attempt(series):
-                        self._warm_up(series)
+            members = [series for series in self._series if series.row in group]
+            self._do(self._warm_up, sorted(members, key=lambda series: group.index(series.row)))
             for repeat, start in itertools.product(range(self._spec.repeats), range(0, len(members), len(group))):
                 rivals, first = members[start : start + len(group)], repeat % len(group)
-                for series in rivals[first:] + rivals[:first]:  # each goes first in turn
-                    if not series.error:
-                        with self._attempt(series):
-                            self._repeat(series)
-        if (error := next(iter(self._results)).error) and not any(series.repeats for series in self._results):
+                self._do(self._repeat, rivals[first:] + rivals[:first])  # each goes first in turn
+        if (error := self._series[0].error) and not any(series.repeats for series in self._series):
             raise error
 
     def _warm_up(self, series: BenchSeries) -> None:
         row, follow_ups = series.row, series.workload.follow_ups
-        if first := row.cold_run is None:
+        is_first = row.cold_run is None
+        if is_first:
             if self._gateway.may_evict:
                 self._gateway.unload(row.resolved, even_if_in_use=True)
             self._announce("load", f"Loading {row.resolved.target}, and timing its first run")
@@ -230,7 +234,7 @@ class Bench:
             self._job.report("load", f"Letting {row.resolved.target} answer the chats' earlier turns")
             chats = send(self._job, row.prepared, map(Dialogue, series.requests, follow_ups), WARM_UP)
             series.requests = [request for chat in chats if chat.last_run() for request, _ in chat.turns]
-        if not first or series.concurrency > 1:
+        if not is_first or series.concurrency > 1:
             self._announce("load", f"Warming up {row.resolved.target} on {series.workload.name}")
             self._time(series, series.concurrency, series.concurrency)
 
@@ -253,25 +257,8 @@ class Bench:
         policy = with_own_defaults(BENCH if users == 1 else LOAD, self._spec.settings)
         return time_requests(self._job, series.row.prepared, requests, users, policy, series.uncounted.append)
 
-    def _live(self) -> list[BenchSeries]:
-        return [series for series in self._results if not series.error]
-
-    @contextmanager
-    def _attempt(self, series: BenchSeries) -> Iterator[None]:
-        """Ends this series if the block fails, and leaves the others running."""
-        try:
-            yield
-        except Cancelled:
-            raise
-        except TokenpaceError as error:
-            log.info("%s failed on %s", series.row.resolved.target, series.workload.name, exc_info=True)
-            series.error = error
-        finally:
-            self._results[series] = series.result(self._bandwidth)
-            self._publish(BenchReport(list(self._results.values()), self._bandwidth, False))
-
     def _announce(self, stage: str, message: str) -> None:
-        done = [len(series.repeats) / self._spec.repeats for series in self._live()]
+        done = [len(series.repeats) / self._spec.repeats for series in self._series if not series.error]
         self._job.report(stage, message, mean_of_known(done))
         self._job.cancelled.wait(self._spec.pause_s)
         self._job.check_cancelled()
@@ -279,19 +266,6 @@ class Bench:
 
 def longest_tokens(runs: list[Run]) -> int:
     return max((run.prompt_tokens + run.completion_tokens for run in runs), default=0)
-
-
-def _requests(row: BenchRow, workload: Workload) -> list[Request]:
-    own: dict[str, object] = {"threads": row.threads}
-    if workload.prompt_tokens:
-        context = row.resolved.source.context_length if row.resolved.source else None
-        needed = workload.prompt_tokens + (workload.requests[0].settings.max_tokens or 0)
-        if context and needed > context:
-            raise ContextLengthError(
-                f"{workload.name} is {needed:,} tokens, and this model's context holds {context:,}."
-            )
-        own["prompt"] = exact_prompt(workload.prompt_tokens, row.prepared.tokenizer)
-    return [request.model_copy(update=own) for request in workload.requests]
 
 
 BENCH_STUDY = StudyKind(

@@ -1,22 +1,18 @@
 """Turns the names of workloads, and the user's own prompts, into the requests that a benchmark times."""
 
-import itertools
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from tokenpace.engine.core.errors import InputError
+from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import SAMPLING_FIELDS, Settings
 from tokenpace.engine.datasets.items import Item
-from tokenpace.engine.datasets.reader import read_items
+from tokenpace.engine.grid.gateway import PreparedTarget
+from tokenpace.engine.measures.latency import exact_prompt
 from tokenpace.engine.presets import Presets, WorkloadPreset
 from tokenpace.engine.studies.bench.records import DEFAULT_WORKLOAD, Benchmark
 
-MAX_PROMPTS = 1000
 MAX_EXACT_TOKENS = 500_000
 _LENGTHS = re.compile(r"(\d{1,9}(?:,\d{1,9}){0,63})[x×](\d{1,9})", re.IGNORECASE | re.ASCII)
 
@@ -32,32 +28,26 @@ class Workload:
     follow_ups: tuple[tuple[str, ...], ...] = ()
     """The user's later turns after each request."""
 
+    def requests_for(self, target: PreparedTarget, threads: int | None) -> list[Request]:
+        own: dict[str, object] = {"threads": threads}
+        if self.prompt_tokens:
+            context = target.source and target.source.context_length
+            needed = self.prompt_tokens + (self.requests[0].settings.max_tokens or 0)
+            if context and needed > context:
+                too_long = f"{self.name} is {needed:,} tokens, and this model's context holds {context:,}."
+                raise ContextLengthError(too_long)
+            own["prompt"] = exact_prompt(self.prompt_tokens, target.tokenizer)
+        return [request.model_copy(update=own) for request in self.requests]
+
 
 def resolve_workloads(spec: Benchmark, presets: Presets) -> list[Workload]:
-    own = spec.prompts is not None or spec.file is not None
-    names = spec.workloads or (() if own else (DEFAULT_WORKLOAD,))
-    found = [workload for name in names for workload in _named(name.strip(), spec, presets)]
-    return [*{workload.name: workload for workload in found}.values(), *([_own(spec, presets)] if own else [])]
+    names = spec.workloads or (() if spec.has_prompts else (DEFAULT_WORKLOAD,))
+    named = {workload.name: workload for name in names for workload in _named(name.strip(), spec, presets)}
+    return [*named.values(), *([_own(spec, presets)] if spec.has_prompts else [])]
 
 
 def names_a_workload(name: str, presets: Presets) -> bool:
     return name in presets.workloads or bool(_LENGTHS.fullmatch(name.replace(" ", "")))
-
-
-def read_prompts(
-    prompts: Iterable[Any] | None, file: Path | None, column: str | None, limit: int | None = MAX_PROMPTS
-) -> tuple[list[Item], list[Notice]]:
-    """Returns the usable prompts, and notices about the file and the rows that hold none."""
-    source = read_items(prompts, file, column)
-    items = list(itertools.islice(source, limit and limit + 1))
-    if limit and len(items) > limit:
-        raise InputError(f"There are over {limit:,} prompts, and each would be measured. Keep a sample of them.")
-    problems = [f"Skipped {item.place(number)}: {item.problem}" for number, item in enumerate(items, 1) if item.problem]
-    if len(problems) == len(items):
-        raise InputError(" ".join(["There are no prompts to measure. Add some.", *problems[:3]]))
-    problems[3:] = [f"{len(problems) - 3:,} more prompts were skipped."] * (len(problems) > 3)
-    notices = [*source.survey().notes, *(Notice(problem, "row_skipped") for problem in problems)]
-    return [item for item in items if not item.problem], notices
 
 
 def _named(name: str, spec: Benchmark, presets: Presets) -> list[Workload]:
@@ -78,7 +68,7 @@ def _named(name: str, spec: Benchmark, presets: Presets) -> list[Workload]:
 
 
 def _own(spec: Benchmark, presets: Presets) -> Workload:
-    items, warnings = read_prompts(spec.prompts, spec.file, spec.column)
+    items, warnings = spec.read_prompts()
     name = spec.file.name[:200].encode(errors="replace").decode() if spec.file else "own prompts"
 
     def request(item: Item) -> Request:

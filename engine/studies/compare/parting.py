@@ -1,13 +1,11 @@
 """Finds where two precisions of one model first write different tokens, and how sure each was there."""
 
 import itertools
-import logging
 from collections import deque
 from collections.abc import Mapping
 
 import numpy as np
 
-from tokenpace.engine.core.errors import Cancelled, TokenpaceError
 from tokenpace.engine.core.events import Parted, Progress
 from tokenpace.engine.core.run import ReplyFormat, Run
 from tokenpace.engine.core.stream import Job
@@ -15,11 +13,13 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.scoring import log_probabilities, replay
 from tokenpace.engine.grid.gateway import Gateway
+from tokenpace.engine.grid.sending import isolated
 from tokenpace.engine.text.detokenizer import token_text
 from tokenpace.engine.text.prompt import Prompt
 from tokenpace.engine.text.reply_text import ReplyText
 
-log = logging.getLogger(__name__)
+Weighed = tuple[tuple[str | None, ...], int | None, tuple[float, ...]]
+"""The two tokens' texts, their offset in the answer, and the probability that one target gives each."""
 
 
 def parting_position(a: Run, b: Run) -> int | None:
@@ -46,25 +46,15 @@ def find_partings(gateway: Gateway, job: Job, runs: Mapping[int, Run]) -> None:
             job.emit(Parted(first, second, None))
             continue
         job.emit(Progress("score", "Replaying up to where the replies part", index=second))
-        quiet = job.part(lambda event: None)
-        try:
-            sides = [_weigh(gateway, quiet, run, (a, b), position) for run in (a, b)]
-        except Cancelled:
-            raise
-        except TokenpaceError:  # the replies stand without their probabilities
-            log.info("The replies could not be replayed", exc_info=True)
-            job.emit(Parted(first, second, position))
-        else:
-            tokens, offset, _ = sides[0]
-            job.emit(Parted(first, second, position, offset, tokens, (sides[0][2], sides[1][2])))
+        parted, quiet = Parted(first, second, position), job.part(lambda event: None)
+        with isolated(lambda error: None):  # the replies stand without their probabilities
+            (tokens, offset, of_a), (_, _, of_b) = (_weigh(gateway, quiet, run, (a, b), position) for run in (a, b))
+            parted = Parted(first, second, position, offset, tokens, (of_a, of_b))
+        job.emit(parted)
 
 
-def _weigh(
-    gateway: Gateway, job: Job, run: Run, both: tuple[Run, Run], position: int
-) -> tuple[tuple[str | None, ...], int | None, tuple[float, ...]]:
-    """Returns the two tokens' texts, their offset in the answer, and their probabilities under this run's target."""
-
-    def work(lease: Lease) -> tuple[tuple[str | None, ...], int | None, tuple[float, ...]]:
+def _weigh(gateway: Gateway, job: Job, run: Run, both: tuple[Run, Run], position: int) -> Weighed:
+    def work(lease: Lease) -> Weighed:
         model, shared = lease.model, run.token_ids[:position]
         (logits,) = deque(replay(model, run.prompt_token_ids, shared, job.cancelled, run.images), maxlen=1)
         probabilities = np.exp(log_probabilities(logits))

@@ -64,18 +64,14 @@ def _duels(vote: Vote) -> Iterator[tuple[str, str, float, float]]:
 
 def _fit(names: list[str], votes: Sequence[Vote]) -> tuple[np.ndarray, np.ndarray]:
     """Fits the strengths in logits by Newton's method, and returns them with the Fisher information."""
-    size = len(names)
-    firsts, seconds, outcomes, weights = zip(*(duel for vote in votes for duel in _duels(vote)), strict=True)
-    design = (
-        np.eye(size)[[names.index(name) for name in firsts]] - np.eye(size)[[names.index(name) for name in seconds]]
-    )
-    strengths, prior = np.zeros(size), np.eye(size) / PRIOR_DEVIATION**2
+    firsts, seconds, *numbers = zip(*(duel for vote in votes for duel in _duels(vote)), strict=True)
+    outcomes, weights = np.array(numbers)
+    design = (np.array(firsts)[:, None] == names) * 1.0 - (np.array(seconds)[:, None] == names)  # duels × contenders
+    strengths, prior = np.zeros(len(names)), np.eye(len(names)) / PRIOR_DEVIATION**2
     for _ in range(100):
         expected = 1 / (1 + np.exp(-design @ strengths))
-        information = design.T @ (design * (np.array(weights) * expected * (1 - expected))[:, None]) + prior
-        step = np.linalg.solve(
-            information, design.T @ (np.array(weights) * (np.array(outcomes) - expected)) - prior @ strengths
-        )
+        information = design.T @ (design * (weights * expected * (1 - expected))[:, None]) + prior
+        step = np.linalg.solve(information, design.T @ (weights * (outcomes - expected)) - prior @ strengths)
         strengths += step.clip(-1, 1)
         if np.abs(step).max() < 1e-9:
             break

@@ -1,23 +1,19 @@
 """A comparison runs its columns in turns, so that their times compare, or together. Each resume is one more turn."""
 
-import logging
 import random
 import threading
-from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from tokenpace.engine.core import policy as policies
-from tokenpace.engine.core.errors import Cancelled, InputError, TokenpaceError
+from tokenpace.engine.core.errors import Cancelled, InputError
 from tokenpace.engine.core.events import Delta, Event, Finished, Parted, Progress, Refused, Started
-from tokenpace.engine.core.policy import COMPARE, RunPolicy
+from tokenpace.engine.core.policy import BLIND, COMPARE
 from tokenpace.engine.core.request import Request
-from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import new_seed
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.units import count
-from tokenpace.engine.grid.gateway import Gateway
+from tokenpace.engine.grid.sending import isolated
 from tokenpace.engine.serving.local import Prepared
 from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.parting import find_partings
@@ -30,83 +26,15 @@ from tokenpace.engine.studies.compare.records import (
 )
 from tokenpace.engine.studies.kind import StudyContext, StudyKind
 
-log = logging.getLogger(__name__)
-
-_WAITING = "Waiting for its turn"
 _NO_ROOM = "These targets cannot be in memory together, so they took turns."
 _WRITING = Progress("wait", "Writing. The replies appear together, since their speed would give them away.")
-
-
-class Comparison:
-    def __init__(self, gateway: Gateway, job: Job, policy: RunPolicy = COMPARE) -> None:
-        self._gateway, self._policy = gateway, policy
-        self._runs: dict[int, Run] = {}
-        self._refused: set[int] = set()
-
-        def note(event: Event) -> None:
-            if isinstance(event, Finished):
-                self._runs[event.index] = event.run
-            elif isinstance(event, Refused):
-                self._refused.add(event.index)
-            job.emit(event)
-
-        self._job = job.part(note)
-        self._job.activity = "a comparison"
-
-    def run(self, requests: Sequence[Request], together: bool) -> None:
-        seed = new_seed()  # shared, so that sampled replies differ only where the models do
-        columns: dict[int, Prepared | Request] = {}
-        # All is converted before anything is timed. Local models come last, so the others say at once that they wait.
-        for index, request in sorted(
-            enumerate(requests), key=lambda each: self._gateway.is_local_model(each[1].target)
-        ):
-            if request.settings.seed is None:
-                request = request.model_copy(update={"settings": request.settings.replace(seed=seed)})
-            with self._as_column(index) as job:
-                columns[index] = self._gateway.prepare_request(job, request)
-                job.report("wait", _WAITING)
-        if together:
-            self._run_together(columns)
-        for index in sorted(columns.keys() - self._runs.keys() - self._refused):
-            column = columns[index]
-            if together and isinstance(column, Prepared):
-                column = replace(column, placed=replace(column.placed, warnings=(*column.placed.warnings, _NO_ROOM)))
-            self._send(index, column)
-
-    def _send(self, index: int, column: Prepared | Request) -> None:
-        with self._as_column(index) as job:
-            self._gateway.generate(job, column, self._policy)
-
-    def _job_of(self, index: int) -> Job:
-        return self._job.part(lambda event: self._job.emit(replace(event, index=index)))
-
-    @contextmanager
-    def _as_column(self, index: int) -> Iterator[Job]:
-        """Yields a job whose events belong to this column, and whose failure leaves the others running."""
-        self._job.check_cancelled()
-        try:
-            yield self._job_of(index)
-        except Cancelled:
-            raise
-        except TokenpaceError as error:
-            log.info("Column %d of a comparison failed", index + 1, exc_info=True)
-            self._job.emit(Refused(error, index))
-
-    def _run_together(self, columns: Mapping[int, Prepared | Request]) -> None:
-        """Runs the columns of each device as one batch, while the endpoints and the tasks are asked."""
-        local = [(self._job_of(index), each) for index, each in columns.items() if isinstance(each, Prepared)]
-        others = {index: each for index, each in columns.items() if isinstance(each, Request)}
-        with ThreadPoolExecutor(MAX_COLUMNS) as threads:
-            sent = threads.map(self._send, others, others.values())
-            self._gateway.generate_together(self._job, local, self._policy)
-            list(sent)
 
 
 class TurnWriter:
     """Runs one turn of a comparison, and publishes the result as its replies grow."""
 
     def __init__(self, request: ComparisonRequest, context: StudyContext[ComparisonResult]) -> None:
-        self._request, self._context = request, context
+        self._request, self._context, self._gateway = request, context, context.gateway
         earlier = context.earlier or _empty_result(request)
         _check(request, earlier)
         columns = range(len(request.requests))
@@ -118,21 +46,19 @@ class TurnWriter:
         asked = request.question
         turn = ComparedTurn(asked.content, replies, request.requests[0].raw, images=asked.images, files=asked.files)
         self._result = replace(earlier, turns=(*earlier.turns[: request.turn], turn), ready_for_vote=False)
-        self._writing = False
+        self._policy, self._writing = BLIND if self._result.hidden else COMPARE, False
         self._lock = threading.Lock()  # columns that run together report from several threads
         context.publish(self._result)
 
     def __call__(self) -> None:
-        request, context = self._request, self._context
-        job = context.job.part(lambda event: self._note(replace(event, index=self._columns[event.index])))
+        job = self._context.job.part(self._note)
         try:
-            job.cancelled.wait(request.pause_s)
-            comparison = Comparison(context.gateway, job, policies.BLIND if self._result.hidden else policies.COMPARE)
-            comparison.run([self._seeded(column) for column in self._columns], request.together)
+            job.cancelled.wait(self._request.pause_s)
+            self._write(self._prepare())
             if any(run.finish_reason == "cancelled" for run in map(self._turn.runs.get, self._columns) if run):
                 raise Cancelled
-            if request.mark_partings:
-                find_partings(context.gateway, context.job.part(self._note), self._turn.runs)
+            if self._request.mark_partings:
+                find_partings(self._gateway, job, self._turn.runs)
         finally:
             self._settle()
 
@@ -140,12 +66,21 @@ class TurnWriter:
     def _turn(self) -> ComparedTurn:
         return self._result.turns[-1]
 
-    def _seeded(self, column: int) -> Request:
-        """Returns a column's request. A resumed column shares the others' seed, and a retried one draws its own."""
-        request, runs = self._with_own_turns(column), list(self._turn.runs.values())
-        if request.settings.seed is not None or self._request.only is not None or not runs:
-            return request
-        return request.model_copy(update={"settings": request.settings.replace(seed=runs[0].settings.seed)})
+    def _prepare(self) -> dict[int, Prepared | Request]:
+        """Downloads and converts all that the columns need, before anything is timed."""
+        # The columns share a seed, so that they differ only where the models do. A retried one draws its own.
+        seeds = [run.settings.seed for run in self._turn.runs.values() if self._request.only is None]
+        seed, prepared = seeds[0] if seeds and seeds[0] is not None else new_seed(), {}
+        requests = {column: self._with_own_turns(column) for column in self._columns}
+        # Local models come last, so that the others say at once that they wait.
+        for column in sorted(requests, key=lambda column: self._gateway.is_local_model(requests[column].target)):
+            request, job = requests[column], self._job_of(column)
+            if request.settings.seed is None:
+                request = request.model_copy(update={"settings": request.settings.replace(seed=seed)})
+            with self._isolated(column):
+                prepared[column] = self._gateway.prepare_request(job, request)
+                job.report("wait", "Waiting for its turn")
+        return prepared
 
     def _with_own_turns(self, column: int) -> Request:
         """Fills in a column's earlier replies in a blind round, where the caller cannot know which they were."""
@@ -155,6 +90,31 @@ class TurnWriter:
         system = [message for message in request.messages[:1] if message.role == "system"]
         messages = (*system, *self._result.conversation(column, turn), request.turns()[-1])
         return request.model_copy(update={"prompt": None, "images": (), "files": (), "messages": messages})
+
+    def _write(self, prepared: dict[int, Prepared | Request]) -> None:
+        if self._request.together and prepared:  # each device's columns are one batch, while the others are asked
+            local = [(self._job_of(column), each) for column, each in prepared.items() if isinstance(each, Prepared)]
+            others = {column: each for column, each in prepared.items() if isinstance(each, Request)}
+            with ThreadPoolExecutor(MAX_COLUMNS) as threads:
+                sent = threads.map(self._send, others, others.values())
+                self._gateway.generate_together(self._job_of(min(prepared)), local, self._policy)
+                list(sent)
+        for column, each in sorted(prepared.items()):
+            if self._request.together and isinstance(each, Prepared):
+                each = replace(each, placed=replace(each.placed, warnings=(*each.placed.warnings, _NO_ROOM)))
+            if not (self._turn.replies[column].run or self._turn.replies[column].problem):
+                self._send(column, each)
+
+    def _send(self, column: int, prepared: Prepared | Request) -> None:
+        with self._isolated(column):
+            self._gateway.generate(self._job_of(column), prepared, self._policy)
+
+    def _job_of(self, column: int) -> Job:
+        return self._context.job.part(lambda event: self._note(replace(event, index=column)))
+
+    def _isolated(self, column: int) -> AbstractContextManager[None]:
+        self._context.job.check_cancelled()
+        return isolated(lambda error: self._note(Refused(error, column)))
 
     def _note(self, event: Event) -> None:
         with self._lock:
