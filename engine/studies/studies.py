@@ -27,7 +27,6 @@ from tokenpace.engine.history.study_items import ItemWriter, StudyItems
 from tokenpace.engine.studies.kind import StudyContext, StudyKind, encode_result
 from tokenpace.engine.studies.study import StoredStudy, Study
 from tokenpace.engine.studies.supervisor import Attempt, Supervisor
-from tokenpace.engine.tasks.task import MANIFEST
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +147,7 @@ class Studies:
             return self.open(study_id)
 
     def delete(self, study_id: str) -> None:
-        """Stops a study, and removes it with its items, its folder and its unsaved tasks. Its runs stay in History."""
+        """Stops a study, and removes it with its items, its folder and its unsaved adapters. Its runs stay."""
         deadline = time.monotonic() + STOP_WAIT_S
         if not self.status(study_id).ended:
             study = self.open(study_id)
@@ -160,8 +159,8 @@ class Studies:
                 raise InputError(_RUNNING)
             with unsaved.abandoned() if (unsaved := self._attempts().get(study_id)) else nullcontext():
                 self._table.delete(study_id)
-        for manifest in list(self._folder(study_id).glob(f"*/{MANIFEST}")):
-            self._gateway.tasks.discard(manifest.parent)  # with its adapter, unless a saved task uses that
+        for trained in list(self._folder(study_id).glob("lora-*")):
+            self._gateway.tasks.discard(trained)  # with what was made from the adapter, unless a saved task uses it
         shutil.rmtree(self._folder(study_id), ignore_errors=True)
 
     def kept_file(self, study_id: str, name: str) -> Path | None:

@@ -132,7 +132,8 @@ class Advisor:
         scored = [item.identity() for item in self._items] or built_in_texts("quality")
         speed_key = common | {"prompts": fingerprint([timed, request.reply_tokens]), "cores": usable_cores()}
         speed_key |= {"users": request.users} if request.users > 1 else {}
-        candidate.keys = keys = {
+        keys = candidate.keys
+        keys |= {
             Speed: speed_key,
             ThreadSweep: speed_key | {"threads": thread_counts(request), "repeats": request.repeats},
             Loss: common | {"prompts": fingerprint(scored), "reference": gateway.identity(reference)},
