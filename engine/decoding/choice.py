@@ -59,6 +59,11 @@ class _Candidate:
     def start(self) -> Tokens:
         return self.tokens[: self.depth]
 
+    @property
+    def promise(self) -> float:
+        """Its final log-likelihood if its other tokens are as likely. This decides only the order of reading."""
+        return self.log_likelihood * len(self.tokens) / self.depth
+
 
 def rank_answers(
     model: LoadedModel,
@@ -125,15 +130,15 @@ def _search(
     in_full = len(candidates) <= SCORED_IN_FULL
     while not cancelled.is_set():
         best = max((each.log_likelihood for each in candidates if each.done and not in_full), default=-np.inf)
-        hopeful = (each for each in candidates if not each.done and each.log_likelihood > best)
-        paths: dict[Tokens, tuple[Tokens, int]] = {}
-        for each in sorted(hopeful, key=lambda each: -each.log_likelihood):
+        hopeful = [each for each in candidates if not each.done and each.log_likelihood > best]
+        if not hopeful:
+            return
+        leader, paths = max(hopeful, key=lambda each: each.promise), dict[Tokens, tuple[Tokens, int]]()
+        for each in (leader, *sorted(hopeful, key=lambda each: -each.log_likelihood)):
             # The leader is read to its end, for a score to beat. Most others fall behind that after one more token.
-            path = each.tokens[: each.depth + (SCORING_CHUNK_TOKENS if in_full or not paths else 0)]
+            path = each.tokens[: each.depth + (SCORING_CHUNK_TOKENS if in_full or each is leader else 0)]
             if len(paths) < (width if best > -np.inf else min(width, SCORED_IN_FULL)):
                 paths.setdefault(path if in_full else each.start, (path, each.depth))
-        if not paths:
-            return
         rows = iter(read(list(paths.values())))
         for path, depth in paths.values():
             for length in range(depth, len(path) + 1):
@@ -165,7 +170,7 @@ def _branches(slot: Slot, most: int) -> Iterator[Read]:
         feeds: dict[int, Feed] = {}
         before = dict(held)
         for path, depth in paths:
-            shared = {number: _shared(tokens, path[: depth - 1]) for number, tokens in before.items()}
+            shared = {number: shared_length(tokens, path[: depth - 1]) for number, tokens in before.items()}
             free = [number for number in before if number not in feeds]
             number = max(free, key=lambda number: (shared[number], -len(before[number])), default=slot.number)
             start = shared[number]
@@ -184,11 +189,6 @@ def _branches(slot: Slot, most: int) -> Iterator[Read]:
     finally:
         for number in reversed(list(held)[1:]):
             backend.release(number)
-
-
-def _shared(a: Tokens, b: Tokens) -> int:
-    """Returns how many tokens two answers begin with in common. For so few, numpy would be the slower way."""
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _rereading(model: LoadedModel, context: list[int], prompt: Prompt, cancelled: threading.Event) -> Read:

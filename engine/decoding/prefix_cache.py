@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
-
 from tokenpace.engine.backends.base import Backend, Feed, Logits
 from tokenpace.engine.backends.failures import OutOfMemory
 from tokenpace.engine.core.errors import Cancelled
@@ -46,6 +44,7 @@ class Slot:
         return min(self.exact, length - length % (self.backend.chunk_tokens or 1))
 
     def next_feed(self, room: int | None = None) -> Feed:
+        """Returns the next chunk of unread tokens, at most `room` of them, and encodes any picture in it."""
         switch, chunk = self.backend.rope_switch, self.backend.chunk_tokens
         if switch and self.read <= switch < len(self.tokens):
             self.read = 0
@@ -67,6 +66,7 @@ class Slot:
         self.encoding_s += time.perf_counter() - began
 
     def fed(self, feed: Feed, alone: bool) -> None:
+        """Notes that the backend has read a feed, `alone` in its step or beside others."""
         if alone and feed.start == self.exact and len(feed.ids) == self.backend.chunk_tokens:
             self.exact = feed.end
         self.read = min(feed.end, len(self.tokens))  # any more were proposals
@@ -214,6 +214,5 @@ def _reusable_length(source: Slot, slot: Slot) -> int:
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(np.array(a[:length]) != np.array(b[:length]))
-    return int(differences[0]) if len(differences) else length
+    """Returns how many tokens two sequences begin with in common."""
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

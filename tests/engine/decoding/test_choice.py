@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.support.timing import steady_machine
 from tokenpace import EvalRequest
+from tokenpace.engine.decoding import choice as ranking
 
 pytestmark = pytest.mark.slow
 FEW = ["odd", "even", "even more", "neither of the two, " * 12 + "or both"]
@@ -67,3 +68,10 @@ def test_dropping_answers_keeps_the_winner(engine, llama, monkeypatch, rewinds):
         gaps = [case.log_likelihoods[choice] - expected[choice] for choice in MANY]
         assert min(gaps) > -1e-2, "a dropped answer's figure is not an upper bound"
         assert max(gaps) > 1, "no answer was dropped"
+
+
+@pytest.mark.parametrize(("first", "leader"), [(-9.0, (2, 3)), (-0.1, (1, 3, 3, 3, 3, 3))], ids=["unsure", "sure"])
+def test_the_answer_that_is_read_whole_first_is_a_short_one_unless_the_model_is_sure(first, leader):
+    """If the first score to beat is a poor one, most of the other answers have to be read too."""
+    long, short = ranking._Candidate((1, 3, 3, 3, 3, 3), True, 1, first), ranking._Candidate((2, 3), True, 1, -10.0)
+    assert max((long, short), key=lambda each: each.promise).tokens == leader
