@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple, TypeVar
 from pydantic import Field
 
 from tokenpace.engine.core.attachments import FILE_LIMITS, FileLimits
-from tokenpace.engine.core.errors import TokenpaceError
+from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.images import ImageLimits
 from tokenpace.engine.core.units import count
 from tokenpace.engine.core.validation import Validated
@@ -21,6 +21,16 @@ REMEMBERED_CLIENTS = 10_000
 UNPACKED_TIMES = 8  # a packed upload may unpack to this many times the limit on uploads
 FILE_READING_S = 3  # reading a PDF takes processor time from everyone's replies
 TOKEN_COUNTS_PER_REQUEST = 20  # the page counts a message several times while it is typed
+_REFUSALS = {
+    "prompt_characters": "The prompt has {amount:,} characters, with any earlier turns, stops and schema; this "
+    "server's limit is {limit:,}. Shorten it, or start a new chat.",
+    "reply_tokens": "A reply can have {limit:,} tokens on this server, not {amount:,}. Ask for fewer.",
+    "schema_depth": "The schema is nested {amount} deep; this server's limit is {limit}.",
+    "batch_replies": "This server writes at most {limit:,} replies to one request. Ask for fewer.",
+    "evaluation_replies": "An evaluation can have {limit:,} replies on this server: cases times targets times prompts. "
+    "Choose fewer.",
+    "bench_tokens": "{work} would read and write about {amount:,} tokens; this server's limit is {limit:,}. {way_out}",
+}
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Work = TypeVar("Work")
 
@@ -73,6 +83,11 @@ class Limits(Validated):
     history_views_per_minute: Count = 120
     """The most plots and groupings of History that one client can ask for in a minute."""
 
+    def check(self, name: str, amount: int, field: str | None = None, **words: str) -> None:
+        """Raises an InputError if the amount is over the limit of this name. The `words` fill in its message."""
+        if amount > (limit := getattr(self, name)):
+            raise InputError(_REFUSALS[name].format(amount=amount, limit=limit, **words), "over_limit", field=field)
+
     @property
     def for_a_picture(self) -> ImageLimits:
         return ImageLimits(self.picture_bytes, self.picture_pixels, self.pictures)
@@ -93,7 +108,7 @@ class Limits(Validated):
 
 @dataclass(frozen=True)
 class Caller:
-    """Who sent a request to the server."""
+    """The sender of a request to the server."""
 
     owner: str
     """The hash under which this caller's runs and chats are stored."""

@@ -1,18 +1,25 @@
-"""Checks visitors' requests against the limits. Each check returns the request that will run, or refuses it."""
+"""Checks visitors' requests against the limits. Each check returns the request that will run, or refuses it.
+
+A field of a request is closed to visitors until it is listed in `OPEN_FIELDS`.
+"""
 
 import itertools
+import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
+from tokenpace.engine.core.attachments import Attachment
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.request import Request
+from tokenpace.engine.core.request import Message, PromptSize, Request
 from tokenpace.engine.core.run import Run
+from tokenpace.engine.core.schemas import depth_of
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, Settings
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.datasets.cases import BUILT_IN_TOKENS, Case, CaseReader
+from tokenpace.engine.core.tools import Tool, ToolCall
+from tokenpace.engine.datasets.cases import BUILT_IN_TOKENS, CaseReader
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.datasets.messages import Pictures
@@ -20,10 +27,8 @@ from tokenpace.engine.datasets.reader import read_items
 from tokenpace.engine.datasets.templates import only_names_columns
 from tokenpace.engine.engine import Engine
 from tokenpace.engine.hosting.limits import Admission, Limits
-from tokenpace.engine.hosting.open_fields import refuse_closed_fields
 from tokenpace.engine.hosting.retention import Retention
 from tokenpace.engine.hosting.served import ServedTargets
-from tokenpace.engine.hosting.sizes import CHARACTERS_PER_TOKEN, MIN_TURN_CHARACTERS, SizeChecks
 from tokenpace.engine.studies.batch.records import DEFAULT_BATCH_TOKENS, Batch
 from tokenpace.engine.studies.bench.records import Benchmark
 from tokenpace.engine.studies.bench.workloads import resolve_workloads
@@ -32,22 +37,49 @@ from tokenpace.engine.studies.evaluate.records import EvalRequest
 from tokenpace.engine.studies.quality import QualityRequest
 from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
+CHARACTERS_PER_TOKEN = PromptSize.CHARACTERS_PER_TOKEN
+MIN_TURN_CHARACTERS = 16  # an empty turn still costs its template's tokens
 MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run
 _REGEX_ASSERTION = re.compile(r"regex(?:\([\d.]+\))?:")
 
+_PROMPTING = {"system", "raw", "template"}
+_PROMPT_SET = {"prompts", "file", "column"}
+OPEN_FIELDS: dict[type[BaseModel], set[str]] = {
+    Message: {"role", "content", "reasoning", "tool_calls", "tool_call_id", "images", "files"},
+    Attachment: {"name", "text", "pages_without_text"},
+    Tool: {"name", "description", "parameters"},
+    ToolCall: {"name", "arguments", "id"},
+    Settings: {"max_tokens", "temperature", "top_k", "top_p", "min_p", "seed"}
+    | {"repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"}
+    | {"stop", "stop_tokens", "eos_token", "ignore_eos", "json_schema", "draft", "speculate"}
+    | {"think", "reasoning_effort", "thinking_tokens"},
+    Request: {"target", "prompt", "messages", "settings", "reuse_key", "logprobs", *_PROMPTING}
+    | {"tools", "tool_choice", "forced_tool", "parallel_tool_calls"}
+    | {"continue_final_message", "template_arguments", "prompt_ids", "score_prompt", "images", "files"},
+    ComparisonRequest: {"requests", "together", "mark_partings", "blind", "turn", "only", "variants", "pause_s"},
+    Batch: {"target", "output", "resume", "batch_size", "samples", "chat", "settings", "brief", "prompt_template"}
+    | {*_PROMPT_SET, *_PROMPTING},
+    QualityRequest: {"target", "reference", "conversation", "max_tokens", *_PROMPT_SET, *_PROMPTING},
+    Benchmark: {"targets", "workloads", "repeats", "settings", "pause_s"},
+    EvalRequest: {"targets", "cases", "expected", "check", "choices", "settings", *_PROMPT_SET, *_PROMPTING}
+    | {"tools", "min_accuracy", "max_p95_s", "max_memory", "fresh"},
+}
+_WHY = {"kv_cache": "On this server the KV cache stays on, since a reply without it holds up the others."}
+
 
 class VisitorPolicy:
+    """Holds the rules and the counters that all visitors of one public server share."""
+
     def __init__(self, engine: Engine, served: ServedTargets, limits: Limits) -> None:
         self.served, self.limits, self.admission = served, limits, Admission(limits)
-        self._sizes = SizeChecks(limits)
         self._method_of = engine.router.tasks.method
         self._presets, self.retention = engine.presets, Retention(engine, limits)
 
     def request(self, request: Request) -> Request:
-        refuse_closed_fields(request)
+        _refuse_closed_fields(request)
         self._template(request.template)
         settings = self._settings(request.settings, DEFAULT_MAX_TOKENS)
-        self._sizes.replies(request.model_copy(update={"settings": settings}))
+        self._turn_tokens(request.model_copy(update={"settings": settings}))
         target = self.served.resolve(request.target)
         is_unset = request.settings.max_tokens is None and settings.thinking_tokens is None
         if is_unset and not (request.raw or target.remote or target.task):  # a thinking model must still answer
@@ -55,22 +87,23 @@ class VisitorPolicy:
         return request.model_copy(update={"target": str(target), "settings": settings})
 
     def requests(self, requests: Sequence[Request]) -> list[Request]:
-        self._sizes.count(len(requests))
+        self.limits.check("batch_replies", len(requests))
         allowed = [self.request(request) for request in requests]
-        self._sizes.together([tokens for request in allowed for tokens in self._sizes.replies(request)])
+        self._check_total([tokens for request in allowed for tokens in self._turn_tokens(request)])
         return allowed
 
     def embeddings(self, request: EmbeddingRequest) -> EmbeddingRequest:
         sizes = [max(len(text), MIN_TURN_CHARACTERS) for text in request.texts]
-        self._sizes.characters(max(sizes))
-        self._sizes.total((size // CHARACTERS_PER_TOKEN for size in sizes), "These texts", "Send fewer.")
+        self.limits.check("prompt_characters", max(sizes))
+        tokens = sum(size // CHARACTERS_PER_TOKEN for size in sizes)
+        self.limits.check("bench_tokens", tokens, work="These texts", way_out="Send fewer.")
         return request.model_copy(update={"target": self._target(request.target)})
 
     def run(self, run: Run) -> Run:
         """Checks a run that is to be replayed, since the operator may have withdrawn its target or lowered a limit."""
-        target = self._target(self.served.name_of(Target.recorded(run.target)))
+        target = self._target(self.served.public_name(run.target))
         settings = self.served.names.redact(run.settings)  # a draft is stored by its real name
-        refuse_closed_fields(settings)
+        _refuse_closed_fields(settings)
         return run.model_copy(update={"target": target, "settings": self._settings(settings, DEFAULT_MAX_TOKENS)})
 
     def study(self, request: BaseModel) -> BaseModel:
@@ -84,7 +117,7 @@ class VisitorPolicy:
         }
         if type(request) not in checks:
             raise InputError("This server does not do that for visitors. Run Tokenpace on your own machine.")
-        refuse_closed_fields(request)
+        _refuse_closed_fields(request)
         return checks[type(request)](request)
 
     def _comparison(self, comparison: ComparisonRequest) -> ComparisonRequest:
@@ -104,7 +137,7 @@ class VisitorPolicy:
     def _quality(self, request: QualityRequest) -> QualityRequest:
         self._template(request.template)
         given = request.max_tokens != QualityRequest.model_fields["max_tokens"].default
-        length = self._sizes.length(request.max_tokens if given else None, request.max_tokens)
+        length = self._length(request.max_tokens if given else None, request.max_tokens)
         turns = request.conversation or ()
         asked = [Item(None, messages=turns[: i + 1]) for i, turn in enumerate(turns) if turn.role == "user"]
         self._prompt_set(asked or self._items(request), request.system, Settings(max_tokens=length))
@@ -120,10 +153,11 @@ class VisitorPolicy:
             for request in workload.requests:
                 text = sum(message.characters for message in request.conversation()) // CHARACTERS_PER_TOKEN
                 read = workload.prompt_tokens or text
-                self._sizes.characters(read * CHARACTERS_PER_TOKEN)
-                written = self._sizes.length(request.settings.max_tokens, DEFAULT_MAX_TOKENS)
+                self.limits.check("prompt_characters", read * CHARACTERS_PER_TOKEN)
+                written = self._length(request.settings.max_tokens, DEFAULT_MAX_TOKENS)
                 steps.append(max(MIN_STEP_TOKENS, read + written) * len(targets) * (spec.repeats + 1))
-        self._sizes.total(steps, "This benchmark", "Choose fewer repeats, targets or workloads.")
+        way_out = "Choose fewer repeats, targets or workloads."
+        self.limits.check("bench_tokens", sum(steps), work="This benchmark", way_out=way_out)
         return spec
 
     def _evaluation(self, request: EvalRequest) -> EvalRequest:
@@ -147,20 +181,16 @@ class VisitorPolicy:
                 try:
                     if _REGEX_ASSERTION.search(as_text(case.expected)):  # any column can be read as assertions
                         raise InputError("This server runs no regular expression of your own. Use another assertion.")
-                    tokens += self._case(request, case, reader.request(case.item), answers) * len(targets)
+                    asked = reader.request(case.item)
+                    if request.ranks:  # the model reads each answer, and writes no reply
+                        tokens += [self._prompt_tokens(asked, case.choices or answers)] * len(targets)
+                    else:
+                        tokens += self._row(case.item, asked) * len(targets)
                 except InputError as error:
                     raise reader.at(case.item.line, case.number, error) from error
-                if len(tokens) > (limit := self.limits.evaluation_replies):
-                    raise InputError(
-                        f"An evaluation can have {limit:,} replies on this server: cases times targets times prompts. "
-                        "Choose fewer."
-                    )
-        self._sizes.together(tokens)
+                self.limits.check("evaluation_replies", len(tokens))
+        self._check_total(tokens)
         return request
-
-    def _case(self, asked: EvalRequest, case: Case, request: Request, answers: Iterable[str]) -> list[int]:
-        """Returns the tokens that a case takes. A check that ranks answers reads each of them, and writes no reply."""
-        return [self._sizes.prompt(request, case.choices or answers)] if asked.ranks else self._row(case.item, request)
 
     def _target(self, name: str) -> str:
         return str(self.served.resolve(name))
@@ -182,7 +212,7 @@ class VisitorPolicy:
         return best
 
     def _prompt_templates(self, templates: Sequence[str]) -> None:
-        self._sizes.characters(sum(map(len, templates)))
+        self.limits.check("prompt_characters", sum(map(len, templates)))
         if not all(map(only_names_columns, templates)):
             raise InputError("On this server a prompt can only name columns, as {{text}}. Leave out the rest.")
 
@@ -191,10 +221,10 @@ class VisitorPolicy:
             raise InputError(f"This server runs only its own templates: {', '.join(templates)}.")
 
     def _settings(self, settings: Settings, default_length: int | None) -> Settings:
-        self._sizes.schemas(settings.json_schema)
+        self.limits.check("schema_depth", depth_of(settings.json_schema))
         length = settings.max_tokens or default_length
         changes = {
-            "max_tokens": length and self._sizes.length(settings.max_tokens, length),
+            "max_tokens": length and self._length(settings.max_tokens, length),
             "draft": settings.draft and self._target(settings.draft),
         }
         return settings.model_copy(update=changes)
@@ -208,21 +238,83 @@ class VisitorPolicy:
 
     def _prompt_set(self, items: Sequence[Item], system: str | None, settings: Settings, times: int = 1) -> None:
         """Checks rows that are each answered this many `times`. The `settings` have been checked already."""
-        self._sizes.count(sum(item.replies for item in items) * times)
+        self.limits.check("batch_replies", sum(item.replies for item in items) * times)
         tokens = []
         for number, item in enumerate(items, 1):
             try:
                 if item.problem:  # it is written out with its problem, and never sent
-                    self._sizes.characters(len(item.context))
+                    self.limits.check("prompt_characters", len(item.context))
                 else:
                     tokens += self._row(item, item.request(settings, raw=item.prompt == "", system=system))
             except InputError as error:
                 raise InputError(f"{item.place(number).capitalize()}: {error}") from error
-        self._sizes.together(tokens * times)
+        self._check_total(tokens * times)
 
     def _row(self, item: Item, request: Request) -> list[int]:
         """Checks a row with its own settings and system prompt, and returns the tokens of each of its turns."""
         if item.settings.get("draft"):
             raise InputError("On this server, a row cannot name a draft. Choose one for all rows.")
-        refuse_closed_fields(request)
-        return self._sizes.replies(request, item.follow_ups)
+        _refuse_closed_fields(request)
+        return self._turn_tokens(request, item.follow_ups)
+
+    def _length(self, asked: int | None, default: int) -> int:
+        """Returns the length limit of a reply: the one that was asked for, or the default within the server's limit."""
+        self.limits.check("reply_tokens", asked or 0, field="settings.max_tokens")
+        return asked or min(default, self.limits.reply_tokens)
+
+    def _prompt_tokens(self, request: Request, more: Iterable[str] = ()) -> int:
+        """Checks a prompt, with `more` texts added to it, and returns about how many tokens it has."""
+        settings, tools = request.settings, [tool.model_dump() for tool in request.tools]
+        schemas = (settings.json_schema, *(tool.parameters for tool in request.tools))
+        self.limits.check("schema_depth", max(map(depth_of, schemas)))
+        if any(isinstance(value, dict | list | tuple) for value in request.template_arguments.values()):
+            raise InputError("On this server, a template's argument is a text, a number, true or false.")
+        turns = [*(m.characters + len(m.tool_call_id or "") for m in request.conversation()), *map(len, more)]
+        extras = (settings.json_schema, settings.stop, settings.stop_tokens, settings.logit_bias, tools)
+        size = sum(max(turn, MIN_TURN_CHARACTERS) for turn in turns) + len(request.prompt_ids) * CHARACTERS_PER_TOKEN
+        size += sum(len(json.dumps(each, ensure_ascii=False)) for each in extras if each)
+        # A template may write an argument in every turn.
+        size += sum(len(name) + len(str(value)) * len(turns) for name, value in request.template_arguments.items())
+        self.limits.check("prompt_characters", size)
+        picture_limits, images = self.limits.for_a_picture, request.all_images
+        picture_limits.check_count(len(images))
+        for image in images:
+            picture_limits.check_bytes(len(image.data))
+            picture_limits.check_pixels(image.width, image.height)
+        return size // CHARACTERS_PER_TOKEN + len(images) * PromptSize.PICTURE_TOKENS
+
+    def _turn_tokens(self, request: Request, follow_ups: Sequence[str] = ()) -> list[int]:
+        """Returns about how many tokens each turn reads and writes. A scored prompt counts once per alternative."""
+        length = self._length(request.settings.max_tokens or DEFAULT_MAX_TOKENS, DEFAULT_MAX_TOKENS)
+        turns = range(len(follow_ups) + 1)
+        tokens = [self._prompt_tokens(request, follow_ups[:turn]) + (turn + 1) * length for turn in turns]
+        if request.score_prompt:
+            tokens[0] += (tokens[0] - length) * (request.logprobs or 0)
+            way_out = "Ask for fewer alternatives, or shorten it."
+            self.limits.check("bench_tokens", sum(tokens), work="Scoring this prompt", way_out=way_out)
+        return tokens
+
+    def _check_total(self, tokens: Sequence[int]) -> None:
+        """Checks the tokens of several replies together. A single reply is bounded by its prompt and its length."""
+        if len(tokens) > 1:
+            way_out = "Ask for fewer, or shorter ones."
+            self.limits.check("bench_tokens", sum(tokens), work="These replies", way_out=way_out)
+
+
+def _refuse_closed_fields(asked: BaseModel) -> None:
+    """Raises an InputError if a field that is not listed, at any depth, differs from its default."""
+    if closed := sorted(set(_closed(asked))):
+        general = f"On this server, visitors cannot set {', '.join(closed)}. Leave that out."
+        raise InputError(_WHY.get(closed[0], general), "closed_field", field=closed[0])
+
+
+def _closed(value: object) -> Iterator[str]:
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _closed(each)
+    elif isinstance(value, BaseModel):
+        for name, field in type(value).model_fields.items():
+            if name in OPEN_FIELDS.get(type(value), ()):
+                yield from _closed(getattr(value, name))
+            elif getattr(value, name) != field.get_default(call_default_factory=True):
+                yield name

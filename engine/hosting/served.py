@@ -77,7 +77,7 @@ class ServedTargets:
         prepare: bool = True,
         announce: Callable[[str], None] = lambda message: None,
     ) -> None:
-        """Starts nothing. Without `prepare`, a private server's targets are prepared at their first use."""
+        """Nothing happens until `start`. Without `prepare`, a private server prepares a target at its first use."""
         self._engine, self._public, self._announce = engine, public, announce
         self._prepares = prepare or public
         self._job, self._starting = Job(), threading.Lock()
@@ -86,9 +86,7 @@ class ServedTargets:
         full = {t: t if t.remote else replace(t, model=engine.models.full_name(t.model)) for t in typed}
         for task in (engine.tasks.get(target.model) for target in typed if target.task is not None):
             if public and task.name != task.folder.name.removesuffix(".old"):
-                raise InputError(
-                    f"Visitors would see the path of {task.target}. Import the task, and serve it by name."
-                )
+                raise InputError(f"Visitors would see the path of {task.target}. Import it, and serve it by name.")
         self.names = PathRedactor(engine.home)
         self.names.add(target.model for target in full.values())
         if public:
@@ -98,7 +96,8 @@ class ServedTargets:
         for named, target in full.items():
             preset = named.model if named.model in presets and not named.remote else None
             ready = target.remote or not self._prepares
-            self.named.append(NamedTarget(self.name_of(named if preset else target), named, target, preset, ready))
+            name = self.public_name(str(named if preset else target))
+            self.named.append(NamedTarget(name, named, target, preset, ready))
 
     def start(self) -> None:
         """Prepares the named targets in the background, and loads the first or the default model. It does so once."""
@@ -115,12 +114,8 @@ class ServedTargets:
         if self._thread:
             self._thread.join()
 
-    def name_of(self, target: Target) -> str:
-        name = str(replace(target, model=self.names.of(target.model)))
-        return name.removesuffix(f"/{AUTO}").removesuffix(f"@{AUTO}")
-
     def public_name(self, full_target: str) -> str:
-        """Returns a run's target with no path in it."""
+        """Returns a target's name with no path in it, and with nothing that is `auto`."""
         model, at, placement = full_target.rpartition("@")
         self.names.add([model])
         return f"{self.names.of(model)}{at}{placement}".removesuffix(f"/{AUTO}").removesuffix(f"@{AUTO}")
@@ -200,15 +195,12 @@ class ServedTargets:
             return (is_preset and preset.model == model) or wanted.model == self.names.of(model)
 
         # What the operator typed works too, even if it is a path.
-        named = [
-            served for served in self.named if served.typed.model == preset.model or is_wanted(served.target.model)
-        ]
+        named = [each for each in self.named if each.typed.model == preset.model or is_wanted(each.target.model)]
         for served in named:
             if covers_placement(wanted, served.typed):
                 self._when_ready(served)
-                return (
-                    replace(served.typed, model=wanted.model) if is_preset and not served.typed.remote else served.typed
-                )
+                keeps_preset = is_preset and not served.typed.remote
+                return replace(served.typed, model=wanted.model) if keeps_preset else served.typed
         if wanted.task is not None and any(task.name == wanted.task for task in self._engine.tasks.list()):
             return wanted
         local = [served.target.model for served in named if not served.typed.remote]

@@ -1,6 +1,7 @@
 """The part of the engine that one visitor of a public server can use. They can reach nothing else."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,10 +14,15 @@ from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Stream
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.engine import Engine
+from tokenpace.engine.history.filters import Choices
+from tokenpace.engine.history.history import History
+from tokenpace.engine.history.overview import Overview
+from tokenpace.engine.history.timeline import Timeline
+from tokenpace.engine.history.transfer import save_runs
+from tokenpace.engine.history.votes import Vote
 from tokenpace.engine.hosting.limits import Caller
 from tokenpace.engine.hosting.policy import VisitorPolicy
 from tokenpace.engine.hosting.redaction import PathRedactor
-from tokenpace.engine.hosting.views import OwnRuns, SharedFigures, SharedVotes
 from tokenpace.engine.measures.memory import Footprint
 from tokenpace.engine.studies.compare import blind
 from tokenpace.engine.studies.compare.ranking import Standing, rank
@@ -28,6 +34,7 @@ from tokenpace.engine.studies.supervisor import Attempt
 from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 _NOT_MEASUREMENTS = ("compare", "batch")
+_OWN_SETTINGS = " (own settings)"
 
 
 class Visitor:
@@ -36,11 +43,10 @@ class Visitor:
     def __init__(self, engine: Engine, policy: VisitorPolicy, caller: Caller) -> None:
         self._engine, self._policy, self._caller = engine, policy, caller
         self._names = names = policy.served.names
-        self.history = OwnRuns(engine.history, names, policy.admission, caller)
+        self.history = OwnRuns(engine.history, policy, caller.client, owner=caller.owner)
         self.studies = engine.studies.within(VisitorScope(policy, caller))
-        self.shared_history = SharedFigures(engine.history, names, policy.admission, caller)
+        self.shared_history = SharedFigures(engine.history, policy, caller.client, of_visitors=True)
         self.conversations = engine.conversations.of(caller.owner, names)
-        self._votes = SharedVotes(engine.votes, names, [policy.served.name_of(o.target) for o in policy.served.named])
 
     def stream(self, request: Request, *, policy: RunPolicy = GENERATE) -> Stream:
         with self._names.redacting_errors():
@@ -58,7 +64,7 @@ class Visitor:
             return self._admit(lambda: self._engine.stream_embeddings(allowed))
 
     def count_tokens(self, request: Request) -> PromptSize:
-        """A prompt that this server would refuse is not tokenised, since that takes time, and gets an estimate."""
+        """Counts a prompt's tokens. One that this server would refuse gets an estimate, since tokenising takes time."""
         self._policy.admission.counting_rate.charge(self._caller.client)
         with self._names.redacting_errors():
             target = str(self._policy.served.resolve(request.target))
@@ -79,11 +85,16 @@ class Visitor:
         return self._replay(run, self._engine.repeat)
 
     def vote(self, study_id: str, choice: int | str) -> Study[ComparisonResult]:
+        def store(vote: Vote) -> None:
+            for plain in self._without_settings([self._names.redact(vote)]):
+                self._engine.votes.add(plain)
+
         with self._names.redacting_errors():
-            return blind.vote(self.studies, self._engine.history, self._votes.add, study_id, choice, self._caller.owner)
+            return blind.vote(self.studies, self._engine.history, store, study_id, choice, self._caller.owner)
 
     def ranking(self) -> list[Standing]:
-        return rank(self._votes.list())
+        with self._names.redacting_errors():
+            return rank(list(self._without_settings(self._engine.votes.list())))
 
     def footprint(self, target: str) -> Footprint:
         with self._names.redacting_errors():
@@ -92,6 +103,15 @@ class Visitor:
     def own_sampling(self, target: str) -> dict[str, Any]:
         with self._names.redacting_errors():
             return self._names.redact(self._engine.own_sampling(str(self._policy.served.resolve(target))))
+
+    def _without_settings(self, votes: Iterable[Vote]) -> Iterator[Vote]:
+        """Yields the votes between served targets. A contender's settings can hold a visitor's text, so they go."""
+        served = self._policy.served
+        targets = [served.public_name(str(each.target)) for each in served.named]
+        for vote in votes:
+            names = [_plain_name(contender, targets) for contender in vote.contenders]
+            if all(names):
+                yield vote.model_copy(update={"contenders": tuple(names)})
 
     def _own(self, request: Request, policy: RunPolicy) -> Request:
         reuses = policy.live and request.reuse_key is not None and not Target.parse(request.target).remote
@@ -115,6 +135,62 @@ class Visitor:
 
         self._policy.retention.note_work()
         return self._policy.admission.admit(self._caller.client, shown)
+
+
+class SharedFigures:
+    """The figures of all visitors' runs, without their texts. The operator's own runs are left out."""
+
+    def __init__(self, history: History, policy: VisitorPolicy, client: str, **scope: Any) -> None:
+        self._history, self._names, self._admission = history, policy.served.names, policy.admission
+        self._client, self._scope = client, scope
+
+    def overview(self, by: Sequence[str], **filters: Any) -> Overview:
+        self._admission.history_rate.charge(self._client)
+        with self._names.redacting_errors():
+            return self._names.redact(self._history.overview(by, **self._scoped(filters)))
+
+    def timeline(self, by: Sequence[str], **filters: Any) -> Timeline:
+        self._admission.history_rate.charge(self._client)
+        with self._names.redacting_errors():
+            return self._names.redact(self._history.timeline(by, **self._scoped(filters)))
+
+    def count(self, **filters: Any) -> int:
+        with self._names.redacting_errors():
+            return self._history.count(**self._scoped(filters))
+
+    def choices(self) -> Choices:
+        with self._names.redacting_errors():
+            return self._names.redact(self._history.choices(**self._scope))
+
+    def _scoped(self, filters: dict[str, Any]) -> dict[str, Any]:
+        targets = [self._names.real(target) for target in filters.get("targets", ())]
+        return filters | {"target": None, "targets": targets} | self._scope
+
+
+class OwnRuns(SharedFigures):
+    """One visitor's runs, with their texts."""
+
+    def find(self, ids: Iterable[str]) -> dict[str, Run]:
+        with self._names.redacting_errors():
+            found = self._history.find(ids).values()
+        return {run.id: self._names.redact(run) for run in found if run.owner == self._scope["owner"]}
+
+    def ids(self, **filters: Any) -> list[str]:
+        with self._names.redacting_errors():
+            return self._history.ids(**self._scoped(filters))
+
+    def page(self, offset: int, limit: int, /, **filters: Any) -> list[str]:
+        with self._names.redacting_errors():
+            return self._history.page(offset, limit, **self._scoped(filters))
+
+    def export(self, file: Path, **filters: Any) -> int:
+        self._admission.rate.charge(self._client)
+        with self._names.redacting_errors():
+            return save_runs(file, map(self._names.redact, self._history.each(self.ids(**filters))))
+
+    def delete(self, ids: Iterable[str]) -> int:
+        with self._names.redacting_errors():
+            return self._history.delete(set(ids) & set(self.ids()))
 
 
 class _RedactedStream(Stream):
@@ -163,3 +239,10 @@ def _owned(request: BaseModel, owner: str | None) -> BaseModel:
     if inner := getattr(request, "requests", None):
         changes["requests"] = tuple(_owned(each, owner).model_copy(update={"reuse_key": None}) for each in inner)
     return request.model_copy(update=changes)
+
+
+def _plain_name(contender: str, targets: Sequence[str]) -> str | None:
+    """Returns the contender's target, marked if it had settings, or None if it is not one of these."""
+    if contender in targets:
+        return contender
+    return next((target + _OWN_SETTINGS for target in targets if contender.startswith(f"{target} (")), None)

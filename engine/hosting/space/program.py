@@ -1,4 +1,4 @@
-"""Collects Tokenpace's own files for a Space, from a checkout or from an installed package."""
+"""Collects Tokenpace's own files for a Space's hardware, from a checkout or from an installed package."""
 
 import importlib
 import re

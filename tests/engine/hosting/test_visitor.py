@@ -30,8 +30,7 @@ from tokenpace import (
 from tokenpace.engine.front import Front
 from tokenpace.engine.history.conversations import Conversation
 from tokenpace.engine.hosting.limits import Admission, Busy, Caller, Limits
-from tokenpace.engine.hosting.open_fields import OPEN_FIELDS
-from tokenpace.engine.hosting.policy import VisitorPolicy
+from tokenpace.engine.hosting.policy import OPEN_FIELDS, VisitorPolicy
 from tokenpace.engine.hosting.served import ServedTargets
 from tokenpace.engine.hosting.visitor import Visitor
 
