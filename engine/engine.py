@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -93,10 +94,10 @@ class Engine:
         placer = Placer(self.home, self.presets, _budget_bytes(memory_budget), trust_remote_code)
         self._local = open_local_server(self.home, placer, self.presets, recorder)
         self.models = ModelManager(self._local, self._jobs)
-        self.router = Router(self._local, self.home, endpoints or {})
         self.tasks = Tasks(self.home, self.models)
         self._encoders = Encoders(placer)
-        self.router.tasks = TaskServer(self.router, self.tasks, self._encoders)
+        task_server = partial(TaskServer, tasks=self.tasks, encoders=self._encoders)
+        self.router = Router(self._local, self.home, endpoints or {}, task_server)
         self.guide = ModelGuide(placer, self.history)
         self._counter = TokenCounter(placer)
         self.session = recorder.session

@@ -21,7 +21,6 @@ _LEARNING_RATE = 0.1
 _LONGEST_REST = 64  # steps
 _SMALL_MODEL_OVERHEAD = 1.5  # a small model reads its weights less efficiently than a large one
 _MARGIN = 1.02  # A proposal must promise a gain, as the chances are rough.
-_USUAL_SPELLING = 0.85  # the chance that dictated text is written with the tokens that the tokenizer would choose
 
 
 class DraftModel:
@@ -120,18 +119,13 @@ class Proposer:
         """Yields each token with its chance of being right if those before it are."""
         self._followed_schema |= schema is not None
         proposed: list[int] = []
-        while True:
-            if schema and (dictated := schema.dictated_token()):
-                token, chance = dictated.token, 1.0 if dictated.certain else _USUAL_SPELLING
-            elif lookup and (copied := lookup.next_after(proposed)):
-                token, chance = copied
-            else:
-                return
+        while candidate := (schema and schema.dictated_token()) or (lookup and lookup.next_after(proposed)):
+            token = candidate[0]
             # The reply ends with the token that completes its JSON, so the model never needs to read that one.
             if schema and (not schema.try_advance(token) or schema.complete):
                 return
             proposed.append(token)
-            yield token, chance
+            yield candidate
 
 
 def _worth_checking(candidates: Iterator[tuple[int, float]], room: int, cost: float) -> list[int]:

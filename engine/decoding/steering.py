@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,13 +17,7 @@ from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.text.markers import THOUGHTS
 from tokenpace.engine.text.reply_parser import ReplyParser
 
-
-class Dictated(NamedTuple):
-    """The next token of text that the schema leaves no choice about."""
-
-    token: int
-    certain: bool
-    """If this is false, the text is fixed but another token may spell it, such as one that also begins a value."""
+_USUAL_SPELLING = 0.85  # the chance that dictated text is written with the tokens that the tokenizer would choose
 
 
 class Constraint:
@@ -57,11 +51,13 @@ class Constraint:
         """Advances by the token if the schema allows it, and says whether it did."""
         return self._matcher.try_consume_tokens([token]) == 1
 
-    def dictated_token(self) -> Dictated | None:
+    def dictated_token(self) -> tuple[int, float] | None:
+        """Returns the next token of any text that the schema leaves no choice about, with its chance of being drawn."""
         if forced := self._matcher.compute_ff_tokens():
-            return Dictated(forced[0], certain=True)
+            return forced[0], 1.0
+        # The text may be fixed though another token can spell it, such as one that also begins a value.
         spelt = self._vocabulary.tokenize_bytes(self._matcher.compute_ff_bytes())
-        return Dictated(spelt[0], certain=False) if spelt else None
+        return (spelt[0], _USUAL_SPELLING) if spelt else None
 
     def fork(self) -> Self:
         """Returns a copy, in which tokens can be tried without moving this reply on."""
@@ -99,8 +95,9 @@ class Steering:
 
     def schema_ahead(self) -> Constraint | None:
         """Returns a copy of the schema's state to try tokens in, if the schema alone governs the next token."""
-        governs = self._constraint and not (self._parser.thinking or self._opener_tokens())
-        return self._constraint.fork() if self._constraint and governs else None
+        if self._constraint is None or self._parser.thinking or self._opener_tokens():
+            return None
+        return self._constraint.fork()
 
     def ending_of_thought(self, reasoning_tokens: int) -> list[int]:
         """Returns the tokens that make the model answer once its thinking budget is spent, and otherwise none."""

@@ -17,7 +17,7 @@ from tokenpace.engine.core.run import Run, decode_rate
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.decoding.model import Lease
 from tokenpace.engine.decoding.preparation import ResolvedRequest, open_reply
-from tokenpace.engine.decoding.sequence import Sequence
+from tokenpace.engine.decoding.step import Sequence
 from tokenpace.engine.models.placer import Placed
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -45,10 +45,11 @@ class TaskAnswers(Protocol):
 
 
 class Router:
-    tasks: TaskAnswers
-
-    def __init__(self, local: LocalServer, home: Path, endpoints: Mapping[str, str]) -> None:
-        self.local = local
+    def __init__(
+        self, local: LocalServer, home: Path, endpoints: Mapping[str, str], tasks: Callable[["Router"], TaskAnswers]
+    ) -> None:
+        """`tasks` makes the server of saved tasks, which sends its own requests back through this router."""
+        self.local, self.tasks = local, tasks(self)
         self.endpoints = load_endpoints(home, endpoints)
         self._endpoint_names = EndpointNames(self.endpoints)
         self._redactor = KeyRedactor(endpoint.key for endpoint in self.endpoints.values())
