@@ -1,33 +1,19 @@
-"""`tokenpace batch`"""
+"""`tokenpace batch`, which answers a file of prompts."""
 
 import logging
-from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+import tokenpace
 from tokenpace.engine.core.errors import InputError, StorageError, TokenpaceError
 from tokenpace.engine.core.target import DEFAULT_MODEL
-from tokenpace.ui.cli.options import (
-    AsJson,
-    ColumnOption,
-    EngineOptions,
-    PromptOptions,
-    RawOption,
-    SamplingOptions,
-    TargetOption,
-    ToolsOption,
-    read_template,
-    with_groups,
-)
+from tokenpace.ui.cli import options
 from tokenpace.ui.cli.output import say
 from tokenpace.ui.cli.results import show_study
-from tokenpace.ui.cli.stdin import read_saved_text, standard_input_as_file
-
-if TYPE_CHECKING:
-    from tokenpace.engine.studies.study import Study
 
 log = logging.getLogger(__name__)
 MESSAGES_SHOWN = 10
@@ -46,74 +32,59 @@ _CONCURRENCY_HELP = (
 _RESUME_HELP = "Go on with an existing output: ask the rows that failed again, and then the rest."
 
 
-@with_groups
+@dataclass
+class BatchOptions(options.PromptOptions):
+    target: options.TargetOption = DEFAULT_MODEL
+    brief: Annotated[bool, Option("--brief", help="Give a .csv output only the columns that .xlsx has.")] = False
+    resume: Annotated[bool, Option("--resume", help=_RESUME_HELP)] = False
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False
+    column: options.ColumnOption = None
+    format: Annotated[
+        str | None, Option(help="How to read FILE: text, jsonl, csv, xlsx or parquet. Default: by its name.")
+    ] = None
+    batch_size: Annotated[int, Option(help="How many prompts a local model answers at once.")] = 8
+    concurrency: Annotated[list[str] | None, Option(metavar="N,N…", help=_CONCURRENCY_HELP)] = None
+    samples: Annotated[int | None, Option(help="Replies to each prompt. Default: 1, or 10 with no prompt.")] = None
+    chat: Annotated[
+        bool | None, Option("--chat", help="Use a chat template. That is the default for a model that has one.")
+    ] = None
+    raw: options.RawOption = False
+    tools: options.ToolsOption = None
+
+
 def batch(
     *,
     file: Annotated[Path | None, Argument(help=_FILE_HELP)] = None,
-    model: TargetOption = DEFAULT_MODEL,
-    prompt: Annotated[list[str] | None, Option("--prompt", "-p", help=_PROMPT_HELP)] = None,
+    prompts: Annotated[list[str] | None, Option("--prompt", "-p", help=_PROMPT_HELP)] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help=_OUTPUT_HELP)] = None,
-    brief: Annotated[bool, Option("--brief", help="Give a .csv output only the columns that .xlsx has.")] = False,
-    resume: Annotated[bool, Option("--resume", help=_RESUME_HELP)] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
-    column: ColumnOption = None,
-    file_format: Annotated[
-        str | None,
-        Option("--format", help="How to read FILE: text, jsonl, csv, xlsx or parquet. Default: by its name."),
-    ] = None,
-    batch_size: Annotated[int, Option(help="How many prompts a local model answers at once.")] = 8,
-    concurrency: Annotated[list[str] | None, Option(metavar="N,N…", help=_CONCURRENCY_HELP)] = None,
-    samples: Annotated[int | None, Option(help="Replies to each prompt. Default: 1, or 10 with no prompt.")] = None,
-    chat: Annotated[
-        bool, Option("--chat", help="Use a chat template. That is the default for a model that has one.")
-    ] = False,
-    raw: RawOption = False,
-    tools: ToolsOption = None,
-    as_json: AsJson = False,
-    prompting: PromptOptions,
-    sampling: SamplingOptions,
-    options: EngineOptions,
+    flags: BatchOptions,
+    as_json: options.AsJson = False,
+    sampling: options.SamplingOptions,
+    engine: options.EngineWithFlags,
 ) -> None:
     """Answer many prompts, and write the replies to a spreadsheet or a JSONL file.
 
     With no FILE and no prompt, the model writes freely. Exits with 1 if a row failed or the batch was stopped.
     """
-    from tokenpace.engine.studies.batch.records import Batch
-
-    if raw and chat:
+    if flags.raw and flags.chat:
         raise InputError("Choose either --raw or --chat.")
-    if file and prompt and prompt[1:]:
-        raise InputError("A batch takes one template. To compare several, use `tokenpace eval`.", field="prompt")
-    from_stdin, again = str(file) == "-", "--resume instead of --overwrite" if overwrite else "--resume"
-    stem = "prompts" if from_stdin else file or ("prompts" if prompt else "samples")
-    given: dict[str, Any] = {"chat": chat, "tools": tools and read_saved_text(tools)}
-    given |= {"prompt_template": prompt and read_template(prompt[0])} if file else {"prompts": prompt}
-    with ExitStack() as stack, options.open() as engine:
-        request = Batch(
-            target=model,
-            file=stack.enter_context(standard_input_as_file()) if from_stdin else file,
-            format=file_format,
-            column=column,
-            output=output or Path(f"{stem}.output.{'csv' if brief else 'jsonl'}"),
-            resume=resume,
-            overwrite=overwrite,
-            batch_size=batch_size,
-            concurrency=" ".join(concurrency or ()),
-            samples=samples,
-            raw=raw,
-            brief=brief,
-            settings=sampling.settings(engine),
-            **{name: value for name, value in given.items() if value},
-            **prompting.fields(),
-        )
-        study = engine.studies.start(request)
-        try:
-            result = show_study(engine, study, as_json, json_of=_summary)
-        except TokenpaceError:
-            if (so_far := study.latest) and so_far.done > so_far.resumed:
-                say(f"{so_far.done:,} of {so_far.total:,} are in {so_far.output}. To go on, run this with {again}.")
-            raise
-        _say_messages(study)
+    if file and prompts and prompts[1:]:
+        raise InputError("A batch takes one template. To compare several, use `tokenpace eval`.", field="prompts")
+    stem = file if file and str(file) != "-" else "prompts" if file or prompts else "samples"
+    fields = flags.fields() | {"output": output or Path(f"{stem}.output.{'csv' if flags.brief else 'jsonl'}")}
+    if file:
+        fields |= {"file": options.input_file(file), "prompt_template": prompts and options.read_template(prompts[0])}
+    else:
+        fields["prompts"] = prompts
+    study = engine.studies.start(tokenpace.Batch(settings=sampling.settings(engine), **fields))
+    again = "--resume instead of --overwrite" if flags.overwrite else "--resume"
+    try:
+        result = show_study(engine, study, as_json, json_of=_summary)
+    except TokenpaceError:
+        if (so_far := study.latest) and so_far.done > so_far.resumed:
+            say(f"{so_far.done:,} of {so_far.total:,} are in {so_far.output}. To go on, run this with {again}.")
+        raise
+    _say_messages(study)
     say(f"The results are in {result.output}." if result.done else "There are no results.")
     if result.done and result.exit_status:
         say(f"Run the same command with {again} to ask the rows that failed or are left.")
@@ -124,7 +95,7 @@ def _summary(result: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(result).items() if name != "records"}
 
 
-def _say_messages(study: "Study[Any]") -> None:
+def _say_messages(study: "tokenpace.Study[Any]") -> None:
     """Says the first failures and the first warnings. Each kind has room of its own, so no failure is crowded out."""
     try:
         for mark, words in (("failed", "failed"), ("noted", "have a warning")):

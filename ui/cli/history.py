@@ -1,32 +1,24 @@
-"""The `tokenpace history` commands."""
+"""List, sum up, export, import and delete stored runs."""
 
-import contextlib
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from tokenpace.engine.core.errors import Cancelled, InputError
 from tokenpace.engine.core.units import UNKNOWN, count
-from tokenpace.ui.cli.options import AsJson, EngineOptions, with_groups
+from tokenpace.ui.cli.options import AsJson, Flags, PlainEngine, YesOption, input_file
 from tokenpace.ui.cli.output import Status, print_json, print_table, print_text, say
-from tokenpace.ui.cli.stdin import standard_input_as_file
 from tokenpace.ui.wording import history as phrases
 
-if TYPE_CHECKING:
-    from tokenpace.engine.history.history import History
-
-app = typer.Typer(
-    help="List, sum up, export, import and delete stored runs.", no_args_is_help=True, rich_markup_mode=None
-)
 TABLE_ROWS = 20
 
 
 @dataclass
-class Filters:
+class Filters(Flags):
     target: Annotated[str | None, Option("--model", "-m", help="Only targets that contain this text.")] = None
     machine: Annotated[str | None, Option(metavar="ID", help="Only this machine: its id, or `this`.")] = None
     session: Annotated[str | None, Option(metavar="ID", help="Only this start of Tokenpace.")] = None
@@ -39,13 +31,9 @@ class Filters:
     since: Annotated[str | None, Option(metavar="DATE", help="From this local day or time, as 2026-12-31.")] = None
     until: Annotated[str | None, Option(metavar="DATE", help="Up to and including this day or time.")] = None
 
-    def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
 
-
-@app.command("list")
-@with_groups
-def list_runs(
+def list_(
+    engine: PlainEngine,
     filters: Filters,
     limit: Annotated[int | None, Option(help="The newest N. Default: 20, or all with --json.")] = None,
     search: Annotated[str, Option(metavar="WORDS", help="Only runs with all these words in the prompt or reply.")] = "",
@@ -55,14 +43,13 @@ def list_runs(
     from tokenpace.engine.history.search import prompt_start, search_runs
     from tokenpace.engine.history.series import condition_of
 
-    with EngineOptions().open() as engine:
-        history, limit = engine.history, TABLE_ROWS if limit is None and not as_json else limit
-        matching, total = history.count(**filters.given()), history.count()
-        if search.strip():
-            found = [run.id for _, run in search_runs(history.find, history.ids(**filters.given()), search)]
-            runs, matching = list(history.each(found[:limit])), len(found)
-        else:
-            runs = history.list(limit, **filters.given())
+    history, limit = engine.history, TABLE_ROWS if limit is None and not as_json else limit
+    matching, total = history.count(**filters.fields()), history.count()
+    if search.strip():
+        found = [run.id for _, run in search_runs(history.find, history.ids(**filters.fields()), search)]
+        runs, matching = list(history.each(found[:limit])), len(found)
+    else:
+        runs = history.list(limit, **filters.fields())
     if as_json:
         return print_json(runs)
     if runs:
@@ -71,9 +58,8 @@ def list_runs(
     say(_tally(len(runs), matching, total))
 
 
-@app.command()
-@with_groups
 def summary(
+    engine: PlainEngine,
     filters: Filters,
     by: Annotated[
         str, Option(help="Any of target, machine, workload, kind, session, date and version, with commas.")
@@ -85,8 +71,7 @@ def summary(
 ) -> None:
     """Show how fast each target is when it runs alone and in a batch, and where it became slower or faster."""
     names = list(dict.fromkeys(by.lower().replace(",", " ").split()))
-    with EngineOptions().open() as engine:
-        overview, total = engine.history.overview(names, shared, **filters.given()), engine.history.count()
+    overview, total = engine.history.overview(names, shared, **filters.fields()), engine.history.count()
     if as_json:
         groups = [
             {**group.key, "condition": group.condition, "runs": group.runs}
@@ -108,9 +93,8 @@ def summary(
     say(_tally(overview.runs, overview.runs, total))
 
 
-@app.command()
-@with_groups
 def export(
+    engine: PlainEngine,
     filters: Filters,
     file: Annotated[str, Argument(help="The JSONL file to write. Default: standard output.")] = "-",
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
@@ -121,55 +105,51 @@ def export(
         raise InputError("With --json, name a file for the runs. `history list --json` prints them as one value.")
     if file != "-" and Path(file).is_file() and not force:
         raise InputError(f"{file} exists. Name another file, or add --force to replace it.")
-    with EngineOptions().open() as engine:
-        written = engine.history.export(sys.stdout if file == "-" else file, **filters.given())
+    written = engine.history.export(sys.stdout if file == "-" else file, **filters.fields())
     _report({"exported": written}, f"Exported {count(written, 'run')}.", as_json)
 
 
-@app.command("import")
-def import_runs(
+def import_(
+    engine: PlainEngine,
     files: Annotated[list[str], Argument(help="From `history export` or `history list --json`; - is standard input.")],
     as_json: AsJson = False,
 ) -> None:
     """Merge runs into this history. Those that it already has are skipped."""
-    with contextlib.ExitStack() as stack:
-        paths = [stack.enter_context(standard_input_as_file()) if file == "-" else file for file in files]
-        stack.enter_context(Status()).show("Importing")
-        imported = stack.enter_context(EngineOptions().open()).history.merge(*paths)
+    paths = [input_file(file) for file in files]
+    with Status() as status:
+        status.show("Importing")
+        imported = engine.history.merge(*paths)
     _report(imported, phrases.import_summary(imported), as_json)
 
 
-@app.command()
-@with_groups
 def delete(
+    engine: PlainEngine,
     filters: Filters,
     ids: Annotated[list[str] | None, Argument(help="Runs' ids, or their starts as `history list` shows them.")] = None,
     everything: Annotated[bool, Option("--all", help="Delete every run.")] = False,
-    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    yes: YesOption = False,
     as_json: AsJson = False,
 ) -> None:
     """Delete the runs that match, after asking."""
-    given = filters.given()
+    given = filters.fields()
     if not all(text.strip() for text in [*given.values(), *(ids or ())]):
         raise InputError("A filter or an id is empty, and would match every run. Fill it in or leave it out.")
     if not (given or ids or everything):
         raise InputError("Say which runs to delete: give ids, a filter such as --until 2026-12-31, or --all.")
-    with EngineOptions().open() as engine:
-        doomed = _named(engine.history, ids, given) if ids else engine.history.ids(**given)
-        if doomed and not yes:
-            confirm_deletion(phrases.deletion_question(len(doomed)))
-        deleted = engine.history.delete(doomed)
+    matching = engine.history.ids(**given)
+    doomed = list({whole_id(start, matching, "history") for start in ids}) if ids else matching
+    if doomed and not yes:
+        confirm_deletion(phrases.deletion_question(len(doomed)))
+    deleted = engine.history.delete(doomed)
     _report({"deleted": deleted}, f"Deleted {count(deleted, 'run')}." if doomed else "No run matches.", as_json)
 
 
-def _named(history: "History", starts: list[str], filters: dict[str, Any]) -> list[str]:
-    known, named = history.ids(**filters), set()
-    for start in starts:
-        found = [start] if start in known else [each for each in known if each.startswith(start)]
-        if len(found) != 1:
-            raise InputError(f"{start!r} starts the ids of {len(found):,} runs, not one. See `tokenpace history list`.")
-        named.add(found[0])
-    return list(named)
+def whole_id(start: str, ids: Collection[str], command: str) -> str:
+    """Returns the one id that begins as given. `command` is the group whose `list` shows the ids."""
+    found = [start] if start in ids else [each for each in ids if start and each.startswith(start)]
+    if len(found) != 1:
+        raise InputError(f"{start!r} starts {count(len(found), 'id')}, not one. See `tokenpace {command} list`.")
+    return found[0]
 
 
 def confirm_deletion(question: str) -> None:

@@ -5,55 +5,85 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
-from typing import Annotated
+from collections import Counter
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Annotated, Any
 
+import click
 import typer
+from typer.core import TyperArgument, TyperGroup
 
 import tokenpace
 from tokenpace.engine.core.errors import InputError, NotInstalled, TokenpaceError
-from tokenpace.ui.cli import (
-    advise,
-    batch,
-    bench,
-    compare,
-    doctor,
-    evaluate,
-    generate,
-    history,
-    install,
-    models,
-    quality,
-    serve,
-    servers,
-    space,
-    studies,
-    tasks,
-    tune,
-)
-from tokenpace.ui.cli.output import in_command_words, print_text, say
-from tokenpace.ui.cli.parsing import Commands
+from tokenpace.ui.cli import batch, evaluate, generate, history, machine, measure, models, space, studies, tasks
+from tokenpace.ui.cli.options import for_typer
+from tokenpace.ui.cli.output import in_command_words, print_text, say, use_flags_of
 
 log = logging.getLogger(__name__)
 
+
+class Commands(TyperGroup):
+    """The top command. It refuses a flag with one value that is given twice, since only the last would count."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        _restore_argument_help(self)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if name and command:
+            _enter(name, command, ctx, rest)
+        return name, command, rest
+
+
+def _restore_argument_help(command: click.Command) -> None:
+    """Typer sets an argument's help before it calls Click's constructor, which clears it from Click 8.5 on."""
+    for argument in command.params:
+        if isinstance(argument, TyperArgument) and command.callback:
+            declared = getattr(command.callback.__annotations__[argument.name], "__metadata__", ())
+            argument.help = next((each.help for each in declared), None)
+    for inner in getattr(command, "commands", {}).values():
+        _restore_argument_help(inner)
+
+
+def _enter(name: str, command: click.Command, parent: click.Context, arguments: list[str]) -> None:
+    """Notes the flags of the command that is about to run, and refuses any that is repeated in vain."""
+    use_flags_of(command)
+    context = click.Context(command, parent, name)
+    _, rest, given = command.make_parser(context).parse_args(list(arguments))
+    for flag, times in Counter(given).items():
+        if times > 1 and isinstance(flag, click.Option) and not (flag.multiple or flag.is_flag):
+            advice = "Run the command once for each, or use compare or bench" if "-m" in flag.opts else "Keep one"
+            raise click.UsageError(f"{flag.opts[0]} takes one value here, and was given {times}. {advice}.", context)
+    if isinstance(command, click.Group) and rest and (inner := command.get_command(context, rest[0])):
+        _enter(rest[0], inner, context, rest[1:])
+
+
+def _add(group: typer.Typer, *commands: Callable[..., None]) -> typer.Typer:
+    """Adds commands under their functions' names, less the underscore that keeps one from being Python's own."""
+    for command in commands:
+        group.command(command.__name__.rstrip("_"))(for_typer(command))
+    return group
+
+
 app = typer.Typer(cls=Commands, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(serve.serve)
-app.command()(generate.generate)
-app.command()(batch.batch)
-app.command()(compare.compare)
-app.command()(quality.quality)
-app.command()(bench.bench)
-app.command()(advise.advise)
-app.command("eval")(evaluate.evaluate)
-app.command()(tune.tune)
-app.add_typer(tasks.app, name="tasks")
-app.add_typer(models.app, name="models")
-app.add_typer(history.app, name="history")
-app.add_typer(studies.app, name="studies")
-app.add_typer(space.app, name="space")
-app.command()(servers.servers)
-app.command()(install.install)
-app.command()(doctor.doctor)
+_add(app, machine.serve, generate.generate, batch.batch, generate.compare)
+_add(app, measure.quality, measure.bench, measure.advise, evaluate.eval_, evaluate.tune)
+_add(app, machine.servers, machine.install, machine.doctor)
+_GROUPS: dict[ModuleType, list[Any]] = {
+    tasks: [tasks.list_, tasks.show, tasks.export, tasks.import_, tasks.delete],
+    models: [models.list_, models.check, models.convert, models.remove, models.export],
+    history: [history.list_, history.summary, history.export, history.import_, history.delete],
+    studies: [studies.list_, studies.show, studies.watch, studies.resume, studies.vote, studies.cancel, studies.delete],
+    space: [space.create],
+}
+"""Each of these modules is a group of commands, and its docstring is that group's help."""
+for module, commands in _GROUPS.items():
+    group = typer.Typer(help=module.__doc__, no_args_is_help=True, rich_markup_mode=None)
+    app.add_typer(_add(group, *commands), name=module.__name__.rpartition(".")[2])
 
 
 @app.callback(invoke_without_command=True)
@@ -78,7 +108,7 @@ def _run(arguments: Sequence[str] | None) -> None:
     try:
         app(arguments, prog_name="tokenpace")
     except NotInstalled as error:
-        if not install.offer_install(error):
+        if not machine.offer_install(error):
             raise
         app(arguments, prog_name="tokenpace")
 

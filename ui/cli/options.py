@@ -1,25 +1,26 @@
-"""Flags that several commands share."""
+"""Flags that several commands share. Each is named in the code after the field of a request that it sets."""
 
 import dataclasses
 import functools
 import inspect
 import os
 import re
+import shutil
+import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
+import click
 from typer import Option
 
+import tokenpace
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.files import read_text
-from tokenpace.ui.cli.stdin import read_saved_text
-from tokenpace.ui.wording.typed import read_typed
-
-if TYPE_CHECKING:
-    from tokenpace.engine.core.settings import Settings
-    from tokenpace.engine.engine import Engine
+from tokenpace.engine.core.files import TextFile, read_text
+from tokenpace.ui.cli.output import say
+from tokenpace.ui.wording.typed import PARSERS, read_typed
 
 _CHECK_HELP = (
     "How a reply is judged: auto (the default, chosen from the expected answers), label, answer, number, json, "
@@ -34,6 +35,11 @@ AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON val
 RawOption = Annotated[bool, Option("--raw", help="Have the model continue the text, with no chat template.")]
 FreshOption = Annotated[bool, Option("--fresh", help="Measure everything again, and reuse no earlier result.")]
 TargetOption = Annotated[str, Option("--model", "-m", metavar="TARGET", help=_TARGET_HELP)]
+OfferedOption = Annotated[
+    list[str] | None,
+    Option("--model", "-m", metavar="TARGET", help="Offer this target; the page opens on the first. Repeatable."),
+]
+YesOption = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 SystemOption = Annotated[str | None, Option(help="The system prompt: standing instructions for the model.")]
 ColumnOption = Annotated[
     str | None, Option(help="The column or JSON key that holds the prompts. Default: found by its name.")
@@ -49,9 +55,6 @@ ReportOption = Annotated[
     list[Path] | None,
     Option("--output", "-o", metavar="FILE", help="Write the report as one .html file, or as .md. Repeatable."),
 ]
-ImageOption = Annotated[
-    list[Path] | None, Option("--image", metavar="FILE", help="A picture to show to a vision model. Repeatable.")
-]
 TokenizerOption = Annotated[
     str | None, Option(metavar="MODEL", help="Take the tokenizer from this model, for a folder that has none.")
 ]
@@ -61,11 +64,18 @@ EndpointOption = Annotated[
 ]
 
 
+class Flags:
+    """A dataclass of flags. A command that has a parameter of such a type takes all of its flags."""
+
+    def fields(self) -> dict[str, Any]:
+        return read_flags(**vars(self))
+
+
 @dataclass
-class CaseOptions:
+class CaseOptions(Flags):
     """The flags that say how cases are asked and judged."""
 
-    prompt: Annotated[list[str] | None, Option("--prompt", "-p", help=_PROMPT_HELP)] = None
+    prompts: Annotated[list[str] | None, Option("--prompt", "-p", help=_PROMPT_HELP)] = None
     column: ColumnOption = None
     expected: Annotated[
         str | None,
@@ -81,44 +91,9 @@ class CaseOptions:
     tools: ToolsOption = None
     raw: RawOption = False
 
-    def fields(self) -> dict[str, Any]:
-        return read_typed(choices=self.choices) | {
-            "prompts": [read_template(text) for text in self.prompt or ()],
-            "column": self.column,
-            "expected": self.expected,
-            "check": self.check,
-            "judge": self.judge,
-            "tools": read_saved_text(self.tools) if self.tools else (),
-            "raw": self.raw,
-        }
-
 
 @dataclass
-class LimitOptions:
-    """The flags that say what a target must achieve to be recommended."""
-
-    min_accuracy: Annotated[
-        str | None, Option(metavar="SHARE", help="The least share of right answers, such as 0.8 or 80%.")
-    ] = None
-    max_p95: Annotated[
-        str | None, Option(metavar="SECONDS", help="The time within which 95% of replies must come, such as 1.5.")
-    ] = None
-    max_memory: MaxMemoryOption = None
-    users: Annotated[
-        list[str] | None, Option(metavar="N,N…", help="Also try with these numbers of people asking at the same time.")
-    ] = None
-
-    def fields(self) -> dict[str, Any]:
-        limits = {"min_accuracy": self.min_accuracy, "max_p95_s": self.max_p95, "max_memory": self.max_memory}
-        if empty := [field for field, text in limits.items() if text is not None and not text.strip()]:
-            raise InputError(
-                "It is empty. Give a value, or leave the flag out.", field=empty[0]
-            )  # as from an unset $VAR
-        return read_typed(**limits, users=" ".join(self.users or ()))
-
-
-@dataclass
-class EngineOptions:
+class EngineOptions(Flags):
     """The flags that say how Tokenpace itself is set up for one command."""
 
     trust_remote_code: Annotated[
@@ -130,18 +105,23 @@ class EngineOptions:
     ] = None
     endpoint: EndpointOption = None
 
-    def open(self) -> "Engine":
-        from tokenpace.engine.engine import Engine
-
+    def open(self) -> "tokenpace.Engine":
         pairs = [text.partition("=") for text in self.endpoint or ()]
         urls = {name: url for name, equals, url in pairs if equals}
         if len(urls) < len(pairs):  # not quoted, in case it holds a key
             raise InputError("Give each --endpoint a name of its own, as in --endpoint vllm=http://localhost:8000/v1.")
-        return Engine(memory_budget=self.memory_budget, trust_remote_code=self.trust_remote_code, endpoints=urls)
+        trust = self.trust_remote_code
+        return tokenpace.Engine(memory_budget=self.memory_budget, trust_remote_code=trust, endpoints=urls)
+
+
+PlainEngine = Annotated["tokenpace.Engine", None]
+"""A command with a parameter `engine` of this type gets an engine that is closed when it ends."""
+EngineWithFlags = Annotated["tokenpace.Engine", EngineOptions]
+"""A command with a parameter `engine` of this type also takes the flags that set the engine up."""
 
 
 @dataclass
-class PromptOptions:
+class PromptOptions(Flags):
     """The flags that say how messages are turned into a prompt."""
 
     system: SystemOption = None
@@ -150,22 +130,14 @@ class PromptOptions:
     ] = None
     tokenizer: TokenizerOption = None
 
-    def fields(self) -> dict[str, str | None]:
-        template = self.template
-        if template and "{" not in template and (os.path.isfile(template) or template.endswith((".jinja", ".j2"))):  # noqa: PTH113
-            template = read_text(Path(template))
-            if "{" not in template:
-                raise InputError(f"{self.template} holds no Jinja. A chat template loops over `messages`.")
-        return {"system": self.system, "template": template, "tokenizer": self.tokenizer}
-
 
 @dataclass
-class SamplingOptions:
+class SamplingOptions(Flags):
     """The flags that say how a reply is written."""
 
-    sampling: Annotated[str | None, Option(metavar="PRESET", help="Start from a sampling preset, such as greedy.")] = (
-        None
-    )
+    preset: Annotated[
+        str | None, Option("--sampling", metavar="PRESET", help="Start from a sampling preset, such as greedy.")
+    ] = None
     max_tokens: Annotated[
         int | None, Option(help="The longest reply, in tokens. Default: 512, plus room for a model that thinks.")
     ] = None
@@ -194,7 +166,6 @@ class SamplingOptions:
     no_kv_cache: Annotated[
         bool, Option("--no-kv-cache", help="Read the whole text again at each step, to see what the cache saves.")
     ] = False
-
     speculate: Annotated[
         bool | None,
         Option("--speculate/--no-speculate", help="Use speculative decoding. Default: on for a reply that runs alone."),
@@ -216,18 +187,37 @@ class SamplingOptions:
     ] = None
     thinking_tokens: Annotated[int | None, Option(help="End a model's thought after this many tokens.")] = None
 
-    def settings(self, engine: "Engine") -> "Settings":
-        from tokenpace.engine.core.settings import Settings, parse_token_sequence
+    def settings(self, engine: "tokenpace.Engine") -> "tokenpace.Settings":
+        from tokenpace.engine.core.settings import parse_token_sequence
 
-        given = {name: value for name, value in vars(self).items() if name in Settings.model_fields}
+        given = {name: value for name, value in vars(self).items() if name in tokenpace.Settings.model_fields}
         given |= {
             "stop_tokens": [parse_token_sequence(text) for text in self.stop_token] if self.stop_token else None,
-            "json_schema": read_text(self.json_schema) if self.json_schema else None,
             "ignore_eos": self.ignore_eos or None,
             "kv_cache": False if self.no_kv_cache else None,
         }
-        base = engine.presets.load().settings(self.sampling) if self.sampling else Settings()
-        return base.replace(**{name: value for name, value in given.items() if value is not None})
+        base = engine.presets.load().settings(self.preset) if self.preset else tokenpace.Settings()
+        return base.replace(**read_flags(**given))
+
+
+def read_flags(**flags: Any) -> dict[str, Any]:
+    """Returns a request's fields from flags of the same names. A flag that was not given is left out."""
+    readers: dict[str, Callable[[Any], Any]] = {
+        "prompts": lambda texts: [read_template(text) for text in texts],
+        "template": _read_chat_template,
+        "tools": read_saved_text,
+        "json_schema": read_text,
+    }
+    fields: dict[str, Any] = {}
+    for name, value in flags.items():
+        if name in PARSERS and isinstance(value, str | list):
+            text = value if isinstance(value, str) else " ".join(value)
+            if not text.strip():  # as from an unset $VAR, which must not switch a limit off
+                raise InputError("It is empty. Give a value, or leave the flag out.", field=name)
+            fields |= read_typed(**{name: text})
+        elif value is not None:
+            fields[name] = readers[name](value) if name in readers else value
+    return fields
 
 
 def read_template(text: str) -> str:
@@ -236,25 +226,55 @@ def read_template(text: str) -> str:
     return read_saved_text(Path(text)) if names_a_file else text
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Turns each dataclass parameter into its flags, since Typer knows only flat signatures."""
+def _read_chat_template(text: str) -> str:
+    """Returns a chat template's Jinja if it is given as the name of a file, and any other text as it is."""
+    if "{" in text or not (os.path.isfile(text) or text.endswith((".jinja", ".j2"))):  # noqa: PTH113
+        return text
+    if "{" not in (template := read_text(Path(text))):
+        raise InputError(f"{text} holds no Jinja. A chat template loops over `messages`.")
+    return template
+
+
+def read_saved_text(path: Path) -> str:
+    """Returns a file's text without the final line end that editors and shells add."""
+    file = TextFile(path)
+    for note in file.notes:
+        say(f"Warning: {note}")
+    return "".join(file.lines()).removesuffix("\n")
+
+
+def input_file(argument: str | Path) -> Path:
+    """Returns the file of that name. For - that is a copy of standard input, which can be read like any other file."""
+    if str(argument) != "-":
+        return Path(argument)
+    path = Path(click.get_current_context().with_resource(tempfile.TemporaryDirectory())) / "standard input"
+    with path.open("wb") as file:
+        shutil.copyfileobj(sys.stdin.buffer, file)
+    return path
+
+
+def for_typer(command: Callable[..., None]) -> Callable[..., None]:
+    """Returns a command with the flat signature that Typer needs: each group of flags, and the engine, is unpacked."""
     groups: dict[str, Any] = {}
     flat: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command).parameters.items():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
+    parameters = inspect.signature(command).parameters
+    for name, parameter in parameters.items():
+        kind = parameter.annotation.__metadata__[0] if name == "engine" else parameter.annotation
+        if dataclasses.is_dataclass(kind):
+            groups[name] = kind
             flat += inspect.signature(groups[name]).parameters.values()
-        else:
+        elif name != "engine":
             flat.append(parameter)
     flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
-        built = {
-            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
-            for name, group in groups.items()
-        }
-        command(**built, **values)
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        if "engine" not in parameters:
+            return command(**values)
+        with values.pop("engine", EngineOptions()).open() as engine:
+            command(engine=engine, **values)
 
     vars(wrapper)["__signature__"] = inspect.Signature(flat)
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}

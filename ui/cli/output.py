@@ -9,8 +9,8 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, Self
 
 import click
 from rich import table as rich_table
@@ -19,17 +19,13 @@ from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 from rich.text import Text
 
+import tokenpace
 from tokenpace.engine.core.notices import by_severity
 from tokenpace.ui.wording.problems import worded_problems
 
 if TYPE_CHECKING:
-    from tokenpace.engine.analysis.verdict import Verdict
-    from tokenpace.engine.core.events import Delta, Event
-    from tokenpace.engine.core.stream import Stream
-    from tokenpace.engine.studies.study import Study
     from tokenpace.ui.report.model import Report, Table
 
-Result = TypeVar("Result")
 HINTS = {
     "output_exists": "Add --resume or --overwrite.",
     "task_name_in_use": "To replace it, add --overwrite.",
@@ -38,23 +34,16 @@ HINTS = {
     "unknown_device": "A remote server is named first, with --endpoint NAME=URL.",
 }
 """The way out that a command offers for the code of an error or a notice."""
-_PARAMETERS = {
-    "target": "model",
-    "targets": "model",
-    "methods": "method",
-    "workloads": "workload",
-    "prompts": "prompt",
-    "prompt_template": "prompt",
-    "format": "file_format",
-    "evaluation": "cases",
-    "max_p95_s": "max_p95",
-    "max_ttft_s": "max_ttft",
-    "pause_s": "pause",
-    "stop_tokens": "stop_token",
-    "kv_cache": "no_kv_cache",
-    "images": "image",
+_OTHER_FLAGS = {
+    "target": "--model",
+    "targets": "--model",
+    "prompts": "--prompts",
+    "prompt_template": "--prompt",
+    "evaluation": "--cases",
+    "stop_tokens": "--stop-token",
+    "kv_cache": "--no-kv-cache",
 }
-"""The command's parameter for each field of a request that has another name."""
+"""The flag for a request's field, in a command that has no parameter of that name."""
 _flags: dict[str, str] = {}
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _ESCAPE = re.compile(r"[\x1b\x80-\x9f]")
@@ -64,22 +53,18 @@ _VERDICT_STYLES = {"use": "bold green", "reject": "bold red", "undecided": "bold
 
 def use_flags_of(command: click.Command) -> None:
     """Remembers the running command's flags, so that no message names a flag that it lacks."""
-    own = {
-        flag.name: max(flag.opts, key=len) for flag in command.params if isinstance(flag, click.Option) and flag.name
-    }
+    own = {each.name or "": max(each.opts, key=len) for each in command.params if isinstance(each, click.Option)}
     _flags.clear()
-    _flags.update({field: own[name] for field, name in _PARAMETERS.items() if name in own} | own)
+    _flags.update({field: flag for field, flag in _OTHER_FLAGS.items() if flag in own.values()} | own)
 
 
 def in_command_words(problem: object) -> str:
     """Returns an error or a notice with the flag that it is about: in front for an error, and behind for a notice."""
-    parts = []
-    for each in worded_problems(problem, _flags, HINTS):
-        is_named = each.label in ("", "--model") or each.label in each.message
-        parts.append(
-            each.message if is_named else f"{each.message} ({each.label})" if isinstance(problem, str) else each
-        )
-    return " ".join(map(str, parts))
+    layout = "{message} ({flag})" if isinstance(problem, str) else "{flag}: {message}"
+    return " ".join(
+        message if flag in ("", "--model") else layout.format(flag=flag, message=message)
+        for flag, message in worded_problems(problem, _flags, HINTS)
+    )
 
 
 def for_terminal(text: str) -> str:
@@ -105,27 +90,10 @@ def print_reply(text: str) -> None:
 
 
 def print_notices(notices: Iterable[str], said: Collection[str] = ()) -> None:
-    """Prints each once, with the most serious last, where the eye falls. Of those `said`, only they come again."""
+    """Prints each notice once, the serious ones last. One that has been `said` comes again only if it is serious."""
     for notice in sorted(by_severity(notices), key=lambda notice: notice.severity == "serious"):
         if notice not in said or notice.severity == "serious":
             say(f"{_SEVERITY_WORDS[notice.severity]}: {in_command_words(notice)}")
-
-
-class ReplyPrinter:
-    """Prints a reply as it comes: the answer to standard output, and the thoughts before it to standard error."""
-
-    def __init__(self) -> None:
-        self._is_thinking = False
-
-    def show(self, delta: "Delta") -> None:
-        if delta.reasoning:
-            lead = "" if self._is_thinking else "Thinking: "
-            print(lead + for_terminal(delta.reasoning), end="", file=sys.stderr, flush=True)
-            self._is_thinking = True
-        if delta.text and self._is_thinking:
-            self._is_thinking = False
-            say("")
-        print_reply(delta.text)
 
 
 def print_json(value: Any) -> None:
@@ -146,22 +114,29 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], aside:
         table.add_column(Text(for_terminal(column)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(for_terminal(str(cell))) for cell in row))
-    _console(aside).print(table)
+    console = Console(stderr=aside, width=None if (sys.stderr if aside else sys.stdout).isatty() else 100_000)
+    for segments in console.render_lines(table, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()  # rich pads the last column too
+        console.print(line, soft_wrap=True)
+
+
+def _print_line(text: str, style: str = "", aside: bool = False) -> None:
+    Console(stderr=aside).print(Text(for_terminal(text), style), soft_wrap=True)
 
 
 def print_section(table: "Table", aside: bool = False) -> None:
     """Prints a report's table with its title and its notes."""
-    _console(aside).print(Text(for_terminal(table.title), "bold"), soft_wrap=True)
+    _print_line(table.title, "bold", aside)
     print_table(table.columns, table.rows, aside)
     for note in table.notes:
-        _console(aside).print(Text(for_terminal(note), "dim"), soft_wrap=True)
+        _print_line(note, "dim", aside)
 
 
-def print_verdict(verdict: "Verdict", aside: bool = False) -> None:
-    style = _VERDICT_STYLES.get(verdict.outcome, "bold")
-    _console(aside).print(Text(for_terminal(verdict.headline), style), soft_wrap=True)
+def print_verdict(verdict: "tokenpace.Verdict", aside: bool = False) -> None:
+    _print_line(verdict.headline, _VERDICT_STYLES.get(verdict.outcome, "bold"), aside)
     for line in (*verdict.evidence, *verdict.next_steps):
-        _console(aside).print(Text(for_terminal(in_command_words(line))), soft_wrap=True)
+        _print_line(in_command_words(line), aside=aside)
 
 
 def print_report(report: "Report") -> None:
@@ -173,10 +148,6 @@ def print_report(report: "Report") -> None:
     if tables[1:] and sys.stdout.isatty():
         print_text("\n")
         print_verdict(report.verdict)
-
-
-def _console(aside: bool = False) -> Console:
-    return Console(stderr=aside, width=None if (sys.stderr if aside else sys.stdout).isatty() else 100_000)
 
 
 class Status:
@@ -211,7 +182,7 @@ class Status:
 
 
 @contextmanager
-def cancel_on_interrupt(cancel: Callable[[], None]) -> Iterator[None]:
+def _cancel_on_interrupt(cancel: Callable[[], None]) -> Iterator[None]:
     """The first Ctrl-C ends the work in order, keeping what is done; a second one interrupts."""
 
     def interrupted(*_: object) -> None:
@@ -225,23 +196,27 @@ def cancel_on_interrupt(cancel: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def follow(stream: "Stream") -> list["Event"]:
-    """Shows a stream's progress, and returns the other events."""
-    from tokenpace.engine.core.events import Progress
+def follow(stream: "tokenpace.Stream", letters: str = "") -> Iterator["tokenpace.Event"]:
+    """Shows a stream's progress, and yields its other events. `letters` has a name for each of several requests."""
+    from tokenpace.engine.core.events import Progress, Started
 
-    others: list[Event] = []
-    with stream, Status() as status, cancel_on_interrupt(stream.cancel):
+    with stream, Status() as status, _cancel_on_interrupt(stream.cancel):
         for event in stream:
             if isinstance(event, Progress):
-                status.show(event.message, event.fraction)
-            else:
-                others.append(event)
-    return others
+                status.show(f"{letters[event.index]}: {event.message}" if letters else event.message, event.fraction)
+                continue
+            if isinstance(event, Started):
+                status.clear()
+            yield event
 
 
-def follow_study(study: "Study[Result]") -> Result:
-    """Shows a study's progress and returns its result, which after Ctrl-C is the part that was done."""
-    with Status() as status, cancel_on_interrupt(study.cancel):
+def wait_for(stream: "tokenpace.Stream") -> None:
+    """Shows the progress of work that has no other events, until it ends."""
+    list(follow(stream))
+
+
+def follow_study(study: "tokenpace.Study[Any]", stoppable: bool = True) -> None:
+    """Shows a study's progress until it ends. If it is `stoppable`, Ctrl-C ends it, and it keeps what was done."""
+    with Status() as status, _cancel_on_interrupt(study.cancel) if stoppable else nullcontext():
         for progress in study.progress():
             status.show(progress.message, progress.fraction)
-    return study.result()

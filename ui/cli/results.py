@@ -7,32 +7,31 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+import tokenpace
 from tokenpace.engine.core.errors import InputError, StorageError
 from tokenpace.ui.cli.output import follow_study, print_json, print_notices, print_report, print_verdict, say
 
 if TYPE_CHECKING:
     from tokenpace.engine.core.appearance import Palette
-    from tokenpace.engine.engine import Engine
-    from tokenpace.engine.studies.study import Study
 
 log = logging.getLogger(__name__)
 
 
-def check_outputs(outputs: Sequence[Path], source: Path | None, runs: bool = False) -> None:
+def check_outputs(outputs: Sequence[Path] | None, *inputs: Path | None, runs: bool = False) -> None:
     """Refuses a file that could not be written, before any work. `runs` also allows a benchmark's formats."""
     from tokenpace.ui.report.files import REPORT_SUFFIXES, RUN_SUFFIXES, check_destination
 
-    for path in outputs:
+    for path in outputs or ():
         check_destination(path, (*REPORT_SUFFIXES, *(RUN_SUFFIXES if runs else ())))
-        if source and path.resolve() == source.resolve():
+        if any(each and each.resolve() == path.resolve() for each in inputs):
             raise InputError(f"{path} is the input. Choose another file.", field="output")
 
 
 def show_study(
-    engine: "Engine",
-    study: "Study[Any]",
+    engine: "tokenpace.Engine",
+    study: "tokenpace.Study[Any]",
     as_json: bool,
-    outputs: Sequence[Path] = (),
+    outputs: Sequence[Path] | None = None,
     json_of: Callable[[Any], Any] = lambda result: result,
 ) -> Any:
     """Waits for a study, shows its result and returns it. `json_of` picks what --json prints."""
@@ -40,7 +39,8 @@ def show_study(
 
     early = list(getattr(study.latest, "warnings", ()))
     print_notices(early)
-    result, palette = follow_study(study), palette_of(engine)
+    follow_study(study)
+    result, palette = study.result(), palette_of(engine)
     if as_json or outputs:
         result = whole_result(study)
     report = report_of(study, palette, result)
@@ -50,7 +50,7 @@ def show_study(
     else:
         print_report(report)
     print_notices(report.notices, said=early)
-    for path in outputs:
+    for path in outputs or ():
         if path.exists() and report.verdict.outcome == "incomplete":
             path = path.with_stem(f"{path.stem}.incomplete")  # a whole report is worth more than a part of one
         save(result, report, path, palette)
@@ -58,7 +58,7 @@ def show_study(
     return result
 
 
-def finish(study: "Study[Any]") -> None:
+def finish(study: "tokenpace.Study[Any]") -> None:
     """Ends the command with the exit status of a study's result, and says what is behind a failure."""
     result: Any = study.latest
     for line in getattr(result, "missed", ()):
@@ -71,7 +71,7 @@ def finish(study: "Study[Any]") -> None:
         raise typer.Exit(status)
 
 
-def palette_of(engine: "Engine") -> "Palette":
+def palette_of(engine: "tokenpace.Engine") -> "Palette":
     """Returns the colours that the page gives to targets, or new ones if the history cannot be read."""
     from tokenpace.engine.core.appearance import Palette
 

@@ -1,4 +1,4 @@
-"""`tokenpace space`"""
+"""Host Tokenpace as a Hugging Face Space."""
 
 import sys
 from collections.abc import Iterator
@@ -11,25 +11,21 @@ from typer import Option
 
 from tokenpace.engine.core.errors import Cancelled, InputError
 from tokenpace.engine.core.units import format_size
-from tokenpace.ui.cli.options import AsJson, EngineOptions
-from tokenpace.ui.cli.output import follow, print_json, print_text, say
+from tokenpace.ui.cli.options import AsJson, OfferedOption, PlainEngine
+from tokenpace.ui.cli.output import print_json, print_text, say, wait_for
 
 if TYPE_CHECKING:
     from tokenpace.engine.hosting.space.contents import SpaceContents
     from tokenpace.engine.hosting.space.publish import Existing, Space
 
-app = typer.Typer(help="Host Tokenpace as a Hugging Face Space.", no_args_is_help=True, rich_markup_mode=None)
 DEFAULT_SLEEP_MINUTES = 60
 PRICES = "https://huggingface.co/pricing"
 
 
-@app.command()
 def create(
+    engine: PlainEngine,
     name: Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The name of the Space on the Hub.")],
-    model: Annotated[
-        list[str] | None,
-        Option("--model", "-m", metavar="TARGET", help="Offer this target; the page opens on the first. Repeatable."),
-    ] = None,
+    model: OfferedOption = None,
     hardware: Annotated[
         str | None, Option(metavar="NAME", help="cpu-basic (the default), zerogpu, or a paid one such as t4-small.")
     ] = None,
@@ -86,14 +82,13 @@ def create(
     if existing and not model:  # its targets stay, and so must their templates
         existing = replace(existing, files=[path for path in existing.files if path != OWN_PRESETS])
 
-    with EngineOptions().open() as engine:
-        contents = SpaceContents(engine, model or [], machine, not no_supply, config, hidden)
-        for line in _plan(space, contents, existing):
-            say(line)
-        if machine.billed and not (yes or dry_run):
-            _ask()
-        files = {}
-        follow(Jobs().start(lambda job: files.update(contents.gather(job))))
+    contents = SpaceContents(engine, model or [], machine, not no_supply, config, hidden)
+    for line in _plan(space, contents, existing):
+        say(line)
+    if machine.billed and not (yes or dry_run):
+        _ask()
+    files = {}
+    wait_for(Jobs().start(lambda job: files.update(contents.gather(job))))
     for note in contents.notes:
         say(note)
     amount, url = f"{len(files)} files ({format_size(size_of(files))})", None

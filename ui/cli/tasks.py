@@ -1,27 +1,24 @@
-"""`tokenpace tasks`"""
+"""List, inspect, move and delete saved tasks."""
 
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Argument, Option
 
-from tokenpace.ui.cli.options import AsJson, EngineOptions
+import tokenpace
+from tokenpace.ui.cli.options import AsJson, PlainEngine, YesOption
 from tokenpace.ui.cli.output import print_json, print_table, print_text, say
 
 if TYPE_CHECKING:
-    from tokenpace.engine.engine import Engine
     from tokenpace.engine.tasks.task import SavedTask
 
-app = typer.Typer(help="List, inspect, move and delete saved tasks.", no_args_is_help=True, rich_markup_mode=None)
-
-TaskArgument = Annotated[str, typer.Argument(help="The task's name.")]
-OverwriteOption = Annotated[
-    bool, typer.Option("--overwrite", help="Replace a task that has this name, without asking.")
-]
+TaskArgument = Annotated[str, Argument(help="The task's name.")]
+OverwriteOption = Annotated[bool, Option("--overwrite", help="Replace a task that has this name, without asking.")]
 
 
-def may_overwrite(engine: "Engine", name: str | None, overwrite: bool) -> bool:
+def may_overwrite(engine: "tokenpace.Engine", name: str | None, overwrite: bool) -> bool:
     """Asks whether to replace a task of this name, if there is one and a person to ask."""
     in_use = name is not None and any(task.name == name for task in engine.tasks.list())
     if in_use and not overwrite and sys.stdin and sys.stdin.isatty():
@@ -29,7 +26,7 @@ def may_overwrite(engine: "Engine", name: str | None, overwrite: bool) -> bool:
     return overwrite
 
 
-def _describe(engine: "Engine", task: "SavedTask") -> dict[str, Any]:
+def _describe(engine: "tokenpace.Engine", task: "SavedTask") -> dict[str, Any]:
     method, hidden = task.method, {"name", "examples", "seen", "weights"}
     return {
         "name": task.name,
@@ -45,23 +42,19 @@ def _describe(engine: "Engine", task: "SavedTask") -> dict[str, Any]:
     }
 
 
-@app.command("list")
-def list_tasks(as_json: AsJson = False) -> None:
+def list_(engine: PlainEngine, as_json: AsJson = False) -> None:
     """List the saved tasks. Each is a target named task:NAME."""
-    with EngineOptions().open() as engine:
-        tasks = engine.tasks.list()
-        if as_json:
-            return print_json([_describe(engine, task) for task in tasks])
+    tasks = engine.tasks.list()
+    if as_json:
+        return print_json([_describe(engine, task) for task in tasks])
     if not tasks:
         return say("No task is saved yet. Make one with `tokenpace tune CASES --name NAME`.")
     print_table(["Target", "How it answers"], [[task.target, task.summary] for task in tasks])
 
 
-@app.command()
-def show(name: TaskArgument, as_json: AsJson = False) -> None:
+def show(engine: PlainEngine, name: TaskArgument, as_json: AsJson = False) -> None:
     """Show a task's method, model, settings and score."""
-    with EngineOptions().open() as engine:
-        described = _describe(engine, engine.tasks.get(name))
+    described = _describe(engine, engine.tasks.get(name))
     if as_json:
         return print_json(described)
     for key, value in described.items():
@@ -69,32 +62,27 @@ def show(name: TaskArgument, as_json: AsJson = False) -> None:
             print_text(f"{key}: {', '.join(map(str, value)) if isinstance(value, list) else value}\n")
 
 
-@app.command()
-def export(name: TaskArgument, folder: Annotated[Path, typer.Argument(help="A new or empty folder.")]) -> None:
+def export(
+    engine: PlainEngine, name: TaskArgument, folder: Annotated[Path, Argument(help="A new or empty folder.")]
+) -> None:
     """Copy a task to one folder, for another machine. It holds the task's examples, so share it with care."""
-    with EngineOptions().open() as engine:
-        say(f"Wrote {engine.tasks.export(name, folder)}.")
+    say(f"Wrote {engine.tasks.export(name, folder)}.")
 
 
-@app.command("import")
-def import_task(
-    folder: Annotated[Path, typer.Argument(help="The folder of an exported task.")],
-    name: Annotated[str | None, typer.Option(help="The name to save it under. By default, the folder's.")] = None,
+def import_(
+    engine: PlainEngine,
+    folder: Annotated[Path, Argument(help="The folder of an exported task.")],
+    name: Annotated[str | None, Option(help="The name to save it under. By default, the folder's.")] = None,
     overwrite: OverwriteOption = False,
 ) -> None:
     """Save an exported task on this machine."""
-    with EngineOptions().open() as engine:
-        name = name or folder.resolve().name
-        say(f"Saved {engine.tasks.import_(folder, name, may_overwrite(engine, name, overwrite)).target}.")
+    name = name or folder.resolve().name
+    say(f"Saved {engine.tasks.import_(folder, name, may_overwrite(engine, name, overwrite)).target}.")
 
 
-@app.command()
-def delete(
-    name: TaskArgument, yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False
-) -> None:
+def delete(engine: PlainEngine, name: TaskArgument, yes: YesOption = False) -> None:
     """Delete a task, with its examples and its adapter."""
-    with EngineOptions().open() as engine:
-        if not yes and sys.stdin.isatty():
-            typer.confirm(f"Delete the task {name}?", err=True, abort=True)
-        engine.tasks.delete(name)
+    if not yes and sys.stdin.isatty():
+        typer.confirm(f"Delete the task {name}?", err=True, abort=True)
+    engine.tasks.delete(name)
     say(f"Deleted the task {name}.")

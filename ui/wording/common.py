@@ -26,7 +26,6 @@ MARK_HELP = {
     "estimated": "The server gave no token counts, so they and the rates are estimated from the text's length",
 }
 LETTERS = "ABCD"
-COMPARISON_COLUMNS = ("Target", "First token", "Prefill", "Decode", "Tokens", "Memory", "Disk", "Marks")
 OPTION_COLUMNS = ("Device", "Precision", "Memory, estimated", "Fits", "Note")
 STORED_COLUMNS = ("Model", "Kind", "Size", "Compile cache", "Revision")
 
@@ -107,18 +106,6 @@ def visible(token: str) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.0005 or share == 0 else "<0.1%"
-
-
-def comparison_row(run: "Run") -> list[str]:
-    return [
-        format_seconds(run.ttft_s),
-        format_rate(run.prefill_tps),
-        format_rate(run.decode_tps),
-        f"{run.completion_tokens:,}",
-        format_size(run.model_memory_bytes),
-        format_size(run.model_disk_bytes),
-        ", ".join(marks_and_ending(run)),
-    ]
 
 
 def parting(parted: "Parted", labels: Sequence[str]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 LABELS = {
     "max_tokens": "Max tokens",
@@ -45,8 +45,7 @@ HINTS = {
 _QUOTED_CODE = re.compile(r"`([^`\n]+)`")
 
 
-@dataclass(frozen=True)
-class WordedProblem:
+class WordedProblem(NamedTuple):
     """A message together with the door's name for the control that caused it, which is empty if it has none."""
 
     label: str

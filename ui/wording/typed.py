@@ -7,7 +7,7 @@ from typing import Any
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.units import parse_counts, parse_seconds, parse_share, parse_size
 
-_PARSERS: dict[str, Callable[[str], Any]] = {
+PARSERS: dict[str, Callable[[str], Any]] = {
     "min_accuracy": parse_share,
     "abstain_below": parse_share,
     "max_p95_s": parse_seconds,
@@ -27,7 +27,7 @@ def read_typed(**texts: str | None) -> dict[str, Any]:
     for field, text in texts.items():
         if text and text.strip():
             try:
-                fields[field] = _PARSERS.get(field, str)(text.strip())
+                fields[field] = PARSERS.get(field, str)(text.strip())
             except InputError as error:
                 raise InputError(str(error), field=field) from error
     return fields

@@ -64,6 +64,9 @@ def test_every_setting_reaches_the_run(call, script, llama, tmp_path):
         ("generate Hi --memory-budget lots", "8GB"),
         ("eval --min-accuracy 0,7", "--min-accuracy: '0,7' is not an accuracy"),
         ("eval --max-p95=", "--max-p95: It is empty"),
+        ("advise a --max-ttft=", "--max-ttft: It is empty"),
+        ("tune cases.csv --name a --abstain-below=", "--abstain-below: It is empty"),
+        ("eval --examples a.md -o a.md", "a.md is the input"),
         ("eval -o report.pdf", "--output: Cannot tell the format"),
         ("batch missing.txt", "no file"),
         ("batch -p Hi --batch-size 0", "--batch-size"),
@@ -91,6 +94,8 @@ def test_doctor(call, home):
     (home / "presets/mine.toml").write_text("[oops")
     status, out, _ = call("doctor")
     assert (status, "mine.toml" in out) == (1, True)
+    assert [line for line in out.splitlines() if line.endswith(" ")] == []
+    assert max(len(line) for line in out.splitlines() if "q4_" in line) <= 80
 
 
 def test_a_port_in_use_is_explained(call):

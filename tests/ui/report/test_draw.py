@@ -64,6 +64,7 @@ def test_no_text_is_obeyed_by_a_terminal(capsys):
     print_notices(report.notices)
     out, err = capsys.readouterr()
     assert "\x1b" not in out + err
+    assert " \n" not in out, "no line is padded"
     assert out.count("[/billing] :smile: \\x1b[2J") == 3 + 3 * 6, "the verdict's three lines, and six texts in a table"
 
 
