@@ -95,7 +95,14 @@ def test_doctor(call, home):
     status, out, _ = call("doctor")
     assert (status, "mine.toml" in out) == (1, True)
     assert [line for line in out.splitlines() if line.endswith(" ")] == []
-    assert max(len(line) for line in out.splitlines() if "q4_" in line) <= 80
+
+
+def test_doctor_breaks_a_long_list_into_lines(call, monkeypatch):
+    many = [f"q{number}_k" for number in range(46)]
+    monkeypatch.setattr("tokenpace.engine.core.devices.Device.precisions", many)
+    out = call("doctor")[1]
+    assert ", ".join(many) in " ".join(out.split())
+    assert max(len(line) for line in out.splitlines() if "_k" in line) <= 80
 
 
 def test_a_port_in_use_is_explained(call):
