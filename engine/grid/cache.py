@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from tokenpace.engine.core.errors import TokenpaceError
 from tokenpace.engine.core.files import read_json, write_atomically
 from tokenpace.engine.core.notices import WITH_CODES, Notice
-from tokenpace.engine.history.study_items import ItemWriter
+from tokenpace.engine.history.study_items import StudyItems
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Cache:
     """Replies are kept as the items of their study, and deleted with it. Other measurements are files in `advice/`."""
 
     home: Path
-    items: ItemWriter | None = None
+    items: StudyItems | None = None
     resumed: bool = False
     fresh: bool = False
     """Whether to ignore all that other studies have measured."""

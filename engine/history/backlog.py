@@ -25,9 +25,9 @@ class Backlog:
     def __init__(self, database: Database, home: Path) -> None:
         self._database, self._history, self._home = database, History(database), home
         self._waiting: deque[Run] = deque(maxlen=MAX_WAITING)
-        self._lock, self._storing = threading.Lock(), threading.Lock()
-        self._timer: threading.Timer | None = None
-        self._closed = False
+        self._storing = threading.Lock()
+        self._retrying = threading.Lock()  # the one thread that retries takes this, and keeps it
+        self._closed = threading.Event()
 
     def add(self, run: Run) -> None:
         try:
@@ -35,15 +35,14 @@ class Backlog:
         except StorageError as error:
             if not self._database.failing:  # the database works, and refused this very run
                 raise
-            self._hold([run.model_copy(update={"warnings": list(run.warnings)})])
+            self._waiting.append(run.model_copy(update={"warnings": list(run.warnings)}))
+            if self._retrying.acquire(blocking=False):
+                threading.Thread(target=self._retry, name="tokenpace-backlog", daemon=True).start()
             raise StorageError(f"{error} The run is stored once the database works again.") from error
         self._store()
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._timer:
-                self._timer.cancel()
+        self._closed.set()
         self._store()
         if self._waiting:
             self._export()
@@ -62,26 +61,17 @@ class Backlog:
                 "The database cannot be used. Add %d runs later with `tokenpace history import %s`.", saved, path
             )
 
-    def _hold(self, held: list[Run]) -> None:
-        with self._lock:
-            self._waiting.extend(held)
-            if self._timer is None and not self._closed:
-                self._timer = threading.Timer(RETRY_S, self._retry)
-                self._timer.daemon = True
-                self._timer.start()
-
     def _retry(self) -> None:
-        with self._lock:
-            self._timer = None
-        self._store()
+        while not self._closed.wait(RETRY_S):
+            self._store()
 
     def _store(self) -> None:
         with self._storing:
-            with self._lock:
-                taken = list(self._waiting)
-                self._waiting.clear()
+            held = {run.id: run for run in self._waiting.copy()}
             try:
-                self._history.add_new(taken)  # an earlier try may have stored some
+                self._history.add_new(held.values())  # an earlier try may have stored some
             except StorageError:
-                log.info("%d runs go on waiting for the database", len(taken), exc_info=True)
-                self._hold(taken)
+                log.info("%d runs go on waiting for the database", len(held), exc_info=True)
+                return
+            while self._waiting and self._waiting[0].id in held:
+                self._waiting.popleft()

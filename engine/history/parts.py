@@ -58,16 +58,19 @@ class PartWriter:
         held, done = self._held.setdefault(holder, {}), 0
         pieces: Pieces = []
         for found in (_PICTURES_AND_PROMPTS if prompts else _PICTURES).finditer(text):
-            is_picture, (start, end) = found.lastgroup == "picture", found.span(found.lastgroup or 0)
-            if (end := end - (end - start) % (4 if is_picture else BLOCK)) == start:
+            is_picture = found.lastgroup == "picture"
+            start, end = found.span(found.lastgroup or 0)
+            end -= (end - start) % (4 if is_picture else BLOCK)  # an incomplete group or block stays in the row
+            if end == start:
                 continue
             if is_picture:
-                last = self._add(SharedPart(None, data := base64.b64decode(text[start:end])))
+                data = base64.b64decode(text[start:end])
+                last = self._add(SharedPart(None, data))
                 held[last] = len(data)
             else:
-                last = self._add(SharedPart(None, text[start : start + BLOCK].encode()))
-                for at in range(start + BLOCK, end, BLOCK):
-                    last = self._add(SharedPart(last, text[at : at + BLOCK].encode()))
+                last = ""
+                for at in range(start, end, BLOCK):
+                    last = self._add(SharedPart(last or None, text[at : at + BLOCK].encode()))
                 held.setdefault(last, 0)
             pieces += [text[done:start], {"picture" if is_picture else "chain": last}]
             done = end
@@ -101,7 +104,8 @@ class PartWriter:
                     _free_parts(connection, own & holdings.c.part.in_(stale))
 
     def _add(self, part: SharedPart) -> str:
-        self._parts[name := part.id] = part
+        name = part.id
+        self._parts[name] = part
         return name
 
 
@@ -119,6 +123,7 @@ def release(connection: sa.Connection, kinds: Sequence[str], ids: Collection[str
 
 
 def _free_parts(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+    """Deletes these holdings, and then the parts that no other holding or chain needs."""
     loose = set(connection.scalars(sa.select(holdings.c.part).where(which)))
     if not loose:
         return
@@ -143,20 +148,23 @@ def _read_parts(connection: sa.Connection, documents: Iterable[Pieces]) -> dict[
     return {name: part for name, part in found if part.id == name}
 
 
-def _join(pieces: Pieces, known: dict[str, SharedPart]) -> str:
-    """Returns the document's original text. Raises KeyError if a part is missing."""
-    texts = []
-    for piece in pieces:
-        if isinstance(piece, str):
-            texts.append(piece)
-        elif "picture" in piece:
-            texts.append(base64.b64encode(known[piece["picture"]].data).decode())
-        else:
-            chain = [known[piece["chain"]]]
-            while parent := chain[-1].parent:
-                chain.append(known[parent])
-            texts.append(b"".join(part.data for part in reversed(chain)).decode())
-    return "".join(texts)
+def _joined(stored: str | Pieces, known: dict[str, SharedPart]) -> str:
+    """Returns the document's original text, or "" if one of its parts is missing."""
+    try:
+        return stored if isinstance(stored, str) else "".join(_text_of(piece, known) for piece in stored)
+    except GARBLED:
+        return ""
+
+
+def _text_of(piece: str | dict[str, str], known: dict[str, SharedPart]) -> str:
+    if isinstance(piece, str):
+        return piece
+    if "picture" in piece:
+        return base64.b64encode(known[piece["picture"]].data).decode()
+    chain = [known[piece["chain"]]]
+    while parent := chain[-1].parent:
+        chain.append(known[parent])
+    return b"".join(part.data for part in reversed(chain)).decode()
 
 
 def _chains(connection: sa.Connection, last: Iterable[str], with_data: bool) -> Iterable[sa.Row]:
@@ -169,6 +177,7 @@ def _chains(connection: sa.Connection, last: Iterable[str], with_data: bool) -> 
 
 
 def undecoded(column: sa.Column) -> sa.Label:
+    """Selects a JSON column unparsed, so that a damaged value fails its own row and not the query."""
     return sa.cast(column, sa.Text().with_variant(sa.LargeBinary(), "sqlite")).label(column.name)
 
 
@@ -208,10 +217,3 @@ def _as_stored(stored: str | bytes) -> str | Pieces:
     except GARBLED:
         return ""
     return pieces if sound else ""
-
-
-def _joined(stored: str | Pieces, known: dict[str, SharedPart]) -> str:
-    try:
-        return stored if isinstance(stored, str) else _join(stored, known)
-    except GARBLED:
-        return ""

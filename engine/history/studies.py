@@ -1,4 +1,4 @@
-"""Studies as the database holds them."""
+"""Stores each study's status, form, request and result."""
 
 import builtins
 import json
@@ -40,7 +40,7 @@ class StudyStatus:
     progress: Progress | None = None
     failure: TokenpaceError | None = None
     unsaved: str | None = None
-    """Says so, while the database cannot keep this study."""
+    """A message that the study is not saved, for as long as the database fails."""
 
     @property
     def error(self) -> str | None:
@@ -61,7 +61,7 @@ class StudyRow:
     runner: str
     heard_at: datetime
     texts: dict[str, str | None]
-    """The form, the request and the result, as JSON. Empty unless they were asked for."""
+    """The form, the request and the result, as JSON. It is empty unless the whole study was read."""
 
 
 class StudyTable:
@@ -80,7 +80,7 @@ class StudyTable:
         return self._rows(query if outcome is None else query.filter_by(outcome=outcome))
 
     def save(self, status: StudyStatus, runner: str, texts: dict[str, str | None]) -> bool:
-        """Also a sign of life. Says whether to go on: another process may have cancelled it, or taken it over."""
+        """Saves a study and marks its runner as alive. Returns False if another process cancelled it or took over."""
         part_writer = PartWriter()
         values = _values(status) | self._cut(part_writer, status.id, texts)
         with self._database.transaction(write=True) as connection:
@@ -97,19 +97,21 @@ class StudyTable:
             return stored.runner == runner and not stored.cancel_asked
 
     def replace(self, seen: StudyStatus, status: StudyStatus, runner: str, texts: dict[str, str | None]) -> bool:
-        """Only if nobody has changed the study since it was `seen`."""
-        unchanged = {"id": seen.id, "state": seen.state, "updated_at": seen.updated_at}
+        """Overwrites a study and returns True, unless someone has changed it since it was `seen`."""
+        if_unchanged = self._update(id=seen.id, state=seen.state, updated_at=seen.updated_at)
         part_writer = PartWriter()
         values = _values(status) | self._cut(part_writer, seen.id, texts) | self._running(runner)
-        return self._update(unchanged, values, part_writer)
+        with self._database.transaction(write=True) as connection:
+            if done := bool(connection.execute(if_unchanged, values).rowcount):
+                part_writer.store(connection, replacing=True)
+        return done
 
     def interrupt(self, row: StudyRow) -> None:
-        """Unless its runner has been heard from since."""
-        silent = {"id": row.status.id, "heard_at": row.heard_at}
-        self._update(silent, {"state": "interrupted"})
+        """Marks a study as interrupted, unless its runner has been heard from since this row was read."""
+        self._database.write(self._update(id=row.status.id, heard_at=row.heard_at).values(state="interrupted"))
 
     def ask_to_cancel(self, study_id: str) -> None:
-        self._update({"id": study_id}, {"cancel_asked": True})
+        self._database.write(self._update(id=study_id).values(cancel_asked=True))
 
     def delete(self, study_id: str) -> None:
         with self._database.transaction(write=True) as connection:
@@ -124,19 +126,15 @@ class StudyTable:
     def _running(self, runner: str) -> dict[str, Any]:
         return {"owner": self._owner, "runner": runner, "cancel_asked": False}
 
-    def _update(self, where: dict[str, Any], values: dict[str, Any], part_writer: PartWriter | None = None) -> bool:
-        with self._database.transaction(write=True) as connection:
-            done = bool(connection.execute(studies.update().filter_by(owner=self._owner, **where), values).rowcount)
-            if done and part_writer:
-                part_writer.store(connection, replacing=True)
-            return done
+    def _update(self, **where: Any) -> sa.Update:
+        return studies.update().filter_by(owner=self._owner, **where)
 
     def _rows(self, query: sa.Select) -> builtins.list[StudyRow]:
         with self._database.transaction() as connection:
             return [self._to_row(row) for row in read_whole(connection, query, _TEXTS)]
 
     def _to_row(self, row: dict[str, Any]) -> StudyRow:
-        """A damaged study is listed as failed, so that it can be deleted."""
+        """Parses a row. A damaged study is listed as failed, so that it can be deleted."""
         with self._database.damage.skipped("study", row["id"]):
             return _sound_row(row)
         at = row["created_at"] or NO_TIME
@@ -149,18 +147,15 @@ def visitors_studies_beyond(database: Database, kept: int) -> list[tuple[str, st
     """Returns the owner and id of each study beyond the `kept` newest. 0 also gives those that never expire."""
     query = sa.select(studies.c.owner, studies.c.id).where(studies.c.owner.is_not(None))
     query = query.where(may_expire(studies.c.updated_at)) if kept else query
-    with database.transaction() as connection:
-        rows = connection.execute(query.order_by(studies.c.updated_at.desc()).offset(kept))
-        return [(row.owner, row.id) for row in rows]
+    return [(row.owner, row.id) for row in database.read(query.order_by(studies.c.updated_at.desc()).offset(kept))]
 
 
 def storable(text: str) -> str:
-    """A file's name can hold half a character, which no database takes."""
+    """Replaces lone surrogates, which a file's name can hold and no database takes."""
     return text.encode(errors="replace").decode()
 
 
 def _values(status: StudyStatus) -> dict[str, Any]:
-    failure = status.failure
     return {
         "kind": status.kind,
         "title": storable(status.title),
@@ -170,13 +165,7 @@ def _values(status: StudyStatus) -> dict[str, Any]:
         "updated_at": status.updated_at,
         "heard_at": datetime.now(UTC),
         "progress": status.progress and asdict(status.progress),
-        "failure": failure
-        and [
-            next(name for name in _ERRORS if isinstance(failure, _ERRORS[name])),
-            str(failure),
-            failure.code,
-            failure.field,
-        ],
+        "failure": status.failure and _stored_failure(status.failure),
     }
 
 
@@ -191,6 +180,11 @@ def _sound_row(row: dict[str, Any]) -> StudyRow:
     )
     texts = {name: row[name] for name in _TEXTS if name in row}
     return StudyRow(status, row["runner"], row["heard_at"], texts)
+
+
+def _stored_failure(failure: TokenpaceError) -> list[str | None]:
+    kind = next(name for name, kind in _ERRORS.items() if isinstance(failure, kind))
+    return [kind, str(failure), failure.code, failure.field]
 
 
 def _failure(kind: str, message: str, code: str | None = None, field: str | None = None) -> TokenpaceError:

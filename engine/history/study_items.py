@@ -1,11 +1,13 @@
 """The parts of a study that are too many for one result, such as a batch's rows and an evaluation's cells."""
 
+import copy
 import json
 import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, Self
 
 import sqlalchemy as sa
 
@@ -26,21 +28,31 @@ class StudyItem:
     column: int
     content: dict[str, Any]
     key: str | None = None
-    """A fingerprint of all that it depends on, in up to 64 characters, by which a later study can reuse it."""
+    """A later study reuses the item by this fingerprint of all that it depends on, in up to 64 characters."""
     mark: str = ""
-    """What a view filters on, such as "failed"."""
+    """Views filter rows by this word, such as "failed"."""
 
 
-class ItemWriter:
-    """The work's end. Items wait in memory until they are flushed, however long the database fails."""
+class StudyItems:
+    """One study's items. New ones wait in memory until they are flushed, however long the database fails.
+
+    `count` and `page` choose the rows that have one of `marks`, and with `differing`, only those whose marks differ.
+    """
 
     def __init__(self, database: Database, study_id: str, owner: str | None) -> None:
         self._database, self._study, self._owner = database, study_id, owner
+        self._own, self._redactor = study_items.c.study == study_id, Redactor()
         self._waiting: list[StudyItem] = []
         self._flushing = threading.Lock()
 
+    def redacted(self, redactor: Redactor) -> Self:
+        """Returns a view of the same items, waiting ones included, that redacts what it reads."""
+        view = copy.copy(self)
+        view._redactor = redactor
+        return view
+
     def put(self, item: StudyItem) -> None:
-        """It takes the place of an earlier item in its row and column."""
+        """Adds an item, in place of any earlier one in its row and column."""
         self._waiting.append(item)
 
     def find(self, keys: Iterable[str], own: bool) -> dict[str, dict[str, Any]]:
@@ -48,24 +60,18 @@ class ItemWriter:
         query = (
             sa.select(study_items.c.study, study_items.c.key, undecoded(study_items.c.content))
             .join_from(study_items, studies, study_items.c.study == studies.c.id)
-            .where(studies.c.owner == self._owner, studies.c.id == self._study if own else studies.c.id != self._study)
+            .where(studies.c.owner == self._owner, self._own if own else ~self._own)
             .order_by(studies.c.updated_at)
         )
         found: dict[str, dict[str, Any]] = {}
         try:
-            self.flush()
             for chunk in chunked(keys):
-                with self._database.transaction() as connection:
-                    rows = read_whole(connection, query.where(study_items.c.key.in_(chunk)), ["content"])
-                for row in rows:
+                for row in self._read(query.where(study_items.c.key.in_(chunk))):
                     with self._database.damage.skipped("study", row["study"]):
                         found[row["key"]] = dict(json.loads(row["content"]))
         except StorageError:
             log.info("Earlier items could not be looked up", exc_info=True)
         return found
-
-    def unsaved(self) -> list[StudyItem]:
-        return list(self._waiting)
 
     def flush(self) -> None:
         place = sa.and_(sa.bindparam("row") == _ROW, sa.bindparam("column") == _COLUMN)
@@ -74,7 +80,7 @@ class ItemWriter:
                 part_writer = PartWriter()
                 rows = list({(item.row, item.column): self._values(item, part_writer) for item in chunk}.values())
                 with self._database.transaction(write=True) as connection:
-                    connection.execute(study_items.delete().where(study_items.c.study == self._study, place), rows)
+                    connection.execute(study_items.delete().where(self._own, place), rows)
                     connection.execute(study_items.insert(), rows)
                     part_writer.store(connection)
                 del self._waiting[: len(chunk)]
@@ -84,16 +90,8 @@ class ItemWriter:
         content = part_writer.of_text(Holder("items", self._study, self._owner), text)
         return vars(item) | {"study": self._study, "mark": storable(item.mark), "content": content}
 
-
-class StudyItems:
-    """The reader's end. A row is chosen if it has one of `marks`, and if `differing`, when its marks differ."""
-
-    def __init__(self, database: Database, study_id: str, redactor: Redactor, writer: ItemWriter | None) -> None:
-        self._database, self._redactor, self._writer = database, redactor, writer
-        self._study, self._own = study_id, study_items.c.study == study_id
-
     def count(self, *, marks: Sequence[str] = (), differing: bool = False) -> int:
-        """Of rows."""
+        """Returns the number of rows."""
         query = sa.select(sa.func.count().label("rows")).select_from(self._rows(marks, differing).subquery())
         return self._read(query)[0]["rows"]
 
@@ -101,18 +99,11 @@ class StudyItems:
         self, offset: int, limit: int, *, marks: Sequence[str] = (), differing: bool = False
     ) -> list[list[StudyItem]]:
         chosen = self._rows(marks, differing).order_by(_ROW).offset(_bounded(offset)).limit(_bounded(limit))
-        rows: dict[int, list[StudyItem]] = {}
-        for item in self._items(self._stored(_ROW.in_(chosen))):
-            rows.setdefault(item.row, []).append(item)
-        return list(rows.values())
-
-    def get(self, row: int, column: int) -> StudyItem | None:
-        if (place := (row, column)) != (_bounded(row), _bounded(column)):
-            return None
-        return next(iter(self._items(self._stored(sa.tuple_(_ROW, _COLUMN) == place))), None)
+        items = self._items(self._stored(_ROW.in_(chosen)))
+        return [list(row) for _, row in groupby(items, key=lambda item: item.row)]
 
     def each(self) -> Iterator[StudyItem]:
-        """By row, then by column. Memory stays flat."""
+        """Yields the items by row and then by column, holding only a few in memory at a time."""
         last = (-1, -1)
         while chunk := self._stored(sa.tuple_(_ROW, _COLUMN) > last, HEAVY_CHUNK):
             yield from self._items(chunk)
@@ -120,7 +111,7 @@ class StudyItems:
 
     def unsaved(self) -> list[StudyItem]:
         """Returns the items that are only in memory, which is all of them if the database has never worked."""
-        return self._redactor.redact(self._writer.unsaved()) if self._writer else []
+        return self._redactor.redact(list(self._waiting))
 
     def _rows(self, marks: Sequence[str], differing: bool) -> sa.Select:
         query = sa.select(_ROW).where(self._own).group_by(_ROW).correlate(None)
@@ -142,8 +133,7 @@ class StudyItems:
 
     def _read(self, query: sa.Select) -> list[dict[str, Any]]:
         with self._redactor.redacting_errors():
-            if self._writer:
-                self._writer.flush()
+            self.flush()
             with self._database.transaction() as connection:
                 return read_whole(connection, query, ["content"])
 

@@ -19,7 +19,7 @@ from tokenpace.engine.history.history import History
 from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.storage import log_without_message
 from tokenpace.engine.history.studies import DAMAGED
-from tokenpace.engine.history.study_items import ItemWriter, StudyItems
+from tokenpace.engine.history.study_items import StudyItems
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,7 @@ class StudyContext(Generic[Result]):
     """Shows the result so far to everyone who watches."""
     earlier: Result | None
     """The result that a resumed study had."""
-    items: ItemWriter
-    stored_items: StudyItems
+    items: StudyItems
     redactor: Redactor
     """Removes the server's paths from what goes into a file that the study's owner can download."""
 
@@ -72,7 +71,7 @@ class StudyKind(Generic[Asked, Result]):
     """Two timed studies never run at once, and one is saved only when it publishes, between its timed steps."""
     shown: Callable[[Result], Result] = lambda result: result
     """Returns the result without what not even its owner may see yet."""
-    recover: Callable[[Asked, Result, ItemWriter, StudyItems], Result] | None = None
+    recover: Callable[[Asked, Result, StudyItems], Result] | None = None
     """Corrects the saved result of a study whose process was killed."""
 
     def summary(self, result: Result) -> str:

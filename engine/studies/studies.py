@@ -23,7 +23,7 @@ from tokenpace.engine.history.database import Database
 from tokenpace.engine.history.history import History
 from tokenpace.engine.history.redactor import Redactor
 from tokenpace.engine.history.studies import MAX_ROWS, StudyRow, StudyStatus, StudyTable, visitors_studies_beyond
-from tokenpace.engine.history.study_items import ItemWriter, StudyItems
+from tokenpace.engine.history.study_items import StudyItems
 from tokenpace.engine.studies.kind import StudyContext, StudyKind, encode_result
 from tokenpace.engine.studies.study import StoredStudy, Study
 from tokenpace.engine.studies.supervisor import Attempt, Supervisor
@@ -196,7 +196,7 @@ class Studies:
     ) -> Attempt:
         """Checks the request and starts its work. `earlier` is the Attempt or StoredStudy that is being resumed."""
         kind = self._kind_of(request)
-        items = earlier.items if isinstance(earlier, Attempt) else ItemWriter(self._database, status.id, self._owner)
+        items = earlier.items if isinstance(earlier, Attempt) else StudyItems(self._database, status.id, self._owner)
         attempt = Attempt(kind, request, form, status, self._owner, self._table, items, streamed)
         attempt.latest = earlier and earlier.latest
         context = StudyContext(
@@ -207,7 +207,6 @@ class Studies:
             publish=attempt.publish,
             earlier=attempt.latest,
             items=items,
-            stored_items=StudyItems(self._database, status.id, Redactor(), items),
             redactor=self._redactor,
         )
         work, claim = kind.prepare(request, context), partial(self._take_over, earlier, attempt)
@@ -258,13 +257,13 @@ class Studies:
 
     def _recover(self, study_id: str) -> None:
         """Corrects the result of a study whose process was killed, from the files that it wrote."""
-        row, items = self._table.find(study_id, whole=True), ItemWriter(self._database, study_id, self._owner)
+        row, items = self._table.find(study_id, whole=True), StudyItems(self._database, study_id, self._owner)
         if not (row and row.status.ended):
             return
-        study, stored = self._stored(row), StudyItems(self._database, study_id, Redactor(), items)
+        study = self._stored(row)
         if study.kind.recover and study.request and study.latest:
             with suppress(InputError, OSError):  # its files cannot be read, so the saved result stands
-                result = study.kind.recover(study.request, study.latest, items, stored)
+                result = study.kind.recover(study.request, study.latest, items)
                 items.flush()
                 self._replace_result(study, row.status, result, row.runner)
 
@@ -274,8 +273,9 @@ class Studies:
         return self._table.replace(study.status, replace(status, outcome=study.kind.summary(result)), runner, texts)
 
     def _shown(self, source: Attempt | StoredStudy) -> Study[Any]:
-        writer = source.items if isinstance(source, Attempt) else None
-        return Study(source, StudyItems(self._database, source.status.id, self._redactor, writer), self._redactor)
+        study_id = source.status.id
+        items = source.items if isinstance(source, Attempt) else StudyItems(self._database, study_id, self._owner)
+        return Study(source, items.redacted(self._redactor), self._redactor)
 
     def _attempts(self) -> dict[str, Attempt]:
         return self._supervisor.attempts(self._owner)

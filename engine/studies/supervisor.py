@@ -23,7 +23,7 @@ from tokenpace.engine.core.events import Event, Progress
 from tokenpace.engine.core.stream import POLL_S, Job
 from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.history.studies import StudyStatus, StudyTable
-from tokenpace.engine.history.study_items import ItemWriter
+from tokenpace.engine.history.study_items import StudyItems
 from tokenpace.engine.studies.kind import StudyKind, Work, encode_form, encode_request, encode_result
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Attempt:
         status: StudyStatus,
         owner: str | None,
         table: StudyTable,
-        items: ItemWriter,
+        items: StudyItems,
         streamed: bool,
     ) -> None:
         self.kind, self.request, self.form, self.status, self.owner = kind, request, form, status, owner

@@ -30,7 +30,7 @@ from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.datasets.reader import PromptSurvey, read_items
 from tokenpace.engine.grid.gateway import Gateway, PreparedTarget, ResolvedTarget
 from tokenpace.engine.grid.sending import Dialogue, send, with_own_defaults
-from tokenpace.engine.history.study_items import ItemWriter, StudyItem, StudyItems
+from tokenpace.engine.history.study_items import StudyItem, StudyItems
 from tokenpace.engine.studies.batch.output import OutputFile, Written, check_output, read_rows
 from tokenpace.engine.studies.batch.records import (
     DEFAULT_BATCH_TOKENS,
@@ -139,17 +139,17 @@ class Meter:
         return ConcurrencyPoint(concurrency, self.requests, self.failed, rate, *medians)
 
 
-def recount(batch: Batch, result: BatchResult, items: ItemWriter, stored: StudyItems) -> BatchResult:
+def recount(batch: Batch, result: BatchResult, items: StudyItems) -> BatchResult:
     """Makes the result and the items agree with the output file. They are saved less often, so a kill parts them."""
     try:
-        saved = stored.count()
+        saved = items.count()
     except StorageError:
         log.info("A batch's saved rows cannot be counted", exc_info=True)
         return result
     if batch.overwrite and not (saved or result.done):  # the file may still be the one that was to be replaced
         return result
     result = replace(result, done=0, failed=0, completion_tokens=0)
-    for item in itertools.starmap(item_of, enumerate(read_rows(batch.output))) if batch.output else stored.each():
+    for item in itertools.starmap(item_of, enumerate(read_rows(batch.output))) if batch.output else items.each():
         result.done, result.failed = result.done + 1, result.failed + (item.mark == "failed")
         result.completion_tokens += item.content["length"]
         if item.row >= saved or item.mark == "failed":
@@ -213,7 +213,7 @@ class BatchRun:
                 if output and batch.resume:
                     todo = itertools.chain(self._failed_in(output, todo), todo)
                     if context.earlier:
-                        recount(batch, context.earlier, context.items, context.stored_items)
+                        recount(batch, context.earlier, context.items)
                 left = result.total - result.resumed
                 if left:
                     target = context.gateway.prepare(context.job, self._resolved, batch.tokenizer, batch.settings.draft)

@@ -29,7 +29,7 @@ from tokenpace import (
 )
 from tokenpace.engine.core.units import format_duration
 from tokenpace.engine.history.database import Database
-from tokenpace.engine.history.study_items import ItemWriter, StudyItem
+from tokenpace.engine.history.study_items import StudyItem, StudyItems
 from tokenpace.engine.studies import kinds
 from tokenpace.engine.studies.batch.output import read_rows
 from tokenpace.engine.studies.kind import StudyKind
@@ -246,18 +246,19 @@ def test_of_several_that_amend_at_once_one_counts(engine):
 def test_items_are_paged_filtered_and_reused_by_their_owner(engine):
     study = engine.studies.start(Counting(to=5))
     study.result()
-    writer = ItemWriter(engine._database, study.id, None)
+    writer = StudyItems(engine._database, study.id, None)
     for row, mark in [(1, "odd"), (2, "odd"), (4, "stale"), (4, "")]:
         writer.put(StudyItem(row, 1, {"text": AWKWARD}, mark=mark))
     assert writer.find(["k2", "unknown"], own=True) == {"k2": {"n": 2}}
-    assert ItemWriter(engine._database, "new", "ann").find(["k2"], own=False) == {}
+    assert StudyItems(engine._database, "new", "ann").find(["k2"], own=False) == {}
     items = study.items
     assert [[item.column for item in row] for row in items.page(1, 2)] == [[0, 1], [0]]
     assert [row[0].row for row in items.page(0, 9, marks=["odd"])] == [1, 2, 3, 5]
     assert [row[0].row for row in items.page(0, 9, differing=True)] == [2]
     assert (items.count(), items.count(marks=["odd"]), items.count(differing=True)) == (5, 4, 1)
-    assert (items.page(2**70, 2**70), items.get(2**70, 0)) == ([], None)
-    assert (items.get(4, 1).content, items.get(3, 1)) == ({"text": AWKWARD}, None)
+    assert items.page(2**70, 2**70) == []
+    (third,), (_, fourth) = items.page(2, 2)
+    assert (third.column, fourth.content) == (0, {"text": AWKWARD})
 
 
 @ON_DISK

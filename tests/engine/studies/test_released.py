@@ -8,7 +8,7 @@ import pytest
 
 from tokenpace import StudyStatus
 from tokenpace.engine.history.studies import StudyTable
-from tokenpace.engine.history.study_items import ItemWriter, StudyItem
+from tokenpace.engine.history.study_items import StudyItem, StudyItems
 from tokenpace.engine.studies.kind import encode_result
 
 STORED = json.loads((Path(__file__).parent / "released/studies.json").read_text())
@@ -27,7 +27,7 @@ def test_a_stored_study_opens_whole(engine, kind):
     stored, now, study_id = STORED[kind], datetime.now(UTC), "0" * 32
     texts = {"form": None, "request": json.dumps(stored["request"]), "result": json.dumps(stored["result"])}
     StudyTable(engine._database, None).save(StudyStatus(study_id, kind, "", now, now, "done"), "gone", texts)
-    writer = ItemWriter(engine._database, study_id, None)
+    writer = StudyItems(engine._database, study_id, None)
     for item in stored["items"]:
         writer.put(StudyItem(**item))
     writer.flush()
