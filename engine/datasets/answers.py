@@ -71,6 +71,7 @@ def survey_answers(cases: Iterable[Case], listed: Iterable[str] = (), has_tools:
 
 
 def _shape(case: Case, has_tools: bool) -> str:
+    """Returns the kind of task that one case's expected answer suggests."""
     first = case.accepted[0]
     if case.expected_column.startswith(ASSERTION_COLUMN):
         return "assertions"
@@ -91,6 +92,7 @@ def _shape(case: Case, has_tools: bool) -> str:
 
 
 def _kind(shapes: Counter[str], distinct: int, named_as_labels: bool) -> TaskKind:
+    """Returns the kind of the whole set, from how many cases have each shape and how many answers differ."""
     total, numbers = shapes.total(), shapes["numbers"] + shapes["whole_numbers"]
     if not total:
         return "none"

@@ -32,7 +32,7 @@ _SHOWN_CHARACTERS = 200
 
 
 class CaseSpec(Validated):
-    """Where the cases are, how each is put to a model, and how its reply is checked."""
+    """A spec says where the cases are, how each is put to a model, and how its reply is checked."""
 
     cases: Prompts | None = None
     """The cases as a list. Each is what a row of a file may be."""
@@ -99,6 +99,8 @@ class CaseSpec(Validated):
 
 @dataclass(frozen=True)
 class Case:
+    """A prompt with its right answer."""
+
     number: int
     """Its position among the cases in use, from 0."""
     id: Any
@@ -154,7 +156,7 @@ class CaseReader:
         self.spec, file = spec, spec.file
         letters = string.ascii_uppercase if len(spec.prompts) > 1 else [""]
         self.variants = dict(zip(spec.prompts or [""], letters, strict=False))
-        """The letter of each template. The one key is empty if there is no template."""
+        """Each template with its letter. With no template, the only key is the empty string."""
         self._templates = {source: PromptTemplate(source, self.variants[source]) for source in spec.prompts}
         rows, first = built_in_cases() if spec.built_in else spec.cases, next(iter(self._templates.values()), None)
         self._set = read_items(rows, file, spec.column, max_bytes, template=first, pictures=pictures)

@@ -142,6 +142,8 @@ def _sources(row: Mapping[str, Any], column: str | None) -> tuple[str, ...]:
                 return pair
     if len(found) > 1:
         raise InputError(f"The prompt could be any of {_listed(found)}. {_CHOOSE}", field="column")
+    if not found and row.keys() & {"prompt", *TEXT_COLUMNS}:
+        raise InputError("The prompt is empty.")
     if not found:
         keys = _listed(list(row))
         raise InputError(f'There is no "prompt" or "messages" among the keys {keys}. {_CHOOSE}', field="column")
@@ -229,11 +231,11 @@ def _settings(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def _as_typed(key: str, value: Any) -> Any:
     """Reads a setting in any locale. No setting with a fraction reaches 1,000, so a comma in one is decimal."""
-    if not isinstance(value, str) or not re.fullmatch(r"-?\d+[.,]\d+", value) or key == "stop":
+    if not isinstance(value, str) or not re.fullmatch(r"-?\d[\d.,'\s]*", value) or key == "stop":
         return value
     if _SETTINGS[key] not in ("max_tokens", "top_k", "seed"):
         return value.replace(",", ".")
-    return re.sub(r"[.,](?=\d{3}$)", "", value)
+    return re.sub(r"[.,'\s](?=\d{3}(?!\d))", "", value)  # the marks between thousands
 
 
 def _schema_of(response_format: Any) -> Any:

@@ -78,6 +78,8 @@ class Unnamed(str):
 
 @dataclass(frozen=True)
 class Table:
+    """The rows of a CSV file or a sheet, under the header that was found."""
+
     file_name: str
     header: Header
     cells: Callable[[], Iterator[Cells]]

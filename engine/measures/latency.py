@@ -1,4 +1,4 @@
-"""The one load tester: how long replies take, alone or with several users at once, and how many users that allows."""
+"""Measures how long replies take, alone or with several users at once, and how many users a target can serve."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""How sure an answer is: from a raw score to a calibrated probability, and from that to when to abstain."""
+"""Turns an answer's raw score into a calibrated probability, and shows what abstaining below one would gain."""
 
 import math
 from collections.abc import Sequence

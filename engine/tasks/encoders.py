@@ -1,4 +1,4 @@
-"""The sentence encoders that are loaded, for classifiers and for embeddings."""
+"""Loads sentence encoders for classifiers and for embeddings, and keeps the last few in memory."""
 
 import threading
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ class Encoders:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
         self._loaded: dict[Path, Encoder] = {}
-        """By the folder of the conversion, with the most recently loaded last."""
+        """The encoders by their conversion's folder, with the most recently loaded last."""
         self._folders: dict[str, Path] = {}
         """Each target's folder, since looking a model up takes longer than encoding a sentence."""
         self._lock = threading.Lock()

@@ -2,7 +2,6 @@
 
 import math
 import re
-import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -39,6 +38,8 @@ _QUOTED_CHARACTERS = 24
 
 
 class TaskServer:
+    """Runs saved tasks for the router: it answers by a classifier, or asks the task's model."""
+
     def __init__(self, router: Router, tasks: Tasks, encoders: Encoders) -> None:
         self.router, self.tasks, self.encoders = router, tasks, encoders
 
@@ -63,7 +64,7 @@ class TaskServer:
 
 
 class _Answering:
-    """The requests of one call. Their events and runs show the user's text as the prompt, and never an example."""
+    """Answers one call's requests. Their events and runs show the user's text as the prompt, and never an example."""
 
     def __init__(
         self, server: TaskServer, job: Job, task: SavedTask, requests: Sequence[Request], policy: RunPolicy
@@ -89,7 +90,7 @@ class _Answering:
             self._ask(method.fallback, list(self._unsure))
 
     def _classify(self, method: Method) -> None:
-        server, clock = self._server, self._recorder.clock
+        server, clock, make_run = self._server, self._recorder.clock, self._recorder.run_maker(self._policy)
         encoder = server.encoders.open(self._job, server.tasks.model_of(self._task, method)) if method.model else None
         for index, text in self._texts.items():
             self._job.check_cancelled()
@@ -99,38 +100,26 @@ class _Answering:
             (label,), (margin,) = classifier.predict(features)
             took_s, tokens = clock() - began, sum(map(len, windows))
             self._job.emit(Started(self._task.target, text, tokens, False, (), index))
-            machine, versions = self._recorder.provenance
-            absent = "tokenizer error load_s decode_tps prefill_tps model_memory_bytes model_disk_bytes"
-            fields: dict[str, Any] = dict.fromkeys(absent.split())
-            run = Run(
-                **fields,
-                id=uuid.uuid4().hex,
+            run = make_run(
+                self._requests[index],
+                encoder.runtime if encoder else Runtime(backend="numpy"),
+                **dict.fromkeys(["error", "decode_tps", "prefill_tps"]),
                 created_at=created_at,
-                session=self._recorder.session,
-                kind=self._policy.kind,
                 target=self._task.target,
                 revision=encoder.revision if encoder else None,
-                runtime=encoder.runtime if encoder else Runtime(backend="numpy"),
                 prompt=text,
                 text=method.labels[label],
-                token_ids=[],
-                prompt_token_ids=[],
                 settings=self._requests[index].settings,
                 prompt_tokens=tokens,
                 cached_tokens=0,
                 completion_tokens=1,
-                forced_tokens=0,
                 finish_reason="eos",
                 queue_s=0.0,
                 ttft_s=took_s,
                 total_s=took_s,
                 token_times_s=[took_s],
-                cold=False,
                 contended=cpu.others_were_busy(),
-                batch_size=1,
                 peak_memory_bytes=process_memory(),
-                machine=machine,
-                versions=versions,
                 warnings=[],
             )
             self._conclude(index, method, run, float(margin))
@@ -177,6 +166,7 @@ class _Answering:
         return not (method.labels or method.threshold is not None or (method.shots and self._requests[index].owner))
 
     def _conclude(self, index: int, method: Method, run: Run, score: float | None) -> None:
+        """Gives a run its confidence and ends it, unless the task is unsure and passes the input on."""
         request, ended = self._requests[index], run.finish_reason not in ("cancelled", "error")
         known = ended and (score is not None or method.calibration is not None)
         confidence = (method.calibration or Calibration()).confidence(score or 0.0) if known else None
@@ -208,8 +198,7 @@ class _Answering:
         if not self._streams(index):
             times = tuple(run.token_times_s)
             self._job.emit(Delta(run.text, tuple(run.token_ids), times, index, (), run.reasoning, run.tool_calls))
-        self._recorder.store(run, self._policy)
-        self._job.emit(Finished(run, index))
+        self._recorder.emit(self._job, self._policy, Finished(run, index))
 
 
 def _input_of(request: Request, method: Method) -> str:

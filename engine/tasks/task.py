@@ -55,7 +55,7 @@ class Manifest(Validated):
 
 
 class SavedTask:
-    """A task as it was read from its folder. Making one refuses a folder that is damaged or too new."""
+    """A task that was read from its folder. A folder that is damaged or too new is refused."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder

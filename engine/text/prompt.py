@@ -134,7 +134,7 @@ class PromptBuilder:
         return (start for before, start in itertools.pairwise([0, *starts]) if blocks[start] > blocks[before])
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Tokenising holds up every reply, so a very long text is read only until it is known not to fit."""
+        """Tokenises a text only until it is known not to fit, since tokenising holds up every other reply."""
         length = max(_ALWAYS_COUNTED_CHARACTERS, _CHARACTERS_PER_TOKEN * (self.context_length or len(text)))
         while length < len(text):
             ids = encode_quoted(self.tokenizer, text[:length], add_special_tokens)

@@ -46,7 +46,7 @@ class Parts:
 
 
 class ReplyParser:
-    """Holds text back only while it may still become a marker, and a call until it is whole.
+    """The parser holds text back only while it may still become a marker, and a call until it is whole.
 
     Several families share `<tool_call>`, and a fine-tune may write another's syntax inside it. All of those are read,
     unless `own_syntax_only` is set.
@@ -147,7 +147,7 @@ class ReplyParser:
         self._enter(self._body_after(text) if self.state == "header" else following, marker)
 
     def _decide(self) -> bool:
-        """A thought or a call can open the reply after white space, but an answer keeps its white space."""
+        """Finds out whether the reply opens with a thought, a call or an answer. Only an answer keeps white space."""
         start = self._held.lstrip()
         for marker, state in self._markers.items():
             if start.startswith(marker):
@@ -203,7 +203,7 @@ class ReplyParser:
             self._release(thought, parts)
 
     def _split_final_calls(self, tail: str) -> tuple[str, list[ToolCall]]:
-        """A call with which a thought ends is meant. One that the model went on thinking about was only a draft."""
+        """Returns the thought and the calls that it ends with. A call that more thinking follows was only a draft."""
         assert self._calls
         openers = "|".join(map(re.escape, filter(None, (self._calls.opener, self._calls.bare_opener))))
         for opener in list(re.finditer(openers, tail))[-_MOST_CALLS_IN_A_THOUGHT:]:
@@ -225,7 +225,7 @@ class ReplyParser:
                 self._has_answered = True
 
     def _read_call(self, text: str, parts: Parts, closed: bool) -> None:
-        """Text that cannot be read as a whole call of a known tool becomes part of the answer."""
+        """Adds the text's calls to `parts`. Text that is no whole call of a known tool joins the answer."""
         readers = [syntax.read for syntax in self._syntaxes if closed or not syntax.needs_closer]
         for read in [read_json] if self._format.must_call else readers:
             try:

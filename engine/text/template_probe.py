@@ -120,7 +120,7 @@ class TemplateProbe:
 
     @cached_property
     def shows_system(self) -> bool:
-        """Some templates raise an error on a system message, and some skip it in silence."""
+        """Whether a system message reaches the prompt. Some templates refuse it, and some skip it in silence."""
         return _RULE in self._try([{"role": "system", "content": _RULE}, _ASKING])
 
     @cached_property

@@ -254,7 +254,7 @@ def render_limited(template: jinja2.Template, variables: Mapping[str, Any], mess
     next_check = time.monotonic() + limit_s
 
     def trace(frame: FrameType, event: str, argument: object) -> Any:
-        """Jinja has no timeout, and an empty loop calls no hook, so this traces the template's own lines."""
+        """Stops the template at its deadline. Jinja has no timeout, and an empty loop calls no hook."""
         nonlocal next_check
         if time.monotonic() > next_check:  # a busy machine is not the template's fault, so processor time decides
             if (left_s := deadline - time.thread_time()) <= 0:

@@ -1,4 +1,4 @@
-"""An evaluation's cases together with their check, all validated before any work."""
+"""Pairs an evaluation's cases with their check, and validates them all before any work."""
 
 import os
 import re

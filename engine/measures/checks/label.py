@@ -73,8 +73,9 @@ def picked_labels(reply: str, spellings: dict[str, str]) -> list[str]:
             break
     if not meant:  # "It isn't spam" picks the label `not_spam`
         opposites = {re.sub(r"^no[nt][\W_]?", "", spelling): label for spelling, label in exact.items()}
-        denied = [(each.answer, opposites.get(folded(each.answer))) for each in mentions if each.negated]
-        return [opposite for label, opposite in denied if opposite not in (None, label) and opposite][:1]
+        for denied in (each.answer for each in mentions if each.negated):
+            if (opposite := opposites.get(folded(denied), denied)) != denied:
+                return [opposite]
     return _labels(meant) if len(_labels(meant)) > 1 else []
 
 
@@ -96,9 +97,8 @@ def _lists(text: str, mentions: Sequence[Mention]) -> list[list[Mention]]:
 
 
 def _opens_a_line(mention: Mention) -> bool:
-    opens = re.search(r"(?:\A|\n)(?:\d+[.)] )?[ *`\"'#>(\[-]*\Z", mention.before) and (
-        "\n" in mention.before or mention.start == len(mention.before)
-    )
+    starts_in_view = "\n" in mention.before or mention.start == len(mention.before)
+    opens = starts_in_view and re.search(r"(?:\A|\n)(?:\d+[.)] )?[ *`\"'#>(\[-]*\Z", mention.before)
     return bool(opens and re.match(r"[*`\"'\]]*(?:[.,:;!)。\n]| [-(—]| because| *\Z)", mention.after))
 
 

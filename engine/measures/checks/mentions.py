@@ -36,6 +36,8 @@ _LONGEST_PATTERN = 500
 
 @dataclass(frozen=True)
 class Mention:
+    """A place where a reply names one of the answers."""
+
     answer: str
     before: str
     """The text that leads up to it, as far back as can matter."""

@@ -22,10 +22,10 @@ class NumberCheck(Check):
 
     def expected_text(self, case: Case) -> str:
         super().expected_text(case)
-        value = self.expected_numbers(case)[0].value
+        value = self._expected_numbers(case)[0].value
         return str(value) if value.denominator == 1 else f"{float(value):.12g}"
 
-    def expected_numbers(self, case: Case) -> list[Number]:
+    def _expected_numbers(self, case: Case) -> list[Number]:
         numbers, marks = [], self.answers.decimal_marks
         for expected in [case.expected] if case.choices else case.accepted:
             shown = repr(as_text(expected)[:80])
@@ -40,10 +40,10 @@ class NumberCheck(Check):
         return numbers
 
     def compare(self, case: Case, reply: ModelOutput) -> Score:
-        wanted, question = self.expected_numbers(case), case.item.context[-2000:]
+        wanted, question = self._expected_numbers(case), case.item.context[-2000:]
         # A model may write its numbers in English even where the file has decimal commas.
-        for decimal_comma in (False, True)[: 1 + ("," in self.answers.decimal_marks)]:
-            text, given = final_numbers(reply.text, question, decimal_comma)
+        for decimal_comma in (False, True) if "," in self.answers.decimal_marks else (False,):
+            text, given = _final_numbers(reply.text, question, decimal_comma)
             if not given:
                 return Score(False, None, "no_answer", "The reply has no number.")
             answer = text[given[0].start : given[-1].end]
@@ -54,7 +54,7 @@ class NumberCheck(Check):
         return Score.of(False, answer)
 
 
-def final_numbers(reply: str, question: str, decimal_comma: bool = False) -> tuple[str, list[Number]]:
+def _final_numbers(reply: str, question: str, decimal_comma: bool = False) -> tuple[str, list[Number]]:
     """Returns the part of a reply that holds its answer, and the number there; or both numbers of "4 or 5"."""
     whole = _LIST_MARKER.sub("", plain_maths(reply)).strip()
     first_line = whole.partition("\n")[0]

@@ -113,7 +113,7 @@ class ContainsCheck(Check):
 
 
 class RegexCheck(Check):
-    """With no pattern of its own, it takes each expected answer as one."""
+    """Picks the answer out of a reply with the user's pattern, or else takes each expected answer as a pattern."""
 
     takes_argument = True
 

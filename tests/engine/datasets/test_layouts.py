@@ -122,6 +122,7 @@ def test_what_is_ambiguous_is_refused_until_a_column_is_named(tmp_path, suffix):
     ("row", "problem"),
     [
         ({"prompt": "a", "messages": chat("b")}, "any of 'messages', 'prompt'"),
+        ({"question": None, "answer": "a"}, "The prompt is empty"),
         ({"prompt": "a", "max_tokens": "many"}, "max_tokens: .* rename it"),
         ({"body": {"messages": chat("a"), "n": 3}}, "'n', which cannot be obeyed"),
         ({"messages": chat("a"), "tools": [{}]}, "name: field required"),
@@ -207,7 +208,15 @@ def test_a_file_that_unpacks_to_too_much_is_refused_before_it_is_parsed(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("length", "temperature"), [("2000", "0.5"), ("2,000", "0,5"), ("2.000", "0,500"), ("2000.0", ".5")]
+    ("length", "temperature"),
+    [
+        ("2000", "0.5"),
+        ("2,000", "0,5"),
+        ("2.000", "0,500"),
+        ("2000.0", ".5"),
+        ("2\u00a0000", "0.5"),
+        ("2'000.00", "0.5"),
+    ],
 )
 def test_settings_as_spreadsheets_write_them(length, temperature):
     item = to_item({"prompt": "Hi", "max_tokens": length, "temperature": temperature}, 1)
