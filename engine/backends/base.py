@@ -1,4 +1,4 @@
-"""The interface between the decode loop and a runtime: feeds of tokens go in, and logits come out."""
+"""Defines how the decode loop drives a runtime: feeds of tokens go in, and logits come out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ Logits = NDArray[np.float32]
 
 
 class Feed(NamedTuple):
-    """Tokens for one sequence, whose state is kept under `slot`. They follow its first `start` tokens."""
+    """A feed adds tokens to the sequence that is kept under `slot`, after its first `start` tokens."""
 
     slot: int
     start: int
@@ -30,7 +30,7 @@ class Feed(NamedTuple):
 
 
 class Backend(ABC):
-    """A loaded model that turns tokens into logits, and keeps the KV cache. One thread uses it at a time."""
+    """A backend is a loaded model, which turns tokens into logits and keeps the KV cache. It is not thread-safe."""
 
     runtime: Runtime
     vocab_size: int | None

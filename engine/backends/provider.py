@@ -143,7 +143,7 @@ class Provider(ABC):
     reads_quantised: tuple[str, ...] = ()
     """The `quant_method`s of the quantised checkpoints that it can run or convert."""
     reserved_names = ""
-    """No remote endpoint may have a name that this pattern matches. Any other endpoint hides a device of its name."""
+    """No remote endpoint may have a name that this pattern matches, since its name would hide the device's."""
 
     # Devices
 

@@ -30,7 +30,7 @@ class StoredModel:
     compile_cache_bytes: int = 0
     precision: str | None = None
     backend: str | None = None
-    """The backend that it was converted for."""
+    """A conversion names the backend that it was made for."""
     recipe: dict[str, Any] = field(default_factory=dict)
 
     @property

@@ -107,13 +107,11 @@ class ModelLibrary:
         preparation = self.preparation_of(source, target)
         folder = self._converted(source, target) if preparation.converts else None
         folder = folder or self._make(job, source, target, needs_tokenizer=not (named or preparation.holds_tokenizer))
-        # An export's tokenizer is often kept once, above the precisions' folders.
-        places = [folder, folder_of(source), *([] if source.weight_files else [folder.parent])]
-        own = (
-            folder / preparation.weights[0]
-            if preparation.holds_tokenizer
-            else next(filter(has_tokenizer, places), None)
-        )
+        if preparation.holds_tokenizer:
+            own: Path | None = folder / preparation.weights[0]
+        else:  # An export's tokenizer is often kept once, above the precisions' folders.
+            places = [folder, folder_of(source), *([] if source.weight_files else [folder.parent])]
+            own = next(filter(has_tokenizer, places), None)
         tokenizer_folder = named or own or self._base_tokenizer(job, source)
         warnings: list[Notice] = []
         # Where the model has no tokenizer.json, the exporter made the conversion's as `load_tokenizer` would.

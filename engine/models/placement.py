@@ -26,7 +26,7 @@ class Option:
     """The estimated memory of the weights and a KV cache."""
     budget_bytes: int | None
     unavailable: str | None = None
-    """Why it cannot run, if the machine or the model lacks something."""
+    """Says why the option cannot run, if the machine or the model lacks something."""
     converts: bool = False
     """Whether this option needs the model to be converted first."""
     process_bytes: int | None = None
@@ -36,7 +36,7 @@ class Option:
     reason: str | None = None
     """Why `auto` takes this option before all others, once the model has been measured."""
     threads: int | None = None
-    """The thread count that `auto` then runs it with."""
+    """`auto` runs a measured option with this many threads."""
 
     @property
     def fits(self) -> bool | None:

@@ -57,7 +57,7 @@ class Placed:
     automatic: "tuple[str, str | None] | None" = None
     """The target and tokenizer that were asked for, if `auto` chose the device."""
     reason: str | None = None
-    """Why `auto` chose it, if it went by measurement."""
+    """Says why `auto` chose this target, if it followed a measurement."""
 
     @property
     def needs(self) -> list[tuple[ReadyModel, int | None]]:

@@ -1,1 +1,1 @@
-"""llama.cpp, through llama-cpp-python's low-level calls. It is an optional part, installed on request."""
+"""This backend runs GGUF files through llama-cpp-python's low-level calls. It is installed only on request."""

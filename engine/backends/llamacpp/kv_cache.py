@@ -37,7 +37,7 @@ SMALLEST_RECURRENT_SIZE = ContextSize(MAX_STEP_TOKENS, 1)  # each sequence has a
 
 
 class Context:
-    """A llama.cpp context. Its size is fixed when it is made, and all of its memory is taken at once."""
+    """Wraps a llama.cpp context. Its size is fixed when it is made, and all of its memory is taken at once."""
 
     def __init__(self, model: int, threads: ThreadPool, vocab_size: int, kv_type: int, room: ContextSize) -> None:
         self._llama = llama = library()
@@ -111,7 +111,7 @@ class Context:
 
 class KvCache:
     def __init__(self, make_context: Callable[[ContextSize], Context], rewinds: bool) -> None:
-        """If the model does not rewind, as a recurrent one does not, its freed cells cannot be parked either."""
+        """`rewinds` is False for a recurrent model, whose state cannot be cut back or parked."""
         self._make_context, self._parks = make_context, rewinds
         self._smallest = SMALLEST_SIZE if rewinds else SMALLEST_RECURRENT_SIZE
         self.context = make_context(self._smallest)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 COMPANIONS = ("diskcache==5.6.3", "gguf==0.19.0")
-"""These are installed with it: its one dependency that Tokenpace lacks, and the writer of GGUF files."""
+"""These come with llama-cpp-python: its one dependency that Tokenpace lacks, and the writer of GGUF files."""
 RECORD = "installed.json"
 _LOG_ERROR = 4
 _GPU_TYPES = (1, 2)  # with memory of its own, and integrated

@@ -1,1 +1,1 @@
-"""The OpenVINO backend, which runs on processors and on Intel's GPUs and NPUs."""
+"""The OpenVINO backend runs models on processors and on Intel's GPUs and NPUs."""

@@ -48,7 +48,7 @@ class PaddedFeeds:
     """Holds neighbouring feeds with the same number of new tokens, padded to the longest of their sequences."""
 
     places: Any
-    """[feeds, context]"""
+    """[feeds, context]: the position in the pool of each token, with the padding."""
     new: int
     masks: dict[int | None, Any]
     """For each sliding window, [feeds, 1, new, context] to add to the scores, or None if nothing is hidden."""
@@ -80,7 +80,7 @@ class AttentionPlan:
     written: Any
     """[new]: the places of the step's own tokens."""
     groups: Sequence[tuple[int, PackedFeeds | PaddedFeeds]]
-    """Each group of feeds, after its number of new tokens."""
+    """Each pair is a group's number of new tokens, and the group of feeds."""
 
 
 def attend(
@@ -106,7 +106,7 @@ transformers.AttentionInterface.register(NAME, attend)
 
 
 def pack(feeds: Sequence[Feed], places: Sequence[Places], width: int | None, device: Any) -> PackedFeeds:
-    """With a `width`, the one feed's places are padded to it, so that a compiled step has few shapes."""
+    """Lays the feeds end to end. With a `width`, a lone feed is padded to it, so a compiled step has few shapes."""
     new, lengths = [len(feed.ids) for feed in feeds], [len(row) for row in places]
     starts = (torch.tensor(np.cumsum([0, *sizes]), dtype=torch.int32).to(device) for sizes in (new, lengths))
     packed = _padded(places[0], width) if width else np.concatenate(places)
@@ -123,7 +123,7 @@ def pad(
     dtype: Any,
     device: Any,
 ) -> PaddedFeeds:
-    """With a `width`, every step has a mask and a copy of that width, so that a compiled step has few shapes."""
+    """Pads the feeds to one length, and masks the padding. A compiled step sets the `width`, to have few shapes."""
     new, is_fixed, width = len(feeds[0].ids), width is not None, width or max(map(len, places))
     padded = np.stack([_padded(row, width) for row in places])
     positions = np.array([range(feed.start, feed.end) for feed in feeds])[:, None, :, None]

@@ -56,7 +56,7 @@ def forget_compiled(function: Callable[..., Any]) -> None:
 
 
 def allow_cuda_graphs_on_this_thread() -> None:
-    """torch 2.11 sets up its CUDA graphs only for the thread that first imported them, and fails on any other."""
+    """Sets CUDA graphs up for this thread, which torch 2.11 does only for the one that first imported them."""
     from torch._inductor import config, cudagraph_trees
 
     config.triton.cudagraph_dynamic_shape_warn_limit = None  # it warns of more than 8 shapes, and ours are bounded

@@ -32,7 +32,7 @@ def load_model(files: ModelFiles) -> Any:
 
 
 class _DecodingLinear(torch.nn.Linear):
-    """For a few rows in fp32, oneDNN reads the weights faster than the BLAS that torch would use."""
+    """Multiplies a few rows in fp32 with oneDNN, which reads the weights faster than torch's usual BLAS."""
 
     def forward(self, rows: Any) -> Any:
         if 0 < rows.numel() <= _FEW_ROWS * self.in_features:
@@ -41,7 +41,7 @@ class _DecodingLinear(torch.nn.Linear):
 
 
 def disable_cudnn_attention() -> None:
-    """torch prefers cuDNN's attention on recent GPUs, but that makes a new plan for each shape, and so at each step."""
+    """Turns off cuDNN's attention, which torch prefers on recent GPUs but which plans anew at each step."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
