@@ -21,7 +21,7 @@ class Candidate:
 class Choice:
     token: Candidate
     alternatives: tuple[Candidate, ...]
-    """The likeliest tokens, best first. The token that was written is among them if it is one of them."""
+    """The likeliest tokens, best first. They may include the token that was written."""
 
 
 @dataclass(frozen=True, slots=True)

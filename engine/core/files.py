@@ -18,7 +18,10 @@ from tokenpace.engine.core.notices import Notice
 
 MAX_JSON_CHARACTERS = 2**26
 _BLOCK = 2**23
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5\xce-\xd1\xd7-\xd9][\x80-\xbf]|[\xe0-\xf0][\x80-\xbf]{2}")
+# In Windows-1252, an accented letter and two closing marks, as in « café », only happen to be valid UTF-8.
+_UTF8_LETTER = re.compile(
+    rb"[\xc2-\xc5\xce-\xd1\xd7-\xd9][\x80-\xbf]|[\xe0-\xf0](?![\x85\x94\xa0\xbb]{2})[\x80-\xbf]{2}"
+)
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _INVISIBLE = " \t\n\ufeff\u200b\x1a"  # these are left behind by joining files, pasting from the web, and DOS
 _NOT_JSON = ("```", "//", "#")  # a line of JSON never starts so, and comments and fences do

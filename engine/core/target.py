@@ -22,7 +22,7 @@ _OTHER_PAGES = ("", "datasets", "spaces", "collections", "papers", "docs", "blog
 
 
 class EndpointNames:
-    """Reserves endpoints' names: while it lives, MODEL@NAME means the endpoint even if a device has that name."""
+    """While this object lives, MODEL@NAME means the endpoint of that name, even if a device has the name too."""
 
     def __init__(self, names: Iterable[str]) -> None:
         _endpoint_names[self] = frozenset(names)

@@ -47,6 +47,8 @@ def _problems(error: ValidationError) -> Iterator[tuple[str, str]]:
             message = f"{problem['input']!r:.80} is not a number. Write it in digits, with a point as in 0.7"
         elif problem["type"] in ("int_parsing", "int_from_float"):
             message = f"{problem['input']!r:.80} is not a whole number. Write it in digits only"
+        elif problem["type"] in ("too_short", "too_long") and isinstance(problem["input"], str):
+            message = message.replace("Value should", "It should").replace(" item", " character")
         elif isinstance(problem["input"], int | float):
             message += f", not {problem['input']}"
         yield ".".join(path), f"{message[0].lower()}{message[1:]}" if path else message

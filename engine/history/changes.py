@@ -57,7 +57,7 @@ def find_changes(timings: Timings) -> list[Change]:
 
 
 def _changes_in(runs: Timings, figure: Figure, sessions: np.ndarray, setups: np.ndarray) -> list[Change]:
-    """Looks for a change in one work's runs wherever the versions changed, and between the latest visits since then.
+    """Compares runs of the same work at each change of versions, and between the latest visits since the last.
 
     Runs in one visit are correlated, so a test on single runs would report noise as a change.
     """

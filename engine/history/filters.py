@@ -22,7 +22,7 @@ _LAST = {"minute": 59, "second": 59, "microsecond": 999_999}
 
 
 class RunFilter(Validated):
-    """A run must meet every field that is given. docs/history.md describes them."""
+    """Selects the runs that meet every field that is given. docs/history.md describes them."""
 
     target: Text | None = None
     targets: tuple[Text, ...] = ()

@@ -20,7 +20,7 @@ GROUPINGS = ("target", "machine", "workload", "kind", "session", "date", "versio
 @dataclass(frozen=True, eq=False)
 class RunGroup:
     key: dict[str, str]
-    """The group's value for each grouping. An unknown value is empty."""
+    """The value that the runs share for each grouping, such as `{"kind": "chat"}`. An unknown value is empty."""
     condition: str
     """The runs' condition, or empty where runs of all conditions are together."""
     _timings: Timings = field(repr=False)

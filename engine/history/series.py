@@ -26,7 +26,7 @@ CONDITIONS = (WARM, *_MARKS)
 
 
 class RunSeries(NamedTuple):
-    """The facts that many runs share, kept in a short table for filters to read. An unknown value is empty."""
+    """The circumstances that many runs share, kept in a small table that filters read. An unknown value is empty."""
 
     id: int
     target: str

@@ -27,7 +27,7 @@ class Band:
 
 @dataclass(frozen=True)
 class TimelinePoint:
-    """A target's runs at one place along an axis."""
+    """One mark in a plot: the 10th, 50th and 90th percentile of a figure, over the runs at one place on the axis."""
 
     place: int
     runs: int

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tokenpace import InputError
-from tokenpace.engine.core.files import TextFile, decode_text, read_json, read_text
+from tokenpace.engine.core.files import TextFile, decode_text, read_json, read_text, write_atomically
 
 TEXT = st.text(st.characters(exclude_categories=("Cs",), exclude_characters="\0\r\ufeff"), max_size=30)
 SCALARS = st.none() | st.booleans() | st.integers(-(2**62), 2**62) | st.floats(-1e300, 1e300) | TEXT
@@ -20,6 +20,8 @@ OBJECTS = st.dictionaries(TEXT, SCALARS | st.lists(SCALARS, max_size=3), min_siz
 @example("café", "cp1252")
 @example("Hi\n", "utf-16-le")
 @example("„groß“ ist größer", "cp1252")
+@example("l’état «\xa0indéterminé\xa0», ou «\xa0fermé…»", "cp1252")
+@example("頻", "utf-8")
 @example("name;Größe\nZoë’s;3 €\n", "cp1252")
 def test_text_is_read_as_it_was_written(text, encoding):
     assert decode_text(text.encode(encoding), "a") == text
@@ -45,6 +47,11 @@ def test_a_file_is_read_beyond_the_part_that_shows_its_encoding(tmp_path, monkey
 def test_text_that_would_be_garbled_is_refused_with_its_line(data):
     with pytest.raises(InputError, match=f"a.csv, line {len(data.splitlines())}: .*UTF-8"):
         decode_text(data, "a.csv")
+
+
+def test_a_file_with_the_longest_name_is_written_whole(tmp_path):
+    write_atomically(path := tmp_path / "out" / ("n" * 255), "Hi")
+    assert (list(path.parent.iterdir()), path.read_text()) == ([path], "Hi")
 
 
 def test_a_models_json_is_utf8(tmp_path):

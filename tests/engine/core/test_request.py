@@ -97,3 +97,10 @@ def test_sizes():
     for text in ("8", "-1GB", "0GB", "lots"):
         with pytest.raises(InputError, match="8GB"):
             parse_size(text)
+
+
+def test_the_length_of_a_text_is_refused_in_characters():
+    with pytest.raises(InputError, match="workload: it should have at most 200 characters, not 201"):
+        Request(prompt="Hi", workload="w" * 201)
+    with pytest.raises(InputError, match="it should have at least 1 character, not 0"):
+        Settings(stop="")
