@@ -30,7 +30,7 @@ _ENDINGS = ("\n", "\n\n", ".", ".\n", ".\n\n")
 
 Tokens = tuple[int, ...]
 Read = Callable[[Sequence[tuple[Tokens, int]]], Logits]
-"""Takes tokens that follow the prompt, and returns the logits after each from the given length on."""
+"""A function that feeds paths of tokens after the prompt, and returns each path's logits from the given length on."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class _Candidate:
     tokens: Tokens
     needs_end: bool
     depth: int = 0
-    """How many of its tokens `log_likelihood` covers."""
+    """The number of the answer's tokens that `log_likelihood` covers."""
     log_likelihood: float = 0.0
     done: bool = False
 
@@ -61,7 +61,7 @@ class _Candidate:
 
     @property
     def promise(self) -> float:
-        """Its final log-likelihood if its other tokens are as likely. This decides only the order of reading."""
+        """The answer's log-likelihood if its unread tokens are as likely as those read. It only orders the reading."""
         return self.log_likelihood * len(self.tokens) / self.depth
 
 

@@ -15,7 +15,7 @@ _LEARNING_RATE = 0.1
 
 
 class IndexedText:
-    """A list of tokens, with the places that follow each pair of them. The list may grow."""
+    """A growing list of tokens, with an index from each pair of tokens to the places that follow it."""
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens

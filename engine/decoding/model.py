@@ -124,7 +124,7 @@ class LoadedModel:
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
-        """Wraps a use of the model that is not a run. It explains failures, and counts a cold model's growth."""
+        """Turns a failure in this block into a ModelError, and counts the memory that a cold model gains in it."""
         before = process_memory()
         try:
             yield

@@ -148,7 +148,7 @@ class PrefixCache:
                 self._choose_leader(slot)
 
     def catch_up(self, slot: Slot, may_wait: bool = True) -> bool:
-        """Copies the prefix that the slot shares with its leader. Returns False while the leader still reads it."""
+        """Copies a slot's prefix from the earlier slot that shares it. Returns False while that one still reads it."""
         if slot in self._leaders and self._leaders[slot][0] not in self._running:  # the leader may have been stopped
             self._choose_leader(slot)
         if slot not in self._leaders:

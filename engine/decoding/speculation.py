@@ -144,7 +144,7 @@ def _worth_checking(candidates: Iterator[tuple[int, float]], room: int, cost: fl
 
 
 def _worth_drafting(draft: DraftModel, room: int, cost: float, cancelled: threading.Event) -> list[int]:
-    """Drafts tokens for as long as one more, which takes time to make, should still raise the rate."""
+    """Drafts tokens for as long as the next one's chance of being accepted is worth the time to draft it."""
     proposals: list[int] = []
     chance, expected, each = 1.0, 1.0, cost + draft.cost
     for token, if_reached in draft.proposals(cancelled):

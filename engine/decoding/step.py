@@ -24,7 +24,10 @@ _BUSY_CHUNK_SHARE = 4
 
 
 class Sequence:
-    """A reply being decoded. A measured one reuses and speculates only if it asks, as both can change the rounding."""
+    """A reply's place in the model. It decides what to feed the model next, and samples from the logits.
+
+    Prefix reuse and speculative decoding can change the logits by a rounding error, so a timed run must ask for them.
+    """
 
     def __init__(
         self,

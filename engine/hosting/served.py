@@ -100,7 +100,7 @@ class ServedTargets:
             self.named.append(NamedTarget(name, named, target, preset, ready))
 
     def start(self) -> None:
-        """Prepares the named targets in the background, and loads the first or the default model. It does so once."""
+        """Prepares the named targets in the background, once, and loads the first of them or the default model."""
         if self._thread is None and self._prepares:
             with self._starting:
                 if self._thread is None and not self._job.cancelled.is_set():
@@ -225,7 +225,7 @@ class ServedTargets:
         return models
 
     def _name_earlier_folders(self) -> None:
-        """Names the folders in the history too, since visitors' runs can be of targets that were served earlier."""
+        """Gives public names to the model folders in the history, which visitors' older runs may mention."""
         try:
             self.names.add(target.rpartition("@")[0] for target in self._engine.history.targets())
         except StorageError:

@@ -81,7 +81,7 @@ class SequenceGroup:
         return max(left_s, default=None)
 
     def after_step(self, delays: list[str], device_peak: int | None) -> None:
-        """Records the replies that the step has ended."""
+        """Notes a step's delays and memory, and makes the runs of the replies that it has ended."""
         ended = [sequence for sequence in self.sequences if sequence.reply.finish_reason]
         self._delays += delays
         self._converting |= self._generation.converting()

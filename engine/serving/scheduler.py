@@ -357,7 +357,7 @@ class Scheduler:
         return f"Waiting for {behind}{how_long}: number {len(queued) + 1} in the queue"
 
     def _remaining_s(self, work: Work) -> float | None:
-        """Estimates from the pace of the work's replies, or else from how long the last work of its kind took."""
+        """Estimates the work's time left from its replies' pace, or else from how long the last of its kind took."""
         paced = [seconds for group in list(work.groups) if (seconds := group.remaining_s()) is not None]
         if paced or work.activity not in self._last_took_s:
             return max(paced, default=None)

@@ -65,7 +65,7 @@ class Work:
 
     @property
     def decoding(self) -> int:
-        """The number of its replies that have not ended."""
+        """The number of this work's replies that have not ended."""
         return sum(len(group.sequences) for group in self.groups)
 
     def mark_contended(self) -> None:

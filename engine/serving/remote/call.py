@@ -33,7 +33,7 @@ _FORBIDS_UNKNOWN_FIELDS = re.compile(r"Extra inputs|extra_forbidden")
 
 
 class RemoteCall:
-    """One request for a server. Only what the caller set is sent, and what the server is known to take."""
+    """Builds the body of one request. It holds only what the caller set, and what the server is known to take."""
 
     def __init__(self, request: Request, policy: RunPolicy) -> None:
         self.request = request
@@ -76,7 +76,7 @@ class RemoteCall:
         return Settings(**self._sent)
 
     def adapt_to(self, server: str, dialect: Dialect) -> None:
-        """Uses what is known of the server. `server` is its models' listed owner, where some name their software."""
+        """Adapts the body to a server's software, as its list of models names it, and to the spellings it accepted."""
         self._server, self.dialect = server, dict(dialect)
         if server in _KNOWN_SERVERS:  # with its seed on record, a reply can be repeated
             self._sent.setdefault("seed", new_seed())
@@ -96,7 +96,7 @@ class RemoteCall:
         return body
 
     def respell(self, complaint: str) -> bool:
-        """Respells or drops the optional parts that a refusal names, and returns whether anything changed."""
+        """Renames each setting that a refusal names, or drops it if it is optional. Returns whether any changed."""
         changed = False
         for part in self._named_in(complaint):
             place, spellings = self.dialect.get(self._key(part), 0), self._spellings(part)
@@ -163,7 +163,7 @@ class RemoteCall:
 
 
 def _invites(part: str, complaint: str) -> bool:
-    """Whether a refusal shows that the part's other name would be obeyed or refused, and not just ignored."""
+    """Says whether to try a setting's other name. That is unsafe if the server might ignore it in silence."""
     if part == "seed":
         return _FORBIDS_UNKNOWN_FIELDS.search(complaint) is not None
     return part != "max_tokens" or "max_completion_tokens" in complaint

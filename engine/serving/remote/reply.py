@@ -62,7 +62,7 @@ class RemoteReply:
     def __init__(
         self, call: RemoteCall, redactor: KeyRedactor, emit: Callable[[Delta], None], in_thought: bool = False
     ) -> None:
-        """`in_thought` streams the first text as a thought, for a model that is known to leave out the opener."""
+        """With `in_thought`, the first text is streamed as a thought, for a model that leaves out `<think>`."""
         self._call = call
         self._settings = call.settings
         self._emit = emit
