@@ -46,7 +46,7 @@ class BaselineChange:
 
     @property
     def regressed(self) -> bool:
-        """A gate asks only whether the answers got worse, so its test is one-sided."""
+        """Whether the answers got worse. A gate asks nothing else, so the test is one-sided."""
         drop = self.test.lost - self.test.gained
         return drop > 0 and (self.test.p_value / 2 <= ALPHA or drop > LARGE_DROP * self.test.cases)
 
@@ -107,7 +107,7 @@ class AccuracyBaseline:
         self._best = max(self._rows, key=lambda name: (name in leaders, (self._rows[name] == 1).sum()))
 
     def change(self, row: RowName, outcomes: Outcomes) -> BaselineChange:
-        """A row that the baseline lacks, such as a new precision or wording, stands against the baseline's choice."""
+        """Compares a row with the same row of the baseline or, if that lacks it, with the baseline's best."""
         name = row if row in self._rows else self._best
         return BaselineChange(name[0], name[1], name == row, *paired_tests([(outcomes, self._rows[name])]))
 
@@ -148,7 +148,7 @@ def _paired(earlier: Sequence[_EarlierCase], cases: CaseSet, variant: str) -> Ou
     keyed = all(case.key for case in earlier)
 
     def identity(case: Case | _EarlierCase, prompt: str) -> Hashable:
-        """A baseline that was stored with no keys knows its cases by what it shows of them."""
+        """Returns a case's key or, if the baseline was stored with no keys, its text and expected answer."""
         return case.key if keyed else (case.text or prompt, str(parse_cell(case.expected)))
 
     unpaired = defaultdict[Hashable, deque[_EarlierCase]](deque)

@@ -23,7 +23,7 @@ Record = TypeVar("Record", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Cache:
-    """Replies are kept as the items of their study, and deleted with it. Other measurements are files in `advice/`."""
+    """Finds earlier replies among the studies' items, and other measurements in the files of `advice/`."""
 
     home: Path
     items: StudyItems | None = None

@@ -119,7 +119,7 @@ class RowRunner:
 
     @contextmanager
     def _naming(self, case: Case) -> Iterator[None]:
-        """Puts the case's place in front of a refusal, unless a setting or the endpoint is at fault."""
+        """Adds the case's line or number to an InputError, unless a setting or the endpoint is at fault."""
         try:
             yield
         except InputError as error:

@@ -125,7 +125,8 @@ class Gateway:
 
     def is_local_model(self, name: str) -> bool:
         """Says whether a name is neither an endpoint's model nor a task. It refuses an unknown endpoint."""
-        return not (asked := self.router.check(name)).remote and asked.task is None
+        asked = self.router.check(name)
+        return not asked.remote and asked.task is None
 
     def method_of(self, name: str) -> Method:
         """Returns how a target answers, without looking for its model."""
@@ -149,7 +150,8 @@ class Gateway:
         asked = self.router.check(name)
         if asked.remote or asked.task is not None:
             return [self.resolve(name)]
-        options = self._placer.options(source := self._source(asked))
+        source = self._source(asked)
+        options = self._placer.options(source)
         # This refuses a device or precision that is not here. Too little memory is a finding, and no refusal.
         choose(asked, [replace(option, memory_bytes=None) for option in options])
         found = [
@@ -330,7 +332,8 @@ class PreparedTarget(ResolvedTarget):
     def script(self) -> str | None:
         """Returns a program that runs this target without Tokenpace, if its backend can write one."""
         assert self.placed
-        template = (presets := self.gateway.presets).model(Target.parse(self.name).model).template
+        presets = self.gateway.presets
+        template = presets.model(Target.parse(self.name).model).template
         fallback = presets.template(template).jinja if template else None
         return provider_of(self.target.device).write_script(self.placed.ready, fallback)
 

@@ -56,7 +56,7 @@ class Dialogue:
 
 
 class CancelledWhen(threading.Event):
-    """The cancel flag of a part of a job. It counts as set while `condition` holds, and setting it spares the job."""
+    """A cancel flag that also counts as set while `condition` holds, such as a parent job's being cancelled."""
 
     def __init__(self, condition: Callable[[], bool]) -> None:
         super().__init__()
@@ -152,7 +152,8 @@ def _converse(
         if isinstance(event, Refused):
             dialogue.error = event.error
         else:
-            on_run(run := event.run)
+            run = event.run
+            on_run(run)
             dialogue.turns.append((request, run))
             failure = ModelError(run.error) if run.error else None
             dialogue.error = Cancelled() if run.finish_reason == "cancelled" else failure

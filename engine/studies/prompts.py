@@ -34,6 +34,8 @@ class OwnPrompts(Validated):
     def read_prompts(self, limit: int | None = MAX_PROMPTS) -> tuple[list[Item], list[Notice]]:
         """Returns the usable prompts, if any were given, and notices about the file and the rows that hold none."""
         if not self.has_prompts:
+            if self.column:
+                raise InputError("A column needs a file of prompts. Give one, or leave it out.", field="column")
             return [], []
         source = read_items(self.prompts, self.file, self.column)
         items = list(itertools.islice(source, limit and limit + 1))

@@ -134,7 +134,7 @@ class Studies:
             return self._shown(self._launch(request, earlier.form if form is None else form, status, earlier=earlier))
 
     def amend(self, study_id: str, change: Callable[[Any], Any]) -> Study[Any]:
-        """Replaces the result of a study that has ended. Of two that try at once, the second sees the first's."""
+        """Replaces an ended study's result with `change(result)`. Concurrent calls take turns."""
         with self._redactor.redacting_errors(), self._supervisor.changing:
             if unsaved := self._attempts().get(study_id):
                 unsaved.heartbeat()
@@ -157,7 +157,8 @@ class Studies:
         with self._redactor.redacting_errors(), self._supervisor.changing:
             if not self.status(study_id).ended:
                 raise InputError(_RUNNING)
-            with unsaved.abandoned() if (unsaved := self._attempts().get(study_id)) else nullcontext():
+            unsaved = self._attempts().get(study_id)
+            with unsaved.abandoned() if unsaved else nullcontext():
                 self._table.delete(study_id)
         for trained in list(self._folder(study_id).glob("lora-*")):
             self._gateway.tasks.discard(trained)  # with what was made from the adapter, unless a saved task uses it

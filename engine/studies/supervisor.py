@@ -149,7 +149,7 @@ class Attempt:
 
     @contextmanager
     def abandoned(self) -> Iterator[None]:
-        """Once the block has deleted or replaced the study, this attempt is never saved again."""
+        """Stops this attempt from being saved again, once the block has deleted or replaced its study."""
         with self._saving:
             yield
             self.settled = True
@@ -269,11 +269,12 @@ class Supervisor:
         return {each.status.id: each for each in list(self._attempts) if each.owner == owner and not each.settled}
 
     def start(self, attempt: Attempt, work: Work, claim: Callable[[str], None]) -> Attempt:
-        """`claim` is given this runner's name, and raises if the study is not free."""
+        """Runs an attempt on a new thread. `claim` gets this process's name first, and raises if the study is taken."""
         with self.changing:
             if self._closed.is_set():
                 raise TokenpaceError("This Engine is closed. Make a new one.")
-            claim(runner := self.presence.announce())
+            runner = self.presence.announce()
+            claim(runner)
             attempt.runner = runner
             attempt.save(with_result=True)
             turn = self._measuring_turn(attempt) if attempt.kind.timed else nullcontext()

@@ -30,6 +30,8 @@ _seconds = attrgetter("seconds")
 
 # Speed, ThreadSweep and Loss are stored in files that are named after them, so they must keep their names.
 class Speed(BaseModel, allow_inf_nan=False):
+    """A candidate's measured speed."""
+
     decode_tps: list[PositiveFloat] = Field(min_length=1)
     ttft_s: float
     disk_bytes: int
@@ -42,7 +44,7 @@ class Speed(BaseModel, allow_inf_nan=False):
 
     @property
     def times_s(self) -> list[float]:
-        """A record without `reply_s` is of one user and the default length, so the waits follow from the rest."""
+        """The wait for a whole reply in each repeat, which is worked out if the stored record has no `reply_s`."""
         return self.reply_s or [self.ttft_s + (REPLY_TOKENS - 1) / speed for speed in self.decode_tps]
 
     @property
@@ -59,6 +61,8 @@ class ThreadSweep(BaseModel):
 
 
 class Loss(BaseModel, allow_inf_nan=False):
+    """A candidate's measured drift from its model's highest precision."""
+
     kl_mean: float
     kl_ci95: Interval | None = None
     top1_agreement: float
@@ -129,7 +133,7 @@ class CandidateState:
 
     @property
     def best_speed(self) -> Speed:
-        """Its speed with its best thread count. It must have been timed."""
+        """The speed with the best thread count. The candidate must have been timed."""
         assert self.speed
         return self.sweep.speeds[threads] if self.sweep and (threads := self.threads) else self.speed
 

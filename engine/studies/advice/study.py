@@ -50,7 +50,7 @@ _UNUSED_ANSWERS = "These prompts have expected answers, which were not checked. 
 
 
 class Advisor:
-    """Making one checks the request and looks up what is known already. It reads no weights."""
+    """Searches for the best way to run some models. Creating one checks the request and reads the cache, no more."""
 
     def __init__(self, gateway: Gateway, request: AdviceRequest) -> None:
         self._gateway, self._request = replace(gateway, may_evict=False), request
@@ -245,7 +245,7 @@ class Advisor:
         return combined(evaluation.run_all())
 
     def _settle_auto(self) -> Iterator[tuple[str, str]]:
-        """Makes `auto` take each model's best faithful option, and yields the model with that option."""
+        """Makes `auto` take each model's fastest option that drifts little, and yields the model with that option."""
         for model, kin in by_model(self._candidates).items():
             try:
                 if choice := choice_for_auto(kin, self._gateway.resolve(f"{model}@{AUTO}").target):

@@ -127,8 +127,8 @@ class _RecordFile:
         self._columns = (*FIELDS, *self._headings.values())
         self._whole_bytes = 0
         self._file: IO[bytes] | None = None
-        self._replaced: list[tuple[int, int]] = []
-        """The index and the size of each record in `_replacements`."""
+        self._replaced: dict[int, int] = {}
+        """The size of each record in `_replacements`, by its index."""
         self._replacements: IO[bytes] | None = None
 
     def rows(self) -> Iterator[dict[str, Any]]:
@@ -149,7 +149,7 @@ class _RecordFile:
         if record.index < self.count:
             self._replacements = self._replacements or tempfile.TemporaryFile(dir=self.path.parent)  # noqa: SIM115
             self._replacements.write(line)
-            self._replaced.append((record.index, len(line)))
+            self._replaced[record.index] = len(line)
             return
         if self._file is None:  # opened only now, so that a model that fails to load costs no existing file
             self._file = self.path.open("ab")
@@ -174,12 +174,11 @@ class _RecordFile:
         )
 
     def _merge(self, replacements: IO[bytes], merged: Path) -> None:
-        sizes = dict(self._replaced)
         replacements.seek(0)
         with merged.open("wb") as file:
             file.write(self._header())
             for index, data in enumerate(self._raw_records()):
-                file.write(replacements.read(sizes[index]) if index in sizes else data)
+                file.write(replacements.read(self._replaced[index]) if index in self._replaced else data)
 
     def _raw_records(self) -> Iterator[bytes]:
         self.count = self._whole_bytes = 0

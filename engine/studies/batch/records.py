@@ -31,7 +31,7 @@ FIELDS = (*OWN_FIELDS, *(name for name in Run.model_fields if name not in (*OWN_
 
 
 class Batch(Validated):
-    """Prompts from a list or a file. With neither, the model samples from its start token."""
+    """Asks one target about prompts from a list or a file. With neither, the model samples from its start token."""
 
     target: TargetText = DEFAULT_MODEL
     prompts: Prompts | None = None
@@ -193,7 +193,7 @@ class ConcurrencyPoint:
 
 @dataclass
 class BatchResult:
-    """The counts cover the whole output. The times cover only what was written since the last start or resume."""
+    """How far a batch has come. Its counts cover the whole output, and its times only the last start or resume."""
 
     total: int
     output: Path | None

@@ -93,7 +93,7 @@ class ResultTable:
         workbook.save(path)
 
     def _headings(self) -> list[str]:
-        """The input's headings stay as they are. One of ours gets `reply_` in front if its name is taken."""
+        """Returns the input's headings as they are, and then ours, with `reply_` in front if a name is taken."""
         headings = [name.heading if isinstance(name, Unnamed) else name for name in self._own]
         ours = [*self._before, *self._fields, *self._after]
         for place, name in enumerate(ours):
@@ -115,7 +115,7 @@ class ResultTable:
             ]
 
     def _widths(self, headings: list[str]) -> list[int]:
-        """Each column is wide enough for its first cells, since Excel shows a date that does not fit as ####."""
+        """Returns widths that fit the first cells, since Excel shows a date that does not fit as ####."""
         first = [headings, *(row for row, _ in zip(self._rows(), range(100), strict=False))]
         return [min(max(len(_as_text(cell)) for cell in column) + 2, 60) for column in zip(*first, strict=True)]
 

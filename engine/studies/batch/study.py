@@ -50,6 +50,9 @@ _ESTIMATED = Notice("The server gave no token counts for some results, so rates 
 _CHATS = Notice(
     "Rows that are chats get the chat template, though the others go as raw text.", "chat_rows", field="raw"
 )
+_EQUAL_SAMPLES = Notice(
+    "At temperature 0, all samples of a prompt are the same.", "equal_samples", field="settings.temperature"
+)
 _AS_BEGUN = Notice("This goes on with the settings that its output was begun with.", "resumed_settings")
 
 Entry = tuple[int, Item]
@@ -104,12 +107,13 @@ def possible_plans(batch: Batch, gateway: Gateway, resolved: ResolvedTarget) -> 
     if settings.temperature is None and (batch.unconditional or batch.samples_per_prompt > 1):
         settings = settings.replace(temperature=1.0)  # greedy samples would all be the same
     short = settings.replace(max_tokens=settings.max_tokens or DEFAULT_BATCH_TOKENS)
-    continued = Plan(batch, False, short, False)
+    continued = Plan(batch, chat=False, settings=short, greedy=False)
     if batch.unconditional:
         return [continued]
     suits_chat = gateway.has_chat_template(resolved) or batch.system or batch.template or batch.tools
     chat = bool(suits_chat if batch.chat == "auto" else batch.chat) and not batch.raw
-    return [Plan(batch, chat, settings, True), replace(continued, chat=chat), *[continued] * (batch.chat == "auto")]
+    plans = [Plan(batch, chat, settings, greedy=True), replace(continued, chat=chat)]
+    return [*plans, continued] if batch.chat == "auto" else plans
 
 
 class Meter:
@@ -140,7 +144,7 @@ class Meter:
 
 
 def recount(batch: Batch, result: BatchResult, items: StudyItems) -> BatchResult:
-    """Makes the result and the items agree with the output file. They are saved less often, so a kill parts them."""
+    """Counts the output file again, since the result and the items are saved less often and lag after a kill."""
     try:
         saved = items.count()
     except StorageError:
@@ -160,15 +164,18 @@ def recount(batch: Batch, result: BatchResult, items: StudyItems) -> BatchResult
 def item_of(index: int, row: dict[str, Any]) -> StudyItem:
     """Returns the item for a record as its file has it. In a CSV, all values are text."""
     seconds, message, ending = row.get("duration_seconds"), row.get("message") or None, row.get("finish_reason")
-    texts = {name: row.get(name) or "" for name in ("context", "text")}
-    content = {name: text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS) for name, text in texts.items()}
+    content: dict[str, Any] = {name: _shortened(row.get(name) or "") for name in ("context", "text")}
     content |= {"length": int(row.get("length") or 0), "finish_reason": ending, "message": message}
     content["duration_seconds"] = None if seconds in (None, "") else float(seconds)
     return StudyItem(index, 0, content, mark="failed" if ending == "error" else "noted" if message else "")
 
 
+def _shortened(text: str) -> str:
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}…"
+
+
 class BatchRun:
-    """Making one reads the whole input, so that an ambiguous file is refused before any work. Calling it runs it."""
+    """Runs a batch when it is called. Creating one reads the whole input, so a bad file is refused before any work."""
 
     def __init__(self, batch: Batch, context: StudyContext[BatchResult]) -> None:
         # Until a record is written, the file is still the one that was to be replaced.
@@ -183,10 +190,12 @@ class BatchRun:
         self._resolved = gateway.resolve(batch.target)
         self._plans = possible_plans(batch, gateway, self._resolved)
         self._plan, remote = self._plans[0], self._resolved.target.remote
-        notices = [*self._contents.notes, *[_CHATS] * bool(batch.raw and self._contents.chats), *[_NETWORK] * remote]
-        if batch.settings.temperature == 0 and batch.samples_per_prompt > 1:
-            same = "At temperature 0, all samples of a prompt are the same."
-            notices.append(Notice(same, "equal_samples", field="settings.temperature"))
+        applies = {
+            _CHATS: batch.raw and self._contents.chats,
+            _NETWORK: remote,
+            _EQUAL_SAMPLES: batch.settings.temperature == 0 and batch.samples_per_prompt > 1,
+        }
+        notices = [*self._contents.notes, *filter(applies.get, applies)]
         seed = new_seed() if batch.settings.seed is None else batch.settings.seed
         total = self._contents.total * batch.samples_per_prompt
         self._result = BatchResult(total, batch.output, seed, warnings=notices)

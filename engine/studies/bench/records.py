@@ -148,8 +148,9 @@ class SpeedComparison:
         if not self.faster:
             return f"{on}: no clear difference in {figure} between {self.best} and {self.other} (ratio {interval})."
         doubts = "" if self.alternated else " They could not take turns, so the machine's drift is part of this."
+        doubts += _BUSY if self.busy else ""
         claim = f"{_CLAIMS[self.figure]} {self.ratio.value:.2f} times as fast as"
-        return f"{on}: {self.best} {claim} {self.other} ({interval}).{doubts}{_BUSY * self.busy}"
+        return f"{on}: {self.best} {claim} {self.other} ({interval}).{doubts}"
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,8 @@ class SpeedChange:
             return f"{what} has too few repeats to compare."
         low, high = self.interval
         found = f"{self.slowdown:.2f} times as long as in the baseline ({low:.2f} to {high:.2f})"
-        return f"{what} has regressed, to {found}.{_BUSY * self.busy}" if self.regressed else f"{what} takes {found}."
+        doubt = _BUSY if self.busy else ""
+        return f"{what} has regressed, to {found}.{doubt}" if self.regressed else f"{what} takes {found}."
 
 
 @dataclass(frozen=True)
@@ -196,7 +198,7 @@ class BenchReport:
 
     @property
     def conclusion(self) -> Verdict:
-        """Speed says nothing of what a model can do, so a benchmark never recommends one."""
+        """The verdict, which never recommends a model, since speed says nothing of what a model can do."""
         palette = Palette(result.target for result in self.results)
         found = sorted(self.comparisons(palette), key=lambda comparison: not comparison.faster)
         lines = [str(each) for each in found if each.case == found[0].case][:4]

@@ -122,7 +122,7 @@ class BenchSeries:
         if cached := max((run.cached_tokens for run in runs), default=0):
             flags["cached"] = f"The server reused up to {cached:,} tokens of a prompt."
         asked = (self.workload.prompt_tokens, self.workload.requests[0].settings.max_tokens)
-        real = next((got for run in runs if (got := (run.prompt_tokens, run.completion_tokens)) != asked), None)
+        real = next((got for got in ((r.prompt_tokens, r.completion_tokens) for r in runs) if got != asked), None)
         if self.workload.prompt_tokens and real:
             flags["inexact"] = f"The lengths came out as {real[0]}x{real[1]}."
         return flags
@@ -250,7 +250,7 @@ class Bench:
         raise ModelError("Other work keeps unloading this model. Let that work end, or raise the memory budget.")
 
     def _time(self, series: BenchSeries, size: int, users: int) -> Timing:
-        """Its runs are added to the uncounted ones, where they stay if it is cut short."""
+        """Times `size` requests. Their runs go among the uncounted ones, until a finished repeat takes them out."""
         requests = list(itertools.islice(itertools.cycle(series.requests), size))
         if series.row.resolved.target.remote:  # a server's prompt cache cannot be turned off from here
             requests = list(map(numbered, requests))

@@ -43,7 +43,7 @@ class Workload:
 def resolve_workloads(spec: Benchmark, presets: Presets) -> list[Workload]:
     names = spec.workloads or (() if spec.has_prompts else (DEFAULT_WORKLOAD,))
     named = {workload.name: workload for name in names for workload in _named(name.strip(), spec, presets)}
-    return [*named.values(), *([_own(spec, presets)] if spec.has_prompts else [])]
+    return [*named.values(), *_own(spec, presets)]
 
 
 def names_a_workload(name: str, presets: Presets) -> bool:
@@ -67,7 +67,7 @@ def _named(name: str, spec: Benchmark, presets: Presets) -> list[Workload]:
     return [Workload(f"{n}x{reply}", (_request(f"{n}x{reply}", blank, exact, presets),), n) for n in lengths]
 
 
-def _own(spec: Benchmark, presets: Presets) -> Workload:
+def _own(spec: Benchmark, presets: Presets) -> list[Workload]:
     items, warnings = spec.read_prompts()
     name = spec.file.name[:200].encode(errors="replace").decode() if spec.file else "own prompts"
 
@@ -77,7 +77,7 @@ def _own(spec: Benchmark, presets: Presets) -> Workload:
         return Request(**dict(own) | dict(item.tool_use)) if item.tool_use else own
 
     follow_ups = tuple(item.follow_ups for item in items)
-    return Workload(name, tuple(map(request, items)), None, tuple(warnings), follow_ups)
+    return [Workload(name, tuple(map(request, items)), None, tuple(warnings), follow_ups)] if items else []
 
 
 def _request(name: str, preset: WorkloadPreset, spec: Benchmark, presets: Presets) -> Request:

@@ -20,6 +20,8 @@ AVERAGE_RATING = 1000
 
 @dataclass(frozen=True)
 class Standing:
+    """One contender's place in the ranking."""
+
     contender: str
     votes: int
     wins: int

@@ -19,6 +19,8 @@ VARIANT_LENGTH = 500
 
 
 class ComparisonRequest(Validated):
+    """Asks two to four targets for one turn of a comparison."""
+
     requests: tuple[Request, ...]
     """One request for each column, with its whole conversation."""
     together: bool = False

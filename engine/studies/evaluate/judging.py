@@ -22,7 +22,7 @@ _SAMPLES_OF_A_KIND = 2
 
 
 class Judge:
-    """Asks the judge's target. Once that has failed for good, `error` says why and nothing more is sent."""
+    """Has a model score replies. Once that model has failed for good, `error` says why and nothing more is sent."""
 
     def __init__(self, context: StudyContext[Any], name: str, check: JudgeCheck) -> None:
         self._gateway, self._job, self._check = context.gateway, context.job, check

@@ -195,7 +195,8 @@ def unsaved_methods(gateway: Gateway, request: EvalRequest, resolved: ResolvedTa
     training, model = TrainingSet(request, variant, shown, answers), model_fields(gateway, resolved)
     methods = []
     if request.save:  # the bare prompt runs as a task too, so the saved task gives the very replies that were scored
-        methods.append(training.as_given(*model).model_copy(update={"labels": answers.labels * request.ranks}))
+        labels = answers.labels if request.ranks else ()
+        methods.append(training.as_given(*model).model_copy(update={"labels": labels}))
     if request.examples:
         methods += [training.method(name, *model, request.shots) for name in ("examples", "nearest")]
     return methods

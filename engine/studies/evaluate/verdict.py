@@ -173,7 +173,8 @@ class _Decision:
 
     def _only_timed(self, fastest: _Candidate) -> EvalReport:
         headline = "No recommendation: the replies were only timed, since no case has an expected answer."
-        evidence = f"{fastest.name}{' is the fastest, and' * (len(self._eligible) > 1)} {fastest.costs_in_words()}."
+        who = f"{fastest.name} is the fastest, and" if len(self._eligible) > 1 else fastest.name
+        evidence = f"{who} {fastest.costs_in_words()}."
         advice = "Add a column of expected answers, have a judge score the replies, or vote on them."
         return self._report.concluded(Verdict("measured", headline, (evidence,), (advice,)), leader=fastest.index)
 
@@ -202,7 +203,7 @@ class _Decision:
         regressed = [each for each in missing if each.row.baseline and each.row.baseline.regressed]
         fails = not self._eligible or regressed or any(map(self._does_task, missing))
         missed = [f"{each.name}: {each.misses_in_words()}." for each in missing] if fails else self._regressions()
-        headline = f"None of these does your task{' within your requirements' * bool(closest.misses)}."
+        headline = f"None of these does your task{' within your requirements' if closest.misses else ''}."
         if closest in regressed:
             headline = f"{closest.name} has regressed from the baseline."
         verdict = Verdict("reject", headline, tuple(evidence), tuple(dict.fromkeys(map(str, steps))))

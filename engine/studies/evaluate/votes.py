@@ -99,7 +99,7 @@ def _with_votes(report: EvalReport, judged: np.ndarray) -> EvalReport:
         trusted = compared < ENOUGH_TO_DISTRUST or agreed >= TRUSTED_AGREEMENT * compared
         judge = replace(judge, agreed=agreed, compared=compared, trusted=trusted)
         agreement = f"The judge agrees with you on {agreed:,} of {compared:,} replies ({agreed / compared:.0%})"
-        description += f" {agreement}{', and scores the other cases' * trusted}."
+        description += f" {agreement}, and scores the other cases." if trusted else f" {agreement}."
         if trusted:
             constant[[case for case in judge.control_passes if case not in report.votes]] = 1
         else:

@@ -13,7 +13,7 @@ _NOT_COUNTED = ("download", "install")
 
 
 class TimeBudget:
-    """Its `job` is cancelled when a step's time is up, or when the study is. Downloads do not count as time."""
+    """Counts a search's time, apart from downloads, and cancels its `job` when a step's time is up."""
 
     def __init__(self, study: Job, seconds: float, clock: Callable[[], float]) -> None:
         self.seconds, self._study, self._clock = seconds, study, clock

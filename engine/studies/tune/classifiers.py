@@ -32,7 +32,9 @@ def encoders_for(texts: Sequence[str]) -> list[str]:
     common = set(_ENGLISH.split())
     telling = [text.casefold().split() for text in texts if len(text.split()) > 4 or not text.isascii()]
     foreign = sum(common.isdisjoint(words) for words in telling) / max(len(telling), 1)
-    return [DEFAULT_ENCODER] * (foreign < 1 - _MINORITY) + [MULTILINGUAL_ENCODER] * (foreign > _MINORITY)
+    if _MINORITY < foreign < 1 - _MINORITY:
+        return [DEFAULT_ENCODER, MULTILINGUAL_ENCODER]
+    return [DEFAULT_ENCODER if foreign <= _MINORITY else MULTILINGUAL_ENCODER]
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,7 @@ class HeldOut:
 
 
 class FittedClassifier:
-    """Making one fits the classifier of all the cases, and those of the folds.
-
-    `vectors` has what the method's encoder has made of each text so far, so that a second fit need not encode again.
-    """
+    """A classifier of all the cases, with those of the folds. `vectors` caches the encoder's output by text."""
 
     def __init__(
         self, job: Job, encoders: Encoders, method: Method, training: TrainingSet, vectors: dict[str, np.ndarray]
@@ -74,7 +73,7 @@ class FittedClassifier:
         self.method = method.model_copy(update=fields | {"prompt": training.prompt})
 
     def write(self, folder: Path, with_folds: bool) -> None:
-        """With its folds, the task answers each of its own cases by the classifier that has not seen it."""
+        """Writes the classifier as a task. With its folds, each case is answered by one that has not seen it."""
         kept = self._classifiers if with_folds else {"all": self._classifiers["all"]}
         keys = (duplicate_key(example.text) for example in self._training.examples)
         folds = dict(zip(keys, self._folds.tolist(), strict=True)) if with_folds else {}

@@ -58,7 +58,7 @@ def with_findings(
     alone: RowState | None,
     chosen: RowState | None,
 ) -> TuneReport:
-    """Adds the honest figure and the coverage, and words the verdict. `chosen` is `alone`, or its pair with a model."""
+    """Adds the expected accuracy, the coverage and the verdict. `chosen` is `alone`, or its pair with a model."""
     suspects = sorted(report.suspects, key=lambda suspect: -(suspect.confidence or 2))[:MAX_SUSPECTS]
     report = replace(report, suspects=suspects, more_examples=report.more_examples or _more_examples(report, alone))
     if not rivals:
@@ -78,7 +78,7 @@ def with_findings(
     low, high = wilson(round(accuracy * row.total), row.total)
     curve = coverage_curve(alone.calibrated_confidences().tolist(), (alone.outcomes == 1).tolist())
     only_classifies = chosen is alone and alone.resolved.method.is_classifier
-    evidence = [f"It uses {name}{', and needs no language model' * only_classifies}."]
+    evidence = [f"It uses {name}, and needs no language model." if only_classifies else f"It uses {name}."]
     evidence += [report.conclusion.evidence[0], f"It got {row.passed:,} of {row.total:,} right."]
     if f"{accuracy:.0%}" != f"{row.accuracy:.0%}":
         evidence[-1] += f" The figure above allows for its being the best of {len(rivals)}."
@@ -91,7 +91,7 @@ def with_findings(
 
 
 def unsaved(report: TuneReport) -> TuneReport:
-    """Says that no task was saved, which fails the gate, and what to try in place of an evaluation's advice."""
+    """Returns the report of a tuning that saved no task, which fails the gate and has advice of its own."""
     verdict = report.conclusion
     tried_already = {BETTER_METHOD, *(row.diagnosis for row in report.rows)}
     steps = [step for step in verdict.next_steps if step not in tried_already]
@@ -106,7 +106,7 @@ def _when_unsure(
 ) -> list[str]:
     if request.threshold is None:
         half = next(point for point in curve if point.answered >= 0.5)
-        return [f"The surer half of its answers were {half.accuracy:.0%} right."] * (half.answered < 0.6)
+        return [f"The surer half of its answers were {half.accuracy:.0%} right."] if half.answered < 0.6 else []
     sure = next((point for point in reversed(curve) if point.threshold >= request.threshold), Coverage(1, 0, 0))
     kept = f"It is at least {request.threshold:.0%} sure of {sure.answered:.0%} of the cases"
     kept += f", and gets {sure.accuracy:.0%} of those right." if sure.answered else "."
@@ -121,7 +121,7 @@ def _when_unsure(
 
 
 def _more_examples(report: TuneReport, best: RowState | None) -> str:
-    """Judges from an adapter's training, since there is no time to train a second one on fewer cases."""
+    """Says whether more examples would help an adapter, going by its training loss and its mistakes."""
     if not (best and best.resolved.method.name == "lora" and report.loss):
         return "More examples would let an adapter be trained or improved. A prompt shows the model only a few."
     wrong = report.rows[best.column].total - report.rows[best.column].passed

@@ -25,6 +25,8 @@ _SCORED_IN_A_MINUTE = {True: 100, False: 10}  # by a classifier, and by a langua
 
 @dataclass(frozen=True)
 class Division:
+    """Which cases a tuning learns from, and which it scores on."""
+
     evaluation: EvalRequest
     """The evaluation of the scored cases."""
     training: dict[str, TrainingSet]
@@ -35,7 +37,7 @@ class Division:
 
 
 class TuningCases:
-    """Making one reads the cases and the test file, and refuses what could not be learnt or scored."""
+    """A tuning's cases and its test file. Creating one refuses cases that could not be learnt or scored."""
 
     def __init__(self, request: TuneRequest) -> None:
         self.all = CaseSet(request)
@@ -43,7 +45,8 @@ class TuningCases:
             columns = list(map(column_key, next(self.all.under(next(iter(self.all.variants)))).item.columns))
             if len(found := [name for name in columns if name in LABEL_COLUMNS]) != 1:
                 raise InputError("No column holds the expected answers. Name the right one.", field="expected")
-            self.all = CaseSet(request := request.model_copy(update={"expected": found[0]}))
+            request = request.model_copy(update={"expected": found[0]})
+            self.all = CaseSet(request)
         self._request = request
         self.answers, self.variants = self.all.answers, list(self.all.variants)
         if self.answers.kind == "free_text" and request.check_name == "auto":
@@ -118,7 +121,7 @@ class TuningCases:
         return EvalRequest(**fields | changes)
 
     def _refuse_if_too_few(self) -> None:
-        size, besides = len(self.distinct), " that are not in the test file" * bool(self._also_tested)
+        size, besides = len(self.distinct), " that are not in the test file" if self._also_tested else ""
         if size < MIN_CASES:
             raise InputError(
                 f"Tuning needs at least {MIN_CASES} different cases with an expected answer{besides}, and "

@@ -42,6 +42,9 @@ class TuneRequest(EvalRequest):
             raise ValueError("Tuning learns from all its cases, and saves under `name`. Leave out the other choice")
         return self
 
+    def wants(self, method: MethodName) -> bool:
+        return not self.methods or method in self.methods
+
     @property
     def threshold(self) -> float | None:
         return self.abstain_below or (DEFAULT_THRESHOLD if self.pass_to else None)

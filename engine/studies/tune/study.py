@@ -1,25 +1,21 @@
 """A tuning tries methods as the rows of one evaluation, the cheap ones first, and saves the best as a task."""
 
-import itertools
 import logging
 import math
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from tokenpace.engine.analysis.significance import NEGLIGIBLE, paired_tests, wilson
 from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.errors import ContextLengthError, Incomplete, InputError, ModelError
 from tokenpace.engine.core.notices import Notice
-from tokenpace.engine.core.target import DEFAULT_MODEL, TASK_PREFIX
+from tokenpace.engine.core.target import TASK_PREFIX
 from tokenpace.engine.core.units import format_seconds
-from tokenpace.engine.grid.gateway import ResolvedTarget
 from tokenpace.engine.studies.evaluate.records import EvalReport
 from tokenpace.engine.studies.evaluate.rows import RowState, model_fields
 from tokenpace.engine.studies.evaluate.study import Evaluation
@@ -27,65 +23,27 @@ from tokenpace.engine.studies.evaluate.verdict import USUAL_MIN_ACCURACY
 from tokenpace.engine.studies.kind import StudyContext, StudyKind
 from tokenpace.engine.studies.tune import adapter, conclusion
 from tokenpace.engine.studies.tune.budget import TimeBudget
-from tokenpace.engine.studies.tune.classifiers import FittedClassifier, encoders_for
+from tokenpace.engine.studies.tune.classifiers import FittedClassifier
 from tokenpace.engine.studies.tune.division import MIN_HELD_OUT, TuningCases
-from tokenpace.engine.studies.tune.records import PlanStep, StepState, TuneReport, TuneRequest
+from tokenpace.engine.studies.tune.plan import CLASSIFIERS, PROMPTED, Trial, plan_trials, resolve_model
+from tokenpace.engine.studies.tune.records import PlanStep, TuneReport, TuneRequest
 from tokenpace.engine.tasks.method import Method, MethodName
 from tokenpace.engine.tasks.task import MANIFEST, Manifest, write_manifest
-from tokenpace.engine.tasks.training_set import DEFAULT_SHOTS, input_text
+from tokenpace.engine.tasks.training_set import DEFAULT_SHOTS
 
 log = logging.getLogger(__name__)
 
-SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SMALLEST_MODEL_BELOW_MINUTES = 5
-_CLASSIFIERS: tuple[MethodName, ...] = ("words", "encoder")
-_PROMPTED: tuple[MethodName, ...] = ("prompt", "examples", "nearest")
 _PROMPTED_SHARE = 0.3  # of the time, if an adapter is to be trained after them
 _PAIR_SHARE = 0.3  # of the time, kept for scoring the best method together with the model that it passes inputs to
 _FIRST_LOOK = 8  # cases, before a row can be called hopeless
-_MAX_FIXED_SHOTS = 16
 _GOOD_CLASSIFIER, _SOME_SIGNAL = 0.75, 0.1
 _MIN_TRAINING_S = 10
+_OUT_OF_TIME = "The time ran out."
 _OVERRUN = 1.2  # a trained adapter may use this much of the budget, since stopping it would waste all the rest
 
 
-@dataclass(eq=False)
-class Trial:
-    """One step of the plan: a method on a model, and its row once it has one."""
-
-    method: Method
-    model: ResolvedTarget | None
-    variant: str
-    named: bool = False
-    """The user named its model, so a failure leaves the result incomplete."""
-    skipped: str = ""
-    """Why it never got a row."""
-    running: bool = False
-    row: RowState | None = None
-    fitted: FittedClassifier | None = None
-    vectors: dict[str, np.ndarray] = field(default_factory=dict)
-
-    @property
-    def note(self) -> str:
-        return (self.row.dropped or str(self.row.error or "")) if self.row else self.skipped
-
-    @property
-    def state(self) -> StepState:
-        if self.running:
-            return "running"
-        if self.row:
-            return "dropped" if self.note else "done"
-        return "skipped" if self.note else "waiting"
-
-    def give_up(self, why: str) -> None:
-        if self.row:
-            self.row.dropped = why
-        else:
-            self.skipped = why
-
-
 class Tuning:
-    """Making one reads the cases and looks up the named models, so that bad input is refused before any work."""
+    """Searches for the best method for a task. Creating one refuses bad cases and models before any work."""
 
     def __init__(self, request: TuneRequest, context: StudyContext[TuneReport]) -> None:
         self._request, self._context, self._gateway = request, context, context.gateway
@@ -97,19 +55,19 @@ class Tuning:
         self._cases = TuningCases(request)
         self._labels = self._cases.answers.labels
         self._loss = list(context.earlier.loss) if context.earlier else []
-        self._fallback = self._named(request.pass_to, "pass_to") if request.pass_to else None
-        self._trials = self._plan([self._named(name, "targets") for name in dict.fromkeys(request.targets)])
-        self._divide(hold_out=not self._labels and self._wants("lora"))
+        self._fallback = resolve_model(self._gateway, request.pass_to, "pass_to") if request.pass_to else None
+        self._trials = plan_trials(self._gateway, request, self._cases)
+        self._divide(hold_out=not self._labels and request.wants("lora"))
         self._evaluation.show_progress()
 
     def run(self) -> None:
         try:
-            for trial in self._waiting(*_CLASSIFIERS):
+            for trial in self._waiting(*CLASSIFIERS):
                 self._attempt(trial, self._fit, self._search_s)
             for trial in self._waiting("lora"):
                 self._decide_on_adapter(trial)
             self._time_the_judge()
-            for trial in self._waiting(*_CLASSIFIERS):
+            for trial in self._waiting(*CLASSIFIERS):
                 # With no judge this takes a moment, and without it a search that is late would have nothing.
                 self._attempt(trial, self._score_classifier, self._search_s if self._request.judge else math.inf)
             self._try_prompts()
@@ -128,50 +86,6 @@ class Tuning:
     def _left_s(self) -> float:
         return self._search_s - self._budget.spent_s
 
-    def _named(self, name: str, field_name: str) -> ResolvedTarget:
-        if (resolved := self._gateway.resolve(name)).target.task is not None:
-            raise InputError(f"{name} is a task, and tuning needs a model. Name one.", field=field_name)
-        return resolved
-
-    def _wants(self, name: MethodName) -> bool:
-        return not self._request.methods or name in self._request.methods
-
-    def _plan(self, named: list[ResolvedTarget]) -> list[Trial]:
-        encoders = [each for each in named if each.source and each.source.is_encoder]
-        models, first, trials = [each for each in named if each not in encoders], self._cases.variants[0], []
-        if not self._labels and (encoders or set(_CLASSIFIERS) & set(self._request.methods)):
-            raise InputError("A classifier needs labels, and these cases expect other answers. Leave it out.")
-        if self._labels and self._wants("words"):
-            trials.append(Trial(Method(name="words"), None, first))
-        if self._labels and self._wants("encoder"):
-            texts = [input_text(case) for case in self._cases.distinct]
-            for name in [str(each.target) for each in encoders] or encoders_for(texts):
-                trials.append(Trial(Method(name="encoder", model=name), None, first, bool(encoders)))
-        if not named and any(map(self._wants, (*_PROMPTED, "lora"))):
-            try:
-                models = [self._default_model()]
-            except (InputError, ModelError) as error:
-                if not trials:
-                    raise
-                trials.append(Trial(Method(model=DEFAULT_MODEL), None, first, skipped=str(error)))
-        fixed = min(max(len(self._labels), DEFAULT_SHOTS), _MAX_FIXED_SHOTS)
-        for model, variant, name in itertools.product(models, self._cases.variants, filter(self._wants, _PROMPTED)):
-            shots = self._request.shots or (fixed if name == "examples" else DEFAULT_SHOTS)
-            trials.append(Trial(Method(name=name, model=model.exact_name, shots=shots), model, variant, bool(named)))
-        if self._wants("lora") and (base := next((m for m in models if m.source and m.source.weight_files), None)):
-            trials.append(Trial(Method(name="lora", model=base.exact_name), base, first))
-        if not trials:
-            raise InputError("None of these methods suits these models. Choose others.", field="methods")
-        return trials
-
-    def _default_model(self) -> ResolvedTarget:
-        """Returns the default model, or a smaller one if the time or the memory is too short for it."""
-        usual, limit = self._gateway.resolve(DEFAULT_MODEL), self._request.max_memory or math.inf
-        assert usual.option
-        is_short = self._request.minutes < _SMALLEST_MODEL_BELOW_MINUTES and not usual.target.traits.own_memory
-        too_large = (usual.option.process_bytes or 0) > limit
-        return self._gateway.resolve(SMALLEST_MODEL) if is_short or too_large else usual
-
     def _divide(self, hold_out: bool) -> None:
         self._division = self._cases.divide(hold_out)
         context = replace(self._context, job=self._budget.job)
@@ -182,7 +96,7 @@ class Tuning:
 
     def _attempt(self, trial: Trial, step: Callable[[Trial], None], until_s: float) -> None:
         """Does one step of the plan, with any judging, and notes why if it was not finished by `until_s`."""
-        trial.running, problem = True, "The time ran out."
+        trial.running, problem = True, _OUT_OF_TIME
         self._evaluation.show_progress()
         with self._budget.until(until_s):
             self._budget.job.check_cancelled()
@@ -213,7 +127,7 @@ class Tuning:
         return max((trial.fitted for trial in self._trials if trial.fitted), key=lambda f: f.accuracy, default=None)
 
     def _decide_on_adapter(self, trial: Trial) -> None:
-        """For labels, an adapter is tried where it may win. It needs held-out cases, which cost the others some."""
+        """Skips an adapter that is unlikely to beat the classifiers, and else holds cases out to score it on."""
         request, classifier, fewest_cases = self._request, self._best_classifier(), 0
         if classifier and not request.methods:
             counts = self._cases.answers.counts.values()
@@ -239,6 +153,8 @@ class Tuning:
             self._judging_s = self._budget.spent_s - began_s
             if judge.error:
                 raise judge.error
+            for trial in self._waiting("lora") if self._left_s < 0 else ():  # no score counts from an untested judge
+                trial.give_up(_OUT_OF_TIME)
 
     def _score_classifier(self, trial: Trial) -> None:
         if not trial.fitted:
@@ -250,14 +166,14 @@ class Tuning:
     def _try_prompts(self) -> None:
         share = _PROMPTED_SHARE if self._waiting("lora") else 0.9
         end_s = self._budget.spent_s + self._left_s * share
-        for trial in self._waiting(*_PROMPTED):
+        for trial in self._waiting(*PROMPTED):
             assert trial.model
             converting_s = 0 if self._gateway.is_stored(trial.model) else adapter.converting_s(trial.model)
             if converting_s and self._budget.spent_s + converting_s > end_s:
                 trial.give_up("There is too little time to convert its model.")
                 continue
             self._attempt(trial, partial(self._race, end_s=end_s), self._search_s)
-            if not (self._waiting("lora") or any(later.model is trial.model for later in self._waiting(*_PROMPTED))):
+            if not (self._waiting("lora") or any(later.model is trial.model for later in self._waiting(*PROMPTED))):
                 self._gateway.unload(trial.model)
 
     def _method(self, trial: Trial) -> Method:
@@ -272,7 +188,7 @@ class Tuning:
         write_manifest(self._folder(trial), Manifest(method=trial.method))
         row, total = self._add(trial), self._evaluation.cases.count
         # The later rows are likelier to win, so this one leaves them their share.
-        share = 1 / math.sqrt(1 + len(self._waiting(*_PROMPTED)))
+        share = 1 / math.sqrt(1 + len(self._waiting(*PROMPTED)))
         while row.done < total and not trial.note:
             self._evaluation.run(row, row.done + max(1, row.done // 4))
             if 3 <= row.done < total and not row.error:

@@ -10,7 +10,7 @@ from tests.support.page import serving
 from tests.support.tasks import labelled, save_classifier
 from tokenpace import Target
 from tokenpace.engine.measures import memory
-from tokenpace.engine.studies.tune import study
+from tokenpace.engine.studies.tune import plan
 from tokenpace.ui.web.site import Site
 
 pytestmark = pytest.mark.slow
@@ -20,8 +20,8 @@ def test_one_button_gives_a_task_that_opens_in_chat_and_answers_a_program(
     stage, roomy_llama, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(memory, "run_child", lambda *arguments: 10**8)
-    monkeypatch.setattr(study, "encoders_for", lambda texts: [])
-    monkeypatch.setattr(study, "DEFAULT_MODEL", f"{roomy_llama}@cpu")
+    monkeypatch.setattr(plan, "encoders_for", lambda texts: [])
+    monkeypatch.setattr(plan, "DEFAULT_MODEL", f"{roomy_llama}@cpu")
     stage.script.reply = '"tool"'
     (file := tmp_path / "things.jsonl").write_text("".join(json.dumps(row) + "\n" for row in labelled()))
     visitor = stage.open("#evaluate")

@@ -142,6 +142,7 @@ def test_presets_flags_and_a_failure_that_spares_the_rest(engine, roomy_llama, m
         ({"workloads": "2000x5"}, "context holds 1,024"),
         ({"workloads": "5x5", "settings": Settings(stop="a")}, "end 5x5 early"),
         ({"prompts": [" "]}, "no prompts"),
+        ({"column": "text"}, "needs a file"),
         ({"repeats": 0}, "repeats"),
         ({"targets": "a/b@nowhere"}, "Unknown device"),
     ],
