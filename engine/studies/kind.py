@@ -40,7 +40,7 @@ class StudyContext(Generic[Result]):
     folder: Path
     """The folder for the study's own files, which is deleted with it. Whoever needs it makes it."""
     publish: Publish[Result]
-    """Shows the result so far to everyone who watches."""
+    """Shows the result so far to everyone who watches. Each result must be a new object."""
     earlier: Result | None
     """The result that a resumed study had."""
     items: StudyItems

@@ -86,7 +86,7 @@ class Studies:
     def stream(self, request: BaseModel) -> Stream:
         """Starts a study whose every event is streamed. Closing or dropping the stream cancels it."""
         with self._redactor.redacting_errors():
-            return Stream(self._start(request, None, keep_files=False, streamed=True).outer_job)
+            return Stream(self._start(request, None, keep_files=False, streamed=True).job)
 
     def open(self, study_id: str) -> Study[Any]:
         with self._redactor.redacting_errors():

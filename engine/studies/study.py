@@ -26,7 +26,6 @@ class StoredStudy:
         self.kind, self._read, self.cancel = kind, read, cancel
         self.request = decode(kind.request, row.texts["request"])
         self.form = decode(dict[str, Any], row.texts["form"])
-        self.version = 0
         self._result_text: str | None = None
         self.latest: Any = None
         self._read_at = 0.0
@@ -51,7 +50,7 @@ class StoredStudy:
 
     def _take(self, row: StudyRow) -> None:
         if (text := row.texts["result"]) != self._result_text:
-            self.latest, self._result_text, self.version = decode(self.kind.result, text), text, self.version + 1
+            self.latest, self._result_text = decode(self.kind.result, text), text
         self._status, self._read_at = row.status, time.monotonic()
 
 
@@ -61,7 +60,8 @@ class Study(Generic[Result]):
     def __init__(self, source: Attempt | StoredStudy, items: StudyItems, redactor: Redactor) -> None:
         self._source, self._redactor, self.items = source, redactor, items
         self.id, self.kind, self.form = source.status.id, source.kind.name, source.form
-        self._shown: tuple[int | None, Result | None] = None, None
+        self._shown: tuple[object, Result | None] = None, None
+        """The last result that was read, and its redacted copy."""
 
     @property
     def request(self) -> Any:
@@ -81,9 +81,8 @@ class Study(Generic[Result]):
     def latest(self) -> Result | None:
         """The result so far."""
         self._current()
-        version, result = self._source.version, self._source.latest
-        if result is not None and self._shown[0] != version:
-            self._shown = version, self._redactor.redact(self._source.kind.shown(result))
+        if (result := self._source.latest) is not self._shown[0]:
+            self._shown = result, self._redactor.redact(self._source.kind.shown(result))
         return self._shown[1]
 
     def cancel(self) -> None:

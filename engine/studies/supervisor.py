@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ SAVING_SHARE = 0.02  # of a study's time, at most, goes into saving a result tha
 _UNSAVED = "The database cannot be used just now, so this is not saved yet, and a restart would lose it."
 _PREPARATION = ("resolve", "download", "convert", "wait", "load")  # their pace says nothing of what follows
 _MIN_WATCHED_S = 2.0
+_NOTHING_SAVED = object()
 
 
 class Estimate:
@@ -81,28 +83,24 @@ class Attempt:
         self.items, self._table, self._streamed = items, table, streamed
         self._form_text = encode_form(form)
         self.latest: Any = None
-        self.version = 0
-        """This counts the changes of `latest`."""
         self.error: BaseException | None = None
         self.runner: str | None = None
         """The name of this process, which is set once the study is accepted. Nothing is saved before that."""
         self.settled = False
         """Whether the database has the study's last state, so that nothing is left to save."""
-        self.outer_job = Job()
-        self.outer_job.activity = kind.activity
-        self.job = self.outer_job.part(self._note)
+        self.job = Job()
+        self.job.emit, self.job.activity = self._note, kind.activity
         self.estimate = Estimate()
         self._interrupted = False
         self._changed = threading.Condition()
         self._ended = threading.Event()
         self._saving = threading.RLock()
-        self._saved_version: int | None = None
+        self._saved_result: Any = _NOTHING_SAVED
         self._result_due = 0.0
 
     def publish(self, result: Any) -> None:
         with self._changed:
             self.latest = result
-            self.version += 1
             self._update(outcome=self.kind.summary(result))
         if self.kind.timed and time.monotonic() >= self._result_due:
             self.save(with_result=True)
@@ -133,8 +131,7 @@ class Attempt:
             ended = replace(self.status, **ending, progress=None, updated_at=datetime.now(UTC))
             self._update(**vars(ended) | {"unsaved": self._write(ended, with_result=True)})
         self._ended.set()
-        if self.error and self._streamed:
-            raise self.error
+        self.job.outbox.put(self.error)  # this ends the stream, if there is one
 
     def heartbeat(self) -> None:
         """Saves what has changed, and so shows other processes that the study is alive."""
@@ -164,26 +161,26 @@ class Attempt:
     def _write(self, status: StudyStatus, with_result: bool) -> str | None:
         """Saves the study, and returns a message for its owner if that fails."""
         assert self.runner
-        version, began = self.version, time.monotonic()
+        result, began = self.latest, time.monotonic()
         try:
             texts: dict[str, str | None] = {}
-            if self._saved_version is None:
+            if self._saved_result is _NOTHING_SAVED:
                 texts = self.texts()
-            elif with_result and version != self._saved_version:
-                texts = {"result": encode_result(self.kind.result, self.latest)}
+            elif with_result and result is not self._saved_result:
+                texts = {"result": encode_result(self.kind.result, result)}
             self.items.flush()
             if not self._table.save(status, self.runner, texts) and not status.ended:
                 self.cancel()
         except StorageError:
             log.info("Study %s could not be saved", status.id, exc_info=True)
-            self._saved_version = None  # it may be a new database that answers next
+            self._saved_result = _NOTHING_SAVED  # it may be a new database that answers next
             self._result_due = time.monotonic() + SAVE_EVERY_S
             return _UNSAVED
         except Exception:  # a fault of ours, which must neither end the study nor leave its watchers waiting
             log.warning("Study %s holds something that cannot be stored.", status.id, exc_info=True)
             return _UNSAVED
         if texts:
-            self._saved_version = version
+            self._saved_result = result
             self._result_due = time.monotonic() + (time.monotonic() - began) / SAVING_SHARE
         self.settled = status.ended
         return None
@@ -192,7 +189,7 @@ class Attempt:
         if isinstance(event, Progress):
             self._update(progress=self.estimate.added_to(event))
         if self._streamed:
-            self.outer_job.emit(event)
+            self.job.outbox.put(event)
 
     def _update(self, **changes: Any) -> None:
         with self._changed:
@@ -279,8 +276,8 @@ class Supervisor:
             attempt.save(with_result=True)
             turn = self._measuring_turn(attempt) if attempt.kind.timed else nullcontext()
             # The caller's context goes along: ZeroGPU reads from it whose quota to charge.
-            steps = (attempt.outer_job.run, lambda job: attempt.run(work, turn))
-            thread = threading.Thread(target=contextvars.copy_context().run, args=steps, name="tokenpace-study")
+            run = partial(contextvars.copy_context().run, attempt.run, work, turn)
+            thread = threading.Thread(target=run, name="tokenpace-study")
             self._attempts[attempt] = thread
             thread.start()
             if not self._saver.is_alive():
