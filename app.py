@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tokenpace.ui.cli.start import start
+from tokenpace.ui.cli.main import start
 
 if __name__ == "__main__":
     start(Path(__file__).resolve().parent)

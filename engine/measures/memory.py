@@ -15,7 +15,7 @@ from pydantic import BaseModel, PositiveInt
 from tokenpace.engine.core.child import run_in_child
 from tokenpace.engine.core.environment import PREFIX, environment
 from tokenpace.engine.core.errors import Cancelled, TokenpaceError
-from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.core.notices import Notice, as_notice
 from tokenpace.engine.core.request import Request
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.stream import Job
@@ -31,7 +31,7 @@ MEMORY_MEANING = "the peak of a process that runs only this target"
 STANDARD_TOKENS = 512
 """All shorter work shares one figure. Longer work is rounded up to a multiple, so that a few figures serve it all."""
 _REPLY_TOKENS = 8
-_REMOTE = "It runs on another machine."
+_REMOTE = Notice("It runs on another machine.", "remote")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Footprint:
 
     @property
     def notices(self) -> list[Notice]:
-        unexpected = self.problem not in (None, _REMOTE)
+        unexpected = self.problem is not None and as_notice(self.problem).code != _REMOTE.code
         return [Notice(f"Its memory could not be measured. {self.problem}", "memory_unknown")] if unexpected else []
 
 

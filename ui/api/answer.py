@@ -51,7 +51,7 @@ class Answer(Response):
         super().__init__()
         self._loop = asyncio.get_running_loop()
         self._outbox: asyncio.Queue[bytes | Response | None] = asyncio.Queue()
-        """Holds the events of a stream and then None, or else one whole response."""
+        """Holds the events of a stream, or one whole response, and then None."""
         self._is_streaming = False
 
     def start(self) -> Stream:
@@ -67,11 +67,11 @@ class Answer(Response):
     def send(self, data: Json | str, name: str | None = None) -> None:
         """Sends one event, if the caller asked for a stream."""
         if self.asked.stream:
-            self._is_streaming = True
             text = data if isinstance(data, str) else to_json(data).decode()
             # JSON leaves these line separators as they are, and some clients would cut an event at them.
             text = text.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
             self._post((f"event: {name}\ndata: {text}\n\n" if name else f"data: {text}\n\n").encode())
+            self._is_streaming = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -99,12 +99,16 @@ class Answer(Response):
     def _work(self, stream: Stream, scope: Scope) -> None:
         try:
             whole = self.read(stream)
-            self._post(None if self._is_streaming else Response(to_json(whole), media_type="application/json"))
+            if not self._is_streaming:
+                self._post(Response(to_json(whole), media_type="application/json"))
         except BaseException as error:  # whatever ends this thread, the caller must get an answer
             failure = from_engine(error, self.served.folders())
             if self._is_streaming:
                 self.fail(failure)
-            self._post(None if self._is_streaming else failure.response(scope))
+            else:
+                self._post(failure.response(scope))
+        finally:
+            self._post(None)
 
     def _post(self, item: bytes | Response | None) -> None:
         with contextlib.suppress(RuntimeError):  # the server has stopped

@@ -4,15 +4,20 @@ import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+import tokenpace
 from tokenpace.engine.core.errors import Cancelled, InputError
-from tokenpace.engine.core.units import UNKNOWN, count
+from tokenpace.engine.core.units import UNKNOWN, count, format_rate, format_seconds
 from tokenpace.ui.cli.options import AsJson, Flags, PlainEngine, YesOption, input_file
 from tokenpace.ui.cli.output import Status, print_json, print_table, print_text, say
 from tokenpace.ui.wording import history as phrases
+from tokenpace.ui.wording.common import ENDINGS, with_one_unit
+
+if TYPE_CHECKING:
+    from tokenpace.engine.history.overview import RunGroup
 
 TABLE_ROWS = 20
 
@@ -40,8 +45,7 @@ def list_(
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first, with the start of each prompt."""
-    from tokenpace.engine.history.search import prompt_start, search_runs
-    from tokenpace.engine.history.series import condition_of
+    from tokenpace.engine.history.search import search_runs
 
     history, limit = engine.history, TABLE_ROWS if limit is None and not as_json else limit
     matching, total = history.count(**filters.fields()), history.count()
@@ -53,9 +57,28 @@ def list_(
     if as_json:
         return print_json(runs)
     if runs:
-        rows = ([*phrases.run_row(run, condition_of(run)), run.id[:8], prompt_start(run, 40)] for run in runs)
-        print_table((*phrases.RUN_COLUMNS, "Id", "Prompt"), rows)
+        rows = [_run_row(run) for run in runs]
+        print_table(list(rows[0]), [list(row.values()) for row in rows])
     say(_tally(len(runs), matching, total))
+
+
+def _run_row(run: "tokenpace.Run") -> dict[str, str]:
+    from tokenpace.engine.history.search import prompt_start
+    from tokenpace.engine.history.series import condition_of
+
+    return {
+        "When": f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
+        "Target": run.target,
+        "First token": format_seconds(run.ttft_s),
+        "Decode": format_rate(run.decode_tps),
+        "Prompt tokens": f"{run.prompt_tokens:,}",
+        "Reply tokens": f"{run.completion_tokens:,}",
+        "Ending": ENDINGS[run.finish_reason],
+        "Condition": condition_of(run) + (f", batch of {run.batch_size}" if run.batch_size > 1 else ""),
+        "Kind": phrases.made_by(run),
+        "Id": run.id[:8],
+        "Prompt": prompt_start(run, 40),
+    }
 
 
 def summary(
@@ -81,8 +104,9 @@ def summary(
         changes = [vars(change) | {"at": change.at.isoformat(), "slower": change.slower} for change in overview.changes]
         return print_json({"groups": groups, "changes": changes, "batches": [vars(each) for each in overview.batches]})
     if overview.groups:
-        rows = ([*(g.key[name] or UNKNOWN for name in names), *phrases.group_row(g)] for g in overview.groups)
-        print_table((*map(str.capitalize, names), *phrases.GROUP_COLUMNS), rows)
+        rows = ([*(g.key[name] or UNKNOWN for name in names), *_group_row(g)] for g in overview.groups)
+        figures = ("Decode", "Mean, 95% interval", "First token", "Mean, 95% interval")
+        print_table((*map(str.capitalize, names), "Condition", "Runs", *figures, "Mixes"), rows)
     if overview.batches:
         rows = ([each.target, each.machine or UNKNOWN, *phrases.batch_row(each)] for each in overview.batches)
         print_table(("Target", "Machine", *phrases.BATCH_COLUMNS), rows)
@@ -91,6 +115,21 @@ def summary(
     for change in overview.changes:
         print_text(f"\n{phrases.change_sentence(change, overview)}\n")
     say(_tally(overview.runs, overview.runs, total))
+
+
+def _group_row(group: "RunGroup") -> list[str]:
+    row = [group.condition, f"{group.runs:,}"]
+    for figure, show in phrases.FORMATS.items():
+        summary = group.summary(figure)
+        margin = summary.ci95 and (summary.ci95[1] - summary.ci95[0]) / 2
+        mean = UNKNOWN if margin is None else with_one_unit(show, summary.mean, "±", margin)
+        row += [show(summary.median), mean]
+    sizes = {name: len(group.distinct(name)) for name in ("target", "machine", "workload")}
+    mixed = [count(size, name) for name, size in sizes.items() if size > 1]
+    lengths = group.values("prompt_tokens")
+    if lengths.max() > 2 * lengths.min():
+        mixed.append(f"prompts of {lengths.min():,} to {lengths.max():,} tokens")
+    return [*row, ", ".join(mixed)]
 
 
 def export(

@@ -7,12 +7,13 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
 
 import click
 import typer
-from typer.core import TyperArgument, TyperGroup
+from typer.core import TyperArgument, TyperCommand
 
 import tokenpace
 from tokenpace.engine.core.errors import InputError, NotInstalled, TokenpaceError
@@ -23,53 +24,34 @@ from tokenpace.ui.cli.output import in_command_words, print_text, say, use_flags
 log = logging.getLogger(__name__)
 
 
-class Commands(TyperGroup):
-    """The top command. It refuses a flag with one value that is given twice, since only the last would count."""
+class Command(TyperCommand):
+    """A command that refuses a flag with one value if it is given twice, since only the last would count."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        _restore_argument_help(self)
+        # Typer sets an argument's help before it calls Click's constructor, which clears it from Click 8.5 on.
+        for argument in self.params:
+            if isinstance(argument, TyperArgument):
+                argument.help = self.callback.__annotations__[argument.name].__metadata__[0].help
 
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        name, command, rest = super().resolve_command(ctx, args)
-        if name and command:
-            _enter(name, command, ctx, rest)
-        return name, command, rest
-
-
-def _restore_argument_help(command: click.Command) -> None:
-    """Typer sets an argument's help before it calls Click's constructor, which clears it from Click 8.5 on."""
-    for argument in command.params:
-        if isinstance(argument, TyperArgument) and command.callback:
-            declared = getattr(command.callback.__annotations__[argument.name], "__metadata__", ())
-            argument.help = next((each.help for each in declared), None)
-    for inner in getattr(command, "commands", {}).values():
-        _restore_argument_help(inner)
-
-
-def _enter(name: str, command: click.Command, parent: click.Context, arguments: list[str]) -> None:
-    """Notes the flags of the command that is about to run, and refuses any that is repeated in vain."""
-    use_flags_of(command)
-    context = click.Context(command, parent, name)
-    _, rest, given = command.make_parser(context).parse_args(list(arguments))
-    for flag, times in Counter(given).items():
-        if times > 1 and isinstance(flag, click.Option) and not (flag.multiple or flag.is_flag):
-            advice = "Run the command once for each, or use compare or bench" if "-m" in flag.opts else "Keep one"
-            raise click.UsageError(f"{flag.opts[0]} takes one value here, and was given {times}. {advice}.", context)
-    if isinstance(command, click.Group) and rest and (inner := command.get_command(context, rest[0])):
-        _enter(rest[0], inner, context, rest[1:])
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        use_flags_of(self)
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, times in Counter(given).items():
+            if times > 1 and isinstance(flag, click.Option) and not (flag.multiple or flag.is_flag):
+                advice = "Run the command once for each, or use compare or bench" if "-m" in flag.opts else "Keep one"
+                raise click.UsageError(f"{flag.opts[0]} takes one value here, and was given {times}. {advice}.", ctx)
+        return super().parse_args(ctx, args)
 
 
 def _add(group: typer.Typer, *commands: Callable[..., None]) -> typer.Typer:
-    """Adds commands under their functions' names, less the underscore that keeps one from being Python's own."""
+    """Adds commands to a group under their functions' names: `list_` becomes `list`."""
     for command in commands:
-        group.command(command.__name__.rstrip("_"))(for_typer(command))
+        group.command(command.__name__.rstrip("_"), cls=Command)(for_typer(command))
     return group
 
 
-app = typer.Typer(cls=Commands, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _add(app, machine.serve, generate.generate, batch.batch, generate.compare)
 _add(app, measure.quality, measure.bench, measure.advise, evaluate.eval_, evaluate.tune)
 _add(app, machine.servers, machine.install, machine.doctor)
@@ -126,6 +108,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _exit(2 if isinstance(error, InputError) else 1)
     except SystemExit as leaving:
         _exit(leaving.code)
+
+
+def start(root: Path) -> None:
+    """Runs `tokenpace serve` for app.py, set up for a Hugging Face Space if it runs on one."""
+    from tokenpace.engine.core.environment import environment
+
+    variables = environment()
+    if not variables.on_a_space:
+        return main(["serve", *sys.argv[1:]])
+    for variable, name in (("TOKENPACE_CONFIG", "config.toml"), ("TOKENPACE_SUPPLIED", "supplied")):
+        if (root / name).exists():
+            os.environ.setdefault(variable, str(root / name))
+    if variables.zero_gpu:
+        import spaces  # noqa: F401 (it must come before anything else that uses torch)
+    host, port = variables.space_host, variables.space_port
+    main(["serve", "--host", host, "--port", port, "--no-browser", *sys.argv[1:]])
 
 
 def _exit(status: int | str | None) -> None:

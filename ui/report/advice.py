@@ -19,6 +19,9 @@ _STEPS = {
     "memory": "measure memory",
     "threads": "try thread counts",
 }
+_PARETO = (
+    "An option is Pareto-optimal if no other of its model is as good in speed, loss and memory, and better in one."
+)
 Rows = Sequence[tuple[Named, AdviceCandidate]]
 
 
@@ -49,9 +52,11 @@ def plan_table(advice: Advice, palette: Palette) -> Table:
     def work(candidate: AdviceCandidate) -> str:
         if candidate.todo:
             return ", ".join(_STEPS.get(step, step) for step in candidate.todo)
-        return f"nothing: {'measured before' if candidate.reused else _excluded(candidate) or 'measured before'}"
+        return (
+            f"nothing: {'measured before' if candidate.reused or not candidate.excluded_by else _excluded(candidate)}"
+        )
 
-    cells: list[list[str | Named]] = [[Named(palette.name(c.target), c.target), work(c)] for c in advice.candidates]
+    cells = [[Named(palette.name(c.target), c.target), work(c)] for c in advice.candidates]
     return Table(_cost(advice), ("Option", "To do"), cells, [f"Unavailable: {why}" for why in advice.unavailable])
 
 
@@ -59,12 +64,12 @@ def _cost(advice: Advice) -> str:
     if not (waiting := sum(bool(candidate.todo) for candidate in advice.candidates)):
         return "Nothing needs measuring."
     time = "an unknown time" if advice.needs_s is None else f"roughly {format_duration(advice.needs_s)}"
-    disk = {None: "an unknown amount of disk", 0: "no more disk"}.get(advice.needs_disk_bytes)
-    disk = disk or f"up to {format_size(advice.needs_disk_bytes)} of disk"
-    download = {None: ", plus the time to download", 0: ""}.get(
-        advice.needs_download_bytes, f", plus the time to download {format_size(advice.needs_download_bytes)}"
-    )
-    return f"Measuring {waiting} of {count(len(advice.candidates), 'option')} will take {time} and {disk}{download}."
+    disk, download = advice.needs_disk_bytes, advice.needs_download_bytes
+    space = "an unknown amount of disk" if disk is None else f"up to {format_size(disk)} of disk"
+    cost = f"{time} and {'no more disk' if disk == 0 else space}"
+    if download != 0:
+        cost += f", plus the time to download {format_size(download)}" if download else ", plus the time to download"
+    return f"Measuring {waiting} of {count(len(advice.candidates), 'option')} will take {cost}."
 
 
 def _overview(advice: Advice, rows: Rows, request: AdviceRequest | None) -> Table:
@@ -81,7 +86,7 @@ def _overview(advice: Advice, rows: Rows, request: AdviceRequest | None) -> Tabl
         return ", ".join(remark for remark, applies in applying.items() if applies)
 
     checked = advice.evaluation is not None
-    cells: list[list[str | Named]] = [
+    cells = [
         [
             name,
             *[_share(candidate.accuracy, ".0%")] * checked,
@@ -105,7 +110,7 @@ def _overview(advice: Advice, rows: Rows, request: AdviceRequest | None) -> Tabl
 
 
 def _statistics(rows: Rows, palette: Palette) -> Table:
-    cells: list[list[str | Named]] = [
+    cells = [
         [
             name,
             format_rate(candidate.decode_tps),
@@ -117,20 +122,9 @@ def _statistics(rows: Rows, palette: Palette) -> Table:
         ]
         for name, candidate in rows
     ]
-    columns = (
-        "Option",
-        "Decode",
-        "Mean KL",
-        "Top-1 agreement",
-        "Reference",
-        "Disk",
-        "Pareto-optimal",
-        "Measured before",
-    )
-    note = (
-        "An option is Pareto-optimal if no other of its model is as good in speed, loss and memory, and better in one."
-    )
-    return Table("Statistics", columns, cells, [note, MEMORY_NOTE], detail=True)
+    quality = ("Mean KL", "Top-1 agreement", "Reference")
+    columns = ("Option", "Decode", *quality, "Disk", "Pareto-optimal", "Measured before")
+    return Table("Statistics", columns, cells, [_PARETO, MEMORY_NOTE], detail=True)
 
 
 def _charts(rows: Rows) -> list[BarChart]:

@@ -10,7 +10,7 @@ STATES = {"done": "Finished", "cancelled": "Stopped", "interrupted": "Interrupte
 
 
 def batch_report(result: BatchResult, palette: Palette, batch: Batch, state: str) -> Report:
-    """`state` is that of the batch's study."""
+    """Returns a batch's report. `state` says whether its study is running, or how it ended."""
     headline = f"{STATES.get(state, 'Running')}: {result.done:,} of {count(result.total, 'result')}"
     headline += f", {result.failed:,} failed." if result.failed else "."
     is_whole = state == "done" and not result.failed
@@ -42,7 +42,7 @@ def batch_report(result: BatchResult, palette: Palette, batch: Batch, state: str
 
 
 def _speed(result: BatchResult) -> tuple[str, ...]:
-    """After a resume only the last part was timed, so its time is given with its own tokens."""
+    """Says how many tokens were written and how fast. After a resume, only the last part has been timed."""
     said = [f"{count(result.completion_tokens, 'token')} in all, with the seed {result.seed}."]
     if rate := result.tokens_per_second:
         part = f"{result.resumed:,} results are from before. The others, with " if result.resumed else ""

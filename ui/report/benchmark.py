@@ -8,8 +8,9 @@ from tokenpace.engine.core.statistics import MIN_REPEATS, Summary
 from tokenpace.engine.core.units import UNKNOWN, format_rate, format_seconds, format_size
 from tokenpace.engine.measures.latency import FIGURES
 from tokenpace.engine.studies.bench.records import BenchReport, BenchResult
-from tokenpace.ui.report.common import MEMORY_NOTE, attributed, failure, machine_listing
+from tokenpace.ui.report.common import MEMORY_NOTE, attributed, machine_listing, with_severity
 from tokenpace.ui.report.model import Axis, Bar, BarChart, Chart, Named, Point, Report, Series, Table, Verbatim
+from tokenpace.ui.wording.common import with_one_unit
 
 _EXACT_LENGTHS = re.compile(r"\d+x\d+")
 _INTERVALS = "Means, each with a line for its 95% interval."
@@ -24,15 +25,16 @@ def benchmark_report(benchmark: BenchReport, palette: Palette) -> Report:
     ]
     if run := next((result.cold_run for _, result in rows if result.cold_run), None):
         listings.append(machine_listing(run.machine, run.versions, run.created_at, (name.target for name, _ in rows)))
-    own = attributed((f"{name} on {each.case}", [failure(each.error), *each.warnings]) for name, each in rows)
+    own = ((f"{name} on {each.case}", [with_severity(each.error, "serious"), *each.warnings]) for name, each in rows)
     fastest = max((result for _, result in timed), key=lambda result: result.decode_tps.median or 0, default=None)
     return Report(
         "Benchmark",
         benchmark.conclusion,
-        notices=[*benchmark.warnings, *own],
+        notices=[*benchmark.warnings, *attributed(own)],
         tables=[
             _overview(rows),
-            *_comparisons(benchmark, palette),
+            Table("Against the baseline", ["Finding"], [[str(each)] for each in benchmark.changes]),
+            Table("Every comparison", ["Finding"], [[str(c)] for c in benchmark.comparisons(palette)], detail=True),
             _limits(benchmark, timed),
             _cold_starts(rows),
             _statistics(timed),
@@ -43,18 +45,10 @@ def benchmark_report(benchmark: BenchReport, palette: Palette) -> Report:
     )
 
 
-def _comparisons(benchmark: BenchReport, palette: Palette) -> list[Table]:
-    changes, comparisons = [[str(each)] for each in benchmark.changes], benchmark.comparisons(palette)
-    return [
-        Table("Against the baseline", ["Finding"], changes),
-        Table("Every comparison", ["Finding"], [[str(each)] for each in comparisons], detail=True),
-    ]
-
-
 def _overview(rows: Rows) -> Table:
     under_load = any(result.concurrency > 1 for _, result in rows)
     figures = ("ttft_s", "decode_tps", *(("throughput_tps", "latency_s") if under_load else ()))
-    cells: list[list[str | Named]] = [
+    cells = [
         [
             name,
             result.case,
@@ -72,9 +66,7 @@ def _overview(rows: Rows) -> Table:
 
 
 def _limits(benchmark: BenchReport, rows: Rows) -> Table:
-    cells: list[list[str | Named]] = [
-        [name, result.case, f"{result.bandwidth_share:.0%}"] for name, result in rows if result.bandwidth_share
-    ]
+    cells = [[name, result.case, f"{result.bandwidth_share:.0%}"] for name, result in rows if result.bandwidth_share]
     note = (
         f"This machine reads {(benchmark.bandwidth_bytes_per_s or 0) / 1e9:.1f} GB/s from memory, which limits "
         "decoding: each token reads the weights and the KV cache once."
@@ -85,7 +77,7 @@ def _limits(benchmark: BenchReport, rows: Rows) -> Table:
 def _cold_starts(rows: Rows) -> Table:
     # A visitor's benchmark unloads nothing, so its first run may have been warm.
     cold = {name: run for name, result in rows if (run := result.cold_run) and (run.cold or run.owner is None)}
-    cells: list[list[str | Named]] = [
+    cells = [
         [
             name,
             run.workload or "",
@@ -101,14 +93,14 @@ def _cold_starts(rows: Rows) -> Table:
 
 def _statistics(rows: Rows) -> Table:
     def summed_up(summary: Summary, show: Callable[[float | None], str]) -> list[str]:
-        interval = " to ".join(show(max(end, 0.0)) for end in summary.ci95 or ()).replace(" tokens/s to", " to")
+        interval = summary.ci95 and with_one_unit(show, max(summary.ci95[0], 0.0), "to", summary.ci95[1])
         return [
             *map(show, (summary.median, summary.p90, summary.p95, summary.mean)),
             "too few repeats" if 0 < summary.count < MIN_REPEATS else interval or UNKNOWN,
             UNKNOWN if summary.variation is None else f"{summary.variation:.1%}",
         ]
 
-    cells: list[list[str | Named]] = [
+    cells = [
         [name, result.case, title, *summed_up(getattr(result, figure), _format(figure))]
         for name, result in rows
         for figure, title in FIGURES.items()
@@ -119,7 +111,7 @@ def _statistics(rows: Rows) -> Table:
 
 
 def _bars(rows: Rows) -> list[BarChart]:
-    """Points and bars are means, since that is what the intervals belong to."""
+    """Returns bars of the means, and not of the medians, since the intervals are those of the means."""
     workloads = [result.workload for _, result in rows]
     lone = sorted((row for row in rows if row[1].concurrency == 1), key=lambda row: workloads.index(row[1].workload))
     several = len({result.workload for _, result in lone}) > 1

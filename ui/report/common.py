@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from tokenpace.engine.core.notices import Notice, as_notice
+from tokenpace.engine.core.notices import Notice, Severity, as_notice
 from tokenpace.engine.core.units import format_size
 from tokenpace.engine.measures.memory import MEMORY_MEANING
 from tokenpace.ui.report.model import Verbatim
@@ -13,7 +13,7 @@ MEMORY_NOTE = f"Memory is {MEMORY_MEANING}."
 
 
 def attributed(rows: Iterable[tuple[object, Iterable[str | None]]]) -> list[Notice]:
-    """Returns each notice of some rows once. It starts with the rows' names, unless all of them have it."""
+    """Returns each notice of some named rows once, after the names of the rows that have it, unless all do."""
     whose: dict[str, list[str]] = {}
     rows = list(rows)
     for name, notices in rows:
@@ -25,12 +25,11 @@ def attributed(rows: Iterable[tuple[object, Iterable[str | None]]]) -> list[Noti
     ]
 
 
-def failure(message: str | None) -> Notice | None:
-    """Returns the error that stopped a row as a serious notice."""
+def with_severity(message: str | None, severity: Severity) -> Notice | None:
     if not message:
         return None
     notice = as_notice(message)
-    return Notice(notice, notice.code, field=notice.field, severity="serious")
+    return Notice(notice, notice.code, field=notice.field, severity=severity)
 
 
 def clipped(text: str, limit: int) -> str:

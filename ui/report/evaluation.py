@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 from tokenpace.engine.analysis.significance import PairedTest
 from tokenpace.engine.core.appearance import Palette, short_name
-from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.units import UNKNOWN, count, format_seconds, format_size
 from tokenpace.engine.datasets.cells import as_text
 from tokenpace.engine.measures.checks.summary import OTHER
 from tokenpace.engine.studies.evaluate.records import EvalCase, EvalReport, EvalRow
-from tokenpace.ui.report.common import MEMORY_NOTE, attributed, clipped, failure, machine_listing
+from tokenpace.ui.report.common import MEMORY_NOTE, attributed, clipped, machine_listing, with_severity
 from tokenpace.ui.report.model import (
     AnsweredCase,
     AnswerGrid,
@@ -33,9 +32,10 @@ Rows = Sequence[tuple[Named, EvalRow]]
 
 
 def evaluation_report(result: EvalReport, palette: Palette) -> Report:
-    """The report has every reply if the result's rows have their cases."""
+    """Returns an evaluation's report. It lists the replies only if the result's rows have their cases."""
     rows = list(zip(named_rows(result, palette), result.rows, strict=True))
     featured = result.featured
+    leaders = [index for index in (featured, result.runner_up) if index is not None]
     return Report(
         f"Evaluation of {result.source}: {count(result.case_count, 'case')}",
         result.conclusion,
@@ -45,11 +45,7 @@ def evaluation_report(result: EvalReport, palette: Palette) -> Report:
             _baseline(rows, palette),
             _judgements(result, rows),
             *(_fields(name, row, detail=index != featured) for index, (name, row) in enumerate(rows)),
-            *(
-                _confusion(*rows[index], index != featured)
-                for index in (featured, result.runner_up)
-                if index is not None
-            ),
+            *(_confusion(*rows[index], detail=index != featured) for index in leaders),
             _capacity(result, rows),
             _statistics(rows),
             *([] if featured is None else [_differences(result, rows, featured)]),
@@ -75,13 +71,13 @@ def answered_case(cells: Sequence[EvalCase | None]) -> AnsweredCase:
 
 
 def _notices(result: EvalReport, row: EvalRow) -> list[str | None]:
-    """A verdict that rejects says why its own row answers badly. For the other rows that is only a note."""
+    """Returns a row's notices. Its diagnosis is left out if the verdict gives it, and is a mere note for a loser."""
     diagnosis = row.diagnosis
     if result.featured is not None and row is result.rows[result.featured]:
         diagnosis = None if result.conclusion.outcome == "reject" else diagnosis
-    elif diagnosis and result.featured is not None:
-        diagnosis = Notice(diagnosis, diagnosis.code, field=diagnosis.field, severity="info")
-    return [failure(row.error), diagnosis, *row.warnings]
+    elif result.featured is not None:
+        diagnosis = with_severity(diagnosis, "info")
+    return [with_severity(row.error, "serious"), diagnosis, *row.warnings]
 
 
 def _overview(result: EvalReport, rows: Rows) -> Table:
@@ -92,7 +88,7 @@ def _overview(result: EvalReport, rows: Rows) -> Table:
         faults = [*row.missed, *(["not clearly better than guessing"] if is_judged and not row.beats_constant else [])]
         return "; ".join(faults) or ("meets your limits" if result.complete and result.requirements else "")
 
-    def cells(name: Named, row: EvalRow) -> list[str | Named]:
+    def cells(name: Named, row: EvalRow) -> list[object]:
         right = f"{row.passed:,} of {row.total:,} ({row.passed / row.total:.0%})" if row.total else UNKNOWN
         costs = [format_seconds(row.p50_s), format_seconds(row.p95_s), format_size(row.process_memory_bytes)]
         return [name, right, *costs, *[remark(row)] * remarked]
@@ -109,7 +105,7 @@ def _overview(result: EvalReport, rows: Rows) -> Table:
 
 
 def _judgements(result: EvalReport, rows: Rows) -> Table:
-    cells: list[list[str | Named]] = [
+    cells = [
         [rows[each.row][0], clipped(each.case_id, 24), "pass" if each.passed else "fail", clipped(each.reason, 300)]
         for each in (result.judge.samples if result.judge else ())
     ]
@@ -117,7 +113,7 @@ def _judgements(result: EvalReport, rows: Rows) -> Table:
 
 
 def _statistics(rows: Rows) -> Table:
-    cells: list[list[str | Named]] = [
+    cells = [
         [
             name,
             f"{row.ci95[0]:.0%} to {row.ci95[1]:.0%}" if row.ci95 else UNKNOWN,
@@ -156,7 +152,7 @@ def _confusion(name: Named, row: EvalRow, detail: bool) -> Table:
 
 
 def _capacity(result: EvalReport, rows: Rows) -> Table:
-    cells: list[list[str | Named]] = [
+    cells = [
         [name, f"{at.users:,}", f"{at.requests_per_s or 0:.2f}", *map(format_seconds, (at.ttft_p95_s, at.p95_s))]
         for name, row in rows
         for at in row.capacity
@@ -178,7 +174,7 @@ def _baseline(rows: Rows, palette: Palette) -> Table:
         improved = test.significant and test.gained > test.lost
         return f"{'regressed' if regressed else 'improved' if improved else 'could be chance'} (p = {test.p_value:.2g})"
 
-    cells: list[list[str | Named]] = [
+    cells = [
         [
             name,
             "the same row" if change.same_row else palette.name(change.target),
@@ -192,7 +188,7 @@ def _baseline(rows: Rows, palette: Palette) -> Table:
 
 
 def _differences(result: EvalReport, rows: Rows, featured: int) -> Table:
-    cells: list[list[str | Named]] = []
+    cells: list[list[object]] = []
     for each in result.comparisons:
         if featured in (each.row, each.other):
             test, other = each.test, each.other if each.row == featured else each.row
@@ -205,7 +201,7 @@ def _differences(result: EvalReport, rows: Rows, featured: int) -> Table:
 
 
 def _flips(rows: Rows, palette: Palette) -> Table:
-    cells: list[list[str | Named]] = [
+    cells = [
         [name, palette.name(flips.reference), f"{flips.right_to_wrong:,}", f"{flips.wrong_to_right:,}"]
         for name, row in rows
         if (flips := row.flips)

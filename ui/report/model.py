@@ -1,4 +1,4 @@
-"""What a study's result looks like to a reader, whatever it is drawn on. Every string in it is plain text."""
+"""The parts of a report, which every drawing of a study's result starts from. Every string in them is plain text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,8 @@ class Table:
 
     title: str
     columns: Sequence[str]
-    rows: Sequence[Sequence[str | Named]]
+    rows: Sequence[Sequence[object]]
+    """A cell is text, or `Named`."""
     notes: Sequence[str] = ()
     detail: bool = False
     """The table holds statistics, which HTML keeps one click away."""
@@ -120,8 +121,12 @@ class AnsweredCase:
     answers: Sequence[CaseReply | None]
 
     @property
-    def outcomes(self) -> set[bool | None]:
-        return {answer.passed for answer in self.answers if answer}
+    def fails(self) -> bool:
+        return any(answer.passed is False for answer in self.answers if answer)
+
+    @property
+    def differs(self) -> bool:
+        return len({answer.passed for answer in self.answers if answer}) > 1
 
 
 @dataclass(frozen=True)

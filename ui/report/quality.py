@@ -30,7 +30,7 @@ def quality_report(result: QualityReport, palette: Palette) -> Report:
 
 def _overview(result: QualityReport, palette: Palette) -> Table:
     target, reference = (Named(palette.name(name), name) for name in (result.target, result.reference))
-    cells: list[list[str | Named]] = [
+    cells = [
         [target, result.drift, f"{result.top1_agreement:.1%}", format_size(result.memory_bytes)],
         [reference, "none: it is the reference", "100%", format_size(result.reference_memory_bytes)],
     ]

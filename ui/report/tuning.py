@@ -37,7 +37,7 @@ def plan_table(result: TuneReport) -> Table:
 
 
 def loss_chart(result: TuneReport) -> Chart:
-    """Each point is the mean of several steps, since one step's loss depends mostly on which cases it drew."""
+    """Plots the training loss in means of several steps, since one step's depends mostly on which cases it drew."""
     size = len(result.loss) // _LOSS_POINTS + 1
     groups = (result.loss[at : at + size] for at in range(0, len(result.loss), size))
     points = [Point(group[-1][0], statistics.fmean(loss for _, loss in group)) for group in groups]

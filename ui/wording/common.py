@@ -1,6 +1,6 @@
 """Phrases that the page and the commands share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tokenpace.engine.core.units import count, format_rate, format_seconds, format_size
@@ -33,6 +33,11 @@ STORED_COLUMNS = ("Model", "Kind", "Size", "Compile cache", "Revision")
 def figures(ttft_s: float | None, decode_tps: float | None, tokens: int) -> list[str]:
     parts = [] if ttft_s is None else [f"first token {format_seconds(ttft_s)}"]
     return [*parts, *([] if decode_tps is None else [format_rate(decode_tps)]), count(tokens, "token")]
+
+
+def with_one_unit(show: Callable[[float | None], str], first: float | None, word: str, second: float) -> str:
+    """Joins two figures, as in "20.1 to 20.9 tokens/s". Times keep both units, which can differ."""
+    return f"{format(first, '.1f') if show is format_rate else show(first)} {word} {show(second)}"
 
 
 def pictures(run: "Run") -> list[str]:

@@ -4,30 +4,18 @@ from collections.abc import Callable, Mapping
 from datetime import tzinfo
 from typing import TYPE_CHECKING
 
-from tokenpace.engine.core.units import UNKNOWN, count, format_rate, format_seconds
+from tokenpace.engine.core.units import count, format_rate, format_seconds
 from tokenpace.ui.wording import common as wording
 
 if TYPE_CHECKING:
     from tokenpace.engine.core.run import Run
     from tokenpace.engine.history.changes import Change
     from tokenpace.engine.history.history import Imported
-    from tokenpace.engine.history.overview import BatchTotals, Overview, RunGroup
+    from tokenpace.engine.history.overview import BatchTotals, Overview
 
 FIGURE_NAMES = {"decode_tps": "Decode speed", "ttft_s": "First-token time"}
 FORMATS = {"decode_tps": format_rate, "ttft_s": format_seconds}
-GROUP_COLUMNS = ("Condition", "Runs", "Decode", "Mean, 95% interval", "First token", "Mean, 95% interval", "Mixes")
 BATCH_COLUMNS = ("Batches", "Replies", "All replies together")
-RUN_COLUMNS = (
-    "When",
-    "Target",
-    "First token",
-    "Decode",
-    "Prompt tokens",
-    "Reply tokens",
-    "Ending",
-    "Condition",
-    "Kind",
-)
 _CONDITION_WORDS = {
     "warm": "nothing unusual",
     "cached": "prompt partly reused",
@@ -53,37 +41,8 @@ def machine_name(machine: str, processors: Mapping[str, str]) -> str:
     return f"{machine or 'unknown'} ({processors[machine]})" if processors.get(machine) else machine or "unknown"
 
 
-def run_row(run: "Run", condition: str) -> list[str]:
-    return [
-        f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
-        run.target,
-        format_seconds(run.ttft_s),
-        format_rate(run.decode_tps),
-        f"{run.prompt_tokens:,}",
-        f"{run.completion_tokens:,}",
-        wording.ENDINGS[run.finish_reason],
-        condition + (f", batch of {run.batch_size}" if run.batch_size > 1 else ""),
-        made_by(run),
-    ]
-
-
 def made_by(run: "Run") -> str:
     return f"{run.kind}: {run.workload}" if run.workload else run.kind
-
-
-def group_row(group: "RunGroup") -> list[str]:
-    row = [group.condition, f"{group.runs:,}"]
-    for figure in ("decode_tps", "ttft_s"):
-        summary, show = group.summary(figure), FORMATS[figure]
-        margin = summary.ci95 and (summary.ci95[1] - summary.ci95[0]) / 2
-        mean = UNKNOWN if margin is None else f"{show(summary.mean).removesuffix(' tokens/s')} ± {show(margin)}"
-        row += [show(summary.median), mean]
-    sizes = {name: len(group.distinct(name)) for name in ("target", "machine", "workload")}
-    mixed = [count(size, name) for name, size in sizes.items() if size > 1]
-    lengths = group.values("prompt_tokens")
-    if lengths.max() > 2 * lengths.min():
-        mixed.append(f"prompts of {lengths.min():,} to {lengths.max():,} tokens")
-    return [*row, ", ".join(mixed)]
 
 
 def batch_row(totals: "BatchTotals") -> list[str]:

@@ -8,6 +8,7 @@ from tokenpace.engine.datasets.answers import label_key
 from tokenpace.engine.datasets.cases import Case
 from tokenpace.engine.measures.checks.base import Score
 from tokenpace.engine.measures.checks.case_set import CaseSet
+from tokenpace.engine.measures.checks.objects import JsonCheck
 
 OTHER = "(other)"
 """The confusion table's column for replies that give none of the labels."""
@@ -110,7 +111,7 @@ class ScoreTally:
 
 def _how_to_ask(cases: CaseSet) -> str:
     check = cases.check
-    if check.wants == "JSON":
+    if isinstance(check, JsonCheck):
         return "Name the fields in the prompt, and hold the reply to a JSON schema."
     if check.name == "tool":
         return "Describe the tools more fully, or try a model that was trained to call tools."

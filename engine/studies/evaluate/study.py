@@ -113,7 +113,7 @@ class Evaluation:
         """Adds the rows of each target under each prompt. A model with no @ stands for its advised options."""
         request, numbers = self._request, itertools.count(1)
         if request.shots and not request.examples:
-            raise InputError("`shots` counts examples. Give a file of them, or leave it out.", field="shots")
+            raise InputError("There are no examples to show. Give a file of them, or ask for no shots.", field="shots")
         if request.save:
             self._gateway.tasks.check_name(request.save, request.overwrite, "save")
         found = {each.target: each for name in names for each in options_of(self._gateway, name, self.notices)}

@@ -70,6 +70,11 @@ def test_a_missed_limit_keeps_the_tables_that_explain_it_and_is_not_green(remote
     assert 'class="tp-verdict" data-outcome="reject"' in Path("r.html").read_text("utf-8")
 
 
+def test_an_error_starts_with_its_flag_and_says_it_once(remote):
+    status, _, err = remote("eval", write_cases([("cat", "cat"), ("dog", "dog")]), "--shots", 2)
+    assert (status, err.count("--shots"), "Error: --shots: " in err) == (2, 1, True), err
+
+
 def test_each_field_has_its_precision_and_recall(remote):
     said = json.dumps({"city": "Oslo", "day": "Monday"})
     cases = write_cases([(said, {"city": "Oslo", "day": "Monday"}), (said, {"city": "Oslo", "day": None})])
