@@ -196,7 +196,7 @@ def _unread(message: MessageParam) -> Iterator[UnreadMessage]:
 
 @dataclass
 class MessageAnswer(TextAnswer):
-    """The answer is a list of content blocks, which a stream builds up event by event."""
+    """Writes the answer of /v1/messages: a list of content blocks, which a stream builds up event by event."""
 
     asked: MessagesBody
     _blocks: list[Json] = field(default_factory=list)
@@ -243,7 +243,7 @@ class MessageAnswer(TextAnswer):
         self.send({"type": kind, **fields}, kind)
 
     def _ending(self, written: str) -> Json:
-        """Says why the reply ended. A remote server does not say at which stop text, so there it is the first."""
+        """Says why the reply ended. A remote server does not name the stop text, so the first is assumed there."""
         run, stop = self.runs[0], None
         if run.finish_reason == "stop" and (stops := list(filter(None, self.asked.stop_sequences))):
             found = [(written.find(stop) + len(stop), -len(stop), stop) for stop in stops if stop in written]

@@ -186,7 +186,7 @@ class CompletionBody(ChoicesBody):
 
 @dataclass
 class ChoicesAnswer(TextAnswer):
-    """A whole answer has every choice. A stream has a chunk for each event, with the part of one choice that is new."""
+    """Writes an answer that is a list of choices. A stream has a chunk for each event, with what is new in it."""
 
     asked: ChoicesBody
     _shown: dict[int, logprobs.ShownTokens] = field(default_factory=lambda: defaultdict(logprobs.ShownTokens))

@@ -51,7 +51,7 @@ class FileData(BaseModel):
 
 
 class FilePart(FileData):
-    """Chat Completions nests a file's fields under `file`, and Responses does not."""
+    """An attached file. Chat Completions nests its fields under `file`, and Responses does not."""
 
     type: Literal["file", "input_file"]
     file: FileData | None = None
@@ -87,7 +87,7 @@ class Uploads:
     """Reading a PDF can take seconds, so a public server counts each file as one of its caller's requests."""
 
     def read(self, messages: Sequence[UnreadMessage]) -> list[Message]:
-        """Refuses too many pictures or files before any is decoded."""
+        """Decodes the messages. A request with too many pictures or files is refused before any is decoded."""
         parts = [part for message in messages for part in message.parts]
         self.pictures.check_count(sum(isinstance(part, ImagePart) for part in parts))
         if (files := sum(isinstance(part, FilePart) for part in parts)) > MAX_FILES:

@@ -150,7 +150,7 @@ def _conversation(instructions: str, items: Iterable[InputItem]) -> list[UnreadM
 
 @dataclass
 class ResponseAnswer(TextAnswer):
-    """The answer is a list of output items, which a stream builds up event by event."""
+    """Writes the answer of /v1/responses: a list of output items, which a stream builds up event by event."""
 
     asked: ResponsesBody
     _items: list[Json] = field(default_factory=list)

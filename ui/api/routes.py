@@ -84,7 +84,7 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Visi
     started = int(time.time())
 
     def front_for(request: Request) -> tuple[Front, Uploads]:
-        """In public mode every route goes through a Visitor, which holds its caller to the server's limits."""
+        """Returns what a caller may use. In public mode that is a Visitor, which enforces the server's limits."""
         if policy is None:
             return engine, Uploads()
         caller, limits = request.state.caller, policy.limits

@@ -85,7 +85,7 @@ def print_text(text: str) -> None:
 
 
 def print_reply(text: str) -> None:
-    """A reply in a pipe is data, so there only the characters that start an escape sequence are spelled out."""
+    """Prints a model's text. In a pipe it is data, so only characters that start an escape sequence are spelled out."""
     print(for_terminal(text) if sys.stdout.isatty() else _ESCAPE.sub(_spelled_out, text), end="", flush=True)
 
 
@@ -108,7 +108,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], aside: bool = False) -> None:
-    """With `aside`, the table goes to standard error."""
+    """Prints a table, with `aside` to standard error. It is wrapped only to fit a terminal."""
     table = rich_table.Table(box=None, pad_edge=False)
     for column in columns:
         table.add_column(Text(for_terminal(column)), overflow="fold")
@@ -183,7 +183,7 @@ class Status:
 
 @contextmanager
 def _cancel_on_interrupt(cancel: Callable[[], None]) -> Iterator[None]:
-    """The first Ctrl-C ends the work in order, keeping what is done; a second one interrupts."""
+    """Makes the first Ctrl-C call `cancel`, which keeps the work that is done. A second one interrupts."""
 
     def interrupted(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -72,7 +72,7 @@ def chart_html(chart: Chart | BarChart, palette: Palette) -> Markup:
 
 
 def answers_html(grid: AnswerGrid, palette: Palette, history_link: str, key: str) -> Markup:
-    """`history_link` is the address to which a run's id is added to open it. `key` keeps ids unique on a page."""
+    """Returns the grid of replies. A run's id is added to `history_link` to open it, and `key` keeps ids unique."""
     return _macro("answers", grid, palette, history_link, key)
 
 

@@ -76,7 +76,7 @@ def save(result: Any, report: Report, path: Path, palette: Palette) -> None:
 
 
 def export(benchmark: BenchReport, path: Path, palette: Palette | None = None) -> None:
-    """Does the work of the public `BenchReport.export`."""
+    """Writes a benchmark's report or its runs to a file, for the public `BenchReport.export`."""
     check_destination(path, (*REPORT_SUFFIXES, *RUN_SUFFIXES))
     palette = palette or Palette(result.target for result in benchmark.results)
     save(benchmark, benchmark_report(benchmark, palette), path, palette)

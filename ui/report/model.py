@@ -131,7 +131,7 @@ class AnsweredCase:
 
 @dataclass(frozen=True)
 class AnswerGrid:
-    """Cases against the rows that answered them. They may be only some of the `total`."""
+    """A grid with a line for each case and a column for each target. It may hold only some of the `total` cases."""
 
     names: Sequence[Named]
     cases: Sequence[AnsweredCase]

@@ -72,7 +72,7 @@ class Plot:
                     self._place(self.x(point.x), self.y(point.y), text, markers)
 
     def _place(self, x: float, y: float, text: str, markers: list[Label]) -> None:
-        """Leaves the label out if there is no room near its point. The marker's tooltip still names it."""
+        """Puts a label at the nearest free place to its point. If there is none, only the marker's tooltip names it."""
         for ring, (across, down) in itertools.product(range(4), _DIRECTIONS):
             dx, dy = across * (8 + 14 * ring + len(text) * _CHARACTER_PX / 2), down * (_LINE_PX + 14 * ring)
             label = Label(x, y, text, dx, dy, far=ring > 0)

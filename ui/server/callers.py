@@ -94,7 +94,7 @@ def _parse(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 class Login:
-    """A cookie opens the page while its signature holds and its login is open in the database."""
+    """Logs users in and out. A cookie is accepted while it is validly signed and its login is open in the database."""
 
     def __init__(self, users: Mapping[str, str], logins: Logins) -> None:
         self._users, self._logins = users, logins

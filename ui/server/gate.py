@@ -284,10 +284,10 @@ def _is_from_another_site(request: HTTPConnection, framable: bool) -> bool:
 
 
 def _may_be_from_another_site(request: HTTPConnection) -> bool:
-    """Says the same more strictly, for an API with no key. No host name is trusted, since a site can point its own."""
+    """A stricter check, for an API with no key: only an origin that is this server's address or localhost passes."""
     if "origin" not in request.headers:
         return False
-    try:
+    try:  # no host name is trusted, since any website can point its own here
         origin = urlsplit(request.headers["origin"])
         if origin.hostname != "localhost":
             ipaddress.ip_address(origin.hostname or "")

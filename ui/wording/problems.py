@@ -1,4 +1,4 @@
-"""Words an error or a notice for a door: the engine names a request's field, and the door its own control or flag."""
+"""Words an error or a notice for the page or a command, which each have their own name for a request's field."""
 
 import re
 from collections.abc import Mapping
@@ -46,7 +46,7 @@ _QUOTED_CODE = re.compile(r"`([^`\n]+)`")
 
 
 class WordedProblem(NamedTuple):
-    """A message together with the door's name for the control that caused it, which is empty if it has none."""
+    """A message, and the label or flag of the control that caused it. The label is empty if there is no such control."""
 
     label: str
     message: str
@@ -60,7 +60,7 @@ def worded_problems(
 ) -> list[WordedProblem]:
     """Words an error, a notice or plain text. `names` are by field and `hints` by code.
 
-    Where a message writes its own field in backticks, that becomes the door's name for it, laid out as `quote` says.
+    Where a message writes its own field in backticks, that becomes its name in `names`, laid out as `quote` says.
     """
     if listed := getattr(problem, "problems", ()):
         found = [WordedProblem(_name(path, names), _sentence(message, path, names)) for path, message in listed]
@@ -89,6 +89,7 @@ def _name(path: str, names: Mapping[str, str]) -> str:
 
 
 def _sentence(message: str, path: str, names: Mapping[str, str]) -> str:
-    """Completes a validation message, which gets its field in plain words if the door has no name for that."""
-    unnamed = path and not _name(path, names)
-    return f"{path.partition('.')[0].replace('_', ' ').capitalize()}: " * bool(unnamed) + message.rstrip(".") + "."
+    """Makes a sentence of a validation message. A field that has no control is named in front of it."""
+    if path and not _name(path, names):
+        message = f"{path.partition('.')[0].replace('_', ' ').capitalize()}: {message}"
+    return message.rstrip(".") + "."
