@@ -119,8 +119,8 @@ def summary(
 
 def _group_row(group: "RunGroup") -> list[str]:
     row = [group.condition, f"{group.runs:,}"]
-    for figure, show in phrases.FORMATS.items():
-        summary = group.summary(figure)
+    for figure in ("decode_tps", "ttft_s"):
+        summary, show = group.summary(figure), phrases.FORMATS[figure]
         margin = summary.ci95 and (summary.ci95[1] - summary.ci95[0]) / 2
         mean = UNKNOWN if margin is None else with_one_unit(show, summary.mean, "±", margin)
         row += [show(summary.median), mean]

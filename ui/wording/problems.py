@@ -46,7 +46,7 @@ _QUOTED_CODE = re.compile(r"`([^`\n]+)`")
 
 
 class WordedProblem(NamedTuple):
-    """A message, and the label or flag of the control that caused it. The label is empty if there is no such control."""
+    """A message, and the label or flag of the control that caused it. The label is empty if no control did."""
 
     label: str
     message: str
