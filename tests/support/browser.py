@@ -60,6 +60,19 @@ class Visitor:
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
 
+    def answer_to(self, button):
+        """A block that ends once the server has answered that button, for when nothing on the page need change."""
+        find = "name => gradio_config.components.filter(each => each.props.value === name).map(each => each.id)"
+        ids = self.page.evaluate(find, button)
+        return self.page.expect_response(
+            lambda answer: "/run/predict" in answer.url and answer.request.post_data_json.get("trigger_id") in ids
+        )
+
+    def upload(self, path):
+        """Gives a file to the study's form, and waits until it has arrived."""
+        self.page.locator(".tp-upload:visible input[type=file]").set_input_files(path)
+        expect(self.page.locator(".tp-upload:visible .file-preview")).to_contain_text(path.stem)
+
     def field(self, label):
         """Once it can be typed in: a frame after Gradio first draws a field, it sets its value again."""
         field = self.page.get_by_label(label).locator("visible=true").first
@@ -115,7 +128,8 @@ class Visitor:
 
     def new_chat(self):
         """Starts a chat with an empty box and the settings that a first visit has."""
-        self.button("New chat").click()
+        with self.answer_to("New chat"):
+            self.button("New chat").click()
         expect(self.page.locator("#tp-transcript .tp-message")).to_have_count(0)
         self.message.fill("")
         self.field("System prompt").fill("")

@@ -2,22 +2,19 @@
 
 import json
 import logging
-import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlencode
 
-from fastapi import FastAPI, HTTPException, Request
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import FileResponse
-from starlette.background import BackgroundTask
 
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.target import Target
-from tokenpace.engine.front import Front
 from tokenpace.engine.hosting.limits import Busy
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.files import REPORTS, RUN_SUFFIXES, report_of, save, whole_result
@@ -25,6 +22,7 @@ from tokenpace.ui.web.site import Site
 
 log = logging.getLogger(__name__)
 BATCH_OUTPUT, CONVERTED_MODEL = "output", "model"
+_UNCACHED = {"Cache-Control": "no-store"}
 _EXPORT = "tokenpace/history.jsonl"
 
 
@@ -38,53 +36,42 @@ def export_link(filters: dict[str, Any]) -> str:
 
 
 def add_download_routes(app: FastAPI, site: Site) -> None:
+    def own_folder(request: Request) -> Iterator[Path]:
+        """Lends a folder in which to write the download, until that has been sent."""
+        if site.public and not request.state.caller.owner:
+            raise HTTPException(403, "This browser keeps no cookie, so the server cannot tell what is yours.")
+        with tempfile.TemporaryDirectory(dir=site.scratch, ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+
     @app.get("/" + download_link("{study_id}", "{what}"), include_in_schema=False)
-    def download(study_id: str, what: str, request: Request) -> FileResponse:
-        def write(engine: Front, folder: Path) -> Path:
+    def download(study_id: str, what: str, request: Request, folder: Annotated[Path, Depends(own_folder)]) -> Response:
+        try:
             if site.policy:
                 site.policy.admission.rate.charge(request.state.caller.client)
-            if not (study := engine.studies.open(study_id)).done:
+            studies = site.engine_for(request.state.caller).studies
+            if not (study := studies.open(study_id)).done:
                 raise InputError("This is still running. Wait for it to end, or stop it.")
-            path = (
-                engine.studies.kept_file(study_id, what) if what == BATCH_OUTPUT else _file(site, study, what, folder)
-            )
+            path = studies.kept_file(study_id, what) if what == BATCH_OUTPUT else _write(site, study, what, folder)
             if path is None:
                 raise InputError("This result has no such file on this server.")
-            return path
-
-        return _send(site, request, write, failure_status=404)
+        except (TokenpaceError, OSError) as error:
+            log.info("A study's file cannot be sent", exc_info=True)
+            raise HTTPException(429 if isinstance(error, Busy) else 404, site.redact(str(error))) from None
+        return FileResponse(path, filename=path.name, headers=_UNCACHED)
 
     @app.get(f"/{_EXPORT}", include_in_schema=False)
-    def export(filters: str, request: Request) -> FileResponse:
+    def export(filters: str, request: Request, folder: Annotated[Path, Depends(own_folder)]) -> Response:
         """An export is written when it is downloaded, so it holds the caller's own runs and none that were deleted."""
-
-        def write(engine: Front, folder: Path) -> Path:
-            path = folder / f"tokenpace-history-{date.today()}.jsonl"
-            try:
-                engine.history.export(path, **json.loads(filters))
-            except (ValueError, TypeError) as error:
-                raise InputError(str(error)) from error
-            return path
-
-        return _send(site, request, write, failure_status=400)
+        path = folder / f"tokenpace-history-{date.today()}.jsonl"
+        try:
+            site.engine_for(request.state.caller).history.export(path, **json.loads(filters))
+        except (TokenpaceError, ValueError, TypeError) as error:
+            log.info("Runs could not be exported", exc_info=True)
+            raise HTTPException(400, site.redact(str(error))) from None
+        return FileResponse(path, filename=path.name, headers=_UNCACHED)
 
 
-def _send(site: Site, request: Request, write: Callable[[Front, Path], Path], failure_status: int) -> FileResponse:
-    """Sends the file that `write` returns. It gets the caller's engine, and a folder that is removed afterwards."""
-    if site.public and not request.state.caller.owner:
-        raise HTTPException(403, "This browser keeps no cookie, so the server cannot tell what is yours.")
-    folder = Path(tempfile.mkdtemp(dir=site.scratch))
-    try:
-        path = write(site.engine_for(request.state.caller), folder)
-    except (TokenpaceError, OSError) as error:
-        log.info("A file cannot be sent", exc_info=True)
-        shutil.rmtree(folder, ignore_errors=True)
-        raise HTTPException(429 if isinstance(error, Busy) else failure_status, site.redact(str(error))) from None
-    tidy = BackgroundTask(shutil.rmtree, folder, ignore_errors=True)
-    return FileResponse(path, filename=path.name, headers={"Cache-Control": "no-store"}, background=tidy)
-
-
-def _file(site: Site, study: Study[Any], what: str, folder: Path) -> Path | None:
+def _write(site: Site, study: Study[Any], what: str, folder: Path) -> Path | None:
     if study.kind not in REPORTS or study.latest is None:
         return None
     if what == CONVERTED_MODEL and study.kind == "advice" and study.latest.recommended and not site.public:

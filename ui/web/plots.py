@@ -244,7 +244,7 @@ def _tick_text(moment: datetime, last_year: int) -> str:
 
 
 def _visit_marks(timeline: Timeline) -> Spec:
-    """Every other visit is shaded, and each is named where there is room."""
+    """Returns the layout that shades every other visit to Tokenpace, and names each where there is room."""
     shapes, names, before = [], [], 0
     for place, band in enumerate(timeline.bands):
         start, end = band.steps.start - 0.5, band.steps.stop - 0.5

@@ -45,7 +45,7 @@ def test_a_file_comes_back_as_a_table_with_its_own_columns(script, url, visit, t
     visitor = visit(f"{url}/#batch")
     visitor.button("Run batch").click()
     expect(visitor.text("Type some prompts or choose a file")).to_be_visible()
-    visitor.page.locator(".tp-upload:visible input[type=file]").set_input_files(tmp_path / "in.csv")
+    visitor.upload(tmp_path / "in.csv")
     visitor.page.wait_for_function("sessionStorage['tokenpace-form-Batch']?.includes('in.csv')")
     visitor.page.reload()
     expect(visitor.page.locator(".tp-upload:visible .file-preview")).to_contain_text("in")
@@ -115,8 +115,9 @@ def test_a_batch_outlives_a_reload_a_second_tab_and_a_restart(script, pause_afte
 
 
 @pytest.mark.slow
-def test_in_public_a_double_click_starts_one_batch_and_only_its_owner_gets_it(script, engine, targets):
-    with serving(Site(engine, targets, public=True)) as url:
+def test_in_public_a_double_click_starts_one_batch_and_only_its_owner_gets_it(script, engine, targets, monkeypatch):
+    monkeypatch.setattr("tokenpace.ui.web.widgets.studies.DOUBLE_CLICK_S", 600)
+    with serving(site := Site(engine, targets, public=True)) as url:
         owner, other = PageClient(url), PageClient(url)
         values = {"file": owner.upload("zebra7.txt", "Hi"), "Results as": "CSV"}
         with ThreadPoolExecutor() as clicks:
@@ -128,6 +129,7 @@ def test_in_public_a_double_click_starts_one_batch_and_only_its_owner_gets_it(sc
         assert "zebra7" in shown and str(engine.home) not in shown
         assert "Hello world." in owner.http.get(f"/{address[0]}").text
         assert [client.get(f"{url}/{address[0]}").status_code for client in (other.http, httpx)] == [404, 403]
+        wait_until(lambda: not list(site.scratch.glob("tmp*")))  # each download's folder is removed
         for item in ("", address[1]):
             assert "zebra7" not in other.fire(
                 "tp-address-batch", "opened", {"tp-address-batch": item}, item=item, reloaded=False

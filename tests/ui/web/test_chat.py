@@ -1,6 +1,8 @@
 import json
 import re
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
@@ -12,6 +14,7 @@ from tests.support.page import PageClient
 from tokenpace import Settings
 from tokenpace.engine.history.conversations import ChatMessage, ChatSetup, Conversation
 from tokenpace.engine.presets import ModelPreset, SamplingPreset, TemplatePreset
+from tokenpace.ui.web.tabs.chat.session import ChatSession
 from tokenpace.ui.web.widgets.page_tab import chat_link
 
 CALLING = (
@@ -109,10 +112,13 @@ def test_regenerate_continue_edit_and_delete(visitor, script, engine):
     expect(visitor.page.get_by_label("Edited message")).to_have_count(0)
     assert engine.history.list()[0].prompt == "<s>system: Be brief\nuser: Uno\nassistant:"
 
-    script.reply, script.before_step = "word " * 400, lambda position: time.sleep(0.02)
+    script.reply = "word " * 40
+    _, resume = script.pause_at(10)
     visitor.send("Go on")
     expect(visitor.live).to_contain_text("word")
-    visitor.page.keyboard.press("Escape")
+    with visitor.answer_to("Stop"):
+        visitor.page.keyboard.press("Escape")
+    resume.set()
     expect(visitor.replies.last).to_contain_text("stopped")
     script.reply = " The end"
     visitor.button("Continue").click()
@@ -164,16 +170,34 @@ def test_a_reload_loses_nothing_and_a_second_tab_shows_the_same(visitor, script,
 def test_a_reply_goes_on_in_a_chat_that_is_left_and_stops_with_its_last_page(
     visitor, script, engine, stage, monkeypatch
 ):
-    monkeypatch.setattr("tokenpace.ui.web.tabs.chat.session.UNWATCHED_S", 2)
+    leaps, drawn_after = [], []
+
+    def now():
+        return time.monotonic() + sum(leaps)
+
+    def leap():
+        """Moves the clock on by most of what a reply may go unwatched, and waits for the page to watch again."""
+        leaps.append(600)
+        wait_until(lambda: drawn_after.count(len(leaps)) > 1)
+
+    def now_while_drawing():
+        drawn_after.append(len(leaps))
+        return now()
+
+    monkeypatch.setattr("tokenpace.ui.web.tabs.chat.session.UNWATCHED_S", 1000)
+    monkeypatch.setattr("tokenpace.ui.web.tabs.chat.session.time", SimpleNamespace(monotonic=now))
+    monkeypatch.setattr("tokenpace.ui.web.tabs.chat.tab.time", SimpleNamespace(monotonic=now_while_drawing))
+    # These replies would go on for over ten minutes.
     script.reply, script.before_step = [40], lambda position: time.sleep(0.05)
+    visitor.field("Max tokens").fill("15000")
     visitor.page.get_by_role("button", name="Write code").click()
     expect(visitor.live).to_contain_text("tokens/s")
     listed = visitor.page.locator("#tp-saved li")
     expect(listed).to_contain_text([re.compile("Write a Python.*writing")])
     visitor.button("New chat").click()
     expect(visitor.text("Ask anything")).to_be_visible()
-    PageClient(stage.url).fire("Send", values={"Message": "Nobody watches this"})
-    (unwatched,) = wait_until(engine.history.list)
+    PageClient(stage.url).fire("Send", values={"Message": "Nobody watches this", "Max tokens": "15000"})
+    (unwatched,) = wait_until(lambda: leap() or engine.history.list())
     assert ("Nobody" in unwatched.prompt, unwatched.finish_reason) == (True, "cancelled")
     listed.get_by_text("Write a Python").click()
     expect(visitor.live).to_contain_text("tokens/s")
@@ -181,9 +205,13 @@ def test_a_reply_goes_on_in_a_chat_that_is_left_and_stops_with_its_last_page(
     expect(visitor.replies).to_contain_text("stopped")
 
 
-def test_letters_typed_just_after_enter_stay(visitor, engine):
-    visitor.message.fill("First")
-    visitor.page.keyboard.type("\nnext one", delay=15)
+def test_letters_typed_just_after_enter_stay(visitor, engine, monkeypatch):
+    send, sending, typed = ChatSession.send, threading.Event(), threading.Event()
+    monkeypatch.setattr(ChatSession, "send", lambda *arguments: (sending.set(), typed.wait(60), send(*arguments)))
+    visitor.send("First")
+    assert sending.wait(60)
+    visitor.page.keyboard.type("next one")
+    typed.set()
     expect(visitor.replies).to_have_count(1)
     expect(visitor.message).to_have_value("next one")
     assert "user: First\n" in engine.history.list()[0].prompt

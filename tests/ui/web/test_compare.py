@@ -7,7 +7,7 @@ from tokenpace import ComparisonRequest, Request, Target
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.tabs.compare.board import Board, render_ballot
-from tokenpace.ui.web.tabs.compare.form import default_targets
+from tokenpace.ui.web.tabs.compare.tab import default_targets
 
 
 @pytest.fixture
@@ -23,10 +23,11 @@ def scripts(stage):
 
 @pytest.fixture
 def visitor(stage, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.form.PAUSE_S", 0)
+    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.tab.PAUSE_S", 0)
     visitor = stage.open("#compare")
     expect(visitor.page.locator("#tp-setup-B .tp-face .tp-note")).to_be_visible()
-    visitor.button("New comparison").click()
+    with visitor.answer_to("New comparison"):
+        visitor.button("New comparison").click()
     expect(visitor.text("One message, several models")).to_be_visible()
     visitor.page.get_by_role("radio", name="2 columns").check()
     visitor.field("Blind vote").uncheck()
@@ -93,7 +94,7 @@ def test_four_replies_stop_resume_and_begin_on_the_first_screen(scripts, visitor
     compare(visitor, "One")
     assert reached.wait(60)
     expect(visitor.button("Stop all")).to_be_visible()
-    with visitor.page.expect_response(lambda answer: "predict" in answer.url and answer.json()["data"] == []):
+    with visitor.answer_to("Stop all"):
         visitor.page.keyboard.press("Escape")
     resume.set()
     visitor.button("Resume").click()

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
+from tests.support.page import PageClient
 from tests.support.timing import steady_machine
 from tokenpace.engine.history.conversations import ChatMessage, Conversation
 from tokenpace.ui.web.tabs.evaluate.task import typed_cases
@@ -17,8 +18,7 @@ PHONE = {"width": 390, "height": 720}
 @pytest.fixture(autouse=True)
 def steady(monkeypatch):
     steady_machine(monkeypatch)
-    for part in ("bench", "advisor"):
-        monkeypatch.setattr(f"tokenpace.ui.web.tabs.evaluate.{part}.DRAWING_PAUSE_S", 0)
+    monkeypatch.setattr("tokenpace.ui.web.tabs.evaluate.measurements.DRAWING_PAUSE_S", 0)
 
 
 def ask(visitor, question):
@@ -41,8 +41,7 @@ def test_an_evaluation_with_a_reload_in_the_middle(stage, visit, tmp_path):
     visitor.button("Evaluate").click()
     expect(page.locator("#tp-evaluate-problem")).to_contain_text("question => answer")
     page.get_by_role("radio", name="A file").check()
-    page.locator(".tp-upload:visible input[type=file]").set_input_files(file)
-    expect(page.locator(".tp-upload:visible")).to_contain_text("tickets")
+    visitor.upload(file)
     visitor.field("Prompts to try").fill("Urgent? {{text}}\n---\nIs this urgent: {{text}}")
     reached, resume = stage.script.pause_at(1)
     visitor.button("Evaluate").click()
@@ -178,9 +177,24 @@ def test_a_judge_and_blind_votes_with_a_reload_between_them(stage):
 
     visitor.choose("A reply is right if", "another model judges it good")
     expect(visitor.picker("Judge")).to_be_visible()
+    expect(visitor.field("Field, pattern, answers or rubric")).to_have_attribute("placeholder", re.compile("polite"))
     visitor.button("Evaluate").click()
     expect(page.locator("#tp-evaluate-problem")).to_contain_text("Say what a good reply is")
     visitor.field("Field, pattern, answers or rubric").fill("It is warm.")
     visitor.button("Evaluate").click()
     # This judge repeats the very verdict that stands in the reply, which must not count.
     expect(page.locator("#tp-evaluate")).to_contain_text("The judge gave no clear verdict")
+
+
+@pytest.mark.slow
+def test_only_the_controls_in_sight_are_read_and_blamed(stage):
+    client = PageClient(stage.url)
+    hidden = {"Field, pattern, answers or rubric": "left over", "Judge": "not a@target@", "Answer column": "gone"}
+    typed = {"Cases, one on each line": "Hi => Hello", "A reply is right if": "contains"}
+    _, shown = client.watch_study(client.fire("Evaluate", values=hidden | typed), "tp-evaluate-status")
+    request = stage.engine.studies.open(shown["Study"]).request
+    assert (request.check, request.judge, request.expected) == ("contains", None, None)
+
+    stage.engine.studies.delete(shown["Study"])
+    refusal = client.fire("Evaluate", values=typed | {"Cases": "A file"})
+    assert "File of cases: Choose one" in refusal and stage.engine.studies.list() == []

@@ -28,7 +28,7 @@ def test_chat_on_both_backends_then_restart_and_find_both_runs(visit):
     with app("-m", "smollm2-135m@openvino/int8") as url:
         assert httpx.get(url, headers={"Host": "other.invalid"}, timeout=60).status_code == 400
         visitor = visit(url)
-        visitor.field("Max tokens").fill("400")
+        visitor.field("Max tokens").fill("6000")  # minutes of writing, so that Stop comes in time
         visitor.unfold("More settings")
         visitor.field("Ignore the end token").check()
         visitor.send("What is the capital of France?")

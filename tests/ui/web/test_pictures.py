@@ -14,9 +14,15 @@ def test_a_picture_is_sent_kept_removed_given_back_and_compared(url, visit, engi
     visitor = visit(url)
     page = visitor.page
     expect(waiting := visitor.attach(a_png=square("red"), b_png=square("blue"))).to_have_count(2)
+    meter = page.locator("#tp-compose .tp-meter")
+    expect(meter).to_contain_text("on top of that the tokens of 2 pictures")
     visitor.button("Remove picture 1").click()
+    expect(meter).to_contain_text("on top of that the tokens of 1 picture")
     expect(visitor.ask("What is it?")).to_contain_text("on 1 picture")
     expect(waiting).to_have_count(0)
+    visitor.attach(c_png=square())
+    expect(meter).to_contain_text("the tokens of 2 pictures")  # one of them is in the chat
+    visitor.button("Remove picture 1").click()
     (chat,) = engine.conversations.list()
     assert engine.conversations.open(chat.id).messages[0].images[0].pil().getpixel((0, 0)) == (0, 0, 255)
     visitor.button("Edit").click()

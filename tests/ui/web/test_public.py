@@ -4,6 +4,7 @@ import contextlib
 import html
 import json
 import re
+from functools import partial
 
 import pytest
 from playwright.sync_api import expect
@@ -13,7 +14,7 @@ from tests.support.page import PageClient, as_file, serving
 from tokenpace import Request, Target
 from tokenpace.engine.history.conversations import ChatMessage, Conversation
 from tokenpace.engine.hosting.configuration import Hosting
-from tokenpace.engine.hosting.limits import Limits
+from tokenpace.engine.hosting.limits import Limits, Rate
 from tokenpace.ui.web.site import Site
 
 pytestmark = pytest.mark.slow
@@ -25,8 +26,8 @@ ROOMY = {"requests_per_minute": 10_000}
 
 @pytest.fixture
 def host(engine, llama, monkeypatch):
-    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.form.PAUSE_S", 0)
-    monkeypatch.setattr("tokenpace.ui.web.tabs.evaluate.bench.DRAWING_PAUSE_S", 0)
+    monkeypatch.setattr("tokenpace.ui.web.tabs.compare.tab.PAUSE_S", 0)
+    monkeypatch.setattr("tokenpace.ui.web.tabs.evaluate.measurements.DRAWING_PAUSE_S", 0)
     monkeypatch.setattr("tokenpace.engine.measures.bandwidth.measure_bandwidth", lambda: 1e9)
     with contextlib.ExitStack() as stack:
 
@@ -183,7 +184,8 @@ def test_a_visitors_measurements_and_replays_are_their_own(script, host, engine)
     assert engine.history.count() == 0
 
 
-def test_the_queue_shows_a_place_and_then_refuses_and_a_new_cookie_resets_no_rate(host, script):
+def test_the_queue_shows_a_place_and_then_refuses_and_a_new_cookie_resets_no_rate(host, script, monkeypatch):
+    monkeypatch.setattr("tokenpace.engine.hosting.limits.Rate", partial(Rate, clock=lambda: 0))  # nothing is refilled
     url = host(queue_length=2, requests_per_minute=3, requests_at_once=1)
     ann, bob, cat = (PageClient(url, **{"X-Forwarded-For": f"192.0.2.{n}"}) for n in (1, 2, 3))
     reached, resume = script.pause_at(1)

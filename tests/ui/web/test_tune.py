@@ -27,8 +27,7 @@ def test_one_button_gives_a_task_that_opens_in_chat_and_answers_a_program(
     visitor = stage.open("#evaluate")
     page = visitor.page
     page.get_by_role("radio", name="Can it learn my task?").check()
-    page.locator(".tp-upload:visible input[type=file]").set_input_files(file)
-    expect(page.locator(".tp-upload:visible")).to_contain_text("things")
+    visitor.upload(file)
     visitor.field("Name of the task").fill("sorter")
     reached, resume = stage.script.pause_at(1)
     visitor.button("Tune").click()

@@ -13,15 +13,13 @@ from tokenpace.engine.history.study_items import StudyItem
 from tokenpace.engine.studies.batch.records import DEFAULT_BATCH_SIZE, UNCONDITIONAL_SAMPLES, Batch
 from tokenpace.engine.studies.study import Study
 from tokenpace.ui.report.batch import STATES
+from tokenpace.ui.report.draw import rows_html
 from tokenpace.ui.report.model import Report
 from tokenpace.ui.web.downloads import BATCH_OUTPUT
-from tokenpace.ui.web.site import Site
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.calls import EVERY, Call, Updates, on
-from tokenpace.ui.web.widgets.page_tab import PageTab
-from tokenpace.ui.web.widgets.studies import Pager, study_link
+from tokenpace.ui.web.widgets.studies import Pager, StudyPage, download, study_link
 from tokenpace.ui.web.widgets.study_form import Fields, StudyForm
-from tokenpace.ui.web.widgets.study_page import StudyPage, download
 from tokenpace.ui.wording.common import ENDINGS
 from tokenpace.ui.wording.problems import in_page_words
 
@@ -40,13 +38,9 @@ class BatchTab(StudyPage):
     )
     downloads: ClassVar[Mapping[str, str]] = {}
 
-    def __init__(self, site: Site, tab: PageTab) -> None:
-        super().__init__(site, tab)
-        self._picker.redraw_on(self._ended.then)
-
     def _lay_out_form(self, form: StudyForm) -> None:
         site, limits = self._site, self._site.hosting.limits
-        self._picker = form.target("target", "Model")
+        form.target("target", "Model")
         limit = f". Up to {limits.batch_replies:,} results, and a file of {format_size(limits.upload_bytes)}"
         form.prompts("Prompts", "One on each line" + limit * site.public)
         about, example = "Optional. {{text}} is the line, or name a column of the file", "Label this ticket: {{text}}"
@@ -88,7 +82,7 @@ class BatchTab(StudyPage):
         return [self._rows, self._others]
 
     def _milestone(self, study: Study[Any]) -> object:
-        """Drawing takes the model's processor, so the first rows are drawn as they come and later ones now and then."""
+        """Has the first rows drawn as they come and later ones every few seconds, since drawing slows the model."""
         result = study.latest
         return (result.done.bit_length(), result.duration_seconds // REDRAW_EVERY_S) if result else (0, 0)
 
@@ -112,7 +106,7 @@ class BatchTab(StudyPage):
         failed = {"Only the failed": {"marks": ["failed"]}} if study.latest and study.latest.failed else {}
         pager = Pager(study, {"All rows": {}, **failed}, event)
         cells = [self._cells(item) for (item,) in pager.rows]
-        table = markup.table(("No.", "Prompt", "Reply", "Tokens", "Time"), cells, "tp-batch-rows")
+        table = rows_html(("No.", "Prompt", "Reply", "Tokens", "Time"), cells, "tp-batch-rows")
         return markup.join(pager.bar, table) if cells else ""
 
     def _cells(self, item: StudyItem) -> list[object]:

@@ -49,7 +49,7 @@ class Call:
 
     @property
     def page_id(self) -> str:
-        """This tells one open page from another. A reload gets a new one."""
+        """The id of the browser tab that sent the call. A reload gives it a new one."""
         return self.request.session_hash
 
 
@@ -67,15 +67,17 @@ def on(
     """Calls the handler at an event, or at each of a list. The result's `then` is the event that follows the call.
 
     The handler returns or yields `Updates`, or the value of its only output. If it returns None, nothing changes.
-    A TokenpaceError is shown in the panel `errors`, worded with `labels`, and all else stays as it was. With no such
+    A TokenpaceError is shown in the panel `errors`, which counts as an output, in the words of `labels`. With no such
     panel it is only logged, which suits a listener whose failure another one reports.
     """
     outputs = list(dict.fromkeys([*outputs, errors] if errors else outputs))
     unchanged = gr.skip() if outputs else None
 
     def refusal(error: TokenpaceError) -> Any:
+        if errors:
+            return {errors: markup.error(error, labels)}
         log.info("A call from the page failed", exc_info=error)
-        return {errors: markup.error(error, labels)} if errors else unchanged
+        return unchanged
 
     def answer(values: Any, request: gr.Request, event: gr.EventData) -> Any:
         try:

@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import logging
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,7 +20,6 @@ from tokenpace.ui.web.widgets.calls import Call, on
 from tokenpace.ui.web.widgets.transcript import LiveReply, LiveView, run_line
 from tokenpace.ui.wording import common as wording
 
-log = logging.getLogger(__name__)
 REDRAW_S = 0.2
 SLOWEST_SHADE = 3.0  # times the reply's median step
 _Utf8 = codecs.getincrementaldecoder("utf-8")
@@ -80,7 +78,6 @@ class Inspector:
         except Cancelled:
             yield "", None
         except TokenpaceError as error:
-            log.info("A reply could not be inspected", exc_info=True)
             yield _frame(markup.error(error)), None
         finally:
             if stream:
@@ -98,7 +95,6 @@ def _exact_prompt(call: Call) -> str:
     try:
         run = _run_of(call)
     except TokenpaceError as error:
-        log.info("A prompt could not be shown", exc_info=True)
         return _frame(markup.error(error), title="Exact prompt")
     read = f"The {count(run.prompt_tokens, 'token')} that the model read"
     source = markup.note("As it was sent to the server" if run.remote else read)

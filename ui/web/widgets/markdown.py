@@ -59,17 +59,8 @@ _FORMULA_BLOCK = re.compile(rf"(?:{_DISPLAY_FORMULA})[ \t]*(?=\n|\Z)", re.DOTALL
 _BETWEEN_PRICES = re.compile(r"\s*|\d[\w.,]*\s[\w\s.,]*")
 _MACRO = re.compile(r"\\(?:def|let|(?:re)?new[a-z]+|Declare)")  # one could expand without end
 _MATHML_ATTRIBUTES = {"display", "displaystyle", "scriptlevel", "mathvariant", "linethickness", "columnalign"}
-_MATHML_ATTRIBUTES |= {
-    "accent",
-    "fence",
-    "form",
-    "largeop",
-    "movablelimits",
-    "stretchy",
-    "lspace",
-    "rspace",
-    "notation",
-}
+_MATHML_ATTRIBUTES |= {"accent", "fence", "form", "largeop", "movablelimits", "stretchy"}
+_MATHML_ATTRIBUTES |= {"lspace", "rspace", "notation"}
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 
 
@@ -210,7 +201,7 @@ def _quote(state: Any, start: int, end: int, silent: bool) -> bool:
 
 
 def _literal(state: Any, silent: bool) -> bool:
-    """Keeps as text what Markdown would swallow."""
+    """Keeps as text the characters of code and paths that Markdown would take for its own markup."""
     source, at = state.src, state.pos
     text = match[0] if (match := _LITERAL.match(source, at, state.posMax)) else ""
     if not text and source[at] == "\\":

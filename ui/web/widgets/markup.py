@@ -1,6 +1,7 @@
 """Small pieces of HTML that every tab uses. A string that goes in is escaped, unless it is `Markup`."""
 
 import json
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,10 +14,10 @@ from markupsafe import Markup
 from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.notices import by_severity
 from tokenpace.engine.core.units import count
-from tokenpace.ui.report.draw import rows_html
 from tokenpace.ui.wording.common import MARK_HELP, MARK_WORDS
 from tokenpace.ui.wording.problems import in_page_words, page_problems
 
+log = logging.getLogger(__name__)
 UNKEPT = "tp-unkept"
 """A control with this CSS class is not restored after a reload."""
 KEPT = "tp-kept"
@@ -78,6 +79,8 @@ def link(label: str, href: str) -> Markup:
 
 def error(problem: object, labels: Mapping[str, str] | None = None) -> Markup:
     """Shows an error in the page's words, and marks the control at fault. `labels` names a tab's own fields."""
+    if isinstance(problem, Exception):
+        log.info("The page shows an error", exc_info=problem)
     causes = [
         [h.tp_cause(label=p.label, message=p.message)[str(p)] if p.label else str(p), " "]
         for p in page_problems(problem, labels)
@@ -153,8 +156,3 @@ def target(target: object, palette: Palette) -> Markup:
     """Shows a target's short name after a dot of its colour."""
     name = str(target)
     return join(h.span(".tp-target", title=name)[h.i(style=f"background:{palette.colour(name)}"), palette.name(name)])
-
-
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]], style: str = "") -> Markup:
-    """Shows a table. On a phone each row becomes a card, headed by its first cell."""
-    return rows_html(columns, rows, style)

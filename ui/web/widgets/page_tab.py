@@ -46,7 +46,7 @@ class PageTab:
         used, title = inputs_of(self.page), self._tab.id
         named = named_fields(control for control in _within(self._tab) if control in used)
         controls = list(named.values())
-        fields = [[name, choices_of(c), _marked(c, f"tp-box-{title}-{n}")] for n, (name, c) in enumerate(named.items())]
+        fields = [[name, _choices(c), _marked(c, f"tp-box-{title}-{n}")] for n, (name, c) in enumerate(named.items())]
         restore = f"(...values) => tokenpace.restoreForm({json.dumps(title)}, {json.dumps(fields)}, values)"
         # The address is an output too: a frame after a tab is first drawn, Gradio undoes what only a script has set.
         restored = in_browser(self.address.mounted, restore, controls, [*controls, self.address])
@@ -56,7 +56,7 @@ class PageTab:
 
 
 def named_fields(controls: Iterable[Any]) -> dict[str, Any]:
-    """Returns the controls that hold a form's values, by label, so that an upgrade puts no value in the wrong box."""
+    """Names a form's controls by label, as in "Upload 2". Values stored so find their box in a later release."""
     labels, fields = Counter[str](), {}
     for control in filter(_is_kept, dict.fromkeys(controls)):
         labels[label := str(control.label)] += 1
@@ -64,7 +64,13 @@ def named_fields(controls: Iterable[Any]) -> dict[str, Any]:
     return fields
 
 
-def choices_of(control: Any) -> list[Any] | None:
+def accepts(control: Any, value: Any) -> bool:
+    """Says whether a control can show a stored value, which a list may have stopped offering."""
+    offered = _choices(control)
+    return offered is None or all(one in offered for one in (value if isinstance(value, list) else [value]))
+
+
+def _choices(control: Any) -> list[Any] | None:
     """Returns the only values that Gradio accepts for a control, or None if it accepts any."""
     if getattr(control, "allow_custom_value", False) or not hasattr(control, "choices"):
         return None

@@ -53,7 +53,6 @@ class Picker(ABC):
         try:
             return self._describe(self.read(call))
         except TokenpaceError as error:
-            log.info("The chosen target cannot run", exc_info=True)
             return self._face(short_name(call.text(self._text)) or "Choose a model") + markup.error(error)
 
     def _face(self, name: str, state: str = "") -> Markup:
@@ -121,7 +120,6 @@ class TargetPicker(Picker):
                 about = "A task runs as it was saved." if target.task else _REMOTE.format(target.device)
                 chosen, ways = {str(target)}, markup.note(about)
         except TokenpaceError as error:
-            log.info("The chosen target cannot run", exc_info=True)
             chosen, ways = set(), markup.error(error)
         return join(_section("Model", self._models(chosen)), _section("Runtime and precision", ways))
 

@@ -39,6 +39,7 @@ class StudyForm:
         """The label of each field's control, by which an error in that field is shown."""
         self.own_file: FileBox | None = None
         """The upload for the field `file`, which is kept with the study."""
+        self.pickers: list[Picker] = []
         self._readers: list[Reader] = []
         self._stand_ins: list[Reader] = []
 
@@ -67,14 +68,12 @@ class StudyForm:
                 if placeholder is not None:
                     self.add(field, _box(label, placeholder))
 
-    def target(self, field: str, label: str, start: Target | None = None, remote: bool = True) -> Picker:
-        picker = target_picker(self.site, self.opened, start, label, remote)
+    def target(self, field: str, label: str, start: Target | None = None, remote: bool = True) -> None:
+        picker = self._picker(label, start, remote)
         self._include(picker.inputs, lambda call: {field: str(picker.read(call))}, **{field: label})
-        return picker
 
-    def targets(self, field: str, label: str, **options: bool) -> None:
-        """Adds a `TargetList`, which takes the `options`."""
-        targets = TargetList(self.site, self.opened, label, **options)
+    def targets(self, field: str, label: str, remote: bool = True, options: bool = False, whole: bool = False) -> None:
+        targets = TargetList(self.site, self._picker(label, None, remote), label, options, whole)
         self._include(targets.inputs, lambda call: {field: targets.read(call)}, **{field: label})
 
     def file(self, field: str, label: str) -> None:
@@ -129,6 +128,11 @@ class StudyForm:
             self._stand_ins.append(lambda call: {} if is_shown(call) else dict.fromkeys(fields, self.labels[errors_at]))
         on(self.site, control.change, lambda call: gr.update(visible=is_shown(call)), [control], [box])
 
+    def _picker(self, label: str, start: Target | None, remote: bool) -> Picker:
+        markup.static(markup.heading(label))
+        self.pickers.append(target_picker(self.site, self.opened, start, label, remote))
+        return self.pickers[-1]
+
     def _include(self, inputs: Iterable[Any], read: Reader, /, **labels: str) -> None:
         self.inputs += inputs
         self.labels |= labels
@@ -146,13 +150,9 @@ def _box(label: str, placeholder: str) -> gr.Textbox:
 class TargetList:
     """A picker, and the targets that were added from it. While there are none, the picker's own target is used."""
 
-    def __init__(
-        self, site: Site, opened: list[Any], label: str, remote: bool = True, options: bool = False, whole: bool = False
-    ) -> None:
+    def __init__(self, site: Site, picker: Picker, label: str, options: bool, whole: bool) -> None:
         """With `options`, a model can be added with every way to run it. With `whole`, an empty list means that."""
-        self._site, self._whole = site, whole
-        markup.static(markup.heading(label))
-        self._picker = target_picker(site, opened, label=label, remote=remote)
+        self._site, self._picker, self._whole = site, picker, whole
         self._chosen = markup.hidden_box(f"{label} chosen")
         add_model = options and not site.public and markup.button("Add all its options", "add-model")
         self._buttons = markup.actions(markup.button("Add to the list", "add"), add_model)

@@ -53,7 +53,10 @@ window.tokenpaceChat = ({ element }) => {
       following = atEnd || (following && log.scrollTop >= lastTop);
       lastTop = log.scrollTop;
     });
-    log.addEventListener("tp-to-end", () => toEnd((following = true)));
+    log.addEventListener("tp-to-end", () => {
+      following = true;
+      toEnd();
+    });
     const sizes = new ResizeObserver(toEnd);
     for (const part of [log, ...log.children]) sizes.observe(part);
   })();
@@ -84,7 +87,10 @@ window.tokenpaceTranscript = ({ element, trigger, props, watch }) => {
     const button = (textContent, type) => make("button", { className: "tp-action", textContent, type });
     const form = make("form", {}, make("div", { className: "tp-tray" }, ...chips), area, button("Resend", "submit"), " ", button("Cancel", "reset"));
     area.oninput = () => keepEdit(Object.assign(edit, { text: area.value }));
-    form.onreset = () => (keepEdit(null), form.remove());
+    form.onreset = () => {
+      keepEdit(null);
+      form.remove();
+    };
     form.onsubmit = () => {
       keepEdit(Object.assign(edit, { sent: true }));
       trigger("action", { action: "resend", ...edit });

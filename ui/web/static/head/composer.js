@@ -109,10 +109,14 @@ window.tokenpaceComposer = async ({ element, trigger, props, watch }) => {
   }
 
   // A message must not leave without a file that is still being read.
-  for (const name of ["click", "keypress", "keydown"]) {
-    const sends = (event) => (name === "click" ? event.target.matches(".primary") : event.key === "Enter" && event.target === box());
-    row.addEventListener(name, (event) => reading.size && sends(event) && (event.stopPropagation(), event.preventDefault()), true);
+  function holdBack(event) {
+    const sends = event.type === "click" ? event.target.matches(".primary") : event.key === "Enter" && event.target === box();
+    if (!sends || !reading.size) return;
+    event.stopPropagation();
+    event.preventDefault();
   }
+
+  for (const name of ["click", "keypress", "keydown"]) row.addEventListener(name, holdBack, true);
   row.addEventListener("click", ({ target }) => target.matches(".primary, .stop") && tokenpace.focusMessage());
   row.addEventListener("input", () => Math.abs(box().value.length - countedLength) > RECOUNT_CHARACTERS && recount(600));
   addEventListener("keydown", ({ key, isComposing, target }) => {

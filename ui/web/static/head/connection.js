@@ -32,6 +32,11 @@
     location.reload();
   }
 
+  function forgetAndLeave() {
+    forget();
+    leave(location.pathname);
+  }
+
   // Drafts belong to whoever was logged in when they were typed, even in a tab that missed the Log out.
   function identify(name) {
     user = name;
@@ -53,7 +58,7 @@
     // The login form takes the page's place. The drafts come back if the same person logs in.
     if (answer?.status === 401) return leave();
     if (status && user === null) identify(status.user);
-    if (status && status.user !== user) return forget(), leave(location.pathname);
+    if (status && status.user !== user) return forgetAndLeave();
     // A restarted server knows nothing of this page. The forms come back with the reload.
     if (status && status.server !== (server ??= status.server)) return location.reload();
     showOffline(!answer || answer.status >= 500);
@@ -85,7 +90,7 @@
     if (answer?.type === "opaqueredirect") leave(location.pathname);
     else event.target.submit(); // the server's own page says why it failed
   });
-  otherTabs.onmessage = () => (forget(), leave(location.pathname));
+  otherTabs.onmessage = forgetAndLeave;
   addEventListener("pageshow", ({ persisted }) => persisted && leave());
   document.addEventListener("visibilitychange", () => document.hidden || ask());
   ask();

@@ -7,7 +7,7 @@ for (const event of ["focus", "tp-online", "tp-address"]) {
   });
 }
 
-// On a phone, the form of a study that has a result is folded behind a button. See widgets/study_page.py.
+// On a phone, the form of a study that has a result is folded behind a button. See widgets.studies.py.
 addEventListener("click", ({ target }) => {
   const button = target.closest?.(".tp-run button");
   const form = button?.closest(".tp-form");

@@ -214,7 +214,6 @@ class ChatTab:
         return {self._ui.saved.panel: self._ui.saved.render(call, current, writing=writing)}
 
     def _refusal(self, error: TokenpaceError) -> Updates:
-        log.info("A chat could not be opened", exc_info=error)
         return {self._ui.problem: markup.error(error)}
 
     def _chat(self, call: Call) -> OpenChat:

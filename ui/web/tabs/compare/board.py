@@ -15,6 +15,7 @@ from tokenpace.engine.studies.compare.blind import NO_VOTE
 from tokenpace.engine.studies.compare.ranking import MIN_VOTES, Standing
 from tokenpace.engine.studies.compare.records import ComparedReply, ComparedTurn, ComparisonResult
 from tokenpace.engine.studies.study import Study
+from tokenpace.ui.report.draw import rows_html
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.calls import only_logged
 from tokenpace.ui.web.widgets.markup import join
@@ -155,7 +156,7 @@ def render_figures(board: Board, engine: Front) -> str:
     ]
     remote = markup.note(_REMOTE) if any(run.remote for run in runs.values()) else ""
     title = "The last turn, in figures" if len(board.result.turns) > 1 else "In figures"
-    return markup.heading(title) + markup.table(_COLUMNS, rows) + remote
+    return markup.heading(title) + rows_html(_COLUMNS, rows) + remote
 
 
 def racers(board: Board) -> list[tuple[str, str, Run]]:
@@ -186,7 +187,7 @@ def render_ranking(standings: Sequence[Standing], palette: Palette) -> str:
         "Bradley-Terry ratings: 400 points more means odds of ten to one. Where intervals overlap, the order is "
         "not settled. Ratings compare only within a group, whose members are connected by votes."
     )
-    return heading + markup.table(("Contender", "Rating", "95% interval", "Votes", "Wins", "Group"), rows) + key
+    return heading + rows_html(("Contender", "Rating", "95% interval", "Votes", "Wins", "Group"), rows) + key
 
 
 def _memory(engine: Front, target: str) -> str:

@@ -3,14 +3,11 @@
 import gradio as gr
 
 from tokenpace.ui.web.site import Site
-from tokenpace.ui.web.tabs.evaluate.advisor import AdvisorPart
-from tokenpace.ui.web.tabs.evaluate.bench import BenchPart
-from tokenpace.ui.web.tabs.evaluate.quality import QualityPart
-from tokenpace.ui.web.tabs.evaluate.task import TaskPart
-from tokenpace.ui.web.tabs.evaluate.tune import TunePart
+from tokenpace.ui.web.tabs.evaluate.measurements import AdvisorPart, BenchPart, QualityPart
+from tokenpace.ui.web.tabs.evaluate.task import TaskPart, TunePart
 from tokenpace.ui.web.widgets.calls import LATEST, Call, Updates, on
 from tokenpace.ui.web.widgets.page_tab import PageTab
-from tokenpace.ui.web.widgets.study_page import StudyPage
+from tokenpace.ui.web.widgets.studies import StudyPage
 
 PARTS: tuple[type[StudyPage], ...] = (TaskPart, TunePart, AdvisorPart, BenchPart, QualityPart)
 """In the order of a journey: find a model that does the task or teach one, then how to run it, then look closer."""

@@ -1,6 +1,5 @@
 """Shows the run that the History tab's address names, and repeats it."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from tokenpace.engine.core.appearance import Palette
 from tokenpace.engine.core.errors import InputError, TokenpaceError
 from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.units import format_rate, format_seconds
+from tokenpace.ui.report.draw import rows_html
 from tokenpace.ui.web.plots import as_plot, race_figure
 from tokenpace.ui.web.site import SessionCache, Site
 from tokenpace.ui.web.tabs.history.view import render_marks
@@ -23,7 +23,6 @@ from tokenpace.ui.web.widgets.transcript import FollowedStream, run_facts
 from tokenpace.ui.wording import common as wording
 from tokenpace.ui.wording import history as phrases
 
-log = logging.getLogger(__name__)
 _REVEAL = "() => setTimeout(() => document.querySelector('#tp-opened h2')?.scrollIntoView({ block: 'start' }), 100)"
 
 
@@ -72,7 +71,6 @@ class OpenedRun:
             elif action == "repeat" and not (repeat and repeat.is_going()):
                 self._repeats.put(key, FollowedStream(call.engine.repeat(_find(call, run_id))))
         except TokenpaceError as error:
-            log.info("An action on a run was refused", exc_info=True)
             return self._show(call, run_id, markup.error(error))
         return self._closed() if action in ("delete", "close") else self._show(call, run_id)
 
@@ -83,7 +81,6 @@ class OpenedRun:
         try:
             run = _find(call, run_id)
         except TokenpaceError as error:
-            log.info("A run could not be opened", exc_info=True)
             shown[self._top] = _header("Run", [markup.button("Close", "close", run=run_id)]) + markup.error(error)
             return shown | {self._details: "", self._facts: "", self._timeline: gr.update(visible=False)}
         repeat, runs, outcome = self._repeats.get(_key(call, run_id)), [("This run", run)], ""
@@ -160,7 +157,7 @@ def _render_repeat(runs: Sequence[tuple[str, Run]]) -> Markup:
     ]
     same = again.text == first.text
     return markup.join(
-        markup.table(("", "First token", "Throughput", "Tokens", "Marks"), rows),
+        rows_html(("", "First token", "Throughput", "Tokens", "Marks"), rows),
         _problems(again),
         markup.note(f"The repeat ran on this machine, and wrote {'the same' if same else 'another'} reply."),
         not same and _text("Its reply", again.text),

@@ -1,6 +1,5 @@
 """The History tab."""
 
-import logging
 from itertools import islice
 
 import gradio as gr
@@ -20,7 +19,6 @@ from tokenpace.ui.web.widgets.calls import EVERY, LATEST, Call, Updates, in_brow
 from tokenpace.ui.web.widgets.page_tab import PageTab
 from tokenpace.ui.wording import history as phrases
 
-log = logging.getLogger(__name__)
 SEARCHED_RUNS = 5_000  # at a time, since each has to be read whole
 _HELP = "Export and Delete take {} runs that match the filters. An export holds their prompts and replies."
 _IMPORT_HELP = " Import skips the runs that are here already."
@@ -141,7 +139,6 @@ def _turn_or_delete_studies(call: Call) -> str:
     try:
         call.engine.studies.delete(str(call.event.study))
     except TokenpaceError as error:
-        log.info("A study could not be deleted", exc_info=True)
         return _list_studies(call) + markup.error(error)
     return _list_studies(call)
 

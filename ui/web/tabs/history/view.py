@@ -17,6 +17,7 @@ from tokenpace.engine.history.series import condition_of, marks_in
 from tokenpace.engine.history.studies import StudyStatus
 from tokenpace.engine.history.timeline import SPREAD, Timeline
 from tokenpace.engine.history.timings import Figure
+from tokenpace.ui.report.draw import rows_html
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import join
 from tokenpace.ui.web.widgets.page_tab import link
@@ -83,9 +84,9 @@ def render_groups(overview: Overview, by: Sequence[str], palette: Palette) -> Ma
     ]
     columns = (*map(str.capitalize, by), "Throughput", "First token", "Prompt", "Runs", "Among them")
     return join(
-        markup.table(columns, rows) if rows else None,
+        rows_html(columns, rows) if rows else None,
         markup.note(" ".join(notes)),
-        markup.table(("In a batch", *phrases.BATCH_COLUMNS), batches) if batches else None,
+        rows_html(("In a batch", *phrases.BATCH_COLUMNS), batches) if batches else None,
     )
 
 
@@ -104,7 +105,7 @@ def render_studies(studies: Sequence[StudyStatus], offset: int) -> Markup:
     newer = offset > 0 and markup.button("Newer", "page", offset=max(0, offset - LISTED_STUDIES))
     older = len(studies) > LISTED_STUDIES and markup.button("Older", "page", offset=offset + LISTED_STUDIES)
     return markup.heading("Saved results") + (
-        markup.table(("Result", "Kind", "When", "Outcome", ""), rows) + markup.actions(newer, older)
+        rows_html(("Result", "Kind", "When", "Outcome", ""), rows) + markup.actions(newer, older)
         if rows
         else markup.note("Each comparison, batch and measurement is listed here, and opens again with its form.")
     )
@@ -125,7 +126,7 @@ def render_runs(runs: Sequence[Run], palette: Palette) -> Markup:
         for run in runs
     ]
     columns = ("Prompt", "When", "Target", "First token", "Throughput", "Tokens in → out", "Made by", "Marks")
-    return markup.table(columns, rows) if rows else join()
+    return rows_html(columns, rows) if rows else join()
 
 
 def render_marks(run: Run) -> Markup:

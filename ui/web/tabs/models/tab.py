@@ -1,6 +1,5 @@
 """The Models tab."""
 
-import logging
 import os
 import re
 import threading
@@ -23,7 +22,6 @@ from tokenpace.ui.web.widgets.page_tab import PageTab
 from tokenpace.ui.web.widgets.settings import preset_form
 from tokenpace.ui.web.widgets.transcript import FollowedStream
 
-log = logging.getLogger(__name__)
 _REACHED = {"load": "loaded", "store": "ready", "install": "installed"}
 _TO_THE_TOP = "() => scrollTo({ top: 0 })"  # where a model's details open
 
@@ -106,7 +104,6 @@ class ModelsTab:
         try:
             check = self._models.check(model)
         except TokenpaceError as error:
-            log.info("A model could not be looked up", exc_info=True)
             return markup.error(error)
         return view.details(check, self._guide.speeds(check.model), [each.target for each in self._models.loaded()])
 
@@ -166,7 +163,6 @@ class ModelsTab:
                     outcome = self._unload(event.name) if event.action == "unload" else self._remove(event.folder)
                     said = markup.note(outcome)
         except TokenpaceError as error:
-            log.info("A model could not be loaded, unloaded or removed", exc_info=True)
             said = markup.error(error)
         updates = self._refresh(call[self._address])
         going = self._operation and self._operation.is_going()

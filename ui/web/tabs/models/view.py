@@ -15,6 +15,7 @@ from tokenpace.engine.serving.manager import ModelCheck
 from tokenpace.engine.serving.pool import Resident
 from tokenpace.engine.serving.remote.endpoints import FoundServer
 from tokenpace.engine.studies.advice.guide import ExpectedSpeed, Outlook
+from tokenpace.ui.report.draw import rows_html
 from tokenpace.ui.web.widgets import markup
 from tokenpace.ui.web.widgets.markup import join
 from tokenpace.ui.web.widgets.page_tab import chat_link, link
@@ -50,7 +51,7 @@ def outlooks(title: str, found: Sequence[Outlook], stored: Collection[str], load
                 button,
             ]
         )
-    table = markup.table(("Model", "Size", "Fits here", "Speed", ""), rows, "tp-models")
+    table = rows_html(("Model", "Size", "Fits here", "Speed", ""), rows, "tp-models")
     key = "Get downloads a model, converts it and loads it. A name leads to every way of running it. "
     return markup.card(table + markup.note(key + _speed_key(each.speed for each in found)), title)
 
@@ -72,7 +73,7 @@ def details(check: ModelCheck, speeds: Mapping[Target, ExpectedSpeed], loaded: C
         rows.append([name, _fit(option, named=False), _speed(speeds.get(target)), Markup(" ").join(buttons)])
     return markup.card(
         markup.note(wording.check_summary(check))
-        + markup.table(("Runtime and precision", "Fits here", "Speed", ""), rows, "tp-models")
+        + rows_html(("Runtime and precision", "Fits here", "Speed", ""), rows, "tp-models")
         + markup.note(_speed_key(speeds.values()))
         + markup.folded("What is unavailable, and why", list(missing.values()))
         + markup.button("Close", "close"),
