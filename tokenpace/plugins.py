@@ -1,4 +1,4 @@
-"""What another package needs to add a backend. docs/models.md shows how."""
+"""What another package needs to add a backend. docs/architecture.md shows how."""
 
 from tokenpace.engine.backends.base import Backend, Feed, Logits
 from tokenpace.engine.backends.paged import PagedBackend
