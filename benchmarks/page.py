@@ -13,7 +13,7 @@ import signal
 import statistics
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import httpx
@@ -46,9 +46,9 @@ def address(server: "subprocess.Popen[str]") -> str:
 
 
 @contextmanager
-def serve(*targets: str) -> Iterator["subprocess.Popen[str]"]:
+def serve(*targets: str, flags: Sequence[str] = ()) -> Iterator["subprocess.Popen[str]"]:
     command = [*TOKENPACE, "serve", "--port", "0", "--no-browser", *(f"--model={target}" for target in targets)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as server:
         try:
             yield server
         finally:

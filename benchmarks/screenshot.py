@@ -1,19 +1,42 @@
-"""Takes the pictures in docs/images/: a chat, a comparison and History, with real models in Chromium.
+"""Takes the pictures in docs/images/, by doing what the guides say with real models in Chromium.
 
 Run it on a quiet machine, with TOKENPACE_HOME set to a folder that has no history yet.
 """
 
 import argparse
+import html
 import io
+import json
+import shlex
+import subprocess
+import tempfile
 from pathlib import Path
 
 import PIL.Image
-from playwright.sync_api import Browser, Page, ViewportSize, expect
+from playwright.sync_api import FilePayload, Page, ViewportSize, expect
 
-from benchmarks.common import MODEL
+from benchmarks.common import TOKENPACE
 from benchmarks.page import address, chromium, serve
 from tokenpace import Batch, Engine, Request, Settings
+from tokenpace.ui.web.widgets.studies import study_link
 
+ROOT = Path(__file__).parents[1]
+TARGETS = ["smollm2-360m@openvino/int8", "smollm2-360m@openvino/int4"]
+TOOL_CALLER = "granite-4-350m@openvino/int8"
+WEATHER = {
+    "name": "weather",
+    "description": "Gives today's weather in a city.",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+}
+TICKETS, BOTH = shlex.quote(str(ROOT / "examples/tickets.csv")), " ".join(f"-m {target}" for target in TARGETS)
+STUDIES = {
+    "evaluate": f"eval {TICKETS} -m smollm2-135m@auto -m smollm2-360m@auto --check choice --max-memory 2GB "
+    '--prompt "Label this ticket as account, billing, bug or delivery: {{text}}"',
+    "tune": f"tune {TICKETS} --name router --overwrite",
+    "quality": f"quality -m {TARGETS[1]}",
+    "benchmark": f"bench {BOTH} -w extract -w 512x128 --repeats 5",
+    "advisor": "advise smollm2-360m --max-memory 2GB --prompt-tokens 1000 --users 2",
+}
 NOTES = b"""Bakery meeting, Monday
 The new oven arrives on 12 March. Ana will train the morning shift.
 Rye bread sold out every Saturday, so we will bake 40 more loaves.
@@ -25,37 +48,48 @@ WINDOW: ViewportSize = {"width": 1280, "height": 800}
 WAIT_MS = 900_000  # a target may have to be converted first
 
 
-def save(page: Page, path: Path) -> None:
-    """Saves the window with 256 colours, which keeps the file small."""
+def save(page: Page, name: str, height: int = WINDOW["height"]) -> None:
+    """Saves the top of the window with 256 colours, which keeps the file small."""
     page.wait_for_timeout(1500)
-    PIL.Image.open(io.BytesIO(page.screenshot())).quantize(256, dither=PIL.Image.Dither.NONE).save(path, optimize=True)
+    shot = PIL.Image.open(io.BytesIO(page.screenshot())).crop((0, 0, WINDOW["width"], height))
+    shot.quantize(256, dither=PIL.Image.Dither.NONE).save(ROOT / f"docs/images/{name}.png", optimize=True)
 
 
-def make_visit(targets: list[str], with_batch: bool) -> None:
+def run(command: str) -> str:
+    """Returns all that a command prints. Missing a requirement is a result like any other."""
+    with tempfile.TemporaryDirectory() as folder:
+        words = [*TOKENPACE, *shlex.split(command)]
+        ran = subprocess.run(words, cwd=folder, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    print(ran.stdout)
+    if ran.returncode not in (0, 3):
+        raise SystemExit(f"tokenpace {command} failed.")
+    return ran.stdout
+
+
+def make_visit(with_batch: bool) -> None:
     settings = Settings(max_tokens=24, seed=1)
     with Engine() as engine:
         for question in QUESTIONS:
-            for target in targets:
+            for target in TARGETS:
                 engine.generate(Request(target=target, prompt=question, settings=settings))
         if with_batch:
-            engine.batch(Batch(target=targets[0], prompts=QUESTIONS, settings=settings))
+            engine.batch(Batch(target=TARGETS[0], prompts=QUESTIONS, settings=settings))
 
 
-def take_pictures(browser: Browser, url: str, folder: Path) -> None:
-    page = browser.new_page(viewport=WINDOW)
-    page.set_default_timeout(WAIT_MS)
+def open_chat(page: Page, url: str) -> None:
     page.goto(url)
     page.get_by_label("Sampling preset").select_option("greedy")
-    page.locator("#tp-compose input[type=file]").set_input_files(
-        {"name": "meeting-notes.txt", "mimeType": "text/plain", "buffer": NOTES}
-    )
-    page.locator(".tp-chip").wait_for()
-    for turn, question in enumerate(["When does the new oven arrive?", "List the three points of these notes."], 1):
-        page.get_by_placeholder("Type a message").fill(question)
-        page.keyboard.press("Enter")
-        expect(page.locator("#tp-transcript .tp-assistant")).to_have_count(turn, timeout=WAIT_MS)
-    save(page, folder / "chat.png")
 
+
+def ask(page: Page, question: str) -> None:
+    replies = page.locator("#tp-transcript .tp-assistant")
+    count = replies.count()
+    page.get_by_placeholder("Type a message").fill(question)
+    page.keyboard.press("Enter")
+    expect(replies).to_have_count(count + 1, timeout=WAIT_MS)
+
+
+def compare(page: Page, name: str) -> None:
     page.get_by_role("tab", name="Compare").click()
     page.locator("#tp-setup-B .tp-face .tp-note").wait_for()
     page.get_by_text("Shared prompt and sampling").click()
@@ -67,24 +101,99 @@ def take_pictures(browser: Browser, url: str, folder: Path) -> None:
     page.locator("#tp-race .js-line").first.wait_for(state="attached")
     page.evaluate("scrollTo(0, 0)")
     page.mouse.move(0, 0)
-    page.set_viewport_size({"width": 1280, "height": 720})  # down to the table
-    save(page, folder / "compare.png")
+    save(page, name, 720)
 
-    page.set_viewport_size(WINDOW)
-    page.get_by_role("tab", name="History").click()
-    page.locator("#tp-throughput .point").first.wait_for()
-    save(page, folder / "history.png")
+
+def everyday(page: Page) -> None:
+    for with_batch in (False, True):
+        make_visit(with_batch)
+    with serve(*TARGETS) as server:
+        open_chat(page, address(server))
+        notes: FilePayload = {"name": "meeting-notes.txt", "mimeType": "text/plain", "buffer": NOTES}
+        page.locator("#tp-compose input[type=file]").set_input_files(notes)
+        page.locator(".tp-chip").wait_for()
+        ask(page, "When does the new oven arrive?")
+        ask(page, "List the three points of these notes.")
+        save(page, "chat")
+        page.get_by_role("button", name="Details").last.click()
+        page.locator(".tp-details").last.scroll_into_view_if_needed()
+        save(page, "details")
+        compare(page, "compare")
+        page.get_by_role("tab", name="History").click()
+        page.locator("#tp-throughput .point").first.wait_for()
+        save(page, "history")
+        page.get_by_role("tab", name="Models").click()
+        page.locator("table:visible").first.wait_for()
+        save(page, "models")
+
+
+def terminal(page: Page) -> None:
+    command = f'generate "Name three rivers." -m {TARGETS[0]}'
+    style = "margin: 0; padding: 24px; font-size: 18px; white-space: pre-wrap; color: #eee; background: #1e293b"
+    printed = html.escape(f"$ tokenpace {command}\n{run(command).rstrip()}")
+    page.set_content(f'<body style="margin: 0"><pre style="{style}">{printed}</pre>')
+    save(page, "terminal", page.locator("pre").evaluate("text => text.offsetHeight"))
+
+
+def tools(page: Page) -> None:
+    with serve(TOOL_CALLER) as server:
+        open_chat(page, address(server))
+        page.get_by_text("Tool calls", exact=True).first.click()
+        page.get_by_label("Tools").locator("visible=true").fill(json.dumps([WEATHER]))
+        ask(page, "What is the weather in Paris?")
+        page.get_by_label("Result of weather").fill("Rain, 12 °C")
+        page.get_by_role("button", name="Send results").click()
+        expect(page.locator("#tp-transcript .tp-assistant")).to_have_count(2, timeout=WAIT_MS)
+        save(page, "tools")
+
+
+def public(page: Page) -> None:
+    with serve(*TARGETS, flags=["--public"]) as server:
+        open_chat(page, address(server))
+        page.locator(".tp-pick:visible").first.click()
+        save(page, "public")
+
+
+def remote(page: Page) -> None:
+    with serve("smollm2-135m@openvino/int8") as other:
+        endpoint = f"--endpoint=lab={address(other)}"
+        with serve(TARGETS[0], "smollm2-135m@openvino/int8@lab", flags=[endpoint]) as server:
+            page.goto(address(server))
+            compare(page, "remote")
+
+
+def studies(page: Page) -> None:
+    addresses = {}
+    for name, command in STUDIES.items():
+        run(command)
+        with Engine() as engine:
+            addresses[name] = study_link(engine.studies.list()[0])
+    with serve() as server:
+        url = address(server)
+        for name, place in addresses.items():
+            page.goto(f"{url}/{place}")
+            page.locator(".tp-verdict:visible").wait_for()
+            save(page, name)
+        page.goto(f"{url}/{addresses['tune']}")
+        page.locator("#tp-tune summary", has_text="Use it from a program").click()
+        save(page, "program", 560)
+        page.get_by_role("tab", name="History").click()
+        page.get_by_role("heading", name="Saved results").evaluate("heading => heading.scrollIntoView()")
+        save(page, "studies")
+
+
+SCENES = {scene.__name__: scene for scene in (everyday, terminal, tools, public, remote, studies)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", default=[f"{MODEL}@openvino/int8", f"{MODEL}@openvino/int4"])
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs/images")
-    options = parser.parse_args()
-    for with_batch in (False, True):
-        make_visit(options.targets, with_batch)
-    with serve(*options.targets) as server, chromium() as browser:
-        take_pictures(browser, address(server), options.output)
+    parser.add_argument("--scenes", nargs="+", choices=SCENES, default=list(SCENES))
+    names = parser.parse_args().scenes
+    with chromium() as browser:
+        for name in names:
+            with browser.new_page(viewport=WINDOW) as page:
+                page.set_default_timeout(WAIT_MS)
+                SCENES[name](page)
 
 
 if __name__ == "__main__":
