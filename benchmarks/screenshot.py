@@ -45,7 +45,7 @@ From April the shop opens at 7 instead of 8.
 QUESTIONS = ["Why is the sky blue?", "Give me three names for a bakery.", "What is a prime number?"]
 COMPARED = "Name three rivers, and say in one sentence where each flows."
 WINDOW: ViewportSize = {"width": 1280, "height": 800}
-WAIT_MS = 900_000  # a target may have to be converted first
+WAIT_MS = 300_000  # a target may have to be converted first
 
 
 def save(page: Page, name: str, height: int = WINDOW["height"]) -> None:
@@ -141,7 +141,7 @@ def tools(page: Page) -> None:
         page.get_by_text("Tool calls", exact=True).first.click()
         page.get_by_label("Tools").locator("visible=true").fill(json.dumps([WEATHER]))
         ask(page, "What is the weather in Paris?")
-        page.get_by_label("Result of weather").fill("Rain, 12 °C")
+        page.get_by_label("Result of weather").fill('{"weather": "rain", "celsius": 12}')
         page.get_by_role("button", name="Send results").click()
         expect(page.locator("#tp-transcript .tp-assistant")).to_have_count(2, timeout=WAIT_MS)
         save(page, "tools")
@@ -150,14 +150,16 @@ def tools(page: Page) -> None:
 def public(page: Page) -> None:
     with serve(*TARGETS, flags=["--public"]) as server:
         open_chat(page, address(server))
+        expect(page.get_by_text("is being prepared")).to_have_count(0, timeout=WAIT_MS)
         page.locator(".tp-pick:visible").first.click()
         save(page, "public")
 
 
 def remote(page: Page) -> None:
-    with serve("smollm2-135m@openvino/int8") as other:
+    small = "HuggingFaceTB/SmolLM2-135M-Instruct@openvino/int8"
+    with serve(small) as other:
         endpoint = f"--endpoint=lab={address(other)}"
-        with serve(TARGETS[0], "smollm2-135m@openvino/int8@lab", flags=[endpoint]) as server:
+        with serve(TARGETS[0], f"{small}@lab", flags=[endpoint]) as server:
             page.goto(address(server))
             compare(page, "remote")
 
