@@ -26,7 +26,9 @@ def _names(target: str) -> list[str]:
     """Lists a target's names, shortest first. The text is not checked, since History may hold unknown backends."""
     model, _, placement = target.rpartition("@") if "@" in target else (target, "", "")
     device, _, precision = placement.partition("/")
-    last = re.split(r"[/\\]", model.rstrip("/\\"))[-1] or model
+    # Another Tokenpace calls its models by their whole targets, which end in a precision.
+    path = re.sub(r"@[\w:]+/[\w-]+$", "", model) if not precision else model
+    last = re.split(r"[/\\]", path.rstrip("/\\"))[-1] or model
     models = [re.sub(r"(?i)(?<=.)-instruct$", "", last), last, model]
     return [*(" · ".join(filter(None, [name, placement_name(device, precision)])) for name in models), target]
 

@@ -8,31 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message
 from tokenpace.engine.core.settings import Settings
-from tokenpace.engine.core.tools import Tool, ToolCall
+from tokenpace.engine.core.tools import ToolCall
 
 FinishReason = Literal["eos", "stop", "length", "cancelled", "error"]
-
-
-class ReplyFormat(BaseModel):
-    """How a reply is parsed. A run keeps it, so that the run can be repeated.
-
-    `thoughts` and `calls` are keys of the tables in text/markers.py.
-    """
-
-    model_config = ConfigDict(frozen=True)
-
-    thoughts: str | None = None
-    begins: Literal["undecided", "thought", "answer"] = "answer"
-    """The part of the reply in which the prompt ends, and so the reply begins."""
-    calls: str | None = None
-    tools: tuple[Tool, ...] = ()
-    """The tools that the reply may call."""
-    must_call: bool = False
-    one_call: bool = False
-    may_close_unopened: bool = False
-    """A thought's closer with no opener before it makes all the text so far a thought."""
 
 
 class Runtime(BaseModel):

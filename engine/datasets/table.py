@@ -77,7 +77,7 @@ class Unnamed(str):
 
 
 @dataclass(frozen=True)
-class Table:
+class Sheet:
     """The rows of a CSV file or a sheet, under the header that was found."""
 
     file_name: str
@@ -181,7 +181,7 @@ def _choose_header(lines: Sequence[Header], column: str | None, file_name: str, 
     raise NoHeader(lines[0] if lines else Header(1, [""]), column, file_name)
 
 
-def csv_table(file: TextFile, column: str | None, notes: list[Notice]) -> Table:
+def csv_table(file: TextFile, column: str | None, notes: list[Notice]) -> Sheet:
     """Opens a CSV or TSV file whose header names `column`, or else a usual column of prompts."""
     name, head = file.path.name, itertools.islice(file.line_starts(LONGEST_LINE), HEADER_SEARCH_LINES)
     header = _choose_header(list(_possible_headers(head)), column, name, notes)
@@ -208,7 +208,7 @@ def csv_table(file: TextFile, column: str | None, notes: list[Notice]) -> Table:
             return True
         return spans_lines and all(len(cells) == len(header.names) for _, cells in plain() if any(cells))
 
-    return Table(name, header, plain if header.delimiter == "\t" and has_bare_quotes() else quoted, column, notes)
+    return Sheet(name, header, plain if header.delimiter == "\t" and has_bare_quotes() else quoted, column, notes)
 
 
 def _possible_headers(lines: Iterable[str]) -> Iterator[Header]:
@@ -253,7 +253,7 @@ def _quoted_cells(lines: Iterator[tuple[int, str]], delimiter: str, file_name: s
         yield number, spaced if list(map(str.strip, spaced)) == list(map(str.strip, cells)) else cells
 
 
-def workbook_table(path: Path, column: str | None, notes: list[Notice]) -> Table:
+def workbook_table(path: Path, column: str | None, notes: list[Notice]) -> Sheet:
     """Opens the one visible sheet that has a header for prompts."""
     headers, refusals = {}, []
     with _sheets(path) as sheets:
@@ -276,7 +276,7 @@ def workbook_table(path: Path, column: str | None, notes: list[Notice]) -> Table
         with _sheets(path) as sheets:
             yield from _sheet_cells(sheets[title])
 
-    return Table(path.name, header, cells, column, notes)
+    return Sheet(path.name, header, cells, column, notes)
 
 
 @contextmanager

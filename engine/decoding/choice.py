@@ -47,7 +47,7 @@ class Ranking:
 
 
 @dataclass
-class _Candidate:
+class _ScoredAnswer:
     tokens: Tokens
     needs_end: bool
     depth: int = 0
@@ -89,7 +89,7 @@ def rank_answers(
         )
     # In running text, a sentence's last mark is its end, and anything may follow that.
     candidates = [
-        _Candidate(tokens, bool(templated) or not answer.endswith((".", "!", "?")))
+        _ScoredAnswer(tokens, bool(templated) or not answer.endswith((".", "!", "?")))
         for tokens, answer in zip(endings, answers, strict=True)
     ]
     ends = model.end_tokens(request.settings) | _ending_tokens(model.tokenizer)
@@ -124,7 +124,7 @@ def _ending_tokens(tokenizer: Tokenizer) -> set[int]:
 
 
 def _search(
-    candidates: Sequence[_Candidate], ends: frozenset[int], read: Read, width: int, cancelled: threading.Event
+    candidates: Sequence[_ScoredAnswer], ends: frozenset[int], read: Read, width: int, cancelled: threading.Event
 ) -> None:
     """Reads the likeliest answers first. A further token only lowers a likelihood, so the rest can then be dropped."""
     in_full = len(candidates) <= SCORED_IN_FULL
@@ -146,7 +146,7 @@ def _search(
     raise Cancelled
 
 
-def _advance(candidates: Sequence[_Candidate], start: Tokens, following: Weights, ends: frozenset[int]) -> None:
+def _advance(candidates: Sequence[_ScoredAnswer], start: Tokens, following: Weights, ends: frozenset[int]) -> None:
     """Scores one more token, or the end, of each answer that has been read as far as `start`."""
     here = [each for each in candidates if not each.done and each.start == start]
     next_tokens = {each.tokens[len(start)] for each in here if each.tokens != start}

@@ -8,8 +8,9 @@ from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.events import Delta
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.policy import RunPolicy
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Request
-from tokenpace.engine.core.run import ReplyFormat, Run
+from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, DEFAULT_THINKING_TOKENS, ENDS_WITH_ITS_JSON, Settings
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import LoadedModel

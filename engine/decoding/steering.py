@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenpace.engine.backends.base import Logits
 from tokenpace.engine.core.errors import InputError, ModelError
-from tokenpace.engine.core.run import ReplyFormat
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.schemas import grammar_of, nest_schema, read_schema, without_unique_items
 from tokenpace.engine.core.settings import Settings
 from tokenpace.engine.core.tools import Tool

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message, Request
-from tokenpace.engine.core.run import ReplyFormat
 from tokenpace.engine.core.tools import CALL_ID_LENGTH, ToolCall
 from tokenpace.engine.text.control_tokens import ControlTokens
 from tokenpace.engine.text.markers import CALLS, HERMES, MISTRAL, THINK, THOUGHTS

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from tokenpace.engine.core.errors import ContextLengthError, InputError
 from tokenpace.engine.core.images import Image
 from tokenpace.engine.core.notices import Notice
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message, Request
-from tokenpace.engine.core.run import ReplyFormat
 from tokenpace.engine.core.units import count
 from tokenpace.engine.text.chat_format import ChatFormat
 from tokenpace.engine.text.control_tokens import ControlTokens, encode_quoted

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from tokenpace.engine.core.notices import Notice
-from tokenpace.engine.core.run import ReplyFormat
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.tools import ToolCall
 from tokenpace.engine.text.markers import CALLS, HARMONY, HARMONY_BODY, HARMONY_ENDS, THOUGHTS, call_of, read_json
 

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from tokenpace.engine.core.errors import InputError
-from tokenpace.engine.core.run import ReplyFormat
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.tools import Tool
 from tokenpace.engine.text.markers import CALLS, HARMONY, THINK, THOUGHTS
 from tokenpace.engine.text.reply_parser import Parts, ReplyParser

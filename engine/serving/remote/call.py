@@ -7,8 +7,9 @@ from typing import Any
 
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.policy import RunPolicy
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.request import Message, Request
-from tokenpace.engine.core.run import ReplyFormat, Run
+from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import DEFAULT_MAX_TOKENS, Settings, new_seed
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.serving.remote.failures import NotServed

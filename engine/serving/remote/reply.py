@@ -10,7 +10,8 @@ from typing import Any
 from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.core.events import Delta
 from tokenpace.engine.core.notices import Notice
-from tokenpace.engine.core.run import FinishReason, ReplyFormat, decode_rate
+from tokenpace.engine.core.reply_format import ReplyFormat
+from tokenpace.engine.core.run import FinishReason, decode_rate
 from tokenpace.engine.core.tools import ToolCall, new_call_id
 from tokenpace.engine.decoding.reply import CUT_IN_THOUGHT, JSON_CUT
 from tokenpace.engine.serving.remote.call import RemoteCall

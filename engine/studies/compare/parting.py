@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tokenpace.engine.core.events import Parted, Progress
-from tokenpace.engine.core.run import ReplyFormat, Run
+from tokenpace.engine.core.reply_format import ReplyFormat
+from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.decoding.model import Lease

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenpace.engine.core.run import ReplyFormat
+from tokenpace.engine.core.reply_format import ReplyFormat
 from tokenpace.engine.core.tools import Tool
 from tokenpace.engine.text.markers import CALLS, THOUGHTS
 from tokenpace.engine.text.reply_parser import Parts, ReplyParser

@@ -21,6 +21,7 @@ SMOL = "HuggingFaceTB/SmolLM2-360M"
         (f"{SMOL}-Instruct@auto/auto", "SmolLM2-360M"),
         ("C:\\models\\mine\\@cuda:1/bf16", "mine · PyTorch CUDA 1 bf16"),
         ("llama3:8b@ollama", "llama3:8b · ollama"),
+        (f"{SMOL}@openvino/int8@lab", "SmolLM2-360M · lab"),
     ],
 )
 def test_a_target_has_one_short_name(target, name):
