@@ -35,7 +35,7 @@ def visitor(stage, monkeypatch):
 
 
 def compare(visitor, text):
-    visitor.page.get_by_placeholder("One message for every column").fill(text)
+    visitor.page.get_by_placeholder("Ask every column").fill(text)
     visitor.button("Compare").click()
 
 
@@ -54,7 +54,7 @@ def test_a_comparison_goes_on_through_a_reload_and_in_a_second_tab(scripts, visi
     assert after_marks == ["1", "2"]
     expect(page.locator("#tp-race .scatterlayer .trace")).to_have_count(2)
     expect(page.locator("#tp-comparison [data-label='Total time']")).to_have_text([re.compile(r"\d m?s")] * 2)
-    expect(page.get_by_placeholder("One message for every column")).to_have_value("Too soon")
+    expect(page.get_by_placeholder("Ask every column")).to_have_value("Too soon")
 
     page.get_by_role("radio", name="4 columns").check()
     visitor.pick("Model D", "./nowhere")

@@ -243,7 +243,7 @@ def test_a_chat_survives_a_reload_and_another_browser_does_not_see_it(script, ho
     assert ann.page.evaluate("document.cookie") == ""
     ann.open_tab("Compare")
     expect(ann.page.locator("#tp-setup-B .tp-face .tp-note")).to_be_visible()
-    ann.page.get_by_placeholder("One message for every column").fill(SECRET)
+    ann.page.get_by_placeholder("Ask every column").fill(SECRET)
     ann.button("Compare").click()
     expect(ann.page.locator("#tp-comparison")).to_contain_text("PyTorch bf16")
     bob = visit(ann.page.url)

@@ -81,7 +81,7 @@ class CompareTab(StudyView):
             with gr.Column(elem_id="tp-ask"):
                 self._ballot = markup.panel(elem_id="tp-ballot")
                 self._problem.render()
-                self._box = Composer(site, "Message to all", "One message for every column", "Compare", "Stop all")
+                self._box = Composer(site, "Message to all", "Ask every column", "Compare", "Stop all")
         Inspector(site, tab.page, self._turns)
         self._results = markup.panel(elem_id="tp-comparison")
         self._race = gr.Plot(label="Race", show_label=False, container=False, visible=False, elem_id="tp-race")
