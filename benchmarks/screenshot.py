@@ -95,7 +95,7 @@ def compare(page: Page, name: str) -> None:
     page.get_by_text("Shared prompt and sampling").click()
     page.get_by_label("Sampling preset").locator("visible=true").select_option("greedy")
     page.get_by_text("Shared prompt and sampling").click()
-    page.get_by_placeholder("One message for every column").fill(COMPARED)
+    page.get_by_placeholder("Ask every column").fill(COMPARED)
     page.keyboard.press("Tab")
     page.get_by_role("button", name="Compare", exact=True).click()
     page.locator("#tp-race .js-line").first.wait_for(state="attached")
