@@ -77,7 +77,8 @@ class Scheduler:
     def run(self, job: Job, work: Work) -> Any:
         """Returns the work's result. Until it starts, the job hears what it waits for and can cancel it at once."""
         job.check_cancelled()
-        self.submit(work).future.add_done_callback(lambda _: work.callbacks.put(None))
+        callbacks = work.callbacks  # if the future held the work, that cycle would keep the result in memory
+        self.submit(work).future.add_done_callback(lambda _: callbacks.put(None))
         said, due = None, 0.0
         while True:
             if is_queued := work.started_at is None:
@@ -88,7 +89,7 @@ class Scheduler:
                         job.report("wait", message)
                     said, due = message, time.monotonic() + _REPORT_EVERY_S
             try:
-                callback = work.callbacks.get(timeout=POLL_S if is_queued else None)
+                callback = callbacks.get(timeout=POLL_S if is_queued else None)
             except Empty:
                 continue
             if callback is None:

@@ -1,7 +1,9 @@
 """Who waits for whom. The scripted backend steps only when a test lets it, so no test depends on real time."""
 
+import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,9 +11,12 @@ import pytest
 from tests.support import tiny, wait_until
 from tests.support.scripted import use_backend
 from tokenpace import Cancelled, Delta, Engine, ModelError, Progress, Request, Settings
+from tokenpace.engine.core.devices import SYSTEM_MEMORY
 from tokenpace.engine.core.policy import BENCH, CHAT, EVALUATE
 from tokenpace.engine.core.stream import Job
+from tokenpace.engine.serving.pool import ModelPool
 from tokenpace.engine.serving.scheduler import Scheduler
+from tokenpace.engine.serving.work import Work, as_stages
 
 ENDLESS = 16_000
 
@@ -298,3 +303,14 @@ def test_a_model_is_loaded_beside_a_running_reply_without_stopping_it(
     short = engine.generate(ask(f"{roomy_llama}@cpu/bf16", 2))
     assert (short.completion_tokens, short.load_s > 0) == (2, True)
     assert_still_writing(long)
+
+
+def test_a_result_is_freed_without_waiting_for_the_garbage_collector():
+    scheduler = Scheduler(ModelPool(SYSTEM_MEMORY, 0), time.perf_counter)
+    gc.disable()
+    try:
+        result = weakref.ref(scheduler.run(Job(), Work(as_stages(set), "scoring")))
+        scheduler.close()  # its thread has then let go of the work
+        assert result() is None
+    finally:
+        gc.enable()
