@@ -20,8 +20,8 @@ def workspace(job: Job, folder: Path, work: str, variable: str) -> Iterator[Path
     scratch = folder / ".scratch"
     try:
         with locked(job, folder / ".lock", f"Waiting for another {work} to end"):
-            shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
-            own = scratch / uuid.uuid4().hex  # whose child may still be writing
+            shutil.rmtree(scratch, ignore_errors=True)  # a process that was killed may have left it
+            own = scratch / uuid.uuid4().hex  # a new name, since a child of that process may still write to the old one
             own.mkdir(parents=True)
             try:
                 yield own

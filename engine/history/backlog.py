@@ -26,7 +26,7 @@ class Backlog:
         self._database, self._history, self._home = database, History(database), home
         self._waiting: deque[Run] = deque(maxlen=MAX_WAITING)
         self._storing = threading.Lock()
-        self._retrying = threading.Lock()  # the one thread that retries takes this, and keeps it
+        self._retrying = threading.Lock()  # it is never released, so that only one retrying thread is started
         self._closed = threading.Event()
 
     def add(self, run: Run) -> None:

@@ -87,7 +87,7 @@ class RunFilter(Validated):
     def of_runs(self) -> list[sa.ColumnElement[bool]]:
         """Returns the conditions on the table of runs."""
         clauses: list[sa.ColumnElement[bool]] = []
-        # Through the owners' index, since that column lies behind the texts.
+        # The owner is looked up in its index, since reading it from a row would read the row's long texts first.
         other = runs.alias()
         if self.owner is not None:
             clauses.append(runs.c.id.in_(sa.select(other.c.id).where(other.c.owner == self.owner)))

@@ -42,7 +42,8 @@ class Recorder:
 
     def run_maker(self, policy: RunPolicy) -> Callable[..., Run]:
         """Returns a function that makes a request's run. The fields that only a local model has may be left out."""
-        machine, versions = self.provenance  # here, since it is slow at first and runs are made where tokens are timed
+        # The first reading is slow, so it is done here and not in `make_run`, whose thread times the tokens.
+        machine, versions = self.provenance
 
         def make_run(request: Request, runtime: Runtime, **fields: Any) -> Run:
             return Run(

@@ -203,7 +203,8 @@ def _lm_studio_models() -> dict[str, Path]:
 
 
 def _below(folder: Path, pattern: str) -> list[Path]:
-    return sorted(folder.glob(pattern)) if os.access(folder, os.R_OK | os.X_OK) else []  # a service's may be closed
+    """Lists the matching paths, or none if the folder cannot be read, as when a system service owns it."""
+    return sorted(folder.glob(pattern)) if os.access(folder, os.R_OK | os.X_OK) else []
 
 
 def _settings(path: Path) -> dict[str, Any]:

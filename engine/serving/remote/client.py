@@ -109,7 +109,8 @@ class Client:
             event = await _cancellable(exchange.job, exchange.outcome())
         finally:
             self._running.remove(exchange)
-        await asyncio.to_thread(self.recorder.emit, exchange.job, exchange.policy, event)  # others are being timed
+        # Storing a run can wait for the disk, which must not delay the replies that this loop is timing.
+        await asyncio.to_thread(self.recorder.emit, exchange.job, exchange.policy, event)
 
     async def _identify(self) -> None:
         try:
@@ -341,7 +342,7 @@ def _connect(endpoint: Endpoint) -> httpx.AsyncClient:
     if endpoint.problem:
         raise Unavailable(endpoint.problem, "endpoint_key")
     key = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
-    is_secure = endpoint.url.startswith("https")  # reading the certificates takes time
+    is_secure = endpoint.url.startswith("https")  # plain HTTP is spared the slow reading of certificates
     try:
         return httpx.AsyncClient(
             headers={"Accept-Encoding": "identity", **key},
