@@ -24,7 +24,7 @@ from benchmarks.common import MODEL, STORY, TOKENPACE, peak_memory, print_setup,
 from tokenpace import Engine, Run
 from tokenpace.engine.core.units import format_seconds, format_size
 
-SETTINGS = {"temperature": 0.8, "seed": 1}  # with a seed, no tokens are guessed ahead
+SETTINGS = {"temperature": 0.8, "seed": 1}  # with a seed, there is no speculative decoding
 WATCH = """() => {
   Object.assign(window, { updates: [], stalls: [] });
   const live = document.getElementById("tp-live");
@@ -126,7 +126,7 @@ def ask_api(url: str, tokens: int) -> None:
 def last_run(engine: Engine, tokens: int) -> Run:
     (run,) = engine.history.list(1)
     if run.completion_tokens != tokens or run.speculation or not run.decode_tps:
-        raise SystemExit(f"Expected {tokens} tokens without guesses; got {run.completion_tokens}. {run.error or ''}")
+        raise SystemExit(f"Expected {tokens} tokens without speculation; got {run.completion_tokens}. {run.error or ''}")
     return run
 
 

@@ -19,7 +19,7 @@ LABELS = {
     "kv_cache": "Use the KV cache",
     "stop": "Stop texts",
     "stop_tokens": "Stop tokens",
-    "speculate": "Guess tokens ahead",
+    "speculate": "Speculative decoding",
     "draft": "Draft model",
     "json_schema": "JSON schema",
     "logit_bias": "Token bias",

@@ -29,8 +29,8 @@ RECORD = "installed.json"
 _LOG_ERROR = 4
 _GPU_TYPES = (1, 2)  # with memory of its own, and integrated
 _POINTER = ctypes.c_void_p
-_first_errors: dict[int, str] = {}
-"""Maps a thread to its first error line, since llama.cpp gives the reason for a failure only in its log."""
+_errors = threading.local()
+"""Holds each thread's first error line, since llama.cpp gives the reason for a failure only in its log."""
 
 
 def cache_folder() -> Path:
@@ -76,13 +76,13 @@ class _ThreadPoolParameters(ctypes.Structure):
 def _on_log(level: int, text: bytes, _: object) -> None:
     if level == _LOG_ERROR:
         line = text.decode(errors="replace").strip()
-        _first_errors.setdefault(threading.get_ident(), line)
+        vars(_errors).setdefault("first", line)
         log.info("llama.cpp: %s", line)
 
 
 def take_error() -> str:
     """Returns the first error that llama.cpp logged on this thread since the last call. Later ones follow from it."""
-    first = _first_errors.pop(threading.get_ident(), "it gave no reason")
+    first = vars(_errors).pop("first", "it gave no reason")
     return re.sub(r"^(\w+: )?(error loading model: )?", "", first)[:300]
 
 
