@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 RECENT_RUNS = 500
 MIN_TOKENS = 8
 _PLAIN = {"warm", "cold", "cached"}  # conditions that bear on the first token only
-BANDWIDTH_SHARES = (0.3, 0.85)  # of the limit that memory sets; docs/performance.md has the measured ones
+BANDWIDTH_SHARES = (0.3, 0.85)  # of the limit that memory sets
 # A step has costs that do not grow with the model, so speed falls more slowly than size rises.
 SIZE_EXPONENTS = (0.6, 1.0)
 MARGIN = 1.15
