@@ -126,7 +126,7 @@ def ask_api(url: str, tokens: int) -> None:
 def last_run(engine: Engine, tokens: int) -> Run:
     (run,) = engine.history.list(1)
     if run.completion_tokens != tokens or run.speculation or not run.decode_tps:
-        raise SystemExit(f"Expected {tokens} tokens without speculation; got {run.completion_tokens}. {run.error or ''}")
+        raise SystemExit(f"Expected {tokens} plain tokens; got {run.completion_tokens}. {run.error or ''}")
     return run
 
 
