@@ -131,12 +131,14 @@ class Sheet:
         That word can be a prompt. So the rest of the row must be figures, and either one of them is its column's total,
         or the row lacks the prompt or the answer that every other row has.
         """
-        _, *others = (name for name, text in last.value.items() if text)
+        first, *others = (name for name, text in last.value.items() if text)
         figures = {name: number.value for name in others if (number := expected_number(last.value[name]))}
         if len(figures) < len(others):
             return False
         above, filled, numbers = 0, Counter[str](), defaultdict(list)
         for row in itertools.takewhile(lambda row: row.line != last.line, self._named_rows()):
+            if _TOTAL.fullmatch(row.value.get(first, "")):  # the word is one of the column's values, as an operation is
+                return False
             above += 1
             filled.update(name for name, text in row.value.items() if text)
             for name in figures:

@@ -200,6 +200,12 @@ def test_a_prompt_that_is_the_word_total_is_kept(tmp_path, rows):
     assert (len(found), found[2]) == (rows.count("\n"), "Total")
 
 
+def test_a_last_case_is_kept_if_others_begin_with_the_same_word(tmp_path):
+    rows = "operation,a,b,expected\nsum,3,4,7\nsum,2,5,7\nsum,5,1,6"
+    found = prompts(tmp_path, "a.csv", rows, template="{{operation}} {{a}} {{b}}")
+    assert found == ["sum 3 4", "sum 2 5", "sum 5 1"]
+
+
 def test_an_item_that_is_read_again_does_not_get_its_picture_twice(tmp_path):
     PIL.Image.new("RGB", (8, 8)).save(tmp_path / "dot.png")
     (item,) = read_items(read(tmp_path, "a.csv", "prompt,image\nWhat is it?,dot.png\n"), None)
