@@ -24,6 +24,7 @@ from tokenpace.engine.datasets.layouts import ANSWER_COLUMNS, PROMPT_COLUMNS
 from tokenpace.engine.datasets.numbers import expected_number
 
 HEADER_SEARCH_LINES = 50
+TOTALS_SKIPPED = "totals_skipped"
 LONGEST_LINE = 8 * MAX_PROMPT_CHARACTERS  # this leaves room for a picture as a data URL
 _ONE_COLUMN = "\0"  # the delimiter of a file in which commas and semicolons are part of the prompt
 _EMPTY = re.compile(r'[\s,;"\x1a]*|```\w*\s*|\W?sep=.?\W?\s*')  # a fence comes with text pasted from a chat
@@ -98,7 +99,7 @@ class Sheet:
                 yield row
         if not held:
             return
-        notice = Notice(f"Left out the row of totals on line {held.line}.", "totals_skipped")
+        notice = Notice(f"Left out the row of totals on line {held.line}.", TOTALS_SKIPPED)
         if notice in self.notes:
             return
         if self._sums_up(held):

@@ -28,6 +28,7 @@ from tokenpace.engine.core.run import Run
 from tokenpace.engine.core.settings import SEED_LIMIT, Settings, new_seed
 from tokenpace.engine.datasets.items import Item
 from tokenpace.engine.datasets.reader import PromptSurvey, read_items
+from tokenpace.engine.datasets.table import TOTALS_SKIPPED
 from tokenpace.engine.grid.gateway import Gateway, PreparedTarget, ResolvedTarget
 from tokenpace.engine.grid.sending import Dialogue, send, with_own_defaults
 from tokenpace.engine.history.study_items import StudyItem, StudyItems
@@ -297,7 +298,10 @@ class BatchRun:
         """Takes from `todo` all that the output has already, and returns the entries whose records failed."""
         result, failed, seed_is_known = self._result, [], self._batch.settings.seed is not None
         plans = {plan.job_id(self._resolved): plan for plan in reversed(self._plans)}
+        has_totals = any(note.code == TOTALS_SKIPPED for note in self._contents.notes)
         for written in output.read_back():
+            if has_totals and 0 <= written.index - result.total < self._batch.samples_per_prompt:
+                continue  # a stored output may have answered the row of totals too
             index, item = next(todo, (-1, Item(None)))
             # A stored output may have trimmed its prompts, and may have seeded a row that has a seed from the batch's.
             prompts = map(output.as_written, (item.context, item.context.strip()))

@@ -122,6 +122,15 @@ def test_existing_output_is_never_harmed(engine, batch, tmp_path):
     assert path.read_text() == "my notes"
 
 
+def test_an_output_that_answered_a_row_of_totals_is_resumed(engine, batch, tmp_path):
+    file, output = tmp_path / "a.csv", tmp_path / "o.jsonl"
+    file.write_text("id,prompt,price\n1,Hi,2\n2,,3\n3,Ho,4\nTotal,,9\n")
+    assert engine.batch(batch(prompts=["Hi", "", "Ho", ""], output=output)).failed == 2
+    result = engine.batch(batch(prompts=None, file=file, output=output, resume=True))
+    assert (result.total, result.done, result.resumed, result.failed) == (3, 3, 2, 1)
+    assert [row["index"] for row in rows(output)] == [0, 1, 2, 3]
+
+
 def test_results_are_written_as_they_finish_and_one_batch_owns_the_file(engine, batch, script, tmp_path):
     path, prompts = tmp_path / "o.jsonl", itertools.count()
     reached, go_on = script.pause_at(0)
