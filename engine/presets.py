@@ -56,7 +56,7 @@ class WorkloadPreset(Validated):
 
     description: Text = ""
     extends: Text | None = None
-    """The name of an earlier workload, whose values fill this one's gaps."""
+    """The name of an earlier workload, from which this one inherits the fields that it does not set."""
     prompt: Text | None = None
     messages: tuple[Message, ...] = ()
     system: Text | None = None
@@ -73,7 +73,7 @@ class WorkloadPreset(Validated):
 
 
 class RecipePreset(Validated):
-    """A recipe says how to quantise. A field that is left out is as in the precision that its name starts with."""
+    """Quantisation options. A field that is left out has the default of int4 or int8, whichever starts the name."""
 
     description: Text = ""
     symmetric: bool | None = None
@@ -207,7 +207,7 @@ class PresetStore:
 
     def load(self) -> Presets:
         presets = Presets(**{table: entries.copy() for table, entries in vars(_built_in()).items()})
-        # The page's file goes last, so that what was just saved is what is used.
+        # Presets saved from the web page load last, so that they override any others of the same name.
         paths = [path for path in self.folder.glob("[!.]*") if path.suffix.lower() == ".toml"]
         for path in sorted(paths, key=lambda path: (path.name.startswith("saved-"), path.name)):
             try:

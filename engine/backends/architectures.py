@@ -1,4 +1,4 @@
-"""Reads from a model's config which class loads it, whether it takes pictures, and how far back it attends."""
+"""Reads from a model's config which class loads it, whether it takes pictures, and its sliding windows."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ FAMILIES = {
 }
 """Maps a config's `model_type` to the family whose way of laying out and encoding pictures it follows.
 
-A type is listed once a test shows that it gives transformers' tokens.
+A type is listed only if a test shows that Tokenpace generates the same tokens for it as transformers does.
 """
 IMAGE_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _NAMES = "SmolVLM, Idefics3, Gemma 3, Mistral 3, Qwen3-VL or Qwen3.5"
@@ -66,7 +66,7 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
 
 
 def why_no_images(config: Mapping[str, Any]) -> str | None:
-    """Says why the model takes no pictures on any runtime, in words that follow its name, or None if it does."""
+    """Returns why no runtime can give this model pictures, or None. The text follows the model's name in a message."""
     if family_of(config):
         return None
     if not is_multimodal(config):
@@ -76,7 +76,7 @@ def why_no_images(config: Mapping[str, Any]) -> str | None:
 
 
 def attention_windows(config: Mapping[str, Any]) -> list[int | None] | None:
-    """Returns each layer's sliding window in tokens, or None for no window. The list is None if it is unknown."""
+    """Returns each layer's sliding window in tokens (None for full attention), or None if the windows are unknown."""
     config = config.get("text_config") or config
     layers = config.get("num_hidden_layers") or config.get("n_layer")
     if not isinstance(layers, int) or any(config.get(name) for name in _OTHER_LIMITS):

@@ -14,7 +14,7 @@ Logits = NDArray[np.float32]
 
 
 class Feed(NamedTuple):
-    """A feed adds tokens to the sequence that is kept under `slot`, after its first `start` tokens."""
+    """Tokens for the model to read next. They go into the sequence `slot`, from position `start`."""
 
     slot: int
     start: int
@@ -22,7 +22,7 @@ class Feed(NamedTuple):
     keep: int = 1
     """Logits are returned for this many of the feed's last tokens."""
     spans: tuple[ImageSpan, ...] = ()
-    """The tiles of all pictures in the sequence. Those that this feed's tokens belong to are already encoded."""
+    """The tiles of all pictures in the sequence. Tiles that overlap this feed are already encoded."""
 
     @property
     def end(self) -> int:
@@ -41,25 +41,25 @@ class Backend(ABC):
     has_cache = True
     """If this is False, the model has no KV cache, and each step must read the whole sequence again."""
     rope_switch: int | None = None
-    """Past this length LongRoPE encodes every position anew, so the sequence must be read again from its start."""
+    """Past this length LongRoPE changes its frequencies, so the whole sequence must be read again."""
     chunk_tokens: int | None = 256
-    """A prompt is read this many tokens at a time, so that Stop is seen and memory stays small. None reads it whole."""
+    """Prefill's chunk size, which keeps it cancellable and its memory small. If this is None, a prompt is one chunk."""
     shares_steps = False
-    """If this is True, one step can take feeds of several sequences."""
+    """If this is True, one step can batch the feeds of several sequences."""
     rewinds = False
-    """If this is True, a feed can start anywhere in what its slot holds, and not just at its start or end."""
+    """If this is True, the KV cache can be truncated, so a feed can start at any position that its slot holds."""
     takes_images = False
     """If this is True, the backend can encode a picture's tiles, and uses a feed's `spans`."""
     needs_preparing = False
     """If this is True, `prepare` is called before the next run."""
     proposal_cost = 0.25
-    """The time that each further token adds to a step, as a share of a one-token step."""
+    """The time that each speculative token adds to a step, as a share of a one-token step."""
 
     @abstractmethod
     def step(self, feeds: Sequence[Feed]) -> Logits:
         """Reads the feeds, and returns logits of shape [kept positions, vocabulary] in the order of the feeds.
 
-        The result is on the host, so the device has finished, and is valid until the next step.
+        The logits are in host memory, so the device has finished. They are valid until the next step.
         """
 
     @abstractmethod
@@ -70,7 +70,7 @@ class Backend(ABC):
     def close(self) -> None: ...
 
     def copy(self, source: int, slot: int, length: int) -> None:
-        """Begins a slot with the first `length` tokens of another. It is called only on a backend that rewinds."""
+        """Copies the KV cache of the first `length` tokens of `source` into `slot`. Only needed if `rewinds`."""
         raise NotImplementedError
 
     def encode_tile(self, tile: Tile) -> Features:
@@ -78,7 +78,7 @@ class Backend(ABC):
         raise NotImplementedError
 
     def prepare(self) -> None:
-        """Does slow work that speeds later steps up, such as compiling. It runs on the steps' thread, between runs."""
+        """Does slow work that speeds later steps up, such as compiling. It runs on the decode thread, between runs."""
         return None
 
     def peak_device_memory(self) -> int | None:

@@ -1,4 +1,4 @@
-"""Guards the slow work that fills a folder, such as a download, a conversion or an installation."""
+"""Locking and disk checks for work that fills a folder, such as a download, a conversion or an installation."""
 
 import shutil
 import uuid
@@ -13,9 +13,9 @@ from tokenpace.engine.core.units import format_size
 
 @contextmanager
 def workspace(job: Job, folder: Path, work: str, variable: str) -> Iterator[Path]:
-    """Yields an empty folder inside `folder`, to one process at a time, and removes it afterwards.
+    """Locks `folder` against other processes, yields an empty scratch folder in it, and removes that afterwards.
 
-    Messages call the work by the name in `work`, and advise moving the folder with the environment's `variable`.
+    `work` ("conversion") and `variable` ("TOKENPACE_HOME", which sets where the folder is) are used in messages.
     """
     scratch = folder / ".scratch"
     try:

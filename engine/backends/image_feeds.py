@@ -1,4 +1,4 @@
-"""Works out what pictures change in a step: some tokens' embeddings, and for some families positions and masks."""
+"""Works out what pictures change in a step: their tokens' embeddings and, in some models, positions and masks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from tokenpace.engine.text.image_tokens import Features
 
 class ImageRows(NamedTuple):
     rows: np.ndarray
-    """The places of the pictures' tokens, with the step's feeds laid end to end."""
+    """The indices of the picture tokens among all the step's tokens, with its feeds concatenated."""
     features: Features
 
 
@@ -34,7 +34,7 @@ def has_grids(feeds: Sequence[Feed]) -> bool:
 
 
 def grid_positions(feeds: Sequence[Feed]) -> np.ndarray:
-    """Returns each token's time, row and column, as [3, tokens]. For text the three are the same number."""
+    """Returns M-RoPE positions (time, row, column) as [3, tokens]. For a text token the three are equal."""
     return np.concatenate([_grid_positions(feed) for feed in feeds], axis=1)
 
 

@@ -14,7 +14,7 @@ from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.text.image_tokens import PreparedImage, Tile
 from tokenpace.engine.text.tokenizer import Tokenizer
 
-# Qwen's own limit is 16,384, and its encoder's time grows with the square: a phone's photo would take many minutes.
+# Qwen's own limit is 16,384, but its encoder takes quadratic time: a phone's photo would take many minutes.
 MAX_QWEN_TOKENS = 2048
 
 

@@ -1,4 +1,4 @@
-"""Keeps the KV cache in blocks of one pool, so that sequences of any length can share a step, rewind and be copied."""
+"""A paged KV cache: one pool of fixed-size blocks, so that sequences can be batched, rewound and copied."""
 
 import contextlib
 import heapq
@@ -9,13 +9,13 @@ from tokenpace.engine.backends.base import Backend, Feed, Logits
 from tokenpace.engine.backends.failures import OutOfMemory
 from tokenpace.engine.core.notices import Notice
 
-BLOCK_TOKENS = 32  # OpenVINO's, on the CPU
+BLOCK_TOKENS = 32  # OpenVINO's block size on the CPU
 SMALLEST_POOL_BLOCKS = 64
 KEPT_POOL_BLOCKS = 256  # a larger pool shrinks when most of it is free
 
 
 class NotPageable(Exception):
-    """The model must keep its KV cache in its own way. The message says why, in words that can follow a colon."""
+    """The model cannot use paged attention. The message says why, as a clause that can follow a colon."""
 
 
 def unpaged_warning(reason: NotPageable) -> str:
@@ -65,10 +65,10 @@ class PagedBackend(Backend):
         self._blocks[slot] += [heapq.heappop(self._free) for _ in range(missing)]
 
     def _grow(self, needed: int) -> None:
-        """Keeps every block where it is, so that a pool which could only partly grow is still right."""
+        """Enlarges the pool without moving any block, so that block numbers stay valid if growing fails halfway."""
         capacity = _capacity_for(needed)
         self._rebuild_pool(list(range(self._capacity)), capacity)
-        self._free += range(self._capacity, capacity)  # larger than any that it holds, so it is still a heap
+        self._free += range(self._capacity, capacity)  # larger than every free block, so the list is still a heap
         self._capacity = capacity
 
     def _shrink(self) -> None:
@@ -88,11 +88,11 @@ class PagedBackend(Backend):
 
     @abstractmethod
     def _rebuild_pool(self, kept: list[int], capacity: int) -> None:
-        """Makes a pool of this many blocks that begins with the kept ones. A failure must leave the old one whole."""
+        """Makes a pool of `capacity` blocks that starts with the `kept` ones. A failure must not harm the old pool."""
 
 
 def flatten(feeds: Sequence[Feed]) -> tuple[list[int], list[int], list[int]]:
-    """Lays the feeds end to end. Returns their tokens, their positions, and the places that need logits."""
+    """Concatenates the feeds. Returns their tokens, their positions, and the indices of the tokens that need logits."""
     ids: list[int] = []
     positions: list[int] = []
     kept: list[int] = []

@@ -15,7 +15,7 @@ GET_A_COMPILER = (
 )
 _CPU_INFO = Path("/proc/cpuinfo")
 _VECTOR_FLAG = re.compile(r"(avx|amx|ssse|sse4|fma|f16c|bmi|asimd|sve|sme|i8mm|bf16)\w*")
-# This maps the processor's name for each instruction set that llama.cpp can use to llama.cpp's name for it.
+# Maps the CPU flag of each instruction set that llama.cpp can use to llama.cpp's name for that set.
 _KERNELS = {
     "avx2": "AVX2",
     "avx_vnni": "AVX_VNNI",

@@ -15,14 +15,14 @@ from tokenpace.engine.core.stream import Job
 from tokenpace.engine.core.target import Target
 from tokenpace.engine.presets import RecipePreset
 
-if TYPE_CHECKING:  # NumPy can wait for the first model
+if TYPE_CHECKING:  # so that NumPy is not imported until a model is loaded
     from tokenpace.engine.backends.base import Backend
     from tokenpace.engine.text.tokenizer import Tokenizer
 
 Fetch = Callable[[str], Path]
 """Takes a path within the model, and returns that file on this machine, after downloading it if need be."""
 RECIPE_FILE = "recipe.json"
-"""This file in a conversion's folder holds the recipe as it was carried out, which each run shows."""
+"""This file in a conversion's folder holds the quantisation options that were really used, which each run shows."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Preparation:
     """Says which of a model's files to download, and whether to convert them, before the model can be opened."""
 
     downloads: list[str]
-    """The model's own large files to download. The small ones in `subfolder` and at the top come with them."""
+    """The model's large files to download. Small files, in `subfolder` and in the top folder, are always added."""
     weights: list[str]
     """The names of the weight files that are then opened, within the model's or the conversion's folder."""
     subfolder: str = ""
@@ -100,7 +100,7 @@ class ConversionJob:
     run: Callable[..., None]
     """`run(function, **arguments)` calls `function(report, **arguments)` in a child process that can be cancelled.
 
-    The function is a module's own, its arguments are JSON, and `report(text)` shows progress.
+    The function must be defined at module level, and its arguments must be JSON. `report(text)` shows progress.
     """
     stored: Callable[[Precision], Path | None]
     """Returns the folder of this backend's earlier conversion of the model to a precision, if there is one."""
@@ -125,7 +125,7 @@ class Effort:
 class Provider(ABC):
     """Describes one backend. To run a model's own files on the CPU, it needs `name`, `label`, `precisions` and `open`.
 
-    Its module is imported whenever a target is read, so it imports its library inside the methods that need it.
+    Its module is imported whenever a target is parsed, so it should import heavy libraries only inside its methods.
     """
 
     name: str
@@ -141,9 +141,9 @@ class Provider(ABC):
     export_patterns: tuple[str, ...] = ()
     """These globs match the files of a model that was converted for this backend elsewhere."""
     reads_quantised: tuple[str, ...] = ()
-    """The `quant_method`s of the quantised checkpoints that it can run or convert."""
+    """The `quant_method`s of the quantised checkpoints that the backend can run or convert."""
     reserved_names = ""
-    """No remote endpoint may have a name that this pattern matches, since its name would hide the device's."""
+    """A regex for names that no remote endpoint may take, since they would shadow this backend's devices."""
 
     # Devices
 
@@ -174,11 +174,11 @@ class Provider(ABC):
         return None
 
     def problems(self) -> list[str]:
-        """Returns what `tokenpace doctor` should report about this backend, each problem with its way out."""
+        """Returns what `tokenpace doctor` should report about this backend, each problem with how to fix it."""
         return []
 
     def describe_kernel(self) -> str | None:
-        """Tells `tokenpace doctor` whose matrix products run, if the backend has a choice."""
+        """Says which matrix multiplication kernel is in use, for `tokenpace doctor`, if the backend has several."""
         return None
 
     def installation(self) -> str | None:
@@ -188,7 +188,7 @@ class Provider(ABC):
     def install(self, job: Job) -> None:
         raise InputError(f"{self.label} has nothing to install.")
 
-    # A model, before it is downloaded
+    # Describing a model before it is downloaded
 
     def find_source(self, name: str) -> Source | None:
         """Returns the model that a name means, if it is on this machine and only this backend can read it."""
@@ -207,11 +207,11 @@ class Provider(ABC):
         return device.traits.precisions
 
     def follow_recipe(self, precision: Precision, recipe: RecipePreset) -> Precision:
-        """Returns the precision with its recipe changed as the preset says. It is called only if recipes are taken."""
+        """Returns the precision with the preset's options applied. Only needed if a device has `takes_recipes`."""
         raise NotImplementedError
 
     def find_exports(self, files: Collection[str], fetch: Fetch) -> dict[str, str]:
-        """Maps each precision that the model already has in this backend's format to its place within the model."""
+        """Maps each precision that the model already has in this backend's format to its path within the model."""
         return {}
 
     def count_export_parameters(self, files: Collection[str], place: str, fetch: Fetch) -> int | None:
@@ -221,7 +221,7 @@ class Provider(ABC):
         return False
 
     def why_not(self, source: Source, device: Device, precision: Precision) -> str | None:
-        """Says why the model's own weights cannot run in this precision, in words that follow a colon, or None."""
+        """Returns why the model's own weights cannot run in this precision, as a clause for a message, or None."""
         return device.missing_precisions.get(precision.name)
 
     def weight_bytes(self, source: Source, precision: Precision) -> int | None:
@@ -233,7 +233,7 @@ class Provider(ABC):
     def effort(self, source: Source, device: str, precision: Precision) -> Effort:
         return Effort()
 
-    # Its files
+    # Preparing and opening a model's files
 
     def preparation(self, source: Source, precision: Precision) -> Preparation:
         return Preparation(source.weight_files, source.weight_files)
@@ -246,9 +246,9 @@ class Provider(ABC):
         return None
 
     def kernel(self, job: Job, target: Target, wait: bool = True) -> str | None:
-        """Names the kernel, compiled on this machine, that the target will run with. None means the runtime's own.
+        """Names the locally compiled kernel that the target will run with, or returns None for the runtime's own.
 
-        Without `wait`, a kernel that is still being compiled is left out, so a later call can give another answer.
+        Without `wait`, it returns None while the kernel is being compiled, so a later call can give another answer.
         """
         return None
 

@@ -58,7 +58,7 @@ def plugins() -> tuple[Provider, ...]:
 
 
 def _check(provider: Provider, name: str, others: tuple[Provider, ...]) -> None:
-    """Refuses a plug-in that would fail when a target is read, since such a failure would spoil every request."""
+    """Refuses a plug-in that would fail when a target is parsed, since that would break every request."""
     if not isinstance(provider, Provider):
         raise TypeError("it is not a subclass of tokenpace.plugins.Provider")
     if provider.name != name or not _NAME.fullmatch(name):
@@ -75,7 +75,7 @@ def _check(provider: Provider, name: str, others: tuple[Provider, ...]) -> None:
 
 
 class BrokenPlugin(Provider):
-    """Stands in for a plug-in that did not load, so that a target that names it is told why it cannot run."""
+    """Stands in for a plug-in that did not load, so that a request for its device gets the reason."""
 
     precisions = ()
 

@@ -1,4 +1,4 @@
-"""Writes the program that the advisor hands out, for any model that has transformers' `generate`."""
+"""Writes the advisor's standalone Python script, for any model that has transformers' `generate`."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def generate_script(
     place: str = "name",
     to_device: str = "",
 ) -> str:
-    """Returns the program. The keywords are source code; names and paths go through `repr`, so none becomes code."""
+    """Returns the script. Keyword arguments are pasted in as code, so callers must `repr` any name or path in them."""
     files = ready.files
     trust = ", trust_remote_code=True" if files.trust_remote_code else ""
     tokenizer_place = place if ready.tokenizer_folder == files.folder else repr(str(ready.tokenizer_folder))
@@ -28,7 +28,7 @@ def generate_script(
     own_template, tokenizer_class, remark = tokenizer.chat_template, "AutoTokenizer", ""
     if is_read_directly(ready.tokenizer_folder, files.trust_remote_code):
         tokenizer_class, remark = VERBATIM_CLASS, "  # AutoTokenizer may split text differently"
-    if fallback_template and not own_template:  # it may use tokens that only the tokenizer's class would name
+    if fallback_template and not own_template:  # the template may use special tokens that this class does not define
         tokenizer_place += "".join(
             f", {role}={token!r}"
             for role, token in tokenizer.named_tokens.items()

@@ -10,7 +10,7 @@ from typing import Any
 from tokenpace.engine.core.precision import Precision
 
 BITSANDBYTES, FP8, MXFP4 = "bitsandbytes", "fp8", "mxfp4"
-NF4_BYTES = 9 / 16  # for each weight, with a 32-bit scale for each 64 of them
+NF4_BYTES = 9 / 16  # bytes per weight: 4 bits, and a 32-bit scale for every 64 weights
 _LABELS = {
     BITSANDBYTES: "bitsandbytes",
     "compressed-tensors": "compressed-tensors",
@@ -38,7 +38,7 @@ class Quantisation:
     method: str
     """The quantisation method, as transformers names it."""
     precision: str | None = None
-    """The only precision that the checkpoint runs in. If this is None, its weights are expanded to any as they load."""
+    """The only precision that the checkpoint runs in. If this is None, its weights are dequantised as they load."""
 
     @property
     def label(self) -> str:
@@ -71,7 +71,7 @@ class Source:
     config: dict[str, Any]
     parameters: int | None
     exports: dict[str, str] = field(default_factory=dict)
-    """Maps each precision that the model has in a backend's own format to its place. "" is the top folder."""
+    """Maps each precision that the model has in a backend's own format to its path there. "" is the top folder."""
     base_model: str | None = None
     folder: str | None = None
     """The folder of the model's files, if its name is neither a Hub id nor that folder."""
@@ -93,7 +93,7 @@ class Source:
 
     @property
     def origins(self) -> tuple["Source", ...]:
-        """The published models that have to be downloaded: this one, or its base and its adapter."""
+        """The published models that have to be downloaded: the model itself, or an adapter's base and the adapter."""
         return self.merged_from or (self,)
 
     @property
@@ -147,7 +147,7 @@ class Source:
 
     @property
     def rope_switch(self) -> int | None:
-        """The length past which LongRoPE encodes every position anew, or None for a model without LongRoPE."""
+        """The length past which LongRoPE changes its frequencies, or None for a model without LongRoPE."""
         config = self.text_config
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         if (rope.get("rope_type") or rope.get("type")) not in ("longrope", "su"):
@@ -160,7 +160,7 @@ class Source:
         return "/".join(self.name.split("/")[:2])
 
     def size(self, *keys: str) -> int:
-        """Returns the first of these sizes that the config has, since most have several names, or else 0."""
+        """Returns the config's value for the first of these keys that it has, or 0. Key names vary by architecture."""
         values = (self.text_config.get(key) for key in keys)
         return next((value for value in values if isinstance(value, int) and value > 0), 0)
 
@@ -183,7 +183,7 @@ class Source:
 
 
 def revision_of(folder: Path, names: Iterable[str]) -> str:
-    """Makes a revision for files on this machine, which have none, from what changes when they are saved again."""
+    """Makes a revision for local files by hashing their names, sizes and modification times."""
     stats = {name: (folder / name).stat() for name in names}
     saved = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
     return hashlib.sha256(repr(saved).encode()).hexdigest()[:40]
@@ -195,7 +195,7 @@ def is_adapter(files: Collection[str]) -> bool:
 
 
 def weight_files(files: Collection[str]) -> list[str]:
-    """Returns the weight files of one format, safetensors if there are any, since many repositories have several."""
+    """Returns the weight files of one format, preferring safetensors, since many repositories have several formats."""
     for pattern in _WEIGHTS:
         if names := [name for name in files if pattern.fullmatch(name) and not _VARIANT.search(name)]:
             return sorted(names)

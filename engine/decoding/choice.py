@@ -1,4 +1,4 @@
-"""Ranks listed answers by how likely a model is to give each as its whole reply, without writing one."""
+"""Ranks candidate answers by their log-likelihood as the model's whole reply, without generating any text."""
 
 import threading
 import uuid
@@ -22,7 +22,7 @@ from tokenpace.engine.text.prompt import Prompt
 from tokenpace.engine.text.tokenizer import Tokenizer
 
 SCORED_IN_FULL = 8
-"""No answer is dropped from a list that is this short."""
+"""A list with at most this many answers is scored in full, with no pruning."""
 _MOST_FEEDS, _MOST_BRANCHES = 32, 60
 _COPIED_TOKENS = 4096  # each branch has its own copy of the prompt's KV cache
 _TAIL_CHARACTERS = 64
@@ -30,13 +30,13 @@ _ENDINGS = ("\n", "\n\n", ".", ".\n", ".\n\n")
 
 Tokens = tuple[int, ...]
 Read = Callable[[Sequence[tuple[Tokens, int]]], Logits]
-"""A function that feeds paths of tokens after the prompt, and returns each path's logits from the given length on."""
+"""Takes pairs of (tokens after the prompt, n). For each, returns the logits after its nth token and each later one."""
 
 
 @dataclass(frozen=True)
 class Ranking:
     log_likelihoods: dict[str, float]
-    """An answer that was dropped because it could not win has the figure for its start, which is an upper bound."""
+    """A pruned answer has the log-likelihood of the tokens that were scored, which is an upper bound."""
     winner: str
     prompt_tokens: int
     cached_tokens: int
@@ -61,7 +61,7 @@ class _ScoredAnswer:
 
     @property
     def promise(self) -> float:
-        """The answer's log-likelihood if its unread tokens are as likely as those read. It only orders the reading."""
+        """The log-likelihood so far, extrapolated to the answer's full length. It only sets the order of the search."""
         return self.log_likelihood * len(self.tokens) / self.depth
 
 
@@ -72,7 +72,7 @@ def rank_answers(
     cancelled: threading.Event,
     clock: Callable[[], float],
 ) -> Ranking:
-    """Scores each answer's tokens and its end, so that `order` does not beat `order_status` by being its start."""
+    """Scores each answer's tokens and then an end token, so that `order` does not beat `order_status` as its prefix."""
     began, request, backend = clock(), resolved.request, model.backend
     if not request.raw:  # the answer must follow a closed thought, and not stand inside an open one
         unthinking = request.model_copy(update={"settings": request.settings.replace(think=False)})
@@ -87,7 +87,7 @@ def rank_answers(
             f"The prompt's {len(context):,} tokens and an answer's {longest:,} do not fit the model's context. "
             "Shorten them, or choose a model with a longer context."
         )
-    # In running text, a sentence's last mark is its end, and anything may follow that.
+    # Without a chat template, an answer that ends in ".", "!" or "?" needs no end token: any text may follow it.
     candidates = [
         _ScoredAnswer(tokens, bool(templated) or not answer.endswith((".", "!", "?")))
         for tokens, answer in zip(endings, answers, strict=True)
@@ -118,7 +118,7 @@ def _tokenise(tokenizer: Tokenizer, prompt: Prompt, answers: Sequence[str]) -> t
 
 
 def _ending_tokens(tokenizer: Tokenizer) -> set[int]:
-    """Returns the tokens other than the model's end tokens that show that an answer is over."""
+    """Returns the tokens, such as a newline or a full stop, that end an answer besides the model's end tokens."""
     word = len(tokenizer.encode("yes", False))
     return {token for ending in _ENDINGS for token in tokenizer.encode("yes" + ending, False)[word : word + 1]}
 
@@ -126,7 +126,7 @@ def _ending_tokens(tokenizer: Tokenizer) -> set[int]:
 def _search(
     candidates: Sequence[_ScoredAnswer], ends: frozenset[int], read: Read, width: int, cancelled: threading.Event
 ) -> None:
-    """Reads the likeliest answers first. A further token only lowers a likelihood, so the rest can then be dropped."""
+    """Branch and bound: a further token only lowers a likelihood, so answers behind the best whole one are pruned."""
     in_full = len(candidates) <= SCORED_IN_FULL
     while not cancelled.is_set():
         best = max((each.log_likelihood for each in candidates if each.done and not in_full), default=-np.inf)
@@ -135,7 +135,7 @@ def _search(
             return
         leader, paths = max(hopeful, key=lambda each: each.promise), dict[Tokens, tuple[Tokens, int]]()
         for each in (leader, *sorted(hopeful, key=lambda each: -each.log_likelihood)):
-            # The leader is read to its end, for a score to beat. Most others fall behind that after one more token.
+            # The leader is scored to its end, to set a bound. Most others fall below that after one more token.
             path = each.tokens[: each.depth + (SCORING_CHUNK_TOKENS if in_full or each is leader else 0)]
             if len(paths) < (width if best > -np.inf else min(width, SCORED_IN_FULL)):
                 paths.setdefault(path if in_full else each.start, (path, each.depth))
@@ -163,7 +163,7 @@ def _advance(candidates: Sequence[_ScoredAnswer], start: Tokens, following: Weig
 
 @contextmanager
 def _branches(slot: Slot, most: int) -> Iterator[Read]:
-    """Reads several answers in one step, each in a branch: a copy of the slot that holds the answer's start."""
+    """Yields a Read that batches several answers, each in a branch: a copy of the prompt's KV cache."""
     backend, held = slot.backend, {slot.number: Tokens()}
 
     def read(paths: Sequence[tuple[Tokens, int]]) -> Logits:
@@ -192,7 +192,7 @@ def _branches(slot: Slot, most: int) -> Iterator[Read]:
 
 
 def _rereading(model: LoadedModel, context: list[int], prompt: Prompt, cancelled: threading.Event) -> Read:
-    """Reads the prompt again for each answer, as a backend must that cannot rewind."""
+    """Returns a Read that prefills the prompt again for each answer, for a backend that cannot rewind its KV cache."""
 
     def read(paths: Sequence[tuple[Tokens, int]]) -> Logits:
         ((path, depth),) = paths

@@ -32,7 +32,7 @@ class ImageCache:
         self._delays: list[str] = []
 
     def for_request(self, reuse_key: str | None) -> ImageTokens:
-        """Returns a request's way to prepare pictures. Only requests with the same reuse key share cached ones."""
+        """Returns a request's picture preprocessor. Only requests with the same reuse key share cached pictures."""
         prepare = self._processor.prepare if reuse_key is None else partial(self._prepare, reuse_key)
         return ImageTokens(self._processor.marker, self._processor.token_id, prepare)
 

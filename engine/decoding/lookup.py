@@ -1,4 +1,4 @@
-"""Proposes tokens by copying what followed the same tokens in the prompt, the reply, or other replies."""
+"""Prompt lookup (n-gram) speculation: proposes what followed the same tokens in the prompt, this reply or others."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -8,14 +8,14 @@ from typing import NamedTuple
 KEPT_REPLIES, KEPT_REPLY_TOKENS, KEPT_EXAMPLE_TOKENS = 64, 1024, 8192
 BETWEEN_TEXTS = -1
 _PLACES_TRIED = 16
-# For a match of at least this many tokens, how often the copy is right until this reply shows otherwise.
+# Maps a match's least length to the initial chance that its next token is right. Each reply then updates the chances.
 _PRIORS = {8: 0.85, 5: 0.65, 3: 0.45, 2: 0.25}
 _LONGEST = max(_PRIORS)
 _LEARNING_RATE = 0.1
 
 
 class IndexedText:
-    """A growing list of tokens, with an index from each pair of tokens to the places that follow it."""
+    """A growing list of tokens, with an index from each bigram to the positions that come right after it."""
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
@@ -23,7 +23,7 @@ class IndexedText:
         self._indexed = 2
 
     def places_after(self, pair: tuple[int, ...], end: int) -> list[int]:
-        """Returns the latest places before `end` that follow this pair. `end` never goes back."""
+        """Returns the last few positions before `end` that come right after `pair`. `end` must never decrease."""
         for place in range(self._indexed, end):
             if self.tokens[place] != BETWEEN_TEXTS:
                 self._after_pair.setdefault((self.tokens[place - 2], self.tokens[place - 1]), []).append(place)
@@ -32,7 +32,7 @@ class IndexedText:
 
 
 class EarlierReplies:
-    """A model's latest replies, each under the key of those who may copy from it, and the examples of its tasks."""
+    """Texts to propose tokens from: a model's latest replies, each private to a key, and its tasks' examples."""
 
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
         self._encode = encode
@@ -64,7 +64,7 @@ class Match(NamedTuple):
 
 
 class Lookup:
-    """Finds copies for a growing reply. It learns how often they are right from every token, proposed or not."""
+    """Proposes tokens for one reply from n-gram matches. It learns their hit rate from every token, proposed or not."""
 
     def __init__(self, tokens: list[int], others: Sequence[IndexedText] = ()) -> None:
         self._own, self._others = IndexedText(tokens), others
@@ -93,13 +93,13 @@ class Lookup:
                 right, kind = expected == tokens[self._seen], self._kind(match)
                 self._rates[kind] += _LEARNING_RATE * (right - self._rates[kind])
             self._seen += 1
-            if match and right and match.length >= _LONGEST:  # A long copy keeps to its source.
+            if match and right and match.length >= _LONGEST:  # A long match is extended without a new search.
                 self._match = match._replace(place=match.place + 1)
             else:
                 self._match = self._best_match(tokens[max(0, self._seen - _LONGEST) : self._seen])
 
     def _best_match(self, recent: list[int]) -> Match | None:
-        """Finds the longest match for the end of these tokens. Of equal ones it takes the latest."""
+        """Finds the longest match for a suffix of `recent`. In a tie it takes the latest."""
         best = None
         for text in (*self._others, self._own):
             for place in text.places_after(tuple(recent[-2:]), self._seen if text is self._own else len(text.tokens)):
@@ -113,7 +113,7 @@ class Lookup:
         tokens = match.text.tokens
         if match.place < len(tokens):
             return None if tokens[match.place] == BETWEEN_TEXTS else tokens[match.place]
-        # A copy that reaches the end of its own reply goes on with what it has proposed.
+        # A match that runs past the end of the reply continues into the tokens proposed so far.
         return proposed[match.place - len(tokens)] if match.text is self._own else None
 
     def _kind(self, match: Match) -> tuple[bool, int]:

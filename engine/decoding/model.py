@@ -1,4 +1,4 @@
-"""A loaded model: its backend, tokenizer and caches, and what it has been measured to take."""
+"""A loaded model: its backend, tokenizer and caches, and its measured memory and cost of speculation."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,11 +26,11 @@ _FORGETTING_RATE = 0.002
 
 
 class ProposalCost:
-    """Learns from a model's steps what each proposed token adds to one, as a share of a step without any."""
+    """Measures the time that each speculative token adds to a step, as a share of a step without any."""
 
     def __init__(self, expected: float) -> None:
         self.expected = expected
-        """The backend's own figure. A seeded reply goes by this one, so that it takes the same steps every time."""
+        """The backend's fixed estimate. A seeded reply uses it instead of `share`, so that its steps always repeat."""
         self.share = expected
         self._plain_s: float | None = None
 
@@ -58,7 +58,7 @@ class LoadedModel:
         release_freed_memory()
         self.growth_bytes: int | None = process_memory() - before
         """How much the process grew during the load and the first run, or None if other work ran meanwhile."""
-        if files.threads:  # so that the run can be repeated with them
+        if files.threads:  # so that the run can be repeated with the same thread count
             details = {**backend.runtime.details, "threads_asked": files.threads}
             backend.runtime = backend.runtime.model_copy(update={"details": details})
         self.generation_config: dict[str, Any] = (
@@ -88,7 +88,7 @@ class LoadedModel:
         return cold
 
     def end_first_run(self, peak_bytes: int | None) -> None:
-        """Adds the first run's growth to the model's memory. The peak is None if other work ran too and spoilt it."""
+        """Adds the first run's growth to the model's memory. `peak_bytes` is None if other work ran meanwhile."""
         before, self._before_first_run = self._before_first_run, None
         if before is not None and self.growth_bytes is not None:
             self.growth_bytes = None if peak_bytes is None else self.growth_bytes + peak_bytes - before
@@ -117,7 +117,7 @@ class LoadedModel:
             raise InputError(f"A JSON schema cannot be used with this model's tokenizer ({brief(error)}).") from None
 
     def measured_memory(self) -> int | None:
-        """Returns the memory that the model takes. On the CPU that is known after its first run has paged it in."""
+        """Returns the model's memory, or None. On the CPU it is known only once a run has paged the weights in."""
         if self.backend.device_memory_bytes is not None:
             return self.backend.device_memory_bytes
         return self.growth_bytes if not self.cold and (self.growth_bytes or 0) > 0 else None

@@ -1,4 +1,4 @@
-"""Tracks the sequences whose KV state a backend holds, so that a prefix which prompts share is read only once."""
+"""Prefix caching: keeps sequences' KV state, so that a prefix which prompts share is prefilled only once."""
 
 import itertools
 import logging
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 KEPT_SEQUENCES = 16
 KEPT_TOKENS = 4096  # in all; the newest sequence is kept however long it is
-WORTH_WAITING_TOKENS = 32  # a shorter start is read again, rather than awaited from a running sequence
+WORTH_WAITING_TOKENS = 32  # a shorter shared prefix is prefilled again, rather than awaited from a running sequence
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Slot:
     use_cache: bool = True
     read: int = 0
     exact: int = 0
-    """The number of tokens that were read alone and in whole chunks, which is how a repeatable run reads them."""
+    """How many leading tokens were prefilled unbatched and in whole chunks. A seeded run can reuse only these."""
     spans: tuple[ImageSpan, ...] = ()
     encoding_s: float = 0.0
     """The time spent encoding this sequence's pictures."""
@@ -50,7 +50,7 @@ class Slot:
             self.read = 0
         end = self.read + min(chunk, room or chunk) if chunk else len(self.tokens)
         if tiles := [span for span in self.spans if self.read < span.end and span.start < end]:
-            if chunk:  # one tile at a time, so that Stop is seen and others get their turn
+            if chunk:  # one tile at a time, so that cancellation is noticed and other replies get their turn
                 if len(tiles) > 1:
                     end = tiles[1].start
                 elif tiles[0].tile.bidirectional:
@@ -66,10 +66,10 @@ class Slot:
         self.encoding_s += time.perf_counter() - began
 
     def fed(self, feed: Feed, alone: bool) -> None:
-        """Notes that the backend has read a feed, `alone` in its step or beside others."""
+        """Records that the backend has read a feed. `alone` means that no other feed shared its step."""
         if alone and feed.start == self.exact and len(feed.ids) == self.backend.chunk_tokens:
             self.exact = feed.end
-        self.read = min(feed.end, len(self.tokens))  # any more were proposals
+        self.read = min(feed.end, len(self.tokens))  # tokens past the end were speculative
 
     def append(self, token: int, proposed: bool = False) -> None:
         self.tokens.append(token)
@@ -83,7 +83,7 @@ class Slot:
         self.read, self.exact = min(self.read, length), self.exact_within(length)
 
     def next_logits(self, cancelled: threading.Event) -> Logits:
-        """Reads the unread tokens in steps of their own, and returns the logits for the next token."""
+        """Feeds the unread tokens in unbatched steps, and returns the logits for the next token."""
         while not cancelled.is_set():
             feed = self.next_feed()
             logits = self.backend.step([feed])
@@ -100,7 +100,7 @@ class PrefixCache:
         self._backend = backend
         self._ended: dict[Slot, str] = {}  # with their reuse keys, oldest first
         self._running: dict[Slot, str] = {}
-        self._leaders: dict[Slot, tuple[Slot, int]] = {}  # whose start a slot waits for, and its length
+        self._leaders: dict[Slot, tuple[Slot, int]] = {}  # slot → (the slot whose prefix it awaits, its length)
 
     def open(
         self,
@@ -133,7 +133,7 @@ class PrefixCache:
     def holding(
         self, tokens: Sequence[int], reuse_key: str | None = None, spans: tuple[ImageSpan, ...] = ()
     ) -> Iterator[Slot]:
-        """Opens a slot for the length of a block."""
+        """Opens a slot for the duration of a `with` block."""
         slot = self.open(tokens, reuse_key, spans=spans)
         try:
             yield slot
@@ -141,14 +141,14 @@ class PrefixCache:
             self.close(slot, reuse_key)
 
     def share(self, slot: Slot, reuse_key: str, may_follow: bool) -> None:
-        """Lets later slots with this key copy a prefix from a running one. With `may_follow`, it can copy one too."""
+        """Lets later slots with this key copy a prefix from the running `slot`. With `may_follow`, it may copy too."""
         if self._backend.rewinds and slot.use_cache:
             self._running[slot] = reuse_key
             if may_follow:
                 self._choose_leader(slot)
 
     def catch_up(self, slot: Slot, may_wait: bool = True) -> bool:
-        """Copies a slot's prefix from the earlier slot that shares it. Returns False while that one still reads it."""
+        """Copies a shared prefix from an earlier slot. Returns False while the earlier slot is still prefilling it."""
         if slot in self._leaders and self._leaders[slot][0] not in self._running:  # the leader may have been stopped
             self._choose_leader(slot)
         if slot not in self._leaders:
@@ -206,7 +206,7 @@ class PrefixCache:
 
 
 def _reusable_length(source: Slot, slot: Slot) -> int:
-    """Returns how many of the source's tokens the slot can reuse: never its last, nor any from a different picture."""
+    """Returns how many tokens of `source` the slot can reuse: never the slot's last, nor any of a different picture."""
     length = min(shared_length(source.tokens, slot.tokens), len(slot.tokens) - 1)
     differing = {(s.start, s.digest) for s in source.spans} ^ {(s.start, s.digest) for s in slot.spans}
     split = (span.start for span in slot.spans if span.tile.bidirectional and length < span.end)
@@ -214,5 +214,5 @@ def _reusable_length(source: Slot, slot: Slot) -> int:
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """Returns how many tokens two sequences begin with in common."""
+    """Returns the length of the two sequences' common prefix."""
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -120,7 +120,7 @@ def _with_room_to_think(settings: Settings, room: int | None) -> Settings:
 
 
 def reuse_key(request: Request, policy: RunPolicy) -> str | None:
-    """Returns the key under which a request shares the caches. A measured one shares them only if it names a key."""
+    """Returns the key under which a request shares the caches. A timed request shares them only if it names a key."""
     return request.reuse_key if policy.live else request.reuse_key or None
 
 
@@ -134,7 +134,7 @@ def _check_token_ids(settings: Settings, tokenizer: Tokenizer) -> None:
 
 
 def _with_special_stops(settings: Settings, tokenizer: Tokenizer) -> Settings:
-    """Turns a stop text that spells a special token into a stop at its id, since that token has no text."""
+    """Adds a stop token for each stop text that spells a special token, since such a token decodes to no text."""
     special = [(token,) for token in map(tokenizer.token_id, settings.stop) if token in tokenizer.special_ids]
     stops = tuple(dict.fromkeys([*settings.stop_tokens, *special]))
     return settings.replace(stop_tokens=stops) if special else settings

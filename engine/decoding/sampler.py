@@ -82,7 +82,7 @@ def _likeliest(weights: Logits, top_p: float, min_p: float) -> Ids:
     if top_p >= 1:
         return (weights >= min_p).nonzero()[0]
     total = float(weights.sum())
-    # Only the likeliest need sorting. A few usually do; those below the last bound cannot add up to 1 - p.
+    # Sort only the likeliest. The first bound usually keeps enough; weights under the second sum to less than 1 - p.
     for bound in (2e-4, (1 - top_p) * total / len(weights)):
         places = (weights >= bound).nonzero()[0]
         likely = weights[places]

@@ -15,7 +15,7 @@ from tokenpace.engine.decoding.sampler import Weights
 from tokenpace.engine.text.detokenizer import token_bytes, token_text
 from tokenpace.engine.text.tokenizer import Tokenizer
 
-# Short, so that attention reads most of the text from the KV cache, in the precision that decoding uses.
+# Chunks are short, so that attention reads most of the text from the KV cache, in the precision that decoding uses.
 SCORING_CHUNK_TOKENS = 32
 ALTERNATIVES = 10
 
@@ -51,7 +51,7 @@ def score(
     cancelled: threading.Event,
     images: Sequence[Image] = (),
 ) -> Iterator[Logits]:
-    """Yields the logits before each token of a reply in chunks of [tokens, vocabulary]. `replay` is slower."""
+    """Yields the logits before each token of a reply, in chunks of [tokens, vocabulary]. It is faster than `replay`."""
     if not model.backend.chunk_tokens:
         yield from (logits[None] for logits in replay(model, prompt, reply[:-1], cancelled, images))
         return

@@ -1,8 +1,8 @@
 """Speculative decoding: tokens are proposed ahead, so that one step can check several.
 
-They are dictated by a schema, copied from other text, or written by a draft model. A proposal is kept only if it is the
-very token that the sampler then draws, so speculation changes no reply's distribution, and the random generator
-advances as it would without.
+They are forced by a JSON schema, copied from other text, or written by a draft model. A proposal is accepted only if
+the sampler then draws that same token. So speculation changes no reply's distribution, and the random generator
+advances as it would without speculation.
 """
 
 import itertools
@@ -20,7 +20,7 @@ MAX_PROPOSALS = 31
 _LEARNING_RATE = 0.1
 _LONGEST_REST = 64  # steps
 _SMALL_MODEL_OVERHEAD = 1.5  # a small model reads its weights less efficiently than a large one
-_MARGIN = 1.02  # A proposal must promise a gain, as the chances are rough.
+_MARGIN = 1.02  # Speculation must promise at least this speed-up, since the estimated chances are rough.
 
 
 class DraftModel:
@@ -40,7 +40,7 @@ class DraftModel:
         self._rest, self._next_rest = 0, 2
 
     def proposals(self, cancelled: threading.Event) -> Iterator[tuple[int, float]]:
-        """Yields each token with its chance of being right if those before it are. Each takes a step of the draft."""
+        """Yields draft tokens, each with its chance of acceptance if all before it are accepted. Each costs a step."""
         slot, tokens = self._slot, self._tokens
         while self._agreed < min(len(slot.tokens), len(tokens) - 1):
             if slot.tokens[self._agreed] != tokens[self._agreed]:
@@ -58,7 +58,7 @@ class DraftModel:
             yield token, (confidence + self.hit_rate) / 2
 
     def is_due(self, pays: bool) -> bool:
-        """Says whether to draft in this step. A draft that does not pay is tried again after ever longer rests."""
+        """Says whether to draft in this step. While drafting does not pay, it is retried with exponential backoff."""
         if pays:
             self._rest, self._next_rest = 0, 2
         elif self._rest:
@@ -94,12 +94,12 @@ class Proposer:
         return proposals
 
     def dictated(self, room: int, schema: Constraint | None) -> list[int]:
-        """Returns only what the schema dictates. That is hardly ever wasted, so it pays even in a shared step."""
+        """Returns only the tokens that the schema forces. They are rarely rejected, so they pay even in a batch."""
         self._drafted = False
         return [token for token, _ in itertools.islice(self._candidates(schema, None), min(room, MAX_PROPOSALS))]
 
     def settle(self, proposed: int, accepted: int) -> None:
-        """Counts how a step's proposals fared."""
+        """Records how many of a step's proposals were accepted, and updates the draft's hit rate."""
         self._proposed += proposed
         self._accepted += accepted
         if self._draft and self._drafted:
@@ -116,7 +116,7 @@ class Proposer:
         return Speculation(source=source, guessed=self._proposed, accepted=self._accepted) if source else None
 
     def _candidates(self, schema: Constraint | None, lookup: Lookup | None) -> Iterator[tuple[int, float]]:
-        """Yields each token with its chance of being right if those before it are."""
+        """Yields tokens from the schema or the lookup, each with its chance of acceptance if all before it are."""
         self._followed_schema |= schema is not None
         proposed: list[int] = []
         while candidate := (schema and schema.dictated_token()) or (lookup and lookup.next_after(proposed)):
@@ -129,7 +129,7 @@ class Proposer:
 
 
 def _worth_checking(candidates: Iterator[tuple[int, float]], room: int, cost: float) -> list[int]:
-    """Returns as many of the candidates as give the most tokens for the step's time."""
+    """Returns the prefix of the candidates that gives the most expected tokens per unit of time."""
     proposals: list[int] = []
     chance, expected, best_rate, best = 1.0, 1.0, _MARGIN, 0
     for token, if_reached in candidates:

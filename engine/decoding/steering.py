@@ -1,4 +1,4 @@
-"""Holds a reply to a budget for its thoughts, and, with llguidance, to a schema for its answer or its call."""
+"""Constrained decoding: enforces a reply's thinking budget and, with llguidance, the schema of its answer or call."""
 
 import copy
 import json
@@ -17,7 +17,7 @@ from tokenpace.engine.decoding.model import LoadedModel
 from tokenpace.engine.text.markers import THOUGHTS
 from tokenpace.engine.text.reply_parser import ReplyParser
 
-_USUAL_SPELLING = 0.85  # the chance that dictated text is written with the tokens that the tokenizer would choose
+_USUAL_SPELLING = 0.85  # the chance that the model writes forced text in the tokenizer's own tokenisation
 
 
 class Constraint:
@@ -33,7 +33,7 @@ class Constraint:
 
     @property
     def complete(self) -> bool:
-        """Says whether the value is whole and nothing can follow it."""
+        """Says whether the JSON value is complete, so that the schema allows no further token."""
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def restrict(self, logits: Logits) -> Logits:
@@ -52,15 +52,15 @@ class Constraint:
         return self._matcher.try_consume_tokens([token]) == 1
 
     def dictated_token(self) -> tuple[int, float] | None:
-        """Returns the next token of any text that the schema leaves no choice about, with its chance of being drawn."""
+        """Returns the next token and its chance of being sampled if the schema forces the next text, or else None."""
         if forced := self._matcher.compute_ff_tokens():
             return forced[0], 1.0
-        # The text may be fixed though another token can spell it, such as one that also begins a value.
+        # The text may be forced while its tokens are not, as when one token could also span the start of a value.
         spelt = self._vocabulary.tokenize_bytes(self._matcher.compute_ff_bytes())
         return (spelt[0], _USUAL_SPELLING) if spelt else None
 
     def fork(self) -> Self:
-        """Returns a copy, in which tokens can be tried without moving this reply on."""
+        """Returns a copy, in which tokens can be tried without changing this constraint's state."""
         forked = copy.copy(self)
         forked._matcher = self._matcher.deep_copy()
         return forked
@@ -111,7 +111,7 @@ class Steering:
     def restrict(self, logits: Logits) -> Logits:
         if self._constraint is None:
             return logits
-        if self._parser.thinking:  # anything but the end, since the answer is still owed
+        if self._parser.thinking:  # only end tokens are banned, since the answer must still follow
             return _with(logits.copy(), self.end_tokens, np.float32(-np.inf))
         allowed = self._constraint.restrict(logits)
         openers = self._opener_tokens()
@@ -131,7 +131,7 @@ class Steering:
             self._constraint = None
 
     def _opener_tokens(self) -> list[int]:
-        """Returns the tokens that may open a thought or a call before the JSON. A marker of several tokens cannot."""
+        """Returns the single-token markers, such as `<think>`, that may open a thought or a call before the JSON."""
         openers = () if self._has_begun else self._parser.openers
         return [token for opener in openers if (token := self._tokenizer.token_id(opener)) is not None]
 

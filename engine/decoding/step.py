@@ -19,12 +19,12 @@ from tokenpace.engine.decoding.speculation import DraftModel, Proposer
 
 log = logging.getLogger(__name__)
 
-# While others are decoding, a step reads only this share of a chunk of prompts, so that their tokens keep coming.
+# While other replies are decoding, the prefill chunk is divided by this, so that their tokens keep coming.
 _BUSY_CHUNK_SHARE = 4
 
 
 class Sequence:
-    """A reply's place in the model. It decides what to feed the model next, and samples from the logits.
+    """One reply's decoding state. It decides what to feed the model next, and samples from the logits.
 
     Prefix reuse and speculative decoding can change the logits by a rounding error, so a timed run must ask for them.
     """
@@ -51,7 +51,7 @@ class Sequence:
         self._has_begun = False
         if self._key is not None:
             model.prefix_cache.share(self.slot, self._key, may_follow=not self._repeatable)
-        # What came before must change neither a seeded reply's steps nor a measurement's time.
+        # Earlier requests must change neither a seeded reply's steps nor a measurement's time.
         may_adapt = policy.live and not self._repeatable
         self._replies_key = (request.owner, self._key) if may_adapt and self._key is not None else None
         self.proposer = self._choose_proposer(lease.draft, speculates_by_default=may_adapt)
@@ -86,7 +86,7 @@ class Sequence:
         return bool(self.reply.request.score_prompt) and self.reply.first_token_s is None
 
     def begin(self, may_wait: bool = True) -> bool:
-        """Returns False while this waits for another sequence to read the prefix that their prompts share."""
+        """Returns False while this sequence waits for another to prefill the prefix that their prompts share."""
         if not self._has_begun:
             self._has_begun = self._model.prefix_cache.catch_up(self.slot, may_wait)
             self.cached_tokens = self.slot.read
@@ -119,7 +119,7 @@ class Sequence:
         for row, proposal in zip(logits, [*self.proposals, None], strict=True):
             try:
                 token = reply.choose(row)
-            except ModelError as error:  # this reply's numbers are bad; the others may be fine
+            except ModelError as error:  # this reply's logits are NaN or infinite; the others may be fine
                 log.info("A sequence failed", exc_info=True)
                 reply.finish("error", str(error))
                 break
@@ -136,20 +136,20 @@ class Sequence:
         self._model.prefix_cache.close(self.slot, None if failed else self._key)
         if self.proposer:
             self.proposer.close(failed)
-        if self._replies_key and not failed:  # the prompt's end lets the next reply's start match it
+        if self._replies_key and not failed:  # with the prompt's last two tokens, a lookup can match a reply's start
             self._model.earlier_replies.remember(
                 self._replies_key, [*self.reply.prompt.ids[-2:], *self.reply.token_ids]
             )
 
 
 def step(model: LoadedModel, sequences: list[Sequence]) -> None:
-    """Moves every decoding reply on by a token or more, and reads some more of the waiting prompts."""
+    """Advances every decoding reply by a token or more, and prefills another chunk of the waiting prompts."""
     for sequence in sequences:
         if sequence.cancelled.is_set():
             sequence.reply.finish("cancelled")
     unfinished = [sequence for sequence in sequences if not sequence.reply.finish_reason]
     going = [sequence for sequence in unfinished if sequence.begin()]
-    # If all of them wait for a prefix, the sequence that should read it is paused.
+    # If every sequence waits for a prefix, the one that should prefill it is paused, so the first stops waiting.
     going = going or [sequence for sequence in unfinished[:1] if sequence.begin(may_wait=False)]
     together = [sequence for sequence in going if sequence.shares_steps]
     for sequence in together:
@@ -173,12 +173,12 @@ def _step_together(model: LoadedModel, sequences: list[Sequence]) -> None:
             logits = logits[feed.keep :]
     except OutOfMemory as error:
         log.info("A step of %s ran out of memory", model.target, exc_info=True)
-        # Only the longest fails. The others take the same step again without it.
+        # Only the longest sequence fails. The others take the same step again without it.
         max(sequences, key=lambda sequence: len(sequence.slot.tokens)).reply.finish("error", str(error))
     except Exception as error:
         log.info("A step of %s failed", model.target, exc_info=True)
         for reply in (sequence.reply for sequence in sequences if not sequence.reply.finish_reason):
-            if isinstance(error, Cancelled):  # while a draft was reading, which it does only for a lone reply
+            if isinstance(error, Cancelled):  # raised by a draft model, which runs only for an unbatched reply
                 reply.finish("cancelled")
             else:
                 reply.finish("error", f"The model failed: {brief(error)}")
@@ -187,7 +187,7 @@ def _step_together(model: LoadedModel, sequences: list[Sequence]) -> None:
 def _plan(model: LoadedModel, sequences: list[Sequence]) -> dict[Sequence, Feed]:
     if len(sequences) == 1:
         return {sequences[0]: sequences[0].next_feed(None, may_speculate=True)}
-    # A shared step already uses the arithmetic that proposals would.
+    # No speculation in a batch: batching already uses the spare compute that speculation relies on.
     feeds = {sequence: sequence.next_feed(None, may_speculate=False) for sequence in sequences if sequence.decoding}
     room = max(1, (model.backend.chunk_tokens or 0) // (_BUSY_CHUNK_SHARE if feeds else 1))
     # The shortest first, so that a short question does not wait for a long document.

@@ -17,7 +17,7 @@ from tokenpace.engine.text.tokenizer import TEMPLATE, TOKENIZER_FILES, read_chat
 
 MERGED = "merged"
 MERGED_WEIGHTS = "model.safetensors"
-# 16 bits round a small change away, but a large model in 32 would take too much memory and disk.
+# Merging in 16 bits rounds an adapter's small changes away, but a large model in fp32 takes too much memory and disk.
 MAX_PARAMETERS_IN_FP32 = 2 * 10**9
 _IN_A_CACHE = re.compile(r"models--([^/\\]+)[/\\]snapshots[/\\]([0-9a-f]{40})?")
 _UNMERGEABLE = {
@@ -77,7 +77,7 @@ def merged_source(base: Source, adapter: Source, store: ModelStore) -> Source:
 
 
 def kept_files(part: Source, adapter: Source) -> list[str]:
-    """Returns the small files that the merged model takes from one part. The adapter's own replace the base's."""
+    """Returns the small files that the merged model takes from `part`, the base or the adapter. The adapter's win."""
     left_out = {ADAPTER_CONFIG, "trainer_state.json", "tokenpace.json"}
     if part is adapter:
         left_out.add("config.json")
@@ -88,7 +88,7 @@ def kept_files(part: Source, adapter: Source) -> list[str]:
 
 
 def base_revision(adapter: Source) -> str | None:
-    """Returns the revision of its base that an adapter was trained on, if its config gives one or a path to one."""
+    """Returns the base revision that an adapter was trained on, if its config names it or a path in the Hub's cache."""
     if (named := adapter.config.get("revision")) not in (None, "", "main"):
         return str(named)
     cached = _IN_A_CACHE.search(str(adapter.config.get("base_model_name_or_path")))
@@ -151,14 +151,14 @@ def _load_base(folder: Path, dtype: str, trust_remote_code: bool) -> Any:
 
 
 def _fit_vocabulary(model: Any, weights: dict[str, Any]) -> None:
-    """Resizes the base's embeddings for an adapter that adds tokens, and so carries whole tables of them."""
+    """Resizes the base's embeddings to fit an adapter that adds tokens, and so holds whole embedding matrices."""
     rows = max((tensor.shape[0] for key, tensor in weights.items() if _WHOLE_TABLE.search(key)), default=None)
     if rows and rows != model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(rows, mean_resizing=False)
 
 
 def _untie(model: Any) -> bool:
-    """Unties the output layer from the embeddings, which an adapter may change apart. Returns whether they were."""
+    """Unties the output layer from the embeddings, as an adapter may change only one. Says whether they were tied."""
     import torch
 
     head, tied = model.get_output_embeddings(), getattr(model.config, "tie_word_embeddings", False)

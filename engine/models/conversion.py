@@ -49,7 +49,7 @@ class Converter:
 
         try:
             with self._workspace(job) as scratch:
-                if folder := self._store.find(conversion):  # made while this one waited
+                if folder := self._store.find(conversion):  # another process made it while this one waited
                     return folder
                 inputs = (source, weights, precision, conversion.options, scratch, self._trust_remote_code)
                 built = provider.convert(ConversionJob(*inputs, run, stored, self._check_disk, job))
@@ -57,7 +57,7 @@ class Converter:
                     save_tokenizer(weights, built)
                 self._store.failure_record(conversion).unlink(missing_ok=True)
                 return self._store.publish(conversion, built, provider.preparation(source, precision).weights)
-        except PipFailed as error:  # `auto` passes over it, but only until the next start
+        except PipFailed as error:  # not recorded on disk, so `auto` skips this conversion only until a restart
             raise ChildFailed(str(error)) from error
         except ChildFailed as error:
             text = f"{source.name} could not be converted for {provider.label} ({error}). Try it on PyTorch, with @cpu."
@@ -91,7 +91,7 @@ class Converter:
             raise ModelError(f"{source.name} could not be merged into {base.name} ({error}). Try again.") from error
 
     def earlier_failure(self, source: Source, provider: Provider, precision: Precision) -> ChildFailed | None:
-        """Returns how this conversion failed with these libraries, in any process. `convert` tries again anyway."""
+        """Returns this conversion's recorded failure with these library versions, if any. `convert` retries anyway."""
         try:
             record = read_json(self._store.failure_record(conversion_for(source, provider, precision)))
         except TokenpaceError:  # damaged

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _NEEDED_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
 _SIZES = (*_NEEDED_SIZES, "num_key_value_heads", "head_dim", "vocab_size")
-# These are the bytes for one weight, with its share of the scales.
+# Bytes per weight, including its share of the scales.
 _MXFP4_BYTES, _NESTED_NF4_BYTES = 17 / 32, 0.516
 
 
@@ -44,7 +44,7 @@ def is_export_file(name: str, patterns: Sequence[str] | None = None) -> bool:
 
 
 def completed(source: Source, fetch: Fetch) -> Source:
-    """Adds a model's exports, and the sizes that its config and its count of tensors leave out or get wrong."""
+    """Returns the source with its exports found, its config's missing sizes filled in, and its parameters counted."""
     source = replace(source, config=_with_defaults(source.config))
     files, parameters = source.files, _packed_parameters(source) or source.parameters
     exports: dict[str, str] = {}
@@ -172,7 +172,7 @@ def check_runnable(source: Source, trust_remote_code: bool) -> None:
         raise InputError(f"{source.name} has no weights that Tokenpace reads: model.safetensors, {names}.")
     if source.weight_files and _needs_own_code(source) and not trust_remote_code:
         raise untrusted_code(source.name)
-    if source.exports:  # those may run, whatever the weights beside them are
+    if source.exports:  # an export may run even if the original weights beside it cannot
         return
     if unknown := why_unknown(source):
         raise InputError(f"{source.name} cannot run: {unknown}. A GGUF repository of it may run on llama.cpp.")
@@ -209,7 +209,7 @@ def _check_causal(source: Source) -> None:
         or "AutoModelForCausalLM" in (config.get("auto_map") or {})
         or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
         or (has_vision and architectures[0].endswith(("ForConditionalGeneration", "ForVisionText2Text")))
-        or (source.weight_files and kind not in known_types())  # which has a refusal of its own
+        or (source.weight_files and kind not in known_types())  # `why_unknown` gives a better message
     )
     if config.get("is_encoder_decoder") or not causal:
         what = first_name(architectures) or "sequence-to-sequence model"

@@ -1,4 +1,4 @@
-"""Looks up and downloads models on the Hugging Face Hub. One that has been looked up once works offline."""
+"""Looks up and downloads models on the Hugging Face Hub. A model that has been looked up once is found offline."""
 
 import contextlib
 import hashlib
@@ -51,7 +51,7 @@ def hub_httpx() -> Any:
 
 @contextlib.contextmanager
 def hub_errors(name: str) -> Iterator[None]:
-    """Turns the errors of the Hub's client in this block into ours, each with its way out."""
+    """Turns huggingface_hub's errors in this block into Tokenpace's, each with advice on how to fix it."""
     from huggingface_hub import errors
 
     try:
@@ -98,7 +98,7 @@ class HubCatalog:
         self._places = with_supplied(folder)
 
     def find(self, name: str, update: bool = False, revision: str | None = None) -> Source:
-        """Looks up a model. Asking for a commit, tag or branch does not change the revision that its name means."""
+        """Looks up a model. Asking for a `revision` does not change which revision later lookups get by default."""
         from huggingface_hub.utils import validate_repo_id
 
         with hub_errors(name):
@@ -132,7 +132,7 @@ class HubCatalog:
         return source
 
     def known(self, with_pinned: bool = False) -> list[Source]:
-        """Returns the models that have been looked up, and with `with_pinned` those asked for at a revision too."""
+        """Returns the models that have been looked up. `with_pinned` adds those looked up at a specific revision."""
         patterns = ("*.json", f"{_PINNED}/*.json") if with_pinned else ("*.json",)
         paths = {path.name: path for place in reversed(self._places) for each in patterns for path in place.glob(each)}
         sources = filter(None, (_read_record(path) for _, path in sorted(paths.items())))
@@ -178,7 +178,7 @@ def download(report: Callable[[str, float], None], name: str, revision: str, fil
 
 
 def delete_download(source: Source) -> None:
-    """Deletes all of a model's revisions. The Hub's client deletes by commit, which a mirror would share."""
+    """Deletes all of a model's revisions. huggingface_hub deletes by commit, which could also hit a mirror's files."""
     if (folder := _repository_folder(source.repository)).exists():
         shutil.rmtree(folder)
 

@@ -78,7 +78,7 @@ def _exports(source: Source) -> list[tuple[Provider, Precision]]:
 
 
 def _weights(source: Source) -> list[str]:
-    """Returns the files whose presence shows a download. An export's first files may be there only to describe it."""
+    """Returns the files that prove a download. Only an export's last file counts, as a lookup may fetch others."""
     exported = [provider.preparation(source, precision).downloads[-1] for provider, precision in _exports(source)]
     return source.weight_files + source.adapter_files + exported
 
@@ -93,7 +93,7 @@ def check_destination(destination: Path) -> None:
 
 
 def copy_out(ready: ReadyModel, destination: Path) -> None:
-    """Copies a converted model with its tokenizer to a new folder, which is then whole or absent."""
+    """Copies a converted model with its tokenizer to a new folder, atomically."""
     check_destination(destination)
     destination = destination.resolve()
     partial = destination.with_name(f".{destination.name}.{uuid.uuid4().hex}")

@@ -32,7 +32,7 @@ class ModelLibrary:
     """Knows every model that this machine has or can fetch, in any form."""
 
     def __init__(self, home: Path, trust_remote_code: bool, offline: bool = False) -> None:
-        """An offline library takes the steps of a real load, and fails wherever that would fetch something."""
+        """With `offline`, the library takes the steps of a real load, but fails wherever it would download."""
         self._offline = offline
         self._presets = PresetStore(home / "presets")
         self.store = ModelStore(home)
@@ -114,7 +114,7 @@ class ModelLibrary:
             own = next(filter(has_tokenizer, places), None)
         tokenizer_folder = named or own or self._base_tokenizer(job, source)
         warnings: list[Notice] = []
-        # Where the model has no tokenizer.json, the exporter made the conversion's as `load_tokenizer` would.
+        # If the model has no tokenizer.json, the exporter made one as `load_tokenizer` would, so it needs no repair.
         may_be_altered = PIPELINE in source.files or tokenizer_folder != folder or not preparation.converts
         if may_be_altered and not self._offline and not (source.merged_from and tokenizer_folder == own):
             tokenizer_folder, warnings = self.tokenizers.repair(tokenizer_folder, partial(_fetch, job))
@@ -125,7 +125,7 @@ class ModelLibrary:
         return ReadyModel(source, files, tokenizer_folder, size, tuple(warnings))
 
     def _make(self, job: Job, source: Source, target: Target, needs_tokenizer: bool) -> Path:
-        """Returns the folder that the target runs from. A missing tokenizer is refused before each slow step."""
+        """Downloads, merges or converts, and returns the folder. It checks for a tokenizer before each slow step."""
         if source.merged_from:
             self._merge(job, source, *source.merged_from)
         else:
@@ -155,7 +155,7 @@ class ModelLibrary:
 
     def has_chat_template(self, source: Source, tokenizer: str | None = None) -> bool:
         """Says whether the model has a chat template, as far as the files on this machine show."""
-        if not tokenizer and source.config.get("chat_template"):  # it is inside the weights
+        if not tokenizer and source.config.get("chat_template"):  # a GGUF file holds its own template
             return True
         folders = self._folders_of(source)
         borrowed = tokenizer or (None if _lists_tokenizer(source) else source.base_model)
@@ -188,7 +188,7 @@ class ModelLibrary:
         return self.store.find(conversion_for(source, provider_of(target.device), self._precision(target)))
 
     def _files_for(self, source: Source, target: Target) -> list[str]:
-        """Lists the files to download, weights last, so that a model whose weights are there is whole."""
+        """Lists the files to download, weights last, so that a model whose weights are present is complete."""
         preparation = self.preparation_of(source, target)
         small = [] if preparation.holds_tokenizer else source.small_files(preparation.subfolder, self.trust_remote_code)
         return small + preparation.downloads
@@ -236,7 +236,7 @@ def _lists_tokenizer(source: Source) -> bool:
 
 
 def _folder_named_by(source: Source | None, name: str) -> Path | None:
-    """Returns the folder that a name in a model's files means. A Hub model never leads to a folder of this machine."""
+    """Returns the local folder for a name in `source`'s config or card. A Hub model may never name a local folder."""
     return None if source and source.origins[0].on_hub else local_folder(name)
 
 

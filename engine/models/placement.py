@@ -30,7 +30,7 @@ class Option:
     converts: bool = False
     """Whether this option needs the model to be converted first."""
     process_bytes: int | None = None
-    """The estimated memory of a whole process that runs only this. For a GPU, it is the GPU's memory."""
+    """The estimated memory of a whole process that runs only this option. For a GPU, it is the GPU's memory."""
     install: str | None = None
     """The backend to install, where that is all that the option lacks."""
     reason: str | None = None
@@ -105,7 +105,7 @@ def _why_not(source: Source, device: Device, precision: Precision) -> str | None
 
 
 def choose(target: Target, options: Sequence[Option]) -> Option:
-    """Fills in what the target leaves to `auto`, and never changes what it names."""
+    """Picks the option for a target. It resolves the parts that are `auto`, and never changes the others."""
     measured = next((option for option in options if option.reason and option.problem is None), None)
     if measured and target.device == target.precision == AUTO:
         return measured

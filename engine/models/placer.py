@@ -30,7 +30,7 @@ from tokenpace.engine.presets import Presets, PresetStore
 log = logging.getLogger(__name__)
 
 GPU_BUDGET_SHARE = 0.9
-# An estimate counts on Tokenpace's kernel. Without it a model takes this much more, so a large one waits for it.
+# Memory estimates assume Tokenpace's kernel. Without it they grow by this factor, so a large model waits for its build.
 _MEMORY_WITHOUT_KERNEL = 2.4
 
 
@@ -138,13 +138,13 @@ class Placer:
         update: bool = False,
         wait_for_kernel: bool = True,
     ) -> Placed:
-        """Downloads and converts, if need be. `update` asks the Hub for a newer revision first.
+        """Chooses a device and precision, and downloads and converts if need be. `update` looks for a newer revision.
 
         Without `wait_for_kernel`, the model runs with its runtime's own kernels while Tokenpace's is being compiled.
         """
         presets, wanted = self._presets.load(), Target.parse_local(target)
         if (precision := wanted.precision_record) and precision.base:
-            presets.recipe(precision.name)  # its refusal names the recipes that there are
+            presets.recipe(precision.name)  # for an unknown recipe, its error lists the known ones
         preset = presets.model(wanted.model)
         job.report("resolve", f"Looking up {preset.model}")
         source = self.library.find(preset.model, update)

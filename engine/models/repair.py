@@ -1,6 +1,6 @@
 """Repairs the tokenizer of a stored conversion that was saved through transformers' `AutoTokenizer`.
 
-That class swaps the pipeline in tokenizer.json for its own, so such a conversion would split some texts differently.
+That class replaces the pipeline in tokenizer.json with its own, so such a conversion tokenises some texts differently.
 """
 
 import json
@@ -32,7 +32,7 @@ Download = Callable[[str, str, list[str]], None]
 """Fetches files, given a Hub model's name, its revision and the files' names."""
 
 _SMALLEST_TELLING_VOCABULARY = 10_000
-# How Llama 3, Granite 4 and others that descend from cl100k split a text.
+# The pre-tokenizer regex of Llama 3, Granite 4 and other descendants of cl100k.
 _THREE_DIGITS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -49,7 +49,7 @@ class TokenizerRepair:
     def repair(self, folder: Path, download: Download | None = None) -> tuple[Path, list[Notice]]:
         """Returns the folder to read the tokenizer from, and a warning if it may not be the model's own.
 
-        A conversion in the store is repaired where it is. Any other is left alone, and gets a repaired copy.
+        A conversion in the writable store is repaired in place. Any other is left alone, and gets a repaired copy.
         """
         if not self._is_suspect(folder):
             return folder, []
@@ -91,7 +91,7 @@ class TokenizerRepair:
                 raise
             except TokenpaceError:
                 log.info("The tokenizer of %s could not be fetched", model, exc_info=True)
-        # A folder may hold another model by now.
+        # A local folder may hold another model since the conversion, so its vocabulary is compared.
         return own if (own / PIPELINE).is_file() and (on_hub or _vocabulary(own) <= _vocabulary(damaged)) else None
 
     def _keep(self, original: Path, damaged: Path, copy: Path) -> Path:
@@ -125,7 +125,7 @@ def _rebuild(damaged: Path, place: Path) -> Path:
 
 
 def with_likely_pipeline(saved: dict[str, Any]) -> dict[str, Any]:
-    """Guesses a byte-level tokenizer's way of splitting text from its vocabulary, since no token crosses a split."""
+    """Infers a byte-level tokenizer's pre-tokenizer from its vocabulary, in which no token spans a split point."""
     vocabulary, splitter = saved["model"]["vocab"], (saved.get("pre_tokenizer") or {}).get("type")
     if splitter not in ("ByteLevel", "Metaspace") or "Ġ" not in vocabulary or "▁" in vocabulary:
         return saved

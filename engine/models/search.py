@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 MAX_HITS = 20
 MAX_CHARACTERS = 200
-_ASKED = 100  # most that match are in formats that cannot run here
+_ASKED = 100  # more than MAX_HITS, since most matches are in formats that cannot run here
 _READABLE = {"safetensors", "pytorch", DEFAULT_CONVERTER}
 # Vision models have a task of their own, and many GGUF repositories name none.
 _TASKS = {"text-generation", "image-text-to-text", "any-to-any", None}
@@ -86,7 +86,7 @@ def _listing(hit: dict[str, Any]) -> Listing:
     size = sum(number * _WEIGHT_BYTES.get(kind, 1) for kind, number in by_type.items())
     about = f"{count(hit.get('downloads') or 0, 'download')} last month"
     about += "; its terms must be accepted on the Hub" if hit.get("gated") else ""
-    if not set(hit["tags"]) & _READABLE:  # a search does not list a repository's files, and nearly all have this one
+    if not set(hit["tags"]) & _READABLE:  # a search lists no files, but nearly all GGUF repositories have this
         file, parameters = f"{_USUAL_GGUF}.gguf", (hit.get("gguf") or {}).get("total")
         return Listing(
             Source(hit["id"], "", True, {file: None}, {}, parameters, {_USUAL_GGUF: file}), None, f"GGUF; {about}"

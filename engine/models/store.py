@@ -1,4 +1,4 @@
-"""Stores converted models. A folder appears by one rename, with a manifest of what it should hold."""
+"""Stores converted models. Each folder is published by an atomic rename, with a manifest of its files."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ SUPPLIED_VARIABLE = "TOKENPACE_SUPPLIED"
 
 
 def with_supplied(own: Path) -> list[Path]:
-    """Returns a subfolder of the data folder, and then the same one in the supplied folder, if there is one."""
+    """Returns `own`, a subfolder of the data folder, and the same subfolder of TOKENPACE_SUPPLIED if that is set."""
     supplied = environment().supplied
     return [own, supplied.resolve() / own.name] if supplied else [own]
 
@@ -48,7 +48,7 @@ class Conversion:
 
 
 class ModelStore:
-    """Holds the conversions in the data folder, and those in the supplied folder, which is only ever read."""
+    """Holds the conversions in the data folder, and those in the read-only folder that TOKENPACE_SUPPLIED names."""
 
     def __init__(self, home: Path) -> None:
         self.folder = home / "models"

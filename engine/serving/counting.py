@@ -20,11 +20,11 @@ from tokenpace.engine.text.prompt import PromptBuilder
 from tokenpace.engine.text.tokenizer import Tokenizer, has_tokenizer
 
 log = logging.getLogger(__name__)
-_KEPT_TOKENIZERS = 4  # a comparison counts each message for up to this many targets
+_KEPT_TOKENIZERS = 4  # a comparison counts tokens for up to this many targets
 
 
 class TokenCounter:
-    """Keeps the tokenizers that it used last, since reading one takes far longer than counting with it."""
+    """Counts prompt tokens. It caches recent tokenizers, since loading one takes far longer than counting."""
 
     def __init__(self, placer: Placer) -> None:
         self._placer = placer

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 WARM_UP_TOKENS = 3
 _PACE_TOKENS = 32
-_MEMORY_EVERY_STEPS = 8  # reading it costs a third of the rest of our work in a step
+_MEMORY_EVERY_STEPS = 8  # reading RSS would add a third to Tokenpace's own overhead in every step
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Generation:
     make_run: Callable[..., Run]
     clock: Callable[[], float]
     converting: Callable[[], bool]
-    """This says whether a model is being converted, which takes the processor from the replies."""
+    """Returns whether a model is being converted, which competes with the replies for the processor."""
 
 
 class SequenceGroup:
-    """The sequences of one generation. It lives on the scheduler's thread, and times them from when it is made."""
+    """The sequences of one Generation. It lives on the scheduler's thread, and their clock starts when it is made."""
 
     def __init__(self, generation: Generation, lease: Lease) -> None:
         self.lease = lease
@@ -60,7 +60,7 @@ class SequenceGroup:
             self.abandon()
             raise
         self._cold = bool(self.sequences) and model.begin_run()
-        model.backend.peak_device_memory()  # starts a new peak; each step's is taken as it ends
+        model.backend.peak_device_memory()  # resets the peak, which is then read after each step
         self._converting = generation.converting()
         self.contended = len(self.sequences) > 1
         for reply in (sequence.reply for sequence in self.sequences):
@@ -74,14 +74,14 @@ class SequenceGroup:
         return self._job.cancelled.is_set()
 
     def remaining_s(self) -> float | None:
-        """Returns the time until the longest reply would reach its limit, at its pace so far. Any thread may ask."""
+        """Returns the time until the longest reply would reach its limit, at its recent pace. It is thread-safe."""
         replies = [sequence.reply for sequence in list(self.sequences)]
         paces = ((reply.room, reply.token_times_s[-_PACE_TOKENS:]) for reply in replies)
         left_s = [room * (times[-1] - times[0]) / (len(times) - 1) for room, times in paces if len(times) > 1]
         return max(left_s, default=None)
 
     def after_step(self, delays: list[str], device_peak: int | None) -> None:
-        """Notes a step's delays and memory, and makes the runs of the replies that it has ended."""
+        """Records a step's delays and memory, and emits a Run for each reply that finished in it."""
         ended = [sequence for sequence in self.sequences if sequence.reply.finish_reason]
         self._delays += delays
         self._converting |= self._generation.converting()

@@ -1,4 +1,4 @@
-"""The local server turns requests for this machine's devices into work for schedulers, one for each memory."""
+"""Turns requests for this machine's devices into work for schedulers: one for system memory, and one for each GPU."""
 
 import logging
 import threading
@@ -84,7 +84,7 @@ class LocalServer:
                 yield [warm_up_group(generation, lease)]
                 job.check_cancelled()
             group = SequenceGroup(generation, lease)
-            # Only now are the tokens of the template, tools and pictures known, and the room left for thinking.
+            # The first estimate lacked the tokens of the template, tools, pictures and thinking budget.
             replies = (sequence.reply for sequence in group.sequences)
             work.kv_cache_bytes = _kv_cache_bytes(prepared, (len(reply.prompt.ids) + reply.limit for reply in replies))
             yield [group]
@@ -172,7 +172,7 @@ class LocalServer:
         scheduler.run(job, unloading(free))
 
     def run_in_background(self, job: Job, placed: Placed, function: Callable[[], Result], memory_bytes: int) -> Result:
-        """Calls a function that starts a process of this size. Replies go on, but nothing is timed or loaded."""
+        """Calls a function that starts a process of `memory_bytes`. Replies go on, but timed work and loads wait."""
         scheduler = self.scheduler(placed)
 
         def stages() -> Stages:
@@ -223,7 +223,7 @@ class LocalServer:
         return [target for work in works for target in work.future.result()]
 
     def release(self, matches: Callable[[Target], bool]) -> None:
-        """Unloads the matching models that only studies have used. Behind other work, that is done later."""
+        """Unloads the matching models that only studies have used. It waits only briefly for a busy scheduler."""
         works = [
             each.submit(unloading(partial(each.pool.release, matches))) for each in list(self._schedulers.values())
         ]

@@ -1,4 +1,4 @@
-"""The model pool holds the models that are loaded into one memory, and unloads the least recently used for room."""
+"""The pool of models loaded into system memory or into one GPU. It evicts the least recently used to make room."""
 
 import gc
 import logging
@@ -63,7 +63,7 @@ class ModelPool:
         return self.budget_bytes - self._bytes_of(list(self._models))
 
     def missing(self, placed: Placed) -> list[tuple[ReadyModel, int]]:
-        """Returns the model and its draft, with their estimated sizes, unless they are loaded."""
+        """Returns whichever of the model and its draft are not loaded, with their estimated sizes."""
         return [(ready, size or 0) for ready, size in placed.needs if _key(ready) not in self._models]
 
     def fits_budget(self, placements: Iterable[Placed]) -> bool:
@@ -73,7 +73,7 @@ class ModelPool:
         return len(targets) == len(needs) and sum(size for _, size in needs.values()) <= self.budget_bytes
 
     def fits_memory(self, placements: Iterable[Placed]) -> bool:
-        """Says whether other programs leave enough memory for all of them at once."""
+        """Says whether other programs leave enough memory to load all these models at once."""
         sizes = {_key(ready): size or 0 for placed in placements for ready, size in placed.needs}
         return sum(sizes.values()) <= free_memory(self.memory) + self._bytes_of(list(self._models))
 
@@ -98,7 +98,7 @@ class ModelPool:
         return model
 
     def add(self, ready: ReadyModel, model: LoadedModel, spared: Collection[ModelKey], serves: bool) -> None:
-        """Adds a model in place of any other revision or setup of its target. A study replaces none that is in use."""
+        """Adds a model, and unloads other copies of its target, except `spared` ones and, for a study, any in use."""
         kept = {*spared, *(() if serves else self._in_use())}
         self._drop(key for key, other in self._models.items() if other.target == model.target and key not in kept)
         with self._lock:
@@ -115,9 +115,9 @@ class ModelPool:
     def make_room(
         self, job: Job, target: Target, needed: int, own: Collection[ModelKey], others: Collection[ModelKey]
     ) -> bool:
-        """Unloads models until `needed` bytes fit, but neither the work's `own` nor those that `others` need.
+        """Unloads models until `needed` bytes fit. It spares this work's models (`own`) and other work's (`others`).
 
-        Returns False, with nothing unloaded, if the work must wait for the others to end.
+        Returns False, with nothing unloaded, if this work must wait for the other work to end.
         """
         free = free_memory(self.memory)
         if needed > (at_best := free + self._bytes_of(key for key in self._models if key not in own)):
@@ -134,9 +134,9 @@ class ModelPool:
         return True
 
     def make_room_for_study(self, job: Job, what: str, needed: int, own: Collection[ModelKey], budgeted: bool) -> None:
-        """Frees `needed` bytes without unloading a model that is in use, or raises a ModelError that names those.
+        """Frees `needed` bytes without unloading a model that is in use, or raises a ModelError that names such models.
 
-        The budget does not count the memory of another process, for which `budgeted` is false.
+        Pass `budgeted=False` for a separate process, whose memory does not count against the budget.
         """
         in_use = [key for key in self._models if key in self._in_use() and key not in own]
         idle = [key for key in self._models if key not in in_use and key not in own]
@@ -156,7 +156,7 @@ class ModelPool:
         return sum(model.prefix_cache.kept_tokens * model.kv_token_bytes for model in self._models.values())
 
     def make_room_for_kv(self, job: Job, fits: Callable[[], bool], serves: bool) -> None:
-        """Gives up kept prefixes, and then idle models, until the KV caches of the running work fit."""
+        """Clears prefix caches, and then unloads idle models, until the KV caches of the running work fit."""
         for model in self._models.values():
             if not fits():
                 model.prefix_cache.clear()

@@ -42,7 +42,7 @@ class Recorder:
 
     def run_maker(self, policy: RunPolicy) -> Callable[..., Run]:
         """Returns a function that makes a request's run. The fields that only a local model has may be left out."""
-        # The first reading is slow, so it is done here and not in `make_run`, whose thread times the tokens.
+        # Reading the provenance is slow the first time, so it is not left to `make_run`, whose thread times the tokens.
         machine, versions = self.provenance
 
         def make_run(request: Request, runtime: Runtime, **fields: Any) -> Run:

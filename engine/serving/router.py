@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class TaskAnswers(Protocol):
-    """The methods of `tasks.server.TaskServer`, which lies in a higher layer than the router."""
+    """The methods of `tasks.server.TaskServer`, which the router cannot import because it is in a higher layer."""
 
     def method(self, target: str | Target) -> Any: ...
     def prepare(self, job: Job, target: str | Target) -> None: ...
@@ -58,7 +58,7 @@ class Router:
         self._lock = threading.Lock()
 
     def check(self, target: str) -> Target:
-        """Refuses a device that is neither this machine's kind nor a named endpoint. Sends nothing."""
+        """Parses a target, and refuses a device that is neither a backend's nor a named endpoint. It sends nothing."""
         parsed = Target.parse(target)
         if parsed.remote and parsed.device not in self.endpoints:
             named = f"The remote endpoints are {', '.join(self.endpoints)}. " if self.endpoints else ""
@@ -90,7 +90,7 @@ class Router:
         return self._client(endpoint).models()
 
     def find_servers(self) -> list[FoundServer]:
-        """Adds each local server that answers as an endpoint, unless the operator has an endpoint of its name."""
+        """Probes the known local servers, and adds each that answers as an endpoint, unless that name is taken."""
         found = []
         for name, (program, url) in KNOWN_SERVERS.items():
             endpoint = self.endpoints.get(name) or replace(make_endpoint(name, {"url": url}), key="")
@@ -118,7 +118,7 @@ class Router:
             return self._clients[name]
 
     def _connect(self, endpoint: Endpoint) -> "Client":
-        from tokenpace.engine.serving.remote.client import Client  # spares local work the HTTP library
+        from tokenpace.engine.serving.remote.client import Client  # so that local work never imports httpx
 
         return Client(endpoint, self._redactor, self.local.recorder)
 

@@ -3,8 +3,8 @@
 That is continuous batching. Its rules:
 
 - Shared work, such as a chat, starts as soon as its model is loaded and the batch has room.
-- Work that runs alone, such as a timed run, starts when all that arrived before it has ended. Shared work that arrives
-  meanwhile does not wait for that: it starts, and is paused while the other runs.
+- Exclusive work, such as a timed run, starts when all that arrived before it has ended. Shared work that arrives
+  meanwhile still starts, and is paused while the exclusive work runs.
 - Models load on another thread, one at a time, while replies go on. Nothing is timed during a load.
 - If the oldest work lacks room, nothing else starts until it has room, so no work waits for ever.
 """
@@ -35,7 +35,7 @@ from tokenpace.engine.serving.work import ModelRequest, Obstacle, Stages, Work, 
 log = logging.getLogger(__name__)
 
 MAX_BATCHED_SEQUENCES = 32
-KV_POOL_FACTOR = 2  # a pool doubles when it is full, so it can be twice the size of what it holds
+KV_POOL_FACTOR = 2  # a KV pool doubles when it is full, so it can be twice the size of what it holds
 _REPORT_EVERY_S = 1.0
 
 
@@ -75,7 +75,7 @@ class Scheduler:
         return work
 
     def run(self, job: Job, work: Work) -> Any:
-        """Returns the work's result. Until it starts, the job hears what it waits for and can cancel it at once."""
+        """Runs the work and returns its result. While it is queued, the job gets progress and can cancel it at once."""
         job.check_cancelled()
         callbacks = work.callbacks  # if the future held the work, that cycle would keep the result in memory
         self.submit(work).future.add_done_callback(lambda _: callbacks.put(None))
@@ -105,7 +105,7 @@ class Scheduler:
         for draft in drafts:
             model.check_draft(draft)
         queue_s, running = max(0.0, waited_s - wanted.load_s), self._running()
-        # Compiling would stall any other reply, so until the device is free, steps stay as they are.
+        # Compiling would stall other replies, so it is put off until some work has the device to itself.
         if len(running) == 1 or not running[0].shared:
             for each in (model, *drafts):
                 if each.backend.needs_preparing:
@@ -114,11 +114,11 @@ class Scheduler:
         return Lease(model, wanted.load_s, queue_s, next(iter(drafts), None), self._make_room_for_kv(wanted, model))
 
     def kv_cache_allowance(self) -> int:
-        """Returns the most bytes that the KV pools can take for the running work and the kept prefixes."""
+        """Returns the most bytes that the KV pools can take for the running work and the prefix caches."""
         return KV_POOL_FACTOR * (sum(work.kv_cache_bytes for work in self._running()) + self.pool.kept_prefix_bytes())
 
     def in_background(self, function: Callable[[], Any]) -> Stages:
-        """Calls the function on the loader's thread, from the stages of work that has `needs_loader`."""
+        """Calls the function on the loader's thread. Use it with `yield from`, in work that has `needs_loader`."""
         future = self._start_loader(function)
         while not future.done():
             yield None
@@ -185,7 +185,7 @@ class Scheduler:
                 return
 
     def _find_obstacle(self, work: Work) -> Obstacle | None:
-        """Says what keeps the work from starting. If it lacks a model that has room, this begins the load."""
+        """Returns what keeps the work from starting, or None. If a model is missing and fits, this starts its load."""
         others = [other for other in (*self._before(work), *self._running()) if other is not work]
         if work.blocked_by and any(work.blocked_by(target) for other in others for target in other.targets):
             return "room"
@@ -244,7 +244,7 @@ class Scheduler:
         return result
 
     def _make_room_for_kv(self, wanted: ModelRequest, model: LoadedModel) -> int | None:
-        """Returns the longest sequence that fits on a GPU. In system memory, a pool takes only what it has written."""
+        """Makes room for KV caches on a GPU, and returns the longest sequence that fits. On the CPU it returns None."""
         if self.pool.memory == SYSTEM_MEMORY or not model.kv_token_bytes:
             return None
         self.pool.make_room_for_kv(wanted.job, lambda: self.kv_cache_allowance() <= self.pool.kv_room(), wanted.serves)
@@ -317,7 +317,7 @@ class Scheduler:
         except StopIteration as end:
             self._last_took_s[work.activity] = time.monotonic() - (work.started_at or 0)
             self._end(work, end.value)
-        except BaseException as error:  # a panic in a Rust library is no Exception; whoever waits raises it
+        except BaseException as error:  # a Rust panic is not an Exception; the waiting thread raises it again
             self._end(work, error=error)
 
     def _end(self, work: Work, result: Any = None, error: BaseException | None = None) -> None:
@@ -333,10 +333,10 @@ class Scheduler:
         with contextlib.suppress(InvalidStateError):  # it was cancelled while it waited
             work.future.set_exception(error) if error else work.future.set_result(result)
 
-    # Telling those who wait
+    # Describing the wait to queued work
 
     def _describe_wait(self, work: Work) -> str | None:
-        """Says what the work waits for, unless it is about to start or waits for its own model. Any thread may ask."""
+        """Says what the work waits for, or None if it is about to start or its own model is loading. Thread-safe."""
         earlier = [other for other in self._before(work) if not other.future.done()]
         if work.started_at is not None or work.obstacle == "own load":
             return None

@@ -15,7 +15,7 @@ from tokenpace.engine.serving.pool import ModelKey, keys_of
 Stages = Generator[list[SequenceGroup] | None, None, Any]
 """A generator that runs on the scheduler's thread, and whose return value is the work's result.
 
-The scheduler decodes the groups that it yields to their end. It yields None while it waits for a background task.
+The scheduler decodes each yielded list of groups to its end. Yielding None means waiting for a background task.
 """
 Obstacle = Literal["own load", "loader", "room"]
 """Work can wait for its own model, for the loader to finish something else, or for running work to make room."""
@@ -28,7 +28,7 @@ class ModelRequest:
     job: Job
     placed: Placed
     serves: bool = False
-    """A person or a program wants the model, and not just a study."""
+    """True if a person or a program wants the model, and False if only a study does."""
     load_s: float = 0.0
     error: BaseException | None = None
 
@@ -37,7 +37,7 @@ class ModelRequest:
 class Work:
     stages: Stages
     activity: str
-    """What those who wait behind this work are told that they wait for."""
+    """Names this work to whoever queues behind it: "a comparison" gives "Waiting for a comparison"."""
     models: list[ModelRequest] = field(default_factory=list)
     shared: bool = False
     """The work may run beside other shared work. Otherwise it runs alone on the device."""
@@ -50,7 +50,7 @@ class Work:
     """The work starts only while no model is loading."""
     future: "Future[Any]" = field(default_factory=Future)
     callbacks: SimpleQueue[Callable[[], None] | None] = field(default_factory=SimpleQueue)
-    """The request's thread calls these functions for the scheduler, which must never wait for a disk."""
+    """Functions that the scheduler hands to the request's thread, since the scheduler must never wait for a disk."""
     groups: list[SequenceGroup] = field(default_factory=list)
     obstacle: Obstacle | None = None
     started_at: float | None = None

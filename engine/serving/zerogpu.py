@@ -1,6 +1,6 @@
 """Runs GPU work on Hugging Face's ZeroGPU, which lends a GPU to a forked process for one call at a time.
 
-The fork starts a local server and a scheduler of its own, and its events are passed on from there.
+The fork starts its own local server and scheduler, and sends their events back to the parent.
 """
 
 import contextvars
@@ -35,7 +35,7 @@ from tokenpace.engine.serving.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
-USABLE_SHARE = 0.9  # of the GPU's time, which began a little before the call; at its end the fork is killed
+USABLE_SHARE = 0.9  # of the GPU's time limit, whose clock starts just before the call and then kills the fork
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class ZeroGpuServer(LocalServer):
         # Otherwise each fork would import transformers on a visitor's GPU time.
         provider_of(hosted_gpu()).import_library()
         self._serve = spaces.GPU(duration=self._seconds)(_serve_in_fork)
-        # The Hub stops a Space that does not report in. `spaces` does so in Blocks.launch, which a mounted page skips.
+        # The Hub stops a Space that never calls this. `spaces` calls it in Blocks.launch, which a mounted page skips.
         spaces.zero.startup()
 
     def generate(self, job: Job, prepared: Prepared, policy: RunPolicy, warm_up: bool = False) -> None:
@@ -103,7 +103,7 @@ class ZeroGpuServer(LocalServer):
             call = ForkCall(
                 self._setup, self.placer.devices(), method, arguments, wanted, time.monotonic(), self._seconds
             )
-            # On a thread, since the wait for a GPU cannot be interrupted. The context says whose quota pays.
+            # On a thread, since the wait for a GPU cannot be interrupted. Context variables say whose quota is used.
             threading.Thread(target=contextvars.copy_context().run, args=(self._read, call, inbox), daemon=True).start()
             answered = False
             while True:

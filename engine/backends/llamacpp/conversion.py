@@ -27,12 +27,12 @@ _LENGTH = "max_position_embeddings"
 _ADVICE = "Name a GGUF repository of this model, or a .gguf file"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-# Each text in tokenizer.json's pre-tokenizer marks one of llama.cpp's ways of splitting. The first that fits wins.
+# A substring of tokenizer.json's pre-tokenizer, and llama.cpp's name for that pre-tokenizer. The first match wins.
 _SPLITTERS = (("Digits", "smollm"), (r"\\p{Lu}", "tekken"), (r"\\p{N}{1,3}", "llama-bpe"), (r"\\p{N}|", "qwen2"))
 
 
 def why_not_writable(config: dict[str, Any]) -> str | None:
-    """Returns why a model cannot be converted. One with a setting that the file would lose would run and be wrong."""
+    """Returns why a model cannot be converted, or None. A setting that GGUF would lose gives wrong replies silently."""
     kind = config.get("model_type")
     if kind not in ARCHITECTURES:
         return f"Tokenpace writes GGUF only for {', '.join(ARCHITECTURES)} models, not {kind}. {_ADVICE}"
@@ -64,7 +64,7 @@ class Architecture:
     """Translates a transformers model's settings and tensors into llama.cpp's terms."""
 
     config: Any
-    """This is transformers' config object, which knows each default."""
+    """transformers' config object, which fills in the defaults that config.json leaves out."""
 
     @property
     def name(self) -> str:
@@ -162,7 +162,7 @@ def write_f16(report: Report, source: str, weights: list[str], output: str, trus
             is_matrix = tensor.ndim == 2 and not name.startswith("position_embd")
             yield name, tensor, np.dtype(np.float16 if is_matrix else np.float32)
 
-    # The header lists every tensor, so they are gone through twice, and memory holds one at a time.
+    # The header must list every tensor first. Reading them twice keeps only one tensor in memory at a time.
     count = 0
     for name, tensor, dtype in tensors():
         writer.add_tensor_info(name, tensor.shape, dtype, tensor.numel() * dtype.itemsize)
@@ -209,7 +209,7 @@ def _keep_small_files(source: Path, built: Path, tokenizer: Tokenizer | None) ->
             shutil.copyfile(source / name, built / name)
     if (source / PIPELINE).is_file():
         save_tokenizer(source, built)
-    elif tokenizer and (described := tokenizer.as_json()):  # transformers has made it from older files
+    elif tokenizer and (described := tokenizer.as_json()):  # transformers built it from older tokenizer files
         (built / PIPELINE).write_text(described, encoding="utf-8")
         (built / CONFIG).write_text(json.dumps({**tokenizer.named_tokens, "chat_template": tokenizer.chat_template}))
         save_tokenizer(built, built)
@@ -228,7 +228,7 @@ def quantise(report: Report, source: str, output: str, file_type: int) -> None:
 
 
 def add_tokenizer(writer: Any, tokenizer: Tokenizer | None, size: int, ends: list[int]) -> None:
-    """Adds the tokenizer, unless GGUF lacks its kind. Tokenpace itself reads the original beside the file."""
+    """Writes the tokenizer into the file if it is a supported BPE. Tokenpace itself reads the copy beside the file."""
     described = json.loads(tokenizer.as_json() or "{}") if tokenizer else {}
     model = described.get("model", {})
     byte_level = tokenizer is not None and tokenizer.decoder_steps == ("ByteLevel",)

@@ -18,7 +18,7 @@ _VERSIONS = (2, 3)
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LONGEST_TEXT, _MOST_ITEMS = 2**26, 2**22
-_LONGEST_KEPT_ARRAY = 1024  # a size for each layer is kept, and a vocabulary is not
+_LONGEST_KEPT_ARRAY = 1024  # enough for per-layer sizes, while vocabularies are skipped
 _TENSOR_TYPES = {
     **dict(enumerate(("f32", "f16", "q4_0", "q4_1"))),
     **dict(enumerate(("q5_0", "q5_1", "q8_0", "q8_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_k"), 6)),
@@ -57,7 +57,7 @@ class GgufHeader:
         )
 
     def size(self, key: str) -> int | None:
-        """Returns one of the architecture's sizes, or the largest if it differs by layer."""
+        """Returns a hyperparameter such as `block_count`. If it differs by layer, this is the largest value."""
         value = self.values.get(f"{self.architecture}.{key}")
         value = max(value, default=None) if isinstance(value, tuple) else value
         return value if isinstance(value, int) else None
@@ -84,7 +84,7 @@ def damaged(path: Path, cause: str) -> InputError:
 
 
 def is_gguf(path: Path) -> bool:
-    """Says whether a path may be a GGUF file. Those in Ollama's store have no suffix."""
+    """Says whether a path may be a GGUF file. The files in Ollama's store have no suffix."""
     return path.suffix.lower() in (".gguf", "")
 
 
@@ -175,7 +175,7 @@ class _HeaderReader:
         self._file.seek(self._checked(length, self._size), os.SEEK_CUR)
 
     def _checked(self, length: int, limit: int = _MOST_ITEMS) -> int:
-        """Returns a length that the file states, or refuses one that no whole file could have."""
+        """Returns a length read from the file, or raises ValueError if it exceeds the limit or the file's size."""
         if length > min(limit, self._size):
             raise ValueError("its header is cut short or garbled")
         return length

@@ -1,4 +1,4 @@
-"""Installs llama.cpp: its makers' wheel where that suits this processor, and otherwise a native build."""
+"""Installs llama-cpp-python: its official wheel if that suits this processor, and otherwise a native build."""
 
 import json
 import logging
@@ -34,7 +34,7 @@ _BUILD_STEP = re.compile(r"\[(\d+)/(\d+)\] ")
 
 
 def prefers_wheel() -> bool:
-    """Says whether to try the makers' wheel first. It uses AVX2 on x86, Metal on a Mac, and nothing elsewhere."""
+    """Says whether to try the official wheel first. It uses AVX2 on x86, Metal on a Mac, and neither elsewhere."""
     asked = environment()
     if asked.cmake_args or asked.wheel_index:
         return not asked.cmake_args
@@ -53,7 +53,7 @@ def describe() -> str:
 
 
 def install(job: Job) -> None:
-    """Installs llama.cpp, whose folder is then whole or absent. A build that was stopped goes on where it was."""
+    """Installs llama.cpp atomically. An interrupted build resumes where it stopped."""
     with workspace(job, library.cache_folder(), "installation of llama.cpp", "TOKENPACE_PARTS") as scratch:
         if _is_as_asked():
             return
@@ -99,14 +99,14 @@ def _could_be_better(features: list[str], asked: object) -> bool:
 
 
 def _stage(pip: Pip, wheels: Path, staged: Path) -> None:
-    """Installs the wheel that is in a folder, with its companions, in place of any that was tried before."""
+    """Installs the wheel in `wheels`, and the packages in COMPANIONS, into `staged`, replacing any earlier attempt."""
     shutil.rmtree(staged, ignore_errors=True)
     pip.run("install", "--target", staged, "--no-user", next(wheels.glob("*.whl")), *library.COMPANIONS)
     shutil.rmtree(wheels)
 
 
 def _take_wheel(job: Job, pip: Pip, staged: Path) -> bool:
-    """Stages a ready-made wheel, and says whether there is one that starts and is as good as a build."""
+    """Installs a prebuilt wheel into `staged`. Returns False if there is none, it fails, or compiling is better."""
     job.report(STAGE, "Looking for a ready-made build of llama.cpp")
     named, wheels = environment().wheel_index, staged.with_name("wheel")
     makers = f"{MAKERS_INDEX}/{'metal' if is_apple_silicon() else 'cpu'}"
@@ -135,7 +135,7 @@ def _build(job: Job, pip: Pip, work: Path, wheels: Path) -> None:
         shutil.rmtree(work, ignore_errors=True)
         write_atomically(stamp, purpose)
     source = _fetch_source(job, pip, work)
-    # llama-cpp-python forces the library of llama.cpp's programs on, which would double the time.
+    # llama-cpp-python forces LLAMA_BUILD_COMMON on, which Tokenpace does not need and which doubles the build time.
     library_only = work / "library-only.cmake"
     if not library_only.exists():
         library_only.write_text("set(LLAMA_BUILD_COMMON OFF)\n")
@@ -176,10 +176,10 @@ def _fetch_source(job: Job, pip: Pip, work: Path) -> Path:
 
 
 def features_of(part: Path) -> list[str] | None:
-    """Returns a build's features, or None if it does not start. A child process asks, in case the build crashes."""
+    """Returns a build's features, such as AVX2, or None if it does not start. A child process contains any crash."""
     try:
         return run_in_child(Job(), "trial", _read_features, {"part": str(part)})
-    except ModelError:  # the runner has logged why
+    except ModelError:  # run_in_child has logged why
         return None
 
 

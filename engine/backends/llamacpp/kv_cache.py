@@ -1,8 +1,8 @@
-"""Tracks the sequences in llama.cpp's KV cache, which is kept as a log that grows and is compacted.
+"""Tracks the sequences in llama.cpp's KV cache, which is used as an append-only log and compacted when full.
 
-Attention adds up a sequence's cells in the order in which they lie. If new tokens filled the holes that others left,
-its rounding would depend on those others, and a seed would not repeat its reply. So a cell is freed at once only at the
-log's end. Elsewhere it is parked under a sequence of its own until the next compaction.
+Attention sums a sequence's cells in storage order. If new tokens filled the holes left by other sequences, rounding
+would depend on those sequences, and a seeded reply would not repeat. So only cells at the log's end are freed at once.
+Other dead cells are "parked": given to a dummy sequence, which keeps them occupied until the next compaction.
 """
 
 import ctypes
@@ -22,9 +22,9 @@ log = logging.getLogger(__name__)
 MAX_STEP_TOKENS = 2048
 PASS_TOKENS = 512  # llama.cpp's own default for one pass through the model
 KEPT_TOKENS = 8192  # a larger cache shrinks when most of it is free
-MAX_SEQUENCES = 255  # llama.cpp's limit, less the parked one
+MAX_SEQUENCES = 255  # llama.cpp's limit, less the dummy sequence for parked cells
 _PARKED = 0
-_SPARE_SHARE = 0.25  # left after a compaction, so that the next is far off
+_SPARE_SHARE = 0.25  # free after a compaction, so that compactions are rare
 
 
 class ContextSize(NamedTuple):
@@ -47,7 +47,7 @@ class Context:
         parameters.n_batch, parameters.n_ubatch = MAX_STEP_TOKENS, PASS_TOKENS
         parameters.n_threads = parameters.n_threads_batch = threads.threads
         parameters.type_k = parameters.type_v = kv_type
-        parameters.kv_unified = True  # so that one sequence can have all of it, and a copy takes none
+        parameters.kv_unified = True  # one sequence can then use the whole cache, and copies share cells
         parameters.swa_full = True  # so that a sliding window can be rewound
         parameters.no_perf = True
         self._context = llama.llama_init_from_model(model, parameters)
@@ -56,7 +56,7 @@ class Context:
         threads.attach(self._context)
         self._memory = llama.llama_get_memory(self._context)
         self._batch = batch = llama.llama_batch_init(MAX_STEP_TOKENS, 0, 1)
-        # Each reading of a field makes a new object, so they are read once.
+        # ctypes makes a new object at each access to a field, so the fields are read once.
         self._ids, self._positions, self._wanted = batch.token, batch.pos, batch.logits
         self._sequences = [batch.seq_id[place] for place in range(MAX_STEP_TOKENS)]
         for place in range(MAX_STEP_TOKENS):
@@ -97,7 +97,7 @@ class Context:
         self._llama.llama_memory_seq_cp(self._memory, source, sequence, start, end)
 
     def move_to(self, other: "Context") -> None:
-        """Copies the KV cache into another context, or into this one again, without the holes between its cells."""
+        """Copies the KV cache into `other`, which may be this same context, and leaves out the holes between cells."""
         size = self._llama.llama_state_get_size(self._context)
         state = (ctypes.c_uint8 * size)()
         size = self._llama.llama_state_get_data(self._context, state, size)
@@ -115,10 +115,10 @@ class KvCache:
         self._make_context, self._parks = make_context, rewinds
         self._smallest = SMALLEST_SIZE if rewinds else SMALLEST_RECURRENT_SIZE
         self.context = make_context(self._smallest)
-        self._numbers: dict[int, int] = {}  # slot → llama.cpp's number for it
+        self._numbers: dict[int, int] = {}  # slot → llama.cpp's sequence id
         self._lengths: dict[int, int] = {}
-        self._cells = 0  # in the log, at most
-        self._tail: tuple[int, int] | None = None  # the slot that alone has the last cells, and from which position
+        self._cells = 0  # an upper bound on the cells in the log
+        self._tail: tuple[int, int] | None = None  # the sole owner of the log's last cells: (slot, first position)
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
         for feed in feeds:
@@ -127,7 +127,7 @@ class KvCache:
         self._make_room(tokens)
         if len(feeds) > 1 or not self._tail or self._tail[0] != last.slot:
             self._tail = last.slot, last.start
-        # Noted first: a step that fails may have written some, which the next rewinding then removes.
+        # Counted before decoding: a failed step may have written some tokens, which the next rewind then removes.
         self._cells += tokens
         self._lengths.update((feed.slot, feed.end) for feed in feeds)
         return self.context.decode(feeds, [self._numbers[feed.slot] for feed in feeds])
@@ -204,7 +204,7 @@ class KvCache:
         self._cells = min(self._cells, sum(self._lengths.values()))
 
     def _compact(self, room: ContextSize) -> None:
-        """Closes the holes in the log, in a context of this size. If that cannot be made, the old context stays."""
+        """Compacts the log into a context of this size. If that context cannot be made, the old one stays."""
         old = self.context
         new = old if room == old.room else self._make_context(room)
         try:

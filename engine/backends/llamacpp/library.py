@@ -24,10 +24,10 @@ log = logging.getLogger(__name__)
 
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 COMPANIONS = ("diskcache==5.6.3", "gguf==0.19.0")
-"""These come with llama-cpp-python: its one dependency that Tokenpace lacks, and the writer of GGUF files."""
+"""Installed with llama-cpp-python: its only dependency that Tokenpace lacks, and the writer of GGUF files."""
 RECORD = "installed.json"
 _LOG_ERROR = 4
-_GPU_TYPES = (1, 2)  # with memory of its own, and integrated
+_GPU_TYPES = (1, 2)  # discrete and integrated
 _POINTER = ctypes.c_void_p
 _errors = threading.local()
 """Holds each thread's first error line, since llama.cpp gives the reason for a failure only in its log."""
@@ -39,7 +39,7 @@ def cache_folder() -> Path:
 
 
 def part_folder() -> Path:
-    """Returns llama.cpp's folder for this processor. A shared disk may meet a lesser one, where a build would crash."""
+    """Returns llama.cpp's folder for this processor. Machines can share a disk, and a build crashes on an older CPU."""
     key = repr((platform.system(), sorted(vector_flags()), COMPANIONS))
     return cache_folder() / f"{VERSION}-{platform.machine()}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
 
@@ -81,7 +81,7 @@ def _on_log(level: int, text: bytes, _: object) -> None:
 
 
 def take_error() -> str:
-    """Returns the first error that llama.cpp logged on this thread since the last call. Later ones follow from it."""
+    """Returns the first error that llama.cpp logged on this thread since the last call, which is the root cause."""
     first = vars(_errors).pop("first", "it gave no reason")
     return re.sub(r"^(\w+: )?(error loading model: )?", "", first)[:300]
 
@@ -105,7 +105,7 @@ def library() -> Any:
 
 
 def load_file(path: Path, **parameters: object) -> int:
-    """Loads a GGUF file with these of llama.cpp's model parameters changed, and returns the model's address."""
+    """Loads a GGUF file and returns a pointer to the model. `parameters` override fields of `llama_model_params`."""
     llama = library()
     changed = llama.llama_model_default_params()
     for name, value in parameters.items():
@@ -154,7 +154,7 @@ def gpus() -> list[str]:
 
 
 class ThreadPool:
-    """Keeps llama.cpp's threads. Without it, a build that lacks OpenMP starts and ends them in every step."""
+    """Keeps llama.cpp's threads alive between steps. A build without OpenMP would otherwise recreate them each step."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads

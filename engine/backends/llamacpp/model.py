@@ -31,13 +31,13 @@ from tokenpace.engine.core.stream import Job
 log = logging.getLogger(__name__)
 
 MAX_THREADS = 512  # llama.cpp's limit
-# For these types, the processor's kernels take four tokens at once and the rest singly: three take longer than four.
+# The CPU kernels for these types take tokens in fours and the rest singly, so a step of three is padded to four.
 _REPACKED = ("q4_0", "q4_k", "iq4_nl", "mxfp4")
 _ROWS_AT_ONCE = 4
 Use = Literal["tokenizer", "processor", "gpu"]
 _KILLED = -9
 _BASE_LIMIT_S, _SLOWEST_BYTES_PER_S = 180, 2 * 10**6
-# Every byte that UTF-8 can hold: a vocabulary that lacks one makes llama.cpp abort only when it meets it.
+# Covers every byte that UTF-8 uses. If a vocabulary lacks a byte, llama.cpp aborts, but only on text that has it.
 _EVERY_BYTE = "".join(map(chr, [*range(0x800), *range(0x800, 0xD800, 0x800), *range(0xE000, 0x110000, 0x1000)]))
 
 
@@ -63,7 +63,7 @@ class LlamaCpp(Backend):
 
     def _open(self, path: Path, precision: str, threads: int, gpus: list[str]) -> None:
         llama, types, features = library.library(), read_header(path).type_shares(), library.build_features()
-        # The file is not mapped: overwriting it would then end the process, and repacked weights are a copy anyway.
+        # No mmap: overwriting a mapped file would crash the process, and repacked weights are copied anyway.
         unmapped = {"load_mode": llama.LLAMA_LOAD_MODE_NONE, "lazy_mode": llama.LLAMA_LAZY_MODE_OFF}
         model = library.load_file(path, n_gpu_layers=-1 if gpus else 0, **unmapped)
         self._opened.callback(llama.llama_model_free, model)
@@ -163,7 +163,7 @@ def _run(path: Path, use: Use, limit_s: float) -> None:
             raise ModelError(f"There is too little memory to load {path}. {advice}") from None
         cause = crash.last_line.rpartition("/")[2].strip()[:200]
         raise damaged(path, cause or f"llama.cpp crashed with status {crash.status}") from None
-    except InputError as error:  # the request is not at fault, and a GPU's refusal must let the processor try
+    except InputError as error:  # the request is not at fault, and a failure on a GPU must fall back to the CPU
         raise ModelError(str(error)) from None
 
 

@@ -6,7 +6,7 @@ from tokenpace.engine.core.precision import Precision
 
 
 def _quantised(name: str, file_type: int | None, stored_bits: float) -> Precision:
-    """Returns a quantised precision. `stored_bits` is the mean of a small model, some of whose tensors stay wider."""
+    """Returns a quantised precision. `stored_bits` is a small model's mean bits per weight, wider tensors included."""
     bits = int(re.findall(r"\d", name)[0])
     return Precision(name, bits, stored_bits / 8, recipe={} if file_type is None else {"file_type": file_type})
 
@@ -14,7 +14,7 @@ def _quantised(name: str, file_type: int | None, stored_bits: float) -> Precisio
 F32 = Precision("f32", 32, 4.0, exponent_bits=8, recipe={"file_type": 0})
 F16 = Precision("f16", 16, 2.0, exponent_bits=5, recipe={"file_type": 1})
 BF16 = Precision("bf16", 16, 2.0, exponent_bits=8, recipe={"file_type": 32})
-# These are in the order that `auto` prefers them. Those without a number are publishers' own mixes.
+# In the order that `auto` prefers. A row with no file type number is a publisher's own mix of tensor types.
 QUANTISED = tuple(
     _quantised(*row)
     for row in (
@@ -77,6 +77,6 @@ _IN_A_NAME = re.compile(
 
 
 def in_file_name(path: str) -> str | None:
-    """Returns the last precision that a file's name holds. An earlier one may be what it was made from."""
+    """Returns the precision in a file's name. Of several it takes the last: `model-f16-q4_0.gguf` is q4_0, from f16."""
     found = _IN_A_NAME.findall(path.lower())
     return _SPELLINGS[found[-1]] if found else None

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tokenpace.engine.backends.base import Backend
     from tokenpace.engine.text.tokenizer import Tokenizer
 
-# These are seconds for a billion parameters.
+# Rough times, in seconds per billion parameters.
 _WRITE_S, _QUANTISE_S = 25.0, 30.0
 _PREFILL_TOKEN_S, _DECODE_TOKEN_S_PER_BYTE = 0.012, 0.075
 
@@ -42,7 +42,7 @@ class LlamaCppProvider(Provider):
 
     def traits(self, device: str) -> DeviceTraits | None:
         traits, advised = super().traits(device), ("q8_0", "q4_k_m", "iq4_nl", "q4_0")
-        # `auto` tries it last, unless a measurement has shown better.
+        # `auto` tries llama.cpp last, unless the advisor has measured it to be better.
         return traits and replace(traits, preferred=PREFERRED, auto_rank=90, advised=advised)
 
     def find_devices(self) -> list[Device]:

@@ -71,7 +71,7 @@ def _at_path(name: str) -> Source | None:
     """Describes a GGUF file, or a folder whose only weights are such files. Any other name gives None."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's can raise, as can its tests of a path)
     if path.suffix.lower() == ".gguf" and os.path.isfile(path):  # noqa: PTH113
-        # The link is not followed: in the Hub's cache, only it has the name, and the other parts beside it.
+        # Symlinks are not resolved: in the Hub's cache, only the link has the file's name and its other parts nearby.
         first = path.parent.resolve() / parts_of(path.name)[0]
         return _of_files(str(first), first.parent, [first.name])
     if os.path.isdir(path):  # noqa: PTH112
@@ -144,7 +144,7 @@ def _needs_ollama(manifest: Path) -> bool:
 
 
 def find(name: str) -> Source | None:
-    """Describes the GGUF model that a name means. Another program's name is looked up, and never joined to a path."""
+    """Describes the GGUF model with this name, if any. `ollama:` and `lmstudio:` names are never used as paths."""
     if name.startswith(OLLAMA):
         tagged = name if ":" in name.removeprefix(OLLAMA) else f"{name}:latest"
         return _from_manifest(tagged, _listed(tagged, _ollama_models(), "Ollama"))
@@ -167,7 +167,7 @@ def _ollama_models() -> dict[str, Path]:
     for store in [named] if named else [Path.home() / ".ollama" / "models", _OLLAMA_SERVICE]:
         for manifest in _below(store / "manifests", "*/*/*/*"):
             path = "/".join(manifest.parts[-4:-1]).removeprefix("registry.ollama.ai/").removeprefix("library/")
-            if _layers(manifest, "model"):  # one that runs in Ollama's cloud has none
+            if _layers(manifest, "model"):  # a model that runs in Ollama's cloud has no weights here
                 found.setdefault(f"{OLLAMA}{path}:{manifest.name}", manifest)
     return found
 

@@ -14,7 +14,7 @@ from tokenpace.engine.core.errors import InputError
 from tokenpace.engine.text.tokenizer import Tokenizer
 
 _DECODER_STEPS = {"gpt2": ("ByteLevel",), "llama": ("ByteFallback",), "gemma4": ("ByteFallback",)}
-# llama.cpp splits some families' text with a recursive matcher, whose stack a longer run would overflow.
+# Some of llama.cpp's pre-tokenizers use a recursive regex matcher, whose stack overflows on a longer run of characters.
 _LONG_RUN = re.compile(r"(?<!\S)\S{4000}|(?<!\W)\W{4000}")
 _PIECE_BYTES = 256
 _SAMPLING_KEYS = {
@@ -121,7 +121,7 @@ class _GrammarView:
         self.special_token_ids = sorted(tokenizer.special_ids)
 
     def __call__(self, text: str | bytes) -> list[int]:
-        if isinstance(text, bytes):  # it then sends whole characters, as text
+        if isinstance(text, bytes):  # llguidance then passes whole characters, as str
             raise TypeError("text only")
         return self._tokenizer._continuation(text.encode(), parse_special=False)
 

@@ -30,7 +30,7 @@ def convert(job: ConversionJob) -> Path:
     exported = job.stored(dtype)
     written = {job.precision} if exported else {job.precision, dtype}
     job.check_disk(sum(job.source.weight_bytes(precision) or 0 for precision in written))
-    # Export and compression have a process each, so that torch's copy of the weights is gone before the second.
+    # Export and compression run in separate processes, so that torch's copy of the weights is freed in between.
     if exported is None:
         exported = job.workspace / "exported"
         job.run(
@@ -43,7 +43,7 @@ def convert(job: ConversionJob) -> Path:
             trust_remote_code=job.trust_remote_code,
             encoder=job.source.is_encoder,
         )
-        for name in (*IMAGE_CONFIGS, *ENCODER_FILES):  # the exporter writes its own reading of these, or none
+        for name in (*IMAGE_CONFIGS, *ENCODER_FILES):  # the exporter alters or omits these files
             (exported / name).unlink(missing_ok=True)
             if (job.weights / name).is_file():
                 (exported / name).parent.mkdir(exist_ok=True)
@@ -51,7 +51,7 @@ def convert(job: ConversionJob) -> Path:
     if not job.recipe:
         return exported
     compressed = job.workspace / "compressed"
-    # The exporter's copy of tokenizer.json is altered. Without one, it has made one from the model's other files.
+    # The exporter alters its copy of tokenizer.json, so that copy is used only if the model has none of its own.
     tokenizer = job.weights if (job.weights / PIPELINE).is_file() else exported
     job.run(compress, source=str(exported), output=str(compressed), options=job.recipe, tokenizer=str(tokenizer))
     return compressed
@@ -70,7 +70,7 @@ def fitting_group_size(widths: Iterable[int], wanted: int) -> int:
 def compress(
     report: Callable[[str], None], source: str, output: str, options: dict[str, Any], tokenizer: str | None = None
 ) -> None:
-    """Writes a compressed copy of the source. `tokenizer` is the folder of the one for the calibration texts."""
+    """Writes a quantised copy of the source. `tokenizer` is the folder of the tokenizer for the calibration texts."""
     main = exports.main_graph(Path(source))
     tables = [xml for xml in (EMBEDDINGS_XML, LAYER_EMBEDDINGS_XML) if Path(source, xml).is_file()]
     # A vision encoder stays in 16 bits: it runs once for a picture, and no quality figure would show its loss.
@@ -82,12 +82,12 @@ def compress(
     import openvino as ov
 
     core = ov.Core()
-    for xml in tables:  # in int8, as NNCF keeps the embeddings of a model in one part
+    for xml in tables:  # in int8, as NNCF does for the embeddings of a single-graph model
         table = nncf.compress_weights(core.read_model(Path(source, xml)))
         ov.save_model(table, Path(output, xml), compress_to_fp16=False)
     model = core.read_model(main)
     recipe = dict(options)
-    if not has_tokenizer(tokenizer_folder):  # the texts cannot be read
+    if not has_tokenizer(tokenizer_folder):  # calibration needs a tokenizer
         recipe = {name: value for name, value in recipe.items() if name not in ("calibration", "scale_estimation")}
     note = ""
     if "group_size" in recipe:

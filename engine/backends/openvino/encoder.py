@@ -19,7 +19,7 @@ _POOLING, _OWN = f"{ENCODER_POOLING}/config.json", "sentence_bert_config.json"
 _SHARED = "config_sentence_transformers.json"
 ENCODER_FILES = (ENCODER_MODULES, _POOLING, _OWN, _SHARED)
 _POOLINGS = {"mean_tokens": "mean", "max_tokens": "max", "cls_token": "cls", "lasttoken": "lasttoken"}
-# Every length of text is a shape of its own, whose kernels OpenVINO would otherwise keep.
+# OpenVINO caches kernels for every input shape, and each length of text is a new shape, so that cache is capped.
 _CONFIG = {"PERFORMANCE_HINT": "LATENCY", "NUM_STREAMS": "1", "CPU_RUNTIME_CACHE_CAPACITY": "500", **EXACT_CONFIG}
 
 
@@ -68,7 +68,7 @@ def read_encoder_config(name: str, folder: Path) -> EncoderConfig:
 
 
 class Encoder:
-    """Encodes each text by itself, so that its vector does not depend on the others. Threads may share an encoder."""
+    """Encodes texts one at a time, so that a vector does not depend on its batch. It is thread-safe."""
 
     def __init__(self, folder: Path, config: EncoderConfig, revision: str) -> None:
         import openvino as ov
@@ -99,7 +99,7 @@ class Encoder:
         return [part.ids for part in (first, *first.overflowing)]
 
     def encode(self, windows: Sequence[Sequence[int]]) -> np.ndarray:
-        """Returns one text's vector. That of a long text is the mean over its windows, weighted by their lengths."""
+        """Returns one text's embedding. For a long text it is the mean over the windows, weighted by their lengths."""
         vector = np.average([self._pooled(ids) for ids in windows], axis=0, weights=[len(ids) for ids in windows])
         return (vector / max(np.linalg.norm(vector), 1e-12) if self.config.normalise else vector).astype(np.float32)
 

@@ -1,7 +1,7 @@
 """Exports a model to OpenVINO's format with optimum-intel, in a child process.
 
-optimum-intel needs an older transformers. Each set of its libraries is a folder that goes first on the child's path.
-torch, OpenVINO and the rest are Tokenpace's own.
+optimum-intel needs older versions of transformers. Each version is installed, with its dependencies, in a folder that
+goes first on the child's `sys.path`. torch, OpenVINO and the rest come from Tokenpace's own environment.
 """
 
 import hashlib
@@ -44,12 +44,12 @@ def libraries_folder(transformers: str) -> Path:
 
 
 def install_libraries(job: Job, transformers: str = USUAL_TRANSFORMERS) -> Path:
-    """Returns the folder of the exporter's libraries, after installing them if need be. It is whole or absent."""
+    """Returns the folder of the exporter's libraries, after installing them atomically if they are missing."""
     folder = libraries_folder(transformers)
     if folder.is_dir():
         return folder
     with workspace(job, folder.parent, "installation of the exporter", "TOKENPACE_PARTS") as scratch:
-        if folder.is_dir():  # installed while this one waited
+        if folder.is_dir():  # another process installed them while this one waited for the lock
             return folder
         job.report("install", f"Installing the OpenVINO exporter with transformers {transformers}, once")
         try:
@@ -68,7 +68,7 @@ def use_libraries(folder: str | Path) -> None:
     if imported := {"transformers", "tokenizers", "huggingface_hub"} & set(sys.modules):
         raise RuntimeError(f"{min(imported)} was imported before the exporter's own")
     sys.path.insert(0, str(folder))
-    # With `kernels`, these versions would fetch and run code that a model's config names.
+    # With the `kernels` package, these versions of transformers would fetch and run code that a model's config names.
     sys.modules["kernels"] = None  # type: ignore[assignment]
     os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -107,7 +107,7 @@ def export(
             raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
     except Exception as error:
         if isinstance(explained := explain_load_failure(source, error), LoadFailed):
-            raise  # as the exporter's failure: Tokenpace's newer transformers may load it
+            raise  # reported as a failed export, since Tokenpace's newer transformers may load the model
         raise explained from error
     report("tracing the model")
     main_export(
@@ -122,7 +122,7 @@ def export(
 
 
 def _restate_rope(config: Any) -> bool:
-    """Moves RoPE's settings from transformers 5's name to those of 4, which would ignore them. Says if it did."""
+    """Rewrites RoPE settings from transformers 5's format, which 4 ignores, to 4's. Returns whether there were any."""
     text = config.get_text_config()
     if not (rope := dict(getattr(text, "rope_parameters", None) or {})):
         return False
@@ -139,7 +139,7 @@ def restated(source: Path, scratch: Path) -> Path:
     change: Callable[[Weights], Weights] | None = None
     rope = (config.get("vision_config") or {}).get("rope_parameters") or {}
     if rope.get("rope_type") == "axial":
-        rope["rope_type"] = "default"  # which for a vision encoder was the same
+        rope["rope_type"] = "default"  # the older name of the same RoPE, in a vision encoder
         _name_global_heads(config.get("text_config", {}))
     elif shards and _is_dense_granite(config):  # the exporter fails on a hybrid that has no recurrent layer
         config |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}

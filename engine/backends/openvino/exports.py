@@ -118,7 +118,7 @@ def _read_weights(xml: Path, size: int, modified_ns: int) -> Weights:
     if not total:
         raise InputError(f"{xml} holds no weights. Export or download the model again.")
     shares = {name: round(n / total, 3) for name, n in elements.most_common() if n >= total / 100}
-    # A compressed model keeps some layers wider, and is named after its narrowest.
+    # A quantised model keeps some layers in more bits. It is named after the lowest precision with 10% of the weights.
     narrowest = next((name for name in ("int4", "int8") if shares.get(name, 0) >= 0.1), None)
     return Weights(narrowest or next(iter(shares)), shares, total)
 

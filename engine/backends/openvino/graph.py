@@ -27,12 +27,12 @@ from tokenpace.engine.core.run import Runtime
 
 log = logging.getLogger(__name__)
 
-# Read back from the compile cache, such weights decode about a third more slowly and take more memory.
+# Loaded from the compile cache, 16-bit weights decode about a third more slowly and take more memory.
 _BITS_SLOWER_FROM_CACHE = 16
-# This is renamed whenever the graph's edits change, which clears out blobs that would never be read again.
+# Rename this marker whenever the edits to the graph change: that clears cached blobs which would never be read again.
 _CACHE_MARKER = "complete-2"
 KEPT = "kept_positions"
-_NARROW = 1024  # A product with fewer outputs than this runs slowly in OpenVINO.
+_NARROW = 1024  # A MatMul with fewer outputs than this runs slowly in OpenVINO.
 
 
 class Graph:
@@ -57,13 +57,13 @@ class Graph:
         kernel = files.kernel if self._for_kernel and self._for_kernel.rewrite() else None
         if state == "paged":
             join_narrow_projections(model)
-        if kernel:  # Such a graph holds addresses of this process, so it cannot be cached, and it compiles quickly.
+        if kernel:  # A graph with the kernel holds this process's pointers, so it cannot be cached. It compiles fast.
             shutil.rmtree(files.compile_cache, ignore_errors=True)
         if kernel or (device == "CPU" and files.precision.bits == _BITS_SLOWER_FROM_CACHE):
             compiled = core.compile_model(model, device, options)
         else:
             compiled = _compile_cached(core, model, device, options, files.compile_cache)
-        self.model = None  # The compiled model keeps what it needs of it.
+        self.model = None  # The compiled model keeps the parts of the graph that it needs.
         return compiled, self._describe(compiled, core.get_property(device, "FULL_DEVICE_NAME"), state, kernel)
 
     def compile_part(self, xml: str) -> Any:
@@ -145,12 +145,12 @@ def page_attention(model: Any, windows: list[int | None]) -> None:
     known = (port.get_names() & fed or private.is_cache(port.get_any_name()) for port in model.inputs)
     if not all(known) or model.get_sinks() or len(layers) != len(windows):
         raise NotPageable("OpenVINO does not recognise the attention of all its layers")
-    for node in layers:  # the transformation drops the mask, and with it most models' windows
+    for node in layers:  # the transformation drops the mask, which is where most models have their sliding window
         private.set_window(node, windows[private.layer_of(node)])
 
 
 def project_kept_positions_only(model: Any, axis: int) -> bool:
-    """Makes the graph compute logits only for the tokens in the input KEPT. All of them would cost gigabytes."""
+    """Makes the graph compute logits only at the positions in the input KEPT. Logits for all would take gigabytes."""
     node = model.output("logits").get_node().input_value(0).get_node()
     # Between the projection and the output there can be a bias, a scale or a soft cap.
     while node.get_type_name() in ("Add", "Multiply", "Divide", "Tanh", "Convert"):
@@ -166,7 +166,7 @@ def project_kept_positions_only(model: Any, axis: int) -> bool:
 
 
 def join_narrow_projections(model: Any) -> None:
-    """Joins the products for queries, keys and values into one, which OpenVINO runs faster, with the same result."""
+    """Fuses the query, key and value projections into one MatMul, which OpenVINO runs faster with the same result."""
     readers: dict[Any, list[Any]] = {}
     for node in model.get_ordered_ops():
         if node.get_type_name() == "MatMul" and node.get_attributes() == {"transpose_a": False, "transpose_b": True}:
@@ -186,7 +186,7 @@ def _inputs(nodes: list[Any], port: int) -> list[Any]:
 
 
 def _stack(nodes: list[Any], widths: list[int]) -> Any:
-    """Stacks several weights and the steps that decompress them into one. Returns None unless all are stored alike."""
+    """Concatenates weight matrices and their dequantisation nodes. Returns None unless all are stored alike."""
     first, kind = nodes[0], nodes[0].get_type_name()
     layouts = {(n.get_type_name(), n.get_output_element_type(0), tuple(n.get_output_shape(0))[1:]) for n in nodes}
     if len(layouts) > 1 or [next(iter(node.get_output_shape(0)), None) for node in nodes] != widths:
@@ -195,7 +195,7 @@ def _stack(nodes: list[Any], widths: list[int]) -> Any:
     if kind == "Constant":
         tensor = ov.Tensor(first.get_element_type(), shape)
         parts = [node.data.reshape(-1).view(np.uint8) for node in nodes]
-        if sum(map(len, parts)) != tensor.byte_size:  # one ends in half a byte
+        if sum(map(len, parts)) != tensor.byte_size:  # a 4-bit matrix ends in half a byte
             return None
         np.concatenate(parts, out=tensor.data.reshape(-1).view(np.uint8))
         return ops.constant(tensor, shared_memory=True)

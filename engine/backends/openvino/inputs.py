@@ -30,7 +30,7 @@ class TokenInputs:
         self._deepstack_layers = len((config.get("vision_config") or {}).get("deepstack_visual_indexes") or ())
 
     def of(self, feeds: Sequence[Feed]) -> dict[str, np.ndarray]:
-        """Returns the graph's token inputs for these feeds, laid end to end as a batch of one row."""
+        """Returns the graph's token inputs for these feeds, concatenated into a batch of one row."""
         ids, positions, _ = flatten(feeds)
         inputs = {"input_ids": np.array([ids], np.int64), "position_ids": np.array([positions], np.int64)}
         if self._tables:
@@ -47,7 +47,7 @@ class TokenInputs:
             inputs[PICTURED][0, images.rows] = True
         if TYPES in self._names:
             inputs[TYPES] = np.concatenate([bidirectional_tokens(feed)[feed.start :] for feed in feeds])[None]
-        if self._position_axes:  # where there are four, the first is the place in the text
+        if self._position_axes:  # M-RoPE has three axes; with four, the first is the plain position in the text
             every = np.concatenate([inputs["position_ids"], grid_positions(feeds)])
             inputs["position_ids"] = every[-self._position_axes :, None]
 
@@ -93,7 +93,7 @@ class VisionEncoder:
     def _qwen(self, inputs: dict[str, np.ndarray]) -> Any:
         (embedder, table, merger), vision = self._graphs, self._config["vision_config"]
         size, merge = inputs["image_grid_thw"][0, 1:], vision["spatial_merge_size"]
-        # Each patch's row and column, with those that will be merged next to each other.
+        # Each patch's row and column, ordered so that patches which will be merged are adjacent.
         places = np.indices(tuple(size)).reshape(2, size[0] // merge, merge, -1, merge).swapaxes(2, 3).reshape(2, -1)
         corners, weights = _bilinear(places, size, int(vision["num_position_embeddings"] ** 0.5))
         hidden = embedder(inputs["pixel_values"])[0] + (table(corners)[0] * weights[..., None]).sum(0, np.float32)
@@ -104,7 +104,7 @@ class VisionEncoder:
 
 
 def _bilinear(places: np.ndarray, size: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
-    """Stretches a square table over the picture, and returns each place's four nearest entries and their weights."""
+    """Returns the four indices and weights that interpolate each patch's position embedding from a square table."""
     exact = places * ((side - 1) / np.maximum(size - 1, 1))[:, None]
     low = exact.astype(np.int64)
     rows, columns = np.stack([low, np.minimum(low + 1, side - 1)], axis=1)

@@ -1,4 +1,4 @@
-"""Runs an export of optimum-intel's: with paged attention on the CPU, and otherwise as it was exported."""
+"""Runs a model exported by optimum-intel: with paged attention on the CPU, and otherwise as it was exported."""
 
 import itertools
 import logging
@@ -37,7 +37,7 @@ _KERNEL_PROPOSAL_COST = 0.17
 
 
 class OpenVINOBackend(Backend):
-    """Holds what an OpenVINO backend needs however its graph keeps the KV cache."""
+    """The base class of the paged and the unpaged OpenVINO backend."""
 
     _compiled: Any
 
@@ -69,7 +69,7 @@ class PagedOpenVINO(OpenVINOBackend, PagedBackend):
         self._ports = {name: port for port in self._compiled.inputs for name in port.get_names()}
         self._logits = self._compiled.output("logits")
         self._pool: dict[str, np.ndarray] = {}
-        self.step([Feed(0, 0, [0])])  # a processor or a head size that the kernel lacks shows only now
+        self.step([Feed(0, 0, [0])])  # an unsupported processor or head size fails only in a real step
         self.release(0)
 
     def close(self) -> None:
@@ -109,7 +109,7 @@ class PagedOpenVINO(OpenVINOBackend, PagedBackend):
 
 
 def _empty_cache(port: Any, blocks: int) -> np.ndarray:
-    """Returns a layer's cache as mapped memory, which counts only once it is written and is freed when dropped."""
+    """Returns a layer's KV cache as an anonymous mmap, which takes memory only once written and is freed if dropped."""
     shape = [blocks, *(size.get_length() for size in list(port.get_partial_shape())[1:])]
     size = port.get_element_type().size
     return np.frombuffer(mmap.mmap(-1, math.prod(shape) * size, access=mmap.ACCESS_COPY), f"u{size}").reshape(shape)
@@ -133,7 +133,7 @@ class PlainOpenVINO(OpenVINOBackend):
         stateful = bool(model.get_sinks())
         self.has_cache = stateful or bool(self._past_ports)
         self.rope_switch = files.rope_switch
-        # The mask that an export makes from token types is right only for a prompt that is read whole.
+        # The attention mask that an export builds from token_type_ids is right only if prefill is not chunked.
         if self.rope_switch or TYPES in input_names(model) or not (self.has_cache and has_plain_attention(model)):
             self.chunk_tokens = None
         project_kept_positions_only(model, axis=1)
@@ -187,7 +187,7 @@ def open_backend(files: ModelFiles) -> Backend:
 
 
 def _with_kernel_or_without(open_graph: Callable[[ModelFiles], Backend], files: ModelFiles) -> Backend:
-    """If the model fails in any way with Tokenpace's kernel, this opens it with OpenVINO's own products."""
+    """Opens the model with Tokenpace's kernel, and falls back to OpenVINO's own MatMul if that fails in any way."""
     try:
         return open_graph(files)
     except Exception as error:
@@ -218,7 +218,7 @@ def _open_paged(files: ModelFiles) -> PagedOpenVINO:
         return PagedOpenVINO(graph, int8_cache=is_arm() and not files.precision.exact)
     except NotPageable:
         raise
-    except Exception as error:  # OpenVINO lacks the attention for this processor or head size, or it has changed.
+    except Exception as error:  # OpenVINO has no paged attention for this CPU or head size, or its API changed.
         raise NotPageable(f"OpenVINO failed to set it up ({brief(error, 160)})") from error
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import openvino.opset13 as ops
 
 CHECKED_VERSION = "2026.4"
-# By default a block's keys share their scales, so a rejected token would leave its mark on the others.
+# By default a block's keys share quantisation scales, so a rejected speculative token would change the other keys.
 KEYS_SCALED_BY_TOKEN = {"KEY_CACHE_QUANT_MODE": "BY_TOKEN"}
-# OpenVINO keeps the code and buffers that it made for each width of a step, by default for 5,000 of them.
+# OpenVINO caches code and buffers for each input shape that it meets, by default up to 5,000 entries.
 BOUNDED_RUNTIME_CACHE = {"CPU_RUNTIME_CACHE_CAPACITY": "64"}
 PAGED_INPUTS = {
     "past_lens",

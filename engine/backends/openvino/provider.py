@@ -35,17 +35,17 @@ if TYPE_CHECKING:
     from tokenpace.engine.backends.base import Backend
 
 CALIBRATION = {"calibration": "calibration", "scale_estimation": True}
-# Calibrating runs the model in fp16, and those who need int4 for a large model lack the memory for that.
+# Calibration runs the model in fp16, and a machine that needs int4 for a large model lacks the memory for that.
 MAX_CALIBRATED_PARAMETERS = 10**9
 FIRST_TORCH_WITHOUT_TRACE = (2, 16)
 
-_CALIBRATE = "calibrate"  # in a recipe, it overrides the rule above
+_CALIBRATE = "calibrate"  # a recipe's key that overrides MAX_CALIBRATED_PARAMETERS
 _DEVICE = re.compile(r"openvino(:CPU|:(?P<unit>(GPU|NPU)(\.\d{1,3})?))?", re.ASCII)
 # `auto` tries the fastest precision that loses little, then a smaller one, then whatever an export offers.
 _PREFERRED = ("int8", "int4", "fp16", "bf16", "fp32")
 # The measured memory, as a multiple of the weights. OpenVINO keeps a repacked copy of them beside the mapped file.
 _COPIES, _EXACT_COPIES, _KERNEL_COPIES = 2.8, 2.0, 1.15
-# The times are in seconds for a billion parameters, on two cores. Those of a token go by the bits of a weight.
+# The times are in seconds per billion parameters, on two cores. The dictionaries' keys are bits per weight.
 _EXPORT_S, _COMPRESS_S, _CALIBRATE_S = 40.0, 30.0, 200.0
 _DECODE_TOKEN_S = {32: 0.19, 16: 0.1, 8: 0.075, 4: 0.08}
 _KERNEL_DECODE_TOKEN_S, _KERNEL_PREFILL_TOKEN_S = {8: 0.038, 4: 0.029}, {8: 0.008, 4: 0.006}
@@ -102,7 +102,7 @@ class OpenVINOProvider(Provider):
         return build.current_build().describe()
 
     def install(self, job: Job) -> None:
-        """Fetches the exporter and compiles the kernel ahead of need, as for a machine that will have no network."""
+        """Fetches the exporter and compiles the kernel in advance, for example for a machine that will be offline."""
         build.forget_failure()
         build.finished_build(job)
         for transformers in EXPORTER_TRANSFORMERS:
@@ -167,7 +167,7 @@ class OpenVINOProvider(Provider):
     def convert(self, job: ConversionJob) -> Path:
         from tokenpace.engine.backends.openvino.conversion import convert
 
-        if job.precision.quantised:  # The kernel is then ready by the time that the model is.
+        if job.precision.quantised:  # The kernel compiles while the model converts.
             build.start_build()
         return convert(job)
 

@@ -1,4 +1,4 @@
-"""Computes attention over a pool of KV state. transformers calls it for each layer, in place of its own.
+"""Paged attention for PyTorch. transformers calls it for each layer, in place of its own attention.
 
 Where the flash kernel runs, a step's sequences are packed end to end, with no padding and no mask. Elsewhere,
 sequences of similar length are padded into groups. Either way, attention reads at most twice the live KV state.
@@ -17,7 +17,7 @@ from tokenpace.engine.backends.image_feeds import last_visible
 from tokenpace.engine.backends.pytorch import private
 
 NAME = "tokenpace"
-MAX_PADDING = 2  # a group is at most this many times the size of its sequences
+MAX_PADDING = 2  # padding may make a group at most this many times as large
 
 Places = np.ndarray
 """The position in the pool of each token of one sequence."""
@@ -25,7 +25,7 @@ Places = np.ndarray
 
 @dataclass
 class PackedFeeds:
-    """Holds a step's feeds laid end to end, for the variable-length flash kernel."""
+    """Holds a step's feeds, concatenated for variable-length flash attention."""
 
     places: Any
     query_starts: Any
@@ -51,14 +51,14 @@ class PaddedFeeds:
     """[feeds, context]: the position in the pool of each token, with the padding."""
     new: int
     masks: dict[int | None, Any]
-    """For each sliding window, [feeds, 1, new, context] to add to the scores, or None if nothing is hidden."""
+    """An additive mask of [feeds, 1, new, context] for each sliding window, or None if nothing is masked."""
     span: slice | None
-    """The same places as a slice, if they are one unbroken stretch that can be read without a copy."""
+    """`places` as a slice, if they are contiguous and so can be read without a copy."""
 
     def attend(self, queries: Any, pool: list[Any], window: int | None, scale: float | None) -> Any:
         keys, values = ((cache[self.span][None] if self.span else cache[self.places]).transpose(1, 2) for cache in pool)
         (feeds, kv_heads, *_), (_, heads, size), mask = keys.shape, queries.shape, self.masks[window]
-        # The heads that share a KV head go in as further positions, so that its keys are not repeated.
+        # Query heads that share a KV head are passed as extra query positions, so that keys need not be repeated.
         output = torch.nn.functional.scaled_dot_product_attention(
             queries.unflatten(0, (feeds, self.new)).transpose(1, 2).reshape(feeds, kv_heads, -1, size),
             keys,
@@ -78,7 +78,7 @@ class AttentionPlan:
     pool_tokens: int
     windows: list[int | None]
     written: Any
-    """[new]: the places of the step's own tokens."""
+    """[new]: the positions in the pool to which the step's new tokens are written."""
     groups: Sequence[tuple[int, PackedFeeds | PaddedFeeds]]
     """Each pair is a group's number of new tokens, and the group of feeds."""
 
@@ -90,7 +90,7 @@ def attend(
     if mask is not None:
         raise ValueError("this model makes a mask of its own")
     layer = module.layer_idx
-    if layer not in plan.pool:  # only now are the sizes known
+    if layer not in plan.pool:  # the KV head count and head size are first known here
         plan.pool[layer] = [part.new_empty((plan.pool_tokens, part.shape[1], part.shape[3])) for part in (key, value)]
     for cache, part in zip(plan.pool[layer], (key, value), strict=True):
         cache.index_copy_(0, plan.written, part[0].transpose(0, 1))
@@ -106,7 +106,7 @@ transformers.AttentionInterface.register(NAME, attend)
 
 
 def pack(feeds: Sequence[Feed], places: Sequence[Places], width: int | None, device: Any) -> PackedFeeds:
-    """Lays the feeds end to end. With a `width`, a lone feed is padded to it, so a compiled step has few shapes."""
+    """Concatenates the feeds. With a `width`, a single feed is padded to it, so that a compiled step has few shapes."""
     new, lengths = [len(feed.ids) for feed in feeds], [len(row) for row in places]
     starts = (torch.tensor(np.cumsum([0, *sizes]), dtype=torch.int32).to(device) for sizes in (new, lengths))
     packed = _padded(places[0], width) if width else np.concatenate(places)
@@ -140,7 +140,7 @@ def pad(
 
 
 def similar_feeds(feeds: Sequence[Feed]) -> Iterator[slice]:
-    """Splits the feeds into runs that have the same number of new tokens, and that need little padding."""
+    """Splits the feeds into consecutive groups that have the same number of new tokens and need little padding."""
     first = 0
     for last in range(1, len(feeds)):
         lengths = [feed.end for feed in feeds[first : last + 1]]

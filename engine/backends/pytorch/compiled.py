@@ -1,4 +1,4 @@
-"""Compiles the decode step of a reply that is alone on a GPU.
+"""Compiles the decode step for a batch of one on a GPU, with torch.compile and CUDA graphs.
 
 It is compiled once for each model, with the pool's size and the context's width left symbolic. Contexts are padded to
 a power of two, since a CUDA graph is recorded for each shape that the step meets.
@@ -25,8 +25,8 @@ def width_for(tokens: int) -> int | None:
 
 class CompiledStep:
     def __init__(self, forward: Callable[..., Any], **options: Any) -> None:
-        # torch keeps compiled code with the function's code object, and limits how much each may have. With a copy
-        # for each model, one model's entries neither count against another's nor outlive it.
+        # torch caches compiled code on the function's code object, with a limit on the entries. A copy of the function
+        # for each model keeps one model's entries from using up another's limit, or outliving their model.
         self._function = types.FunctionType(forward.__code__.replace(), dict(forward.__globals__))
         self._compiled = torch.compile(self._function, fullgraph=True, dynamic=False, **options)
         self._shapes: set[tuple[int, int]] = set()

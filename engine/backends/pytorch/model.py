@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 _DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _DEFAULT_THREADS = torch.get_num_threads()
-# transformers renamed the second and third to the first, and a model's own code may use any.
+# The names under which a model's `forward` may take its cache. They vary with the architecture and its age.
 _KV_CACHE_ARGUMENTS = ("cache", "past_key_values")
 _CACHE_ARGUMENTS = (*_KV_CACHE_ARGUMENTS, "cache_params", "state")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -54,7 +54,7 @@ _OWN_SLOT = 0
 
 
 class TorchBackend(Backend):
-    """Holds what a PyTorch backend needs however it keeps the KV cache."""
+    """The base class of the paged and the unpaged PyTorch backend."""
 
     takes_images = True
 
@@ -212,7 +212,7 @@ class PagedPyTorch(TorchBackend, PagedBackend):
             self._set_detail(attention="flash")
 
     def compile(self, **options: Any) -> None:
-        """Asks `prepare` to compile the step of a lone reply, with these options for torch.compile."""
+        """Makes `prepare` compile the decode step for a batch of one, with these options for torch.compile."""
         self._compile_options, self.needs_preparing = options, True
 
     @torch.inference_mode()
@@ -242,12 +242,12 @@ class PagedPyTorch(TorchBackend, PagedBackend):
 
     @torch.inference_mode()
     def _step(self, feeds: Sequence[Feed], blocks: list[list[int]]) -> Logits:
-        # A picture's grid gives positions another shape, which would have to be compiled too.
+        # M-RoPE gives the position ids another shape, which would have to be compiled too.
         is_plain = len(feeds) == len(feeds[0].ids) == 1 and not any(span.tile.grid for span in feeds[0].spans)
         return self._run(feeds, blocks, width_for(feeds[0].end) if self._compiled and is_plain else None)
 
     def _run(self, feeds: Sequence[Feed], blocks: list[list[int]], width: int | None) -> Logits:
-        """Runs the compiled step if it is given a `width`, and else the eager one."""
+        """Runs the compiled step if `width` is given, and otherwise the eager step."""
         self._use_own_threads()
         places = [_token_places(row)[: feed.end] for feed, row in zip(feeds, blocks, strict=True)]
         written = np.concatenate([row[feed.start :] for feed, row in zip(feeds, places, strict=True)])
@@ -273,7 +273,7 @@ class PagedPyTorch(TorchBackend, PagedBackend):
     def _groups(
         self, feeds: Sequence[Feed], places: list[Places], width: int | None
     ) -> list[tuple[int, PackedFeeds | PaddedFeeds]]:
-        # The flash kernel knows only causal attention, and the tokens of some pictures also see those after them.
+        # The flash kernel is causal only, and some pictures' tokens attend in both directions.
         looks_ahead = any(span.tile.bidirectional and feed.start < span.end for feed in feeds for span in feed.spans)
         if self._flash and not looks_ahead:
             return [(sum(len(feed.ids) for feed in feeds), attention.pack(feeds, places, width, self._device))]
@@ -327,7 +327,7 @@ class PagedPyTorch(TorchBackend, PagedBackend):
 
 
 def open_paged(model: Any, files: ModelFiles) -> PagedPyTorch:
-    """Raises NotPageable, and leaves the model unchanged, unless it gives the same logits with our attention."""
+    """Switches the model to paged attention. If its logits would change, this undoes that and raises NotPageable."""
     config = model.config.get_text_config()
     windows = attention_windows({**config.to_dict(), "num_hidden_layers": getattr(config, "num_hidden_layers", None)})
     if files.rope_switch:
@@ -345,7 +345,7 @@ def open_paged(model: Any, files: ModelFiles) -> PagedPyTorch:
 
 
 def _probed(backend: PagedPyTorch, model: Any) -> PagedPyTorch:
-    """Checks a prompt that is read in two parts, and a step that two sequences share, against the model's logits."""
+    """Checks that chunked prefill and batched steps give the model's own logits, and raises NotPageable if not."""
     config = model.config.get_text_config()
     try:
         with torch.inference_mode():
@@ -359,7 +359,7 @@ def _probed(backend: PagedPyTorch, model: Any) -> PagedPyTorch:
         found = np.vstack([second, middle, last])
         if not np.linalg.norm(found - expected) <= _PROBE_TOLERANCE * np.linalg.norm(expected - expected.mean()):
             raise ValueError("the logits differ from its own")
-    except Exception as error:  # it does not pass the plan on, or its attention has parts that ours lacks
+    except Exception as error:  # the model does not pass `plan` on, or its attention has features that ours lacks
         private.set_attention(config, "sdpa")
         raise NotPageable(f"it failed a trial ({brief(error, 160)})") from error
     return backend

@@ -1,4 +1,4 @@
-"""Holds all uses of the parts of torch, transformers and bitsandbytes that those libraries do not promise to keep."""
+"""Holds every use of the private APIs of torch, transformers and bitsandbytes."""
 
 import logging
 import threading
@@ -56,7 +56,7 @@ def forget_compiled(function: Callable[..., Any]) -> None:
 
 
 def allow_cuda_graphs_on_this_thread() -> None:
-    """Sets CUDA graphs up for this thread, which torch 2.11 does only for the one that first imported them."""
+    """Sets CUDA graphs up for this thread. torch 2.11 does that only for the thread that first imported them."""
     from torch._inductor import config, cudagraph_trees
 
     config.triton.cudagraph_dynamic_shape_warn_limit = None  # it warns of more than 8 shapes, and ours are bounded
@@ -97,5 +97,5 @@ INT8_LOGGER = "bitsandbytes.autograd._functions"
 
 
 def quieten_int8_casts() -> None:
-    """Silences bitsandbytes, which with bf16 warns of a cast at every product: hundreds of lines for each token."""
+    """Silences bitsandbytes, which in bf16 warns of a cast at every matmul: hundreds of lines for each token."""
     logging.getLogger(INT8_LOGGER).setLevel(logging.ERROR)

@@ -62,7 +62,7 @@ class PyTorchProvider(Provider):
         return [*_cuda_devices(), Device("cpu", f"PyTorch on {cpu_name()}", missing, quantised)]
 
     def free_memory(self, device: str) -> int:
-        if environment().zero_gpu and not multiprocessing.parent_process():  # every load asks this first
+        if environment().zero_gpu and not multiprocessing.parent_process():  # every load calls this first
             raise ModelError(
                 "ZeroGPU lends its GPU for one reply at a time, and this needs to keep it. Choose a target on the CPU."
             )

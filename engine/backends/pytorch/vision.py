@@ -18,7 +18,7 @@ def encode_tile(model: Any, tile: Tile) -> Features:
     inputs = {name: torch.as_tensor(array, device=model.device) for name, array in tile.inputs.items()}
     found = model.get_image_features(**inputs | {"pixel_values": inputs["pixel_values"].to(model.dtype)})
     layers = [found.pooler_output, *(found.get("deepstack_features") or ())]
-    # Each is a tensor, or a list with one for each picture.
+    # Each layer's features are a tensor, or a list with a tensor for each picture.
     rows = [(layer if torch.is_tensor(layer) else layer[0]).reshape(tile.tokens, -1) for layer in layers]
     return torch.stack(rows).float().cpu().numpy()
 

@@ -41,7 +41,7 @@ class _DecodingLinear(torch.nn.Linear):
 
 
 def disable_cudnn_attention() -> None:
-    """Turns off cuDNN's attention, which torch prefers on recent GPUs but which plans anew at each step."""
+    """Turns off cuDNN's attention. torch prefers it on recent GPUs, but it builds a new plan at each decode step."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 

@@ -1,4 +1,4 @@
-"""Puts a request into the OpenAI protocol's terms, and adapts it to what a particular server accepts."""
+"""Translates a request into the OpenAI protocol, and adapts it to what a particular server accepts."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from tokenpace.engine.core.target import Target
 from tokenpace.engine.serving.remote.failures import NotServed
 
 Dialect = dict[str, int]
-"""Maps a part of a request to the number of the spelling that a server has accepted for it."""
+"""Maps a setting to which of its spellings a server accepts, by index: `max_tokens` or `max_completion_tokens`, say."""
 
 _STANDARD = (
     *("max_tokens", "temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty"),
@@ -26,9 +26,9 @@ _LLAMA_CPP = "llamacpp"
 _KNOWN_SERVERS = (_LLAMA_CPP, "vllm", "tokenpace")  # these take a seed and the extensions
 _LOCAL_REQUEST_FIELDS = ("template", "tokenizer", "threads", "logprobs", "score_prompt")
 _ALWAYS_REQUIRED = {"json_schema", "max_tokens"}
-# These two parts are Tokenpace's own, and their last spelling leaves them out.
+# Tokenpace adds these two parts itself, so each can be dropped: its last spelling is empty.
 _USAGE, _EARLIER_THOUGHTS = "usage", "earlier thoughts"
-# A refusal may name a part by a field inside it.
+# A server's error may name a setting by one of its nested fields.
 _INNER_FIELDS = {"json_schema": "json_schema", "think": "enable_thinking", _USAGE: "include_usage"}
 _FORBIDS_UNKNOWN_FIELDS = re.compile(r"Extra inputs|extra_forbidden")
 
@@ -77,7 +77,7 @@ class RemoteCall:
         return Settings(**self._sent)
 
     def adapt_to(self, server: str, dialect: Dialect) -> None:
-        """Adapts the body to a server's software, as its list of models names it, and to the spellings it accepted."""
+        """Adapts the body to the server's software (`owned_by` in its model list) and to the spellings it accepts."""
         self._server, self.dialect = server, dict(dialect)
         if server in _KNOWN_SERVERS:  # with its seed on record, a reply can be repeated
             self._sent.setdefault("seed", new_seed())
@@ -97,7 +97,7 @@ class RemoteCall:
         return body
 
     def respell(self, complaint: str) -> bool:
-        """Renames each setting that a refusal names, or drops it if it is optional. Returns whether any changed."""
+        """Tries another spelling of each setting that an error names, or drops it if optional. Says if any changed."""
         changed = False
         for part in self._named_in(complaint):
             place, spellings = self.dialect.get(self._key(part), 0), self._spellings(part)
@@ -112,7 +112,7 @@ class RemoteCall:
         return changed
 
     def rejected_setting(self, complaint: str) -> str | None:
-        """Returns the field of a setting that the caller asked for and that a refusal names."""
+        """Returns the field, such as `settings.top_k`, of a sent setting that the server's error names, if any."""
         return next((_field_of(part) for part in self._named_in(complaint) if part in self._sent), None)
 
     def warnings(self) -> list[Notice]:
@@ -140,12 +140,12 @@ class RemoteCall:
         return spellings[min(self.dialect.get(self._key(part), 0), len(spellings) - 1)]
 
     def _spellings(self, part: str) -> list[dict[str, Any]]:
-        """Returns the ways in which servers take one part of a request, as fields of the body, the usual one first."""
+        """Returns the ways in which servers spell one setting, each as fields of the body, the most common first."""
         value = self._sent.get(part)
         switch = {"chat_template_kwargs": {"enable_thinking": value}}
         if part == _USAGE:
             return [{"stream_options": {"include_usage": True}}, {}]
-        if part == _EARLIER_THOUGHTS:  # Cerebras and Groq take only the second, and Mistral neither
+        if part == _EARLIER_THOUGHTS:  # Cerebras and Groq take only `reasoning`, and Mistral takes neither
             return [{"reasoning_content": None}, {"reasoning": None}, {}]
         if part == "think" and value:
             own = self._sent.get("reasoning_effort")
@@ -164,7 +164,7 @@ class RemoteCall:
 
 
 def _invites(part: str, complaint: str) -> bool:
-    """Says whether to try a setting's other name. That is unsafe if the server might ignore it in silence."""
+    """Says whether an error justifies trying a setting's other name, which a server might silently ignore."""
     if part == "seed":
         return _FORBIDS_UNKNOWN_FIELDS.search(complaint) is not None
     return part != "max_tokens" or "max_completion_tokens" in complaint

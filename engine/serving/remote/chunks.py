@@ -14,7 +14,7 @@ class EventReader:
 
     def __init__(self) -> None:
         utf8 = codecs.getincrementaldecoder("utf-8-sig")("replace")
-        # Only CR and LF end a line. A model can write U+2028 and its kin, at which httpx's line reader would cut too.
+        # Only CR and LF end a line. httpx's line reader would also split at U+2028 and the like, which models write.
         self._decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
         self._line = ""
         self._data: list[str] = []
@@ -39,7 +39,7 @@ class EventReader:
             return event
         name, _, value = line.partition(":")
         value = value.removeprefix(" ")
-        if name in ("data", "error"):  # llama.cpp has used the second
+        if name in ("data", "error"):  # some versions of llama.cpp send `error:` lines
             self._data.append(value if name == "data" else f'{{"error": {value}}}')
             self._size += len(line)
         return None
@@ -118,7 +118,7 @@ def _call_piece(call: dict[str, Any], place: int) -> CallPiece:
 
 
 def error_message(body: str) -> str:
-    """Returns the server's own words, without the copy of the request that some add to them."""
+    """Returns the message in an error's body, without the echo of the request that some servers add."""
     if not isinstance(found := _json(body), dict | list):
         return "" if body.lstrip().startswith("<") else body
     return _complaint(found)

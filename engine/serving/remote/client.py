@@ -39,11 +39,11 @@ KEPT_OPEN_S = 4.0  # under the 5 s after which most servers hang up, so that no 
 LISTING_TIMEOUT_S = 5.0
 LISTING_KEPT_S = 30.0
 BACK_OFF_S = (1.0, 2.0, 4.0, 8.0)
-"""The pauses before each further try, unless the server asks for others."""
+"""The pauses before each retry, unless the server sends Retry-After."""
 QUOTED_CHARACTERS = 400
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 _LAST_BYTES_S = 0.1
-_RETRIES_WHILE_SOMEONE_WAITS = 2  # for a server that fails; a busy one gets all the tries
+_RETRIES_WHILE_SOMEONE_WAITS = 2  # for a failing server; a busy server gets all of BACK_OFF_S
 _FAILED_ENDINGS = ("error", "abort", "insufficient_system_resource")
 
 Result = TypeVar("Result")
@@ -55,13 +55,13 @@ class Client:
     def __init__(self, endpoint: Endpoint, redactor: KeyRedactor, recorder: Recorder) -> None:
         self.endpoint, self.redactor, self.recorder = endpoint, redactor, recorder
         self.renamings: set[tuple[str, str]] = set()
-        """Pairs of the model that answered and the one that was asked for, which have been reported once."""
+        """Pairs of (model that answered, model asked for) that have been reported, so that each is reported once."""
         self._dialects: dict[str, Dialect] = {}
         """For each model, the spellings that the server accepted, so that only the first request is rejected."""
         self.open_thinkers: set[str] = set()
-        """The models whose prompt opens a thought on the server, as a reply with only a closing marker has shown."""
+        """Models whose server-side template opens `<think>`, as shown by a reply that has only the closing marker."""
         self._url = endpoint.url
-        self._owners: dict[str, str] | None = None  # of the listed models, by name
+        self._owners: dict[str, str] | None = None  # model name → its `owned_by`
         self._listed_at: float | None = None
         self._running: set[_Exchange] = set()
         self._http = _connect(endpoint)
@@ -120,7 +120,7 @@ class Client:
             self._owners = None if error.code in ("endpoint_unreachable", "endpoint_busy") else {}
 
     async def _list(self) -> None:
-        """Lists the server's models. If /v1 was only a guess it also tries /v3, as OpenVINO Model Server has it."""
+        """Lists the server's models. If /v1 was a guess and fails, it tries /v3, which OpenVINO Model Server uses."""
         try:
             await self._list_at(self._url)
         except TokenpaceError as error:
@@ -170,7 +170,7 @@ class Client:
             raise error
 
     def quote(self, text: str) -> str:
-        """Makes a server's text fit to show. Keys are hidden before it is shortened, which could cut one in two."""
+        """Redacts keys from a server's text and then shortens it. The other order could leave part of a key visible."""
         text = " ".join(self.redactor.hide(text).encode(errors="replace").decode().split())
         return text if len(text) <= QUOTED_CHARACTERS else text[:QUOTED_CHARACTERS] + "…"
 
@@ -198,7 +198,7 @@ class Client:
             failure = Unavailable(message, "endpoint_protocol")
         else:
             return
-        raise failure from None  # a traceback would show the server's own words
+        raise failure from None  # a chained traceback could show a key that the server repeated
 
     def _cause(self, error: Exception) -> str:
         return self.quote(brief(error, limit=chunks.MAX_EVENT_CHARACTERS))
@@ -219,7 +219,7 @@ class _Exchange:
         self._has_started = False
 
     async def outcome(self) -> Finished | Refused:
-        """Tries until there is a run or an error. Only a reply whose text was streamed becomes a run that failed."""
+        """Retries until there is a run or an error. A failure gives a run only if some of its text was streamed."""
         self._queued = self._sent = self._clock()
         tries = 0
         try:
@@ -253,7 +253,7 @@ class _Exchange:
         if not self._has_started:
             self._has_started, guess = True, estimate_tokens(call.plain_prompt)
             self.job.emit(Started(str(call.target), call.prompt, guess, False, tuple(call.warnings()), self._index))
-        # Deltas that nobody reads as they come are held back, so that a reply which breaks off can be asked again.
+        # Without streaming, deltas are buffered, so that a reply which breaks off can be retried.
         show = self.job.emit if self.policy.streamed else held.append
         in_thought = self.policy.streamed and call.target.model in client.open_thinkers
         reply = RemoteReply(call, client.redactor, lambda delta: show(replace(delta, index=self._index)), in_thought)
@@ -301,7 +301,7 @@ class _Exchange:
                             patience.reschedule(asyncio.get_running_loop().time() + timeout_s)
                     if reply.over:
                         break
-        if reply.was_closed:  # the connection can be used again only after its last bytes, which cannot fail the reply
+        if reply.was_closed:  # drain the response so that the connection can be reused; errors here do not matter
             with suppress(TimeoutError, httpx.HTTPError, ValueError):
                 async with asyncio.timeout(_LAST_BYTES_S):
                     async for _ in arriving:
@@ -361,7 +361,7 @@ def _connect(endpoint: Endpoint) -> httpx.AsyncClient:
 
 
 async def _cancellable(job: Job, coroutine: Coroutine[Any, Any, Result]) -> Result:
-    """Runs a coroutine, and cancels it with the job. If it then returns a result all the same, that is kept."""
+    """Runs a coroutine, and cancels it when the job is cancelled. If it still returns a result, that is kept."""
     task = asyncio.create_task(coroutine)
     while not task.done():
         await asyncio.wait([task], timeout=POLL_S)

@@ -20,7 +20,7 @@ from tokenpace.engine.core.target import is_endpoint_name
 from tokenpace.engine.core.validation import Validated
 
 HIDDEN = "[key]"
-# Shorter ones are stand-ins such as "EMPTY" or "none", and hiding those would change honest replies.
+# Shorter keys are placeholders such as "EMPTY" or "none", and redacting those would alter ordinary replies.
 MIN_SECRET_LENGTH = 8
 _HTTP_LOGGERS = ("httpx", "httpcore.http11")
 DEFAULT_TIMEOUT_S = 120.0
@@ -60,7 +60,7 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class FoundServer:
-    """One of the known servers that answered on this machine. They are looked for only when the user asks."""
+    """A known server, such as Ollama, that answered on this machine. Servers are probed only when the user asks."""
 
     name: str
     """The name of the endpoint that stands for this server."""
@@ -70,7 +70,7 @@ class FoundServer:
 
 
 def load_endpoints(home: Path, urls: Mapping[str, str]) -> dict[str, Endpoint]:
-    """Merges config.toml's endpoints with those given by URL, which replace them whole so that no key goes astray."""
+    """Merges config.toml's endpoints with `urls`. A URL replaces the whole entry, so it never inherits a `key_env`."""
     entries = read_config(home)["endpoints"]
     try:
         filed = [make_endpoint(name, fields) for name, fields in _unique(entries).items()]

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 from tokenpace.engine.core.errors import ContextLengthError, InputError, ModelError, TokenpaceError
 from tokenpace.engine.serving.remote.endpoints import Endpoint
 
-# The protocol has no status for these two, so only the server's own words tell.
+# No HTTP status identifies these two failures, so they are recognised by the server's message.
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|model's context|reduce the length")
 _OUT_OF_CREDIT = re.compile(r"insufficient_quota|exceeded your current quota")
 

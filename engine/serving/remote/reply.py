@@ -22,7 +22,7 @@ from tokenpace.engine.text.reply_parser import UNREADABLE_CALL, Parts, ReplyPars
 
 BYTES_PER_TOKEN = 4
 MAX_REPLY_CHARACTERS = 16_000_000
-# A remote target takes no thinking budget, so the way out does not offer one.
+# A remote target takes no thinking budget, so this version of the advice does not suggest one.
 _CUT_IN_THOUGHT = CUT_IN_THOUGHT.reworded("The length limit came while the model was thinking. Allow more tokens.")
 _ENDINGS: dict[str, FinishReason] = {"eos": "eos", "eos_token": "eos", "stop_sequence": "stop", "length": "length"}
 _ENDINGS |= {"tool_calls": "eos", "model_length": "length"}
@@ -45,7 +45,7 @@ class RedactedText:
         return "".join(self._pieces)
 
     def add(self, piece: str, last: bool = False) -> str:
-        """Returns what can be shown of the piece. An end that may still become a key is held back until the `last`."""
+        """Returns the text that is safe to show. A suffix that could begin a key is held back, unless `last` is set."""
         text = self._held + piece
         for secret in self._secrets:
             text = text.replace(secret, HIDDEN)
@@ -70,7 +70,7 @@ class RemoteReply:
         self._redactor = redactor
         self._answer, self._reasoning = RedactedText(redactor), RedactedText(redactor)
         self._presumes_thought = in_thought and not call.request.raw and self._settings.think is not False
-        # A server that does not separate thoughts sends their markers, less an opener that was in its own prompt.
+        # A server that does not separate thoughts sends `<think>` tags, but no opening tag if its prompt had that.
         chat = ReplyFormat(
             thoughts=THINK,
             begins="thought" if self._presumes_thought else "undecided",
@@ -151,9 +151,9 @@ class RemoteReply:
         estimated = counted is None or not usage.prompt
         reason, text = interruption or self._reason(counted), self._answer.text
         unseen = 0 if self._reasoning.text else usage.reasoning or 0
-        # Without the count of cached tokens, the rate could be that of a cache.
+        # Unless the server reports cached tokens, the prefill rate could be inflated by its prefix cache.
         read = prompt_tokens - cached if usage.cached is not None and not estimated and not unseen else None
-        # The server also counts an end token or a stop, which has no text and came with the ending.
+        # The server's count includes the end token or stop, which has no text and arrived with the finish reason.
         if counted and reason in ("eos", "stop") and 1 < len(times) < counted - unseen <= _most_tokens(len(times)):
             times.append(max(self._ended_s, times[-1]))
         rate = self._decode_rate(tokens - unseen, exact=counted is not None)
@@ -280,7 +280,7 @@ class RemoteReply:
 
 
 def _most_tokens(chunks: int) -> float:
-    """Returns the most tokens that these chunks hold if each is sent as it comes. A character can take several."""
+    """Returns the most tokens that this many chunks can hold if nothing is buffered. A character can take several."""
     return 1.5 * chunks + 1
 
 

@@ -1,1 +1,1 @@
-"""Tokenpace's own integer matrix product, which replaces OpenVINO's for compressed weights on x86 processors."""
+"""Tokenpace's integer matrix multiplication, which replaces OpenVINO's for quantised weights on x86 processors."""

@@ -1,7 +1,7 @@
-"""Compiles the kernel once for each machine, in the background, and remembers how that went.
+"""Compiles the matrix multiplication kernel once for each machine, in the background, and records the outcome.
 
-The builder is a process of its own that outlives the one that starts it, so that even a short command leaves a kernel
-for the next. It compiles, has `trial.py` check and time the result, and writes one record that everyone then follows.
+The builder is a separate process that outlives its parent, so that even a short command leaves a kernel for the next.
+It compiles, has `trial.py` check and time the result, and writes a record that every Tokenpace process then reads.
 """
 
 import hashlib
@@ -51,14 +51,14 @@ _builders_lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Build:
-    """What became of the kernel on this machine."""
+    """The outcome of building the kernel on this machine."""
 
     name: str | None = None
     """The instruction set and a hash of all that the build depends on. It is None if the kernel is not used."""
     bits: tuple[int, ...] = ()
-    """The widths of weights that the kernel multiplies faster than OpenVINO does here."""
+    """The weight sizes in bits (4, 8) for which the kernel keeps up with OpenVINO's own on this machine."""
     why_not: str | None = None
-    """Why the kernel is not used, in words that follow a colon."""
+    """Why the kernel is not used, as a clause for a message."""
     checksum: str = ""
     compiler: str = ""
 
@@ -88,7 +88,7 @@ def current_build() -> Build:
 
 
 def is_expected(bits: float) -> bool:
-    """Says whether weights of this width will be multiplied by the kernel, for estimates of memory and time."""
+    """Predicts whether the kernel will multiply weights of this many bits, for estimates of memory and time."""
     build = current_build()
     # An int4 model keeps some of its matrices in int8.
     return bits in (4, 8) if build is PENDING else {bits, 8} <= set(build.bits)
@@ -117,7 +117,7 @@ def finished_build(job: Job) -> Build:
 
 
 def forget_failure() -> None:
-    """Lets the next request try a build that failed again."""
+    """Forgets a failed build, so that the next request tries again."""
     _unrecorded.clear()
     if (record := read_record(build_folder())) and not record.name:
         (build_folder() / RECORD).unlink(missing_ok=True)
@@ -145,7 +145,7 @@ def compile_command(compiler: list[str], instructions: str, output: Path, *sourc
     libraries = [*(wheel / "libs").glob("libopenvino.so*"), *(wheel / "libs").glob("libtbb.so*")]
     options = [*_OPTIONS.split(), *INSTRUCTION_SETS[instructions][1].split(), "-isystem", wheel / "include"]
     files = [*(SOURCES / name for name in sources), *libraries, "-o", output]
-    # With no search path for those libraries, it uses the ones that `import openvino` has loaded, from any checkout.
+    # No rpath is set, so the kernel uses the libraries that `import openvino` has loaded, in any virtual environment.
     return [*compiler, *map(str, options + files)]
 
 

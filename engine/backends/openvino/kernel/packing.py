@@ -1,4 +1,4 @@
-"""Lays out compressed weights as the kernel reads them, and calls the kernel. product.h describes the layout."""
+"""Packs quantised weights into the layout that product.h describes, and calls the kernel through ctypes."""
 
 import contextlib
 import ctypes
@@ -24,7 +24,7 @@ class CompressedMatrix:
     bits: int
     signed: bool
     zero_points: np.ndarray
-    """Of shape [outputs, groups], like the scales."""
+    """The shape is [outputs, groups], as for `scales`."""
     scales: np.ndarray
 
     @property
@@ -84,7 +84,7 @@ class Kernel:
         self._kept: list[object] = []
 
     def reserve(self, matrices: Sequence[CompressedMatrix]) -> None:
-        """Sets aside one run of memory for these matrices, in huge pages, which the processor reads faster."""
+        """Allocates one contiguous block for these matrices, in huge pages, which the processor reads faster."""
         words = sum(int(np.prod(self._packed_shape(matrix))) for matrix in matrices)
         memory = mmap.mmap(-1, 4 * words, access=mmap.ACCESS_COPY)
         with contextlib.suppress(OSError):
@@ -109,7 +109,7 @@ class Kernel:
         return layer
 
     def chain(self, steps: Sequence[Step], widths: Sequence[int], output_count: int) -> int:
-        """Returns the address of a Chain of operation.cpp, which stays valid for as long as this kernel is kept."""
+        """Builds a Chain (see operation.cpp) and returns its address, which is valid while this Kernel is alive."""
         arrays = (Step * len(steps))(*steps), (ctypes.c_int32 * len(widths))(*widths)
         self._kept.append(chain := Chain(*arrays, len(steps), len(widths), output_count))
         return ctypes.addressof(chain)

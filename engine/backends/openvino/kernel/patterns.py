@@ -1,4 +1,4 @@
-"""Recognises, in an exported graph, the compressed matrix products and the steps that the kernel can do with them."""
+"""Finds a graph's quantised MatMuls, and the operations that the kernel can fuse: RMSNorm, SwiGLU and residuals."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ class Norm:
 
 
 def compressed_matrix(node: Any) -> CompressedMatrix | None:
-    """Returns the weights of a product by (integers - zero points) * scales, or None if the kernel cannot take them."""
+    """Returns a MatMul's weights if they are (integers - zero points) * scales and suit the kernel, or else None."""
     if node.get_type_name() != "MatMul" or (attributes := node.get_attributes())["transpose_a"]:
         return None
     shape, is_fp32 = node.get_input_partial_shape(1), node.get_output_element_type(0).get_type_name() == "f32"
@@ -48,7 +48,7 @@ def compressed_matrix(node: Any) -> CompressedMatrix | None:
 
     try:
         zeros, factors = by_group(_array(zero_points) if shift else np.zeros(1, np.int8)), by_group(_array(scales))
-    except ValueError:  # They vary within a group.
+    except ValueError:  # The scales or zero points vary within a group.
         return None
     if by_output:
         packed = integers.data.reshape(outputs, -1).view(np.uint8)
@@ -59,7 +59,7 @@ def compressed_matrix(node: Any) -> CompressedMatrix | None:
 
 
 def rms_norm(output: Any) -> Norm | None:
-    """Recognises the normalisation that gives this output, as Llama and its relatives export it."""
+    """Matches the RMSNorm that produces this output, in the form in which Llama and its relatives export it."""
     gains, normalised = _constant_and_other(output, "Multiply")
     if gains is None or not (factors := _operands(normalised, "Multiply")):
         return None
@@ -135,7 +135,7 @@ def _type_of(constant: Any) -> str:
 
 
 def _array(constant: Any) -> np.ndarray:
-    """Returns a constant's values with one to an element, also for the types that NumPy lacks."""
+    """Returns a constant as a NumPy array, unpacking or converting the types that NumPy lacks, such as u4 and bf16."""
     kind, shape = _type_of(constant), list(constant.shape)
     if kind in ("u4", "i4"):
         pairs = constant.data.reshape(-1).view(np.uint8)

@@ -1,4 +1,4 @@
-"""Replaces a graph's compressed matrix products with the kernel's operation. The stored model does not change."""
+"""Replaces a graph's quantised MatMuls with the kernel's operation, in memory. The stored model does not change."""
 
 import ctypes
 import mmap
@@ -16,7 +16,7 @@ from tokenpace.engine.backends.openvino.exports import EXACT_CONFIG
 from tokenpace.engine.backends.openvino.kernel import build, patterns
 from tokenpace.engine.backends.openvino.kernel.packing import MAX_MATRICES, CompressedMatrix, Kernel, Layer, Step
 
-# The error that a product may have, as a share of its size. Rounding the input to 8 bits makes about 0.006.
+# The relative error allowed in a product, by the weights' bits. Rounding the input to 8 bits causes about 0.006.
 TOLERANCE = {4: 0.02, 8: 0.003}
 _CHECKED_ROWS = 5
 
@@ -26,7 +26,7 @@ class KernelMismatch(Exception):
 
 
 class _Stage(NamedTuple):
-    """A packed layer, with the graph's values that it reads (its input, then any residual) and those that it gives."""
+    """A packed layer, with its inputs (the activations, then any residual) and its results in the graph."""
 
     layer: Layer
     inputs: list[Any]
@@ -34,7 +34,7 @@ class _Stage(NamedTuple):
 
 
 class KernelGraph:
-    """A model that is read for the kernel. It owns the memory that the compiled graph reads, so it must outlive it."""
+    """A model whose MatMuls the kernel will run. It owns the weights' memory, so it must outlive the compiled graph."""
 
     def __init__(self, xml: Path, build_name: str) -> None:
         folder = build.build_folder(build_name)
@@ -48,14 +48,14 @@ class KernelGraph:
         self.model = ov.Core().read_model(xml.read_text(encoding="utf-8"), weights)
 
     def rewrite(self) -> int:
-        """Returns how many products were replaced. It comes after every other edit that looks for a product."""
+        """Returns how many MatMuls it replaced. Call it after every other edit that looks for MatMul nodes."""
         return use_kernel(self.model, self._kernel, self._bits, lambda: self._file.madvise(mmap.MADV_DONTNEED))
 
 
 def use_kernel(
     model: Any, kernel: Kernel, bits: Collection[int], after_packing: Callable[[], None] = lambda: None
 ) -> int:
-    """Replaces the products whose weights have one of these widths, and returns how many there were."""
+    """Replaces the MatMuls whose weights have one of these sizes in bits, and returns how many it replaced."""
     by_input: dict[Any, list[tuple[Any, CompressedMatrix]]] = {}
     for node in model.get_ordered_ops():
         if (matrix := patterns.compressed_matrix(node)) and matrix.bits in bits:
@@ -103,7 +103,7 @@ def _pack_stage(products: list[tuple[Any, CompressedMatrix]], kernel: Kernel) ->
 
 
 def _chains(nodes: list[Any]) -> list[list[Any]]:
-    """Splits nodes into runs in which each reads a result of the one before, and nothing from outside the run."""
+    """Splits nodes into chains, in which each node reads the previous one's result and adds no outside input."""
     chains: list[list[Any]] = []
     for node in nodes:
         last = chains[-1] if chains else []
@@ -116,7 +116,7 @@ def _chains(nodes: list[Any]) -> list[list[Any]]:
 
 
 def _substitute(stages: list[_Stage], outputs: list[Any], kernel: Kernel, factory: Any) -> Any:
-    """Puts one node in the place of these stages, with those of their results that are read elsewhere."""
+    """Replaces these stages with one node. `outputs` are the stages' results that the rest of the graph reads."""
     inner = [value for stage in stages for value in stage.results if value not in outputs]
     values = [*stages[0].inputs, *outputs, *inner]
     steps = []
@@ -132,7 +132,7 @@ def _substitute(stages: list[_Stage], outputs: list[Any], kernel: Kernel, factor
 
 
 def _check_each_kind(products: list[tuple[Any, CompressedMatrix]], library: Path) -> None:
-    """Holds the kernel to OpenVINO's own product, on the model's smallest matrix of each way of storing one."""
+    """Checks the kernel against OpenVINO's MatMul, on the model's smallest matrix of each storage format."""
     kinds = {}
     for node, matrix in sorted(products, key=lambda product: -product[1].values.size):
         is_grouped = matrix.group < matrix.inputs

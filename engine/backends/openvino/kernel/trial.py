@@ -14,14 +14,14 @@ from tokenpace.engine.backends.openvino.kernel.packing import Kernel
 from tokenpace.engine.backends.openvino.kernel.rewrite import check_product, use_kernel
 
 _INPUTS, _INT4_GROUP = 2048, 64
-# These are the rows and outputs of a step of a reply, whose weights must not fit into a cache, and of a prompt's chunk.
+# (rows, outputs) for a decode step, with weights too large for the processor's cache, and for a prefill chunk.
 _SHAPES = ((1, 16384), (256, 2048))
 _ROUNDS = 7
 _NOISE = 1.05
 
 
 def try_kernel(report: Callable[[str], None], library: str) -> list[int]:
-    """Returns the widths of weights for which the kernel is slower neither in writing nor in reading a prompt."""
+    """Returns the weight sizes in bits for which the kernel is as fast as OpenVINO in both decode and prefill."""
     return [bits for bits in (4, 8) if all(_keeps_up(Path(library), bits, *shape) for shape in _SHAPES)]
 
 
