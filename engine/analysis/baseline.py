@@ -1,4 +1,4 @@
-"""An earlier result, read from its JSON, and the rules by which a new one has regressed from it."""
+"""Reads a baseline, which is an earlier result's JSON, and decides whether a new result has regressed from it."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
@@ -41,12 +41,12 @@ class BaselineChange:
     target: str
     variant: str
     same_row: bool
-    """False if the baseline has no such row, so that its best row stands in."""
+    """False if the baseline has no such row, so the comparison is with the baseline's best row."""
     test: PairedTest
 
     @property
     def regressed(self) -> bool:
-        """Whether the answers got worse. A gate asks nothing else, so the test is one-sided."""
+        """Whether the answers got worse. The test is one-sided, since a CI gate cares only about a drop."""
         drop = self.test.lost - self.test.gained
         return drop > 0 and (self.test.p_value / 2 <= ALPHA or drop > LARGE_DROP * self.test.cases)
 
@@ -107,13 +107,13 @@ class AccuracyBaseline:
         self._best = max(self._rows, key=lambda name: (name in leaders, (self._rows[name] == 1).sum()))
 
     def change(self, row: RowName, outcomes: Outcomes) -> BaselineChange:
-        """Compares a row with the same row of the baseline or, if that lacks it, with the baseline's best."""
+        """Compares a row with the same row of the baseline, or with the baseline's best row if there is none."""
         name = row if row in self._rows else self._best
         return BaselineChange(name[0], name[1], name == row, *paired_tests([(outcomes, self._rows[name])]))
 
 
 class SpeedBaseline:
-    """An earlier benchmark's repeats."""
+    """An earlier benchmark's timings, repeat by repeat, and the slowdown from them that is allowed."""
 
     def __init__(self, path: Path, tolerance: float, series: Iterable[SeriesName]) -> None:
         if not 0 <= tolerance < 1000:
@@ -154,7 +154,7 @@ def _paired(earlier: Sequence[_EarlierCase], cases: CaseSet, variant: str) -> Ou
     unpaired = defaultdict[Hashable, deque[_EarlierCase]](deque)
     for then in earlier:
         unpaired[identity(then, then.prompt)].append(then)
-    # A check that has become more lenient, even under the same name, would hide a loss. So it scores both sides.
+    # A check that has become more lenient would hide a loss, so the baseline's replies are scored again with it.
     rescore = not (cases.check.needs_judge or cases.spec.ranks)
     outcomes = np.full(cases.count, UNCHECKED, dtype=np.int8)
     for case in cases.under(variant if variant in cases.variants else next(iter(cases.variants))):

@@ -15,9 +15,9 @@ UNCHECKED = -1
 ALPHA = 0.05
 POWER = 0.8
 NEGLIGIBLE = 0.05
-"""A difference in accuracy that is shown to be smaller than this settles nothing either way."""
+"""Two accuracies count as equal if the whole 95% interval of their difference is within this much of zero."""
 WIDEST_USEFUL = 4
-"""An interval that reaches from half as fast to twice as fast only says that more repeats are needed."""
+"""The ratio of an interval's ends from which it is too wide to report, as from half as fast to twice as fast."""
 _Z = 1.959964
 
 
@@ -32,7 +32,7 @@ class PairedTest:
     p_value: float
     """The exact McNemar test's p-value, adjusted by Holm's method for all the tests that were made with it."""
     ci95: Interval
-    """The interval of the first set's accuracy less the second's."""
+    """The 95% confidence interval of the first set's accuracy minus the second's."""
     significant: bool
 
     @property
@@ -55,13 +55,13 @@ def wilson(passed: int, total: int) -> Interval:
 
 
 def discordant(first: Outcomes, second: Outcomes) -> tuple[int, int, int]:
-    """Counts the cases that both have, those that only the first passed, and those that only the second did."""
+    """Returns how many cases both scored, how many only the first passed, and how many only the second passed."""
     both = (first != UNCHECKED) & (second != UNCHECKED)
     return int(both.sum()), int((first > second)[both].sum()), int((first < second)[both].sum())
 
 
 def paired_tests(pairs: Sequence[tuple[Outcomes, Outcomes]]) -> list[PairedTest]:
-    """Tests all the pairs as one family, so that the chance of any false difference is ALPHA at most."""
+    """Runs McNemar's test on each pair. Holm's correction keeps the family-wise error rate within ALPHA."""
     from scipy.special import bdtr  # scipy.stats takes a second to import
 
     counts = [discordant(*pair) for pair in pairs]
@@ -76,7 +76,7 @@ def paired_tests(pairs: Sequence[tuple[Outcomes, Outcomes]]) -> list[PairedTest]
 
 
 def _difference(cases: float, gained: float, lost: float) -> Interval:
-    """Returns Bonett and Price's interval, which stays honest when few cases differ."""
+    """Returns Bonett and Price's 95% interval for a difference in accuracy, which holds even if few cases differ."""
     up, down = (gained + 1) / (cases + 2), (lost + 1) / (cases + 2)
     margin = _Z * math.sqrt((up + down - (up - down) ** 2) / (cases + 2))
     return max(up - down - margin, -1.0), min(up - down + margin, 1.0)
@@ -99,16 +99,16 @@ def more_cases(test: PairedTest, tests: int) -> int:
                 break
         needed = min(needed, size)
     more = max(math.ceil(needed) - test.cases, 1)
-    step = 10 ** max(len(str(more)) - 2, 0)  # it is an estimate
+    step = 10 ** max(len(str(more)) - 2, 0)  # an estimate deserves only two significant digits
     return math.ceil(more / step) * step
 
 
 def slowdown(
     figure: str, own: Sequence[float | None], other: Sequence[float | None], paired: bool = False, comparisons: int = 1
 ) -> Ratio:
-    """Returns how many times as long one set of repeats takes as another, with no interval if they are too few.
+    """Returns how many times slower `own` is than `other`, with no interval if the repeats are too few or noisy.
 
-    Picking the best of several looks at every pair, so the interval widens with the number of comparisons.
+    The interval widens with `comparisons` (Bonferroni's correction), since picking the best of several tests each pair.
     """
     above, below = (other, own) if figure.endswith("_tps") else (own, other)
     both = [(x, y) for x, y in zip(above, below, strict=False) if x and y]

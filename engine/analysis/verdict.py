@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from tokenpace.engine.core.units import format_size
 
 Outcome = Literal["use", "undecided", "reject", "measured", "incomplete"]
-"""Only `use` is a recommendation. `measured` reports figures that say nothing of a task, such as speed alone."""
+"""Only `use` is a recommendation. `measured` only reports figures, such as speed, that cannot justify one."""
 
 SUCCESS, INCOMPLETE, REQUIREMENT_MISSED = 0, 1, 3
 """The exit statuses of a result. Wrong input has no result, and exits with 2."""
@@ -20,7 +20,7 @@ _UNKNOWN_FACTOR = 10.0
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a study concludes. The headline alone is safe to act on, and nothing after it takes it back."""
+    """What a study concludes. The headline alone must be safe to act on, and the evidence must not contradict it."""
 
     outcome: Outcome
     headline: str
@@ -38,7 +38,7 @@ class Verdict:
         return replace(self, evidence=(*self.evidence, *sentences))
 
     def or_stored(self, text: str) -> "Verdict":
-        """Returns this verdict or, for a result that was stored with only a text, that text as a neutral one."""
+        """Returns this verdict. If it is empty, as in a result stored without one, `text` becomes a neutral verdict."""
         return self if self.headline else Verdict("measured", text)
 
 
@@ -51,7 +51,7 @@ def pick_winner(
     as_good: Callable[[Candidate, Candidate], bool],
     cost: Callable[[Candidate], Any],
 ) -> tuple[Candidate, list[Candidate]]:
-    """Returns the cheapest candidate that is as good as the first, and all that no other clearly beats.
+    """Returns the cheapest candidate that is as good as the best, and all the candidates that none clearly beats.
 
     `ranked` has the best first, by what matters most: accuracy in an evaluation, and speed for the advisor.
     """
@@ -75,7 +75,7 @@ class Miss:
 def at_most(
     name: str, label: str, value: float | None, limit: float | None, show: Callable[[float], str], advice: str = ""
 ) -> list[Miss]:
-    """Returns the miss if a figure is over its limit or unknown, and nothing if it is within or has no limit."""
+    """Returns one Miss if a figure is over its limit or unknown, and none if it is within the limit or has no limit."""
     if limit is None or (value is not None and value <= limit):
         return []
     if value is None:
@@ -96,5 +96,5 @@ def at_least_accurate(accuracy: float, least: float | None) -> list[Miss]:
 
 
 def shortfall(misses: Iterable[Miss]) -> float:
-    """Returns how far these misses are from meeting everything: twice over a limit weighs as much as half under one."""
+    """Returns the total size of these misses on a log scale, so twice a maximum counts the same as half a minimum."""
     return sum(math.log(max(miss.factor, 1)) for miss in misses)

@@ -32,10 +32,10 @@ class Answers:
     fields: tuple[str, ...] = ()
     """The keys of the expected objects, in the order in which they first appear."""
     decimal_marks: frozenset[str] = frozenset()
-    """The marks that the expected numbers are seen to put before their decimals: a point, a comma, or both."""
+    """The decimal separators seen in the expected numbers: a point, a comma, or both."""
 
     def label_of(self, answer: Any) -> str | None:
-        """Returns the label that an answer spells, in the spelling that `labels` has."""
+        """Returns the label that an answer matches, as `labels` spells it: "bug." gives "Bug"."""
         return self._by_key.get(label_key(answer))
 
     @cached_property
@@ -49,7 +49,7 @@ def label_key(label: Any) -> str:
 
 
 def survey_answers(cases: Iterable[Case], listed: Iterable[str] = (), has_tools: bool = False) -> Answers:
-    """Reads the cases once. `listed` are labels that the user named, and `has_tools` says that tools are offered."""
+    """Works out the kind of task in one pass over the cases. `listed` holds any labels that the user named."""
     spellings = {label_key(label): label for label in listed}
     named_as_labels = bool(spellings)
     counts, shapes, fields, marks = Counter[str](), Counter[str](), dict[str, None](), set[str]()
@@ -102,7 +102,7 @@ def _kind(shapes: Counter[str], distinct: int, named_as_labels: bool) -> TaskKin
     if 2 * shapes["objects"] >= total:
         return "objects"
     if 2 <= distinct <= MAX_CHOICES and not shapes["free_text"] + shapes["objects"] + shapes["numbers"]:
-        # Small sums have repeated results too, so numbers must repeat more often than words to count as labels.
+        # Results of simple arithmetic repeat too, so numbers must repeat more often than words to count as labels.
         repeats = 8 if numbers == total else 2
         if named_as_labels or total >= repeats * distinct:
             return "labels"

@@ -35,7 +35,7 @@ class CaseSpec(Validated):
     """A spec says where the cases are, how each is put to a model, and how its reply is checked."""
 
     cases: Prompts | None = None
-    """The cases as a list. Each is what a row of a file may be."""
+    """The cases as a list. Each is a text, a list of messages, or a row as a dict."""
     file: Path | None = None
     column: Text | None = None
     """The column that holds the prompts, if there is no template."""
@@ -48,7 +48,7 @@ class CaseSpec(Validated):
     check: Text | Callable[[str, Any], object] | None = None
     """The name of a check, `auto` by default, or a function of the reply and the expected answer."""
     choices: tuple[Annotated[Text, Field(min_length=1)], ...] = Field(default=(), max_length=MAX_CHOICES)
-    """The answers that `choice` ranks. By default they are a row's own options, or else all the expected answers."""
+    """The answers that the check `choice` ranks. By default, a row's own options, or else all the expected answers."""
     raw: bool = False
     system: Text | None = None
     template: Text | None = None
@@ -102,7 +102,7 @@ class Case:
     """A prompt with its right answer."""
 
     number: int
-    """Its position among the cases in use, from 0."""
+    """The case's position among the cases in use, from 0."""
     id: Any
     item: Item
     expected: Any
@@ -120,7 +120,7 @@ class Case:
 
     @property
     def accepted(self) -> list[Any]:
-        """Returns the right answers. A list of texts or numbers means any of them, and so does an option's letter."""
+        """Returns every answer that counts as right: each entry of an expected list, or an option and its letter."""
         listed = parse_cell(self.expected) if not self.choices else self.expected
         if isinstance(listed, list | tuple) and listed and not any(isinstance(x, Mapping | list) for x in listed):
             return [each for each in listed if not is_blank(each)] or [self.expected]
@@ -130,7 +130,7 @@ class Case:
 
     @property
     def markers(self) -> dict[str, str]:
-        """Returns each option by the letter or number that it is shown with, unless that is an option itself."""
+        """Maps each option's letter or number to its text. A marker that is also some option's text is left out."""
         if not (self.choices and self.item.options):
             return {}
         texts = set(map(folded, self.choices))
@@ -139,7 +139,7 @@ class Case:
 
     @property
     def key(self) -> str:
-        """Returns a hash of the case's content, which its position, its id and a template's wording do not change."""
+        """Returns a hash of the case's content. It does not depend on the position, the id or the prompt template."""
         pictures = [image.digest for message in self.item.messages for image in message.images]
         return _digest([self.inputs, self.choices, pictures, folded(self.expected)])
 
@@ -172,7 +172,7 @@ class CaseReader:
                 yield self._case(next(numbers), position, item)
 
     def at(self, line: int | None, number: int, error: Exception) -> InputError:
-        """Returns the error with the place of its case in front."""
+        """Returns the error with the case's line or number in front, as in "cases.csv, line 7: …"."""
         place = f"line {line}" if line else f"case {number + 1}"
         text = f"{self.name}, {place}: {error}" if self.spec.file else f"{place.capitalize()}: {error}"
         return InputError(text, getattr(error, "code", None), field=getattr(error, "field", None))
@@ -221,7 +221,7 @@ class CaseReader:
 
     @cached_property
     def _option_reading(self) -> str | None:
-        """Returns the one way in which the whole file names its right options, or `None` if it names none."""
+        """Returns which of READINGS fits every expected answer in the file, or `None` if they name no options."""
         fitting, any_fits, misfit = list(READINGS), False, None
         for position, item in self._items(next(iter(self.variants))):
             if item.options and item.expected is not None:

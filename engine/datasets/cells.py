@@ -38,12 +38,12 @@ def folded(value: Any) -> str:
 
 
 def shortened(value: Any) -> Any:
-    """Cuts a text that is too long for any prompt to its start, so that it is not copied whole into an output."""
+    """Truncates a text that is too long for any prompt, so that it is not copied whole into an output."""
     return f"{value[:200]}…" if isinstance(value, str) and len(value) > MAX_PROMPT_CHARACTERS else value
 
 
 def parse_cell(value: Any) -> Any:
-    """Returns the list or object that a cell spells as JSON or as Python prints it, and any other cell unchanged."""
+    """Parses a cell that holds a list or an object, as JSON or a Python literal. Returns any other cell unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             try:

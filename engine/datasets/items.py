@@ -1,4 +1,4 @@
-"""One entry of a prompt set in the form that every study takes, and the options of a multiple-choice one."""
+"""An `Item` is one entry of a prompt set, as every study takes it. `Options` holds a multiple-choice item's options."""
 
 import string
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ Prompts = Annotated[tuple[Any, ...], BeforeValidator(one_as_tuple)]
 MAX_CHOICES = 200
 _OPTION_COLUMNS = ("choices", "endings", "options")
 READINGS = ("its label", "its text", "its letter", "its position from 0", "its position from 1")
-"""The ways in which an expected answer can name an option. A file is read in the first that fits all of its rows."""
+"""The ways in which an expected answer can name an option. The first way that fits every row is used for the file."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Options:
     labels: tuple[str, ...] = ()
     """The names that the file itself gives the options, as ARC does."""
     all_text: bool = True
-    """No option is a JSON number, so an expected answer that is one must be a position."""
+    """Whether every option is a string. If so, an expected answer that is an integer means a position."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ class Options:
         return "\n".join([question.rstrip(), *lines, "Answer:"])
 
     def named_by(self, expected: Any) -> dict[str, str]:
-        """Returns the option that an expected answer stands for, under each of the readings that fits it."""
+        """Maps each of READINGS that fits an expected answer to the option that the answer then means."""
         size, wanted = len(self.texts), folded(expected)
         texts = () if type(expected) is int and self.all_text else self.texts
         names = (self.labels, texts, string.ascii_lowercase[:size], range(size), range(1, size + 1))
@@ -53,7 +53,7 @@ class Options:
 
 
 def read_options(row: Mapping[str, Any]) -> Options | None:
-    """Finds the options in a row whose keys are column keys, as MMLU, ARC and HellaSwag lay them out."""
+    """Finds a row's options, as MMLU, ARC and HellaSwag lay them out. The row's keys must come from `column_key`."""
     columns, labels = tuple(name for name in _OPTION_COLUMNS if not is_blank(row.get(name)))[:1], []
     if columns:
         listed = parse_cell(row[columns[0]])
@@ -157,7 +157,7 @@ class Item:
         )
 
     def identity(self) -> Any:
-        """Returns everything in the row that its replies depend on, as JSON. Stored measurements are found by it."""
+        """Returns everything in the row that its replies depend on, as JSON, for use in cache keys."""
         asked = self.prompt or [message.model_dump(mode="json") for message in self.messages]
         more = [list(self.follow_ups), {**self.settings, **self.tool_use}]
         return [asked, *more] if any(more) else asked

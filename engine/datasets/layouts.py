@@ -20,7 +20,7 @@ PROMPT_COLUMNS = ("prompt", *TEXT_COLUMNS, *CHAT_COLUMNS, "ctx", "custom_id")
 """A table's header is recognised by one of these names."""
 ID_COLUMNS = ("id", "custom_id", "question_id", "prompt_id", "task_id", "idx")
 LABEL_COLUMNS = ("label", "intent", "category", "class", "sentiment")
-ASSERTION_COLUMN = "__expected"  # promptfoo's, which can have a number at its end
+ASSERTION_COLUMN = "__expected"  # promptfoo's column, which can be numbered: __expected1, __expected2
 # A later group is looked at only if the row has no column of an earlier one.
 _EXPECTED_COLUMNS = (
     ("expected", "answer", "label", "output"),
@@ -52,7 +52,7 @@ class Layout:
     template: PromptTemplate | None = None
     expected: str | None = None
     adds_options: bool = True
-    """A bare question is followed by its options. Small models rank options better when they have not seen them."""
+    """Whether a bare question gets its options appended. Small models rank options better without seeing them."""
 
 
 def to_item(value: Any, line: int | None, layout: Layout = Layout()) -> Item:
@@ -230,12 +230,12 @@ def _settings(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_typed(key: str, value: Any) -> Any:
-    """Reads a setting in any locale. No setting with a fraction reaches 1,000, so a comma in one is decimal."""
+    """Rewrites a number from any locale: "0,7" gives "0.7", and "1,000" gives "1000" if the setting is an integer."""
     if not isinstance(value, str) or not re.fullmatch(r"-?\d[\d.,'\s]*", value) or key == "stop":
         return value
     if _SETTINGS[key] not in ("max_tokens", "top_k", "seed"):
         return value.replace(",", ".")
-    return re.sub(r"[.,'\s](?=\d{3}(?!\d))", "", value)  # the marks between thousands
+    return re.sub(r"[.,'\s](?=\d{3}(?!\d))", "", value)  # thousands separators
 
 
 def _schema_of(response_format: Any) -> Any:

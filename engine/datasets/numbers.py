@@ -53,7 +53,7 @@ class Number:
     start: int
     end: int
     decimal_mark: str = ""
-    """The comma or the point, if the way in which the number is written shows which of them marks its decimals."""
+    """The decimal separator, "," or ".". It is empty if the number does not show which, as in 12 or 1,234."""
 
     def equals(self, other: "Number") -> bool:
         """Returns whether a person would call the two equal: 25% is 0.25 or 25, and 0.33 will do for 1/3."""

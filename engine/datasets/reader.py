@@ -36,7 +36,7 @@ _FORMATS: dict[str, InputFormat] = {
     ".parquet": "parquet",
 }
 _UNREAD = (".xls", ".ods", ".numbers", ".docx", ".pdf", ".rtf", ".zip", ".tar", ".bz2", ".xz", ".zst", ".arrow")
-_INVISIBLE = "\ufeff\u200b\x1a"  # these are left behind by joining files, pasting from the web, and DOS
+_INVISIBLE = "\ufeff\u200b\x1a"  # concatenated files, text pasted from the web, and DOS leave these behind
 
 
 @dataclass
@@ -57,7 +57,7 @@ class PromptSet:
     name: str
     rows: Callable[[], Iterable[Row]]
     notes: list[Notice]
-    """The notices about the file. They are complete once it has been read to its end."""
+    """The notices about the file. The list is complete only once the whole file has been read."""
     layout: Layout
     pictures: Pictures
 
@@ -199,7 +199,7 @@ def _json_rows(file: TextFile, column: str | None) -> Iterator[Row]:
 
 
 def _wrapped_rows(document: Any, column: str | None, file_name: str) -> list[Any] | None:
-    """Returns the rows inside a file that is one object, as those of BIG-Bench Hard and SQuAD are."""
+    """Returns the rows nested in a file that is one JSON object, as in BIG-Bench Hard and SQuAD, or else None."""
     if not isinstance(document, dict) or {column_key(column), *PROMPT_COLUMNS} & set(map(column_key, document)):
         return None
     lists = {name: rows for name, rows in document.items() if isinstance(rows, list) and _are_rows(rows)}

@@ -17,7 +17,7 @@ def duplicate_key(text: str) -> str:
 
 
 def assign_folds(texts: Sequence[str], strata: Sequence[Hashable], folds: int) -> list[int]:
-    """Returns each text's fold. Duplicates share one, and each stratum (such as a label) is spread evenly over all."""
+    """Returns each text's fold. Duplicates share a fold, and each stratum (such as a label) is spread evenly."""
     keys = [duplicate_key(text) for text in texts]
     by_stratum = defaultdict(list)
     for key, stratum in sorted(dict(zip(keys, strata, strict=True)).items()):  # sorted, so row order does not matter

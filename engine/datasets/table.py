@@ -27,7 +27,7 @@ HEADER_SEARCH_LINES = 50
 TOTALS_SKIPPED = "totals_skipped"
 LONGEST_LINE = 8 * MAX_PROMPT_CHARACTERS  # this leaves room for a picture as a data URL
 _ONE_COLUMN = "\0"  # the delimiter of a file in which commas and semicolons are part of the prompt
-_EMPTY = re.compile(r'[\s,;"\x1a]*|```\w*\s*|\W?sep=.?\W?\s*')  # a fence comes with text pasted from a chat
+_EMPTY = re.compile(r'[\s,;"\x1a]*|```\w*\s*|\W?sep=.?\W?\s*')  # ``` comes with text pasted from a chat
 _TOTAL = re.compile(r"(?i)(?:(?:grand )?total[es]?|sum|summe|gesamt(?:summe)?|totaal|итого|合计|合計|总计) ?[:：]?")
 
 Cells = tuple[int, Sequence[Any]]
@@ -40,7 +40,7 @@ class Row(NamedTuple):
     line: int | None
     value: Any
     original: Mapping[str, Any] | None = None
-    """The cells with their own types and spaces, if `value` has them as tidy text."""
+    """The cells with their original types and white space, if `value` holds them as trimmed text."""
 
 
 class Header(NamedTuple):
@@ -84,7 +84,7 @@ class Sheet:
     file_name: str
     header: Header
     cells: Callable[[], Iterator[Cells]]
-    """Each call reads the file again."""
+    """Yields each row's line number and cells. Each call reads the file again."""
     column: str | None
     notes: list[Notice]
 
@@ -113,7 +113,7 @@ class Sheet:
         keys, names = [column_key(name) for name in header.names], list[str]()
         for line, cells in self.cells():
             texts = list(map(_text, cells))
-            is_header = width > 1 and list(map(column_key, texts)) == keys  # it comes again where files were joined
+            is_header = width > 1 and list(map(column_key, texts)) == keys  # concatenated files repeat the header
             if line <= header.line or is_header or all(map(_EMPTY.fullmatch, texts)):
                 continue
             used = max(width, *(position for position, text in enumerate(texts, 1) if text))
@@ -127,7 +127,7 @@ class Sheet:
             yield Row(line, tidy, dict(itertools.zip_longest(names[:used], cells[:used])))
 
     def _sums_up(self, last: Row) -> bool:
-        """Returns whether a last row that begins with a word such as "Total" is plainly no case.
+        """Returns whether a last row that begins with a word such as "Total" is a row of totals, and not a case.
 
         That word can be a prompt. So the rest of the row must be figures, and either one of them is its column's total,
         or the row lacks the prompt or the answer that every other row has.
@@ -204,7 +204,7 @@ def csv_table(file: TextFile, column: str | None, notes: list[Notice]) -> Sheet:
         return ((number, line.rstrip("\n").split("\t")) for number, line in body())
 
     def has_bare_quotes() -> bool:
-        """Spreadsheets quote the cells of a TSV file. Most programs do not, and then a quote is just a character."""
+        """Whether quotes in this TSV file are plain characters. Spreadsheets quote cells, but most programs do not."""
         try:
             spans_lines = sum(1 for _ in quoted()) < sum(1 for _ in body())
         except InputError:
@@ -308,7 +308,7 @@ def _sheets(path: Path) -> Iterator[dict[str, Any]]:
 def _sheet_cells(sheet: Any) -> Iterator[Cells]:
     from openpyxl.utils.escape import unescape
 
-    sheet.reset_dimensions()  # some programs write them wrongly
+    sheet.reset_dimensions()  # some programs store the wrong size for a sheet
     rows = sheet.iter_rows(values_only=True)
     return enumerate(([unescape(cell) if isinstance(cell, str) else cell for cell in row] for row in rows), 1)
 
@@ -327,7 +327,7 @@ def allow_long_cells() -> None:
 
 
 def _text(cell: Any) -> str:
-    """Returns a cell as a CSV file would have it. One line is trimmed; several are code or verse, and stay as is."""
+    """Returns a cell as text. A single line is trimmed, and several lines keep their spaces, as code needs."""
     cell = cell.date() if isinstance(cell, datetime) and cell.time() == time() else cell
     text = "" if cell is None else str(cell).replace("\r\n", "\n")
     return text if "\n" in text.strip() else text.strip()

@@ -11,7 +11,7 @@ from tokenpace.engine.core.errors import InputError, brief
 from tokenpace.engine.datasets.cells import column_key
 from tokenpace.engine.text.templates import render_limited, sandbox
 
-# Jinja would take "Ticket text", "e-mail" or "Price (USD)" for a mistake or for a sum.
+# Jinja would read headings such as "Ticket text", "e-mail" or "Price (USD)" as syntax errors or as expressions.
 _HEADING = re.compile(r"(?<=\{\{) *+(?!-)((?:[\w ?#$€£%/&:]|(?<=\w)-(?=\w)|(?<= )\([^(){}]*\))++)(?=\}\}|\|)")
 _CODE = re.compile(r"\sif\s|^not\s|\s[/%]\s*\d")
 _PREFIX = "column__"
@@ -40,7 +40,7 @@ class PromptTemplate:
         except (RecursionError, SyntaxError) as error:
             raise self._refusal("is nested too deeply. Simplify it.") from error
         self.variables = [_column_of(name) for name in self._names]
-        """The keys of the columns that it uses, in the order in which they appear."""
+        """The keys of the columns that the template uses, in the order in which they appear."""
         if not self.variables:
             raise self._refusal(
                 f"names no column, so every case would be the same: {source[:80]!r}. Write a column as {{{{text}}}}."

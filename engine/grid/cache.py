@@ -1,4 +1,4 @@
-"""What has been measured before, found by a fingerprint of everything that it depends on."""
+"""The cache of earlier measurements. Each is keyed by a hash of everything that it depends on."""
 
 import hashlib
 import json
@@ -32,10 +32,10 @@ class Cache:
     """Whether to ignore all that other studies have measured."""
 
     def replies(self, keys: Sequence[str], remote: bool) -> dict[str, dict[str, Any]]:
-        """Returns the stored cells that may stand in for asking again.
+        """Returns the stored cells that can be reused in place of sending their requests again.
 
-        The model behind an endpoint can change unseen, and times from a busy machine say little, so only the study
-        that measured those uses them again.
+        The model behind an endpoint can change unseen, and times from a busy machine say little. So a remote or busy
+        cell is reused only by the study that measured it.
         """
         if self.items is None or (remote and not self.resumed):
             return {}

@@ -1,4 +1,4 @@
-"""A row's cells: one target's reply to each case, asked one at a time or found in the cache."""
+"""Gets one target's reply to each case, by a request or from the cache. Each reply is a cell of the target's row."""
 
 import itertools
 import time
@@ -37,7 +37,7 @@ class Cell(BaseModel):
     """A reply with its times. It does not depend on the check, so another check can score it again."""
 
     key: str = ""
-    """A fingerprint of all that the reply depends on."""
+    """The cache key: a hash of everything that the reply depends on."""
     reused: bool = False
     reply: str = ""
     tool_calls: list[dict[str, Any]] = []
@@ -54,7 +54,7 @@ class Cell(BaseModel):
     run: str | None = None
     warnings: list[Notice] = []
     judgement: dict[str, str] = {}
-    """A judge's answer, under a fingerprint of the judge and of what it was asked."""
+    """The judge's answer, keyed by a hash of the judge and of what it was asked."""
 
 
 class RowRunner:
@@ -73,11 +73,11 @@ class RowRunner:
         longest: Case | None = None,
         prefix_cache: bool = True,
     ) -> None:
-        """With `choices`, the model ranks those, or a case's own, and writes no reply."""
+        """With `choices`, the model writes no reply: it ranks the case's own options, or else these choices."""
         self.target, self._job, self._reader, self._cache = target, job, reader, cache
         self._variant, self._longest = variant, longest
         self._choices, self._shared_start = choices if target.placed else None, shared_start
-        # The key is new for each row, so that nothing that an earlier row read makes this one look faster.
+        # Each row has its own prefix cache key, so that an earlier row's prompts cannot make it look faster.
         self._reuse_key = f"evaluate:{uuid.uuid4().hex}" if prefix_cache else None
         self._is_warm = False
         self._watch, self._watched_since, self._was_busy = CpuWatch(), time.monotonic(), False
@@ -101,7 +101,7 @@ class RowRunner:
         return self._reader.request(case.item, reuse_key=self._reuse_key)
 
     def cells(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[Case, Cell]]:
-        """Yields these cases with their cells. If the longest case does not fit, it is refused before any is asked."""
+        """Yields the cases in this range with their cells. It fails before any request if the longest is too long."""
         waiting = itertools.islice(self._reader.under(self._variant), start, stop)
         while chunk := list(itertools.islice(waiting, _LOOKED_UP_TOGETHER)):
             requests = list(map(self.request, chunk))
@@ -132,7 +132,7 @@ class RowRunner:
         return fingerprint([self._conditions, asked, case.item.follow_ups, choices])
 
     def _warm_up(self, request: Request) -> None:
-        """Loads the model and reads what the prompts share, as a service has done before its users come."""
+        """Loads the model and caches the prompts' shared prefix, so that the timings are those of a warm server."""
         if self._is_warm or self.target.remote:
             return
         self._is_warm = True
@@ -141,7 +141,7 @@ class RowRunner:
                 resolved = self.target.with_templates(self.request(longest))
                 self.target.use(self._job, lambda lease: open_reply(lease.model, resolved, EVALUATE, 0, lambda _: None))
         first = request.conversation()[0]
-        # All else is kept: a template can depend on it, and a grammar's vocabulary is built at its first use.
+        # The other fields stay: a template can depend on them, and a grammar's vocabulary is built at first use.
         start = {"system": first.content if first.role == "system" else None, "prompt": f"{self._shared_start}…"}
         short = request.settings.model_copy(update={"max_tokens": 2})
         warming = request.model_copy(update={**start, "messages": (), "settings": short})
@@ -183,7 +183,7 @@ class RowRunner:
         return self.target.use(self._job, work)
 
     def _machine_is_busy(self) -> bool:
-        """Says whether other processes took the processor lately. One quick reply is too short to tell by itself."""
+        """Whether other processes used the CPU lately. It watches over a window, as one reply can be too short."""
         if time.monotonic() - self._watched_since >= _BUSY_WINDOW_S:
             self._was_busy = self._watch.others_were_busy()
             self._watch, self._watched_since = CpuWatch(), time.monotonic()

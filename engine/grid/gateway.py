@@ -40,14 +40,14 @@ class ResolvedTarget:
 
     target: Target
     name: str
-    """The name to ask for it by. A preset's name can bring a template, and `auto` can fall back to another device."""
+    """The name to put in requests. It keeps a preset's name, for its template, and `auto`, for its fallback."""
     source: Source | None = None
     option: Option | None = None
-    """Both are None for a target that is not a model on this machine."""
+    """`source` and `option` are None for a target that is not a model on this machine."""
     method: Method = BARE_PROMPT
     """How a saved task answers."""
     is_unsaved_task: bool = False
-    """Whether it is a task that a study has made in its own folder, to try it."""
+    """Whether the target is a candidate task in a study's own folder, which has not been saved."""
 
     @property
     def remote(self) -> bool:
@@ -56,17 +56,17 @@ class ResolvedTarget:
 
     @property
     def exact_name(self) -> str:
-        """The name with nothing left to `auto`."""
+        """The name with the chosen device and precision in place of `auto`."""
         return str(replace(self.target, model=Target.parse(self.name).model)) if self.source else self.name
 
     @property
     def problem(self) -> str | None:
-        """Why it cannot run on this machine, or None if it can."""
+        """Why the target cannot run on this machine, or None if it can."""
         return self.option.problem if self.option else None
 
     @property
     def converts(self) -> bool:
-        """Whether it runs from a conversion of the model's own files."""
+        """Whether the model's own files must be converted for this target."""
         return bool(self.option and self.option.converts)
 
     @property
@@ -90,7 +90,7 @@ class Gateway:
     _models: ModelManager
     owner: str | None = None
     may_evict: bool = True
-    """Whether a load may push out a model that others use. If not, a model that would have to is refused."""
+    """Whether loading a model may evict one that others use. If False, such a load is refused."""
 
     @property
     def studies_folder(self) -> Path:
@@ -143,7 +143,7 @@ class Gateway:
         return ResolvedTarget(option.target, name, source, option)
 
     def expand(self, name: str, every: bool = False) -> list[ResolvedTarget]:
-        """Returns each option that a name leaves open, also those that cannot run here, as `option.problem` says.
+        """Returns every device and precision that a name can mean, even those that cannot run here (see `problem`).
 
         Unless `every` is set, a backend with many precisions offers only those that it advises or has stored.
         """
@@ -152,7 +152,7 @@ class Gateway:
             return [self.resolve(name)]
         source = self._source(asked)
         options = self._placer.options(source)
-        # This refuses a device or precision that is not here. Too little memory is a finding, and no refusal.
+        # This refuses a device or precision that is not here. Too little memory is reported later, not refused.
         choose(asked, [replace(option, memory_bytes=None) for option in options])
         found = [
             ResolvedTarget(option.target, str(replace(option.target, model=asked.model)), source, option)
@@ -187,7 +187,7 @@ class Gateway:
         return not resolved.source or self._models.check(Target.parse(resolved.name).model).has_chat_template
 
     def vocabulary(self, job: Job, resolved: ResolvedTarget, tokenizer: str | None) -> dict[str, int]:
-        """Returns a model's tokens. Its own tokenizer is a small download, so this seldom waits for the weights."""
+        """Returns a model's vocabulary. If the model has its own tokenizer, the weights are not downloaded."""
         library = self._placer.library
         folder = resolved.source and library.own_tokenizer(job, resolved.source)
         folder = folder or self._placer.place(job, resolved.name, tokenizer).ready.tokenizer_folder
@@ -225,7 +225,7 @@ class Gateway:
         draft: str | None = None,
         threads: int | None = None,
     ) -> "PreparedTarget":
-        """Downloads and converts a target if need be, so that none of that falls into a timing."""
+        """Downloads and converts a target if need be, so that neither is counted in a timing."""
         if resolved.target.task is not None:
             self.router.tasks.prepare(job, resolved.target)
         if resolved.source is None:
@@ -271,7 +271,7 @@ class Gateway:
             unload(name)
 
     def use_again(self, job: Job, run: Run, work: Callable[[Lease], Result]) -> Result:
-        """Calls `work` with the very model that wrote a run."""
+        """Calls `work` with the same model files, device and precision that produced a run."""
         return self.router.local.use(job, self._placer.place_again(job, run), work)
 
     def recommend(self, resolved: ResolvedTarget, threads: int | None, reason: str) -> None:
@@ -323,7 +323,7 @@ class PreparedTarget(ResolvedTarget):
         return resolve_requests([self._own(request)], self.gateway.presets)[0]
 
     def beside_replies(self, job: Job, function: Callable[[], Result]) -> Result:
-        """Calls a function that runs this target in another process. Nothing is timed or loaded meanwhile."""
+        """Calls a function that runs this target in another process. No timing or loading happens meanwhile."""
         if self.placed is None:
             return function()
         needed = sum(each.option.process_bytes or 0 for each in (self.placed, self.placed.draft) if each)

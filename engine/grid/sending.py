@@ -23,7 +23,7 @@ from tokenpace.engine.serving.remote.failures import EndpointFault
 log = logging.getLogger(__name__)
 
 ROUNDS_AHEAD = 32
-"""Results leave in order, so later ones wait in memory for a slow one. Sending pauses when this many rounds wait."""
+"""Results are yielded in order, so they queue behind a slow one. Each user sends at most this many batches ahead."""
 
 
 @dataclass(eq=False)
@@ -79,7 +79,7 @@ def isolated(on_failure: Callable[[TokenpaceError], object]) -> Iterator[None]:
 
 
 def with_own_defaults(policy: RunPolicy, asked: Settings) -> RunPolicy:
-    """Returns a policy under which an endpoint may reject a setting that the study added, but none that was asked."""
+    """Returns a policy that lets an endpoint reject the settings that the study added, but none that the user set."""
     added = STUDY_DEFAULTS - asked.model_dump(exclude_defaults=True).keys()
     return replace(policy, optional_settings=added)
 
@@ -101,7 +101,7 @@ def send(
     """
     waiting = iter(dialogues)
     batches = iter(lambda: list(itertools.islice(waiting, batch_size)), [])
-    if users == batch_size == 1:  # nothing is sent ahead, so the caller's own work never falls into a timing
+    if users == batch_size == 1:  # nothing is sent ahead, so the caller's own work never overlaps a timed request
         for batch in batches:
             _converse(job, target, batch, policy, on_run)
             yield from batch
@@ -119,7 +119,7 @@ def send(
             raise
 
     with ThreadPoolExecutor(users, "tokenpace-user") as threads:
-        # The caller's context goes along: ZeroGPU reads from it whose quota to charge.
+        # The caller's context variables are copied, since ZeroGPU reads from them whose quota to charge.
         submitted = ((threads.submit(contextvars.copy_context().run, work, batch), batch) for batch in batches)
         try:
             ahead = deque(itertools.islice(submitted, users * ROUNDS_AHEAD if users > 1 else 1))
@@ -140,7 +140,7 @@ def send(
 def _converse(
     job: Job, target: PreparedTarget, dialogues: list[Dialogue], policy: RunPolicy, on_run: Callable[[Run], None]
 ) -> None:
-    """Asks every turn of these dialogues. Those that are equally far on are decoded together."""
+    """Sends every turn of these dialogues: all the first turns as one batch, then all the second turns, and so on."""
     asked: list[tuple[Dialogue, Request]] = []
 
     def note(event: Event) -> None:

@@ -1,1 +1,1 @@
-"""What is measured of a row: whether its replies are right, and what they cost."""
+"""Measures a target's replies: whether they are right, and what they cost in time and memory."""

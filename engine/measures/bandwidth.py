@@ -1,4 +1,4 @@
-"""The limit that memory sets on decoding: each token reads the weights and the KV cache once."""
+"""The limit that memory bandwidth sets on decode speed: each token reads the weights and the KV cache once."""
 
 import os
 import time
@@ -22,7 +22,7 @@ def usable_cores() -> int:
 
 
 def measure_bandwidth() -> float | None:
-    """Returns the bytes a second that all cores read together in their best pass, or None if memory is too short."""
+    """Returns the memory's read bandwidth in bytes a second, using all cores, or None if too little memory is free."""
     cores = usable_cores()
     size = max(BUFFER_BYTES, cores * BUFFER_BYTES_PER_CORE)  # far above any cache
     if 2 * size > available_memory():
@@ -40,7 +40,7 @@ def measure_bandwidth() -> float | None:
 
 
 def bytes_per_token(source: Source, run: Run) -> int | None:
-    """Returns what an average decode step read from system memory, or None off the CPU or for a mixture of experts."""
+    """Returns the bytes that an average decode step read from RAM, or None off the CPU or for a mixture of experts."""
     traits, width = Target.recorded(run.target).traits, _value_bytes(run.runtime.weights)
     if not traits.is_cpu or not width or source.experts:
         return None
@@ -50,7 +50,7 @@ def bytes_per_token(source: Source, run: Run) -> int | None:
         return None
     if not source.text_config.get("tie_word_embeddings", source.config.get("tie_word_embeddings", True)):
         table = source.size("vocab_size") * source.size("hidden_size", "n_embd")
-        weights -= table * max(width, 1.0)  # one row is read; int4 keeps the table in int8
+        weights -= table * max(width, 1.0)  # a step reads one embedding row; int4 keeps the table in int8
     context = run.prompt_tokens + run.completion_tokens / 2
     if source.text_config.get("use_sliding_window", True):
         context = min(context, source.size("sliding_window") or context)

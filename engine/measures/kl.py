@@ -27,7 +27,7 @@ from tokenpace.engine.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 ROUND_BYTES = 10**9
-"""This much of the reference's logits waits on disk at a time, so that only one model need be in memory."""
+"""This many bytes of the reference's logits are stored on disk at a time, so only one model need be in memory."""
 NEGLIGIBLE_KL = 1e-4
 """Rounding alone gives less than this, so smaller losses count as equal."""
 SOURCE = "llama.cpp's scoreboard for Llama 3 8B on Wikitext-2"
@@ -39,7 +39,7 @@ _PER_TOKEN = 4
 
 @dataclass(frozen=True)
 class DriftLevel:
-    """A word for a mean KL `below` some number of nats, with the precisions that land there in SOURCE."""
+    """A name for a mean KL under `below` nats. `like` lists the precisions that have such a KL in SOURCE."""
 
     name: str
     below: float
@@ -61,7 +61,7 @@ def format_kl(kl: float) -> str:
 
 
 def drift_words(kl: float, interval: Interval | None = None) -> str:
-    """Returns the level on the scale, or two levels if the interval reaches over a border."""
+    """Returns the name of a KL's level in SCALE, or a range such as "small to noticeable" if the interval spans it."""
     levels = (next((level for level in SCALE if end < level.below), SCALE[-1]) for end in interval or (kl,))
     return " to ".join(dict.fromkeys(level.name for level in levels))
 
@@ -87,7 +87,7 @@ class WorstToken:
     target_token: str
     reference_probabilities: tuple[float, float]
     target_probabilities: tuple[float, float]
-    """What that side gives the reference's token and the target's token."""
+    """Each pair is one model's probabilities for `reference_token` and for `target_token`."""
 
 
 class Drift:
@@ -96,7 +96,7 @@ class Drift:
     def __init__(self, target: PreparedTarget) -> None:
         self.target = target
         self.error: TokenpaceError | None = None
-        self._rows = array("d")  # per token: KL, agreement, and each side's surprise
+        self._rows = array("d")  # per token: KL, top-1 agreement, and each model's negative log-likelihood
         self._text_starts: list[int] = []
         self._worst: list[WorstToken] = []
 
@@ -141,7 +141,7 @@ class Drift:
         }
 
     def _intervals(self, rows: np.ndarray) -> dict[str, Interval | None]:
-        """Bootstraps over whole texts, since neighbouring tokens err together, or over blocks if texts are few."""
+        """Bootstraps over whole texts, since neighbouring tokens are correlated, or over blocks if texts are few."""
         starts = self._text_starts if len(self._text_starts) >= MIN_UNITS else list(range(0, len(rows), BLOCK_TOKENS))
         if len(starts) < MIN_UNITS:
             return dict.fromkeys(_FIGURES)
@@ -162,7 +162,7 @@ def _figures(means: np.ndarray) -> np.ndarray:
 def measure_drift(
     job: Job, reference: PreparedTarget, targets: Sequence[PreparedTarget], passages: Iterable[Passage], total: int
 ) -> list[Drift]:
-    """Scores several targets against one reading by the reference. A target that fails leaves the others."""
+    """Scores several targets against one pass of the reference. A target that fails does not stop the others."""
     drifts, numbered, width = [Drift(target) for target in targets], enumerate(passages), 0
     scratch = reference.gateway.home / "scratch"  # the system's temporary folder may be in memory
     readings = itertools.count()

@@ -41,7 +41,7 @@ _FILLER = (
 
 @dataclass(frozen=True)
 class Timing:
-    """Some requests that were sent once, and how long they took together."""
+    """One timed pass over some requests: their runs, and the wall time of the whole pass."""
 
     runs: list[Run]
     seconds: float
@@ -62,7 +62,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a target does while this many users each send one request after another."""
+    """A target's throughput and latency while this many users each send one request after another."""
 
     users: int
     requests: int
@@ -93,7 +93,7 @@ def time_requests(
 def measure_capacity(
     job: Job, target: PreparedTarget, requests: Sequence[Request], users: Iterable[int], policy: RunPolicy = LOAD
 ) -> list[Capacity]:
-    """Serves the requests to each number of users. Those with a `reuse_key` share their start, as in service."""
+    """Runs a load test at each number of users. Requests with a `reuse_key` use the prefix cache, as in production."""
     endless, levels = _unrepeated(requests), []
     for level in sorted(set(users)):
         job.report("bench", f"Serving {count(level, 'user')} at once on {target.target}")
@@ -109,7 +109,7 @@ def measure_capacity(
 
 
 def users_served(levels: Sequence[Capacity], alone_p95_s: float | None, max_p95_s: float) -> int:
-    """Returns the most users that were tried and stayed within the limit, as all fewer did. One is always tried."""
+    """Returns the most users tried for whom p95 is within the limit, as it must also be for every smaller number."""
     waits = {1: alone_p95_s} | {level.users: level.p95_s for level in levels}
     within = itertools.takewhile(lambda users: (wait := waits[users]) is not None and wait <= max_p95_s, sorted(waits))
     return max(within, default=0)
@@ -148,7 +148,7 @@ def mean_of_known(values: Iterable[float | None]) -> float | None:
 
 
 def _unrepeated(requests: Sequence[Request]) -> Iterator[Request]:
-    """Yields the requests again and again, each time with a new number at the place where they begin to differ."""
+    """Cycles through the requests, with a random number after their shared prefix so that only that gets cached."""
     texts = {request.conversation()[-1].content for request in requests}
     shared = os.path.commonprefix(list(texts)) if len(texts) > 1 else ""  # noqa: RUF071 (these are no paths)
     start = len(re.sub(r"\S{1,40}\Z", "", shared))

@@ -1,6 +1,6 @@
-"""A target's memory, which is the peak of a process that runs only that target.
+"""Measures a target's memory, as the peak memory of a process that runs only that target.
 
-A process that holds several models cannot tell what one of them takes, so a child process finds out, once.
+A process that holds several models cannot tell what each takes, so a child process measures it. The result is cached.
 """
 
 import logging
@@ -29,14 +29,14 @@ log = logging.getLogger(__name__)
 
 MEMORY_MEANING = "the peak of a process that runs only this target"
 STANDARD_TOKENS = 512
-"""All shorter work shares one figure. Longer work is rounded up to a multiple, so that a few figures serve it all."""
+"""Memory is measured at this sequence length, or at a multiple for longer work, so that few measurements are needed."""
 _REPLY_TOKENS = 8
 _REMOTE = Notice("It runs on another machine.", "remote")
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """How much memory a target needs. On a device with memory of its own, the figure is of that memory."""
+    """How much memory a target needs. On a device with its own memory, such as a GPU, this is device memory."""
 
     bytes: int | None
     measured: bool = False
@@ -60,7 +60,7 @@ class Peak(BaseModel):
 
 
 def known_footprint(gateway: Gateway, name: str) -> Footprint:
-    """Returns the standard figure if it has been measured, and else an estimate. Nothing is loaded."""
+    """Returns the memory at STANDARD_TOKENS if it has been measured, or else an estimate. Nothing is loaded."""
     try:
         resolved = gateway.resolve(name)
     except TokenpaceError as error:
@@ -82,7 +82,7 @@ def cached_footprint(
 def measure_footprint(
     job: Job, target: PreparedTarget, cache: Cache, tokens: int = 0, users: int = 1, samples: Sequence[Request] = ()
 ) -> Footprint:
-    """Measures `users` sequences at once, each of up to `tokens` with its reply. Only a cancel raises.
+    """Measures peak memory with `users` sequences at once, each `tokens` long. A failure is returned, not raised.
 
     A saved task takes no filler text, so it answers the `samples` instead.
     """
@@ -115,7 +115,7 @@ def measure_footprint(
 
 def run_child(job: Job, home: Path, arguments: dict[str, Any]) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        # The child has the same models, but a history of its own, which goes with the folder.
+        # The child shares our models, but writes its history to this temporary folder.
         variables = {f"{PREFIX}HOME": str(home), f"{PREFIX}BUCKET": folder, f"{PREFIX}DATABASE_URL": ""}
         return run_in_child(job, "memory", "tokenpace.engine.footprint_child:peak", arguments, variables=variables)
 

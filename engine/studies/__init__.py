@@ -1,1 +1,1 @@
-"""A study is a job of many requests with one stored result. Each kind is a recipe over `engine/grid`."""
+"""A study is a job of many requests with one stored result. Every kind of study is built on `engine/grid`."""

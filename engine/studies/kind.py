@@ -38,11 +38,11 @@ class StudyContext(Generic[Result]):
     history: History
     job: Job
     folder: Path
-    """The folder for the study's own files, which is deleted with it. Whoever needs it makes it."""
+    """The folder for the study's own files. It may not exist yet, and is deleted with the study."""
     publish: Publish[Result]
     """Shows the result so far to everyone who watches. Each result must be a new object."""
     earlier: Result | None
-    """The result that a resumed study had."""
+    """The result from before a resume, or None for a new study."""
     items: StudyItems
     redactor: Redactor
     """Removes the server's paths from what goes into a file that the study's owner can download."""
@@ -61,16 +61,16 @@ class StudyKind(Generic[Asked, Result]):
     result: type[Result]
     """The result can be anything that pydantic can write as JSON and read back."""
     activity: str
-    """What others are told that they wait for, such as "a benchmark"."""
+    """The name that waiting users see, such as "a benchmark" in "Waiting for a benchmark to end"."""
     title: Callable[[Asked], str]
     """A visitor sees the title as it is, so it must name targets with `short_name`."""
     outcome: Callable[[Result], str]
     prepare: Callable[[Asked, StudyContext[Result]], Work]
     """Refuses a bad request on the caller's thread, and returns the work, which raises Cancelled if it is cut short."""
     timed: bool = False
-    """Two timed studies never run at once, and one is saved only when it publishes, between its timed steps."""
+    """Whether the study measures time. Such studies run one at a time, and save results only between timed steps."""
     shown: Callable[[Result], Result] = lambda result: result
-    """Returns the result without what not even its owner may see yet."""
+    """Returns the result without the parts that are still hidden, such as the names in a blind round."""
     recover: Callable[[Asked, Result, StudyItems], Result] | None = None
     """Corrects the saved result of a study whose process was killed."""
 

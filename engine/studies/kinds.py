@@ -17,6 +17,6 @@ KINDS: list[StudyKind[Any, Any]] = [
     BENCH_STUDY,
     QUALITY_STUDY,
     ADVICE_STUDY,
-    TUNE_STUDY,  # before the evaluation, whose request is a base class of its own
+    TUNE_STUDY,  # before EVALUATE_STUDY, since a TuneRequest is also an EvalRequest
     EVALUATE_STUDY,
 ]

@@ -82,7 +82,7 @@ class QualityReport:
     worst_tokens: list[WorstToken]
     warnings: list[Notice]
     perplexity_change_percent: float = 0.0
-    """Both sides read the same tokens, so how hard a text is drops out of this figure's interval."""
+    """Both models read the same tokens, so this figure's interval is paired: a text's difficulty cancels out."""
     drift: str = ""
     """Where `kl_mean` lies on the scale: negligible, small, noticeable or large."""
     memory_bytes: int | None = None

@@ -161,7 +161,7 @@ class Studies:
             with unsaved.abandoned() if unsaved else nullcontext():
                 self._table.delete(study_id)
         for trained in list(self._folder(study_id).glob("lora-*")):
-            self._gateway.tasks.discard(trained)  # with what was made from the adapter, unless a saved task uses it
+            self._gateway.tasks.discard(trained)  # also removes its conversions, unless a saved task uses them
         shutil.rmtree(self._folder(study_id), ignore_errors=True)
 
     def kept_file(self, study_id: str, name: str) -> Path | None:
@@ -171,7 +171,7 @@ class Studies:
         return min(files, key=lambda path: len(path.name), default=None)
 
     def trim_visitors(self, kept: int) -> int:
-        """Deletes all visitors' ended studies but the newest `kept`, and returns how many it deleted."""
+        """Deletes visitors' ended studies, except the newest `kept`, and returns how many it deleted."""
         deleted = 0
         for owner, study_id in visitors_studies_beyond(self._database, kept):
             if (theirs := self.within(Scope(owner))).status(study_id).ended:
@@ -214,7 +214,7 @@ class Studies:
         return self._scope.admitted(kind, lambda: self._supervisor.start(attempt, work, claim))
 
     def _take_over(self, earlier: Attempt | StoredStudy | None, attempt: Attempt, runner: str) -> None:
-        """Makes `attempt` the one that continues a study, and refuses if another has got there first."""
+        """Claims a resumed study for `attempt`. It raises if someone else has resumed or changed the study first."""
         if earlier is None:
             return
         seen = earlier.status

@@ -55,7 +55,7 @@ class StoredStudy:
 
 
 class Study(Generic[Result]):
-    """A handle on a study, which any thread may use. Dropping it ends nothing. After a resume, open a new one."""
+    """A thread-safe handle on a study. Dropping it does not stop the study. After a resume, open a new handle."""
 
     def __init__(self, source: Attempt | StoredStudy, items: StudyItems, redactor: Redactor) -> None:
         self._source, self._redactor, self.items = source, redactor, items
@@ -74,7 +74,7 @@ class Study(Generic[Result]):
 
     @property
     def done(self) -> bool:
-        """Whether it has ended, in whatever way."""
+        """Whether the study has ended: finished, failed, cancelled or interrupted."""
         return self._current().ended
 
     @property
@@ -103,7 +103,7 @@ class Study(Generic[Result]):
                 yield self._redactor.redact(shown)
 
     def result(self) -> Result:
-        """Waits for the end, and returns the result. If the study was cut short or is incomplete, that is partial."""
+        """Waits for the end, and returns the result, which is partial if the study was cut short or is incomplete."""
         try:
             for _ in self._statuses(LOOK_EVERY_S):
                 pass

@@ -1,4 +1,4 @@
-"""Runs this process's studies, each on a thread of its own, and keeps saving them on one more."""
+"""Runs this process's studies, each on its own thread. One more thread saves them every few seconds."""
 
 import contextvars
 import hashlib
@@ -31,9 +31,9 @@ log = logging.getLogger(__name__)
 
 SAVE_EVERY_S = 5.0
 SILENCE_S = 60
-SAVING_SHARE = 0.02  # of a study's time, at most, goes into saving a result that keeps growing
+SAVING_SHARE = 0.02  # the largest share of a study's time that may be spent on saving its growing result
 _UNSAVED = "The database cannot be used just now, so this is not saved yet, and a restart would lose it."
-_PREPARATION = ("resolve", "download", "convert", "wait", "load")  # their pace says nothing of what follows
+_PREPARATION = ("resolve", "download", "convert", "wait", "load")  # these stages do not predict the time left
 _MIN_WATCHED_S = 2.0
 _NOTHING_SAVED = object()
 
@@ -110,7 +110,7 @@ class Attempt:
         self.job.cancelled.set()
 
     def wait(self, seen: StudyStatus, least_s: float, most_s: float) -> None:
-        """Waits for a change. Within `least_s` only the end wakes a watcher, so watching costs the model little."""
+        """Waits for a status change. For the first `least_s` only the study's end wakes it, to keep watching cheap."""
         if not self._ended.wait(least_s):
             with self._changed:
                 self._changed.wait_for(lambda: self.status is not seen, most_s - least_s)
@@ -173,7 +173,7 @@ class Attempt:
                 self.cancel()
         except StorageError:
             log.info("Study %s could not be saved", status.id, exc_info=True)
-            self._saved_result = _NOTHING_SAVED  # it may be a new database that answers next
+            self._saved_result = _NOTHING_SAVED  # the next write saves everything, as the database may be a new one
             self._result_due = time.monotonic() + SAVE_EVERY_S
             return _UNSAVED
         except Exception:  # a fault of ours, which must neither end the study nor leave its watchers waiting
@@ -198,7 +198,7 @@ class Attempt:
 
 
 class Presence:
-    """Tells whether the process that runs a study is alive, by a lock in the data folder that ends with the process.
+    """Tells whether the process that runs a study is alive, by a file lock that is released when the process dies.
 
     A process elsewhere, which shares only the database, is taken for dead once it has been silent for SILENCE_S.
     """
@@ -275,7 +275,7 @@ class Supervisor:
             attempt.runner = runner
             attempt.save(with_result=True)
             turn = self._measuring_turn(attempt) if attempt.kind.timed else nullcontext()
-            # The caller's context goes along: ZeroGPU reads from it whose quota to charge.
+            # The caller's context variables are copied, since ZeroGPU reads from them whose quota to charge.
             run = partial(contextvars.copy_context().run, attempt.run, work, turn)
             thread = threading.Thread(target=run, name="tokenpace-study")
             self._attempts[attempt] = thread

@@ -18,9 +18,9 @@ _EMBEDDING_C = 10.0
 
 
 def word_counts(texts: Sequence[str]) -> Any:
-    """Returns a sparse row for each text: log counts of its words, word pairs and runs of 2 to 4 letters.
+    """Returns a sparse row for each text: hashed log counts of its words, word bigrams and character 2- to 4-grams.
 
-    The runs of letters serve misspellings, and languages that have no spaces.
+    The character n-grams help with misspellings, and with languages that have no spaces.
     """
     from scipy.sparse import csr_array
 
@@ -71,7 +71,7 @@ class Classifier:
 
         tf_idf = None
         if isinstance(features, np.ndarray):
-            # Encoders differ in how far apart their vectors lie, and one penalty has to suit them all.
+            # Centred and scaled, since encoders' vectors differ in spread and one regularisation must suit them all.
             centre = features.mean(axis=0)
             scale = 2 / (np.linalg.norm(features - centre, axis=1).mean() + 1e-12)
             fitted = LogisticRegression(C=_EMBEDDING_C, max_iter=1000).fit((features - centre) * scale, labels)

@@ -1,4 +1,4 @@
-"""Turns an answer's raw score into a calibrated probability, and shows what abstaining below one would gain."""
+"""Turns an answer's raw score into a calibrated probability, and shows what abstaining below a threshold gains."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _MIN_SLOPE = 0.01  # above zero, so that calibration never changes which answer 
 
 
 class Calibration(Validated):
-    """Platt scaling: the chance that an answer is right is the logistic function of a line through its score."""
+    """Platt scaling: the chance that an answer is right is sigmoid(slope × score + intercept)."""
 
     slope: float = 1.0
     intercept: float = 0.0
@@ -27,7 +27,7 @@ def log_odds(probability: float) -> float:
 
 
 def calibrate(scores: Sequence[float], passed: Sequence[bool]) -> Calibration:
-    """Fits the calibration to answers that were held out. Platt's smoothed targets keep a few cases from giving 1."""
+    """Fits the calibration to held-out answers. Platt's smoothed targets keep a small sample from giving certainty."""
     from scipy.optimize import minimize
 
     x, right = np.asarray(scores, float), np.asarray(passed, bool)
@@ -47,7 +47,7 @@ class Coverage:
 
     threshold: float
     answered: float
-    """The share of all cases."""
+    """The share of all cases that the task answers at this threshold."""
     accuracy: float
 
 

@@ -35,7 +35,7 @@ class EmbeddingRequest(Validated):
         min_length=1, max_length=MAX_TEXTS
     )
     prompt_name: Text | None = None
-    """The name of one of the encoder's own prefixes, such as "query". By default its files choose."""
+    """The name of one of the encoder's own prefixes, such as "query". By default the encoder's config chooses."""
 
     _one_or_several = field_validator("texts", mode="before")(one_as_tuple)
 

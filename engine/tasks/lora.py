@@ -121,8 +121,8 @@ def _with_adapter(base: Path, device: str, trust_remote_code: bool) -> Any:
 def _token_losses(model: Any, batch: Sequence[Sample]) -> Any:
     """Returns the loss on each answer token, with no padding and no logits for the prompts.
 
-    The samples are packed into one sequence, where the start that they share is read once. A mask lets each see only
-    that start and itself.
+    The samples are packed into one sequence, which holds their shared prefix once. An attention mask lets each sample
+    see only that prefix and its own tokens.
     """
     import torch
 
@@ -150,12 +150,12 @@ def _token_losses(model: Any, batch: Sequence[Sample]) -> Any:
         mask = torch.where(sees, 0.0, torch.finfo(model.dtype).min).to(model.dtype)
         inputs |= {"attention_mask": mask[None, None], "position_ids": tensor([positions])}
     logits = model(**inputs).logits[0]
-    logits = logits if len(logits) == len(kept) else logits[kept]  # some architectures give them all
+    logits = logits if len(logits) == len(kept) else logits[kept]  # some architectures ignore `logits_to_keep`
     return torch.nn.functional.cross_entropy(logits.float(), tensor(targets), reduction="none")
 
 
 def _can_pack(model: Any) -> bool:
-    """Whether packed samples stay apart. They do not in a model with convolutions or a recurrent state."""
+    """Whether the attention mask isolates packed samples. It cannot in a model with convolutions or recurrence."""
     import torch
 
     def second_after(first: Sample) -> Any:

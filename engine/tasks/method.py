@@ -52,14 +52,14 @@ class Method(Validated):
     settings: Settings = Field(default_factory=Settings)
     tools: tuple[Tool, ...] = ()
     labels: tuple[Text, ...] = ()
-    """The answers that replies are held to, if the task has labels."""
+    """The task's labels, if it has any. A local model's replies are constrained to them."""
     examples: tuple[Example, ...] = Field(default=(), repr=False)
     shots: int = Field(default=0, ge=0, le=MAX_SHOTS)
     """How many of the examples the model is shown."""
     weights: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")
     """A hash of the classifier's or the adapter's file."""
     seen: tuple[str, ...] = Field(default=(), repr=False)
-    """The duplicate keys of the inputs that the weights were fitted to. An evaluation must not score these."""
+    """The `duplicate_key` of each training input. An evaluation must not score these inputs."""
     calibration: Calibration | None = None
     threshold: float | None = Field(default=None, ge=0, le=1)
     """Below this confidence the task passes the input to `fallback`, or abstains if there is none."""
@@ -112,7 +112,7 @@ class Method(Validated):
         return Request(messages=messages, system=self.system, template=self.template, tools=self.tools, **own | fields)
 
     def reply_for(self, answer: str) -> str:
-        """Returns what the model writes to give this answer. A label is a JSON string, so a schema can hold it."""
+        """Returns what the model writes to give this answer. A label is a JSON string, so a schema can enforce it."""
         return json.dumps(answer, ensure_ascii=False) if self.labels and not self.is_remote else answer
 
     def answer_in(self, reply: str) -> str:

@@ -73,7 +73,7 @@ class _Answering:
         self._recorder = server.router.local.recorder
         self._texts: dict[int, str] = {}
         self._unsure: dict[int, Run] = {}
-        """The first answers to the inputs that are passed on."""
+        """The low-confidence runs whose inputs go on to the fallback model, by request index."""
 
     def run(self) -> None:
         method = self._task.method
@@ -152,7 +152,7 @@ class _Answering:
             logprobs=None if method.is_remote else 0,
             images=asked.conversation()[-1].images,
             owner=asked.owner,
-            reuse_key="task" if asked.reuse_key == "" else asked.reuse_key,  # so that fixed examples are read once
+            reuse_key="task" if asked.reuse_key == "" else asked.reuse_key,  # so that fixed examples stay cached
             likely_replies=() if method.is_remote else method.likely_replies(),
         )
         given = asked.settings.model_dump(include=_FREE_SETTINGS, exclude_none=True)
@@ -161,7 +161,7 @@ class _Answering:
         return request.model_copy(update={"settings": request.settings.replace(**given)})
 
     def _streams(self, index: int) -> bool:
-        """Whether the reply can be shown as it is written, because nothing can take it back at its end."""
+        """Whether the reply can be streamed. It cannot if it may still be rewritten, passed on or withheld."""
         method = self._task.method
         return not (method.labels or method.threshold is not None or (method.shots and self._requests[index].owner))
 
@@ -233,6 +233,6 @@ def _quotes(run: Run, text: str, shown: Sequence[Example]) -> bool:
 
 
 def _stretches(text: str) -> set[str]:
-    """Returns each stretch of a text that is long enough to be a quotation, whatever its case and its line breaks."""
+    """Returns every substring of _QUOTED_CHARACTERS characters, with case and white space normalised."""
     plain = re.sub(r"(?:\s|\\[nrt])+", " ", text).casefold()  # JSON spells a line break with a backslash
     return {plain[at : at + _QUOTED_CHARACTERS] for at in range(len(plain) - _QUOTED_CHARACTERS + 1)}

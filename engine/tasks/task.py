@@ -1,4 +1,4 @@
-"""Saved tasks. Each is a folder with `task.json` and any classifier or adapter, and appears whole or not at all."""
+"""Saved tasks. Each is a folder with `task.json` and any classifier or adapter, and is written atomically."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ class Manifest(Validated):
     format: int = FORMAT
     method: Method
     accuracy: float | None = None
-    """The share right of the `cases` that it was scored on and had not seen."""
+    """The task's accuracy on held-out cases. `cases` is their number."""
     cases: int = 0
     folds: dict[str, int] = Field(default_factory=dict, repr=False)
     """For cross-validation: each input's duplicate key, and the fold whose classifier has not seen that input."""
@@ -94,7 +94,7 @@ class SavedTask:
 
     @property
     def summary(self) -> str:
-        """One line that says how it answers and how well, and holds nothing of its examples."""
+        """One line with the task's method and accuracy. It reveals nothing of the examples."""
         method, accuracy = self.method, self.manifest.accuracy
         model = f" ({short_name(method.model)})" if method.model else ""
         score = "" if accuracy is None else f", {accuracy:.0%} right on {self.manifest.cases:,} cases"
@@ -104,7 +104,7 @@ class SavedTask:
         return self.classifiers[str(self.manifest.folds.get(duplicate_key(text), "all"))]
 
     def examples_for(self, method: Method, text: str) -> list[Example]:
-        """Returns the examples to show before `text`. Its own duplicate is never one, so any case can be scored."""
+        """Returns the few-shot examples for `text`. Duplicates of `text` are left out, so its answer cannot leak."""
         if not method.shots:
             return []
         order: Any = range(len(method.examples))
@@ -127,7 +127,7 @@ class SavedTask:
 
     @cached_property
     def classifiers(self) -> dict[str, Classifier]:
-        """The classifier that learnt from "all" cases, and any that each left out one fold."""
+        """The classifier trained on every case, under "all", and any cross-validation classifiers, under their fold."""
         from safetensors.numpy import load
 
         parts: dict[str, dict[str, np.ndarray]] = {}
@@ -240,7 +240,7 @@ class Tasks:
         return str(replace(base, model=str(folder)))
 
     def remove_merge(self, name: str) -> None:
-        """Frees the disk that a task's adapter takes once merged in full precision, if it runs from a conversion."""
+        """Deletes the full-precision merge of a task's adapter, if the task runs from a converted copy."""
         stored = self._models.stored(f"{self._adapter_folder(self.get(name))}@auto")
         if any(each.kind == "converted" for each in stored):
             for merge in (each for each in stored if each.kind == "merged"):
@@ -259,7 +259,7 @@ class Tasks:
         return next((place for place in places if (place / MANIFEST).is_file()), None)
 
     def discard(self, folder: Path) -> None:
-        """Removes a task's folder, and what was made from its adapter unless another task shares that."""
+        """Removes a task's folder, and its adapter's merges and conversions unless another task uses that adapter."""
         try:
             task = SavedTask(folder.name, folder)
             adapter = self._adapter_folder(task) if task.method.name == "lora" else None

@@ -1,4 +1,4 @@
-"""Cases as material to learn from, and what is made of them: methods, a JSON schema, and varied examples."""
+"""Turns training cases into methods, an inferred JSON schema, and augmented examples."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ from tokenpace.engine.tasks.method import Example, Method, MethodName
 
 DEFAULT_SHOTS = 4
 MAX_CASES = 20_000
-_MAX_LISTED = 40  # of labels or fields in an instruction; the reply is held to all of them regardless
+_MAX_LISTED = 40  # the most labels or fields that an instruction lists; the schema still has them all
 _SPARE_TOKENS = 32
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
@@ -85,7 +85,7 @@ class TrainingSet:
         return Method(model=model, revision=revision, prompt=self.prompt, system=self._system, settings=settings, **own)
 
     def method(self, name: MethodName, model: str, revision: str | None, shots: int | None = None) -> Method:
-        """Returns a language model's method, whose replies are held to the labels or the schema."""
+        """Returns a language model's method, whose replies are constrained to the labels or the schema."""
         given = self.as_given(model, revision)
         settings, remote = given.settings, Target.parse(model).remote
         can_hold = not (settings.stop or settings.stop_tokens or settings.ignore_eos or given.tools)
@@ -97,11 +97,11 @@ class TrainingSet:
             settings = settings.replace(think=False, max_tokens=settings.max_tokens or longest + _SPARE_TOKENS)
         fields: dict[str, Any] = {"name": name, "settings": settings}
         fields["labels"] = self.labels if can_hold and not self._schema else ()
-        if name != "lora" and not self._has_instruction:  # an adapter needs none, and is faster without
+        if name != "lora" and not self._has_instruction:  # an adapter needs no instruction, and is faster without
             fields["system"] = self._instruction()
         if name in ("examples", "nearest"):
             fields["shots"] = shots = min(shots or DEFAULT_SHOTS, len(self.examples))
-            # The spare one stands in when the input is itself one of the examples.
+            # One extra example is kept, for when the input is itself one of the examples.
             fields["examples"] = self.examples if name == "nearest" else self._varied()[: shots + 1]
         return given.model_copy(update=fields)
 
@@ -129,7 +129,7 @@ def _system_of(case: Case) -> str | None:
 
 
 def infer_schema(answers: Sequence[tuple[Any, str]]) -> dict[str, Any]:
-    """Returns a schema that allows each of the values. Each comes with the input that it was the answer to."""
+    """Returns a JSON schema that allows all these answers. Each is a pair of a value and its input text."""
     options = []
     for kind in dict.fromkeys(type(value) for value, _ in answers):
         own = [(value, text) for value, text in answers if type(value) is kind]
@@ -159,7 +159,7 @@ def _object_schema(answers: Sequence[tuple[Any, str]]) -> dict[str, Any]:
 
 
 def _are_categories(answers: Sequence[tuple[Any, str]]) -> bool:
-    """Whether a field chooses among a few fixed values. One that is copied from the text may have others."""
+    """Whether a field is an enum of a few values. A field that is mostly copied from the input is not."""
     counts = Counter(value for value, _ in answers)
     few = len(counts) <= min(_MAX_ENUM_VALUES, len(answers) // _CASES_FOR_EACH_VALUE) and min(counts.values()) > 1
     copied = sum(value.casefold() in text.casefold() for value, text in answers)

@@ -1,4 +1,4 @@
-"""Applies a chat template to one request, and makes up for what the template lacks, so that nothing is left out."""
+"""Applies a chat template to one request, and works around features that it lacks, such as a system role or tools."""
 
 import hashlib
 import json
@@ -47,7 +47,7 @@ To use one, reply with:
 
 
 class ChatFormat:
-    """A chat template with one request's tools and thinking settings. Its prompts are for `encode_quoted`."""
+    """A chat template with one request's tools and thinking settings. Tokenise its prompts with `encode_quoted`."""
 
     def __init__(self, template: str, tokenizer: Tokenizer, request: Request, multimodal: bool = False) -> None:
         self._request, self._probe = request, probe_template(template, tokenizer.named_tokens, multimodal)
@@ -202,11 +202,11 @@ class ChatFormat:
         return rest
 
     def _left_out(self, turns: list[Turn], text: str) -> list[Notice]:
-        """Names the kinds of message that the template still leaves out."""
+        """Returns a warning that names the roles whose messages the template drops, if there are any."""
         doubtful = {place for place, turn in enumerate(turns) if turn["content"].strip()[-40:] not in text}
         if not doubtful:
             return []
-        # The template may only have escaped or trimmed those, so it is given plain tags in their place.
+        # The template may only have escaped or trimmed these messages, so it is tried again with plain tags.
         tagged = [turn | {"content": f"Message{n}Shown"} if n in doubtful else turn for n, turn in enumerate(turns)]
         shown = set(map(int, _TAG.findall(self._probe.render(tagged, self._variables))))
         if not (roles := sorted({turns[place]["role"] for place in doubtful - shown})):

@@ -1,7 +1,7 @@
 """Keeps control tokens that someone typed, such as `<|im_end|>`, from acting as control tokens.
 
-A mark goes inside each typed spelling before the chat template sees it. The rendered prompt is then cut at the marks,
-and its pieces are tokenised one by one, so no piece holds the whole spelling. This needs nothing of a tokenizer but
+A mark is inserted into each typed control token before the template sees it. The rendered prompt is split at the marks,
+and the pieces are tokenised separately, so no piece holds the whole token. This needs nothing of a tokenizer but
 `encode`, and a prompt without marks is tokenised in one piece.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenpace.engine.text.tokenizer import Tokenizer
 
-# It has only digits, so that a template's `tojson`, `upper` or `trim` leaves it as it is.
+# The mark has only digits, so that a template's `tojson`, `upper` or `trim` leaves it as it is.
 _MARK = str(10**23 + secrets.randbelow(9 * 10**23))
 _MOST_NESTED_SPELLINGS, _LONGEST_SPELLING = 4, 200
 _MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -56,7 +56,7 @@ def encode_quoted(tokenizer: Tokenizer, text: str, add_special_tokens: bool = Fa
 
 
 def _marked(found: re.Match[str]) -> str:
-    """Cuts where the last word meets the closing punctuation, since tokenizers split there anyway."""
+    """Inserts the mark before a token's closing punctuation, as in `<|im_end` + `|>`, where tokenizers split anyway."""
     cut = word.end() if (word := _LAST_WORD_END.match(found[0])) else 1
     return found[0][:cut] + _MARK + found[0][cut:]
 

@@ -32,7 +32,7 @@ class Detokenizer:
         self._byte_level = tokenizer.decoder_steps == ("ByteLevel",)
         self._byte_fallback = "ByteFallback" in tokenizer.decoder_steps
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        # Decoders treat the first token apart (its space goes), so each is decoded after the one before.
+        # Decoders strip the first token's leading space, so each token is decoded after the one before it.
         self._previous = next(([i] for i in reversed(prompt_ids) if self._spelling(i) is not None), [])
         self._waiting: list[int] = []
 

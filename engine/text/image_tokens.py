@@ -1,4 +1,4 @@
-"""Puts into a prompt the tokens that stand for each picture, and finds where its features belong."""
+"""Inserts each picture's placeholder tokens into a prompt, and finds the positions that its features fill."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ class Tile:
     grid: tuple[int, int] | None = None
     """The rows and columns of its tokens, for a model whose positions have both (M-RoPE)."""
     bidirectional: bool = False
-    """Each of its tokens attends to all the others, so they are read in one feed."""
+    """Whether the tile's tokens all attend to each other. If so, they must be read in one forward pass."""
     features: Features | None = None
 
 

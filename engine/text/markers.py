@@ -47,13 +47,13 @@ class CallMarkers:
     """If this is None, the calls run to the end of the reply."""
     read: Reader
     bare_json: bool = False
-    """A call in JSON may also be the whole answer, with no opener."""
+    """Whether a JSON call can also be the whole answer, with no opener."""
     bare_opener: str | None = None
     """The call's own first tag, which also starts a call when the model leaves out the opener."""
     needs_closer: bool = False
-    """Only the closer shows that such a call has all its arguments."""
+    """Whether a call counts only with its closer, because nothing else shows that its arguments are complete."""
     announced_by: str | None = None
-    """Some templates describe tools and never write a call. This text in their prompt gives the format away."""
+    """Text in the prompt that identifies this format, for a template that describes tools but never writes a call."""
     write: Callable[[list[dict[str, Any]]], str] | None = None
     """Writes earlier calls, each with its `name` and `arguments`, for a template that would leave them out."""
 
@@ -177,7 +177,7 @@ def _branches(schema: Any, root: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _typed(text: str, schemas: list[dict[str, Any]]) -> Any:
-    """Returns the value that a bare text spells. Where a string is allowed too, "3.10" stays one and "3" does not."""
+    """Parses an argument by its schema. If strings and numbers are both allowed, "3" gives 3, but "3.10" stays text."""
     types: list[Any] = []
     for schema in schemas:
         listed = schema["enum"] if isinstance(schema.get("enum"), list) else []

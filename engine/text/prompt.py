@@ -37,7 +37,7 @@ class Prompt:
     """The tokens that a model is about to read, and how its reply is to be parsed."""
 
     text: str
-    """This is decoded from the ids, so it shows whatever the tokenizer added or lost."""
+    """The prompt as decoded from `ids`, so it shows whatever the tokenizer added or lost."""
     ids: list[int]
     warnings: list[Notice] = field(default_factory=list)
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
@@ -46,7 +46,7 @@ class Prompt:
     preparing_s: float = 0.0
     """The time that it took to resize and tile the pictures."""
     may_think: bool = False
-    """The model may think before it answers, so its reply needs more room."""
+    """Whether the model may think before it answers, so that its reply needs more room."""
 
     def with_images(self, tokens: ImageTokens, images: Sequence[Image]) -> "Prompt":
         spans, warnings = tokens.locate(self.ids, images), self.warnings + tokens.warnings(images)
@@ -55,7 +55,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class PromptBuilder:
-    """Makes the prompts of one model, and holds them to its context length."""
+    """Builds one model's prompts, and keeps them within its context length."""
 
     tokenizer: Tokenizer
     context_length: int | None
@@ -125,7 +125,7 @@ class PromptBuilder:
         return prompt
 
     def _block_starts(self, messages: list[Message], starts: list[int]) -> Iterator[int]:
-        """Yields the turns that begin a new quarter of the context, which later turns cannot move."""
+        """Yields the turns to cut at, about a quarter of the context apart. Adding turns does not move these cuts."""
         sample = "".join(message.content for message in messages[: starts[0]])[:_SAMPLE_CHARACTERS] or "a"
         per_character = len(self.tokenizer.encode(sample, False)) / len(sample)
         sizes = (message.characters * per_character + _TOKENS_AROUND_A_MESSAGE for message in messages)

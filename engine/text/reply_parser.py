@@ -1,4 +1,4 @@
-"""Splits a reply into reasoning, answer and tool calls as it streams, and ends it at a stop, wherever it is cut."""
+"""Splits a streaming reply into reasoning, answer and tool calls, and ends it at a stop, however it is chunked."""
 
 import logging
 import re
@@ -37,7 +37,7 @@ class Parts:
     answer: str = ""
     calls: list[ToolCall] = field(default_factory=list)
     answer_was_thought: bool = False
-    """A closer came with no opener, so all the answer before this piece was reasoning."""
+    """Whether a closer such as `</think>` came with no opener, which makes the answer so far reasoning."""
 
     def __add__(self, later: "Parts") -> "Parts":
         moved, kept = (self.answer, "") if later.answer_was_thought else ("", self.answer)
@@ -136,7 +136,7 @@ class ReplyParser:
             return
         if self.state == "answer" and thoughts and is_thought_marker and not self._harmony:
             self._release(text, parts)
-            if marker == thoughts.opener or self._last_character in _QUOTES:  # the answer speaks of the markers
+            if marker == thoughts.opener or self._last_character in _QUOTES:  # the answer only mentions a marker
                 self._release(marker, parts)
             else:
                 parts.reasoning, parts.answer, parts.answer_was_thought = parts.reasoning + parts.answer, "", True
@@ -170,13 +170,13 @@ class ReplyParser:
 
     def _markers_of(self, state: State) -> dict[str, State]:
         """Maps each marker that means something in a state to the state that follows it."""
-        if state == "call" and self._format.must_call:  # the schema ends it, and its strings may hold anything
+        if state == "call" and self._format.must_call:  # the schema ends the call, whose strings may hold anything
             return {}
         if self._harmony:
             return {HARMONY_BODY: "answer"} if state == "header" else dict.fromkeys(HARMONY_ENDS, "header")
         thoughts, calls, markers = self._thoughts, self._calls, dict[str, State]()
         if thoughts and state in ("undecided", "thought"):
-            markers[thoughts.opener] = "thought"  # some models open a thought that their template has opened
+            markers[thoughts.opener] = "thought"  # some models repeat the opener that is already in the prompt
             markers |= {thoughts.closer: "answer"} if state == "thought" else {}
         if thoughts and state == "answer" and self._may_close_unopened:
             markers |= {thoughts.opener: "answer", thoughts.closer: "answer"}
@@ -255,7 +255,7 @@ class StopFilter(Generic[Stretch]):
             return self._empty
         if not self._stops:
             return piece
-        # Item by item, so that the stop that is complete first wins however the text was tokenized.
+        # One character or token at a time, so that the first stop to complete wins, however the reply is chunked.
         seen = self._held + piece
         for end in range(len(self._held) + 1, len(seen) + 1):
             lengths = [len(stop) for stop in self._stops if seen[max(0, end - len(stop)) : end] == stop]
@@ -272,6 +272,6 @@ class StopFilter(Generic[Stretch]):
 
 
 def _settled_length(seen: Stretch, markers: Collection[Stretch]) -> int:
-    """Returns how much of `seen` comes before any ending that could still grow into one of the markers."""
+    """Returns how much of `seen` is safe to release: all but a suffix that could still grow into a marker."""
     starts = range(max(0, len(seen) - max(map(len, markers), default=0) + 1), len(seen))
     return next((n for n in starts if any(marker[: len(seen) - n] == seen[n:] for marker in markers)), len(seen))

@@ -53,7 +53,7 @@ class ReplyText:
 
     @property
     def is_marked(self) -> bool:
-        """Whether a repeat of this reply needs its format, to tell thoughts and calls from the answer."""
+        """Whether replaying this reply needs its ReplyFormat, to tell thoughts and tool calls from the answer."""
         return bool(self.reasoning_tokens or self._format.tools)
 
     @property
@@ -86,7 +86,7 @@ class ReplyText:
         if parts.answer_was_thought:
             self.reasoning_tokens, self.is_answering = self._tokens, False
         elif (was_thinking or parser.thinking) and not parts.answer:
-            # A marker can be several tokens, which are known to be one only at the last.
+            # A marker can span several tokens, and is recognised only at its last one.
             self.reasoning_tokens = self.reasoning_tokens + 1 if self.is_answering else self._tokens
         aside = was_thinking or parser.thinking or was_calling or parser.state == "call"
         self.is_answering |= bool(parts.answer) or was_calling

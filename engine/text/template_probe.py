@@ -97,7 +97,7 @@ class TemplateProbe:
 
     @cached_property
     def thoughts(self) -> str | None:
-        """The thought format of the template's prompts, or else the one in which it writes an earlier thought."""
+        """How this template marks a thought: as its prompt opens one, or else as it writes one from an earlier turn."""
         if self.prompted_thoughts:
             return self.prompted_thoughts
         thought = dict.fromkeys(REASONING_KEYS, _THOUGHT)
@@ -130,7 +130,7 @@ class TemplateProbe:
 
     @cached_property
     def calls(self) -> str | None:
-        """The call format, if the template shows tools and their results and its calls can be read. Else None."""
+        """The tool call format, or None unless the template shows tools and their results, and its calls parse."""
         prompt = self._try([_ASKING], _WITH_TOOL)
         if _TOOL.name not in prompt or _RESULT not in self._try([_ASKING, *_calling("Oslo")], _WITH_TOOL):
             return None
@@ -192,7 +192,7 @@ def _parsed(written: str, reply_format: ReplyFormat) -> Parts:
 
 
 def probe_template(source: str, named_tokens: Mapping[str, str], multimodal: bool = False) -> TemplateProbe:
-    """Returns the one probe of this template, so that its samples are rendered once and not for each request."""
+    """Returns this template's cached probe, so that its samples are rendered once and not for each request."""
     return _cached_probe(source, tuple(sorted(named_tokens.items())), multimodal)
 
 

@@ -38,7 +38,7 @@ _MAX_STEPS = 10**9
 _MAX_DATE_LAYOUT = 200
 _ITEM_CHARACTERS = 4  # the least that an item adds to a printed list
 _CHARGE = "tokenpace_charge"
-# The result of these is as large as a number that they are given, or that number for each item of their subject.
+# These filters and methods make a result whose size is set by a numeric argument, or by an argument times the input.
 _PADDING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes"}
 _MULTIPLYING = {"indent", "expandtabs", "wordwrap", "translate", "join", "sum"}
 _SPLITTING = {"list", "sort", "unique", "groupby", "map", "select", "reject", "selectattr", "rejectattr", "fromkeys"}
@@ -51,13 +51,13 @@ _spent_bytes: ContextVar[int] = ContextVar("spent_bytes", default=0)
 
 
 class TemplateTooCostly(InputError):
-    """The template passed its limit on time or memory."""
+    """The template exceeded its limit on time or memory."""
 
     code = "template_too_costly"
 
 
 class _OverLimit(SecurityError):
-    """A limit was passed in the middle of a rendering."""
+    """A limit was exceeded during rendering."""
 
 
 def _size(value: Any) -> int:
@@ -150,7 +150,7 @@ class _OpaqueNamespace(Namespace):
 
 
 class _ChargeExpressions(NodeTransformer):
-    """Routes through the budget the expressions for which Jinja's sandbox has no hook."""
+    """Charges the memory budget for expressions that Jinja's sandbox has no hook for, such as literals and slices."""
 
     def generic_visit(self, node: nodes.Node, *arguments: Any, **options: Any) -> nodes.Node:
         node = super().generic_visit(node, *arguments, **options)
@@ -248,7 +248,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 def render_limited(template: jinja2.Template, variables: Mapping[str, Any], messages: int = 0) -> str:
-    """Renders a template from `sandbox` within the limits on time and memory. What it raises comes through."""
+    """Renders a sandboxed template within the limits on time and memory. The template's own errors are not caught."""
     limit_s = TIME_LIMIT_S * max(1, messages / _MESSAGES_IN_THE_TIME_LIMIT)
     deadline = time.thread_time() + limit_s
     next_check = time.monotonic() + limit_s
@@ -269,7 +269,7 @@ def render_limited(template: jinja2.Template, variables: Mapping[str, Any], mess
         text = _joined(template.generate(variables))
     finally:
         sys.settrace(previous)
-    return text.encode().decode()  # this refuses half a character, which an escape in the template can spell
+    return text.encode().decode()  # this refuses a lone surrogate, which an escape in the template can produce
 
 
 def render_template(source: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:

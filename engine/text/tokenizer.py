@@ -65,7 +65,7 @@ class FastTokenizer(Tokenizer):
 
     def __init__(self, backend: Any, named_tokens: dict[str, str], chat_template: str | None) -> None:
         super().__init__(named_tokens, chat_template)
-        # Some files are saved with these on, and would cut or pad a prompt in silence.
+        # Some tokenizer files have truncation or padding turned on, which would silently change a prompt.
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
@@ -137,7 +137,7 @@ def was_saved_verbatim(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
-    """Loads a folder's tokenizer. `AutoTokenizer` comes second, as it swaps tokenizer.json's pipeline for its own."""
+    """Loads a folder's tokenizer. `AutoTokenizer` is only a fallback, as it replaces tokenizer.json's pipeline."""
     if is_read_directly(folder, trust_remote_code):
         return _read_pipeline(folder)
     from transformers import AutoTokenizer
@@ -151,7 +151,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
 
 
 def save_tokenizer(original: Path, folder: Path, fill_from: Path | None = None) -> None:
-    """Saves a tokenizer so that `AutoTokenizer` reads it unchanged too. The config comes last, and marks it done."""
+    """Saves a tokenizer that `AutoTokenizer` reads unchanged. The config is written last, to mark a complete save."""
     tokenizer, saved = _read_pipeline(original), fill_from or folder
     write_atomically(folder / PIPELINE, tokenizer.as_json())
     if template := tokenizer.chat_template or read_chat_template(saved):

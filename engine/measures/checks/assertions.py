@@ -24,7 +24,7 @@ def _listed(value: str) -> list[str]:
     return [each.strip() for each in value.split(",") if each.strip()]
 
 
-# They mean what they do in promptfoo, where `contains` heeds case and also matches inside a word.
+# Each assertion means the same as in promptfoo, where `contains` is case-sensitive and matches inside a word.
 _ASSERTIONS: dict[str, Callable[[str, str], object]] = {
     "equals": lambda reply, value: reply == value,
     "starts-with": lambda reply, value: reply.startswith(value),

@@ -22,7 +22,7 @@ class ModelOutput:
     tool_calls: Sequence[Mapping[str, Any]] = ()
     """Each call has a `name` and its `arguments`."""
     cut: bool = False
-    """The reply was stopped by the length limit."""
+    """Whether the reply was stopped by the length limit."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Check(ABC):
     """What a reply should give, in words that can follow "without"."""
     takes_argument = False
     has_labels = True
-    """The check's answers can be set beside the expected ones in a confusion table."""
+    """Whether the check's answers can be counted against the expected ones in a confusion matrix."""
     takes_any_of = True
-    """A list of expected answers means any one of them, and is not itself the answer."""
+    """Whether an expected list means that any one entry is right. If False, the list itself is the answer."""
     needs_judge = False
 
     def __init__(self, name: str, argument: str, answers: Answers) -> None:

@@ -28,7 +28,7 @@ class Commonest:
 
 
 class CaseSet(CaseReader):
-    """The cases with their check. Making one reads them under every template, and refuses a bad case."""
+    """The cases with their check. The constructor reads them under every template, and refuses a bad case."""
 
     def __init__(self, spec: CaseSpec) -> None:
         super().__init__(spec)
@@ -55,7 +55,7 @@ class CaseSet(CaseReader):
         few = 2 <= len(expected) <= min(MAX_CONFUSION_LABELS, self.checked - 1) and self.answers.kind != "options"
         are_short = all(len(each) < LABEL_CHARACTERS for each in expected)
         self.labels = expected if few and are_short and self.check.has_labels else []
-        """The rows of the confusion table, which is left out if there are none."""
+        """The labels of the confusion matrix. If this is empty, the report has no matrix."""
         if self._needs_common_choices and not 2 <= len(set(map(folded, self.choices))) <= MAX_CHOICES:
             raise InputError(
                 f"The check 'choice' needs 2 to {MAX_CHOICES} answers to rank, not {len(self.choices):,}. "
@@ -73,7 +73,7 @@ class CaseSet(CaseReader):
             raise InputError(f"No case has an expected answer to check. {why}: name the right one.", field="expected")
 
     def _validate(self, variant: str) -> list[tuple[str, ...] | None]:
-        """Returns for each case the constant replies that would pass it, or `None` if it is not checked."""
+        """Validates every case under one template, and returns each one's passing answers, or `None` if unchecked."""
         constants, start, longest = list[tuple[str, ...] | None](), None, 0
         for case in self.under(variant):
             try:
@@ -86,7 +86,7 @@ class CaseSet(CaseReader):
             start = os.path.commonprefix([text if start is None else start, text])  # noqa: RUF071
             longest = max(longest, len(text))
             self.longest[variant] = max(self.longest.get(variant, case), case, key=lambda each: each.item.characters)
-        # If all the prompts are the same, reading their shared start in advance would leave nothing to time.
+        # If all the prompts are the same, caching their shared prefix in advance would leave no prefill to time.
         self.shared_start[variant] = start if start and len(start) < longest else ""
         return constants
 
@@ -96,7 +96,7 @@ class CaseSet(CaseReader):
         if not is_literal and isinstance(case.expected, str) and _SPREADSHEET_ERROR.fullmatch(case.expected):
             raise InputError(f"The expected answer is a spreadsheet's error, {case.expected}. Repair its formula.")
         text = self.check.expected_text(case)
-        if case.choices:  # the constant answer to a multiple-choice test is a letter
+        if case.choices:  # guessing one answer throughout a multiple-choice test means one letter
             return (next((marker for marker, option in case.markers.items() if option == case.expected), text),)
         texts = [text]
         if self.check.takes_any_of and len(case.accepted) > 1:

@@ -38,7 +38,7 @@ class JudgeCheck(Check):
     takes_argument = needs_judge = True
     has_labels = takes_any_of = False
     ask: Callable[[Request], str]
-    """Returns the judge's answer to a request. The evaluation sets this when its timing is over."""
+    """Returns the judge's answer to a request. The evaluation sets it before each reply is scored."""
 
     def __init__(self, name: str, argument: str, answers: Answers) -> None:
         super().__init__(name, argument, answers)
@@ -53,7 +53,7 @@ class JudgeCheck(Check):
         return ""
 
     def request(self, case: Case, reply: ModelOutput) -> Request:
-        """Returns what the judge is asked. The reply is a JSON string, so nothing in it can end its own quotation."""
+        """Returns the request for the judge. The reply goes in as a JSON string, so it cannot escape its quotes."""
         turns = [{"role": each.role, "content": each.content} for each in case.item.conversation()]
         turns += [{"role": "user", "content": text} for text in case.item.follow_ups]
         material = {"task": turns if turns[1:] else turns[0]["content"], "reference_answer": case.expected}
@@ -73,7 +73,7 @@ class JudgeCheck(Check):
         answer = self.ask(self.request(case, reply)).strip()
         objects = [each for each in json_values(answer) if isinstance(each, dict) and "verdict" in each]
         verdicts = {folded(each["verdict"]) for each in objects} | set(map(folded, _VERDICT_IN_WORDS.findall(answer)))
-        # A verdict that stands in the reply may only have been quoted, and two that differ are no verdict either.
+        # A verdict that is also in the graded reply may be only a quotation. Conflicting verdicts count as none.
         is_quoted = any(each in objects for each in json_values(reply.text))
         if is_quoted or verdicts not in ({"pass"}, {"fail"}):
             return Score(None, None, "judge_failed", f"The judge gave no clear verdict: {answer[:200]}")

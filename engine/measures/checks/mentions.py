@@ -1,4 +1,4 @@
-"""Finds where a reply names an answer as whole words, and whether it means it."""
+"""Finds where a reply names an answer as whole words, and whether the mention is negated."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -40,7 +40,7 @@ class Mention:
 
     answer: str
     before: str
-    """The text that leads up to it, as far back as can matter."""
+    """Up to 80 characters before the mention, in which to look for a negation or a lead-in."""
     after: str
     start: int
     end: int
@@ -63,7 +63,7 @@ def conclusion(text: str) -> str | None:
 
 
 def find_mentions(text: str, spellings: Mapping[str, str]) -> list[Mention]:
-    """Returns the mentions in order. `spellings` maps each way to write an answer to it; the longest match wins."""
+    """Returns the mentions in order. `spellings` maps each spelling to its answer, and the longest match wins."""
     spans = [(*span, answer) for spelling, answer in spellings.items() for span in _spans(text, spelling)]
     mentions, reached = [], 0
     for start, end, answer in sorted(spans, key=lambda span: (span[0], -span[1])):

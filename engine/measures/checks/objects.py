@@ -63,7 +63,7 @@ class JsonCheck(Check):
         return Score.of(any(_same_value(given, each) for each in accepted), as_text(given))
 
     def _wanted(self, case: Case) -> Any:
-        """Returns the expected value. A case can give that alone or, as a fine-tuning file does, the whole reply."""
+        """Returns the expected value. A case gives either the value at the path, or the whole JSON that holds it."""
         whole = parse_cell(case.expected)
         if isinstance(whole, str) and whole.lstrip().startswith("```"):
             whole = next(json_values(whole), whole)
@@ -107,7 +107,7 @@ def _at(value: Any, path: Sequence[str]) -> Any:
 
 
 def _filled_fields(value: Any, prefix: str = "") -> dict[str, Any]:
-    """Returns an object's fields that have a value. Those of an inner object are named as in `address.city`."""
+    """Returns an object's non-empty fields. Nested fields get dotted names, such as `address.city`."""
     fields: dict[str, Any] = {}
     for name, inner in value.items() if isinstance(value, Mapping) else ():
         if isinstance(inner, Mapping):
@@ -126,7 +126,7 @@ def _compared_fields(given: Any, wanted: Any) -> dict[str, list[str]]:
 
 
 def _same_value(given: Any, wanted: Any) -> bool:
-    """Compares two values loosely: case does not count, and 3.0 is the "3" of a table's cell."""
+    """Compares two values loosely: letter case is ignored, and the number 3.0 equals the text "3"."""
     if isinstance(given, Mapping) and isinstance(wanted, Mapping):
         return all(counted == ["right"] for counted in _compared_fields(given, wanted).values())
     if isinstance(given, list | tuple) and isinstance(wanted, list | tuple):
@@ -162,7 +162,7 @@ class ToolCheck(Check):
 
     def score(self, case: Case, reply: ModelOutput) -> Score:
         score = super().score(case, reply)
-        if score.passed and reply.cut and not reply.tool_calls:  # it may have been about to call one
+        if score.passed and reply.cut and not reply.tool_calls:  # the model may have been about to call a tool
             return Score(False, score.answer, "cut", "The reply was cut at the length limit.")
         return score
 

@@ -32,7 +32,7 @@ class AnswerCheck(Check):
         text, accepted = readable(reply.text), list(map(as_text, case.accepted))
         if folded(text) in map(folded, accepted):
             return Score(True, text)
-        # An extractive task's answer stands in its passage, so a model that copies that would pass every case.
+        # In extractive QA the passage contains the answer, so a model that copies the passage would pass every case.
         is_long = len(text.split()) > SHORT_REPLY_WORDS and not conclusion(text)
         if is_long and _words(text)[-_COPIED_CHARACTERS:] in _words(case.item.context):
             return Score(False, None, "no_answer", "The reply only repeats the prompt.")
@@ -83,7 +83,7 @@ class ChoiceCheck(Check):
 
 
 def _near_miss(answers: Answers, case: Case, reply: ModelOutput, strict: Score) -> Score:
-    """Reads a reply that a strict check failed as the default check would, to say why it failed."""
+    """Explains why a reply failed a strict check, by scoring it again with the lenient default check."""
     kind = LabelCheck if answers.kind in ("labels", "options") else AnswerCheck
     lenient = kind("", "", answers).compare(case, reply)
     if lenient.passed:

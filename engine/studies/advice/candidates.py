@@ -23,7 +23,7 @@ from tokenpace.engine.measures.memory import Footprint
 from tokenpace.engine.studies.advice.records import REPLY_TOKENS, AdviceRequest
 
 HOPELESS = 2.0
-"""Neither noise nor another thread count makes up for taking this many times as long as a good candidate."""
+"""A candidate that takes this many times as long as a good one is dropped: noise or threads cannot close that gap."""
 WORTH_TUNING, WORTH_SETTING = 1.3, 1.05
 _seconds = attrgetter("seconds")
 
@@ -61,7 +61,7 @@ class ThreadSweep(BaseModel):
 
 
 class Loss(BaseModel, allow_inf_nan=False):
-    """A candidate's measured drift from its model's highest precision."""
+    """A candidate's measured KL divergence from the same model at its highest precision."""
 
     kl_mean: float
     kl_ci95: Interval | None = None
@@ -76,7 +76,7 @@ class CandidateState:
     resolved: ResolvedTarget
     stored: bool = True
     named: bool = False
-    """Whether it was asked for by device and precision, so it is measured however slow it is."""
+    """Whether the user named its device and precision. If so, it is measured however slow it is."""
     reference: ResolvedTarget | None = None
     keys: dict[type, dict[str, Any]] = field(default_factory=dict)
     """The cache key of each kind of record."""
@@ -87,7 +87,7 @@ class CandidateState:
     threads_to_try: tuple[int, ...] = ()
     reused: bool = False
     rough: bool = False
-    """Whether its speed has too few repeats, and only tells whether it is worth more."""
+    """Whether its speed is only a first estimate, with fewer repeats than were asked for."""
     busy: bool = False
     """Whether it was timed on a busy machine."""
     ruled_out: list[Miss] = field(default_factory=list)
@@ -111,7 +111,7 @@ class CandidateState:
         needs = {
             "speed": self.speed is None or self.rough,
             "quality": self.loss is None,
-            "memory": self.speed is not None and self.footprint is None,  # at first it counts as part of the speed
+            "memory": self.speed is not None and self.footprint is None,  # before that, "speed" covers the memory too
             "threads": bool(self.threads_to_try) and self.sweep is None,
         }
         missing = [step for step, needed in needs.items() if needed]
@@ -138,7 +138,7 @@ class CandidateState:
         return self.sweep.speeds[threads] if self.sweep and (threads := self.threads) else self.speed
 
     def misses(self, request: AdviceRequest) -> list[Miss]:
-        """Returns all that is known to exclude it."""
+        """Returns every known reason to rule this candidate out."""
         misses = [*self.ruled_out, *filter(None, [self.too_slow])]
         if self.footprint:
             misses += within_memory(self.footprint.bytes, request.max_memory)
@@ -159,7 +159,7 @@ def by_model(candidates: Iterable[CandidateState]) -> dict[str, list[CandidateSt
 
 
 def faithful(kin: Sequence[CandidateState]) -> list[CandidateState]:
-    """Returns a model's candidates that drift no more than its int8 may or, with no int8, by a negligible amount."""
+    """Returns a model's candidates whose KL is at most the top of int8's interval, or negligible if it has no int8."""
     losses = {candidate: candidate.loss for candidate in kin if candidate.loss and not candidate.ruled_out}
     bounds = [(loss.kl_ci95 or (0, loss.kl_mean))[1] for c, loss in losses.items() if c.target.precision == "int8"]
     return [candidate for candidate, loss in losses.items() if loss.kl_mean <= min(bounds, default=SCALE[0].below)]
@@ -173,7 +173,7 @@ def thread_counts(request: AdviceRequest) -> tuple[int, ...]:
 
 
 def update_shortlist(candidates: Sequence[CandidateState], request: AdviceRequest) -> None:
-    """Marks the hopeless candidates and, once nothing else is left to do, those that should try thread counts.
+    """Marks the candidates that are far too slow. Once all else is measured, it picks those to sweep threads on.
 
     This follows from the measurements alone, so asking again gives the same list.
     """
@@ -198,7 +198,7 @@ def update_shortlist(candidates: Sequence[CandidateState], request: AdviceReques
 
 
 def next_to_judge(candidates: Sequence[CandidateState]) -> list[CandidateState]:
-    """Returns each model's fastest candidates whose memory or drift is unknown, since one may rule out the rest."""
+    """Returns the candidates whose memory and KL to measure next: the fastest, since they may rule out the rest."""
     groups = by_model(candidate for candidate in candidates if {"memory", "quality"} & set(candidate.todo)).values()
     return [
         c for kin in groups for c in kin if not c.rough or c.named or c.seconds <= HOPELESS * min(map(_seconds, kin))

@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 RECENT_RUNS = 500
 MIN_TOKENS = 8
-_PLAIN = {"warm", "cold", "cached"}  # conditions that bear on the first token only
-BANDWIDTH_SHARES = (0.3, 0.85)  # of the limit that memory sets
+_PLAIN = {"warm", "cold", "cached"}  # these conditions affect only the first token, not the decode speed
+BANDWIDTH_SHARES = (0.3, 0.85)  # the likely decode speed, as a share of the memory bandwidth limit
 # A step has costs that do not grow with the model, so speed falls more slowly than size rises.
 SIZE_EXPONENTS = (0.6, 1.0)
 MARGIN = 1.15
@@ -101,14 +101,14 @@ def _median_rates(history: History) -> dict[Target, float]:
 
 @dataclass(frozen=True)
 class Outlook:
-    """What running a model here would be like."""
+    """A forecast for one model on this machine: its download size, how it would run, and how fast."""
 
     model: str
     about: str
     parameters: int | None
     download_bytes: int | None
     option: Option | None
-    """What `auto` would choose, or else the smallest that is too large. None if it cannot run here at all."""
+    """The option that `auto` would choose, or else one that needs an install or more memory. None if there is none."""
     speed: ExpectedSpeed | None
 
 
@@ -145,7 +145,7 @@ class ModelGuide:
         return outlooks
 
     def _measure_bandwidth(self) -> float | None:
-        """Measures the bandwidth once, and never while other work runs, which it would slow and be slowed by."""
+        """Measures the memory bandwidth once, and only while the CPU is idle, since other work would distort it."""
         with self._measuring:
             if self._bandwidth is None and psutil.cpu_percent(0.1) < BUSY_PERCENT:
                 self._bandwidth = measure_bandwidth()

@@ -27,20 +27,20 @@ class AdviceRequest(OwnPrompts):
     max_kl: float | None = Field(default=None, ge=0)
     repeats: int = Field(default=DEFAULT_REPEATS, ge=2, le=1000)
     fresh: bool = False
-    """Measures again what is already known."""
+    """Whether to ignore cached measurements and measure everything again."""
     pause_s: float = Field(default=0.0, ge=0, le=3600)
-    """The rest before each timed step, in seconds."""
+    """The pause before each timed step, in seconds."""
     prompt_tokens: int | None = Field(default=None, ge=1, le=500_000)
     """The length of a prompt, which is 128 unless there are prompts of your own."""
     reply_tokens: int = Field(default=REPLY_TOKENS, ge=2, le=100_000)
     users: int = Field(default=1, ge=1, le=256)
-    """Options are ranked by the wait for a whole reply, with these lengths and so many asking at once."""
+    """The number of concurrent users. Options are ranked by the time to a whole reply under this load."""
     threads: tuple[Annotated[int, Field(ge=1, le=1024)], ...] | None = Field(default=None, max_length=16)
     """Thread counts to try beside the backend's own: by default half the cores, all cores, and all threads."""
     every_option: bool = False
     """Measures in full even the options that a first run shows to be far too slow."""
     evaluation: EvalRequest | None = None
-    """The cases on which the options within the limits are tried. Their verdict then is the advisor's."""
+    """An evaluation to run on the options that are within the limits. Its verdict becomes the advisor's."""
 
     _several = field_validator("models", "threads", mode="before")(one_as_tuple)
     _size = field_validator("max_memory", mode="before")(size_in_bytes)
@@ -81,7 +81,7 @@ class AdviceCandidate:
     reply_s: float | None = None
     reply_ci95: Interval | None = None
     threads: int | None = None
-    """A thread count that is clearly faster than the backend's own. The speeds are then those with it."""
+    """A thread count that is clearly faster than the backend's default. If set, the speeds were measured with it."""
     accuracy: float | None = None
 
     @property
@@ -100,7 +100,7 @@ class Advice:
     needs_s: float | None
     needs_disk_bytes: int | None
     needs_download_bytes: int | None
-    """These three are estimates for the work that is still to do."""
+    """The three `needs_` fields are estimates for the work that is still to do."""
     warnings: list[Notice]
     script: str | None = None
     """A program that runs the recommended target without Tokenpace."""

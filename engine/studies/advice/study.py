@@ -50,7 +50,7 @@ _UNUSED_ANSWERS = "These prompts have expected answers, which were not checked. 
 
 
 class Advisor:
-    """Searches for the best way to run some models. Creating one checks the request and reads the cache, no more."""
+    """Searches for the best way to run some models. The constructor only checks the request and reads the cache."""
 
     def __init__(self, gateway: Gateway, request: AdviceRequest) -> None:
         self._gateway, self._request = replace(gateway, may_evict=False), request
@@ -174,7 +174,7 @@ class Advisor:
             self._try_threads(_stage(job, "Threads"), waiting[0])
 
     def _time(self, job: Job, candidates: Sequence[CandidateState], repeats: int) -> None:
-        """Times the candidates in one benchmark, so that they take turns."""
+        """Times the candidates in one benchmark, so that their repeats are interleaved."""
         with _ruling_out(*candidates):
             for candidate, result in zip(candidates, self._bench(job, candidates, repeats=repeats), strict=True):
                 with _ruling_out(candidate):
@@ -184,7 +184,7 @@ class Advisor:
                         candidate.speed.warnings += self._cache.save(candidate.speed, candidate.keys[Speed])
 
     def _try_threads(self, job: Job, candidate: CandidateState) -> None:
-        def note(error: TokenpaceError) -> None:  # it still runs with its own count
+        def note(error: TokenpaceError) -> None:  # the candidate still runs with its default thread count
             self._notices.append(Notice(f"Thread counts were not tried on {candidate.target}. {error}", error.code))
 
         candidate.sweep = ThreadSweep(speeds={})
@@ -215,7 +215,7 @@ class Advisor:
             candidate.footprint = measure_footprint(job, target, self._cache, tokens or 0, self._request.users)
 
     def _measure_drift(self, job: Job, kin: Sequence[CandidateState]) -> None:
-        """Measures the drift of one model's candidates against one reading by its reference."""
+        """Measures the KL divergence of one model's candidates, which all share one pass of the reference."""
         names = {"target": kin[0].resolved.name, "reference": kin[0].reference and kin[0].reference.name}
         with _ruling_out(*kin):
             request = QualityRequest(**names, prompts=self._items or None, raw=self._request.raw)
@@ -268,7 +268,7 @@ def _ruling_out(*candidates: CandidateState) -> AbstractContextManager[None]:
     """Rules these candidates out if the block fails, so that the others go on."""
 
     def rule_out(error: TokenpaceError) -> None:
-        if isinstance(error, StorageError):  # a full disk is no finding about a candidate
+        if isinstance(error, StorageError):  # a full disk is not the candidate's fault
             raise error
         for candidate in candidates:
             candidate.ruled_out.append(Miss("error", str(error), 1))
@@ -307,7 +307,7 @@ def _stage(job: Job, name: str) -> Job:
 
 def _prepare(request: AdviceRequest, context: StudyContext[Advice]) -> Work:
     Advisor(context.gateway, request)
-    # It is made again when its turn has come, so that it finds what an earlier study has measured.
+    # The first Advisor only checks the request. This one is made later, to see what studies ahead of it have cached.
     return lambda: Advisor(context.gateway, request).run(context)
 
 

@@ -25,7 +25,7 @@ def eligible(candidates: Sequence[CandidateState], request: AdviceRequest) -> li
 
 
 def best_of_each(candidates: Sequence[CandidateState], request: AdviceRequest) -> dict[str, CandidateState]:
-    """Returns each model's best candidate. Unless the user has set a limit on drift, that is one that drifts little."""
+    """Returns each model's best candidate. Unless the user set a KL limit, those under SAFE_KL are preferred."""
     groups = by_model(eligible(candidates, request)).items()
     return {model: _fastest([c for c in kin if not _is_lossy(c, request)] or kin) for model, kin in groups}
 

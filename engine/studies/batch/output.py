@@ -73,7 +73,7 @@ class OutputFile:
             raise InputError(f"A sheet holds {EXCEL_ROWS - 1:,} results at most. Use .csv or .jsonl.", field="output")
 
     def as_written(self, text: str) -> str:
-        """Returns a prompt as `read_back` gives it. In a CSV, an apostrophe in front may or may not be ours."""
+        """Returns a prompt as `read_back` gives it: in a CSV, without the apostrophes that `csv_cell` may add."""
         return text.lstrip("'") if self._records.is_csv else text
 
     def read_back(self) -> Iterator[Written]:
@@ -111,7 +111,7 @@ class OutputFile:
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Yields the whole records of an output, which a batch may still be writing. A CSV's values are all text."""
+    """Yields the complete records of an output, which a batch may still be writing. A CSV's values are all text."""
     has_own = path.exists() and (_holds_records(path) or not _records_beside(path).exists())
     source = path if has_own else _records_beside(path)
     return _RecordFile(source).rows() if source.exists() else iter(())
@@ -132,7 +132,7 @@ class _RecordFile:
         self._replacements: IO[bytes] | None = None
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """Yields the whole records. One that a kill cut short is dropped when writing goes on."""
+        """Yields the complete records. A last record that a kill cut short is dropped at the next write."""
         allow_long_cells()
         for number, data in enumerate(self._raw_records(), 1):
             try:
@@ -151,7 +151,7 @@ class _RecordFile:
             self._replacements.write(line)
             self._replaced[record.index] = len(line)
             return
-        if self._file is None:  # opened only now, so that a model that fails to load costs no existing file
+        if self._file is None:  # opened late, so that an existing file survives if the model fails to load
             self._file = self.path.open("ab")
             self._file.truncate(self._whole_bytes)
             line = self._header() + line if not self._whole_bytes else line
@@ -207,7 +207,7 @@ class _RecordFile:
         fields = record.to_dict()
         if self.is_csv:
             own = {heading: record.columns.get(name) for name, heading in self._headings.items()}
-            # A file with fewer of our fields has the input's columns of those names under their own.
+            # A resumed file may lack one of our fields. An input column of that name then has no `input_` prefix.
             own |= {name: cell for name, cell in record.columns.items() if f"input_{name}" not in self._columns}
             return _csv_line(map((fields | own).get, self._columns))
         if types := column_types(fields["columns"]):
@@ -225,7 +225,7 @@ def _records_beside(table: Path) -> Path:
 
 
 def _holds_records(path: Path) -> bool:
-    """Says whether a file is a CSV with the fields that resuming needs, as a stored brief one may be."""
+    """Says whether a file is a CSV that can be resumed by itself. A `--brief` CSV from version 0.2 can."""
     if path.suffix.lower() != ".csv" or not path.exists():
         return False
     with path.open("rb") as file:
@@ -243,14 +243,14 @@ def _csv_header(columns: Sequence[str]) -> bytes:
 
 
 def _columns_of(header: bytes) -> tuple[str, ...] | None:
-    """Returns the columns of a header that Tokenpace wrote. Runs gain fields, and a resumed file keeps its own."""
+    """Returns the columns of a header that Tokenpace wrote, or None. Another version may have written other fields."""
     quoted = re.findall(r'"((?:[^"]|"")*)"', header.decode(errors="replace"))
     columns = tuple(name.replace('""', '"') for name in quoted)
     return columns if set(columns) >= _FOR_RESUMING and header == _csv_header(columns) else None
 
 
 def _csv_headings(names: Iterable[str]) -> dict[str, str]:
-    """Gives each of the input's columns a heading on one line that no field of a record has."""
+    """Gives each input column a one-line heading, with `input_` in front if the name is taken."""
     headings: dict[str, str] = {}
     for name in names:
         heading = csv_cell(" ".join(name.encode(errors="replace").decode().split()))

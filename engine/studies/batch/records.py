@@ -44,7 +44,7 @@ class Batch(Validated):
     overwrite: bool = False
     batch_size: int = Field(default=DEFAULT_BATCH_SIZE, ge=1, le=MAX_BATCH_SIZE)
     concurrency: tuple[Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)], ...] = Field(default=(), max_length=20)
-    """Requests under way at once on a remote target; by default, the batch size. Several share out the prompts."""
+    """Concurrent requests to a remote target; by default, the batch size. Several values each get part of the input."""
     samples: int | None = Field(default=None, ge=1, le=10_000_000)
     chat: bool | Literal["auto"] = "auto"
     """Whether plain prompts get the chat template. By default they do, if the model has one."""
@@ -58,7 +58,7 @@ class Batch(Validated):
     tokenizer: Text | None = None
     settings: Settings = Field(default_factory=Settings)
     brief: bool = False
-    """Writes a CSV as a workbook is written: the input's own columns, then the reply, and no details of the run."""
+    """Whether a CSV has only the input's columns and the reply, like a workbook, with no details of the run."""
 
     @field_validator("concurrency", mode="before")
     @classmethod
@@ -94,7 +94,7 @@ class Batch(Validated):
         return self
 
     def with_prompt_of(self, method: Method) -> Self:
-        """Takes over a task's prompt that is filled from several columns, unless the batch says how to ask."""
+        """Uses a saved task's prompt template if it needs several columns, unless a template or a column is set."""
         is_needed = len(method.columns) > 1 and self.file and not (self.prompt_template or self.column)
         return self.model_copy(update={"prompt_template": method.prompt}) if is_needed else self
 
@@ -180,7 +180,7 @@ class BatchRecord:
 
 @dataclass(frozen=True)
 class ConcurrencyPoint:
-    """What a remote target gave with this many requests under way at once."""
+    """A remote target's throughput and latency with this many concurrent requests."""
 
     concurrency: int
     requests: int

@@ -61,7 +61,7 @@ class ResultTable:
         used -= set() if chats else {"expected"}  # a plain row has it among its own columns
         used -= set() if chats or not own else {"prompt"}
         self._before = [name for name in ("prompt", "reply") if name in used]
-        # A few replies in prose that quote an object are no reason for columns.
+        # JSON fields get no columns if they come only from a few prose replies that quote an object.
         self._fields = list(fields) if has_bare_json or json_lead > 0 else []
         self._after = [name for name in ("confidence", "expected", "turns", "message") if name in used]
 
@@ -144,7 +144,7 @@ def _json_fields(reply: str) -> Record:
 
 
 def _is_exact_number(cell: object) -> bool:
-    """Says whether text reads the same as a number in Excel, which `007` and a card number do not."""
+    """Says whether Excel can store this text as a number without changing it. `007` and a card number would change."""
     return isinstance(cell, str) and bool(_EXACT_NUMBER.fullmatch(cell)) and sum(map(str.isdigit, cell)) <= EXCEL_DIGITS
 
 

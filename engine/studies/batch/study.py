@@ -1,6 +1,6 @@
 """A batch sends many prompts to one target, and writes the results in input order while memory stays flat.
 
-Each record is also an item of the study, in short. A resumed batch asks for what its output lacks or has as failed.
+A short copy of each record is stored as a study item. A resume sends only the prompts that are missing or failed.
 """
 
 import hashlib
@@ -70,7 +70,7 @@ class Plan:
     """Whether a row that says nothing of sampling is answered greedily."""
 
     def job_id(self, resolved: ResolvedTarget) -> str:
-        """Returns what a resumed batch must have in common with its start. Stored records hold it, so it is fixed."""
+        """Returns a hash of what must match for a resume. Output files store it, so its formula must not change."""
         batch, settings = self.batch, self._sampled(self.settings)
         facts = [
             str(resolved.target),
@@ -103,7 +103,7 @@ class Plan:
 
 
 def possible_plans(batch: Batch, gateway: Gateway, resolved: ResolvedTarget) -> list[Plan]:
-    """Returns the plan for a new batch, and then those that a stored output of the same request may have."""
+    """Returns the plan for a new batch, then the plans with other defaults that an older output may have used."""
     settings = batch.settings
     if settings.temperature is None and (batch.unconditional or batch.samples_per_prompt > 1):
         settings = settings.replace(temperature=1.0)  # greedy samples would all be the same
@@ -200,7 +200,7 @@ class BatchRun:
         seed = new_seed() if batch.settings.seed is None else batch.settings.seed
         total = self._contents.total * batch.samples_per_prompt
         self._result = BatchResult(total, batch.output, seed, warnings=notices)
-        """What is published is a shallow copy of this, so its lists are replaced and never changed."""
+        """Published results are shallow copies of this one, so its lists must be replaced, never changed in place."""
         self._levels = batch.concurrency or (batch.batch_size,)
         if len(self._levels) > 1 and self._result.total < sum(self._levels):
             raise InputError(
@@ -208,7 +208,7 @@ class BatchRun:
                 f"{self._result.total:,}. Add prompts or samples, or choose lower ones.",
                 field="concurrency",
             )
-        # What the rows share is read once, and for this batch alone.
+        # The prompts' shared prefix is cached, under a key that only this batch uses.
         self._reuse_key = "" if remote and gateway.owner is None else f"batch:{uuid.uuid4().hex}"
         self._failed_lengths: dict[int, int] = {}
         self._records: list[BatchRecord] = []
@@ -291,11 +291,11 @@ class BatchRun:
             stack.enter_context(FileLock(self._context.gateway.home / "locks" / name, timeout=0))
         except Timeout as error:
             raise InputError(f"Another batch is writing {path}. Wait for it, or name another file.") from error
-        check_output(self._batch)  # again, since no other batch can create it any more
+        check_output(self._batch)  # again, since another batch may have created the file before we had the lock
         return stack.enter_context(closing(OutputFile(self._batch, self._contents)))
 
     def _failed_in(self, output: OutputFile, todo: Iterator[Entry]) -> list[Entry]:
-        """Takes from `todo` all that the output has already, and returns the entries whose records failed."""
+        """Advances `todo` past the records that the output already has, and returns the entries that failed."""
         result, failed, seed_is_known = self._result, [], self._batch.settings.seed is not None
         plans = {plan.job_id(self._resolved): plan for plan in reversed(self._plans)}
         has_totals = any(note.code == TOTALS_SKIPPED for note in self._contents.notes)
@@ -303,7 +303,7 @@ class BatchRun:
             if has_totals and 0 <= written.index - result.total < self._batch.samples_per_prompt:
                 continue  # a stored output may have answered the row of totals too
             index, item = next(todo, (-1, Item(None)))
-            # A stored output may have trimmed its prompts, and may have seeded a row that has a seed from the batch's.
+            # An older output may have trimmed its prompts, and may have used the batch's seed for a row with its own.
             prompts = map(output.as_written, (item.context, item.context.strip()))
             if written.index != index or written.context not in prompts:
                 raise InputError(

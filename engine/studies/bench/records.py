@@ -44,7 +44,7 @@ class Benchmark(OwnPrompts):
     tokenizer: Text | None = None
     owner: Text | None = None
     pause_s: float = Field(default=0.0, ge=0, le=3600)
-    """A rest before each timed step, in which a screen can be redrawn or a laptop can cool."""
+    """A pause before each timed step, in which a screen can be redrawn or a laptop can cool."""
     baseline: Path | None = None
     """An earlier benchmark's JSON. The result then says which figures have regressed."""
     tolerance: float = Field(default=DEFAULT_TOLERANCE, ge=0, lt=1000)
@@ -93,7 +93,7 @@ class BenchResult:
     warnings: list[Notice]
     error: str | None
     group: int
-    """Results with the same group took turns."""
+    """Results in the same group were loaded together, and their repeats were interleaved."""
     samples: dict[str, list[float | None]]
     """Each figure's value in each repeat."""
     runs: list[Run]
@@ -161,7 +161,7 @@ class SpeedChange:
     case: str
     figure: str
     slowdown: float
-    """How many times as long the same work takes as it did."""
+    """How many times as long the same work takes as in the baseline."""
     interval: Interval | None
     """This is None if the repeats are too few."""
     regressed: bool
@@ -169,7 +169,7 @@ class SpeedChange:
 
     @property
     def in_doubt(self) -> bool:
-        """Whether it looks slower, while the repeats vary too much to tell. A gate must not pass on that."""
+        """Whether the figure looks slower, but the repeats vary too much to tell. A CI gate must not pass then."""
         return self.interval is None and self.slowdown > 1 + DEFAULT_TOLERANCE / 100
 
     def __str__(self) -> str:
@@ -187,7 +187,7 @@ class BenchReport:
     results: list[BenchResult]
     bandwidth_bytes_per_s: float | None
     complete: bool
-    """False while it runs, after a cancel, and if a target failed."""
+    """False while the benchmark runs, after a cancel, and if a target failed."""
     changes: list[SpeedChange] = field(default_factory=list)
     """Each figure against the baseline, if there is one."""
     warnings: list[Notice] = field(default_factory=list)
@@ -219,7 +219,7 @@ class BenchReport:
         return Verdict("measured", lines[0], tuple(lines[1:]))
 
     def comparisons(self, palette: Palette | None = None) -> list[SpeedComparison]:
-        """Returns the best result on each workload and figure against each other result."""
+        """Compares the best result with each other result, for every workload and figure."""
         found = []
         for case, figure in dict.fromkeys((r.case, figure) for r in self.results for figure in r.judged_figures):
             rivals = [result for result in self.results if result.case == case and any(result.samples[figure])]

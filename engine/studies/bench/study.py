@@ -1,6 +1,6 @@
-"""A benchmark prepares every target, loads and warms each, and then lets them take turns.
+"""A benchmark prepares every target, loads and warms each, and then interleaves their repeats.
 
-A resumed one is timed afresh, since repeats that are hours apart do not compare.
+A resumed benchmark starts its timing again, since repeats that are hours apart are not comparable.
 """
 
 import itertools
@@ -129,7 +129,7 @@ class BenchSeries:
 
 
 class Bench:
-    """Times every target on every workload. Making one checks the targets, the workloads and the baseline."""
+    """Times every target on every workload. The constructor checks the targets, the workloads and the baseline."""
 
     def __init__(self, job: Job, gateway: Gateway, spec: Benchmark, publish: Publish[BenchReport]) -> None:
         self._job, self._gateway, self._spec, self._publish = job, gateway, spec, publish
@@ -151,11 +151,11 @@ class Bench:
         self._bandwidth: float | None = None
 
     def run(self) -> None:
-        """Times everything, and then measures what else the report shows."""
+        """Times everything, and also measures the memory bandwidth and each target's peak memory."""
         groups = self._prepare()
         self._measure_bandwidth()
         self._take_turns(groups)
-        self._measure_bandwidth()  # again, since a machine's speed drifts and this is to be a ceiling
+        self._measure_bandwidth()  # again, since a machine's speed drifts and the limit must be its best
         self._do(self._measure_memory, self._series)
         results = [series.result(self._bandwidth) for series in self._series]
         report = BenchReport(results, self._bandwidth, not any(result.error for result in results))
@@ -166,7 +166,7 @@ class Bench:
         self._publish(report)
 
     def time(self) -> list[BenchResult]:
-        """Times everything, and measures nothing else."""
+        """Times everything, without measuring the memory bandwidth or peak memory."""
         self._take_turns(self._prepare())
         return list(self._results.values())
 
@@ -230,7 +230,7 @@ class Bench:
             self._announce("load", f"Loading {row.resolved.target}, and timing its first run")
             (row.cold_run,) = self._time(series, 1, 1).runs
             series.uncounted.clear()
-        if any(follow_ups):  # the target's own replies, written once and untimed, are the chat that it goes on with
+        if any(follow_ups):  # later turns need the target's earlier replies, which are written once, untimed
             self._job.report("load", f"Letting {row.resolved.target} answer the chats' earlier turns")
             chats = send(self._job, row.prepared, map(Dialogue, series.requests, follow_ups), WARM_UP)
             series.requests = [request for chat in chats if chat.last_run() for request, _ in chat.turns]
@@ -250,7 +250,7 @@ class Bench:
         raise ModelError("Other work keeps unloading this model. Let that work end, or raise the memory budget.")
 
     def _time(self, series: BenchSeries, size: int, users: int) -> Timing:
-        """Times `size` requests. Their runs go among the uncounted ones, until a finished repeat takes them out."""
+        """Times `size` requests. Their runs go into `uncounted`, and `_repeat` removes them if the repeat counts."""
         requests = list(itertools.islice(itertools.cycle(series.requests), size))
         if series.row.resolved.target.remote:  # a server's prompt cache cannot be turned off from here
             requests = list(map(numbered, requests))

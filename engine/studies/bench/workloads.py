@@ -21,7 +21,7 @@ _LENGTHS = re.compile(r"(\d{1,9}(?:,\d{1,9}){0,63})[x×](\d{1,9})", re.IGNORECAS
 class Workload:
     name: str
     requests: tuple[Request, ...]
-    """These name no target yet."""
+    """The requests to time. Their target is filled in when they are sent."""
     prompt_tokens: int | None = None
     """The length of an exact workload's prompt, whose text depends on each target's tokenizer."""
     warnings: tuple[Notice, ...] = ()
@@ -84,7 +84,7 @@ def _request(name: str, preset: WorkloadPreset, spec: Benchmark, presets: Preset
     sampling = presets.settings(preset.sampling).model_dump(exclude_defaults=True) if preset.sampling else {}
     given = sampling | spec.settings.model_dump(exclude_defaults=True)
     defaults = {
-        # Greedy or seeded, so that every repeat is the same work. But a seeded request shares no steps.
+        # Greedy or seeded, so every repeat is the same work. Concurrent requests get no seed, as it stops batching.
         "temperature": None if given.keys() & set(SAMPLING_FIELDS) else 0,
         "seed": 0 if max(spec.concurrency) == 1 else None,
         "max_tokens": preset.max_tokens,

@@ -16,7 +16,7 @@ NO_VOTE = "no vote"
 
 
 def shown(result: ComparisonResult) -> ComparisonResult:
-    """Returns what may be shown. Until the vote that is the shuffled texts of whole turns, and no runs."""
+    """Returns what the user may see. Before the vote, that is only the shuffled texts of finished turns."""
     if not result.hidden:
         return result
     whole = len(result.turns) - (not result.ready_for_vote)

@@ -24,7 +24,7 @@ Weighed = tuple[tuple[str | None, ...], int | None, tuple[float, ...]]
 
 
 def parting_position(a: Run, b: Run) -> int | None:
-    """Returns the first position at which two replies differ, or None. Being cut short is no difference."""
+    """Returns the first position at which two replies differ, or None. Truncation does not count as a difference."""
     for position, (x, y) in enumerate(zip(a.token_ids, b.token_ids, strict=False)):
         if x != y:
             return position
@@ -48,7 +48,7 @@ def find_partings(gateway: Gateway, job: Job, runs: Mapping[int, Run]) -> None:
             continue
         job.emit(Progress("score", "Replaying up to where the replies part", index=second))
         parted, quiet = Parted(first, second, position), job.part(lambda event: None)
-        with isolated(lambda error: None):  # the replies stand without their probabilities
+        with isolated(lambda error: None):  # the comparison is still useful without the probabilities
             (tokens, offset, of_a), (_, _, of_b) = (_weigh(gateway, quiet, run, (a, b), position) for run in (a, b))
             parted = Parted(first, second, position, offset, tokens, (of_a, of_b))
         job.emit(parted)

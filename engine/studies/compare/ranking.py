@@ -26,7 +26,7 @@ class Standing:
     votes: int
     wins: int
     group: int
-    """Targets that votes connect have the same group, and ratings compare only within one."""
+    """Contenders that are linked by a chain of votes share a group. Ratings are comparable only within a group."""
     rating: float | None
     """A lead of 400 points means odds of ten to one. It is None until two of the group have enough votes."""
     interval: Interval | None

@@ -98,7 +98,7 @@ class ComparedTurn:
 class ComparisonResult:
     turns: tuple[ComparedTurn, ...] = ()
     order: tuple[int, ...] = ()
-    """The columns in the shuffled order that a blind round shows. They run in their own order."""
+    """The columns in the shuffled order that a blind round shows. The columns still run in their original order."""
     hidden: bool = False
     """Whether names and timings are still withheld. The runs are then not in the history yet."""
     ready_for_vote: bool = False

@@ -1,4 +1,4 @@
-"""A comparison runs its columns in turns, so that their times compare, or together. Each resume is one more turn."""
+"""A comparison runs its columns one after another, for fair timing, or together. Each resume adds or retries a turn."""
 
 import random
 import threading
@@ -72,7 +72,7 @@ class TurnWriter:
         seeds = [run.settings.seed for run in self._turn.runs.values() if self._request.only is None]
         seed, prepared = seeds[0] if seeds and seeds[0] is not None else new_seed(), {}
         requests = {column: self._with_own_turns(column) for column in self._columns}
-        # Local models come last, so that the others say at once that they wait.
+        # Local models come last, so that the other columns show "Waiting" at once, even during a download.
         for column in sorted(requests, key=lambda column: self._gateway.is_local_model(requests[column].target)):
             request, job = requests[column], self._job_of(column)
             if request.settings.seed is None:
@@ -92,7 +92,7 @@ class TurnWriter:
         return request.model_copy(update={"prompt": None, "images": (), "files": (), "messages": messages})
 
     def _write(self, prepared: dict[int, Prepared | Request]) -> None:
-        if self._request.together and prepared:  # each device's columns are one batch, while the others are asked
+        if self._request.together and prepared:  # one batch per device, and other columns on threads
             local = [(self._job_of(column), each) for column, each in prepared.items() if isinstance(each, Prepared)]
             others = {column: each for column, each in prepared.items() if isinstance(each, Request)}
             with ThreadPoolExecutor(MAX_COLUMNS) as threads:
@@ -136,7 +136,7 @@ class TurnWriter:
     def _settle(self) -> None:
         replies = tuple(replace(reply, progress=None, started=None, times_s=()) for reply in self._turn.replies)
         result = self._result.with_last_turn(replace(self._turn, replies=replies))
-        if result.hidden and any(reply.failed for reply in replies):  # an error names its target
+        if result.hidden and any(reply.failed for reply in replies):  # an error would reveal its target
             self._context.publish(replace(result, hidden=False))
             blind.release_runs(result, self._context.history, self._context.gateway.owner)
         else:

@@ -49,7 +49,7 @@ class Judge:
         return score
 
     def keep_sample(self, row: int, case: Case, score: Score) -> None:
-        """Keeps a score among those that the report shows, unless its row has enough passes or failures there."""
+        """Keeps a score as a sample for the report, up to two passes and two failures for each row."""
         alike = sum((each.row, each.passed) == (row, score.passed) for each in self.record.samples)
         if score.passed is not None and alike < _SAMPLES_OF_A_KIND:
             sample = Judgement(row, str(case.id), score.passed, score.reason)
@@ -75,7 +75,7 @@ class Judge:
 
 
 def open_judge(context: StudyContext[Any], name: str | None, check: Check) -> Judge | None:
-    """Returns the judge if the check needs one. It refuses a judge without that check, and that check without one."""
+    """Returns the judge if the check needs one. It raises if only one of a judge and the `judge` check is given."""
     if isinstance(check, JudgeCheck):
         if name is None:
             raise InputError("The check 'judge' needs a model that does the judging. Name one.", field="judge")

@@ -30,13 +30,13 @@ from tokenpace.engine.tasks.method import MAX_SHOTS, Method
 log = logging.getLogger(__name__)
 
 PASSED, FAILED = "passed", "failed"
-"""These mark a study's items. A cell that was only timed has no mark."""
+"""The marks of a study's items. A cell that was timed but not scored has no mark."""
 CONTROL_REPLY = "Thank you for your message."
-"""This answers nothing. A judge scores it for every case, and a row must clearly beat that to be recommended."""
+"""A reply that answers nothing. The judge scores it for every case, and a recommended row must clearly beat it."""
 
 
 class EvalRequest(CaseSpec):
-    """Every case goes to every target under every prompt. With no cases and no file, the built-in tasks do."""
+    """Sends every case to every target under every prompt. With no cases and no file, it uses the built-in tasks."""
 
     targets: tuple[TargetText, ...] = Field(default=(f"{DEFAULT_MODEL}@{AUTO}",), min_length=1, max_length=64)
     """A model with no @ stands for the devices and precisions that the advisor would try."""
@@ -50,23 +50,23 @@ class EvalRequest(CaseSpec):
     baseline: Path | None = None
     """An earlier result, as JSON."""
     fresh: bool = False
-    """Measures again what was measured before."""
+    """Whether to ignore cached replies and measurements."""
     prefix_cache: bool = True
-    """Whether the start that the prompts share is read only once."""
+    """Whether the prompts' shared prefix is served from the prefix cache."""
     examples: Path | None = None
-    """A file like the cases'. Each target also gets a row with fixed examples from it, and one with the nearest."""
+    """A file of few-shot examples. Each target gets two more rows: one with fixed examples, one with the nearest."""
     shots: int | None = Field(default=None, ge=1, le=MAX_SHOTS)
     """How many examples a prompt shows."""
     save: Text | None = None
     """The name under which the chosen row is saved as a task."""
     overwrite: bool = False
-    """Whether a task that has the name already may be replaced."""
+    """Whether `save` may replace an existing task of that name."""
 
     _several = field_validator("targets", "users", mode="before")(one_as_tuple)
     _size = field_validator("max_memory", mode="before")(size_in_bytes)
 
     def with_prompts_of(self, methods: Iterable[Method]) -> Self:
-        """Takes over each task's prompt that is filled from several columns, unless the request says how to ask."""
+        """Uses the saved tasks' prompt templates that need several columns, unless a template or a column is set."""
         needed = tuple(dict.fromkeys(method.prompt for method in methods if len(method.columns) > 1))
         return self if self.prompts or self.column or self.built_in else self.model_copy(update={"prompts": needed})
 
@@ -99,7 +99,7 @@ class EvalCase:
     """A code for the way in which the reply is wrong. `reason` says it in words."""
     reason: str = ""
     voted: bool = False
-    """`passed` is a person's blind vote."""
+    """Whether `passed` comes from a person's blind vote, and not from the check."""
 
     @classmethod
     def of(cls, item: StudyItem) -> "EvalCase":
@@ -115,7 +115,7 @@ class RowComparison:
 
 @dataclass(frozen=True)
 class Flips:
-    """The cases whose outcome differs from that of the same model and prompt at its highest precision."""
+    """Counts the cases whose outcome differs from the same model and prompt at its highest precision."""
 
     reference: str
     right_to_wrong: int
@@ -153,7 +153,7 @@ class EvalRow:
     users_held: int | None = None
     missed: list[str] = field(default_factory=list)
     error: str | None = None
-    """Why the row did not finish. Its figures are then of the cases before that."""
+    """Why the row did not finish. Its figures then cover only the cases before the failure."""
     warnings: list[Notice] = field(default_factory=list)
     cases: list[EvalCase] = field(default_factory=list)
     """This is empty in a stored result, whose cells are the study's items. `EvalReport.with_cases` fills it."""
@@ -163,9 +163,9 @@ class EvalRow:
     task: str | None = None
     """The `task:` target that gives this row's replies, unless its method is the bare prompt."""
     dropped: str | None = None
-    """Why a search went no further with it."""
+    """Why a search, such as a tuning, stopped running this row early."""
     beats_constant: bool = False
-    """Whether it is clearly better than always giving the commonest answer."""
+    """Whether the row is clearly better than the majority-class baseline: always giving the commonest answer."""
     diagnosis: Notice | None = None
     """Why most of its replies fail, and what to try."""
     fields: dict[str, FieldScore] = field(default_factory=dict)
@@ -195,14 +195,14 @@ class JudgeRecord:
     target: str
     rubric: str
     control_passes: list[int] = field(default_factory=list)
-    """The cases, counted from 0, in which it also passed a reply that answers nothing."""
+    """The cases, counted from 0, in which the judge also passed CONTROL_REPLY."""
     samples: list[Judgement] = field(default_factory=list)
     """The first few passes and failures of each row. Every case has its own `reason` too."""
     agreed: int = 0
     compared: int = 0
     """How many replies have a vote. The judge gave `agreed` of those the same score."""
     trusted: bool = True
-    """If it disagrees with too many votes, only the votes count."""
+    """False if the judge disagrees with too many votes. Then only the votes count."""
 
 
 @dataclass(frozen=True)
@@ -217,7 +217,7 @@ class EvalReport:
     more_cases: int | None = None
     """About how many more cases would settle the choice."""
     missed: list[str] = field(default_factory=list)
-    """Why the gate fails."""
+    """Why the evaluation fails as a CI gate, with exit status 3. It is empty if the gate passes."""
     complete: bool = False
     source: str = ""
     case_count: int = 0
@@ -240,7 +240,7 @@ class EvalReport:
     check_description: str = ""
     judge: JudgeRecord | None = None
     takes_votes: bool = False
-    """The cases have no exact answers, so a person can vote on the replies."""
+    """Whether a person can vote on the replies, because the cases have no exact answers."""
     votes: dict[int, list[bool]] = field(default_factory=dict)
     """For each case that has a vote, counted from 0, whether each row's reply was found good."""
     task: str | None = None
@@ -274,7 +274,7 @@ class EvalReport:
         """Tests the rows that have `outcomes` against each other and against a constant answer."""
         pairs, rows = list(itertools.combinations(outcomes, 2)), list(self.rows)
         tests = paired_tests([(outcomes[row], outcomes[other]) for row, other in pairs])
-        # A leader that was chosen on other cases is not the best of many, so it is tested by itself.
+        # A leader that was chosen on other cases needs no correction for multiple comparisons, so it is tested alone.
         for family in ([row for row in outcomes if row == leader], [row for row in outcomes if row != leader]):
             for row, test in zip(family, paired_tests([(outcomes[row], constant) for row in family]), strict=True):
                 rows[row] = replace(rows[row], beats_constant=test.clearly_better)
@@ -291,7 +291,7 @@ class EvalReport:
         return replace(case, passed=None, failure=None) if only_votes_count else case
 
     def with_cases(self, items: StudyItems) -> Self:
-        """Returns the report with each row's cells. If the database fails, it has those that are still in memory."""
+        """Returns the report with each row's cases. If the database fails, only the cases in memory are included."""
         warnings = list(self.warnings)
         try:
             cells = {(item.row, item.column): self.case_of(item) for item in items.each()}

@@ -46,7 +46,7 @@ class RowState:
         self.footprint = Footprint(None)
         self.error: TokenpaceError | None = None
         self.dropped: str | None = None
-        """Why a search gave up on it. Unlike an error, that leaves the result complete."""
+        """Why a search gave up on this row. Unlike an error, this does not make the result incomplete."""
         self.done = self.longest_tokens = self.longest_reply_tokens = 0
         self._times = np.full((cases.count, 2), np.nan)  # to the first token, and to the last
         self._trusted = np.zeros(cases.count, dtype=bool)
@@ -126,7 +126,7 @@ class RowState:
         return row.scored(self.outcomes)
 
     def calibrated(self, method: Method | None = None, among: Any = True) -> Method:
-        """Returns the row's method, or another that answered the cases `among`, calibrated on their outcomes."""
+        """Calibrates `method`, by default the row's own, on the outcomes of the cases in the mask `among`."""
         method, scored = method or self.resolved.method, (self.outcomes != UNCHECKED) & among
         if method.calibration or not scored.any():
             return method
@@ -162,7 +162,7 @@ def options_of(gateway: Gateway, name: str, notices: list[Notice]) -> list[Resol
 
 
 def for_saved_tasks(request: EvalRequest, gateway: Gateway) -> tuple[EvalRequest, list[Notice]]:
-    """Leaves out the cases that a task among the targets learnt from, and takes over a prompt that it needs."""
+    """Leaves out the cases that any target task was trained on, and uses a task's prompt template if it is needed."""
     methods = {name: gateway.tasks.get(name).method for name in request.targets if Target.parse(name).task is not None}
     request = request.with_prompts_of(methods.values())
     seen = {key for method in methods.values() for key in method.seen}
@@ -203,7 +203,7 @@ def unsaved_methods(gateway: Gateway, request: EvalRequest, resolved: ResolvedTa
 
 
 def model_fields(gateway: Gateway, resolved: ResolvedTarget) -> tuple[str, str | None]:
-    """Returns the name and the revision by which a task keeps a model, which hold in any folder and on any machine."""
+    """Returns the model name and revision to store in a task. They do not depend on the working folder or presets."""
     if resolved.source is None:
         return str(resolved.target), None
     named, by_id = map(gateway.presets.model, (Target.parse(resolved.name).model, resolved.target.model))

@@ -50,7 +50,7 @@ AnyReport = TypeVar("AnyReport", bound=EvalReport)
 class Evaluation:
     """Cases, and the rows that are tried on them. A search can add, run, drop and measure rows in any order.
 
-    Making one reads the cases and the baseline, so that a bad one is refused before any work.
+    The constructor reads the cases and the baseline, so that bad input is refused before any work.
     """
 
     def __init__(self, context: StudyContext[Any], request: EvalRequest, publish: Publish[EvalReport]) -> None:
@@ -129,11 +129,11 @@ class Evaluation:
         self.show_progress()
 
     def run(self, row: RowState, limit: int | None = None) -> None:
-        """Asks a row's cases from where it was, up to case number `limit`. A failure stops this row and no other."""
+        """Runs a row's remaining cases, up to case number `limit`. A failure stops this row and no other."""
         self._report_case(row)
         for case, cell in self._cells(row, limit):
             row.add(case, cell)
-            if self.judge:  # it would disturb the timing, so the cell waits, saved but unscored
+            if self.judge:  # judging would disturb the timing, so the cell is saved and scored later
                 self._context.items.put(row.item(case, cell, None))
             else:
                 self.score(row)
@@ -141,7 +141,7 @@ class Evaluation:
             self.show_progress(at_most_every_s=_PUBLISH_EVERY_S)
 
     def score(self, row: RowState) -> None:
-        """Gives each of a row's cells that has no score yet to the check, and stores it with its score."""
+        """Scores the row's unscored cells with the check, and stores them with their scores."""
         while row.unscored:
             case, cell = row.unscored[0]
             score = self._score(row, case, cell)
@@ -158,14 +158,14 @@ class Evaluation:
             self._report = replace(self._report, commonest=Commonest(CONTROL_REPLY, sum(passes), len(passes)))
 
     def measure(self, row: RowState) -> None:
-        """Measures a row's capacity, if users were named, and its memory with that many on its longest case."""
+        """Load-tests a row if `users` is set, and measures its memory with that many users on its longest case."""
         if row.error or not (row.done and row.runner):
             return
         target, request = row.runner.target, self._request
         spread = itertools.islice(self.cases.under(row.variant), 0, None, self.cases.count // _SAMPLE_CASES + 1)
         samples = list(map(row.runner.request, spread)) if request.users or target.target.task else []
-        changes: dict[str, Any] = {"seed": None}  # a seeded request shares no step
-        if request.ranks and target.source:  # a ranking is served as a reply that is as long as the longest answer
+        changes: dict[str, Any] = {"seed": None}  # a seeded request is never batched with others
+        if request.ranks and target.source:  # the load test imitates a ranking with a reply of the same length
             changes |= {"max_tokens": row.longest_reply_tokens, "ignore_eos": True}
         served = [each.model_copy(update={"settings": each.settings.replace(**changes)}) for each in samples]
         with isolated(row.fail):

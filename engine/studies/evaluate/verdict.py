@@ -81,7 +81,7 @@ class _Candidate:
         return -self.row.passed, self.cost()
 
     def saves(self, other: Self) -> bool:
-        """Says whether it is clearly faster or clearly smaller than another."""
+        """Says whether this row is clearly faster than `other`, or needs clearly less memory."""
         (own_s, own_bytes), their_s, their_bytes = self.cost(), other.row.p50_s or 0, other.row.process_memory_bytes
         faster = their_s >= CLEARLY_CHEAPER * own_s and their_s - own_s >= _CLEARLY_FASTER_S
         return faster or (their_bytes or 0) >= CLEARLY_CHEAPER * own_bytes
@@ -198,7 +198,7 @@ class _Decision:
         steps = [miss.advice for miss in closest.misses if miss.advice]
         if closest.row.total and not (self._does_task(closest) and closest.accuracy >= self._floor):
             steps.append(closest.row.diagnosis or BETTER_METHOD)
-        # A useless row must not pass the gate for another that has regressed, or does the task but misses a limit.
+        # The gate fails if any row has regressed, or does the task but misses a limit, even if a useless row fits.
         missing = [each for each in self._live if each.misses]
         regressed = [each for each in missing if each.row.baseline and each.row.baseline.regressed]
         fails = not self._eligible or regressed or any(map(self._does_task, missing))
@@ -213,7 +213,7 @@ class _Decision:
         return self._is_promising(each) or (each.row.beats_constant and each.accuracy >= USUAL_MIN_ACCURACY)
 
     def _is_promising(self, each: _Candidate) -> bool:
-        """Says whether a row looks good enough that only more cases could be missing."""
+        """Says whether a row scores so well that more cases would probably confirm it."""
         leads = each.accuracy - self._constant >= _PROMISING_LEAD or self._constant == 1
         return leads and each.accuracy >= _PROMISING_ACCURACY
 

@@ -19,7 +19,7 @@ from tokenpace.engine.tasks.method import Method
 from tokenpace.engine.tasks.task import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Manifest, file_digest, write_manifest
 from tokenpace.engine.tasks.training_set import TrainingSet
 
-# Seconds on two cores. A child process spends the first of them on importing its libraries.
+# Seconds on two cores. STARTING_S is the time that a child process takes to import its libraries.
 STARTING_S, MEASURING_S = 10.0, 10.0
 _MERGING_S_PER_BILLION, _LOADING_S_PER_BILLION, _CASE_S_PER_BILLION = 15.0, 25.0, 3.0
 
@@ -44,7 +44,7 @@ def train(
     seconds: Callable[[], float],
     on_loss: Callable[[dict[str, Any]], None],
 ) -> None:
-    """Writes a task with a new adapter to `folder`. `seconds` is asked once the base model has been downloaded."""
+    """Trains an adapter, and writes it to `folder` as a task. `seconds()` gives the time left after the download."""
     served = Target.parse(str(method.model))
     device = served.device if served.traits.backend == provider_of("cpu").name else "cpu"
     base = gateway.prepare(job, gateway.resolve(f"{served.model}@{device}"), method.tokenizer)
@@ -66,7 +66,7 @@ def train(
     }
     cap = int(available_memory() * MEMORY_CAP_SHARE)
     run_in_child(job, "training", lora.train, arguments, "Training a LoRA adapter: ", cap, on_data=on_loss)
-    # PEFT notes the folder that it loaded, which another machine lacks.
+    # PEFT records the base model's local folder, which another machine lacks, so the model's name replaces it.
     source, config = ready.source, read_json(folder / ADAPTER_CONFIG)
     config |= {"base_model_name_or_path": source.name, "revision": source.revision if source.on_hub else None}
     write_atomically(folder / ADAPTER_CONFIG, json.dumps(config, indent=2))

@@ -23,7 +23,7 @@ class TimeBudget:
         """This is added to each message of progress."""
         self._limit_s = math.inf
         self._stopwatch: tuple[float, float | None] = 0.0, None
-        """The seconds counted up to a moment, and that moment. It is None while the stopwatch stands still."""
+        """The seconds counted so far, and the clock time of that count. The time is None while counting is paused."""
 
     @property
     def spent_s(self) -> float:
@@ -32,7 +32,7 @@ class TimeBudget:
 
     @contextmanager
     def until(self, seconds: float) -> Iterator[None]:
-        """Ends the block quietly once so many seconds of the whole search have passed. A study's cancel is raised."""
+        """Ends the block without an error once the search has used `seconds` in all. A user's cancel still raises."""
         self._limit_s, self._stopwatch = seconds, (self.spent_s, self._clock())
         with suppress(Cancelled):
             yield
@@ -42,7 +42,7 @@ class TimeBudget:
         if isinstance(event, Progress):
             counts = event.stage not in _NOT_COUNTED
             self._stopwatch = self.spent_s, self._clock() if counts else None
-            if event.stage == "resolve":  # it comes with every request
+            if event.stage == "resolve":  # every request reports this stage, so it is noise
                 return
             if counts:
                 event = Progress("tune", event.message + self.note, min(self.spent_s / self.seconds, 0.99))

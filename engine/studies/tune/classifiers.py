@@ -20,7 +20,7 @@ from tokenpace.engine.tasks.training_set import TrainingSet
 
 FOLDS = 5
 MAX_CROSS_VALIDATED = 1000
-"""With more cases than this, one fold says enough."""
+"""With more cases than this, only one fold is held out, since it is large enough to estimate accuracy."""
 _SUSPECT_CONFIDENCE, _WORTHWHILE_GAIN = 0.8, 0.02
 _ENGLISH = """the and of to is are it its my you your i i'm this that with for not have has what how can can't
     be been at from do does don't but or if by we our they there when why where would will please"""
@@ -48,7 +48,7 @@ class HeldOut:
 
 
 class FittedClassifier:
-    """A classifier of all the cases, with those of the folds. `vectors` caches the encoder's output by text."""
+    """A classifier fitted to all the cases, and one for each fold. `vectors` caches the embeddings by text."""
 
     def __init__(
         self, job: Job, encoders: Encoders, method: Method, training: TrainingSet, vectors: dict[str, np.ndarray]
@@ -73,7 +73,7 @@ class FittedClassifier:
         self.method = method.model_copy(update=fields | {"prompt": training.prompt})
 
     def write(self, folder: Path, with_folds: bool) -> None:
-        """Writes the classifier as a task. With its folds, each case is answered by one that has not seen it."""
+        """Writes the classifier as a task. `with_folds` answers each case by a classifier that has not seen it."""
         kept = self._classifiers if with_folds else {"all": self._classifiers["all"]}
         keys = (duplicate_key(example.text) for example in self._training.examples)
         folds = dict(zip(keys, self._folds.tolist(), strict=True)) if with_folds else {}
@@ -90,7 +90,7 @@ class FittedClassifier:
         return f"More examples would {'probably help' if helps else 'probably add little'}: {measured}"
 
     def suspects(self) -> list[Suspect]:
-        """Returns the cases that a classifier which had not seen them is sure belong to another label."""
+        """Returns the cases that look mislabelled: a classifier not trained on them confidently gives another label."""
         held_out, training, found = self._held_out, self._training, []
         for at in np.flatnonzero(~held_out.right):
             if (confidence := self.calibration.confidence(held_out.margins[at])) >= _SUSPECT_CONFIDENCE:

@@ -1,4 +1,4 @@
-"""Chooses a tuning's winner, and says what to expect of it without the luck of its having won."""
+"""Chooses a tuning's winner, and estimates its accuracy on new cases, corrected for selection bias."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -58,7 +58,7 @@ def with_findings(
     alone: RowState | None,
     chosen: RowState | None,
 ) -> TuneReport:
-    """Adds the expected accuracy, the coverage and the verdict. `chosen` is `alone`, or its pair with a model."""
+    """Adds the expected accuracy, coverage and verdict. `alone` is the best row, and `chosen` adds any fallback."""
     suspects = sorted(report.suspects, key=lambda suspect: -(suspect.confidence or 2))[:MAX_SUSPECTS]
     report = replace(report, suspects=suspects, more_examples=report.more_examples or _more_examples(report, alone))
     if not rivals:

@@ -1,4 +1,4 @@
-"""Divides a tuning's cases into those to learn from and those to score on."""
+"""Splits a tuning's cases into a training set and a test set."""
 
 import math
 from collections import Counter
@@ -32,7 +32,7 @@ class Division:
     training: dict[str, TrainingSet]
     """The cases to learn from, under each prompt."""
     cross_validated: bool
-    """Whether the scored cases are among those. A method that cannot leave a case out, such as a LoRA, cannot run."""
+    """Whether the scored cases are also training cases. A LoRA cannot leave a case out, so it cannot run then."""
     description: str
 
 
@@ -41,7 +41,7 @@ class TuningCases:
 
     def __init__(self, request: TuneRequest) -> None:
         self.all = CaseSet(request)
-        if self.all.answers.kind == "none":  # these cases must have answers, so a column such as `category` is them
+        if self.all.answers.kind == "none":  # tuning needs answers, so a column such as `category` supplies them
             columns = list(map(column_key, next(self.all.under(next(iter(self.all.variants)))).item.columns))
             if len(found := [name for name in columns if name in LABEL_COLUMNS]) != 1:
                 raise InputError("No column holds the expected answers. Name the right one.", field="expected")
@@ -76,7 +76,7 @@ class TuningCases:
         source, cross_validated = {}, False
         if self._test and request.test:
             source = {"file": request.test, "cases": None}
-            # A classifier can afford them all, and a language model is dropped if it cannot.
+            # A classifier is fast enough to score every case. A language model that is too slow is dropped later.
             scored = self._fold(self._test, 1 if self.answers.labels else math.ceil(len(self._test) / most))
             sample = f"a sample of {len(scored):,} of " if len(scored) < len(self._test) else ""
             said = f"Scored on {sample}the {count(len(self._test), 'different case')} of {request.test.name}."
@@ -116,7 +116,7 @@ class TuningCases:
 
     def _evaluation(self, **changes: Any) -> EvalRequest:
         fields = {name: getattr(self._request, name) for name in EvalRequest.model_fields if name != "targets"}
-        if self._request.check_name == "auto" or self._request.ranks:  # a part of the cases can look like another kind
+        if self._request.check_name == "auto" or self._request.ranks:  # `auto` could choose another check for a subset
             fields |= {"check": "label" if self._request.ranks else self.all.check.name, "choices": ()}
         return EvalRequest(**fields | changes)
 

@@ -33,12 +33,12 @@ class Trial:
     named: bool = False
     """Whether the user named its model, so that a failure leaves the result incomplete."""
     skipped: str = ""
-    """Why it never got a row."""
+    """Why the trial was skipped before it got a row."""
     running: bool = False
     row: RowState | None = None
     fitted: FittedClassifier | None = None
     vectors: dict[str, np.ndarray] = field(default_factory=dict)
-    """What its encoder has made of each text, kept so that a second fit need not encode again."""
+    """Each text's embedding, cached so that a second fit need not encode again."""
 
     @property
     def note(self) -> str:

@@ -1,4 +1,4 @@
-"""What a tuning asks for, and its report, which is an evaluation's with what the search adds to it."""
+"""A tuning's request and its report, which extend an evaluation's."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,13 +22,13 @@ class TuneRequest(EvalRequest):
 
     name: Text
     targets: tuple[TargetText, ...] = Field(default=(), max_length=8)
-    """The language models and sentence encoders to try. With none, it chooses them itself."""
+    """The language models and sentence encoders to try. By default the tuning chooses them."""
     test: Path | None = None
     """A file of cases to score on. By default, some of the cases are held out, or all are cross-validated."""
     minutes: float = Field(default=DEFAULT_MINUTES, gt=0, le=24 * 60)
-    """The time that it may take, apart from downloads."""
+    """The tuning's time budget, not counting downloads."""
     methods: tuple[MethodName, ...] = ()
-    """The methods to try. By default, it tries all that have a chance."""
+    """The methods to try. By default, all that have a chance of winning are tried."""
     abstain_below: float | None = Field(default=None, gt=0, lt=1)
     """Below this confidence the task gives no answer, or asks `pass_to`."""
     pass_to: TargetText | None = None
@@ -74,16 +74,16 @@ class Suspect:
 @dataclass(frozen=True)
 class TuneReport(EvalReport):
     accuracy: float | None = None
-    """What to expect of the leader on new cases: its score, less the luck in its being the best of several."""
+    """The leader's expected accuracy on new cases: its score, corrected for selection bias."""
     scoring: str = ""
-    """A sentence on how the scored cases were kept from the methods."""
+    """A sentence on how the cases were split for scoring: a test file, a held-out set or cross-validation."""
     plan: list[PlanStep] = field(default_factory=list)
     loss: list[tuple[float, float]] = field(default_factory=list)
-    """For each step of training an adapter: the passes over the cases so far, and the loss."""
+    """For each step of training an adapter: the epochs so far, and the loss."""
     coverage: list[Coverage] = field(default_factory=list)
     """The best method's accuracy against the share of cases that it answers, from the surest down."""
     more_examples: str = ""
     """A sentence on whether more examples would help."""
     suspects: list[Suspect] = field(default_factory=list)
     seconds: float = 0.0
-    """The time that it took, apart from downloads."""
+    """The time that the tuning took, not counting downloads."""

@@ -33,9 +33,9 @@ from tokenpace.engine.tasks.training_set import DEFAULT_SHOTS
 
 log = logging.getLogger(__name__)
 
-_PROMPTED_SHARE = 0.3  # of the time, if an adapter is to be trained after them
-_PAIR_SHARE = 0.3  # of the time, kept for scoring the best method together with the model that it passes inputs to
-_FIRST_LOOK = 8  # cases, before a row can be called hopeless
+_PROMPTED_SHARE = 0.3  # the share of the time left that prompts get, if an adapter is trained after them
+_PAIR_SHARE = 0.3  # the share of the time kept for scoring the best method together with its `pass_to` model
+_FIRST_LOOK = 8  # the fewest cases after which a row can be dropped for its accuracy
 _GOOD_CLASSIFIER, _SOME_SIGNAL = 0.75, 0.1
 _MIN_TRAINING_S = 10
 _OUT_OF_TIME = "The time ran out."
@@ -68,7 +68,7 @@ class Tuning:
                 self._decide_on_adapter(trial)
             self._time_the_judge()
             for trial in self._waiting(*CLASSIFIERS):
-                # With no judge this takes a moment, and without it a search that is late would have nothing.
+                # With no judge, scoring is quick, so it has no deadline: a late search then still has a result.
                 self._attempt(trial, self._score_classifier, self._search_s if self._request.judge else math.inf)
             self._try_prompts()
             for trial in self._waiting("lora"):
@@ -153,7 +153,7 @@ class Tuning:
             self._judging_s = self._budget.spent_s - began_s
             if judge.error:
                 raise judge.error
-            for trial in self._waiting("lora") if self._left_s < 0 else ():  # no score counts from an untested judge
+            for trial in self._waiting("lora") if self._left_s < 0 else ():  # scores from an untested judge are void
                 trial.give_up(_OUT_OF_TIME)
 
     def _score_classifier(self, trial: Trial) -> None:
@@ -177,7 +177,7 @@ class Tuning:
                 self._gateway.unload(trial.model)
 
     def _method(self, trial: Trial) -> Method:
-        """Returns the whole method of a language model's trial, with what it takes from the cases."""
+        """Returns the method for a language model's trial, with its examples, labels and schema filled in."""
         assert trial.model
         training, model = self._division.training[trial.variant], model_fields(self._gateway, trial.model)
         return training.method(trial.method.name, *model, trial.method.shots)
@@ -187,7 +187,7 @@ class Tuning:
         trial.method = self._method(trial)
         write_manifest(self._folder(trial), Manifest(method=trial.method))
         row, total = self._add(trial), self._evaluation.cases.count
-        # The later rows are likelier to win, so this one leaves them their share.
+        # The later rows are likelier to win, so this row may use only part of the time that is left.
         share = 1 / math.sqrt(1 + len(self._waiting(*PROMPTED)))
         while row.done < total and not trial.note:
             self._evaluation.run(row, row.done + max(1, row.done // 4))
@@ -207,7 +207,8 @@ class Tuning:
 
     def _why_hopeless(self, row: RowState) -> str | None:
         result, request = row.result(), self._request
-        if not result.total or (self._labels and len(result.confusion or "ab") < 2):  # a sorted file starts with one
+        # A sorted file starts with only one label, which says too little of the accuracy.
+        if not result.total or (self._labels and len(result.confusion or "ab") < 2):
             return None
         score = f"It got {result.passed:,} of its first {result.total:,} cases right"
         if wilson(result.passed, result.total)[1] < (request.min_accuracy or USUAL_MIN_ACCURACY):
@@ -298,7 +299,7 @@ class Tuning:
         write_manifest(self._folder(pair), draft.manifest.model_copy(update={"method": pair.method}))
         row = self._add(pair)
         self._attempt(pair, lambda trial: self._evaluation.run(row), self._budget.seconds)
-        if row.dropped:  # the pair is what was asked for, so no other row may stand in for it
+        if row.dropped:  # the user asked for this fallback, so a row without it must not be saved instead
             row.error, row.dropped = Incomplete(row.dropped), None
         return row
 
