@@ -1,4 +1,4 @@
-"""Everything that works without a screen."""
+"""The engine: models, generation, studies and history, with no user interface."""
 
 from collections.abc import Iterable
 
@@ -6,10 +6,10 @@ from tokenpace.engine.core.devices import Registration, use_registry
 
 
 def _backends() -> Iterable[Registration]:
-    from tokenpace.engine.backends.registry import providers  # at the first target, not for `--help`
+    from tokenpace.engine.backends.registry import providers  # imported when a target is first parsed, not for `--help`
 
     return providers()
 
 
-# A target, in the lowest layer, names devices that only the backends know.
+# Target parsing in core/ needs the backends' device names, but core/ may not import the backends.
 use_registry(_backends)

@@ -140,11 +140,11 @@ class Engine:
         return self.studies.start(batch).result()
 
     def compare(self, requests: Sequence[Request], *, together: bool = False, mark_partings: bool = True) -> Stream:
-        """Times two to four requests in turns. Each ends with Finished or Refused, and Parted events follow."""
+        """Times two to four requests one by one. Each ends with Finished or Refused, and Parted events follow."""
         return self.studies.stream(ComparisonRequest(requests=requests, together=together, mark_partings=mark_partings))
 
     def vote(self, study_id: str, choice: int | str) -> Study[ComparisonResult]:
-        """Ends a blind comparison. `choice` is a place in the shown order, "tie", "all bad" or "no vote"."""
+        """Ends a blind comparison. `choice` is a position in the shown order, "tie", "all bad" or "no vote"."""
         return blind.vote(self.studies, self.history, self.votes.add, study_id, choice)
 
     def inspect(self, run: Run) -> Stream:
@@ -219,7 +219,7 @@ class Engine:
         return self.router.check(target)
 
     def trim_visitors_history(self, kept_runs: int, kept_chats: int) -> None:
-        """Deletes the oldest runs and chats of a public server's visitors, beyond this many."""
+        """Deletes the oldest runs and chats of a public server's visitors, beyond `kept_runs` and `kept_chats`."""
         trim_visitors_history(self._database, kept_runs, kept_chats)
 
     def trim_visitors_pictures(self, kept_bytes: int, kept_bytes_each: int) -> None:
@@ -230,7 +230,7 @@ class Engine:
 
     def stop(self) -> None:
         """Ends all work and takes no more. Replies keep their text, studies can be resumed, and both are stored."""
-        self._supervisor.interrupt()  # first, or a study would take its replies' end for a cancel
+        self._supervisor.interrupt()  # first, or a study would see its replies stop and count as cancelled
         self._jobs.close()
         self._supervisor.close()
 

@@ -35,7 +35,7 @@ def _peak_resident_bytes() -> int:
         return psutil.Process().memory_info().peak_wset
     if sys.platform == "linux":  # getrusage would give the parent's peak, which a child inherits here
         fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-        return int(fields.get("VmHWM", "0 kB").split()[0]) * 1024  # a sandbox's kernel may keep none
+        return int(fields.get("VmHWM", "0 kB").split()[0]) * 1024  # a sandbox's kernel may lack VmHWM
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

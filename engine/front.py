@@ -1,4 +1,4 @@
-"""What a page or the API may do for whoever calls. The operator's Engine and a public server's Visitor are both one."""
+"""The interface that the page and the API call. The operator's Engine and a public server's Visitor implement it."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -47,7 +47,7 @@ class Front(Protocol):
 
     @property
     def shared_history(self) -> HistoryFigures:
-        """The figures that the caller may see, which can be others' too."""
+        """The timings and counts that the caller may see, which can include other people's runs."""
         ...
 
     @property

@@ -1,1 +1,1 @@
-"""Doors to one Engine."""
+"""The user interfaces to the Engine: the web page, the command line and the HTTP API."""

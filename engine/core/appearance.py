@@ -26,7 +26,7 @@ def _names(target: str) -> list[str]:
     """Lists a target's names, shortest first. The text is not checked, since History may hold unknown backends."""
     model, _, placement = target.rpartition("@") if "@" in target else (target, "", "")
     device, _, precision = placement.partition("/")
-    # Another Tokenpace calls its models by their whole targets, which end in a precision.
+    # A remote Tokenpace server names its models by their whole targets, such as `model@cpu/fp32`.
     path = re.sub(r"@[\w:]+/[\w-]+$", "", model) if not precision else model
     last = re.split(r"[/\\]", path.rstrip("/\\"))[-1] or model
     models = [re.sub(r"(?i)(?<=.)-instruct$", "", last), last, model]

@@ -43,10 +43,10 @@ class FileLimits:
 
     bytes: int = 20_000_000
     unpacked_bytes: int = 20_000_000
-    """This bounds one page's streams in a PDF, and the XML of a Word file."""
+    """The most bytes that one page's streams in a PDF, or the XML of a Word file, may decompress to."""
     characters: int = MAX_FILE_CHARACTERS
     reading_s: float = 20
-    """This bounds the processor time that a PDF takes."""
+    """The most CPU time that reading one PDF may take."""
 
     def check_bytes(self, name: str, size: int) -> None:
         if size > self.bytes:
@@ -69,7 +69,7 @@ class Attachment(Validated):
 
     @classmethod
     def read(cls, name: str, data: bytes, limits: FileLimits = FILE_LIMITS) -> Self:
-        """Reads a file by its content, whatever its name ends with. It is read whole, or refused."""
+        """Reads a file, telling its type by its content and not its name. A file over the limits is refused."""
         name = "".join(filter(str.isprintable, name)).strip()[-_NAME_LENGTH:] or "file"
         limits.check_bytes(name, len(data))
         empty_pages: list[int] = []

@@ -126,7 +126,7 @@ def run_process(
 
     If the job is cancelled or `check` raises, the process is killed with all that it started. `options` are Popen's.
     """
-    options["start_new_session"] = os.name == "posix"  # Ctrl-C reaches only the parent, which cancels in order
+    options["start_new_session"] = os.name == "posix"  # Ctrl-C reaches only the parent, which then stops the child
     try:
         process = subprocess.Popen(list(map(str, command)), stdin=PIPE, stdout=PIPE, errors="replace", **options)
     except OSError as error:
@@ -169,7 +169,7 @@ def _own_memory(pid: int) -> int:
 
 
 def main(parent: int) -> None:
-    """Makes the call that the parent sends. This is the child's entry point."""
+    """The child's entry point: runs the function that the parent names, and sends back its result or error."""
     gc.set_threshold(100_000)  # by default, collecting takes a fifth of the time of importing torch and transformers
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print to standard output

@@ -33,12 +33,12 @@ def make_data_folder(home: Path) -> None:
             make_private(home)
         for entry in (*home.glob("tokenpace*.db*"), *(home / name for name in ("config.toml", *_FOLDERS_WITH_TEXT))):
             make_private(entry)
-    except (OSError, RuntimeError):  # whatever needs the folder reports that it cannot be written
+    except (OSError, RuntimeError):  # the code that first writes to the folder reports the error
         log.info("The data folder could not be made", exc_info=True)
 
 
 def make_private(path: Path) -> None:
-    """Takes away the rights of all but the owner. A mounted bucket, or a disk without such rights, stays as it is."""
+    """Removes group and other permissions. A mounted bucket, or a disk without permissions, stays as it is."""
     try:
         if not path.is_symlink() and path.exists() and (mode := path.stat().st_mode) & _OTHERS:
             path.chmod(stat.S_IMODE(mode) & ~_OTHERS)
@@ -53,7 +53,7 @@ def config_path(home: Path) -> Path:
 def read_config(home: Path) -> dict[str, dict[str, Any]]:
     """Returns every table of config.toml, empty where the file lacks it. The code that uses a table checks it."""
     path = config_path(home)
-    expected = path != home / CONFIG_NAME  # a mistyped name must not drop the login and the limits
+    expected = path != home / CONFIG_NAME  # a mistyped TOKENPACE_CONFIG must not drop the login and the limits
     try:
         document = tomllib.loads(read_text(path)) if expected or os.path.lexists(path) else {}
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -11,14 +11,14 @@ SYSTEM_MEMORY = "system"
 
 @dataclass(frozen=True)
 class DeviceTraits:
-    """What follows from a device's name, on any machine."""
+    """The properties of a kind of device that are the same on every machine."""
 
     name: str
     """The device's name as stored runs spell it."""
     label: str
     """The name that people see, such as `OpenVINO GPU`."""
     backend: str = ""
-    """The name of its backend. Empty for `auto`, an endpoint, or a backend that is not installed."""
+    """The name of the device's backend. Empty for `auto`, an endpoint, or a backend that is not installed."""
     precisions: tuple[Precision, ...] = ()
     preferred: tuple[str, ...] = ()
     """The precisions that `auto` tries, in order."""
@@ -27,15 +27,15 @@ class DeviceTraits:
     is_cpu: bool = False
     """The device is this machine's CPU."""
     own_memory: bool = False
-    """Its models take none of the system's memory."""
+    """Models on this device live in its own memory, as on a GPU, and not in system RAM."""
     converts: bool = False
-    """It runs a conversion or an export, and not the model's own weights."""
+    """The device runs a conversion or an export of a model, and not the model's own weights."""
     hosted_gpu: bool = False
-    """It is the GPU that a Space has, or that ZeroGPU lends."""
+    """The device is the GPU that a Space has, or that ZeroGPU lends."""
     advised: tuple[str, ...] = ()
     """The precisions that the advisor tries, if there are too many to try them all."""
     takes_recipes: bool = False
-    """Its int8 and int4 can be made by a recipe preset."""
+    """A quantisation recipe, such as `int4-sym`, can be used as a precision on this device."""
 
     @property
     def memory_pool(self) -> str:
@@ -61,7 +61,7 @@ class Device:
     memory_bytes: int | None = None
     """The size of the device's own memory, if it has any."""
     installable: bool = False
-    """It is unavailable only until its backend is installed."""
+    """The device would be available if its backend were installed."""
 
     @property
     def kind(self) -> str:
@@ -82,7 +82,7 @@ class Device:
 
 
 class Registration(Protocol):
-    """The part of a backend that reading a target needs. None of it imports the backend's library."""
+    """The part of a backend that parsing a target needs. None of it imports the backend's library."""
 
     precisions: tuple[Precision, ...]
     libraries: tuple[str, ...]

@@ -113,7 +113,7 @@ def environment() -> Environment:
 
 @lru_cache(maxsize=1)
 def _environment_under(variables: frozenset[tuple[str, str]]) -> Environment:
-    """Parses the environment once for each state of it, since that takes milliseconds."""
+    """Parses the environment. `variables` is only the cache key: parsing takes milliseconds."""
     try:
         return Environment()
     except ValidationError as error:
@@ -140,6 +140,6 @@ def start_logging(verbose: bool = False) -> None:
         handler.name = _LOG_HANDLER
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(threadName)s %(name)s: %(message)s"))
         logger.addHandler(handler)
-    elif not verbose:  # the flag has been read, and wins
+    elif not verbose:  # logging is set up already, and `--verbose` must win over TOKENPACE_LOG
         return
     logger.setLevel(level.upper())

@@ -57,7 +57,7 @@ class StorageError(TokenpaceError):
 
 
 class Incomplete(TokenpaceError):
-    """Part of a study failed. It has a result that says which part, and it can be resumed."""
+    """Part of a study failed. The study's result says which part, and the study can be resumed."""
 
     code = "incomplete"
 

@@ -61,7 +61,7 @@ class Delta:
     tool_calls: tuple[ToolCall, ...] = ()
     """The tool calls that this token completed."""
     written: str | None = None
-    """What the token adds to the answer, before any stop is looked for. None for a thought's or a call's token."""
+    """The token's answer text before stop strings are cut off. None for a token of a thought or a tool call."""
     prompt_choices: tuple[Choice, ...] = ()
     """With `score_prompt`, the first Delta has each prompt token's probability. The first token's is NaN."""
 
@@ -78,7 +78,7 @@ class Finished:
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """One request of a batch or comparison cannot run; the others go on. A lone request raises instead."""
+    """One request of a batch or comparison cannot run, and the others go on. `Engine.stream` raises instead."""
 
     error: TokenpaceError
     index: int = 0

@@ -1,4 +1,4 @@
-"""Reads text as people save it, and writes files so that they are whole or absent."""
+"""Reads users' text and JSON files in the common encodings, and writes files atomically."""
 
 import gzip
 import json
@@ -24,14 +24,14 @@ _UTF8_LETTER = re.compile(
 )
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _INVISIBLE = " \t\n\ufeff\u200b\x1a"  # these are left behind by joining files, pasting from the web, and DOS
-_NOT_JSON = ("```", "//", "#")  # a line of JSON never starts so, and comments and fences do
+_NOT_JSON = ("```", "//", "#")  # code fences and comments: no line of JSON starts with these
 _TOO_LONG = f"an entry can have {MAX_JSON_CHARACTERS:,} characters at most"
 
 
 def _encoding_of(data: bytes) -> str:
     import chardet  # imported here, so that `--help` does not wait for it
 
-    # chardet takes UTF-8 with one stray byte for Windows-1252. As UTF-8, it is refused at that byte instead.
+    # chardet takes UTF-8 with one stray byte for Windows-1252. Reading it as UTF-8 reports that byte instead.
     allowed = [json.detect_encoding(data), *([] if data.isascii() or _UTF8_LETTER.search(data) else ["cp1252"])]
     options: dict[str, Any] = {"max_bytes": _BLOCK, "no_match_encoding": allowed[0], "compat_names": False}
     return chardet.detect(data, include_encodings=allowed, **options)["encoding"] or allowed[0]
@@ -55,7 +55,7 @@ def _decoded_lines(file: Any, encoding: str, name: str, longest: int = -1) -> It
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """Decodes a user's file as `TextFile` does. `name` is what a refusal calls the file."""
+    """Decodes a user's file as `TextFile` does. `name` is the file's name for error messages."""
     return "".join(_decoded_lines(BytesIO(data), _encoding_of(data), name))
 
 
@@ -82,12 +82,12 @@ class TextFile:
         self.notes = [Notice(text, "not_utf8")] if self._encoding == "cp1252" else []
 
     def lines(self, longest: int = -1) -> Iterator[str]:
-        """Yields the lines. One that is longer than `longest` comes in pieces."""
+        """Yields the lines. A line of more than `longest` characters comes in pieces."""
         with open_bytes(self.path) as file:
             yield from _decoded_lines(file, self._encoding, self.path.name, longest)
 
     def line_starts(self, longest: int) -> Iterator[str]:
-        """Yields each line, cut to this length."""
+        """Yields each line, cut to `longest` characters."""
         is_rest = False
         for piece in self.lines(longest):
             if not is_rest:
@@ -95,7 +95,7 @@ class TextFile:
             is_rest = not piece.endswith("\n")
 
     def json_values(self) -> Iterator["JsonValue"]:
-        """Yields each value of JSON Lines, of indented objects that follow one another, or of one list."""
+        """Yields each record of a file that holds JSON Lines, a series of indented objects, or one JSON array."""
         first = next((piece for _, piece in _json_pieces(self.lines(_BLOCK))), "")
         text = first.strip(_INVISIBLE)
         is_list = text.startswith("[") and not (first.endswith("\n") and re.search(r"\],?$", text))
@@ -117,7 +117,7 @@ class JsonValue:
 
 
 def _json_pieces(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Numbers the pieces by their lines, and leaves out blank lines, comments and the fences of pasted text."""
+    """Yields each piece of text with its line number, leaving out blank lines, comments and code fences."""
     number, is_rest = 1, False
     for piece in pieces:
         if is_rest or ((text := piece.strip(_INVISIBLE)) and not text.startswith(_NOT_JSON)):
@@ -205,7 +205,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields another name to write a file under, and then moves it into place, so that a kill leaves no half of it."""
+    """Yields a temporary path to write to, and then renames it to `path`, so that a kill leaves no partial file."""
     partial = path.parent / f".{uuid.uuid4().hex}.partial"  # a name made from the file's own could be too long
     try:
         yield partial

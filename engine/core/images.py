@@ -63,7 +63,7 @@ IMAGE_LIMITS = ImageLimits()
 class Image:
     """A picture, made from a file's path, its bytes, a data URL or a PIL image.
 
-    A record's field takes an Image, a Path, bytes or a data URL, but no path as text: JSON can never name a file."""
+    A pydantic field takes an Image, a Path, bytes or a data URL, but no path as a str, so JSON cannot name a file."""
 
     data: bytes
     """A JPEG or PNG file without metadata."""
@@ -100,7 +100,7 @@ class Image:
     def _hold(self, data: bytes) -> None:
         self.data, self.digest = data, hashlib.sha256(data).hexdigest()
         with _opened(data, formats=("JPEG", "PNG")) as picture:
-            is_png = picture.format == "PNG"  # it is upright already, and asking for its EXIF would decode it
+            is_png = picture.format == "PNG"  # a stored PNG is upright already, and reading its EXIF would decode it
             self.media_type = "image/png" if is_png else "image/jpeg"
             self._orientation = 1 if is_png else _orientation(picture)
             self.width, self.height = picture.size[::-1] if self._orientation >= 5 else picture.size
@@ -139,7 +139,7 @@ class Image:
         )
 
     def _serialized(self, info: core_schema.SerializationInfo) -> Any:
-        """With `context={"images": found}`, the JSON only names the picture, and `found` gets it by its digest."""
+        """With `context={"images": found}`, the JSON has no picture data, and the picture is put in `found[digest]`."""
         if not info.mode_is_json():
             return self
         named = {"digest": self.digest, "width": self.width, "height": self.height}
@@ -256,7 +256,7 @@ def _plain(picture: "PIL.Image.Image") -> "PIL.Image.Image":
     picture.load()
     if (orientation := _orientation(picture)) in turns:
         picture = picture.transpose(turns[orientation])
-    if picture.mode[0] in "IF":  # Pillow would cut these off at 255
+    if picture.mode[0] in "IF":  # 16- and 32-bit pixels, which Pillow would clip at 255
         deep, picture = picture.mode.startswith("I;16"), picture.convert("F")
         brightest = 65535 if deep else picture.getextrema()[1] or 1
         picture = picture.point(lambda value: value * (255 / brightest) + 0.5)  # type: ignore[operator]

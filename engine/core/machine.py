@@ -94,7 +94,7 @@ def release_freed_memory() -> None:
 
 
 class CpuWatch:
-    """Tells whether other processes took a real share of the CPU since it was made."""
+    """Measures how much CPU other processes have used since this object was made."""
 
     BUSY_SHARE = 0.25
     MIN_WINDOW_S = 0.2  # the system counts CPU time in ticks of 10 ms

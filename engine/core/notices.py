@@ -10,7 +10,7 @@ Severity = Literal["serious", "warning", "info"]
 """A serious notice changes what the result means, a warning may, and info only explains."""
 
 WITH_CODES = {"notice_codes": True}
-"""Pass this as pydantic's `context` to store notices whole. Public JSON has only their text."""
+"""Pass this as pydantic's `context` to store notices with their codes. Public JSON has only their text."""
 
 
 class Notice(str):
@@ -18,7 +18,7 @@ class Notice(str):
 
     code: str
     field: str | None
-    """The request's field that it is about, as a dotted path such as `settings.max_tokens`."""
+    """The request's field that the notice is about, as a dotted path such as `settings.max_tokens`."""
     severity: Severity
 
     def __new__(cls, message: str, code: str = "", *, field: str | None = None, severity: Severity = "warning") -> Self:
@@ -45,7 +45,7 @@ def as_notice(message: str) -> Notice:
 
 
 def by_severity(messages: Iterable[str]) -> list[Notice]:
-    """Returns each message once, the most serious first, so that small ones cannot crowd them out."""
+    """Returns each message once, the most serious first, so that a shortened list keeps the serious ones."""
     notices = map(as_notice, dict.fromkeys(messages))
     return sorted(notices, key=lambda notice: get_args(Severity).index(notice.severity))
 

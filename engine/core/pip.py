@@ -38,7 +38,7 @@ class Pip:
             self._python = str(scratch / "pip" / ("Scripts" if os.name == "nt" else "bin") / "python")
 
     def has_own_index(self) -> bool:
-        """Whether the user has said where packages come from."""
+        """Whether the user has set pip's `index-url`, `extra-index-url` or `no-index`."""
         settings = subprocess.run([self._python, "-P", "-m", "pip", "config", "list"], capture_output=True, text=True)
         return bool(_INDEX_SETTING.search(settings.stdout))
 

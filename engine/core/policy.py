@@ -10,21 +10,21 @@ class RunPolicy:
     kind: str
     """The label that History shows for the run. No behaviour depends on it."""
     shared: bool = False
-    """The request may share decode steps with others. Otherwise it has the device to itself."""
+    """The request may be batched with others (continuous batching). Otherwise it runs alone on the device."""
     live: bool = False
-    """Someone is waiting for the reply, so the prefix cache and speculative decoding are on unless refused."""
+    """Someone is waiting for the reply, so the prefix cache and speculative decoding are on by default."""
     remote_reuse: bool = False
     """A remote server may answer from its own prompt cache."""
     drops_turns: bool = False
-    """The oldest turns of a conversation that does not fit are left out. Otherwise it is refused."""
+    """A conversation too long for the context loses its oldest turns. Otherwise it is refused."""
     strict: bool = True
     """A setting that a remote server cannot take is refused. Otherwise it is left out, with a notice."""
     stored: bool = True
     """The run goes into History when it ends."""
     recorded: bool = True
-    """The run is reported and counted. A task turns this off, because it makes a run of its own from this one."""
+    """The run is reported and counted. A task turns this off, because it records a run of its own instead."""
     streamed: bool = False
-    """The reply is read as it arrives, so a remote one that breaks off keeps its text. Otherwise it is asked again."""
+    """The reply is shown as it arrives, so a remote reply that breaks off keeps its text. Otherwise it is retried."""
     optional_settings: frozenset[str] = frozenset()
     """Settings that Tokenpace adds by itself. A remote server that rejects one runs without it, even if `strict`."""
 

@@ -20,7 +20,7 @@ class Precision:
     recipe: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """What the backend needs to know to make such weights, as JSON."""
     base: str | None = None
-    """The name of the precision that a recipe preset varies."""
+    """For a quantisation recipe, the precision that it is based on: `int4` for `int4-sym`."""
 
     @property
     def quantised(self) -> bool:

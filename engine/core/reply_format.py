@@ -1,4 +1,4 @@
-"""Where a reply has its thought and its tool calls."""
+"""How a reply marks its reasoning and its tool calls."""
 
 from typing import Literal
 
@@ -17,11 +17,11 @@ class ReplyFormat(BaseModel):
 
     thoughts: str | None = None
     begins: Literal["undecided", "thought", "answer"] = "answer"
-    """The part of the reply in which the prompt ends, and so the reply begins."""
+    """Whether the reply begins inside a thought or in the answer, which depends on how the prompt ends."""
     calls: str | None = None
     tools: tuple[Tool, ...] = ()
     """The tools that the reply may call."""
     must_call: bool = False
     one_call: bool = False
     may_close_unopened: bool = False
-    """A thought's closer with no opener before it makes all the text so far a thought."""
+    """If `</think>` or its like comes with no opening marker, all the text before it counts as a thought."""

@@ -28,7 +28,7 @@ class Runtime(BaseModel):
     kv_cache: str | None = None
     threads: int | None = None
     kernel: str | None = None
-    """Whose matrix product multiplied compressed weights, where there is a choice: `openvino` or `tokenpace-…`."""
+    """The matrix multiplication kernel for quantised weights, if there is a choice: `openvino` or `tokenpace-…`."""
     details: dict[str, Any] = {}
 
     def summary(self) -> str:

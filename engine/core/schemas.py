@@ -14,7 +14,7 @@ _TABLES_OF_SCHEMAS = {*_NAMING_KEYS, "$defs", "definitions", "dependentSchemas"}
 _LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
 _VALUES = {"const", "enum", "default", "examples"}
-# With white space left free, a small model can write nothing else. A schema cannot ask for leniency.
+# With flexible whitespace, a small model can write whitespace for ever. A schema cannot override these options.
 _OPTIONS: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
@@ -55,7 +55,7 @@ def read_schema(value: Any) -> Any:
 
 
 def nest_schema(schema: dict[str, Any], place: str) -> dict[str, Any]:
-    """Rewrites a schema's `$ref`s so that it can stand at `place` within a larger schema."""
+    """Rewrites a schema's `$ref`s so that it can be embedded in a larger schema, at the JSON pointer `place`."""
 
     def moved(part: dict[str, Any]) -> dict[str, Any]:
         part = {key: value for key, value in part.items() if key not in ("$id", "$schema")}
@@ -88,7 +88,7 @@ def _with_named_keys(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_lookaround(schema: dict[str, Any]) -> dict[str, Any]:
-    """Narrows a schema to what a grammar can enforce, which excludes a pattern that looks ahead or behind."""
+    """Rewrites or drops regex patterns with lookahead or lookbehind, which a grammar cannot enforce."""
 
     def looks_around(part: Any) -> bool:
         return isinstance(part, dict) and bool(_LOOKAROUND.search(str(part.get("pattern", ""))))
@@ -99,7 +99,7 @@ def _without_lookaround(schema: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(part.get("anyOf"), list):
             return part
         others = [each for each in part["anyOf"] if not looks_around(each)]
-        # A value that can only be null is no answer, so such a schema is refused as it stands.
+        # If only null would be left, keep the pattern, so that the schema is refused instead of always giving null.
         return part | {"anyOf": others} if any(each != {"type": "null"} for each in others) else part
 
     return _rewritten(schema, narrowed)

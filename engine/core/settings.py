@@ -94,7 +94,7 @@ class Settings(Validated):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        # A stop that is spelt like a special token may be the model's own end token, which only the model can say.
+        # A stop such as <|im_end|> may be the model's own end token, which cannot be checked without the model.
         stops = [stop for stop in self.stop if not _SPECIAL_TOKEN.fullmatch(stop)]
         ends_otherwise = stops or self.stop_tokens or self.ignore_eos or self.eos_token is not None
         if self.json_schema is not None and ends_otherwise:

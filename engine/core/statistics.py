@@ -52,7 +52,7 @@ def percentile(values: Iterable[float | None], rank: float) -> float | None:
 
 
 def summarize(values: Iterable[float | None], requests: Sequence[float | None] | None = None) -> Summary:
-    """Summarises the values that are not `None`. If each is a mean over `requests`, percentiles come from those."""
+    """Summarises the values that are not `None`. Percentiles come from the per-request `requests`, if given."""
     known = [value for value in values if value is not None]
     if not known:
         return Summary(0)
@@ -75,7 +75,7 @@ def ratio(a: Sequence[float], b: Sequence[float], *, paired: bool = False, confi
     variances = [float(sample.var(ddof=1)) / len(sample) for sample in samples]
     spread = sum(variance**2 / (len(sample) - 1) for variance, sample in zip(variances, samples, strict=True))
     margin = _t(sum(variances) ** 2 / spread, confidence) * math.sqrt(sum(variances)) if spread else 0.0
-    margin = min(margin, 100.0)  # two wild values must not overflow
+    margin = min(margin, 100.0)  # so that exp() cannot overflow
     return Ratio(math.exp(centre), (math.exp(centre - margin), math.exp(centre + margin)))
 
 

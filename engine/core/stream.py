@@ -27,7 +27,7 @@ class Job:
         self.cancelled = threading.Event()
         self.emit: Callable[[Event], None] = self.outbox.put
         self.activity: str | None = None
-        """Requests queued behind this job are told that they wait for this, such as "a benchmark"."""
+        """What this job is, such as "a benchmark", for the message that queued requests show."""
 
     def part(self, emit: Callable[[Event], None]) -> "Job":
         """Returns a job that is cancelled with this one, but sends its events to `emit`."""
@@ -105,7 +105,7 @@ class Stream:
 
 
 class Jobs:
-    """Starts each job on a thread of its own, and can end them all."""
+    """Starts each job on a thread of its own, and can cancel them all."""
 
     def __init__(self) -> None:
         self._running: dict[Job, threading.Thread] = {}
@@ -123,7 +123,7 @@ class Jobs:
         with self._lock:
             if self._closed:
                 raise TokenpaceError("This Engine is closed. Make a new one.")
-            # The caller's context goes along: ZeroGPU reads from it whose quota to charge.
+            # The caller's contextvars are copied, because ZeroGPU reads from them whose quota to charge.
             self._running[job] = threading.Thread(
                 target=contextvars.copy_context().run, args=(run,), name="tokenpace-job"
             )
@@ -141,7 +141,7 @@ class Jobs:
 
 
 def abandon(thread: threading.Thread) -> None:
-    """Marks a thread whose work cannot be cut short and is no longer wanted, such as a model's load."""
+    """Marks a thread whose work cannot be interrupted and whose result is not wanted, such as a cancelled load."""
     thread.name = _ABANDONED
 
 

@@ -14,7 +14,7 @@ AUTO = "auto"
 TASK_PREFIX = "task:"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ENDPOINT = re.compile(r"[a-z][a-z0-9_-]{0,39}")
-# These read as something on this machine, so none may send a prompt elsewhere.
+# These names look like local devices or precisions, so no remote endpoint may have one.
 _HARDWARE = re.compile(r"auto|(cpu|gpu|npu|tpu|xpu|mps|rocm|fp|bf|int)\d*")
 _URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^?#]*).*", re.IGNORECASE)
 _VIEWS = ("tree", "blob", "resolve", "raw", "commit")
@@ -69,7 +69,7 @@ class Target:
                 raise unknown_device(self.device)
             if self.precision != AUTO:
                 raise unknown_device(self.device, "If it is a remote endpoint, leave out the precision. ")
-        # A plug-in that did not load has no precisions. Placing the target says what is wrong with it.
+        # A plug-in that failed to import has no precisions. Its error is reported when the target is placed.
         if self.precision != AUTO and (traits.precisions or self.device == AUTO) and not self.precision_record:
             names = [precision.name for precision in traits.precisions] or precision_names()
             recipes = ", or a recipe such as int4-sym" if traits.takes_recipes else ""
@@ -107,7 +107,7 @@ class Target:
 
     @property
     def task(self) -> str | None:
-        """The name or folder of the task that this target is, or `None` if it is a model."""
+        """The NAME of `task:NAME`, which may be a folder, or `None` if the target is a model."""
         return self.model.removeprefix(TASK_PREFIX) if self.model.startswith(TASK_PREFIX) and not self.remote else None
 
     @property
@@ -127,7 +127,7 @@ class Target:
 
     @property
     def fidelity(self) -> tuple[float, int]:
-        """A sort key for how much the precision keeps. `auto` counts as its device's first choice, or else as least."""
+        """A sort key, greater for a higher precision. `auto` counts as its device's default, or else as the lowest."""
         precision = self.precision_record
         if precision is None and self.device != AUTO:
             precision = self.traits.precision(self.traits.preferred[0])

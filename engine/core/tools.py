@@ -13,7 +13,7 @@ from tokenpace.engine.core.validation import Text, Validated
 MAX_TOOLS = 128
 CALL_ID_LENGTH = 9  # Mistral's templates take nine letters and digits, and nothing else
 
-ToolName = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=128)]  # as a counted repeat, it is slow to compile
+ToolName = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=128)]  # a {1,128} in the regex compiles slowly
 
 
 def new_call_id() -> str:

@@ -35,7 +35,7 @@ def _problems(error: ValidationError) -> Iterator[tuple[str, str]]:
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
         inner = getattr(problem.get("ctx", {}).get("error"), "problems", ())
-        if inner:  # of a record within this one
+        if inner:  # the problems of a nested model
             yield from ((".".join(filter(None, [*path, field])), message) for field, message in inner)
             continue
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")

@@ -20,7 +20,7 @@ RETRY_S = 5.0
 
 
 class Backlog:
-    """Retries unstored runs every few seconds. Those that still wait when it is closed go into an export file."""
+    """Retries unstored runs every few seconds. Any that are still unstored at `close` go into an export file."""
 
     def __init__(self, database: Database, home: Path) -> None:
         self._database, self._history, self._home = database, History(database), home

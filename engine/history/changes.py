@@ -14,7 +14,7 @@ from tokenpace.engine.history.timings import FIGURES, PAUSE, Figure, Timings, sp
 
 MIN_RUNS = 5  # on each side
 MIN_FACTOR = 1.1
-CONFIDENCE = 0.99  # many comparisons are made, so each is strict
+CONFIDENCE = 0.99  # strict, because many comparisons are made
 VISITS = 5  # on each side, at most
 MAX_WORKS = 300
 
@@ -47,7 +47,7 @@ def find_changes(timings: Timings) -> list[Change]:
     sessions, setups = warm.numbered("session"), warm.numbered("versions", "revision")
     changes: list[Change] = []
     for work in split_by(warm["work"] ^ warm.numbered("target", "machine"), 2 * MIN_RUNS)[:MAX_WORKS]:
-        # Versions that were hardly used would keep those before and after them from being compared.
+        # Skip library versions with few runs, so that the versions before and after them can be compared.
         _, setup, uses = np.unique(setups[work], return_inverse=True, return_counts=True)
         for figure in FIGURES:
             chosen = work[(uses[setup] >= MIN_RUNS) & (warm[figure][work] > 0)]
@@ -57,7 +57,7 @@ def find_changes(timings: Timings) -> list[Change]:
 
 
 def _changes_in(runs: Timings, figure: Figure, sessions: np.ndarray, setups: np.ndarray) -> list[Change]:
-    """Compares runs of the same work at each change of versions, and between the latest visits since the last.
+    """Compares runs of the same work across each change of versions, and among the newest versions' latest visits.
 
     Runs in one visit are correlated, so a test on single runs would report noise as a change.
     """

@@ -49,7 +49,7 @@ class ChatMessage(BaseModel):
 
     @classmethod
     def of(cls, run: Run, start: "ChatMessage | None" = None) -> "ChatMessage":
-        """Returns a run's reply as a message, after the `start` that the run went on from."""
+        """Returns a run's reply as a message. If the run continued the message `start`, the two are joined."""
         content, reasoning = (start.content, start.reasoning) if start else ("", "")
         content, reasoning = content + run.text, reasoning + run.reasoning
         return cls(role="assistant", content=content, reasoning=reasoning, tool_calls=run.tool_calls, run_id=run.id)
@@ -89,7 +89,7 @@ class Conversation(BaseModel):
     setup: ChatSetup = Field(default_factory=ChatSetup)
     messages: list[ChatMessage] = []
     name: str | None = None
-    """The name that the person gave it, if any."""
+    """The name that the user gave the conversation, if any."""
     branch_of: str | None = None
     """The id of the conversation that this one was branched from."""
 
@@ -121,10 +121,10 @@ class Conversations:
         return Conversations(self._database, owner, redactor)
 
     def save(self, conversation: Conversation, over: Sequence[ChatMessage] | None = None) -> Conversation:
-        """Stores a conversation. `over` is what the caller last knew to be stored of it.
+        """Stores a conversation. `over` is the stored messages as the caller last saw them.
 
-        If other messages are stored, another tab has gone on with it, and this is saved as a branch. If it has been
-        deleted, it is refused.
+        If the stored messages differ, another tab has continued the chat, and this version is saved as a branch.
+        A conversation that has been deleted is refused.
         """
         with self._transaction(write=True) as connection:
             row, stored = self._read(connection, conversation.id)
@@ -150,12 +150,12 @@ class Conversations:
         """Lists the chats, newest first, that have each word of `search` in their name, messages or files' names."""
         words = set(search.casefold().split())
         query = select_with(conversations, "content").filter_by(**self._own).order_by(conversations.c.updated_at.desc())
-        # Searched here, since the databases fold the case of different alphabets, and store the text escaped.
+        # Searched in Python: SQLite and PostgreSQL fold case differently, and the stored text is JSON-escaped.
         with self._transaction() as connection, connection.execute(query.limit(None if words else limit)) as rows:
             return builtins.list(islice(filter(None, (self._listed(row, words) for row in rows)), limit))
 
     def rename(self, conversation_id: str, name: str) -> None:
-        """Names a chat. With an empty name, it goes by its first words again."""
+        """Names a chat. An empty name restores the default title, the chat's first words."""
         name = " ".join(name.replace("\0", "").encode(errors="replace").decode().split())
         if len(name) > MAX_NAME_LENGTH:
             raise InputError(f"A chat's name has at most {MAX_NAME_LENGTH} characters, and this has {len(name):,}.")
@@ -180,7 +180,7 @@ class Conversations:
             yield connection
 
     def _read(self, connection: sa.Connection, conversation_id: str) -> tuple[_Row | None, Conversation | None]:
-        """Returns the row and its conversation. A row that comes without one is damaged."""
+        """Returns the row and its conversation. Both are None if it is missing; only the second if it is damaged."""
         query = select_with(conversations, "content").filter_by(id=conversation_id, **self._own)
         if (row := next(iter(read_whole(connection, query, ["content"])), None)) is not None:
             with self._database.damage.skipped("chat", conversation_id):

@@ -28,17 +28,17 @@ from tokenpace.engine.history.storage import (
 
 log = logging.getLogger(__name__)
 LOCK_TIMEOUT_S = 3
-BRIEF_TIMEOUT_S = 0.25  # after a failure, so that only one chat waits long for a lock that stays
+BRIEF_TIMEOUT_S = 0.25  # used after a failure, so that a stuck lock delays only the first reply for long
 QUEUE_TIMEOUT_S = 30
 BUCKET_SLOWNESS = 10
-CHUNK = 500  # runs in one transaction, so that a reply that ends meanwhile can still be stored
-HEAVY_CHUNK = 50  # rows that are in memory whole, as each can hold pictures
+CHUNK = 500  # runs per transaction: few enough that a reply that ends meanwhile can still be stored
+HEAVY_CHUNK = 50  # for rows that are loaded whole, since each can hold pictures
 FILE_NAME = "tokenpace.db"
 SPACE_BUCKET = Path("/data")
 GARBLED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 """The errors that parsing a damaged row can raise."""
 T = TypeVar("T")
-_ALEMBIC = threading.Lock()  # it keeps the running migration in a global
+_ALEMBIC = threading.Lock()  # Alembic keeps the running migration in a global
 _DAMAGED_ROWS_NAMED = 5
 _DAMAGE_CONSEQUENCES = {
     "run": "is left out. `tokenpace history delete ID` removes it",
@@ -112,7 +112,7 @@ class Database:
 
     @contextmanager
     def transaction(self, write: bool = False) -> Iterator[sa.Connection]:
-        """Opens a transaction. With `write`, it keeps out every other writer until it ends. Never nest two."""
+        """Opens a transaction. With `write`, it blocks every other writer until it ends. Never nest transactions."""
         with self._own_turn() if write or self.storage.on_bucket else nullcontext():
             if not (self._migrated and self.storage.exists()):
                 self._prepare()
@@ -132,7 +132,7 @@ class Database:
 
     @contextmanager
     def _own_turn(self) -> Iterator[None]:
-        """Waits for this process's other threads. Their queue moves, so it gets longer than another program's lock."""
+        """Waits for this process's other threads, and for longer than for another program, whose lock may be stuck."""
         deadline = time.monotonic() + QUEUE_TIMEOUT_S
         while not self._turn.acquire(timeout=BRIEF_TIMEOUT_S * (BUCKET_SLOWNESS if self.storage.on_bucket else 1)):
             if self._unwritable or time.monotonic() > deadline:
@@ -164,7 +164,7 @@ class Database:
 
     def _failed(self, failure: StorageFailure, write: bool) -> StorageError:
         """Notes a failure for `status`, and returns the error to raise."""
-        self._migrated = False  # it may be a new database that answers next
+        self._migrated = False  # the database may have been replaced by the time it works again
         error = self._error(failure)
         if failure.set_aside:
             self._set_aside, self._unwritable, self._unreadable = failure.set_aside, None, None
@@ -222,7 +222,7 @@ def chunked(items: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
 def choose_storage(home: Path) -> Storage:
     variables = environment()
     if url := variables.database_url:
-        from tokenpace.engine.history.postgres import PostgresStorage  # spares SQLite's users the driver
+        from tokenpace.engine.history.postgres import PostgresStorage  # only PostgreSQL users import its driver
 
         return PostgresStorage(url)
     on_space = variables.on_a_space

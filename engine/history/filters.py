@@ -15,7 +15,7 @@ from tokenpace.engine.core.validation import Text, Validated
 from tokenpace.engine.history.schema import runs, series
 from tokenpace.engine.history.series import CONDITIONS
 
-YEARS = range(1971, 3000)  # those that every system can turn into local time
+YEARS = range(1971, 3000)  # the years that every operating system can convert to local time
 _VERSION = re.compile(r"\s*([^=\s]+)(?:\s*==?\s*|\s+)([^=\s]\S*)\s*")
 _CLOCK = re.compile(r"[T ](\d\d(?::?\d\d){0,2})(?![\d:.,])", re.IGNORECASE)
 _LAST = {"minute": 59, "second": 59, "microsecond": 999_999}
@@ -36,7 +36,7 @@ class RunFilter(Validated):
     min_prompt_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     max_prompt_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     zone: ZoneInfo | None = None
-    """The zone of `since` and `until`, unless they name their own. None stands for this machine's."""
+    """The time zone of `since` and `until`, unless they name their own. None means this machine's."""
     since: datetime | None = None
     until: datetime | None = None
     owner: Text | None = None
@@ -67,7 +67,7 @@ class RunFilter(Validated):
         return self
 
     def of_series(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
-        """Returns the conditions on the table of series."""
+        """Returns the WHERE clauses for the `series` table."""
         column = series.c
         machine = describe_machine()["id"] if self.machine == "this" else self.machine
         exact = {"machine": machine, "session": self.session, "kind": self.kind, "workload": self.workload}
@@ -85,7 +85,7 @@ class RunFilter(Validated):
         return clauses
 
     def of_runs(self) -> list[sa.ColumnElement[bool]]:
-        """Returns the conditions on the table of runs."""
+        """Returns the WHERE clauses for the `runs` table."""
         clauses: list[sa.ColumnElement[bool]] = []
         # The owner is looked up in its index, since reading it from a row would read the row's long texts first.
         other = runs.alias()
@@ -142,7 +142,7 @@ def read_choices(connection: sa.Connection, wanted: RunFilter) -> Choices:
 
 
 def _parse_moment(text: str, last: bool) -> date | None:
-    """Reads a date or a time. With `last`, a time means the end of its last unit, so 16:32 lasts until 16:33."""
+    """Parses a date or a time. With `last`, a time is rounded up: 16:32 becomes 16:32:59.999999."""
     if not text:
         return None
     try:

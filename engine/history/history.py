@@ -1,4 +1,4 @@
-"""Stores, lists, sums up, exports and deletes the runs of all sessions."""
+"""Stores, lists, summarises, exports and deletes the runs of all sessions."""
 
 import builtins
 import json
@@ -101,7 +101,7 @@ class History:
         return found
 
     def overview(self, by: Sequence[str] = ("target", "machine"), shared: bool = True, **filters: Any) -> Overview:
-        """Groups the runs, each condition apart, and finds where the same work became slower or faster.
+        """Groups the runs, with a group for each condition, and finds where the same work became slower or faster.
 
         Without `shared`, runs that shared the device are in no group.
         """
@@ -184,7 +184,7 @@ class History:
         return found
 
     def _place_older_runs(self) -> None:
-        """Gives a series and shared parts to the runs that a migration left without. It resumes if interrupted."""
+        """Finishes migrating old runs: puts each in its series and deduplicates its prompt. It can be resumed."""
         while True:
             unplaced = sa.and_(runs.c.series.is_(None), runs.c.id.not_in(self._database.damage.ids("run")))
             if not self._database.read(sa.select(runs.c.id).where(unplaced).limit(1)):

@@ -61,7 +61,7 @@ class BatchTotals:
     batches: int
     replies: int
     tokens_per_second: float
-    """The median of the batches' rates: all replies' tokens over the whole time, reading the prompts included."""
+    """The median throughput of the batches: all replies' tokens over the whole time, prefill included."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Overview:
     machines: dict[str, str]
     """Each machine's processor, by the machine's id."""
     groups: list[RunGroup]
-    """The groups of warm runs come first, and then those that ran last."""
+    """The groups of warm runs come first. Apart from that, the most recently run come first."""
     changes: list[Change]
     batches: list[BatchTotals]
 
@@ -84,7 +84,7 @@ class Overview:
 def build_overview(
     timings: Timings, counted: Timings, by: Sequence[str], zone: tzinfo | None, conditions_apart: bool = True
 ) -> Overview:
-    """Sums up all the `timings`, and groups those that are `counted`. Dates are those of `zone`, or of this machine."""
+    """Summarises all the `timings`, and groups the `counted` ones. Dates are in `zone`, or in local time."""
     if unknown := [name for name in by if name not in GROUPINGS]:
         raise InputError(f"Runs cannot be grouped by {unknown[0]!r}. Use {', '.join(GROUPINGS)}.")
     versions = _version_names({one.versions for one in timings.series})

@@ -1,8 +1,8 @@
-"""Stores once what many rows have in common: pictures, and the start of a long prompt.
+"""Deduplicates what many rows have in common: pictures, and the prefixes of long prompts.
 
 A document is JSON text. What is cut from it goes into `parts`, named by its hash, and the row keeps a list of pieces
-that join to the very same text. A picture is one part. A prompt is a chain of blocks, each named by all before it, so
-a turn of a chat adds only the blocks that are new. `holdings` has the last part of each, for every row that needs it.
+that join to the very same text. A picture is one part. A prompt is a chain of blocks, each hashed with its parent, so
+a chat's turn adds only the new blocks. `holdings` records which rows refer to each picture, or to a chain's last block.
 """
 
 import base64
@@ -18,7 +18,7 @@ import sqlalchemy as sa
 from tokenpace.engine.history.database import GARBLED, chunked, insert
 from tokenpace.engine.history.schema import holdings, parts
 
-BLOCK = 896  # four rows fill one of SQLite's pages
+BLOCK = 896  # so that four blocks fill one SQLite page
 _PICTURE = r'"data:image/[\w.+-]{1,20};base64,(?P<picture>[A-Za-z0-9+/]{4,}+)'
 _PROMPT = r'"prompt": "(?P<text>(?:[^"\\]++|\\.)*+)|"prompt_token_ids": \[(?P<ids>[\d, ]*+)'
 _PICTURES, _PICTURES_AND_PROMPTS = re.compile(_PICTURE), re.compile(f"{_PICTURE}|{_PROMPT}")
@@ -29,7 +29,7 @@ Pieces = list[str | dict[str, str]]
 
 
 class Holder(NamedTuple):
-    """A row that needs some shared parts."""
+    """Identifies a row that refers to shared parts."""
 
     kind: str
     """This is "run", "chat", or the part of a study: "form", "request", "result" or "items"."""
@@ -85,7 +85,7 @@ class PartWriter:
         return json.dumps(pieces) if (pieces := self.cut(holder, text or "")) else text
 
     def store(self, connection: sa.Connection, replacing: bool = False) -> None:
-        """Writes the parts. With `replacing`, it also frees those that the same rows held before and do not need."""
+        """Writes the parts. With `replacing`, it also frees the parts that only these rows' old content needed."""
         if self._parts:
             rows = [{"id": name, **part._asdict()} for name, part in self._parts.items()]
             connection.execute(_insert_or_repair(connection), rows)
@@ -110,7 +110,7 @@ class PartWriter:
 
 
 def _insert_or_repair(connection: sa.Connection) -> sa.Insert:
-    """Returns an INSERT that overwrites a stored part if it is garbled, since it would spoil new rows too."""
+    """Returns an upsert that overwrites a corrupt stored part, which would otherwise spoil new rows too."""
     new = insert(connection, parts)
     values = {"parent": new.excluded.parent, "data": new.excluded.data}
     differs = sa.or_(*(parts.c[name].is_distinct_from(value) for name, value in values.items()))
@@ -195,7 +195,7 @@ def read_whole(connection: sa.Connection, query: sa.Select, documents: Collectio
         known = _read_parts(connection, (one for row in each for one in row.values() if isinstance(one, list)))
         texts = [{name: _joined(one, known) for name, one in row.items()} for row in each]
         broken = [row for row, text in zip(stored, texts, strict=True) if "" in text.values()]
-        # A reader takes no lock, so the parts of a row may have gone with it since it was read.
+        # A reader takes no lock, so a row and its parts may be deleted between the two queries. Hence the retry.
         if not broken or broken == before:
             return [row | text for row, text in zip(stored, texts, strict=True)]
         before = broken

@@ -15,10 +15,10 @@ from tokenpace.engine.history.storage import LOCKED, MIGRATING, Storage, Storage
 
 log = logging.getLogger(__name__)
 WRITERS_LOCK = int.from_bytes(b"tokenpac")
-ANSWER_S = 2  # to connect, or to show that an idle connection still works; libpq takes no less
+ANSWER_S = 2  # timeout to connect, or to ping an idle connection; libpq's minimum
 SILENCE_S = 10
 MIGRATION_SILENCE_S = 600
-ABANDONED_S = 30  # after this, the server ends the transaction of a replica that froze with the lock
+ABANDONED_S = 30  # after this, the server ends the transaction of a replica that froze while holding the lock
 RETRY_S = 1
 _BAD_URL = (
     "TOKENPACE_DATABASE_URL should look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
@@ -50,7 +50,7 @@ class PostgresStorage(Storage):
         if not write:
             return
         # One writer at a time, as in SQLite, so that the same queries are right on both and none can deadlock.
-        # All of it ends with the transaction, which a pooler such as PgBouncer needs.
+        # All three last only for the transaction, as a connection pooler such as PgBouncer requires.
         connection.exec_driver_sql(
             f"SET LOCAL lock_timeout = {wait_s * 1000:.0f}; "
             f"SET LOCAL idle_in_transaction_session_timeout = {ABANDONED_S * 1000}; "
@@ -72,7 +72,7 @@ class PostgresStorage(Storage):
         super().close()
 
     def _dial(self, dialect: object, record: object, args: list[Any], given: dict[str, Any]) -> "_Connection":
-        """Connects. Once the server has kept a caller waiting, others fail at once while `_watch` retries it."""
+        """Connects. After one slow failure, other callers fail at once while `_watch` retries in the background."""
         if outage := self._outage:
             raise psycopg.OperationalError(outage)
         options = {"connect_timeout": self._connect_s, **given, "client_encoding": "utf8", "prepare_threshold": None}
@@ -88,7 +88,7 @@ class PostgresStorage(Storage):
         return connection
 
     def _watch(self, args: list[Any], options: dict[str, Any]) -> None:
-        # More patient than a chat is, since a server that sleeps when idle can take a while to wake.
+        # A longer timeout than callers get, since a server that sleeps when idle can take a while to wake.
         patient: dict[str, Any] = {**options, "connect_timeout": SILENCE_S}
         while not self._closed.is_set():
             try:

@@ -1,4 +1,4 @@
-"""The interface for removing the server's paths from stored things before they are shown."""
+"""The interface for removing the server's paths from stored records and errors before they are shown."""
 
 import contextlib
 import logging

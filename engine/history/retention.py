@@ -17,7 +17,7 @@ def trim_visitors_history(database: Database, kept_runs: int, kept_chats: int) -
 
 
 def trim_visitors_pictures(database: Database, kept_bytes: int, kept_bytes_each: int) -> set[tuple[str, str]]:
-    """Deletes the runs and chats that hold the least recently used pictures. Returns such studies' owners and ids."""
+    """Deletes the runs and chats with the least recently used pictures. Returns (owner, id) of studies to delete."""
     holders = _holders_beyond(database, kept_bytes, kept_bytes_each)
     History(database).delete(holder.id for holder in holders if holder.kind == "run")
     Conversations(database).delete(*(holder.id for holder in holders if holder.kind == "chat"))
@@ -27,7 +27,7 @@ def trim_visitors_pictures(database: Database, kept_bytes: int, kept_bytes_each:
 def _holders_beyond(database: Database, kept_bytes: int, kept_bytes_each: int) -> set[Holder]:
     """Finds the rows whose pictures are over a limit. A picture counts once for each visitor who holds it."""
     held = holdings.c
-    # An older run's pictures are moved into parts after the upgrade, so its own time is the one that counts.
+    # An old run's pictures move into parts after the upgrade, so the run's `created_at` counts, and not `since`.
     is_older_run = sa.exists().where(runs.c.id == held.holder, ~may_expire(runs.c.created_at))
     expiring = sa.and_(held.picture_bytes > 0, may_expire(held.since), ~is_older_run)
     pictures = sa.select(held.owner, held.part, held.picture_bytes).where(expiring)
@@ -38,7 +38,7 @@ def _holders_beyond(database: Database, kept_bytes: int, kept_bytes_each: int) -
     with database.transaction() as connection:
         for owner, part, size in connection.execute(pictures.order_by(sa.func.max(held.since).desc())).all():
             used[owner] += size
-            total += size if used[owner] <= kept_bytes_each else 0  # what one loses pushes out nobody else's
+            total += size if used[owner] <= kept_bytes_each else 0  # one visitor's excess evicts nobody else's
             if used[owner] > kept_bytes_each or total > kept_bytes:
                 found.update(map(Holder._make, connection.execute(holders.filter_by(owner=owner, part=part))))
     return found

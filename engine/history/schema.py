@@ -9,11 +9,11 @@ import sqlalchemy as sa
 REVISION = "0005"
 """The number of the newest migration."""
 NO_TIME = datetime(1971, 1, 1, tzinfo=UTC)
-"""The time that is shown for a row whose own is damaged. The row is still listed, so that it can be deleted."""
+"""Stands in for a damaged timestamp, so that its row is still listed and can be deleted."""
 
 
 class _Time(sa.TypeDecorator):
-    """A moment, stored in UTC without its zone. A damaged one reads as None, so that it fails only its own row."""
+    """A timestamp, stored as naive UTC. A damaged value reads as None, so that it fails only its own row."""
 
     impl, cache_ok = sa.DateTime, True
 
@@ -56,10 +56,10 @@ runs = sa.Table(
     sa.Column("peak_memory_bytes", sa.BigInteger),
     # The run's other fields. After the figures, so that reading those does not read the text.
     sa.Column("details", sa.JSON, nullable=False),
-    sa.Column("series", sa.BigInteger),  # null until the history has placed the run
+    sa.Column("series", sa.BigInteger),  # null for a migrated run until `History._place_older_runs` fills it in
     sa.Column("work", sa.BigInteger),
     sa.Column("owner", sa.String(64)),
-    # Holds all that an overview reads, so that it never touches the wide rows.
+    # A covering index for the overview's query, which then never reads the wide rows.
     sa.Index("ix_runs_figures", "series", "created_at", "work", "prompt_tokens", "ttft_s", "decode_tps", "id"),
     sa.Index("ix_runs_owner", "owner", "id"),
 )
@@ -105,7 +105,7 @@ studies = sa.Table(
     sa.Column("kind", sa.String(32), nullable=False),
     sa.Column("created_at", _Time, nullable=False),
     sa.Column("updated_at", _Time, nullable=False),
-    sa.Column("heard_at", _Time, nullable=False),  # the runner's last sign of life
+    sa.Column("heard_at", _Time, nullable=False),  # the runner's last heartbeat
     sa.Column("state", sa.String(16), nullable=False),
     sa.Column("runner", sa.String(64), nullable=False),
     sa.Column("cancel_asked", sa.Boolean, nullable=False),
@@ -134,7 +134,7 @@ study_items = sa.Table(
 parts = sa.Table(
     "parts",
     metadata,
-    sa.Column("id", sa.String(32), primary_key=True),  # a hash of the other two
+    sa.Column("id", sa.String(32), primary_key=True),  # a hash of `parent` and `data`
     sa.Column("parent", sa.String(32), index=True),
     sa.Column("data", sa.LargeBinary, nullable=False),
 )

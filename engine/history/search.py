@@ -1,4 +1,4 @@
-"""Finds runs by the words in them, and finds the person's own words in a run's prompt."""
+"""Searches the text of runs, and extracts the user's own words from a templated prompt."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ _FILE = re.compile(r'<file name="([^\n]{1,400})">\n.*?\n</file>\s*', re.DOTALL)
 def search_runs(
     find: Callable[[Iterable[str]], dict[str, Run]], ids: Sequence[str], search: str
 ) -> Iterator[tuple[int, Run]]:
-    """Yields each run that has all the words in its prompt or reply, in any case, with its place among `ids`."""
+    """Yields (index in `ids`, run) for each run that has all the words in its prompt or reply, ignoring case."""
     words = search.casefold().split()
     for start in range(0, len(ids), _CHUNK):
         runs = find(chunk := ids[start : start + _CHUNK])

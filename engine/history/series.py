@@ -1,4 +1,4 @@
-"""Sorts runs into series that share their circumstances, and fingerprints the work that each did."""
+"""Groups runs into series (same target, machine, session and so on), and fingerprints the work that each did."""
 
 import hashlib
 import json
@@ -42,7 +42,7 @@ class RunSeries(NamedTuple):
 
     @property
     def is_batch(self) -> bool:
-        """Whether its runs are rows of a batch, or were sent to a remote server beside others."""
+        """Whether the series' runs are rows of a batch, or were concurrent requests to a remote server."""
         return self.kind == BATCH.kind or {"contended", "remote"} <= set(marks_in(self.condition))
 
 
@@ -65,7 +65,7 @@ def series_of(run: Run) -> RunSeries:
 
 
 def work_of(run: Run) -> int:
-    """Returns a fingerprint of what a run was asked for. A named workload may vary its prompt, but not the length."""
+    """Fingerprints a run's prompt, settings and threads. A workload's prompt counts only by name and length."""
     prompt = [run.workload, run.prompt_tokens] if run.workload else run.prompt
     settings = run.settings.model_dump(mode="json", exclude_defaults=True, exclude={"seed", "speculate"})
     return _fingerprint([prompt, settings, run.runtime.threads])

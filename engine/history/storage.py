@@ -1,4 +1,4 @@
-"""Where the database is kept: the interface, and SQLite on a disk or a mounted bucket. postgres.py has the other."""
+"""The interface to where the database is kept, and SQLite on a disk or a mounted bucket. See also postgres.py."""
 
 import contextlib
 import logging
@@ -36,7 +36,7 @@ class StorageFailure:
     """Why the database failed. It names no path or host, since visitors see it."""
     way_out: str
     set_aside: str | None = None
-    """The name under which a damaged file is now kept."""
+    """The new name of a damaged database file, if it was renamed."""
 
 
 LOCKED = StorageFailure("another program holds its lock", "Close that program, or let it finish.")
@@ -69,11 +69,11 @@ class Storage(ABC):
 
     @abstractmethod
     def begin(self, connection: sa.Connection, write: bool, wait_s: float) -> None:
-        """Starts a transaction. One that writes keeps out every other writer, in any process, until it ends."""
+        """Starts a transaction. With `write`, it blocks every other writer, in any process, until it ends."""
 
     @abstractmethod
     def recover(self, error: BaseException) -> StorageFailure:
-        """Explains the driver's error, and does what can be done about it."""
+        """Explains the driver's error, and recovers if it can, as by renaming a damaged file."""
 
     def close(self) -> None:
         self.engine.dispose()
@@ -98,12 +98,12 @@ class SqliteStorage(Storage):
 
     def connect(self) -> sa.Connection:
         if self.on_bucket and not self.exists():
-            self.engine.dispose()  # else it would go on writing to a file that was removed
+            self.engine.dispose()  # or the pooled connection would go on writing to a deleted file
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         return self.engine.connect()
 
     def begin(self, connection: sa.Connection, write: bool, wait_s: float) -> None:
-        make_private(self.path)  # a journal is given the same rights
+        make_private(self.path)  # SQLite gives its journal the same permissions
         # Without secure_delete, a deleted chat's text stays in the file's free pages.
         pragmas = (f"busy_timeout = {wait_s * 1000:.0f}", "secure_delete = ON")
         for pragma in pragmas + (_BUCKET_PRAGMAS if self.on_bucket else ()):
@@ -132,7 +132,7 @@ class SqliteStorage(Storage):
                 return StorageFailure("its contents were not as expected", "If that goes on, move the file away.")
             mark = f"damaged-{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
             kept = self.path.with_name(f"{self.path.stem}.{mark}{self.path.suffix}")
-            for ending in ("-journal", "-wal", "-shm", ""):  # the file last, so that no new one meets the old journal
+            for ending in ("-journal", "-wal", "-shm", ""):  # the database last, or a new one gets the old journal
                 with contextlib.suppress(FileNotFoundError):
                     Path(f"{self.path}{ending}").rename(f"{kept}{ending}")
         return StorageFailure("it was damaged", f"It is kept as {kept.name}, and a new one takes its place.", kept.name)

@@ -27,7 +27,7 @@ DAMAGED = "This study is damaged, or from a newer Tokenpace. Upgrade, or delete 
 
 @dataclass(frozen=True)
 class StudyStatus:
-    """How a study stands, without its request and result."""
+    """A study's state and progress, without its request and result."""
 
     id: str
     kind: str
@@ -40,7 +40,7 @@ class StudyStatus:
     progress: Progress | None = None
     failure: TokenpaceError | None = None
     unsaved: str | None = None
-    """A message that the study is not saved, for as long as the database fails."""
+    """While the database is failing, a message that says that the study is not saved."""
 
     @property
     def error(self) -> str | None:
@@ -107,7 +107,7 @@ class StudyTable:
         return done
 
     def interrupt(self, row: StudyRow) -> None:
-        """Marks a study as interrupted, unless its runner has been heard from since this row was read."""
+        """Marks a study as interrupted, unless its runner has sent a heartbeat since this row was read."""
         self._database.write(self._update(id=row.status.id, heard_at=row.heard_at).values(state="interrupted"))
 
     def ask_to_cancel(self, study_id: str) -> None:
@@ -144,7 +144,7 @@ class StudyTable:
 
 
 def visitors_studies_beyond(database: Database, kept: int) -> list[tuple[str, str]]:
-    """Returns the owner and id of each study beyond the `kept` newest. 0 also gives those that never expire."""
+    """Returns (owner, id) of visitors' studies beyond the `kept` newest. With 0, even pre-upgrade ones are listed."""
     query = sa.select(studies.c.owner, studies.c.id).where(studies.c.owner.is_not(None))
     query = query.where(may_expire(studies.c.updated_at)) if kept else query
     return [(row.owner, row.id) for row in database.read(query.order_by(studies.c.updated_at.desc()).offset(kept))]

@@ -1,4 +1,4 @@
-"""The parts of a study that are too many for one result, such as a batch's rows and an evaluation's cells."""
+"""Stores a study's many small results one by one, such as a batch's rows and an evaluation's cells."""
 
 import copy
 import json
@@ -28,7 +28,7 @@ class StudyItem:
     column: int
     content: dict[str, Any]
     key: str | None = None
-    """A later study reuses the item by this fingerprint of all that it depends on, in up to 64 characters."""
+    """A cache key of up to 64 characters that covers the item's inputs, so that a later study can reuse the item."""
     mark: str = ""
     """Views filter rows by this word, such as "failed"."""
 
@@ -52,11 +52,11 @@ class StudyItems:
         return view
 
     def put(self, item: StudyItem) -> None:
-        """Adds an item, in place of any earlier one in its row and column."""
+        """Adds an item, or replaces the item at the same row and column."""
         self._waiting.append(item)
 
     def find(self, keys: Iterable[str], own: bool) -> dict[str, dict[str, Any]]:
-        """Returns the newest content for each key, from this study or else from the owner's other studies."""
+        """Returns the newest content for each key: from this study if `own`, else from the owner's other studies."""
         query = (
             sa.select(study_items.c.study, study_items.c.key, undecoded(study_items.c.content))
             .join_from(study_items, studies, study_items.c.study == studies.c.id)

@@ -1,4 +1,7 @@
-"""Lays runs out from visit to visit, as one line for each target with a bounded number of points."""
+"""Builds the data of History's plots: a line for each target, with a bounded number of points.
+
+The x axis is divided into visits. A visit is a session's runs with no long pause among them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,15 +14,15 @@ from tokenpace.engine.history.series import RunSeries, marks_in
 from tokenpace.engine.history.timings import FIGURES, PAUSE, Figure, Timings, split_by
 
 MAX_LINES = 8
-SEPARATE_VISITS = 20  # the newest; those before them share one band
-SEPARATE_STEPS, EARLIER_STEPS = 80, 30  # places along the axis, at most
+SEPARATE_VISITS = 20  # this many of the newest visits get a band each; all earlier visits share one
+SEPARATE_STEPS, EARLIER_STEPS = 80, 30  # the most x positions for the newest visits, and for the earlier ones
 LENGTH_STEPS = 20
 SPREAD = (10, 50, 90)
 
 
 @dataclass(frozen=True)
 class Band:
-    """The places along the axis that one visit takes, or that all the earlier visits share."""
+    """The x positions that one visit takes, or that all the earlier visits share."""
 
     steps: range
     visits: int
@@ -27,7 +30,7 @@ class Band:
 
 @dataclass(frozen=True)
 class TimelinePoint:
-    """One mark in a plot: the 10th, 50th and 90th percentile of a figure, over the runs at one place on the axis."""
+    """One point in a plot: the 10th, 50th and 90th percentile of a figure, over the runs at one x position."""
 
     place: int
     runs: int
@@ -44,7 +47,7 @@ class TimelinePoint:
 class Line:
     target: str
     machine: str
-    """The machine's id if the target ran on several, and else empty."""
+    """The machine's id if the target ran on several machines. Otherwise it is empty."""
     by_step: dict[Figure, list[TimelinePoint]]
     first_token_by_length: list[TimelinePoint]
     throughput_spread: tuple[float, ...]
@@ -58,10 +61,10 @@ class Timeline:
     """The data of History's plots. Runs are spaced evenly, since on a time axis each visit would shrink to one dot."""
 
     steps: list[datetime]
-    """When the first run at each place along the axis began."""
+    """When the first run at each x position began."""
     bands: list[Band]
     lines: list[Line]
-    """The lines of the targets that ran last."""
+    """The lines of the most recently run targets."""
     lines_left_out: int
     overview: Overview
 
@@ -119,7 +122,7 @@ def _visits(runs: Timings) -> np.ndarray:
 
 
 def _lay_out(visits: np.ndarray) -> tuple[np.ndarray, list[Band]]:
-    """Returns each run's place. A long visit has several runs at a place, so that it cannot crowd out the others."""
+    """Returns each run's x position, and the bands. A long visit's runs share positions, to leave room for others."""
     sizes = np.bincount(visits)
     earlier = max(0, len(sizes) - SEPARATE_VISITS)
     bands = [Band(range(min(earlier, EARLIER_STEPS)), earlier)] if earlier else []
@@ -149,7 +152,7 @@ def _conditions(series: Sequence[RunSeries]) -> dict[str, np.ndarray]:
 def _points(
     runs: Timings, places: np.ndarray, figure: Figure, conditions: dict[str, np.ndarray]
 ) -> list[TimelinePoint]:
-    """Sums up the runs at each place. Those that lack the figure are left out."""
+    """Returns one point, a median with its spread, for each x position. Runs that lack the figure are left out."""
     known = ~np.isnan(runs[figure])
     if not known.any():
         return []

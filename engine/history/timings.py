@@ -1,4 +1,4 @@
-"""The figures of many runs in one array, without their texts, and which of those runs had the device to themselves.
+"""The timings of many runs in one NumPy array, split into runs that had the device alone and runs in batches.
 
 A reply in a batch of eight runs at about an eighth of the batch's rate, so its own speed says little about its target.
 """
@@ -70,12 +70,12 @@ class Timings:
         return np.array([test(one) for one in self.series], bool)[self["series"]]
 
     def numbered(self, *facts: str) -> np.ndarray:
-        """Gives each run a number, which is equal for runs whose series agree in these facts."""
+        """Returns a group number for each run. Runs get the same number if their series agree in these fields."""
         return numbered(map(attrgetter(*facts), self.series))[self["series"]]
 
     @cached_property
     def alone(self) -> "Timings":
-        """The runs that were in no batch. Those that other programs slowed count only if their target has no better."""
+        """The runs that were in no batch. Contended runs are included only if their target has no uncontended run."""
         unbatched = self.where(~self._batched)
         busy = unbatched.has(lambda one: "contended" in one.condition)
         targets = unbatched.numbered("target", "machine")
@@ -84,7 +84,7 @@ class Timings:
 
     @cached_property
     def batches(self) -> "Timings":
-        """One row for each batch: `decode_tps` is its total rate, prompts included, and `batch_size` its replies."""
+        """One row for each batch: `decode_tps` is its throughput, prefill included, and `batch_size` its replies."""
         timed = self.where(self._batched & (self["total_s"] > 0))
         sources = split_by(timed.numbered("target", "machine", "session", "kind"))
         totals = np.concatenate([self.table[:0], *(_batch_totals(timed.table.take(each)) for each in sources)])

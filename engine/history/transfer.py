@@ -78,7 +78,7 @@ def _to_run(entry: JsonValue) -> Run | None:
         raise ValueError("a number is not finite, or a text is not valid Unicode") from None
     run = Run.model_validate(fields | {"owner": None})
     _check(run)
-    run.model_dump(mode="json")  # what cannot be stored must fail now, before anything is
+    run.model_dump(mode="json")  # fail here on a run that cannot be stored, before any run is imported
     return run if run.created_at.tzinfo else run.model_copy(update={"created_at": run.created_at.replace(tzinfo=UTC)})
 
 

@@ -28,7 +28,7 @@ class Hosting:
 
     targets: tuple[Target, ...] = ()
     proxy: bool = False
-    """Whether requests come through a proxy, whose X-Forwarded-For can be believed."""
+    """Whether requests come through a proxy, whose X-Forwarded-For is then trusted."""
     limits: Limits = field(default_factory=Limits)
     users: dict[str, str] = field(default_factory=dict, repr=False)
     """Each user's password, by name. If there are no users, the server has no login."""
@@ -63,7 +63,7 @@ def _checked(table: type[Table], fields: dict[str, Any], origin: str) -> Table:
 
 def _users(given: str | None, filed: dict[str, Any], path: Path) -> dict[str, str]:
     pairs = [entry.partition(":")[::2] for entry in _listed(given) or [given]] if given else list(filed.items())
-    for number, (name, password) in enumerate(pairs, 1):  # by number, since a misplaced comma would show a password
+    for number, (name, password) in enumerate(pairs, 1):  # errors give a number, as a name may be part of a password
         if not (_USER.fullmatch(name) and isinstance(password, str) and password and password.isprintable()):
             form = "TOKENPACE_USERS is NAME:PASSWORD,…" if given else f'[users] in {path} holds "NAME" = "PASSWORD"'
             raise InputError(f"User {number} needs a name (A to Z, digits or _.@-) and a password. {form}.")

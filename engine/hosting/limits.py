@@ -1,4 +1,4 @@
-"""The limits of a public server, and the counters that hold each client to them."""
+"""The limits of a public server, and the rate limiters and counters that enforce them."""
 
 import math
 import threading
@@ -18,7 +18,7 @@ from tokenpace.engine.core.units import count
 from tokenpace.engine.core.validation import Validated
 
 REMEMBERED_CLIENTS = 10_000
-UNPACKED_TIMES = 8  # a packed upload may unpack to this many times the limit on uploads
+UNPACKED_TIMES = 8  # a compressed upload may decompress to this many times `upload_bytes`
 FILE_READING_S = 3  # reading a PDF takes processor time from everyone's replies
 TOKEN_COUNTS_PER_REQUEST = 20  # the page counts a message several times while it is typed
 _REFUSALS = {
@@ -119,7 +119,7 @@ class Caller:
 
 
 class Busy(TokenpaceError):
-    """The server refuses the request for now, and may accept it after `retry_s` seconds."""
+    """The server is refusing the request for the moment, and may accept it after `retry_s` seconds."""
 
     code = "busy"
 

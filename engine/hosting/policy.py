@@ -39,7 +39,7 @@ from tokenpace.engine.tasks.encoders import EmbeddingRequest
 
 CHARACTERS_PER_TOKEN = PromptSize.CHARACTERS_PER_TOKEN
 MIN_TURN_CHARACTERS = 16  # an empty turn still costs its template's tokens
-MIN_STEP_TOKENS = 100  # however short, a timed step has its pause and its stored run
+MIN_STEP_TOKENS = 100  # even a short benchmark step costs a pause and a stored run
 _REGEX_ASSERTION = re.compile(r"regex(?:\([\d.]+\))?:")
 
 _PROMPTING = {"system", "raw", "template"}
@@ -196,7 +196,7 @@ class VisitorPolicy:
         return str(self.served.resolve(name))
 
     def _reference_for(self, name: str) -> str:
-        """Returns the highest served precision of the model. A lower one would have its loss blamed on the target."""
+        """Returns the model's highest served precision. A lower reference would blame its own loss on the target."""
         target = self.served.find(name).target
         fidelity = {
             other.name: other.target.fidelity
@@ -242,7 +242,7 @@ class VisitorPolicy:
         tokens = []
         for number, item in enumerate(items, 1):
             try:
-                if item.problem:  # it is written out with its problem, and never sent
+                if item.problem:  # a row with a problem is written to the output, and never sent to the model
                     self.limits.check("prompt_characters", len(item.context))
                 else:
                     tokens += self._row(item, item.request(settings, raw=item.prompt == "", system=system))

@@ -1,4 +1,4 @@
-"""Removes the server's file paths from whatever visitors and API callers are shown."""
+"""Removes the server's file paths from everything that visitors and API callers are shown."""
 
 import copy
 import dataclasses
@@ -25,7 +25,7 @@ _VERBATIM = {"prompt", "text", "stop", "json_schema", "choices", "tokens", "wors
 _VERBATIM |= {"title", "prompts", "system", "context", "columns", "reply", "answer", "expected"}
 _VERBATIM |= {"variant", "check", "confusion", "log_likelihoods"}
 _VERBATIM |= {"reasoning", "tool_calls", "reply_format", "written", "prompt_choices"}
-# All else in a request is the visitor's own words.
+# In a request, only these fields can hold a server's path. The rest is the visitor's own text.
 _TARGETS = {"target", "targets", "reference", "draft", "contenders", "requests", "settings"}
 _NUMBERS = {"token_ids", "prompt_token_ids", "token_times_s", "times_s", "samples", "logit_bias"}
 _NO_STORAGE = "This server's storage cannot be used just now. Try again later."

@@ -34,7 +34,7 @@ class Retention:
             log.info("Visitors' oldest runs and chats could not be deleted", exc_info=True)
 
     def note_study(self, caller: Caller, study_id: str) -> None:
-        """Applies the limits on studies. A client loses its own oldest long before it can push out anyone else's."""
+        """Applies the limits on studies. A client's own oldest are deleted first, so it cannot evict the others'."""
         self.note_work()
         with self._lock:
             own = self._started.setdefault(caller.client, deque())

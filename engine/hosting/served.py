@@ -1,7 +1,7 @@
-"""The targets that a server serves. A request's name for one is only compared with these, never opened or looked up.
+"""The targets that a server serves. The model name in a request is only compared with these, and is never opened.
 
-Those that the operator named are prepared at start-up, so that no request starts a download. A public server has no
-others. A private one also serves whatever is stored.
+The targets that the operator named are prepared at start-up, so that no request starts a download. A public server
+has no others. A private server also serves every model that is already on disk.
 """
 
 import logging
@@ -151,12 +151,12 @@ class ServedTargets:
         return self._when_ready(self.find(name)) if self._public else self._named_or_stored(self._parse(name))
 
     def spelling(self, name: str) -> Target:
-        """Returns the target in the form that the caller's Front accepts. A visitor's accepts no folder's path."""
+        """Returns the target as the caller's Front accepts it: on a public server by its public name, with no path."""
         target = self.resolve(name)
         return Target.parse(self.find(name).name) if self._public else target
 
     def preload(self, target: Target) -> None:
-        """Loads the target if it is stored. Whatever is wrong with it is reported when it is first used."""
+        """Loads the target if it is on disk. Any error is left for the target's first use to report."""
         try:
             if target.task is not None:
                 task = self._engine.tasks.get(target.model)
@@ -248,7 +248,7 @@ class ServedTargets:
                 if served.progress is None:
                     self._announce(f"Preparing {served.target}")
                 served.progress = event
-                for other in self.named:  # those behind it will take long too
+                for other in self.named:  # the targets queued behind this one will be slow too
                     other.looked_up.set()
 
         served.failed = False

@@ -64,7 +64,7 @@ class Visitor:
             return self._admit(lambda: self._engine.stream_embeddings(allowed))
 
     def count_tokens(self, request: Request) -> PromptSize:
-        """Counts a prompt's tokens. One that this server would refuse gets an estimate, since tokenising takes time."""
+        """Counts a prompt's tokens. A prompt over the limits gets only an estimate, since tokenising it takes time."""
         self._policy.admission.counting_rate.charge(self._caller.client)
         with self._names.redacting_errors():
             target = str(self._policy.served.resolve(request.target))
@@ -105,7 +105,7 @@ class Visitor:
             return self._names.redact(self._engine.own_sampling(str(self._policy.served.resolve(target))))
 
     def _without_settings(self, votes: Iterable[Vote]) -> Iterator[Vote]:
-        """Yields the votes between served targets. A contender's settings can hold a visitor's text, so they go."""
+        """Yields the votes between served targets, without the contenders' settings, which can hold private text."""
         served = self._policy.served
         targets = [served.public_name(str(each.target)) for each in served.named]
         for vote in votes:
@@ -197,7 +197,7 @@ class _RedactedStream(Stream):
     def __init__(self, stream: Stream, names: PathRedactor) -> None:
         super().__init__(stream._job)
         self._stream, self._names = stream, names
-        self.is_over = self._job.cancelled.is_set  # holds no stream, since dropping one must still cancel it
+        self.is_over = self._job.cancelled.is_set  # must not refer to the stream, or dropping it would not cancel it
 
     def __next__(self) -> Event:
         try:
@@ -242,7 +242,7 @@ def _owned(request: BaseModel, owner: str | None) -> BaseModel:
 
 
 def _plain_name(contender: str, targets: Sequence[str]) -> str | None:
-    """Returns the contender's target, marked if it had settings, or None if it is not one of these."""
+    """Returns the contender's target, marked if it had its own settings, or None if it is not in `targets`."""
     if contender in targets:
         return contender
     return next((target + _OWN_SETTINGS for target in targets if contender.startswith(f"{target} (")), None)

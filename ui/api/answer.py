@@ -142,7 +142,7 @@ class TextAnswer(Answer):
 
     def read(self, stream: Stream) -> Json | None:
         output = self._output(stream if self.asked.stream else _settled(stream))
-        first = next(output)  # nothing is sent before it, so that an earlier failure has a status of its own
+        first = next(output)  # awaited before anything is sent, so that an early failure gets its own HTTP status
         return self.write(itertools.chain([first], output))
 
     def write(self, output: Iterator[Output]) -> Json | None:
@@ -195,7 +195,7 @@ def _settled(events: Iterable[Event]) -> Iterator[Event]:
 
 
 class ReplyPiece(NamedTuple):
-    """A stretch of a reply that is of one kind: some thinking, some text with its tokens, or one tool call."""
+    """A piece of a reply that is of one kind: some reasoning, some text with its tokens, or one tool call."""
 
     kind: Literal["thinking", "text", "call"]
     text: str = ""

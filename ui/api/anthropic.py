@@ -118,7 +118,7 @@ class OutputConfig(Fields):
 
 
 class CountBody(Body):
-    """The body of /v1/messages/count_tokens, which is that of /v1/messages without the need for a length."""
+    """The body of /v1/messages/count_tokens: the same as for /v1/messages, but `max_tokens` is optional."""
 
     messages: list[MessageParam] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: SystemContent = Field(default=[])
@@ -143,7 +143,7 @@ class CountBody(Body):
         if thinking.type == "disabled" or (thinking.type == "enabled" and Target.parse(target).remote):
             settings["think"] = thinking.type == "enabled"
         elif thinking.type == "enabled":
-            # Clients enable it for any model, so it allows thinking and does not demand a model that thinks.
+            # Clients enable thinking for any model, so it is allowed here, and a model that cannot think is accepted.
             settings["thinking_tokens"], switches = thinking.budget_tokens, {"enable_thinking": True, "thinking": True}
         request = self.model_copy(update={"stop": [*self.stop, *self.stop_sequences]})._request(
             settings,
@@ -181,7 +181,7 @@ def _parts(blocks: Sequence[BaseModel]) -> content.Content:
 
 
 def _unread(message: MessageParam) -> Iterator[UnreadMessage]:
-    """Splits a message: this protocol has tools' results inside the user's, and a chat template has them apart."""
+    """Splits a message: Anthropic puts tool results inside a user message, and chat templates need separate ones."""
     blocks = message.content
     results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     if results and message.role != "user":
@@ -243,7 +243,7 @@ class MessageAnswer(TextAnswer):
         self.send({"type": kind, **fields}, kind)
 
     def _ending(self, written: str) -> Json:
-        """Says why the reply ended. A remote server does not name the stop text, so the first is assumed there."""
+        """Returns the stop reason. A remote server does not name the stop sequence, so the first is assumed."""
         run, stop = self.runs[0], None
         if run.finish_reason == "stop" and (stops := list(filter(None, self.asked.stop_sequences))):
             found = [(written.find(stop) + len(stop), -len(stop), stop) for stop in stops if stop in written]
@@ -254,7 +254,7 @@ class MessageAnswer(TextAnswer):
     def _figures(self) -> Json:
         run = self.runs[0]
         usage = {
-            "input_tokens": run.prompt_tokens - run.cached_tokens,  # the protocol counts reused tokens apart
+            "input_tokens": run.prompt_tokens - run.cached_tokens,  # Anthropic's input_tokens excludes cached tokens
             "cache_read_input_tokens": run.cached_tokens,
             "output_tokens": run.completion_tokens,
         }

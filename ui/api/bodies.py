@@ -26,7 +26,7 @@ _IGNORED = {
     *("max_tool_calls", "truncation", "context_management"),  # we have no built-in tools, and refuse an overlong prompt
 }
 _IGNORED_KINDS = re.compile(r"(^|_)(metadata|cache|timeout|headers|identifier)(_|$)|(?<!token)_id$|^(litellm|x)[_-]")
-# Clients send these unasked, with a value that means "off", to routes that lack them.
+# Clients send these by default, with a value that means "off". With that value, a route that lacks one ignores it.
 _NEUTRAL: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
@@ -52,7 +52,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "prefix": [False],
 }
 SCHEMAS = {"text": None, "json_object": {"type": "object"}}
-"""The schema for each format of reply that brings none of its own."""
+"""The JSON schema for each response format that comes without a schema."""
 _PASSED_ON = {"temperature", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"}
 _EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # no open model has these levels
 _REPEATS_ALLOWED = Notice("`uniqueItems` cannot be enforced, so an array may hold an item twice.", "repeats_allowed")
@@ -126,7 +126,7 @@ def thinking_at(effort: Effort | None) -> Json:
 
 
 def tool_fields(functions: Iterable[Any], choice: str | FunctionName, parallel: bool) -> Json:
-    """Returns a request's fields for some tools. `choice` is none, auto, required, or the one that must be called."""
+    """Returns a Request's tool fields. `choice` is "none", "auto", "required", or the tool that must be called."""
     with refused_as("tools"):
         tools = [function.tool() for function in functions]
     choice, forced = (choice, None) if isinstance(choice, str) else ("required", choice.name)
@@ -183,5 +183,5 @@ class Body(Fields):
         param, schema = self.schema_asked()
         with refused_as(param):
             sampling = sampling.replace(json_schema=without_unique_items(schema))
-        # A key of its own keeps `cached_tokens` from telling a caller what was typed in the page.
+        # The "api:" prefix keeps the page's cache apart, or `cached_tokens` would reveal what was typed in the page.
         return Request(settings=sampling, reuse_key=f"api:{self.prompt_cache_key}", **fields)

@@ -85,7 +85,7 @@ class ChoicesBody(Body):
     @model_validator(mode="before")
     @classmethod
     def _without_idle_bounds(cls, given: Any) -> Any:
-        """Drops fields that change nothing: the best n of n, or a least length for a reply that cannot end early."""
+        """Drops fields with no effect: `best_of` equal to `n`, and `min_tokens` for a reply that cannot end early."""
         if not isinstance(given, dict):
             return given
         length = given.get("max_completion_tokens") or given.get("max_tokens")
@@ -99,7 +99,7 @@ class ChoicesBody(Body):
         return "response_format", schema.definition if schema else bodies.SCHEMAS[kind]
 
     def _samples(self, first: Request) -> list[Request]:
-        """Returns `n` copies of a request. Their seeds are hashed, or neighbouring seeds would share replies."""
+        """Returns `n` copies of a request. Seeds are hashed: with seed + i, seeds 1 and 2 would share replies."""
         requests = [first]
         for sample in range(1, self.n):
             hashed = int.from_bytes(hashlib.sha256(f"{self.seed} {sample}".encode()).digest()[:4]) // 2
@@ -300,7 +300,7 @@ class CompletionAnswer(ChoicesAnswer):
             if echo:
                 text = prompt + text
                 tokens = logprobs.spelling(prompt, first.prompt_choices if isinstance(first, Delta) else ()) + tokens
-        # Scoring tools take the last token of an echo to be the model's, even if that is its end token.
+        # Scoring tools assume that an echo's last token is a generated one, so the end token is included.
         if echo and isinstance(last, Finished) and last.end_choice:
             tokens.append(logprobs.cut(last.end_choice, ""))
         scores = self._positions[index].logprobs(tokens) if self._has_logprobs(tokens) else None

@@ -19,7 +19,7 @@ _PARTS = ("text", "input_text", "output_text", "image_url", "input_image", "file
 
 
 def only_types(what: str, *supported: str) -> BeforeValidator:
-    """Returns a validator that names a `type` which Tokenpace lacks, before any other field is found missing."""
+    """Returns a validator that refuses an unsupported `type` by name, before pydantic reports missing fields."""
 
     def check(given: Any) -> Any:
         if isinstance(given, dict) and (kind := given.get("type")) not in (None, *supported):

@@ -86,7 +86,7 @@ def from_engine(error: BaseException, folders: Mapping[str, str]) -> ApiError:
         log.error("An API request failed", exc_info=error)
         return ApiError(500, "The server failed. Its log has the cause.")
     log.info("An API request was not answered", exc_info=error)
-    if isinstance(error, Cancelled):  # a caller who cancels has hung up, and reads no answer
+    if isinstance(error, Cancelled):  # the only other cause is a caller who hung up, and who reads no answer
         return ApiError(503, "The server is shutting down.")
     if isinstance(error, NotOffered):
         return ApiError(404, _NO_MODEL, "model", "model_not_found")

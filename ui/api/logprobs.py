@@ -47,7 +47,7 @@ class TextPosition:
 
 
 def _top(choice: Choice) -> dict[str, float]:
-    """Maps each alternative's text to its log-probability. Of two tokens with one text, the likelier counts."""
+    """Maps each alternative's text to its log-probability. If two tokens have the same text, the likelier wins."""
     top: dict[str, float] = {}
     for candidate in (*choice.alternatives, choice.token):
         top.setdefault(candidate.text, _logprob(candidate))
@@ -60,7 +60,7 @@ def cut(choice: Choice, text: str) -> Choice:
 
 
 def spelling(prompt: str, choices: Sequence[Choice]) -> list[Choice]:
-    """Returns a prompt's tokens, without the text of a start token or a space that the tokenizer put before it."""
+    """Returns a prompt's tokens, trimmed of any start token's text or leading space that the tokenizer added."""
     added = sum(len(choice.token.utf8) for choice in choices) - len(prompt.encode())
     spelt = list(choices)
     for place, choice in enumerate(choices):
@@ -72,14 +72,14 @@ def spelling(prompt: str, choices: Sequence[Choice]) -> list[Choice]:
 
 
 class ShownTokens:
-    """Releases a token's logprob once its text is sent, so that the tokens spell the answer and nothing else."""
+    """Holds back a token's logprob until its text is sent, so that the listed tokens spell exactly the answer."""
 
     def __init__(self) -> None:
         self._held: deque[tuple[Choice, str]] = deque()
-        self._uncovered = 0  # characters that are out, and whose tokens are not
+        self._uncovered = 0  # characters that have been sent while their tokens are still held
 
     def push(self, event: Delta | Finished) -> list[Choice]:
-        """Returns the tokens that an event completes. At the end that is the one in which a stop text began, if any."""
+        """Returns the tokens whose text is all sent. On Finished, returns the token that a stop string cut, if any."""
         if isinstance(event, Finished):
             if not (self._held and self._uncovered):
                 return []

@@ -24,7 +24,7 @@ _STATEFUL = ("previous_response_id", "conversation")
 _ECHOED = {"temperature", "top_p", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "reasoning"}
 
 
-# Items are sent back as they were received, with ids, statuses and whatever a client has added.
+# These item models ignore unknown fields, since clients send items back with ids, statuses and their own additions.
 class MessageItem(BaseModel):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
@@ -125,7 +125,7 @@ class ResponsesBody(Body):
 
 
 def _conversation(instructions: str, items: Iterable[InputItem]) -> list[UnreadMessage]:
-    """Builds messages from input items. An assistant's thought, text and calls are separate items, and one message."""
+    """Builds messages from input items, merging an assistant's reasoning, text and tool calls into one message."""
     messages = [UnreadMessage("system", [TextPart(type="text", text=instructions)])] if instructions else []
 
     def assistant() -> UnreadMessage:
@@ -213,7 +213,7 @@ class ResponseAnswer(TextAnswer):
         self.send({"type": name, "sequence_number": next(self._numbers), **fields}, name)
 
     def _status(self) -> str:
-        """Returns the status of whatever ends at this point: only the reply's very end can have been cut short."""
+        """Returns the status of an item that ends at this point. Only the reply's last item can be "incomplete"."""
         return "incomplete" if self.runs and self.runs[0].finish_reason == "length" else "completed"
 
     def _response(self, status: str) -> Json:

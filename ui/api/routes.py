@@ -74,11 +74,11 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Visi
         title="Tokenpace",
         version=tokenpace.__version__,
         description="OpenAI's and Anthropic's protocols. A field that is null counts as left out.",
-        docs_url=None,  # both pages would fetch scripts from elsewhere
+        docs_url=None,  # FastAPI's two docs pages would load scripts from a CDN
         redoc_url=None,
         redirect_slashes=False,
         responses={"4XX": failure, "5XX": failure},
-        dependencies=[Depends(HTTPBearer(auto_error=False))] if has_key else [],  # describes what Gate checks
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if has_key else [],  # only for the schema; Gate checks it
         generate_unique_id_function=lambda route: route.name,
     )
     started = int(time.time())
@@ -92,7 +92,7 @@ def _protocol(engine: Engine, served: ServedTargets, has_key: bool, policy: Visi
         return Visitor(engine, policy, caller), Uploads(limits.for_a_picture, limits.for_a_file, admitted)
 
     def respond(body: Body, answer: type[Answer], request: Request) -> Answer:
-        if policy and not (request.state.caller.name or body.prompt_cache_key):  # strangers can share an address
+        if policy and not (request.state.caller.name or body.prompt_cache_key):  # strangers can share an IP address
             body = body.model_copy(update={"prompt_cache_key": uuid.uuid4().hex})
         return answer(body, served, *front_for(request))
 

@@ -96,7 +96,7 @@ def _summary(result: Any) -> dict[str, Any]:
 
 
 def _say_messages(study: "tokenpace.Study[Any]") -> None:
-    """Says the first failures and the first warnings. Each kind has room of its own, so no failure is crowded out."""
+    """Prints the first failures and the first warnings, with a limit for each, so that warnings hide no failure."""
     try:
         for mark, words in (("failed", "failed"), ("noted", "have a warning")):
             for (item,) in study.items.page(0, MESSAGES_SHOWN, marks=[mark]):

@@ -116,7 +116,7 @@ def tune(
 
 
 def _voted_on(engine: "tokenpace.Engine", study: "tokenpace.Study[Any]") -> "tokenpace.Study[Any]":
-    """Waits for an evaluation that has just begun, asks for votes, and returns it with those counted."""
+    """Waits for a new evaluation to end, asks for votes, and returns the study with the votes counted."""
     from tokenpace.engine.studies.evaluate.votes import votable
 
     try:

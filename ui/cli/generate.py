@@ -65,7 +65,7 @@ def generate(
 
     files = [Attachment.from_path(path) for path in file or ()]
     request = Request(target=target, files=files, settings=sampling.settings(engine), **question.with_prompt(prompt))
-    # What a server streams can turn out to be its thought, which must not stay in a piped answer.
+    # A remote server's text can turn out later to be reasoning, so a piped answer is printed only at the end.
     live = not as_json and (sys.stdout.isatty() or not Target.parse(target).remote)
     printer = ReplyPrinter()
     for event in follow(engine.stream(request)):
@@ -130,7 +130,7 @@ def compare(
 def _follow_comparison(
     stream: "tokenpace.Stream", targets: list[str], live: bool
 ) -> tuple[dict[str, "tokenpace.Run"], list[TokenpaceError], list[str]]:
-    """Returns the runs by their letters, the errors, and a sentence for each place where two replies part."""
+    """Returns the runs by their letters, the errors, and a sentence for each place where two replies diverge."""
     from tokenpace import Delta, Finished, Parted, Refused, Started
 
     runs, errors, partings = {}, [], []

@@ -184,7 +184,7 @@ def delete(
 
 
 def whole_id(start: str, ids: Collection[str], command: str) -> str:
-    """Returns the one id that begins as given. `command` is the group whose `list` shows the ids."""
+    """Returns the one id that has the prefix `start`. `command` is the group whose `list` shows the ids."""
     found = [start] if start in ids else [each for each in ids if start and each.startswith(start)]
     if len(found) != 1:
         raise InputError(f"{start!r} starts {count(len(found), 'id')}, not one. See `tokenpace {command} list`.")

@@ -43,7 +43,7 @@ def serve(
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
         raise InputError("The API key must be ASCII letters, digits or signs, with no spaces, and not empty.")
     targets = [Target.parse(text) for text in model or []]
-    gc.disable()  # what these imports make lasts as long as the process, so collecting would only slow the start
+    gc.disable()  # the imports' objects live as long as the process, so collecting would only slow the start
     from tokenpace.ui.server.app import run_server
 
     gc.freeze()

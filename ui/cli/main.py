@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Command(TyperCommand):
-    """A command that refuses a flag with one value if it is given twice, since only the last would count."""
+    """A command that refuses a single-value flag that is given twice, since Click would keep only the last."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -127,7 +127,7 @@ def start(root: Path) -> None:
 
 
 def _exit(status: int | str | None) -> None:
-    """Exits, without waiting for a model that a stopped command has left loading. All else is stored by then."""
+    """Exits without waiting for a model that a stopped command left loading. Everything is saved by then."""
     stream = sys.modules.get("tokenpace.engine.core.stream")  # importing it would slow --help down
     if stream and stream.has_abandoned_threads():
         sys.stdout.flush()

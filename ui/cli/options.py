@@ -1,4 +1,4 @@
-"""Flags that several commands share. Each is named in the code after the field of a request that it sets."""
+"""Flags that several commands share. A flag's Python name is that of the request field that it sets."""
 
 import dataclasses
 import functools
@@ -65,7 +65,7 @@ EndpointOption = Annotated[
 
 
 class Flags:
-    """A dataclass of flags. A command that has a parameter of such a type takes all of its flags."""
+    """The base of a dataclass of flags. A command with a parameter of such a type takes all of its flags."""
 
     def fields(self) -> dict[str, Any]:
         return read_flags(**vars(self))
@@ -108,7 +108,7 @@ class EngineOptions(Flags):
     def open(self) -> "tokenpace.Engine":
         pairs = [text.partition("=") for text in self.endpoint or ()]
         urls = {name: url for name, equals, url in pairs if equals}
-        if len(urls) < len(pairs):  # not quoted, in case it holds a key
+        if len(urls) < len(pairs):  # the error does not quote the flag, which may hold a key
             raise InputError("Give each --endpoint a name of its own, as in --endpoint vllm=http://localhost:8000/v1.")
         trust = self.trust_remote_code
         return tokenpace.Engine(memory_budget=self.memory_budget, trust_remote_code=trust, endpoints=urls)
@@ -236,7 +236,7 @@ def _read_chat_template(text: str) -> str:
 
 
 def read_saved_text(path: Path) -> str:
-    """Returns a file's text without the final line end that editors and shells add."""
+    """Returns a file's text without the trailing newline that editors and shells add."""
     file = TextFile(path)
     for note in file.notes:
         say(f"Warning: {note}")
@@ -244,7 +244,7 @@ def read_saved_text(path: Path) -> str:
 
 
 def input_file(argument: str | Path) -> Path:
-    """Returns the file of that name. For - that is a copy of standard input, which can be read like any other file."""
+    """Returns the argument as a path. For "-", it returns a temporary copy of standard input."""
     if str(argument) != "-":
         return Path(argument)
     path = Path(click.get_current_context().with_resource(tempfile.TemporaryDirectory())) / "standard input"

@@ -1,6 +1,6 @@
 """All that a command prints goes through here: results to standard output, and the rest to standard error.
 
-Text from a model or a file stays text. No markup is read, and control characters are shown instead of obeyed.
+Text from a model or a file is printed as plain text: no markup is parsed, and control characters are escaped.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ HINTS = {
     "remote_code": "The flag for that is --trust-remote-code.",
     "unknown_device": "A remote server is named first, with --endpoint NAME=URL.",
 }
-"""The way out that a command offers for the code of an error or a notice."""
+"""The hint that a command adds to an error or a notice, by its code."""
 _OTHER_FLAGS = {
     "target": "--model",
     "targets": "--model",
@@ -52,7 +52,7 @@ _VERDICT_STYLES = {"use": "bold green", "reject": "bold red", "undecided": "bold
 
 
 def use_flags_of(command: click.Command) -> None:
-    """Remembers the running command's flags, so that no message names a flag that it lacks."""
+    """Remembers the running command's flags, so that no message names a flag that the command lacks."""
     own = {each.name or "": max(each.opts, key=len) for each in command.params if isinstance(each, click.Option)}
     _flags.clear()
     _flags.update({field: flag for field, flag in _OTHER_FLAGS.items() if flag in own.values()} | own)
@@ -68,7 +68,7 @@ def in_command_words(problem: object) -> str:
 
 
 def for_terminal(text: str) -> str:
-    """Spells out the control characters that a terminal would obey. --json gives the exact text."""
+    """Escapes the control characters that a terminal would obey. --json gives the exact text."""
     return _CONTROL.sub(_spelled_out, text)
 
 
@@ -85,12 +85,12 @@ def print_text(text: str) -> None:
 
 
 def print_reply(text: str) -> None:
-    """Prints a model's text. In a pipe it is data, so only characters that start an escape sequence are spelled out."""
+    """Prints a model's text. In a pipe it is data, so only characters that start an escape sequence are escaped."""
     print(for_terminal(text) if sys.stdout.isatty() else _ESCAPE.sub(_spelled_out, text), end="", flush=True)
 
 
 def print_notices(notices: Iterable[str], said: Collection[str] = ()) -> None:
-    """Prints each notice once, the serious ones last. One that has been `said` comes again only if it is serious."""
+    """Prints each notice once, the serious ones last. A notice in `said` is repeated only if it is serious."""
     for notice in sorted(by_severity(notices), key=lambda notice: notice.severity == "serious"):
         if notice not in said or notice.severity == "serious":
             say(f"{_SEVERITY_WORDS[notice.severity]}: {in_command_words(notice)}")
@@ -103,7 +103,7 @@ def print_json(value: Any) -> None:
         return dataclasses.asdict(item) if dataclasses.is_dataclass(item) and not isinstance(item, type) else str(item)
 
     text = json.dumps(value, default=plain, ensure_ascii=False, indent=2)
-    # JSON allows these as they are, but a terminal obeys the first kind, and UTF-8 cannot hold the second.
+    # Escapes C1 control characters, which a terminal obeys, and lone surrogates, which UTF-8 cannot encode.
     print(re.sub(r"[\x7f-\x9f\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text), flush=True)
 
 
@@ -140,7 +140,7 @@ def print_verdict(verdict: "tokenpace.Verdict", aside: bool = False) -> None:
 
 
 def print_report(report: "Report") -> None:
-    """Prints the verdict and the tables. On a terminal, where they may scroll it away, the verdict comes again."""
+    """Prints the verdict and the tables. On a terminal the verdict is repeated, as the tables may scroll it away."""
     print_verdict(report.verdict)
     for table in (tables := sorted((table for table in report.tables if table.rows), key=lambda table: table.detail)):
         print_text("\n")
@@ -151,7 +151,7 @@ def print_report(report: "Report") -> None:
 
 
 class Status:
-    """Shows progress as a bar on a terminal, and elsewhere as a line for each new message or tenth of the way."""
+    """Shows progress as a bar on a terminal, and elsewhere as a line for each new message or each 10%."""
 
     def __init__(self) -> None:
         columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def check_outputs(outputs: Sequence[Path] | None, *inputs: Path | None, runs: bool = False) -> None:
-    """Refuses a file that could not be written, before any work. `runs` also allows a benchmark's formats."""
+    """Refuses an unwritable output file before any work. `runs` also allows a benchmark's .csv and .jsonl."""
     from tokenpace.ui.report.files import REPORT_SUFFIXES, RUN_SUFFIXES, check_destination
 
     for path in outputs or ():
@@ -52,14 +52,14 @@ def show_study(
     print_notices(report.notices, said=early)
     for path in outputs or ():
         if path.exists() and report.verdict.outcome == "incomplete":
-            path = path.with_stem(f"{path.stem}.incomplete")  # a whole report is worth more than a part of one
+            path = path.with_stem(f"{path.stem}.incomplete")  # so that it does not replace a complete report
         save(result, report, path, palette)
         say(f"Wrote {path}")
     return result
 
 
 def finish(study: "tokenpace.Study[Any]") -> None:
-    """Ends the command with the exit status of a study's result, and says what is behind a failure."""
+    """Exits with the status of a study's result, after printing the limits that were missed and how to go on."""
     result: Any = study.latest
     for line in getattr(result, "missed", ()):
         say(f"Missed: {line}")

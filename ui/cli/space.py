@@ -79,7 +79,7 @@ def create(
             f"{name} is private, and its earlier commits may hold passwords or weights. Publish under a new name, "
             "or make it public in its settings on the Hub."
         )
-    if existing and not model:  # its targets stay, and so must their templates
+    if existing and not model:  # the Space keeps its targets, so it must keep their templates too
         existing = replace(existing, files=[path for path in existing.files if path != OWN_PRESETS])
 
     contents = SpaceContents(engine, model or [], machine, not no_supply, config, hidden)

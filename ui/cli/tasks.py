@@ -19,7 +19,7 @@ OverwriteOption = Annotated[bool, Option("--overwrite", help="Replace a task tha
 
 
 def may_overwrite(engine: "tokenpace.Engine", name: str | None, overwrite: bool) -> bool:
-    """Asks whether to replace a task of this name, if there is one and a person to ask."""
+    """Asks whether to replace an existing task of this name, if standard input is a terminal."""
     in_use = name is not None and any(task.name == name for task in engine.tasks.list())
     if in_use and not overwrite and sys.stdin and sys.stdin.isatty():
         return typer.confirm(f"There is a task named {name} already. Replace it?", err=True)

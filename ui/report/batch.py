@@ -1,4 +1,4 @@
-"""The report of a batch, which says how far it came and how fast. Its replies are in its output file."""
+"""The report of a batch: its progress and its speed. The replies are in the batch's output file."""
 
 from tokenpace.engine.analysis.verdict import Verdict
 from tokenpace.engine.core.appearance import Palette

@@ -148,7 +148,7 @@ def _sweeps(rows: Rows, palette: Palette) -> list[Chart]:
 
 
 def _series(entries: Iterable[tuple[str, BenchResult, float | None]], figure: str) -> list[Series]:
-    """Groups results into a series for each name. An entry is that name, a result and its place on the x axis."""
+    """Groups results into a series for each name. Each entry is (series name, result, x value)."""
     points: dict[tuple[str, str], list[Point]] = {}
     for name, result, x in entries:
         summary: Summary = getattr(result, figure)

@@ -13,7 +13,7 @@ MEMORY_NOTE = f"Memory is {MEMORY_MEANING}."
 
 
 def attributed(rows: Iterable[tuple[object, Iterable[str | None]]]) -> list[Notice]:
-    """Returns each notice of some named rows once, after the names of the rows that have it, unless all do."""
+    """Merges the notices of (row name, notices) pairs. Each is prefixed with its rows' names, unless all have it."""
     whose: dict[str, list[str]] = {}
     rows = list(rows)
     for name, notices in rows:

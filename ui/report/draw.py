@@ -17,7 +17,7 @@ from tokenpace.ui.wording.problems import in_page_words
 
 TEMPLATES = Path(__file__).parent / "templates"
 STYLESHEET = TEMPLATES / "report.css"
-# Markup, and what would become a link or a list of its own accord.
+# Markdown's special characters, and whatever would start an automatic link or a list.
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~#$]|:(?=//)|(?<=www)\.|^[-+]", re.IGNORECASE)
 _NUMBERED = re.compile(r"^(\d+)([.)])")
 
@@ -44,7 +44,7 @@ def to_markdown(report: Report) -> str:
 
 
 def to_html(report: Report, palette: Palette) -> str:
-    """Returns one file that needs no script and no network."""
+    """Returns a self-contained HTML document, which needs no script and no network."""
     stylesheet = Markup(STYLESHEET.read_text(encoding="utf-8"))
     body = to_fragment(report, palette)
     page = _JINJA.get_template("file.html.jinja").render(title=report.title, body=body, stylesheet=stylesheet)

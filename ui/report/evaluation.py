@@ -71,7 +71,7 @@ def answered_case(cells: Sequence[EvalCase | None]) -> AnsweredCase:
 
 
 def _notices(result: EvalReport, row: EvalRow) -> list[str | None]:
-    """Returns a row's notices. Its diagnosis is left out if the verdict gives it, and is a mere note for a loser."""
+    """Returns a row's notices. Its diagnosis is left out if the verdict gives it, and is only info for a loser."""
     diagnosis = row.diagnosis
     if result.featured is not None and row is result.rows[result.featured]:
         diagnosis = None if result.conclusion.outcome == "reject" else diagnosis
@@ -222,7 +222,7 @@ def _accuracy_chart(result: EvalReport, rows: Rows) -> Chart:
         guides.append(Guide("always the commonest answer", y=result.commonest.passed / result.commonest.total))
     if least := result.requirements.get("min_accuracy"):
         guides.append(Guide(f"your minimum, {least:.0%}", y=least))
-    if (limit := result.requirements.get("max_p95_s")) and limit < 1.5 * slowest:  # a far one would squeeze the points
+    if (limit := result.requirements.get("max_p95_s")) and limit < 1.5 * slowest:  # a far limit would crowd the points
         guides.append(Guide(f"your limit, {format_seconds(limit)}", x=limit))
     axes = Axis("Seconds within which 95% of replies came"), Axis("Right answers", share=True)
     note = "The line through a point spans its likely accuracy (95% interval)."

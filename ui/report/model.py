@@ -1,4 +1,4 @@
-"""The parts of a report, which every drawing of a study's result starts from. Every string in them is plain text."""
+"""The data model of a report, which the terminal, Markdown and HTML renderers share. All strings are plain text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Table:
     """A cell is text, or `Named`."""
     notes: Sequence[str] = ()
     detail: bool = False
-    """The table holds statistics, which HTML keeps one click away."""
+    """The table holds secondary statistics, so HTML shows it collapsed."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Guide:
 
 @dataclass(frozen=True)
 class Axis:
-    """An axis, which starts at zero. A share runs to 100%."""
+    """An axis, which starts at zero. With `share`, it runs from 0% to 100%."""
 
     title: str
     share: bool = False
@@ -94,7 +94,7 @@ class BarChart:
 
 @dataclass(frozen=True)
 class Verbatim:
-    """A text that is shown exactly and one click away, such as a prompt or a script."""
+    """A text that is shown exactly, such as a prompt or a script. HTML shows it collapsed."""
 
     title: str
     text: str
@@ -113,7 +113,7 @@ class CaseReply:
 
 @dataclass(frozen=True)
 class AnsweredCase:
-    """One case with each row's answer, which is None where a row was stopped before it."""
+    """One case with each row's answer. An answer is None if its row stopped before this case."""
 
     id: str
     text: str
@@ -140,7 +140,7 @@ class AnswerGrid:
 
 @dataclass(frozen=True)
 class Report:
-    """A verdict and what it rests on. The first table sums up the result, and is also shown while a study runs."""
+    """A verdict and its evidence. The first table is the summary, and is also shown while a study runs."""
 
     title: str
     verdict: Verdict

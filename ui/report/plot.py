@@ -34,7 +34,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Label:
-    """A text near a point, `dx` and `dy` pixels from it. A far one gets a line that leads to its point."""
+    """A text `dx` and `dy` pixels from its point. If it is `far`, a leader line joins it to the point."""
 
     x: float
     y: float

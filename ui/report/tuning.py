@@ -1,4 +1,4 @@
-"""The report of a tuning: an evaluation's, with the plan, the confidence, the doubtful labels and the loss."""
+"""The report of a tuning: an evaluation's report, plus the plan, confidence, suspect labels and training loss."""
 
 import statistics
 from dataclasses import replace
@@ -37,7 +37,7 @@ def plan_table(result: TuneReport) -> Table:
 
 
 def loss_chart(result: TuneReport) -> Chart:
-    """Plots the training loss in means of several steps, since one step's depends mostly on which cases it drew."""
+    """Plots the training loss as means of several steps, since one step's loss depends mostly on its minibatch."""
     size = len(result.loss) // _LOSS_POINTS + 1
     groups = (result.loss[at : at + size] for at in range(0, len(result.loss), size))
     points = [Point(group[-1][0], statistics.fmean(loss for _, loss in group)) for group in groups]

@@ -1,4 +1,4 @@
-"""Builds the web app, serves it, and stops it in order on Ctrl-C or SIGTERM."""
+"""Builds the web app, serves it, and shuts it down gracefully on Ctrl-C or SIGTERM."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from tokenpace.ui.web.gradio_compat import leftovers
 from tokenpace.ui.web.page import mount_page
 from tokenpace.ui.web.site import Site
 
-FIRST_PAINT_S = 3  # how long the models wait for a page, whose drawing their loading would slow
+FIRST_PAINT_S = 3  # models start loading after this long, so that they do not slow the page's first paint
 WORK_ENDS_S = 3  # how long connections stay open while a model finishes its step
 _OPEN_TO_ALL = "Anyone who can reach this address can read chats and manage models. Set TOKENPACE_API_KEY to lock it."
 _PUBLIC = "Public mode: visitors are kept apart, within limits, and manage no models. --private gives them everything."
@@ -42,7 +42,7 @@ def create_app(
     with_page: bool = True,
     key_guards_page: bool = False,
 ) -> FastAPI:
-    """Returns the page and the API behind the gate. The server answers only to `hosts`, if they are given."""
+    """Returns the page and the API behind the `Gate` middleware. `hosts`, if given, are the allowed Host headers."""
     app, engine, policy = FastAPI(openapi_url=None), site.operator, site.policy
     metrics = add_api(app, engine, site.served, api_key is not None, policy)
     page = mount_page(app, site) if with_page else None
@@ -90,15 +90,15 @@ def run_server(
         announce(f"Its OpenAI API is at {url}/v1" + (", with a key" if api_key else ""))
         if open_browser:
             webbrowser.open(url)
-        # An open page holds a connection for ever, so shutting down cuts it, and need not report that.
+        # An open page never closes its connection, so shutdown cuts it after 1 s. The filter below hides that error.
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
         server = _Server(config, engine)
         logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
-        # The gate starts this sooner, at the first call of a page that has been drawn, or of a program.
+        # The gate starts loading sooner, at the page's first POST or at the first API request.
         preload = threading.Timer(FIRST_PAINT_S, site.served.start)
         stack.callback(preload.cancel)
         preload.start()
-        gc.freeze()  # the page's description is large, and the collector would read it in the middle of replies
+        gc.freeze()  # the page's config is large, and the garbage collector would scan it in the middle of replies
         server.run([listener])
 
 
@@ -109,7 +109,7 @@ def _listen(host: str, port: int) -> socket.socket:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "no such address"
         raise TokenpaceError(f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from None
-    # asyncio sets this only on sockets that it made. Without it, a token can wait 40 ms for the one before it.
+    # asyncio disables Nagle's algorithm only on its own sockets. With it on, a token can be delayed by 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

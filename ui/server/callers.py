@@ -1,4 +1,4 @@
-"""Says who sent a request, from its address, cookies and key, and runs the optional login.
+"""Identifies who sent a request, from its address, cookies and key, and runs the optional login.
 
 People log in with a form on the page, and programs send NAME:PASSWORD as their API key.
 """
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 VISITOR_COOKIE, VISITOR_DAYS = "tokenpace-id", 365
 LOGIN_COOKIE, LOGIN_DAYS = "tokenpace-login", 30
 KEY_HOLDER = "*"
-"""The only user of a page that the API key guards. No real user can have this name."""
+"""The stand-in user name for a page that the API key guards. No real user can have this name."""
 FAILURES_PER_MINUTE = 10
 RECHECK_S = 2  # how long another replica may go on accepting a cookie after its Log out
 _FORM_HTML = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Tokenpace: {{ action }}</title>
@@ -77,7 +77,7 @@ def address_of(request: HTTPConnection, proxy: bool) -> str:
     forwarded = ",".join(request.headers.getlist("x-forwarded-for")).split(",") if proxy else []
     hops = [address for text in reversed(forwarded) if (address := _parse(text))]
     peer = _parse(request.client.host) if request.client else None
-    # Elsewhere a private address can be the client's own.
+    # Only on a Space are private addresses skipped as proxies. Elsewhere, one can be the client's own.
     past_proxies = [hop for hop in hops if hop.is_global] if environment().on_a_space else []
     address = next(iter([*past_proxies, *hops]), peer)
     if isinstance(address, ipaddress.IPv6Address):  # one subscriber has a whole /64
@@ -103,7 +103,7 @@ class Login:
         self._failures = Rate(FAILURES_PER_MINUTE, "failed logins")
         self._signer = functools.cache(self._make_signer)
         self._confirmed: dict[str, float] = {}
-        """When each login was last known to be open. One that could not be stored has infinity, and is ours alone."""
+        """When each login was last seen open. One that could not be stored has infinity, and works only here."""
         self._lock = asyncio.Lock()
 
     async def by_cookie(self, request: HTTPConnection) -> str | None:
@@ -169,7 +169,7 @@ class Login:
     async def _is_open(self, login_id: str) -> bool:
         if time.monotonic() - self._confirmed.get(login_id, -math.inf) < RECHECK_S:
             return True
-        async with self._lock:  # or an answer from before a Log out could be kept after it
+        async with self._lock:  # without the lock, a result from before a Log out could be cached after it
             try:
                 is_open = await asyncio.to_thread(self._logins.is_open, login_id)
             except StorageError:

@@ -55,7 +55,7 @@ class Gate:
     api_key: str | None
     login: Login | None
     hosts: Collection[str] | None
-    """The only names that the server answers to. Without them, a website could point its own name here."""
+    """The allowed Host headers, against DNS rebinding. None allows any."""
 
     def __post_init__(self) -> None:
         hosting = self.site.hosting
@@ -66,7 +66,7 @@ class Gate:
         self._open_api_requests = 0
         self.metrics.open_requests.set_function(lambda: self._open_api_requests)
         self._next_sweep = 0.0
-        self._salt = secrets.token_urlsafe(32)  # a bare hash of an address is easily reversed
+        self._salt = secrets.token_urlsafe(32)  # an unsalted hash of an IP address is easily reversed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -130,7 +130,7 @@ class Gate:
     def _check_origin(self, request: HTTPConnection) -> None:
         if self.hosts is not None and re.sub(r":\d*$", "", request.headers.get("host", "")).lower() not in self.hosts:
             raise HTTPException(400, "This server does not go by that name. Behind a proxy, set TOKENPACE_PROXY=1.")
-        # No website can send a key, as no preflight is granted; a browser's extension can.
+        # Another website cannot send a key, as no CORS preflight is granted. A browser extension can, and is allowed.
         keyed = _is_api(request.scope) and bool(callers.key_of(request))
         if not keyed and _is_from_another_site(request, self._framable):
             raise HTTPException(403, _FOREIGN)
@@ -189,7 +189,7 @@ class Gate:
             raise HTTPException(429, f"{MAX_OPEN_API_REQUESTS} requests are open, which is the limit. Try again soon.")
         if request.scope["method"] != "POST":
             return receive
-        # A form or a plain fetch on another website cannot send this type, and no preflight is ever granted.
+        # Another website cannot send this content type without a CORS preflight, and none is ever granted.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise HTTPException(415, "Send the body as JSON, with the header `Content-Type: application/json`.")
         pictures = 0 if request.scope["path"] == "/v1/completions" else self.site.image_limits.data_url_bytes
@@ -211,7 +211,7 @@ class Gate:
             gradio_routes.check_route(scope, may_open)
 
         def own_session(named: str) -> str:
-            """Hashes the browser's name for its session with the owner, so that no name opens another's session."""
+            """Hashes the browser's session name with the owner, so that nobody can open another owner's session."""
             nonlocal caller
             caller = replace(caller, owner=caller.owner or callers.digest("session", named))
             return callers.digest(caller.owner, named)[:32]
@@ -222,7 +222,7 @@ class Gate:
         return scope, receive, caller
 
     def _noting_uploads(self, send: Send, owner: str) -> Send:
-        """Gives the owner the files whose paths Gradio lists in its answer to an upload."""
+        """Records the owner of the files whose paths Gradio lists in its response to an upload."""
         succeeded = False
 
         async def noted(message: Message) -> None:
@@ -272,7 +272,7 @@ def _refusal(scope: Scope, error: HTTPException | Busy) -> Response:
 
 
 def _is_from_another_site(request: HTTPConnection, framable: bool) -> bool:
-    """Says whether another website made the browser send this. Such a site may only link to the page or frame it."""
+    """Says whether this is a cross-site request. Another site may only link to the page or frame it."""
     headers = request.headers
     if (site := headers.get("sec-fetch-site")) is None:  # browsers send it only over https and to loopback
         own = (headers.get("host"), headers.get("x-forwarded-host"))
@@ -287,7 +287,7 @@ def _may_be_from_another_site(request: HTTPConnection) -> bool:
     """A stricter check, for an API with no key: only an origin that is this server's address or localhost passes."""
     if "origin" not in request.headers:
         return False
-    try:  # no host name is trusted, since any website can point its own here
+    try:  # no other host name is trusted, because of DNS rebinding
         origin = urlsplit(request.headers["origin"])
         if origin.hostname != "localhost":
             ipaddress.ip_address(origin.hostname or "")

@@ -37,7 +37,7 @@ def export_link(filters: dict[str, Any]) -> str:
 
 def add_download_routes(app: FastAPI, site: Site) -> None:
     def own_folder(request: Request) -> Iterator[Path]:
-        """Lends a folder in which to write the download, until that has been sent."""
+        """Yields a temporary folder for the download, which is deleted once the response is sent."""
         if site.public and not request.state.caller.owner:
             raise HTTPException(403, "This browser keeps no cookie, so the server cannot tell what is yours.")
         with tempfile.TemporaryDirectory(dir=site.scratch, ignore_cleanup_errors=True) as folder:

@@ -1,7 +1,7 @@
 """Parts of the page that change many times a second.
 
-An update through Gradio costs the browser and the server some 20 ms of processor, which a small machine takes from
-the model. These go over a stream of their own instead, and only what changed is sent and redrawn.
+An update through Gradio costs the browser and the server some 20 ms of CPU time, which a small machine takes from
+the model. These parts use their own server-sent event stream instead, which carries only what changed.
 """
 
 import asyncio
@@ -21,11 +21,11 @@ from markupsafe import Markup
 # A frame costs the browser and the server processor time, which a small machine takes from the model.
 _CORES = os.cpu_count() or 1
 FRAME_S = 0.05 if _CORES > 4 else 0.125 if _CORES > 2 else 0.3
-DRAWING_SHARE = 0.03  # of one core at most, however long the reply
+DRAWING_SHARE = 0.03  # the most of one core that drawing may take, however long the reply
 
 
 class LiveAreas:
-    """Holds the areas that are changing now, each under a secret key, and streams them to whoever has the key."""
+    """Holds the page areas that are changing, each under a secret key, and streams them to whoever has the key."""
 
     def __init__(self) -> None:
         self._areas: dict[str, tuple[Callable[[], str], Callable[[], bool]]] = {}
@@ -48,7 +48,7 @@ class LiveAreas:
         shown = b""
         if area := self._areas.get(key):
             async for html in _frames(*area):
-                encoded = html.encode("utf-16-le", "surrogatepass")  # as JavaScript counts
+                encoded = html.encode("utf-16-le", "surrogatepass")  # JavaScript indexes strings in UTF-16 code units
                 kept = _shared_bytes(shown, encoded) // 2
                 yield f"data: {json.dumps([kept, encoded[2 * kept :].decode('utf-16-le', 'surrogatepass')])}\n\n"
                 shown = encoded
@@ -56,7 +56,7 @@ class LiveAreas:
 
 
 async def _frames(draw: Callable[[], str], going: Callable[[], bool]) -> AsyncIterator[str]:
-    """Yields each new drawing, no more often than leaves the processor to the model."""
+    """Yields the HTML whenever it changes, at a rate that leaves most of the CPU to the model."""
     shown = None
     while going():
         began = time.thread_time()
@@ -68,5 +68,5 @@ async def _frames(draw: Callable[[], str], going: Callable[[], bool]) -> AsyncIt
 
 
 def _shared_bytes(a: bytes, b: bytes) -> int:
-    """Returns the length of the start that both have in common."""
+    """Returns the length of the common prefix."""
     return bisect.bisect_left(range(min(len(a), len(b))), True, key=lambda n: a[: n + 1] != b[: n + 1])

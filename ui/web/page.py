@@ -109,7 +109,7 @@ def mount_page(app: FastAPI, site: Site) -> gr.Blocks:
 
 
 def _build_page(site: Site) -> gr.Blocks:
-    kept_files = (600, 3600) if site.public else (3600, 86400)  # how often to look, and the age, in seconds
+    kept_files = (600, 3600) if site.public else (3600, 86400)  # seconds between clean-ups, and the age limit
     with gr.Blocks(title="Tokenpace", analytics_enabled=False, delete_cache=kept_files) as page:
         icon = Markup((markup.STATIC / "icon.svg").read_text(encoding="utf-8"))
         markup.widget("Shell", [], h.h1[icon, h.span["Tokenpace"]], elem_id="tp-brand")
@@ -129,8 +129,8 @@ def _build_page(site: Site) -> gr.Blocks:
         for events in ([page.load, timer.tick], tabs["Chat"].ended.then):
             on(site, events, _notices, outputs=notices)
     if site.public:
-        page.state_session_capacity = MAX_SESSIONS  # each holds a copy of the page's description
-        page.max_threads = 40 + 2 * site.hosting.limits.queue_length  # a handler that waits for the engine holds one
+        page.state_session_capacity = MAX_SESSIONS  # each session holds a copy of the page's config
+        page.max_threads = 40 + 2 * site.hosting.limits.queue_length  # a handler blocks a thread while it waits
     return page
 
 

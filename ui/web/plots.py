@@ -15,7 +15,7 @@ from tokenpace.engine.history.timings import Figure
 from tokenpace.ui.web.gradio_compat.building import plot_value
 from tokenpace.ui.wording import history as phrases
 
-# Plotly's own objects check every field, which takes longer than working the figures out. The tests check these.
+# Figures are plain dicts, since Plotly's classes validate every field, which is slow. The tests validate them.
 Spec = dict[str, Any]
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 GREY = "#8a94a0"
@@ -24,8 +24,8 @@ _GRID = "rgba(128, 138, 150, 0.25)"
 _LEGEND = {"orientation": "h", "traceorder": "normal", "xref": "container", "x": 0, "yref": "container", "y": 0}
 _LEGEND |= {"yanchor": "bottom"}
 MAX_TICKS, AXIS_CHARACTERS = 5, 42  # as many as fit on a phone
-LOGARITHMIC_FROM = 30  # times the least first-token time
-CROWDED_POINTS = 100  # with more, marks are smaller, and the bars of several lines would hide them
+LOGARITHMIC_FROM = 30  # the first-token axis is logarithmic if its values span more than this factor
+CROWDED_POINTS = 100  # with more points, markers are smaller, and error bars are shown for two lines at most
 _AXES = {"decode_tps": ("Tokens/s", 1), "ttft_s": ("Milliseconds", 1000)}
 _SHADE = "rgba(128, 138, 150, 0.12)"
 # Drawn around or over a point where most of its runs had the condition: the symbol, and how much larger it is.
@@ -132,7 +132,7 @@ def _traces(
     x_of: Callable[[TimelinePoint], int],
     when: Callable[[TimelinePoint], str] | None = None,
 ) -> list[Spec]:
-    """Returns each target's marks and the legend. With `when`, the points follow one another in time and are joined."""
+    """Returns each target's traces and the legend. With `when`, the points are a time series, joined by a line."""
     scale, everywhere, traces = _AXES[figure][1], [point for each in points for point in each], []
 
     crowded = len(everywhere) > CROWDED_POINTS
@@ -178,7 +178,7 @@ def _traces(
 
 
 def _batch_traces(timeline: Timeline, palette: Palette, moments: Sequence[datetime]) -> list[Spec]:
-    """Marks each batch once, at its total rate, and apart from the line of replies that ran alone."""
+    """Marks each batch once, at its total throughput, and off the line of replies that ran alone."""
     traces = []
     for line in timeline.lines:
         name = _line_name(line, palette)
@@ -231,7 +231,7 @@ def _y_axis(figure: Figure, points: Sequence[Sequence[TimelinePoint]]) -> Spec:
 
 
 def _ticks(timeline: Timeline) -> list[int]:
-    """Puts a tick where each visit begins, as far as there is room, and more between them if visits are few."""
+    """Chooses the x axis's ticks: the start of each visit first, and then other runs, wherever there is room."""
     steps, ticks = range(len(timeline.steps)), list[int]()
     for step in [*(band.steps.start for band in timeline.bands), *steps]:
         if all(abs(step - tick) >= len(steps) / MAX_TICKS for tick in ticks):

@@ -33,7 +33,7 @@ MAX_SESSIONS = 256
 
 
 def _by_id(target: Target, presets: Presets) -> Target:
-    """Names a preset's model by its id, which says more, unless that id would mean another preset."""
+    """Replaces a preset's name with its model's id, unless that id would resolve to a different preset."""
     preset = presets.model(target.model)
     return replace(target, model=preset.model) if presets.model(preset.model) == preset else target
 
@@ -76,14 +76,14 @@ class Site:
 
     @property
     def engine(self) -> Engine:
-        """The whole engine, for what manages the machine. A public page is refused it."""
+        """The whole engine, for tabs that manage the machine. On a public server, this raises."""
         if self.public:
             raise RuntimeError("A public page reaches the engine through engine_for alone.")
         return self._engine
 
     @property
     def operator(self) -> Engine:
-        """The whole engine, for the server around the page. Tabs use `engine` and `engine_for`."""
+        """The whole engine, for the API and the server's own code. Tabs use `engine` and `engine_for`."""
         return self._engine
 
     @property

@@ -18,7 +18,7 @@ MARK_WORDS = {
     "network": "over the network",
     "estimated": "counts estimated",
 }
-"""What the page says for each of `marks`; the commands keep the terms."""
+"""The page's plain words for each of `marks`. The commands print the terms themselves."""
 MARK_HELP = {
     "cold": "Cold: the first run after loading is slower",
     "contended": "Contended: other work shared the device",
@@ -41,7 +41,7 @@ def with_one_unit(show: Callable[[float | None], str], first: float | None, word
 
 
 def pictures(run: "Run") -> list[str]:
-    """Says how much of the first token's time went to pictures, unless they had been read before."""
+    """Says how much of the time to first token went to encoding pictures, unless they were cached."""
     return [] if not run.image_s else [f"{format_seconds(run.image_s)} on {count(len(run.images), 'picture')}"]
 
 

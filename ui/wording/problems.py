@@ -1,4 +1,4 @@
-"""Words an error or a notice for the page or a command, which each have their own name for a request's field."""
+"""Rewords errors and notices, so that a request's field is called by its label on the page or by its flag."""
 
 import re
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ HINTS = {
     "remote_code": "Only whoever starts Tokenpace can allow that: its help says how.",
     "unknown_device": "A remote server is named when Tokenpace starts: its help says how.",
 }
-"""The way out that the page offers for a code, where no control can help."""
+"""The hint that the page adds to an error or a notice, by its code."""
 _QUOTED_CODE = re.compile(r"`([^`\n]+)`")
 
 
@@ -58,9 +58,9 @@ class WordedProblem(NamedTuple):
 def worded_problems(
     problem: object, names: Mapping[str, str], hints: Mapping[str, str], quote: str = "{}"
 ) -> list[WordedProblem]:
-    """Words an error, a notice or plain text. `names` are by field and `hints` by code.
+    """Words an error, a notice or plain text. `names` maps fields to labels or flags, and `hints` codes to advice.
 
-    Where a message writes its own field in backticks, that becomes its name in `names`, laid out as `quote` says.
+    If a message has its own field in backticks, that is replaced by the label or flag, formatted with `quote`.
     """
     if listed := getattr(problem, "problems", ()):
         found = [WordedProblem(_name(path, names), _sentence(message, path, names)) for path, message in listed]

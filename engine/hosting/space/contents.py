@@ -33,7 +33,7 @@ from tokenpace.engine.tasks.task import SavedTask
 
 log = logging.getLogger(__name__)
 
-MAX_SUPPLIED_BYTES = 10**9  # all that a Space's repository holds
+MAX_SUPPLIED_BYTES = 10**9  # the size limit of a Space's repository
 OWN_PRESETS = "tokenpace/presets/yours.toml"
 _ANY_SIZE = 2**62
 
@@ -48,7 +48,7 @@ class HostedTarget:
 
 
 class SpaceContents:
-    """Checks the targets without fetching any weights. Of an existing Space's `config`, only the targets change."""
+    """Checks the targets without fetching any weights. An existing Space's `config` is kept, except for its targets."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class SpaceContents:
         _check_size(size_of(files))
         preload = []
         for each in self.hosted:
-            # The record holds the Space to this revision, so that a conversion stays good when the model changes.
+            # The record pins the Space to this revision, so that a conversion stays valid when the model is updated.
             source = self._library.catalog.find(each.source.repository)
             files[f"supplied/hub/{record_name(source.name)}"] = json.dumps(asdict(source)).encode()
             if each in self.supplied:
@@ -121,7 +121,7 @@ class SpaceContents:
         return program_files(self._hardware, models, list(dict.fromkeys(preload))) | files
 
     def _host(self, wanted: Target, merged: bool = False) -> HostedTarget | None:
-        """Returns None for an endpoint of the Space. A model that an adapter is `merged` into needs its weights."""
+        """Plans a target, or returns None for an endpoint of the Space. `merged` means an adapter needs the weights."""
         if wanted.remote and wanted.device in self._config.get("endpoints", {}):
             return None
         if wanted.remote:
@@ -139,7 +139,7 @@ class SpaceContents:
         options = list_options(source, self._devices(), self._budget, self._presets.recipes)
         target = choose(wanted, options).target
         downloads = source.small_files() + source.weight_files if merged else self._library.downloads(source, target)
-        if target.traits.hosted_gpu:  # what suits that GPU is known only there
+        if target.traits.hosted_gpu:  # the best precision for that GPU is known only on the Space
             target = replace(target, device=hosted_gpu(), precision=wanted.precision)
         return HostedTarget(target, source, preset, downloads)
 

@@ -13,7 +13,7 @@ BASIC_MEMORY_BYTES = 16 * 10**9
 @dataclass(frozen=True)
 class Hardware:
     name: str
-    """The Hub's name for it, such as cpu-basic."""
+    """The Hub's name for the hardware, such as cpu-basic."""
 
     @classmethod
     def parse(cls, text: str) -> "Hardware":
@@ -30,7 +30,7 @@ class Hardware:
 
     @property
     def billed(self) -> bool:
-        """Says whether the Hub charges for each hour that it runs."""
+        """Says whether the Hub charges by the hour for this hardware."""
         return self.name not in (BASIC, ZERO_GPU)
 
     @property

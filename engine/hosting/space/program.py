@@ -80,7 +80,7 @@ def _card(hardware: Hardware, gradio: str, models: Sequence[str], preload: Seque
         colorFrom="green",
         colorTo="gray",
         sdk="gradio",
-        sdk_version=gradio,  # the Hub installs this one, whatever requirements.txt says
+        sdk_version=gradio,  # the Hub installs this version, whatever requirements.txt says
         python_version=hardware.python_version,
         app_file="app.py",
         license="mit",

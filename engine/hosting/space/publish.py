@@ -57,7 +57,7 @@ def look_up(name: str, overwrite: bool) -> Existing | None:
         raise InputError("Publishing needs a token that can write. Run `hf auth login`, or set HF_TOKEN.")
     api = HfApi()
     with _explained(f"look up {name}"):
-        api.whoami()  # to a bad token, a private Space would seem not to exist
+        api.whoami()  # checks the token: with a bad one, a private Space would seem not to exist
         try:
             info = api.space_info(name)
         except errors.RepositoryNotFoundError:
@@ -96,9 +96,9 @@ def publish(space: Space, files: Files, existing: Existing | None) -> str:
             flavor = SpaceHardware(hardware.name)
             api.create_repo(name, repo_type="space", space_sdk="gradio", private=space.private, space_hardware=flavor)
     with _explained(f"finish {name}", "The Space exists: run this again with --overwrite."):
-        if existing and space.private and not existing.private:  # before anything new can be seen
+        if existing and space.private and not existing.private:  # before the upload, so that no new file is ever public
             api.update_repo_settings(name, repo_type="space", private=True)
-        # Otherwise the old server would still write to the bucket's database while the new one starts.
+        # Without a pause, the old server would still write to the bucket's database while the new one starts.
         pauses = existing and not existing.paused and any(each.mount_path == BUCKET_PATH for each in existing.volumes)
         stale = [path for path in (existing.files if existing else ()) if path.startswith(_OUR_FOLDERS)]
         changes: list[CommitOperationAdd | CommitOperationDelete] = [

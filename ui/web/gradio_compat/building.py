@@ -22,7 +22,7 @@ _DRAWING = Path(__file__).parent / "drawing.js"
 def mount(app: FastAPI, build: Callable[[], gr.Blocks], scripts: Sequence[Path] = (), **options: Any) -> gr.Blocks:
     """Serves the page at /. The `scripts` run before it is drawn, and `options` go to `gr.mount_gradio_app`."""
     head = "".join(f"<script>{path.read_text(encoding='utf-8')}</script>" for path in (_DRAWING, *scripts))
-    # Left alone, Gradio describes the page six times, builds four servers for it, and imports its command line.
+    # Unpatched, Gradio builds the page's config six times, builds four servers for it, and imports its command line.
     patch(gr.Blocks, "_is_running_in_reload_thread", False)
     with patched(gr.Blocks, "get_config_file", lambda page: {}):
         with patched(App, "create_app", lambda *arguments, **keywords: None):
@@ -40,7 +40,7 @@ def _tune_queue(page: gr.Blocks) -> None:
         patch(listener, "queue", listener.types_generator)
         # Even a hidden spinner runs a timer at every frame.
         patch(listener, "show_progress_on", [])
-    # The engine has a queue of its own, which times the wait. Gradio's would hide it, and hold up Stop.
+    # The engine has its own queue, and times the wait in it. Gradio's queue would hide that wait, and delay Stop.
     page.queue(default_concurrency_limit=None, api_open=False)
     patch(page._queue, "sleep_when_free", QUEUE_POLL_S)
     patch(page._queue, "progress_update_sleep_when_free", QUEUE_POLL_S)
@@ -57,7 +57,7 @@ def plot_value(figure_json: str) -> PlotData:
 
 
 def patch(owner: Any, name: str, value: Any) -> bool:
-    """Replaces an attribute, and returns whether it existed. A missing one is logged, since nothing would read it."""
+    """Monkey-patches an attribute and returns True, or logs a warning and returns False if Gradio lacks it."""
     if name not in vars(owner):
         log.warning(
             "This Gradio has no %s.%s, so the page may be slower or use more memory. Install gradio==%s.",

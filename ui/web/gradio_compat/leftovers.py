@@ -18,10 +18,10 @@ FILE_AGE_S, SWEEP_EVERY_S = 3600, 600
 
 
 def keep_less(cache: Path) -> None:
-    """Gives Gradio a folder that can be swept, since its default is shared. Call it before the page is built."""
+    """Gives Gradio its own cache folder, which `sweep` can safely clear. Call it before the page is built."""
     cache.mkdir()
     os.environ["GRADIO_TEMP_DIR"] = str(cache.resolve())
-    # Each session would hold whatever was sent for each box, for deep links, which are closed.
+    # Otherwise each session keeps every value that was sent, for Gradio's deep links, which the gate refuses.
     patch(SessionState, "_update_value_in_config", lambda *arguments: None)
 
 

@@ -1,4 +1,4 @@
-"""Opens the few of Gradio's routes that the page uses, and ties each of its sessions to an owner."""
+"""Allows only those of Gradio's routes that the page uses, and ties each Gradio session to an owner."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ PREFIX = "/gradio_api"
 STATIC = re.compile(r"/(assets/|static/|svelte/|favicon\.ico$|manifest\.json$)")
 UPLOAD = "/gradio_api/upload"
 READ_FILE = "/tokenpace/read-file"
-"""The one route of the page's own that takes a POST."""
+"""The only POST route that Tokenpace adds to the page."""
 JOIN = "/gradio_api/queue/join"
 _CALL = re.compile(rf"{JOIN}|/gradio_api/run/\w+")
 _HEARTBEAT, _EVENTS, _FILE = "/gradio_api/heartbeat/", "/gradio_api/queue/data", "/gradio_api/file="
@@ -61,7 +61,7 @@ async def rename_session(
     may_open: Callable[[str], bool],
     bounded: gr.Blocks | None,
 ) -> tuple[Scope, Receive]:
-    """Returns the request with its session renamed. If the page is given as `bounded`, its queue is limited too."""
+    """Returns the request with its session renamed. With `bounded`, the session's unread answers are limited too."""
     if not is_call(scope):
         named = _session_in(scope)
         return scope if named is None else _with_session(scope, rename(named)), receive

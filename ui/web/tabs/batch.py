@@ -82,7 +82,7 @@ class BatchTab(StudyPage):
         return [self._rows, self._others]
 
     def _milestone(self, study: Study[Any]) -> object:
-        """Has the first rows drawn as they come and later ones every few seconds, since drawing slows the model."""
+        """Returns a value that changes often at first, then every few seconds, since each redraw slows the model."""
         result = study.latest
         return (result.done.bit_length(), result.duration_seconds // REDRAW_EVERY_S) if result else (0, 0)
 

@@ -1,4 +1,4 @@
-"""The one way in which a handler is attached to the page's events, and what it is given."""
+"""Attaches handlers to the page's events with `on`, and gives each handler a `Call`."""
 
 import inspect
 import logging
@@ -19,7 +19,7 @@ from tokenpace.ui.web.widgets import markup
 log = logging.getLogger(__name__)
 Updates = dict[Any, Any]
 """A handler returns this: a new value for each component that changes."""
-# Gradio drops an event while the one before it is being handled. These modes handle every one, or at least the last.
+# Gradio's trigger modes: handle every event, or at least the latest. By default it drops those that come while busy.
 EVERY, LATEST = "multiple", "always_last"
 
 
@@ -64,11 +64,11 @@ def on(
     labels: Mapping[str, str] | None = None,
     mode: str | None = None,
 ) -> Any:
-    """Calls the handler at an event, or at each of a list. The result's `then` is the event that follows the call.
+    """Calls the handler on an event, or on each of a list. Chain another handler with the result's `then`.
 
     The handler returns or yields `Updates`, or the value of its only output. If it returns None, nothing changes.
-    A TokenpaceError is shown in the panel `errors`, which counts as an output, in the words of `labels`. With no such
-    panel it is only logged, which suits a listener whose failure another one reports.
+    A TokenpaceError is shown in the panel `errors`, which counts as an output, with field names from `labels`. Without
+    that panel it is only logged, which suits a listener whose failure another listener reports.
     """
     outputs = list(dict.fromkeys([*outputs, errors] if errors else outputs))
     unchanged = gr.skip() if outputs else None

@@ -1,7 +1,7 @@
 """The message box of Chat and Compare, with its attached files and a meter of how full the context is.
 
-A picture waits in the browser as a data URL, and a file as its text. Each travels inside the call that sends it, so
-nothing lies on the server for another visitor to ask for.
+The browser holds a picture as a data URL, and a file as its text. Both are sent inside the call itself, so no
+upload stays on the server for another visitor to ask for.
 """
 
 import asyncio
@@ -73,7 +73,7 @@ class Composer:
         return self._command(taken=call[self.message] or "", ids=ids)
 
     def given_back(self, message: Message) -> Updates:
-        """Puts a message that got no reply in front of whatever the box holds."""
+        """Puts a message that got no reply back in the box, before any text that is already there."""
         entries = [{"url": image.data_url()} for image in message.images] + list(map(_entry_of, message.files))
         return self._command(back=message.content, entries=entries)
 
@@ -89,7 +89,7 @@ class Composer:
                     _check_public_limit(self._site, request)
                 meter, sizes = _measure(call.engine, requests, new_pictures=len(waiting) - len(files))
                 labels = dict(zip(files, sizes, strict=True))
-            except TokenpaceError as error:  # with no file at stake, sending will say what is wrong
+            except TokenpaceError as error:  # shown only for files and limits; Send reports the rest
                 log.info("A message's tokens could not be counted", exc_info=True)
                 at_stake = any("file" in entry for entry in waiting) or error.code == _OVER_LIMIT
                 meter = markup.warnings([error.notice] if at_stake else [])

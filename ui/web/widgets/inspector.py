@@ -30,7 +30,7 @@ class Inspector:
 
     def __init__(self, site: Site, page: gr.Blocks, panel: gr.HTML) -> None:
         self._running: dict[Stream, str] = {}
-        """The page that each replay or branch is running for, so that Cancel reaches its own and no other."""
+        """The page id of each running replay or branch, so that Cancel stops only that page's work."""
         dialog = h.dialog(".tp-inspector", data_by="probability")
         view = markup.widget("Inspector", ["branch", "dismiss"], dialog, elem_classes="tp-floating")
         self.last_branch = gr.State()
@@ -61,7 +61,7 @@ class Inspector:
                 stream.cancel()
 
     def _follow(self, call: Call, start: Callable[[Run], Stream]) -> Iterator[tuple[str, Run | None]]:
-        """Yields the dialog's content as a replay or a branch is written, and with the last of them its run."""
+        """Yields (dialog HTML, None) while a replay or a branch is written, and at the end (dialog HTML, run)."""
         palette, stream = call.site.palette, None
         live, view = LiveReply(), LiveView(True, palette)
         try:
@@ -128,7 +128,7 @@ def render_tokens(run: Run, choices: Sequence[Choice]) -> str:
             for option in choice.alternatives
         ]
         slowness = min(1.0, max(0.0, (step_s / usual - 1) / (SLOWEST_SHADE - 1)))
-        written = decoder.decode(token.utf8)  # a character over several tokens stands on the last of them
+        written = decoder.decode(token.utf8)  # a character that spans tokens is shown on the last of them
         text = wording.visible(written) + "\n" * written.count("\n")
         style = f"--doubt:{1 - token.probability:.2f};--slowness:{slowness:.2f}"
         data = json.dumps({"about": about, "options": options})

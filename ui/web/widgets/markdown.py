@@ -52,12 +52,12 @@ _COMMENT = re.compile(r"#[ !].*")
 _LINES_TO_PROVE_CODE = 12
 
 _DISPLAY_FORMULA = r"\$\$(?P<dollars>[^$]{1,4000})\$\$|\\\[(?P<brackets>.{1,4000}?)\\\]"
-# Single dollars must hug their formula and touch no word, so that `$5 and $6` and `$HOME/$USER` stay text.
+# An inline `$` needs no space inside and no word outside, so that `$5 and $6` and `$HOME/$USER` stay text.
 _INLINE_FORMULA = r"(?<![\w$])\$(?![\s${(])((?:\\.|[^$\\\n`]){1,500}?)(?<![\s/:,;-])\$(?![\w${(])|\\\((.{1,2000}?)\\\)"
 _FORMULA = re.compile(f"{_DISPLAY_FORMULA}|{_INLINE_FORMULA}", re.DOTALL | re.ASCII)
 _FORMULA_BLOCK = re.compile(rf"(?:{_DISPLAY_FORMULA})[ \t]*(?=\n|\Z)", re.DOTALL)
 _BETWEEN_PRICES = re.compile(r"\s*|\d[\w.,]*\s[\w\s.,]*")
-_MACRO = re.compile(r"\\(?:def|let|(?:re)?new[a-z]+|Declare)")  # one could expand without end
+_MACRO = re.compile(r"\\(?:def|let|(?:re)?new[a-z]+|Declare)")  # a macro could expand for ever
 _MATHML_ATTRIBUTES = {"display", "displaystyle", "scriptlevel", "mathvariant", "linethickness", "columnalign"}
 _MATHML_ATTRIBUTES |= {"accent", "fence", "form", "largeop", "movablelimits", "stretchy"}
 _MATHML_ATTRIBUTES |= {"lspace", "rspace", "notation"}
@@ -69,7 +69,7 @@ def render_markdown(text: str) -> Markup:
 
 
 class GrowingMarkdown:
-    """Renders a text that only grows. Blocks that can no longer change are rendered once."""
+    """Renders a streamed text incrementally. Blocks that later text cannot change are rendered only once."""
 
     def __init__(self) -> None:
         self._settled_html = ""
@@ -78,7 +78,7 @@ class GrowingMarkdown:
         self._rendered_length = 0
 
     def render(self, text: str) -> Markup:
-        """One long list or table never settles, so it is parsed now and then, with newer text added plain."""
+        """A long unfinished list or table is parsed again only after it grows by 5%. Newer text is plain till then."""
         open_length, new = self._rendered_length - self._settled_length, text[self._rendered_length :]
         if open_length > LONG_BLOCK_CHARACTERS and len(new) < open_length // 20:
             return join(self._html, h.span(".tp-plain")[new])
@@ -89,7 +89,7 @@ class GrowingMarkdown:
         tail = text[self._settled_length :]
         tokens, lines = _PARSER.parse(tail), re.findall(r"[^\r\n]*(?:\r\n?|\n)", tail)
         starts = [(i, t.map[0]) for i, t in enumerate(tokens) if t.level == 0 and t.nesting >= 0 and t.map]
-        # The last block is still open, and can rejoin the one before. A formula can join any up to a blank line.
+        # The last block is unfinished, and can merge with the one before. A formula can span blocks up to a blank line.
         if settled := [(first_open, line) for first_open, line in starts[1:-1] if not lines[line - 1].strip()]:
             first_open, line = settled[-1]
             self._settled_html += _PARSER.renderer.render(tokens[:first_open], _PARSER.options, {})
@@ -142,7 +142,7 @@ def _typeset(latex: str, display: bool) -> str | None:
 
 
 def _safe_mathml(element: Element) -> h.Element:
-    """Copies harmless MathML. The library's output leaves `\\text{<script>}` unescaped, and has links."""
+    """Copies MathML without unsafe attributes. latex2mathml leaves `\\text{<script>}` unescaped, and has links."""
     attributes = {name: value for name, value in element.attrib.items() if name in _MATHML_ATTRIBUTES}
     if element.tag == "mspace" and re.fullmatch(r"\d(\.\d+)?em", width := element.get("width", "")):
         attributes["width"] = width
@@ -195,7 +195,7 @@ def _unfenced_code(state: Any, start: int, end: int, silent: bool) -> bool:
 
 
 def _quote(state: Any, start: int, end: int, silent: bool) -> bool:
-    """Reads a quotation, but leaves Python's prompt as text."""
+    """Reads a blockquote, but leaves Python's `>>>` prompt as text."""
     is_prompt = state.src.startswith(">>>", state.bMarks[start] + state.tShift[start])
     return not is_prompt and blockquote(state, start, end, silent)
 
@@ -236,7 +236,7 @@ def _stars(state: Any, silent: bool) -> bool:
 
 
 def _restore_stars(state: Any) -> None:
-    """Gives back the stars of what was taken for emphasis and is code."""
+    """Undoes emphasis that is really code, as in `*p = *q`, by putting its asterisks back."""
     for block in state.tokens:
         tokens, opened = [token for token in block.children or () if token.content or token.type != "text"], []
         for place, token in enumerate(tokens):
@@ -257,7 +257,7 @@ def _is_code(tokens: Sequence[Token], first: int, last: int) -> bool:
 
 
 def _restore_cells(state: Any) -> None:
-    """Splits again each table row that has too many bars, as with `a || b`. Markdown would drop its last cells."""
+    """Re-splits each table row that has too many `|`, as with `a || b`. Markdown would drop its last cells."""
     lines, cells, row = state.src.split("\n"), list[Token](), ""
     for token in state.tokens:
         if token.type == "tr_open":

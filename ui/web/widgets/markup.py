@@ -37,19 +37,19 @@ def static(html: str, **options: Any) -> gr.HTML:
 
 
 def widget(name: str, events: Sequence[str], template: h.Node, value: Any = None, **options: Any) -> gr.HTML:
-    """Adds HTML that the function `tokenpaceName` in static/head/ brings to life. That may raise the `events`."""
+    """Adds HTML whose script is the function `tokenpace<name>` in static/head/. The script can fire the `events`."""
     # Gradio finds a component's own events by searching its script for their names.
     script = f"tokenpace{name}({{element, trigger, props, watch}}); /* {json.dumps(events)} */"
     return gr.HTML(value, html_template=join(template), js_on_load=script, apply_default_css=False, **options)
 
 
 def panel(value: str = "", **options: Any) -> gr.HTML:
-    """Adds an area for a handler to fill. A `button` in it raises `action`, and a live area's end raises `ended`."""
+    """Adds an area for a handler to fill. A `button` in it fires `action`, and a live area's end fires `ended`."""
     return widget("Panel", ["action", "inspect", "ended"], "${value}", value, **options)
 
 
 def hidden_box(label: str, value: str = "", kept: bool = True) -> gr.Textbox:
-    """Adds a text that the browser holds for the server, so that it outlives the server and, if `kept`, a reload."""
+    """Adds a hidden text box, for state that must outlive a server restart and, if `kept`, a page reload."""
     classes = ["tp-hidden"] if kept else ["tp-hidden", UNKEPT]
     return gr.Textbox(value, label=label, container=False, elem_classes=classes)
 
@@ -89,7 +89,7 @@ def error(problem: object, labels: Mapping[str, str] | None = None) -> Markup:
 
 
 def warnings(messages: Iterable[str | None]) -> Markup:
-    """Shows notices, the most serious first. Every serious one is in sight, and a crowd of small ones is folded."""
+    """Shows notices, the most serious first. All serious ones are visible; of the others, any excess is collapsed."""
     notices = by_severity(filter(None, messages))
     lines = [h.p(".tp-warning", data_severity=n.severity)[in_page_words(n)] for n in notices]
     unfolded = max(UNFOLDED_NOTICES, sum(notice.severity == "serious" for notice in notices))
@@ -119,7 +119,7 @@ def fold(title: str, content: h.Node, is_open: bool = False) -> Markup:
 
 
 def folded(title: str, items: Sequence[str]) -> Markup:
-    """Shows a list one click away, or nothing if it is empty."""
+    """Shows a collapsed list, or nothing if the list is empty."""
     return fold(title, h.ul[(h.li[in_page_words(item)] for item in items)]) if items else join()
 
 

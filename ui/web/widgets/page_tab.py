@@ -1,4 +1,4 @@
-"""A tab's place in the address, `#tab/item`, and its form, which the browser keeps through a reload."""
+"""Keeps a tab's open item in the URL, as `#tab/item`, and its form in the browser through a reload."""
 
 import json
 from collections import Counter
@@ -26,7 +26,7 @@ def chat_link(target: object) -> str:
 
 
 class PageTab:
-    """One tab of the page. Its `address` holds the item that is open in it, and a handler can set that.
+    """One tab of the page. Its `address` holds the open item, as in the URL's `#tab/item`, and a handler can set that.
 
     The event `address.opened` comes when the tab is first shown, after its form was restored, and when a link or Back
     leads to another item. It has `item`, and `reloaded`, which says that the restored form belongs to that item.
@@ -56,7 +56,7 @@ class PageTab:
 
 
 def named_fields(controls: Iterable[Any]) -> dict[str, Any]:
-    """Names a form's controls by label, as in "Upload 2". Values stored so find their box in a later release."""
+    """Names a form's controls by label and count, as in "Upload 2", so that stored values survive layout changes."""
     labels, fields = Counter[str](), {}
     for control in filter(_is_kept, dict.fromkeys(controls)):
         labels[label := str(control.label)] += 1
@@ -65,7 +65,7 @@ def named_fields(controls: Iterable[Any]) -> dict[str, Any]:
 
 
 def accepts(control: Any, value: Any) -> bool:
-    """Says whether a control can show a stored value, which a list may have stopped offering."""
+    """Says whether a control can show a stored value. A dropdown may have stopped offering it."""
     offered = _choices(control)
     return offered is None or all(one in offered for one in (value if isinstance(value, list) else [value]))
 
@@ -83,7 +83,7 @@ def _is_kept(control: Any) -> bool:
 
 
 def _marked(control: Any, mark: str) -> str | None:
-    """Gives a text box a class, by which the page's script knows it."""
+    """Gives a text box a CSS class, by which the page's script finds it."""
     if not isinstance(control, gr.Textbox):
         return None
     control.elem_classes = [*(control.elem_classes or ()), mark]

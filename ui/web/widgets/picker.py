@@ -40,7 +40,7 @@ class Picker(ABC):
         on(site, menu.browse, lambda call: self._menu(str(call.event.target_text)), outputs=[menu], mode=LATEST)
 
     def redraw_on(self, events: Any) -> None:
-        """Has the button say again what its target means on this machine, such as whether it is loaded."""
+        """Redraws the button on these events, since it shows the target's state, such as whether it is loaded."""
         on(self._site, events, self._explain, self.inputs, [self._button], mode=LATEST)
 
     def read(self, call: Call) -> Target:
@@ -149,7 +149,7 @@ class TargetPicker(Picker):
         return True
 
     def _ways(self, target: Target) -> Markup:
-        """Lists the automatic choice and the two other sensible ones, with the rest one click away."""
+        """Lists the automatic choice, a smaller one and a more exact one, with the other options collapsed."""
         check = self._site.engine.models.check(target.model)
         usable = [option for option in check.options if not option.problem]
         current = [o for o in usable if (o.target.device, o.target.precision) == (target.device, target.precision)]
@@ -252,6 +252,6 @@ def _section(title: str, entries: h.Node) -> h.Node:
 
 
 def _entry(target: str, about: str, chosen: bool, name: str = "", stay: bool = False) -> h.Node:
-    """With `stay`, the menu stays open after this choice, for the runtime to be chosen too."""
+    """Returns a menu entry. With `stay`, the menu stays open after it is chosen, so that a runtime can be too."""
     button = h.button(type="button", data_target=target, aria_current=str(chosen).lower(), data_stay=stay)
     return button[h.b[name or short_name(target)], h.small[about]]

@@ -86,7 +86,7 @@ class PromptControls:
     """The system prompt and the chat template. A private server also takes Jinja, and another tokenizer."""
 
     def __init__(self, site: Site, opened: list[Any], folded: bool = False) -> None:
-        """With `folded`, everything but the system prompt is one click away."""
+        """With `folded`, everything but the system prompt is in a closed accordion."""
         self._site, self._own_choice = site, [] if site.public else [USERS_OWN]
         self._system = gr.Textbox(label="System prompt", placeholder="Standing instructions", lines=2)
         with gr.Accordion("Template", open=False) if folded else contextlib.nullcontext():
@@ -176,7 +176,7 @@ class SamplingControls:
             if self._picker and not (target := self._picker.read(call)).remote:
                 config = call.engine.own_sampling(str(target))
                 defaults |= Settings().resolve(config).model_dump(include=set(SAMPLING_FIELDS))
-                # A greedy model samples once a cut-off is set, and so has a second temperature.
+                # A greedy model samples once top-k, top-p or min-p is set, and so has a second default temperature.
                 defaults["temperature_with_cut_off"] = Settings(top_k=1).resolve(config).temperature
         return gr.update(presets=self._presets(), defaults=defaults)
 

@@ -1,4 +1,4 @@
-"""The one way in which a tab starts, shows, cancels, resumes and reopens a study."""
+"""The base classes with which a tab starts, shows, cancels, resumes and reopens a study."""
 
 import json
 import logging
@@ -34,7 +34,7 @@ from tokenpace.ui.web.widgets.study_form import Fields, StudyForm
 from tokenpace.ui.web.widgets.transcript import STARTING
 
 log = logging.getLogger(__name__)
-# Drawing takes the model's processor, so a timed study pauses for it before each step.
+# Drawing the page takes CPU time from the model, so a timed study pauses for it before each step.
 DRAWING_PAUSE_S = 0.3
 KIND_WORDS = {"compare": "Comparison", "batch": "Batch", "bench": "Benchmark", "evaluate": "Evaluation"}
 KIND_WORDS |= {"quality": "Quality loss", "advice": "Advice", "tune": "Tuning"}
@@ -43,7 +43,7 @@ STATE_WORDS |= {"interrupted": "Interrupted when Tokenpace ended."}
 PAGE_ROWS = 25
 _TABS = {"compare": "Compare", "batch": "Batch"}
 DOUBLE_CLICK_S = 1.0
-_ANIMATED = ("download", "convert", "load")  # at any other stage, an animation would take the model's processor
+_ANIMATED = ("download", "convert", "load")  # at any other stage, an animation would take CPU time from the model
 
 
 def study_link(status: StudyStatus) -> str:
@@ -73,11 +73,11 @@ class StudyView(ABC):
         """Returns the function that draws the status of a running study, many times a second."""
 
     def _milestone(self, study: Study[Any]) -> object:
-        """A running study is drawn again in full whenever this changes."""
+        """Returns a value that marks a running study's stage. When it changes, the whole view is drawn again."""
         return None
 
     def _reopens(self, study: Study[Any]) -> bool:
-        """Says whether the latest study is shown when the address names none."""
+        """Says whether the latest study is shown when the URL names none."""
         return True
 
     def _fresh_form(self) -> Updates:
@@ -85,11 +85,11 @@ class StudyView(ABC):
         return {}
 
     def _connect(self, form: Iterable[Any], outputs: Iterable[Any], reveal: Updates | None = None) -> None:
-        """The `form` is stored with a study. `reveal` brings this view into sight when an address leads to it."""
+        """Attaches the listeners. The `form` is stored with a study, and `reveal` shows this view when linked to."""
         self._fields, self._reveal = named_fields(form), reveal or {}
         self._outputs = [self._address, self.current, self._problem, self._status, *outputs]
         everything = [*self._outputs, *self._fields.values(), *self._reveal]
-        # As an input, the address keeps the value that its script gave it. Gradio would else put the old one back.
+        # The address is also an input, or Gradio would replace the value that its script set with the old one.
         on(self._site, self._address.opened, self._open, [self._address], everything, mode=EVERY)
         self._ended = self._on(self._status.ended, lambda call: self._redrawn(self._study(call), call), mode=EVERY)
         self._on(self._status.action, self._cancel_or_resume, mode=EVERY)
@@ -112,7 +112,7 @@ class StudyView(ABC):
         return {name: call[control] for name, control in self._fields.items()}
 
     def _show(self, study: Study[Any] | None, call: Call) -> Updates:
-        """Draws a study, or none, and puts it in the address."""
+        """Draws a study, or the empty view, and puts the study's id in the URL."""
         return self._redrawn(study, call) | {self._address: study.id if study else ""}
 
     def _refusal(self, error: TokenpaceError, labels: Mapping[str, str] | None = None) -> Updates:
@@ -137,9 +137,9 @@ class StudyView(ABC):
             return self._redrawn(None, call) | self._refusal(error)
         if not (latest and self._reopens(latest)):
             return self._redrawn(None, call) | ({} if call.event.reloaded or item else self._fresh_form())
-        if item:  # it is that of another view in this tab
+        if item:  # the URL names a study of another view in this tab
             return self._redrawn(latest, call)
-        # Views that share a tab would contend for its address.
+        # Views that share a tab leave the URL alone, or they would overwrite each other's.
         return self._reopened(latest, call) | ({} if self._reveal else {self._address: latest.id})
 
     def _reopened(self, study: Study[Any], call: Call) -> Updates:
@@ -154,10 +154,10 @@ class StudyView(ABC):
             return self._show(None, call) | self._refusal(InputError("That result has been deleted."))
         if call.event.action == "cancel":
             study.cancel()
-            return None  # its end draws it
+            return None  # the status's `ended` event redraws the view
         if call.event.action == "look" and call.event.seen == study.status.updated_at.isoformat():
             return None
-        if call.event.action == "resume" and study.status.resumable:  # else another tab has done so
+        if call.event.action == "resume" and study.status.resumable:  # otherwise another tab has resumed it
             study = call.engine.studies.resume(study.id)
         return self._redrawn(study, call)
 
@@ -166,7 +166,7 @@ class StudyView(ABC):
         if not status.ended:
             seen = self._milestone(study)
             return self._site.live.open(self._live(study), lambda: not study.done and self._milestone(study) == seen)
-        # head/studies.js presses this when the window comes back into use: another may have gone on meanwhile.
+        # head/studies.js clicks this when the window regains the focus, in case another window changed the study.
         look = h.button(hidden=True, data_action="look", data_seen=status.updated_at.isoformat())
         failure = status.failure if status.failure and status.failure.code != Incomplete.code else None
         resume = markup.button("Try again" if status.failure else "Resume", "resume")
@@ -182,7 +182,7 @@ class StudyView(ABC):
 class Pager:
     """One page of a study's rows under one filter, and the bar of buttons that lead to the others.
 
-    Each button carries its filter and its page, so the server remembers nothing. A running study shows its last rows.
+    Each button carries its filter and its page, so the server keeps no state. A running study shows its last rows.
     """
 
     def __init__(self, study: Study[Any], filters: Mapping[str, Mapping[str, Any]], event: gr.EventData | None) -> None:
@@ -220,7 +220,7 @@ class StudyPage(StudyView):
     question: ClassVar[str]
     """What a person wants to know, in at most 25 characters, so that two fit side by side on a phone."""
     explanation: ClassVar[str]
-    """How the study answers that. It is shown until there is a result."""
+    """How the study answers the question. It is shown until there is a result."""
     start_label: ClassVar[str]
     downloads: ClassVar[Mapping[str, str]] = {"html": "Download the report", "json": "Results as JSON"}
 
@@ -270,7 +270,7 @@ class StudyPage(StudyView):
         return [table_html(replace(table, notes=()), self._site.palette) for table in first if table.rows]
 
     def _actions(self, study: Study[Any], report: Report, call: Call) -> list[h.Node]:
-        """Returns the links that stand below the verdict."""
+        """Returns the links that go below the verdict."""
         links: list[h.Node] = [download(label, study, what) for what, label in self.downloads.items()]
         if not (target := report.target):
             return links
@@ -331,7 +331,7 @@ class _Clicks:
 
     @contextmanager
     def handling(self, click: str) -> Iterator[bool]:
-        """Yields False for a click that equals one which is being handled, or has just been handled with success."""
+        """Yields False for a duplicate of a click that is being handled, or that has just succeeded."""
         with self._lock:
             self._handled_until = {other: end for other, end in self._handled_until.items() if end > time.monotonic()}
             is_first = click not in self._handled_until

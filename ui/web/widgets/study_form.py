@@ -47,11 +47,11 @@ class StudyForm:
         return _read_all(self._readers, call)
 
     def labels_in_sight(self, call: Call) -> Mapping[str, str]:
-        """Returns the labels, with that of a control which is in sight for each one that is hidden."""
+        """Returns each field's label. A field whose control is hidden gets the label of its `errors_at` field."""
         return self.labels | _read_all(self._stand_ins, call)
 
     def add(self, field: str, control: Any, parse: Callable[[Any], Any] | None = None) -> Any:
-        """Has a Gradio control fill a field. Without `parse`, typed text is read as the command's flag is."""
+        """Binds a Gradio control to a field. Without `parse`, typed text is parsed like the matching flag."""
 
         def read(call: Call) -> Fields:
             if parse:
@@ -151,7 +151,7 @@ class TargetList:
     """A picker, and the targets that were added from it. While there are none, the picker's own target is used."""
 
     def __init__(self, site: Site, picker: Picker, label: str, options: bool, whole: bool) -> None:
-        """With `options`, a model can be added with every way to run it. With `whole`, an empty list means that."""
+        """With `options`, a button adds all of a model's options. With `whole`, an empty list tries them all."""
         self._site, self._picker, self._whole = site, picker, whole
         self._chosen = markup.hidden_box(f"{label} chosen")
         add_model = options and not site.public and markup.button("Add all its options", "add-model")
@@ -186,7 +186,7 @@ class TargetList:
         return markup.join(self._buttons, h.ul[entries] if entries else markup.note(f"{alone}, until you add some."))
 
     def _name(self, name: str) -> h.Node:
-        """Names a target as its results will be named, which a preset's name or `auto` does not tell."""
+        """Names a target as its results will be named, with any preset and `auto` resolved."""
         with only_logged("A listed target cannot run"):
             target = Target.parse(name)
             if self._site.public:
@@ -201,13 +201,13 @@ class TargetList:
 
 
 class FileBox:
-    """An upload that outlasts a reload. With `shown_study`, the file of that study can be used again without one."""
+    """An upload that survives a reload. With `shown_study`, that study's file can be reused with no new upload."""
 
     def __init__(self, site: Site, label: str, shown_study: Callable[[Call], Study[Any] | None] | None) -> None:
         self._shown_study = shown_study
         self.upload = gr.File(label=label, height=96, elem_classes="tp-upload")
         self.again = gr.Checkbox(label="Use the same file", visible=False, elem_classes=[markup.UNKEPT, "tp-again"])
-        # A reload keeps a form's text but not its files, and this text leads back to the upload.
+        # A reload restores a form's text but not its files, so the upload's path is kept as text.
         self._path = markup.hidden_box("Upload")
         self.inputs = [self.upload, self.again, self._path]
         in_browser(self.upload.change, "(file) => file?.path ?? ''", self.upload, self._path, mode=EVERY)

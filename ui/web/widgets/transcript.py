@@ -38,7 +38,7 @@ _PARTING_MARK_SHIFTS = 8
 
 @dataclass(kw_only=True)
 class LiveReply:
-    """A reply as far as it has come. One thread adds its events, and the page reads it whenever it draws."""
+    """A reply so far. One thread adds its events, and the page reads it whenever it draws."""
 
     progress: Progress = STARTING
     started: Started | None = None
@@ -129,7 +129,7 @@ def render_message(
     index: int | None = None,
     parts_at: int | None = None,
 ) -> Markup:
-    """Renders one message. With its `index` in a chat it can be edited or regenerated. `parts_at` gets a mark."""
+    """Renders one message. With an `index` it can be edited or regenerated. `parts_at` marks where replies diverge."""
     in_chat = index is not None
     buttons: list[h.Node] = [markup.button("Copy", "copy")]
     if message.role == "tool":
@@ -189,7 +189,7 @@ def run_line(run: Run, palette: Palette) -> Markup:
 
 
 def _can_continue(run: Run) -> bool:
-    """A reply under a schema cannot go on, since the schema would make it start again."""
+    """Says whether an unfinished reply can be continued. Under a schema it cannot: the JSON would start again."""
     unfinished = run.finish_reason in ("length", "cancelled", "error")
     return unfinished and not run.tool_calls and run.settings.json_schema is None
 
@@ -222,7 +222,7 @@ def _reply_body(message: ChatMessage, run: Run | None, raw: bool, parts_at: int 
 
 
 def _marked_markdown(text: str, offset: int | None) -> Markup:
-    """Puts the parting mark at the offset, or as near to it as leaves the Markdown as it was, or else in front."""
+    """Marks where the replies diverge: at the offset, or as near as does not change the Markdown, or else in front."""
     html = render_markdown(text)
     if offset is None:
         return html

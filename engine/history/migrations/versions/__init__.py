@@ -1,1 +1,1 @@
-"""One file per format version. A released one never changes."""
+"""One migration for each schema version. A released migration must never change."""

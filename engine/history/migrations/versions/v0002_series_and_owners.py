@@ -1,4 +1,4 @@
-"""Series of like runs, and owners. The history puts the older runs into their series when it first needs to."""
+"""Adds series of similar runs, and owners. History puts the older runs into series when it first needs to."""
 
 import sqlalchemy as sa
 from alembic import op

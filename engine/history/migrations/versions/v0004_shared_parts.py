@@ -1,4 +1,4 @@
-"""Parts that rows share. Long prompts are cut into them when the history next places its older runs."""
+"""Adds the parts that rows share. Clearing a run's `series` makes History deduplicate its prompt later."""
 
 import sqlalchemy as sa
 from alembic import op

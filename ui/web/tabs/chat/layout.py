@@ -76,7 +76,7 @@ class ChatLayout:
         )
 
     def swap_setup(self, call: Call, left_id: str, opened: Conversation | None) -> Updates:
-        """Puts the form aside for the chat that is left, and shows that of the `opened` chat, or that for new chats."""
+        """Saves the settings form of the chat that is left, and shows the form of the `opened` chat or of a new one."""
         fields, kept = named_fields(self.setup), json.loads(call[self.other_forms] or "{}")
         form, forms = {name: call[control] for name, control in fields.items()}, kept.get("forms", {})
         for key in filter(None, [left_id, "" if kept.get("reopened") else _NEW]):
@@ -133,7 +133,7 @@ class SavedChats:
         on(site, self.panel.manage, self._manage, inputs, [self.panel])
 
     def render(self, call: Call, current: str, length: int = LISTED_CHATS, writing: Collection[str] = ()) -> Markup:
-        """Lists the chats that match the search. `current` is open, and in those of `writing` a reply is under way."""
+        """Lists the chats that match the search. `current` is the open chat's id; `writing` has busy chats' ids."""
         search = call[self.search] or ""
         try:
             chats = call.engine.conversations.list(search, length + 1)

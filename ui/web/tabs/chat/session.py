@@ -19,7 +19,7 @@ from tokenpace.ui.web.widgets.transcript import LiveReply
 log = logging.getLogger(__name__)
 SAVE_WAIT_S = 1
 UNWATCHED_S = 15
-"""A reply is stopped once its browser has had no page open for this long. A reload is back sooner."""
+"""A reply is stopped once its browser has had no page open for this long. A reload takes less time."""
 
 
 @dataclass(eq=False)
@@ -28,17 +28,17 @@ class ChatReply(LiveReply):
 
     stream: Stream
     asked: Conversation
-    """The chat as the model reads it. It replaces the chat only if the reply gets somewhere."""
+    """The chat as it was sent to the model. It replaces `conversation` only if the model replies."""
     conversation: Conversation
-    """The chat as it stands."""
+    """The chat's current state."""
     stored: list[ChatMessage]
     """The messages that are known to be in the database."""
     sent: Message | None = None
-    """The new message, which goes back to its box if it gets no reply."""
+    """The new message, which is put back in the message box if it gets no reply."""
     continued: ChatMessage | None = None
-    """The reply that this one goes on from."""
+    """The earlier reply that this one continues."""
     owner: str = ""
-    """The visitor who asked for it."""
+    """The visitor who asked for the reply."""
     answered: bool = False
     stopped_by_hand: bool = False
     watched_at: float = field(default_factory=time.monotonic)
@@ -76,7 +76,7 @@ class ChatReply(LiveReply):
             self.listed.set()
 
     def _save_question(self, conversations: Conversations) -> None:
-        """Stores a new message at once. An edit waits for its reply, so that the turns which it replaces are safe."""
+        """Stores a new message at once. An edit is stored only with its reply, so a failure loses no later turns."""
         try:
             if self.sent or len(self.asked.messages) > len(self.conversation.messages):
                 self._save(conversations, self._with(self.asked.messages))
@@ -94,7 +94,7 @@ class ChatReply(LiveReply):
     def _read_stream(self) -> None:
         try:
             for events in self.stream.chunks(FRAME_S / 2):
-                if not self.started:  # a download may well outlast a visit
+                if not self.started:  # a download goes on even if the page is closed
                     self.watched_at = time.monotonic()
                 self.add_events(events)
                 if time.monotonic() - self.watched_at > UNWATCHED_S:
@@ -104,7 +104,7 @@ class ChatReply(LiveReply):
 
 
 class ChatSession:
-    """One conversation, with the ways to get a reply in it. Each starts a `ChatReply`, which `settle` adds."""
+    """One open conversation. Each way to ask starts a `ChatReply`, and `settle` adds that to the chat when it ends."""
 
     def __init__(self, engine: Front, conversation: Conversation | None = None, live: ChatReply | None = None) -> None:
         """`live` is a reply in this conversation that was asked for earlier, perhaps by another page."""
@@ -126,7 +126,7 @@ class ChatSession:
         return bool(self._stored) and self._stored == self.conversation.messages
 
     def settle(self) -> tuple[ChatReply | None, Message | None]:
-        """Adds a reply that has ended to the chat. Returns it, once, with any message that must go back to its box."""
+        """Adds an ended reply to the chat. Returns it, once, with any unanswered message to put back in the box."""
         with self._lock:
             if (live := self.live) is None or self.busy:
                 return None, None
@@ -158,7 +158,7 @@ class ChatSession:
             self._start(_followed_by(messages[:index], edited, setup), setup)
 
     def regenerate(self, setup: ChatSetup, continuing: bool = False) -> None:
-        """Writes the last reply again, or with `continuing` goes on from where it ended."""
+        """Writes the last reply again, or with `continuing` continues it from where it ended."""
         with self._lock:
             self.settle()
             if not (messages := self.conversation.messages):
@@ -167,7 +167,7 @@ class ChatSession:
             self._start(messages[:-1] if last else messages, setup, continued=last if continuing else None)
 
     def answer_calls(self, results: Sequence[str], setup: ChatSetup) -> None:
-        """Goes on with what the tools returned: one result for each call of the last reply."""
+        """Continues the chat with the tools' results: one for each call of the last reply."""
         with self._lock:
             self.settle()
             messages = self.conversation.messages
@@ -179,7 +179,7 @@ class ChatSession:
             self._start([*messages, *added], setup)
 
     def fork(self, run_id: str, branch: Run) -> Conversation:
-        """Saves a new conversation in which the branch takes that run's place. This one is kept as it is."""
+        """Saves a copy of the conversation that ends with `branch` in place of that run. The original is kept."""
         original = self.conversation
         place = next((i for i, message in enumerate(original.messages) if message.run_id == run_id), None)
         if place is None or run_id not in self.runs:
@@ -222,7 +222,7 @@ class ChatSession:
 
 
 def _followed_by(messages: Sequence[ChatMessage], message: Message, setup: ChatSetup) -> list[ChatMessage]:
-    """Appends the user's message. It joins one that got no reply, since templates want the roles in turn."""
+    """Appends the user's message. It is merged with an unanswered one, since templates need alternating roles."""
     if not (message.content.strip() or message.images or message.files or setup.raw):
         raise InputError("Type a message first.")
     earlier = list(messages)

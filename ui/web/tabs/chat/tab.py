@@ -36,7 +36,7 @@ class OpenChat:
     version: str = ""
 
     def change(self, shown: Conversation, palette: Palette) -> dict[str, Any]:
-        """Returns how many messages the page can keep, and the HTML of the rest. It applies to the version `base`."""
+        """Returns a diff against the page's version `base`: how many messages to keep, and the HTML of the rest."""
         runs, raw = self.session.runs, shown.setup.raw
         wanted = [(message, raw) for message in shown.messages]
         keep = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(self.sent, wanted, strict=False))))
@@ -108,12 +108,12 @@ class ChatTab:
             live.stop()
 
     def _send_all_messages(self, call: Call) -> Updates:
-        """Answers a page that has missed a change, and so cannot apply the next."""
+        """Resends the whole transcript to a page that missed a diff, and so cannot apply the next."""
         self._chat(call).sent = []
         return self._show_settled(call)
 
     def _catch_up(self, call: Call) -> Updates | None:
-        """Shows what another tab has done to this chat, when the window is looked at again."""
+        """Shows what another browser tab has done to this chat, when this window regains the focus."""
         chat = self._pages.get(call.page_id)
         if not chat or chat.session.live:
             return None
@@ -172,7 +172,7 @@ class ChatTab:
         return self._show(call, to_end=True) | {self._ui.problem: ""}
 
     def _show_settled(self, call: Call, to_end: bool = False) -> Updates:
-        """Draws the chat with its reply if that has ended, and gives back a message that got none."""
+        """Draws the chat with its reply if that has ended, and puts an unanswered message back in the box."""
         reply, unanswered = self._chat(call).session.settle()
         updates = self._ui.composer.given_back(unanswered) if unanswered else {}
         if reply:
@@ -183,7 +183,7 @@ class ChatTab:
         return self._show(call, to_end) | updates
 
     def _show(self, call: Call, to_end: bool = False) -> Updates:
-        """Draws the page's chat as it stands. With `to_end`, the page scrolls to its last message."""
+        """Draws the page's chat. With `to_end`, the page scrolls to its last message."""
         ui, chat = self._ui, self._chat(call)
         live = chat.session.live
         shown = live.asked if live else chat.session.conversation
@@ -198,7 +198,7 @@ class ChatTab:
         }
 
     def _live_area(self, shown: ChatReply | None, call: Call) -> str:
-        """Follows the open chat's reply. It also keeps alive those in this person's other chats, until one ends."""
+        """Streams the open chat's reply. It also keeps this user's replies in other chats alive, until any ends."""
         replies = [*self._running(call), *([shown] if shown else [])]
         view = LiveView(bool(shown and shown.asked.setup.raw), call.site.palette)
 
@@ -217,7 +217,7 @@ class ChatTab:
         return {self._ui.problem: markup.error(error)}
 
     def _chat(self, call: Call) -> OpenChat:
-        """Returns the page's chat. A page that the server has forgotten goes on with the chat in its address."""
+        """Returns the page's chat. If the server has evicted the page, it reopens the chat in the page's URL."""
         if chat := self._pages.get(call.page_id):
             return chat
         try:

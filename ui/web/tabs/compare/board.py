@@ -29,7 +29,7 @@ EMPTY = markup.empty("One message, several models", "Each column answers it in t
 
 
 class Board:
-    """Renders the turns. In a blind round it numbers the replies as shown, and never uses their real columns."""
+    """Renders the turns. In a blind round, replies are numbered in the shown order, which hides their columns."""
 
     def __init__(self, result: ComparisonResult, palette: Palette) -> None:
         self.result, self.palette = result, palette
@@ -43,7 +43,7 @@ class Board:
         return {column: runs[column] for column in self._columns if column in runs}
 
     def written(self, running: bool) -> Markup:
-        """Renders the turns, without one that is still being written."""
+        """Renders the finished turns. With `running`, the last turn is left out."""
         turns = self.result.turns[: -1 if running else None]
         rows = (self._written_turn(number, turn) for number, turn in enumerate(turns))
         return join(h.div(".tp-turns", data_blind=self.result.blind)[rows])
@@ -51,7 +51,7 @@ class Board:
     def live(self, study: Study[ComparisonResult]) -> Callable[[], str]:
         number, first = len(self.result.turns) - 1, self.result.turns[-1]
         views = {column: LiveView(first.raw, self.palette) for column in self._columns}
-        kept = {column: self._reply(first, column) for column in first.runs}  # a retry's neighbours
+        kept = {column: self._reply(first, column) for column in first.runs}  # on a retry, the other columns' replies
 
         def draw() -> str:
             turn, progress = (study.latest or self.result).turns[-1], study.status.progress

@@ -96,7 +96,7 @@ class CompareTab(StudyView):
 
     def _listen(self, site: Site, tab: PageTab) -> None:
         box, columns = self._box, self._columns
-        # The order matters: by it, a stored form tells apart the controls that have the same label.
+        # The order matters: a stored form tells controls with the same label apart by their position.
         form = [self._count, self._blind, self._together, self._raw, *self._prompting.inputs, *self._sampling.inputs]
         form += [control for column in columns for control in column.inputs]
         self._connect(form, [self._turns, self._ballot, self._results, self._race, box.stop])
@@ -131,7 +131,7 @@ class CompareTab(StudyView):
         return Board(study.latest, self._site.palette).live(study)
 
     def _reopens(self, study: Study[ComparisonResult]) -> bool:
-        """Only a comparison that is running, or waits for its vote, is opened unasked."""
+        """Only a comparison that is running, or waits for its vote, is reopened automatically."""
         return not study.done or bool(study.latest and study.latest.hidden)
 
     def _fresh_form(self) -> Updates:
@@ -183,7 +183,7 @@ class CompareTab(StudyView):
         return self._show(study, call) | self._box.taken(call)
 
     def _check_distinct(self, request: ComparisonRequest) -> None:
-        """Refuses a blind round of equal contenders. In public, all of a visitor's own settings count as one."""
+        """Refuses a blind round whose columns are all alike. In public mode, two variants of a target are alike."""
         public = self._site.public
         if len({(target, bool(variant) if public else variant) for target, variant in _contenders(request)}) == 1:
             raise InputError("The ranking cannot tell these columns apart, so a vote would not count. Change a model.")
@@ -196,7 +196,7 @@ class CompareTab(StudyView):
     def _retry(self, call: Call) -> Updates:
         study, turn = call.engine.studies.open(str(call[self.current])), int(call.event.turn)
         if not study.done or not (earlier := study.latest) or turn != len(earlier.turns) - 1:
-            return self._show(study, call)  # another window has gone on with it
+            return self._show(study, call)  # another window has continued the comparison
         request = self._request(call, earlier.turns[-1].question, earlier, turn, int(call.event.column))
         request = request.model_copy(update={"blind": earlier.blind})
         return self._show(call.engine.studies.resume(study.id, request, form=self._form_values(call)), call)
@@ -206,7 +206,7 @@ class CompareTab(StudyView):
         return self._show(call.engine.vote(call[self.current], int(choice) if choice.isdecimal() else choice), call)
 
     def _stop_replies(self, call: Call) -> None:
-        with only_logged("A comparison could not be looked up"):  # one that runs here is stopped without the database
+        with only_logged("A comparison could not be looked up"):  # cancelling a local study needs no database
             if study := self._study(call):
                 study.cancel()
 
@@ -245,6 +245,6 @@ def _targets_at_hand(site: Site) -> list[Target]:
     stored.sort(key=lambda option: option.memory_bytes or 0)
     is_ready |= {option: True for option in stored if not models.is_encoder(option.target.model)}
     usable = [option for option, ready in is_ready.items() if not option.problem and (ready or not option.converts)]
-    # Someone made each conversion on purpose, so those are the likeliest to be wanted.
+    # Someone made each conversion on purpose, so converted targets are the likeliest to be wanted.
     usable.sort(key=lambda option: (not is_ready[option], not option.converts))
     return list(dict.fromkeys([*named, *(option.target for option in usable)]))

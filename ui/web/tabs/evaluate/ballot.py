@@ -1,4 +1,4 @@
-"""Blind votes on an evaluation's replies. Each button carries the marks so far, so the server remembers nothing."""
+"""Blind votes on an evaluation's replies. Each button carries the marks so far, so the server keeps no state."""
 
 import gradio as gr
 import htpy as h

@@ -136,7 +136,7 @@ class QualityPart(StudyPage):
 
     @classmethod
     def is_offered(cls, site: Site) -> bool:
-        """A public server with one target has no reference for it."""
+        """Quality is not offered on a public server with only one local target, since it needs a reference."""
         return not site.public or sum(map(is_local, site.targets)) > 1
 
     def _lay_out_form(self, form: StudyForm) -> None:

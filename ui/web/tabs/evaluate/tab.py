@@ -10,7 +10,7 @@ from tokenpace.ui.web.widgets.page_tab import PageTab
 from tokenpace.ui.web.widgets.studies import StudyPage
 
 PARTS: tuple[type[StudyPage], ...] = (TaskPart, TunePart, AdvisorPart, BenchPart, QualityPart)
-"""In the order of a journey: find a model that does the task or teach one, then how to run it, then look closer."""
+"""In the order that a user needs them: choose or tune a model, find how to run it, then measure it in detail."""
 
 
 class EvaluateTab:

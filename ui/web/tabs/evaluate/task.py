@@ -43,13 +43,13 @@ _DETAILS = {
     "regex": r"Answer: (\w+) (else the answer is the pattern)",
     "judge": "The reply is polite and answers the question.",
 }
-"""The checks that take a detail, each with the placeholder of its box."""
+"""The checks that take an argument, such as a pattern or a rubric, each with the placeholder of its box."""
 _ANSWER_MARK = re.compile(r"=>|\t")
 _VARIANT_BORDER = re.compile(r"(?m)^[ \t]*-{3,}[ \t\r]*$")
 
 
 def typed_cases(text: str | None) -> list[dict[str, str]]:
-    """Reads a case from each line. A tab marks the answer too, so two columns can be pasted from a spreadsheet."""
+    """Reads a `question => answer` case from each line. A tab works too, for two pasted spreadsheet columns."""
     cases = []
     for line in lines(text):
         mark = max(_ANSWER_MARK.finditer(line), key=lambda found: found.start(), default=None)
@@ -59,7 +59,7 @@ def typed_cases(text: str | None) -> list[dict[str, str]]:
 
 
 def _lay_out_cases(form: StudyForm, sources: list[str]) -> None:
-    """Adds the controls that say what the cases are, and how they are asked and judged. `_with_check` reads them."""
+    """Adds the controls for the cases, their prompts and their check. `_with_check` reads them."""
     source = gr.Radio(sources, value=sources[0], label="Cases", elem_classes="tp-segments")
     with form.only_if(source, [TYPED], errors_at="file"):
         example = "I was charged twice. => billing\nWhere is my parcel? => delivery"

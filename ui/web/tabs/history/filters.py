@@ -40,7 +40,7 @@ _zones = cache(available_timezones)
 
 
 class FilterControls:
-    """Puts the commonest filters into the toolbar, and the rest into a fold below it."""
+    """Puts the commonest filters into the toolbar, and the rest into an accordion below it."""
 
     def __init__(self, site: Site, toolbar: gr.Row) -> None:
         with toolbar:

@@ -1,4 +1,4 @@
-"""Shows the run that the History tab's address names, and repeats it."""
+"""Shows the run that the History tab's URL names, and can repeat it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +32,7 @@ class OpenedRun:
     def __init__(self, site: Site, tab: PageTab) -> None:
         self._site, self._address = site, tab.address
         self._repeats = SessionCache[FollowedStream](FollowedStream.is_going)
-        """A repeat goes on whichever run is opened meanwhile, and shows only under its own."""
+        """Running repeats. Each goes on while another run is open, and is shown only under the run that it repeats."""
         with gr.Column(visible=False, elem_id="tp-opened", elem_classes=["tp-card", "tp-main"]) as self._box:
             self._top = markup.panel(elem_id="tp-repeat")
             with gr.Row():
@@ -85,7 +85,7 @@ class OpenedRun:
             return shown | {self._details: "", self._facts: "", self._timeline: gr.update(visible=False)}
         repeat, runs, outcome = self._repeats.get(_key(call, run_id)), [("This run", run)], ""
         going, palette = bool(repeat and repeat.is_going()), call.site.palette
-        if repeat and going:  # its line stays the same while the run is being timed
+        if repeat and going:  # a constant text, since redrawing would slow the run that is being timed
             outcome = call.site.live.open(
                 lambda: markup.waiting("Repeating" if repeat.started else repeat.progress.message), repeat.is_going
             )

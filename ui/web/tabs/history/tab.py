@@ -19,7 +19,7 @@ from tokenpace.ui.web.widgets.calls import EVERY, LATEST, Call, Updates, in_brow
 from tokenpace.ui.web.widgets.page_tab import PageTab
 from tokenpace.ui.wording import history as phrases
 
-SEARCHED_RUNS = 5_000  # at a time, since each has to be read whole
+SEARCHED_RUNS = 5_000  # per search, since each run has to be read whole
 _HELP = "Export and Delete take {} runs that match the filters. An export holds their prompts and replies."
 _IMPORT_HELP = " Import skips the runs that are here already."
 _NO_RUNS = markup.empty("No runs yet", "Send a message in Chat, and its timings appear here.")
@@ -101,7 +101,7 @@ class HistoryTab:
         }
 
     def _draw_restored(self, call: Call) -> Updates | None:
-        """Redraws after a reload has restored a date. Unlike the other filters, a date raises no event for that."""
+        """Redraws after a reload has restored a date filter. Unlike the other filters, a date box fires no event."""
         has_dates = any(call[box] for box in self._filters.dates.values())
         return self._draw(call) if call.event.reloaded and has_dates else None
 
@@ -155,7 +155,7 @@ class TransferControls:
                 self._upload = gr.UploadButton("Import runs", size="md", file_count="multiple", elem_id="tp-import")
             delete = gr.Button("Delete runs…", size="md")
         self.status = status = markup.panel(elem_id="tp-transfer")
-        self._counted = gr.State()  # the very runs that the question counted, whatever has run or been chosen since
+        self._counted = gr.State()  # the ids that the confirmation counted, so that only those runs are deleted
         on(site, export.click, self._offer_export, filters.inputs, errors=status, labels=LABELS)
         on(site, delete.click, self._ask, filters.inputs, [self._counted], errors=status, labels=LABELS)
         self.changes = [on(site, status.action, self._answer, [self._counted], [self._counted], errors=status)]

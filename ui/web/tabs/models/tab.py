@@ -43,7 +43,7 @@ class ModelOperation(FollowedStream):
 
 
 class ModelsTab:
-    """Finds, loads and removes models. The tab's address names the model whose details are open."""
+    """Finds, loads and removes models. The tab's URL names the model whose details are open."""
 
     def __init__(self, site: Site, tab: PageTab) -> None:
         self._site, self._models, self._guide = site, site.engine.models, site.engine.guide
@@ -79,13 +79,13 @@ class ModelsTab:
             on(site, panel.action, self._act, [address, self._tokenizer], outputs, errors=self._details, mode=EVERY)
 
     def _show(self, call: Call) -> Iterator[Updates]:
-        """Draws the good models last, since the first look at the machine's devices takes seconds."""
+        """Draws the recommended models last, since the first detection of the machine's devices takes seconds."""
         yield self._refresh(call[self._address])
         yield self._recommend()
 
     def _refresh(self, opened: str) -> Updates:
         models, site = self._models, self._site
-        status = self._operation_status()  # first, so that what follows is no older than it
+        status = self._operation_status()  # first, so that the inventory is never older than the status
         inventory = view.inventory(models.loaded(), models.stored(), models.memory_budget, site.palette)
         inventory += view.additions(models.installable(), models.elsewhere())
         problems = markup.warnings(site.presets().problems)
@@ -111,7 +111,7 @@ class ModelsTab:
         if model := str(call.event.item):
             yield {self._details: markup.waiting("Looking the model up")}
             yield {self._details: self._describe(model)}
-        elif not self._is_a_model(call.text(self._words)):  # a reload has put the words back
+        elif not self._is_a_model(call.text(self._words)):  # a reload has restored the search box
             yield from self._search(call)
 
     def _search(self, call: Call) -> Iterator[Updates]:
