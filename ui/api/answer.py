@@ -67,7 +67,7 @@ class Answer(Response):
     def send(self, data: Json | str, name: str | None = None) -> None:
         """Sends one event, if the caller asked for a stream."""
         if self.asked.stream:
-            text = data if isinstance(data, str) else to_json(data).decode()
+            text = data if isinstance(data, str) else _json(data).decode()
             # JSON leaves these line separators as they are, and some clients would cut an event at them.
             text = text.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
             self._post((f"event: {name}\ndata: {text}\n\n" if name else f"data: {text}\n\n").encode())
@@ -100,7 +100,7 @@ class Answer(Response):
         try:
             whole = self.read(stream)
             if not self._is_streaming:
-                self._post(Response(to_json(whole), media_type="application/json"))
+                self._post(Response(_json(whole), media_type="application/json"))
         except BaseException as error:  # whatever ends this thread, the caller must get an answer
             failure = from_engine(error, self.served.folders())
             if self._is_streaming:
@@ -219,3 +219,7 @@ def blocks_of(output: Iterable[Output]) -> Iterator[tuple[str, Iterator[ReplyPie
             yield ReplyPiece("text")
 
     return itertools.groupby(pieces(), key=lambda piece: piece.kind)
+
+
+def _json(data: Json | None) -> bytes:
+    return to_json(data, inf_nan_mode="null")  # JSON has no NaN, which a broken model can give

@@ -125,3 +125,9 @@ def test_a_reply_follows_its_schema_or_says_that_it_was_cut(client):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat.completions.create(**HELLO, response_format=strict)
     assert refusal.value.param == "response_format"
+
+
+def test_a_number_that_json_lacks_is_sent_as_null(client, monkeypatch):
+    monkeypatch.setattr("tokenpace.ui.api.logprobs._logprob", lambda candidate: math.nan)
+    reply = client.chat.completions.create(**HELLO, logprobs=True, max_tokens=1, extra_body={"ignore_eos": True})
+    assert reply.choices[0].logprobs.content[0].logprob is None
