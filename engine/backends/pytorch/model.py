@@ -214,6 +214,7 @@ class PagedPyTorch(TorchBackend, PagedBackend):
     def compile(self, **options: Any) -> None:
         """Makes `prepare` compile the decode step for a batch of one, with these options for torch.compile."""
         self._compile_options, self.needs_preparing = options, True
+        self.proposal_cost = 0.5  # A step with proposed tokens is not compiled. This is read once, before `prepare`.
 
     @torch.inference_mode()
     def prepare(self) -> None:
@@ -222,7 +223,6 @@ class PagedPyTorch(TorchBackend, PagedBackend):
         self.step([feed])  # makes the pool, and gives the slot a block
         try:
             self._compiled = CompiledStep(_forward, **self._compile_options)
-            self.proposal_cost = 0.5  # a step with proposed tokens is not compiled
             self._set_detail(compiled=True)
             while self._compiled and width <= SMALLEST_POOL_BLOCKS * BLOCK_TOKENS:
                 for _ in range(RECORDING_STEPS):

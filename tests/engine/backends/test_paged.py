@@ -133,6 +133,7 @@ def compile_with(monkeypatch):
         def open_backend(files):
             backend = pytorch.open_backend(files)
             backend.compile(backend=compiler)
+            assert backend.proposal_cost == 0.5, "the model reads this as it loads, before the step is compiled"
             return backend
 
         use_backend(monkeypatch, open_backend)

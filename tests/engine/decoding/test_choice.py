@@ -73,5 +73,6 @@ def test_dropping_answers_keeps_the_winner(engine, llama, monkeypatch, rewinds):
 @pytest.mark.parametrize(("first", "leader"), [(-9.0, (2, 3)), (-0.1, (1, 3, 3, 3, 3, 3))], ids=["unsure", "sure"])
 def test_the_answer_that_is_read_whole_first_is_a_short_one_unless_the_model_is_sure(first, leader):
     """If the first score to beat is a poor one, most of the other answers have to be read too."""
-    long, short = ranking._Candidate((1, 3, 3, 3, 3, 3), True, 1, first), ranking._Candidate((2, 3), True, 1, -10.0)
+    long = ranking._ScoredAnswer((1, 3, 3, 3, 3, 3), True, 1, first)
+    short = ranking._ScoredAnswer((2, 3), True, 1, -10.0)
     assert max((long, short), key=lambda each: each.promise).tokens == leader
