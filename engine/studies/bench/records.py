@@ -166,11 +166,8 @@ class SpeedChange:
     """This is None if the repeats are too few."""
     regressed: bool
     busy: bool
-
-    @property
-    def in_doubt(self) -> bool:
-        """Whether the figure looks slower, but the repeats vary too much to tell. A CI gate must not pass then."""
-        return self.interval is None and self.slowdown > 1 + DEFAULT_TOLERANCE / 100
+    in_doubt: bool = False
+    """Whether the figure looks slower, but the repeats vary too much to tell. A CI gate must not pass then."""
 
     def __str__(self) -> str:
         what = f"{self.label} on {self.case}: {FIGURES[self.figure].lower()}"
@@ -247,8 +244,18 @@ class BenchReport:
         for result, figure in compared:
             before = baseline.samples[result.name][figure]
             ratio = slowdown(figure, result.samples[figure], before, comparisons=len(compared))
-            regressed, busy = ratio.supported and ratio.value > baseline.allowed_slowdown, bool(result.busy_repeats)
-            changes.append(SpeedChange(result.label, result.case, figure, ratio.value, ratio.interval, regressed, busy))
+            is_slower = ratio.value > baseline.allowed_slowdown
+            change = SpeedChange(
+                result.label,
+                result.case,
+                figure,
+                ratio.value,
+                ratio.interval,
+                regressed=is_slower and ratio.supported,
+                busy=bool(result.busy_repeats),
+                in_doubt=is_slower and ratio.interval is None,
+            )
+            changes.append(change)
         return changes
 
     def export(self, path: str | os.PathLike[str], *, palette: Palette | None = None) -> None:

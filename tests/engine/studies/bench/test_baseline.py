@@ -42,6 +42,10 @@ def test_times_that_look_slower_but_vary_too_much_to_tell_do_not_pass(engine, ll
     assert (report.exit_status, report.conclusion.outcome) == (1, "incomplete")
 
 
+def test_a_slowdown_within_the_tolerance_is_in_no_doubt_however_the_times_vary(against):
+    assert not any(change.in_doubt for change in against([1, 1.001, 0.999], [1, 2, 6], tolerance=300))
+
+
 @pytest.mark.slow
 def test_noise_alone_seldom_fails(against):
     chance = random.Random(0)
