@@ -35,7 +35,7 @@ STUDIES = {
     "tune": f"tune {TICKETS} --name router --overwrite",
     "quality": f"quality -m {TARGETS[1]}",
     "benchmark": f"bench {BOTH} -w extract -w 512x128 --repeats 5",
-    "advisor": "advise smollm2-360m --max-memory 2GB --prompt-tokens 1000 --users 2",
+    "advisor": "advise smollm2-360m@openvino --max-memory 2GB",
 }
 NOTES = b"""Bakery meeting, Monday
 The new oven arrives on 12 March. Ana will train the morning shift.
@@ -141,7 +141,7 @@ def tools(page: Page) -> None:
         page.get_by_text("Tool calls", exact=True).first.click()
         page.get_by_label("Tools").locator("visible=true").fill(json.dumps([WEATHER]))
         ask(page, "What is the weather in Paris?")
-        page.get_by_label("Result of weather").fill('{"weather": "rain", "celsius": 12}')
+        page.get_by_label("Result of weather").fill('{"conditions": "sunny", "temperature_celsius": 21}')
         page.get_by_role("button", name="Send results").click()
         expect(page.locator("#tp-transcript .tp-assistant")).to_have_count(2, timeout=WAIT_MS)
         save(page, "tools")
@@ -150,6 +150,7 @@ def tools(page: Page) -> None:
 def public(page: Page) -> None:
     with serve(*TARGETS, flags=["--public"]) as server:
         open_chat(page, address(server))
+        ask(page, QUESTIONS[1])
         expect(page.get_by_text("is being prepared")).to_have_count(0, timeout=WAIT_MS)
         page.locator(".tp-pick:visible").first.click()
         save(page, "public")
@@ -181,7 +182,7 @@ def studies(page: Page) -> None:
         save(page, "program", 560)
         page.get_by_role("tab", name="History").click()
         page.get_by_role("heading", name="Saved results").evaluate("heading => heading.scrollIntoView()")
-        save(page, "studies")
+        save(page, "studies", 400)
 
 
 SCENES = {scene.__name__: scene for scene in (everyday, terminal, tools, public, remote, studies)}

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, PositiveFloat
 
 from tokenpace.engine.analysis.verdict import Miss, at_most, within_memory
 from tokenpace.engine.backends.source import Source
+from tokenpace.engine.core.appearance import short_name
 from tokenpace.engine.core.notices import Notice
 from tokenpace.engine.core.statistics import Interval, ratio
 from tokenpace.engine.core.target import Target
@@ -184,7 +185,8 @@ def update_shortlist(candidates: Sequence[CandidateState], request: AdviceReques
         good = min((c for c in in_time if c.footprint and not c.misses(request)), key=_seconds, default=None)
         for each in (c for c in kin if c.speed and c.todo and not (c.named or request.every_option)):
             if good and (times := each.seconds / good.seconds) > HOPELESS:
-                why = f"it takes {times:.1f} times as long as {good.target}, so it was measured no further"
+                rival = short_name(str(good.target))
+                why = f"it takes {times:.1f} times as long as {rival}, so it was measured no further"
                 each.too_slow = Miss("speed", why, times)
     if any(candidate.todo for candidate in candidates):
         return
