@@ -124,6 +124,7 @@ def test_a_blind_round_leaks_nothing_and_waits_in_history_for_its_vote(scripts, 
     compare(visitor, "One")
     expect(visitor.button("Reply 1 is better")).to_be_visible()
     replies, data = bodies.all_inner_texts(), received().partition("tokenpace/live")[2]
+    data = re.sub(r"[0-9a-f]{8,}", "ID", data)  # A random id can spell bf16.
     assert [words for words in ("is 1", "is 2", "bf16", "tokens/s", "first token") if words in data] == ["is 1", "is 2"]
     assert visitor.picker("Model A").evaluate("e => getComputedStyle(e, '::before').content") == "none"
 

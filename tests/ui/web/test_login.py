@@ -2,7 +2,7 @@ import hashlib
 
 import httpx
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 from tests.support.page import PageClient, serving
 from tokenpace import Engine, StorageError
@@ -79,6 +79,15 @@ def test_the_first_releases_cookie_names_the_same_visitor(engine, targets, scrip
 
 
 def test_drafts_outlive_a_login_and_a_server_but_never_reach_the_next_user(server, browser, script):
+    try:
+        check_drafts_across_logins(server, browser)
+    except Error as error:  # Chromium itself has crashed on the way to the login page. Any other failure stands.
+        if "Page crashed" not in error.message:
+            raise
+        check_drafts_across_logins(server, browser)
+
+
+def check_drafts_across_logins(server, browser):
     def enter(page, name):
         page.get_by_label("Name").fill(name)
         page.get_by_label("Password").fill(name[0])

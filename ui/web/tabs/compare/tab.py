@@ -110,8 +110,6 @@ class CompareTab(StudyView):
         changes = [self._turns.change, self._count.change, *(column.picker.changed for column in columns)]
         box.count_with(self._next_requests, [self.current, *form], changes)
         on(site, self._count.change, self._show_columns, [self._count], [column.box for column in columns])
-        for column in columns:  # a comparison loads its targets
-            column.picker.redraw_on(self._ended.then)
 
     def _draw(self, study: Study[ComparisonResult] | None, call: Call) -> Updates:
         running = bool(study and not study.done)
